@@ -1,0 +1,8 @@
+"""Aggregators turn latents into predictions. Subclass `Aggregator` and `register` it to add your own."""
+
+from batchicl.aggregators.base import Aggregator, register
+from batchicl.aggregators.bayes import BayesAggregator
+from batchicl.aggregators.mean import MeanAggregator
+from batchicl.protocol import LM, Examples, Read, Write
+
+__all__ = ["LM", "Aggregator", "BayesAggregator", "Examples", "MeanAggregator", "Read", "Write", "register"]

@@ -1,0 +1,235 @@
+"""`AutoBatchICL`, the library's entry point."""
+
+import operator
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from batchicl.aggregators.base import Aggregator, check_choice, resolve
+from batchicl.fitted import Fitted
+from batchicl.protocol import Kind, Query, Read, Site
+from batchicl.task import Task, TaskOptions, paired_lists
+from batchicl.template import Fields
+from batchicl.wrappers import loading
+from batchicl.wrappers.backbone import Backbone
+from batchicl.wrappers.decoding import decode
+from batchicl.wrappers.engine import Engine, check_route
+
+Texts = Iterable[str | Mapping[str, Any]]
+
+
+class NotFittedError(ValueError, AttributeError):
+    """Also an AttributeError, so that `hasattr(model, "classes_")` tells whether a model is fitted."""
+
+
+class AutoBatchICL:
+    """A causal language model that learns a task from labelled examples, whatever their order.
+
+    Args:
+        lm: A Hugging Face causal LM, with or without a PEFT adapter. It is left as it was.
+        tokenizer: Its tokenizer.
+        aggregator: An `Aggregator`, a registered name, or "auto".
+        route: "auto" takes the fastest exact way to run the LM; "plain" runs whole prompts with no cache.
+        chat: Whether to use the tokenizer's chat template. By default, if it has one.
+        batch_tokens: The most tokens in one batch. Lower it to save memory.
+        blocks: The path of the LM's list of blocks, such as "model.layers", where it is not found by itself.
+        progress: Whether long work shows progress bars.
+    """
+
+    def __init__(
+        self,
+        lm: Any,
+        tokenizer: Any,
+        aggregator: str | Aggregator = "auto",
+        *,
+        route: str = "auto",
+        chat: bool | None = None,
+        batch_tokens: int | None = None,
+        blocks: str | None = None,
+        progress: bool = True,
+    ) -> None:
+        check_choice(aggregator)
+        self.lm, self.tokenizer = lm, tokenizer
+        self._choice = aggregator
+        self._engine = Engine(Backbone(lm, blocks, batch_tokens), tokenizer, route, chat, progress)
+        self._fit: Fitted | None = None
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name: str | os.PathLike[str],
+        aggregator: str | Aggregator = "auto",
+        *,
+        device: str | torch.device | None = None,
+        dtype: str | torch.dtype | None = None,
+        device_map: Any = None,
+        revision: str | None = None,
+        token: str | bool | None = None,
+        trust_remote_code: bool = False,
+        route: str = "auto",
+        chat: bool | None = None,
+        batch_tokens: int | None = None,
+        blocks: str | None = None,
+        progress: bool = True,
+    ) -> Self:
+        """Load an LM from the Hub or a folder. `device` and `dtype` default to the best that the hardware has."""
+        check_choice(aggregator)
+        check_route(route)
+        lm, tokenizer = loading.load(
+            os.fspath(name), device, dtype, device_map, revision=revision, token=token, trust_remote_code=trust_remote_code
+        )
+        return cls(
+            lm, tokenizer, aggregator, route=route, chat=chat, batch_tokens=batch_tokens, blocks=blocks, progress=progress
+        )
+
+    @property
+    def route(self) -> str:
+        """How the LM is run: "packed" or "cached", which both encode each example once, or "plain"."""
+        return self._engine.choice[0]
+
+    @property
+    def route_reason(self) -> str:
+        """Why no faster route is taken."""
+        return self._engine.choice[1]
+
+    @property
+    def classes_(self) -> np.ndarray:
+        """The caller's own label values, sorted."""
+        return self._fitted("classification").task.class_array()
+
+    @property
+    def aggregator_(self) -> Aggregator:
+        """The aggregator of the current fit."""
+        return self._fitted().aggregator
+
+    @property
+    def state_(self) -> Any:
+        """What that aggregator made of the examples, such as `state_.layer` for `mean`."""
+        return self._fitted().state
+
+    def fit(
+        self,
+        texts: Texts,
+        labels: Iterable[Any],
+        *,
+        instruction: str | None = None,
+        template: str | None = None,
+        label_names: Mapping[Any, str] | None = None,
+        list_labels: bool | None = None,
+        kind: Kind = "classification",
+    ) -> Self:
+        """Learn a task. If this fails, the previous fit stays usable.
+
+        Args:
+            texts: Strings, or dicts of the template's fields.
+            labels: One string, number or boolean for each text; for generation, the answers.
+            instruction: What the task is, in a sentence.
+            template: How an example is written, such as "Review: {text}\\nSentiment: {label}".
+            label_names: How labels are worded in the prompt. By default as given, with spaces for underscores.
+            list_labels: Whether the instruction lists the labels. By default, unless they fill half the window.
+            kind: "classification" or "generation".
+        """
+        task = Task(texts, labels, TaskOptions(kind, instruction, template, label_names, list_labels))
+        return self._learn(resolve(self._choice, task.kind), task)
+
+    def add_examples(self, texts: Texts, labels: Iterable[Any]) -> Self:
+        """Append examples. The others are not encoded again, unless a new class changes the instruction."""
+        fit = self._fitted()
+        texts, labels = paired_lists(texts, labels)
+        task = fit.task.with_examples(fit.task.texts + fit.task.read_texts(texts), fit.task.labels + labels)
+        return self._learn(fit.aggregator, task, fit)
+
+    def remove_examples(self, indices: Iterable[int]) -> Self:
+        """Drop the examples at these positions. The rest keep their order."""
+        fit = self._fitted()
+        count, removed = len(fit.task), set()
+        for index in indices:
+            if isinstance(index, bool | np.bool_):
+                raise TypeError("remove_examples takes positions, not a boolean mask.")
+            if not -count <= operator.index(index) < count:
+                raise IndexError(f"There is no example {index}: the model has {count}.")
+            removed.add(operator.index(index) % count)
+        kept = [index for index in range(count) if index not in removed]
+        task = fit.task.with_examples([fit.task.texts[i] for i in kept], [fit.task.labels[i] for i in kept])
+        return self._learn(fit.aggregator, task, fit)
+
+    def predict(self, texts: Texts) -> np.ndarray:
+        """The most probable label for each text."""
+        return self.classes_[self.predict_proba(texts).argmax(1)]
+
+    @torch.no_grad()
+    def predict_proba(self, texts: Texts) -> np.ndarray:
+        """Probabilities [texts, classes], with columns in the order of `classes_`."""
+        fit = self._fitted("classification")
+        queries = _read_queries(fit, texts)
+        probabilities = np.empty((len(queries), len(fit.task.classes)))
+        for rows, chunk in fit.chunks(queries, "Predicting"):
+            probabilities[rows] = fit.logits([Query(text) for text in chunk]).cpu().double().softmax(-1).numpy()
+        return probabilities
+
+    @torch.no_grad()
+    def generate(self, texts: Texts, max_new_tokens: int = 32) -> list[str]:
+        """The greedy answer for each text, after `fit(..., kind="generation")`."""
+        fit = self._fitted("generation")
+        if max_new_tokens < 1:
+            raise ValueError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
+        queries = _read_queries(fit, texts, max_new_tokens)
+        answers: dict[int, str] = {}
+        for rows, chunk in fit.chunks(queries, "Generating"):
+            answers.update(zip(rows, decode(fit.lm, fit.logits, chunk, max_new_tokens), strict=True))
+        return [answers[row] for row in range(len(queries))]
+
+    @torch.no_grad()
+    def latents(
+        self,
+        texts: Texts,
+        layers: Iterable[int] | None = None,
+        *,
+        last_tokens: int | None = None,
+        site: Site | None = None,
+    ) -> np.ndarray:
+        """1-shot latents [texts, examples, layers, last_tokens, hidden] in float32, examples in the caller's order.
+
+        `layers` defaults to all blocks; `last_tokens` and `site` to the aggregator's, or else to 2 and "block".
+        """
+        fit = self._fitted()
+        read = Read(
+            tuple(range(fit.lm.depth) if layers is None else map(operator.index, layers)),
+            getattr(fit.aggregator.config, "last_tokens", 2) if last_tokens is None else last_tokens,
+            site or getattr(fit.aggregator.config, "site", "block"),
+        )
+        queries = _read_queries(fit, texts)
+        latents = np.empty((0, len(fit.task), len(read.layers), read.last_tokens, 0), dtype=np.float32)
+        for rows, chunk in fit.chunks(queries, "Reading latents", passes=len(fit.task)):
+            output = fit.lm.run([Query(text) for text in chunk], context="one_shot", read=read)
+            if not latents.size:
+                latents = np.empty((len(queries), *output.latents.shape[1:]), dtype=np.float32)
+            latents[rows] = output.latents[:, fit.places].cpu().numpy()
+        return latents
+
+    def prompts(self, text: str | Mapping[str, Any]) -> dict[str, Any]:
+        """The exact prompts for a text: `{"zero_shot": prompt, "one_shot": [a prompt for each example]}`."""
+        fit = self._fitted()
+        (query,), prompter = _read_queries(fit, [text]), fit.lm.prompter
+        return {"zero_shot": prompter.text(None, query), "one_shot": [prompter.text(at, query) for at in fit.places]}
+
+    @torch.no_grad()
+    def _learn(self, aggregator: Aggregator, task: Task, earlier: Fitted | None = None) -> Self:
+        self._fit = Fitted(self._engine, aggregator.eval(), task, earlier)
+        return self
+
+    def _fitted(self, kind: Kind | None = None) -> Fitted:
+        fit = self._fit
+        if fit is None:
+            raise NotFittedError("This model has no examples yet. Call fit(texts, labels) first.")
+        if kind and fit.task.kind != kind:
+            method = "generate" if kind == "classification" else "predict"
+            raise NotFittedError(f"This model is fitted for {fit.task.kind}. Call {method}, or fit with kind={kind!r}.")
+        return fit
+
+
+def _read_queries(fit: Fitted, texts: Texts, new_tokens: int = 0) -> list[Fields]:
+    return fit.lm.prompter.cut_queries(fit.task.read_texts(texts), new_tokens)

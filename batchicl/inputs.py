@@ -1,0 +1,86 @@
+"""Checks that turn what callers pass into plain lists, or say what is wrong with it."""
+
+import math
+from collections.abc import Iterable, Mapping, Set
+from typing import Any
+
+import numpy as np
+
+from batchicl.template import Fields
+
+Label = str | int | float | bool | np.generic
+
+
+def as_list(values: Any, name: str) -> list[Any]:
+    if hasattr(values, "columns") and hasattr(values, "to_dict"):  # iterating a DataFrame gives its column names
+        return values.to_dict("records")
+    if isinstance(values, str | bytes | Mapping | Set) or not isinstance(values, Iterable):
+        raise TypeError(f"{name} must be a list, not {type(values).__name__}. For a single one, pass [value].")
+    return list(values.tolist() if hasattr(values, "numpy") else values)  # tensors hash by identity
+
+
+def field_names(texts: list[Any]) -> list[str]:
+    """The fields of texts that came without a template."""
+    orders = {tuple(key for key in text if key != "label") for text in texts if isinstance(text, Mapping)}
+    if not orders:
+        return ["text"]
+    # Taking the first row's order would make the prompt depend on the order of the examples.
+    return list(orders.pop()) if len(orders) == 1 else sorted(set().union(*orders))
+
+
+def read_texts(texts: list[Any], fields: Fields) -> list[Fields]:
+    return [_read_text(text, fields, f"texts[{row}]") for row, text in enumerate(texts)]
+
+
+def check_labels(labels: list[Any]) -> None:
+    for row, label in enumerate(labels):
+        if _is_missing(label) or (isinstance(label, str) and not label.strip()):
+            raise ValueError(f"labels[{row}] is missing ({label!r}). Every example needs a label.")
+        if _type_name(label) is None:
+            raise TypeError(
+                f"labels[{row}] is a {type(label).__name__}. Each example takes one label: "
+                "a string, a number or a boolean."
+            )
+
+
+def sorted_classes(labels: list[Any]) -> tuple[Label, ...]:
+    types = sorted({str(_type_name(label)) for label in labels})
+    if len(types) > 1:
+        raise TypeError(f"The labels mix {' and '.join(types)}. Use one type.")
+    classes = tuple(sorted(set(labels)))
+    if len(classes) < 2:
+        raise ValueError(f"Classification needs at least two classes, but every example is labelled {classes[0]!r}.")
+    return classes
+
+
+def _read_text(text: Any, fields: Fields, where: str) -> Fields:
+    if isinstance(text, Mapping):
+        for name in fields:
+            if name not in text:
+                raise ValueError(f"{where} lacks the template field {name!r}; it has {list(text)}.")
+        return tuple(_as_string(text[name], f"{where}[{name!r}]") for name in fields)
+    if len(fields) > 1:
+        raise ValueError(f"{where} must be a dict with the template fields {list(fields)}.")
+    return (_as_string(text, where),)
+
+
+def _as_string(value: Any, where: str) -> str:
+    if _is_missing(value):
+        raise ValueError(f"{where} is missing ({value!r}). Pass an empty string if there is no text.")
+    if _type_name(value) is None:
+        raise TypeError(f"{where} must be a string, not {type(value).__name__}.")
+    return str(value).encode(errors="replace").decode()  # tokenizers reject half an emoji
+
+
+def _is_missing(value: Any) -> bool:
+    if isinstance(value, float | np.floating):
+        return math.isnan(value)
+    return value is None or type(value).__name__ in ("NAType", "NaTType")
+
+
+def _type_name(value: Any) -> str | None:
+    if isinstance(value, bool | np.bool_):
+        return "booleans"
+    if isinstance(value, int | float | np.integer | np.floating):
+        return "numbers"
+    return "strings" if isinstance(value, str) else None

@@ -1,0 +1,110 @@
+"""What an aggregator sees of the language model and of the examples. Depends on torch alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor
+
+Kind = Literal["classification", "generation"]
+Context = Literal["one_shot", "zero_shot"]
+Site = Literal["block", "post_attention"]
+
+
+@dataclass(eq=False)
+class Query:
+    """A text to answer. Aggregators pass queries on to `LM.run` without looking inside."""
+
+    fields: tuple[str, ...]
+    generated: tuple[int, ...] = ()
+    # Set while decoding, so that the n-th `run` of one step can continue the n-th `run` of the step before.
+    trails: dict[Any, Any] | None = field(default=None, repr=False)
+    runs_this_step: int = field(default=0, repr=False)
+
+
+@dataclass(frozen=True)
+class Examples:
+    """The labelled examples, in the order in which `LM.run` numbers them."""
+
+    queries: Sequence[Query]
+    """Each example's text without its label, for leave-one-out."""
+    targets: Tensor
+    """[examples] The right candidate: a class index, or the first token of the answer."""
+    weights: Tensor
+    """[examples] How much each example counts. A copy would leak through leave-one-out; a weight does not."""
+    text_ids: Tensor
+    """[examples] Equal for examples that have the same text."""
+    ranks: Tensor
+    """[examples] A shuffle that depends on content alone. Choose subsets by it, never by position."""
+    num_classes: int | None
+    """None for generation."""
+
+    def __len__(self) -> int:
+        return len(self.queries)
+
+
+@dataclass(frozen=True)
+class Read:
+    """Which states of the residual stream to record."""
+
+    layers: tuple[int, ...]
+    last_tokens: int = 1
+    """How many of the prompt's final tokens."""
+    site: Site = "block"
+    generated: bool = False
+    """Also record every token generated so far."""
+
+
+@dataclass(frozen=True)
+class Write:
+    """States that replace the residual stream, from the prompt's `last_tokens` final tokens onwards."""
+
+    layers: tuple[int, ...]
+    values: Tensor
+    """[queries, layers, tokens, hidden] Tokens beyond `last_tokens` are the generated ones."""
+    last_tokens: int = 1
+    site: Site = "block"
+
+
+@dataclass
+class Output:
+    """Results in float32. In the `one_shot` context an examples axis follows the queries axis."""
+
+    latents: Tensor
+    """[queries, layers, tokens, hidden] Empty without a `Read`."""
+    scores: Tensor
+    """[queries, candidates] Log-probabilities of whole labels, or of next tokens. Empty unless asked for."""
+
+
+class LM(Protocol):
+    """A language model bound to one task and its examples."""
+
+    @property
+    def depth(self) -> int:
+        """The number of blocks."""
+
+    @property
+    def device(self) -> torch.device:
+        """Where results are returned."""
+
+    def encode(self, context: Context, examples: Sequence[int] | None = None) -> None:
+        """Cache these examples (default: all) now, rather than in the first `run` that needs them."""
+
+    def run(
+        self,
+        queries: Sequence[Query],
+        *,
+        context: Context,
+        examples: Sequence[int] | None = None,
+        exclude: Tensor | None = None,
+        read: Read | None = None,
+        write: Write | None = None,
+        score: bool = False,
+    ) -> Output:
+        """Run the queries, differentiably if gradients are enabled.
+
+        At each block, reading precedes writing. Without `score`, the pass stops at the last block read.
+        `examples` narrows the examples axis. `exclude` is boolean [queries, examples]: those pairs are
+        not run, and come back as zeros.
+        """

@@ -1,0 +1,65 @@
+"""A model and its tokenizer, with the choice of route. It outlives any one task."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from batchicl.wrappers import probes, rules
+from batchicl.wrappers.backbone import Backbone
+from batchicl.wrappers.cached import CachedRoute
+from batchicl.wrappers.packed import PackedRoute
+from batchicl.wrappers.plain import PlainRoute
+from batchicl.wrappers.rows import Route
+from batchicl.wrappers.tokenizer import TextTokenizer
+
+_ROUTES: dict[str, Callable[[Backbone], Route]] = {"packed": PackedRoute, "cached": CachedRoute, "plain": PlainRoute}
+_RULES = {"packed": rules.why_not_packed, "cached": rules.why_not_cached}  # fastest first
+
+
+def check_route(route: str) -> None:
+    if route != "auto" and route not in _ROUTES:
+        raise ValueError(f"route must be one of {['auto', *_ROUTES]}, not {route!r}.")
+
+
+class Engine:
+    def __init__(
+        self,
+        backbone: Backbone,
+        tokenizer: Any,
+        route: str = "auto",
+        chat: bool | None = None,
+        progress: bool = True,
+    ) -> None:
+        check_route(route)
+        self.backbone, self.progress = backbone, progress
+        self.tokenizer = TextTokenizer(tokenizer)
+        if chat and not self.tokenizer.has_chat_template:
+            raise ValueError("chat=True, but the tokenizer has no chat template.")
+        self.chat = self.tokenizer.has_chat_template if chat is None else chat
+        self._wanted = route
+
+    @cached_property
+    def choice(self) -> tuple[str, str]:
+        """The route's name and the reason for it. Made on first use, so that bad input is refused before it."""
+        probes.check_causal(self.backbone)
+        if self._wanted != "auto":
+            if self._wanted != "plain" and (reason := self._why_not(self._wanted)):
+                raise ValueError(f"route={self._wanted!r} cannot serve this model: {reason}.")
+            return self._wanted, "requested"
+        refusals = []
+        for name in _RULES:
+            reason = self._why_not(name)
+            if reason is None:
+                return name, "; ".join(refusals) or "the fastest route passed its rules and its trial"
+            refusals.append(f"not {name}: {reason}")
+        return "plain", "; ".join(refusals)
+
+    def new_route(self) -> Route:
+        return _ROUTES[self.choice[0]](self.backbone)
+
+    def locate_post_attention(self) -> None:
+        if self.backbone.post_attention_modules is None:
+            self.backbone.post_attention_modules = probes.find_post_attention(self.backbone)
+
+    def _why_not(self, name: str) -> str | None:
+        return _RULES[name](self.backbone) or probes.why_route_fails(self.backbone, _ROUTES[name](self.backbone))

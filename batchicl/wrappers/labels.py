@@ -1,0 +1,55 @@
+"""Scoring whole labels, with their common prefixes run once."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from batchicl.wrappers.tokenizer import Tokens
+
+
+class LabelTrie:
+    """The tokens to run after a prompt so that every label can be scored.
+
+    A node is a proper prefix of a label. Node 0, the empty prefix, is the prompt's last token.
+    """
+
+    def __init__(self, labels: Sequence[Tokens]) -> None:
+        self.labels = list(labels)
+        self._nodes = sorted({label[:length] for label in labels for length in range(len(label))})
+        self.tokens: Tokens = tuple(node[-1] for node in self._nodes[1:])
+        self.depths = [len(node) for node in self._nodes[1:]]
+        self.longest = max(map(len, labels))
+        index_of = {node: index for index, node in enumerate(self._nodes)}
+        # [labels, longest, 3]: for each token of a label, the node that predicts it, the token, and 0 for padding.
+        self._steps = torch.tensor(
+            [
+                [(index_of[label[:i]], label[i], 1) if i < len(label) else (0, 0, 0) for i in range(self.longest)]
+                for label in labels
+            ]
+        )
+
+    @cached_property
+    def ancestry(self) -> Tensor:
+        """[tokens, tokens] Whether the row's token may attend to the column's."""
+        nodes = self._nodes[1:]
+        sees = [[node[: len(other)] == other for other in nodes] for node in nodes]
+        return torch.tensor(sees, dtype=torch.bool).view(len(nodes), len(nodes))
+
+    @cached_property
+    def chains(self) -> list[tuple["LabelTrie", list[int]]]:
+        """Unbranched tries that cover the labels, each with its labels' indices, for routes without a tree mask."""
+        parents = {node[:-1] for node in self._nodes[1:]}
+        leaves = [node for node in self._nodes if node not in parents]
+        members: dict[Tokens, list[int]] = {}
+        for index, label in enumerate(self.labels):
+            leaf = next(leaf for leaf in leaves if leaf[: len(label) - 1] == label[:-1])
+            members.setdefault(leaf, []).append(index)
+        return [(LabelTrie([self.labels[index] for index in indices]), indices) for indices in members.values()]
+
+    def score(self, logits: Tensor) -> Tensor:
+        """[rows, nodes, vocabulary] to [rows, labels]. A sum, because an average would reward long labels."""
+        node, token, real = self._steps.to(logits.device).unbind(-1)
+        totals = torch.stack([row.float().logsumexp(-1) for row in logits])  # by row, to keep float32 copies small
+        return torch.where(real.bool(), logits[:, node, token].float() - totals[:, node], 0).sum(-1)

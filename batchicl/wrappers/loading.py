@@ -1,0 +1,66 @@
+"""Loads a model and its tokenizer onto the best hardware at hand."""
+
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import find_adapter_config_file
+
+from batchicl.wrappers.backbone import check_causal_config
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def best_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def best_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware computes in it. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        fast = torch.cuda.get_device_capability(device)[0] >= 8
+    elif device.type == "cpu":
+        features = torch.cpu.get_capabilities()
+        fast = bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+    else:
+        fast = False
+    return torch.bfloat16 if fast else torch.float32
+
+
+def load(
+    name: str,
+    device: str | torch.device | None,
+    dtype: str | torch.dtype | None,
+    device_map: Any,
+    **hub_options: Any,
+) -> tuple[Any, Any]:
+    """`hub_options` are `revision`, `token` and `trust_remote_code`."""
+    if device not in (None, "auto") and device_map is not None:
+        raise ValueError("Pass device or device_map, not both.")
+    place = _resolve_device(device_map if isinstance(device_map, torch.device) or device_map == "cpu" else device)
+    if dtype in (None, "auto"):
+        dtype = best_dtype(place)
+    elif dtype not in (*_DTYPES, *_DTYPES.values()):
+        raise ValueError(f"dtype must be one of {['auto', *_DTYPES]}, not {dtype!r}.")
+
+    location = {key: hub_options[key] for key in ("revision", "token")}
+    is_adapter = find_adapter_config_file(name, **location) is not None
+    if not is_adapter:
+        check_causal_config(AutoConfig.from_pretrained(name, **hub_options), name)
+    model = AutoModelForCausalLM.from_pretrained(
+        name, dtype=_DTYPES.get(str(dtype), dtype), device_map=place if device_map is None else device_map, **hub_options
+    )
+    if is_adapter:  # adapters are usually saved without a tokenizer
+        name, hub_options = model.config.name_or_path, hub_options | {"revision": None}
+    return model, AutoTokenizer.from_pretrained(name, **hub_options)
+
+
+def _resolve_device(device: str | torch.device | None) -> torch.device:
+    if device is None or device == "auto":
+        return best_device()
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:  # a build of torch without CUDA raises the latter
+        raise ValueError(f"The device {device!r} is not available: {str(error).splitlines()[0]}") from error

@@ -1,0 +1,110 @@
+"""The packed route: cached keys and values under explicit positions and masks.
+
+Rows behind different examples share a batch, all labels are scored in the query's own pass, and decoding runs
+one token a step. It needs a model that takes position ids and a 4D mask.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from batchicl.protocol import Output
+from batchicl.wrappers.backbone import Backbone
+from batchicl.wrappers.keyvalues import Span, Store, sharing_cache
+from batchicl.wrappers.lanes import Lanes, Piece
+from batchicl.wrappers.rows import Batches, Job, Row, batches_by_budget
+from batchicl.wrappers.taps import TappedPass
+from batchicl.wrappers.tokenizer import Tokens
+
+# Behind a past this long, attending across one shared lane costs less than a copy of the past for every lane.
+LONG_PAST = 192
+# Attention within a shared lane is quadratic, so that lane gets only a part of the token budget.
+SHARED_LANE_SHARE = 1 / 3
+# Gathering this many cached tokens is counted as running one.
+CACHED_TOKENS_PER_TOKEN = 32
+
+
+class PackedRoute:
+    name = "packed"
+
+    def __init__(self, backbone: Backbone) -> None:
+        self.backbone = backbone
+        self._spans: dict[tuple[Tokens, Tokens], Span] = {}  # by (the tokens before, its own tokens)
+
+    def encode(self, rows: Sequence[Row]) -> None:
+        self._encode([((), row.head) for row in rows])
+        self._encode([(row.head, row.block) for row in rows])
+
+    def reusing(self, rows: Sequence[Row]) -> "PackedRoute":
+        route = PackedRoute(self.backbone)
+        route._spans = {key: self._spans[key] for row in rows for key in _keys(row) if key in self._spans}
+        return route
+
+    def run(self, rows: Sequence[Row], job: Job) -> Batches:
+        self.encode(rows)
+        resumed = all(row.trail and row.trail.spans and row.trail.length == len(row) - 1 for row in rows)
+        pieces = [self._piece(row, resumed) for row in rows]
+        together = not resumed and len(rows[0].prefix) >= LONG_PAST and len({row.prefix for row in rows}) == 1
+
+        def cost(index: int) -> int:
+            gathered = 0 if together else pieces[index].position // CACHED_TOKENS_PER_TOKEN
+            return len(pieces[index].tokens) + len(job.label_tokens) + gathered
+
+        budget = int(self.backbone.batch_tokens * (SHARED_LANE_SHARE if together else 1))
+        for batch in batches_by_budget(range(len(rows)), cost, budget, padded=not together):
+            batch_rows, batch_pieces = [rows[i] for i in batch], [pieces[i] for i in batch]
+            decoding = any(row.trail for row in batch_rows)
+            output, spans = self._forward(
+                batch_pieces, job, [row.query for row in batch_rows], keep=decoding, together=together, resumed=resumed
+            )
+            if decoding:
+                _extend_trails(batch_rows, batch_pieces, spans, output, resumed)
+            yield batch, output
+
+    def _piece(self, row: Row, resumed: bool) -> Piece:
+        if resumed and row.trail:
+            return Piece(row.trail.spans, row.tokens[-1:], len(row) - 1)
+        return Piece([self._spans[key] for key in _keys(row)], row.tokens, len(row) - len(row.tokens))
+
+    def _encode(self, keys: Sequence[tuple[Tokens, Tokens]]) -> None:
+        keys = [key for key in dict.fromkeys(keys) if key[1] and key not in self._spans]
+        pieces = [Piece([self._spans[(), head]] if head else [], tokens, len(head)) for head, tokens in keys]
+        for batch in batches_by_budget(range(len(keys)), lambda i: len(keys[i][1]), self.backbone.batch_tokens):
+            _, spans = self._forward([pieces[index] for index in batch], Job(), batch, keep=True)
+            self._spans.update({keys[i]: span.detached_from_batch() for i, span in zip(batch, spans, strict=True)})
+
+    def _forward(
+        self,
+        pieces: Sequence[Piece],
+        job: Job,
+        queries: Sequence[int],
+        keep: bool,
+        together: bool = False,
+        resumed: bool = False,
+    ) -> tuple[Output, list[Span]]:
+        """The results, and the pieces' own keys and values, which are filled in only if `keep`."""
+        lanes = Lanes(self.backbone, pieces, job.labels, together)
+        store = Store({}, lanes.input_ids.numel())
+        output = TappedPass(self.backbone, job, lanes.input_ids, lanes.ends, queries, resumed).run(
+            attention_mask=lanes.attention_mask(),
+            position_ids=lanes.positions.to(self.backbone.device),
+            cache=sharing_cache(self.backbone.base.config, lanes.past, store if keep else None),
+        )
+        placed = zip(pieces, lanes.ends, strict=True)
+        return output, [Span(store, range(end - len(piece.tokens), end), piece.position) for piece, end in placed]
+
+
+def _keys(row: Row) -> list[tuple[Tokens, Tokens]]:
+    return [key for key in (((), row.head), (row.head, row.block)) if key[1]]
+
+
+def _extend_trails(
+    rows: Sequence[Row], pieces: Sequence[Piece], spans: Sequence[Span], output: Output, resumed: bool
+) -> None:
+    """Remember this step, and put the latents of earlier steps before its own."""
+    if resumed and output.latents.ndim == 4:
+        earlier = [row.trail.latents for row in rows if row.trail and row.trail.latents is not None]
+        output.latents = torch.cat([torch.stack(earlier), output.latents], 2)
+    for row, piece, span, latents in zip(rows, pieces, spans, output.latents, strict=True):
+        if row.trail:
+            row.trail.length, row.trail.spans, row.trail.latents = len(row), [*piece.past, span], latents
