@@ -47,9 +47,7 @@ class AnswerTokens:
     def _terminated(self, answers: Sequence[str], wholes: Sequence[Tokens]) -> list[Tokens]:
         """Each answer up to the first token that shows that it has ended."""
         closed = self._after_cue(answers, self._layout.closing + "A")
-        return [
-            tokens[: len(common_prefix([whole, tokens])) + 1] for whole, tokens in zip(wholes, closed, strict=True)
-        ]
+        return [tokens[: len(common_prefix([whole, tokens])) + 1] for whole, tokens in zip(wholes, closed, strict=True)]
 
     def _label_tokens(self, wordings: Sequence[str], wholes: list[Tokens]) -> list[Tokens]:
         unlabelled = self._after_cue([""])[0]

@@ -21,6 +21,7 @@ class LabelTrie:
         self.tokens: Tokens = tuple(node[-1] for node in self._nodes[1:])
         self.depths = [len(node) for node in self._nodes[1:]]
         self.longest = max(map(len, labels))
+        self.vocabulary = sorted({token for label in labels for token in label})
         index_of = {node: index for index, node in enumerate(self._nodes)}
         # [labels, longest, 3]: for each token of a label, the node that predicts it, the token, and 0 for padding.
         self._steps = torch.tensor(
@@ -51,5 +52,4 @@ class LabelTrie:
     def score(self, logits: Tensor) -> Tensor:
         """[rows, nodes, vocabulary] to [rows, labels]. A sum, because an average would reward long labels."""
         node, token, real = self._steps.to(logits.device).unbind(-1)
-        totals = torch.stack([row.float().logsumexp(-1) for row in logits])  # by row, to keep float32 copies small
-        return torch.where(real.bool(), logits[:, node, token].float() - totals[:, node], 0).sum(-1)
+        return torch.where(real.bool(), logits.float().log_softmax(-1)[:, node, token], 0).sum(-1)

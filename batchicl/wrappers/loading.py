@@ -1,5 +1,7 @@
 """Loads a model and its tokenizer onto the best hardware at hand."""
 
+import json
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,8 +19,11 @@ def best_device() -> torch.device:
     return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
 
 
-def best_dtype(device: torch.device) -> torch.dtype:
+def best_dtype(device: torch.device, checkpoint: torch.dtype | None = None) -> torch.dtype:
     """bfloat16 where the hardware computes in it. Emulated, it is slower than float32."""
+    if checkpoint == torch.float16:
+        # Trained with three more bits, a model may need them: bfloat16 noise is a third of pythia-160m's signal.
+        return torch.float32 if device.type == "cpu" else torch.float16
     if device.type == "cuda":
         fast = torch.cuda.get_device_capability(device)[0] >= 8
     elif device.type == "cpu":
@@ -40,21 +45,20 @@ def load(
     if device not in (None, "auto") and device_map is not None:
         raise ValueError("Pass device or device_map, not both.")
     place = _resolve_device(device_map if isinstance(device_map, torch.device) or device_map == "cpu" else device)
-    if dtype in (None, "auto"):
-        dtype = best_dtype(place)
-    elif dtype not in (*_DTYPES, *_DTYPES.values()):
+    if dtype not in (None, "auto", *_DTYPES, *_DTYPES.values()):
         raise ValueError(f"dtype must be one of {['auto', *_DTYPES]}, not {dtype!r}.")
 
-    location = {key: hub_options[key] for key in ("revision", "token")}
-    is_adapter = find_adapter_config_file(name, **location) is not None
-    if not is_adapter:
-        check_causal_config(AutoConfig.from_pretrained(name, **hub_options), name)
-    model = AutoModelForCausalLM.from_pretrained(
-        name, dtype=_DTYPES.get(str(dtype), dtype), device_map=place if device_map is None else device_map, **hub_options
-    )
-    if is_adapter:  # adapters are usually saved without a tokenizer
-        name, hub_options = model.config.name_or_path, hub_options | {"revision": None}
-    return model, AutoTokenizer.from_pretrained(name, **hub_options)
+    # An adapter's folder has no model configuration, and usually no tokenizer.
+    base, base_options = name, hub_options
+    if adapter_file := find_adapter_config_file(name, revision=hub_options["revision"], token=hub_options["token"]):
+        adapter = json.loads(Path(adapter_file).read_bytes())
+        base, base_options = adapter["base_model_name_or_path"], hub_options | {"revision": adapter.get("revision")}
+    config = AutoConfig.from_pretrained(base, **base_options)
+    check_causal_config(config, base)
+    tokenizer = AutoTokenizer.from_pretrained(base, **base_options)
+    dtype = best_dtype(place, config.dtype) if dtype in (None, "auto") else _DTYPES.get(str(dtype), dtype)
+    device_map = place if device_map is None else device_map
+    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=device_map, **hub_options), tokenizer
 
 
 def _resolve_device(device: str | torch.device | None) -> torch.device:

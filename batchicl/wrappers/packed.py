@@ -42,7 +42,7 @@ class PackedRoute:
 
     def run(self, rows: Sequence[Row], job: Job) -> Batches:
         self.encode(rows)
-        resumed = all(row.trail and row.trail.spans and row.trail.length == len(row) - 1 for row in rows)
+        resumed = _can_resume(rows, job)
         pieces = [self._piece(row, resumed) for row in rows]
         together = not resumed and len(rows[0].prefix) >= LONG_PAST and len({row.prefix for row in rows}) == 1
 
@@ -58,7 +58,7 @@ class PackedRoute:
                 batch_pieces, job, [row.query for row in batch_rows], keep=decoding, together=together, resumed=resumed
             )
             if decoding:
-                _extend_trails(batch_rows, batch_pieces, spans, output, resumed)
+                _extend_trails(batch_rows, job, batch_pieces, spans, output, resumed)
             yield batch, output
 
     def _piece(self, row: Row, resumed: bool) -> Piece:
@@ -98,8 +98,20 @@ def _keys(row: Row) -> list[tuple[Tokens, Tokens]]:
     return [key for key in (((), row.head), (row.head, row.block)) if key[1]]
 
 
+def _can_resume(rows: Sequence[Row], job: Job) -> bool:
+    """Whether the last step of decoding ran all but the newest token, under the values that are written now."""
+    trails = [row.trail for row in rows if row.trail and row.trail.spans and row.trail.length == len(row) - 1]
+    if len(trails) < len(rows):
+        return False
+    if job.write is None:
+        return True
+    before = torch.stack([trail.written for trail in trails if trail.written is not None])
+    now = job.write.values[[row.query for row in rows], :, : job.write.last_tokens + job.generated - 1]
+    return now.shape == before.shape and torch.allclose(now, before, atol=1e-5)
+
+
 def _extend_trails(
-    rows: Sequence[Row], pieces: Sequence[Piece], spans: Sequence[Span], output: Output, resumed: bool
+    rows: Sequence[Row], job: Job, pieces: Sequence[Piece], spans: Sequence[Span], output: Output, resumed: bool
 ) -> None:
     """Remember this step, and put the latents of earlier steps before its own."""
     if resumed and output.latents.ndim == 4:
@@ -108,3 +120,4 @@ def _extend_trails(
     for row, piece, span, latents in zip(rows, pieces, spans, output.latents, strict=True):
         if row.trail:
             row.trail.length, row.trail.spans, row.trail.latents = len(row), [*piece.past, span], latents
+            row.trail.written = job.write.values[row.query] if job.write else None

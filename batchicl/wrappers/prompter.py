@@ -92,7 +92,7 @@ class Prompter:
 
     def _settled(self, start: str, *whole: str) -> Tokens:
         """The first tokens of `start` that stay the same whichever word follows it, and that begin each `whole`."""
-        return common_prefix(self.tokenizer.encode([start + "A", start + "z", *whole]))
+        return common_prefix(self.tokenizer.encode([*(start + word for word in ("A", "z", "the")), *whole]))
 
     def _layout(self, engine: Engine) -> DocumentLayout:
         task, instruction = self.task, self.task.instruction
@@ -114,7 +114,9 @@ class Prompter:
     def _count(self, fields: Fields) -> int:
         """Tokens that these fields (and a generated answer, if it follows them) add to a prompt."""
         text, answer = fields[: len(self._blank)], fields[len(self._blank) :]
-        filled, blank = self.tokenizer.encode([" ".join([self.layout.cue(text), *answer]), self.layout.cue(self._blank)])
+        filled, blank = self.tokenizer.encode(
+            [" ".join([self.layout.cue(text), *answer]), self.layout.cue(self._blank)]
+        )
         return len(filled) - len(blank)
 
     def _cut(self, texts: Sequence[Fields], limit: int, what: str) -> list[Fields]:

@@ -18,6 +18,7 @@ class Trail:
     length: int = 0
     spans: list[Any] = field(default_factory=list)
     latents: Tensor | None = None
+    written: Tensor | None = None
 
 
 @dataclass

@@ -8,8 +8,8 @@ from batchicl.wrappers.backbone import Backbone
 
 # Types whose sliding window the tests show to be the one that `Lanes` builds from positions.
 SLIDING_TYPES = frozenset(
-    "cohere2 exaone4 gemma2 gemma3_text gemma3n_text gpt_oss ministral mistral mixtral olmo3 phi3 phimoe "
-    "qwen2 qwen3 qwen3_moe smollm3 starcoder2".split()
+    {"cohere2", "exaone4", "gemma2", "gemma3_text", "gemma3n_text", "gpt_oss", "ministral", "mistral", "mixtral"}
+    | {"olmo3", "phi3", "phimoe", "qwen2", "qwen3", "qwen3_moe", "smollm3", "starcoder2"}
 )
 # Types whose recurrent state the tests show to carry over into a pass of several tokens. In others it is
 # dropped, and in half precision that error can hide in the probe's rounding noise.

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from batchicl.protocol import Output, Site
 from batchicl.wrappers.backbone import Backbone
+from batchicl.wrappers.precision import can_refine, refined_logits
 from batchicl.wrappers.rows import Job
 
 
@@ -46,10 +47,8 @@ class TappedPass:
         job, logits = self.job, None
         with self.backbone.borrowed(), ExitStack() as self._hooks:
             self._add_hooks()
-            try:
+            with suppress(_StopEarly):
                 logits = self.backbone.forward(self.input_ids, **model_arguments).logits
-            except _StopEarly:
-                pass
         output = Output(*torch.empty(2, len(self.ends), 0, device=self.backbone.device))
         if job.read:
             if missed := set(job.read.layers) - set(self._latents):
@@ -78,6 +77,9 @@ class TappedPass:
         elif (head := self.backbone.base.get_output_embeddings()) is not None:
             # Narrowing the head's input, unlike calling the head, keeps any rescaling that the model does after it.
             self._hooks.enter_context(head.register_forward_pre_hook(self._own_thread(self._pick_logits)))
+            if can_refine(head):
+                refine = partial(refined_logits, self.job.labels.vocabulary if self.job.labels else [])
+                self._hooks.enter_context(head.register_forward_hook(self._own_thread(refine)))
 
     def _positions(self, last_tokens: int, count: int) -> Tensor:
         """[rows, tokens] Those of `count` tokens, from the prompt's `last_tokens` on, that are in this batch."""
