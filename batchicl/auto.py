@@ -79,10 +79,23 @@ class AutoBatchICL:
         check_choice(aggregator)
         check_route(route)
         lm, tokenizer = loading.load(
-            os.fspath(name), device, dtype, device_map, revision=revision, token=token, trust_remote_code=trust_remote_code
+            os.fspath(name),
+            device,
+            dtype,
+            device_map,
+            revision=revision,
+            token=token,
+            trust_remote_code=trust_remote_code,
         )
         return cls(
-            lm, tokenizer, aggregator, route=route, chat=chat, batch_tokens=batch_tokens, blocks=blocks, progress=progress
+            lm,
+            tokenizer,
+            aggregator,
+            route=route,
+            chat=chat,
+            batch_tokens=batch_tokens,
+            blocks=blocks,
+            progress=progress,
         )
 
     @property

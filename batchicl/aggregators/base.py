@@ -85,7 +85,9 @@ def check_choice(choice: str | Aggregator) -> None:
 
 def resolve(choice: str | Aggregator, kind: Kind) -> Aggregator:
     check_choice(choice)
-    aggregator = REGISTRY[DEFAULTS[kind] if choice == "auto" else choice].default() if isinstance(choice, str) else choice
+    aggregator = (
+        REGISTRY[DEFAULTS[kind] if choice == "auto" else choice].default() if isinstance(choice, str) else choice
+    )
     if kind not in aggregator.kinds:
         raise ValueError(f"{type(aggregator).__name__} supports {' and '.join(aggregator.kinds)}, not {kind}.")
     return aggregator

@@ -1,0 +1,3 @@
+from batchicl.cli import main
+
+raise SystemExit(main())
