@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from batchicl.template import Fields
 
@@ -16,7 +17,7 @@ def as_list(values: Any, name: str) -> list[Any]:
         return values.to_dict("records")
     if isinstance(values, str | bytes | Mapping | Set) or not isinstance(values, Iterable):
         raise TypeError(f"{name} must be a list, not {type(values).__name__}. For a single one, pass [value].")
-    return list(values.tolist() if hasattr(values, "numpy") else values)  # tensors hash by identity
+    return values.tolist() if isinstance(values, Tensor) else list(values)  # tensors hash by identity
 
 
 def field_names(texts: list[Any]) -> list[str]:

@@ -46,7 +46,7 @@ class Engine:
             if self._wanted != "plain" and (reason := self._why_not(self._wanted)):
                 raise ValueError(f"route={self._wanted!r} cannot serve this model: {reason}.")
             return self._wanted, "requested"
-        refusals = []
+        refusals: list[str] = []
         for name in _RULES:
             reason = self._why_not(name)
             if reason is None:
