@@ -1,5 +1,6 @@
 """`AutoBatchICL`, the library's entry point."""
 
+import copy
 import operator
 import os
 from collections.abc import Iterable, Mapping
@@ -97,6 +98,13 @@ class AutoBatchICL:
             blocks=blocks,
             progress=progress,
         )
+
+    def with_aggregator(self, aggregator: str | Aggregator) -> Self:
+        """An unfitted model that shares this one's LM and settings."""
+        check_choice(aggregator)
+        other = copy.copy(self)
+        other._choice, other._fit = aggregator, None
+        return other
 
     @property
     def route(self) -> str:
@@ -227,7 +235,7 @@ class AutoBatchICL:
         """The exact prompts for a text: `{"zero_shot": prompt, "one_shot": [a prompt for each example]}`."""
         fit = self._fitted()
         (query,), prompter = _read_queries(fit, [text]), fit.lm.prompter
-        return {"zero_shot": prompter.text(None, query), "one_shot": [prompter.text(at, query) for at in fit.places]}
+        return {"zero_shot": prompter.text((), query), "one_shot": [prompter.text((at,), query) for at in fit.places]}
 
     @torch.no_grad()
     def _learn(self, aggregator: Aggregator, task: Task, earlier: Fitted | None = None) -> Self:

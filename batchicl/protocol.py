@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 
 Kind = Literal["classification", "generation"]
-Context = Literal["one_shot", "zero_shot"]
+Context = Literal["one_shot", "zero_shot", "parallel", "sequential"]
+"""How a query meets the examples: after each one separately, after the instruction alone, attending to all of them
+side by side, or after all of them in the order given, as in ordinary few-shot prompting."""
+Score = bool | Literal["at_cue"]
 Site = Literal["block", "post_attention"]
 
 
@@ -39,6 +42,8 @@ class Examples:
     """[examples] A shuffle that depends on content alone. Choose subsets by it, never by position."""
     num_classes: int | None
     """None for generation."""
+    class_queries: Sequence[Query] = ()
+    """Each class's wording as if it were a text."""
 
     def __len__(self) -> int:
         return len(self.queries)
@@ -54,6 +59,8 @@ class Read:
     site: Site = "block"
     generated: bool = False
     """Also record every token generated so far."""
+    pooled: bool = False
+    """Append one more entry to the tokens axis: the mean of the query's states, each scaled to unit length."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +95,18 @@ class LM(Protocol):
     def device(self) -> torch.device:
         """Where results are returned."""
 
+    def why_not(self, context: Context) -> str | None:
+        """The reason that this model cannot run a context, if there is one."""
+
+    def warn_once(self, message: str) -> None:
+        """Warn, unless this model has given the same warning before."""
+
+    def example_length(self, example: int) -> int:
+        """The tokens that an example adds to a prompt."""
+
+    def fitting(self, examples: Sequence[int]) -> list[int]:
+        """As many of the first examples as the `sequential` context has room for. It drops any others."""
+
     def encode(self, context: Context, examples: Sequence[int] | None = None) -> None:
         """Cache these examples (default: all) now, rather than in the first `run` that needs them."""
 
@@ -100,11 +119,13 @@ class LM(Protocol):
         exclude: Tensor | None = None,
         read: Read | None = None,
         write: Write | None = None,
-        score: bool = False,
+        score: Score = False,
     ) -> Output:
         """Run the queries, differentiably if gradients are enabled.
 
         At each block, reading precedes writing. Without `score`, the pass stops at the last block read.
-        `examples` narrows the examples axis. `exclude` is boolean [queries, examples]: those pairs are
-        not run, and come back as zeros.
+        `examples` narrows the examples in use. `exclude` is boolean [queries, examples]: in `one_shot` those
+        pairs are not run and come back as zeros, and in `parallel` the query does not see those examples.
+        `score="at_cue"` runs no label tokens. Its scores are [queries, 2, classes], both from the prediction at the
+        cue: the log-probability of a label's first token, and the mean over all of its tokens.
         """

@@ -89,6 +89,7 @@ class Task:
             text_ids=torch.tensor([text_ids.setdefault(text, len(text_ids)) for text in texts], device=device),
             ranks=torch.tensor([rank_of[index] for index in order], device=device),
             num_classes=len(self.classes) or None,
+            class_queries=[Query((wording,) * len(self.template.fields)) for wording in self.wordings],
         )
 
     def class_array(self) -> np.ndarray:

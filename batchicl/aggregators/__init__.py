@@ -3,6 +3,17 @@
 from batchicl.aggregators.base import Aggregator, register
 from batchicl.aggregators.bayes import BayesAggregator
 from batchicl.aggregators.mean import MeanAggregator
+from batchicl.aggregators.reader.aggregator import ReaderAggregator
 from batchicl.protocol import LM, Examples, Read, Write
 
-__all__ = ["LM", "Aggregator", "BayesAggregator", "Examples", "MeanAggregator", "Read", "Write", "register"]
+__all__ = [
+    "LM",
+    "Aggregator",
+    "BayesAggregator",
+    "Examples",
+    "MeanAggregator",
+    "Read",
+    "ReaderAggregator",
+    "Write",
+    "register",
+]

@@ -58,7 +58,7 @@ class Aggregator(nn.Module, ABC):
 
 
 REGISTRY: dict[str, type[Aggregator]] = {}
-DEFAULTS: dict[Kind, str] = {"classification": "mean", "generation": "mean"}
+DEFAULTS: dict[Kind, str] = {"classification": "reader", "generation": "mean"}
 
 AggregatorClass = TypeVar("AggregatorClass", bound=type[Aggregator])
 

@@ -13,8 +13,8 @@ PAIRS = 256
 MIN_PARTNERS = 4
 
 
-def balanced_order(examples: Examples) -> list[int]:
-    """Indices of the examples with weight, taking the classes in turn, so that every prefix is balanced."""
+def balanced_turns(examples: Examples) -> dict[int, int]:
+    """The examples with weight, each with its place in its class. Every prefix of the keys is class-balanced."""
     groups, weights = _groups(examples).tolist(), examples.weights.tolist()
     seen: Counter[int] = Counter()
     turns = {}
@@ -22,7 +22,7 @@ def balanced_order(examples: Examples) -> list[int]:
         if weights[index] > 0:
             turns[index] = seen[groups[index]]
             seen[groups[index]] += 1
-    return sorted(turns, key=turns.__getitem__)
+    return dict(sorted(turns.items(), key=lambda item: item[1]))
 
 
 def shares(weights: Tensor, classes: Tensor | None = None) -> Tensor:
@@ -50,7 +50,7 @@ class Holdout:
     @classmethod
     def of(cls, examples: Examples, balance: bool) -> "Holdout | None":
         """None if no example has a partner with another text."""
-        order = torch.tensor(balanced_order(examples), device=examples.targets.device)
+        order = torch.tensor(list(balanced_turns(examples)), device=examples.targets.device)
         groups = _groups(examples)
         held = order[: max(HELD_OUT, examples.num_classes or 0)]
         pool = order[: max(HELD_OUT, examples.num_classes or 0) + 1]

@@ -27,6 +27,7 @@ class AnswerTokens:
             # The cue's end merges with an answer. Labels then include that end, but generation must not repeat it.
             self._anchor, self._anchor_tokens = "", ()
         self.labels: list[Tokens] = self._label_tokens(wordings, wholes) if wordings else []
+        self.unterminated = [whole[self._start :] for whole in wholes]
         self.terminator = self._terminated(answers[:1], wholes[:1])[0][-1]
 
     def encode_prompts(self, prompts: Sequence[str]) -> list[Tokens]:

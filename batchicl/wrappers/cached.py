@@ -32,7 +32,7 @@ class CachedRoute(PlainRoute):
             if row.prefix and row.prefix not in self._caches:
                 cache = DynamicCache(config=self.backbone.base.config)
                 input_ids = torch.tensor([row.prefix], device=self.backbone.device)
-                tapped = TappedPass(self.backbone, Job(), input_ids, [len(row.prefix)], [0])
+                tapped = TappedPass(self.backbone, Job(), input_ids, [len(row.prefix)])
                 tapped.run(attention_mask=torch.ones_like(input_ids), cache=cache)
                 self._caches[row.prefix] = cache
 

@@ -30,14 +30,14 @@ def decode(
             if token in stop_ids:
                 continue
             query.generated += (token,)
-            separated = separator and separator in tokenizer.decode(query.generated).lstrip()
+            separated = separator and separator in tokenizer.decode(query.generated)
             if not separated and len(query.generated) < limits[query]:
                 unfinished.append(query)
         active = unfinished
 
-    answers = [tokenizer.decode(query.generated).lstrip() for query in queries]
+    answers = [tokenizer.decode(query.generated) for query in queries]
     answers = [answer.partition(separator)[0] if separator else answer for answer in answers]
-    return [answer.rstrip().removesuffix(prompter.task.template.ending.rstrip()).rstrip() for answer in answers]
+    return [answer.rstrip().removesuffix(prompter.task.template.ending.rstrip()).strip() for answer in answers]
 
 
 def _separator(lm: TaskLM) -> str | None:

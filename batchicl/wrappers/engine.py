@@ -36,6 +36,7 @@ class Engine:
         if chat and not self.tokenizer.has_chat_template:
             raise ValueError("chat=True, but the tokenizer has no chat template.")
         self.chat = self.tokenizer.has_chat_template if chat is None else chat
+        self.warnings_given: set[str] = set()
         self._wanted = route
 
     @cached_property
@@ -53,6 +54,13 @@ class Engine:
                 return name, "; ".join(refusals) or "the fastest route passed its rules and its trial"
             refusals.append(f"not {name}: {reason}")
         return "plain", "; ".join(refusals)
+
+    @cached_property
+    def why_not_parallel(self) -> str | None:
+        """The context needs what the packed route needs, whichever route runs it."""
+        if rules.rope_switch(self.backbone.config):
+            return "LongRoPE turns positions by the length of the prompt"
+        return None if self.choice[0] == "packed" else self._why_not("packed")
 
     def new_route(self) -> Route:
         return _ROUTES[self.choice[0]](self.backbone)

@@ -53,3 +53,21 @@ class LabelTrie:
         """[rows, nodes, vocabulary] to [rows, labels]. A sum, because an average would reward long labels."""
         node, token, real = self._steps.to(logits.device).unbind(-1)
         return torch.where(real.bool(), logits.float().log_softmax(-1)[:, node, token], 0).sum(-1)
+
+
+class CueScores:
+    """Scores for labels from the prediction at the cue alone, so that their cost does not grow with the labels."""
+
+    def __init__(self, labels: Sequence[Tokens]) -> None:
+        vocabulary = sorted({token for label in labels for token in label})
+        column = {token: index for index, token in enumerate(vocabulary)}
+        self.trie = LabelTrie([(token,) for token in vocabulary])
+        self._mixture = torch.zeros(len(vocabulary), 2, len(labels))
+        for index, label in enumerate(labels):
+            self._mixture[column[label[0]], 0, index] = 1
+            for token in label:
+                self._mixture[column[token], 1, index] += 1 / len(label)
+
+    def of_labels(self, token_scores: Tensor) -> Tensor:
+        """[..., tokens] to [..., 2, labels]: a label's first token, and the mean over its tokens."""
+        return torch.einsum("...t,tkl->...kl", token_scores.clamp_min(-1e4), self._mixture.to(token_scores))

@@ -1,5 +1,6 @@
 """The `LM` protocol: a model bound to one task and its examples."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import fields
 from functools import cached_property
@@ -9,11 +10,12 @@ import torch
 from torch import Tensor
 
 from batchicl.progress import progress_bar
-from batchicl.protocol import Context, Output, Query, Read, Site, Write
+from batchicl.protocol import Context, Output, Query, Read, Score, Site, Write
 from batchicl.wrappers.engine import Engine
-from batchicl.wrappers.labels import LabelTrie
+from batchicl.wrappers.labels import CueScores, LabelTrie
+from batchicl.wrappers.parallel import run_parallel
 from batchicl.wrappers.plain import PlainRoute
-from batchicl.wrappers.prompter import Prompter
+from batchicl.wrappers.prompter import Prompter, Shots
 from batchicl.wrappers.rows import Batches, Job, Route, Row, Trail
 from batchicl.wrappers.rules import rope_switch
 
@@ -37,12 +39,27 @@ class TaskLM:
 
     def reuse_caches(self, other: "TaskLM") -> None:
         """Caches are keyed by tokens, so those behind a changed instruction are left behind."""
-        self.route = other.route.reusing([self.prompter.shared(example) for example in [None, *self._examples(None)]])
+        starts = [self._starts(context, None) for context in ("zero_shot", "one_shot", "parallel")]
+        self.route = other.route.reusing([row for rows in starts for row in rows])
+
+    def why_not(self, context: Context) -> str | None:
+        return self.engine.why_not_parallel if context == "parallel" else None
+
+    def warn_once(self, message: str) -> None:
+        if message not in self.engine.warnings_given:
+            self.engine.warnings_given.add(message)
+            warnings.warn(message, stacklevel=2)
+
+    def example_length(self, example: int) -> int:
+        return len(self.prompter.bare(example).block)
+
+    def fitting(self, examples: Sequence[int]) -> list[int]:
+        return list(self.prompter.fitting(tuple(examples)))
 
     def encode(self, context: Context, examples: Sequence[int] | None = None) -> None:
-        shots: Sequence[int | None] = self._examples(examples) if context == "one_shot" else [None]
+        self._check_context(context)
         limit = rope_switch(self.engine.backbone.config) or self.prompter.window
-        rows = [row for shot in shots if len(row := self.prompter.shared(shot)) < limit]
+        rows = [row for row in self._starts(context, examples) if len(row) < limit]
         with progress_bar(len(rows), "Encoding", "example", enabled=self.engine.progress, leave=False) as bar:
             for start in range(0, len(rows), 64):
                 self.route.encode(rows[start : start + 64])
@@ -57,12 +74,13 @@ class TaskLM:
         exclude: Tensor | None = None,
         read: Read | None = None,
         write: Write | None = None,
-        score: bool = False,
+        score: Score = False,
     ) -> Output:
-        if context not in get_args(Context):
-            raise ValueError(f"context must be one of {get_args(Context)}, not {context!r}.")
         job = self._job(queries, read, write, score)
-        shots: Sequence[int | None] = self._examples(examples) if context == "one_shot" else [None]
+        self._check_context(context)
+        if exclude is not None and context == "sequential":
+            raise ValueError("The sequential context takes no exclude=; choose its examples with examples=.")
+        shots = self._shots(context, examples)
         wanted = torch.ones(len(queries), len(shots), dtype=torch.bool)
         if exclude is not None and context == "one_shot":
             wanted &= ~exclude.cpu()
@@ -79,15 +97,47 @@ class TaskLM:
         for query in queries:
             query.runs_this_step += 1
 
+        if context == "parallel":
+            blocks = self._starts(context, examples)
+            batches = run_parallel(self.engine.backbone, self.route, self.prompter.head, blocks, exclude, rows, job)
+        elif score or (read and read.generated):
+            batches = self._batches(rows, job)
+        else:
+            batches = self._once(rows, job)
         cells = [query * len(shots) + shot for query, shot in pairs]
-        shape = (len(queries), len(shots)) if context == "one_shot" else (len(queries),)
-        prompt_only = not (score or (read and read.generated))
-        return self._collect(self._once(rows, job) if prompt_only else self._batches(rows, job), cells, shape)
+        output = self._collect(batches, cells, (len(queries), len(shots)) if context == "one_shot" else (len(queries),))
+        if score == "at_cue":
+            output.scores = self._cue_scores.of_labels(output.scores)
+        return output
+
+    @cached_property
+    def _cue_scores(self) -> CueScores:
+        if self._labels is None:
+            raise ValueError("score='at_cue' needs a classification task.")
+        return CueScores(self.prompter.answers.unterminated)
+
+    def _check_context(self, context: Context) -> None:
+        if context not in get_args(Context):
+            raise ValueError(f"context must be one of {get_args(Context)}, not {context!r}.")
+        if reason := self.why_not(context):
+            raise ValueError(f"This model cannot run the {context} context: {reason}. Use context='zero_shot'.")
+
+    def _shots(self, context: Context, examples: Sequence[int] | None) -> list[Shots]:
+        """The examples written before the query, in each of its prompts."""
+        if context == "one_shot":
+            return [(example,) for example in self._examples(examples)]
+        return [self.prompter.fitting(tuple(self._examples(examples))) if context == "sequential" else ()]
+
+    def _starts(self, context: Context, examples: Sequence[int] | None) -> list[Row]:
+        """What a context caches."""
+        if context == "parallel":
+            return [self.prompter.bare(example) for example in self._examples(examples)]
+        return [self.prompter.shared(shots) for shots in self._shots(context, examples)]
 
     def _examples(self, examples: Sequence[int] | None) -> Sequence[int]:
         return range(len(self.prompter.shots)) if examples is None else [int(example) for example in examples]
 
-    def _job(self, queries: Sequence[Query], read: Read | None, write: Write | None, score: bool) -> Job:
+    def _job(self, queries: Sequence[Query], read: Read | None, write: Write | None, score: Score) -> Job:
         if not (read or score):
             raise ValueError("run needs read= or score=True.")
         taps = [tap for tap in (read, write) if tap]
@@ -110,7 +160,10 @@ class TaskLM:
                 raise ValueError("The written values cover more tokens than last_tokens and those generated.")
         if any(tap.site == "post_attention" for tap in taps):
             self.engine.locate_post_attention()
-        return Job(read, write, self._labels if score else None, score and self._labels is None, generated)
+        if read and read.pooled and read.generated:
+            raise ValueError("A read is pooled or follows generated tokens, not both.")
+        labels = self._cue_scores.trie if score == "at_cue" else self._labels if score else None
+        return Job(read, write, labels, bool(score) and labels is None, generated)
 
     def _batches(self, rows: Sequence[Row], job: Job) -> Batches:
         switch = rope_switch(self.engine.backbone.config)

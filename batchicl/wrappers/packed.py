@@ -4,6 +4,7 @@ Rows behind different examples share a batch, all labels are scored in the query
 one token a step. It needs a model that takes position ids and a 4D mask.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
@@ -18,6 +19,7 @@ from batchicl.wrappers.tokenizer import Tokens
 
 # Behind a past this long, attending across one shared lane costs less than a copy of the past for every lane.
 LONG_PAST = 192
+MIN_ROWS_IN_SHARED_LANE = 4
 # Attention within a shared lane is quadratic, so that lane gets only a part of the token budget.
 SHARED_LANE_SHARE = 1 / 3
 # Gathering this many cached tokens is counted as running one.
@@ -44,40 +46,58 @@ class PackedRoute:
         self.encode(rows)
         resumed = _can_resume(rows, job)
         pieces = [self._piece(row, resumed) for row in rows]
-        together = not resumed and len(rows[0].prefix) >= LONG_PAST and len({row.prefix for row in rows}) == 1
+        groups = defaultdict(list)
+        for index, row in enumerate(rows):
+            groups[row.prefix].append(index)
+        if not resumed and min(map(len, groups)) >= LONG_PAST and len(rows) >= MIN_ROWS_IN_SHARED_LANE * len(groups):
+            for indices in groups.values():
+                yield from self.run_pieces(rows, pieces, indices, job, together=True)
+        else:
+            yield from self.run_pieces(rows, pieces, range(len(rows)), job, resumed=resumed)
 
+    def run_pieces(
+        self,
+        rows: Sequence[Row],
+        pieces: Sequence[Piece],
+        indices: Sequence[int],
+        job: Job,
+        together: bool = False,
+        resumed: bool = False,
+    ) -> Batches:
         def cost(index: int) -> int:
             gathered = 0 if together else pieces[index].position // CACHED_TOKENS_PER_TOKEN
             return len(pieces[index].tokens) + len(job.label_tokens) + gathered
 
         budget = int(self.backbone.batch_tokens * (SHARED_LANE_SHARE if together else 1))
-        for batch in batches_by_budget(range(len(rows)), cost, budget, padded=not together):
+        for batch in batches_by_budget(indices, cost, budget, padded=not together):
             batch_rows, batch_pieces = [rows[i] for i in batch], [pieces[i] for i in batch]
             decoding = any(row.trail for row in batch_rows)
-            output, spans = self._forward(
-                batch_pieces, job, [row.query for row in batch_rows], keep=decoding, together=together, resumed=resumed
-            )
+            output, spans = self._forward(batch_pieces, job, batch_rows, decoding, together, resumed)
             if decoding:
                 _extend_trails(batch_rows, job, batch_pieces, spans, output, resumed)
             yield batch, output
 
+    def spans(self, row: Row) -> list[Span]:
+        """The cached head and block of a row that has been encoded, less any that is empty."""
+        return [self._spans[key] for key in _keys(row)]
+
     def _piece(self, row: Row, resumed: bool) -> Piece:
         if resumed and row.trail:
             return Piece(row.trail.spans, row.tokens[-1:], len(row) - 1)
-        return Piece([self._spans[key] for key in _keys(row)], row.tokens, len(row) - len(row.tokens))
+        return Piece(self.spans(row), row.tokens, len(row) - len(row.tokens))
 
     def _encode(self, keys: Sequence[tuple[Tokens, Tokens]]) -> None:
         keys = [key for key in dict.fromkeys(keys) if key[1] and key not in self._spans]
         pieces = [Piece([self._spans[(), head]] if head else [], tokens, len(head)) for head, tokens in keys]
         for batch in batches_by_budget(range(len(keys)), lambda i: len(keys[i][1]), self.backbone.batch_tokens):
-            _, spans = self._forward([pieces[index] for index in batch], Job(), batch, keep=True)
+            _, spans = self._forward([pieces[index] for index in batch], Job(), (), keep=True)
             self._spans.update({keys[i]: span.detached_from_batch() for i, span in zip(batch, spans, strict=True)})
 
     def _forward(
         self,
         pieces: Sequence[Piece],
         job: Job,
-        queries: Sequence[int],
+        rows: Sequence[Row],
         keep: bool,
         together: bool = False,
         resumed: bool = False,
@@ -85,7 +105,7 @@ class PackedRoute:
         """The results, and the pieces' own keys and values, which are filled in only if `keep`."""
         lanes = Lanes(self.backbone, pieces, job.labels, together)
         store = Store({}, lanes.input_ids.numel())
-        output = TappedPass(self.backbone, job, lanes.input_ids, lanes.ends, queries, resumed).run(
+        output = TappedPass(self.backbone, job, lanes.input_ids, lanes.ends, rows, resumed).run(
             attention_mask=lanes.attention_mask(),
             position_ids=lanes.positions.to(self.backbone.device),
             cache=sharing_cache(self.backbone.base.config, lanes.past, store if keep else None),

@@ -51,5 +51,5 @@ class PlainRoute:
         lengths = torch.tensor([len(cached) + len(lane) for lane in lanes])
         mask = (torch.arange(len(cached) + width) < lengths[:, None]).long().to(self.backbone.device)
         ends = [lane * width + len(prompt) for lane, prompt in enumerate(prompts)]
-        tapped = TappedPass(self.backbone, job, input_ids, ends, [row.query for row in rows])
+        tapped = TappedPass(self.backbone, job, input_ids, ends, rows)
         return tapped.run(attention_mask=mask, cache=self.cache_for(cached, len(rows)))

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from itertools import accumulate
 
 from batchicl.task import Task
 from batchicl.template import Fields
@@ -15,6 +16,9 @@ from batchicl.wrappers.tokenizer import Tokens, common_prefix
 SPARE_TOKENS = 8
 # No more of a text than this can matter, which bounds the work of cutting a huge one.
 MAX_CHARACTERS_PER_TOKEN = 32
+
+Shots = tuple[int, ...]
+"""The examples before a query, by index."""
 
 
 class Prompter:
@@ -39,7 +43,9 @@ class Prompter:
         self._query_room = room - max(self._count((*text, answer) if own_answer else text) for text, answer in shots)
 
         self.head = self._settled(self.layout.opening([]), self.layout.opening(self.shots[:1]) + self.layout.lead)
-        self._blocks: dict[int | None, Tokens] = {}
+        self._blocks: dict[Shots, Tokens] = {}
+        self._bare_blocks: dict[int, Tokens] = {}
+        self._answer_room = longest_label + SPARE_TOKENS if task.wordings else self.window // 8
 
     def cut_queries(self, texts: Sequence[Fields], new_tokens: int = 0) -> list[Fields]:
         return self._cut(texts, self._query_room - min(new_tokens, self._query_room // 2), "texts")
@@ -48,32 +54,51 @@ class Prompter:
         """How many tokens can follow this query before its longest prompt fills the window."""
         return self._query_room - self._count(text)
 
-    def text(self, example: int | None, text: Fields) -> str:
+    def text(self, shots: Shots, text: Fields) -> str:
         """The prompt as the model reads it."""
-        return self.tokenizer.unmark(self._prompt(example, text)) + self.answers.shared_start
+        return self.tokenizer.unmark(self._prompt(shots, text)) + self.answers.shared_start
 
-    def shared(self, example: int | None) -> Row:
-        """The cacheable start of every prompt with this example, or with none."""
-        if example not in self._blocks:
-            tokens = self._settled(self.layout.opening(self._shots(example)) + self.layout.lead)
-            self._blocks[example] = tokens[len(self.head) :] if tokens[: len(self.head)] == self.head else ()
-        return Row(self.head, self._blocks[example], ())
+    def shared(self, shots: Shots) -> Row:
+        """The cacheable start of every prompt with these examples."""
+        if shots not in self._blocks:
+            tokens = self._settled(self._opening(shots) + self.layout.lead)
+            self._blocks[shots] = tokens[len(self.head) :] if tokens[: len(self.head)] == self.head else ()
+        return Row(self.head, self._blocks[shots], ())
 
-    def rows(self, pairs: Sequence[tuple[int | None, Fields]], last_tokens: int) -> list[Row]:
-        """A row for each (example, query), with at least `last_tokens` outside its cached start.
+    def bare(self, example: int) -> Row:
+        """An example up to where the next cue would start."""
+        if example not in self._bare_blocks:
+            opening = self._opening((example,))
+            tokens = self._settled(opening, opening + self.layout.lead + "A")
+            self._bare_blocks[example] = tokens[len(common_prefix([self.head, tokens])) :]
+        return Row(self.head, self._bare_blocks[example], ())
+
+    def fitting(self, shots: Shots) -> Shots:
+        """As many of the first examples as leave an eighth of the window to the query."""
+        room = self.window - self.window // 8 - self._answer_room - len(self.head)
+        totals = accumulate(len(self.bare(example).block) for example in shots)
+        return shots[: max(1, sum(total <= room for total in totals))]
+
+    def rows(self, pairs: Sequence[tuple[Shots, Fields]], last_tokens: int) -> list[Row]:
+        """A row for each query behind its examples, with at least `last_tokens` outside its cached start.
 
         Pieces tokenise differently apart and together, so we tokenise the whole and use a cached start only
         if the whole begins with it.
         """
         rows = []
-        wholes = self.answers.encode_prompts([self._prompt(example, text) for example, text in pairs])
-        for (example, _), whole in zip(pairs, wholes, strict=True):
+        wholes = self.answers.encode_prompts([self._prompt(shots, text) for shots, text in pairs])
+        for (shots, text), whole in zip(pairs, wholes, strict=True):
             if len(whole) < last_tokens:
                 raise ValueError(f"last_tokens={last_tokens} is more than a prompt's {len(whole)} tokens.")
-            for head, block in ((self.head, self.shared(example).block), (self.head, ()), ((), ())):
+            if len(shots) > 1 and len(whole) + self._answer_room > self.window:  # texts are cut to fit one example
+                rows += self.rows([(shots[: len(shots) * 3 // 4], text)], last_tokens)
+                continue
+            shared = self.shared(shots)
+            own = max(1, len(whole) - len(common_prefix([whole, shared.prefix])))
+            for head, block in ((self.head, shared.block), (self.head, ()), ((), ())):
                 start = len(head) + len(block)
                 if whole[:start] == head + block and len(whole) - start >= last_tokens:
-                    rows.append(Row(head, block, whole[start:]))
+                    rows.append(Row(head, block, whole[start:], pooled=own))
                     break
         return rows
 
@@ -84,11 +109,11 @@ class Prompter:
         index_of = {wording: index for index, wording in enumerate(self.task.wordings)}
         return [index_of[answer] for _, answer in self.shots]
 
-    def _shots(self, example: int | None) -> list[Shot]:
-        return [] if example is None else [self.shots[example]]
+    def _opening(self, shots: Shots) -> str:
+        return self.layout.opening([self.shots[example] for example in shots])
 
-    def _prompt(self, example: int | None, text: Fields) -> str:
-        return self.layout.prompt(self._shots(example), text)
+    def _prompt(self, shots: Shots, text: Fields) -> str:
+        return self.layout.prompt([self.shots[example] for example in shots], text)
 
     def _settled(self, start: str, *whole: str) -> Tokens:
         """The first tokens of `start` that stay the same whichever word follows it, and that begin each `whole`."""

@@ -31,6 +31,8 @@ class Row:
     query: int = 0
     """Which of a write's values belong to this row."""
     trail: Trail | None = None
+    pooled: int = 1
+    """How many of the prompt's final tokens are the query's own."""
 
     @property
     def prefix(self) -> Tokens:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from batchicl.protocol import Output, Site
 from batchicl.wrappers.backbone import Backbone
 from batchicl.wrappers.precision import can_refine, refined_logits
-from batchicl.wrappers.rows import Job
+from batchicl.wrappers.rows import Job, Row
 
 
 class _StopEarly(Exception):
@@ -23,7 +23,7 @@ class TappedPass:
     """A job on one batch.
 
     `ends` locates each row in `input_ids.flatten()`: one past its last token, where its label tokens start.
-    `queries` picks each row's written values. In a `resumed` pass a row has only its newest token in the batch.
+    In a `resumed` pass a row has only its newest token in the batch.
     """
 
     def __init__(
@@ -32,13 +32,13 @@ class TappedPass:
         job: Job,
         input_ids: Tensor,
         ends: Sequence[int],
-        queries: Sequence[int],
+        rows: Sequence[Row] = (),
         resumed: bool = False,
     ) -> None:
         self.backbone, self.job, self.resumed = backbone, job, resumed
         self.input_ids = input_ids.to(backbone.device)
         self.ends = torch.tensor(ends, device=backbone.device)
-        self.queries = list(queries)
+        self.rows = rows
         self._latents: dict[int, Tensor] = {}
         self._logits_picked = False
         self._thread = threading.get_ident()
@@ -53,7 +53,7 @@ class TappedPass:
         if job.read:
             if missed := set(job.read.layers) - set(self._latents):
                 raise ValueError(f"The model never called block {min(missed)}. Pass blocks= to name its blocks.")
-            output.latents = torch.stack([self._latents[layer] for layer in job.read.layers], 1).float()
+            output.latents = torch.stack([self._latents[layer] for layer in job.read.layers], 1)
         if logits is not None:
             logits = logits if self._logits_picked else self._scored_positions(logits)
             logits = logits.reshape(len(self.ends), -1, logits.shape[-1]).to(self.backbone.device)
@@ -66,10 +66,11 @@ class TappedPass:
         last_layer = len(self.backbone.blocks) - 1
         if read:
             positions = self._positions(read.last_tokens, read.last_tokens + read.generated * self.job.generated)
+            own = self._own_tokens() if read.pooled else None
             for layer in read.layers:
-                self._tap(layer, read.site, partial(self._read, layer, positions))
+                self._tap(layer, read.site, partial(self._read, layer, positions, own))
         if write and (positions := self._positions(write.last_tokens, write.values.shape[2])).numel():
-            values = write.values[:, :, -positions.shape[1] :][self.queries]
+            values = write.values[:, :, -positions.shape[1] :][[row.query for row in self.rows]]
             for index, layer in enumerate(write.layers):
                 self._tap(layer, write.site, partial(self._write, positions, values[:, index], write.site))
         if not self.job.scores:
@@ -86,6 +87,13 @@ class TappedPass:
         start = -self.job.generated - last_tokens
         offsets = range(max(start, -1) if self.resumed else start, start + count)
         return self.ends[:, None] + torch.tensor(offsets, dtype=torch.long, device=self.ends.device)
+
+    def _own_tokens(self) -> tuple[Tensor, Tensor]:
+        """[rows, longest] The positions of each query's tokens, padded with repeats, and their weights in a mean."""
+        counts = torch.tensor([row.pooled for row in self.rows])[:, None]
+        back = torch.arange(max(row.pooled for row in self.rows))
+        positions = self.ends[:, None] - 1 - self.job.generated - back.minimum(counts - 1).to(self.ends.device)
+        return positions, ((back < counts) / counts).to(self.ends.device)
 
     def _tap(self, layer: int, site: Site, action: Callable[[Tensor], Tensor | None]) -> None:
         def after_block(module: nn.Module, args: Any, output: Any) -> Any:
@@ -118,9 +126,16 @@ class TappedPass:
         positions = positions.to(hidden.device)
         return hidden[:, -width:], (positions // width, positions % width)  # prompt tuning prepends tokens
 
-    def _read(self, layer: int, positions: Tensor, hidden: Tensor) -> None:
-        view, index = self._by_token(hidden, positions)
-        self._latents[layer] = view[index].flatten(2).to(self.backbone.device)
+    def _read(self, layer: int, positions: Tensor, own: tuple[Tensor, Tensor] | None, hidden: Tensor) -> None:
+        def states(at: Tensor) -> Tensor:
+            view, index = self._by_token(hidden, at)
+            return view[index].flatten(2).to(self.backbone.device, torch.float32)
+
+        parts = [states(positions)]
+        if own is not None:
+            units = nn.functional.normalize(states(own[0]), dim=-1)
+            parts.append(own[1][:, None] @ units)
+        self._latents[layer] = torch.cat(parts, 1)
 
     def _write(self, positions: Tensor, values: Tensor, site: Site, hidden: Tensor) -> Tensor:
         # After attention the write must be in place, or the skip connection around the MLP would miss it.

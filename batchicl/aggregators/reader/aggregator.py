@@ -1,0 +1,159 @@
+"""The reader (after Bhatia et al., 2023, and Ding et al., 2024)."""
+
+import json
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from batchicl.aggregators.base import Aggregator, register
+from batchicl.aggregators.holdout import balanced_turns
+from batchicl.aggregators.reader.features import Encoder
+from batchicl.aggregators.reader.network import Memory, ReaderNetwork
+from batchicl.aggregators.reader.views import NUM_VIEWS, Views
+from batchicl.protocol import LM, Context, Examples, Query
+
+WEIGHTS_NAME = "reader.safetensors"
+WEIGHTS_FORMAT = 1
+MAX_EXAMPLES, MAX_CLASSES = 5_000, 200
+# The transformer reads a balanced sample of this many examples' scores, or two a class. The views use every example.
+MAX_REMEMBERED = 256
+# Bounds the transformer's memory when there are many classes.
+CELLS_PER_PASS = 16_384
+
+
+@dataclass(frozen=True)
+class ReaderConfig:
+    context: Literal["auto", "parallel", "zero_shot", "one_shot"] = "auto"
+    """How latents are made. "auto" is "parallel" where the model supports it, and otherwise "zero_shot"."""
+    context_tokens: int = 2048
+    """The most example tokens that the parallel context shows to the LM."""
+    width: int = 32
+    layers: int = 2
+    heads: int = 2
+
+    def __post_init__(self) -> None:
+        if self.context not in (choices := ("auto", *ReaderAggregator.contexts)):
+            raise ValueError(f"context must be one of {choices}, not {self.context!r}.")
+        if self.context_tokens < 0:
+            raise ValueError(f"context_tokens must not be negative, but is {self.context_tokens}.")
+
+
+@dataclass(frozen=True)
+class ReaderState:
+    encoder: Encoder
+    views: Views
+    memory: Memory
+    bias: Tensor  # [classes]
+
+    @property
+    def context(self) -> Context:
+        return self.encoder.context
+
+
+@register("reader")
+class ReaderAggregator(Aggregator):
+    """Classifies by comparing a query's latents with the examples'. `from_pretrained()` loads the shipped weights."""
+
+    config_class = ReaderConfig
+    config: ReaderConfig
+    kinds = ("classification",)
+    contexts = ("parallel", "zero_shot", "one_shot")
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.network = ReaderNetwork(NUM_VIEWS, self.config.width, self.config.layers, self.config.heads)
+
+    @classmethod
+    def default(cls) -> Self:
+        return cls.from_pretrained()
+
+    @classmethod
+    def from_pretrained(cls, folder: str | os.PathLike[str] | None = None, **options: Any) -> Self:
+        """The shipped weights, or those that `batchicl train` wrote to a folder."""
+        path = Path(__file__).with_name(WEIGHTS_NAME) if folder is None else Path(folder) / WEIGHTS_NAME
+        with safe_open(path, "pt") as file:
+            saved = json.loads((file.metadata() or {}).get("batchicl", "{}"))
+        if saved.get("format") != WEIGHTS_FORMAT:
+            raise ValueError(f"{path} has format {saved.get('format')}; this batchicl reads format {WEIGHTS_FORMAT}.")
+        with torch.random.fork_rng(devices=[]):  # initial weights must not use up the caller's random numbers
+            reader = cls(**saved["config"] | options)
+        reader.load_state_dict(load_file(path))
+        return reader.eval()
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the weights and the options, and never any example."""
+        path = Path(folder) / WEIGHTS_NAME
+        path.parent.mkdir(parents=True, exist_ok=True)
+        about = json.dumps({"format": WEIGHTS_FORMAT, "config": asdict(self.config)})
+        save_file(self.state_dict(), path.with_suffix(".partial"), {"batchicl": about})
+        path.with_suffix(".partial").replace(path)
+
+    def fit(self, lm: LM, examples: Examples) -> ReaderState:
+        if len(examples) > MAX_EXAMPLES or len(examples.class_queries) > MAX_CLASSES:
+            raise ValueError(
+                f"The reader takes up to {MAX_EXAMPLES:,} examples in {MAX_CLASSES} classes, not {len(examples):,} in "
+                f"{len(examples.class_queries)}. Use a sample, or merge classes; with this much data, try fine-tuning."
+            )
+        if not self.training and not self.network.view_weights.weight.any():
+            warnings.warn("This reader is untrained. ReaderAggregator.from_pretrained() has weights.", stacklevel=2)
+        encoder = Encoder.choose(lm, examples, self._context(lm), self.config.context_tokens)
+        rows, weights = _without_copies(examples)
+        targets = examples.targets[rows]
+        if len(targets.unique()) < len(examples.class_queries):
+            raise ValueError("Every class needs an example with a weight above 0.")
+        wordings = encoder.of_queries(lm, examples.class_queries).states
+        views, scores = Views.fit(encoder.of_examples(lm, examples, rows), targets, weights, wordings)
+        return ReaderState(encoder, views, self.remember(scores, targets, weights), size_bias(targets, weights))
+
+    def forward(self, lm: LM, state: ReaderState, queries: Sequence[Query]) -> Tensor:
+        scores = state.views.score(state.encoder.of_queries(lm, queries))
+        parts = scores.split(CELLS_PER_PASS // scores.shape[1])
+        return torch.cat([self.network(state.memory, part) for part in parts]) - state.bias
+
+    def remember(self, scores: Tensor, targets: Tensor, weights: Tensor) -> Memory:
+        """The examples must be in an order in which every prefix is class-balanced."""
+        count = max(MAX_REMEMBERED, 2 * scores.shape[1])
+        return self.network.remember(scores[:count], targets[:count], weights[:count])
+
+    def passes_per_query(self, state: ReaderState, examples: int) -> int:
+        return state.encoder.passes
+
+    def _context(self, lm: LM) -> Context:
+        if self.config.context != "auto":
+            return self.config.context
+        if reason := lm.why_not("parallel"):
+            lm.warn_once(
+                f"The reader uses the zero_shot context, since this model cannot run the parallel one: {reason}."
+            )
+            return "zero_shot"
+        return "parallel"
+
+
+def size_bias(targets: Tensor, weights: Tensor) -> Tensor:
+    """[classes] The head start that the views give a class with more examples. It is alike for equal classes.
+
+    Left in, it nearly halves the recall of a class with one or two examples beside classes with dozens.
+    """
+    sizes = weights @ torch.nn.functional.one_hot(targets).to(weights)
+    return 0.5 * (sizes / (sizes + 16)).log()
+
+
+def _without_copies(examples: Examples) -> tuple[list[int], Tensor]:
+    """Distinct examples in balanced order, each with its copies' total weight. A copy would vouch for its twin."""
+    keys = list(zip(examples.text_ids.tolist(), examples.targets.tolist(), strict=True))
+    first: dict[tuple[int, int], int] = {}
+    totals = [0.0] * len(examples)
+    weights = examples.weights.tolist()
+    for index in balanced_turns(examples):
+        totals[first.setdefault(keys[index], index)] += weights[index]
+    merged = replace(examples, weights=torch.tensor(totals).to(examples.weights))
+    rows = list(balanced_turns(merged))
+    return rows, merged.weights[rows]

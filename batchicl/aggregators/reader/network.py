@@ -1,0 +1,102 @@
+"""The prefix-LM transformer that decides how far to trust each view.
+
+There is a cell for each row and class. It has no positions, and its weights are shared over classes, so it is
+invariant to the order of the examples and equivariant to the order of the classes.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import one_hot, scaled_dot_product_attention
+
+# Class sizes and class counts beyond those met in training are shown to the network as this.
+LARGEST_SIZE = 20
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The examples' side of the transformer. Under a prefix-LM mask it does not depend on any query."""
+
+    keys_values: list[tuple[Tensor, Tensor]]  # for each layer, two of [classes, heads, examples, head width]
+    log_weights: Tensor  # [classes, 1, 1, examples]
+    sizes: Tensor  # [classes, 2] the logarithms of the class's size and of the number of classes
+
+
+class Layer(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.query, self.key_value = nn.Linear(width, width), nn.Linear(width, 2 * width)
+        self.output = nn.Linear(width, width)
+        self.across_classes = nn.Linear(width, 2 * width, bias=False)
+        self.mlp_in, self.mlp_out = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
+
+    def keys_values(self, cells: Tensor) -> tuple[Tensor, Tensor]:
+        keys, values = self.key_value(self.attention_norm(cells)).chunk(2, -1)
+        return self._by_head(keys), self._by_head(values)
+
+    def forward(self, cells: Tensor, keys: Tensor, values: Tensor, log_weights: Tensor) -> Tensor:
+        """Cells [classes, rows, width] attend to the examples of their class's column, then pool along their row."""
+        queries = self._by_head(self.query(self.attention_norm(cells)))
+        attended = scaled_dot_product_attention(queries, keys, values, log_weights.to(queries.dtype))
+        cells = cells + self.output(attended.transpose(1, 2).flatten(2))
+        normed = self.mlp_norm(cells)
+        return cells + self.mlp_out(nn.functional.gelu(self.mlp_in(normed) + self.across_classes(normed.mean(0))))
+
+    def _by_head(self, cells: Tensor) -> Tensor:
+        return cells.unflatten(-1, (self.heads, -1)).transpose(1, 2)
+
+
+class ReaderNetwork(nn.Module):
+    def __init__(self, views: int, width: int, layers: int, heads: int) -> None:
+        super().__init__()
+        self.embed = nn.Sequential(nn.Linear(4 * views + 4, width), nn.GELU(), nn.Linear(width, width))
+        self.layers = nn.ModuleList(Layer(width, heads) for _ in range(layers))
+        self.norm = nn.LayerNorm(width)
+        # The transformer adjusts a fixed weighting, which training starts by fitting. Untrained, it is uniform.
+        self.fixed_weights = nn.Buffer(torch.full((views,), 2 / views))
+        self.view_weights = nn.Linear(width, views + 1)
+        nn.init.zeros_(self.view_weights.weight)
+        nn.init.zeros_(self.view_weights.bias)
+
+    def remember(self, scores: Tensor, targets: Tensor, weights: Tensor) -> Memory:
+        """From the examples' leave-one-out scores [examples, classes, views]."""
+        classes = scores.shape[1]
+        members = one_hot(targets, classes).T.to(weights)  # [classes, examples]
+        totals = members @ weights
+        sizes = torch.stack([totals, torch.full_like(totals, classes)], -1).clamp_max(LARGEST_SIZE).log1p()
+        # In each column, the class's own examples get as much attention as all others, however many those are.
+        balanced = weights / totals[targets]
+        log_weights = (balanced * torch.where(members > 0, 1, 1 / (classes - 1))).log()[:, None, None]
+        cells = self.embed_cells(scores, sizes, 2 * members - 1)
+        keys_values: list[tuple[Tensor, Tensor]] = []
+        for layer in self.layers:
+            assert isinstance(layer, Layer)
+            keys_values.append(layer.keys_values(cells))
+            if len(keys_values) < len(self.layers):
+                cells = layer(cells, *keys_values[-1], log_weights)
+        return Memory(keys_values, log_weights, sizes)
+
+    def forward(self, memory: Memory, scores: Tensor) -> Tensor:
+        """Logits [queries, classes] from scores [queries, classes, views]. A query never sees another."""
+        cells = self.embed_cells(scores, memory.sizes, scores.new_zeros(scores.shape[1], len(scores)))
+        for layer, (keys, values) in zip(self.layers, memory.keys_values, strict=True):
+            cells = layer(cells, keys, values, memory.log_weights)
+        return self.combine(cells, scores)
+
+    def combine(self, cells: Tensor, scores: Tensor) -> Tensor:
+        """Each query's weighted sum of its views."""
+        choice = self.view_weights(self.norm(cells).mean(0))  # [queries, views + 1]
+        weights = (self.fixed_weights + 0.2 * choice[:, 1:]) * choice[:, :1].exp()
+        return torch.einsum("qcv,qv->qc", scores, weights)
+
+    def embed_cells(self, scores: Tensor, sizes: Tensor, signs: Tensor) -> Tensor:
+        """[classes, rows, width]. `signs` [classes, rows] is 1 at an example's class, -1 elsewhere, 0 for a query."""
+        best, second = scores.topk(2, dim=1).values.split(1, dim=1)
+        margins = scores - torch.where(scores < best, best, second)  # the lead over the strongest other class
+        both = torch.cat([scores, margins], -1).transpose(0, 1).asinh()
+        signs = signs[..., None]
+        sizes = sizes[:, None].expand(-1, len(scores), -1)
+        return self.embed(torch.cat([both, both * signs, signs, signs.abs(), sizes - 1.5], -1))
