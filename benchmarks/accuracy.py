@@ -10,20 +10,11 @@ import numpy as np
 import sacrebleu
 
 from batchicl import AutoBatchICL
-from batchicl.aggregators import Aggregator, MeanAggregator
+from batchicl.aggregators import MeanAggregator
+from batchicl.analysis.baselines import ZeroShot
 from batchicl.task_data import TaskData
 
 EXAMPLES = 12
-
-
-class ZeroShot(Aggregator):
-    contexts = ("zero_shot",)
-
-    def fit(self, lm, examples):
-        return None
-
-    def forward(self, lm, state, queries):
-        return lm.run(queries, context="zero_shot", score=True).scores
 
 
 def main() -> None:
@@ -32,8 +23,8 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M")
     parser.add_argument("--rows", type=int, default=100)
     flags = parser.parse_args()
-    loaded = AutoBatchICL.from_pretrained(flags.model)
-    for task in map(TaskData.from_folder, flags.tasks):
+    loaded = AutoBatchICL.from_pretrained(flags.model, progress=False)
+    for task in map(TaskData.load, flags.tasks):
         generation = task.kind == "generation"
         examples = task.draw(EXAMPLES if generation else EXAMPLES // len(set(task.train.labels)), seed=0)
         test = task.test.first(flags.rows)
@@ -41,7 +32,7 @@ def main() -> None:
         if generation:
             methods["mean, every_step=False"] = MeanAggregator(every_step=False)
         for name, aggregator in methods.items():
-            model = AutoBatchICL(loaded.lm, loaded.tokenizer, aggregator, progress=False)
+            model = loaded.with_aggregator(aggregator)
             model.fit(examples.texts, examples.labels, **task.fit_options)
             answers = model.generate(test.texts, 64) if generation else model.predict(test.texts)
             line = f"{task.name}, {name}: {100 * np.mean(np.array(answers) == np.array(test.labels)):.0f}% exact"

@@ -16,7 +16,7 @@ DISTINCT_QUERIES = 32
 
 
 def peak_megabytes(folder: Path, model_name: str, repeats: int) -> float:
-    task = TaskData.from_folder(folder)
+    task = TaskData.load(folder)
     examples = task.draw(8, seed=0)
     model = AutoBatchICL.from_pretrained(model_name, "mean", device="cpu", progress=False)
     model.fit(examples.texts, examples.labels, **task.fit_options)

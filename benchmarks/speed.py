@@ -61,7 +61,7 @@ def main() -> None:
     parser.add_argument("--batch-tokens", type=int, default=768)
     flags = parser.parse_args()
 
-    task = TaskData.from_folder(flags.task)
+    task = TaskData.load(flags.task)
     examples, queries = task.draw(flags.shots, seed=0), task.test.first(flags.rows).texts
     model = AutoBatchICL.from_pretrained(flags.model, "mean", batch_tokens=flags.batch_tokens, progress=False)
     start = time.perf_counter()

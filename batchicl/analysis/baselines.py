@@ -1,0 +1,57 @@
+"""The ways to use the LM without an aggregator, written as aggregators so that they share prompts and scoring."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from batchicl.aggregators.base import Aggregator
+from batchicl.aggregators.holdout import balanced_turns
+from batchicl.aggregators.reader.aggregator import ReaderConfig
+from batchicl.aggregators.reader.features import Encoder
+from batchicl.protocol import LM, Examples, Query
+
+
+class _OwnLogits(Aggregator):
+    """The LM's label scores in one context. The state lists the examples that it shows."""
+
+    def forward(self, lm: LM, state: list[int], queries: Sequence[Query]) -> Tensor:
+        return lm.run(queries, context=self.contexts[0], examples=state, score=True).scores
+
+
+class ZeroShot(_OwnLogits):
+    contexts = ("zero_shot",)
+
+    def fit(self, lm: LM, examples: Examples) -> list[int]:
+        lm.encode("zero_shot")
+        return []
+
+
+@dataclass(frozen=True)
+class PromptConfig:
+    order: int = 0
+    """The seed of the examples' order."""
+
+
+class Prompt(_OwnLogits):
+    """All examples in one cached prompt, in random order. If they overflow the window, a balanced part of them."""
+
+    config_class = PromptConfig
+    contexts = ("sequential",)
+
+    def fit(self, lm: LM, examples: Examples) -> list[int]:
+        shown = lm.fitting(list(balanced_turns(examples)))
+        random.Random(self.config.order).shuffle(shown)
+        lm.encode("sequential", shown)
+        return shown
+
+
+class ParallelLogits(_OwnLogits):
+    """The reader's context without the reader."""
+
+    kinds = ("classification",)
+    contexts = ("parallel",)
+
+    def fit(self, lm: LM, examples: Examples) -> list[int]:
+        return Encoder.choose(lm, examples, "parallel", ReaderConfig.context_tokens).shown

@@ -1,0 +1,63 @@
+"""One method on one draw of one task. Each result is a file, so that an interrupted run resumes."""
+
+import hashlib
+import json
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from batchicl.task_data import Rows, TaskData
+
+Predictor = Callable[[list[dict[str, str]]], Any]
+"""Texts to probabilities [texts, sorted labels], or to generated strings."""
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    identity: Any
+    """JSON data that changes whenever the method's results could."""
+    fit: Callable[[TaskData, Rows], Predictor]
+    uses_examples: bool = True
+
+
+@dataclass(frozen=True)
+class Cell:
+    task: str
+    method: str
+    shots: int
+    draw: int
+    classes: list[Any]
+    """Empty for generation."""
+    truth: list[Any]
+    predictions: list[Any]
+    fit_seconds: float
+    query_seconds: float
+
+
+def run_cell(method: Method, task: TaskData, shots: int, draw: int, rows: int, folder: Path | None) -> Cell:
+    examples, test = task.draw(shots, draw), task.test.first(rows)
+    classes = sorted(set(examples.labels)) if task.kind == "classification" else []
+    # Without examples, all draws of a classification task give the same result.
+    shown = asdict(examples) if method.uses_examples or not classes else classes
+    key = hashlib.sha256(json.dumps([method.identity, task.fit_options, shown, asdict(test)]).encode()).hexdigest()
+    path = folder and folder / "cells" / f"{key[:24]}.json"
+    if path and path.exists():
+        return replace(
+            Cell(**json.loads(path.read_bytes())), task=task.name, method=method.name, shots=shots, draw=draw
+        )
+
+    start = time.perf_counter()
+    predict = method.fit(task, examples)
+    fitted = time.perf_counter()
+    predictions = predict(test.texts)
+    seconds = fitted - start, (time.perf_counter() - fitted) / len(test)
+    predictions = predictions.tolist() if classes else list(predictions)
+    cell = Cell(task.name, method.name, shots, draw, classes, test.labels, predictions, *seconds)
+    if path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.with_suffix(".partial").write_text(json.dumps(asdict(cell)))
+        path.with_suffix(".partial").replace(path)
+    return cell

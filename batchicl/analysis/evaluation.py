@@ -1,0 +1,183 @@
+"""Runs methods on the same draws of the same tasks."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, replace
+from importlib.metadata import version
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from batchicl.aggregators import Aggregator, ReaderAggregator
+from batchicl.aggregators.base import REGISTRY, resolve
+from batchicl.analysis.baselines import ParallelLogits, Prompt, ZeroShot
+from batchicl.analysis.cells import Cell, Method, Predictor, run_cell
+from batchicl.analysis.report import Report
+from batchicl.auto import AutoBatchICL
+from batchicl.progress import progress_bar
+from batchicl.protocol import Kind
+from batchicl.task import Task, TaskOptions
+from batchicl.task_data import Rows, TaskData, TaskSource
+
+DEFAULT_METHODS = ("auto", "zero_shot", "prompt", "prompt_calibrated", "parallel_logits")
+_BASELINES = {"zero_shot": ZeroShot, "prompt": Prompt, "prompt_calibrated": Prompt, "parallel_logits": ParallelLogits}
+
+
+def evaluate(
+    tasks: Iterable[str | os.PathLike[str] | TaskSource],
+    model: str | os.PathLike[str] | AutoBatchICL,
+    methods: Sequence[str] | Mapping[str, str | Aggregator] = DEFAULT_METHODS,
+    *,
+    shots: int | Sequence[int] = 8,
+    draws: int = 3,
+    rows: int = 200,
+    orders: int = 3,
+    max_new_tokens: int = 64,
+    output: str | os.PathLike[str] | None = None,
+    **model_options: Any,
+) -> Report:
+    """Compare methods, each with the same examples and test rows.
+
+    Args:
+        tasks: Task folders, data sets (`name` or `name:subset`), or `TaskSource`s.
+        model: An `AutoBatchICL`, which is left as it is, or a name to load with `model_options`.
+        methods: Names of aggregators and baselines, `reader:CONTEXT`, or a dict from a title to a name or an
+            `Aggregator`. A method is left out where the task's kind or the model rules it out.
+        shots: Examples of each class; for generation, in all.
+        draws: How many times examples are drawn.
+        rows: How many of each task's first test rows are used.
+        orders: In how many orders the plain prompt is tried, on the first draw.
+        max_new_tokens: For generation.
+        output: A folder for the report. Results that it holds already are not computed again.
+    """
+    shots = [shots] if isinstance(shots, int) else list(shots)
+    if not shots or min(*shots, draws, rows, orders, max_new_tokens) < 1:
+        raise ValueError("shots, draws, rows, orders and max_new_tokens must each be at least 1.")
+    choices = dict(methods) if isinstance(methods, Mapping) else {name: name for name in methods}
+    data = _checked_tasks([tasks] if isinstance(tasks, str | os.PathLike | TaskSource) else tasks)
+    aggregators = {kind: _aggregators(choices, kind) for kind in {task.kind for task in data}}
+    folder = None if output is None else Path(output)
+    if folder:
+        folder.mkdir(parents=True, exist_ok=True)
+    if not isinstance(model, AutoBatchICL):
+        model = AutoBatchICL.from_pretrained(model, **model_options)
+    elif model_options:
+        raise TypeError(f"{list(model_options)} cannot apply to a model that is already loaded.")
+    runner = _Runner(model, max_new_tokens, rows, folder)
+
+    plan = [
+        (task, count, draw, title, aggregator)
+        for task, count, draw in product(data, shots, range(draws))
+        for title, aggregator in aggregators[task.kind].items()
+        if not (isinstance(aggregator, ParallelLogits) and model._engine.why_not_parallel)
+    ]
+    if not plan:
+        raise ValueError("None of the methods can run these tasks on this model.")
+    cells, reordered = [], []
+    with progress_bar(len(plan), "Evaluating", "cell", enabled=model._engine.progress) as bar:
+        for task, count, draw, title, aggregator in plan:
+            cell = runner.run(title, aggregator, task, count, draw)
+            cells.append(_calibrated(cell) if choices.get(title) == "prompt_calibrated" else cell)
+            if choices.get(title) == "prompt" and draw == 0:
+                reordered += [runner.run(title, Prompt(order=order), task, count, 0) for order in range(1, orders)]
+            bar.update()
+    report = Report(cells, reordered, runner.about)
+    if folder:
+        report.save(folder)
+    return report
+
+
+class _Runner:
+    def __init__(self, model: AutoBatchICL, max_new_tokens: int, rows: int, folder: Path | None) -> None:
+        self.model, self.rows, self.folder = model, rows, folder
+        backbone = model._engine.backbone
+        # The sequential context keeps an eighth of the window for the answer.
+        self.max_new_tokens = min(max_new_tokens, backbone.window // 8)
+        self.about = {
+            "batchicl": version("batchicl"),
+            "model": backbone.base.config.name_or_path,
+            "weights": _fingerprint(model.lm),
+            "dtype": str(backbone.dtype),
+            "device": backbone.device.type,
+            "route": model.route,
+            "chat": model._engine.chat,
+            "max_new_tokens": self.max_new_tokens,
+        }
+        self._done: dict[Any, Cell] = {}
+
+    def run(self, title: str, aggregator: Aggregator, task: TaskData, shots: int, draw: int) -> Cell:
+        def fit(task: TaskData, examples: Rows) -> Predictor:
+            model = self.model.with_aggregator(aggregator).fit(examples.texts, examples.labels, **task.fit_options)
+            if task.kind == "generation":
+                return lambda texts: model.generate(texts, self.max_new_tokens)
+            return model.predict_proba
+
+        identity = [
+            self.about,
+            type(aggregator).__qualname__,
+            repr(asdict(aggregator.config)),
+            _fingerprint(aggregator),
+        ]
+        key = repr(identity), task.name, shots, draw
+        if key not in self._done:  # the plain and the calibrated prompt share their passes
+            method = Method(title, identity, fit, uses_examples=not isinstance(aggregator, ZeroShot))
+            self._done[key] = run_cell(method, task, shots, draw, self.rows, self.folder)
+        return replace(self._done[key], method=title)
+
+
+def _checked_tasks(sources: Iterable[str | os.PathLike[str] | TaskSource]) -> list[TaskData]:
+    tasks = [TaskData.load(source) for source in sources]
+    if len({task.name for task in tasks}) < max(len(tasks), 1):
+        raise ValueError(f"Give at least one task, each with a name of its own, not {[task.name for task in tasks]}.")
+    for task in tasks:
+        try:
+            examples = task.draw(1, 0)
+            Task(examples.texts, examples.labels, TaskOptions(**task.fit_options)).read_texts(task.test.texts)
+            Task(task.train.texts, task.train.labels, TaskOptions(**task.fit_options))
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"In the task {task.name}: {error}") from error
+        if not task.test:
+            raise ValueError(f"The task {task.name} has no test rows.")
+    return tasks
+
+
+def _aggregators(choices: Mapping[str, str | Aggregator], kind: Kind) -> dict[str, Aggregator]:
+    chosen = {}
+    for title, choice in choices.items():
+        if isinstance(choice, Aggregator):
+            aggregator = choice
+        elif choice == "auto":
+            aggregator = resolve(choice, kind)
+            title = aggregator.name if title == "auto" else title
+        elif choice in _BASELINES:
+            aggregator = _BASELINES[choice]()
+        elif choice.startswith("reader:"):
+            aggregator = ReaderAggregator.from_pretrained(context=choice.removeprefix("reader:"))
+        elif choice in REGISTRY:
+            aggregator = REGISTRY[choice].default()
+        else:
+            raise ValueError(
+                f"Unknown method {choice!r}. Choose from {['auto', *REGISTRY, 'reader:CONTEXT', *_BASELINES]}."
+            )
+        if kind in aggregator.kinds and not (choice == "prompt_calibrated" and kind == "generation"):
+            chosen[title] = aggregator
+    return chosen
+
+
+def _calibrated(cell: Cell) -> Cell:
+    """Removes each label's mean log-probability over the unlabelled test rows, which no other method gets to see."""
+    logits = np.log(np.clip(cell.predictions, 1e-300, None))
+    return replace(cell, predictions=torch.tensor(logits - logits.mean(0)).softmax(-1).tolist())
+
+
+def _fingerprint(module: torch.nn.Module) -> str:
+    """A hash of a sample of every weight, so that a retrained model under an old name is noticed."""
+    digest = hashlib.sha256()
+    for weight in module.parameters():
+        if not weight.is_meta:
+            digest.update(weight.detach().flatten()[:: weight.numel() // 257 + 1].float().cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]

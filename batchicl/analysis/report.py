@@ -1,0 +1,102 @@
+"""Results over draws, as a table, JSON and a plot."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from batchicl.analysis import metrics
+from batchicl.analysis.cells import Cell
+
+MEAN_OF_TASKS = "(mean)"
+_SCORES = ("accuracy", "exact_match", "bleu", "macro_f1")
+_PLACES = {"log_loss": 3, "brier": 3, "calibration_error": 3, "query_seconds": 3}
+
+
+class Report:
+    """`rows` has a dict for each task, number of shots and method, with means over draws; `cells` has the answers.
+
+    `accuracy_sd` is the standard deviation over draws. `vs_prompt` is the lead over the plain prompt in points, and
+    `vs_prompt_se` its standard error, paired by test row. `order_min` and `order_max` are the plain prompt's extremes
+    over orders of the first draw.
+    """
+
+    def __init__(self, cells: Sequence[Cell], reordered: Sequence[Cell] = (), about: Any = None) -> None:
+        self.cells, self.about = list(cells), about
+        groups = _grouped(cells)
+        orders = _grouped(reordered)
+        self.rows = [
+            _summary(group, groups.get((task, shots, "prompt")), orders.get((task, shots, method)))
+            for (task, shots, method), group in groups.items()
+        ]
+        self.rows += _means_over_tasks(self.rows)
+
+    def table(self) -> str:
+        """Markdown."""
+        frame = pd.DataFrame(self.rows)
+        frame = frame.round({column: _PLACES.get(column, 1) for column in frame.columns})
+        return frame.astype(object).where(frame.notna(), None).to_markdown(index=False, missingval="")
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        from batchicl.analysis.plots import plot_scores
+
+        plot_scores(self.rows, Path(path))
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes results.md, results.json and results.png."""
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "results.md").write_text(self.table() + "\n", encoding="utf-8")
+        (folder / "results.json").write_text(json.dumps({"about": self.about, "rows": self.rows}, indent=1))
+        self.plot(folder / "results.png")
+
+
+def _grouped(cells: Sequence[Cell]) -> dict[tuple[str, int, str], list[Cell]]:
+    groups = defaultdict(list)
+    for cell in cells:
+        groups[cell.task, cell.shots, cell.method].append(cell)
+    return dict(groups)
+
+
+def _summary(cells: list[Cell], prompt: list[Cell] | None, reordered: list[Cell] | None) -> dict[str, Any]:
+    first = cells[0]
+    row: dict[str, Any] = {"task": first.task, "shots": first.shots, "method": first.method}
+    measured = [metrics.measures(cell) for cell in cells]
+    for name in measured[0]:
+        values = [measures[name] for measures in measured]
+        row[name] = float(np.mean(values))
+        if name in _SCORES and len(values) > 1:
+            row[f"{name}_sd"] = float(np.std(values, ddof=1))
+    if prompt and prompt is not cells and len(first.truth) > 1:
+        ours, theirs = (np.mean([metrics.correct(cell) for cell in group], 0) for group in (cells, prompt))
+        lead = 100 * (ours - theirs)
+        row |= {"vs_prompt": float(lead.mean()), "vs_prompt_se": float(lead.std(ddof=1) / len(lead) ** 0.5)}
+    if reordered:
+        scores = [float(100 * metrics.correct(cell).mean()) for cell in (first, *reordered)]
+        row |= {"order_min": min(scores), "order_max": max(scores)}
+    for name in ("fit_seconds", "query_seconds"):
+        row[name] = float(np.mean([getattr(cell, name) for cell in cells]))
+    return row | {"draws": len(cells), "rows": len(first.truth)}
+
+
+def _means_over_tasks(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """For the methods that ran on every classification task, where there are several."""
+    classified = [row for row in rows if "accuracy" in row]
+    tasks = {row["task"] for row in classified}
+    groups = defaultdict(list)
+    for row in classified:
+        groups[row["shots"], row["method"]].append(row)
+    means = []
+    for (shots, method), group in groups.items():
+        if len(group) == len(tasks) > 1:
+            names = [
+                name for name in group[0] if isinstance(group[0][name], float) and not name.endswith(("_sd", "_se"))
+            ]
+            averages = {name: float(np.mean([row[name] for row in group if name in row])) for name in names}
+            means.append({"task": MEAN_OF_TASKS, "shots": shots, "method": method} | averages)
+    return means
