@@ -5,26 +5,36 @@ import warnings
 from argparse import ArgumentParser
 from collections.abc import Sequence
 
-from batchicl.commands import predict
+from batchicl.commands import evaluate, predict
 
-COMMANDS = {"predict": predict}
+COMMANDS = {"predict": predict, "evaluate": evaluate}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = ArgumentParser(
-        prog="batchicl", description="Learn a task from a few examples with a local language model."
-    )
-    subparsers = parser.add_subparsers(dest="command", required=True)
-    for name, command in COMMANDS.items():
-        command.add_flags(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
-    flags = parser.parse_args(arguments)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *details, **more: print(f"warning: {message}", file=sys.stderr)
-            COMMANDS[flags.command].run(flags)
+            _run(list(sys.argv[1:] if arguments is None else arguments))
     except (ValueError, TypeError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _run(arguments: list[str]) -> None:
+    if arguments[:1] == ["train"]:  # Lightning parses its flags
+        from batchicl.train.run import train
+
+        train(arguments[1:])
+        return
+    parser = ArgumentParser(
+        prog="batchicl", description="Learn a task from a few examples with a local language model."
+    )
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, command in COMMANDS.items():
+        command.add_flags(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
+    subparsers.add_parser("train", help="Train the reader, from a config.")
+    flags = parser.parse_args(arguments)
+    COMMANDS[flags.command].run(flags)

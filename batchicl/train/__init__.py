@@ -1,0 +1,1 @@
+"""Training aggregators with Lightning. Nothing outside this package imports it."""
