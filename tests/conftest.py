@@ -1,15 +1,18 @@
+import json
 import os
 from contextlib import contextmanager
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from tiny import tiny_model, tiny_tokenizer
+from tiny import LABELS, TEXTS, tiny_model, tiny_tokenizer
 
 settings.register_profile(
     "quick", derandomize=True, max_examples=6, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # or `datasets` calls home even for a local folder
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -39,3 +42,19 @@ def model_folder(tmp_path_factory):
     tiny_model().save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return folder
+
+
+@pytest.fixture
+def task_folder(tmp_path):
+    """Writes a small task folder. Its training rows include every test text."""
+
+    def write(name, kind="classification"):
+        folder = tmp_path / name
+        folder.mkdir()
+        rows = [{"text": f"{n} {TEXTS[n % 7]}", "label": LABELS[n % 7]} for n in range(70)]
+        (folder / "task.json").write_text(json.dumps({"kind": kind, "instruction": f"Do {name}."}))
+        for split, part in (("train", rows), ("test", rows[:10])):
+            (folder / f"{split}.jsonl").write_text("\n".join(map(json.dumps, part)))
+        return folder
+
+    return write

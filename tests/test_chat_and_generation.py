@@ -17,7 +17,7 @@ OPTIONS = {"instruction": "Sort.", "list_labels": False}
 
 
 def tokens_run(model, text):
-    (row,) = model._fit.lm.prompter.rows([(model._fit.places[0], (text,))], last_tokens=2)
+    (row,) = model._fit.lm.prompter.rows([((model._fit.places[0],), (text,))], last_tokens=2)
     return list(row.prefix + row.tokens)
 
 

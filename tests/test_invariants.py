@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from tiny import LABELS, QUERIES, TEXTS, tiny_model, tiny_tokenizer, wrap
 
-from batchicl.aggregators import Aggregator, BayesAggregator, MeanAggregator, register
+from batchicl.aggregators import Aggregator, BayesAggregator, MeanAggregator, ReaderAggregator, register
 from batchicl.aggregators.base import REGISTRY
 from batchicl.task import Task
 
@@ -40,6 +40,9 @@ class VoteAggregator(Aggregator):
 AGGREGATORS = {name: cls.default() for name, cls in REGISTRY.items()} | {
     "mean, all options": MeanAggregator(layer=2, last_tokens=3, site="post_attention", epochs=2, calibrate=False),
     "mean, prompt only": MeanAggregator(epochs=2, every_step=False),
+    "reader, zero_shot": ReaderAggregator.from_pretrained(context="zero_shot"),
+    "reader, one_shot": ReaderAggregator.from_pretrained(context="one_shot"),
+    "reader, small budget": ReaderAggregator.from_pretrained(context_tokens=80),
     "bayes, uncalibrated": BayesAggregator(calibrate=False),
 }
 every_aggregator = pytest.mark.parametrize("name", AGGREGATORS)

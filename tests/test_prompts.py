@@ -52,7 +52,7 @@ def whole(tokenizer, text):
 
 def tokens_run(model, text, example=0):
     fit = model._fit
-    (row,) = fit.lm.prompter.rows([(None if example is None else fit.places[example], (text,))], last_tokens=2)
+    (row,) = fit.lm.prompter.rows([(() if example is None else (fit.places[example],), (text,))], last_tokens=2)
     return list(row.prefix + row.tokens), row
 
 

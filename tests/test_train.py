@@ -1,0 +1,104 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from numpy.testing import assert_allclose
+from tiny import LABELS, QUERIES, TEXTS, wrap
+from torch.nn.functional import cross_entropy
+
+from batchicl.aggregators import ReaderAggregator
+from batchicl.cli import main
+from batchicl.task_data import TaskData, TaskSource
+from batchicl.train import banks, data
+from batchicl.train.episodes import sample_episode
+from batchicl.train.fixed_weights import best_fixed_weights
+from batchicl.train.synthetic import synthetic_bank
+
+CONFIGS = Path(__file__).parents[1] / "configs"
+
+
+def train(config, output, **overrides):
+    overrides = {
+        "trainer.default_root_dir": str(output),
+        "trainer.accelerator": "cpu",
+        "trainer.max_epochs": 1,
+    } | overrides
+    flags = [f"--{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in overrides.items()]
+    return main(["train", "--config", str(CONFIGS / config), *flags])
+
+
+def test_synthetic_training_needs_no_data_learns_and_repeats(tmp_path, capsys):
+    sizes = {"data.synthetic_episodes": 120, "data.validation_episodes": 20, "trainer.accumulate_grad_batches": 2}
+    for name in ("a", "b"):
+        assert train("reader_synthetic.yaml", tmp_path / name, **sizes) == 0
+    assert "validation/fixed_weights/accuracy" in capsys.readouterr().out
+    first, second = (ReaderAggregator.from_pretrained(tmp_path / name) for name in ("a", "b"))
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
+
+    def loss(reader):
+        episodes = [sample_episode(synthetic_bank(f"new {n}"), "") for n in range(40)]
+        return sum(
+            cross_entropy(reader.network(reader.remember(x, y, torch.ones(len(y))), q), t) for x, y, q, t in episodes
+        )
+
+    assert loss(first) < loss(ReaderAggregator())
+    assert wrap(aggregator=first).fit(TEXTS, LABELS).predict_proba(QUERIES).shape == (4, 4)
+
+
+def test_training_on_task_folders_reads_each_latent_once(task_folder, model_folder, tmp_path, monkeypatch, capsys):
+    task_folder("one"), task_folder("two")
+    settings = {
+        "data.folder": str(tmp_path),
+        "data.cache": str(tmp_path / "cache"),
+        "data.train_tasks": ["one"],
+        "data.validation_tasks": ["two"],
+        "data.recipes": [{"model": str(model_folder), "shots": 2, "rows": 12}],
+        **dict.fromkeys(["data.episodes", "data.synthetic_episodes", "data.validation_episodes"], 4),
+    }
+    assert train("reader.yaml", tmp_path / "out", **settings) == 0
+    assert len(list((tmp_path / "cache").iterdir())) == 2
+    monkeypatch.setattr(banks, "_extract", lambda *_: pytest.fail("the cache was not used"))
+    assert train("reader.yaml", tmp_path / "again", **settings) == 0
+    assert train("reader.yaml", tmp_path / "leak", **settings | {"data.validation_tasks": ["one"]}) == 2
+    assert "never sees" in capsys.readouterr().err
+
+
+def test_a_bank_holds_the_features_that_inference_computes(task_folder, tmp_path):
+    task, recipe = TaskData.load(task_folder("one")), banks.BankRecipe("tiny", shots=2, rows=12)
+    bank = banks.cached_bank(task, recipe, tmp_path, lambda name: wrap())
+    shown, others = banks._sample(task, recipe)
+    assert not any(text in shown.texts for text in others.texts)
+    model = wrap(aggregator="reader").fit(shown.texts, shown.labels, **task.fit_options)
+    assert list(model.classes_[bank.targets[~bank.shown]]) == others.labels
+    with torch.no_grad():
+        scores = model.state_.views.score(bank.features[~bank.shown])
+        probabilities = model.aggregator_.network(model.state_.memory, scores).softmax(-1)
+    assert_allclose(probabilities, model.predict_proba(others.texts), atol=0.02)  # banks are in half precision
+
+
+def test_the_hub_config_names_data_sets_that_reach_the_loader(task_folder, model_folder, tmp_path, monkeypatch):
+    asked, stand_in = [], TaskData.load(task_folder("one"))
+
+    def load(source):
+        asked.append(source)
+        return TaskData(**vars(stand_in) | {"name": f"{source.path} {source.subset}"})
+
+    monkeypatch.setattr(data.TaskData, "load", load)
+    settings = {"data.cache": str(tmp_path / "cache"), "data.recipes": [{"model": str(model_folder), "rows": 12}]}
+    settings |= dict.fromkeys(["data.episodes", "data.synthetic_episodes", "data.validation_episodes"], 2)
+    assert train("reader_hub.yaml", tmp_path / "out", **settings) == 0
+    named = yaml.safe_load((CONFIGS / "reader_hub.yaml").read_text())["data"]
+    assert asked == [TaskSource(**source) for source in named["train_tasks"] + named["validation_tasks"]]
+
+
+def test_the_fixed_weighting_is_the_best_one():
+    episodes = [sample_episode(synthetic_bank(str(n)), str(n)) for n in range(30)]
+    best = best_fixed_weights(episodes)
+
+    def loss(weights):
+        return sum(cross_entropy(episode.query_scores @ weights, episode.query_targets) for episode in episodes)
+
+    steps = 0.05 * torch.eye(len(best))
+    assert all(loss(best) < loss(best + step) for step in torch.cat([steps, -steps]))
