@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from batchicl.inputs import Label
 from batchicl.protocol import Kind
 from batchicl.tables import read_table
 
@@ -39,7 +38,7 @@ class TaskSource:
 @dataclass(frozen=True)
 class Rows:
     texts: list[dict[str, str]]
-    labels: list[Label]
+    labels: list[Any]
 
     def __len__(self) -> int:
         return len(self.texts)

@@ -80,6 +80,7 @@ def test_each_row_stops_by_itself_on_the_separator_and_on_every_eos(lm):
     scripts = [" x\n\nText: more", "yy<|endoftext|>more", "zzz~more", "qqqq"]
     assert model.generate(scripts, max_new_tokens=7) == ["x", "yy", "zzz", "qqqq###"]
     assert aggregator.active == [4, 4, 4, 2, 1, 1, 1]
+    assert model.generate(["\n\nText: more"]) == [""]
 
 
 def test_answers_may_span_lines_if_an_examples_does():

@@ -24,7 +24,12 @@ from batchicl.task import Task, TaskOptions
 from batchicl.task_data import Rows, TaskData, TaskSource
 
 DEFAULT_METHODS = ("auto", "zero_shot", "prompt", "prompt_calibrated", "parallel_logits")
-_BASELINES = {"zero_shot": ZeroShot, "prompt": Prompt, "prompt_calibrated": Prompt, "parallel_logits": ParallelLogits}
+_BASELINES: dict[str, type[Aggregator]] = {
+    "zero_shot": ZeroShot,
+    "prompt": Prompt,
+    "prompt_calibrated": Prompt,
+    "parallel_logits": ParallelLogits,
+}
 
 
 def evaluate(

@@ -48,7 +48,8 @@ class Encoder:
     @classmethod
     def choose(cls, lm: LM, examples: Examples, context: Context, max_tokens: int) -> "Encoder":
         """A class-balanced choice of distinct examples, which does not depend on their order."""
-        shown, seen, tokens = [], set(), 0
+        shown: list[int] = []
+        seen, tokens = set(), 0
         text_ids, targets = examples.text_ids.tolist(), examples.targets.tolist()
         for index in balanced_turns(examples) if context != "zero_shot" else ():
             if (text_ids[index], targets[index]) in seen:
