@@ -3,18 +3,22 @@
 import copy
 import operator
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
 import torch
 
-from batchicl.aggregators.base import Aggregator, check_choice, resolve
+from batchicl.aggregators.base import REGISTRY, Aggregator, check_choice, resolve
 from batchicl.fitted import Fitted
 from batchicl.protocol import Kind, Query, Read, Site
-from batchicl.task import Task, TaskOptions, paired_lists
+from batchicl.saved import task_record
+from batchicl.saved.models import Source, snapshot
+from batchicl.saved.snapshot import Snapshot
+from batchicl.task import Task, paired_lists
 from batchicl.template import Fields
-from batchicl.wrappers import loading
+from batchicl.wrappers import identity
 from batchicl.wrappers.backbone import Backbone
 from batchicl.wrappers.decoding import decode
 from batchicl.wrappers.engine import Engine, check_route
@@ -54,9 +58,9 @@ class AutoBatchICL:
     ) -> None:
         check_choice(aggregator)
         self.lm, self.tokenizer = lm, tokenizer
-        self._choice = aggregator
         self._engine = Engine(Backbone(lm, blocks, batch_tokens), tokenizer, route, chat, progress)
-        self._fit: Fitted | None = None
+        self._saved_task: dict[str, Any] | None = None
+        self._choose(aggregator)
 
     @classmethod
     def from_pretrained(
@@ -70,40 +74,61 @@ class AutoBatchICL:
         revision: str | None = None,
         token: str | bool | None = None,
         trust_remote_code: bool = False,
+        base_model: str | os.PathLike[str] | None = None,
         route: str = "auto",
         chat: bool | None = None,
         batch_tokens: int | None = None,
         blocks: str | None = None,
         progress: bool = True,
     ) -> Self:
-        """Load an LM from the Hub or a folder. `device` and `dtype` default to the best that the hardware has."""
+        """Load an LM or a saved batchicl model, from the Hub or a folder. One saved with its examples comes fitted.
+
+        `device` and `dtype` default to the best that the hardware has. A saved model supplies its aggregator and
+        settings unless they are given here, and `base_model` says where its LM is now.
+        """
         check_choice(aggregator)
         check_route(route)
-        lm, tokenizer = loading.load(
-            os.fspath(name),
-            device,
-            dtype,
-            device_map,
-            revision=revision,
-            token=token,
-            trust_remote_code=trust_remote_code,
-        )
-        return cls(
-            lm,
-            tokenizer,
-            aggregator,
-            route=route,
-            chat=chat,
-            batch_tokens=batch_tokens,
-            blocks=blocks,
-            progress=progress,
-        )
+        source = Source.find(name, base_model, revision, token)
+        settings = source.settings(route=route, chat=chat, batch_tokens=batch_tokens, blocks=blocks, dtype=dtype)
+        task, saved_aggregator = source.task(), source.aggregator() if aggregator == "auto" else None
+        lm, tokenizer, origin = source.load(device, settings.pop("dtype"), device_map, trust_remote_code)
+        model = cls(lm, tokenizer, saved_aggregator or aggregator, progress=progress, **settings)
+        model._engine.origin, model._saved_task = origin, source.task_record
+        if task is not None:
+            fit = model._learn(resolve(model._choice, task.kind), task)._fitted()
+            # On other hardware, rounding could tip a choice such as the layer.
+            choices = source.choices(model._engine.backbone) if saved_aggregator else {}
+            if choices and fit.aggregator.choices(fit.state) != choices:
+                model._learn(fit.aggregator.with_options(**choices), task)
+        return model
+
+    def save_pretrained(self, folder: str | os.PathLike[str], *, include_examples: bool = True) -> None:
+        """Save the aggregator, any adapter, and the fitted task. The base model is named, not copied."""
+        self._snapshot(include_examples).save(folder)
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        include_examples: bool = False,
+        private: bool | None = None,
+        token: str | bool | None = None,
+        commit_message: str = "Upload a batchicl model",
+    ) -> str:
+        """Upload what `save_pretrained` writes, without the examples unless asked. Returns the commit's URL."""
+        url = self._snapshot(include_examples).push(repo_id, private, token, commit_message)
+        if self._fit and not include_examples:
+            warnings.warn(
+                "The examples were not uploaded, so whoever loads this model calls fit first. "
+                "To share them, pass include_examples=True.",
+                stacklevel=2,
+            )
+        return url
 
     def with_aggregator(self, aggregator: str | Aggregator) -> Self:
         """An unfitted model that shares this one's LM and settings."""
-        check_choice(aggregator)
         other = copy.copy(self)
-        other._choice, other._fit = aggregator, None
+        other._choose(aggregator)
         return other
 
     @property
@@ -140,7 +165,7 @@ class AutoBatchICL:
         template: str | None = None,
         label_names: Mapping[Any, str] | None = None,
         list_labels: bool | None = None,
-        kind: Kind = "classification",
+        kind: Kind | None = None,
     ) -> Self:
         """Learn a task. If this fails, the previous fit stays usable.
 
@@ -151,9 +176,14 @@ class AutoBatchICL:
             template: How an example is written, such as "Review: {text}\\nSentiment: {label}".
             label_names: How labels are worded in the prompt. By default as given, with spaces for underscores.
             list_labels: Whether the instruction lists the labels. By default, unless they fill half the window.
-            kind: "classification" or "generation".
+            kind: "classification", the default, or "generation".
+
+        A model that was saved with a task uses that task's values as the defaults, unless no label is one of its own.
         """
-        task = Task(texts, labels, TaskOptions(kind, instruction, template, label_names, list_labels))
+        texts, labels = paired_lists(texts, labels)
+        given: dict[str, Any] = {"instruction": instruction, "template": template, "label_names": label_names}
+        given |= {"list_labels": list_labels, "kind": kind}
+        task = Task(texts, labels, task_record.completed(given, self._saved_task, labels))
         return self._learn(resolve(self._choice, task.kind), task)
 
     def add_examples(self, texts: Texts, labels: Iterable[Any]) -> Self:
@@ -236,6 +266,28 @@ class AutoBatchICL:
         fit = self._fitted()
         (query,), prompter = _read_queries(fit, [text]), fit.lm.prompter
         return {"zero_shot": prompter.text((), query), "one_shot": [prompter.text((at,), query) for at in fit.places]}
+
+    def _choose(self, aggregator: str | Aggregator) -> None:
+        check_choice(aggregator)
+        if isinstance(aggregator, Aggregator):
+            identity.check_same(aggregator.saved_for, self._engine.backbone)
+        self._choice = aggregator
+        self._fit: Fitted | None = None
+
+    def _snapshot(self, include_examples: bool) -> Snapshot:
+        if (fit := self._fit) is None:
+            choice = self._choice
+            aggregator = (
+                choice if isinstance(choice, Aggregator) else None if choice == "auto" else REGISTRY[choice].default()
+            )
+            return snapshot(self._engine, aggregator, task=self._saved_task)
+        return snapshot(
+            self._engine,
+            fit.aggregator,
+            choices=fit.aggregator.choices(fit.state),
+            task=task_record.describe(fit.task),
+            examples=task_record.describe_examples(fit.task) if include_examples else None,
+        )
 
     @torch.no_grad()
     def _learn(self, aggregator: Aggregator, task: Task, earlier: Fitted | None = None) -> Self:

@@ -35,6 +35,6 @@ def _run(arguments: list[str]) -> None:
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in COMMANDS.items():
         command.add_flags(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
-    subparsers.add_parser("train", help="Train the reader, from a config.")
+    subparsers.add_parser("train", help="Train an aggregator, from a config.")
     flags = parser.parse_args(arguments)
     COMMANDS[flags.command].run(flags)

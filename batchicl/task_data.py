@@ -3,13 +3,15 @@
 import json
 import os
 import random
+from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from batchicl.protocol import Kind
 from batchicl.tables import read_table
+from batchicl.task import Task, TaskOptions
 
 # Of a Hub data set, a seeded sample of this many rows of each split is read.
 MAX_HUB_ROWS = 20_000
@@ -24,7 +26,8 @@ class TaskSource:
     subset: str | None = None
     fields: list[str] | None = None
     """The text columns. By default, a data set's columns of strings."""
-    label: str = "label"
+    label: str | None = None
+    """The label column. By default, "label"."""
     kind: Kind | None = None
     instruction: str | None = None
     template: str | None = None
@@ -50,6 +53,22 @@ class Rows:
     def first(self, count: int) -> "Rows":
         return Rows(self.texts[:count], self.labels[:count])
 
+    def mislabelled(self, share: float, chance: random.Random) -> "Rows":
+        """With this share of the rows given another label. A label's last row keeps it, so no class is lost."""
+        labels, classes = list(self.labels), list(dict.fromkeys(self.labels))
+        sizes, left = Counter(labels), round(share * len(labels))
+        for index in chance.sample(range(len(labels)), len(labels)):
+            if left and sizes[old := labels[index]] > 1 and len(classes) > 1:
+                labels[index] = chance.choice([label for label in classes if label != old])
+                sizes.update({old: -1, labels[index]: 1})
+                left -= 1
+        return Rows(self.texts, labels)
+
+    @staticmethod
+    def join(parts: Iterable["Rows"]) -> "Rows":
+        parts = list(parts)
+        return Rows([text for part in parts for text in part.texts], [y for part in parts for y in part.labels])
+
 
 @dataclass(frozen=True)
 class TaskData:
@@ -65,11 +84,14 @@ class TaskData:
         """From a folder with task.json, train.jsonl and test.jsonl, or a data set, written `name` or `name:subset`."""
         if not isinstance(source, TaskSource):
             source = TaskSource.parse(os.fspath(source))
-        folder = Path(source.path)
+        folder, source = Path(source.path), replace(source, label=source.label or "label")
         if (folder / "task.json").is_file():
             about = json.loads((folder / "task.json").read_bytes())
             fields = source.fields or about.get("fields", ["text"])
             train, test = (_file_rows(folder / f"{split}.jsonl", fields, source.label) for split in ("train", "test"))
+        elif folder.is_file():
+            about = {"name": folder.stem}
+            train, test = _split(_file_rows(folder, source.fields or ["text"], source.label), source.kind)
         else:
             about = {"name": ":".join(filter(None, [folder.name, source.subset]))}
             train, test = _dataset_rows(source)
@@ -86,18 +108,49 @@ class TaskData:
     def fit_options(self) -> dict[str, Any]:
         return {"kind": self.kind, "instruction": self.instruction, "template": self.template}
 
+    def checked(self) -> "TaskData":
+        try:
+            Task(self.train.texts, self.train.labels, TaskOptions(**self.fit_options)).read_texts(self.test.texts)
+            Task(*astuple(self.draw(1, 0)), TaskOptions(**self.fit_options))
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"In the task {self.name}: {error}") from error
+        if not self.test:
+            raise ValueError(f"The task {self.name} has no test rows. One file needs at least three rows a class.")
+        return self
+
+    def pool(self) -> Rows:
+        """The training rows whose text is not a test row's."""
+        tested = {tuple(text.values()) for text in self.test.texts}
+        return self.train.take(i for i, text in enumerate(self.train.texts) if tuple(text.values()) not in tested)
+
+    def grouped(self, rows: Rows, chance: random.Random) -> dict[Any, Rows]:
+        """Rows with distinct texts, shuffled, by class. Generation has one group."""
+        distinct = list({tuple(text.values()): index for index, text in enumerate(rows.texts)}.values())
+        chance.shuffle(distinct)
+        return {label: rows.take(members) for label, members in _by_class(rows, distinct, self.kind).items()}
+
     def draw(self, shots: int, seed: int) -> Rows:
         """`shots` examples of each class (for generation, in all), in random order. None has a test row's text."""
-        tested = {tuple(text.values()) for text in self.test.texts}
-        pool = [index for index, text in enumerate(self.train.texts) if tuple(text.values()) not in tested]
-        shuffler = random.Random(f"{self.name} {seed}")
-        shuffler.shuffle(pool)
-        by_class: dict[Any, list[int]] = {}
-        for index in pool:
-            by_class.setdefault(self.train.labels[index] if self.kind == "classification" else None, []).append(index)
-        chosen = [index for members in by_class.values() for index in members[:shots]]
+        pool, shuffler = self.pool(), random.Random(f"{self.name} {seed}")
+        order = list(range(len(pool)))
+        shuffler.shuffle(order)
+        chosen = [index for members in _by_class(pool, order, self.kind).values() for index in members[:shots]]
         shuffler.shuffle(chosen)
-        return self.train.take(chosen)
+        return pool.take(chosen)
+
+
+def _by_class(rows: Rows, order: Iterable[int], kind: Kind | None) -> dict[Any, list[int]]:
+    members: dict[Any, list[int]] = {}
+    for index in order:
+        members.setdefault(None if kind == "generation" else rows.labels[index], []).append(index)
+    return members
+
+
+def _split(rows: Rows, kind: Kind | None) -> tuple[Rows, Rows]:
+    """Training rows and test rows, which are a third of each class."""
+    order = random.Random(0).sample(range(len(rows)), len(rows))
+    tested = {index for members in _by_class(rows, order, kind).values() for index in members[2::3]}
+    return rows.take(i for i in order if i not in tested), rows.take(i for i in order if i in tested)
 
 
 def _file_rows(path: Path, fields: list[str], label: str) -> Rows:

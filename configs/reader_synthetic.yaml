@@ -5,6 +5,10 @@ trainer:
   max_epochs: 3
   accumulate_grad_batches: 8
   gradient_clip_val: 1.0
+model:
+  class_path: ReaderModule
 data:
-  synthetic_episodes: 2000
-  validation_episodes: 300
+  class_path: LatentEpisodes
+  init_args:
+    synthetic_episodes: 2000
+    validation_episodes: 300

@@ -2,8 +2,10 @@ import json
 import os
 from contextlib import contextmanager
 
+import pandas as pd
 import pytest
 import torch
+from hub import StandInHub
 from hypothesis import HealthCheck, settings
 from tiny import LABELS, TEXTS, tiny_model, tiny_tokenizer
 
@@ -58,3 +60,16 @@ def task_folder(tmp_path):
         return folder
 
     return write
+
+
+@pytest.fixture
+def labelled_file(tmp_path):
+    rows = [{"text": f"{n} {TEXTS[n % 7]}", "label": LABELS[n % 7]} for n in range(70)]
+    pd.DataFrame(rows).to_csv(tmp_path / "labelled.csv", index=False)
+    return tmp_path / "labelled.csv"
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with StandInHub(tmp_path / "hub_home") as server:
+        yield server

@@ -10,8 +10,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
-from tiny import LABELS, QUERIES, TEXTS, tiny_model, tiny_tokenizer, wrap
+from tiny import LABELS, QUERIES, TEXTS, tiny_model, tiny_tokenizer, trained_attention, wrap
 
+from batchicl import AutoBatchICL
 from batchicl.aggregators import Aggregator, BayesAggregator, MeanAggregator, ReaderAggregator, register
 from batchicl.aggregators.base import REGISTRY
 from batchicl.task import Task
@@ -37,12 +38,14 @@ class VoteAggregator(Aggregator):
         return (state @ (scores / self.config.temperature).softmax(-1)).log()
 
 
-AGGREGATORS = {name: cls.default() for name, cls in REGISTRY.items()} | {
+# Untrained, attention is the mean.
+AGGREGATORS = {name: cls.default() for name, cls in REGISTRY.items() if name != "attention"} | {
     "mean, all options": MeanAggregator(layer=2, last_tokens=3, site="post_attention", epochs=2, calibrate=False),
     "mean, prompt only": MeanAggregator(epochs=2, every_step=False),
     "reader, zero_shot": ReaderAggregator.from_pretrained(context="zero_shot"),
     "reader, one_shot": ReaderAggregator.from_pretrained(context="one_shot"),
     "reader, small budget": ReaderAggregator.from_pretrained(context_tokens=80),
+    "attention, trained": trained_attention(),
     "bayes, uncalibrated": BayesAggregator(calibrate=False),
 }
 every_aggregator = pytest.mark.parametrize("name", AGGREGATORS)
@@ -111,6 +114,14 @@ def test_predict_is_the_most_probable_class(name):
     model = fit(name)
     assert list(model.predict(QUERIES)) == list(model.classes_[expected(name).argmax(1)])
     assert_allclose(expected(name).sum(1), 1)
+
+
+@every_aggregator
+def test_saving_and_loading_change_no_bit(name, tmp_path, model_folder):
+    fit(name).save_pretrained(tmp_path)
+    loaded = AutoBatchICL.from_pretrained(tmp_path, base_model=model_folder)
+    assert_array_equal(loaded.predict_proba(QUERIES), expected(name))
+    assert list(loaded.predict(QUERIES)) == list(loaded.classes_[expected(name).argmax(1)])
 
 
 @every_aggregator

@@ -5,13 +5,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from numpy.testing import assert_allclose, assert_array_equal
-from tiny import LABELS, QUERIES, TEXTS, tiny_model, wrap
+from numpy.testing import assert_allclose
+from tiny import LABELS, QUERIES, TEXTS, wrap
 from torch.nn.functional import one_hot
 
 from batchicl import AutoBatchICL
 from batchicl.aggregators import ReaderAggregator
-from batchicl.aggregators.reader import aggregator, ridge
+from batchicl.aggregators.reader import adaptation, aggregator, ridge
 from batchicl.aggregators.reader.features import Features
 from batchicl.aggregators.reader.views import NUM_VIEWS, Views
 from batchicl.train.episodes import sample_episode
@@ -179,15 +179,23 @@ def test_limits_are_refused_before_any_model_call(lm, inputs_of):
         assert not calls
 
 
-def test_weights_round_trip_and_a_newer_format_is_named(tmp_path, monkeypatch):
-    ReaderAggregator.from_pretrained(context="zero_shot").save_pretrained(tmp_path)
-    saved, shipped = ReaderAggregator.from_pretrained(tmp_path), ReaderAggregator.from_pretrained(context="zero_shot")
-    assert_array_equal(*(wrap(tiny_model(), r).fit(TEXTS, LABELS).predict_proba(QUERIES) for r in (saved, shipped)))
-    with monkeypatch.context() as patch:
-        patch.setattr(aggregator, "WEIGHTS_FORMAT", 99)
-        saved.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="format 99"):
-        ReaderAggregator.from_pretrained(tmp_path)
+def test_the_corrections_minimise_the_penalised_loss_and_apply_from_fifty_examples():
+    torch.manual_seed(0)
+    targets, scores, logits, weights = (
+        torch.arange(300) % 5,
+        torch.randn(300, 5, 4),
+        torch.randn(300, 5),
+        torch.rand(300),
+    )
+    scores[..., 2] += 2 * one_hot(targets)
+    best = adaptation.view_corrections(logits, scores, targets, weights).requires_grad_()
+    losses = torch.nn.functional.cross_entropy(logits + scores @ best, targets, reduction="none")
+    (weights @ losses + adaptation.PENALTY * best.square().sum()).backward()
+    assert best.grad.abs().max() < 1e-2
+    assert best.argmax() == 2
+    texts, labels = [f"{n} {TEXTS[n % 7]}" for n in range(50)], [LABELS[n % 7] for n in range(50)]
+    assert wrap(aggregator=READER).fit(texts, labels).state_.corrections.any()
+    assert not wrap(aggregator=READER).fit(texts[1:], labels[1:]).state_.corrections.any()
 
 
 def test_on_a_real_model_it_routes_the_example_tickets():

@@ -1,32 +1,18 @@
-import json
-from pathlib import Path
-
 import pytest
 import torch
 import yaml
 from numpy.testing import assert_allclose
 from tiny import LABELS, QUERIES, TEXTS, wrap
 from torch.nn.functional import cross_entropy
+from training import CONFIGS, train
 
+from batchicl import AutoBatchICL
 from batchicl.aggregators import ReaderAggregator
-from batchicl.cli import main
 from batchicl.task_data import TaskData, TaskSource
-from batchicl.train import banks, data
+from batchicl.train import banks
 from batchicl.train.episodes import sample_episode
 from batchicl.train.fixed_weights import best_fixed_weights
 from batchicl.train.synthetic import synthetic_bank
-
-CONFIGS = Path(__file__).parents[1] / "configs"
-
-
-def train(config, output, **overrides):
-    overrides = {
-        "trainer.default_root_dir": str(output),
-        "trainer.accelerator": "cpu",
-        "trainer.max_epochs": 1,
-    } | overrides
-    flags = [f"--{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in overrides.items()]
-    return main(["train", "--config", str(CONFIGS / config), *flags])
 
 
 def test_synthetic_training_needs_no_data_learns_and_repeats(tmp_path, capsys):
@@ -34,7 +20,7 @@ def test_synthetic_training_needs_no_data_learns_and_repeats(tmp_path, capsys):
     for name in ("a", "b"):
         assert train("reader_synthetic.yaml", tmp_path / name, **sizes) == 0
     assert "validation/fixed_weights/accuracy" in capsys.readouterr().out
-    first, second = (ReaderAggregator.from_pretrained(tmp_path / name) for name in ("a", "b"))
+    first, second = (ReaderAggregator.from_pretrained(tmp_path / name / "model") for name in ("a", "b"))
     torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
 
     def loss(reader):
@@ -85,11 +71,11 @@ def test_the_hub_config_names_data_sets_that_reach_the_loader(task_folder, model
         asked.append(source)
         return TaskData(**vars(stand_in) | {"name": f"{source.path} {source.subset}"})
 
-    monkeypatch.setattr(data.TaskData, "load", load)
+    monkeypatch.setattr(TaskData, "load", load)
     settings = {"data.cache": str(tmp_path / "cache"), "data.recipes": [{"model": str(model_folder), "rows": 12}]}
     settings |= dict.fromkeys(["data.episodes", "data.synthetic_episodes", "data.validation_episodes"], 2)
     assert train("reader_hub.yaml", tmp_path / "out", **settings) == 0
-    named = yaml.safe_load((CONFIGS / "reader_hub.yaml").read_text())["data"]
+    named = yaml.safe_load((CONFIGS / "reader_hub.yaml").read_text())["data"]["init_args"]
     assert asked == [TaskSource(**source) for source in named["train_tasks"] + named["validation_tasks"]]
 
 
@@ -102,3 +88,15 @@ def test_the_fixed_weighting_is_the_best_one():
 
     steps = 0.05 * torch.eye(len(best))
     assert all(loss(best) < loss(best + step) for step in torch.cat([steps, -steps]))
+
+
+def test_fine_tuning_on_one_file_starts_from_the_shipped_reader_and_keeps_the_task(
+    labelled_file, model_folder, tmp_path
+):
+    settings = {"model.base_model": str(model_folder), "data.file": str(labelled_file), "data.instruction": "Sort it."}
+    settings |= {"data.cache": str(tmp_path / "cache"), "data.episodes": 16, "data.validation_episodes": 4}
+    assert train("finetune", tmp_path, **settings) == 0
+    model = AutoBatchICL.from_pretrained(tmp_path / "model").fit(TEXTS, LABELS)
+    assert model.prompts("Hi")["zero_shot"].startswith("Sort it.")
+    tuned, shipped = model.aggregator_.state_dict(), ReaderAggregator.from_pretrained().state_dict()
+    assert 0 < max((tuned[name] - shipped[name]).abs().max() for name in shipped) < 0.05

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from batchicl import AutoBatchICL
+from batchicl.aggregators import AttentionAggregator
 
 VOCABULARY = 384
 WINDOW = 8
@@ -152,3 +153,19 @@ def tiny_tokenizer(bos=False, chat_template=None):
 
 def wrap(lm=None, aggregator="mean", tokenizer=None, **options):
     return AutoBatchICL(lm or tiny_model(), tokenizer or tiny_tokenizer(), aggregator, progress=False, **options)
+
+
+def trained_attention(**options):
+    """Stands for a trained one: no weight is at its starting value."""
+    torch.manual_seed(0)
+    aggregator = AttentionAggregator(**{"hidden_size": 32} | options)
+    torch.nn.init.normal_(aggregator.output.weight, std=0.3)
+    return aggregator
+
+
+def with_lora(lm):
+    """An adapter that changes the LM's output."""
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(1)
+    return get_peft_model(lm, LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False))

@@ -1,5 +1,6 @@
 """Aggregators turn latents into predictions. Subclass `Aggregator` and `register` it to add your own."""
 
+from batchicl.aggregators.attention import AttentionAggregator
 from batchicl.aggregators.base import Aggregator, register
 from batchicl.aggregators.bayes import BayesAggregator
 from batchicl.aggregators.mean import MeanAggregator
@@ -9,6 +10,7 @@ from batchicl.protocol import LM, Examples, Read, Write
 __all__ = [
     "LM",
     "Aggregator",
+    "AttentionAggregator",
     "BayesAggregator",
     "Examples",
     "MeanAggregator",

@@ -1,13 +1,16 @@
 """The aggregator interface and its registry."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
-from typing import Any, ClassVar, TypeVar
+from dataclasses import asdict, dataclass, fields
+from typing import Any, ClassVar, Self, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from batchicl.protocol import LM, Context, Examples, Kind, Query
+from batchicl.saved.folder import CONFIG, WEIGHTS, SavedFolder
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class Aggregator(nn.Module, ABC):
     """A dataclass whose fields are the constructor's keywords."""
     kinds: ClassVar[tuple[Kind, ...]] = ("classification", "generation")
     contexts: ClassVar[tuple[Context, ...]] = ("one_shot",)
+    portable: ClassVar[bool] = False
+    """Whether its weights serve any LM. If not, saved weights are refused on another base model."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__()
@@ -35,11 +40,49 @@ class Aggregator(nn.Module, ABC):
         if unknown := [name for name in options if name not in known]:
             raise TypeError(f"{type(self).__name__} has no option {unknown[0]!r}. Its options are {known}.")
         self.config = self.config_class(**options)
+        self.saved_for: dict[str, Any] = {}  # the base model, if the weights are bound to one
 
     @classmethod
     def default(cls) -> "Aggregator":
         """What the registered name stands for. An aggregator that ships with weights loads them here."""
         return cls()
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name: str | os.PathLike[str] | None = None,
+        *,
+        revision: str | None = None,
+        token: str | bool | None = None,
+        **options: Any,
+    ) -> Self:
+        """The aggregator of a saved folder or Hub repo, or else the one that ships, with any changed options."""
+        if name is None:
+            aggregator: Aggregator | None = cls.default()
+        elif saved := SavedFolder.find(name, revision, token):
+            aggregator = restore(saved)
+        else:
+            raise ValueError(f"{name} is not a saved batchicl model: it has no {CONFIG}, or cannot be reached.")
+        if not isinstance(aggregator, cls):
+            raise ValueError(
+                f"{name} holds {type(aggregator).__name__ if aggregator else 'no aggregator'}, not {cls.__name__}."
+            )
+        return aggregator.with_options(**options) if options else aggregator
+
+    def with_options(self, **options: Any) -> Self:
+        """A copy with other options. Any weights that they add are untrained."""
+        other = _build(type(self), asdict(self.config) | options)
+        other.load_state_dict(self.state_dict(), strict=False)
+        other.saved_for = self.saved_for
+        return other.train(self.training)
+
+    def options_for_training(self, depth: int, hidden_size: int) -> dict[str, Any]:
+        """Options that training sets, once it knows the LM."""
+        return {}
+
+    def choices(self, state: Any) -> dict[str, Any]:
+        """Options that `fit` settled by itself. A saved model keeps them."""
+        return {}
 
     @abstractmethod
     def fit(self, lm: LM, examples: Examples) -> Any:
@@ -61,6 +104,7 @@ REGISTRY: dict[str, type[Aggregator]] = {}
 DEFAULTS: dict[Kind, str] = {"classification": "reader", "generation": "mean"}
 
 AggregatorClass = TypeVar("AggregatorClass", bound=type[Aggregator])
+Built = TypeVar("Built", bound=Aggregator)
 
 
 def register(name: str) -> Callable[[AggregatorClass], AggregatorClass]:
@@ -76,6 +120,31 @@ def register(name: str) -> Callable[[AggregatorClass], AggregatorClass]:
         return cls
 
     return add
+
+
+def restore(saved: SavedFolder) -> Aggregator | None:
+    """The name is only looked up in the registry, so a file can never cause an import."""
+    if (record := saved.config["aggregator"]) is None:
+        return None
+    if record["name"] not in REGISTRY:
+        raise ValueError(
+            f"{saved.name} uses the unknown aggregator {record['name']!r}; the known ones are {list(REGISTRY)}. "
+            "Import the code that registers it first."
+        )
+    aggregator = _build(REGISTRY[record["name"]], record["options"])
+    weights = saved.tensors(WEIGHTS) if saved.has(WEIGHTS) else {}
+    try:
+        aggregator.load_state_dict(weights)
+    except RuntimeError as error:
+        raise ValueError(f"The weights in {saved.name} do not fit its {record['name']} aggregator: {error}") from error
+    if weights and not aggregator.portable:
+        aggregator.saved_for = saved.config["base_model"]
+    return aggregator.eval()
+
+
+def _build(cls: type[Built], options: dict[str, Any]) -> Built:
+    with torch.random.fork_rng(devices=[]):  # initial weights must not use up the caller's random numbers
+        return cls(**options)
 
 
 def check_choice(choice: str | Aggregator) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -71,6 +71,9 @@ class BayesAggregator(Aggregator):
     def forward(self, lm: LM, state: BayesState, queries: Sequence[Query]) -> Tensor:
         prior, evidence = _evidence(lm, queries, state.shares.expand(len(queries), -1))
         return prior + state.beta * state.total_weight * evidence - state.bias
+
+    def choices(self, state: BayesState) -> dict[str, Any]:
+        return {"beta": state.beta}
 
 
 def _evidence(

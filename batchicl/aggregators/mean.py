@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
@@ -50,6 +50,7 @@ class MeanState:
     layer: int
     shares: Tensor  # [examples]
     bias: Tensor | float  # [classes]
+    notes: Any = None  # what a subclass made of the examples at this layer
 
 
 @register("mean")
@@ -64,25 +65,46 @@ class MeanAggregator(Aggregator):
         calibrate = self.config.calibrate and examples.num_classes is not None
         shares = example_shares(examples, balance=calibrate)
         lm.encode("one_shot")
+        notes = self._study(lm, examples, layers)
         holdout = Holdout.of(examples, balance=calibrate) if calibrate or len(layers) > 1 else None
         if holdout is None:
             # One short run makes a site that the model lacks an error now, rather than at the first query.
             lm.run(examples.queries[:1], context="zero_shot", read=self._read(layers[:1]))
-            return MeanState(layers[0], shares, 0.0)
+            return MeanState(layers[0], shares, 0.0, notes[0])
 
-        means = self._means(lm, holdout.queries, layers, holdout.partner_shares, holdout.partners)
+        means = self._means(lm, holdout.queries, layers, notes, holdout.partner_shares, holdout.partners)
         states, losses = [], []
         for index, layer in enumerate(layers):
             logits = self._finish(lm, holdout.queries, layer, means[:, index : index + 1])
             bias = holdout.label_bias(logits) if calibrate else 0.0
             pull = PULL * abs(layer - layers[0]) / lm.depth / len(holdout.queries) ** 0.5
-            states.append(MeanState(layer, shares, bias))
+            states.append(MeanState(layer, shares, bias, notes[index]))
             losses.append(holdout.loss(logits - bias) + pull)
         return states[losses.index(min(losses))]
 
     def forward(self, lm: LM, state: MeanState, queries: Sequence[Query]) -> Tensor:
-        means = self._means(lm, queries, (state.layer,), state.shares.expand(len(queries), -1))
+        means = self._means(lm, queries, (state.layer,), [state.notes], state.shares.expand(len(queries), -1))
         return self._finish(lm, queries, state.layer, means) - state.bias
+
+    def choices(self, state: MeanState) -> dict[str, Any]:
+        return {"layer": state.layer}
+
+    def _study(self, lm: LM, examples: Examples, layers: tuple[int, ...]) -> Sequence[Any]:
+        """For each layer, whatever `_correction` needs to know of the examples."""
+        return [None] * len(layers)
+
+    def _correction(
+        self,
+        lm: LM,
+        queries: Sequence[Query],
+        layers: tuple[int, ...],
+        notes: Sequence[Any],
+        shares: Tensor,
+        examples: Sequence[int] | None,
+        latents: Tensor,
+    ) -> Tensor | float:
+        """What is added to the mean of the 1-shot latents [queries, examples, layers, tokens, hidden]."""
+        return 0.0
 
     def _candidate_layers(self, depth: int) -> tuple[int, ...]:
         """The usual layer comes first."""
@@ -104,6 +126,7 @@ class MeanAggregator(Aggregator):
         lm: LM,
         queries: Sequence[Query],
         layers: tuple[int, ...],
+        notes: Sequence[Any],
         shares: Tensor,
         examples: Sequence[int] | None = None,
     ) -> Tensor:
@@ -114,7 +137,7 @@ class MeanAggregator(Aggregator):
             output = lm.run(queries, context="one_shot", examples=examples, exclude=shares == 0, read=read, write=write)
             means = torch.einsum("qe,qelth->qlth", shares, output.latents)
             write = self._write(read.layers, means)
-        return means
+        return means + self._correction(lm, queries, layers, notes, shares, examples, output.latents)
 
     def _finish(self, lm: LM, queries: Sequence[Query], layer: int, means: Tensor) -> Tensor:
         return lm.run(queries, context="zero_shot", write=self._write((layer,), means), score=True).scores

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import random
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
@@ -37,8 +38,10 @@ class Cell:
     query_seconds: float
 
 
-def run_cell(method: Method, task: TaskData, shots: int, draw: int, rows: int, folder: Path | None) -> Cell:
-    examples, test = task.draw(shots, draw), task.test.first(rows)
+def run_cell(
+    method: Method, task: TaskData, shots: int, draw: int, rows: int, folder: Path | None, wrong_labels: float = 0.0
+) -> Cell:
+    examples, test = task.draw(shots, draw).mislabelled(wrong_labels, random.Random(draw)), task.test.first(rows)
     classes = sorted(set(examples.labels)) if task.kind == "classification" else []
     # Without examples, all draws of a classification task give the same result.
     shown = asdict(examples) if method.uses_examples or not classes else classes

@@ -20,7 +20,6 @@ from batchicl.analysis.report import Report
 from batchicl.auto import AutoBatchICL
 from batchicl.progress import progress_bar
 from batchicl.protocol import Kind
-from batchicl.task import Task, TaskOptions
 from batchicl.task_data import Rows, TaskData, TaskSource
 
 DEFAULT_METHODS = ("auto", "zero_shot", "prompt", "prompt_calibrated", "parallel_logits")
@@ -42,6 +41,7 @@ def evaluate(
     rows: int = 200,
     orders: int = 3,
     max_new_tokens: int = 64,
+    wrong_labels: float = 0.0,
     output: str | os.PathLike[str] | None = None,
     **model_options: Any,
 ) -> Report:
@@ -57,14 +57,18 @@ def evaluate(
         rows: How many of each task's first test rows are used.
         orders: In how many orders the plain prompt is tried, on the first draw.
         max_new_tokens: For generation.
+        wrong_labels: The share of the examples that are given another class's label.
         output: A folder for the report. Results that it holds already are not computed again.
     """
     shots = [shots] if isinstance(shots, int) else list(shots)
     if not shots or min(*shots, draws, rows, orders, max_new_tokens) < 1:
         raise ValueError("shots, draws, rows, orders and max_new_tokens must each be at least 1.")
+    if not 0 <= wrong_labels <= 1:
+        raise ValueError(f"wrong_labels is a share, from 0 to 1, not {wrong_labels}.")
     choices = dict(methods) if isinstance(methods, Mapping) else {name: name for name in methods}
     data = _checked_tasks([tasks] if isinstance(tasks, str | os.PathLike | TaskSource) else tasks)
-    aggregators = {kind: _aggregators(choices, kind) for kind in {task.kind for task in data}}
+    for kind in (kinds := {task.kind for task in data}):
+        _aggregators(choices, kind, "auto")  # an unknown name is refused before the model is loaded
     folder = None if output is None else Path(output)
     if folder:
         folder.mkdir(parents=True, exist_ok=True)
@@ -72,7 +76,8 @@ def evaluate(
         model = AutoBatchICL.from_pretrained(model, **model_options)
     elif model_options:
         raise TypeError(f"{list(model_options)} cannot apply to a model that is already loaded.")
-    runner = _Runner(model, max_new_tokens, rows, folder)
+    aggregators = {kind: _aggregators(choices, kind, model._choice) for kind in kinds}
+    runner = _Runner(model, max_new_tokens, rows, folder, wrong_labels)
 
     plan = [
         (task, count, draw, title, aggregator)
@@ -90,15 +95,17 @@ def evaluate(
             if choices.get(title) == "prompt" and draw == 0:
                 reordered += [runner.run(title, Prompt(order=order), task, count, 0) for order in range(1, orders)]
             bar.update()
-    report = Report(cells, reordered, runner.about)
+    report = Report(cells, reordered, runner.about | {"wrong_labels": wrong_labels})
     if folder:
         report.save(folder)
     return report
 
 
 class _Runner:
-    def __init__(self, model: AutoBatchICL, max_new_tokens: int, rows: int, folder: Path | None) -> None:
-        self.model, self.rows, self.folder = model, rows, folder
+    def __init__(
+        self, model: AutoBatchICL, max_new_tokens: int, rows: int, folder: Path | None, wrong_labels: float
+    ) -> None:
+        self.model, self.rows, self.folder, self.wrong_labels = model, rows, folder, wrong_labels
         backbone = model._engine.backbone
         # The sequential context keeps an eighth of the window for the answer.
         self.max_new_tokens = min(max_new_tokens, backbone.window // 8)
@@ -130,7 +137,7 @@ class _Runner:
         key = repr(identity), task.name, shots, draw
         if key not in self._done:  # the plain and the calibrated prompt share their passes
             method = Method(title, identity, fit, uses_examples=not isinstance(aggregator, ZeroShot))
-            self._done[key] = run_cell(method, task, shots, draw, self.rows, self.folder)
+            self._done[key] = run_cell(method, task, shots, draw, self.rows, self.folder, self.wrong_labels)
         return replace(self._done[key], method=title)
 
 
@@ -138,26 +145,17 @@ def _checked_tasks(sources: Iterable[str | os.PathLike[str] | TaskSource]) -> li
     tasks = [TaskData.load(source) for source in sources]
     if len({task.name for task in tasks}) < max(len(tasks), 1):
         raise ValueError(f"Give at least one task, each with a name of its own, not {[task.name for task in tasks]}.")
-    for task in tasks:
-        try:
-            examples = task.draw(1, 0)
-            Task(examples.texts, examples.labels, TaskOptions(**task.fit_options)).read_texts(task.test.texts)
-            Task(task.train.texts, task.train.labels, TaskOptions(**task.fit_options))
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"In the task {task.name}: {error}") from error
-        if not task.test:
-            raise ValueError(f"The task {task.name} has no test rows.")
-    return tasks
+    return [task.checked() for task in tasks]
 
 
-def _aggregators(choices: Mapping[str, str | Aggregator], kind: Kind) -> dict[str, Aggregator]:
+def _aggregators(choices: Mapping[str, str | Aggregator], kind: Kind, own: str | Aggregator) -> dict[str, Aggregator]:
     chosen = {}
     for title, choice in choices.items():
         if isinstance(choice, Aggregator):
             aggregator = choice
         elif choice == "auto":
-            aggregator = resolve(choice, kind)
-            title = aggregator.name if title == "auto" else title
+            aggregator = own if isinstance(own, Aggregator) else resolve(own, kind)
+            title = getattr(aggregator, "name", title) if title == "auto" and own == "auto" else title
         elif choice in _BASELINES:
             aggregator = _BASELINES[choice]()
         elif choice.startswith("reader:"):

@@ -7,7 +7,9 @@ from batchicl.commands.options import add_model_flags, model_options
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("tasks", nargs="+", metavar="TASK", help="a task folder, or a data set as NAME or NAME:SUBSET")
+    parser.add_argument(
+        "tasks", nargs="+", metavar="TASK", help="a task folder, a labelled file, or a data set as NAME or NAME:SUBSET"
+    )
     parser.add_argument(
         "--methods",
         nargs="+",
@@ -15,7 +17,9 @@ def add_flags(parser: ArgumentParser) -> None:
         help="aggregators, reader:CONTEXT, zero_shot, prompt, prompt_calibrated or parallel_logits "
         "(default: auto and those four baselines)",
     )
-    parser.add_argument("--reader", type=Path, help="a folder from `batchicl train`, to compare as trained_reader")
+    parser.add_argument(
+        "--wrong-labels", type=float, default=0.0, metavar="SHARE", help="mislabel this share of the examples"
+    )
     parser.add_argument("--shots", type=int, nargs="+", default=[8], help="examples a class (default: 8)")
     parser.add_argument("--draws", type=int, default=3, help="draws of examples (default: %(default)s)")
     parser.add_argument("--rows", type=int, default=200, help="test rows a task (default: %(default)s)")
@@ -30,16 +34,13 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(flags: Namespace) -> None:
     from dataclasses import replace
 
-    from batchicl.aggregators import Aggregator, ReaderAggregator
     from batchicl.analysis.evaluation import DEFAULT_METHODS, evaluate
     from batchicl.task_data import TaskSource
 
     tasks = [
         replace(TaskSource.parse(task), fields=flags.text_column, label=flags.label_column) for task in flags.tasks
     ]
-    methods: dict[str, str | Aggregator] = {name: name for name in flags.methods or DEFAULT_METHODS}
-    if flags.reader:
-        methods["trained_reader"] = ReaderAggregator.from_pretrained(flags.reader)
-    settings = {name: getattr(flags, name) for name in ("shots", "draws", "rows", "orders", "max_new_tokens", "output")}
+    names = ("shots", "draws", "rows", "orders", "max_new_tokens", "wrong_labels", "output")
+    settings, methods = {name: getattr(flags, name) for name in names}, flags.methods or DEFAULT_METHODS
     print(evaluate(tasks, flags.model, methods, **settings, **model_options(flags)).table())
     print(f"\nThe table, JSON and a plot are in {flags.output}.")

@@ -1,1 +1,5 @@
-"""Training aggregators with Lightning. Nothing outside this package imports it."""
+"""Training aggregators with Lightning."""
+
+from batchicl.train.run import train
+
+__all__ = ["train"]

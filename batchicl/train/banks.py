@@ -25,7 +25,8 @@ FEATURES_VERSION = 1
 class BankRecipe:
     """One pass over every task."""
 
-    model: str
+    model: str = ""
+    """By default, the base model."""
     context: Context = "parallel"
     shots: int = 4
     """Examples of each class in the context."""
@@ -78,7 +79,10 @@ def _sample(task: TaskData, recipe: BankRecipe) -> tuple[Rows, Rows]:
     distinct = list({tuple(text.values()): index for index, text in enumerate(drawn.texts)}.values())
     members = [[index for index in distinct if drawn.labels[index] == label] for label in classes]
     if sum(len(indices) > recipe.shots for indices in members) < 2:
-        raise ValueError(f"The task {task.name} needs two classes with more than {recipe.shots} training rows each.")
+        raise ValueError(
+            f"{task.name} has too few rows: training and validation each need two classes with over {recipe.shots}. "
+            f"In one file, that is {3 * recipe.shots + 3} rows a class."
+        )
     return (
         drawn.take(index for indices in members for index in indices[: recipe.shots]),
         drawn.take(index for indices in members for index in indices[recipe.shots :]),

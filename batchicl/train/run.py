@@ -1,37 +1,129 @@
-"""A training run, from a config to a folder of weights."""
+"""A training run, from a config to a folder that `AutoBatchICL.from_pretrained` loads."""
 
+import hashlib
 import warnings
 from collections.abc import Sequence
+from importlib.resources import files
 from pathlib import Path
+from typing import Any, Literal
 
-from lightning.pytorch.cli import LightningCLI
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from batchicl.train.data import EpisodeData
-from batchicl.train.module import ReaderModule
+from batchicl.saved import task_record
+from batchicl.task import Task, TaskOptions
+from batchicl.train.base_module import AggregatorModule
+from batchicl.train.latent_data import LatentEpisodes
+from batchicl.train.lm_module import LMModule
+from batchicl.train.reader_module import ReaderModule
+from batchicl.train.task_module import TaskModule
+from batchicl.train.text_data import TextEpisodes
+
+LOSS = "validation/log_loss"
+_EPISODES_OF = {ReaderModule: LatentEpisodes, LMModule: TextEpisodes}
+_HARMLESS_WARNINGS = (
+    "LightningCLI's args parameter",  # the command line holds our subcommand too
+    ".*does not have many workers",  # episodes are cheap to draw
+    ".*treespec",  # a deprecation inside Lightning
+    ".*tensorboardX",  # without it, Lightning logs to CSV
+    ".*in eval mode at the start",  # the LM always runs without dropout
+    ".*exists and is not empty",  # as it is when a run resumes
+    ".*number of training batches",  # measures are logged by epoch
+    ".*it is recommended to use `Trainer.devices=1",  # validating on several ranks
+    "This .* is untrained",
+)
+
+
+class _CLI(LightningCLI):
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        keep: Any = Literal["last", "best"]
+        parser.add_argument("--keep", type=keep, default="last", help="Which epoch's weights are the result.")
+
+    def before_instantiate_classes(self) -> None:
+        if self.config.data is None:
+            raise ValueError("The config has no data section. Start from a stock one, such as --config finetune.")
 
 
 def train(arguments: Sequence[str]) -> Path:
-    """Train as `batchicl train` does, and return the folder that `ReaderAggregator.from_pretrained` loads."""
+    """Train as `batchicl train` does with these arguments, and return the folder with the result."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "LightningCLI's args parameter")  # the command line holds our subcommand too
-        warnings.filterwarnings("ignore", ".*does not have many workers")  # episodes are in memory
-        warnings.filterwarnings("ignore", ".*treespec")  # a deprecation inside Lightning
-        warnings.filterwarnings("ignore", ".*tensorboardX")  # without it, Lightning logs to CSV
-        cli = LightningCLI(
-            ReaderModule,
-            EpisodeData,
-            args=list(arguments),
+        for message in _HARMLESS_WARNINGS:
+            warnings.filterwarnings("ignore", message)
+        cli = _CLI(
+            AggregatorModule,
+            TaskModule,
+            subclass_mode_model=True,
+            subclass_mode_data=True,
+            args=_with_stock_configs(arguments),
             run=False,
             seed_everything_default=0,
-            trainer_defaults={"default_root_dir": "runs/reader", "max_epochs": 4, "devices": 1},
-            parser_kwargs={"prog": "batchicl train", "description": "Train the reader."},
+            save_config_kwargs={"overwrite": True},
+            trainer_defaults={
+                "default_root_dir": "runs/train",
+                "max_epochs": 4,
+                "devices": 1,
+                "num_sanity_val_steps": 0,
+            },
+            parser_kwargs={"prog": "batchicl train", "description": f"Train an aggregator. Stock configs: {_stock()}."},
         )
-        folder = Path(cli.trainer.default_root_dir)
-        folder.mkdir(parents=True, exist_ok=True)
-        cli.trainer.fit(cli.model, cli.datamodule)
-    if cli.trainer.is_global_zero:
-        cli.model.reader.save_pretrained(folder)
-        for name, value in cli.trainer.callback_metrics.items():
-            print(f"{name}: {value:.4f}")
-        print(f"Load the result with ReaderAggregator.from_pretrained({str(folder)!r}).")
-    return folder
+        return _run(cli)
+
+
+def _run(cli: LightningCLI) -> Path:
+    trainer: Any = cli.trainer
+    module, data = cli.model, cli.datamodule
+    for module_class, data_class in _EPISODES_OF.items():
+        if isinstance(module, module_class) and not isinstance(data, data_class):
+            raise ValueError(f"{module_class.__name__} trains on {data_class.__name__}, not {type(data).__name__}.")
+    root = Path(trainer.default_root_dir)
+    root.mkdir(parents=True, exist_ok=True)
+    # Other settings or data get other checkpoints, so a run resumes only itself.
+    settings = cli.parser.dump(cli.config) + data.fingerprint()
+    checkpoints = root / "checkpoints" / hashlib.sha256(settings.encode()).hexdigest()[:12]
+    common: dict[str, Any] = {"enable_version_counter": False, "save_on_train_epoch_end": True}
+    best, last = ModelCheckpoint(checkpoints, "best", LOSS, **common), ModelCheckpoint(checkpoints, "last", **common)
+    if trainer.checkpoint_callback:
+        own = [callback for callback in trainer.callbacks if type(callback) is not ModelCheckpoint or callback.dirpath]
+        trainer.callbacks = [*own, best, last]
+
+    (before,) = trainer.validate(module, data, verbose=False)
+    resume = checkpoints / "last.ckpt"
+    trainer.fit(module, data, ckpt_path=resume if resume.exists() else None, weights_only=True)
+    if cli.config.keep == "best" and best.best_model_path:
+        module.load_state_dict(torch.load(best.best_model_path, "cpu", weights_only=True)["state_dict"], strict=False)
+    (after,) = trainer.validate(module, data, verbose=False)
+    if trainer.is_global_zero:
+        module.snapshot(_only_task(data)).save(root / "model")
+        for name in after:
+            print(f"{name}: {before[name]:.4f} before, {after[name]:.4f} after")
+        if after[LOSS] >= before[LOSS]:
+            print("Training did not lower the validation loss, so the starting point is the better choice.")
+        print(f"Load the result with AutoBatchICL.from_pretrained({str(root / 'model')!r}).")
+    return root / "model"
+
+
+def _only_task(data: TaskModule) -> dict[str, Any] | None:
+    """Weights trained on a single task come with its wording."""
+    if len(data.train_tasks) != 1:
+        return None
+    (task,) = data.train_tasks
+    return task_record.describe(Task(task.train.texts, task.train.labels, TaskOptions(**task.fit_options)))
+
+
+def _stock() -> list[str]:
+    return sorted(Path(file.name).stem for file in files("batchicl.configs").iterdir() if file.name.endswith(".yaml"))
+
+
+def _with_stock_configs(arguments: Sequence[str]) -> list[str]:
+    """`--config attention` and `--config configs/attention.yaml` work outside a clone too."""
+    result = [
+        part
+        for argument in arguments
+        for part in (argument.split("=", 1) if argument.startswith("--config=") else [argument])
+    ]
+    for index, (flag, value) in enumerate(zip(result, result[1:], strict=False), 1):  # noqa: RUF007
+        name = value.removeprefix("configs/").removesuffix(".yaml")
+        if flag in ("--config", "-c") and not Path(value).is_file() and name in _stock():
+            result[index] = str(files("batchicl.configs") / f"{name}.yaml")
+    return result

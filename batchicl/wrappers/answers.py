@@ -42,6 +42,10 @@ class AnswerTokens:
     def first_tokens(self, answers: Sequence[str]) -> list[int]:
         return [whole[min(self._start, len(whole) - 1)] for whole in self._after_cue(answers)]
 
+    def ended(self, answers: Sequence[str]) -> list[Tokens]:
+        """The tokens that generation should give for each answer, with the one that ends it."""
+        return [whole[self._start :] for whole in self._terminated(answers, self._after_cue(answers))]
+
     def _after_cue(self, answers: Sequence[str], closing: str = "") -> list[Tokens]:
         return self._tokenizer.encode([self._cue + self._layout.gap + answer + closing for answer in answers])
 

@@ -3,7 +3,7 @@
 import inspect
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -33,7 +33,8 @@ class Backbone:
         self.adapters = list(getattr(self.model, "peft_config", {}).values())
         self.post_attention_modules: list[nn.Module] | None = None
         self.lock = _LOCKS.setdefault(self.base, threading.RLock())
-        self._batch_tokens = batch_tokens
+        self.settings: dict[str, Any] = {"blocks": blocks, "batch_tokens": batch_tokens}
+        self.autocast: torch.dtype | None = None  # for mixed-precision training, in which only the LM is cast
 
     @property
     def device(self) -> torch.device:
@@ -45,8 +46,12 @@ class Backbone:
         return self.base.dtype
 
     @property
+    def hidden_size(self) -> int:
+        return getattr(self.config, "hidden_size", None) or self.base.get_input_embeddings().weight.shape[1]
+
+    @property
     def batch_tokens(self) -> int:
-        return self._batch_tokens or (768 if self.device.type == "cpu" else 8192)
+        return self.settings["batch_tokens"] or (768 if self.device.type == "cpu" else 8192)
 
     @property
     def window(self) -> int:
@@ -80,9 +85,9 @@ class Backbone:
     def forward(self, input_ids: Tensor, attention_mask: Any, cache: Any = None, **others: Any) -> Any:
         if cache is not None and self.cache_keyword:
             others[self.cache_keyword] = cache
-        return self.model(
-            input_ids=input_ids, attention_mask=attention_mask, use_cache=cache is not None, return_dict=True, **others
-        )
+        others |= {"use_cache": cache is not None, "return_dict": True}
+        with torch.autocast(self.device.type, self.autocast) if self.autocast else nullcontext():
+            return self.model(input_ids=input_ids, attention_mask=attention_mask, **others)
 
 
 def check_causal_config(config: Any, name: str) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from batchicl.wrappers import probes, rules
+from batchicl.wrappers import identity, probes, rules
 from batchicl.wrappers.backbone import Backbone
 from batchicl.wrappers.cached import CachedRoute
 from batchicl.wrappers.packed import PackedRoute
@@ -38,6 +38,8 @@ class Engine:
         self.chat = self.tokenizer.has_chat_template if chat is None else chat
         self.warnings_given: set[str] = set()
         self._wanted = route
+        self.settings = backbone.settings | {"route": route, "chat": self.chat}
+        self.origin = identity.locate(backbone.base.name_or_path)
 
     @cached_property
     def choice(self) -> tuple[str, str]:

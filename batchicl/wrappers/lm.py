@@ -160,8 +160,6 @@ class TaskLM:
                 raise ValueError("The written values cover more tokens than last_tokens and those generated.")
         if any(tap.site == "post_attention" for tap in taps):
             self.engine.locate_post_attention()
-        if read and read.pooled and read.generated:
-            raise ValueError("A read is pooled or follows generated tokens, not both.")
         labels = self._cue_scores.trie if score == "at_cue" else self._labels if score else None
         return Job(read, write, labels, bool(score) and labels is None, generated)
 

@@ -2,12 +2,13 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import find_adapter_config_file
 
+from batchicl.wrappers import adapters, identity
 from batchicl.wrappers.backbone import check_causal_config
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -34,13 +35,20 @@ def best_dtype(device: torch.device, checkpoint: torch.dtype | None = None) -> t
     return torch.bfloat16 if fast else torch.float32
 
 
+class Loaded(NamedTuple):
+    lm: Any
+    tokenizer: Any
+    origin: dict[str, Any]
+    """The base model's name and commit."""
+
+
 def load(
     name: str,
     device: str | torch.device | None,
     dtype: str | torch.dtype | None,
     device_map: Any,
     **hub_options: Any,
-) -> tuple[Any, Any]:
+) -> Loaded:
     """`hub_options` are `revision`, `token` and `trust_remote_code`."""
     if device not in (None, "auto") and device_map is not None:
         raise ValueError("Pass device or device_map, not both.")
@@ -49,16 +57,20 @@ def load(
         raise ValueError(f"dtype must be one of {['auto', *_DTYPES]}, not {dtype!r}.")
 
     # An adapter's folder has no model configuration, and usually no tokenizer.
-    base, base_options = name, hub_options
-    if adapter_file := find_adapter_config_file(name, revision=hub_options["revision"], token=hub_options["token"]):
+    base, options = name, hub_options
+    access = {key: hub_options.get(key) for key in ("revision", "token")}
+    if adapter_file := find_adapter_config_file(name, **access):
         adapter = json.loads(Path(adapter_file).read_bytes())
-        base, base_options = adapter["base_model_name_or_path"], hub_options | {"revision": adapter.get("revision")}
-    config = AutoConfig.from_pretrained(base, **base_options)
+        base, options = adapter["base_model_name_or_path"], hub_options | {"revision": adapter.get("revision")}
+    config = AutoConfig.from_pretrained(base, **options)
     check_causal_config(config, base)
-    tokenizer = AutoTokenizer.from_pretrained(base, **base_options)
+    tokenizer = AutoTokenizer.from_pretrained(base, **options)
     dtype = best_dtype(place, config.dtype) if dtype in (None, "auto") else _DTYPES.get(str(dtype), dtype)
     device_map = place if device_map is None else device_map
-    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=device_map, **hub_options), tokenizer
+    lm = AutoModelForCausalLM.from_pretrained(base, dtype=dtype, device_map=device_map, **options)
+    if adapter_file and base != name:  # one that lies beside its base model is loaded by transformers
+        lm = adapters.attach(lm, name, **access)
+    return Loaded(lm, tokenizer, identity.locate(base, options.get("revision")))
 
 
 def _resolve_device(device: str | torch.device | None) -> torch.device:

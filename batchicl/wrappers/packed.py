@@ -136,7 +136,9 @@ def _extend_trails(
     """Remember this step, and put the latents of earlier steps before its own."""
     if resumed and output.latents.ndim == 4:
         earlier = [row.trail.latents for row in rows if row.trail and row.trail.latents is not None]
-        output.latents = torch.cat([torch.stack(earlier), output.latents], 2)
+        before = torch.stack(earlier)
+        end = before.shape[2] - bool(job.read and job.read.pooled)  # the pooled entry stays last
+        output.latents = torch.cat([before[:, :, :end], output.latents, before[:, :, end:]], 2)
     for row, piece, span, latents in zip(rows, pieces, spans, output.latents, strict=True):
         if row.trail:
             row.trail.length, row.trail.spans, row.trail.latents = len(row), [*piece.past, span], latents

@@ -66,7 +66,7 @@ class TappedPass:
         last_layer = len(self.backbone.blocks) - 1
         if read:
             positions = self._positions(read.last_tokens, read.last_tokens + read.generated * self.job.generated)
-            own = self._own_tokens() if read.pooled else None
+            own = self._own_tokens() if read.pooled and not self.resumed else None
             for layer in read.layers:
                 self._tap(layer, read.site, partial(self._read, layer, positions, own))
         if write and (positions := self._positions(write.last_tokens, write.values.shape[2])).numel():

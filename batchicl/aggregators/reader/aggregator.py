@@ -1,27 +1,22 @@
 """The reader (after Bhatia et al., 2023, and Ding et al., 2024)."""
 
-import json
-import os
 import warnings
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from batchicl.aggregators.base import Aggregator, register
-from batchicl.aggregators.holdout import balanced_turns
-from batchicl.aggregators.reader.features import Encoder
+from batchicl.aggregators.holdout import balanced_turns, shares
+from batchicl.aggregators.reader import adaptation
+from batchicl.aggregators.reader.features import Encoder, Features
 from batchicl.aggregators.reader.network import Memory, ReaderNetwork
 from batchicl.aggregators.reader.views import NUM_VIEWS, Views
 from batchicl.protocol import LM, Context, Examples, Query
 
-WEIGHTS_NAME = "reader.safetensors"
-WEIGHTS_FORMAT = 1
 MAX_EXAMPLES, MAX_CLASSES = 5_000, 200
 # The transformer reads a balanced sample of this many examples' scores, or two a class. The views use every example.
 MAX_REMEMBERED = 256
@@ -52,6 +47,7 @@ class ReaderState:
     views: Views
     memory: Memory
     bias: Tensor  # [classes]
+    corrections: Tensor  # [views]
 
     @property
     def context(self) -> Context:
@@ -66,6 +62,7 @@ class ReaderAggregator(Aggregator):
     config: ReaderConfig
     kinds = ("classification",)
     contexts = ("parallel", "zero_shot", "one_shot")
+    portable = True
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -73,28 +70,7 @@ class ReaderAggregator(Aggregator):
 
     @classmethod
     def default(cls) -> Self:
-        return cls.from_pretrained()
-
-    @classmethod
-    def from_pretrained(cls, folder: str | os.PathLike[str] | None = None, **options: Any) -> Self:
-        """The shipped weights, or those that `batchicl train` wrote to a folder."""
-        path = Path(__file__).with_name(WEIGHTS_NAME) if folder is None else Path(folder) / WEIGHTS_NAME
-        with safe_open(path, "pt") as file:
-            saved = json.loads((file.metadata() or {}).get("batchicl", "{}"))
-        if saved.get("format") != WEIGHTS_FORMAT:
-            raise ValueError(f"{path} has format {saved.get('format')}; this batchicl reads format {WEIGHTS_FORMAT}.")
-        with torch.random.fork_rng(devices=[]):  # initial weights must not use up the caller's random numbers
-            reader = cls(**saved["config"] | options)
-        reader.load_state_dict(load_file(path))
-        return reader.eval()
-
-    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Writes the weights and the options, and never any example."""
-        path = Path(folder) / WEIGHTS_NAME
-        path.parent.mkdir(parents=True, exist_ok=True)
-        about = json.dumps({"format": WEIGHTS_FORMAT, "config": asdict(self.config)})
-        save_file(self.state_dict(), path.with_suffix(".partial"), {"batchicl": about})
-        path.with_suffix(".partial").replace(path)
+        return cls.from_pretrained(Path(__file__).with_name("weights"))
 
     def fit(self, lm: LM, examples: Examples) -> ReaderState:
         if len(examples) > MAX_EXAMPLES or len(examples.class_queries) > MAX_CLASSES:
@@ -110,18 +86,38 @@ class ReaderAggregator(Aggregator):
         if len(targets.unique()) < len(examples.class_queries):
             raise ValueError("Every class needs an example with a weight above 0.")
         wordings = encoder.of_queries(lm, examples.class_queries).states
-        views, scores = Views.fit(encoder.of_examples(lm, examples, rows), targets, weights, wordings)
-        return ReaderState(encoder, views, self.remember(scores, targets, weights), size_bias(targets, weights))
+        return self.fit_features(encoder, encoder.of_examples(lm, examples, rows), targets, weights, wordings)
 
     def forward(self, lm: LM, state: ReaderState, queries: Sequence[Query]) -> Tensor:
-        scores = state.views.score(state.encoder.of_queries(lm, queries))
+        return self.read(state, state.views.score(state.encoder.of_queries(lm, queries)))
+
+    def fit_features(
+        self, encoder: Encoder, features: Features, targets: Tensor, weights: Tensor, wordings: Tensor
+    ) -> ReaderState:
+        """The part of `fit` that needs no LM."""
+        views, scores = Views.fit(features, targets, weights, wordings)
+        unadapted = scores.new_zeros(NUM_VIEWS)
+        state = ReaderState(
+            encoder, views, self.remember(scores, targets, weights), size_bias(targets, weights), unadapted
+        )
+        if len(targets) < adaptation.MIN_EXAMPLES:
+            return state
+        balanced = shares(weights, targets) * weights.sum()
+        sample = [part[: adaptation.MAX_EXAMPLES] for part in (scores, targets, balanced)]
+        return replace(state, corrections=adaptation.view_corrections(self.read(state, sample[0]), *sample))
+
+    def read(self, state: ReaderState, scores: Tensor) -> Tensor:
+        """Logits [texts, classes] from the views' scores [texts, classes, views]."""
         parts = scores.split(CELLS_PER_PASS // scores.shape[1])
-        return torch.cat([self.network(state.memory, part) for part in parts]) - state.bias
+        return torch.cat([self.network(state.memory, part) for part in parts]) + scores @ state.corrections - state.bias
 
     def remember(self, scores: Tensor, targets: Tensor, weights: Tensor) -> Memory:
         """The examples must be in an order in which every prefix is class-balanced."""
         count = max(MAX_REMEMBERED, 2 * scores.shape[1])
         return self.network.remember(scores[:count], targets[:count], weights[:count])
+
+    def choices(self, state: ReaderState) -> dict[str, Any]:
+        return {"context": state.context}
 
     def passes_per_query(self, state: ReaderState, examples: int) -> int:
         return state.encoder.passes

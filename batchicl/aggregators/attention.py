@@ -1,0 +1,170 @@
+"""Learned attention over the meta-gradients, with weights that may be negative (after Hong et al., 2024)."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import layer_norm, normalize
+
+from batchicl.aggregators.base import register
+from batchicl.aggregators.holdout import example_shares
+from batchicl.aggregators.mean import MeanAggregator, MeanConfig, MeanState
+from batchicl.protocol import LM, Examples, Query, Read
+
+EXAMPLES_PER_RUN = 256
+# What the network is told of one example, for one query: see `_weights`.
+CUES = 8
+
+
+@dataclass(frozen=True)
+class AttentionConfig(MeanConfig):
+    hidden_size: int | None = None
+    """The LM's width, which training sets. Without it there are no query and key projections."""
+    rank: int = 8
+    """The width of those projections."""
+    width: int = 16
+    """Of the network that turns an example's cues into its weight."""
+
+
+@dataclass(frozen=True)
+class Notes:
+    """The examples, each read zero-shot, at one layer."""
+
+    centre: Tensor  # [2, hidden] at the cue, and averaged over the text
+    scale: Tensor  # [2, hidden]
+    points: Tensor  # [examples, 2 * hidden]
+    targets: Tensor  # [examples]
+    trust: Tensor  # [examples, 2] how well a label suits its text: by the LM, and by the other examples
+
+
+@register("attention")
+class AttentionAggregator(MeanAggregator):
+    """`mean` with a learned weight for each example. Train it for a base model with `batchicl train`."""
+
+    config_class = AttentionConfig
+    config: AttentionConfig
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        hidden, rank = self.config.hidden_size, self.config.rank
+        self.query, self.key = (nn.Linear(hidden, rank, bias=False) if hidden else None for _ in range(2))
+        self.mix = nn.Linear(CUES, self.config.width)
+        self.output = nn.Linear(CUES + self.config.width, 1)
+        nn.init.zeros_(self.output.weight)  # so that, untrained, it is the mean
+        nn.init.zeros_(self.output.bias)
+
+    def options_for_training(self, depth: int, hidden_size: int) -> dict[str, Any]:
+        return {"layer": self._candidate_layers(depth)[0], "hidden_size": hidden_size}
+
+    def fit(self, lm: LM, examples: Examples) -> MeanState:
+        if not self.training and not self.output.weight.any():
+            warnings.warn(
+                "This attention aggregator is untrained, so it equals mean. See batchicl train.", stacklevel=2
+            )
+        return super().fit(lm, examples)
+
+    def _study(self, lm: LM, examples: Examples, layers: tuple[int, ...]) -> list[Notes]:
+        shares = example_shares(examples, balance=examples.num_classes is not None)
+        latents, scores = [], []
+        candidates, targets = examples.targets.unique(return_inverse=True)
+        for start in range(0, len(examples), EXAMPLES_PER_RUN):
+            queries = examples.queries[start : start + EXAMPLES_PER_RUN]
+            output = lm.run(queries, context="zero_shot", read=self._summary(layers), score=True)
+            latents.append(normalize(output.latents, dim=-1))
+            scores.append(output.scores.clamp_min(-1e4).log_softmax(-1)[:, candidates])
+        deviations = torch.cat(scores) - shares @ torch.cat(scores)
+        by_lm = _standard(deviations.gather(1, targets[:, None])[:, 0], shares, centred=False)
+        others = shares * (examples.text_ids[:, None] != examples.text_ids)  # [examples, examples]
+        alike = targets[:, None] == targets
+
+        notes = []
+        for states in torch.cat(latents).unbind(1):  # [examples, 2, hidden]
+            centre = torch.einsum("e,eph->ph", shares, states)
+            variance = torch.einsum("e,eph->ph", shares, (states - centre).square())
+            scale = (variance + variance.mean(-1, keepdim=True) + 1e-8).rsqrt()
+            points = _points(states, centre, scale)
+            likeness = _standard(points @ points.T, others)
+            by_peers = _mean(likeness, others * alike) - _mean(likeness, others * ~alike)
+            notes.append(Notes(centre, scale, points, targets, torch.stack([by_lm, by_peers], -1)))
+        return notes
+
+    def _correction(
+        self,
+        lm: LM,
+        queries: Sequence[Query],
+        layers: tuple[int, ...],
+        notes: Sequence[Notes],
+        shares: Tensor,
+        examples: Sequence[int] | None,
+        latents: Tensor,
+    ) -> Tensor:
+        if self.config.hidden_size not in (None, latents.shape[-1]):
+            raise ValueError(
+                f"This aggregator is for an LM of width {self.config.hidden_size}, not {latents.shape[-1]}."
+            )
+        last_tokens = self.config.last_tokens
+        read = Read(layers, last_tokens, self.config.site, generated=self.config.every_step, pooled=True)
+        states = lm.run(queries, context="zero_shot", read=read).latents
+        zero_shot, summaries = states[:, :, :-1], normalize(states[:, :, [last_tokens - 1, -1]], dim=-1)
+        chosen = slice(None) if examples is None else list(examples)
+        corrections = []
+        for index, note in enumerate(notes):
+            gradients = (latents[:, :, index] - zero_shot[:, None, index]).transpose(
+                1, 2
+            )  # [queries, tokens, examples, hidden]
+            likeness = _points(summaries[:, index], note.centre, note.scale) @ note.points[chosen].T
+            weights = self._weights(
+                zero_shot[:, index], gradients, likeness, note.targets[chosen], note.trust[chosen], shares
+            )
+            corrections.append(torch.einsum("qte,qteh->qth", weights * shares[:, None], gradients))
+        return torch.stack(corrections, 1)
+
+    def _weights(
+        self, zero_shot: Tensor, gradients: Tensor, likeness: Tensor, targets: Tensor, trust: Tensor, shares: Tensor
+    ) -> Tensor:
+        """[queries, tokens, examples] How many more times than in the mean each meta-gradient counts."""
+        alike = (targets[:, None] == targets).to(shares)
+
+        def within_label(values: Tensor, weights: Tensor) -> Tensor:
+            return (values * weights) @ alike / (weights @ alike).clamp_min(1e-9)
+
+        shares, likeness = shares[:, None], _standard(likeness, shares)[:, None]
+        trusted = shares * (2 * trust.sum(-1)).sigmoid()
+        mean = torch.einsum("qte,qteh->qth", shares.expand(gradients.shape[:3]), gradients)[:, :, None]
+        cues = [
+            likeness,
+            within_label(likeness, shares),
+            within_label(likeness, trusted),
+            *trust.unbind(-1),
+            _standard((normalize(gradients, dim=-1) * normalize(mean, dim=-1)).sum(-1), shares),
+            _standard((gradients.norm(dim=-1) + 1e-6).log(), shares),
+        ]
+        if self.query and self.key:
+            width = zero_shot.shape[-1:]
+            query, keys = self.query(layer_norm(zero_shot, width)), self.key(layer_norm(gradients, width))
+            cues.append((torch.einsum("qtr,qter->qte", query, keys) / self.config.rank).tanh())
+        else:
+            cues.append(torch.zeros_like(likeness))
+        stacked = torch.stack(torch.broadcast_tensors(*cues), -1).clamp(-3, 3)
+        return self.output(torch.cat([stacked, self.mix(stacked).tanh()], -1))[..., 0]
+
+    def _summary(self, layers: tuple[int, ...]) -> Read:
+        return Read(layers, site=self.config.site, pooled=True)
+
+
+def _points(states: Tensor, centre: Tensor, scale: Tensor) -> Tensor:
+    return normalize((states - centre) * scale, dim=-1, eps=1e-2).flatten(1)
+
+
+def _mean(values: Tensor, weights: Tensor) -> Tensor:
+    return (values * weights).sum(-1) / weights.sum(-1).clamp_min(1e-9)
+
+
+def _standard(values: Tensor, weights: Tensor, centred: bool = True) -> Tensor:
+    """Scaled to a spread of about 1 over the examples, which are the last axis."""
+    if centred:
+        values = values - _mean(values, weights)[..., None]
+    return values * (_mean(values.square(), weights)[..., None] + 1e-4).rsqrt()

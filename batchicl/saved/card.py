@@ -1,0 +1,50 @@
+"""The model card."""
+
+import json
+import os
+import re
+import textwrap
+from typing import Any
+
+from huggingface_hub import ModelCardData
+
+from batchicl.saved.folder import ADAPTER_WEIGHTS, EXAMPLES
+
+CARD = "README.md"
+MARK = "<!-- batchicl writes this card at each save. Delete this line to keep your edits. -->"
+
+
+def is_hub_name(name: str) -> bool:
+    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)) and not os.path.exists(name)
+
+
+def model_card(config: dict[str, Any], name: str) -> str:
+    """Whatever the user wrote appears only in indented code blocks, where no markup is read."""
+    base, task = config["base_model"], config["task"] or {}
+    metadata = ModelCardData(
+        library_name="batchicl",
+        base_model=base["name"] if is_hub_name(base["name"]) else None,
+        pipeline_tag="text-generation" if task.get("kind") == "generation" else "text-classification",
+        tags=["few-shot", "in-context-learning"],
+    )
+    usage = ["from batchicl import AutoBatchICL", "", f"model = AutoBatchICL.from_pretrained({name!r})"]
+    if EXAMPLES not in config["files"]:
+        usage.append("model.fit(texts, labels)  # your own examples")
+    usage.append(f"model.{'generate' if task.get('kind') == 'generation' else 'predict'}(new_texts)")
+    settings = {
+        "base_model": {key: base[key] for key in ("name", "revision")},
+        "aggregator": config["aggregator"] and {key: config["aggregator"][key] for key in ("name", "options")},
+        "task": {key: task[key] for key in ("kind", "instruction", "template", "classes") if key in task},
+    }
+    parts = [
+        f"---\n{metadata.to_yaml()}\n---",
+        MARK,
+        "# A batchicl model",
+        "It learns a task from a few examples, in any order. The base model is downloaded separately, under its own "
+        "licence." + " A LoRA adapter for it is included, in PEFT's format." * (ADAPTER_WEIGHTS in config["files"]),
+        f"Its examples are in `{EXAMPLES}`." if EXAMPLES in config["files"] else "It holds no examples.",
+        textwrap.indent("\n".join(usage), "    "),
+        "## Settings",
+        textwrap.indent(json.dumps(settings, indent=2, ensure_ascii=False), "    "),
+    ]
+    return "\n\n".join(parts) + "\n"

@@ -1,0 +1,104 @@
+"""Writing a model to a folder or to the Hub."""
+
+import json
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from safetensors.torch import save_file
+
+from batchicl.aggregators.base import REGISTRY, Aggregator
+from batchicl.saved.card import CARD, MARK, is_hub_name, model_card
+from batchicl.saved.folder import CONFIG, EXAMPLES, FORMAT, OPTIONAL_FILES, WEIGHTS, replacing
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Everything that is saved, mostly as JSON data."""
+
+    base_model: dict[str, Any]
+    aggregator: Aggregator | None
+    settings: dict[str, Any] = field(default_factory=dict)
+    choices: dict[str, Any] = field(default_factory=dict)
+    task: dict[str, Any] | None = None
+    examples: dict[str, Any] | None = None
+    write_adapter: Callable[[Path], None] | None = None
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        folder = Path(folder)
+        with replacing(folder) as new:
+            self._write(new, "path/to/this/folder", with_card=not (folder / CARD).exists() or _is_ours(folder / CARD))
+
+    def push(self, repo_id: str, private: bool | None, token: str | bool | None, commit_message: str) -> str:
+        """In one commit, which also removes what is left of an earlier push. Returns the commit's URL."""
+        self._aggregator_record()  # one that cannot be saved is refused before a repo is made
+        if not is_hub_name(self.base_model["name"]):
+            warnings.warn(
+                f"The base model {self.base_model['name']!r} is not on the Hub, so others must pass base_model=.",
+                stacklevel=3,
+            )
+        api = HfApi(token=token)
+        repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+        there = [name for name in (*OPTIONAL_FILES, CARD) if api.file_exists(repo_id, name)]
+        with TemporaryDirectory() as scratch:
+            new = Path(scratch)
+            self._write(new, repo_id, with_card=CARD not in there or _is_ours(Path(api.hf_hub_download(repo_id, CARD))))
+            stale = [name for name in there if name != CARD and not (new / name).exists()]
+            if EXAMPLES in stale:
+                warnings.warn(f"Examples from an earlier push stay in the history of {repo_id}.", stacklevel=3)
+            added = [CommitOperationAdd(path.name, path) for path in sorted(new.iterdir())]
+            deleted = [CommitOperationDelete(name) for name in stale]
+            return api.create_commit(repo_id, [*added, *deleted], commit_message=commit_message).commit_url
+
+    def _write(self, folder: Path, name: str, with_card: bool) -> None:
+        record = self._aggregator_record()
+        if self.aggregator is not None and (weights := self.aggregator.state_dict()):
+            # Copies, because safetensors refuses tensors that share memory.
+            save_file(
+                {key: value.detach().cpu().contiguous().clone() for key, value in weights.items()}, folder / WEIGHTS
+            )
+        if self.examples is not None:
+            (folder / EXAMPLES).write_text(_json(self.examples), encoding="utf-8")
+        if self.write_adapter:
+            self.write_adapter(folder)
+        config = {
+            "format": FORMAT,
+            "written_by": f"batchicl {version('batchicl')}",
+            "base_model": self.base_model,
+            "settings": self.settings,
+            "aggregator": record,
+            "task": self.task,
+            "files": sorted(os.listdir(folder)),
+        }
+        text = _json(config)
+        (folder / CONFIG).write_text(text, encoding="utf-8")
+        if with_card:
+            (folder / CARD).write_text(model_card(json.loads(text), name), encoding="utf-8")
+
+    def _aggregator_record(self) -> dict[str, Any] | None:
+        if self.aggregator is None:
+            return None
+        kind = type(self.aggregator)
+        if getattr(REGISTRY.get(getattr(kind, "name", "")), "__qualname__", None) != kind.__qualname__:
+            raise ValueError(f"To save {kind.__name__}, give it a name with @register('...').")
+        return {"name": kind.name, "options": asdict(self.aggregator.config), "choices": self.choices}
+
+
+def _is_ours(card: Path) -> bool:
+    return MARK.encode() in card.read_bytes()
+
+
+def _json(data: Any) -> str:
+    def plain(value: Any) -> Any:
+        if isinstance(value, np.generic):
+            return value.item()
+        raise TypeError(f"Cannot save {value!r}: options and labels must be JSON data.")
+
+    return json.dumps(data, indent=1, ensure_ascii=False, default=plain) + "\n"

@@ -1,0 +1,85 @@
+"""What every training module does: the optimiser, the measures, small checkpoints and the result."""
+
+from abc import abstractmethod
+from typing import Any
+
+import torch
+from lightning import LightningModule
+from lightning.pytorch.callbacks import EarlyStopping
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from batchicl.aggregators import Aggregator
+from batchicl.commands.options import DEFAULT_MODEL
+from batchicl.saved.snapshot import Snapshot
+
+
+class AggregatorModule(LightningModule):
+    """Trains an aggregator, one episode a batch.
+
+    Args:
+        base_model: The LM that the result is for.
+        start_from: A saved folder or Hub repo whose aggregator is fine-tuned, or "shipped" for the library's.
+        options: The aggregator's options.
+        learning_rate: The peak of a one-cycle schedule.
+        weight_decay: As in AdamW.
+    """
+
+    aggregator: Aggregator
+
+    def __init__(
+        self,
+        base_model: str = DEFAULT_MODEL,
+        start_from: str | None = None,
+        options: dict[str, Any] | None = None,
+        learning_rate: float = 2e-3,
+        weight_decay: float = 0.1,
+    ) -> None:
+        super().__init__()
+        self.base_model, self.start_from, self.options = base_model, start_from, options or {}
+        self.learning_rate, self.weight_decay = learning_rate, weight_decay
+        self.strict_loading = False  # checkpoints leave out the frozen LM
+
+    @abstractmethod
+    def snapshot(self, task: dict[str, Any] | None) -> Snapshot:
+        """The result of training."""
+
+    def build(self, cls: type[Aggregator]) -> Aggregator:
+        if self.start_from is None:
+            return cls(**self.options)
+        return cls.from_pretrained(None if self.start_from == "shipped" else self.start_from, **self.options).train()
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        return [{"params": list(self.aggregator.parameters()), "lr": self.learning_rate}]
+
+    def configure_optimizers(self) -> Any:
+        groups = [group for group in self.parameter_groups() if group["params"]]
+        optimizer = torch.optim.AdamW(groups, weight_decay=self.weight_decay)
+        steps = max(int(self.trainer.estimated_stepping_batches), 20)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(
+            optimizer, [group["lr"] for group in groups], total_steps=steps, pct_start=0.1
+        )
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def training_step(self, episode: Any) -> Tensor:
+        loss = cross_entropy(*self(episode))
+        self.log("train/log_loss", loss, batch_size=1, on_step=False, on_epoch=True, prog_bar=True, sync_dist=True)
+        return loss
+
+    def validation_step(self, episode: Any) -> None:
+        self.measure("validation", *self(episode))
+
+    def measure(self, name: str, logits: Tensor, targets: Tensor) -> None:
+        accuracy = (logits.argmax(1) == targets).float().mean()
+        measures = {f"{name}/log_loss": cross_entropy(logits, targets), f"{name}/accuracy": accuracy}
+        self.log_dict(measures, batch_size=1, sync_dist=True)
+
+    def on_train_start(self) -> None:
+        # Lightning would train on after a checkpoint at which the run had stopped early.
+        stoppers = [callback for callback in self.trainer.callbacks if isinstance(callback, EarlyStopping)]  # type: ignore[attr-defined]
+        self.trainer.should_stop |= any(stopper.stopped_epoch for stopper in stoppers)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        trained = {name for name, weight in self.named_parameters() if weight.requires_grad}
+        state = checkpoint["state_dict"]
+        checkpoint["state_dict"] = {k: v for k, v in state.items() if k in trained or k.startswith("aggregator.")}

@@ -1,0 +1,90 @@
+"""What both kinds of episodes share: the tasks, and an order that ranks and resumed runs agree on."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from lightning import LightningDataModule
+from torch.utils.data import DataLoader, DistributedSampler
+
+from batchicl.task_data import TaskData, TaskSource
+
+ONE_TASK_IN = 4
+
+
+class TaskModule(LightningDataModule):
+    """Labelled tasks.
+
+    Args:
+        file: One labelled file to train on.
+        folder: Where the task folders are. Without train_tasks, all are used, and every fourth only validates.
+        train_tasks: Task folders, labelled files or data sets.
+        validation_tasks: Others, which only measure. Without any, the training tasks' test rows do.
+        text_columns: Of `file`.
+        label_column: Of `file`.
+        kind: Of `file`: classification or generation.
+        instruction: For `file`, as in `fit`.
+        template: For `file`, as in `fit`.
+        seed: Of the episodes.
+    """
+
+    def __init__(
+        self,
+        file: str | None = None,
+        folder: str | None = None,
+        train_tasks: Sequence[TaskSource | str] = (),
+        validation_tasks: Sequence[TaskSource | str] = (),
+        text_columns: list[str] | None = None,
+        label_column: str | None = None,
+        kind: str | None = None,
+        instruction: str | None = None,
+        template: str | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        self.seed = seed
+        if folder is not None and not Path(folder).is_dir():
+            raise ValueError(f"There is no folder {folder}. Name the one with the tasks with --data.folder.")
+        if folder and not train_tasks:
+            names = sorted(path.parent.name for path in Path(folder).glob("*/task.json"))
+            validation_tasks = validation_tasks or names[ONE_TASK_IN - 1 :: ONE_TASK_IN]
+            train_tasks = [name for name in names if name not in validation_tasks]
+        self.train_tasks, self.validation_tasks = (_load(tasks, folder) for tasks in (train_tasks, validation_tasks))
+        if file:
+            template = template and template.replace("\\n", "\n")
+            source = TaskSource(file, None, text_columns, label_column, kind, instruction, template)  # type: ignore[arg-type]
+            self.train_tasks += _load([source], None)
+        if shared := {task.name for task in self.train_tasks} & {task.name for task in self.validation_tasks}:
+            raise ValueError(f"Validation needs tasks that training never sees, but both have {sorted(shared)}.")
+
+    def fingerprint(self) -> str:
+        rows = [asdict(task) for task in self.train_tasks + self.validation_tasks]
+        return hashlib.sha256(json.dumps(rows).encode()).hexdigest()
+
+    def loader(self, episodes: Any, epochs: int = 1, shuffle: bool = False) -> DataLoader:
+        """`episodes` holds those of `epochs` epochs, one after the other."""
+        ranks = (self.trainer.world_size, self.trainer.global_rank) if self.trainer else (1, 0)
+        sampler = _EpochSampler(len(episodes) // epochs, epochs, *ranks, shuffle, self.seed)
+        return DataLoader(episodes, batch_size=None, sampler=sampler)
+
+
+class _EpochSampler(DistributedSampler):
+    """Depends on the epoch and the rank alone, not on random state that a checkpoint would lose."""
+
+    def __init__(self, size: int, epochs: int, ranks: int, rank: int, shuffle: bool, seed: int) -> None:
+        super().__init__(range(size), ranks, rank, shuffle, seed)  # type: ignore[arg-type]
+        self.size, self.epochs = size, epochs
+
+    def __iter__(self) -> Iterator[int]:
+        # A generator, because on resuming Lightning makes the iterator before it sets the epoch.
+        for index in super().__iter__():
+            yield self.epoch % self.epochs * self.size + index
+
+
+def _load(sources: Sequence[TaskSource | str], folder: str | None) -> list[TaskData]:
+    parsed = [TaskSource.parse(source) if isinstance(source, str) else source for source in sources]
+    placed = [replace(s, path=str(Path(folder).resolve() / s.path)) if folder else s for s in parsed]
+    return [TaskData.load(source).checked() for source in placed]

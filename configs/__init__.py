@@ -1,0 +1,1 @@
+"""The stock training configs, installed as `batchicl.configs`."""

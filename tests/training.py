@@ -1,0 +1,19 @@
+"""Runs `batchicl train` with overrides."""
+
+import json
+from pathlib import Path
+
+from batchicl.cli import main
+
+CONFIGS = Path(__file__).parents[1] / "configs"
+
+
+def arguments(config, output, **overrides):
+    defaults = {"trainer.default_root_dir": str(output), "trainer.accelerator": "cpu", "trainer.max_epochs": 1}
+    settings = defaults | {"trainer.enable_progress_bar": False} | overrides
+    flags = [f"--{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in settings.items()]
+    return ["train", "--config", config, *flags]
+
+
+def train(config, output, **overrides):
+    return main(arguments(config, output, **overrides))
