@@ -73,7 +73,7 @@ def test_the_cached_examples_side_equals_one_pass_under_a_prefix_lm_mask():
 
 
 def test_the_shipped_weights_are_small_and_beat_untrained_ones():
-    assert Path(aggregator.__file__).with_name(aggregator.WEIGHTS_NAME).stat().st_size < 5e6
+    assert 0 < sum(file.stat().st_size for file in Path(aggregator.__file__).with_name("weights").iterdir()) < 5e6
     episodes = [sample_episode(synthetic_bank(f"test {n}"), f"test {n}") for n in range(60)]
 
     @torch.no_grad()

@@ -79,11 +79,12 @@ def test_an_example_is_encoded_once_while_the_instruction_stands(lm, inputs_of, 
 
 def test_one_shot_passes_stop_early_and_only_needed_logits_are_computed(lm):
     model = wrap(lm, FIXED).fit(TEXTS[:4], ["x", "z", "x", "z"])
-    lanes, logits = [], []
-    lm.model.layers[2].register_forward_hook(lambda _, args, output: lanes.append(len(output)))
+    passes, logits = [], []
+    lm.model.layers[2].register_forward_hook(lambda *_: passes.append(1))
     lm.lm_head.register_forward_hook(lambda _, args, output: logits.append(output.shape[:-1].numel()))
     model.predict(QUERIES)
-    assert sum(lanes) == sum(logits) == len(QUERIES)
+    assert len(passes) == 1  # the zero-shot one
+    assert sum(logits) == len(QUERIES)
 
 
 def test_batches_and_chunks_are_bounded(lm, inputs_of, monkeypatch):

@@ -89,6 +89,10 @@ class MeanAggregator(Aggregator):
     def choices(self, state: MeanState) -> dict[str, Any]:
         return {"layer": state.layer}
 
+    def passes_per_query(self, state: MeanState, examples: int) -> int:
+        # Decoding needs many rows to be fast. Without `every_step`, a 1-shot prompt leaves only its latents behind.
+        return examples if self.config.every_step else -(-examples // 8)
+
     def _study(self, lm: LM, examples: Examples, layers: tuple[int, ...]) -> Sequence[Any]:
         """For each layer, whatever `_correction` needs to know of the examples."""
         return [None] * len(layers)

@@ -75,7 +75,7 @@ class LMModule(AggregatorModule):
         kind = self.device.type
         mixed = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         with torch.autocast(kind, enabled=False):  # the aggregators' sums and regressions need float32
-            self.engine.choice  # noqa: B018 (the routes' trial must not see mixed precision)
+            self.engine.new_route()  # the routes' trials must not see mixed precision
             self.engine.backbone.autocast = mixed
             task = Task(episode.examples.texts, episode.examples.labels, TaskOptions(**episode.fit_options))
             if task.kind not in self.aggregator.kinds:

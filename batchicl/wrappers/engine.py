@@ -64,8 +64,16 @@ class Engine:
             return "LongRoPE turns positions by the length of the prompt"
         return None if self.choice[0] == "packed" else self._why_not("packed")
 
+    @cached_property
+    def segmented(self) -> bool:
+        """Whether the packed route can compute this model's attention in segments."""
+        if self.backbone.device.type != "cpu" or self.backbone.config._attn_implementation != "sdpa":
+            return False
+        return probes.why_route_fails(self.backbone, PackedRoute(self.backbone, segmented=True)) is None
+
     def new_route(self) -> Route:
-        return _ROUTES[self.choice[0]](self.backbone)
+        name = self.choice[0]
+        return PackedRoute(self.backbone, self.segmented) if name == "packed" else _ROUTES[name](self.backbone)
 
     def locate_post_attention(self) -> None:
         if self.backbone.post_attention_modules is None:

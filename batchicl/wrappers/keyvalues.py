@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -37,6 +37,7 @@ class Past:
     """The spans that each lane of a batch attends to, padded to one length."""
 
     def __init__(self, lanes: Sequence[Sequence[Span]], device: torch.device) -> None:
+        self._lanes = lanes
         self._offsets: dict[Store, int] = {}
         total = 0
         self.length = max(sum(len(span.slots) for span in lane) for lane in lanes)
@@ -60,15 +61,24 @@ class Past:
         """Keys (part 0) or values (part 1) [lanes, heads, past + own tokens, head width]."""
         if not self.length:
             return own
+        if len(self._lanes) == 1:
+            past = [span.store.layers[layer][part][span.slots.start : span.slots.stop] for span in self._lanes[0]]
+            return torch.cat([*past, own[0].transpose(0, 1)]).transpose(0, 1)[None]
         pool = torch.cat([store.layers[layer][part] for store in self._offsets])
-        past = pool.index_select(0, self._slots.flatten().to(pool.device)).unflatten(0, self._slots.shape)
-        return torch.cat([past.transpose(1, 2), own], 2)
+        gathered = pool.index_select(0, self._slots.flatten().to(pool.device)).unflatten(0, self._slots.shape)
+        return torch.cat([gathered.transpose(1, 2), own], 2)
+
+
+class PastSource(Protocol):
+    length: int
+
+    def before(self, layer: int, part: int, own: Tensor) -> Tensor: ...
 
 
 class _SharingLayer(DynamicLayer):
     """Gathers the past when its layer runs, so that only one layer's copy exists at a time."""
 
-    def __init__(self, past: Past, index: int, kept: Store | None) -> None:
+    def __init__(self, past: PastSource, index: int, kept: Store | None) -> None:
         super().__init__()
         self._past, self._index, self._kept = past, index, kept
 
@@ -82,7 +92,7 @@ class _SharingLayer(DynamicLayer):
         return self._past.length
 
 
-def sharing_cache(config: Any, past: Past, kept: Store | None) -> DynamicCache:
+def sharing_cache(config: Any, past: PastSource, kept: Store | None) -> DynamicCache:
     """A cache for one pass. The batch's own keys and values go to `kept`, slot for flattened token."""
     cache = DynamicCache(config=config)
     for index, layer in enumerate(cache.layers):

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cached_property
 from typing import Any, get_args
 
@@ -89,11 +89,17 @@ class TaskLM:
             raise ValueError("There is nothing to run: no queries, or every example is excluded.")
 
         last_tokens = max(tap.last_tokens if tap else 1 for tap in (read, write))
-        rows = self.prompter.rows([(shots[shot], queries[query].fields) for query, shot in pairs], last_tokens)
-        for row, (query, shot) in zip(rows, pairs, strict=True):
-            row.query = query
-            row.tokens += queries[query].generated[: job.generated]
-            row.trail = _trail(queries[query], (context, shots[shot], read, write and write.layers, score))
+        description = context, read, write and (write.layers, write.last_tokens), score
+        trails = [_trail(queries[query], (shots[shot], description)) for query, shot in pairs]
+        prompts = [trail.prompt for trail in trails if trail and trail.prompt]
+        if len(prompts) < len(pairs):
+            prompts = self.prompter.rows([(shots[shot], queries[query].fields) for query, shot in pairs], last_tokens)
+        rows = []
+        for prompt, trail, (query, _) in zip(prompts, trails, pairs, strict=True):
+            tokens = prompt.tokens + queries[query].generated[: job.generated]
+            rows.append(replace(prompt, tokens=tokens, query=query, trail=trail))
+            if trail:
+                trail.prompt = prompt
         for query in queries:
             query.runs_this_step += 1
 

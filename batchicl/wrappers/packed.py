@@ -6,6 +6,7 @@ one token a step. It needs a model that takes position ids and a 4D mask.
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 
@@ -13,7 +14,9 @@ from batchicl.protocol import Output
 from batchicl.wrappers.backbone import Backbone
 from batchicl.wrappers.keyvalues import Span, Store, sharing_cache
 from batchicl.wrappers.lanes import Lanes, Piece
-from batchicl.wrappers.rows import Batches, Job, Row, batches_by_budget
+from batchicl.wrappers.rows import Batches, Job, Row, batches_by_budget, batches_in_order
+from batchicl.wrappers.rules import sliding_window
+from batchicl.wrappers.segments import Segments
 from batchicl.wrappers.taps import TappedPass
 from batchicl.wrappers.tokenizer import Tokens
 
@@ -29,8 +32,8 @@ CACHED_TOKENS_PER_TOKEN = 32
 class PackedRoute:
     name = "packed"
 
-    def __init__(self, backbone: Backbone) -> None:
-        self.backbone = backbone
+    def __init__(self, backbone: Backbone, segmented: bool = False) -> None:
+        self.backbone, self.segmented = backbone, segmented
         self._spans: dict[tuple[Tokens, Tokens], Span] = {}  # by (the tokens before, its own tokens)
 
     def encode(self, rows: Sequence[Row]) -> None:
@@ -38,7 +41,7 @@ class PackedRoute:
         self._encode([(row.head, row.block) for row in rows])
 
     def reusing(self, rows: Sequence[Row]) -> "PackedRoute":
-        route = PackedRoute(self.backbone)
+        route = PackedRoute(self.backbone, self.segmented)
         route._spans = {key: self._spans[key] for row in rows for key in _keys(row) if key in self._spans}
         return route
 
@@ -49,7 +52,9 @@ class PackedRoute:
         groups = defaultdict(list)
         for index, row in enumerate(rows):
             groups[row.prefix].append(index)
-        if not resumed and min(map(len, groups)) >= LONG_PAST and len(rows) >= MIN_ROWS_IN_SHARED_LANE * len(groups):
+        if self._in_segments(pieces, job):
+            yield from self.run_pieces(rows, pieces, [index for group in groups.values() for index in group], job)
+        elif not resumed and min(map(len, groups)) >= LONG_PAST and len(rows) >= MIN_ROWS_IN_SHARED_LANE * len(groups):
             for indices in groups.values():
                 yield from self.run_pieces(rows, pieces, indices, job, together=True)
         else:
@@ -64,12 +69,14 @@ class PackedRoute:
         together: bool = False,
         resumed: bool = False,
     ) -> Batches:
+        unpadded = self._in_segments(pieces, job)
+
         def cost(index: int) -> int:
-            gathered = 0 if together else pieces[index].position // CACHED_TOKENS_PER_TOKEN
+            gathered = 0 if together or unpadded else pieces[index].position // CACHED_TOKENS_PER_TOKEN
             return len(pieces[index].tokens) + len(job.label_tokens) + gathered
 
-        budget = int(self.backbone.batch_tokens * (SHARED_LANE_SHARE if together else 1))
-        for batch in batches_by_budget(indices, cost, budget, padded=not together):
+        budget = int(self.backbone.batch_tokens * (SHARED_LANE_SHARE if together and not unpadded else 1))
+        for batch in (batches_in_order if together or unpadded else batches_by_budget)(indices, cost, budget):
             batch_rows, batch_pieces = [rows[i] for i in batch], [pieces[i] for i in batch]
             decoding = any(row.trail for row in batch_rows)
             output, spans = self._forward(batch_pieces, job, batch_rows, decoding, together, resumed)
@@ -80,6 +87,15 @@ class PackedRoute:
     def spans(self, row: Row) -> list[Span]:
         """The cached head and block of a row that has been encoded, less any that is empty."""
         return [self._spans[key] for key in _keys(row)]
+
+    def _in_segments(self, pieces: Sequence[Piece], job: Job) -> bool:
+        """A GPU prefers one large kernel to many small ones, and a segment's mask knows no sliding window."""
+        if not self.segmented or self.backbone.device.type != "cpu" or self.backbone.autocast:
+            return False
+        if all(len(piece.tokens) == 1 for piece in pieces):  # as in decoding, where there is no padding to save
+            return False
+        window = sliding_window(self.backbone.config)
+        return window is None or all(p.position + len(p.tokens) + len(job.label_tokens) <= window for p in pieces)
 
     def _piece(self, row: Row, resumed: bool) -> Piece:
         if resumed and row.trail:
@@ -103,13 +119,15 @@ class PackedRoute:
         resumed: bool = False,
     ) -> tuple[Output, list[Span]]:
         """The results, and the pieces' own keys and values, which are filled in only if `keep`."""
-        lanes = Lanes(self.backbone, pieces, job.labels, together)
+        segments = Segments(self.backbone, pieces, job.labels) if self._in_segments(pieces, job) else None
+        lanes = segments or Lanes(self.backbone, pieces, job.labels, together)
         store = Store({}, lanes.input_ids.numel())
-        output = TappedPass(self.backbone, job, lanes.input_ids, lanes.ends, rows, resumed).run(
-            attention_mask=lanes.attention_mask(),
-            position_ids=lanes.positions.to(self.backbone.device),
-            cache=sharing_cache(self.backbone.base.config, lanes.past, store if keep else None),
-        )
+        with segments or nullcontext():
+            output = TappedPass(self.backbone, job, lanes.input_ids, lanes.ends, rows, resumed).run(
+                attention_mask=lanes.attention_mask(),
+                position_ids=lanes.positions.to(self.backbone.device),
+                cache=sharing_cache(self.backbone.base.config, lanes.past, store if keep else None),
+            )
         placed = zip(pieces, lanes.ends, strict=True)
         return output, [Span(store, range(end - len(piece.tokens), end), piece.position) for piece, end in placed]
 

@@ -15,6 +15,8 @@ from batchicl.wrappers.tokenizer import Tokens
 class Trail:
     """What a row left behind in earlier steps of decoding."""
 
+    prompt: "Row | None" = None
+    """Tokenised once, without the generated tokens."""
     length: int = 0
     spans: list[Any] = field(default_factory=list)
     latents: Tensor | None = None
@@ -84,17 +86,25 @@ class Route(Protocol):
     def run(self, rows: Sequence[Row], job: Job) -> Batches: ...
 
 
-def batches_by_budget(
-    indices: Sequence[int], cost: Callable[[int], int], budget: int, padded: bool = True
-) -> Iterator[list[int]]:
-    """Longest first, so that padding is small and a lack of memory shows at once."""
+def batches_by_budget(indices: Sequence[int], cost: Callable[[int], int], budget: int) -> Iterator[list[int]]:
+    """For padded rows. Longest first, so that padding is small and a lack of memory shows at once."""
+    order, start = sorted(indices, key=cost, reverse=True), 0
+    while start < len(order):
+        size = max(1, budget // max(1, cost(order[start])))
+        yield order[start : start + size]
+        start += size
+
+
+def batches_in_order(indices: Sequence[int], cost: Callable[[int], int], budget: int) -> Iterator[list[int]]:
+    """For rows side by side. Batches are about equal, because a small last one would run slowly."""
+    left = sum(map(cost, indices))
     batch: list[int] = []
     used = 0
-    for index in sorted(indices, key=cost, reverse=True):
-        if batch and used + cost(batch[0] if padded else index) > budget:
+    for index in indices:
+        if batch and (used + cost(index) > budget or used >= left / -(-left // budget)):
             yield batch
-            batch, used = [], 0
+            batch, used, left = [], 0, left - used
         batch.append(index)
-        used += cost(batch[0] if padded else index)
+        used += cost(index)
     if batch:
         yield batch
