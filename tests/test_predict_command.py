@@ -89,4 +89,11 @@ def test_bad_files_are_refused_before_a_model_is_loaded(predict, capsys, tmp_pat
 def test_help_does_not_wait_for_torch():
     result = subprocess.run([sys.executable, "-X", "importtime", "-m", "batchicl", "--help"], capture_output=True)
     assert b"predict" in result.stdout
-    assert b"torch" not in result.stderr
+    assert not any(name in result.stderr for name in (b"torch", b"lightning", b"datasets", b"matplotlib"))
+
+
+def test_predicting_loads_no_training_or_plotting_library():
+    code = "import sys; from batchicl import AutoBatchICL; print(*sys.modules)"
+    loaded = set(subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split())
+    assert "torch" in loaded
+    assert not loaded & {"lightning", "datasets", "matplotlib"}

@@ -1,0 +1,53 @@
+"""Times batchicl beside the other ways to use the same LM, with the same dtype, threads and queries.
+
+python benchmarks/speed --data DATA         # real tasks, from DATA/eval and DATA/generation
+python benchmarks/speed --synthetic 1b      # a random Llama and made-up words; nothing is downloaded
+"""
+
+import argparse
+from pathlib import Path
+
+import scenarios
+import synthetic
+import torch
+import transformers
+from timing import Bench
+
+from batchicl import AutoBatchICL
+from batchicl.task_data import TaskData
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--data", type=Path)
+    source.add_argument("--synthetic", choices=synthetic.SIZES)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M", help="with --data; a Llama-like one")
+    parser.add_argument("--only", nargs="+", choices=scenarios.ALL, default=list(scenarios.ALL))
+    parser.add_argument("--queries", type=int, help="(default: 32 on a CPU, else 512); slow methods get a part")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--cappr-python", help="the Python of an environment with cappr-requirements.txt")
+    flags = parser.parse_args()
+
+    if flags.synthetic:
+        model, tasks = synthetic.model(flags.synthetic), synthetic.task
+    else:
+        model = AutoBatchICL.from_pretrained(flags.model, progress=False)
+
+        def tasks(name: str) -> TaskData:
+            return TaskData.load(next(flags.data.glob(f"*/{name}")))
+
+    device = model.lm.device
+    queries = flags.queries or (32 if device.type == "cpu" else 512)
+    bench = Bench(model, tasks, queries, flags.repeats, None if flags.synthetic else flags.cappr_python)
+    print(
+        f"{flags.synthetic or flags.model}, {model.lm.dtype}, {device}, {torch.get_num_threads()} threads, "
+        f"torch {torch.__version__}, transformers {transformers.__version__}"
+    )
+    for name in flags.only:
+        with torch.no_grad():
+            scenarios.ALL[name](bench)
+
+
+if __name__ == "__main__":
+    main()

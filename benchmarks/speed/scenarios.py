@@ -1,0 +1,182 @@
+"""What is compared with what."""
+
+import json
+import subprocess
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import stock
+import torch
+from peft import LoraConfig, get_peft_model
+from timing import Bench
+
+from batchicl import AutoBatchICL
+from batchicl.aggregators import MeanAggregator, ReaderAggregator
+from batchicl.fitted import Fitted
+from batchicl.protocol import Query
+from batchicl.task import Task, TaskOptions
+from batchicl.task_data import Rows, TaskData
+from batchicl.wrappers.tokenizer import common_prefix
+
+NEW_TOKENS = 32
+
+
+def reader(name: str, bench: Bench) -> None:
+    task, examples, queries = _start(bench, name, "the reader", 32)
+    parallel = _fit(bench, "reader", "reader", task, examples)[1]
+    alone = _fit(bench, "reader, zero_shot", ReaderAggregator.from_pretrained(context="zero_shot"), task, examples)[1]
+    no_examples, all_examples = _prompt(parallel, 0), _prompt(parallel, len(examples))
+    cached = bench.once("fit, cached prompt", lambda: stock.prompting(parallel, all_examples, queries, True))[1]
+    seconds, _ = bench.race(
+        {
+            "stock zero-shot": (stock.prompting(parallel, no_examples, queries, True), queries),
+            "reader": (parallel.predict, queries),
+            "reader, zero_shot": (alone.predict, queries),
+            "cached prompt": (cached, queries),
+            "uncached prompt": (stock.prompting(parallel, all_examples, queries, False), _part(queries, 32)),
+            "reader, one query a call": (lambda texts: [parallel.predict([t]) for t in texts], _part(queries, 4)),
+        }
+    )
+    for ours in ("reader", "reader, zero_shot"):
+        _ratio(seconds, ours, "stock zero-shot")
+    for theirs in ("cached prompt", "uncached prompt"):
+        _ratio(seconds, theirs, "reader")
+    rate, useful = bench.product_rate(), _operations(parallel, queries) / seconds["reader"]
+    print(f"  => useful arithmetic: {useful / 1e9:.0f} of {rate / 1e9:.0f} GFLOP/s, {useful / rate:.0%}")
+
+
+def many_classes(bench: Bench) -> None:
+    task, examples, queries = _start(bench, "banking77", "many classes", 385)
+    fit_seconds, model = _fit(bench, "reader", "reader", task, examples)
+    zero_shot = stock.prompting(model, _prompt(model, 0), queries, True)
+    pass_seconds, _ = bench.once("stock zero-shot over the examples", lambda: zero_shot(examples.texts))
+    print(f"  => fit / that pass: {fit_seconds / pass_seconds:.2f}")
+    if not bench.cappr_python:
+        bench.race({"reader": (model.predict, queries)})
+        return
+    # CAPPr copies its prefix for every label, so it gets only as many examples as the reader shows to the LM.
+    prompter = model._fit.lm.prompter
+    prompts = [prompter.text(tuple(model.state_.encoder.shown), tuple(text.values())) for text in queries]
+    prefix = "".join(common_prefix(prompts)).rpartition(" ")[0]
+    command = [bench.cappr_python, Path(__file__).with_name("cappr_peer.py")]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
+
+        def ask(message):
+            print(json.dumps(message), file=peer.stdin, flush=True)
+            return json.loads(peer.stdout.readline())
+
+        ask([model.lm.name_or_path, str(model.lm.dtype), str(model.lm.device), prefix, prompter.task.wordings])
+        rests = [prompt[len(prefix) + 1 :] for prompt in _part(prompts, 32)]
+        seconds, _ = bench.race({"reader": (model.predict, queries), "CAPPr (memory not seen)": (ask, rests)})
+    _ratio(seconds, "CAPPr (memory not seen)", "reader")
+
+
+def many_examples(bench: Bench) -> None:
+    task, examples, queries = _start(bench, "trec", "many examples", 1000)
+    fits = {f"{n} examples": _fit(bench, f"{n} examples", "reader", task, examples.first(n)) for n in (100, 1000)}
+    print(f"  => fit, 1000 / 100: {fits['1000 examples'][0] / fits['100 examples'][0]:.2f}")
+    seconds, _ = bench.race({name: (model.predict, queries) for name, (_, model) in fits.items()})
+    _ratio(seconds, "1000 examples", "100 examples")
+
+
+def mean(bench: Bench) -> None:
+    task, examples, queries = _start(bench, "sst2", "mean", 16)
+    model, queries = _fit(bench, "mean", "mean", task, examples)[1], _part(queries, 4)
+    authors = stock.Authors(model).predict_proba
+    seconds, results = bench.race({"mean": (model.predict_proba, queries), "authors": (authors, queries)})
+    _against_ceiling(seconds, model, queries, [1] * len(queries))
+    print(f"  largest difference in a probability: {np.abs(results['mean'] - results['authors'].numpy()).max():.5f}")
+
+
+def generate(bench: Bench) -> None:
+    task, examples, queries = _start(bench, "wmt_fr_en", "generation", 16)
+    usual_layer = round(0.8 * bench.model.lm.config.num_hidden_layers) - 1
+    aggregator = MeanAggregator(layer=usual_layer, every_step=False)  # the authors patch only the prompt
+    model, queries = _fit(bench, "mean", aggregator, task, examples)[1], _part(queries, 5)
+    methods = {"mean": model.generate, "authors": stock.Authors(model).generate}
+    seconds, results = bench.race({n: (partial(m, max_new_tokens=NEW_TOKENS), queries) for n, m in methods.items()})
+    _against_ceiling(seconds, model, queries, list(map(len, results["authors"])))
+    theirs = [
+        model.tokenizer.decode(ids, skip_special_tokens=True).split("\n")[0].strip() for ids in results["authors"]
+    ]
+    print(f"  equal answers: {sum(a == b for a, b in zip(results['mean'], theirs, strict=True))} of {len(queries)}")
+
+
+def training(bench: Bench) -> None:
+    task, examples, queries = _start(bench, "sst2", "a training step of the reader with LoRA", 8)
+    lm = get_peft_model(bench.model.lm, LoraConfig(task_type="CAUSAL_LM", r=8, target_modules="all-linear"))
+    engine, aggregator = AutoBatchICL(lm, bench.model.tokenizer, progress=False)._engine, ReaderAggregator.default()
+    episode, queries = Task(examples.texts, examples.labels, TaskOptions(**task.fit_options)), queries[:8]
+    optimizer = torch.optim.AdamW([*aggregator.parameters(), *(w for w in lm.parameters() if w.requires_grad)])
+    targets = torch.tensor([episode.classes.index(y) for y in task.test.labels[: len(queries)]], device=lm.device)
+
+    def forward(texts):
+        return Fitted(engine, aggregator, episode).logits([Query(text) for text in episode.read_texts(texts)])
+
+    @torch.enable_grad()
+    def step(texts):
+        torch.nn.functional.cross_entropy(forward(texts), targets).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    seconds, _ = bench.race({"fit and predict": (forward, queries), "training step": (step, queries)})
+    _ratio(seconds, "training step", "fit and predict")
+    lm.unload()
+
+
+ALL = {"sst2": partial(reader, "sst2"), "agnews": partial(reader, "agnews")}
+ALL |= {scenario.__name__: scenario for scenario in (many_classes, many_examples, mean, generate, training)}
+
+
+def _start(bench: Bench, name: str, title: str, count: int) -> tuple[TaskData, Rows, list[dict]]:
+    print(f"\n{title}: {name}, {count} examples", flush=True)
+    task = bench.task(name)
+    groups = len(set(task.train.labels)) if task.kind == "classification" else 1
+    examples = task.draw(count // groups, 0)
+    if len(examples) < count:  # the classes do not divide it, or some are small
+        examples = task.draw(count, 0).first(count)
+    return task, examples, task.test.first(bench.queries).texts
+
+
+def _part(queries: list, share: int) -> list:
+    return queries[: max(1, len(queries) // share)]
+
+
+def _fit(bench: Bench, title: str, aggregator, task: TaskData, examples: Rows) -> tuple[float, AutoBatchICL]:
+    model = bench.model.with_aggregator(aggregator)
+    model._engine.new_route()  # the trial of the routes happens once for an LM, not at every fit
+    return bench.once(f"fit, {title}", lambda: model.fit(examples.texts, examples.labels, **task.fit_options))
+
+
+def _prompt(model: AutoBatchICL, examples: int):
+    return lambda text: model._fit.lm.prompter.text(tuple(range(examples)), tuple(text.values()))
+
+
+def _ratio(seconds: dict[str, float], one: str, other: str) -> None:
+    print(f"  => {one} / {other}: {seconds[one] / seconds[other]:.2f}", flush=True)
+
+
+def _operations(model: AutoBatchICL, queries: list[dict]) -> float:
+    """For an average query: the blocks' products, attention to what it may see, and one row of logits."""
+    lm, config = model._fit.lm, model.lm.config
+    own = np.array([len(model.tokenizer.encode(_prompt(model, 0)(text))) - len(lm.prompter.head) for text in queries])
+    seen = len(lm.prompter.head) + sum(map(lm.example_length, model.state_.encoder.shown)) + own / 2
+    products = 2 * sum(weight.numel() for weight in model.lm.model.layers.parameters())
+    attention = 4 * config.hidden_size * config.num_hidden_layers * seen
+    return float((own * (products + attention)).mean()) + 2 * model.lm.lm_head.weight.numel()
+
+
+def _against_ceiling(seconds: dict[str, float], model: AutoBatchICL, queries: list[dict], steps: list[int]) -> None:
+    """The ceiling counts tokens times blocks, with all that the queries' prompts share taken as free."""
+    prompts = [model.prompts(query) for query in queries]
+    one_shot = [model.tokenizer(prompt["one_shot"]).input_ids for prompt in prompts]
+    zero_shot = model.tokenizer([prompt["zero_shot"] for prompt in prompts]).input_ids
+    shared = len(model._fit.lm.prompter.shared(()))
+    stop = (model.state_.layer + 1) / model.lm.config.num_hidden_layers
+    theirs = ours = 0.0
+    for wholes, alone, count in zip(one_shot, zero_shot, steps, strict=True):
+        theirs += sum(map(len, wholes)) + sum(len(alone) + step for step in range(count))
+        ours += (len(alone) - shared) * (len(wholes) * stop + 1) + count - 1
+    speed_up = seconds["authors"] / seconds["mean"]
+    print(f"  => speed-up: {speed_up:.2f}, which is {speed_up * ours / theirs:.0%} of the ceiling {theirs / ours:.2f}")

@@ -1,0 +1,110 @@
+"""Baselines in stock transformers, as a capable user would write them: batched, sorted by length, last logits only."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from batchicl import AutoBatchICL
+from batchicl.wrappers.tokenizer import common_prefix
+
+Ids = list[int]
+
+
+def _batches(lm, prompts: list[Ids]) -> Iterator[list[int]]:
+    budget = 768 if lm.device.type == "cpu" else 8192
+    order = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
+    while order:
+        size = max(1, budget // len(prompts[order[0]]))
+        yield order[:size]
+        order = order[size:]
+
+
+def _pass(lm, prompts: list[Ids], prefix_cache: DynamicCache | None = None, hook: tuple | None = None) -> Tensor:
+    """The last token's logits. `hook` is (block, function of the batch's rows and that block's output)."""
+    logits = {}
+    for rows in _batches(lm, prompts):
+        width = len(prompts[rows[0]])
+        ids = torch.tensor([prompts[row] + [0] * (width - len(prompts[row])) for row in rows], device=lm.device)
+        cache = copy.deepcopy(prefix_cache)
+        if cache is not None:
+            cache.batch_repeat_interleave(len(rows))
+        handle = hook and hook[0].register_forward_hook(lambda _, args, hidden, rows=rows: hook[1](rows, hidden))
+        # Padding on the right needs no mask: no real token looks at it.
+        hidden = lm.model(input_ids=ids, use_cache=cache is not None, **_cache_argument(lm, cache)).last_hidden_state
+        if handle:
+            handle.remove()
+        ends = [len(prompts[row]) - 1 for row in rows]
+        logits.update(zip(rows, lm.lm_head(hidden[range(len(rows)), ends]), strict=True))
+    return torch.stack([logits[row] for row in range(len(prompts))])
+
+
+def _cache_argument(lm, cache: DynamicCache | None) -> dict:
+    return {"cache" if "cache" in inspect.signature(type(lm).forward).parameters else "past_key_values": cache}
+
+
+def prompting(model: AutoBatchICL, prompt: Callable[[dict], str], samples: list[dict], cached: bool) -> Callable:
+    """Scores only the token after the prompt, which is the least that any way of reading labels costs."""
+    lm, tokenizer, cache, start = model.lm, model.tokenizer, None, 0
+    if cached:
+        prefix = common_prefix(tokenizer([prompt(text) for text in samples]).input_ids)
+        cache, start = DynamicCache(config=lm.config), len(prefix)
+        lm.model(input_ids=torch.tensor([prefix], device=lm.device), use_cache=True, **_cache_argument(lm, cache))
+
+    def predict(texts: list[dict]) -> list[int]:
+        prompts = tokenizer([prompt(text) for text in texts]).input_ids
+        return _pass(lm, [ids[start:] for ids in prompts], cache).argmax(-1).tolist()
+
+    return predict
+
+
+class Authors:
+    """Batch-ICL as its authors run it: N whole prompts through all blocks, then the zero-shot pass, with no cache."""
+
+    def __init__(self, model: AutoBatchICL) -> None:
+        self.model, self.block = model, model.lm.model.layers[model.state_.layer]
+
+    def predict_proba(self, texts: list[dict]) -> Tensor:
+        """For labels that their first tokens tell apart."""
+        zero_shot, means = self._means(texts)
+        labels = [self.model.tokenizer.encode(" " + y, add_special_tokens=False)[0] for y in self.model.classes_]
+        logits = self._patched(zero_shot, list(map(len, zero_shot)), means)
+        return (logits[:, labels].float() - self.model.state_.bias).softmax(-1).cpu()
+
+    def generate(self, texts: list[dict], max_new_tokens: int) -> list[Ids]:
+        """Each row's tokens, with the one that stopped it."""
+        tokenizer, (zero_shot, means) = self.model.tokenizer, self._means(texts)
+        answers: list[Ids] = [[] for _ in texts]
+        active = list(range(len(texts)))
+        for _ in range(max_new_tokens):
+            prompts = [zero_shot[row] + answers[row] for row in active]
+            logits = self._patched(prompts, [len(zero_shot[row]) for row in active], means[active])
+            for row, token in zip(active, logits.argmax(-1).tolist(), strict=True):
+                answers[row].append(token)
+            ended = {row for row in active if answers[row][-1] == tokenizer.eos_token_id}
+            active = [row for row in active if row not in ended and "\n" not in tokenizer.decode(answers[row])]
+            if not active:
+                break
+        return answers
+
+    def _means(self, texts: list[dict]) -> tuple[list[Ids], Tensor]:
+        prompts = [self.model.prompts(text) for text in texts]
+        one_shot = self.model.tokenizer([text for prompt in prompts for text in prompt["one_shot"]]).input_ids
+        latents = {}
+
+        def read(rows: list[int], hidden: Tensor) -> None:
+            latents.update({row: hidden[i, : len(one_shot[row])][-2:].clone() for i, row in enumerate(rows)})
+
+        _pass(self.model.lm, one_shot, hook=(self.block, read))
+        stacked = torch.stack([latents[row] for row in range(len(one_shot))]).float().unflatten(0, (len(texts), -1))
+        return self.model.tokenizer([prompt["zero_shot"] for prompt in prompts]).input_ids, stacked.mean(1)
+
+    def _patched(self, prompts: list[Ids], ends: list[int], means: Tensor) -> Tensor:
+        def write(rows: list[int], hidden: Tensor) -> None:
+            for index, row in enumerate(rows):
+                hidden[index, ends[row] - 2 : ends[row]] = means[row]
+
+        return _pass(self.model.lm, prompts, hook=(self.block, write))

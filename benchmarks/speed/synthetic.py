@@ -1,0 +1,54 @@
+"""A random Llama and tasks of made-up words, shaped like the real ones, for a machine that can download nothing."""
+
+import random
+import string
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+
+from batchicl import AutoBatchICL
+from batchicl.task_data import Rows, TaskData
+from batchicl.wrappers.loading import best_device, best_dtype
+
+# Width, MLP width, blocks, heads, key heads, vocabulary.
+SIZES = {
+    "tiny": (32, 64, 4, 4, 2, 4096),
+    "1b": (2048, 8192, 16, 32, 8, 128_256),
+    "3b": (3072, 8192, 28, 24, 8, 128_256),
+    "8b": (4096, 14336, 32, 32, 8, 128_256),
+}
+# Classes (0 for generation), and the mean number of words in a text.
+SHAPES = {"sst2": (2, 22), "agnews": (4, 50), "trec": (6, 11), "banking77": (77, 13), "wmt_fr_en": (0, 36)}
+WORDS = ["".join(random.Random(seed).choices(string.ascii_lowercase, k=4)) for seed in range(500)]
+
+
+def model(size: str) -> AutoBatchICL:
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=4096, special_tokens=["<eos>"], initial_alphabet=alphabet, show_progress=False
+    )
+    frame = "Classify the text. Give the answer for the text. Options:\n\nText:\nLabel:\nAnswer: "
+    tokenizer.train_from_iterator([frame + " ".join(WORDS)], trainer)
+    names = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
+    shape = dict(zip(names.split(), SIZES[size], strict=True))
+    config = LlamaConfig(**shape, max_position_embeddings=8192, bos_token_id=0, eos_token_id=0)
+    torch.manual_seed(0)
+    with best_device():
+        lm = AutoModelForCausalLM.from_config(config, dtype=best_dtype(best_device())).eval()
+    return AutoBatchICL(lm, PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>"), progress=False)
+
+
+def task(name: str) -> TaskData:
+    (classes, length), chance = SHAPES[name], random.Random(name)
+
+    def text() -> str:
+        return " ".join(chance.choices(WORDS, k=chance.randint(length // 2, 3 * length // 2)))
+
+    def rows(count: int) -> Rows:
+        labels = [WORDS[row % classes] if classes else text() for row in range(count)]
+        return Rows([{"text": text()} for _ in labels], labels)
+
+    return TaskData(name, "classification" if classes else "generation", None, None, rows(1200), rows(4096))
