@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 import yaml
@@ -100,3 +102,11 @@ def test_fine_tuning_on_one_file_starts_from_the_shipped_reader_and_keeps_the_ta
     assert model.prompts("Hi")["zero_shot"].startswith("Sort it.")
     tuned, shipped = model.aggregator_.state_dict(), ReaderAggregator.from_pretrained().state_dict()
     assert 0 < max((tuned[name] - shipped[name]).abs().max() for name in shipped) < 0.05
+
+
+def test_wording_on_the_command_line_stays_text(tmp_path, model_folder, labelled_file):
+    wording = {"instruction": "Task: sort #1, naïvely", "template": "Ticket: {text}\nTopic: {label}"}
+    data = {"file": str(labelled_file), "episodes": 2, "validation_episodes": 2} | wording
+    settings = {f"data.{name}": value for name, value in data.items()} | {"model.base_model": str(model_folder)}
+    assert train("finetune", tmp_path, **settings, **{"data.cache": str(tmp_path / "cache")}) == 0
+    assert json.loads((tmp_path / "model/batchicl_config.json").read_bytes())["task"].items() >= wording.items()

@@ -1,8 +1,9 @@
 """A training run, from a config to a folder that `AutoBatchICL.from_pretrained` loads."""
 
 import hashlib
+import json
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal
@@ -22,7 +23,9 @@ from batchicl.train.text_data import TextEpisodes
 
 LOSS = "validation/log_loss"
 _EPISODES_OF = {ReaderModule: LatentEpisodes, LMModule: TextEpisodes}
+_TEXT_SETTINGS = ("instruction", "template", "label_column")
 _HARMLESS_WARNINGS = (
+    "You have overridden `transfer_batch_to_device`",
     "LightningCLI's args parameter",  # the command line holds our subcommand too
     ".*does not have many workers",  # episodes are cheap to draw
     ".*treespec",  # a deprecation inside Lightning
@@ -55,7 +58,7 @@ def train(arguments: Sequence[str]) -> Path:
             TaskModule,
             subclass_mode_model=True,
             subclass_mode_data=True,
-            args=_with_stock_configs(arguments),
+            args=list(_for_lightning(arguments)),
             run=False,
             seed_everything_default=0,
             save_config_kwargs={"overwrite": True},
@@ -115,15 +118,19 @@ def _stock() -> list[str]:
     return sorted(Path(file.name).stem for file in files("batchicl.configs").iterdir() if file.name.endswith(".yaml"))
 
 
-def _with_stock_configs(arguments: Sequence[str]) -> list[str]:
-    """`--config attention` and `--config configs/attention.yaml` work outside a clone too."""
-    result = [
-        part
-        for argument in arguments
-        for part in (argument.split("=", 1) if argument.startswith("--config=") else [argument])
-    ]
-    for index, (flag, value) in enumerate(zip(result, result[1:], strict=False), 1):  # noqa: RUF007
+def _for_lightning(arguments: Sequence[str]) -> Iterator[str]:
+    remaining = iter(arguments)
+    for argument in remaining:
+        flag, equals, value = argument.partition("=")
+        key = flag.removeprefix("--data.").removeprefix("init_args.")
+        if flag not in ("--config", "-c") and not (flag.startswith("--data.") and key in _TEXT_SETTINGS):
+            yield argument
+            continue
+        value = value if equals else next(remaining, "")
         name = value.removeprefix("configs/").removesuffix(".yaml")
-        if flag in ("--config", "-c") and not Path(value).is_file() and name in _stock():
-            result[index] = str(files("batchicl.configs") / f"{name}.yaml")
-    return result
+        if key in _TEXT_SETTINGS:  # as a flag's value, "Text: {text}" would be read as YAML
+            yield "--data=" + json.dumps({"init_args": {key: value}}, ensure_ascii=False)
+        elif name in _stock() and not Path(value).is_file():  # so that stock configs work outside a clone too
+            yield f"--config={files('batchicl.configs') / name}.yaml"
+        else:
+            yield f"--config={value}"
