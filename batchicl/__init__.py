@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from batchicl.auto import AutoBatchICL
+    from batchicl.estimator import BatchICLClassifier
 
-__all__ = ["AutoBatchICL"]
+__all__ = ["AutoBatchICL", "BatchICLClassifier"]
 
 
 def __getattr__(name: str) -> Any:
@@ -14,4 +15,8 @@ def __getattr__(name: str) -> Any:
         from batchicl.auto import AutoBatchICL
 
         return AutoBatchICL
+    if name == "BatchICLClassifier":
+        from batchicl.estimator import BatchICLClassifier
+
+        return BatchICLClassifier
     raise AttributeError(f"module 'batchicl' has no attribute {name!r}")

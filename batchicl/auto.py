@@ -5,6 +5,7 @@ import operator
 import os
 import warnings
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +13,8 @@ import torch
 
 from batchicl.aggregators.base import REGISTRY, Aggregator, check_choice, resolve
 from batchicl.fitted import Fitted
-from batchicl.protocol import Kind, Query, Read, Site
+from batchicl.inputs import class_label_names, warn_of_spellings
+from batchicl.protocol import Kind, Read, Site
 from batchicl.saved import task_record
 from batchicl.saved.models import Source, snapshot
 from batchicl.saved.snapshot import Snapshot
@@ -22,6 +24,7 @@ from batchicl.wrappers import identity
 from batchicl.wrappers.backbone import Backbone
 from batchicl.wrappers.decoding import decode
 from batchicl.wrappers.engine import Engine, check_route
+from batchicl.wrappers.memory import in_smaller_batches
 
 Texts = Iterable[str | Mapping[str, Any]]
 
@@ -89,17 +92,33 @@ class AutoBatchICL:
         check_choice(aggregator)
         check_route(route)
         source = Source.find(name, base_model, revision, token)
-        settings = source.settings(route=route, chat=chat, batch_tokens=batch_tokens, blocks=blocks, dtype=dtype)
-        task, saved_aggregator = source.task(), source.aggregator() if aggregator == "auto" else None
-        lm, tokenizer, origin = source.load(device, settings.pop("dtype"), device_map, trust_remote_code)
-        model = cls(lm, tokenizer, saved_aggregator or aggregator, progress=progress, **settings)
-        model._engine.origin, model._saved_task = origin, source.task_record
+        task = source.task()
+        settings = {"route": route, "chat": chat, "batch_tokens": batch_tokens, "blocks": blocks, "dtype": dtype}
+        model = cls._unfitted(source, aggregator, device, progress, device_map, trust_remote_code, **settings)
         if task is not None:
             fit = model._learn(resolve(model._choice, task.kind), task)._fitted()
             # On other hardware, rounding could tip a choice such as the layer.
-            choices = source.choices(model._engine.backbone) if saved_aggregator else {}
+            choices = source.choices(model._engine.backbone) if aggregator == "auto" else {}
             if choices and fit.aggregator.choices(fit.state) != choices:
                 model._learn(fit.aggregator.with_options(**choices), task)
+        return model
+
+    @classmethod
+    def _unfitted(
+        cls,
+        source: Source,
+        aggregator: str | Aggregator,
+        device: Any,
+        progress: bool,
+        device_map: Any = None,
+        trust_remote_code: bool = False,
+        **given: Any,
+    ) -> Self:
+        settings = source.settings(**{"blocks": None} | given)
+        saved_aggregator = source.aggregator() if aggregator == "auto" else None
+        lm, tokenizer, origin = source.load(device, settings.pop("dtype"), device_map, trust_remote_code)
+        model = cls(lm, tokenizer, saved_aggregator or aggregator, progress=progress, **settings)
+        model._engine.origin, model._saved_task = origin, source.task_record
         return model
 
     def save_pretrained(self, folder: str | os.PathLike[str], *, include_examples: bool = True) -> None:
@@ -180,6 +199,7 @@ class AutoBatchICL:
 
         A model that was saved with a task uses that task's values as the defaults, unless no label is one of its own.
         """
+        label_names = class_label_names(labels) if label_names is None else label_names
         texts, labels = paired_lists(texts, labels)
         given: dict[str, Any] = {"instruction": instruction, "template": template, "label_names": label_names}
         given |= {"list_labels": list_labels, "kind": kind}
@@ -217,8 +237,8 @@ class AutoBatchICL:
         fit = self._fitted("classification")
         queries = _read_queries(fit, texts)
         probabilities = np.empty((len(queries), len(fit.task.classes)))
-        for rows, chunk in fit.chunks(queries, "Predicting"):
-            probabilities[rows] = fit.logits([Query(text) for text in chunk]).cpu().double().softmax(-1).numpy()
+        for rows, logits in fit.in_chunks(fit.logits, queries, "Predicting"):
+            probabilities[rows] = logits.cpu().double().softmax(-1).numpy()
         return probabilities
 
     @torch.no_grad()
@@ -229,8 +249,8 @@ class AutoBatchICL:
             raise ValueError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
         queries = _read_queries(fit, texts, max_new_tokens)
         answers: dict[int, str] = {}
-        for rows, chunk in fit.chunks(queries, "Generating"):
-            answers.update(zip(rows, decode(fit.lm, fit.logits, chunk, max_new_tokens), strict=True))
+        for rows, part in fit.in_chunks(partial(decode, fit.lm, fit.logits, max_new_tokens), queries, "Generating"):
+            answers.update(zip(rows, part, strict=True))
         return [answers[row] for row in range(len(queries))]
 
     @torch.no_grad()
@@ -254,8 +274,8 @@ class AutoBatchICL:
         )
         queries = _read_queries(fit, texts)
         latents = np.empty((0, len(fit.task), len(read.layers), read.last_tokens, 0), dtype=np.float32)
-        for rows, chunk in fit.chunks(queries, "Reading latents", passes=len(fit.task)):
-            output = fit.lm.run([Query(text) for text in chunk], context="one_shot", read=read)
+        run = partial(fit.lm.run, context="one_shot", read=read)
+        for rows, output in fit.in_chunks(run, queries, "Reading latents", passes=len(fit.task)):
             if not latents.size:
                 latents = np.empty((len(queries), *output.latents.shape[1:]), dtype=np.float32)
             latents[rows] = output.latents[:, fit.places].cpu().numpy()
@@ -266,6 +286,9 @@ class AutoBatchICL:
         fit = self._fitted()
         (query,), prompter = _read_queries(fit, [text]), fit.lm.prompter
         return {"zero_shot": prompter.text((), query), "one_shot": [prompter.text((at,), query) for at in fit.places]}
+
+    def __sklearn_clone__(self) -> Self:
+        return self  # as an estimator's parameter it is only read, and a copy of the LM could fill the memory
 
     def _choose(self, aggregator: str | Aggregator) -> None:
         check_choice(aggregator)
@@ -291,7 +314,11 @@ class AutoBatchICL:
 
     @torch.no_grad()
     def _learn(self, aggregator: Aggregator, task: Task, earlier: Fitted | None = None) -> Self:
-        self._fit = Fitted(self._engine, aggregator.eval(), task, earlier)
+        warn_of_spellings(task.wordings)
+        fit = in_smaller_batches(self._engine.backbone, lambda: Fitted(self._engine, aggregator.eval(), task, earlier))
+        if fit is None:
+            raise MemoryError("The examples do not fit in memory. Use fewer or shorter ones, or a smaller model.")
+        self._fit = fit
         return self
 
     def _fitted(self, kind: Kind | None = None) -> Fitted:

@@ -1,5 +1,6 @@
 """The `batchicl` command."""
 
+import os
 import sys
 import warnings
 from argparse import ArgumentParser
@@ -15,10 +16,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *details, **more: print(f"warning: {message}", file=sys.stderr)
             _run(list(sys.argv[1:] if arguments is None else arguments))
-    except (ValueError, TypeError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+    except BrokenPipeError:  # as after `| head`; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ValueError, TypeError, OSError, MemoryError, FloatingPointError) as error:
+        print("error:", *str(error).splitlines() or ["Out of memory."], file=sys.stderr)
         return 2
     except KeyboardInterrupt:
+        print("Interrupted. Run the same command again to resume.", file=sys.stderr)
         return 130
     return 0
 

@@ -1,21 +1,29 @@
 """The outcome of one `fit`, and the loop that takes queries through it in bounded chunks."""
 
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from batchicl.aggregators import Aggregator
+from batchicl.inputs import TextCutWarning
 from batchicl.progress import progress_bar
 from batchicl.protocol import Query
 from batchicl.task import Task
 from batchicl.template import Fields
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.lm import TaskLM
+from batchicl.wrappers.memory import Result, attempt, in_smaller_batches
 from batchicl.wrappers.prompter import Prompter
 
 # Prompts in flight at once, which is what bounds memory. Decoding keeps keys and values for each of its prompts.
 PROMPTS_PER_CHUNK = {"classification": 512, "generation": 128}
+# If a text this short does not fit in memory, the text is not the cause.
+MIN_CHARACTERS = 200
+
+Work = Callable[[list[Query]], Result]
 
 
 class Fitted:
@@ -39,15 +47,37 @@ class Fitted:
             raise FloatingPointError("The model's scores are not numbers. If it runs in float16, use another dtype.")
         return logits
 
-    def chunks(
-        self, texts: Sequence[Fields], description: str, passes: int | None = None
-    ) -> Iterator[tuple[list[int], list[Fields]]]:
-        """Row numbers and their texts, with texts of like length together."""
+    def in_chunks(
+        self, work: Work[Result], texts: Sequence[Fields], description: str, passes: int | None = None
+    ) -> Iterator[tuple[list[int], Result]]:
+        """Row numbers and the work's result for them, with texts of like length together."""
         passes = passes or self.aggregator.passes_per_query(self.state, len(self.task))
         size = max(1, PROMPTS_PER_CHUNK[self.task.kind] // passes)
         order = sorted(range(len(texts)), key=lambda row: -sum(map(len, texts[row])))
         with progress_bar(len(texts), description, "text", enabled=self.lm.engine.progress) as bar:
             for start in range(0, len(order), size):
                 rows = order[start : start + size]
-                yield rows, [texts[row] for row in rows]
+                yield from self._within_memory(work, rows, [texts[row] for row in rows])
                 bar.update(len(rows))
+
+    def _within_memory(
+        self, work: Work[Result], rows: list[int], texts: list[Fields]
+    ) -> Iterator[tuple[list[int], Result]]:
+        """Gives up batch size first, then chunk size, and last the end of the one text that is too long."""
+        result = in_smaller_batches(self.lm.engine.backbone, lambda: work([Query(text) for text in texts]))
+        if result is not None:
+            yield rows, result
+        elif half := len(rows) // 2:
+            yield from self._within_memory(work, rows[:half], texts[:half])
+            yield from self._within_memory(work, rows[half:], texts[half:])
+        else:
+            length = max(map(len, texts[0]))
+            while result is None and (length := length // 2) >= MIN_CHARACTERS:
+                result = attempt(partial(work, [Query(tuple(value[:length] for value in texts[0]))]))
+            if result is None:
+                raise MemoryError(
+                    "There is too little memory for one short text. Use a smaller model or fewer examples."
+                )
+            message = f"Cut a text to its first {length} characters, to fit in memory (index {rows[0]})."
+            warnings.warn(TextCutWarning(message, rows), stacklevel=2)
+            yield rows, result

@@ -1,7 +1,8 @@
 """Checks that turn what callers pass into plain lists, or say what is wrong with it."""
 
 import math
-from collections.abc import Iterable, Mapping, Set
+import warnings
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,39 @@ from batchicl.template import Fields
 Label = str | int | float | bool | np.generic
 
 
+class TextCutWarning(UserWarning):
+    def __init__(self, message: str, rows: Sequence[int] = ()) -> None:
+        super().__init__(message)
+        self.rows = rows
+
+
 def as_list(values: Any, name: str) -> list[Any]:
-    if hasattr(values, "columns") and hasattr(values, "to_dict"):  # iterating a DataFrame gives its column names
+    if hasattr(values, "iloc") and values.ndim == 2:  # iterating a DataFrame gives its column names
+        if name == "labels" or not all(isinstance(title, str) for title in values.columns):
+            return as_list(values.to_numpy(), name)
         return values.to_dict("records")
+    if isinstance(values, np.ndarray) and values.shape[1:] == (1,):
+        return list(values[:, 0])
+    if hasattr(values, "to_pylist"):  # Arrow's own scalars are not strings
+        return values.to_pylist()
     if isinstance(values, str | bytes | Mapping | Set) or not isinstance(values, Iterable):
         raise TypeError(f"{name} must be a list, not {type(values).__name__}. For a single one, pass [value].")
     return values.tolist() if isinstance(values, Tensor) else list(values)  # tensors hash by identity
+
+
+def class_label_names(labels: Any) -> dict[int, str] | None:
+    """The wording that a `Dataset` column of `ClassLabel` numbers brings with it."""
+    names = getattr(getattr(labels, "features", None), "names", None)
+    return dict(enumerate(names)) if names else None
+
+
+def warn_of_spellings(wordings: Sequence[str]) -> None:
+    seen: dict[str, str] = {}
+    for wording in wordings:
+        if (other := seen.setdefault(wording.casefold(), wording)) != wording:
+            warnings.warn(
+                f"The labels {other!r} and {wording!r} differ only in case, yet are two classes.", stacklevel=4
+            )
 
 
 def field_names(texts: list[Any]) -> list[str]:

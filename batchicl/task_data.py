@@ -5,13 +5,17 @@ import os
 import random
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from batchicl.protocol import Kind
-from batchicl.tables import read_table
+from batchicl.tables.columns import LABEL_NAMES, TEXT_NAMES, example_columns
+from batchicl.tables.labelled import labelled_rows
+from batchicl.tables.reading import check_dataset_name, read_table, split_source
+from batchicl.tables.table import Table
 from batchicl.task import Task, TaskOptions
+from batchicl.template import Template
 
 # Of a Hub data set, a seeded sample of this many rows of each split is read.
 MAX_HUB_ROWS = 20_000
@@ -22,12 +26,12 @@ class TaskSource:
     """Where a task comes from. For a task folder, task.json supplies whatever is not set here."""
 
     path: str
-    """A task folder, or anything that `datasets.load_dataset` takes, such as a Hub name."""
+    """A task folder, a labelled file, or anything that `datasets.load_dataset` takes, such as a Hub name."""
     subset: str | None = None
     fields: list[str] | None = None
-    """The text columns. By default, a data set's columns of strings."""
+    """The text columns, where they are not obvious."""
     label: str | None = None
-    """The label column. By default, "label"."""
+    """The label column, likewise."""
     kind: Kind | None = None
     instruction: str | None = None
     template: str | None = None
@@ -84,25 +88,22 @@ class TaskData:
         """From a folder with task.json, train.jsonl and test.jsonl, or a data set, written `name` or `name:subset`."""
         if not isinstance(source, TaskSource):
             source = TaskSource.parse(os.fspath(source))
-        folder, source = Path(source.path), replace(source, label=source.label or "label")
+        folder, file = Path(source.path), Path(split_source(source.path)[0])
         if (folder / "task.json").is_file():
             about = json.loads((folder / "task.json").read_bytes())
-            fields = source.fields or about.get("fields", ["text"])
-            train, test = (_file_rows(folder / f"{split}.jsonl", fields, source.label) for split in ("train", "test"))
-        elif folder.is_file():
-            about = {"name": folder.stem}
-            train, test = _split(_file_rows(folder, source.fields or ["text"], source.label), source.kind)
+            given = {name: value for name, value in asdict(source).items() if value is not None}
+            source = TaskSource(
+                **{name: about.get(name) for name in ("fields", "kind", "instruction", "template")} | given
+            )
+            name = about.get("name", folder.resolve().name)
+            train, test = (_file_rows(folder / f"{split}.jsonl", source) for split in ("train", "test"))
+        elif file.is_file():
+            name = file.stem
+            train, test = _split(_file_rows(source.path, source), source.kind)
         else:
-            about = {"name": ":".join(filter(None, [folder.name, source.subset]))}
+            name = ":".join(filter(None, [folder.name, source.subset]))
             train, test = _dataset_rows(source)
-        return cls(
-            about.get("name", folder.resolve().name),
-            source.kind or about.get("kind", "classification"),
-            about.get("instruction") if source.instruction is None else source.instruction,
-            source.template or about.get("template"),
-            train,
-            test,
-        )
+        return cls(name, source.kind or "classification", source.instruction, source.template, train, test)
 
     @property
     def fit_options(self) -> dict[str, Any]:
@@ -111,7 +112,8 @@ class TaskData:
     def checked(self) -> "TaskData":
         try:
             Task(self.train.texts, self.train.labels, TaskOptions(**self.fit_options)).read_texts(self.test.texts)
-            Task(*astuple(self.draw(1, 0)), TaskOptions(**self.fit_options))
+            drawn = self.draw(1, 0)
+            Task(drawn.texts, drawn.labels, TaskOptions(**self.fit_options))
         except (ValueError, TypeError) as error:
             raise ValueError(f"In the task {self.name}: {error}") from error
         if not self.test:
@@ -153,38 +155,38 @@ def _split(rows: Rows, kind: Kind | None) -> tuple[Rows, Rows]:
     return rows.take(i for i in order if i not in tested), rows.take(i for i in order if i in tested)
 
 
-def _file_rows(path: Path, fields: list[str], label: str) -> Rows:
-    table = read_table(path)
-    if missing := [name for name in (*fields, label) if name not in table.columns]:
-        raise ValueError(f"{path} lacks {missing}; it has {list(table.columns)}.")
-    return Rows(table[fields].to_dict("records"), list(table[label]))
+def _file_rows(path: str | Path, source: TaskSource) -> Rows:
+    wanted = [*(source.fields or _template_fields(source)), TEXT_NAMES[0], source.label or LABEL_NAMES[0]]
+    return _rows(read_table(path, wanted), source)
+
+
+def _rows(table: Table, source: TaskSource, skip_unlabelled: bool = False) -> Rows:
+    fields, found, label = example_columns(table, _template_fields(source), source.fields, source.label)
+    texts, labels = labelled_rows(table, found, label, source.kind != "generation", skip_unlabelled)
+    return Rows([dict(zip(fields, text, strict=True)) for text in texts], labels)
+
+
+def _template_fields(source: TaskSource) -> list[str]:
+    return list(Template(source.template).fields) if source.template else []
 
 
 def _dataset_rows(source: TaskSource) -> tuple[Rows, Rows]:
-    if not Path(source.path).exists() and (source.path.startswith((".", "/")) or source.path.count("/") > 1):
-        raise ValueError(f"There is no folder {source.path}.")
-    import datasets
+    check_dataset_name(source.path)
+    from batchicl.tables.arrow import load_splits, read_dataset
 
-    splits = datasets.load_dataset(source.path, source.subset)
+    splits = load_splits(source.path, source.subset)
     if "train" not in splits:
         raise ValueError(f"{source.path} has no train split; it has {list(splits)}.")
-    features = splits["train"].features
-    strings = [name for name, feature in features.items() if getattr(feature, "dtype", "").endswith("string")]
-    fields = source.fields or [name for name in strings if name != source.label]
-    if not fields or any(name not in features for name in (*fields, source.label)):
-        raise ValueError(f"Name the text fields and the label of {source.path}: its columns are {list(features)}.")
-    names = getattr(features[source.label], "names", None)
 
     def labelled(split: Any) -> Rows:
-        sample = split.shuffle(seed=0, keep_in_memory=True)[:MAX_HUB_ROWS]  # splits are often sorted by label
-        # A ClassLabel of -1 is a withheld label.
-        kept = [i for i, label in enumerate(sample[source.label]) if label is not None and not (names and label < 0)]
-        labels = [names[sample[source.label][i]] if names else sample[source.label][i] for i in kept]
-        return Rows([{name: sample[name][i] or "" for name in fields} for i in kept], labels)
+        shuffled = split.shuffle(seed=0, keep_in_memory=True)  # splits are often sorted by label
+        sample = shuffled.select(range(min(len(split), MAX_HUB_ROWS)), keep_in_memory=True)
+        return _rows(read_dataset(source.path, sample), source, skip_unlabelled=True)
 
     train = labelled(splits["train"])
     for name in ("test", "validation"):
-        if name in splits and (test := labelled(splits[name])):
+        has_labels = name in splits and splits[name].column_names == splits["train"].column_names
+        if has_labels and (test := labelled(splits[name])):
             return train, test
     held_out = len(train) // 4
     return train.take(range(held_out, len(train))), train.first(held_out)

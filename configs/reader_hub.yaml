@@ -15,7 +15,7 @@ data:
       - {path: cardiffnlp/tweet_eval, subset: stance_climate, instruction: Give the tweet's stance on climate action.}
       - {path: nyu-mll/glue, subset: cola, instruction: Judge the grammar of the sentence.}
       - {path: clinc/clinc_oos, subset: small, label: intent, instruction: Name the intent of the request.}
-      - {path: google-research-datasets/poem_sentiment, instruction: Give the sentiment of the verse.}
+      - {path: google-research-datasets/poem_sentiment, fields: [verse_text], instruction: Give the sentiment of the verse.}
     validation_tasks:
       - {path: cardiffnlp/tweet_eval, subset: sentiment, instruction: Give the sentiment of the tweet.}
       - {path: Davlan/sib200, subset: eng_Latn, fields: [text], label: category, instruction: Name the topic of the text.}

@@ -166,7 +166,7 @@ def test_a_data_set_gives_its_class_names_and_withheld_labels_are_skipped(tmp_pa
         datasets.Dataset.from_dict(rows, features).to_parquet(tmp_path / "set" / f"{split}.parquet")
     task = TaskData.load(tmp_path / "set")
     assert sorted(task.train.labels) == ["no", "no", "yes", "yes"]
-    assert (task.test.texts, task.test.labels) == ([{"sentence": "validation 0"}], ["yes"])
+    assert (task.test.texts, task.test.labels) == ([{"text": "validation 0"}], ["yes"])
     with pytest.raises(ValueError, match=r"columns are \['sentence', 'idx', 'label'\]"):
         TaskData.load(TaskSource(str(tmp_path / "set"), label="topic"))
     assert TaskSource.parse("nyu-mll/glue:cola") == TaskSource("nyu-mll/glue", "cola")

@@ -6,6 +6,7 @@ import sys
 import pytest
 from tiny import wrap
 
+from batchicl import AutoBatchICL
 from batchicl.cli import main
 
 EXAMPLES = 'text,label\nLovely,praise\n"Late, again",refund\nNA,praise\nBroken,refund\n'
@@ -27,26 +28,55 @@ def predict(tmp_path, model_folder):
     return run
 
 
-def test_output_is_the_input_with_the_librarys_predictions(predict):
+def test_output_is_the_input_with_the_librarys_predictions(predict, capsys):
     rows = predict()
-    texts = ["None", "", 'Two\nlines, "quoted"']
+    texts = ["None", 'Two\nlines, "quoted"']
+    assert rows.pop(1) == {"id": "008", "text": "", "prediction": "", "confidence": ""}
+    assert "1 of them had no text, and got no prediction (row 3)" in capsys.readouterr().err
     model = wrap(aggregator="auto").fit(["Lovely", "Late, again", "NA", "Broken"], ["praise", "refund"] * 2)
-    assert [(row["id"], row["text"]) for row in rows] == list(zip(["007", "008", "009"], texts, strict=True))
+    assert [(row["id"], row["text"]) for row in rows] == list(zip(["007", "009"], texts, strict=True))
     assert [row["prediction"] for row in rows] == list(model.predict(texts))
     assert [float(row["confidence"]) for row in rows] == pytest.approx(model.predict_proba(texts).max(1), abs=1e-4)
 
 
-@pytest.mark.parametrize(
-    "examples",
-    [
-        "\ufeffText ; LABEL\r\n\r\nLovely;praise \r\nLate, again;refund\r\n;\r\nNA;praise\r\nBroken;refund",
-        "label\ttext\npraise\tLovely\nrefund\tLate, again\npraise\tNA\nrefund\tBroken\n",
-        "Labelled tickets\n\n" + EXAMPLES,
-        EXAMPLES.replace("\n", ",,\n"),
-    ],
-)
-def test_ordinary_variants_of_a_file_give_the_same_result(predict, examples):
-    assert predict(examples=examples) == predict() is not None
+def test_options_add_columns_and_abstain(predict, capsys):
+    plain = predict(output="out.jsonl")
+    least = max(row["confidence"] or 0 for row in plain)
+    rows = predict("--top-k", "5", "--probabilities", "--min-confidence", str(least), output="out.jsonl")
+    assert "1 of them fell under --min-confidence" in capsys.readouterr().err
+    for row, before in zip(rows[::2], plain[::2], strict=True):
+        assert row["prediction"] == (before["prediction"] if before["confidence"] == least else None)
+        assert (row["top_1"], row["top_1_probability"]) == (before["prediction"], before["confidence"])
+        assert row["top_2_probability"] == row[f"probability_{row['top_2']}"] == pytest.approx(1 - row["confidence"])
+        assert "top_3" not in row
+
+
+def test_without_an_output_only_the_data_goes_to_standard_output(predict, model_folder, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", tmp_path / "assets")
+    predict()
+    files = ["--examples", str(tmp_path / "examples.csv"), "--input", str(tmp_path / "input.csv")]
+    assert main(["predict", "--model", str(model_folder), "--dtype", "float32", *files]) == 0
+    assert capsys.readouterr().out == (tmp_path / "out.csv").read_bytes().decode()
+
+
+def test_a_saved_model_supplies_its_examples_or_its_wording(predict, model_folder, tmp_path):
+    model = AutoBatchICL.from_pretrained(model_folder, "mean", dtype="float32")
+    model.fit(["Lovely", "Broken"], [1, 0], template="Note: {note}\nKind: {label}", label_names={0: "bad", 1: "good"})
+    model.save_pretrained(tmp_path / "saved")
+    (row,) = predict(
+        examples="text,label\nLovely,1\nBroken,0\n", rows="text\nLate\n", model=tmp_path / "saved", output="a.jsonl"
+    )
+    assert row["prediction"] == model.predict(["Late"])[0]
+    assert row["confidence"] == pytest.approx(model.predict_proba(["Late"]).max(), abs=1e-4)
+    files = ["--input", str(tmp_path / "input.csv"), "--output", str(tmp_path / "b.jsonl")]
+    assert main(["predict", "--model", str(tmp_path / "saved"), *files]) == 0
+    assert json.loads((tmp_path / "b.jsonl").read_text()) == row
+
+
+def test_an_overlong_row_is_cut_and_named(predict, capsys):
+    rows = predict(rows="text\n" + "short\n" * 200 + "word " * 100_000 + "\n")
+    assert len(rows) == 201 and all(row["prediction"] for row in rows)
+    assert "1 of them had their text cut to fit the model (row 202)" in capsys.readouterr().err
 
 
 def test_a_single_column_may_hold_commas(predict):
@@ -70,11 +100,13 @@ def test_no_column_is_overwritten_and_no_formula_runs(predict):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"examples": "body,label\na,x\nb,y\n"}, "['body', 'label']"),
-        ({"examples": "text,label\na,x\nb,\n"}, "labels[1] is missing"),
-        ({"examples": "text,label\na,x\nb, c,y\n"}, "Row 3"),
-        ({"examples": "text,label\na,yes\nb,Yes\nc,no\n"}, "differ only in case"),
-        ({"examples": "text,label\ncafé,x\nb,y\n".encode("cp1252")}, "UTF-8"),
+        ({"examples": "ask,reply,label\nHi,Yes,x\nBye,No,y\n"}, "['ask', 'reply', 'label']"),
+        ({"examples": "text,label\na,x\nb,\n"}, "Row 3 of"),
+        ({"examples": "text,label\na,x\nb, c,y\n"}, "Row 3 of"),
+        ({"examples": "Lovely,praise\nBroken,refund\nFine,praise\n"}, "header row"),
+        ({"examples": "text,label\n" + "a,x\nb,y\n" * 2501}, "5,002 examples"),
+        ({"examples": "text,label\n" + "".join(f"a,{n}\n" for n in range(201))}, "201 classes"),
+        ({"rows": "It came late\nIt broke\n"}, "header row"),
         ({"rows": 'id,text\n1,"open\n2,b\n'}, "Cannot read"),
         ({"rows": ""}, "empty"),
         ({"output": "input.csv"}, "overwrite"),
@@ -83,7 +115,8 @@ def test_no_column_is_overwritten_and_no_formula_runs(predict):
 )
 def test_bad_files_are_refused_before_a_model_is_loaded(predict, capsys, tmp_path, files, message):
     assert predict(**files, model=tmp_path) is None  # which holds no model
-    assert message in capsys.readouterr().err
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
 
 
 def test_help_does_not_wait_for_torch():

@@ -1,6 +1,5 @@
 """Runs methods on the same draws of the same tasks."""
 
-import hashlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -21,6 +20,7 @@ from batchicl.auto import AutoBatchICL
 from batchicl.progress import progress_bar
 from batchicl.protocol import Kind
 from batchicl.task_data import Rows, TaskData, TaskSource
+from batchicl.wrappers.identity import fingerprint
 
 DEFAULT_METHODS = ("auto", "zero_shot", "prompt", "prompt_calibrated", "parallel_logits")
 _BASELINES: dict[str, type[Aggregator]] = {
@@ -112,7 +112,7 @@ class _Runner:
         self.about = {
             "batchicl": version("batchicl"),
             "model": backbone.base.config.name_or_path,
-            "weights": _fingerprint(model.lm),
+            "weights": fingerprint(model.lm),
             "dtype": str(backbone.dtype),
             "device": backbone.device.type,
             "route": model.route,
@@ -132,7 +132,7 @@ class _Runner:
             self.about,
             type(aggregator).__qualname__,
             repr(asdict(aggregator.config)),
-            _fingerprint(aggregator),
+            fingerprint(aggregator),
         ]
         key = repr(identity), task.name, shots, draw
         if key not in self._done:  # the plain and the calibrated prompt share their passes
@@ -175,12 +175,3 @@ def _calibrated(cell: Cell) -> Cell:
     """Removes each label's mean log-probability over the unlabelled test rows, which no other method gets to see."""
     logits = np.log(np.clip(cell.predictions, 1e-300, None))
     return replace(cell, predictions=torch.tensor(logits - logits.mean(0)).softmax(-1).tolist())
-
-
-def _fingerprint(module: torch.nn.Module) -> str:
-    """A hash of a sample of every weight, so that a retrained model under an old name is noticed."""
-    digest = hashlib.sha256()
-    for weight in module.parameters():
-        if not weight.is_meta:
-            digest.update(weight.detach().flatten()[:: weight.numel() // 257 + 1].float().cpu().numpy().tobytes())
-    return digest.hexdigest()[:16]

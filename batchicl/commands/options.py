@@ -1,6 +1,7 @@
 """Flags that several subcommands share."""
 
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from dataclasses import replace
 from typing import Any
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M"
@@ -16,6 +17,39 @@ def add_model_flags(parser: ArgumentParser) -> None:
     group.add_argument("--chat", action=BooleanOptionalAction, help="use the chat template (default: if there is one)")
     group.add_argument("--batch-tokens", type=int, help="the most tokens in a batch; lower it to save memory")
     group.add_argument("--quiet", action="store_true", help="show no progress bars")
+
+
+def add_column_flags(parser: ArgumentParser) -> Any:
+    group = parser.add_argument_group("columns, where they are not obvious")
+    group.add_argument("--text-column", action="append", metavar="NAME", help="repeat it for several fields")
+    group.add_argument("--label-column", metavar="NAME")
+    return group
+
+
+def add_wording_flags(parser: ArgumentParser) -> Any:
+    group = parser.add_argument_group("wording")
+    group.add_argument("--instruction", help="what the task is, in a sentence")
+    group.add_argument("--template", help=r"such as 'Ticket: {text}\nTeam: {label}'; its fields name columns")
+    return group
+
+
+def template_of(flags: Namespace) -> str | None:
+    return flags.template and flags.template.replace("\\n", "\n")
+
+
+def add_task_flags(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "tasks", nargs="+", metavar="TASK", help="a task folder, a labelled file, or a data set as NAME or NAME:SUBSET"
+    )
+    add_column_flags(parser)
+    add_wording_flags(parser)
+
+
+def task_sources(flags: Namespace) -> list[Any]:
+    from batchicl.task_data import TaskSource
+
+    given = {"fields": flags.text_column, "label": flags.label_column, "instruction": flags.instruction}
+    return [replace(TaskSource.parse(task), **given, template=template_of(flags)) for task in flags.tasks]
 
 
 def model_options(flags: Namespace) -> dict[str, Any]:

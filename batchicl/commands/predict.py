@@ -1,85 +1,84 @@
 """Classify the rows of a file, given a file of labelled examples."""
 
-import sys
+import os
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from dataclasses import asdict, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from batchicl.commands.options import add_model_flags, model_options
-from batchicl.template import Template
-
-if TYPE_CHECKING:
-    import pandas as pd
+from batchicl.commands.options import add_column_flags, add_model_flags, add_wording_flags, model_options
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("--examples", type=Path, required=True, help="labelled rows: CSV, TSV or JSON Lines")
-    parser.add_argument("--input", type=Path, required=True, help="rows to classify")
-    parser.add_argument("--output", type=Path, required=True, help="the input's columns, prediction and confidence")
-    parser.add_argument(
-        "--text-column", action="append", metavar="NAME", help="repeat it for several fields (default: text)"
-    )
-    parser.add_argument("--label-column", default="label", metavar="NAME", help="(default: %(default)s)")
-    parser.add_argument("--instruction", help="what the task is, in a sentence")
-    parser.add_argument("--template", help=r"such as 'Ticket: {text}\nTeam: {label}'; its fields name columns")
-    parser.add_argument("--list-labels", action=BooleanOptionalAction, help="list the labels in the instruction")
+    parser.add_argument("--examples", help="labelled rows: a file or a data set (default: those saved with --model)")
+    parser.add_argument("--input", required=True, help="rows to classify: a file or a data set")
+    parser.add_argument("--output", default="-", help="a .csv, .tsv, .jsonl or .parquet (default: standard output)")
+    parser.add_argument("--format", choices=["csv", "tsv", "jsonl", "parquet"], help="(default: by name, else csv)")
+    parser.add_argument("--restart", action="store_true", help="discard an unfinished job for this output")
     parser.add_argument("--aggregator", default="auto", help="a registered name (default: %(default)s)")
+    columns = add_column_flags(parser)
+    columns.add_argument("--input-text-column", action="append", metavar="NAME", help="if the input's differs")
+    columns.add_argument("--encoding", help="of text files, such as cp1250 (default: detected)")
+    wording = add_wording_flags(parser)
+    wording.add_argument("--list-labels", action=BooleanOptionalAction, help="list the labels in the instruction")
+    answers = parser.add_argument_group("answers")
+    answers.add_argument("--top-k", type=int, default=0, metavar="K", help="add the K likeliest labels")
+    answers.add_argument("--probabilities", action="store_true", help="add every label's probability")
+    answers.add_argument("--min-confidence", type=float, default=0.0, metavar="P", help="abstain under this")
     add_model_flags(parser)
 
 
 def run(flags: Namespace) -> None:
-    from batchicl import tables
-    from batchicl.task import Task, TaskOptions
+    from batchicl.commands.predict_inputs import Inputs
 
-    template = flags.template and flags.template.replace("\\n", "\n")
-    columns = _columns(template, flags.text_column)
-    examples = tables.read_table(flags.examples, [*columns.values(), flags.label_column])
-    queries = tables.read_table(flags.input, list(columns.values()))
-    tables.check_output(flags.output, [flags.examples, flags.input])
-    texts, new_texts = _texts(examples, columns, flags.examples), _texts(queries, columns, flags.input)
-    label_column = tables.find_column(examples, flags.label_column, flags.examples, "Name it with --label-column.")
-    labels = [label.strip() if isinstance(label, str) else label for label in examples[label_column]]
-    options: dict[str, Any] = {"instruction": flags.instruction, "template": template, "list_labels": flags.list_labels}
-    try:
-        task = Task(texts, labels, TaskOptions(**options))  # bad input is refused before a model is downloaded
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"In {flags.examples}, counting rows from 0 below the header: {error}") from error
-    _check_spellings(task.classes, flags.examples)
-    task.read_texts(new_texts)
+    output, kind = _output(flags)
+    inputs = Inputs.read(flags)  # bad files are refused before a model is downloaded
 
-    from batchicl import AutoBatchICL
+    from batchicl.aggregators.base import check_choice, resolve
+    from batchicl.auto import AutoBatchICL
+    from batchicl.jobs.answers import Answerer, AnswerOptions
+    from batchicl.jobs.job import Job
+    from batchicl.jobs.team import joined
+    from batchicl.wrappers.identity import fingerprint
 
-    model = AutoBatchICL.from_pretrained(flags.model, flags.aggregator, **model_options(flags))
-    probabilities = model.fit(texts, labels, **options).predict_proba(new_texts)
-    queries[tables.unused_name(queries, "prediction")] = model.classes_[probabilities.argmax(1)]
-    queries[tables.unused_name(queries, "confidence")] = probabilities.max(1).round(4)
-    tables.write_table(queries, flags.output)
-    print(
-        f"Wrote {len(queries)} rows to {flags.output} ({len(texts)} examples, {len(model.classes_)} classes, "
-        f"{model.aggregator_.name} aggregator, {model.route} route).",
-        file=sys.stderr,
-    )
+    check_choice(flags.aggregator)
+    options = AnswerOptions(**{field.name: getattr(flags, field.name) for field in fields(AnswerOptions)})
+    with joined(flags.device) as team:
+        shown = not flags.quiet and team.rank == 0
+        settings = model_options(flags) | {"device": team.device, "progress": shown}
+        del settings["revision"]  # the source has it
+        model = AutoBatchICL._unfitted(inputs.source, flags.aggregator, **settings)
+        aggregator = resolve(model._choice, "classification")
+        if not flags.examples and flags.aggregator == "auto":
+            aggregator = aggregator.with_options(**inputs.source.choices(model._engine.backbone))
+        identity = {
+            "the input": [inputs.table.digest, inputs.columns],
+            "the examples": inputs.examples_digest,
+            "the wording": [repr(inputs.task.options), model._engine.chat],
+            "the model": [fingerprint(model.lm), str(model._engine.backbone.dtype)],
+            "the aggregator": [type(aggregator).__name__, repr(aggregator.config), fingerprint(aggregator)],
+            "the answer options": asdict(options),
+        }
 
+        def prepare() -> Answerer:
+            model._learn(aggregator, inputs.task)._engine.progress = False  # the job has a bar of its own
+            return Answerer(model, options)
 
-def _columns(template: str | None, named: list[str] | None) -> dict[str, str]:
-    """The column for each template field."""
-    if template is None:
-        return {name: name for name in named} if named and len(named) > 1 else {"text": (named or ["text"])[0]}
-    fields = Template(template).fields
-    if named and len(named) != len(fields):
-        raise ValueError(f"Give one --text-column for each of the template's fields {list(fields)}, or none.")
-    return dict(zip(fields, named if named and set(named) != set(fields) else fields, strict=True))
+        Job(inputs.table, inputs.columns, output, kind, identity, flags.restart, shown).run(team, prepare)
 
 
-def _texts(table: "pd.DataFrame", columns: dict[str, str], path: Path) -> list[dict[str, Any]]:
-    from batchicl.tables import find_column
+def _output(flags: Namespace) -> tuple[Path | None, str]:
+    from batchicl.tables.reading import split_source
+    from batchicl.tables.writing import FORMATS
 
-    found = [find_column(table, name, path, "Name it with --text-column.") for name in columns.values()]
-    return [dict(zip(columns, row, strict=True)) for row in table[found].fillna("").itertuples(index=False)]
-
-
-def _check_spellings(classes: tuple[Any, ...], path: Path) -> None:
-    spellings: dict[str, Any] = {}
-    for label in classes:
-        if (other := spellings.setdefault(str(label).casefold(), label)) != label:
-            raise ValueError(f"{path} has the labels {other!r} and {label!r}, which differ only in case. Use one.")
+    if flags.output in ("-", "/dev/stdout"):
+        return None, flags.format or "csv"
+    path = Path(os.path.realpath(flags.output) if os.path.islink(flags.output) else flags.output)
+    if not (kind := flags.format or FORMATS.get(Path(flags.output).suffix.lower())):
+        raise ValueError(f"The name of {path} must end in one of {', '.join(FORMATS)}, or else pass --format.")
+    if os.environ.get("RANK", "0") == "0":  # other nodes write nothing
+        if (path.exists() and not path.is_file()) or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+            raise ValueError(f"Cannot write {path}: it must be a file in an existing, writable folder.")
+        sources = [split_source(source)[0] for source in (flags.examples, flags.input) if source]
+        if path.exists() and any(os.path.exists(source) and path.samefile(source) for source in sources):
+            raise ValueError(f"The output {path} would overwrite an input file. Choose another name.")
+    return path, kind

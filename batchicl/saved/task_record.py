@@ -47,4 +47,4 @@ def completed(given: dict[str, Any], record: dict[str, Any] | None, labels: list
 
 def _options(record: dict[str, Any]) -> TaskOptions:
     options = {name: record[name] for name in asdict(TaskOptions())}
-    return TaskOptions(**options | {"label_names": dict(record["label_names"])})
+    return replace(TaskOptions(**options), label_names=dict(record["label_names"]))

@@ -34,6 +34,7 @@ class Backbone:
         self.post_attention_modules: list[nn.Module] | None = None
         self.lock = _LOCKS.setdefault(self.base, threading.RLock())
         self.settings: dict[str, Any] = {"blocks": blocks, "batch_tokens": batch_tokens}
+        self.token_ceiling: int | None = None  # set once a larger batch has run out of memory
         self.autocast: torch.dtype | None = None  # for mixed-precision training, in which only the LM is cast
 
     @property
@@ -51,7 +52,7 @@ class Backbone:
 
     @property
     def batch_tokens(self) -> int:
-        return self.settings["batch_tokens"] or (768 if self.device.type == "cpu" else 8192)
+        return self.token_ceiling or self.settings["batch_tokens"] or (768 if self.device.type == "cpu" else 8192)
 
     @property
     def window(self) -> int:

@@ -5,20 +5,19 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from batchicl.protocol import Query
-from batchicl.template import Fields
 from batchicl.wrappers.layout import SEPARATOR
 from batchicl.wrappers.lm import TaskLM
 
 
 def decode(
-    lm: TaskLM, next_token_scores: Callable[[Sequence[Query]], Tensor], texts: Sequence[Fields], max_new_tokens: int
+    lm: TaskLM, next_token_scores: Callable[[Sequence[Query]], Tensor], max_new_tokens: int, texts: Sequence[Query]
 ) -> list[str]:
     prompter, tokenizer = lm.prompter, lm.prompter.tokenizer
     stop_ids = lm.engine.backbone.eos_ids | {tokenizer.eos_id}
     if tokenizer.is_control(prompter.answers.terminator):  # a chat's end of turn, which need not be an EOS
         stop_ids.add(prompter.answers.terminator)
     separator = _separator(lm)
-    queries = [Query(text, trails={}) for text in texts]
+    queries = [Query(text.fields, trails={}) for text in texts]
     limits = {query: min(max_new_tokens, prompter.room_after(query.fields)) for query in queries}
 
     active = queries

@@ -1,5 +1,6 @@
 """Which base model this is, so that weights trained for another are refused."""
 
+import hashlib
 import os
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,15 @@ def check_same(expected: dict[str, Any], backbone: Backbone) -> None:
     if found := difference(expected, backbone):
         name, architecture = expected["name"], expected["architecture"]
         raise ValueError(f"This was saved for another base model, {name!r} ({architecture}); this one {found}.")
+
+
+def fingerprint(module: nn.Module) -> str:
+    """A hash of a sample of every weight, so that a retrained model under an old name is noticed."""
+    digest = hashlib.sha256()
+    for weight in module.parameters():
+        if not weight.is_meta:
+            digest.update(weight.detach().flatten()[:: weight.numel() // 257 + 1].float().cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]
 
 
 def _sketch(module: nn.Module) -> list[float] | None:

@@ -58,7 +58,7 @@ def load(
 
     # An adapter's folder has no model configuration, and usually no tokenizer.
     base, options = name, hub_options
-    access = {key: hub_options.get(key) for key in ("revision", "token")}
+    access: dict[str, Any] = {key: hub_options.get(key) for key in ("revision", "token")}
     if adapter_file := find_adapter_config_file(name, **access):
         adapter = json.loads(Path(adapter_file).read_bytes())
         base, options = adapter["base_model_name_or_path"], hub_options | {"revision": adapter.get("revision")}

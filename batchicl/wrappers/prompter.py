@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Sequence
 from itertools import accumulate
 
+from batchicl.inputs import TextCutWarning
 from batchicl.task import Task
 from batchicl.template import Fields
 from batchicl.wrappers.answers import AnswerTokens
@@ -148,11 +149,11 @@ class Prompter:
         cut = [self._shortened(text, limit) for text in texts]
         if rows := [row for row, text in enumerate(texts) if cut[row] != text]:
             listed = ", ".join(map(str, rows[:10])) + (", ..." if len(rows) > 10 else "")
-            warnings.warn(
+            message = (
                 f"Cut {len(rows)} of {len(texts)} {what} to their first {limit} tokens, to fit the model's "
-                f"{self.window} positions (index {listed}).",
-                stacklevel=2,
+                f"{self.window} positions (index {listed})."
             )
+            warnings.warn(TextCutWarning(message, rows), stacklevel=2)
         return cut
 
     def _shortened(self, text: Fields, limit: int) -> Fields:

@@ -73,11 +73,7 @@ class ReaderAggregator(Aggregator):
         return cls.from_pretrained(Path(__file__).with_name("weights"))
 
     def fit(self, lm: LM, examples: Examples) -> ReaderState:
-        if len(examples) > MAX_EXAMPLES or len(examples.class_queries) > MAX_CLASSES:
-            raise ValueError(
-                f"The reader takes up to {MAX_EXAMPLES:,} examples in {MAX_CLASSES} classes, not {len(examples):,} in "
-                f"{len(examples.class_queries)}. Use a sample, or merge classes; with this much data, try fine-tuning."
-            )
+        check_size(len(examples), len(examples.class_queries))
         if not self.training and not self.network.view_weights.weight.any():
             warnings.warn("This reader is untrained. ReaderAggregator.from_pretrained() has weights.", stacklevel=2)
         encoder = Encoder.choose(lm, examples, self._context(lm), self.config.context_tokens)
@@ -131,6 +127,14 @@ class ReaderAggregator(Aggregator):
             )
             return "zero_shot"
         return "parallel"
+
+
+def check_size(examples: int, classes: int) -> None:
+    limits = f"The reader takes up to {MAX_EXAMPLES:,} examples in {MAX_CLASSES} classes"
+    if examples > MAX_EXAMPLES:
+        raise ValueError(f"{limits}, not {examples:,} examples. Use a sample; with this much data, try fine-tuning.")
+    if classes > MAX_CLASSES:
+        raise ValueError(f"{limits}, not {classes:,} classes. Check that these are the labels, or merge classes.")
 
 
 def size_bias(targets: Tensor, weights: Tensor) -> Tensor:

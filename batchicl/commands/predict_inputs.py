@@ -1,0 +1,92 @@
+"""The task and the table that the flags of `batchicl predict` describe."""
+
+import hashlib
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from batchicl.aggregators.reader.aggregator import check_size
+from batchicl.commands.options import template_of
+from batchicl.saved import task_record
+from batchicl.saved.models import Source
+from batchicl.tables import columns
+from batchicl.tables.labelled import labelled_rows, texts_of
+from batchicl.tables.reading import read_table
+from batchicl.tables.table import Table
+from batchicl.task import Task
+from batchicl.template import Template
+
+
+@dataclass(frozen=True)
+class Inputs:
+    source: Source
+    task: Task
+    table: Table
+    columns: list[int]
+    """Of the table, for each of the template's fields."""
+
+    @property
+    def examples_digest(self) -> str:
+        return hashlib.sha256(ascii(sorted(zip(self.task.texts, self.task.labels, strict=True))).encode()).hexdigest()
+
+    @classmethod
+    def read(cls, flags: Namespace) -> "Inputs":
+        source = Source.find(flags.model, None, flags.revision, None)
+        task, titles = _from_file(flags, source.task_record) if flags.examples else _from_saved(flags, source)
+        if task.kind != "classification":
+            raise ValueError(f"{flags.model} is saved for generation, and this command classifies. Use it in Python.")
+        named = flags.input_text_column or (None if flags.examples else flags.text_column)
+        if named and len(named) != len(titles):
+            raise ValueError(f"Give one --input-text-column for each of {titles}.")
+        wanted = named or [*titles, columns.TEXT_NAMES[0]]
+        table = read_table(flags.input, wanted, flags.encoding, ("test", "validation", "train"))
+        if not named and (len(titles) > 1 or columns.has_columns(table, titles)):
+            named = titles
+        found = columns.text_columns(table, named, flag="--input-text-column")
+        for row in table.rows():  # a bad cell shows now, not in the night
+            texts_of(row, found, table)
+        return cls(source, task, table, found)
+
+
+def _from_saved(flags: Namespace, source: Source) -> tuple[Task, list[str]]:
+    if (task := source.task()) is None:
+        raise ValueError(f"Name a file of labelled rows with --examples, since {flags.model} holds none.")
+    options = task_record.completed(_wording(flags), source.task_record, task.labels)
+    task = Task([dict(zip(task.template.fields, text, strict=True)) for text in task.texts], task.labels, options)
+    return task, list(task.template.fields)
+
+
+def _from_file(flags: Namespace, saved: dict[str, Any] | None) -> tuple[Task, list[str]]:
+    """The task, and the titles of its text columns."""
+    template = template_of(flags) or (saved and saved["template"])
+    fields, named = list(Template(template).fields) if template else [], flags.text_column
+    wanted = [*(named or fields), columns.TEXT_NAMES[0], flags.label_column or columns.LABEL_NAMES[0]]
+    table = read_table(flags.examples, wanted, flags.encoding)
+    fields, found, label = columns.example_columns(table, fields, named, flags.label_column)
+    with _blaming(table.name):
+        check_size(table.count, 0)
+    texts, labels = labelled_rows(table, found, label)
+    own = {str(label): label for label in saved["classes"]} if saved else {}
+    if all(label in own for label in labels):  # a CSV file has "1" for a saved model's 1
+        labels = [own[label] for label in labels]
+    with _blaming(f"{table.name}, with {table.columns[label]!r} as the label"):
+        check_size(table.count, len(set(labels)))
+        options = task_record.completed(_wording(flags), saved, labels)
+        if options.template is None and len(fields) == 1:
+            fields = ["text"]
+        task = Task([dict(zip(fields, text, strict=True)) for text in texts], labels, options)
+    return task, [table.columns[at] for at in found]
+
+
+def _wording(flags: Namespace) -> dict[str, Any]:
+    return {"instruction": flags.instruction, "template": template_of(flags), "list_labels": flags.list_labels}
+
+
+@contextmanager
+def _blaming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"In {place}: {error}") from error

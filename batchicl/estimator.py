@@ -1,0 +1,71 @@
+"""`AutoBatchICL` as a scikit-learn classifier."""
+
+import os
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils.validation import check_is_fitted
+
+from batchicl.aggregators import Aggregator
+from batchicl.auto import AutoBatchICL, Texts
+
+
+class BatchICLClassifier(ClassifierMixin, BaseEstimator):
+    """Clones share the LM, so cross-validation loads it once.
+
+    Args:
+        model: A name for `AutoBatchICL.from_pretrained`, or, to choose how it is loaded, an `AutoBatchICL`.
+        aggregator: As in `AutoBatchICL`. "auto" is the model's own.
+
+    The other arguments are those of `AutoBatchICL.fit`. After `fit`, `model_` is the fitted `AutoBatchICL`.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | AutoBatchICL = "HuggingFaceTB/SmolLM2-360M",
+        aggregator: str | Aggregator = "auto",
+        *,
+        instruction: str | None = None,
+        template: str | None = None,
+        label_names: Mapping[Any, str] | None = None,
+        list_labels: bool | None = None,
+    ) -> None:
+        self.model, self.aggregator = model, aggregator
+        self.instruction, self.template = instruction, template
+        self.label_names, self.list_labels = label_names, list_labels
+
+    def fit(self, X: Texts, y: Any) -> Self:
+        base = self.model
+        if not isinstance(base, AutoBatchICL):
+            base = _loaded(os.fspath(base), _modified(base))
+        options = {name: getattr(self, name) for name in ("instruction", "template", "label_names", "list_labels")}
+        model = base.with_aggregator(base._choice if self.aggregator == "auto" else self.aggregator)
+        self.model_ = model.fit(X, y, **options, kind="classification")
+        self.classes_ = self.model_.classes_
+        return self
+
+    def predict(self, X: Texts) -> np.ndarray:
+        check_is_fitted(self)
+        return self.model_.predict(X)
+
+    def predict_proba(self, X: Texts) -> np.ndarray:
+        check_is_fitted(self)
+        return self.model_.predict_proba(X)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.string = tags.input_tags.dict = True
+        return tags
+
+
+def _modified(name: str | os.PathLike[str]) -> int:
+    """So that a folder that was saved again is loaded again."""
+    return os.stat(name).st_mtime_ns if os.path.isdir(name) else 0
+
+
+@lru_cache(maxsize=2)
+def _loaded(name: str, modified: int) -> AutoBatchICL:
+    return AutoBatchICL.from_pretrained(name)

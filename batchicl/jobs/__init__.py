@@ -1,0 +1,1 @@
+"""Classifying a whole table, in a way that survives interruption and spreads over processes."""

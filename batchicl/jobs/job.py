@@ -1,0 +1,128 @@
+"""The main loop: chunks of rows go round the processes, and their answers into the journal."""
+
+import hashlib
+import json
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import cached_assets_path
+
+from batchicl.jobs.answers import Answerer
+from batchicl.jobs.journal import Journal
+from batchicl.jobs.team import Team
+from batchicl.progress import progress_bar
+from batchicl.tables.labelled import texts_of
+from batchicl.tables.table import Row, Table
+from batchicl.tables.writing import batched, unused_names, write_table
+
+# The same on all hardware and for any number of processes, so that a job can resume on others, with equal batches.
+CHUNK_ROWS = 128
+_REMARKS = {
+    "empty": "had no text, and got no prediction",
+    "abstained": "fell under --min-confidence, and got no prediction",
+    "cut": "had their text cut to fit the model",
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    table: Table
+    columns: list[int]
+    output: Path | None
+    """None is standard output."""
+    format: str
+    identity: dict[str, Any]
+    """All that the answers depend on, by names that the user knows."""
+    restart: bool
+    progress: bool
+
+    def run(self, team: Team, prepare: Callable[[], Answerer]) -> None:
+        if any(other != self.identity for other in team.gather(self.identity)):
+            raise ValueError("The processes have different files, settings or models. Give each node the same.")
+        with Journal(self._folder(), self.identity, self.restart) if team.rank == 0 else nullcontext() as journal:
+            done = team.gather(journal and journal.chunks)[0]
+            if done and journal:
+                print(f"Resuming after {min(done * CHUNK_ROWS, self.table.count):,} rows.", file=sys.stderr)
+            try:
+                answerer = prepare()
+                self._answer(team, answerer, journal, done)
+                if journal:
+                    self._publish(answerer, journal)
+            except OSError as error:
+                if isinstance(error, BrokenPipeError):
+                    raise
+                remedy = f"Finished rows are kept in {self._folder()}; run the command again to resume."
+                raise OSError(f"{error}. {remedy}") from error
+
+    def _folder(self) -> Path:
+        if self.output:
+            return self.output.with_name(self.output.name + ".partial")
+        return cached_assets_path("batchicl", "jobs", _digest(self.identity))
+
+    def _answer(self, team: Team, answerer: Answerer, journal: Journal | None, done: int) -> None:
+        chunks = islice(batched(self.table.rows(), CHUNK_ROWS), done, None)
+        left = max(0, self.table.count - done * CHUNK_ROWS)
+        with progress_bar(left, "Predicting", "row", enabled=self.progress and team.rank == 0) as bar:
+            for turn in batched(chunks, team.size):
+                own = None
+                if team.rank < len(turn):
+                    texts = self._texts(turn[team.rank])
+                    own = answerer(texts) | {"texts": _digest(texts)}
+                for chunk in team.gather(own)[: len(turn)]:
+                    if journal:
+                        journal.append(chunk)
+                    bar.update(len(chunk["cells"]))
+
+    def _texts(self, rows: list[Row]) -> list[tuple[int, list[str]]]:
+        return [(row.number, texts_of(row, self.columns, self.table)) for row in rows]
+
+    def _publish(self, answerer: Answerer, journal: Journal) -> None:
+        def rows() -> Iterator[list[Any]]:
+            answers, count = journal.read(), 0
+            for chunk in batched(self.table.rows(), CHUNK_ROWS):
+                answer: dict[str, Any] = next(answers, {})
+                if answer.get("texts") != _digest(self._texts(chunk)):
+                    count = -1
+                    break
+                count += len(chunk)
+                yield from (row.cells + cells for row, cells in zip(chunk, answer["cells"], strict=True))
+            if count != self.table.count:
+                raise ValueError(f"{self.table.name} changed while the job ran. Run it again with --restart.")
+
+        names, types = zip(*answerer.columns, strict=True)
+        columns = self.table.columns + unused_names(names, self.table.columns)
+        known = self.table.types or [None] * len(self.table.columns)
+        write_table(journal.draft, self.format, columns, [*known, *types], rows)
+        with journal.draft.open("rb+") as draft:
+            os.fsync(draft.fileno())
+            if self.output is None:
+                shutil.copyfileobj(draft, sys.stdout.buffer)
+                sys.stdout.flush()
+        if self.output:
+            journal.draft.replace(self.output)
+        print(f"Wrote {self.table.count:,} rows to {self.output or 'standard output'}.", file=sys.stderr)
+        _remark(journal)
+
+
+def _remark(journal: Journal) -> None:
+    counts = dict.fromkeys(_REMARKS, 0)
+    first: dict[str, list[int]] = {kind: [] for kind in _REMARKS}
+    for chunk in journal.read():
+        for kind in _REMARKS:
+            counts[kind] += len(chunk[kind])
+            first[kind] = (first[kind] + chunk[kind])[:5]
+    for kind, count in counts.items():
+        if count:
+            listed = ", ".join(map(str, first[kind])) + (", ..." if count > 5 else "")
+            print(f"{count:,} of them {_REMARKS[kind]} (row {listed}).", file=sys.stderr)
+
+
+def _digest(data: Any) -> str:
+    return hashlib.sha256(json.dumps(data).encode()).hexdigest()[:16]

@@ -1,0 +1,78 @@
+"""CSV and its relatives. Cells stay as written: `NA` is not missing, and `007` is not 7."""
+
+import csv
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from batchicl.tables.header import SAMPLE_ROWS, find_header
+from batchicl.tables.table import Row, Table, is_blank
+
+SEPARATORS = ",;\t|"
+MAX_CELL_CHARACTERS = 100_000_000
+
+
+class _BadQuotes(ValueError):
+    pass
+
+
+def read_delimited(path: Path, encoding: str, wanted: Collection[str]) -> Table:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
+    layouts = []
+    for separator in SEPARATORS:
+        records = _records(path, encoding, delimiter=separator, skipinitialspace=True)
+        if sample := list(islice(filter(_has_content, records), SAMPLE_ROWS)):
+            layouts.append((find_header(sample, wanted), separator, sample))
+    if not layouts:
+        raise ValueError(f"{path} is empty.")
+    header, separator, sample = max(layouts, key=lambda layout: layout[0][:3])
+    start = sample[header.position].number
+    as_typed = next(row.cells for row in _records(path, encoding, delimiter=separator) if row.number >= start)
+    spaced = len(as_typed) > 1 and all(cell.startswith(" ") for cell in as_typed[1:])
+    dialect = {"delimiter": separator, "skipinitialspace": spaced, "strict": True}
+    titles = sample[header.position].cells if spaced else as_typed
+
+    def scan(**quoting: Any) -> Table:
+        return Table.scan(str(path), titles, lambda: _rows(path, encoding, start, len(titles), dialect | quoting))
+
+    if separator == "\t" or len(titles) == 1:  # such files are often written with no quoting at all
+        with suppress(_BadQuotes):
+            return scan()
+        return scan(quoting=csv.QUOTE_NONE)
+    return scan()
+
+
+def _has_content(row: Row) -> bool:
+    return not all(map(is_blank, row.cells))
+
+
+def _records(path: Path, encoding: str, first_line: int = 1, **dialect: Any) -> Iterator[Row]:
+    with path.open(encoding=encoding, newline="") as file:
+        reader, line = csv.reader(islice(file, first_line - 1, None), **dialect), first_line
+        try:
+            for cells in reader:
+                yield Row(line, cells)
+                line = first_line + reader.line_num
+        except csv.Error as error:
+            raise _BadQuotes(
+                f'Cannot read row {line} of {path} ({error}). Close its quotes, and write a quote in quoted text as "".'
+            ) from error
+
+
+def _rows(path: Path, encoding: str, header_line: int, width: int, dialect: dict[str, Any]) -> Iterator[Row]:
+    separator = dialect["delimiter"]
+    for row in islice(_records(path, encoding, header_line, **dialect), 1, None):
+        if not _has_content(row):
+            if width == 1 and row.cells == [""]:  # written "", so it is an empty text rather than an empty line
+                yield row
+        elif width == 1:  # a separator can only be text
+            yield Row(row.number, [separator.join(row.cells)])
+        elif all(map(is_blank, row.cells[width:])):
+            yield Row(row.number, row.cells + [""] * (width - len(row.cells)))
+        else:
+            raise ValueError(
+                f"Row {row.number} of {path} has {len(row.cells)} cells, but the header has {width}. "
+                f"Put quotes around text that contains {separator!r}."
+            )

@@ -1,0 +1,50 @@
+"""From a table's cells to texts and labels."""
+
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from batchicl.tables.table import Row, Table, is_blank, plain
+
+
+def texts_of(row: Row, columns: Sequence[int], table: Table) -> list[str]:
+    """The same whichever program saved the file."""
+    cells = (_single(row, column, table) for column in columns)
+    return ["" if is_blank(cell) else str(cell).replace("\r\n", "\n").replace("\r", "\n").strip() for cell in cells]
+
+
+def labelled_rows(
+    table: Table, columns: Sequence[int], label: int, classes: bool = True, skip_unlabelled: bool = False
+) -> tuple[list[list[str]], list[Any]]:
+    texts: list[list[str]] = []
+    labels: list[Any] = []
+    for row in table.rows():
+        if not is_blank(cell := _single(row, label, table)):
+            texts.append(texts_of(row, columns, table))
+            labels.append(cell if isinstance(cell, int | float) else texts_of(row, [label], table)[0])
+        elif not skip_unlabelled:
+            title = table.columns[label]
+            raise ValueError(f"Row {row.number} of {table.name} has no {title!r}. Fill it in, or delete the row.")
+    if any(isinstance(label, str) for label in labels):  # a sheet may have 1 beside "2+"
+        labels = list(map(str, labels))
+        return texts, _one_spelling(labels, table.name) if classes else labels
+    return texts, labels
+
+
+def _single(row: Row, column: int, table: Table) -> Any:
+    if isinstance(cell := row.cells[column], list | dict | bytes):
+        raise ValueError(
+            f"In row {row.number} of {table.name}, {table.columns[column]!r} is a {type(cell).__name__}. "
+            "It must be one piece of text or one number."
+        )
+    return cell
+
+
+def _one_spelling(labels: list[str], name: str) -> list[str]:
+    """Spellings that differ in case or spaces become the commonest one, whatever the order of the rows."""
+    counts = Counter(labels)
+    usual = {plain(label): label for label in sorted(counts, key=lambda label: (counts[label], label))}
+    if merged := [f"{label!r} as {usual[plain(label)]!r}" for label in counts if usual[plain(label)] != label]:
+        warnings.warn(f"In {name}, reading the label {', '.join(merged[:8])}.", stacklevel=2)
+    return [usual[plain(label)] for label in labels]
