@@ -47,6 +47,7 @@ TEXT_FILES = {
     "semicolons.CSV": delimited([(" Text ", "LABEL"), (), *PAIRS, ("", "")], delimiter=";"),
     "tabs.txt": delimited([("label", "text"), *(pair[::-1] for pair in PAIRS)], delimiter="\t"),
     "crlf.csv": CLEAN.replace("\n", "\r\n"),
+    "pasted.csv": CLEAN.replace(" ", "\N{NO-BREAK SPACE}"),
     "cr.csv": CLEAN.replace("\n", "\r"),
     "hint.csv": "sep=|\n" + delimited([("text", "label"), *PAIRS], delimiter="|"),
     "title.csv": "Text\nExported on Monday, by Support\n\n" + CLEAN,
@@ -90,9 +91,9 @@ def test_tabs_without_quoting(tmp_path):
 
 
 def test_label_spellings_become_the_commonest(tmp_path):
-    (tmp_path / "a.csv").write_text("text,label\na,yes\nb,Yes \nc, Yes\nd,no\n")
+    (tmp_path / "a.csv").write_text("text,label\na,yes\nb,Yes \nc, Yes\nd,no\ne,no.\n")
     with pytest.warns(UserWarning, match="'yes' as 'Yes'"):
-        assert [label for _, label in pairs_in(tmp_path / "a.csv")] == ["Yes", "Yes", "Yes", "no"]
+        assert [label for _, label in pairs_in(tmp_path / "a.csv")] == ["Yes", "Yes", "Yes", "no", "no"]
 
 
 def test_a_workbook_gives_its_one_likely_sheet_or_asks(tmp_path):

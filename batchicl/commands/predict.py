@@ -1,6 +1,7 @@
 """Classify the rows of a file, given a file of labelled examples."""
 
 import os
+import sys
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -61,6 +62,8 @@ def run(flags: Namespace) -> None:
 
         def prepare() -> Answerer:
             model._learn(aggregator, inputs.task)._engine.progress = False  # the job has a bar of its own
+            if shown:
+                print(inputs.summary, file=sys.stderr)
             return Answerer(model, options)
 
         Job(inputs.table, inputs.columns, output, kind, identity, flags.restart, shown).run(team, prepare)

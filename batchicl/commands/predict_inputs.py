@@ -31,6 +31,13 @@ class Inputs:
     def examples_digest(self) -> str:
         return hashlib.sha256(ascii(sorted(zip(self.task.texts, self.task.labels, strict=True))).encode()).hexdigest()
 
+    @property
+    def summary(self) -> str:
+        """So that a wrong guess at the columns is seen at once."""
+        classes, titles = self.task.classes, [self.table.columns[at] for at in self.columns]
+        listed = ", ".join(map(str, classes[:6])) + (", ..." if len(classes) > 6 else "")
+        return f"Learned {len(classes)} classes ({listed}) from {len(self.task)} examples. Classifying {titles}."
+
     @classmethod
     def read(cls, flags: Namespace) -> "Inputs":
         source = Source.find(flags.model, None, flags.revision, None)

@@ -28,7 +28,7 @@ def label_column(table: Table, name: str | None, texts: Sequence[str] = ()) -> i
     taken = _matching(table, texts) if texts else _usual(table, TEXT_NAMES)
     found = _usual(table, LABEL_NAMES, taken)
     if not found and taken:
-        found = [at for at in _candidates(table, taken) if len(set(map(str, _sample(table, at)))) < table.count]
+        found = [at for at in _candidates(table, taken) if _could_be_labels(table, at)]
     if len(found) != 1:
         raise _unclear(table, "no obvious label column", "--label-column")
     return found[0]
@@ -96,6 +96,11 @@ def _candidates(table: Table, taken: Collection[int]) -> list[int]:
 
 def _sample(table: Table, column: int) -> list[Any]:
     return [row.cells[column] for row in islice(table.rows(), _SAMPLE_ROWS) if not is_blank(row.cells[column])]
+
+
+def _could_be_labels(table: Table, column: int) -> bool:
+    cells = _sample(table, column)
+    return len(set(map(str, cells))) < len(cells) == min(table.count, _SAMPLE_ROWS)
 
 
 def _has_words(cell: Any) -> bool:

@@ -7,11 +7,15 @@ from typing import Any
 
 from batchicl.tables.table import Row, Table, is_blank, plain
 
+_PLAIN_SPACING = str.maketrans("\r\N{NO-BREAK SPACE}", "\n ")
+
 
 def texts_of(row: Row, columns: Sequence[int], table: Table) -> list[str]:
     """The same whichever program saved the file."""
     cells = (_single(row, column, table) for column in columns)
-    return ["" if is_blank(cell) else str(cell).replace("\r\n", "\n").replace("\r", "\n").strip() for cell in cells]
+    return [
+        "" if is_blank(cell) else str(cell).replace("\r\n", "\n").translate(_PLAIN_SPACING).strip() for cell in cells
+    ]
 
 
 def labelled_rows(
@@ -42,9 +46,10 @@ def _single(row: Row, column: int, table: Table) -> Any:
 
 
 def _one_spelling(labels: list[str], name: str) -> list[str]:
-    """Spellings that differ in case or spaces become the commonest one, whatever the order of the rows."""
+    """Spellings that differ in case, spaces or a full stop become the commonest, whatever the order of the rows."""
     counts = Counter(labels)
-    usual = {plain(label): label for label in sorted(counts, key=lambda label: (counts[label], label))}
-    if merged := [f"{label!r} as {usual[plain(label)]!r}" for label in counts if usual[plain(label)] != label]:
+    keys = {label: plain(label).removesuffix(".") for label in counts}
+    usual = {keys[label]: label for label in sorted(counts, key=lambda label: (counts[label], -len(label), label))}
+    if merged := [f"{label!r} as {usual[key]!r}" for label, key in keys.items() if usual[key] != label]:
         warnings.warn(f"In {name}, reading the label {', '.join(merged[:8])}.", stacklevel=2)
-    return [usual[plain(label)] for label in labels]
+    return [usual[keys[label]] for label in labels]

@@ -1,6 +1,7 @@
 """A table of any format: checked once from end to end, and then streamed as often as needed."""
 
 import hashlib
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -57,4 +58,4 @@ def is_blank(cell: Any) -> bool:
 
 def plain(name: Any) -> str:
     """Without the differences that people do not mean: letter case and spaces."""
-    return " ".join(str(name).split()).casefold()
+    return " ".join(unicodedata.normalize("NFKC", str(name)).split()).casefold()
