@@ -19,7 +19,6 @@ from batchicl.saved import task_record
 from batchicl.saved.models import Source, snapshot
 from batchicl.saved.snapshot import Snapshot
 from batchicl.task import Task, paired_lists
-from batchicl.template import Fields
 from batchicl.wrappers import identity
 from batchicl.wrappers.backbone import Backbone
 from batchicl.wrappers.decoding import decode
@@ -235,7 +234,7 @@ class AutoBatchICL:
     def predict_proba(self, texts: Texts) -> np.ndarray:
         """Probabilities [texts, classes], with columns in the order of `classes_`."""
         fit = self._fitted("classification")
-        queries = _read_queries(fit, texts)
+        queries = fit.queries(texts)
         probabilities = np.empty((len(queries), len(fit.task.classes)))
         for rows, logits in fit.in_chunks(fit.logits, queries, "Predicting"):
             probabilities[rows] = logits.cpu().double().softmax(-1).numpy()
@@ -247,7 +246,7 @@ class AutoBatchICL:
         fit = self._fitted("generation")
         if max_new_tokens < 1:
             raise ValueError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
-        queries = _read_queries(fit, texts, max_new_tokens)
+        queries = fit.queries(texts, max_new_tokens)
         answers: dict[int, str] = {}
         for rows, part in fit.in_chunks(partial(decode, fit.lm, fit.logits, max_new_tokens), queries, "Generating"):
             answers.update(zip(rows, part, strict=True))
@@ -272,7 +271,7 @@ class AutoBatchICL:
             getattr(fit.aggregator.config, "last_tokens", 2) if last_tokens is None else last_tokens,
             site or getattr(fit.aggregator.config, "site", "block"),
         )
-        queries = _read_queries(fit, texts)
+        queries = fit.queries(texts)
         latents = np.empty((0, len(fit.task), len(read.layers), read.last_tokens, 0), dtype=np.float32)
         run = partial(fit.lm.run, context="one_shot", read=read)
         for rows, output in fit.in_chunks(run, queries, "Reading latents", passes=len(fit.task)):
@@ -284,7 +283,7 @@ class AutoBatchICL:
     def prompts(self, text: str | Mapping[str, Any]) -> dict[str, Any]:
         """The exact prompts for a text: `{"zero_shot": prompt, "one_shot": [a prompt for each example]}`."""
         fit = self._fitted()
-        (query,), prompter = _read_queries(fit, [text]), fit.lm.prompter
+        (query,), prompter = fit.queries([text]), fit.lm.prompter
         return {"zero_shot": prompter.text((), query), "one_shot": [prompter.text((at,), query) for at in fit.places]}
 
     def __sklearn_clone__(self) -> Self:
@@ -329,7 +328,3 @@ class AutoBatchICL:
             method = "generate" if kind == "classification" else "predict"
             raise NotFittedError(f"This model is fitted for {fit.task.kind}. Call {method}, or fit with kind={kind!r}.")
         return fit
-
-
-def _read_queries(fit: Fitted, texts: Texts, new_tokens: int = 0) -> list[Fields]:
-    return fit.lm.prompter.cut_queries(fit.task.read_texts(texts), new_tokens)

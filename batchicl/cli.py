@@ -6,9 +6,9 @@ import warnings
 from argparse import ArgumentParser
 from collections.abc import Sequence
 
-from batchicl.commands import evaluate, predict
+from batchicl.commands import evaluate, predict, shots
 
-COMMANDS = {"predict": predict, "evaluate": evaluate}
+COMMANDS = {"predict": predict, "evaluate": evaluate, "shots": shots}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -23,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("error:", *str(error).splitlines() or ["Out of memory."], file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print("Interrupted. Run the same command again to resume.", file=sys.stderr)
+        print("Interrupted. predict, evaluate and train resume when run again.", file=sys.stderr)
         return 130
     return 0
 

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,6 +41,20 @@ class Fitted:
         texts = [text for text, _ in prompter.shots]
         self.examples = task.as_examples(order, texts, prompter.targets(), self.lm.device)
         self.state = aggregator.to(self.lm.device).fit(self.lm, self.examples)
+
+    def queries(self, texts: Any, new_tokens: int = 0) -> list[Fields]:
+        """The caller's texts, checked and cut to length."""
+        return self.lm.prompter.cut_queries(self.task.read_texts(texts), new_tokens)
+
+    def collect(self, work: Work[Tensor], texts: Any, description: str, passes: int | None = None) -> Tensor:
+        """The work's results [texts, ...] on the CPU, in the caller's order."""
+        queries, results = self.queries(texts), None
+        for rows, part in self.in_chunks(work, queries, description, passes):
+            results = torch.empty(len(queries), *part.shape[1:]) if results is None else results
+            results[rows] = part.float().cpu()
+        if results is None:
+            raise ValueError("There are no texts.")
+        return results
 
     def logits(self, queries: Sequence[Query]) -> Tensor:
         logits = self.aggregator(self.lm, self.state, queries)

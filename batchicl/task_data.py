@@ -68,6 +68,9 @@ class Rows:
                 left -= 1
         return Rows(self.texts, labels)
 
+    def shuffled_labels(self, chance: random.Random) -> "Rows":
+        return Rows(self.texts, chance.sample(self.labels, len(self)))
+
     @staticmethod
     def join(parts: Iterable["Rows"]) -> "Rows":
         parts = list(parts)

@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, ClassVar, Self, TypeVar
 
 import torch
@@ -11,6 +11,9 @@ from torch import Tensor, nn
 
 from batchicl.protocol import LM, Context, Examples, Kind, Query
 from batchicl.saved.folder import CONFIG, WEIGHTS, SavedFolder
+
+Reweighted = Callable[[Sequence[Query]], Tensor]
+"""From queries to logits [queries, weightings, candidates]."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,11 @@ class Aggregator(nn.Module, ABC):
     @abstractmethod
     def forward(self, lm: LM, state: Any, queries: Sequence[Query]) -> Tensor:
         """Logits [queries, candidates], where the candidates are the classes or the next tokens."""
+
+    def reweighted(self, lm: LM, state: Any, examples: Examples, weights: Tensor) -> Reweighted:
+        """`forward` for each row of `weights` [rows, examples]. Override it to reuse latents rather than fit anew."""
+        states = [self.fit(lm, replace(examples, weights=row)) for row in weights]
+        return lambda queries: torch.stack([self(lm, each, queries) for each in states], 1)
 
     def passes_per_query(self, state: Any, examples: int) -> int:
         """About how many prompts one query takes, which bounds the queries in one call of `forward`."""

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from batchicl.aggregators.base import Aggregator, register
+from batchicl.aggregators.base import Aggregator, Reweighted, register
 from batchicl.aggregators.holdout import Holdout, example_shares
 from batchicl.protocol import LM, Examples, Query
 
@@ -72,6 +72,16 @@ class BayesAggregator(Aggregator):
         prior, evidence = _evidence(lm, queries, state.shares.expand(len(queries), -1))
         return prior + state.beta * state.total_weight * evidence - state.bias
 
+    def reweighted(self, lm: LM, state: BayesState, examples: Examples, weights: Tensor) -> Reweighted:
+        """With the fit's beta and label bias."""
+        counts = state.beta * weights.sum(1, keepdim=True) * example_shares(examples, self.config.calibrate, weights)
+
+        def logits(queries: Sequence[Query]) -> Tensor:
+            prior, each = _each_evidence(lm, queries)
+            return prior[:, None] + counts @ each - state.bias
+
+        return logits
+
     def choices(self, state: BayesState) -> dict[str, Any]:
         return {"beta": state.beta}
 
@@ -80,7 +90,14 @@ def _evidence(
     lm: LM, queries: Sequence[Query], shares: Tensor, examples: Sequence[int] | None = None
 ) -> tuple[Tensor, Tensor]:
     """`log p0` and the mean of `log p_i - log p0`, both [queries, candidates], from shares [queries, examples]."""
+    prior, each = _each_evidence(lm, queries, examples, shares == 0)
+    return prior, torch.einsum("qe,qec->qc", shares, each)
+
+
+def _each_evidence(
+    lm: LM, queries: Sequence[Query], examples: Sequence[int] | None = None, exclude: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     zero_shot = lm.run(queries, context="zero_shot", score=True).scores
-    one_shot = lm.run(queries, context="one_shot", examples=examples, exclude=shares == 0, score=True).scores
+    one_shot = lm.run(queries, context="one_shot", examples=examples, exclude=exclude, score=True).scores
     prior, one_shot = (scores.clamp_min(MIN_LOG_PROBABILITY).log_softmax(-1) for scores in (zero_shot, one_shot))
-    return prior, torch.einsum("qe,qec->qc", shares, one_shot - prior[:, None])
+    return prior, one_shot - prior[:, None]

@@ -33,8 +33,8 @@ def shares(weights: Tensor, classes: Tensor | None = None) -> Tensor:
     return weights / weights.sum(-1, keepdim=True)
 
 
-def example_shares(examples: Examples, balance: bool) -> Tensor:
-    return shares(examples.weights, _groups(examples) if balance else None)
+def example_shares(examples: Examples, balance: bool, weights: Tensor | None = None) -> Tensor:
+    return shares(examples.weights if weights is None else weights, _groups(examples) if balance else None)
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,14 @@
 """Batch-ICL (Zhang et al., 2024): the mean 1-shot latent, written into the zero-shot pass."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
-from batchicl.aggregators.base import Aggregator, register
+from batchicl.aggregators.base import Aggregator, Reweighted, register
 from batchicl.aggregators.holdout import Holdout, example_shares
 from batchicl.protocol import LM, Examples, Query, Read, Site, Write
 
@@ -61,7 +61,11 @@ class MeanAggregator(Aggregator):
     config: MeanConfig
 
     def fit(self, lm: LM, examples: Examples) -> MeanState:
-        layers = self._candidate_layers(lm.depth)
+        states, losses = self.fit_layers(lm, examples, self._candidate_layers(lm.depth))
+        return states[losses.index(min(losses))]
+
+    def fit_layers(self, lm: LM, examples: Examples, layers: tuple[int, ...]) -> tuple[list[MeanState], list[float]]:
+        """Each layer's state and its leave-one-out loss, pulled towards the first layer."""
         calibrate = self.config.calibrate and examples.num_classes is not None
         shares = example_shares(examples, balance=calibrate)
         lm.encode("one_shot")
@@ -70,7 +74,8 @@ class MeanAggregator(Aggregator):
         if holdout is None:
             # One short run makes a site that the model lacks an error now, rather than at the first query.
             lm.run(examples.queries[:1], context="zero_shot", read=self._read(layers[:1]))
-            return MeanState(layers[0], shares, 0.0, notes[0])
+            states = [MeanState(layer, shares, 0.0, note) for layer, note in zip(layers, notes, strict=True)]
+            return states, [0.0] * len(layers)
 
         means = self._means(lm, holdout.queries, layers, notes, holdout.partner_shares, holdout.partners)
         states, losses = [], []
@@ -80,11 +85,34 @@ class MeanAggregator(Aggregator):
             pull = PULL * abs(layer - layers[0]) / lm.depth / len(holdout.queries) ** 0.5
             states.append(MeanState(layer, shares, bias, notes[index]))
             losses.append(holdout.loss(logits - bias) + pull)
-        return states[losses.index(min(losses))]
+        return states, losses
 
     def forward(self, lm: LM, state: MeanState, queries: Sequence[Query]) -> Tensor:
-        means = self._means(lm, queries, (state.layer,), [state.notes], state.shares.expand(len(queries), -1))
-        return self._finish(lm, queries, state.layer, means) - state.bias
+        return self.forward_layers(lm, [state], queries)[:, 0]
+
+    def forward_layers(self, lm: LM, states: Sequence[MeanState], queries: Sequence[Query]) -> Tensor:
+        """Logits [queries, states, candidates], from one run of the 1-shot prompts."""
+        layers, notes = tuple(state.layer for state in states), [state.notes for state in states]
+        means = self._means(lm, queries, layers, notes, states[0].shares.expand(len(queries), -1)).split(1, dim=1)
+        pairs = zip(states, means, strict=True)
+        return torch.stack([self._finish(lm, queries, state.layer, mean) - state.bias for state, mean in pairs], 1)
+
+    def reweighted(self, lm: LM, state: MeanState, examples: Examples, weights: Tensor) -> Reweighted:
+        """With the fit's layer and label bias. Each weighting costs a zero-shot pass; with more epochs, all passes."""
+        all_shares, layers = example_shares(examples, self.config.calibrate, weights), (state.layer,)
+
+        def logits(queries: Sequence[Query]) -> Tensor:
+            if self.config.epochs > 1:
+                return torch.stack([self(lm, replace(state, shares=row), queries) for row in all_shares], 1)
+            latents, results = lm.run(queries, context="one_shot", read=self._read(layers)).latents, []
+            for row in all_shares:
+                shares = row.expand(len(queries), -1)
+                means = torch.einsum("qe,qelth->qlth", shares, latents)
+                means = means + self._correction(lm, queries, layers, [state.notes], shares, None, latents)
+                results.append(self._finish(lm, queries, state.layer, means) - state.bias)
+            return torch.stack(results, 1)
+
+        return logits
 
     def choices(self, state: MeanState) -> dict[str, Any]:
         return {"layer": state.layer}

@@ -1,7 +1,25 @@
-"""Measuring methods on labelled tasks."""
+"""Measuring methods, and explaining a fitted model. Results are NumPy arrays, or dicts of them."""
 
+from batchicl.analysis.bootstrap import uncertainty
 from batchicl.analysis.evaluation import evaluate
+from batchicl.analysis.explanations import influence, mislabelled_examples, nearest_examples
+from batchicl.analysis.layers import induction_scores, layer_sweep, meta_gradients
 from batchicl.analysis.report import Report
+from batchicl.analysis.shot_counts import shots_needed
+from batchicl.analysis.spectral import spectral_shots
 from batchicl.task_data import TaskSource
 
-__all__ = ["Report", "TaskSource", "evaluate"]
+__all__ = [
+    "Report",
+    "TaskSource",
+    "evaluate",
+    "induction_scores",
+    "influence",
+    "layer_sweep",
+    "meta_gradients",
+    "mislabelled_examples",
+    "nearest_examples",
+    "shots_needed",
+    "spectral_shots",
+    "uncertainty",
+]

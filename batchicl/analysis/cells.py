@@ -22,6 +22,7 @@ class Method:
     """JSON data that changes whenever the method's results could."""
     fit: Callable[[TaskData, Rows], Predictor]
     uses_examples: bool = True
+    shuffles_labels: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ def run_cell(
     method: Method, task: TaskData, shots: int, draw: int, rows: int, folder: Path | None, wrong_labels: float = 0.0
 ) -> Cell:
     examples, test = task.draw(shots, draw).mislabelled(wrong_labels, random.Random(draw)), task.test.first(rows)
+    if method.shuffles_labels:
+        examples = examples.shuffled_labels(random.Random(draw))
     classes = sorted(set(examples.labels)) if task.kind == "classification" else []
     # Without examples, all draws of a classification task give the same result.
     shown = asdict(examples) if method.uses_examples or not classes else classes

@@ -42,6 +42,7 @@ def evaluate(
     orders: int = 3,
     max_new_tokens: int = 64,
     wrong_labels: float = 0.0,
+    shuffled_labels: bool = False,
     output: str | os.PathLike[str] | None = None,
     **model_options: Any,
 ) -> Report:
@@ -58,6 +59,7 @@ def evaluate(
         orders: In how many orders the plain prompt is tried, on the first draw.
         max_new_tokens: For generation.
         wrong_labels: The share of the examples that are given another class's label.
+        shuffled_labels: Also run each method with the labels dealt to the examples at random, as a control.
         output: A folder for the report. Results that it holds already are not computed again.
     """
     shots = [shots] if isinstance(shots, int) else list(shots)
@@ -68,7 +70,7 @@ def evaluate(
     choices = dict(methods) if isinstance(methods, Mapping) else {name: name for name in methods}
     data = _checked_tasks([tasks] if isinstance(tasks, str | os.PathLike | TaskSource) else tasks)
     for kind in (kinds := {task.kind for task in data}):
-        _aggregators(choices, kind, "auto")  # an unknown name is refused before the model is loaded
+        aggregators_for(choices, kind, "auto")  # an unknown name is refused before the model is loaded
     folder = None if output is None else Path(output)
     if folder:
         folder.mkdir(parents=True, exist_ok=True)
@@ -76,23 +78,25 @@ def evaluate(
         model = AutoBatchICL.from_pretrained(model, **model_options)
     elif model_options:
         raise TypeError(f"{list(model_options)} cannot apply to a model that is already loaded.")
-    aggregators = {kind: _aggregators(choices, kind, model._choice) for kind in kinds}
+    aggregators = {kind: aggregators_for(choices, kind, model._choice) for kind in kinds}
     runner = _Runner(model, max_new_tokens, rows, folder, wrong_labels)
 
     plan = [
-        (task, count, draw, title, aggregator)
+        (task, count, draw, title, aggregator, shuffled)
         for task, count, draw in product(data, shots, range(draws))
         for title, aggregator in aggregators[task.kind].items()
         if not (isinstance(aggregator, ParallelLogits) and model._engine.why_not_parallel)
+        for shuffled in (False, True)
+        if not shuffled or (shuffled_labels and not isinstance(aggregator, ZeroShot))
     ]
     if not plan:
         raise ValueError("None of the methods can run these tasks on this model.")
     cells, reordered = [], []
     with progress_bar(len(plan), "Evaluating", "cell", enabled=model._engine.progress) as bar:
-        for task, count, draw, title, aggregator in plan:
-            cell = runner.run(title, aggregator, task, count, draw)
+        for task, count, draw, title, aggregator, shuffled in plan:
+            cell = runner.run(title + ", shuffled labels" * shuffled, aggregator, task, count, draw, shuffled)
             cells.append(_calibrated(cell) if choices.get(title) == "prompt_calibrated" else cell)
-            if choices.get(title) == "prompt" and draw == 0:
+            if choices.get(title) == "prompt" and draw == 0 and not shuffled:
                 reordered += [runner.run(title, Prompt(order=order), task, count, 0) for order in range(1, orders)]
             bar.update()
     report = Report(cells, reordered, runner.about | {"wrong_labels": wrong_labels})
@@ -121,7 +125,9 @@ class _Runner:
         }
         self._done: dict[Any, Cell] = {}
 
-    def run(self, title: str, aggregator: Aggregator, task: TaskData, shots: int, draw: int) -> Cell:
+    def run(
+        self, title: str, aggregator: Aggregator, task: TaskData, shots: int, draw: int, shuffled: bool = False
+    ) -> Cell:
         def fit(task: TaskData, examples: Rows) -> Predictor:
             model = self.model.with_aggregator(aggregator).fit(examples.texts, examples.labels, **task.fit_options)
             if task.kind == "generation":
@@ -134,9 +140,9 @@ class _Runner:
             repr(asdict(aggregator.config)),
             fingerprint(aggregator),
         ]
-        key = repr(identity), task.name, shots, draw
+        key = repr(identity), task.name, shots, draw, shuffled
         if key not in self._done:  # the plain and the calibrated prompt share their passes
-            method = Method(title, identity, fit, uses_examples=not isinstance(aggregator, ZeroShot))
+            method = Method(title, identity, fit, not isinstance(aggregator, ZeroShot), shuffled)
             self._done[key] = run_cell(method, task, shots, draw, self.rows, self.folder, self.wrong_labels)
         return replace(self._done[key], method=title)
 
@@ -148,7 +154,9 @@ def _checked_tasks(sources: Iterable[str | os.PathLike[str] | TaskSource]) -> li
     return [task.checked() for task in tasks]
 
 
-def _aggregators(choices: Mapping[str, str | Aggregator], kind: Kind, own: str | Aggregator) -> dict[str, Aggregator]:
+def aggregators_for(
+    choices: Mapping[str, str | Aggregator], kind: Kind, own: str | Aggregator
+) -> dict[str, Aggregator]:
     chosen = {}
     for title, choice in choices.items():
         if isinstance(choice, Aggregator):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from batchicl.analysis import metrics
+from batchicl.analysis import metrics, plots
 from batchicl.analysis.cells import Cell
 
 MEAN_OF_TASKS = "(mean)"
@@ -43,9 +43,7 @@ class Report:
         return frame.astype(object).where(frame.notna(), None).to_markdown(index=False, missingval="")
 
     def plot(self, path: str | os.PathLike[str]) -> None:
-        from batchicl.analysis.plots import plot_scores
-
-        plot_scores(self.rows, Path(path))
+        plots.draw(path, plots.scores, self.rows)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes results.md, results.json and results.png."""

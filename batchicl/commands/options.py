@@ -37,9 +37,12 @@ def template_of(flags: Namespace) -> str | None:
     return flags.template and flags.template.replace("\\n", "\n")
 
 
-def add_task_flags(parser: ArgumentParser) -> None:
+def add_task_flags(parser: ArgumentParser, count: int | str = "+") -> None:
     parser.add_argument(
-        "tasks", nargs="+", metavar="TASK", help="a task folder, a labelled file, or a data set as NAME or NAME:SUBSET"
+        "tasks",
+        nargs=count,
+        metavar="TASK",
+        help="a task folder, a labelled file, or a data set as NAME or NAME:SUBSET",
     )
     add_column_flags(parser)
     add_wording_flags(parser)
@@ -53,6 +56,10 @@ def task_sources(flags: Namespace) -> list[Any]:
 
 
 def model_options(flags: Namespace) -> dict[str, Any]:
-    """Keywords for `AutoBatchICL.from_pretrained`."""
+    """Keywords for `AutoBatchICL.from_pretrained`. Under --quiet, it also silences the bars of transformers."""
+    if flags.quiet:
+        from transformers.utils.logging import disable_progress_bar
+
+        disable_progress_bar()
     names = ("revision", "device", "dtype", "route", "chat", "batch_tokens")
     return {name: getattr(flags, name) for name in names} | {"progress": not flags.quiet}

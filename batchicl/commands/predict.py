@@ -24,6 +24,7 @@ def add_flags(parser: ArgumentParser) -> None:
     answers = parser.add_argument_group("answers")
     answers.add_argument("--top-k", type=int, default=0, metavar="K", help="add the K likeliest labels")
     answers.add_argument("--probabilities", action="store_true", help="add every label's probability")
+    answers.add_argument("--uncertainty", action="store_true", help="add entropies over resampled examples")
     answers.add_argument("--min-confidence", type=float, default=0.0, metavar="P", help="abstain under this")
     add_model_flags(parser)
 

@@ -17,6 +17,7 @@ DECIMALS = 4
 class AnswerOptions:
     top_k: int = 0
     probabilities: bool = False
+    uncertainty: bool = False
     min_confidence: float = 0.0
 
     def __post_init__(self) -> None:
@@ -35,6 +36,12 @@ class Answerer:
             self.columns += [(f"top_{place}", label), (f"top_{place}_probability", number)]
         if options.probabilities:
             self.columns += [(f"probability_{name}", number) for name in self.classes]
+        self.bootstrap = None
+        if options.uncertainty:
+            from batchicl.analysis.bootstrap import MEASURES, Bootstrap
+
+            self.bootstrap = Bootstrap(model)
+            self.columns += [(name, number) for name in MEASURES]
 
     def __call__(self, rows: list[tuple[int, list[str]]]) -> dict[str, list[Any]]:
         """From numbered texts: the new `cells` of each, and the numbers of those that were out of the ordinary."""
@@ -57,11 +64,15 @@ class Answerer:
         }
 
     def _cells(self, texts: list[dict[str, str]]) -> list[list[Any]]:
+        if self.bootstrap and texts:
+            probabilities, entropies = self.bootstrap(texts)
+        else:
+            probabilities, entropies = self.model.predict_proba(texts), np.empty((len(texts), 0))
         rows = []
-        for exact in self.model.predict_proba(texts):
+        for exact, last in zip(probabilities, entropies.round(DECIMALS).tolist(), strict=True):
             shown, order = exact.round(DECIMALS).tolist(), np.argsort(-exact, kind="stable")
             sure = shown[order[0]] >= self.options.min_confidence
             ranked = [cell for index in order[: self.options.top_k] for cell in (self.classes[index], shown[index])]
             cells = [self.classes[order[0]] if sure else None, shown[order[0]], *ranked]
-            rows.append(cells + shown if self.options.probabilities else cells)
+            rows.append(cells + (shown if self.options.probabilities else []) + last)
         return rows

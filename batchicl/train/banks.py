@@ -94,7 +94,7 @@ def _extract(loaded: AutoBatchICL, task: TaskData, recipe: BankRecipe, shown: Ro
     model = loaded.with_aggregator(_KeepsContext(recipe.context))
     lm, examples, encoder = model.fit(shown.texts, shown.labels, **task.fit_options).state_
     fit = model._fitted()
-    queries = [Query(text) for text in fit.lm.prompter.cut_queries(fit.task.read_texts(others.texts))]
+    queries = [Query(text) for text in fit.queries(others.texts)]
     new = encoder.of_queries(lm, [*queries, *examples.class_queries])
     features = Features.join([encoder.of_examples(lm, examples, list(range(len(examples)))), new[: len(queries)]])
     targets = examples.targets.tolist() + [fit.task.classes.index(label) for label in others.labels]

@@ -89,7 +89,7 @@ class LMModule(AggregatorModule):
         return replace(result, settings=result.settings | {"dtype": None})
 
     def _answer(self, fit: Fitted, episode: TextEpisode) -> tuple[Tensor, list[int]]:
-        texts = fit.lm.prompter.cut_queries(fit.task.read_texts(episode.queries.texts), self.answer_tokens)
+        texts = fit.queries(episode.queries.texts, self.answer_tokens)
         if fit.task.kind == "classification":
             targets = [fit.task.classes.index(label) for label in episode.queries.labels]
             return fit.logits([Query(text) for text in texts]), targets

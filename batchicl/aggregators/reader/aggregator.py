@@ -3,13 +3,14 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
 
-from batchicl.aggregators.base import Aggregator, register
+from batchicl.aggregators.base import Aggregator, Reweighted, register
 from batchicl.aggregators.holdout import balanced_turns, shares
 from batchicl.aggregators.reader import adaptation
 from batchicl.aggregators.reader.features import Encoder, Features
@@ -22,6 +23,8 @@ MAX_EXAMPLES, MAX_CLASSES = 5_000, 200
 MAX_REMEMBERED = 256
 # Bounds the transformer's memory when there are many classes.
 CELLS_PER_PASS = 16_384
+# With more weightings than this, each is fitted again for every chunk of queries, which bounds memory.
+MAX_KEPT_STATES = 64
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,10 @@ class ReaderState:
     memory: Memory
     bias: Tensor  # [classes]
     corrections: Tensor  # [views]
+    features: Features
+    """Of the distinct examples. They are kept so that reweighting needs no LM."""
+    wordings: Tensor
+    scores: Tensor  # [distinct examples, classes, views], leave-one-out
 
     @property
     def context(self) -> Context:
@@ -87,15 +94,30 @@ class ReaderAggregator(Aggregator):
     def forward(self, lm: LM, state: ReaderState, queries: Sequence[Query]) -> Tensor:
         return self.read(state, state.views.score(state.encoder.of_queries(lm, queries)))
 
+    def reweighted(self, lm: LM, state: ReaderState, examples: Examples, weights: Tensor) -> Reweighted:
+        """On the fit's latents. Exact in the zero_shot context; in the others, the LM still sees every example."""
+        places = feature_rows(examples)
+
+        @lru_cache(maxsize=MAX_KEPT_STATES if len(weights) <= MAX_KEPT_STATES else 0)
+        def refit(index: int) -> ReaderState:
+            rows, merged = _without_copies(replace(examples, weights=weights[index]))
+            features = state.features[[places[row] for row in rows]]
+            other = self.fit_features(state.encoder, features, examples.targets[rows], merged, state.wordings)
+            return replace(other, features=state.features, scores=state.scores)  # which frees the copies
+
+        def logits(queries: Sequence[Query]) -> Tensor:
+            features = state.encoder.of_queries(lm, queries)
+            return torch.stack([self.read(s, s.views.score(features)) for s in map(refit, range(len(weights)))], 1)
+
+        return logits
+
     def fit_features(
         self, encoder: Encoder, features: Features, targets: Tensor, weights: Tensor, wordings: Tensor
     ) -> ReaderState:
         """The part of `fit` that needs no LM."""
         views, scores = Views.fit(features, targets, weights, wordings)
-        unadapted = scores.new_zeros(NUM_VIEWS)
-        state = ReaderState(
-            encoder, views, self.remember(scores, targets, weights), size_bias(targets, weights), unadapted
-        )
+        memory, bias = self.remember(scores, targets, weights), size_bias(targets, weights)
+        state = ReaderState(encoder, views, memory, bias, scores.new_zeros(NUM_VIEWS), features, wordings, scores)
         if len(targets) < adaptation.MIN_EXAMPLES:
             return state
         balanced = shares(weights, targets) * weights.sum()
@@ -146,9 +168,20 @@ def size_bias(targets: Tensor, weights: Tensor) -> Tensor:
     return 0.5 * (sizes / (sizes + 16)).log()
 
 
+def feature_rows(examples: Examples) -> list[int]:
+    """Where each example is in a state's `features` and `scores`."""
+    keys = _keys(examples)
+    row_of = {keys[example]: row for row, example in enumerate(_without_copies(examples)[0])}
+    return [row_of[key] for key in keys]
+
+
+def _keys(examples: Examples) -> list[tuple[int, int]]:
+    return list(zip(examples.text_ids.tolist(), examples.targets.tolist(), strict=True))
+
+
 def _without_copies(examples: Examples) -> tuple[list[int], Tensor]:
     """Distinct examples in balanced order, each with its copies' total weight. A copy would vouch for its twin."""
-    keys = list(zip(examples.text_ids.tolist(), examples.targets.tolist(), strict=True))
+    keys = _keys(examples)
     first: dict[tuple[int, int], int] = {}
     totals = [0.0] * len(examples)
     weights = examples.weights.tolist()

@@ -96,6 +96,10 @@ class Views:
         scores += (features.label_scores * self.label_scale).unbind(1)
         return _centred(torch.stack(scores, -1) + self.offsets)
 
+    def points(self, features: Features) -> Tensor:
+        """[texts, width] What the broadest views compare."""
+        return _chosen(_standardised(features.states.flatten(1, 2), self.centre, self.scale), _BROAD)
+
 
 def _standardised(states: Tensor, centre: Tensor, scale: Tensor) -> Tensor:
     """Of about unit length, with the few huge coordinates of a residual stream tamed."""

@@ -1,0 +1,89 @@
+"""Where in the LM's depth the examples take effect."""
+
+import operator
+import warnings
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from batchicl.aggregators import MeanAggregator
+from batchicl.analysis import plots
+from batchicl.auto import AutoBatchICL, Texts
+from batchicl.fitted import Fitted
+from batchicl.protocol import Query, Read
+from batchicl.task import paired_lists
+from batchicl.wrappers import induction
+
+
+@torch.no_grad()
+def meta_gradients(
+    model: AutoBatchICL, texts: Texts, layers: Iterable[int] | None = None, *, plot: plots.Target = None
+) -> dict[str, np.ndarray]:
+    """The 1-shot less the zero-shot latent, at the prompt's last token.
+
+    `vectors` is [texts, examples, layers, hidden], `relative_norm` their length over the zero-shot latent's, and
+    `layer` the blocks.
+    """
+    fit = model._fitted()
+    read = Read(_layers(fit, layers))
+
+    def latents(queries: Sequence[Query]) -> Tensor:
+        alone = fit.lm.run(queries, context="zero_shot", read=read).latents
+        shown = fit.lm.run(queries, context="one_shot", read=read).latents[:, fit.places]
+        return torch.cat([alone[:, None], shown - alone[:, None]], 1)[:, :, :, 0]
+
+    alone, vectors = fit.collect(latents, texts, "Reading latents", len(fit.task)).split([1, len(fit.task)], 1)
+    norms = vectors.norm(dim=-1) / alone.norm(dim=-1)
+    result = {"layer": np.array(read.layers), "vectors": vectors.numpy(), "relative_norm": norms.numpy()}
+    plots.draw(plot, plots.meta_gradients, result)
+    return result
+
+
+@torch.no_grad()
+def induction_scores(model: AutoBatchICL, *, seed: int = 0) -> np.ndarray:
+    """[blocks, heads] From 0 to 1, how far each head acts as an induction head. The model need not be fitted."""
+    return induction.induction_scores(model._engine, seed).numpy()
+
+
+@torch.no_grad()
+def layer_sweep(
+    model: AutoBatchICL,
+    texts: Texts,
+    labels: Iterable[Any],
+    layers: Iterable[int] | None = None,
+    *,
+    plot: plots.Target = None,
+) -> dict[str, np.ndarray]:
+    """By `layer`: the `accuracy` and `log_loss` of `mean` on these labelled texts, and its best head's `induction`.
+
+    It uses the model's examples, and its options if its aggregator is `mean`.
+    """
+    fit, (texts, labels) = model._fitted("classification"), paired_lists(texts, labels)
+    if unknown := [label for label in labels if label not in fit.task.classes]:
+        raise ValueError(f"The label {unknown[0]!r} is not one of the model's classes, {list(fit.task.classes)}.")
+    fit.task.read_texts(texts)
+    chosen, mean = _layers(fit, layers), fit.aggregator if type(fit.aggregator) is MeanAggregator else MeanAggregator()
+    states, _ = mean.fit_layers(fit.lm, fit.examples, chosen)
+    logits = fit.collect(partial(mean.forward_layers, fit.lm, states), texts, "Sweeping", len(fit.task))
+    targets = torch.tensor([fit.task.classes.index(label) for label in labels])
+    try:
+        strongest = induction_scores(model).max(1)[list(chosen)]
+    except ValueError as error:
+        warnings.warn(str(error), stacklevel=2)
+        strongest = np.full(len(chosen), np.nan)
+    result = {
+        "layer": np.array(chosen),
+        "accuracy": 100 * (logits.argmax(-1) == targets[:, None]).double().mean(0).numpy(),
+        "log_loss": -logits.log_softmax(-1)[range(len(targets)), :, targets].mean(0).numpy(),
+        "induction": strongest,
+    }
+    plots.draw(plot, plots.layer_sweep, result)
+    return result
+
+
+def _layers(fit: Fitted, layers: Iterable[int] | None) -> tuple[int, ...]:
+    return tuple(range(fit.lm.depth) if layers is None else map(operator.index, layers))

@@ -1,0 +1,30 @@
+"""Induction-head scores (Olsson et al., 2022)."""
+
+import torch
+from torch import Tensor
+
+from batchicl.wrappers.engine import Engine
+
+SEQUENCES, PERIOD = 4, 48
+
+
+def induction_scores(engine: Engine, seed: int) -> Tensor:
+    """[blocks, heads] On random tokens written twice, the attention paid to what followed a token the first time."""
+    backbone = engine.backbone
+    period = min(PERIOD, (backbone.window - 2) // 2)
+    vocabulary = backbone.base.get_input_embeddings().weight.shape[0]
+    # Special and unused tokens lie at the ends of a vocabulary.
+    ids = torch.randint(
+        vocabulary // 20, vocabulary // 2, (SEQUENCES, period), generator=torch.Generator().manual_seed(seed)
+    ).repeat(1, 2)
+    with backbone.borrowed():
+        implementation = backbone.base.config._attn_implementation
+        backbone.base.set_attn_implementation("eager")  # the only one that returns its weights
+        try:
+            output = backbone.forward(ids.to(backbone.device), None, output_attentions=True)
+        finally:
+            backbone.base.set_attn_implementation(implementation)
+    maps = [each for each in getattr(output, "attentions", None) or () if each is not None and each.ndim == 4]
+    if len(maps) != len(backbone.blocks):
+        raise ValueError("This model does not give attention weights for every block, so it has no induction scores.")
+    return torch.stack([each.diagonal(1 - period, 2, 3)[..., -period:].float().mean((0, 2)).cpu() for each in maps])
