@@ -1,8 +1,9 @@
 """In-context learning as inference over a latent concept, on a GINC-style language (Xie et al., 2022).
 
 A document follows one of five hidden Markov models. A state is an entity and a property, and emits one of 50 tokens.
-Entities change rarely, and alike under all concepts; a concept says which property follows which. Property 0 emits the
-delimiter, after which the state is drawn afresh, so a prompt of short examples has an exact posterior.
+Entities change rarely, and alike under all concepts; a concept sends each property on to one of its three favourites.
+Property 0 emits the delimiter, after which the state is drawn afresh, so a prompt of short examples has an exact
+posterior.
 
 python examples/ginc.py [PLOT]
 """
@@ -17,12 +18,15 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
 from batchicl import AutoBatchICL
+from batchicl.aggregators import MeanAggregator
 from batchicl.analysis.baselines import Prompt
 
 CONCEPTS, ENTITIES, PROPERTIES = 5, 10, 10
 TOKENS = ["\n\n", *string.ascii_letters[:49]]
 EXAMPLE_TOKENS, COUNTS = 2, (1, 2, 4, 8, 16)
-STEPS, BATCH, DOCUMENT_TOKENS = 1000, 16, 56
+STEPS, BATCH_TOKENS = 1500, 900
+# On long documents alone, it stays poor at the first few positions, which are all that a 1-shot prompt uses.
+DOCUMENT_TOKENS = (6, 6, 56)
 
 
 class Language:
@@ -35,7 +39,8 @@ class Language:
         properties = np.full((CONCEPTS, PROPERTIES, PROPERTIES), 0.05 / (PROPERTIES - 1))
         properties[..., 0] = 0.25
         for concept in properties:
-            concept[np.arange(1, PROPERTIES), 1 + chance.permutation(PROPERTIES - 1)] += 0.7
+            favourites = 1 + chance.choice(PROPERTIES - 1, 3, replace=False)
+            concept[np.arange(1, PROPERTIES), chance.choice(favourites, PROPERTIES - 1)] += 0.7
         self.moves = np.stack([np.kron(entities, concept) for concept in properties])  # [concepts, states, states]
         self.moves[:, self.emitted == 0] = self.start
 
@@ -71,13 +76,17 @@ def trained_model(language: Language) -> AutoBatchICL:
     lm = GPT2LMHeadModel(GPT2Config(vocab_size=len(TOKENS), bos_token_id=0, eos_token_id=0, **shape, **no_dropout))
     optimizer = torch.optim.AdamW(lm.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 6e-3, total_steps=STEPS, pct_start=0.1)
-    documents = language.sample(language.chance.integers(CONCEPTS, size=STEPS * BATCH), DOCUMENT_TOKENS)
-    for batch in torch.from_numpy(documents).split(BATCH):
+    for length in DOCUMENT_TOKENS * (STEPS // len(DOCUMENT_TOKENS)):
+        batch = torch.from_numpy(
+            language.sample(language.chance.integers(CONCEPTS, size=BATCH_TOKENS // length), length)
+        )
         torch.nn.functional.cross_entropy(lm(batch).logits[:, :-1].flatten(0, 1), batch[:, 1:].flatten()).backward()
         torch.nn.utils.clip_grad_norm_(lm.parameters(), 1.0)
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
+    # A label is never the delimiter. Exact Bayes knows that, so the LM is told too.
+    lm.lm_head.register_forward_hook(lambda module, inputs, logits: logits.index_fill(-1, torch.tensor(0), -30))
     tokenizer = Tokenizer(models.WordLevel({token: index for index, token in enumerate(TOKENS)}, unk_token="a"))
     tokenizer.normalizer = normalizers.Replace(" ", "")
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex("\n\n|."), "isolated")
@@ -88,7 +97,7 @@ def accuracies(draws: int = 20, queries: int = 20) -> dict[str, np.ndarray]:
     """For each method, the percentage of right labels at each of COUNTS examples."""
     language = Language(np.random.default_rng(0))
     model = trained_model(language)
-    methods = {"plain prompt": Prompt(), "mean": "mean", "bayes": "bayes"}
+    methods = {"plain prompt": Prompt(), "mean": MeanAggregator(last_tokens=1), "bayes": "bayes"}
     right = {name: np.zeros(len(COUNTS)) for name in ("exact Bayes", *methods)}
     for draw in range(draws):
         pool, test = (language.examples(draw % CONCEPTS, count) for count in (max(COUNTS), queries))
