@@ -85,6 +85,12 @@ def test_a_given_encoding_is_used(tmp_path):
         pairs_in(tmp_path / "a.csv", encoding="utf-8")
 
 
+@pytest.mark.parametrize("content", ["id,type,message\n1,photo,Hi\n2,text,Bye\n", "kind,words\ntext,Hi\ntext,Bye\n"])
+def test_a_cell_that_says_text_is_not_the_header(content, tmp_path):
+    (tmp_path / "a.csv").write_text(content)
+    assert [row.cells[-1] for row in read_table(tmp_path / "a.csv", ["text"]).rows()] == ["Hi", "Bye"]
+
+
 def test_tabs_without_quoting(tmp_path):
     (tmp_path / "a.tsv").write_text('text\tlabel\n"Great" film\tx\nDull\ty\n')
     assert pairs_in(tmp_path / "a.tsv") == [('"Great" film', "x"), ("Dull", "y")]

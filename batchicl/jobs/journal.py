@@ -37,7 +37,7 @@ class Journal:
     def __exit__(self, failure: type[BaseException] | None, *details: Any) -> None:
         self.draft.unlink(missing_ok=True)  # after a full disk, this gives the room back
         self._lock.release()
-        if failure is None:
+        if failure is None or not self.chunks:
             shutil.rmtree(self.folder)
 
     def append(self, chunk: Any) -> None:

@@ -69,6 +69,11 @@ def example_columns(
     return list(fields or (named if named and len(named) > 1 else ["text"])), found, label_at
 
 
+def is_familiar(title: Any) -> bool:
+    """Whether a cell reads like the title of a column."""
+    return not is_blank(title) and (plain(title) in TEXT_NAMES + LABEL_NAMES or plain(title) == "id")
+
+
 def has_columns(table: Table, names: Sequence[str]) -> bool:
     return all(_matching(table, [name]) for name in names)
 

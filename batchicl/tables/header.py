@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from batchicl.tables.columns import is_familiar
 from batchicl.tables.table import Row, is_blank, plain
 
 SAMPLE_ROWS = 100
@@ -27,12 +28,14 @@ def find_header(sample: Sequence[Row], wanted: Collection[str]) -> Header:
     filled = [sum(not is_blank(cell) for cell in row.cells) for row in sample]
     usual = max(Counter(widths).items(), key=lambda item: item[::-1])[0]
     position = next(at for at, width in enumerate(widths) if width >= usual and filled[at] >= min(2, max(filled[at:])))
-    # A title may be a wanted word too, as in "Text", and so may a cell far down.
-    merits = [(len(names & set(map(plain, row.cells))), filled[at], -at) for at, row in enumerate(sample)]
-    hits, _, best = max(merits)
-    is_wanted = hits > 0 and (hits > 1 or filled[-best] >= min(2, filled[position]) or -best <= position)
+    found = [names & set(map(plain, row.cells)) for row in sample]
+    best = max(range(len(sample)), key=lambda at: (len(found[at]), min(2, filled[at]), -at))
+    is_wanted = bool(found[best])
+    if len(found[best]) == 1 and best > position:  # it may be data, such as a type of message called "text"
+        recurs = sum(words == found[best] for words in found[position:]) > 1
+        is_wanted = not recurs and not any(map(is_familiar, sample[position].cells))
     if is_wanted:
-        position = -best
+        position = best
     width = len(sample[position].cells)
     below = [len(row.cells) == width for row in sample[position:]]
     return Header(is_wanted, sum(below) / len(sample) if width > 1 else 0.0, width, position)
