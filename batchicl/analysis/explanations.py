@@ -44,7 +44,7 @@ def influence(
 
     kept = fit.collect(of_prediction, texts, "Leaving out")
     result = (kept[:, :1] - kept[:, 1:]).masked_fill(alone, torch.nan).numpy()
-    title = "fall in the predicted label's probability without the example"
+    title = "first text: fall in its predicted label's probability without the example"
     plots.draw(plot, plots.examples, _captions(fit, chosen), result[0], title)
     return result
 

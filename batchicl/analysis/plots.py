@@ -65,6 +65,8 @@ def scores(figure: "Figure", rows: Sequence[dict[str, Any]]) -> None:
 def uncertainty(figure: "Figure", result: dict[str, np.ndarray]) -> None:
     axes = figure.subplots()
     axes.scatter(result["expected_entropy"], result["mutual_information"], s=16, alpha=0.6)
+    axes.update_datalim([(0, 0)])  # the margins scale with the data's range, which may be tiny
+    axes.autoscale_view()
     axes.set(xlabel="expected entropy (nats): unclear on any resample", xlim=(0, None), ylim=(0, None))
     axes.set(ylabel="mutual information (nats): resamples disagree", title="A point for each text")
 
