@@ -174,6 +174,17 @@ def test_the_shots_command(labelled_file, model_folder, tmp_path, capsys):
     assert is_picture(tmp_path / "shots.png")
 
 
+@pytest.mark.parametrize(("agreement", "warned"), [([0.95, 0.6, 0.92], True), ([0.95, 0.9, 0.92], False)])
+def test_the_shots_command_says_when_early_agreement_does_not_last(agreement, warned, monkeypatch, tmp_path, capsys):
+    curve = {"shots": [1, 2, 4], "examples": [2, 4, 8], "agreement": agreement, "accuracy": [60.0, 70.0, 90.0]}
+    result = {"stable": 2, "knee": 4, "spectral": None, "curve": curve}
+    monkeypatch.setattr("batchicl.analysis.shot_counts.shots_needed", lambda *_, **__: result)
+    assert main(["shots", "task.csv", "--output", str(tmp_path)]) == 0
+    out = capsys.readouterr().out
+    assert "accuracy is 60%" in out and "At 8, accuracy is 90%" in out
+    assert ("lost again at 4" in out) == warned
+
+
 def failure_rate(**constants):
     chance, failures = np.random.default_rng(0), []
     for _ in range(40):

@@ -104,7 +104,7 @@ def _disjoint_draws(task: TaskData, shots: list[int], draws: int) -> dict[int, l
     if not possible:
         raise ValueError(f"Two draws need {2 * shots[0]} training rows a class, but one in {task.name} has {smallest}.")
     if possible != shots:
-        warnings.warn(f"Stopping at {possible[-1]} a class: the smallest has {smallest} training rows.", stacklevel=3)
+        warnings.warn(f"Stopping at {possible[-1]} a class: the smallest has {smallest} training rows.", stacklevel=4)
     return {
         count: [
             Rows.join(group.take(range(draw * count, (draw + 1) * count)) for group in groups)
@@ -142,5 +142,5 @@ def _spectral(model: AutoBatchICL, task: TaskData, xi: float) -> dict[str, Any] 
     try:
         return spectral.spectral_shots(model, texts, xi=xi, instruction=task.instruction, template=task.template)
     except ValueError as error:  # the measured answer stands without it
-        warnings.warn(str(error), stacklevel=3)
+        warnings.warn(str(error), stacklevel=4)
         return None

@@ -22,7 +22,7 @@ QUANTILE = 0.1
 # The eigenvalue that is aimed at, as a share of the pilot's.
 DELTA_SHARE = 0.1
 # The median of knee / raw_count over tasks, from benchmarks/shots.py.
-SCALE = 1.0
+SCALE = 0.0022
 
 
 @torch.no_grad()

@@ -40,13 +40,21 @@ def run(flags: Namespace) -> None:
 
 def _findings(result: dict[str, Any], goal: float) -> list[str]:
     agree = f"two draws agree on {goal:.0%} of the rows"
-    most = result["curve"]["examples"][-1]
-    lines = [
-        f"At {result['stable']} examples, {agree}." if result["stable"] else f"At no size up to {most} do {agree}."
-    ]
+    sizes, agreement, accuracy = (result["curve"][name] for name in ("examples", "agreement", "accuracy"))
+    if result["stable"]:
+        at = sizes.index(result["stable"])
+        lines = [f"At {sizes[at]} examples, {agree}, and accuracy is {accuracy[at]:.0f}%."]
+        # With very few examples, draws agree by being equally unsure, which is no reason to stop labelling.
+        if at < len(sizes) - 1:
+            lines.append(f"At {sizes[-1]}, accuracy is {accuracy[-1]:.0f}%.")
+        if lapses := [size for size, share in zip(sizes[at:], agreement[at:], strict=True) if share < goal]:
+            lines.append(f"That agreement is lost again at {lapses[0]} examples, so go by the accuracy.")
+    else:
+        lines = [f"At no size up to {sizes[-1]} do {agree}."]
     if result["knee"]:
         lines.append(f"The accuracy curve bends at {result['knee']} examples.")
     if spectral := result["spectral"]:
         bound = f"asks for {spectral['bound']:,}" if spectral["bound"] else f"gives no answer: {spectral['reason']}"
-        lines.append(f"The spectral heuristic guesses {spectral['estimate']}. Its two-stage bound {bound}.")
+        lines.append(f"The spectral heuristic, which has done worse than a constant, guesses {spectral['estimate']}.")
+        lines.append(f"Its two-stage bound {bound}.")
     return lines
