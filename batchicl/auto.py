@@ -13,7 +13,7 @@ import torch
 
 from batchicl.aggregators.base import REGISTRY, Aggregator, check_choice, resolve
 from batchicl.fitted import Fitted
-from batchicl.inputs import class_label_names, warn_of_spellings
+from batchicl.inputs import class_label_names, example_positions, warn_of_spellings
 from batchicl.protocol import Kind, Read, Site
 from batchicl.saved import task_record
 from batchicl.saved.models import Source, snapshot
@@ -215,14 +215,8 @@ class AutoBatchICL:
     def remove_examples(self, indices: Iterable[int]) -> Self:
         """Drop the examples at these positions. The rest keep their order."""
         fit = self._fitted()
-        count, removed = len(fit.task), set()
-        for index in indices:
-            if isinstance(index, bool | np.bool_):
-                raise TypeError("remove_examples takes positions, not a boolean mask.")
-            if not -count <= operator.index(index) < count:
-                raise IndexError(f"There is no example {index}: the model has {count}.")
-            removed.add(operator.index(index) % count)
-        kept = [index for index in range(count) if index not in removed]
+        removed = set(example_positions(indices, len(fit.task)))
+        kept = [index for index in range(len(fit.task)) if index not in removed]
         task = fit.task.with_examples([fit.task.texts[i] for i in kept], [fit.task.labels[i] for i in kept])
         return self._learn(fit.aggregator, task, fit)
 

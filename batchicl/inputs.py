@@ -1,6 +1,7 @@
 """Checks that turn what callers pass into plain lists, or say what is wrong with it."""
 
 import math
+import operator
 import warnings
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
@@ -113,3 +114,15 @@ def _type_name(value: Any) -> str | None:
     if isinstance(value, int | float | np.integer | np.floating):
         return "numbers"
     return "strings" if isinstance(value, str) else None
+
+
+def example_positions(indices: Iterable[int], count: int) -> list[int]:
+    """Counted from 0, of `count` examples."""
+    positions = []
+    for index in indices:
+        if isinstance(index, bool | np.bool_):
+            raise TypeError("Examples are chosen by their positions, not by a boolean mask.")
+        if not -count <= operator.index(index) < count:
+            raise IndexError(f"There is no example {index}: the model has {count}.")
+        positions.append(operator.index(index) % count)
+    return positions

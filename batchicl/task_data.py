@@ -3,15 +3,17 @@
 import json
 import os
 import random
+import warnings
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from batchicl.protocol import Kind
+from batchicl.saved import task_record
 from batchicl.tables.columns import LABEL_NAMES, TEXT_NAMES, example_columns
-from batchicl.tables.labelled import labelled_rows
+from batchicl.tables.labelled import consistent_labels, labelled_rows
 from batchicl.tables.reading import check_dataset_name, read_table, split_source
 from batchicl.tables.table import Table
 from batchicl.task import Task, TaskOptions
@@ -106,6 +108,8 @@ class TaskData:
         else:
             name = ":".join(filter(None, [folder.name, source.subset]))
             train, test = _dataset_rows(source)
+        labels = consistent_labels(train.labels + test.labels, name, source.kind != "generation")
+        train, test = Rows(train.texts, labels[: len(train)]), Rows(test.texts, labels[len(train) :])
         return cls(name, source.kind or "classification", source.instruction, source.template, train, test)
 
     @property
@@ -121,7 +125,28 @@ class TaskData:
             raise ValueError(f"In the task {self.name}: {error}") from error
         if not self.test:
             raise ValueError(f"The task {self.name} has no test rows. One file needs at least three rows a class.")
+        if self.kind == "classification" and (unseen := sorted(set(self.test.labels) - set(drawn.labels))):
+            warnings.warn(f"In {self.name}, no example has the test labels {unseen[:8]}.", stacklevel=2)
         return self
+
+    def for_saved(self, record: dict[str, Any] | None) -> "TaskData":
+        """With the template that a saved model would use on it. A lone text column fills a lone field of any name."""
+        template = task_record.completed(self.fit_options, record, self.train.labels).template
+        if template is None or template == self.template:
+            return self
+        task, fields = replace(self, template=template), Template(template).fields
+        if len(fields) == len(self.train.texts[0]) == 1:
+            train, test = (
+                Rows([dict(zip(fields, text.values(), strict=True)) for text in rows.texts], rows.labels)
+                for rows in (self.train, self.test)
+            )
+            task = replace(task, train=train, test=test)
+        return task.checked()
+
+    def smallest_class(self) -> int:
+        """Of the pool; for generation, its size."""
+        pool = self.pool()
+        return min(map(len, _by_class(pool, range(len(pool)), self.kind).values()))
 
     def pool(self) -> Rows:
         """The training rows whose text is not a test row's."""

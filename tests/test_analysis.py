@@ -185,6 +185,11 @@ def test_the_shots_command_says_when_early_agreement_does_not_last(agreement, wa
     assert ("lost again at 4" in out) == warned
 
 
+def test_influence_refuses_a_mask_for_positions():
+    with pytest.raises(TypeError, match="boolean mask"):
+        analysis.influence(wrap().fit(X, Y), QUERIES, examples=[y == "praise" for y in Y])
+
+
 def failure_rate(**constants):
     chance, failures = np.random.default_rng(0), []
     for _ in range(40):

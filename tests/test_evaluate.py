@@ -9,8 +9,9 @@ from numpy.testing import assert_allclose
 from sklearn.metrics import brier_score_loss, log_loss
 from tiny import LABELS, QUERIES, TEXTS, tiny_model, tiny_tokenizer, wrap
 
+from batchicl import AutoBatchICL
 from batchicl.aggregators import MeanAggregator
-from batchicl.analysis import Report, TaskSource, evaluate, metrics
+from batchicl.analysis import Report, TaskSource, evaluate, metrics, shots_needed
 from batchicl.analysis.baselines import Prompt
 from batchicl.analysis.cells import Cell
 from batchicl.cli import main
@@ -140,7 +141,7 @@ def test_the_command_writes_a_table_json_and_a_plot(task_folder, model_folder, t
     [
         ({"methods": ["median"]}, "Unknown method"),
         ({"draws": 0}, "at least 1"),
-        ({"tasks": ["./missing"]}, "no folder"),
+        ({"tasks": ["./missing"]}, "no file or folder"),
     ],
 )
 def test_bad_requests_are_refused_before_a_model_is_loaded(task_folder, tmp_path, options, message):
@@ -170,3 +171,31 @@ def test_a_data_set_gives_its_class_names_and_withheld_labels_are_skipped(tmp_pa
     with pytest.raises(ValueError, match=r"columns are \['sentence', 'idx', 'label'\]"):
         TaskData.load(TaskSource(str(tmp_path / "set"), label="topic"))
     assert TaskSource.parse("nyu-mll/glue:cola") == TaskSource("nyu-mll/glue", "cola")
+
+
+def test_a_saved_models_wording_is_used_and_a_change_is_noticed(labelled_file, model_folder, tmp_path):
+    train, losses = TaskData.load(labelled_file).train, []
+    model = AutoBatchICL.from_pretrained(model_folder, dtype="float32")
+    for name in ("good", "broken"):
+        wording = {"template": "Note: {note}\nKind: {label}", "label_names": {train.labels[0]: name}}
+        model.fit([text["text"] for text in train.texts], train.labels, **wording).save_pretrained(tmp_path / "saved")
+        report = evaluate([labelled_file], tmp_path / "saved", ["auto"], **SMALL, output=tmp_path / "out")
+        losses.append(report.rows[0]["log_loss"])
+    assert losses[0] != losses[1]
+    assert shots_needed(labelled_file, tmp_path / "saved", shots=[1], rows=2)["curve"]["shots"] == [1]
+
+
+def test_more_shots_than_there_are_rows_is_said(labelled_file):
+    with pytest.warns(UserWarning, match="of the 500 examples asked for"):
+        evaluate([labelled_file], wrap(), ["zero_shot"], shots=500, draws=1, rows=2)
+
+
+def test_labels_are_matched_between_the_training_and_the_test_rows(tmp_path):
+    (tmp_path / "task.json").write_text("{}")
+    for split, labels in {"train": ["Pos", "Pos", "neg"], "test": ["pos", "other"]}.items():
+        lines = (json.dumps({"text": f"{split} {at}", "label": label}) for at, label in enumerate(labels))
+        (tmp_path / f"{split}.jsonl").write_text("\n".join(lines))
+    with pytest.warns(UserWarning, match="'pos' as 'Pos'"):
+        task = TaskData.load(tmp_path)
+    with pytest.warns(UserWarning, match=r"test labels \['other'\]"):
+        assert task.checked().test.labels == ["Pos", "other"]

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchicl.tables import writing
-from batchicl.tables.columns import example_columns
+from batchicl.tables.columns import example_columns, text_columns
 from batchicl.tables.labelled import labelled_rows
 from batchicl.tables.reading import read_table
 
@@ -64,6 +64,7 @@ TEXT_FILES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*as the header")
 @pytest.mark.parametrize("name", TEXT_FILES)
 def test_ordinary_layouts_give_the_clean_result(name, tmp_path):
     (tmp_path / name).write_bytes(TEXT_FILES[name].encode())
@@ -83,12 +84,62 @@ def test_a_given_encoding_is_used(tmp_path):
     assert pairs_in(tmp_path / "a.csv", encoding="cp852") == [("żółć", "x")]
     with pytest.raises(ValueError, match="as utf-8 text"):
         pairs_in(tmp_path / "a.csv", encoding="utf-8")
+    (tmp_path / "a.csv").write_text(CLEAN, "utf-8-sig")
+    assert read_table(tmp_path / "a.csv", encoding="UTF8").columns == ["text", "label"]
 
 
-@pytest.mark.parametrize("content", ["id,type,message\n1,photo,Hi\n2,text,Bye\n", "kind,words\ntext,Hi\ntext,Bye\n"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        "id,type,message\n1,photo,Hi\n2,text,Bye\n",
+        "kind,words\ntext,Hi\ntext,Bye\n",
+        "Ticket ID,Channel,Description\n1,email,Hi\n\n2,Text,Bye\n",
+        "Channel,Description\nText,Hi\nemail,Bye\n",
+    ],
+)
 def test_a_cell_that_says_text_is_not_the_header(content, tmp_path):
     (tmp_path / "a.csv").write_text(content)
     assert [row.cells[-1] for row in read_table(tmp_path / "a.csv", ["text"]).rows()] == ["Hi", "Bye"]
+
+
+def test_a_single_column_keeps_a_row_that_says_text(tmp_path):
+    (tmp_path / "a.csv").write_text("Feedback\nLate\nBlank\nText\nRefund\n")
+    assert read_table(tmp_path / "a.csv", ["text"]).count == 4
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Feedback for March\n\nmessage\nHi\nBye\n",
+        "Feedback for March\ntext\nHi\nBye\n",
+        "Report:,Tickets\nExported:,2024-01-01\n\nid,message\n1,Hi\n2,Bye\n",
+        "Report:,Tickets\nid,message,notes\n1,Hi,\n2,Bye,\n",
+        "Report:,Tickets\nname,text\nA,Hi\nB,Bye\n",
+    ],
+)
+def test_a_title_as_wide_as_the_table_is_skipped_with_a_warning(content, tmp_path):
+    (tmp_path / "a.csv").write_text(content)
+    with pytest.warns(UserWarning, match="as the header"):
+        table = read_table(tmp_path / "a.csv", ["text"])
+    (column,) = text_columns(table, None)
+    assert [row.cells[column] for row in table.rows()] == ["Hi", "Bye"]
+
+
+def test_a_sheet_that_describes_the_columns_is_not_taken_for_the_data(tmp_path):
+    book = openpyxl.Workbook()
+    for title, rows in {"Data": ["id message", "1 Hi"], "About": ["column type", "message text"]}.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row.split())
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(ValueError, match="Choose one"):
+        read_table(tmp_path / "a.xlsx", ["text"])
+
+
+def test_quotes_that_may_have_joined_rows_are_named(tmp_path):
+    (tmp_path / "a.tsv").write_text('id\ttext\n1\t"Great\n2\tA 27"\n3\tFine\n')
+    with pytest.warns(UserWarning, match="row 2 quotes line breaks and tabs"):
+        read_table(tmp_path / "a.tsv", ["text"])
 
 
 def test_tabs_without_quoting(tmp_path):
@@ -155,6 +206,7 @@ def test_faults_are_named(name, content, message, tmp_path):
 CELLS = st.text(st.sampled_from([*'ab é,;|\t"\n0']), max_size=8)
 
 
+@pytest.mark.filterwarnings("ignore:.*line breaks and tabs")
 @settings(max_examples=150)
 @given(st.lists(st.tuples(CELLS, CELLS), max_size=5), st.sampled_from(",;\t|"))
 def test_whatever_a_csv_writer_wrote_is_read_back(tmp_path, rows, separator):

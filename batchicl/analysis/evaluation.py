@@ -1,6 +1,7 @@
 """Runs methods on the same draws of the same tasks."""
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from importlib.metadata import version
@@ -69,6 +70,12 @@ def evaluate(
         raise ValueError(f"wrong_labels is a share, from 0 to 1, not {wrong_labels}.")
     choices = dict(methods) if isinstance(methods, Mapping) else {name: name for name in methods}
     data = _checked_tasks([tasks] if isinstance(tasks, str | os.PathLike | TaskSource) else tasks)
+    for task in data:
+        if (most := task.smallest_class()) < max(shots):
+            part = "a class" if task.kind == "classification" else "the pool"
+            warnings.warn(
+                f"In {task.name}, {part} has only {most} of the {max(shots)} examples asked for.", stacklevel=2
+            )
     for kind in (kinds := {task.kind for task in data}):
         aggregators_for(choices, kind, "auto")  # an unknown name is refused before the model is loaded
     folder = None if output is None else Path(output)
@@ -78,6 +85,7 @@ def evaluate(
         model = AutoBatchICL.from_pretrained(model, **model_options)
     elif model_options:
         raise TypeError(f"{list(model_options)} cannot apply to a model that is already loaded.")
+    data = [task.for_saved(model._saved_task) for task in data]
     aggregators = {kind: aggregators_for(choices, kind, model._choice) for kind in kinds}
     runner = _Runner(model, max_new_tokens, rows, folder, wrong_labels)
 
@@ -136,6 +144,7 @@ class _Runner:
 
         identity = [
             self.about,
+            self.model._saved_task,
             type(aggregator).__qualname__,
             repr(asdict(aggregator.config)),
             fingerprint(aggregator),

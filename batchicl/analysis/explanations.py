@@ -1,6 +1,5 @@
 """Which examples matter. Examples are numbered in the caller's order."""
 
-import operator
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -12,6 +11,7 @@ from batchicl.aggregators.reader.aggregator import ReaderAggregator, feature_row
 from batchicl.analysis import plots
 from batchicl.auto import AutoBatchICL, Texts
 from batchicl.fitted import Fitted
+from batchicl.inputs import example_positions
 from batchicl.protocol import Query
 
 # Each example costs a refit.
@@ -27,11 +27,9 @@ def influence(
     It is NaN for the only example of a class. `examples` narrows the columns. The plot is of the first text.
     """
     fit = model._fitted("classification")
-    chosen = list(range(len(fit.task)) if examples is None else map(operator.index, examples))
+    chosen = example_positions(range(len(fit.task)) if examples is None else examples, len(fit.task))
     if not 0 < len(chosen) <= MAX_LEFT_OUT:
-        raise ValueError(
-            f"influence takes 1 to {MAX_LEFT_OUT} examples. Choose them with examples=, such as the nearest."
-        )
+        raise ValueError(f"influence takes 1 to {MAX_LEFT_OUT} examples. List their positions in examples=.")
     places, targets = torch.tensor(fit.places)[chosen], fit.examples.targets.cpu()
     alone = targets.bincount()[targets[places]] == 1
     left_out = one_hot(places, len(targets)) * ~alone[:, None]

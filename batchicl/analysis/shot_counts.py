@@ -49,11 +49,15 @@ def shots_needed(
     data = TaskData.load(task).checked()
     if data.kind != "classification":
         raise ValueError(f"{data.name} is a generation task. Agreement is measured for classification.")
-    plan, test = _disjoint_draws(data, sorted(set(shots)), draws), data.test.first(rows)
+    plan = _disjoint_draws(data, sorted(set(shots)), draws)
     _aggregator(method, "auto")  # an unknown name is refused before the model is loaded
     if not isinstance(model, AutoBatchICL):
         model = AutoBatchICL.from_pretrained(model, **model_options)
     model = model.with_aggregator(_aggregator(method, model._choice))
+    if model._saved_task:  # its template may rename the text field
+        data = data.for_saved(model._saved_task)
+        plan = _disjoint_draws(data, list(plan), draws)
+    test = data.test.first(rows)
 
     classes = sorted(set(data.pool().labels))
     targets = torch.tensor([classes.index(label) if label in classes else -1 for label in test.labels])

@@ -83,6 +83,7 @@ def _output(flags: Namespace) -> tuple[Path | None, str]:
         if (path.exists() and not path.is_file()) or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
             raise ValueError(f"Cannot write {path}: it must be a file in an existing, writable folder.")
         sources = [split_source(source)[0] for source in (flags.examples, flags.input) if source]
-        if path.exists() and any(os.path.exists(source) and path.samefile(source) for source in sources):
+        places = [path, *path.resolve().parents] if path.exists() else []  # a source may be a data set's folder
+        if any(os.path.exists(source) and place.samefile(source) for source in sources for place in places):
             raise ValueError(f"The output {path} would overwrite an input file. Choose another name.")
     return path, kind

@@ -1,9 +1,10 @@
 """The task and the table that the flags of `batchicl predict` describe."""
 
 import hashlib
+import warnings
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from batchicl.saved.models import Source
 from batchicl.tables import columns
 from batchicl.tables.labelled import labelled_rows, texts_of
 from batchicl.tables.reading import read_table
-from batchicl.tables.table import Table
+from batchicl.tables.table import Table, plain
 from batchicl.task import Task
 from batchicl.template import Template
 
@@ -61,7 +62,10 @@ def _from_saved(flags: Namespace, source: Source) -> tuple[Task, list[str]]:
     if (task := source.task()) is None:
         raise ValueError(f"Name a file of labelled rows with --examples, since {flags.model} holds none.")
     options = task_record.completed(_wording(flags), source.task_record, task.labels)
-    task = Task([dict(zip(task.template.fields, text, strict=True)) for text in task.texts], task.labels, options)
+    fields = task.template.fields
+    if options.template and len(fields) == len(renamed := Template(options.template).fields) == 1:
+        fields = renamed
+    task = Task([dict(zip(fields, text, strict=True)) for text in task.texts], task.labels, options)
     return task, list(task.template.fields)
 
 
@@ -75,9 +79,8 @@ def _from_file(flags: Namespace, saved: dict[str, Any] | None) -> tuple[Task, li
     with _blaming(table.name):
         check_size(table.count, 0)
     texts, labels = labelled_rows(table, found, label)
-    own = {str(label): label for label in saved["classes"]} if saved else {}
-    if all(label in own for label in labels):  # a CSV file has "1" for a saved model's 1
-        labels = [own[label] for label in labels]
+    if saved and saved["classes"]:
+        labels = _as_saved(labels, saved["classes"])
     with _blaming(f"{table.name}, with {table.columns[label]!r} as the label"):
         check_size(table.count, len(set(labels)))
         options = task_record.completed(_wording(flags), saved, labels)
@@ -85,6 +88,20 @@ def _from_file(flags: Namespace, saved: dict[str, Any] | None) -> tuple[Task, li
             fields = ["text"]
         task = Task([dict(zip(fields, text, strict=True)) for text in texts], labels, options)
     return task, [table.columns[at] for at in found]
+
+
+def _as_saved(labels: list[Any], classes: list[Any]) -> list[Any]:
+    """A CSV file has "1" or "TRUE" for a saved model's 1 or True."""
+    own = {plain(label): label for label in classes} | {label: label for label in classes}
+    if any(label in own or plain(label) in own for label in labels):
+        new = str if isinstance(classes[0], bool) else type(classes[0])
+        with suppress(ValueError):
+            found = [own.get(label, own.get(plain(label))) for label in labels]
+            found = [new(str(label)) if known is None else known for label, known in zip(labels, found, strict=True)]
+            if len(set(map(type, found))) == 1:
+                return found
+    warnings.warn(f"These labels are not the saved model's {classes[:8]}, so its wording is not used.", stacklevel=2)
+    return labels
 
 
 def _wording(flags: Namespace) -> dict[str, Any]:

@@ -2,8 +2,8 @@
 
 import json
 import os
-import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -38,7 +38,10 @@ class Journal:
         self.draft.unlink(missing_ok=True)  # after a full disk, this gives the room back
         self._lock.release()
         if failure is None or not self.chunks:
-            shutil.rmtree(self.folder)
+            self.path.unlink()
+            Path(self._lock.lock_file).unlink(missing_ok=True)
+            with suppress(OSError):  # it holds something of the user's
+                self.folder.rmdir()
 
     def append(self, chunk: Any) -> None:
         self._write(chunk)

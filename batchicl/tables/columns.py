@@ -71,7 +71,7 @@ def example_columns(
 
 def is_familiar(title: Any) -> bool:
     """Whether a cell reads like the title of a column."""
-    return not is_blank(title) and (plain(title) in TEXT_NAMES + LABEL_NAMES or plain(title) == "id")
+    return plain(title) in TEXT_NAMES + LABEL_NAMES or re.fullmatch(r"(\w+[ _-])?id", plain(title)) is not None
 
 
 def has_columns(table: Table, names: Sequence[str]) -> bool:

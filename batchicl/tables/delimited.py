@@ -1,13 +1,14 @@
 """CSV and its relatives. Cells stay as written: `NA` is not missing, and `007` is not 7."""
 
 import csv
+import warnings
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from batchicl.tables.header import SAMPLE_ROWS, find_header
+from batchicl.tables.header import SAMPLE_ROWS, find_header, header_row
 from batchicl.tables.table import Row, Table, is_blank
 
 SEPARATORS = ",;\t|"
@@ -28,7 +29,7 @@ def read_delimited(path: Path, encoding: str, wanted: Collection[str]) -> Table:
     if not layouts:
         raise ValueError(f"{path} is empty.")
     header, separator, sample = max(layouts, key=lambda layout: layout[0][:3])
-    start = sample[header.position].number
+    start = header_row(sample, header, str(path)).number
     as_typed = next(row.cells for row in _records(path, encoding, delimiter=separator) if row.number >= start)
     spaced = len(as_typed) > 1 and all(cell.startswith(" ") for cell in as_typed[1:])
     dialect = {"delimiter": separator, "skipinitialspace": spaced, "strict": True}
@@ -39,9 +40,19 @@ def read_delimited(path: Path, encoding: str, wanted: Collection[str]) -> Table:
 
     if separator == "\t" or len(titles) == 1:  # such files are often written with no quoting at all
         with suppress(_BadQuotes):
-            return scan()
+            return _warned_of_joined_rows(scan())
         return scan(quoting=csv.QUOTE_NONE)
     return scan()
+
+
+def _warned_of_joined_rows(table: Table) -> Table:
+    """Where quotes are only text, one that opens a cell and one that ends a later cell swallow the rows between."""
+    for row in table.rows():
+        if any("\n" in cell and cell.count("\t") >= max(1, len(row.cells) - 1) for cell in row.cells):
+            advice = "If those are separate rows, remove its opening quote."
+            warnings.warn(f"In {table.name}, row {row.number} quotes line breaks and tabs. {advice}", stacklevel=2)
+            break
+    return table
 
 
 def _has_content(row: Row) -> bool:

@@ -30,10 +30,14 @@ def labelled_rows(
         elif not skip_unlabelled:
             title = table.columns[label]
             raise ValueError(f"Row {row.number} of {table.name} has no {title!r}. Fill it in, or delete the row.")
-    if any(isinstance(label, str) for label in labels):  # a sheet may have 1 beside "2+"
-        labels = list(map(str, labels))
-        return texts, _one_spelling(labels, table.name) if classes else labels
-    return texts, labels
+    return texts, consistent_labels(labels, table.name, classes)
+
+
+def consistent_labels(labels: list[Any], name: str, classes: bool = True) -> list[Any]:
+    if not any(isinstance(label, str) for label in labels):
+        return labels
+    labels = list(map(str, labels))  # a sheet may have 1 beside "2+"
+    return _one_spelling(labels, name) if classes else labels
 
 
 def _single(row: Row, column: int, table: Table) -> Any:

@@ -1,5 +1,6 @@
 """The one way in for users' tables."""
 
+import codecs
 import os
 import re
 import warnings
@@ -45,7 +46,8 @@ def read_table(
         raise ValueError(f"Cannot read {path}. Unpack it, or save it as CSV, xlsx, JSON Lines or Parquet.")
     encoding = encoding or _encoding(path)
     try:
-        return read_json(path, encoding) if suffix in _JSON else read_delimited(path, encoding, wanted)
+        codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding  # Excel's UTF-8 has a BOM
+        return read_json(path, codec) if suffix in _JSON else read_delimited(path, codec, wanted)
     except (UnicodeError, LookupError) as error:
         raise ValueError(f"Cannot read {path} as {encoding} text. Save it as UTF-8, or pass --encoding.") from error
 

@@ -10,8 +10,9 @@ from zipfile import BadZipFile
 from openpyxl import load_workbook
 from openpyxl.utils.escape import unescape
 
-from batchicl.tables.header import SAMPLE_ROWS, find_header
-from batchicl.tables.table import Row, Table, is_blank
+from batchicl.tables.columns import TEXT_NAMES
+from batchicl.tables.header import SAMPLE_ROWS, find_header, header_row
+from batchicl.tables.table import Row, Table, is_blank, plain
 
 
 def read_sheet(path: Path, sheet: str | None, wanted: Collection[str]) -> Table:
@@ -20,17 +21,22 @@ def read_sheet(path: Path, sheet: str | None, wanted: Collection[str]) -> Table:
     headers = {title: find_header(sample, wanted) for title, sample in samples.items() if sample}
     if not headers:
         raise ValueError(f"{path} is empty.")
-    likely = [sheet] if sheet else [title for title, header in headers.items() if header.is_wanted] or list(headers)
+    with_text = [
+        title
+        for title, header in headers.items()
+        if header.is_wanted or any(plain(cell) in TEXT_NAMES for cell in samples[title][header.position].cells)
+    ]
+    likely = [sheet] if sheet else with_text or list(headers)
     if len(likely) > 1 or likely[0] not in headers:
         raise ValueError(f"{path} has the sheets {list(headers)}. Choose one, as in '{path}@{next(iter(headers))}'.")
     (title,) = likely
-    position = headers[title].position
+    position, titles = headers[title].position, header_row(samples[title], headers[title], str(path)).cells
 
     def rows() -> Iterator[Row]:
         with closing(_workbook(path)) as book:
             yield from islice(_rows(book[title]), position + 1, None)
 
-    return Table.scan(str(path), ["" if cell is None else str(cell) for cell in samples[title][position].cells], rows)
+    return Table.scan(str(path), ["" if cell is None else str(cell) for cell in titles], rows)
 
 
 def _workbook(path: Path) -> Any:
