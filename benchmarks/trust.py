@@ -21,7 +21,7 @@ ROWS, KEPT = 100, 80
 
 def uncertainty(model: AutoBatchICL, task: TaskData, draw: int) -> Iterator[dict]:
     test = task.test.first(ROWS)
-    for shots, flipped in ((2, 0), (4, 0), (16, 0), (16, 0.25)):
+    for shots, flipped in ((2, 0), (4, 0), (16, 0), (64, 0), (16, 0.25)):
         examples = task.draw(shots, draw).mislabelled(flipped, random.Random(draw))
         result = analysis.uncertainty(model.fit(examples.texts, examples.labels, **task.fit_options), test.texts)
         right = 100 * (result["prediction"] == test.labels)
