@@ -16,6 +16,8 @@ def test_the_synthetic_benchmark_runs_offline():
         "5",
         "--repeats",
         "1",
+        "--dtype",
+        "float32",  # in bfloat16, rounding decides a random model's next token
         "--only",
         "sst2",
         "mean",
