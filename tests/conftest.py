@@ -15,10 +15,10 @@ settings.register_profile(
 settings.load_profile("quick")
 
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # or `datasets` calls home even for a local folder
+os.environ["OMP_NUM_THREADS"] = "1"  # for the commands that tests start
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
-    os.environ["OMP_NUM_THREADS"] = "1"  # for the commands that tests start
 
 
 @pytest.fixture

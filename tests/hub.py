@@ -44,7 +44,7 @@ class StandInHub(ThreadingHTTPServer):
         environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         environment |= {"HF_ENDPOINT": self.url, "HF_HOME": str(self.home), "HF_TOKEN": "hf_stand_in"}
         environment |= {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1"}
-        environment |= {"PYTHONPATH": str(Path(__file__).parent), "no_proxy": "127.0.0.1", "OMP_NUM_THREADS": "1"}
+        environment |= {"PYTHONPATH": str(Path(__file__).parent), "no_proxy": "127.0.0.1"}
         result = subprocess.run([sys.executable, "-c", code], env=environment, cwd=cwd, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr[-3000:]
         return result

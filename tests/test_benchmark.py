@@ -24,7 +24,7 @@ def test_the_synthetic_benchmark_runs_offline():
         "generate",
         "training",
     ]
-    environment = os.environ | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run([sys.executable, BENCHMARK, *flags], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "=> training step / fit and predict" in result.stdout

@@ -17,7 +17,6 @@ from batchicl.jobs.answers import Answerer
 from batchicl.jobs.journal import Journal
 
 ROWS = 5 * job.CHUNK_ROWS - 3
-ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
 
 
 @pytest.fixture
@@ -81,7 +80,7 @@ def test_a_broken_job_resumes_where_it_was(command, unbroken, tmp_path, monkeypa
 def test_a_killed_job_resumes(command, unbroken, tmp_path, capsys):
     stall = "import time, batchicl.jobs.job as job; job.write_table = lambda path, *_: [path.touch(), time.sleep(600)]"
     code = f"{stall}; from batchicl.cli import main; main({command!r})"
-    with subprocess.Popen([sys.executable, "-c", code], env=ONE_THREAD) as process:
+    with subprocess.Popen([sys.executable, "-c", code]) as process:
         while process.poll() is None and not (tmp_path / "out.csv.partial/draft").exists():
             time.sleep(0.1)
         process.kill()
@@ -134,7 +133,7 @@ def test_two_processes_write_what_one_does(command, unbroken, tmp_path, monkeypa
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    environment = ONE_THREAD | {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else ONE_THREAD
+    environment = os.environ | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
     result = subprocess.run(
         [sys.executable, *launcher, "-m", "batchicl", *command], env=environment, capture_output=True, text=True
     )

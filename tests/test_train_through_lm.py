@@ -43,7 +43,7 @@ def command(folder, config, settings, **environment):
     folder.mkdir(exist_ok=True)
     (folder / "watcher.py").write_text(WATCHER)
     flags = arguments(config, folder, **settings, **{"trainer.callbacks+": "watcher.Watcher"})
-    environment = os.environ | environment | {"OMP_NUM_THREADS": "1"}
+    environment = os.environ | environment
     return subprocess.run([sys.executable, "-m", "batchicl", *flags], cwd=folder, env=environment, capture_output=True)
 
 
