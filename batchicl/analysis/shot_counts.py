@@ -54,9 +54,8 @@ def shots_needed(
     if not isinstance(model, AutoBatchICL):
         model = AutoBatchICL.from_pretrained(model, **model_options)
     model = model.with_aggregator(_aggregator(method, model._choice))
-    if model._saved_task:  # its template may rename the text field
-        data = data.for_saved(model._saved_task)
-        plan = _disjoint_draws(data, list(plan), draws)
+    if (worded := data.for_saved(model._saved_task)) is not data:  # its template may rename the text field
+        data, plan = worded, _disjoint_draws(worded, list(plan), draws)
     test = data.test.first(rows)
 
     classes = sorted(set(data.pool().labels))
