@@ -14,6 +14,7 @@ import torch
 from batchicl.aggregators.base import REGISTRY, Aggregator, check_choice, resolve
 from batchicl.fitted import Fitted
 from batchicl.inputs import class_label_names, example_positions, warn_of_spellings
+from batchicl.location import Location
 from batchicl.protocol import Kind, Read, Site
 from batchicl.saved import task_record
 from batchicl.saved.models import Source, snapshot
@@ -75,7 +76,11 @@ class AutoBatchICL:
         device_map: Any = None,
         revision: str | None = None,
         token: str | bool | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        subfolder: str | None = None,
+        local_files_only: bool = False,
         trust_remote_code: bool = False,
+        saved_wording: bool = True,
         base_model: str | os.PathLike[str] | None = None,
         route: str = "auto",
         chat: bool | None = None,
@@ -86,14 +91,19 @@ class AutoBatchICL:
         """Load an LM or a saved batchicl model, from the Hub or a folder. One saved with its examples comes fitted.
 
         `device` and `dtype` default to the best that the hardware has. A saved model supplies its aggregator and
-        settings unless they are given here, and `base_model` says where its LM is now.
+        settings unless they are given here, and `base_model` says where its LM is now. With `saved_wording=False`,
+        a later `fit` does not take its task's wording as the defaults.
         """
         check_choice(aggregator)
         check_route(route)
-        source = Source.find(name, base_model, revision, token)
+        source = Source.find(
+            Location(os.fspath(name), revision, subfolder, token, cache_dir, local_files_only), base_model
+        )
         task = source.task()
         settings = {"route": route, "chat": chat, "batch_tokens": batch_tokens, "blocks": blocks, "dtype": dtype}
         model = cls._unfitted(source, aggregator, device, progress, device_map, trust_remote_code, **settings)
+        if not saved_wording:
+            model._saved_task = None
         if task is not None:
             fit = model._learn(resolve(model._choice, task.kind), task)._fitted()
             # On other hardware, rounding could tip a choice such as the layer.
@@ -115,9 +125,10 @@ class AutoBatchICL:
     ) -> Self:
         settings = source.settings(**{"blocks": None} | given)
         saved_aggregator = source.aggregator() if aggregator == "auto" else None
-        lm, tokenizer, origin = source.load(device, settings.pop("dtype"), device_map, trust_remote_code)
-        model = cls(lm, tokenizer, saved_aggregator or aggregator, progress=progress, **settings)
-        model._engine.origin, model._saved_task = origin, source.task_record
+        loaded = source.load(device, settings.pop("dtype"), device_map, trust_remote_code)
+        model = cls(loaded.lm, loaded.tokenizer, saved_aggregator or aggregator, progress=progress, **settings)
+        model._engine.origin, model._engine.suggested_dtype = loaded.origin, loaded.suggested_dtype
+        model._saved_task = source.task_record
         return model
 
     def save_pretrained(self, folder: str | os.PathLike[str], *, include_examples: bool = True) -> None:
@@ -202,14 +213,17 @@ class AutoBatchICL:
         texts, labels = paired_lists(texts, labels)
         given: dict[str, Any] = {"instruction": instruction, "template": template, "label_names": label_names}
         given |= {"list_labels": list_labels, "kind": kind}
-        task = Task(texts, labels, task_record.completed(given, self._saved_task, labels))
+        task = Task(texts, labels, task_record.completed(given, self._saved_task, labels, self._engine.warn_once))
+        task.check_label_names()
+        task.warn_of_contradictions()
         return self._learn(resolve(self._choice, task.kind), task)
 
     def add_examples(self, texts: Texts, labels: Iterable[Any]) -> Self:
-        """Append examples. The others are not encoded again, unless a new class changes the instruction."""
+        """Append examples. In float32 the others are not encoded again, unless a new class changes the instruction."""
         fit = self._fitted()
         texts, labels = paired_lists(texts, labels)
         task = fit.task.with_examples(fit.task.texts + fit.task.read_texts(texts), fit.task.labels + labels)
+        task.warn_of_contradictions(start=len(fit.task))
         return self._learn(fit.aggregator, task, fit)
 
     def remove_examples(self, indices: Iterable[int]) -> Self:
@@ -228,7 +242,7 @@ class AutoBatchICL:
     def predict_proba(self, texts: Texts) -> np.ndarray:
         """Probabilities [texts, classes], with columns in the order of `classes_`."""
         fit = self._fitted("classification")
-        queries = fit.queries(texts)
+        queries = fit.asked(texts)
         probabilities = np.empty((len(queries), len(fit.task.classes)))
         for rows, logits in fit.in_chunks(fit.logits, queries, "Predicting"):
             probabilities[rows] = logits.cpu().double().softmax(-1).numpy()
@@ -240,7 +254,7 @@ class AutoBatchICL:
         fit = self._fitted("generation")
         if max_new_tokens < 1:
             raise ValueError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
-        queries = fit.queries(texts, max_new_tokens)
+        queries = fit.asked(texts, max_new_tokens)
         answers: dict[int, str] = {}
         for rows, part in fit.in_chunks(partial(decode, fit.lm, fit.logits, max_new_tokens), queries, "Generating"):
             answers.update(zip(rows, part, strict=True))

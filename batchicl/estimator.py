@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from enum import Enum
 from functools import lru_cache
 from typing import Any, Self
 
@@ -44,12 +45,16 @@ class BatchICLClassifier(ClassifierMixin, BaseEstimator):
         options = {name: getattr(self, name) for name in ("instruction", "template", "label_names", "list_labels")}
         model = base.with_aggregator(base._choice if self.aggregator == "auto" else self.aggregator)
         self.model_ = model.fit(X, y, **options, kind="classification")
-        self.classes_ = self.model_.classes_
+        classes = self.model_.classes_
+        # scikit-learn's metrics take no objects other than strings.
+        self.classes_ = (
+            np.array(list(classes)) if isinstance(classes[0], Enum) and not isinstance(classes[0], str) else classes
+        )
         return self
 
     def predict(self, X: Texts) -> np.ndarray:
-        check_is_fitted(self)
-        return self.model_.predict(X)
+        best = self.predict_proba(X).argmax(1)
+        return self.classes_[best]
 
     def predict_proba(self, X: Texts) -> np.ndarray:
         check_is_fitted(self)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from batchicl.aggregators import Aggregator
-from batchicl.inputs import TextCutWarning
+from batchicl.inputs import TextCutWarning, warn_of_empty
 from batchicl.progress import progress_bar
 from batchicl.protocol import Query
 from batchicl.task import Task
@@ -36,7 +36,8 @@ class Fitted:
         self.places = torch.tensor(order).argsort().tolist()  # of the caller's examples, in `lm`
         prompter = Prompter(engine, task, order)
         self.lm: TaskLM = TaskLM(engine, prompter)
-        if earlier is not None:
+        # In half precision, a cache shows which batch it was made in, so the result would not be a fresh fit's.
+        if earlier is not None and engine.backbone.dtype.itemsize >= 4:
             self.lm.reuse_caches(earlier.lm)
         texts = [text for text, _ in prompter.shots]
         self.examples = task.as_examples(order, texts, prompter.targets(), self.lm.device)
@@ -46,9 +47,14 @@ class Fitted:
         """The caller's texts, checked and cut to length."""
         return self.lm.prompter.cut_queries(self.task.read_texts(texts), new_tokens)
 
+    def asked(self, texts: Any, new_tokens: int = 0) -> list[Fields]:
+        """The `queries` of a caller who wants their answers."""
+        warn_of_empty(queries := self.queries(texts, new_tokens))
+        return queries
+
     def collect(self, work: Work[Tensor], texts: Any, description: str, passes: int | None = None) -> Tensor:
         """The work's results [texts, ...] on the CPU, in the caller's order."""
-        queries, results = self.queries(texts), None
+        queries, results = self.asked(texts), None
         for rows, part in self.in_chunks(work, queries, description, passes):
             results = torch.empty(len(queries), *part.shape[1:]) if results is None else results
             results[rows] = part.float().cpu()

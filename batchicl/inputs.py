@@ -2,8 +2,10 @@
 
 import math
 import operator
+import unicodedata
 import warnings
 from collections.abc import Iterable, Mapping, Sequence, Set
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -13,11 +15,31 @@ from batchicl.template import Fields
 
 Label = str | int | float | bool | np.generic
 
+MAX_LABEL_CHARACTERS = 1_000
+
+
+class WrongTypeError(TypeError, ValueError):
+    """The caller's mistake, and so also a ValueError. A bare TypeError is a bug."""
+
 
 class TextCutWarning(UserWarning):
     def __init__(self, message: str, rows: Sequence[int] = ()) -> None:
         super().__init__(message)
         self.rows = rows
+
+
+def as_text(value: Any) -> str:
+    """Tokenizers reject half an emoji."""
+    return str(value.value if isinstance(value, Enum) else value).encode(errors="replace").decode()
+
+
+def composed(text: str) -> str:
+    """With each accent and its letter as one character, as LMs mostly met them."""
+    return unicodedata.normalize("NFC", text)
+
+
+def listed(items: Sequence[Any], most: int = 10) -> str:
+    return ", ".join(map(str, items[:most])) + (", ..." if len(items) > most else "")
 
 
 def as_list(values: Any, name: str) -> list[Any]:
@@ -30,7 +52,7 @@ def as_list(values: Any, name: str) -> list[Any]:
     if hasattr(values, "to_pylist"):  # Arrow's own scalars are not strings
         return values.to_pylist()
     if isinstance(values, str | bytes | Mapping | Set) or not isinstance(values, Iterable):
-        raise TypeError(f"{name} must be a list, not {type(values).__name__}. For a single one, pass [value].")
+        raise WrongTypeError(f"{name} must be a list, not {type(values).__name__}. For a single one, pass [value].")
     return values.tolist() if isinstance(values, Tensor) else list(values)  # tensors hash by identity
 
 
@@ -43,10 +65,27 @@ def class_label_names(labels: Any) -> dict[int, str] | None:
 def warn_of_spellings(wordings: Sequence[str]) -> None:
     seen: dict[str, str] = {}
     for wording in wordings:
-        if (other := seen.setdefault(wording.casefold(), wording)) != wording:
+        key = " ".join(unicodedata.normalize("NFKC", wording).split()).casefold()
+        if (other := seen.setdefault(key, wording)) != wording:
             warnings.warn(
-                f"The labels {other!r} and {wording!r} differ only in case, yet are two classes.", stacklevel=4
+                f"The labels {other!a} and {wording!a} differ only in case, spacing or the encoding of a letter, "
+                "yet are two classes.",
+                stacklevel=4,
             )
+
+
+def warn_of_empty(texts: Sequence[Fields]) -> None:
+    if rows := [row for row, text in enumerate(texts) if not any(map(str.strip, text))]:
+        message = f"{len(rows)} of {len(texts)} texts are empty, so their answers mean nothing (index {listed(rows)})."
+        warnings.warn(message, stacklevel=4)
+
+
+def check_length(label: Any, where: str) -> None:
+    if isinstance(label, str) and len(label) > MAX_LABEL_CHARACTERS:
+        raise ValueError(
+            f"{where} has {len(label):,} characters ({label[:30]!r}...), and a class may have "
+            f"{MAX_LABEL_CHARACTERS:,}. Check that these are the labels."
+        )
 
 
 def field_names(texts: list[Any]) -> list[str]:
@@ -67,16 +106,18 @@ def check_labels(labels: list[Any]) -> None:
         if _is_missing(label) or (isinstance(label, str) and not label.strip()):
             raise ValueError(f"labels[{row}] is missing ({label!r}). Every example needs a label.")
         if _type_name(label) is None:
-            raise TypeError(
+            raise WrongTypeError(
                 f"labels[{row}] is a {type(label).__name__}. Each example takes one label: "
                 "a string, a number or a boolean."
             )
 
 
 def sorted_classes(labels: list[Any]) -> tuple[Label, ...]:
+    for row, label in enumerate(labels):
+        check_length(label, f"labels[{row}]")
     types = sorted({str(_type_name(label)) for label in labels})
     if len(types) > 1:
-        raise TypeError(f"The labels mix {' and '.join(types)}. Use one type.")
+        raise WrongTypeError(f"The labels mix {' and '.join(types)}. Use one type.")
     classes = tuple(sorted(set(labels)))
     if len(classes) < 2:
         raise ValueError(f"Classification needs at least two classes, but every example is labelled {classes[0]!r}.")
@@ -98,8 +139,8 @@ def _as_string(value: Any, where: str) -> str:
     if _is_missing(value):
         raise ValueError(f"{where} is missing ({value!r}). Pass an empty string if there is no text.")
     if _type_name(value) is None:
-        raise TypeError(f"{where} must be a string, not {type(value).__name__}.")
-    return str(value).encode(errors="replace").decode()  # tokenizers reject half an emoji
+        raise WrongTypeError(f"{where} must be a string, not {type(value).__name__}.")
+    return composed(as_text(value))
 
 
 def _is_missing(value: Any) -> bool:
@@ -121,7 +162,7 @@ def example_positions(indices: Iterable[int], count: int) -> list[int]:
     positions = []
     for index in indices:
         if isinstance(index, bool | np.bool_):
-            raise TypeError("Examples are chosen by their positions, not by a boolean mask.")
+            raise WrongTypeError("Examples are chosen by their positions, not by a boolean mask.")
         if not -count <= operator.index(index) < count:
             raise IndexError(f"There is no example {index}: the model has {count}.")
         positions.append(operator.index(index) % count)

@@ -2,15 +2,18 @@
 
 import hashlib
 import json
+import warnings
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum
 from typing import Any, get_args
 
 import numpy as np
 import torch
 
 from batchicl import inputs
-from batchicl.inputs import Label
+from batchicl.inputs import Label, WrongTypeError, as_text, composed
 from batchicl.protocol import Examples, Kind, Query
 from batchicl.template import Fields, Template, default_template
 
@@ -41,25 +44,44 @@ class Task:
         inputs.check_labels(labels)
 
         self.kind = options.kind
-        self.instruction = DEFAULT_INSTRUCTIONS[self.kind] if options.instruction is None else options.instruction
+        instruction = DEFAULT_INSTRUCTIONS[self.kind] if options.instruction is None else options.instruction
+        self.instruction = composed(as_text(instruction or ""))
         source = options.template
         if source is None:
             source = default_template(inputs.field_names(texts), DEFAULT_ANSWER_TITLES[self.kind])
         self.template = Template(source)
-        self.options = replace(options, template=source)
+        self.options = replace(options, template=source, label_names=_copied(options.label_names))
         self.texts = inputs.read_texts(texts, self.template.fields)
         self.labels: list[Label] = labels
         if self.kind == "classification":
             self.classes = inputs.sorted_classes(labels)
-            wording_of = _wordings(self.classes, options.label_names)
+            wording_of = _wordings(self.classes, self.options.label_names or {})
             self.wordings = tuple(wording_of.values())
             self.answers = [wording_of[label] for label in labels]
         else:
             self.classes, self.wordings = (), ()
-            self.answers = [str(label).strip() for label in labels]
+            self.answers = [composed(as_text(label)).strip() for label in labels]
 
     def __len__(self) -> int:
         return len(self.texts)
+
+    def check_label_names(self) -> None:
+        """For new examples only: later changes may leave none of the named classes."""
+        if (names := self.options.label_names) and self.classes and not any(label in names for label in self.classes):
+            raise ValueError(f"No key of label_names ({list(names)}) is one of the labels ({list(self.classes)}).")
+
+    def warn_of_contradictions(self, unit: str = "index", numbers: Sequence[int] = (), start: int = 0) -> None:
+        """Of texts with several labels, from example `start` on. `numbers` are what the user calls the examples."""
+        copies = defaultdict(list)
+        for index, text in enumerate(self.texts if self.classes else ()):
+            copies[text].append(index)
+        groups = [
+            " and ".join(str(numbers[index] if numbers else index) for index in indices[:10])
+            for indices in copies.values()
+            if indices[-1] >= start and len({self.answers[index] for index in indices}) > 1
+        ]
+        if groups:
+            warnings.warn(f"The same text has different labels ({unit} {inputs.listed(groups)}).", stacklevel=3)
 
     def read_texts(self, texts: Any) -> list[Fields]:
         return inputs.read_texts(inputs.as_list(texts, "texts"), self.template.fields)
@@ -93,7 +115,13 @@ class Task:
         )
 
     def class_array(self) -> np.ndarray:
-        return np.array(self.classes, dtype=object if isinstance(self.classes[0], str) else None)
+        """Of objects, unless NumPy's own types hold the labels as they are."""
+        if not any(isinstance(label, str | Enum) for label in self.classes):
+            array = np.array(self.classes)
+            floats = any(isinstance(label, float | np.floating) for label in self.classes)
+            if array.tolist() == list(self.classes) and (floats or array.dtype.kind != "f"):
+                return array
+        return np.array(self.classes, dtype=object)
 
 
 def paired_lists(texts: Any, labels: Any) -> tuple[list[Any], list[Any]]:
@@ -103,14 +131,22 @@ def paired_lists(texts: Any, labels: Any) -> tuple[list[Any], list[Any]]:
     return texts, labels
 
 
-def _wordings(classes: Sequence[Label], names: Mapping[Any, str] | None) -> dict[Label, str]:
+def _copied(names: Mapping[Any, str] | None) -> dict[Any, str] | None:
     if names is not None and not isinstance(names, Mapping):
-        raise TypeError("label_names must be a dict from each label to its wording.")
-    if names and not any(label in names for label in classes):
-        raise ValueError(f"No key of label_names ({list(names)}) is one of the labels ({list(classes)}).")
+        raise WrongTypeError("label_names must be a dict from each label to its wording.")
+    for label, wording in (names or {}).items():
+        inputs.check_length(wording, f"The wording of {label!r:.30}")
+    return None if names is None else {label: as_text(wording) for label, wording in names.items()}
+
+
+def _wordings(classes: Sequence[Label], names: Mapping[Any, str]) -> dict[Label, str]:
+    """In their usual spelling, except those that only their spelling tells apart."""
+    given = [names.get(label, default_wording(label)).strip() for label in classes]
+    usual = [composed(wording).replace("\N{NO-BREAK SPACE}", " ") for wording in given]
+    counts = Counter(usual)
     label_of: dict[str, Label] = {}
-    for label in classes:
-        wording = (str(names[label]) if names and label in names else _default_wording(label)).strip()
+    for label, as_given, as_usual in zip(classes, given, usual, strict=True):
+        wording = as_usual if counts[as_usual] == 1 else as_given
         if not wording:
             raise ValueError(f"The label {label!r} has an empty wording. Give it one with label_names.")
         if wording in label_of:
@@ -122,7 +158,7 @@ def _wordings(classes: Sequence[Label], names: Mapping[Any, str] | None) -> dict
     return {label: wording for wording, label in label_of.items()}
 
 
-def _default_wording(label: Label) -> str:
+def default_wording(label: Label) -> str:
     if isinstance(label, float | np.floating) and label.is_integer():
         return str(int(label))
-    return str(label).replace("_", " ")
+    return as_text(label).replace("_", " ")

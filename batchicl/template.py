@@ -1,5 +1,6 @@
 """Templates such as "Review: {text}\\nSentiment: {label}"."""
 
+import unicodedata
 from collections.abc import Sequence
 from string import Formatter
 
@@ -48,7 +49,7 @@ def _parse(source: str) -> tuple[list[str], list[str]]:
         raise ValueError(f"Cannot read the template {source!r}: {error}. Write a literal brace twice.") from error
     literals, names = [""], []
     for literal, name, format_spec, conversion in pieces:
-        literals[-1] += literal
+        literals[-1] += unicodedata.normalize("NFC", literal)
         if name is None:
             continue
         if not name or format_spec or conversion:

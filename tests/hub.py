@@ -18,6 +18,9 @@ class StandInHub(ThreadingHTTPServer):
         self.url, self.home = f"http://127.0.0.1:{self.server_port}", home
         self.history = {}  # for each repo, {commit: {name: content}}
         self.received = b""
+        self.private = set()
+        self.requests = []
+        self.failing = {}  # the status for paths with this ending; 0 hangs up
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -37,7 +40,9 @@ class StandInHub(ThreadingHTTPServer):
         return list(self.history[repo].values())[-1]
 
     def serve_folder(self, repo, folder):
-        return self.commit(repo, {path.name: path.read_bytes() for path in Path(folder).iterdir()})
+        return self.commit(
+            repo, {path.relative_to(folder).as_posix(): path.read_bytes() for path in Path(folder).rglob("*.*")}
+        )
 
     def python(self, code, cwd=None):
         """In a new process, because the client reads its endpoint at import."""
@@ -58,6 +63,8 @@ class _Handler(BaseHTTPRequestHandler):
             repo = "{organization}/{name}".format(**json.loads(body))
             if repo not in hub.history:
                 hub.commit(repo, {})
+                if json.loads(body).get("private") or json.loads(body).get("visibility") == "private":
+                    hub.private.add(repo)
             return self._json({"url": f"{hub.url}/{repo}"})
         if self.path == "/api/validate-yaml":
             return self._json({})
@@ -77,6 +84,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         path = self.path.partition("?")[0]
+        self.server.requests.append(path)
+        for ending, status in self.server.failing.items():
+            if path.endswith(ending):
+                return self._reply(status, b"", {}) if status else None
         found = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+)(.*))?", path)
         found = found or re.fullmatch(r"/(.+)/(resolve)/([^/]+)/(.+)", path)
         repo, action, revision, name = found.groups() if found else (None,) * 4
@@ -86,7 +97,8 @@ class _Handler(BaseHTTPRequestHandler):
         commit = list(commits)[-1] if revision in (None, "main") else revision
         files = commits[commit]
         if action in (None, "revision"):
-            return self._json({"id": repo, "sha": commit, "siblings": [{"rfilename": file} for file in files]})
+            about = {"id": repo, "sha": commit, "private": repo in self.server.private}
+            return self._json(about | {"siblings": [{"rfilename": file} for file in files]})
         if action == "tree" and not name:
             return self._json([{"type": "file", "path": n, "size": len(c), "oid": _oid(c)} for n, c in files.items()])
         if name not in files:

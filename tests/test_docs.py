@@ -7,10 +7,11 @@ import pytest
 from tiny import tiny_model, tiny_tokenizer
 
 from batchicl.aggregators import base
+from batchicl.location import Location
 from batchicl.wrappers import loading
 
 ROOT = Path(__file__).parents[1]
-ORIGIN = {"name": "tiny/base", "revision": None}
+ORIGIN = Location("tiny/base")
 PAGES = {
     page.name: "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
     for page in [*ROOT.glob("docs/*.md"), ROOT / "README.md"]

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -99,3 +100,16 @@ def test_the_batch_icl_authors_outputs_are_reproduced():
         model.fit(*zip(*reference["examples"], strict=True), **wording, list_labels=False)
         assert model.route == "packed"
         assert_allclose(model.predict_proba(reference["queries"]), run["probabilities"], atol=1e-4)
+
+
+def test_no_kernels_are_fetched(model_folder, monkeypatch):
+    monkeypatch.setattr("transformers.modeling_utils.kernelize", lambda *_, **__: pytest.fail("kernels"), raising=False)
+    assert not AutoBatchICL.from_pretrained(model_folder).lm.use_kernels
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json", "config.json"])
+def test_a_truncated_file_of_the_lm_is_an_error_that_names_the_model(model_folder, tmp_path, name):
+    path = shutil.copytree(model_folder, tmp_path / "cut") / name
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises((ValueError, OSError), match=r"cut.*(truncated|not a valid JSON)"):
+        AutoBatchICL.from_pretrained(tmp_path / "cut")

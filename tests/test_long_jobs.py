@@ -1,5 +1,6 @@
 import errno
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from batchicl.jobs import job
 from batchicl.jobs.answers import Answerer
 from batchicl.jobs.journal import Journal
 
+CHAT = "{% for m in messages %}<|turn|>{{ m.content }}<|end|>{% endfor %}"
 ROWS = 5 * job.CHUNK_ROWS - 3
 
 
@@ -90,24 +92,32 @@ def test_a_killed_job_resumes(command, unbroken, tmp_path, capsys):
     assert_same_rows((tmp_path / "out.csv").read_text(), unbroken)
 
 
-def test_changes_are_noticed(command, tmp_path, labelled_file, monkeypatch, capsys):
+def test_changes_are_noticed(command, tmp_path, model_folder, labelled_file, monkeypatch, capsys):
     with monkeypatch.context() as patch:
         fail_at(patch, Answerer, "__call__", 2, KeyboardInterrupt())
         assert main(command) == 130
     tiny_model(num_hidden_layers=2).save_pretrained(tmp_path / "other")
     tiny_tokenizer().save_pretrained(tmp_path / "other")
+    for name, tokenizer in {"bos": tiny_tokenizer(bos=True), "chat": tiny_tokenizer(chat_template=CHAT)}.items():
+        tokenizer.save_pretrained(shutil.copytree(model_folder, tmp_path / name))
     (tmp_path / "edited.csv").write_text(labelled_file.read_text().replace("late", "early"))
     changes = {
         "the input": ["--input", str(tmp_path / "edited.csv")],
         "the examples": ["--examples", str(tmp_path / "edited.csv")],
         "the wording": ["--instruction", "Sort it."],
         "the model": ["--model", str(tmp_path / "other")],
+        "the tokenizer": ["--model", str(tmp_path / "bos")],
+        "the chat template": ["--model", str(tmp_path / "chat")],
         "the aggregator": ["--aggregator", "mean"],
         "the answer options": ["--top-k", "2"],
     }
     for name, flags in changes.items():
         assert main([*command, *flags]) == 2
         assert f"changed: {name}. " in capsys.readouterr().err
+    (tmp_path / "input.csv").write_text((tmp_path / "input.csv").read_text().replace("\n", "\n\n", 1))
+    calls = fail_at(monkeypatch, Answerer, "__call__", None, None)
+    assert main(command) == 2
+    assert "changed: the input. " in capsys.readouterr().err and not calls
     assert main([*command, "--top-k", "2", "--restart"]) == 0
 
 

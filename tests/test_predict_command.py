@@ -153,3 +153,29 @@ def test_predicting_loads_no_training_or_plotting_library():
     loaded = set(subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split())
     assert "torch" in loaded
     assert not loaded & {"lightning", "datasets", "matplotlib"}
+
+
+def test_a_replaced_output_keeps_its_mode(predict, tmp_path):
+    (tmp_path / "out.csv").touch(0o600)
+    assert predict()
+    assert (tmp_path / "out.csv").stat().st_mode & 0o777 == 0o600
+
+
+def test_contradictions_are_named_by_their_lines(predict, capsys):
+    assert predict(examples=EXAMPLES + "\nLovely,refund\n")
+    assert "examples.csv, line 2 and 7)" in capsys.readouterr().err
+
+
+def test_saved_wording_is_announced_and_can_be_dropped(predict, model_folder, tmp_path, capsys):
+    model = AutoBatchICL.from_pretrained(model_folder).fit(["a", "b"], ["praise", "refund"], instruction="Judge it.")
+    model.save_pretrained(tmp_path / "saved")
+    plain = predict()
+    assert predict(model=tmp_path / "saved") != plain
+    assert capsys.readouterr().err.count("saved with this model: instruction 'Judge it.'") == 1
+    assert predict("--no-saved-wording", model=tmp_path / "saved") == plain
+
+
+def test_a_bug_keeps_its_traceback(predict, monkeypatch):
+    monkeypatch.setattr("batchicl.task.Task.content_order", lambda: None)
+    with pytest.raises(TypeError):
+        predict()

@@ -1,19 +1,23 @@
 import json
+import shutil
 
 import pytest
 import torch
 import yaml
 from numpy.testing import assert_allclose
-from tiny import LABELS, QUERIES, TEXTS, wrap
+from tiny import LABELS, QUERIES, TEXTS, tiny_model, tiny_tokenizer, wrap
 from torch.nn.functional import cross_entropy
 from training import CONFIGS, train
 
 from batchicl import AutoBatchICL
 from batchicl.aggregators import ReaderAggregator
+from batchicl.aggregators.holdout import balanced_turns
+from batchicl.protocol import Query
 from batchicl.task_data import TaskData, TaskSource
 from batchicl.train import banks
-from batchicl.train.episodes import sample_episode
+from batchicl.train.episodes import Episode, sample_episode
 from batchicl.train.fixed_weights import best_fixed_weights
+from batchicl.train.reader_module import ReaderModule
 from batchicl.train.synthetic import synthetic_bank
 
 
@@ -55,7 +59,7 @@ def test_training_on_task_folders_reads_each_latent_once(task_folder, model_fold
 
 def test_a_bank_holds_the_features_that_inference_computes(task_folder, tmp_path):
     task, recipe = TaskData.load(task_folder("one")), banks.BankRecipe("tiny", shots=2, rows=12)
-    bank = banks.cached_bank(task, recipe, tmp_path, lambda name: wrap())
+    bank = banks.cached_bank(task, recipe, tmp_path, "tiny", lambda name: wrap())
     shown, others = banks._sample(task, recipe)
     assert not any(text in shown.texts for text in others.texts)
     model = wrap(aggregator="reader").fit(shown.texts, shown.labels, **task.fit_options)
@@ -97,7 +101,7 @@ def test_fine_tuning_on_one_file_starts_from_the_shipped_reader_and_keeps_the_ta
 ):
     settings = {"model.base_model": str(model_folder), "data.file": str(labelled_file), "data.instruction": "Sort it."}
     settings |= {"data.cache": str(tmp_path / "cache"), "data.episodes": 16, "data.validation_episodes": 4}
-    assert train("finetune", tmp_path, **settings) == 0
+    assert train("finetune", tmp_path, **settings, keep="last") == 0
     model = AutoBatchICL.from_pretrained(tmp_path / "model").fit(TEXTS, LABELS)
     assert model.prompts("Hi")["zero_shot"].startswith("Sort it.")
     tuned, shipped = model.aggregator_.state_dict(), ReaderAggregator.from_pretrained().state_dict()
@@ -110,3 +114,65 @@ def test_wording_on_the_command_line_stays_text(tmp_path, model_folder, labelled
     settings = {f"data.{name}": value for name, value in data.items()} | {"model.base_model": str(model_folder)}
     assert train("finetune", tmp_path, **settings, **{"data.cache": str(tmp_path / "cache")}) == 0
     assert json.loads((tmp_path / "model/batchicl_config.json").read_bytes())["task"].items() >= wording.items()
+
+
+@pytest.fixture
+def finetune(tmp_path, model_folder, labelled_file):
+    settings = {
+        "model.base_model": str(shutil.copytree(model_folder, tmp_path / "lm")),
+        "data.file": str(labelled_file),
+    }
+    settings |= {"data.cache": str(tmp_path / "cache"), "data.episodes": 8, "data.validation_episodes": 4}
+    return lambda **more: train("finetune", tmp_path / "run", **settings | more)
+
+
+def test_a_changed_lm_gets_new_latents_and_does_not_resume(finetune, tmp_path, monkeypatch):
+    def counts():
+        assert finetune() == 0
+        return len(list((tmp_path / "cache").iterdir())), len(list((tmp_path / "run/checkpoints").iterdir()))
+
+    assert counts() == counts() == (2, 1)
+    retrained = tiny_model()
+    retrained.model.embed_tokens.weight.data[77, 3] += 1
+    retrained.save_pretrained(tmp_path / "lm")
+    assert counts() == (4, 2)
+    tiny_tokenizer(bos=True).save_pretrained(tmp_path / "lm")
+    assert counts() == (6, 3)
+    monkeypatch.setattr("batchicl.wrappers.loading.best_dtype", lambda *_: torch.float16)
+    assert counts() == (8, 4)
+
+
+def test_a_truncated_cache_is_rebuilt_and_a_truncated_checkpoint_is_named(finetune, tmp_path, capsys):
+    assert finetune() == 0
+    for pattern, status in (("cache/*", 0), ("run/checkpoints/*/last.ckpt", 2)):
+        path = next(tmp_path.glob(pattern))
+        whole = path.read_bytes()
+        path.write_bytes(whole[:-100])
+        assert finetune() == status
+        assert (path.read_bytes() == whole) == (status == 0)
+    assert "last.ckpt is truncated" in capsys.readouterr().err
+
+
+def test_the_start_competes_for_best(finetune, tmp_path, capsys):
+    assert finetune(**{"model.learning_rate": 30.0, "trainer.accumulate_grad_batches": 1}) == 0
+    assert "the start won" in capsys.readouterr().out
+    kept, shipped = ReaderAggregator.from_pretrained(tmp_path / "run/model"), ReaderAggregator.from_pretrained()
+    torch.testing.assert_close(kept.state_dict(), shipped.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("count", [9, 60])
+def test_frozen_training_gives_the_logits_that_prediction_gives(count):
+    texts, labels = [f"{n} {TEXTS[n % 7]}" for n in range(count)], ["rare"] + ["a", "b", "b"] * count
+    model = wrap(aggregator="reader").fit(texts, labels[:count])
+    fit, state = model._fit, model.state_
+    with torch.no_grad():
+        queries = state.views.score(state.encoder.of_queries(fit.lm, [Query((text,)) for text in QUERIES]))
+        targets = fit.examples.targets[list(balanced_turns(fit.examples))]
+        logits, _ = ReaderModule(start_from="shipped")(Episode(state.scores, targets, queries, None))
+    assert_allclose(logits.softmax(-1), model.predict_proba(QUERIES), atol=1e-4)
+
+
+@pytest.mark.parametrize("setting", [{"model.options": {"width": "wide"}}, {"model.options": {"speed": 1}}])
+def test_a_bad_option_is_no_traceback(finetune, setting, capsys):
+    assert finetune(**setting) == 2
+    assert capsys.readouterr().err.startswith("error:")

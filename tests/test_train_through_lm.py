@@ -36,7 +36,13 @@ class Watcher(Callback):
 @pytest.fixture
 def settings(model_folder, labelled_file):
     sizes = {"data.episodes": 4, "data.validation_episodes": 2, "data.shots": [2, 2], "data.max_classes": 2}
-    return {"model.base_model": str(model_folder), "data.file": str(labelled_file), "data.queries": 2, **sizes}
+    return {
+        "model.base_model": str(model_folder),
+        "data.file": str(labelled_file),
+        "data.queries": 2,
+        "keep": "last",
+        **sizes,
+    }
 
 
 def command(folder, config, settings, **environment):
@@ -141,7 +147,11 @@ def test_two_ranks_see_different_episodes_and_agree_on_the_weights(settings, tmp
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"model.aggregator": "mean"}, "has no weights"), ({"data.file": None}, "There are no tasks")],
+    [
+        ({"model.aggregator": "mean"}, "has no weights"),
+        ({"model.lora": {"rank": 2}}, "rank"),
+        ({"data.file": None}, "There are no tasks"),
+    ],
 )
 def test_a_run_that_cannot_work_says_why(settings, tmp_path, capsys, change, message):
     assert train("attention", tmp_path, **settings | change) == 2

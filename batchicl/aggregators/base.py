@@ -9,8 +9,10 @@ from typing import Any, ClassVar, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
+from batchicl.inputs import WrongTypeError
+from batchicl.location import CONFIG, Location
 from batchicl.protocol import LM, Context, Examples, Kind, Query
-from batchicl.saved.folder import CONFIG, WEIGHTS, SavedFolder
+from batchicl.saved.folder import WEIGHTS, SavedFolder
 
 Reweighted = Callable[[Sequence[Query]], Tensor]
 """From queries to logits [queries, weightings, candidates]."""
@@ -41,7 +43,7 @@ class Aggregator(nn.Module, ABC):
         super().__init__()
         known = [field.name for field in fields(self.config_class)]
         if unknown := [name for name in options if name not in known]:
-            raise TypeError(f"{type(self).__name__} has no option {unknown[0]!r}. Its options are {known}.")
+            raise WrongTypeError(f"{type(self).__name__} has no option {unknown[0]!r}. Its options are {known}.")
         self.config = self.config_class(**options)
         self.saved_for: dict[str, Any] = {}  # the base model, if the weights are bound to one
 
@@ -62,10 +64,10 @@ class Aggregator(nn.Module, ABC):
         """The aggregator of a saved folder or Hub repo, or else the one that ships, with any changed options."""
         if name is None:
             aggregator: Aggregator | None = cls.default()
-        elif saved := SavedFolder.find(name, revision, token):
+        elif saved := SavedFolder.find(Location(os.fspath(name), revision, token=token).reached()):
             aggregator = restore(saved)
         else:
-            raise ValueError(f"{name} is not a saved batchicl model: it has no {CONFIG}, or cannot be reached.")
+            raise ValueError(f"{name} is not a saved batchicl model: it has no {CONFIG}.")
         if not isinstance(aggregator, cls):
             raise ValueError(
                 f"{name} holds {type(aggregator).__name__ if aggregator else 'no aggregator'}, not {cls.__name__}."
@@ -136,15 +138,19 @@ def restore(saved: SavedFolder) -> Aggregator | None:
         return None
     if record["name"] not in REGISTRY:
         raise ValueError(
-            f"{saved.name} uses the unknown aggregator {record['name']!r}; the known ones are {list(REGISTRY)}. "
+            f"{saved.location} uses the unknown aggregator {record['name']!r}; the known ones are {list(REGISTRY)}. "
             "Import the code that registers it first."
         )
-    aggregator = _build(REGISTRY[record["name"]], record["options"])
+    with saved.blaming(CONFIG):
+        aggregator = _build(REGISTRY[record["name"]], record["options"])
+        aggregator.with_options(**record["choices"])
     weights = saved.tensors(WEIGHTS) if saved.has(WEIGHTS) else {}
     try:
         aggregator.load_state_dict(weights)
     except RuntimeError as error:
-        raise ValueError(f"The weights in {saved.name} do not fit its {record['name']} aggregator: {error}") from error
+        raise ValueError(
+            f"The weights in {saved.location} do not fit its {record['name']} aggregator: {error}"
+        ) from error
     if weights and not aggregator.portable:
         aggregator.saved_for = saved.config["base_model"]
     return aggregator.eval()

@@ -5,10 +5,12 @@ import json
 import random
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from batchicl.files import write_whole
 from batchicl.task_data import Rows, TaskData
 
 Predictor = Callable[[list[dict[str, str]]], Any]
@@ -51,9 +53,9 @@ def run_cell(
     key = hashlib.sha256(json.dumps([method.identity, task.fit_options, shown, asdict(test)]).encode()).hexdigest()
     path = folder and folder / "cells" / f"{key[:24]}.json"
     if path and path.exists():
-        return replace(
-            Cell(**json.loads(path.read_bytes())), task=task.name, method=method.name, shots=shots, draw=draw
-        )
+        with suppress(ValueError, TypeError):  # a damaged one is computed again
+            stored = Cell(**json.loads(path.read_bytes()))
+            return replace(stored, task=task.name, method=method.name, shots=shots, draw=draw)
 
     start = time.perf_counter()
     predict = method.fit(task, examples)
@@ -63,7 +65,5 @@ def run_cell(
     predictions = predictions.tolist() if classes else list(predictions)
     cell = Cell(task.name, method.name, shots, draw, classes, test.labels, predictions, *seconds)
     if path:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.with_suffix(".partial").write_text(json.dumps(asdict(cell)))
-        path.with_suffix(".partial").replace(path)
+        write_whole(path, json.dumps(asdict(cell)).encode())
     return cell

@@ -18,6 +18,7 @@ from batchicl.analysis.baselines import ParallelLogits, Prompt, ZeroShot
 from batchicl.analysis.cells import Cell, Method, Predictor, run_cell
 from batchicl.analysis.report import Report
 from batchicl.auto import AutoBatchICL
+from batchicl.inputs import WrongTypeError
 from batchicl.progress import progress_bar
 from batchicl.protocol import Kind
 from batchicl.task_data import Rows, TaskData, TaskSource
@@ -84,7 +85,7 @@ def evaluate(
     if not isinstance(model, AutoBatchICL):
         model = AutoBatchICL.from_pretrained(model, **model_options)
     elif model_options:
-        raise TypeError(f"{list(model_options)} cannot apply to a model that is already loaded.")
+        raise WrongTypeError(f"{list(model_options)} cannot apply to a model that is already loaded.")
     data = [task.for_saved(model._saved_task) for task in data]
     aggregators = {kind: aggregators_for(choices, kind, model._choice) for kind in kinds}
     runner = _Runner(model, max_new_tokens, rows, folder, wrong_labels)
@@ -121,10 +122,11 @@ class _Runner:
         backbone = model._engine.backbone
         # The sequential context keeps an eighth of the window for the answer.
         self.max_new_tokens = min(max_new_tokens, backbone.window // 8)
+        self.identity = identity = model._engine.identity()
         self.about = {
             "batchicl": version("batchicl"),
             "model": backbone.base.config.name_or_path,
-            "weights": fingerprint(model.lm),
+            "weights": identity["the model"],
             "dtype": str(backbone.dtype),
             "device": backbone.device.type,
             "route": model.route,
@@ -144,6 +146,7 @@ class _Runner:
 
         identity = [
             self.about,
+            self.identity,
             self.model._saved_task,
             type(aggregator).__qualname__,
             repr(asdict(aggregator.config)),

@@ -16,6 +16,12 @@ def add_model_flags(parser: ArgumentParser) -> None:
     group.add_argument("--route", choices=["auto", "packed", "cached", "plain"], default="auto")
     group.add_argument("--chat", action=BooleanOptionalAction, help="use the chat template (default: if there is one)")
     group.add_argument("--batch-tokens", type=int, help="the most tokens in a batch; lower it to save memory")
+    group.add_argument(
+        "--no-saved-wording",
+        dest="saved_wording",
+        action="store_false",
+        help="word new examples without a saved model's",
+    )
     group.add_argument("--quiet", action="store_true", help="show no progress bars")
 
 
@@ -61,5 +67,5 @@ def model_options(flags: Namespace) -> dict[str, Any]:
         from transformers.utils.logging import disable_progress_bar
 
         disable_progress_bar()
-    names = ("revision", "device", "dtype", "route", "chat", "batch_tokens")
+    names = ("revision", "device", "dtype", "route", "chat", "batch_tokens", "saved_wording")
     return {name: getattr(flags, name) for name in names} | {"progress": not flags.quiet}

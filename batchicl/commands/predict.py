@@ -47,7 +47,7 @@ def run(flags: Namespace) -> None:
     with joined(flags.device) as team:
         shown = not flags.quiet and team.rank == 0
         settings = model_options(flags) | {"device": team.device, "progress": shown}
-        del settings["revision"]  # the source has it
+        del settings["revision"], settings["saved_wording"]  # the inputs have used them
         model = AutoBatchICL._unfitted(inputs.source, flags.aggregator, **settings)
         aggregator = resolve(model._choice, "classification")
         if not flags.examples and flags.aggregator == "auto":
@@ -55,8 +55,8 @@ def run(flags: Namespace) -> None:
         identity = {
             "the input": [inputs.table.digest, inputs.columns],
             "the examples": inputs.examples_digest,
-            "the wording": [repr(inputs.task.options), model._engine.chat],
-            "the model": [fingerprint(model.lm), str(model._engine.backbone.dtype)],
+            "the wording": repr(inputs.task.options),
+            **model._engine.identity(),
             "the aggregator": [type(aggregator).__name__, repr(aggregator.config), fingerprint(aggregator)],
             "the answer options": asdict(options),
         }

@@ -10,6 +10,8 @@ from typing import Any
 
 from batchicl.aggregators.reader.aggregator import check_size
 from batchicl.commands.options import template_of
+from batchicl.inputs import listed
+from batchicl.location import Location
 from batchicl.saved import task_record
 from batchicl.saved.models import Source
 from batchicl.tables import columns
@@ -36,13 +38,14 @@ class Inputs:
     def summary(self) -> str:
         """So that a wrong guess at the columns is seen at once."""
         classes, titles = self.task.classes, [self.table.columns[at] for at in self.columns]
-        listed = ", ".join(map(str, classes[:6])) + (", ..." if len(classes) > 6 else "")
-        return f"Learned {len(classes)} classes ({listed}) from {len(self.task)} examples. Classifying {titles}."
+        learned = f"{len(classes)} classes ({listed(classes, 6)})"
+        return f"Learned {learned} from {len(self.task)} examples. Classifying {titles}."
 
     @classmethod
     def read(cls, flags: Namespace) -> "Inputs":
-        source = Source.find(flags.model, None, flags.revision, None)
-        task, titles = _from_file(flags, source.task_record) if flags.examples else _from_saved(flags, source)
+        source = Source.find(Location(flags.model, flags.revision))
+        saved = source.task_record if flags.saved_wording else None
+        task, titles = _from_file(flags, saved) if flags.examples else _from_saved(flags, source)
         if task.kind != "classification":
             raise ValueError(f"{flags.model} is saved for generation, and this command classifies. Use it in Python.")
         named = flags.input_text_column or (None if flags.examples else flags.text_column)
@@ -83,10 +86,11 @@ def _from_file(flags: Namespace, saved: dict[str, Any] | None) -> tuple[Task, li
         labels = _as_saved(labels, saved["classes"])
     with _blaming(f"{table.name}, with {table.columns[label]!r} as the label"):
         check_size(table.count, len(set(labels)))
-        options = task_record.completed(_wording(flags), saved, labels)
+        options = task_record.completed(_wording(flags), saved, labels, warnings.warn)
         if options.template is None and len(fields) == 1:
             fields = ["text"]
         task = Task([dict(zip(fields, text, strict=True)) for text in texts], labels, options)
+    task.warn_of_contradictions(f"{table.name}, {table.unit}", [row.number for row in table.rows()])
     return task, [table.columns[at] for at in found]
 
 
@@ -112,5 +116,5 @@ def _wording(flags: Namespace) -> dict[str, Any]:
 def _blaming(place: str) -> Iterator[None]:
     try:
         yield
-    except (ValueError, TypeError) as error:
+    except ValueError as error:
         raise ValueError(f"In {place}: {error}") from error

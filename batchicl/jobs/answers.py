@@ -30,7 +30,7 @@ class Answerer:
         self.model, self.options = model, options
         self.classes = [label.item() if isinstance(label, np.generic) else label for label in model.classes_]
         self.fields = model._fitted().task.template.fields
-        label, number = pa.array(self.classes).type, pa.float64()
+        label, number = _type_of(self.classes), pa.float64()
         self.columns = [("prediction", label), ("confidence", number)]
         for place in range(1, min(options.top_k, len(self.classes)) + 1):
             self.columns += [(f"top_{place}", label), (f"top_{place}_probability", number)]
@@ -76,3 +76,10 @@ class Answerer:
             cells = [self.classes[order[0]] if sure else None, shown[order[0]], *ranked]
             rows.append(cells + (shown if self.options.probabilities else []) + last)
         return rows
+
+
+def _type_of(labels: list[Any]) -> pa.DataType:
+    try:
+        return pa.array(labels).type
+    except (OverflowError, pa.ArrowInvalid):  # integers that no type of number holds
+        return pa.string()

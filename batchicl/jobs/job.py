@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator
@@ -14,6 +13,8 @@ from typing import Any
 
 from huggingface_hub import cached_assets_path
 
+from batchicl.files import put_in_place
+from batchicl.inputs import listed
 from batchicl.jobs.answers import Answerer
 from batchicl.jobs.journal import Journal
 from batchicl.jobs.team import Team
@@ -100,28 +101,26 @@ class Job:
         columns = self.table.columns + unused_names(names, self.table.columns)
         known = self.table.types or [None] * len(self.table.columns)
         write_table(journal.draft, self.format, columns, [*known, *types], rows)
-        with journal.draft.open("rb+") as draft:
-            os.fsync(draft.fileno())
-            if self.output is None:
-                shutil.copyfileobj(draft, sys.stdout.buffer)
-                sys.stdout.flush()
         if self.output:
-            journal.draft.replace(self.output)
+            put_in_place(journal.draft, self.output)
+        else:
+            with journal.draft.open("rb") as draft:
+                shutil.copyfileobj(draft, sys.stdout.buffer)
+            sys.stdout.flush()
         print(f"Wrote {self.table.count:,} rows to {self.output or 'standard output'}.", file=sys.stderr)
-        _remark(journal)
+        _remark(journal, self.table.unit)
 
 
-def _remark(journal: Journal) -> None:
+def _remark(journal: Journal, unit: str) -> None:
     counts = dict.fromkeys(_REMARKS, 0)
     first: dict[str, list[int]] = {kind: [] for kind in _REMARKS}
     for chunk in journal.read():
         for kind in _REMARKS:
             counts[kind] += len(chunk[kind])
-            first[kind] = (first[kind] + chunk[kind])[:5]
+            first[kind] = (first[kind] + chunk[kind])[:6]
     for kind, count in counts.items():
         if count:
-            listed = ", ".join(map(str, first[kind])) + (", ..." if count > 5 else "")
-            print(f"{count:,} of them {_REMARKS[kind]} (row {listed}).", file=sys.stderr)
+            print(f"{count:,} of them {_REMARKS[kind]} ({unit} {listed(first[kind], 5)}).", file=sys.stderr)
 
 
 def _digest(data: Any) -> str:

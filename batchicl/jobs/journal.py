@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Journal:
@@ -17,12 +17,12 @@ class Journal:
 
     def __init__(self, folder: Path, job: dict[str, Any], restart: bool) -> None:
         self.folder, self.path, self.draft = folder, folder / "journal.jsonl", folder / "draft"
-        self._job, self._restart = json.loads(json.dumps({"format": FORMAT} | job)), restart
+        self._job, self._restart = json.loads(json.dumps({"the version of batchicl": FORMAT} | job)), restart
         self._lock = FileLock(folder / "lock", blocking=False)
         self.chunks = 0
 
     def __enter__(self) -> Self:
-        self.folder.mkdir(exist_ok=True)
+        self.folder.mkdir(mode=0o700, exist_ok=True)  # the draft holds what may be a private file's rows
         try:
             self._lock.acquire()
         except Timeout:

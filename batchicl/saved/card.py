@@ -1,21 +1,16 @@
 """The model card."""
 
 import json
-import os
-import re
 import textwrap
 from typing import Any
 
 from huggingface_hub import ModelCardData
 
+from batchicl.location import is_hub_name
 from batchicl.saved.folder import ADAPTER_WEIGHTS, EXAMPLES
 
 CARD = "README.md"
 MARK = "<!-- batchicl writes this card at each save. Delete this line to keep your edits. -->"
-
-
-def is_hub_name(name: str) -> bool:
-    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)) and not os.path.exists(name)
 
 
 def model_card(config: dict[str, Any], name: str) -> str:

@@ -12,11 +12,15 @@ from typing import Any
 
 import numpy as np
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
-from safetensors.torch import save_file
 
 from batchicl.aggregators.base import REGISTRY, Aggregator
-from batchicl.saved.card import CARD, MARK, is_hub_name, model_card
-from batchicl.saved.folder import CONFIG, EXAMPLES, FORMAT, OPTIONAL_FILES, WEIGHTS, replacing
+from batchicl.files import writing
+from batchicl.inputs import WrongTypeError
+from batchicl.location import CONFIG, is_hub_name
+from batchicl.saved.card import CARD, MARK, model_card
+from batchicl.saved.folder import EXAMPLES, WEIGHTS, checksum, tensor_bytes
+from batchicl.saved.replacing import check_no_other_adapter, listed_in, replacing
+from batchicl.saved.schema import FORMAT
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Snapshot:
     base_model: dict[str, Any]
     aggregator: Aggregator | None
     settings: dict[str, Any] = field(default_factory=dict)
+    tokenizer: dict[str, Any] | None = None
     choices: dict[str, Any] = field(default_factory=dict)
     task: dict[str, Any] | None = None
     examples: dict[str, Any] | None = None
@@ -46,11 +51,21 @@ class Snapshot:
             )
         api = HfApi(token=token)
         repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
-        there = [name for name in (*OPTIONAL_FILES, CARD) if api.file_exists(repo_id, name)]
-        with TemporaryDirectory() as scratch:
-            new = Path(scratch)
-            self._write(new, repo_id, with_card=CARD not in there or _is_ours(Path(api.hf_hub_download(repo_id, CARD))))
-            stale = [name for name in there if name != CARD and not (new / name).exists()]
+        repo = api.model_info(repo_id)
+        if private and not repo.private:  # the flag counts only where the repo is new
+            raise ValueError(
+                f"{repo_id} exists and is public, so nothing was uploaded. Make it private, or choose another name."
+            )
+        there = {file.rfilename for file in repo.siblings or ()}
+        with TemporaryDirectory() as scratch, TemporaryDirectory() as downloads, writing(Path(scratch)):
+
+            def fetch(name: str) -> Path:
+                return Path(api.hf_hub_download(repo_id, name, revision=repo.sha, cache_dir=downloads))
+
+            new, ours = Path(scratch), there & listed_in(fetch(CONFIG) if CONFIG in there else None)
+            self._write(new, repo_id, with_card=CARD not in there or _is_ours(fetch(CARD)))
+            check_no_other_adapter(new, there - ours, fetch, repo_id)
+            stale = sorted(name for name in ours if not (new / name).exists())
             if EXAMPLES in stale:
                 warnings.warn(f"Examples from an earlier push stay in the history of {repo_id}.", stacklevel=3)
             added = [CommitOperationAdd(path.name, path) for path in sorted(new.iterdir())]
@@ -60,10 +75,7 @@ class Snapshot:
     def _write(self, folder: Path, name: str, with_card: bool) -> None:
         record = self._aggregator_record()
         if self.aggregator is not None and (weights := self.aggregator.state_dict()):
-            # Copies, because safetensors refuses tensors that share memory.
-            save_file(
-                {key: value.detach().cpu().contiguous().clone() for key, value in weights.items()}, folder / WEIGHTS
-            )
+            (folder / WEIGHTS).write_bytes(tensor_bytes(weights))
         if self.examples is not None:
             (folder / EXAMPLES).write_text(_json(self.examples), encoding="utf-8")
         if self.write_adapter:
@@ -73,9 +85,11 @@ class Snapshot:
             "written_by": f"batchicl {version('batchicl')}",
             "base_model": self.base_model,
             "settings": self.settings,
+            "tokenizer": self.tokenizer,
             "aggregator": record,
             "task": self.task,
             "files": sorted(os.listdir(folder)),
+            "checksums": {path.name: checksum(path) for path in sorted(folder.glob("*.safetensors"))},
         }
         text = _json(config)
         (folder / CONFIG).write_text(text, encoding="utf-8")
@@ -99,6 +113,6 @@ def _json(data: Any) -> str:
     def plain(value: Any) -> Any:
         if isinstance(value, np.generic):
             return value.item()
-        raise TypeError(f"Cannot save {value!r}: options and labels must be JSON data.")
+        raise WrongTypeError(f"Cannot save {value!r}: options and labels must be JSON data.")
 
     return json.dumps(data, indent=1, ensure_ascii=False, default=plain) + "\n"

@@ -1,24 +1,30 @@
 """Features of a frozen LM for a sample of a task's rows, cached on disk. Episodes are drawn from these banks."""
 
 import hashlib
+import inspect
 import json
 import random
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor
 
 from batchicl.aggregators.base import Aggregator
 from batchicl.aggregators.reader.features import Encoder, Features
 from batchicl.auto import AutoBatchICL
+from batchicl.files import write_whole
 from batchicl.protocol import LM, Context, Examples, Query
+from batchicl.saved.folder import tensor_bytes
 from batchicl.task_data import Rows, TaskData
 
-# Raise it when `Encoder` changes, so that stale caches are not read.
-FEATURES_VERSION = 1
+# Raise it when prompts or latents change. A change in the file that defines the features is noticed by itself.
+FEATURES_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -59,15 +65,21 @@ class _KeepsContext(Aggregator):
         raise NotImplementedError
 
 
-def cached_bank(task: TaskData, recipe: BankRecipe, folder: Path, load_model: Callable[[str], AutoBatchICL]) -> Bank:
+def cached_bank(
+    task: TaskData, recipe: BankRecipe, folder: Path, lm_identity: Any, load_model: Callable[[str], AutoBatchICL]
+) -> Bank:
     examples, others = _sample(task, recipe)
-    identity = [FEATURES_VERSION, asdict(recipe), task.fit_options, asdict(examples), asdict(others)]
+    features = [FEATURES_VERSION, Path(inspect.getfile(Features)).read_text(encoding="utf-8")]
+    identity = [features, lm_identity, asdict(recipe), task.fit_options, asdict(examples), asdict(others)]
     path = folder / f"{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]}.safetensors"
-    if not path.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        save_file(_extract(load_model(recipe.model), task, recipe, examples, others), path.with_suffix(".partial"))
-        path.with_suffix(".partial").replace(path)
-    saved = load_file(path)
+    with suppress(FileNotFoundError, SafetensorError, KeyError):  # a damaged one is made again
+        return _bank(load_file(path))
+    tensors = _extract(load_model(recipe.model), task, recipe, examples, others)
+    write_whole(path, tensor_bytes(tensors))
+    return _bank(tensors)
+
+
+def _bank(saved: dict[str, Tensor]) -> Bank:
     return Bank(Features(saved["states"], saved["label_scores"]), saved["targets"], saved["shown"], saved["wordings"])
 
 

@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy
 from batchicl.aggregators import Aggregator
 from batchicl.commands.options import DEFAULT_MODEL
 from batchicl.saved.snapshot import Snapshot
+from batchicl.wrappers import identity
 
 
 class AggregatorModule(LightningModule):
@@ -43,6 +44,15 @@ class AggregatorModule(LightningModule):
     @abstractmethod
     def snapshot(self, task: dict[str, Any] | None) -> Snapshot:
         """The result of training."""
+
+    def fingerprint(self) -> Any:
+        """Of the weights that training starts from."""
+        return identity.fingerprint(self.aggregator)
+
+    def trained_state(self) -> dict[str, Tensor]:
+        """A copy of all that training changes."""
+        trained = {name for name, weight in self.named_parameters() if weight.requires_grad}
+        return {k: v.clone() for k, v in self.state_dict().items() if k in trained or k.startswith("aggregator.")}
 
     def build(self, cls: type[Aggregator]) -> Aggregator:
         if self.start_from is None:
@@ -80,6 +90,4 @@ class AggregatorModule(LightningModule):
         self.trainer.should_stop |= any(stopper.stopped_epoch for stopper in stoppers)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        trained = {name for name, weight in self.named_parameters() if weight.requires_grad}
-        state = checkpoint["state_dict"]
-        checkpoint["state_dict"] = {k: v for k, v in state.items() if k in trained or k.startswith("aggregator.")}
+        checkpoint["state_dict"] = self.trained_state()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from batchicl.aggregators.reader.aggregator import size_bias
 from batchicl.aggregators.reader.features import Features
 from batchicl.aggregators.reader.views import Views
 from batchicl.train.banks import Bank
@@ -24,6 +25,10 @@ class Episode(NamedTuple):
     example_targets: Tensor
     query_scores: Tensor  # [queries, classes, views]
     query_targets: Tensor
+
+    @property
+    def size_bias(self) -> Tensor:
+        return size_bias(self.example_targets, torch.ones_like(self.example_targets, dtype=torch.float32))
 
 
 def sample_episode(bank: Bank, seed: str, complications: bool = True) -> Episode:

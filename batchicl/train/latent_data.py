@@ -54,6 +54,7 @@ class LatentEpisodes(TaskModule):
         self.recipes, self.cache = recipes, Path(cache)
         self.episodes, self.synthetic_episodes = episodes, synthetic_episodes
         self.validation_episodes = validation_episodes
+        self._lm_identities: dict[str, Any] = {}
         self.training: list[Episode] = []
         self.validation: list[Episode] = []
 
@@ -66,6 +67,10 @@ class LatentEpisodes(TaskModule):
             self.training = self._draw(self._banks(self.train_tasks), self.episodes, "training")
             self.training += self._draw([], self.synthetic_episodes, "synthetic")
             self.validation = self._draw(self._banks(self.validation_tasks), self.validation_episodes, "validation")
+
+    def fingerprint(self) -> Any:
+        self.prepare_data()
+        return [super().fingerprint(), self._lm_identities]
 
     def train_dataloader(self) -> DataLoader:
         return self.loader(self.training, shuffle=True)
@@ -80,8 +85,11 @@ class LatentEpisodes(TaskModule):
         banks = []
         with progress_bar(len(tasks) * len(self.recipes), "Reading latents", "task", enabled=True) as bar:
             for recipe, task in product(self.recipes, tasks):
+                name = recipe.model or str(base_model)
+                if name not in self._lm_identities:
+                    self._lm_identities[name] = load(name)._engine.identity()
                 banks.append(
-                    cached_bank(task, replace(recipe, model=recipe.model or str(base_model)), self.cache, load)
+                    cached_bank(task, replace(recipe, model=name), self.cache, self._lm_identities[name], load)
                 )
                 bar.update()
         return banks

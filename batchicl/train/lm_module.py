@@ -9,14 +9,15 @@ from torch import Tensor
 
 from batchicl.aggregators.base import REGISTRY
 from batchicl.fitted import Fitted
+from batchicl.location import Location
 from batchicl.protocol import Query
 from batchicl.saved.folder import ADAPTER_WEIGHTS, SavedFolder
-from batchicl.saved.models import Source, snapshot
+from batchicl.saved.models import snapshot
 from batchicl.saved.snapshot import Snapshot
 from batchicl.task import Task, TaskOptions
 from batchicl.train.base_module import AggregatorModule
 from batchicl.train.text_data import TextEpisode
-from batchicl.wrappers import identity
+from batchicl.wrappers import identity, loading
 from batchicl.wrappers.backbone import Backbone
 from batchicl.wrappers.engine import Engine
 
@@ -50,12 +51,16 @@ class LMModule(AggregatorModule):
         if lora is None and not list(built.parameters()):
             raise ValueError(f"The {aggregator} aggregator has no weights. Choose another, or set model.lora.")
         lora_config = None if lora is None else LoraConfig(task_type="CAUSAL_LM", **lora)
-        start = None if self.start_from in (None, "shipped") else SavedFolder.find(str(self.start_from))
+        start = (
+            None if self.start_from in (None, "shipped") else SavedFolder.find(Location(str(self.start_from)).reached())
+        )
         if start and start.has(ADAPTER_WEIGHTS):
-            raise ValueError(f"{start.name} has an adapter, and training cannot continue one. Start from its config.")
+            raise ValueError(
+                f"{start.location} has an adapter, and training cannot continue one. Start from its config."
+            )
         self.lora_learning_rate, self.answer_tokens = lora_learning_rate, answer_tokens
 
-        lm, tokenizer, origin = Source(self.base_model, None, None).load("cpu", dtype, None, False)
+        lm, tokenizer, origin, _ = loading.load(Location(self.base_model).reached(), "cpu", dtype)
         lm.requires_grad_(False)
         self.lm = lm if lora_config is None else get_peft_model(lm, lora_config)
         self.engine = Engine(Backbone(self.lm), tokenizer, chat=chat, progress=False)
@@ -83,6 +88,9 @@ class LMModule(AggregatorModule):
             fit = Fitted(self.engine, self.aggregator, task)
             logits, targets = self._answer(fit, episode)
         return logits, torch.tensor(targets, device=logits.device)
+
+    def fingerprint(self) -> Any:
+        return [super().fingerprint(), self.engine.identity()]
 
     def snapshot(self, task: dict[str, Any] | None) -> Snapshot:
         result = snapshot(self.engine, self.aggregator, task=task)

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from batchicl.aggregators import ReaderAggregator
+from batchicl.location import Location
 from batchicl.saved.snapshot import Snapshot
 from batchicl.train.base_module import AggregatorModule
 from batchicl.train.episodes import Episode
 from batchicl.train.fixed_weights import best_fixed_weights
-from batchicl.wrappers import identity
 
 
 class ReaderModule(AggregatorModule):
@@ -24,8 +24,8 @@ class ReaderModule(AggregatorModule):
 
     def forward(self, episode: Episode) -> tuple[Tensor, Tensor]:
         weights = torch.ones_like(episode.example_targets, dtype=torch.float32)
-        memory = self.aggregator.remember(episode.example_scores, episode.example_targets, weights)
-        return self.aggregator.network(memory, episode.query_scores), episode.query_targets
+        weighing = self.aggregator.weigh(episode.example_scores, episode.example_targets, weights)
+        return self.aggregator.read(weighing, episode.query_scores), episode.query_targets
 
     def on_fit_start(self) -> None:
         if self.start_from is None:
@@ -35,8 +35,8 @@ class ReaderModule(AggregatorModule):
     def validation_step(self, episode: Episode) -> None:
         super().validation_step(episode)
         if self.start_from is None:
-            fixed = episode.query_scores @ self.aggregator.network.fixed_weights
+            fixed = episode.query_scores @ self.aggregator.network.fixed_weights - episode.size_bias
             self.measure("validation/fixed_weights", fixed, episode.query_targets)
 
     def snapshot(self, task: dict[str, Any] | None) -> Snapshot:
-        return Snapshot(identity.locate(self.base_model), self.aggregator, task=task)
+        return Snapshot(Location(self.base_model).record(), self.aggregator, task=task)

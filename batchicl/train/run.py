@@ -7,11 +7,13 @@ from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal
+from zipfile import BadZipFile, ZipFile
 
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
+from batchicl.files import writing
 from batchicl.saved import task_record
 from batchicl.task import Task, TaskOptions
 from batchicl.train.base_module import AggregatorModule
@@ -23,6 +25,10 @@ from batchicl.train.text_data import TextEpisodes
 
 LOSS = "validation/log_loss"
 _EPISODES_OF = {ReaderModule: LatentEpisodes, LMModule: TextEpisodes}
+_START_WON = {
+    "best": "the start won, and its weights are what was saved.",
+    "last": "the start is the better choice, which --keep best would save.",
+}
 _TEXT_SETTINGS = ("instruction", "template", "label_column")
 _HARMLESS_WARNINGS = (
     "You have overridden `transfer_batch_to_device`",
@@ -41,7 +47,12 @@ _HARMLESS_WARNINGS = (
 class _CLI(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         keep: Any = Literal["last", "best"]
-        parser.add_argument("--keep", type=keep, default="last", help="Which epoch's weights are the result.")
+        parser.add_argument(
+            "--keep",
+            type=keep,
+            default="last",
+            help="The last epoch's weights, or the best of all epochs and the start.",
+        )
 
     def before_instantiate_classes(self) -> None:
         if self.config.data is None:
@@ -70,7 +81,8 @@ def train(arguments: Sequence[str]) -> Path:
             },
             parser_kwargs={"prog": "batchicl train", "description": f"Train an aggregator. Stock configs: {_stock()}."},
         )
-        return _run(cli)
+        with writing(Path(cli.trainer.default_root_dir)):
+            return _run(cli)
 
 
 def _run(cli: LightningCLI) -> Path:
@@ -81,29 +93,49 @@ def _run(cli: LightningCLI) -> Path:
             raise ValueError(f"{module_class.__name__} trains on {data_class.__name__}, not {type(data).__name__}.")
     root = Path(trainer.default_root_dir)
     root.mkdir(parents=True, exist_ok=True)
-    # Other settings or data get other checkpoints, so a run resumes only itself.
-    settings = cli.parser.dump(cli.config) + data.fingerprint()
-    checkpoints = root / "checkpoints" / hashlib.sha256(settings.encode()).hexdigest()[:12]
+    (before,) = trainer.validate(module, data, verbose=False)
+    start = module.trained_state()
+    # Other settings, weights or data get other checkpoints, so a run resumes only itself.
+    identity = json.dumps([cli.parser.dump(cli.config), module.fingerprint(), data.fingerprint()])
+    best = _fit(cli, root / "checkpoints" / hashlib.sha256(identity.encode()).hexdigest()[:12])
+    if cli.config.keep == "best" and best:
+        module.load_state_dict(torch.load(best, "cpu", weights_only=True)["state_dict"], strict=False)
+    (after,) = trainer.validate(module, data, verbose=False)
+    improved = after[LOSS] < before[LOSS]
+    if cli.config.keep == "best" and not improved:
+        module.load_state_dict(start, strict=False)
+    if trainer.is_global_zero:
+        module.snapshot(_only_task(data)).save(root / "model")
+        for name in after:
+            print(f"{name}: {before[name]:.4f} before, {after[name]:.4f} after")
+        if not improved:
+            print("Training did not lower the validation loss:", _START_WON[cli.config.keep])
+        print(f"Load the result with AutoBatchICL.from_pretrained({str(root / 'model')!r}).")
+    return root / "model"
+
+
+def _fit(cli: LightningCLI, checkpoints: Path) -> str:
+    """Trains, from where any earlier run ended. Returns the best epoch's checkpoint, if there is one."""
+    trainer: Any = cli.trainer
     common: dict[str, Any] = {"enable_version_counter": False, "save_on_train_epoch_end": True}
     best, last = ModelCheckpoint(checkpoints, "best", LOSS, **common), ModelCheckpoint(checkpoints, "last", **common)
     if trainer.checkpoint_callback:
         own = [callback for callback in trainer.callbacks if type(callback) is not ModelCheckpoint or callback.dirpath]
         trainer.callbacks = [*own, best, last]
-
-    (before,) = trainer.validate(module, data, verbose=False)
+    for path in checkpoints.glob("*.ckpt"):
+        if not _is_whole(path):
+            raise ValueError(f"The checkpoint {path} is truncated or damaged. Delete its folder to train afresh.")
     resume = checkpoints / "last.ckpt"
-    trainer.fit(module, data, ckpt_path=resume if resume.exists() else None, weights_only=True)
-    if cli.config.keep == "best" and best.best_model_path:
-        module.load_state_dict(torch.load(best.best_model_path, "cpu", weights_only=True)["state_dict"], strict=False)
-    (after,) = trainer.validate(module, data, verbose=False)
-    if trainer.is_global_zero:
-        module.snapshot(_only_task(data)).save(root / "model")
-        for name in after:
-            print(f"{name}: {before[name]:.4f} before, {after[name]:.4f} after")
-        if after[LOSS] >= before[LOSS]:
-            print("Training did not lower the validation loss, so the starting point is the better choice.")
-        print(f"Load the result with AutoBatchICL.from_pretrained({str(root / 'model')!r}).")
-    return root / "model"
+    trainer.fit(cli.model, cli.datamodule, ckpt_path=resume if resume.exists() else None, weights_only=True)
+    return best.best_model_path
+
+
+def _is_whole(checkpoint: Path) -> bool:
+    try:
+        with ZipFile(checkpoint) as archive:
+            return archive.testzip() is None
+    except BadZipFile:
+        return False
 
 
 def _only_task(data: TaskModule) -> dict[str, Any] | None:

@@ -60,7 +60,8 @@ class TaskModule(LightningDataModule):
         if shared := {task.name for task in self.train_tasks} & {task.name for task in self.validation_tasks}:
             raise ValueError(f"Validation needs tasks that training never sees, but both have {sorted(shared)}.")
 
-    def fingerprint(self) -> str:
+    def fingerprint(self) -> Any:
+        """JSON data that changes with the episodes."""
         rows = [asdict(task) for task in self.train_tasks + self.validation_tasks]
         return hashlib.sha256(json.dumps(rows).encode()).hexdigest()
 

@@ -5,21 +5,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors import SafetensorError
 
-from batchicl.saved.folder import ADAPTER_WEIGHTS
+from batchicl.location import Location
+from batchicl.saved.folder import ADAPTER_WEIGHTS, tensor_bytes
 
 
-def attach(lm: Any, name: str, **hub_options: Any) -> Any:
+def attach(lm: Any, location: Location) -> Any:
     """The LM with the adapter of a folder or Hub repo. PEFT would only warn of weights that it cannot place."""
     from peft import PeftConfig, get_peft_model
 
+    name, hub_options = location.for_loaders()
     config = PeftConfig.from_pretrained(name, **hub_options)
     config.inference_mode, config.base_model_name_or_path = True, lm.name_or_path
     with torch.random.fork_rng(devices=[]):
         model = get_peft_model(lm, config)
     try:
         result = model.load_adapter(name, "default", torch_device="cpu", **hub_options)
+    except SafetensorError as error:
+        raise ValueError(f"The adapter in {name} is truncated or damaged: {error}") from error
     except RuntimeError as error:
         raise ValueError(f"The adapter in {name} does not fit this base model: {str(error)[:300]}") from error
     if unplaced := [] if config.is_prompt_learning else result.unexpected_keys:
@@ -38,8 +42,7 @@ def write(lm: Any, base_model: dict[str, Any], folder: Path) -> None:
         raise ValueError(f"One adapter can be saved, but {active} are active. Merge them, or activate one.")
     weights = get_peft_model_state_dict(lm, adapter_name=active[0], save_embedding_layers=False)
     prefix = "" if wrapped else "base_model.model."
-    tensors = {prefix + key: value.detach().cpu().contiguous().clone() for key, value in weights.items()}
-    save_file(tensors, folder / ADAPTER_WEIGHTS, {"format": "pt"})
+    (folder / ADAPTER_WEIGHTS).write_bytes(tensor_bytes({prefix + key: value for key, value in weights.items()}))
     config = copy.deepcopy(lm.peft_config[active[0]])
     config.base_model_name_or_path, config.revision = base_model["name"], base_model["revision"]
     config.inference_mode = True

@@ -1,12 +1,17 @@
 """A model and its tokenizer, with the choice of route. It outlives any one task."""
 
+import warnings
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+import torch
+
+from batchicl.location import Location
 from batchicl.wrappers import identity, probes, rules
 from batchicl.wrappers.backbone import Backbone
 from batchicl.wrappers.cached import CachedRoute
+from batchicl.wrappers.origin import find_origin
 from batchicl.wrappers.packed import PackedRoute
 from batchicl.wrappers.plain import PlainRoute
 from batchicl.wrappers.rows import Route
@@ -39,7 +44,25 @@ class Engine:
         self.warnings_given: set[str] = set()
         self._wanted = route
         self.settings = backbone.settings | {"route": route, "chat": self.chat}
-        self.origin = identity.locate(backbone.base.name_or_path)
+        self.suggested_dtype: torch.dtype | None = None
+
+    @cached_property
+    def origin(self) -> Location:
+        """Of the base model. Whoever loaded it sets this, which saves the search."""
+        return find_origin(self.backbone.base, self.tokenizer.original)
+
+    def identity(self) -> dict[str, Any]:
+        """All about the LM that results depend on, by names that the user knows. Stored results are keyed by it."""
+        return {
+            "the model": identity.lm_fingerprint(self.backbone),
+            "the tokenizer": self.tokenizer.digest(),
+            "the chat template": self.chat and self.tokenizer.original.chat_template,
+        }
+
+    def warn_once(self, message: str) -> None:
+        if message not in self.warnings_given:
+            self.warnings_given.add(message)
+            warnings.warn(message, stacklevel=3)
 
     @cached_property
     def choice(self) -> tuple[str, str]:

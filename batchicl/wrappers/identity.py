@@ -1,29 +1,16 @@
 """Which base model this is, so that weights trained for another are refused."""
 
-import hashlib
-import os
-from pathlib import Path
+import json
 from typing import Any
 
 import torch
-from huggingface_hub import errors, try_to_load_from_cache
+import xxhash
 from torch import nn
 
 from batchicl.wrappers.backbone import Backbone
 
 # Rounding to bfloat16 moves a sketch by about 0.002.
 SKETCH_TOLERANCE = 0.02
-
-
-def locate(name: str, revision: str | None = None) -> dict[str, Any]:
-    """A folder's full path, or a Hub name with the commit that `revision` stood for when it was last downloaded."""
-    if os.path.isdir(name):
-        return {"name": os.path.abspath(name), "revision": None}
-    try:
-        cached = try_to_load_from_cache(name, "config.json", revision=revision)
-    except errors.HFValidationError:  # a model made in memory has no name
-        cached = None
-    return {"name": name, "revision": Path(cached).parent.name if isinstance(cached, str) else revision}
 
 
 def signature(backbone: Backbone) -> dict[str, Any]:
@@ -53,13 +40,27 @@ def check_same(expected: dict[str, Any], backbone: Backbone) -> None:
         raise ValueError(f"This was saved for another base model, {name!r} ({architecture}); this one {found}.")
 
 
-def fingerprint(module: nn.Module) -> str:
-    """A hash of a sample of every weight, so that a retrained model under an old name is noticed."""
-    digest = hashlib.sha256()
-    for weight in module.parameters():
-        if not weight.is_meta:
-            digest.update(weight.detach().flatten()[:: weight.numel() // 257 + 1].float().cpu().numpy().tobytes())
-    return digest.hexdigest()[:16]
+def fingerprint(module: nn.Module, *settings: Any) -> str:
+    """A hash of every weight and of JSON data, so that a retrained model under an old name is noticed."""
+    digest = xxhash.xxh3_64(json.dumps(settings, sort_keys=True, default=_as_data).encode())
+    for value in module.state_dict().values():
+        for weight in value if isinstance(value, tuple) else [value]:  # a quantised layer has a tuple
+            if isinstance(weight, torch.Tensor) and not weight.is_meta:
+                plain = weight.dequantize() if weight.is_quantized else weight
+                digest.update(plain.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def lm_fingerprint(backbone: Backbone) -> str:
+    """Of its weights, dtype and configuration, but not of where they came from."""
+    configs = [config.to_dict() for config in (backbone.base.config, *backbone.adapters)]
+    incidental = ("name_or_path", "version", "revision", "inference_mode")
+    settings = [{key: value for key, value in each.items() if not key.endswith(incidental)} for each in configs]
+    return fingerprint(backbone.model, str(backbone.dtype), settings)
+
+
+def _as_data(value: Any) -> Any:
+    return sorted(value) if isinstance(value, set) else str(value)
 
 
 def _sketch(module: nn.Module) -> list[float] | None:

@@ -1,17 +1,22 @@
 """Loads a model and its tokenizer onto the best hardware at hand."""
 
-import json
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
+from json import JSONDecodeError
+from pickle import UnpicklingError
 from typing import Any, NamedTuple
 
 import torch
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import find_adapter_config_file
 
-from batchicl.wrappers import adapters, identity
+from batchicl.location import ADAPTER_CONFIG, LM_CONFIG, Location, is_hub_name
+from batchicl.saved.folder import read_json
+from batchicl.saved.schema import check_shape
+from batchicl.wrappers import adapters
 from batchicl.wrappers.backbone import check_causal_config
 
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
 
 
 def best_device() -> torch.device:
@@ -38,39 +43,65 @@ def best_dtype(device: torch.device, checkpoint: torch.dtype | None = None) -> t
 class Loaded(NamedTuple):
     lm: Any
     tokenizer: Any
-    origin: dict[str, Any]
-    """The base model's name and commit."""
+    origin: Location
+    """Of the base model."""
+    suggested_dtype: torch.dtype | None = None
+    """The LM's, if the hardware chose it."""
 
 
 def load(
-    name: str,
+    location: Location,
     device: str | torch.device | None,
     dtype: str | torch.dtype | None,
-    device_map: Any,
-    **hub_options: Any,
+    device_map: Any = None,
+    trust_remote_code: bool = False,
 ) -> Loaded:
-    """`hub_options` are `revision`, `token` and `trust_remote_code`."""
     if device not in (None, "auto") and device_map is not None:
         raise ValueError("Pass device or device_map, not both.")
     place = _resolve_device(device_map if isinstance(device_map, torch.device) or device_map == "cpu" else device)
     if dtype not in (None, "auto", *_DTYPES, *_DTYPES.values()):
         raise ValueError(f"dtype must be one of {['auto', *_DTYPES]}, not {dtype!r}.")
 
-    # An adapter's folder has no model configuration, and usually no tokenizer.
-    base, options = name, hub_options
-    access: dict[str, Any] = {key: hub_options.get(key) for key in ("revision", "token")}
-    if adapter_file := find_adapter_config_file(name, **access):
-        adapter = json.loads(Path(adapter_file).read_bytes())
-        base, options = adapter["base_model_name_or_path"], hub_options | {"revision": adapter.get("revision")}
-    config = AutoConfig.from_pretrained(base, **options)
-    check_causal_config(config, base)
-    tokenizer = AutoTokenizer.from_pretrained(base, **options)
-    dtype = best_dtype(place, config.dtype) if dtype in (None, "auto") else _DTYPES.get(str(dtype), dtype)
-    device_map = place if device_map is None else device_map
-    lm = AutoModelForCausalLM.from_pretrained(base, dtype=dtype, device_map=device_map, **options)
-    if adapter_file and base != name:  # one that lies beside its base model is loaded by transformers
-        lm = adapters.attach(lm, name, **access)
-    return Loaded(lm, tokenizer, identity.locate(base, options.get("revision")))
+    base = _base_of(location)
+    name, access = base.for_loaders()
+    options = access | {"trust_remote_code": trust_remote_code}
+    with _reading(base, "configuration"):
+        config = AutoConfig.from_pretrained(name, **options)
+    check_causal_config(config, str(base))
+    with _reading(base, "tokenizer"):
+        tokenizer = AutoTokenizer.from_pretrained(name, **options)
+    suggested = best_dtype(place, config.dtype) if dtype in (None, "auto") else None
+    with _reading(base, "weights"):
+        lm = AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype=suggested or _DTYPES.get(str(dtype), dtype),
+            device_map=place if device_map is None else device_map,
+            use_kernels=False,  # on a GPU they are fetched from the Hub, even for a local model
+            adapter_kwargs=None if base.folder else access,  # or the search for an adapter would ignore them
+            **options,
+        )
+    if is_hub_name(base.name):  # rather than its path in the cache
+        lm.name_or_path = lm.config.name_or_path = base.name
+    if base is not location:
+        lm = adapters.attach(lm, location)
+    return Loaded(lm, tokenizer, base.pinned(), suggested)
+
+
+def _base_of(location: Location) -> Location:
+    """An adapter names its LM, unless it lies beside it in a folder, from which transformers loads both."""
+    path = location.file(ADAPTER_CONFIG)
+    if path is None or (not is_hub_name(location.name) and location.file(LM_CONFIG)):
+        return location
+    check_shape(adapter := read_json(path), {"base_model_name_or_path": str, "peft_type": str}, path)
+    return location.other(adapter["base_model_name_or_path"], adapter.get("revision"))
+
+
+@contextmanager
+def _reading(location: Location, part: str) -> Iterator[None]:
+    try:
+        yield
+    except (SafetensorError, JSONDecodeError, UnpicklingError, EOFError, KeyError, RecursionError) as error:
+        raise ValueError(f"A file of the {part} in {location} is truncated or damaged: {error!r}") from error
 
 
 def _resolve_device(device: str | torch.device | None) -> torch.device:

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Sequence
 from itertools import accumulate
 
-from batchicl.inputs import TextCutWarning
+from batchicl.inputs import TextCutWarning, listed
 from batchicl.task import Task
 from batchicl.template import Fields
 from batchicl.wrappers.answers import AnswerTokens
@@ -27,6 +27,8 @@ class Prompter:
         self.tokenizer, self.task = engine.tokenizer, task
         self.window = engine.backbone.window
         self._blank: Fields = ("",) * len(task.template.fields)
+        if len(task.instruction) + len(task.options.template or "") > self.window * MAX_CHARACTERS_PER_TOKEN:
+            raise self._no_room()  # without waiting for the tokenizer
         self.layout = self._layout(engine)
         self.answers = AnswerTokens(self.tokenizer, self.layout, task.wordings)
 
@@ -34,10 +36,7 @@ class Prompter:
         frame = self.tokenizer.count(self.layout.prompt([(self._blank, "")], self._blank))
         room = self.window - frame - 2 * longest_label - SPARE_TOKENS
         if room < 8:
-            raise ValueError(
-                f"The instruction, template and labels leave no room for text in the model's {self.window} "
-                "positions. Shorten them, or pass list_labels=False."
-            )
+            raise self._no_room()
         shots = self._cut_examples(room // 2)
         self.shots: list[Shot] = [shots[index] for index in order]
         own_answer = task.kind == "generation"
@@ -110,6 +109,12 @@ class Prompter:
         index_of = {wording: index for index, wording in enumerate(self.task.wordings)}
         return [index_of[answer] for _, answer in self.shots]
 
+    def _no_room(self) -> ValueError:
+        return ValueError(
+            f"The instruction, template and labels leave no room for text in the model's {self.window} "
+            "positions. Shorten them, or pass list_labels=False."
+        )
+
     def _opening(self, shots: Shots) -> str:
         return self.layout.opening([self.shots[example] for example in shots])
 
@@ -123,9 +128,9 @@ class Prompter:
     def _layout(self, engine: Engine) -> DocumentLayout:
         task, instruction = self.task, self.task.instruction
         if task.wordings and task.options.list_labels is not False:
-            listed = f"{instruction} Options: {', '.join(sorted(task.wordings))}.".lstrip(" ")
-            if task.options.list_labels or self.tokenizer.count(listed) <= self.window // 2:
-                instruction = listed
+            with_labels = f"{instruction} Options: {', '.join(sorted(task.wordings))}.".lstrip(" ")
+            if task.options.list_labels or self.tokenizer.count(with_labels) <= self.window // 2:
+                instruction = with_labels
         if engine.chat:
             return ChatLayout(instruction, task.template, self.tokenizer)
         return DocumentLayout(instruction, task.template)
@@ -148,10 +153,9 @@ class Prompter:
     def _cut(self, texts: Sequence[Fields], limit: int, what: str) -> list[Fields]:
         cut = [self._shortened(text, limit) for text in texts]
         if rows := [row for row, text in enumerate(texts) if cut[row] != text]:
-            listed = ", ".join(map(str, rows[:10])) + (", ..." if len(rows) > 10 else "")
             message = (
                 f"Cut {len(rows)} of {len(texts)} {what} to their first {limit} tokens, to fit the model's "
-                f"{self.window} positions (index {listed})."
+                f"{self.window} positions (index {listed(rows)})."
             )
             warnings.warn(TextCutWarning(message, rows), stacklevel=2)
         return cut

@@ -45,12 +45,18 @@ class ReaderConfig:
 
 
 @dataclass(frozen=True)
-class ReaderState:
-    encoder: Encoder
-    views: Views
+class Weighing:
+    """How the views' scores become logits, for one set of examples."""
+
     memory: Memory
     bias: Tensor  # [classes]
     corrections: Tensor  # [views]
+
+
+@dataclass(frozen=True)
+class ReaderState(Weighing):
+    encoder: Encoder
+    views: Views
     features: Features
     """Of the distinct examples. They are kept so that reweighting needs no LM."""
     wordings: Tensor
@@ -116,15 +122,23 @@ class ReaderAggregator(Aggregator):
     ) -> ReaderState:
         """The part of `fit` that needs no LM."""
         views, scores = Views.fit(features, targets, weights, wordings)
-        memory, bias = self.remember(scores, targets, weights), size_bias(targets, weights)
-        state = ReaderState(encoder, views, memory, bias, scores.new_zeros(NUM_VIEWS), features, wordings, scores)
+        weighing = self.weigh(scores, targets, weights)
+        return ReaderState(
+            weighing.memory, weighing.bias, weighing.corrections, encoder, views, features, wordings, scores
+        )
+
+    def weigh(self, scores: Tensor, targets: Tensor, weights: Tensor) -> Weighing:
+        """From the examples' leave-one-out scores. Training on cached latents starts here."""
+        state = Weighing(
+            self.remember(scores, targets, weights), size_bias(targets, weights), scores.new_zeros(NUM_VIEWS)
+        )
         if len(targets) < adaptation.MIN_EXAMPLES:
             return state
         balanced = shares(weights, targets) * weights.sum()
         sample = [part[: adaptation.MAX_EXAMPLES] for part in (scores, targets, balanced)]
         return replace(state, corrections=adaptation.view_corrections(self.read(state, sample[0]), *sample))
 
-    def read(self, state: ReaderState, scores: Tensor) -> Tensor:
+    def read(self, state: Weighing, scores: Tensor) -> Tensor:
         """Logits [texts, classes] from the views' scores [texts, classes, views]."""
         parts = scores.split(CELLS_PER_PASS // scores.shape[1])
         return torch.cat([self.network(state.memory, part) for part in parts]) + scores @ state.corrections - state.bias
