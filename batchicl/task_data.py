@@ -1,21 +1,22 @@
 """Labelled tasks for evaluation and training: a pool to draw examples from, and test rows."""
 
-import json
 import os
 import random
 import warnings
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from batchicl.protocol import Kind
 from batchicl.saved import task_record
 from batchicl.tables.columns import LABEL_NAMES, TEXT_NAMES, example_columns
 from batchicl.tables.labelled import consistent_labels, labelled_rows
 from batchicl.tables.reading import check_dataset_name, read_table, split_source
-from batchicl.tables.table import Table
+from batchicl.tables.records import parse_json
+from batchicl.tables.table import Table, failing_as, shortened
 from batchicl.task import Task, TaskOptions
 from batchicl.template import Template
 
@@ -95,21 +96,20 @@ class TaskData:
             source = TaskSource.parse(os.fspath(source))
         folder, file = Path(source.path), Path(split_source(source.path)[0])
         if (folder / "task.json").is_file():
-            about = json.loads((folder / "task.json").read_bytes())
+            about = _about(folder / "task.json")
             given = {name: value for name, value in asdict(source).items() if value is not None}
             source = TaskSource(
                 **{name: about.get(name) for name in ("fields", "kind", "instruction", "template")} | given
             )
-            name = about.get("name", folder.resolve().name)
-            train, test = (_file_rows(folder / f"{split}.jsonl", source) for split in ("train", "test"))
+            name = about.get("name") or folder.resolve().name
+            files = [folder / "train.jsonl", folder / "test.jsonl"]
+            train, test = _consistent([_file_rows(each, source) for each in files], name, source.kind)
         elif file.is_file():
             name = file.stem
-            train, test = _split(_file_rows(source.path, source), source.kind)
+            train, test = _split(_consistent([_file_rows(source.path, source)], name, source.kind)[0], source.kind)
         else:
             name = ":".join(filter(None, [folder.name, source.subset]))
-            train, test = _dataset_rows(source)
-        labels = consistent_labels(train.labels + test.labels, name, source.kind != "generation")
-        train, test = Rows(train.texts, labels[: len(train)]), Rows(test.texts, labels[len(train) :])
+            train, test = _consistent(_dataset_rows(source), name, source.kind)
         return cls(name, source.kind or "classification", source.instruction, source.template, train, test)
 
     @property
@@ -121,12 +121,13 @@ class TaskData:
             Task(self.train.texts, self.train.labels, TaskOptions(**self.fit_options)).read_texts(self.test.texts)
             drawn = self.draw(1, 0)
             Task(drawn.texts, drawn.labels, TaskOptions(**self.fit_options))
-        except (ValueError, TypeError) as error:
+        except ValueError as error:
             raise ValueError(f"In the task {self.name}: {error}") from error
         if not self.test:
             raise ValueError(f"The task {self.name} has no test rows. One file needs at least three rows a class.")
         if self.kind == "classification" and (unseen := sorted(set(self.test.labels) - set(drawn.labels))):
-            warnings.warn(f"In {self.name}, no example has the test labels {unseen[:8]}.", stacklevel=2)
+            shown = list(map(shortened, unseen[:8]))
+            warnings.warn(f"In {self.name}, no example has the test labels {shown}.", stacklevel=2)
         return self
 
     def for_saved(self, record: dict[str, Any] | None) -> "TaskData":
@@ -169,6 +170,31 @@ class TaskData:
         return pool.take(chosen)
 
 
+def _about(path: Path) -> dict[str, Any]:
+    """The contents of a task.json."""
+    about = parse_json(path.read_bytes(), path)
+    if not isinstance(about, dict):
+        raise ValueError(f'{path} must hold one object, such as {{"instruction": "..."}}.')
+    for key in ("name", "instruction", "template"):
+        if not isinstance(about.get(key), str | None):
+            raise ValueError(f'In {path}, "{key}" must be a string.')
+    if about.get("kind") not in (None, *get_args(Kind)):
+        raise ValueError(f'In {path}, "kind" must be "classification" or "generation".')
+    fields = about.get("fields")
+    if not isinstance(fields, list | None) or not all(isinstance(field, str) for field in fields or ()):
+        raise ValueError(f'In {path}, "fields" must be a list of the names of columns, such as ["text"].')
+    if about.get("template"):
+        with failing_as(f'In {path}, "template" cannot be used.'):
+            Template(about["template"])
+    return about
+
+
+def _consistent(parts: Sequence[Rows], name: str, kind: Kind | None) -> list[Rows]:
+    """The labels of all parts are judged together, since a small part may have each of them once."""
+    labels = iter(consistent_labels(Rows.join(parts).labels, name, kind != "generation"))
+    return [Rows(part.texts, list(islice(labels, len(part)))) for part in parts]
+
+
 def _by_class(rows: Rows, order: Iterable[int], kind: Kind | None) -> dict[Any, list[int]]:
     members: dict[Any, list[int]] = {}
     for index in order:
@@ -190,7 +216,7 @@ def _file_rows(path: str | Path, source: TaskSource) -> Rows:
 
 def _rows(table: Table, source: TaskSource, skip_unlabelled: bool = False) -> Rows:
     fields, found, label = example_columns(table, _template_fields(source), source.fields, source.label)
-    texts, labels = labelled_rows(table, found, label, source.kind != "generation", skip_unlabelled)
+    texts, labels = labelled_rows(table, found, label, classes=False, skip_unlabelled=skip_unlabelled)
     return Rows([dict(zip(fields, text, strict=True)) for text in texts], labels)
 
 
@@ -209,7 +235,7 @@ def _dataset_rows(source: TaskSource) -> tuple[Rows, Rows]:
     def labelled(split: Any) -> Rows:
         shuffled = split.shuffle(seed=0, keep_in_memory=True)  # splits are often sorted by label
         sample = shuffled.select(range(min(len(split), MAX_HUB_ROWS)), keep_in_memory=True)
-        return _rows(read_dataset(source.path, sample), source, skip_unlabelled=True)
+        return _rows(read_dataset(f"the shuffled {source.path}", sample), source, skip_unlabelled=True)
 
     train = labelled(splits["train"])
     for name in ("test", "validation"):

@@ -138,7 +138,7 @@ def test_a_sheet_that_describes_the_columns_is_not_taken_for_the_data(tmp_path):
 
 def test_quotes_that_may_have_joined_rows_are_named(tmp_path):
     (tmp_path / "a.tsv").write_text('id\ttext\n1\t"Great\n2\tA 27"\n3\tFine\n')
-    with pytest.warns(UserWarning, match="row 2 quotes line breaks and tabs"):
+    with pytest.warns(UserWarning, match="line 2 quotes line breaks and tabs"):
         read_table(tmp_path / "a.tsv", ["text"])
 
 
@@ -153,6 +153,7 @@ def test_label_spellings_become_the_commonest(tmp_path):
         assert [label for _, label in pairs_in(tmp_path / "a.csv")] == ["Yes", "Yes", "Yes", "no", "no"]
 
 
+@pytest.mark.filterwarnings("ignore:.*as the header")
 def test_a_workbook_gives_its_one_likely_sheet_or_asks(tmp_path):
     book, path = openpyxl.Workbook(), tmp_path / "a.xlsx"
     book.active.append(["Notes for the team"])
@@ -188,7 +189,7 @@ def test_parquet_and_data_sets_give_class_names(tmp_path, monkeypatch):
     [
         ("a.jsonl", '{"text": "a"}\n\n{"text": \n', "Line 3 of"),
         ("a.json", '["a", "b"]', "Row 1 of .* not an object"),
-        ("a.jsonl", '{"text": "a", "label": ["x"]}\n', "row 1 .* is a list"),
+        ("a.jsonl", '{"text": "a", "label": ["x"]}\n', "line 1 .* is a list"),
         ("a.csv", "text,TEXT,label\nab,cd,x\n", "no obvious text column"),
         ("a.xlsx", "text\n", "not an xlsx"),
         ("a.parquet", "text\n", "not a Parquet"),

@@ -1,15 +1,27 @@
 """Which columns hold the text and the label."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from batchicl.tables.table import Table, is_blank, plain
+from batchicl.tables.table import Table, is_blank, plain, shortened
 
 # The first of each beats all others. Any other must be the only one of its list in the table.
 TEXT_NAMES = ("text", "sentence", "message", "review", "comment", "content", "body", "tweet", "utterance", "input")
 LABEL_NAMES = ("label", "labels", "class", "category", "target", "intent", "sentiment", "topic", "tag", "answer")
+# These show that a row is a header, but are too vague to choose among its columns.
+_OTHER_TEXT_NAMES = (
+    "feedback",
+    "description",
+    "ticket",
+    "complaint",
+    "question",
+    "query",
+    "note",
+    "remark",
+    "response",
+)
 _IDENTIFIER = re.compile(r"|(.*[ _-])?(id|idx|index|uuid|no\.?|#)|unnamed: \d+|__index_level_\d+__")
 _SAMPLE_ROWS = 200
 
@@ -49,7 +61,8 @@ def text_columns(
         worded = [at for at in _candidates(table, taken) if any(map(_has_words, _sample(table, at)))]
         found = [at for at in _usual(table, TEXT_NAMES, taken) if at in worded]
         # With no familiar name at all, the first row may be data, which must not be taken for a header.
-        if not found and (taken or any(title and _IDENTIFIER.fullmatch(plain(title)) for title in table.columns)):
+        has_identifier = any(_is_identifier(title, _cells(table, at)) for at, title in enumerate(table.columns))
+        if not found and (taken or has_identifier or any(names_text(table.columns[at]) for at in worded)):
             found = worded
     if len(found) != 1:
         raise _unclear(table, "no obvious text column", flag)
@@ -69,9 +82,13 @@ def example_columns(
     return list(fields or (named if named and len(named) > 1 else ["text"])), found, label_at
 
 
-def is_familiar(title: Any) -> bool:
+def is_familiar(title: Any, below: Iterable[Any]) -> bool:
     """Whether a cell reads like the title of a column."""
-    return plain(title) in TEXT_NAMES + LABEL_NAMES or re.fullmatch(r"(\w+[ _-])?id", plain(title)) is not None
+    return plain(title) in TEXT_NAMES + LABEL_NAMES or _is_identifier(title, below)
+
+
+def names_text(title: Any) -> bool:
+    return plain(title).removesuffix("s") in TEXT_NAMES + _OTHER_TEXT_NAMES
 
 
 def has_columns(table: Table, names: Sequence[str]) -> bool:
@@ -99,8 +116,23 @@ def _candidates(table: Table, taken: Collection[int]) -> list[int]:
     return [at for at, title in enumerate(table.columns) if at not in taken and not _IDENTIFIER.fullmatch(plain(title))]
 
 
+def _cells(table: Table, column: int) -> Iterator[Any]:
+    for row in islice(table.rows(), _SAMPLE_ROWS):
+        yield row.cells[column]
+
+
 def _sample(table: Table, column: int) -> list[Any]:
-    return [row.cells[column] for row in islice(table.rows(), _SAMPLE_ROWS) if not is_blank(row.cells[column])]
+    return [cell for cell in _cells(table, column) if not is_blank(cell)]
+
+
+def _is_identifier(title: Any, below: Iterable[Any]) -> bool:
+    if is_blank(title) or not _IDENTIFIER.fullmatch(name := plain(title)):
+        return False
+    if " " not in name and name.removesuffix(".") != "no":
+        return True
+    # "No" and "Wrong ID" may also be how a text begins.
+    numbered = [re.search(r"\d", str(cell)) is not None for cell in below if not is_blank(cell)]
+    return 2 * sum(numbered) > len(numbered)
 
 
 def _could_be_labels(table: Table, column: int) -> bool:
@@ -113,5 +145,5 @@ def _has_words(cell: Any) -> bool:
 
 
 def _unclear(table: Table, problem: str, flag: str) -> ValueError:
-    shown = [title if len(title) <= 40 else title[:37] + "..." for title in table.columns]
+    shown = list(map(shortened, table.columns))
     return ValueError(f"{table.name} has {problem}; its columns are {shown}. Name it with {flag}, or add a header row.")

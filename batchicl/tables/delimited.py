@@ -1,6 +1,7 @@
 """CSV and its relatives. Cells stay as written: `NA` is not missing, and `007` is not 7."""
 
 import csv
+import re
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -13,6 +14,7 @@ from batchicl.tables.table import Row, Table, is_blank
 
 SEPARATORS = ",;\t|"
 MAX_CELL_CHARACTERS = 100_000_000
+_NO_SEPARATOR = "\x1f"  # `csv` must have one
 
 
 class _BadQuotes(ValueError):
@@ -21,22 +23,32 @@ class _BadQuotes(ValueError):
 
 def read_delimited(path: Path, encoding: str, wanted: Collection[str]) -> Table:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
-    layouts = []
+    layouts, splitting = [], []
     for separator in SEPARATORS:
-        records = _records(path, encoding, delimiter=separator, skipinitialspace=True)
-        if sample := list(islice(filter(_has_content, records), SAMPLE_ROWS)):
-            layouts.append((find_header(sample, wanted), separator, sample))
+        if sample := _sample(path, encoding, delimiter=separator, skipinitialspace=True):
+            prose = {row.number for row in _sample(path, encoding, delimiter=separator) if _is_prose(row)}
+            layouts.append((header := find_header(sample, wanted, prose), separator, sample))
+            widths = {len(row.cells) for row in sample[header.position + 1 :]}
+            if len(widths) == 1 and 1 not in widths and sample[header.position + 1].number not in prose:
+                splitting.append(separator)
     if not layouts:
         raise ValueError(f"{path} is empty.")
     header, separator, sample = max(layouts, key=lambda layout: layout[0][:3])
-    start = header_row(sample, header, str(path)).number
-    as_typed = next(row.cells for row in _records(path, encoding, delimiter=separator) if row.number >= start)
+    start = header_row(sample, header, str(path), "line").number
+    if header.width == 1:
+        separator = _NO_SEPARATOR
+        if splitting:
+            advice = f"If {splitting[0]!r} separates its columns, start it with a header that names them all."
+            warnings.warn(f"Reading {path} as one column, since line {start} has one name. {advice}", stacklevel=2)
+    as_typed = next(_records(path, encoding, start, delimiter=separator)).cells
     spaced = len(as_typed) > 1 and all(cell.startswith(" ") for cell in as_typed[1:])
     dialect = {"delimiter": separator, "skipinitialspace": spaced, "strict": True}
     titles = sample[header.position].cells if spaced else as_typed
 
     def scan(**quoting: Any) -> Table:
-        return Table.scan(str(path), titles, lambda: _rows(path, encoding, start, len(titles), dialect | quoting))
+        return Table.scan(
+            str(path), "line", titles, lambda: _rows(path, encoding, start, len(titles), dialect | quoting)
+        )
 
     if separator == "\t" or len(titles) == 1:  # such files are often written with no quoting at all
         with suppress(_BadQuotes):
@@ -45,12 +57,21 @@ def read_delimited(path: Path, encoding: str, wanted: Collection[str]) -> Table:
     return scan()
 
 
+def _sample(path: Path, encoding: str, **dialect: Any) -> list[Row]:
+    return list(islice(filter(_has_content, _records(path, encoding, **dialect)), SAMPLE_ROWS))
+
+
+def _is_prose(row: Row) -> bool:
+    """Whether a space follows a separator, or a sentence goes on after it."""
+    return any(re.match(r" |[a-z]\S* \S+ ", cell) for cell in row.cells[1:])
+
+
 def _warned_of_joined_rows(table: Table) -> Table:
     """Where quotes are only text, one that opens a cell and one that ends a later cell swallow the rows between."""
     for row in table.rows():
         if any("\n" in cell and cell.count("\t") >= max(1, len(row.cells) - 1) for cell in row.cells):
             advice = "If those are separate rows, remove its opening quote."
-            warnings.warn(f"In {table.name}, row {row.number} quotes line breaks and tabs. {advice}", stacklevel=2)
+            warnings.warn(f"In {table.name}, line {row.number} quotes line breaks and tabs. {advice}", stacklevel=2)
             break
     return table
 
@@ -68,7 +89,8 @@ def _records(path: Path, encoding: str, first_line: int = 1, **dialect: Any) -> 
                 line = first_line + reader.line_num
         except csv.Error as error:
             raise _BadQuotes(
-                f'Cannot read row {line} of {path} ({error}). Close its quotes, and write a quote in quoted text as "".'
+                f"Cannot read line {line} of {path} ({error}). "
+                'Close its quotes, and write a quote in quoted text as "".'
             ) from error
 
 
@@ -84,6 +106,6 @@ def _rows(path: Path, encoding: str, header_line: int, width: int, dialect: dict
             yield Row(row.number, row.cells + [""] * (width - len(row.cells)))
         else:
             raise ValueError(
-                f"Row {row.number} of {path} has {len(row.cells)} cells, but the header has {width}. "
+                f"Line {row.number} of {path} has {len(row.cells)} cells, but the header has {width}. "
                 f"Put quotes around text that contains {separator!r}."
             )

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from batchicl.tables.columns import TEXT_NAMES, is_familiar
-from batchicl.tables.table import Row, is_blank, plain
+from batchicl.tables.columns import TEXT_NAMES, is_familiar, names_text
+from batchicl.tables.table import Row, Unit, is_blank, plain, shortened
 
 SAMPLE_ROWS = 100
 # In a single column a title looks like any other row, so only this many lines can pass for one.
@@ -23,17 +23,19 @@ class Header(NamedTuple):
     width: int
     position: int
     """Among the rows that are not empty."""
-    skips_wide_rows: bool
 
 
-def find_header(sample: Sequence[Row], wanted: Collection[str]) -> Header:
-    """The first row that is as wide as the table, unless another has a better claim by its names."""
+def find_header(sample: Sequence[Row], wanted: Collection[str], prose: Collection[int] = ()) -> Header:
+    """The first row that is as wide as the table, unless another has a better claim by its names.
+
+    `prose` has the numbers of the rows whose separators may be a sentence's punctuation.
+    """
     wanted = set(map(plain, wanted))
     widths = [max(at for at, cell in enumerate(row.cells, 1) if not is_blank(cell)) for row in sample]
     filled = list(map(_filled, sample))
     usual = max(Counter(widths).items(), key=lambda item: item[::-1])[0]
     first = next(at for at, width in enumerate(widths) if width >= usual and filled[at] >= min(2, max(filled[at:])))
-    names = [{plain(cell) for cell in row.cells if plain(cell) in wanted or is_familiar(cell)} for row in sample]
+    names = [_names(sample[at:], wanted) for at in range(len(sample))]
 
     def has_claim(at: int) -> bool:
         if at <= first or len(names[at] & wanted) > 1:
@@ -47,30 +49,72 @@ def find_header(sample: Sequence[Row], wanted: Collection[str]) -> Header:
             return False
         return len(names[at]) > 1 or _follows_title(sample, at)
 
+    def is_data(at: int, top: int) -> bool:
+        """Whether a row that could be the header is rather one of the texts under `top`."""
+        is_prose, is_wider = sample[at].number in prose, filled[at] > filled[top]
+        if len(names[at]) > max(1, len(names[top])) or _is_caption(sample[top]):
+            return False
+        if names[top] & {*wanted, *TEXT_NAMES}:
+            return is_prose or not (is_wider and names[at])
+        is_text_name = any(map(names_text, sample[top].cells))
+        if is_wider:
+            is_ragged = is_text_name and any(len(row.cells) == 1 for row in sample[at:])
+            return (is_prose or is_ragged) and not names[at] and (filled[top] == 1 or bool(names[top]))
+        # "Tickets" or "Feedback" may also be a title, which takes two of these signs.
+        is_plural, is_next = _shown(sample[top]).endswith(("s", "S")), at == top + 1
+        stands_apart = _after_gap(sample, at) and not _after_gap(sample, at + 1)
+        return is_text_name and is_plural + is_next + stands_apart < 2
+
     position = max(
         filter(has_claim, range(len(sample))),
         key=lambda at: (len(names[at]), len(names[at] & wanted), min(2, filled[at]), -at),
     )
+    tops = sorted(range(position), key=lambda at: not (names[at] or any(map(names_text, sample[at].cells))))
+    position = next((top for top in tops if is_data(position, top)), position)
     width = len(sample[position].cells)
     below = [len(row.cells) == width for row in sample[position:]]
     share = sum(below) / len(sample) if width > 1 else 0.0
-    return Header(bool(names[position] & wanted), share, width, position, position > first)
+    return Header(bool(names[position] & wanted), share, width, position)
 
 
-def header_row(sample: Sequence[Row], header: Header, name: str) -> Row:
-    """Rows that could have been data are never dropped in silence."""
+def header_row(sample: Sequence[Row], header: Header, name: str, unit: Unit) -> Row:
+    """Nothing above it is dropped in silence."""
     row = sample[header.position]
-    if header.skips_wide_rows:
-        warnings.warn(f"In {name}, reading row {row.number} as the header and all above it as a title.", stacklevel=2)
+    if titles := [f"{unit} {above.number} ({_shown(above)!r})" for above in sample[: header.position]]:
+        skipped = f"skipping {', '.join(titles)} as a title"
+        warnings.warn(f"In {name}, reading {unit} {row.number} as the header, and {skipped}.", stacklevel=2)
     return row
+
+
+def _names(rows: Sequence[Row], wanted: Collection[str]) -> set[str]:
+    """Those in the first row."""
+    return {
+        plain(cell)
+        for at, cell in enumerate(rows[0].cells)
+        if plain(cell) in wanted or is_familiar(cell, (row.cells[at] for row in rows[1:] if at < len(row.cells)))
+    }
+
+
+def _shown(row: Row) -> str:
+    return shortened(", ".join(str(cell) for cell in row.cells if not is_blank(cell)))
 
 
 def _filled(row: Row) -> int:
     return sum(not is_blank(cell) for cell in row.cells)
 
 
+def _is_caption(row: Row) -> bool:
+    return any(plain(cell).endswith(":") for cell in row.cells)  # as in "Exported:", "Monday"
+
+
+def _after_gap(sample: Sequence[Row], at: int) -> bool:
+    above = sample[at - 1]
+    return at < len(sample) and sample[at].number > above.number + 1 + sum(str(c).count("\n") for c in above.cells)
+
+
 def _follows_title(sample: Sequence[Row], at: int) -> bool:
-    above, widest = sample[at - 1], max(map(_filled, sample[:at]))
-    after_gap = sample[at].number > above.number + 1 + sum(str(cell).count("\n") for cell in above.cells)
-    after_caption = any(plain(cell).endswith(":") for cell in above.cells)  # as in "Exported:", "Monday"
-    return after_gap or after_caption or _filled(sample[at]) > widest or (widest == 1 and at <= _TITLE_LINES)
+    widest = max(map(_filled, sample[:at]))
+    if _after_gap(sample, at) or _is_caption(sample[at - 1]) or _filled(sample[at]) > widest:
+        return True
+    # A title's second line is a phrase or a date, not one word.
+    return widest == 1 and at <= _TITLE_LINES and (at == 1 or not _shown(sample[at - 1]).isalpha())

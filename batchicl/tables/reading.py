@@ -75,7 +75,9 @@ def _read_dataset(source: str, split: str | None, splits: Sequence[str]) -> Tabl
     for choice in [split] if split else splits:
         if choice in loaded:
             return read_dataset(f"{source}@{choice}", loaded[choice])
-    raise ValueError(f"{source} has the splits {list(loaded)}. Choose one, as in {source}@{next(iter(loaded))}.")
+    raise ValueError(
+        f"{source} has the splits {list(loaded)}. Choose one, as in {source}@{next(iter(loaded), 'SPLIT')}."
+    )
 
 
 def _encoding(path: Path) -> str:

@@ -5,27 +5,48 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from batchicl.tables.table import Row, Table
+from batchicl.tables.table import Row, Table, Unit
 
 # One JSON document cannot be streamed, and takes several times its size in memory.
 MAX_JSON_BYTES = 500_000_000
+# Python recurses to read and to write JSON.
+MAX_JSON_DEPTH = 100
 
 Records = Callable[[], Iterator[tuple[int, Any]]]
 
 
 def read_json(path: Path, encoding: str) -> Table:
     """Whichever the name says: people put either kind in both .json and .jsonl files."""
-    records = (lambda: _lines(path, encoding)) if _is_lines(path, encoding) else _document(path, encoding)
-    keys = list({key: None for number, record in records() for key in _checked(record, number, path)})
+    unit: Unit = "line" if _is_lines(path, encoding) else "row"
+    records = (lambda: _lines(path, encoding)) if unit == "line" else _document(path, encoding)
+    keys: dict[str, None] = {}
+    for number, record in records():
+        if not isinstance(record, dict):
+            place = f"{unit.capitalize()} {number} of {path}"
+            raise ValueError(f'{place} is not an object. Write each row like {{"text": "..."}}.')
+        keys.update(dict.fromkeys(record))
     return Table.scan(
-        str(path), keys, lambda: (Row(number, list(map(record.get, keys))) for number, record in records() if record)
+        str(path), unit, list(keys), lambda: (Row(number, list(map(record.get, keys))) for number, record in records())
     )
 
 
-def _checked(record: Any, number: int, path: Path) -> dict[str, Any]:
-    if not isinstance(record, dict):
-        raise ValueError(f'Row {number} of {path} is not an object. Write each row like {{"text": "..."}}.')
-    return record
+def parse_json(text: str | bytes, path: Path, line: int | None = None) -> Any:
+    """A whole file, or this line of it."""
+    place = f"Line {line} of {path}" if line else path
+    try:
+        level = [data := json.loads(text)]
+        for _ in range(MAX_JSON_DEPTH + 1):
+            if not (nested := [part for part in level if isinstance(part, list | dict)]):
+                return data
+            level = [part for each in nested for part in (each.values() if isinstance(each, dict) else each)]
+    except json.JSONDecodeError as error:
+        place = f"Line {line or error.lineno} of {path}"
+        raise ValueError(f"{place} is not valid JSON ({error.msg}). Mend or delete it.") from error
+    except ValueError as error:  # bytes that are not text, or an integer of thousands of digits
+        raise ValueError(f"{place} cannot be read as JSON ({error}).") from error
+    except RecursionError:
+        pass
+    raise ValueError(f"{place} nests lists or objects over {MAX_JSON_DEPTH} deep. Flatten them, or leave them out.")
 
 
 def _is_lines(path: Path, encoding: str) -> bool:
@@ -41,13 +62,13 @@ def _lines(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
     with path.open(encoding=encoding) as file:
         for number, line in enumerate(file, 1):
             if line.strip():
-                yield number, _parse(line.strip(), path, number)
+                yield number, parse_json(line.strip(), path, number)
 
 
 def _document(path: Path, encoding: str) -> Records:
     if path.stat().st_size > MAX_JSON_BYTES:
         raise ValueError(f"{path} is over {MAX_JSON_BYTES // 10**6} MB of JSON. Save it as JSON Lines or Parquet.")
-    data = _parse(path.read_text(encoding=encoding), path, 1)
+    data = parse_json(path.read_text(encoding=encoding), path)
     if isinstance(data, dict):
         data = _unwrapped(data, path)
     return lambda: enumerate(data if isinstance(data, list) else [data], 1)
@@ -62,19 +83,17 @@ def _unwrapped(data: dict[str, Any], path: Path) -> list[Any]:
     if lists:
         return data[lists[0]]
     if {"columns", "data"} <= set(data) <= {"columns", "data", "index"}:
-        return [dict(zip(data["columns"], cells, strict=False)) for cells in data["data"]]
+        titles, rows = data["columns"], data["data"]
+        if not isinstance(rows, list) or not all(
+            isinstance(r, list) and len(r) <= len(titles) for r in [titles, *rows]
+        ):
+            raise ValueError(f'In {path}, "columns" must be a list of names, and "data" a list of rows of that length.')
+        return [dict(zip(map(str, titles), cells, strict=False)) for cells in rows]
     if values and all(isinstance(value, dict) for value in values):
         if all(key.isdigit() for key in data):  # rows by their index
             return values
-        return [{key: column.get(index) for key, column in data.items()} for index in values[0]]
+        indices = {index: None for column in values for index in column}
+        return [{key: column.get(index) for key, column in data.items()} for index in indices]
     if values and all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
         return [dict(zip(data, cells, strict=True)) for cells in zip(*values, strict=True)]
     return [data]
-
-
-def _parse(text: str, path: Path, first_line: int) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        line = first_line + error.lineno - 1
-        raise ValueError(f"Line {line} of {path} is not valid JSON ({error.msg}). Mend or delete it.") from error

@@ -1,22 +1,25 @@
 """Excel workbooks."""
 
+import re
 from collections.abc import Collection, Iterator
-from contextlib import closing
-from itertools import islice
+from contextlib import closing, contextmanager, suppress
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
 
 from openpyxl import load_workbook
 from openpyxl.utils.escape import unescape
 
 from batchicl.tables.columns import TEXT_NAMES
 from batchicl.tables.header import SAMPLE_ROWS, find_header, header_row
-from batchicl.tables.table import Row, Table, is_blank, plain
+from batchicl.tables.table import Row, Table, failing_as, is_blank, plain
+
+# In a number format: quoted text, an escaped letter, spacing, a colour or locale, or any one character.
+_FORMAT_PIECE = re.compile(r'"[^"]*"|[\\_*].|\[[^]]*\]|.')
 
 
 def read_sheet(path: Path, sheet: str | None, wanted: Collection[str]) -> Table:
-    with closing(_workbook(path)) as book:
+    with _workbook(path) as book:
         samples = {each.title: list(islice(_rows(each), SAMPLE_ROWS)) for each in book.worksheets}
     headers = {title: find_header(sample, wanted) for title, sample in samples.items() if sample}
     if not headers:
@@ -30,24 +33,49 @@ def read_sheet(path: Path, sheet: str | None, wanted: Collection[str]) -> Table:
     if len(likely) > 1 or likely[0] not in headers:
         raise ValueError(f"{path} has the sheets {list(headers)}. Choose one, as in '{path}@{next(iter(headers))}'.")
     (title,) = likely
-    position, titles = headers[title].position, header_row(samples[title], headers[title], str(path)).cells
+    position, titles = headers[title].position, header_row(samples[title], headers[title], str(path), "row").cells
 
     def rows() -> Iterator[Row]:
-        with closing(_workbook(path)) as book:
+        with _workbook(path) as book:
             yield from islice(_rows(book[title]), position + 1, None)
 
-    return Table.scan(str(path), ["" if cell is None else str(cell) for cell in titles], rows)
+    return Table.scan(str(path), "row", ["" if cell is None else str(cell) for cell in titles], rows)
 
 
-def _workbook(path: Path) -> Any:
-    try:
-        return load_workbook(path, read_only=True, data_only=True)
-    except (BadZipFile, KeyError) as error:
-        raise ValueError(f"{path} is not an xlsx workbook, or is damaged or has a password. Save it again.") from error
+@contextmanager
+def _workbook(path: Path) -> Iterator[Any]:
+    """A sheet is parsed as its rows are read, so damage can show at any time while it is open."""
+    with (
+        failing_as(f"{path} is not an xlsx workbook, or is damaged or has a password. Save it again."),
+        closing(load_workbook(path, read_only=True, data_only=True)) as book,
+    ):
+        yield book
 
 
 def _rows(sheet: Any) -> Iterator[Row]:
     sheet.reset_dimensions()  # some programs record a wrong size, which would drop rows
-    for number, cells in enumerate(sheet.iter_rows(values_only=True), 1):
-        if not all(map(is_blank, cells)):
-            yield Row(number, [unescape(cell) if isinstance(cell, str) else cell for cell in cells])
+    for number, row in enumerate(sheet.iter_rows(), 1):
+        if not all(map(is_blank, cells := list(map(_value, row)))):
+            yield Row(number, cells)
+
+
+def _value(cell: Any) -> Any:
+    value = cell.value
+    if type(value) in (int, float) and value % 1 == 0:
+        with suppress(IndexError):  # some programs write no styles
+            return _as_code(int(value), cell.number_format) or value
+    return unescape(value) if isinstance(value, str) else value
+
+
+def _as_code(number: int, number_format: str) -> str | None:
+    """As it is shown, if the format adds zeros in front, as 00000 and 000-00-0000 do. Amounts stay numbers."""
+    pieces = list(takewhile(";".__ne__, _FORMAT_PIECE.findall(number_format)))
+    slots = [at for at, piece in enumerate(pieces) if piece in ("0", "#")]
+    shown = ["" if piece[0] in "[_*#" else piece.strip('"').removeprefix("\\") for piece in pieces]
+    if not slots or set(pieces) & set(".,%Ee?") or "0" not in "".join(shown[: slots[-1]]):
+        return None
+    digits = str(abs(number))
+    for at in reversed(slots):
+        taken = digits if at == slots[0] else digits[-1:]
+        shown[at], digits = taken or shown[at], digits.removesuffix(taken)
+    return "-" * (number < 0) + "".join(shown)

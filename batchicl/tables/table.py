@@ -3,22 +3,29 @@
 import hashlib
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
+Unit = Literal["line", "row"]
+# Far above any column's title or class's label.
+_LONGEST_NAME = 10_000
+
 
 class Row(NamedTuple):
     number: int
-    """As an editor or a spreadsheet shows it, from 1."""
+    """From 1, in the table's `unit`."""
     cells: list[Any]
 
 
 @dataclass(frozen=True)
 class Table:
     name: str
+    unit: Unit
+    """What a row's number counts: the lines of a text file, or else rows."""
     columns: list[str]
     """As written, so they may be empty or repeat."""
     rows: Callable[[], Iterator[Row]]
@@ -31,6 +38,7 @@ class Table:
     def scan(
         cls,
         name: str,
+        unit: Unit,
         header: Sequence[str],
         rows: Callable[[], Iterator[Row]],
         types: "list[pa.DataType] | None" = None,
@@ -49,7 +57,7 @@ class Table:
 
         columns = [header[at] if at < len(header) else "" for at in kept]
         digest.update(ascii(columns).encode())
-        return cls(name, columns, regular, count, digest.hexdigest(), types and [types[at] for at in kept])
+        return cls(name, unit, columns, regular, count, digest.hexdigest(), types and [types[at] for at in kept])
 
 
 def is_blank(cell: Any) -> bool:
@@ -58,4 +66,23 @@ def is_blank(cell: Any) -> bool:
 
 def plain(name: Any) -> str:
     """Without the differences that people do not mean: letter case and spaces."""
-    return " ".join(unicodedata.normalize("NFKC", str(name)).split()).casefold()
+    text = str(name)
+    return text if len(text) > _LONGEST_NAME else " ".join(unicodedata.normalize("NFKC", text).split()).casefold()
+
+
+def shortened(cell: Any, length: int = 40) -> Any:
+    """For a message."""
+    return cell[: length - 3] + "..." if isinstance(cell, str) and len(cell) > length else cell
+
+
+@contextmanager
+def failing_as(problem: str) -> Iterator[None]:
+    """Around a library that reads a user's file. What it raises for a damaged one is of no fixed type."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        said = (shortened(str(each), 300) or type(each).__name__ for each in (error, error.__cause__) if each)
+        causes = "".join(letter if letter.isprintable() else " " for letter in " ".join(said))
+        raise ValueError(f"{problem} ({' '.join(causes.split())})") from error

@@ -16,6 +16,20 @@ from batchicl.tables.table import plain
 
 FORMATS = {".csv": "csv", ".tsv": "tsv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
 ROW_GROUP = 4096
+# Readers of Parquet refuse a schema that is nested very deep.
+MAX_LIST_DEPTH = 16
+# Arrow's own inference turns true into 1.0 beside a float, and 5 into a moment of 1970 beside a date.
+_TYPES: list[tuple[set[str], pa.DataType]] = [
+    (set(), pa.null()),
+    ({"str"}, pa.string()),
+    ({"bool"}, pa.bool_()),
+    ({"int", "long"}, pa.int64()),
+    ({"int", "float"}, pa.float64()),
+    ({"date"}, pa.date32()),
+    ({"datetime"}, pa.timestamp("us")),
+    ({"time"}, pa.time64("us")),
+    ({"timedelta"}, pa.duration("us")),
+]
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"\s*[+-]?[\d.,]*\d([eE][+-]?\d+)?%?\s*")
 
@@ -26,7 +40,7 @@ Rows = Callable[[], Iterable[list[Any]]]
 def write_table(path: Path, kind: str, columns: Sequence[str], types: Sequence[pa.DataType | None], rows: Rows) -> None:
     """`types` are for Parquet, and None where the cells must show them."""
     if kind == "parquet":
-        _write_parquet(path, unused_names(columns), types, rows)
+        _write_parquet(path, unused_names(list(map(_encodable, columns))), types, rows)
         return
     # Half an emoji, which JSON input can hold, is written as the escape that it came as.
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
@@ -55,33 +69,50 @@ def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 
 
 def _write_parquet(path: Path, names: list[str], known: Sequence[pa.DataType | None], rows: Rows) -> None:
-    types = [pa.null() if kind is None else kind for kind in known]
-    for batch in batched(rows(), ROW_GROUP) if None in known else ():
-        for at, cells in enumerate(zip(*batch, strict=True)):
-            if known[at] is None and types[at] != pa.string():
-                types[at] = _widened(types[at], cells)
+    found: dict[int, set[tuple[int, str]]] = {at: set() for at, kind in enumerate(known) if kind is None}
+    for row in rows() if found else ():
+        for at, kinds in found.items():
+            kinds.update(_kinds(row[at]))
+    types = [_exact_type(found[at]) or pa.string() if at in found else kind for at, kind in enumerate(known)]
     schema = pa.schema(zip(names, types, strict=True))
     with pq.ParquetWriter(path, schema) as writer:
         for batch in batched(rows(), ROW_GROUP):
             columns = zip(zip(*batch, strict=True), types, strict=True)
-            arrays = [pa.array(map(_text, cells) if kind == pa.string() else cells, kind) for cells, kind in columns]
+            arrays = [pa.array(map(_as_json, cells) if kind == pa.string() else cells, kind) for cells, kind in columns]
             writer.write_batch(pa.record_batch(arrays, schema=schema))
 
 
-def _widened(kind: pa.DataType, cells: Sequence[Any]) -> pa.DataType:
-    """A type for these cells too. A column of mixed types becomes text, and so do JSON objects, whose keys may vary."""
-    try:
-        schemas = [pa.schema([("", each)]) for each in (kind, pa.array(cells).type)]
-        kind = pa.unify_schemas(schemas, promote_options="permissive").types[0]
-    except (pa.ArrowException, OverflowError, UnicodeError):
-        return pa.string()
-    return pa.string() if "struct" in str(kind) else kind
+def _kinds(cell: Any, depth: int = 0) -> Iterator[tuple[int, str]]:
+    """Of a cell and of all that is in it, each with the number of lists around it."""
+    if isinstance(cell, list):
+        yield depth, "list"
+        for part in cell:
+            yield from _kinds(part, depth + 1)
+    elif type(cell) is int and abs(cell) > 2**53:  # which a float would round
+        yield depth, "long" if -(2**63) <= cell < 2**63 else "other"
+    elif cell is not None:
+        yield depth, "other" if isinstance(cell, str) and cell != _encodable(cell) else type(cell).__name__
+
+
+def _exact_type(kinds: set[tuple[int, str]], depth: int = 0) -> pa.DataType | None:
+    """One that changes no value. Mixed types have none, and nor have JSON objects, whose keys may vary."""
+    here = {kind for at, kind in kinds if at == depth}
+    if here == {"list"} and depth < MAX_LIST_DEPTH:
+        inner = _exact_type(kinds, depth + 1)
+        return None if inner is None else pa.list_(inner)
+    return next((exact for held, exact in _TYPES if here <= held), None)
+
+
+def _as_json(cell: Any) -> str | None:
+    return _json(cell) if isinstance(cell, bool) else _text(cell)
 
 
 def _text(cell: Any) -> str | None:
-    if cell is None:
-        return None
-    return (_json(cell) if isinstance(cell, list | dict) else str(cell)).encode(errors="backslashreplace").decode()
+    return None if cell is None else _encodable(_json(cell) if isinstance(cell, list | dict) else str(cell))
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _json(data: Any) -> str:
