@@ -97,10 +97,8 @@ class TaskData:
         folder, file = Path(source.path), Path(split_source(source.path)[0])
         if (folder / "task.json").is_file():
             about = _about(folder / "task.json")
-            given = {name: value for name, value in asdict(source).items() if value is not None}
-            source = TaskSource(
-                **{name: about.get(name) for name in ("fields", "kind", "instruction", "template")} | given
-            )
+            stated: dict[str, Any] = {key: about.get(key) for key in ("fields", "kind", "instruction", "template")}
+            source = TaskSource(**stated | {key: value for key, value in asdict(source).items() if value is not None})
             name = about.get("name") or folder.resolve().name
             files = [folder / "train.jsonl", folder / "test.jsonl"]
             train, test = _consistent([_file_rows(each, source) for each in files], name, source.kind)

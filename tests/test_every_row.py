@@ -119,6 +119,16 @@ def test_a_title_that_could_be_a_header_is_named(title, tmp_path):
         assert cells_in(text_file(tmp_path / "a.csv", f"{title}text\nHi\nBye\n")) == [["Hi"], ["Bye"]]
 
 
+def test_a_lone_header_needs_no_rows(tmp_path):
+    assert text_columns(read_table(text_file(tmp_path / "a.csv", "message\n"), ["text"]), None) == [0]
+
+
+def test_texts_that_a_spreadsheet_has_split_are_said(tmp_path):
+    table = read_table(text_file(tmp_path / "a.csv", "message,\nNo, it broke\nHi, you\n"), ["text"])
+    with pytest.warns(UserWarning, match="after 'message' has words but no name"):
+        assert (table.count, text_columns(table, None)) == (2, [0])
+
+
 def test_unquoted_commas_in_every_row_do_not_make_the_header_a_title(tmp_path):
     path = text_file(tmp_path / "a.csv", "id,message\n1,Hi, you\n2,Oh, well\n3,Thanks, bye\n")
     assert "Line 2 of" in refusal(cells_in, path)
@@ -249,9 +259,15 @@ def test_a_damaged_workbook_is_refused(member, damage, tmp_path):
     assert "a.xlsx is not an xlsx workbook, or is damaged" in refusal(cells_in, path)
 
 
+def test_a_workbook_that_has_lost_a_sheet_is_refused(tmp_path):
+    path = workbook(tmp_path / "a.xlsx", [["text"], ["Hi"]])
+    path.write_bytes(path.read_bytes().replace(b"worksheets/sheet1.xml", b"worksheets/sheet9.xml"))
+    assert "The sheet 'Sheet' is missing" in refusal(cells_in, path)
+
+
 def test_a_date_out_of_range_names_its_column(tmp_path):
     pq.write_table(pa.table({"text": ["Hi"], "due": pa.array([2**30], pa.date32())}), tmp_path / "a.parquet")
-    assert re.search("a.parquet, the column 'due' .*(range|magnitude)", refusal(cells_in, tmp_path / "a.parquet"))
+    assert re.search("a.parquet, the column 'due' .*out of range", refusal(cells_in, tmp_path / "a.parquet"))
 
 
 def test_parquet_damaged_anywhere_is_read_or_refused_by_name(tmp_path):

@@ -53,7 +53,7 @@ def _table(name: str, schema: pa.Schema, features: dict[str, Any], batches: Call
             yield from batches()
 
     def cells_of(title: str, column: Any) -> list[Any]:
-        with failing_as(f"In {name}, the column {title!r} has a value that cannot be read."):
+        with failing_as(f"In {name}, the column {title!r} has a damaged value, or a date out of range."):
             return column.to_pylist()
 
     def rows() -> Iterator[Row]:

@@ -1,6 +1,7 @@
 """Which columns hold the text and the label."""
 
 import re
+import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -54,9 +55,11 @@ def text_columns(
         found = [named_column(table, name, flag) for name in names]
         if label in found:
             raise _unclear(table, "one column as both text and label", flag)
-        return found
+        return _warned_of_spills(table, found)
     taken = _usual(table, LABEL_NAMES) if label is None else [label]
     found = _matching(table, TEXT_NAMES[:1], taken)
+    if len(table.columns) == 1 and not taken and names_text(table.columns[0]):
+        found = [0]
     if not found:
         worded = [at for at in _candidates(table, taken) if any(map(_has_words, _sample(table, at)))]
         found = [at for at in _usual(table, TEXT_NAMES, taken) if at in worded]
@@ -66,7 +69,7 @@ def text_columns(
             found = worded
     if len(found) != 1:
         raise _unclear(table, "no obvious text column", flag)
-    return found
+    return _warned_of_spills(table, found)
 
 
 def example_columns(
@@ -93,6 +96,18 @@ def names_text(title: Any) -> bool:
 
 def has_columns(table: Table, names: Sequence[str]) -> bool:
     return all(_matching(table, [name]) for name in names)
+
+
+def _warned_of_spills(table: Table, found: list[int]) -> list[int]:
+    """A spreadsheet splits unquoted text at its commas, and the rest lands under no name."""
+    for at in found:
+        if "" in table.columns[at + 1 : at + 2] and any(map(_has_words, _sample(table, at + 1))):
+            warnings.warn(
+                f"In {table.name}, the column after {shortened(table.columns[at])!r} has words but no name, and is not "
+                "read as text. If it holds the ends of texts, join them again.",
+                stacklevel=2,
+            )
+    return found
 
 
 def _exactly(table: Table, name: str) -> list[int]:
@@ -126,7 +141,7 @@ def _sample(table: Table, column: int) -> list[Any]:
 
 
 def _is_identifier(title: Any, below: Iterable[Any]) -> bool:
-    if is_blank(title) or not _IDENTIFIER.fullmatch(name := plain(title)):
+    if is_blank(title) or not _IDENTIFIER.fullmatch(name := plain(shortened(title, 200))):
         return False
     if " " not in name and name.removesuffix(".") != "no":
         return True

@@ -52,7 +52,7 @@ def find_header(sample: Sequence[Row], wanted: Collection[str], prose: Collectio
     def is_data(at: int, top: int) -> bool:
         """Whether a row that could be the header is rather one of the texts under `top`."""
         is_prose, is_wider = sample[at].number in prose, filled[at] > filled[top]
-        if len(names[at]) > max(1, len(names[top])) or _is_caption(sample[top]):
+        if len(names[at]) > max(1, len(names[top])) or (filled[top] > 1 and _is_caption(sample[top])):
             return False
         if names[top] & {*wanted, *TEXT_NAMES}:
             return is_prose or not (is_wider and names[at])

@@ -7,7 +7,7 @@ from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
-from openpyxl import load_workbook
+from openpyxl.reader.excel import ExcelReader
 from openpyxl.utils.escape import unescape
 
 from batchicl.tables.columns import TEXT_NAMES
@@ -45,11 +45,14 @@ def read_sheet(path: Path, sheet: str | None, wanted: Collection[str]) -> Table:
 @contextmanager
 def _workbook(path: Path) -> Iterator[Any]:
     """A sheet is parsed as its rows are read, so damage can show at any time while it is open."""
-    with (
-        failing_as(f"{path} is not an xlsx workbook, or is damaged or has a password. Save it again."),
-        closing(load_workbook(path, read_only=True, data_only=True)) as book,
-    ):
-        yield book
+    with failing_as(f"{path} is not an xlsx workbook, or is damaged or has a password. Save it again."):
+        reader = ExcelReader(path, read_only=True, data_only=True)
+        with closing(reader.archive):
+            reader.read()
+            for sheet, part in reader.parser.find_sheets():
+                if part.target not in reader.valid_files:  # which `load_workbook` passes over in silence
+                    raise ValueError(f"The sheet {sheet.name!r} is missing.")
+            yield reader.wb
 
 
 def _rows(sheet: Any) -> Iterator[Row]:
