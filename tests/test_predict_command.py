@@ -32,7 +32,7 @@ def test_output_is_the_input_with_the_librarys_predictions(predict, capsys):
     rows = predict()
     texts = ["None", 'Two\nlines, "quoted"']
     assert rows.pop(1) == {"id": "008", "text": "", "prediction": "", "confidence": ""}
-    assert "1 of them had no text, and got no prediction (row 3)" in capsys.readouterr().err
+    assert "1 of them had no text, and got no prediction (line 3)" in capsys.readouterr().err
     model = wrap(aggregator="auto").fit(["Lovely", "Late, again", "NA", "Broken"], ["praise", "refund"] * 2)
     assert [(row["id"], row["text"]) for row in rows] == list(zip(["007", "009"], texts, strict=True))
     assert [row["prediction"] for row in rows] == list(model.predict(texts))
@@ -99,7 +99,7 @@ def test_a_file_of_an_input_data_set_is_not_overwritten(predict, tmp_path, capsy
 def test_an_overlong_row_is_cut_and_named(predict, capsys):
     rows = predict(rows="text\n" + "short\n" * 200 + "word " * 100_000 + "\n")
     assert len(rows) == 201 and all(row["prediction"] for row in rows)
-    assert "1 of them had their text cut to fit the model (row 202)" in capsys.readouterr().err
+    assert "1 of them had their text cut to fit the model (line 202)" in capsys.readouterr().err
 
 
 def test_a_single_column_may_hold_commas(predict):
@@ -124,11 +124,11 @@ def test_no_column_is_overwritten_and_no_formula_runs(predict):
     ("files", "message"),
     [
         ({"examples": "ask,reply,label\nHi,Yes,x\nBye,No,y\n"}, "['ask', 'reply', 'label']"),
-        ({"examples": "text,label\na,x\nb,\n"}, "Row 3 of"),
-        ({"examples": "text,label\na,x\nb, c,y\n"}, "Row 3 of"),
+        ({"examples": "text,label\na,x\nb,\n"}, "Line 3 of"),
+        ({"examples": "text,label\na,x\nb, c,y\n"}, "Line 3 of"),
         ({"examples": "Lovely,praise\nBroken,refund\nFine,praise\n"}, "header row"),
         ({"examples": "text,label\n" + "a,x\nb,y\n" * 2501}, "5,002 examples"),
-        ({"examples": "text,label\n" + "".join(f"a,{n}\n" for n in range(201))}, "201 classes"),
+        ({"examples": "text,label\n" + "".join(f"a,{n % 201}\n" for n in range(402))}, "201 classes"),
         ({"rows": "It came late\nIt broke\n"}, "header row"),
         ({"rows": 'id,text\n1,"open\n2,b\n'}, "Cannot read"),
         ({"rows": ""}, "empty"),

@@ -47,7 +47,7 @@ class Table:
         used, count, digest = {at for at, title in enumerate(header) if title.strip()}, 0, hashlib.sha256()
         for row in rows():
             used.update(at for at, cell in enumerate(row.cells) if at not in used and not is_blank(cell))
-            digest.update(ascii(row.cells).encode())
+            digest.update(ascii(tuple(row)).encode())  # with its number, by which a job's journal knows it
             count += 1
         kept = sorted(used)
 
