@@ -1,5 +1,6 @@
 """Scoring whole labels, with their common prefixes run once."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -32,11 +33,10 @@ class LabelTrie:
         )
 
     @cached_property
-    def ancestry(self) -> Tensor:
-        """[tokens, tokens] Whether the row's token may attend to the column's."""
+    def branch_ends(self) -> list[int]:
+        """For each token, one past the last that continues it. Sorting puts a node's descendants right after it."""
         nodes = self._nodes[1:]
-        sees = [[node[: len(other)] == other for other in nodes] for node in nodes]
-        return torch.tensor(sees, dtype=torch.bool).view(len(nodes), len(nodes))
+        return [bisect_left(nodes, (*node[:-1], node[-1] + 1)) for node in nodes]
 
     @cached_property
     def chains(self) -> list[tuple["LabelTrie", list[int]]]:

@@ -31,8 +31,9 @@ def run_parallel(
     visible = (~hidden).sum(1, keepdim=True)
     by_example = torch.where(hidden, -torch.inf, -(visible / ATTENTION_OF_EXAMPLES).clamp_min(1).log())
     lengths = [len(example.block) for example in examples]
-    by_token = by_example.repeat_interleave(torch.tensor(lengths, dtype=torch.long), dim=1)
-    biases = torch.nn.functional.pad(by_token, (len(head), 0))  # [rows, head and example tokens]
+    by_part = torch.nn.functional.pad(by_example, (1, 0)).to(backbone.device)  # [rows, the head and the examples]
+    parts = torch.arange(len(examples) + 1).repeat_interleave(torch.tensor([len(head), *lengths]))
+    biases = by_part.index_select(1, parts.to(backbone.device))  # [rows, head and example tokens]
     start = len(head) + max(lengths, default=0)
     rows = [_after_head(row, head) for row in zero_shot_rows]
 
@@ -42,22 +43,21 @@ def run_parallel(
         pieces = [Piece(past, row.tokens, start, bias) for row, bias in zip(rows, biases, strict=True)]
         yield from route.run_pieces(rows, pieces, range(len(rows)), job, together=True)
         return
+    # With no cache, the head, the examples and the query are pieces of one lane.
+    pieces = [Piece([], head, 0), *(Piece([], example.block, len(head)) for example in examples)]
+    context = Lanes(backbone, pieces, together=True)
+    within_context = context.sees()[0]
     for index, (row, bias) in enumerate(zip(rows, biases, strict=True)):
-        # With no cache, the head, the examples and the query are pieces of one lane.
-        pieces = [Piece([], head, 0), *(Piece([], example.block, len(head)) for example in examples)]
-        context, query = (
-            Lanes(backbone, pieces, together=True),
-            Lanes(backbone, [Piece([], row.tokens, start)], job.labels),
-        )
-        sees = torch.block_diag(context.sees[0], query.sees[0])
+        query = Lanes(backbone, [Piece([], row.tokens, start)], job.labels)
+        sees = torch.block_diag(within_context, query.sees()[0])
         sees[len(head) :, : len(head)] = True
         offsets = torch.where(sees, 0.0, -torch.inf)
         offsets[len(bias) :, : len(bias)] = bias
         positions = torch.cat([context.positions, query.positions], 1)
-        input_ids = torch.cat([context.input_ids, query.input_ids], 1).long()
+        input_ids = torch.cat([context.input_ids, query.input_ids], 1)
         tapped = TappedPass(backbone, job, input_ids, [len(bias) + len(row.tokens)], [row])
         mask = model_mask(backbone, offsets[None], positions)
-        yield [index], tapped.run(attention_mask=mask, position_ids=positions.long().to(backbone.device))
+        yield [index], tapped.run(attention_mask=mask, position_ids=positions.to(backbone.device))
 
 
 def _after_head(row: Row, head: Tokens) -> Row:
