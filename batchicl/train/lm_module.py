@@ -67,21 +67,21 @@ class LMModule(AggregatorModule):
         adapter = [weight for weight in self.lm.parameters() if weight.requires_grad]
         return [*super().parameter_groups(), {"params": adapter, "lr": self.lora_learning_rate}]
 
+    def cast_frozen(self, dtype: torch.dtype) -> None:
+        for name, tensor in (*self.lm.named_parameters(), *self.lm.named_buffers()):
+            # Rotary frequencies stay in float32, as when a model is loaded in half precision.
+            if tensor.is_floating_point() and not tensor.requires_grad and "inv_freq" not in name:
+                tensor.data = tensor.data.to(dtype)
+
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return batch  # it is text
 
     def forward(self, episode: TextEpisode) -> tuple[Tensor, Tensor]:
         """Logits and their targets. Nothing is cached between episodes, so gradients reach the examples' keys too."""
-        kind = self.device.type
-        mixed = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        with torch.autocast(kind, enabled=False):  # the aggregators' sums and regressions need float32
-            self.engine.new_route()  # the routes' trials must not see mixed precision
-            self.engine.backbone.autocast = mixed
-            task = Task(episode.examples.texts, episode.examples.labels, TaskOptions(**episode.fit_options))
-            if task.kind not in self.aggregator.kinds:
-                raise ValueError(f"The {self.aggregator.name} aggregator does not support {task.kind}.")
-            fit = Fitted(self.engine, self.aggregator, task)
-            logits, targets = self._answer(fit, episode)
+        task = Task(episode.examples.texts, episode.examples.labels, TaskOptions(**episode.fit_options))
+        if task.kind not in self.aggregator.kinds:
+            raise ValueError(f"The {self.aggregator.name} aggregator does not support {task.kind}.")
+        logits, targets = self._answer(Fitted(self.engine, self.aggregator, task), episode)
         return logits, torch.tensor(targets, device=logits.device)
 
     def snapshot(self, task: dict[str, Any] | None) -> Snapshot:

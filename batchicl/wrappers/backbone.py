@@ -3,7 +3,7 @@
 import inspect
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+from batchicl.wrappers import autocast
 
 MAX_PROMPT_TOKENS = 16_384
 
@@ -27,15 +29,18 @@ class Backbone:
         _check_causal_model(self.base)
         self.config = self.base.config.get_text_config(decoder=True)
         self.blocks = _find_blocks(self.base, self.config, blocks)
-        self.parameters = inspect.signature(type(self.base).forward).parameters
+        self.parameters = frozenset(inspect.signature(type(self.base).forward).parameters)
         # Chosen by signature, because a forward method swallows keywords that it does not know.
         self.cache_keyword = next((name for name in ("cache", "past_key_values") if name in self.parameters), None)
         self.adapters = list(getattr(self.model, "peft_config", {}).values())
         self.post_attention_modules: list[nn.Module] | None = None
-        self.lock = _LOCKS.setdefault(self.base, threading.RLock())
         self.settings: dict[str, Any] = {"blocks": blocks, "batch_tokens": batch_tokens}
         self.token_ceiling: int | None = None  # set once a larger batch has run out of memory
-        self.autocast: torch.dtype | None = None  # for mixed-precision training, in which only the LM is cast
+
+    @property
+    def lock(self) -> threading.RLock:
+        """Looked up, not stored, so that a backbone can be pickled and a copy locks its own model."""
+        return _LOCKS.setdefault(self.base, threading.RLock())
 
     @property
     def device(self) -> torch.device:
@@ -87,7 +92,7 @@ class Backbone:
         if cache is not None and self.cache_keyword:
             others[self.cache_keyword] = cache
         others |= {"use_cache": cache is not None, "return_dict": True}
-        with torch.autocast(self.device.type, self.autocast) if self.autocast else nullcontext():
+        with autocast.resumed(self.device, self.dtype):
             return self.model(input_ids=input_ids, attention_mask=attention_mask, **others)
 
 

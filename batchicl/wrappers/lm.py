@@ -11,6 +11,7 @@ from torch import Tensor
 
 from batchicl.progress import progress_bar
 from batchicl.protocol import Context, Output, Query, Read, Score, Site, Write
+from batchicl.wrappers.backbone import Backbone
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.labels import CueScores, LabelTrie
 from batchicl.wrappers.parallel import run_parallel
@@ -23,6 +24,7 @@ from batchicl.wrappers.rules import rope_switch
 class TaskLM:
     def __init__(self, engine: Engine, prompter: Prompter) -> None:
         self.engine, self.prompter = engine, prompter
+        self._placement = _placement(engine.backbone)
         self._labels = LabelTrie(prompter.answers.labels) if prompter.answers.labels else None
 
     @property
@@ -31,6 +33,7 @@ class TaskLM:
 
     @property
     def device(self) -> torch.device:
+        self._check_unmoved()
         return self.engine.backbone.device
 
     @cached_property
@@ -39,6 +42,8 @@ class TaskLM:
 
     def reuse_caches(self, other: "TaskLM") -> None:
         """Caches are keyed by tokens, so those behind a changed instruction are left behind."""
+        if other._placement != self._placement:
+            return
         starts = [self._starts(context, None) for context in ("zero_shot", "one_shot", "parallel")]
         self.route = other.route.reusing([row for rows in starts for row in rows])
 
@@ -57,6 +62,7 @@ class TaskLM:
         return list(self.prompter.fitting(tuple(examples)))
 
     def encode(self, context: Context, examples: Sequence[int] | None = None) -> None:
+        self._check_unmoved()
         self._check_context(context)
         limit = rope_switch(self.engine.backbone.config) or self.prompter.window
         rows = [row for row in self._starts(context, examples) if len(row) < limit]
@@ -76,6 +82,7 @@ class TaskLM:
         write: Write | None = None,
         score: Score = False,
     ) -> Output:
+        self._check_unmoved()
         job = self._job(queries, read, write, score)
         self._check_context(context)
         if exclude is not None and context == "sequential":
@@ -121,6 +128,11 @@ class TaskLM:
         if self._labels is None:
             raise ValueError("score='at_cue' needs a classification task.")
         return CueScores(self.prompter.answers.unterminated)
+
+    def _check_unmoved(self) -> None:
+        """Caches and an aggregator's state stay on the device, and in the dtype, that they were made in."""
+        if (now := _placement(self.engine.backbone)) != self._placement:
+            raise ValueError(f"This model was fitted on {self._placement}, but its LM is now on {now}. Call fit again.")
 
     def _check_context(self, context: Context) -> None:
         if context not in get_args(Context):
@@ -207,6 +219,10 @@ class TaskLM:
                     grids[part.name][[cells[index] for index in batch]] = values
                 bar.update(len(batch))
         return Output(**{name: grid.unflatten(0, shape) for name, grid in grids.items()})
+
+
+def _placement(backbone: Backbone) -> str:
+    return f"{backbone.device} in {str(backbone.dtype).removeprefix('torch.')}"
 
 
 def _trail(query: Query, description: Any) -> Trail | None:

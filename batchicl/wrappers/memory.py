@@ -9,17 +9,24 @@ import torch
 from batchicl.wrappers.backbone import Backbone
 
 MIN_BATCH_TOKENS = 16
+# Only CUDA's allocator has an exception class for a lack of memory. The CPU, MPS and cuBLAS raise plain errors.
+_WORDINGS = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "ALLOC_FAILED")
 
 Result = TypeVar("Result")
 
 
+def ran_out(error: Exception) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in _WORDINGS)
+
+
 def attempt(work: Callable[[], Result]) -> Result | None:
-    """None if memory ran out. Only CUDA has an exception class for that; the CPU and MPS raise plain errors."""
+    """None if memory ran out."""
     try:
         return work()
-    except (MemoryError, RuntimeError) as error:
-        known = isinstance(error, MemoryError | torch.OutOfMemoryError)
-        if not known and not any(words in str(error) for words in ("can't allocate memory", "out of memory")):
+    except Exception as error:
+        if not ran_out(error):
             raise
     gc.collect()  # out here, where the traceback no longer holds the tensors
     return None

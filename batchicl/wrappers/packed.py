@@ -90,7 +90,7 @@ class PackedRoute:
 
     def _in_segments(self, pieces: Sequence[Piece], job: Job) -> bool:
         """A GPU prefers one large kernel to many small ones, and a segment's mask knows no sliding window."""
-        if not self.segmented or self.backbone.device.type != "cpu" or self.backbone.autocast:
+        if not self.segmented or self.backbone.device.type != "cpu":
             return False
         if all(len(piece.tokens) == 1 for piece in pieces):  # as in decoding, where there is no padding to save
             return False

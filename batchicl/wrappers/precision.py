@@ -1,4 +1,4 @@
-"""Float32 logits from a half-precision model, for the tokens that matter.
+"""Float32 logits from a model that runs in half precision, for the tokens that matter.
 
 GPT-2's logits lie near -100, where bfloat16 counts in steps of 0.5: coarser than the gap between most labels.
 """
@@ -8,12 +8,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from batchicl.wrappers.autocast import asked_dtype
+
 LIKELIEST_TOKENS = 16
 
 
 def can_refine(head: nn.Module) -> bool:
     """Not for quantised, adapted or offloaded heads, whose weight does not give their output."""
-    return type(head) is nn.Linear and head.weight.element_size() == 2 and not head.weight.is_meta
+    if type(head) is not nn.Linear or head.weight.is_meta:
+        return False
+    return (asked_dtype(head.weight.device) or head.weight.dtype).itemsize == 2
 
 
 def refined_logits(label_tokens: Sequence[int], head: nn.Linear, args: tuple[Tensor, ...], logits: Tensor) -> Tensor:

@@ -1,19 +1,34 @@
 """Short experiments on the model itself, for what its configuration does not tell."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
-from typing import Any
+from functools import partial, wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from batchicl.protocol import Output, Read
+from batchicl.wrappers import autocast, memory, quantised
 from batchicl.wrappers.backbone import Backbone
 from batchicl.wrappers.labels import LabelTrie
 from batchicl.wrappers.plain import PlainRoute
 from batchicl.wrappers.rows import Job, Route, Row
 from batchicl.wrappers.tokenizer import Tokens
+
+Others = ParamSpec("Others")
+Verdict = TypeVar("Verdict")
+
+
+def _probe(probe: Callable[Concatenate[Backbone, Others], Verdict]) -> Callable[Concatenate[Backbone, Others], Verdict]:
+    """Runs it with no rounding but that of the model's dtype, which `_tolerance` allows for."""
+
+    @wraps(probe)
+    def run(backbone: Backbone, /, *args: Others.args, **kwargs: Others.kwargs) -> Verdict:
+        with torch.no_grad(), autocast.suspended(for_lm_too=True), quantised.unrounded_inputs(backbone):
+            return probe(backbone, *args, **kwargs)
+
+    return run
 
 
 def _tokens(backbone: Backbone, count: int, seed: int) -> Tokens:
@@ -25,11 +40,8 @@ def _tokens(backbone: Backbone, count: int, seed: int) -> Tokens:
 
 def _tolerance(backbone: Backbone) -> float:
     """The relative error that rounding alone stays under."""
-    return 2e-4 if torch.finfo(backbone.dtype).bits >= 32 and _exact_products() else 0.1
-
-
-def _exact_products() -> bool:
-    return torch.backends.cuda.matmul.fp32_precision != "tf32" and not torch.is_autocast_enabled()
+    full = torch.finfo(backbone.dtype).bits >= 32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
+    return 2e-4 if full else 0.1
 
 
 def _error(actual: Tensor, expected: Tensor) -> float:
@@ -45,7 +57,7 @@ def _run(route: Route, rows: Sequence[Row], job: Job) -> Output:
     )
 
 
-@torch.no_grad()
+@_probe
 def check_causal(backbone: Backbone) -> None:
     """Raise if later tokens change the states of earlier ones."""
     row = Row((), (), _tokens(backbone, 3, seed=0))
@@ -58,7 +70,7 @@ def check_causal(backbone: Backbone) -> None:
         raise ValueError(f"{type(backbone.base).__name__} is not a causal language model: it attends to later tokens.")
 
 
-@torch.no_grad()
+@_probe
 def why_route_fails(backbone: Backbone, route: Route) -> str | None:
     """Compare a route with the plain one, on uneven examples and queries and on branching labels."""
     head = _tokens(backbone, 3, seed=0)
@@ -69,9 +81,9 @@ def why_route_fails(backbone: Backbone, route: Route) -> str | None:
     expected = _run(PlainRoute(backbone), rows, job)
     try:
         actual = _run(route, rows, job)
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:  # a model may reject an unfamiliar cache or mask in any way
+        if memory.ran_out(error):  # which says nothing of the route, and the verdict is kept
+            raise
         return f"a trial raised {type(error).__name__}: {error}"
     pairs = [*zip(actual.latents, expected.latents, strict=True), (actual.scores, expected.scores)]
     if not all(_error(*pair) <= _tolerance(backbone) for pair in pairs):
@@ -79,7 +91,7 @@ def why_route_fails(backbone: Backbone, route: Route) -> str | None:
     return None
 
 
-@torch.no_grad()
+@_probe
 def find_post_attention(backbone: Backbone) -> list[nn.Module]:
     """For each block, the child whose input is the residual stream between attention and the MLP.
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from batchicl.protocol import Output, Site
+from batchicl.wrappers import autocast
 from batchicl.wrappers.backbone import Backbone
 from batchicl.wrappers.precision import can_refine, refined_logits
 from batchicl.wrappers.rows import Job, Row
@@ -43,6 +44,7 @@ class TappedPass:
         self._logits_picked = False
         self._thread = threading.get_ident()
 
+    @autocast.suspended()
     def run(self, **model_arguments: Any) -> Output:
         job, logits = self.job, None
         with self.backbone.borrowed(), ExitStack() as self._hooks:
@@ -114,6 +116,8 @@ class TappedPass:
 
     def _own_thread(self, hook: Callable[..., Any]) -> Callable[..., Any]:
         """The model's owner may be calling it from another thread, outside our lock."""
+        if autocast.asked_dtype(self.backbone.device):  # hooks run inside the model, and so inside its autocast
+            hook = autocast.suspended()(hook)
         return lambda *args: hook(*args) if threading.get_ident() == self._thread else None
 
     def _by_token(self, hidden: Tensor, positions: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
