@@ -14,6 +14,7 @@ from batchicl.progress import progress_bar
 from batchicl.protocol import Query
 from batchicl.task import Task
 from batchicl.template import Fields
+from batchicl.wrappers import autocast
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.lm import TaskLM
 from batchicl.wrappers.memory import Result, attempt, in_smaller_batches
@@ -30,6 +31,7 @@ Work = Callable[[list[Query]], Result]
 class Fitted:
     """Never changed once made, so a later `fit` that fails cannot damage it."""
 
+    @autocast.suspended()
     def __init__(self, engine: Engine, aggregator: Aggregator, task: Task, earlier: "Fitted | None" = None) -> None:
         self.aggregator, self.task = aggregator, task
         order = task.canonical_order()
@@ -46,6 +48,7 @@ class Fitted:
         """The caller's texts, checked and cut to length."""
         return self.lm.prompter.cut_queries(self.task.read_texts(texts), new_tokens)
 
+    @autocast.suspended()
     def collect(self, work: Work[Tensor], texts: Any, description: str, passes: int | None = None) -> Tensor:
         """The work's results [texts, ...] on the CPU, in the caller's order."""
         queries, results = self.queries(texts), None
@@ -56,6 +59,7 @@ class Fitted:
             raise ValueError("There are no texts.")
         return results
 
+    @autocast.suspended()
     def logits(self, queries: Sequence[Query]) -> Tensor:
         logits = self.aggregator(self.lm, self.state, queries)
         if logits.isnan().any():

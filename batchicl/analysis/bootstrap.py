@@ -9,6 +9,7 @@ from torch import Tensor
 from batchicl.analysis import plots
 from batchicl.auto import AutoBatchICL, Texts
 from batchicl.protocol import Examples
+from batchicl.wrappers import autocast
 
 RESAMPLES = 32
 MEASURES = ("total_entropy", "expected_entropy", "mutual_information")
@@ -33,6 +34,7 @@ class Bootstrap:
     """The resamples are drawn once, so a text's result does not depend on the other texts."""
 
     @torch.no_grad()
+    @autocast.suspended()
     def __init__(self, model: AutoBatchICL, resamples: int = RESAMPLES, seed: int = 0) -> None:
         if resamples < 2:
             raise ValueError(f"resamples must be at least 2, not {resamples}.")

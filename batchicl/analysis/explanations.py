@@ -13,12 +13,14 @@ from batchicl.auto import AutoBatchICL, Texts
 from batchicl.fitted import Fitted
 from batchicl.inputs import example_positions
 from batchicl.protocol import Query
+from batchicl.wrappers import autocast
 
 # Each example costs a refit.
 MAX_LEFT_OUT = 500
 
 
 @torch.no_grad()
+@autocast.suspended()
 def influence(
     model: AutoBatchICL, texts: Texts, *, examples: Iterable[int] | None = None, plot: plots.Target = None
 ) -> np.ndarray:
@@ -64,6 +66,7 @@ def nearest_examples(model: AutoBatchICL, texts: Texts, count: int = 3) -> dict[
 
 
 @torch.no_grad()
+@autocast.suspended()
 def mislabelled_examples(model: AutoBatchICL, *, plot: plots.Target = None) -> dict[str, np.ndarray]:
     """Every `example`, the most suspect first, with its `label`, the `likeliest_label`, and its `doubt`.
 

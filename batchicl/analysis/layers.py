@@ -16,7 +16,7 @@ from batchicl.auto import AutoBatchICL, Texts
 from batchicl.fitted import Fitted
 from batchicl.protocol import Query, Read
 from batchicl.task import paired_lists
-from batchicl.wrappers import induction
+from batchicl.wrappers import autocast, induction
 
 
 @torch.no_grad()
@@ -50,6 +50,7 @@ def induction_scores(model: AutoBatchICL, *, seed: int = 0) -> np.ndarray:
 
 
 @torch.no_grad()
+@autocast.suspended()
 def layer_sweep(
     model: AutoBatchICL,
     texts: Texts,

@@ -19,12 +19,14 @@ from batchicl.analysis.evaluation import aggregators_for
 from batchicl.auto import AutoBatchICL
 from batchicl.progress import progress_bar
 from batchicl.task_data import Rows, TaskData, TaskSource
+from batchicl.wrappers import autocast
 
 DEFAULT_SHOTS = (1, 2, 4, 8, 16, 32)
 SPECTRAL_TEXTS = 200
 
 
 @torch.no_grad()
+@autocast.suspended()
 def shots_needed(
     task: str | os.PathLike[str] | TaskSource,
     model: str | os.PathLike[str] | AutoBatchICL,

@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from lightning import LightningModule
 from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.plugins import HalfPrecision, Precision
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from batchicl.aggregators import Aggregator
 from batchicl.commands.options import DEFAULT_MODEL
 from batchicl.saved.snapshot import Snapshot
+from batchicl.wrappers import autocast
 
 
 class AggregatorModule(LightningModule):
@@ -49,6 +51,15 @@ class AggregatorModule(LightningModule):
             return cls(**self.options)
         return cls.from_pretrained(None if self.start_from == "shipped" else self.start_from, **self.options).train()
 
+    def setup(self, stage: str) -> None:
+        # For "bf16-true" and "16-true", Lightning would also round the trained weights, the episodes and every sum.
+        if isinstance(plugin := self.trainer.precision_plugin, HalfPrecision):
+            self.cast_frozen(torch.bfloat16 if plugin.precision == "bf16-true" else torch.float16)
+            self.trainer.strategy.precision_plugin = Precision()
+
+    def cast_frozen(self, dtype: torch.dtype) -> None:
+        """Converts the LM's frozen weights, if the module has an LM."""
+
     def parameter_groups(self) -> list[dict[str, Any]]:
         return [{"params": list(self.aggregator.parameters()), "lr": self.learning_rate}]
 
@@ -61,11 +72,13 @@ class AggregatorModule(LightningModule):
         )
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
+    @autocast.suspended()
     def training_step(self, episode: Any) -> Tensor:
         loss = cross_entropy(*self(episode))
         self.log("train/log_loss", loss, batch_size=1, on_step=False, on_epoch=True, prog_bar=True, sync_dist=True)
         return loss
 
+    @autocast.suspended()
     def validation_step(self, episode: Any) -> None:
         self.measure("validation", *self(episode))
 

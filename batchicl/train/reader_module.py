@@ -10,7 +10,7 @@ from batchicl.saved.snapshot import Snapshot
 from batchicl.train.base_module import AggregatorModule
 from batchicl.train.episodes import Episode
 from batchicl.train.fixed_weights import best_fixed_weights
-from batchicl.wrappers import identity
+from batchicl.wrappers import autocast, identity
 
 
 class ReaderModule(AggregatorModule):
@@ -32,6 +32,7 @@ class ReaderModule(AggregatorModule):
             episodes = self.trainer.datamodule.training  # type: ignore[attr-defined]
             self.aggregator.network.fixed_weights.copy_(best_fixed_weights(episodes))
 
+    @autocast.suspended()
     def validation_step(self, episode: Episode) -> None:
         super().validation_step(episode)
         if self.start_from is None:
