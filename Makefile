@@ -2,7 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint
+DEVICE ?= cuda
+REPORT_DIR ?= runs/gpu-check
+
+.PHONY: install demo test lint gpu-check
 
 install: $(INSTALLED)
 
@@ -21,3 +24,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# It installs nothing, so that it runs without a network: on .venv if that is set up, and otherwise on PYTHON.
+gpu-check:
+	$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) benchmarks/gpu_check --device $(DEVICE) --folder "$(REPORT_DIR)"

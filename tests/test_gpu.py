@@ -1,13 +1,19 @@
+"""These run on a CUDA GPU, or on the device that BATCHICL_DEVICE names."""
+
+import os
+
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.torch import load_file
-from tiny import LABELS, QUERIES, TEXTS, trained_attention
+from tiny import LABELS, QUERIES, TEXTS, tiny_model, trained_attention, wrap
 from training import train
 
 from batchicl import AutoBatchICL
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+DEVICE = os.environ.get("BATCHICL_DEVICE") or ("cuda" if torch.cuda.is_available() else None)
+
+pytestmark = pytest.mark.skipif(DEVICE is None, reason="needs a CUDA GPU, or BATCHICL_DEVICE")
 
 
 @pytest.mark.parametrize("name", ["mean", "bayes", "reader", "attention"])
@@ -17,19 +23,36 @@ def test_each_aggregator_agrees_with_the_cpu_and_runs_in_bfloat16(model_folder, 
         model = AutoBatchICL.from_pretrained(model_folder, aggregator, device=device, dtype=dtype)
         return model.fit(TEXTS[::step], LABELS[::step])
 
-    expected = fitted("cpu", "float32").predict_proba(QUERIES)
-    assert_allclose(fitted("cuda", "float32").predict_proba(QUERIES), expected, atol=1e-3)
-    half = fitted("cuda", "bfloat16")
+    expected, full = fitted("cpu", "float32").predict_proba(QUERIES), fitted(DEVICE, "float32")
+    assert_allclose(full.predict_proba(QUERIES), expected, atol=1e-3)
+    with torch.autocast(full.lm.device.type, torch.bfloat16):
+        assert abs(full.predict_proba(QUERIES) - expected).mean() < 0.1
+    half = fitted(DEVICE, "bfloat16")
+    assert full.route == half.route == "packed"
     assert abs(half.predict_proba(QUERIES) - expected).mean() < 0.1
-    assert_array_equal(fitted("cuda", "bfloat16", -1).predict_proba(QUERIES), half.predict_proba(QUERIES))
+    assert_array_equal(fitted(DEVICE, "bfloat16", -1).predict_proba(QUERIES), half.predict_proba(QUERIES))
     half.save_pretrained(tmp_path)
-    assert_array_equal(AutoBatchICL.from_pretrained(tmp_path).predict_proba(QUERIES), half.predict_proba(QUERIES))
+    loaded = AutoBatchICL.from_pretrained(tmp_path, device=DEVICE, dtype="bfloat16")
+    assert_array_equal(loaded.predict_proba(QUERIES), half.predict_proba(QUERIES))
 
 
-@pytest.mark.parametrize("config", ["lora", "attention"])
-def test_a_training_step_with_lora(model_folder, labelled_file, tmp_path, config):
+@pytest.mark.parametrize("route", ["packed", "cached", "plain"])
+def test_each_route_agrees_with_the_cpu_under_a_sliding_window(route):
+    host, device = (wrap(tiny_model("qwen3").to(place), route=route) for place in ("cpu", DEVICE))
+    assert_allclose(*(m.fit(TEXTS[:4], LABELS[:4]).predict_proba(QUERIES) for m in (host, device)), atol=1e-3)
+    expected, answers = (m.fit(TEXTS[:2], LABELS[:2], kind="generation").generate(QUERIES, 3) for m in (host, device))
+    assert answers == expected
+
+
+@pytest.mark.parametrize(
+    ("config", "precision"), [("lora", "bf16-mixed"), ("lora", "16-mixed"), ("attention", "bf16-true")]
+)
+def test_training_steps_with_lora(model_folder, labelled_file, tmp_path, config, precision):
     settings = {"model.base_model": str(model_folder), "data.file": str(labelled_file), "model.lora": {"r": 2}}
-    settings |= {"data.episodes": 1, "data.validation_episodes": 1}
-    assert train(config, tmp_path, **settings, **{"trainer.accelerator": "gpu", "trainer.precision": "bf16-mixed"}) == 0
+    settings |= {"data.validation_episodes": 1, "data.shots": [1, 1], "data.max_classes": 2, "data.queries": 2}
+    # Loss scaling skips steps, halving its scale from 2^16, until the gradients fit in float16.
+    settings["data.episodes"] = 20 if precision == "16-mixed" and DEVICE != "cpu" else 1
+    settings |= {"trainer.accelerator": torch.device(DEVICE).type, "trainer.precision": precision}
+    assert train(config, tmp_path, **settings) == 0
     adapter = load_file(tmp_path / "model/adapter_model.safetensors")
     assert any(weight.any() for key, weight in adapter.items() if "lora_B" in key)

@@ -23,6 +23,7 @@ def main() -> None:
     source.add_argument("--data", type=Path)
     source.add_argument("--synthetic", choices=synthetic.SIZES)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M", help="with --data; a Llama-like one")
+    parser.add_argument("--device", type=torch.device, help="(default: the best there is)")
     parser.add_argument("--dtype", choices=["auto", "float32", "bfloat16"], default="auto")
     parser.add_argument("--only", nargs="+", choices=scenarios.ALL, default=list(scenarios.ALL))
     parser.add_argument("--queries", type=int, help="(default: 32 on a CPU, else 512); slow methods get a part")
@@ -31,9 +32,9 @@ def main() -> None:
     flags = parser.parse_args()
 
     if flags.synthetic:
-        model, tasks = synthetic.model(flags.synthetic, flags.dtype), synthetic.task
+        model, tasks = synthetic.model(flags.synthetic, flags.dtype, flags.device), synthetic.task
     else:
-        model = AutoBatchICL.from_pretrained(flags.model, dtype=flags.dtype, progress=False)
+        model = AutoBatchICL.from_pretrained(flags.model, device=flags.device, dtype=flags.dtype, progress=False)
 
         def tasks(name: str) -> TaskData:
             return TaskData.load(next(flags.data.glob(f"*/{name}")))

@@ -23,7 +23,7 @@ SHAPES = {"sst2": (2, 22), "agnews": (4, 50), "trec": (6, 11), "banking77": (77,
 WORDS = ["".join(random.Random(seed).choices(string.ascii_lowercase, k=4)) for seed in range(500)]
 
 
-def model(size: str, dtype: str) -> AutoBatchICL:
+def model(size: str, dtype: str, device: torch.device | None = None) -> AutoBatchICL:
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
@@ -36,9 +36,9 @@ def model(size: str, dtype: str) -> AutoBatchICL:
     shape = dict(zip(names.split(), SIZES[size], strict=True))
     config = LlamaConfig(**shape, max_position_embeddings=8192, bos_token_id=0, eos_token_id=0)
     torch.manual_seed(0)
-    with best_device():
+    with (device := device or best_device()):
         lm = AutoModelForCausalLM.from_config(
-            config, dtype=best_dtype(best_device()) if dtype == "auto" else getattr(torch, dtype)
+            config, dtype=best_dtype(device) if dtype == "auto" else getattr(torch, dtype)
         ).eval()
     return AutoBatchICL(lm, PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>"), progress=False)
 

@@ -1,0 +1,93 @@
+"""Runs the GPU tests, every stock training config and the speed benchmark, offline, and writes one report."""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import time
+import tomllib
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
+REPORTED_LINES = 150
+
+
+class Step(NamedTuple):
+    name: str
+    limit: int
+    """Seconds."""
+    arguments: list[str]
+    """For Python."""
+
+
+def steps(device: str) -> list[Step]:
+    if device == "cpu":
+        # In bfloat16, rounding decides a random model's next token.
+        size = "tiny --queries 5 --repeats 1 --dtype float32 --only sst2 mean generate training"
+    else:
+        size = "1b --queries 256"
+    patience = 4 if device == "cpu" else 1  # the CPU may be slow, and busy with other tests
+    tests = ["-m", "pytest", "-q", "--tb=short", "--show-capture=no", "--disable-warnings", "tests/test_gpu.py"]
+    return [
+        Step("machine", 30 * patience, [str(HERE / "machine.py"), device]),
+        Step("tests", 120 * patience, tests),
+        Step("training", 110 * patience, [str(HERE / "training.py"), device]),
+        Step("speed", 190 * patience, ["benchmarks/speed", "--device", device, "--synthetic", *size.split()]),
+    ]
+
+
+def check(steps: list[Step], device: str, folder: Path) -> int:
+    """The exit code. The report is written after each step, so that a run that is cut short leaves one."""
+    folder.mkdir(parents=True, exist_ok=True)
+    table = [f"# GPU check on {device}\n", "| step | result | seconds | limit |", "|---|---|---|---|"]
+    sections, results = [], []
+    with TemporaryDirectory() as scratch:
+        environment = os.environ | {"BATCHICL_DEVICE": device, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+        paths = [_install(Path(scratch)), os.environ.get("PYTHONPATH")]
+        environment |= {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        for step in steps:
+            print(f"Running {step.name}, for at most {step.limit} s.", flush=True)
+            log, start = folder / f"{step.name}.log", time.monotonic()
+            results.append(_run(step, environment, log))
+            table.append(f"| {step.name} | {results[-1]} | {time.monotonic() - start:.0f} | {step.limit} |")
+            lines = log.read_text(encoding="utf-8", errors="replace").splitlines()
+            cut = [f"(the start is in {log.name})"] if len(lines) > REPORTED_LINES else []
+            sections += [f"\n## {step.name}\n", "```", *cut, *lines[-REPORTED_LINES:], "```"]
+            report = "\n".join(table + sections) + "\n"
+            (folder / "report.md").write_text(report, encoding="utf-8")
+    print(f"\n{report}\nThis report is {folder / 'report.md'}.")
+    return int(set(results) != {"passed"})
+
+
+def _install(site: Path) -> str:
+    """Lays this checkout out as pip would, with its configs and its version, so that it need not be installed."""
+    shutil.copytree(ROOT / "batchicl", site / "batchicl")
+    shutil.copytree(ROOT / "configs", site / "batchicl/configs")
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["version"]
+    metadata = site / f"batchicl-{version}.dist-info/METADATA"
+    metadata.parent.mkdir()
+    metadata.write_text(f"Metadata-Version: 2.1\nName: batchicl\nVersion: {version}\n")
+    return str(site)
+
+
+def _run(step: Step, environment: dict[str, str], log: Path) -> str:
+    # -P keeps the working directory off the path, where the checkout would hide its installed copy.
+    command = [sys.executable, "-P", *step.arguments]
+    with log.open("wb") as output:
+        try:
+            done = subprocess.run(command, cwd=ROOT, env=environment, stdout=output, stderr=output, timeout=step.limit)
+        except subprocess.TimeoutExpired:
+            return "FAILED: out of time"
+    return f"FAILED: exit code {done.returncode}" if done.returncode else "passed"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cuda", "mps", "cpu"], default="cuda", help="cpu runs a small version")
+    parser.add_argument("--folder", type=Path, default=Path("runs/gpu-check"), help="for the report and the logs")
+    flags = parser.parse_args()
+    sys.exit(check(steps(flags.device), flags.device, flags.folder))
