@@ -90,7 +90,10 @@ def test_the_fixed_weighting_is_the_best_one():
     best = best_fixed_weights(episodes)
 
     def loss(weights):
-        return sum(cross_entropy(episode.query_scores @ weights, episode.query_targets) for episode in episodes)
+        return sum(
+            cross_entropy(episode.query_scores @ weights - episode.size_bias, episode.query_targets)
+            for episode in episodes
+        )
 
     steps = 0.05 * torch.eye(len(best))
     assert all(loss(best) < loss(best + step) for step in torch.cat([steps, -steps]))

@@ -1,12 +1,12 @@
 """From a table's cells to texts and labels."""
 
 import re
-import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from batchicl.inputs import composed
 from batchicl.tables.table import Row, Table, is_blank, plain, shortened
 
 _LIST = re.compile(r"""[\[({] ?['"].*['"],? ?[\])}]|\[[^,]*,.*\]|\[\d+( +\d+)+\]""", re.DOTALL)
@@ -82,11 +82,7 @@ def _one_spelling(labels: list[str], place: str) -> list[str]:
     usual = {keys[label]: label for label in sorted(counts, key=lambda label: (counts[label], -len(label), label))}
     merged = [(label, usual[key]) for label, key in keys.items() if usual[key] != label]
     # A composed and a decomposed accent look the same, so there is nothing to tell.
-    told = [f"{shortened(old)!r} as {shortened(new)!r}" for old, new in merged if _composed(old) != _composed(new)]
+    told = [f"{shortened(old)!r} as {shortened(new)!r}" for old, new in merged if composed(old) != composed(new)]
     if told:
         warnings.warn(f"In {place}, reading the label {', '.join(told[:8])}.", stacklevel=2)
     return [usual[keys[label]] for label in labels]
-
-
-def _composed(text: str) -> str:
-    return unicodedata.normalize("NFC", text)

@@ -16,7 +16,8 @@ def best_fixed_weights(episodes: Sequence[Episode]) -> Tensor:
     for episode in episodes:
         count = len(episode.query_targets)
         shares = torch.full((count,), 1 / count / len(episodes))
-        by_classes[episode.query_scores.shape[1]].append((episode.query_scores, episode.query_targets, shares))
+        biases = episode.size_bias.expand(count, -1)
+        by_classes[episode.query_scores.shape[1]].append((episode.query_scores, biases, episode.query_targets, shares))
     batches = [[torch.cat(parts) for parts in zip(*group, strict=True)] for group in by_classes.values()]
     weights = torch.zeros(episodes[0].query_scores.shape[-1], requires_grad=True)
     optimizer = torch.optim.LBFGS([weights], max_iter=200, line_search_fn="strong_wolfe")
@@ -24,7 +25,7 @@ def best_fixed_weights(episodes: Sequence[Episode]) -> Tensor:
     def loss() -> Tensor:
         optimizer.zero_grad()
         total = torch.stack(
-            [cross_entropy(x @ weights, y, reduction="none") @ shares for x, y, shares in batches]
+            [cross_entropy(x @ weights - bias, y, reduction="none") @ shares for x, bias, y, shares in batches]
         ).sum()
         total.backward()
         return total

@@ -1,10 +1,11 @@
 """Which base model this is, so that weights trained for another are refused."""
 
+import hashlib
 import json
+import zlib
 from typing import Any
 
 import torch
-import xxhash
 from torch import nn
 
 from batchicl.wrappers.backbone import Backbone
@@ -42,13 +43,14 @@ def check_same(expected: dict[str, Any], backbone: Backbone) -> None:
 
 def fingerprint(module: nn.Module, *settings: Any) -> str:
     """A hash of every weight and of JSON data, so that a retrained model under an old name is noticed."""
-    digest = xxhash.xxh3_64(json.dumps(settings, sort_keys=True, default=_as_data).encode())
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=_as_data).encode())
     for value in module.state_dict().values():
         for weight in value if isinstance(value, tuple) else [value]:  # a quantised layer has a tuple
             if isinstance(weight, torch.Tensor) and not weight.is_meta:
                 plain = weight.dequantize() if weight.is_quantized else weight
-                digest.update(plain.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+                content = plain.cpu().contiguous().flatten().view(torch.uint8).numpy()
+                digest.update(zlib.crc32(content.data).to_bytes(4))  # several times quicker than hashing it
+    return digest.hexdigest()[:16]
 
 
 def lm_fingerprint(backbone: Backbone) -> str:
