@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 DEVICE ?= cuda
 REPORT_DIR ?= runs/gpu-check
 
-.PHONY: install demo test lint gpu-check
+.PHONY: install demo test test-quick lint docs gpu-check
 
 install: $(INSTALLED)
 
@@ -20,10 +20,17 @@ demo: install
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --quiet
 
+test-quick: install
+	$(BIN)/python -m pytest --numprocesses 2 --quiet --quick
+
+docs: install
+	$(BIN)/python docs/write_api.py > docs/api.md
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 # It installs nothing, so that it runs without a network: on .venv if that is set up, and otherwise on PYTHON.
 gpu-check:

@@ -11,7 +11,8 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
 from batchicl.aggregators import Aggregator
-from batchicl.auto import AutoBatchICL, Texts
+from batchicl.auto import AutoBatchICL, Texts, learner_of
+from batchicl.options import DEFAULT_MODEL
 
 
 class BatchICLClassifier(ClassifierMixin, BaseEstimator):
@@ -26,7 +27,7 @@ class BatchICLClassifier(ClassifierMixin, BaseEstimator):
 
     def __init__(
         self,
-        model: str | os.PathLike[str] | AutoBatchICL = "HuggingFaceTB/SmolLM2-360M",
+        model: str | os.PathLike[str] | AutoBatchICL = DEFAULT_MODEL,
         aggregator: str | Aggregator = "auto",
         *,
         instruction: str | None = None,
@@ -43,7 +44,7 @@ class BatchICLClassifier(ClassifierMixin, BaseEstimator):
         if not isinstance(base, AutoBatchICL):
             base = _loaded(os.fspath(base), _modified(base))
         options = {name: getattr(self, name) for name in ("instruction", "template", "label_names", "list_labels")}
-        model = base.with_aggregator(base._choice if self.aggregator == "auto" else self.aggregator)
+        model = base.with_aggregator(learner_of(base).aggregator if self.aggregator == "auto" else self.aggregator)
         self.model_ = model.fit(X, y, **options, kind="classification")
         classes = self.model_.classes_
         # scikit-learn's metrics take no objects other than strings.

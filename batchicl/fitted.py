@@ -1,27 +1,30 @@
-"""The outcome of one `fit`, and the loop that takes queries through it in bounded chunks."""
+"""The outcome of one `fit`, and the one loop that takes queries through it."""
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from batchicl import autocast
 from batchicl.aggregators import Aggregator
-from batchicl.inputs import TextCutWarning, warn_of_empty
+from batchicl.chunks import chunks
 from batchicl.progress import progress_bar
 from batchicl.protocol import Query
-from batchicl.task import Task
-from batchicl.template import Fields
-from batchicl.wrappers import autocast
+from batchicl.task.inputs import TextCutWarning, warn_of_empty
+from batchicl.task.kinds import KINDS
+from batchicl.task.kinds.classification import warn_of_spellings
+from batchicl.task.task import Task
+from batchicl.task.template import Fields
+from batchicl.wrappers.decoding import decode
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.lm import TaskLM
-from batchicl.wrappers.memory import Result, attempt, in_smaller_batches
-from batchicl.wrappers.prompter import Prompter
+from batchicl.wrappers.model.memory import Result, attempt, in_smaller_batches
+from batchicl.wrappers.text.prompter import Prompter
 
-# Prompts in flight at once, which is what bounds memory. Decoding keeps keys and values for each of its prompts.
-PROMPTS_PER_CHUNK = {"classification": 512, "generation": 128}
 # If a text this short does not fit in memory, the text is not the cause.
 MIN_CHARACTERS = 200
 
@@ -29,14 +32,22 @@ Work = Callable[[list[Query]], Result]
 
 
 class Fitted:
-    """Never changed once made, so a later `fit` that fails cannot damage it."""
+    """Get a model's with `auto.fit_of`. It never changes, so a later `fit` that fails cannot damage it.
+
+    The layers above use its methods and these:
+        task: The examples, in the caller's order.
+        lm, examples: What the aggregator was given, as in `protocol`.
+        places: Where each of the caller's examples is among those.
+        aggregator, state: And what its `fit` returned.
+    """
 
     @autocast.suspended()
     def __init__(self, engine: Engine, aggregator: Aggregator, task: Task, earlier: "Fitted | None" = None) -> None:
+        warn_of_spellings(task.wordings)
         self.aggregator, self.task = aggregator, task
         order = task.canonical_order()
-        self.places = torch.tensor(order).argsort().tolist()  # of the caller's examples, in `lm`
-        prompter = Prompter(engine, task, order)
+        self.places = torch.tensor(order).argsort().tolist()
+        prompter = Prompter(engine.tokenizer, engine.backbone.window, engine.chat, task, order)
         self.lm: TaskLM = TaskLM(engine, prompter)
         # In half precision, a cache shows which batch it was made in, so the result would not be a fresh fit's.
         if earlier is not None and engine.backbone.dtype.itemsize >= 4:
@@ -49,20 +60,38 @@ class Fitted:
         """The caller's texts, checked and cut to length."""
         return self.lm.prompter.cut_queries(self.task.read_texts(texts), new_tokens)
 
-    def asked(self, texts: Any, new_tokens: int = 0) -> list[Fields]:
-        """The `queries` of a caller who wants their answers."""
-        warn_of_empty(queries := self.queries(texts, new_tokens))
-        return queries
+    def prompts(self, text: Any) -> dict[str, Any]:
+        (query,), prompter = self.queries([text]), self.lm.prompter
+        return {"zero_shot": prompter.text((), query), "one_shot": [prompter.text((at,), query) for at in self.places]}
 
+    def probabilities(self, texts: Any) -> np.ndarray:
+        """[texts, classes]"""
+        return (
+            self.collect(self.logits, texts, "Predicting", empty=[len(self.task.classes)]).double().softmax(-1).numpy()
+        )
+
+    @torch.no_grad()
+    def generate(self, texts: Any, max_new_tokens: int) -> list[str]:
+        work, answers = partial(decode, self.lm, self.logits, max_new_tokens), dict[int, str]()
+        for rows, part in self._in_chunks(work, self.queries(texts, max_new_tokens), "Generating"):
+            answers.update(zip(rows, part, strict=True))
+        return [answers[row] for row in range(len(answers))]
+
+    @torch.no_grad()
     @autocast.suspended()
-    def collect(self, work: Work[Tensor], texts: Any, description: str, passes: int | None = None) -> Tensor:
-        """The work's results [texts, ...] on the CPU, in the caller's order."""
-        queries, results = self.asked(texts), None
-        for rows, part in self.in_chunks(work, queries, description, passes):
-            results = torch.empty(len(queries), *part.shape[1:]) if results is None else results
-            results[rows] = part.float().cpu()
-        if results is None:
+    def collect(
+        self, work: Work[Tensor], texts: Any, description: str, passes: int | None = None, empty: Sequence[int] = ()
+    ) -> Tensor:
+        """The work's results [texts, ...] on the CPU, in the caller's order.
+
+        `passes` are the prompts that it runs for a query. With no texts, the other axes are `empty`, if that is given.
+        """
+        queries, results = self.queries(texts), torch.empty(0, *empty)
+        if not queries and not empty:
             raise ValueError("There are no texts.")
+        for rows, part in self._in_chunks(work, queries, description, passes):
+            results = results if len(results) else torch.empty(len(queries), *part.shape[1:])
+            results[rows] = part.float().cpu()
         return results
 
     @autocast.suspended()
@@ -72,16 +101,16 @@ class Fitted:
             raise FloatingPointError("The model's scores are not numbers. If it runs in float16, use another dtype.")
         return logits
 
-    def in_chunks(
+    def _in_chunks(
         self, work: Work[Result], texts: Sequence[Fields], description: str, passes: int | None = None
     ) -> Iterator[tuple[list[int], Result]]:
         """Row numbers and the work's result for them, with texts of like length together."""
         passes = passes or self.aggregator.passes_per_query(self.state, len(self.task))
-        size = max(1, PROMPTS_PER_CHUNK[self.task.kind] // passes)
+        warn_of_empty(texts)
         order = sorted(range(len(texts)), key=lambda row: -sum(map(len, texts[row])))
         with progress_bar(len(texts), description, "text", enabled=self.lm.engine.progress) as bar:
-            for start in range(0, len(order), size):
-                rows = order[start : start + size]
+            for chunk in chunks(len(order), passes * KINDS[self.task.kind].prompt_cost):
+                rows = order[chunk]
                 yield from self._within_memory(work, rows, [texts[row] for row in rows])
                 bar.update(len(rows))
 

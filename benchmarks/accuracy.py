@@ -12,7 +12,7 @@ import sacrebleu
 from batchicl import AutoBatchICL
 from batchicl.aggregators import MeanAggregator
 from batchicl.analysis.baselines import ZeroShot
-from batchicl.task_data import TaskData
+from batchicl.data.tasks import TaskData
 
 EXAMPLES = 12
 

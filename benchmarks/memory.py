@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from batchicl import AutoBatchICL
-from batchicl.task_data import TaskData
+from batchicl.data.tasks import TaskData
 
 DISTINCT_QUERIES = 32
 

@@ -16,7 +16,7 @@ from sklearn.linear_model import LogisticRegression
 
 from batchicl.analysis.cells import Method, run_cell
 from batchicl.analysis.report import Report
-from batchicl.task_data import TaskData
+from batchicl.data.tasks import TaskData
 
 MPNET = "sentence-transformers/all-mpnet-base-v2"
 # The embeddings have unit length, so scikit-learn's default penalty would leave the probabilities almost flat.

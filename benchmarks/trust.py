@@ -14,7 +14,7 @@ from sklearn.metrics import roc_auc_score
 
 from batchicl import AutoBatchICL, analysis
 from batchicl.analysis.bootstrap import MEASURES
-from batchicl.task_data import TaskData
+from batchicl.data.tasks import TaskData
 
 ROWS, KEPT = 100, 80
 

@@ -11,11 +11,11 @@ from tiny import LABELS, QUERIES, TEXTS, tiny_model, trained_attention, wrap
 from batchicl import analysis
 from batchicl.aggregators import MeanAggregator, ReaderAggregator
 from batchicl.aggregators.reader import adaptation
-from batchicl.train.episodes import Episode, sample_episode
-from batchicl.train.lm_module import LMModule
-from batchicl.train.reader_module import ReaderModule
-from batchicl.train.synthetic import synthetic_bank
-from batchicl.train.text_data import TextEpisodes
+from batchicl.train.on_latents.episodes import Episode, sample_episode
+from batchicl.train.on_latents.module import ReaderModule
+from batchicl.train.on_latents.synthetic import synthetic_bank
+from batchicl.train.through_lm.data import TextEpisodes
+from batchicl.train.through_lm.module import LMModule
 
 AGGREGATORS = {
     "mean": lambda: MeanAggregator(),
@@ -99,7 +99,7 @@ def test_a_training_step_agrees_with_the_host(small_folder, labelled_file, tmp_p
 
 
 def test_a_training_step_on_latents_agrees_with_the_host():
-    episode = sample_episode(synthetic_bank(""), "")
+    episode = sample_episode(ReaderAggregator().views, synthetic_bank(""), "")
     host, device = (
         gradient(ReaderModule(start_from="shipped").to(place), Episode(*(part.to(place) for part in episode)))
         for place in ("cpu", DEVICE)

@@ -1,14 +1,15 @@
 """The Python in the docs runs, with a tiny model in place of each real one."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
 from tiny import tiny_model, tiny_tokenizer
 
-from batchicl.aggregators import base
-from batchicl.location import Location
-from batchicl.wrappers import loading
+from batchicl.aggregators import registry
+from batchicl.format.location import Location
+from batchicl.wrappers.model import loading
 
 ROOT = Path(__file__).parents[1]
 ORIGIN = Location("tiny/base")
@@ -27,17 +28,38 @@ def clone(tmp_path, monkeypatch):
     return tmp_path
 
 
+def printed_by(page):
+    lines = []
+    names = {"__file__": str(ROOT / "examples" / page), "__name__": __name__}
+    try:
+        exec(PAGES[page], names | {"print": lambda *parts: lines.append(" ".join(map(str, parts)))})
+    finally:
+        registry.REGISTRY.pop("vote", None)
+    return lines
+
+
 @pytest.mark.parametrize("page", sorted(name for name, code in PAGES.items() if code))
-def test_the_code_runs_and_prints(page, clone, monkeypatch, capsys):
+def test_the_code_runs_and_prints_real_values(page, clone, monkeypatch):
     monkeypatch.setattr(
         loading, "load", lambda *_, **__: loading.Loaded(tiny_model(num_hidden_layers=24), tiny_tokenizer(), ORIGIN)
     )
-    monkeypatch.delitem(base.REGISTRY, "vote", raising=False)
-    try:
-        exec(PAGES[page], {"__file__": str(ROOT / "examples" / page), "__name__": __name__})
-    finally:
-        base.REGISTRY.pop("vote", None)
-    assert capsys.readouterr().out
+    monkeypatch.delitem(registry.REGISTRY, "vote", raising=False)
+    lines = printed_by(page)
+    assert len(lines) >= PAGES[page].count("print(") > 0
+    assert not re.search(r"\b(nan|inf|None)\b|\[\]", "\n".join(lines))
+
+
+@pytest.mark.parametrize(
+    ("page", "pattern"), [("README.md", r"\)  # (\[.*)"), ("docs/guide.md", r"(?s)```text\n(.*?)\n```")]
+)
+def test_on_a_real_model_the_first_example_prints_what_the_page_shows(page, pattern, monkeypatch):
+    text = (ROOT / page).read_text()
+    monkeypatch.setitem(PAGES, page, re.search(r"```python\n(.*?)```", text, re.S)[1].replace("360M", "135M"))
+    assert "\n".join(printed_by(page)).startswith(re.search(pattern, text)[1])
+
+
+def test_the_api_reference_is_fresh():
+    assert (ROOT / "docs/api.md").read_text() == runpy.run_path(str(ROOT / "docs/write_api.py"))["page"](), "make docs"
 
 
 def test_the_sharing_tutorial_ends_with_the_same_answers(clone, hub, model_folder):

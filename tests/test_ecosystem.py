@@ -14,7 +14,7 @@ from sklearn.pipeline import make_pipeline
 from tiny import LABELS, QUERIES, TEXTS, wrap
 
 from batchicl import BatchICLClassifier
-from batchicl.wrappers import loading
+from batchicl.wrappers.model import loading
 
 X, Y = [f"{n} {text}" for n in range(2) for text in TEXTS], LABELS * 2
 

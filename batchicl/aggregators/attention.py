@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, normalize
 
-from batchicl.aggregators.base import register
 from batchicl.aggregators.holdout import example_shares
 from batchicl.aggregators.mean import MeanAggregator, MeanConfig, MeanState
+from batchicl.aggregators.registry import register
+from batchicl.chunks import chunks
 from batchicl.protocol import LM, Examples, Query, Read
 
-EXAMPLES_PER_RUN = 256
 # What the network is told of one example, for one query: see `_weights`.
 CUES = 8
 
@@ -70,9 +70,8 @@ class AttentionAggregator(MeanAggregator):
         shares = example_shares(examples, balance=examples.num_classes is not None)
         latents, scores = [], []
         candidates, targets = examples.targets.unique(return_inverse=True)
-        for start in range(0, len(examples), EXAMPLES_PER_RUN):
-            queries = examples.queries[start : start + EXAMPLES_PER_RUN]
-            output = lm.run(queries, context="zero_shot", read=self._summary(layers), score=True)
+        for chunk in chunks(len(examples)):
+            output = lm.run(examples.queries[chunk], context="zero_shot", read=self._summary(layers), score=True)
             latents.append(normalize(output.latents, dim=-1))
             scores.append(output.scores.clamp_min(-1e4).log_softmax(-1)[:, candidates])
         deviations = torch.cat(scores) - shares @ torch.cat(scores)

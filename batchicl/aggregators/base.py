@@ -1,4 +1,4 @@
-"""The aggregator interface and its registry."""
+"""The aggregator interface."""
 
 import os
 from abc import ABC, abstractmethod
@@ -9,10 +9,11 @@ from typing import Any, ClassVar, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-from batchicl.inputs import WrongTypeError
-from batchicl.location import CONFIG, Location
+from batchicl.fingerprint import fingerprint
+from batchicl.format.folder import WEIGHTS, SavedFolder
+from batchicl.format.location import CONFIG, Location
 from batchicl.protocol import LM, Context, Examples, Kind, Query
-from batchicl.saved.folder import WEIGHTS, SavedFolder
+from batchicl.task.inputs import WrongTypeError
 
 Reweighted = Callable[[Sequence[Query]], Tensor]
 """From queries to logits [queries, weightings, candidates]."""
@@ -38,6 +39,8 @@ class Aggregator(nn.Module, ABC):
     contexts: ClassVar[tuple[Context, ...]] = ("one_shot",)
     portable: ClassVar[bool] = False
     """Whether its weights serve any LM. If not, saved weights are refused on another base model."""
+    earlier_options: ClassVar[dict[str, Any]] = {}
+    """For saves from before an option existed, the value that they need."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__()
@@ -107,42 +110,26 @@ class Aggregator(nn.Module, ABC):
         return examples if "one_shot" in self.contexts else 1
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{field.name}={getattr(self.config, field.name)!r}" for field in fields(self.config))
+        shown = [field.name for field in fields(self.config) if field.repr]
+        return ", ".join(f"{name}={getattr(self.config, name)!r}" for name in shown)
 
 
-REGISTRY: dict[str, type[Aggregator]] = {}
-DEFAULTS: dict[Kind, str] = {"classification": "reader", "generation": "mean"}
-
-AggregatorClass = TypeVar("AggregatorClass", bound=type[Aggregator])
 Built = TypeVar("Built", bound=Aggregator)
-
-
-def register(name: str) -> Callable[[AggregatorClass], AggregatorClass]:
-    """A class decorator that makes `aggregator=name` work."""
-
-    def add(cls: AggregatorClass) -> AggregatorClass:
-        # A class may replace its own earlier definition, as when a notebook cell runs again.
-        taken = REGISTRY.get(name, cls)
-        if name == "auto" or (taken.__module__, taken.__qualname__) != (cls.__module__, cls.__qualname__):
-            raise ValueError(f"The aggregator name {name!r} is taken.")
-        cls.name = name
-        REGISTRY[name] = cls
-        return cls
-
-    return add
 
 
 def restore(saved: SavedFolder) -> Aggregator | None:
     """The name is only looked up in the registry, so a file can never cause an import."""
+    from batchicl.aggregators.registry import known  # which needs the class above
+
     if (record := saved.config["aggregator"]) is None:
         return None
-    if record["name"] not in REGISTRY:
+    if (cls := known().get(record["name"])) is None:
         raise ValueError(
-            f"{saved.location} uses the unknown aggregator {record['name']!r}; the known ones are {list(REGISTRY)}. "
-            "Import the code that registers it first."
+            f"{saved.location} uses the unknown aggregator {record['name']!r}; the known ones are {list(known())}. "
+            "Install the package that has it, or import the code that registers it."
         )
     with saved.blaming(CONFIG):
-        aggregator = _build(REGISTRY[record["name"]], record["options"])
+        aggregator = _build(cls, cls.earlier_options | record["options"])
         aggregator.with_options(**record["choices"])
     weights = saved.tensors(WEIGHTS) if saved.has(WEIGHTS) else {}
     try:
@@ -161,16 +148,6 @@ def _build(cls: type[Built], options: dict[str, Any]) -> Built:
         return cls(**options)
 
 
-def check_choice(choice: str | Aggregator) -> None:
-    if not isinstance(choice, Aggregator) and choice not in ("auto", *REGISTRY):
-        raise ValueError(f"Unknown aggregator {choice!r}. Pass an Aggregator instance or one of {['auto', *REGISTRY]}.")
-
-
-def resolve(choice: str | Aggregator, kind: Kind) -> Aggregator:
-    check_choice(choice)
-    aggregator = (
-        REGISTRY[DEFAULTS[kind] if choice == "auto" else choice].default() if isinstance(choice, str) else choice
-    )
-    if kind not in aggregator.kinds:
-        raise ValueError(f"{type(aggregator).__name__} supports {' and '.join(aggregator.kinds)}, not {kind}.")
-    return aggregator
+def identity_of(aggregator: Aggregator) -> str:
+    """Stored results are keyed by it."""
+    return fingerprint(aggregator, type(aggregator).__qualname__, repr(asdict(aggregator.config)))

@@ -8,8 +8,9 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
-from batchicl.aggregators.base import Aggregator, Reweighted, register
+from batchicl.aggregators.base import Aggregator, Reweighted
 from batchicl.aggregators.holdout import Holdout, example_shares
+from batchicl.aggregators.registry import register
 from batchicl.protocol import LM, Examples, Query, Read, Site, Write
 
 # As shares of the model's depth. Around half depth, the write does more harm than good.

@@ -7,7 +7,7 @@ from batchicl.analysis.layers import induction_scores, layer_sweep, meta_gradien
 from batchicl.analysis.report import Report
 from batchicl.analysis.shot_counts import shots_needed
 from batchicl.analysis.spectral import spectral_shots
-from batchicl.task_data import TaskSource
+from batchicl.data.tasks import TaskSource
 
 __all__ = [
     "Report",

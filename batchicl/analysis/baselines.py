@@ -9,7 +9,7 @@ from torch import Tensor
 from batchicl.aggregators.base import Aggregator
 from batchicl.aggregators.holdout import balanced_turns
 from batchicl.aggregators.reader.aggregator import ReaderConfig
-from batchicl.aggregators.reader.features import Encoder
+from batchicl.aggregators.reader.features import Featuriser
 from batchicl.protocol import LM, Examples, Query
 
 
@@ -54,4 +54,4 @@ class ParallelLogits(_OwnLogits):
     contexts = ("parallel",)
 
     def fit(self, lm: LM, examples: Examples) -> list[int]:
-        return Encoder.choose(lm, examples, "parallel", ReaderConfig.context_tokens).shown
+        return Featuriser.choose(lm, examples, "parallel", ReaderConfig.context_tokens).shown

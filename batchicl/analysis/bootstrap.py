@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from batchicl import autocast
 from batchicl.analysis import plots
-from batchicl.auto import AutoBatchICL, Texts
+from batchicl.auto import AutoBatchICL, Texts, fit_of
+from batchicl.fitted import Fitted
 from batchicl.protocol import Examples
-from batchicl.wrappers import autocast
 
 RESAMPLES = 32
 MEASURES = ("total_entropy", "expected_entropy", "mutual_information")
@@ -23,7 +24,7 @@ def uncertainty(
     `total_entropy` is that of the mean prediction over resamples, `expected_entropy` the mean of their entropies,
     and `mutual_information` the difference.
     """
-    probabilities, entropies = Bootstrap(model, resamples, seed)(texts)
+    probabilities, entropies = Bootstrap(fit_of(model, "classification"), resamples, seed)(texts)
     result = {"prediction": model.classes_[probabilities.argmax(1)], "confidence": probabilities.max(1)}
     result |= dict(zip(MEASURES, entropies.T, strict=True))
     plots.draw(plot, plots.uncertainty, result)
@@ -35,10 +36,10 @@ class Bootstrap:
 
     @torch.no_grad()
     @autocast.suspended()
-    def __init__(self, model: AutoBatchICL, resamples: int = RESAMPLES, seed: int = 0) -> None:
+    def __init__(self, fit: Fitted, resamples: int = RESAMPLES, seed: int = 0) -> None:
         if resamples < 2:
             raise ValueError(f"resamples must be at least 2, not {resamples}.")
-        self.fit = fit = model._fitted("classification")
+        self.fit = fit
         if fit.examples.targets.bincount().min() == 1:
             warnings.warn("A class with one example cannot be resampled, so uncertainty is understated.", stacklevel=3)
         weights = torch.cat([fit.examples.weights[None], resampled_weights(fit.examples, resamples, seed)])

@@ -1,6 +1,5 @@
 """One method on one draw of one task. Each result is a file, so that an interrupted run resumes."""
 
-import hashlib
 import json
 import random
 import time
@@ -10,8 +9,9 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from batchicl.data.tasks import Rows, TaskData
 from batchicl.files import write_whole
-from batchicl.task_data import Rows, TaskData
+from batchicl.fingerprint import digest_of
 
 Predictor = Callable[[list[dict[str, str]]], Any]
 """Texts to probabilities [texts, sorted labels], or to generated strings."""
@@ -50,8 +50,8 @@ def run_cell(
     classes = sorted(set(examples.labels)) if task.kind == "classification" else []
     # Without examples, all draws of a classification task give the same result.
     shown = asdict(examples) if method.uses_examples or not classes else classes
-    key = hashlib.sha256(json.dumps([method.identity, task.fit_options, shown, asdict(test)]).encode()).hexdigest()
-    path = folder and folder / "cells" / f"{key[:24]}.json"
+    key = digest_of(method.identity, task.fit_options, shown, asdict(test))
+    path = folder and folder / "cells" / f"{key}.json"
     if path and path.exists():
         with suppress(ValueError, TypeError):  # a damaged one is computed again
             stored = Cell(**json.loads(path.read_bytes()))

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from importlib.metadata import version
 from itertools import product
 from pathlib import Path
@@ -13,16 +13,17 @@ import numpy as np
 import torch
 
 from batchicl.aggregators import Aggregator, ReaderAggregator
-from batchicl.aggregators.base import REGISTRY, resolve
+from batchicl.aggregators.base import identity_of
+from batchicl.aggregators.registry import known, resolve
 from batchicl.analysis.baselines import ParallelLogits, Prompt, ZeroShot
 from batchicl.analysis.cells import Cell, Method, Predictor, run_cell
 from batchicl.analysis.report import Report
-from batchicl.auto import AutoBatchICL
-from batchicl.inputs import WrongTypeError
+from batchicl.auto import AutoBatchICL, learner_of
+from batchicl.data.tasks import Rows, TaskData, TaskSource
+from batchicl.fingerprint import digest_of
 from batchicl.progress import progress_bar
 from batchicl.protocol import Kind
-from batchicl.task_data import Rows, TaskData, TaskSource
-from batchicl.wrappers.identity import fingerprint
+from batchicl.task.inputs import WrongTypeError
 
 DEFAULT_METHODS = ("auto", "zero_shot", "prompt", "prompt_calibrated", "parallel_logits")
 _BASELINES: dict[str, type[Aggregator]] = {
@@ -86,22 +87,23 @@ def evaluate(
         model = AutoBatchICL.from_pretrained(model, **model_options)
     elif model_options:
         raise WrongTypeError(f"{list(model_options)} cannot apply to a model that is already loaded.")
-    data = [task.for_saved(model._saved_task) for task in data]
-    aggregators = {kind: aggregators_for(choices, kind, model._choice) for kind in kinds}
+    learner = learner_of(model)
+    data = [task.for_saved(learner.saved_task) for task in data]
+    aggregators = {kind: aggregators_for(choices, kind, learner.aggregator) for kind in kinds}
     runner = _Runner(model, max_new_tokens, rows, folder, wrong_labels)
 
     plan = [
         (task, count, draw, title, aggregator, shuffled)
         for task, count, draw in product(data, shots, range(draws))
         for title, aggregator in aggregators[task.kind].items()
-        if not (isinstance(aggregator, ParallelLogits) and model._engine.why_not_parallel)
+        if not (isinstance(aggregator, ParallelLogits) and not learner.has_parallel_context)
         for shuffled in (False, True)
         if not shuffled or (shuffled_labels and not isinstance(aggregator, ZeroShot))
     ]
     if not plan:
         raise ValueError("None of the methods can run these tasks on this model.")
     cells, reordered = [], []
-    with progress_bar(len(plan), "Evaluating", "cell", enabled=model._engine.progress) as bar:
+    with progress_bar(len(plan), "Evaluating", "cell", enabled=learner.progress) as bar:
         for task, count, draw, title, aggregator, shuffled in plan:
             cell = runner.run(title + ", shuffled labels" * shuffled, aggregator, task, count, draw, shuffled)
             cells.append(_calibrated(cell) if choices.get(title) == "prompt_calibrated" else cell)
@@ -119,20 +121,13 @@ class _Runner:
         self, model: AutoBatchICL, max_new_tokens: int, rows: int, folder: Path | None, wrong_labels: float
     ) -> None:
         self.model, self.rows, self.folder, self.wrong_labels = model, rows, folder, wrong_labels
-        backbone = model._engine.backbone
+        learner = learner_of(model)
+        about, identity = learner.about(), learner.identity()
         # The sequential context keeps an eighth of the window for the answer.
-        self.max_new_tokens = min(max_new_tokens, backbone.window // 8)
-        self.identity = identity = model._engine.identity()
-        self.about = {
-            "batchicl": version("batchicl"),
-            "model": backbone.base.config.name_or_path,
-            "weights": identity["the model"],
-            "dtype": str(backbone.dtype),
-            "device": backbone.device.type,
-            "route": model.route,
-            "chat": model._engine.chat,
-            "max_new_tokens": self.max_new_tokens,
-        }
+        self.max_new_tokens = min(max_new_tokens, about.pop("window") // 8)
+        self.about = {"batchicl": version("batchicl"), **about, "weights": identity["the model"]}
+        self.about["max_new_tokens"] = self.max_new_tokens
+        self.identity = digest_of(self.about, identity, learner.saved_task)
         self._done: dict[Any, Cell] = {}
 
     def run(
@@ -144,15 +139,8 @@ class _Runner:
                 return lambda texts: model.generate(texts, self.max_new_tokens)
             return model.predict_proba
 
-        identity = [
-            self.about,
-            self.identity,
-            self.model._saved_task,
-            type(aggregator).__qualname__,
-            repr(asdict(aggregator.config)),
-            fingerprint(aggregator),
-        ]
-        key = repr(identity), task.name, shots, draw, shuffled
+        identity = self.identity, identity_of(aggregator)
+        key = identity, task.name, shots, draw, shuffled
         if key not in self._done:  # the plain and the calibrated prompt share their passes
             method = Method(title, identity, fit, not isinstance(aggregator, ZeroShot), shuffled)
             self._done[key] = run_cell(method, task, shots, draw, self.rows, self.folder, self.wrong_labels)
@@ -180,11 +168,11 @@ def aggregators_for(
             aggregator = _BASELINES[choice]()
         elif choice.startswith("reader:"):
             aggregator = ReaderAggregator.from_pretrained(context=choice.removeprefix("reader:"))
-        elif choice in REGISTRY:
-            aggregator = REGISTRY[choice].default()
+        elif choice in known():
+            aggregator = known()[choice].default()
         else:
             raise ValueError(
-                f"Unknown method {choice!r}. Choose from {['auto', *REGISTRY, 'reader:CONTEXT', *_BASELINES]}."
+                f"Unknown method {choice!r}. Choose from {['auto', *known(), 'reader:CONTEXT', *_BASELINES]}."
             )
         if kind in aggregator.kinds and not (choice == "prompt_calibrated" and kind == "generation"):
             chosen[title] = aggregator

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
+from batchicl import autocast
 from batchicl.aggregators.reader.aggregator import ReaderAggregator, feature_rows
 from batchicl.analysis import plots
-from batchicl.auto import AutoBatchICL, Texts
+from batchicl.auto import AutoBatchICL, Texts, fit_of, learner_of
 from batchicl.fitted import Fitted
-from batchicl.inputs import example_positions
 from batchicl.protocol import Query
-from batchicl.wrappers import autocast
+from batchicl.task.inputs import example_positions
 
 # Each example costs a refit.
 MAX_LEFT_OUT = 500
@@ -28,7 +28,7 @@ def influence(
 
     It is NaN for the only example of a class. `examples` narrows the columns. The plot is of the first text.
     """
-    fit = model._fitted("classification")
+    fit = fit_of(model, "classification")
     chosen = example_positions(range(len(fit.task)) if examples is None else examples, len(fit.task))
     if not 0 < len(chosen) <= MAX_LEFT_OUT:
         raise ValueError(f"influence takes 1 to {MAX_LEFT_OUT} examples. List their positions in examples=.")
@@ -59,7 +59,7 @@ def nearest_examples(model: AutoBatchICL, texts: Texts, count: int = 3) -> dict[
     points = normalize(state.views.points(state.features), dim=-1)
 
     def cosines(queries: Sequence[Query]) -> Tensor:
-        return (normalize(state.views.points(state.encoder.of_queries(fit.lm, queries)), dim=-1) @ points.T)[:, rows]
+        return (normalize(state.views.points(state.featuriser.of_queries(fit.lm, queries)), dim=-1) @ points.T)[:, rows]
 
     similarity, example = fit.collect(cosines, texts, "Comparing").topk(min(count, len(rows)))
     return {"example": example.numpy(), "label": _labels(fit)[example.numpy()], "similarity": similarity.numpy()}
@@ -84,9 +84,9 @@ def mislabelled_examples(model: AutoBatchICL, *, plot: plots.Target = None) -> d
 
 def _reader(model: AutoBatchICL) -> tuple[Fitted, list[int]]:
     """The model's fit, or the shipped reader's on the same examples; and where its state has each of them."""
-    fit = model._fitted("classification")
+    fit = fit_of(model, "classification")
     if not isinstance(fit.aggregator, ReaderAggregator):
-        fit = Fitted(model._engine, ReaderAggregator.default(), fit.task, fit)
+        fit = learner_of(model).fit(fit.task, ReaderAggregator.default(), fit)
     rows = feature_rows(fit.examples)
     return fit, [rows[place] for place in fit.places]
 

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from batchicl import autocast
 from batchicl.aggregators import MeanAggregator
 from batchicl.analysis import plots
-from batchicl.auto import AutoBatchICL, Texts
+from batchicl.auto import AutoBatchICL, Texts, fit_of, learner_of
 from batchicl.fitted import Fitted
 from batchicl.protocol import Query, Read
-from batchicl.task import paired_lists
-from batchicl.wrappers import autocast, induction
+from batchicl.task.inputs import paired_lists
 
 
 @torch.no_grad()
@@ -28,7 +28,7 @@ def meta_gradients(
     `vectors` is [texts, examples, layers, hidden], `relative_norm` their length over the zero-shot latent's, and
     `layer` the blocks.
     """
-    fit = model._fitted()
+    fit = fit_of(model)
     read = Read(_layers(fit, layers))
 
     def latents(queries: Sequence[Query]) -> Tensor:
@@ -46,7 +46,7 @@ def meta_gradients(
 @torch.no_grad()
 def induction_scores(model: AutoBatchICL, *, seed: int = 0) -> np.ndarray:
     """[blocks, heads] From 0 to 1, how far each head acts as an induction head. The model need not be fitted."""
-    return induction.induction_scores(model._engine, seed).numpy()
+    return learner_of(model).induction_scores(seed).numpy()
 
 
 @torch.no_grad()
@@ -63,7 +63,7 @@ def layer_sweep(
 
     It uses the model's examples, and its options if its aggregator is `mean`.
     """
-    fit, (texts, labels) = model._fitted("classification"), paired_lists(texts, labels)
+    fit, (texts, labels) = fit_of(model, "classification"), paired_lists(texts, labels)
     if unknown := [label for label in labels if label not in fit.task.classes]:
         raise ValueError(f"The label {unknown[0]!r} is not one of the model's classes, {list(fit.task.classes)}.")
     fit.task.read_texts(texts)

@@ -11,15 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from batchicl import autocast
 from batchicl.aggregators import Aggregator, ReaderAggregator
 from batchicl.aggregators.reader.aggregator import MAX_EXAMPLES
 from batchicl.analysis import plots, spectral
 from batchicl.analysis.bootstrap import entropy
 from batchicl.analysis.evaluation import aggregators_for
-from batchicl.auto import AutoBatchICL
+from batchicl.auto import AutoBatchICL, fit_of, learner_of
+from batchicl.data.tasks import Rows, TaskData, TaskSource
 from batchicl.progress import progress_bar
-from batchicl.task_data import Rows, TaskData, TaskSource
-from batchicl.wrappers import autocast
 
 DEFAULT_SHOTS = (1, 2, 4, 8, 16, 32)
 SPECTRAL_TEXTS = 200
@@ -55,8 +55,8 @@ def shots_needed(
     _aggregator(method, "auto")  # an unknown name is refused before the model is loaded
     if not isinstance(model, AutoBatchICL):
         model = AutoBatchICL.from_pretrained(model, **model_options)
-    model = model.with_aggregator(_aggregator(method, model._choice))
-    if (worded := data.for_saved(model._saved_task)) is not data:  # its template may rename the text field
+    model = model.with_aggregator(_aggregator(method, learner_of(model).aggregator))
+    if (worded := data.for_saved(learner_of(model).saved_task)) is not data:  # its template may rename the text field
         data, plan = worded, _disjoint_draws(worded, list(plan), draws)
     test = data.test.first(rows)
 
@@ -121,13 +121,13 @@ def _disjoint_draws(task: TaskData, shots: list[int], draws: int) -> dict[int, l
 
 def _predictions(model: AutoBatchICL, task: TaskData, plan: dict[int, list[Rows]], test: Rows) -> Iterator[Tensor]:
     """For each size, probabilities [draws, test rows, classes]."""
-    aggregator, drawn = model._choice, [rows for each in plan.values() for rows in each]
+    aggregator, drawn = learner_of(model).aggregator, [rows for each in plan.values() for rows in each]
     everything = Rows.join(drawn)
     index_of = {tuple(text.values()): index for index, text in enumerate(everything.texts)}
     reusable = isinstance(aggregator, ReaderAggregator) and aggregator.config.context == "zero_shot"
     if reusable and len(index_of) <= MAX_EXAMPLES:  # no latent depends on the draw, so each text is read once
         pool = everything.take(index_of.values())
-        fit = model.fit(pool.texts, pool.labels, **task.fit_options)._fitted()
+        fit = fit_of(model.fit(pool.texts, pool.labels, **task.fit_options))
         place_of, weights = dict(zip(index_of, fit.places, strict=True)), torch.zeros(len(drawn), len(pool))
         for row, rows in enumerate(drawn):
             weights[row, [place_of[tuple(text.values())] for text in rows.texts]] = 1
@@ -135,7 +135,7 @@ def _predictions(model: AutoBatchICL, task: TaskData, plan: dict[int, list[Rows]
         probabilities = fit.collect(logits, test.texts, "Predicting").double().softmax(-1).transpose(0, 1)
         yield from probabilities.split([len(each) for each in plan.values()])
         return
-    with progress_bar(len(drawn), "Drawing", "draw", enabled=model._engine.progress) as bar:
+    with progress_bar(len(drawn), "Drawing", "draw", enabled=learner_of(model).progress) as bar:
         for each in plan.values():
             fits = (model.fit(rows.texts, rows.labels, **task.fit_options) for rows in each)
             yield torch.stack([torch.from_numpy(fit.predict_proba(test.texts)) for fit in fits])

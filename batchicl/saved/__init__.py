@@ -1,1 +1,1 @@
-"""The saved format, which docs/saving.md describes."""
+"""Between a live model and a saved one, in a folder or on the Hub."""

@@ -6,8 +6,8 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from batchicl.location import is_hub_name
-from batchicl.saved.folder import ADAPTER_WEIGHTS, EXAMPLES
+from batchicl.format.folder import ADAPTER_WEIGHTS, EXAMPLES
+from batchicl.format.location import is_hub_name
 
 CARD = "README.md"
 MARK = "<!-- batchicl writes this card at each save. Delete this line to keep your edits. -->"
@@ -26,9 +26,12 @@ def model_card(config: dict[str, Any], name: str) -> str:
     if EXAMPLES not in config["files"]:
         usage.append("model.fit(texts, labels)  # your own examples")
     usage.append(f"model.{'generate' if task.get('kind') == 'generation' else 'predict'}(new_texts)")
+    aggregator = config["aggregator"] or {}
+    # A long one, such as the reader's list of views, stays in the config.
+    options = {key: value for key, value in aggregator.get("options", {}).items() if len(str(value)) < 200}
     settings = {
         "base_model": {key: base[key] for key in ("name", "revision")},
-        "aggregator": config["aggregator"] and {key: config["aggregator"][key] for key in ("name", "options")},
+        "aggregator": aggregator and {"name": aggregator["name"], "options": options},
         "task": {key: task[key] for key in ("kind", "instruction", "template", "classes") if key in task},
     }
     parts = [

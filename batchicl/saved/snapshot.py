@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,14 +14,17 @@ from typing import Any
 import numpy as np
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
-from batchicl.aggregators.base import REGISTRY, Aggregator
+from batchicl.aggregators.base import Aggregator
+from batchicl.aggregators.registry import REGISTRY
 from batchicl.files import writing
-from batchicl.inputs import WrongTypeError
-from batchicl.location import CONFIG, is_hub_name
+from batchicl.format.folder import EXAMPLES, WEIGHTS, checksum, tensor_bytes
+from batchicl.format.location import CONFIG, is_hub_name
+from batchicl.format.replacing import check_no_other_adapter, listed_in, replacing
+from batchicl.format.schema import FORMAT
 from batchicl.saved.card import CARD, MARK, model_card
-from batchicl.saved.folder import EXAMPLES, WEIGHTS, checksum, tensor_bytes
-from batchicl.saved.replacing import check_no_other_adapter, listed_in, replacing
-from batchicl.saved.schema import FORMAT
+from batchicl.task.inputs import WrongTypeError
+from batchicl.wrappers.engine import Engine
+from batchicl.wrappers.model import adapters, identity
 
 
 @dataclass(frozen=True)
@@ -103,6 +107,16 @@ class Snapshot:
         if getattr(REGISTRY.get(getattr(kind, "name", "")), "__qualname__", None) != kind.__qualname__:
             raise ValueError(f"To save {kind.__name__}, give it a name with @register('...').")
         return {"name": kind.name, "options": asdict(self.aggregator.config), "choices": self.choices}
+
+
+def snapshot(engine: Engine, aggregator: Aggregator | None, **others: Any) -> Snapshot:
+    backbone = engine.backbone
+    base_model = engine.origin.record() | identity.signature(backbone)
+    # Half precision that the hardware suggested is left for the next machine to decide.
+    by_hardware = backbone.dtype.itemsize < 4 and backbone.dtype == engine.suggested_dtype
+    settings = engine.settings | {"dtype": None if by_hardware else str(backbone.dtype).removeprefix("torch.")}
+    write_adapter = partial(adapters.write, backbone.model, base_model) if backbone.adapters else None
+    return Snapshot(base_model, aggregator, settings, engine.tokenizer.record(), write_adapter=write_adapter, **others)
 
 
 def _is_ours(card: Path) -> bool:

@@ -10,10 +10,11 @@ from lightning.pytorch.plugins import HalfPrecision, Precision
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from batchicl import autocast
 from batchicl.aggregators import Aggregator
-from batchicl.commands.options import DEFAULT_MODEL
+from batchicl.aggregators.base import identity_of
+from batchicl.options import DEFAULT_MODEL
 from batchicl.saved.snapshot import Snapshot
-from batchicl.wrappers import autocast, identity
 
 
 class AggregatorModule(LightningModule):
@@ -48,7 +49,7 @@ class AggregatorModule(LightningModule):
 
     def fingerprint(self) -> Any:
         """Of the weights that training starts from."""
-        return identity.fingerprint(self.aggregator)
+        return identity_of(self.aggregator)
 
     def trained_state(self) -> dict[str, Tensor]:
         """A copy of all that training changes."""

@@ -1,6 +1,5 @@
 """A training run, from a config to a folder that `AutoBatchICL.from_pretrained` loads."""
 
-import hashlib
 import json
 import warnings
 from collections.abc import Iterator, Sequence
@@ -14,14 +13,13 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from batchicl.files import writing
-from batchicl.saved import task_record
-from batchicl.task import Task, TaskOptions
+from batchicl.fingerprint import digest_of
 from batchicl.train.base_module import AggregatorModule
-from batchicl.train.latent_data import LatentEpisodes
-from batchicl.train.lm_module import LMModule
-from batchicl.train.reader_module import ReaderModule
+from batchicl.train.on_latents.data import LatentEpisodes
+from batchicl.train.on_latents.module import ReaderModule
 from batchicl.train.task_module import TaskModule
-from batchicl.train.text_data import TextEpisodes
+from batchicl.train.through_lm.data import TextEpisodes
+from batchicl.train.through_lm.module import LMModule
 
 LOSS = "validation/log_loss"
 _EPISODES_OF = {ReaderModule: LatentEpisodes, LMModule: TextEpisodes}
@@ -96,8 +94,8 @@ def _run(cli: LightningCLI) -> Path:
     (before,) = trainer.validate(module, data, verbose=False)
     start = module.trained_state()
     # Other settings, weights or data get other checkpoints, so a run resumes only itself.
-    identity = json.dumps([cli.parser.dump(cli.config), module.fingerprint(), data.fingerprint()])
-    best = _fit(cli, root / "checkpoints" / hashlib.sha256(identity.encode()).hexdigest()[:12])
+    key = digest_of(cli.parser.dump(cli.config), module.fingerprint(), data.fingerprint())
+    best = _fit(cli, root / "checkpoints" / key[:12])
     if cli.config.keep == "best" and best:
         module.load_state_dict(torch.load(best, "cpu", weights_only=True)["state_dict"], strict=False)
     (after,) = trainer.validate(module, data, verbose=False)
@@ -143,7 +141,7 @@ def _only_task(data: TaskModule) -> dict[str, Any] | None:
     if len(data.train_tasks) != 1:
         return None
     (task,) = data.train_tasks
-    return task_record.describe(Task(task.train.texts, task.train.labels, TaskOptions(**task.fit_options)))
+    return task.task(task.train).record()
 
 
 def _stock() -> list[str]:

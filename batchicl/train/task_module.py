@@ -1,7 +1,5 @@
 """What both kinds of episodes share: the tasks, and an order that ranks and resumed runs agree on."""
 
-import hashlib
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -10,7 +8,8 @@ from typing import Any
 from lightning import LightningDataModule
 from torch.utils.data import DataLoader, DistributedSampler
 
-from batchicl.task_data import TaskData, TaskSource
+from batchicl.data.tasks import TaskData, TaskSource
+from batchicl.fingerprint import digest_of
 
 ONE_TASK_IN = 4
 
@@ -62,8 +61,7 @@ class TaskModule(LightningDataModule):
 
     def fingerprint(self) -> Any:
         """JSON data that changes with the episodes."""
-        rows = [asdict(task) for task in self.train_tasks + self.validation_tasks]
-        return hashlib.sha256(json.dumps(rows).encode()).hexdigest()
+        return digest_of(*map(asdict, self.train_tasks + self.validation_tasks))
 
     def loader(self, episodes: Any, epochs: int = 1, shuffle: bool = False) -> DataLoader:
         """`episodes` holds those of `epochs` epochs, one after the other."""

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from batchicl.protocol import Query
-from batchicl.wrappers.layout import SEPARATOR
 from batchicl.wrappers.lm import TaskLM
+from batchicl.wrappers.text.layout import SEPARATOR
 
 
 def decode(

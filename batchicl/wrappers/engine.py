@@ -7,23 +7,19 @@ from typing import Any
 
 import torch
 
-from batchicl.location import Location
-from batchicl.wrappers import identity, probes, rules
-from batchicl.wrappers.backbone import Backbone
-from batchicl.wrappers.cached import CachedRoute
-from batchicl.wrappers.origin import find_origin
-from batchicl.wrappers.packed import PackedRoute
-from batchicl.wrappers.plain import PlainRoute
-from batchicl.wrappers.rows import Route
-from batchicl.wrappers.tokenizer import TextTokenizer
+from batchicl.format.location import Location
+from batchicl.options import check_route
+from batchicl.wrappers.model.backbone import Backbone
+from batchicl.wrappers.model.origin import find_origin
+from batchicl.wrappers.routes import probes, rules
+from batchicl.wrappers.routes.cached import CachedRoute
+from batchicl.wrappers.routes.packed import PackedRoute
+from batchicl.wrappers.routes.plain import PlainRoute
+from batchicl.wrappers.routes.route import Route
+from batchicl.wrappers.text.tokenizer import TextTokenizer
 
 _ROUTES: dict[str, Callable[[Backbone], Route]] = {"packed": PackedRoute, "cached": CachedRoute, "plain": PlainRoute}
 _RULES = {"packed": rules.why_not_packed, "cached": rules.why_not_cached}  # fastest first
-
-
-def check_route(route: str) -> None:
-    if route != "auto" and route not in _ROUTES:
-        raise ValueError(f"route must be one of {['auto', *_ROUTES]}, not {route!r}.")
 
 
 class Engine:
@@ -50,14 +46,6 @@ class Engine:
     def origin(self) -> Location:
         """Of the base model. Whoever loaded it sets this, which saves the search."""
         return find_origin(self.backbone.base, self.tokenizer.original)
-
-    def identity(self) -> dict[str, Any]:
-        """All about the LM that results depend on, by names that the user knows. Stored results are keyed by it."""
-        return {
-            "the model": identity.lm_fingerprint(self.backbone),
-            "the tokenizer": self.tokenizer.digest(),
-            "the chat template": self.chat and self.tokenizer.original.chat_template,
-        }
 
     def warn_once(self, message: str) -> None:
         if message not in self.warnings_given:

@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 
 from batchicl.progress import progress_bar
-from batchicl.protocol import Context, Output, Query, Read, Score, Site, Write
-from batchicl.wrappers.backbone import Backbone
+from batchicl.protocol import Context, Output, Query, Read, Score, Write
 from batchicl.wrappers.engine import Engine
-from batchicl.wrappers.labels import CueScores, LabelTrie
-from batchicl.wrappers.parallel import run_parallel
-from batchicl.wrappers.plain import PlainRoute
-from batchicl.wrappers.prompter import Prompter, Shots
-from batchicl.wrappers.rows import Batches, Job, Route, Row, Trail
-from batchicl.wrappers.rules import rope_switch
+from batchicl.wrappers.model.backbone import Backbone
+from batchicl.wrappers.routes.parallel import run_parallel
+from batchicl.wrappers.routes.plain import PlainRoute
+from batchicl.wrappers.routes.plan import Plan
+from batchicl.wrappers.routes.route import Batches, Route
+from batchicl.wrappers.routes.rules import rope_switch
+from batchicl.wrappers.text.labels import CueScores, LabelTrie
+from batchicl.wrappers.text.prompter import Prompter, Shots
+from batchicl.wrappers.text.rows import TokenRow, Trail
 
 
 class TaskLM:
@@ -59,8 +61,7 @@ class TaskLM:
         return list(self.prompter.fitting(tuple(examples)))
 
     def encode(self, context: Context, examples: Sequence[int] | None = None) -> None:
-        self._check_unmoved()
-        self._check_context(context)
+        self._check(context)
         limit = rope_switch(self.engine.backbone.config) or self.prompter.window
         rows = [row for row in self._starts(context, examples) if len(row) < limit]
         with progress_bar(len(rows), "Encoding", "example", enabled=self.engine.progress, leave=False) as bar:
@@ -79,46 +80,14 @@ class TaskLM:
         write: Write | None = None,
         score: Score = False,
     ) -> Output:
-        self._check_unmoved()
-        job = self._job(queries, read, write, score)
-        self._check_context(context)
-        if exclude is not None and context == "sequential":
-            raise ValueError("The sequential context takes no exclude=; choose its examples with examples=.")
+        plan = self._plan(queries, read, write, score)
+        self._check(context, exclude)
         shots = self._shots(context, examples)
-        wanted = torch.ones(len(queries), len(shots), dtype=torch.bool)
-        if exclude is not None and context == "one_shot":
-            wanted &= ~exclude.cpu()
-        pairs = wanted.nonzero().tolist()
-        if not pairs:
-            raise ValueError("There is nothing to run: no queries, or every example is excluded.")
-
-        last_tokens = max(tap.last_tokens if tap else 1 for tap in (read, write))
-        description = context, read, write and (write.layers, write.last_tokens), score
-        trails = [_trail(queries[query], (shots[shot], description)) for query, shot in pairs]
-        prompts = [trail.prompt for trail in trails if trail and trail.prompt]
-        if len(prompts) < len(pairs):
-            prompts = self.prompter.rows([(shots[shot], queries[query].fields) for query, shot in pairs], last_tokens)
-        rows = []
-        for prompt, trail, (query, _) in zip(prompts, trails, pairs, strict=True):
-            tokens = prompt.tokens + queries[query].generated[: job.generated]
-            rows.append(replace(prompt, tokens=tokens, query=query, trail=trail))
-            if trail:
-                trail.prompt = prompt
-        for query in queries:
-            query.runs_this_step += 1
-
-        if context == "parallel":
-            blocks = self._starts(context, examples)
-            batches = run_parallel(self.engine.backbone, self.route, self.prompter.head, blocks, exclude, rows, job)
-        elif score or (read and read.generated):
-            batches = self._batches(rows, job)
-        else:
-            batches = self._once(rows, job)
-        cells = [query * len(shots) + shot for query, shot in pairs]
-        output = self._collect(batches, cells, (len(queries), len(shots)) if context == "one_shot" else (len(queries),))
-        if score == "at_cue":
-            output.scores = self._cue_scores.of_labels(output.scores)
-        return output
+        pairs = _pairs(len(queries), len(shots), exclude if context == "one_shot" else None)
+        rows = self._rows(queries, [(query, shots[shot]) for query, shot in pairs], plan, (context, score))
+        batches = self._batches(rows, plan, context, examples, exclude)
+        output = self._collect(batches, pairs, len(queries), len(shots) if context == "one_shot" else None)
+        return replace(output, scores=self._cue_scores.of_labels(output.scores)) if score == "at_cue" else output
 
     @cached_property
     def _cue_scores(self) -> CueScores:
@@ -131,7 +100,10 @@ class TaskLM:
         if (now := _placement(self.engine.backbone)) != self._placement:
             raise ValueError(f"This model was fitted on {self._placement}, but its LM is now on {now}. Call fit again.")
 
-    def _check_context(self, context: Context) -> None:
+    def _check(self, context: Context, exclude: Tensor | None = None) -> None:
+        self._check_unmoved()
+        if exclude is not None and context == "sequential":
+            raise ValueError("The sequential context takes no exclude=; choose its examples with examples=.")
         if context not in get_args(Context):
             raise ValueError(f"context must be one of {get_args(Context)}, not {context!r}.")
         if reason := self.why_not(context):
@@ -143,7 +115,7 @@ class TaskLM:
             return [(example,) for example in self._examples(examples)]
         return [self.prompter.fitting(tuple(self._examples(examples))) if context == "sequential" else ()]
 
-    def _starts(self, context: Context, examples: Sequence[int] | None) -> list[Row]:
+    def _starts(self, context: Context, examples: Sequence[int] | None) -> list[TokenRow]:
         """What a context caches."""
         if context == "parallel":
             return [self.prompter.bare(example) for example in self._examples(examples)]
@@ -152,44 +124,56 @@ class TaskLM:
     def _examples(self, examples: Sequence[int] | None) -> Sequence[int]:
         return range(len(self.prompter.shots)) if examples is None else [int(example) for example in examples]
 
-    def _job(self, queries: Sequence[Query], read: Read | None, write: Write | None, score: Score) -> Job:
-        if not (read or score):
-            raise ValueError("run needs read= or score=True.")
-        taps = [tap for tap in (read, write) if tap]
-        for tap in taps:
-            if not tap.layers or not all(0 <= layer < self.depth for layer in tap.layers):
-                raise ValueError(f"Layers {list(tap.layers)} are out of range: blocks count 0 to {self.depth - 1}.")
-            if tap.site not in get_args(Site):
-                raise ValueError(f"site must be one of {get_args(Site)}, not {tap.site!r}.")
-            if tap.last_tokens < 1:
-                raise ValueError(f"last_tokens must be at least 1, not {tap.last_tokens}.")
-        lengths = {len(query.generated) for query in queries} or {0}
-        if len(lengths) > 1:
-            raise ValueError("The queries of one run must have generated equally many tokens.")
-        generated = lengths.pop() if score or (read and read.generated) else 0
-        if write:
-            axes = (len(queries), len(write.layers))
-            if write.values.ndim != 4 or write.values.shape[:2] != axes:
-                raise ValueError(f"Written values must be [queries, layers, tokens, hidden], not {write.values.shape}.")
-            if write.values.shape[2] > write.last_tokens + generated:
-                raise ValueError("The written values cover more tokens than last_tokens and those generated.")
-        if any(tap.site == "post_attention" for tap in taps):
-            self.engine.locate_post_attention()
+    def _plan(self, queries: Sequence[Query], read: Read | None, write: Write | None, score: Score) -> Plan:
         labels = self._cue_scores.trie if score == "at_cue" else self._labels if score else None
-        return Job(read, write, labels, bool(score) and labels is None, generated)
+        plan = Plan(read, write, labels, bool(score) and labels is None)
+        if queries and plan.sees_generated:
+            plan = replace(plan, generated=len(queries[0].generated))
+        plan.check(queries, self.depth)
+        if any(tap.site == "post_attention" for tap in plan.taps):
+            self.engine.locate_post_attention()
+        return plan
 
-    def _batches(self, rows: Sequence[Row], job: Job) -> Batches:
+    def _rows(
+        self, queries: Sequence[Query], pairs: Sequence[tuple[int, Shots]], plan: Plan, call: Any
+    ) -> list[TokenRow]:
+        """A row for each query behind its shots. While decoding, it continues the same call of the step before."""
+        call = call, plan.read, plan.write and (plan.write.layers, plan.write.last_tokens)
+        trails = [_trail(queries[query], (shots, call)) for query, shots in pairs]
+        prompts = [trail.prompt for trail in trails if trail and trail.prompt]
+        if len(prompts) < len(pairs):
+            last_tokens = max((tap.last_tokens for tap in plan.taps), default=1)
+            prompts = self.prompter.rows([(shots, queries[query].fields) for query, shots in pairs], last_tokens)
+        rows = []
+        for prompt, trail, (query, _) in zip(prompts, trails, pairs, strict=True):
+            tokens = prompt.tokens + queries[query].generated[: plan.generated]
+            rows.append(replace(prompt, tokens=tokens, query=query, trail=trail))
+            if trail:
+                trail.prompt = prompt
+        for each in queries:
+            each.runs_this_step += 1
+        return rows
+
+    def _batches(
+        self, rows: list[TokenRow], plan: Plan, context: Context, examples: Sequence[int] | None, exclude: Tensor | None
+    ) -> Batches:
+        if context == "parallel":
+            blocks = self._starts(context, examples)
+            return run_parallel(self.engine.backbone, self.route, self.prompter.head, blocks, exclude, rows, plan)
+        return self._routed(rows, plan) if plan.sees_generated else self._once(rows, plan)
+
+    def _routed(self, rows: Sequence[TokenRow], plan: Plan) -> Batches:
         switch = rope_switch(self.engine.backbone.config)
         if switch is None:
-            yield from self.route.run(rows, job)
+            yield from self.route.run(rows, plan)
             return
         # Rows past LongRoPE's switch cannot use caches made before it, nor share a batch with shorter rows.
         for route, long in ((self.route, False), (PlainRoute(self.engine.backbone, min_width=switch + 1), True)):
-            if chosen := [index for index, row in enumerate(rows) if (job.length(row) > switch) == long]:
-                for batch, output in route.run([rows[index] for index in chosen], job):
+            if chosen := [index for index, row in enumerate(rows) if (plan.length(row) > switch) == long]:
+                for batch, output in route.run([rows[index] for index in chosen], plan):
                     yield [chosen[index] for index in batch], output
 
-    def _once(self, rows: Sequence[Row], job: Job) -> Batches:
+    def _once(self, rows: Sequence[TokenRow], plan: Plan) -> Batches:
         """For runs that generated tokens cannot affect: later steps of decoding get the first step's latents."""
         known = [row.trail.latents for row in rows if row.trail and row.trail.latents is not None]
         if len(known) == len(rows):
@@ -198,14 +182,16 @@ class TaskLM:
         trails = [row.trail for row in rows]
         for row in rows:
             row.trail = None
-        for batch, output in self._batches(rows, job):
+        for batch, output in self._routed(rows, plan):
             for index, latents in zip(batch, output.latents, strict=True):
                 if trail := trails[index]:
                     trail.latents = latents
             yield batch, output
 
-    def _collect(self, batches: Batches, cells: Sequence[int], shape: tuple[int, ...]) -> Output:
-        """Puts each row's results in its cell of a grid of this shape."""
+    def _collect(self, batches: Batches, pairs: Sequence[list[int]], queries: int, shots: int | None) -> Output:
+        """Puts each row's results in its cell of a grid [queries, shots], or [queries]."""
+        cells = [query * (shots or 1) + shot for query, shot in pairs]
+        shape = (queries,) if shots is None else (queries, shots)
         grids: dict[str, Tensor] = {}
         with progress_bar(len(cells), "Running", "prompt", enabled=self.engine.progress, leave=False) as bar:
             for batch, output in batches:
@@ -220,6 +206,14 @@ class TaskLM:
 
 def _placement(backbone: Backbone) -> str:
     return f"{backbone.device} in {str(backbone.dtype).removeprefix('torch.')}"
+
+
+def _pairs(queries: int, shots: int, exclude: Tensor | None) -> list[list[int]]:
+    """The numbers of the query and of its shots, for each prompt to run."""
+    wanted = torch.ones(queries, shots, dtype=torch.bool)
+    if pairs := (wanted if exclude is None else wanted & ~exclude.cpu()).nonzero().tolist():
+        return pairs
+    raise ValueError("There is nothing to run: no queries, or every example is excluded.")
 
 
 def _trail(query: Query, description: Any) -> Trail | None:

@@ -14,7 +14,7 @@ import transformers
 from timing import Bench
 
 from batchicl import AutoBatchICL
-from batchicl.task_data import TaskData
+from batchicl.data.tasks import TaskData
 
 
 def main() -> None:

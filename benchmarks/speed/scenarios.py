@@ -13,11 +13,13 @@ from timing import Bench
 
 from batchicl import AutoBatchICL
 from batchicl.aggregators import MeanAggregator, ReaderAggregator
+from batchicl.auto import learner_of
+from batchicl.data.tasks import Rows, TaskData
 from batchicl.fitted import Fitted
 from batchicl.protocol import Query
-from batchicl.task import Task, TaskOptions
-from batchicl.task_data import Rows, TaskData
-from batchicl.wrappers.tokenizer import common_prefix
+from batchicl.task.options import TaskOptions
+from batchicl.task.task import Task
+from batchicl.wrappers.text.tokenizer import common_prefix
 
 NEW_TOKENS = 32
 
@@ -57,7 +59,7 @@ def many_classes(bench: Bench) -> None:
         return
     # CAPPr copies its prefix for every label, so it gets only as many examples as the reader shows to the LM.
     prompter = model._fit.lm.prompter
-    prompts = [prompter.text(tuple(model.state_.encoder.shown), tuple(text.values())) for text in queries]
+    prompts = [prompter.text(tuple(model.state_.featuriser.shown), tuple(text.values())) for text in queries]
     prefix = "".join(common_prefix(prompts)).rpartition(" ")[0]
     command = [bench.cappr_python, Path(__file__).with_name("cappr_peer.py")]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
@@ -106,7 +108,10 @@ def generate(bench: Bench) -> None:
 def training(bench: Bench) -> None:
     task, examples, queries = _start(bench, "sst2", "a training step of the reader with LoRA", 8)
     lm = get_peft_model(bench.model.lm, LoraConfig(task_type="CAUSAL_LM", r=8, target_modules="all-linear"))
-    engine, aggregator = AutoBatchICL(lm, bench.model.tokenizer, progress=False)._engine, ReaderAggregator.default()
+    engine, aggregator = (
+        learner_of(AutoBatchICL(lm, bench.model.tokenizer, progress=False)).engine,
+        ReaderAggregator.default(),
+    )
     episode, queries = Task(examples.texts, examples.labels, TaskOptions(**task.fit_options)), queries[:8]
     optimizer = torch.optim.AdamW([*aggregator.parameters(), *(w for w in lm.parameters() if w.requires_grad)])
     targets = torch.tensor([episode.classes.index(y) for y in task.test.labels[: len(queries)]], device=lm.device)
@@ -145,7 +150,7 @@ def _part(queries: list, share: int) -> list:
 
 def _fit(bench: Bench, title: str, aggregator, task: TaskData, examples: Rows) -> tuple[float, AutoBatchICL]:
     model = bench.model.with_aggregator(aggregator)
-    model._engine.new_route()  # the trial of the routes happens once for an LM, not at every fit
+    learner_of(model).engine.new_route()  # the trial of the routes happens once for an LM, not at every fit
     return bench.once(f"fit, {title}", lambda: model.fit(examples.texts, examples.labels, **task.fit_options))
 
 
@@ -161,7 +166,7 @@ def _operations(model: AutoBatchICL, queries: list[dict]) -> float:
     """For an average query: the blocks' products, attention to what it may see, and one row of logits."""
     lm, config = model._fit.lm, model.lm.config
     own = np.array([len(model.tokenizer.encode(_prompt(model, 0)(text))) - len(lm.prompter.head) for text in queries])
-    seen = len(lm.prompter.head) + sum(map(lm.example_length, model.state_.encoder.shown)) + own / 2
+    seen = len(lm.prompter.head) + sum(map(lm.example_length, model.state_.featuriser.shown)) + own / 2
     products = 2 * sum(weight.numel() for weight in model.lm.model.layers.parameters())
     attention = 4 * config.hidden_size * config.num_hidden_layers * seen
     return float((own * (products + attention)).mean()) + 2 * model.lm.lm_head.weight.numel()

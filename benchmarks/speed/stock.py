@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from batchicl import AutoBatchICL
-from batchicl.wrappers.tokenizer import common_prefix
+from batchicl.wrappers.text.tokenizer import common_prefix
 
 Ids = list[int]
 

@@ -8,8 +8,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 from batchicl import AutoBatchICL
-from batchicl.task_data import Rows, TaskData
-from batchicl.wrappers.loading import best_device, best_dtype
+from batchicl.data.tasks import Rows, TaskData
+from batchicl.wrappers.model.loading import best_device, best_dtype
 
 # Width, MLP width, blocks, heads, key heads, vocabulary.
 SIZES = {

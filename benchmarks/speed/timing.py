@@ -13,7 +13,7 @@ import psutil
 import torch
 
 from batchicl import AutoBatchICL
-from batchicl.task_data import TaskData
+from batchicl.data.tasks import TaskData
 
 
 @dataclass

@@ -2,20 +2,23 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor
 
-from batchicl.aggregators.base import Aggregator, Reweighted, register
+from batchicl.aggregators.base import Aggregator, Reweighted
 from batchicl.aggregators.holdout import balanced_turns, shares
 from batchicl.aggregators.reader import adaptation
-from batchicl.aggregators.reader.features import Encoder, Features
+from batchicl.aggregators.reader.features import Features, Featuriser
 from batchicl.aggregators.reader.network import Memory, ReaderNetwork
-from batchicl.aggregators.reader.views import NUM_VIEWS, Views
+from batchicl.aggregators.reader.panel import Panel
+from batchicl.aggregators.reader.views import standard_views, view_from
+from batchicl.aggregators.registry import register
+from batchicl.format.schema import FORMAT_1_VIEWS
 from batchicl.protocol import LM, Context, Examples, Query
 
 MAX_EXAMPLES, MAX_CLASSES = 5_000, 200
@@ -36,6 +39,8 @@ class ReaderConfig:
     width: int = 32
     layers: int = 2
     heads: int = 2
+    views: list[dict[str, Any]] = field(default_factory=standard_views, repr=False)
+    """What the weights were trained on: each view's name, version and options."""
 
     def __post_init__(self) -> None:
         if self.context not in (choices := ("auto", *ReaderAggregator.contexts)):
@@ -55,16 +60,16 @@ class Weighing:
 
 @dataclass(frozen=True)
 class ReaderState(Weighing):
-    encoder: Encoder
-    views: Views
+    featuriser: Featuriser
+    views: Panel
     features: Features
     """Of the distinct examples. They are kept so that reweighting needs no LM."""
-    wordings: Tensor
+    wordings: Features
     scores: Tensor  # [distinct examples, classes, views], leave-one-out
 
     @property
     def context(self) -> Context:
-        return self.encoder.context
+        return self.featuriser.context
 
 
 @register("reader")
@@ -76,10 +81,12 @@ class ReaderAggregator(Aggregator):
     kinds = ("classification",)
     contexts = ("parallel", "zero_shot", "one_shot")
     portable = True
+    earlier_options: ClassVar[dict[str, Any]] = {"views": FORMAT_1_VIEWS}
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self.network = ReaderNetwork(NUM_VIEWS, self.config.width, self.config.layers, self.config.heads)
+        self.views = list(map(view_from, self.config.views))
+        self.network = ReaderNetwork(len(self.views), self.config.width, self.config.layers, self.config.heads)
 
     @classmethod
     def default(cls) -> Self:
@@ -89,16 +96,16 @@ class ReaderAggregator(Aggregator):
         check_size(len(examples), len(examples.class_queries))
         if not self.training and not self.network.view_weights.weight.any():
             warnings.warn("This reader is untrained. ReaderAggregator.from_pretrained() has weights.", stacklevel=2)
-        encoder = Encoder.choose(lm, examples, self._context(lm), self.config.context_tokens)
+        featuriser = Featuriser.choose(lm, examples, self._context(lm), self.config.context_tokens)
         rows, weights = _without_copies(examples)
         targets = examples.targets[rows]
         if len(targets.unique()) < len(examples.class_queries):
             raise ValueError("Every class needs an example with a weight above 0.")
-        wordings = encoder.of_queries(lm, examples.class_queries).states
-        return self.fit_features(encoder, encoder.of_examples(lm, examples, rows), targets, weights, wordings)
+        wordings = featuriser.of_queries(lm, examples.class_queries)
+        return self.fit_features(featuriser, featuriser.of_examples(lm, examples, rows), targets, weights, wordings)
 
     def forward(self, lm: LM, state: ReaderState, queries: Sequence[Query]) -> Tensor:
-        return self.read(state, state.views.score(state.encoder.of_queries(lm, queries)))
+        return self.read(state, state.views.score(state.featuriser.of_queries(lm, queries)))
 
     def reweighted(self, lm: LM, state: ReaderState, examples: Examples, weights: Tensor) -> Reweighted:
         """On the fit's latents. Exact in the zero_shot context; in the others, the LM still sees every example."""
@@ -108,29 +115,29 @@ class ReaderAggregator(Aggregator):
         def refit(index: int) -> ReaderState:
             rows, merged = _without_copies(replace(examples, weights=weights[index]))
             features = state.features[[places[row] for row in rows]]
-            other = self.fit_features(state.encoder, features, examples.targets[rows], merged, state.wordings)
+            other = self.fit_features(state.featuriser, features, examples.targets[rows], merged, state.wordings)
             return replace(other, features=state.features, scores=state.scores)  # which frees the copies
 
         def logits(queries: Sequence[Query]) -> Tensor:
-            features = state.encoder.of_queries(lm, queries)
+            features = state.featuriser.of_queries(lm, queries)
             return torch.stack([self.read(s, s.views.score(features)) for s in map(refit, range(len(weights)))], 1)
 
         return logits
 
     def fit_features(
-        self, encoder: Encoder, features: Features, targets: Tensor, weights: Tensor, wordings: Tensor
+        self, featuriser: Featuriser, features: Features, targets: Tensor, weights: Tensor, wordings: Features
     ) -> ReaderState:
         """The part of `fit` that needs no LM."""
-        views, scores = Views.fit(features, targets, weights, wordings)
+        views, scores = Panel.fit(self.views, features, targets, weights, wordings)
         weighing = self.weigh(scores, targets, weights)
         return ReaderState(
-            weighing.memory, weighing.bias, weighing.corrections, encoder, views, features, wordings, scores
+            weighing.memory, weighing.bias, weighing.corrections, featuriser, views, features, wordings, scores
         )
 
     def weigh(self, scores: Tensor, targets: Tensor, weights: Tensor) -> Weighing:
         """From the examples' leave-one-out scores. Training on cached latents starts here."""
         state = Weighing(
-            self.remember(scores, targets, weights), size_bias(targets, weights), scores.new_zeros(NUM_VIEWS)
+            self.remember(scores, targets, weights), size_bias(targets, weights), scores.new_zeros(len(self.views))
         )
         if len(targets) < adaptation.MIN_EXAMPLES:
             return state
@@ -152,7 +159,7 @@ class ReaderAggregator(Aggregator):
         return {"context": state.context}
 
     def passes_per_query(self, state: ReaderState, examples: int) -> int:
-        return state.encoder.passes
+        return state.featuriser.passes
 
     def _context(self, lm: LM) -> Context:
         if self.config.context != "auto":

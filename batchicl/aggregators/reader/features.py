@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from batchicl.aggregators.holdout import balanced_turns, shares
+from batchicl.chunks import chunks
 from batchicl.protocol import LM, Context, Examples, Query, Read
 
 BANDS = 8
 STATE_SHAPE = (2, BANDS + 1)
 ONE_SHOT_EXAMPLES = 16
-PROMPTS_PER_RUN = 512
 # With this many classes or more, one example less hardly unbalances a context.
 MANY_CLASSES = 8
 
@@ -38,7 +38,7 @@ class Features:
 
 
 @dataclass(frozen=True)
-class Encoder:
+class Featuriser:
     """A context, with the examples that it shows to the LM."""
 
     context: Context
@@ -46,7 +46,7 @@ class Encoder:
     classes: Tensor  # [shown]
 
     @classmethod
-    def choose(cls, lm: LM, examples: Examples, context: Context, max_tokens: int) -> "Encoder":
+    def choose(cls, lm: LM, examples: Examples, context: Context, max_tokens: int) -> "Featuriser":
         """A class-balanced choice of distinct examples, which does not depend on their order."""
         shown: list[int] = []
         seen, tokens = set(), 0
@@ -73,9 +73,7 @@ class Encoder:
     def of_queries(self, lm: LM, queries: Sequence[Query], hidden: Tensor | None = None) -> Features:
         if hidden is None:
             hidden = torch.zeros(len(queries), len(self.shown), dtype=torch.bool, device=lm.device)
-        step = PROMPTS_PER_RUN // self.passes
-        chunks = range(0, len(queries), step)
-        return Features.join([self._run(lm, queries[at : at + step], hidden[at : at + step]) for at in chunks])
+        return Features.join([self._run(lm, queries[at], hidden[at]) for at in chunks(len(queries), self.passes)])
 
     def of_examples(self, lm: LM, examples: Examples, indices: list[int]) -> Features:
         """Leave-one-out: an example sees neither itself nor a copy of its text, so that it looks like a query."""

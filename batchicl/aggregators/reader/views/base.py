@@ -1,0 +1,87 @@
+"""What a view is given, and what it must do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Self
+
+from torch import Tensor
+
+from batchicl.aggregators.reader.features import BANDS, Features
+
+
+class Seen(NamedTuple):
+    """Some texts."""
+
+    features: Features
+    points: Tensor
+    """[texts, states, hidden] Their states, standardised on the examples and of about unit length."""
+
+    def chosen(self, states: Sequence[int]) -> Tensor:
+        """[texts, width] Side by side, so that a dot product is the mean of their cosines."""
+        return self.points[:, list(states)].flatten(1) / len(states) ** 0.5
+
+
+class Lesson(NamedTuple):
+    examples: Seen
+    targets: Tensor  # [examples]
+    weights: Tensor  # [examples]
+    balanced: Tensor
+    """[examples] The weights, scaled to sum to 1 with an equal total for each class."""
+    wordings: Seen
+    """Each class's wording, as if it were a text."""
+
+    @property
+    def classes(self) -> int:
+        return len(self.wordings.points)
+
+    @property
+    def gain(self) -> float:
+        """Regressions' scores shrink as classes are added. This keeps them near the size of logits."""
+        return 3 * self.classes**0.5
+
+    def debiased(self, opinions: Tensor) -> tuple[Tensor, Tensor]:
+        """For opinions [examples, classes] that use no labels: their bias, and each less the mean of the others."""
+        bias = self.balanced @ opinions
+        return bias, (opinions - bias) / (1 - self.balanced[:, None])
+
+
+@dataclass(frozen=True)
+class View(ABC):
+    """A dataclass, whose fields are saved with the reader. They must be JSON data."""
+
+    name: ClassVar[str]
+    version: ClassVar[int] = 1
+    """Saved weights depend on a view's exact scores. To change those, keep the class and add the next version."""
+    rank: ClassVar[int]
+    """Its place in a new reader's list."""
+    classes: ClassVar[dict[tuple[Any, Any], type["View"]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls) or "version" in vars(cls):
+            View.classes[cls.name, cls.version] = cls
+
+    @classmethod
+    @abstractmethod
+    def standard(cls) -> list[Self]:
+        """Those that a new reader has."""
+
+    @abstractmethod
+    def fit(self, lesson: Lesson) -> tuple[Any, Tensor]:
+        """A state, and scores [examples, classes] that each example would get if it were left out."""
+
+    @abstractmethod
+    def score(self, state: Any, texts: Seen) -> Tensor:
+        """[texts, classes] A text's scores must not depend on the other texts."""
+
+
+def at_cue(*bands: int) -> list[int]:
+    """The numbers of those states. Band 8 is the last block."""
+    return list(bands)
+
+
+def averaged(*bands: int) -> list[int]:
+    return [BANDS + 1 + band for band in bands]
+
+
+BROAD = at_cue(5, 6, 6, 7, 7) + averaged(2, 4, 6, 7)

@@ -1,0 +1,51 @@
+"""Ridge regression on some of the latents, with leave-one-out predictions in closed form."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from batchicl.aggregators.reader.views.base import BROAD, Lesson, Seen, View, at_cue, averaged
+
+
+@dataclass(frozen=True)
+class Ridge(View):
+    """It is linear in the latents, so a query costs the same for any number of examples."""
+
+    name, rank = "ridge", 0
+    states: list[int]
+    penalty: float = 0.3
+    wording_weight: float = 2.0
+    """Each label's wording joins the examples, and counts as this many."""
+
+    @classmethod
+    def standard(cls) -> list[Self]:
+        narrow = at_cue(3, 4), at_cue(5), at_cue(6), at_cue(7, 8), averaged(0, 1), averaged(2, 3, 4), averaged(5, 6, 7)
+        # The last is for labels whose wording means nothing.
+        return [*map(cls, narrow), cls(BROAD, penalty=0.1), cls(BROAD, penalty=3.0), cls(BROAD, wording_weight=1e-3)]
+
+    def fit(self, lesson: Lesson) -> tuple[tuple[Tensor, Tensor], Tensor]:
+        points = torch.cat([lesson.examples.chosen(self.states), lesson.wordings.chosen(self.states)])
+        targets, weights, classes = lesson.targets, lesson.weights, lesson.classes
+        wanted = one_hot(torch.cat([targets, torch.arange(classes).to(targets)])).float() - 1 / classes
+        row_weights = torch.cat([lesson.balanced * weights.sum(), weights.new_full((classes,), self.wording_weight)])
+        coefficients, left_out = solve(points @ points.T + 1, lesson.gain * wanted, self.penalty / row_weights)
+        # The intercept comes from the 1 in the kernel.
+        return (points.T @ coefficients, coefficients.sum(0)), left_out[: len(targets)]
+
+    def score(self, state: tuple[Tensor, Tensor], texts: Seen) -> Tensor:
+        slopes, intercepts = state
+        return texts.chosen(self.states) @ slopes + intercepts
+
+
+def solve(kernel: Tensor, targets: Tensor, penalties: Tensor) -> tuple[Tensor, Tensor]:
+    """Dual coefficients, and each row's prediction from all the others; both [rows, classes]."""
+    # Cholesky in float64, because `inv` fails in some MKL builds. MPS has no float64.
+    place = torch.device("cpu") if kernel.device.type == "mps" else kernel.device
+    system, wanted, diagonal = (tensor.to(place).double() for tensor in (kernel, targets, penalties))
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(system + diagonal.diag()))
+    coefficients = inverse @ wanted
+    left_out = wanted - coefficients / inverse.diagonal()[:, None]
+    return coefficients.float().to(kernel.device), left_out.float().to(kernel.device)

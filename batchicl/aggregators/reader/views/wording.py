@@ -1,0 +1,27 @@
+"""How like a label's wording a text is."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from torch import Tensor
+
+from batchicl.aggregators.reader.views.base import Lesson, Seen, View, at_cue, averaged
+
+
+@dataclass(frozen=True)
+class Wording(View):
+    name, rank = "wording", 1
+    states: list[int]
+
+    @classmethod
+    def standard(cls) -> list[Self]:
+        return [cls(at_cue(6, 7)), cls(averaged(4, 5, 6, 7))]
+
+    def fit(self, lesson: Lesson) -> tuple[tuple[Tensor, Tensor], Tensor]:
+        slopes = lesson.gain * lesson.wordings.chosen(self.states).T
+        bias, left_out = lesson.debiased(lesson.examples.chosen(self.states) @ slopes)
+        return (slopes, bias), left_out
+
+    def score(self, state: tuple[Tensor, Tensor], texts: Seen) -> Tensor:
+        slopes, bias = state
+        return texts.chosen(self.states) @ slopes - bias

@@ -1,0 +1,48 @@
+"""The `batchicl` command. Each subcommand is a module in `COMMANDS`, with `add_flags` and `run`.
+
+Heavy imports wait until it runs, so that `--help` is instant.
+"""
+
+import os
+import sys
+import warnings
+from argparse import ArgumentParser
+from collections.abc import Sequence
+
+from batchicl.cli import evaluate, predict, shots
+
+COMMANDS = {"predict": predict, "evaluate": evaluate, "shots": shots}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *details, **more: print(f"warning: {message}", file=sys.stderr)
+            _run(list(sys.argv[1:] if arguments is None else arguments))
+    except BrokenPipeError:  # as after `| head`; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ValueError, OSError, MemoryError, FloatingPointError) as error:
+        print("error:", *str(error).splitlines() or ["Out of memory."], file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("Interrupted. predict, evaluate and train resume when run again.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _run(arguments: list[str]) -> None:
+    if arguments[:1] == ["train"]:  # Lightning parses its flags
+        from batchicl.train.run import train
+
+        train(arguments[1:])
+        return
+    parser = ArgumentParser(
+        prog="batchicl", description="Learn a task from a few examples with a local language model."
+    )
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, command in COMMANDS.items():
+        command.add_flags(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
+    subparsers.add_parser("train", help="Train an aggregator, from a config.")
+    flags = parser.parse_args(arguments)
+    COMMANDS[flags.command].run(flags)

@@ -1,0 +1,38 @@
+"""Compare aggregators and plain prompting on labelled tasks."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from batchicl.cli.flags import add_model_flags, add_task_flags, model_options, task_sources
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    add_task_flags(parser)
+    parser.add_argument(
+        "--methods",
+        nargs="+",
+        metavar="NAME",
+        help="aggregators, reader:CONTEXT, zero_shot, prompt, prompt_calibrated or parallel_logits "
+        "(default: auto and those four baselines)",
+    )
+    parser.add_argument(
+        "--wrong-labels", type=float, default=0.0, metavar="SHARE", help="mislabel this share of the examples"
+    )
+    parser.add_argument("--shuffled-labels", action="store_true", help="add a control with labels dealt at random")
+    parser.add_argument("--shots", type=int, nargs="+", default=[8], help="examples a class (default: 8)")
+    parser.add_argument("--draws", type=int, default=3, help="draws of examples (default: %(default)s)")
+    parser.add_argument("--rows", type=int, default=200, help="test rows a task (default: %(default)s)")
+    parser.add_argument("--orders", type=int, default=3, help="orders of the plain prompt (default: %(default)s)")
+    parser.add_argument("--max-new-tokens", type=int, default=64, help="for generation (default: %(default)s)")
+    parser.add_argument("--output", type=Path, default=Path("runs/evaluate"), help="(default: %(default)s)")
+    add_model_flags(parser)
+
+
+def run(flags: Namespace) -> None:
+    from batchicl.analysis.evaluation import DEFAULT_METHODS, evaluate
+
+    names = ("shots", "draws", "rows", "orders", "max_new_tokens", "wrong_labels", "shuffled_labels", "output")
+    settings, methods = {name: getattr(flags, name) for name in names}, flags.methods or DEFAULT_METHODS
+    print(evaluate(task_sources(flags), flags.model, methods, **settings, **model_options(flags)).table())
+    print(f"\nThe table, JSON and a plot are in {flags.output}.", file=sys.stderr)

@@ -1,0 +1,67 @@
+"""Flags that several subcommands share."""
+
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from dataclasses import fields, replace
+from typing import Any
+
+from batchicl.options import DEFAULT_MODEL, LoadOptions
+
+
+def add_model_flags(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("model")
+    group.add_argument("--model", default=DEFAULT_MODEL, help="a Hub name or a folder (default: %(default)s)")
+    for option in fields(LoadOptions):
+        keywords = dict(option.metadata)
+        if flag := keywords.pop("name", "--" + option.name.replace("_", "-")):
+            if option.type == bool | None:
+                keywords["action"] = BooleanOptionalAction
+            elif option.default is True:
+                keywords |= {"action": "store_false", "help": f"switch off: {keywords['help']}"}
+            elif option.default is False:
+                keywords["action"] = "store_true"
+            group.add_argument(flag, dest=option.name, default=option.default, **keywords)
+
+
+def add_column_flags(parser: ArgumentParser) -> Any:
+    group = parser.add_argument_group("columns, where they are not obvious")
+    group.add_argument("--text-column", action="append", metavar="NAME", help="repeat it for several fields")
+    group.add_argument("--label-column", metavar="NAME")
+    return group
+
+
+def add_wording_flags(parser: ArgumentParser) -> Any:
+    group = parser.add_argument_group("wording")
+    group.add_argument("--instruction", help="what the task is, in a sentence")
+    group.add_argument("--template", help=r"such as 'Ticket: {text}\nTeam: {label}'; its fields name columns")
+    return group
+
+
+def template_of(flags: Namespace) -> str | None:
+    return flags.template and flags.template.replace("\\n", "\n")
+
+
+def add_task_flags(parser: ArgumentParser, count: int | str = "+") -> None:
+    parser.add_argument(
+        "tasks",
+        nargs=count,
+        metavar="TASK",
+        help="a task folder, a labelled file, or a data set as NAME or NAME:SUBSET",
+    )
+    add_column_flags(parser)
+    add_wording_flags(parser)
+
+
+def task_sources(flags: Namespace) -> list[Any]:
+    from batchicl.data.tasks import TaskSource
+
+    given = {"fields": flags.text_column, "label": flags.label_column, "instruction": flags.instruction}
+    return [replace(TaskSource.parse(task), **given, template=template_of(flags)) for task in flags.tasks]
+
+
+def model_options(flags: Namespace) -> dict[str, Any]:
+    """Keywords for `AutoBatchICL.from_pretrained`. Under --quiet, it also silences the bars of transformers."""
+    if not flags.progress:
+        from transformers.utils.logging import disable_progress_bar
+
+        disable_progress_bar()
+    return {option.name: getattr(flags, option.name, option.default) for option in fields(LoadOptions)}

@@ -1,0 +1,123 @@
+"""The main loop: pages of rows go round the processes, and their answers into the journal."""
+
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import cached_assets_path
+
+from batchicl.cli.jobs.answers import Answerer
+from batchicl.cli.jobs.journal import Journal
+from batchicl.cli.jobs.team import Team
+from batchicl.data.labelled import texts_of
+from batchicl.data.table import Row, Table
+from batchicl.data.writing import batched, unused_names, write_table
+from batchicl.files import put_in_place
+from batchicl.fingerprint import digest_of
+from batchicl.progress import progress_bar
+from batchicl.task.inputs import listed
+
+# A page is what the journal keeps at a time. It is the same on all hardware and for any number of processes,
+# so that a job can resume on others, with equal batches.
+PAGE_ROWS = 128
+_REMARKS = {
+    "empty": "had no text, and got no prediction",
+    "abstained": "fell under --min-confidence, and got no prediction",
+    "cut": "had their text cut to fit the model",
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    table: Table
+    columns: list[int]
+    output: Path | None
+    """None is standard output."""
+    format: str
+    identity: dict[str, Any]
+    """All that the answers depend on, by names that the user knows."""
+    restart: bool
+    progress: bool
+
+    def run(self, team: Team, prepare: Callable[[], Answerer]) -> None:
+        if any(other != self.identity for other in team.gather(self.identity)):
+            raise ValueError("The processes have different files, settings or models. Give each node the same.")
+        with Journal(self._folder(), self.identity, self.restart) if team.rank == 0 else nullcontext() as journal:
+            done = team.gather(journal and journal.pages)[0]
+            if done and journal:
+                print(f"Resuming after {min(done * PAGE_ROWS, self.table.count):,} rows.", file=sys.stderr)
+            try:
+                answerer = prepare()
+                self._answer(team, answerer, journal, done)
+                if journal:
+                    self._publish(answerer, journal)
+            except OSError as error:
+                if isinstance(error, BrokenPipeError):
+                    raise
+                remedy = f"Finished rows are kept in {self._folder()}; run the command again to resume."
+                raise OSError(f"{error}. {remedy}") from error
+
+    def _folder(self) -> Path:
+        if self.output:
+            return self.output.with_name(self.output.name + ".partial")
+        return cached_assets_path("batchicl", "jobs", digest_of(self.identity))
+
+    def _answer(self, team: Team, answerer: Answerer, journal: Journal | None, done: int) -> None:
+        pages = islice(batched(self.table.rows(), PAGE_ROWS), done, None)
+        left = max(0, self.table.count - done * PAGE_ROWS)
+        with progress_bar(left, "Predicting", "row", enabled=self.progress and team.rank == 0) as bar:
+            for turn in batched(pages, team.size):
+                own = None
+                if team.rank < len(turn):
+                    texts = self._texts(turn[team.rank])
+                    own = answerer(texts) | {"texts": digest_of(texts)}
+                for page in team.gather(own)[: len(turn)]:
+                    if journal:
+                        journal.append(page)
+                    bar.update(len(page["cells"]))
+
+    def _texts(self, rows: list[Row]) -> list[tuple[int, list[str]]]:
+        return [(row.number, texts_of(row, self.columns, self.table)) for row in rows]
+
+    def _publish(self, answerer: Answerer, journal: Journal) -> None:
+        def rows() -> Iterator[list[Any]]:
+            answers, count = journal.read(), 0
+            for page in batched(self.table.rows(), PAGE_ROWS):
+                answer: dict[str, Any] = next(answers, {})
+                if answer.get("texts") != digest_of(self._texts(page)):
+                    count = -1
+                    break
+                count += len(page)
+                yield from (row.cells + cells for row, cells in zip(page, answer["cells"], strict=True))
+            if count != self.table.count:
+                raise ValueError(f"{self.table.name} changed while the job ran. Run it again with --restart.")
+
+        names, types = zip(*answerer.columns, strict=True)
+        columns = self.table.columns + unused_names(names, self.table.columns)
+        known = self.table.types or [None] * len(self.table.columns)
+        write_table(journal.draft, self.format, columns, [*known, *types], rows)
+        if self.output:
+            put_in_place(journal.draft, self.output)
+        else:
+            with journal.draft.open("rb") as draft:
+                shutil.copyfileobj(draft, sys.stdout.buffer)
+            sys.stdout.flush()
+        print(f"Wrote {self.table.count:,} rows to {self.output or 'standard output'}.", file=sys.stderr)
+        _remark(journal, self.table.unit)
+
+
+def _remark(journal: Journal, unit: str) -> None:
+    counts = dict.fromkeys(_REMARKS, 0)
+    first: dict[str, list[int]] = {kind: [] for kind in _REMARKS}
+    for page in journal.read():
+        for kind in _REMARKS:
+            counts[kind] += len(page[kind])
+            first[kind] = (first[kind] + page[kind])[:6]
+    for kind, count in counts.items():
+        if count:
+            print(f"{count:,} of them {_REMARKS[kind]} ({unit} {listed(first[kind], 5)}).", file=sys.stderr)

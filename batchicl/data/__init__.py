@@ -1,0 +1,1 @@
+"""Users' tables and task folders, in and out."""

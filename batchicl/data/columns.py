@@ -1,0 +1,164 @@
+"""Which columns hold the text and the label."""
+
+import re
+import warnings
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+from batchicl.data.table import Table, is_blank, plain, shortened
+
+# The first of each beats all others. Any other must be the only one of its list in the table.
+TEXT_NAMES = ("text", "sentence", "message", "review", "comment", "content", "body", "tweet", "utterance", "input")
+LABEL_NAMES = ("label", "labels", "class", "category", "target", "intent", "sentiment", "topic", "tag", "answer")
+# These show that a row is a header, but are too vague to choose among its columns.
+_OTHER_TEXT_NAMES = (
+    "feedback",
+    "description",
+    "ticket",
+    "complaint",
+    "question",
+    "query",
+    "note",
+    "remark",
+    "response",
+)
+_IDENTIFIER = re.compile(r"|(.*[ _-])?(id|idx|index|uuid|no\.?|#)|unnamed: \d+|__index_level_\d+__")
+_SAMPLE_ROWS = 200
+
+
+def named_column(table: Table, name: str, flag: str) -> int:
+    found = _exactly(table, name) or _matching(table, [name])
+    if len(found) != 1:
+        raise _unclear(table, f"{'several columns' if found else 'no column'} {name!r}", flag)
+    return found[0]
+
+
+def label_column(table: Table, name: str | None, texts: Sequence[str] = ()) -> int:
+    """The named one, one with a usual name, or the only one beside the text."""
+    if name:
+        return named_column(table, name, "--label-column")
+    taken = _matching(table, texts) if texts else _usual(table, TEXT_NAMES)
+    found = _usual(table, LABEL_NAMES, taken)
+    if not found and taken:
+        found = [at for at in _candidates(table, taken) if _could_be_labels(table, at)]
+    if len(found) != 1:
+        raise _unclear(table, "no obvious label column", "--label-column")
+    return found[0]
+
+
+def text_columns(
+    table: Table, names: Sequence[str] | None, label: int | None = None, flag: str = "--text-column"
+) -> list[int]:
+    """The named ones, one with a usual name, or the only one with words in it."""
+    if names:
+        found = [named_column(table, name, flag) for name in names]
+        if label in found:
+            raise _unclear(table, "one column as both text and label", flag)
+        return _warned_of_spills(table, found)
+    taken = _usual(table, LABEL_NAMES) if label is None else [label]
+    found = _matching(table, TEXT_NAMES[:1], taken)
+    if len(table.columns) == 1 and not taken and names_text(table.columns[0]):
+        found = [0]
+    if not found:
+        worded = [at for at in _candidates(table, taken) if any(map(_has_words, _sample(table, at)))]
+        found = [at for at in _usual(table, TEXT_NAMES, taken) if at in worded]
+        # With no familiar name at all, the first row may be data, which must not be taken for a header.
+        has_identifier = any(_is_identifier(title, _cells(table, at)) for at, title in enumerate(table.columns))
+        if not found and (taken or has_identifier or any(names_text(table.columns[at]) for at in worded)):
+            found = worded
+    if len(found) != 1:
+        raise _unclear(table, "no obvious text column", flag)
+    return _warned_of_spills(table, found)
+
+
+def example_columns(
+    table: Table, fields: Sequence[str], named: Sequence[str] | None, label: str | None
+) -> tuple[list[str], list[int], int]:
+    """The fields, their columns and the label's, from a template's `fields` (if any) and the columns `named`."""
+    if named and fields and len(named) != len(fields):
+        raise ValueError(f"Give one --text-column for each of the template's fields {list(fields)}, or none.")
+    if fields and (set(named) == set(fields) if named else len(fields) > 1 or has_columns(table, fields)):
+        named = fields
+    label_at = label_column(table, label, named or ())
+    found = text_columns(table, named, label_at)
+    return list(fields or (named if named and len(named) > 1 else ["text"])), found, label_at
+
+
+def is_familiar(title: Any, below: Iterable[Any]) -> bool:
+    """Whether a cell reads like the title of a column."""
+    return plain(title) in TEXT_NAMES + LABEL_NAMES or _is_identifier(title, below)
+
+
+def names_text(title: Any) -> bool:
+    return plain(title).removesuffix("s") in TEXT_NAMES + _OTHER_TEXT_NAMES
+
+
+def has_columns(table: Table, names: Sequence[str]) -> bool:
+    return all(_matching(table, [name]) for name in names)
+
+
+def _warned_of_spills(table: Table, found: list[int]) -> list[int]:
+    """A spreadsheet splits unquoted text at its commas, and the rest lands under no name."""
+    for at in found:
+        if "" in table.columns[at + 1 : at + 2] and any(map(_has_words, _sample(table, at + 1))):
+            warnings.warn(
+                f"In {table.name}, the column after {shortened(table.columns[at])!r} has words but no name, and is not "
+                "read as text. If it holds the ends of texts, join them again.",
+                stacklevel=2,
+            )
+    return found
+
+
+def _exactly(table: Table, name: str) -> list[int]:
+    return [at for at, title in enumerate(table.columns) if title == name]
+
+
+def _matching(table: Table, names: Collection[str], taken: Collection[int] = ()) -> list[int]:
+    wanted = set(map(_key, names))
+    return [at for at, title in enumerate(table.columns) if _key(title) in wanted and at not in taken]
+
+
+def _key(name: str) -> str:
+    return plain(name.replace("_", " "))
+
+
+def _usual(table: Table, names: Sequence[str], taken: Collection[int] = ()) -> list[int]:
+    return _matching(table, names[:1], taken) or _matching(table, names, taken)
+
+
+def _candidates(table: Table, taken: Collection[int]) -> list[int]:
+    return [at for at, title in enumerate(table.columns) if at not in taken and not _IDENTIFIER.fullmatch(plain(title))]
+
+
+def _cells(table: Table, column: int) -> Iterator[Any]:
+    for row in islice(table.rows(), _SAMPLE_ROWS):
+        yield row.cells[column]
+
+
+def _sample(table: Table, column: int) -> list[Any]:
+    return [cell for cell in _cells(table, column) if not is_blank(cell)]
+
+
+def _is_identifier(title: Any, below: Iterable[Any]) -> bool:
+    if is_blank(title) or not _IDENTIFIER.fullmatch(name := plain(shortened(title, 200))):
+        return False
+    if " " not in name and name.removesuffix(".") != "no":
+        return True
+    # "No" and "Wrong ID" may also be how a text begins.
+    numbered = [re.search(r"\d", str(cell)) is not None for cell in below if not is_blank(cell)]
+    return 2 * sum(numbered) > len(numbered)
+
+
+def _could_be_labels(table: Table, column: int) -> bool:
+    cells = _sample(table, column)
+    return len(set(map(str, cells))) < len(cells) == min(table.count, _SAMPLE_ROWS)
+
+
+def _has_words(cell: Any) -> bool:
+    return isinstance(cell, str) and re.search(r"[^\W\d_]{2}", cell) is not None
+
+
+def _unclear(table: Table, problem: str, flag: str) -> ValueError:
+    shown = list(map(shortened, table.columns))
+    return ValueError(f"{table.name} has {problem}; its columns are {shown}. Name it with {flag}, or add a header row.")

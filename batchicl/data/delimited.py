@@ -1,0 +1,111 @@
+"""CSV and its relatives. Cells stay as written: `NA` is not missing, and `007` is not 7."""
+
+import csv
+import re
+import warnings
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from batchicl.data.header import SAMPLE_ROWS, find_header, header_row
+from batchicl.data.table import Row, Table, is_blank
+
+SEPARATORS = ",;\t|"
+MAX_CELL_CHARACTERS = 100_000_000
+_NO_SEPARATOR = "\x1f"  # `csv` must have one
+
+
+class _BadQuotes(ValueError):
+    pass
+
+
+def read_delimited(path: Path, encoding: str, wanted: Collection[str]) -> Table:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
+    layouts, splitting = [], []
+    for separator in SEPARATORS:
+        if sample := _sample(path, encoding, delimiter=separator, skipinitialspace=True):
+            prose = {row.number for row in _sample(path, encoding, delimiter=separator) if _is_prose(row)}
+            layouts.append((header := find_header(sample, wanted, prose), separator, sample))
+            widths = {len(row.cells) for row in sample[header.position + 1 :]}
+            if len(widths) == 1 and 1 not in widths and sample[header.position + 1].number not in prose:
+                splitting.append(separator)
+    if not layouts:
+        raise ValueError(f"{path} is empty.")
+    header, separator, sample = max(layouts, key=lambda layout: layout[0][:3])
+    start = header_row(sample, header, str(path), "line").number
+    if header.width == 1:
+        separator = _NO_SEPARATOR
+        if splitting:
+            advice = f"If {splitting[0]!r} separates its columns, start it with a header that names them all."
+            warnings.warn(f"Reading {path} as one column, since line {start} has one name. {advice}", stacklevel=2)
+    as_typed = next(_records(path, encoding, start, delimiter=separator)).cells
+    spaced = len(as_typed) > 1 and all(cell.startswith(" ") for cell in as_typed[1:])
+    dialect = {"delimiter": separator, "skipinitialspace": spaced, "strict": True}
+    titles = sample[header.position].cells if spaced else as_typed
+
+    def scan(**quoting: Any) -> Table:
+        return Table.scan(
+            str(path), "line", titles, lambda: _rows(path, encoding, start, len(titles), dialect | quoting)
+        )
+
+    if separator == "\t" or len(titles) == 1:  # such files are often written with no quoting at all
+        with suppress(_BadQuotes):
+            return _warned_of_joined_rows(scan())
+        return scan(quoting=csv.QUOTE_NONE)
+    return scan()
+
+
+def _sample(path: Path, encoding: str, **dialect: Any) -> list[Row]:
+    return list(islice(filter(_has_content, _records(path, encoding, **dialect)), SAMPLE_ROWS))
+
+
+def _is_prose(row: Row) -> bool:
+    """Whether a space follows a separator, or a sentence goes on after it."""
+    return any(re.match(r" |[a-z]\S* \S+ ", cell) for cell in row.cells[1:])
+
+
+def _warned_of_joined_rows(table: Table) -> Table:
+    """Where quotes are only text, one that opens a cell and one that ends a later cell swallow the rows between."""
+    for row in table.rows():
+        if any("\n" in cell and cell.count("\t") >= max(1, len(row.cells) - 1) for cell in row.cells):
+            advice = "If those are separate rows, remove its opening quote."
+            warnings.warn(f"In {table.name}, line {row.number} quotes line breaks and tabs. {advice}", stacklevel=2)
+            break
+    return table
+
+
+def _has_content(row: Row) -> bool:
+    return not all(map(is_blank, row.cells))
+
+
+def _records(path: Path, encoding: str, first_line: int = 1, **dialect: Any) -> Iterator[Row]:
+    with path.open(encoding=encoding, newline="") as file:
+        reader, line = csv.reader(islice(file, first_line - 1, None), **dialect), first_line
+        try:
+            for cells in reader:
+                yield Row(line, cells)
+                line = first_line + reader.line_num
+        except csv.Error as error:
+            raise _BadQuotes(
+                f"Cannot read line {line} of {path} ({error}). "
+                'Close its quotes, and write a quote in quoted text as "".'
+            ) from error
+
+
+def _rows(path: Path, encoding: str, header_line: int, width: int, dialect: dict[str, Any]) -> Iterator[Row]:
+    separator = dialect["delimiter"]
+    for row in islice(_records(path, encoding, header_line, **dialect), 1, None):
+        if not _has_content(row):
+            if width == 1 and row.cells == [""]:  # written "", so it is an empty text rather than an empty line
+                yield row
+        elif width == 1:  # a separator can only be text
+            yield Row(row.number, [separator.join(row.cells)])
+        elif all(map(is_blank, row.cells[width:])):
+            yield Row(row.number, row.cells + [""] * (width - len(row.cells)))
+        else:
+            raise ValueError(
+                f"Line {row.number} of {path} has {len(row.cells)} cells, but the header has {width}. "
+                f"Put quotes around text that contains {separator!r}."
+            )

@@ -1,0 +1,120 @@
+"""Where the header is, in a sheet or a delimited file that may have a title above it."""
+
+import re
+import warnings
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from batchicl.data.columns import TEXT_NAMES, is_familiar, names_text
+from batchicl.data.table import Row, Unit, is_blank, plain, shortened
+
+SAMPLE_ROWS = 100
+# In a single column a title looks like any other row, so only this many lines can pass for one.
+_TITLE_LINES = 2
+
+
+class Header(NamedTuple):
+    """The greatest is the likeliest."""
+
+    is_wanted: bool
+    regular_share: float
+    """Of the rows below, how many have its width. Single columns count as 0, since any text looks like one."""
+    width: int
+    position: int
+    """Among the rows that are not empty."""
+
+
+def find_header(sample: Sequence[Row], wanted: Collection[str], prose: Collection[int] = ()) -> Header:
+    """The first row that is as wide as the table, unless another has a better claim by its names.
+
+    `prose` has the numbers of the rows whose separators may be a sentence's punctuation.
+    """
+    wanted = set(map(plain, wanted))
+    widths = [max(at for at, cell in enumerate(row.cells, 1) if not is_blank(cell)) for row in sample]
+    filled = list(map(_filled, sample))
+    usual = max(Counter(widths).items(), key=lambda item: item[::-1])[0]
+    first = next(at for at, width in enumerate(widths) if width >= usual and filled[at] >= min(2, max(filled[at:])))
+    names = [_names(sample[at:], wanted) for at in range(len(sample))]
+
+    def has_claim(at: int) -> bool:
+        if at <= first or len(names[at] & wanted) > 1:
+            return at == first or bool(names[at] & wanted)
+        # A name further down may be data, such as a type of message called "text".
+        if names[first] & wanted or names[at].isdisjoint([*wanted, *TEXT_NAMES]):
+            return False
+        if any(re.fullmatch(r"\d[\d.,:/ -]*", plain(cell)) for cell in sample[at].cells):
+            return False
+        if any(names[at] & later for later in names[at + 1 :]):
+            return False
+        return len(names[at]) > 1 or _follows_title(sample, at)
+
+    def is_data(at: int, top: int) -> bool:
+        """Whether a row that could be the header is rather one of the texts under `top`."""
+        is_prose, is_wider = sample[at].number in prose, filled[at] > filled[top]
+        if len(names[at]) > max(1, len(names[top])) or (filled[top] > 1 and _is_caption(sample[top])):
+            return False
+        if names[top] & {*wanted, *TEXT_NAMES}:
+            return is_prose or not (is_wider and names[at])
+        is_text_name = any(map(names_text, sample[top].cells))
+        if is_wider:
+            is_ragged = is_text_name and any(len(row.cells) == 1 for row in sample[at:])
+            return (is_prose or is_ragged) and not names[at] and (filled[top] == 1 or bool(names[top]))
+        # "Tickets" or "Feedback" may also be a title, which takes two of these signs.
+        is_plural, is_next = _shown(sample[top]).endswith(("s", "S")), at == top + 1
+        stands_apart = _after_gap(sample, at) and not _after_gap(sample, at + 1)
+        return is_text_name and is_plural + is_next + stands_apart < 2
+
+    position = max(
+        filter(has_claim, range(len(sample))),
+        key=lambda at: (len(names[at]), len(names[at] & wanted), min(2, filled[at]), -at),
+    )
+    tops = sorted(range(position), key=lambda at: not (names[at] or any(map(names_text, sample[at].cells))))
+    position = next((top for top in tops if is_data(position, top)), position)
+    width = len(sample[position].cells)
+    below = [len(row.cells) == width for row in sample[position:]]
+    share = sum(below) / len(sample) if width > 1 else 0.0
+    return Header(bool(names[position] & wanted), share, width, position)
+
+
+def header_row(sample: Sequence[Row], header: Header, name: str, unit: Unit) -> Row:
+    """Nothing above it is dropped in silence."""
+    row = sample[header.position]
+    if titles := [f"{unit} {above.number} ({_shown(above)!r})" for above in sample[: header.position]]:
+        skipped = f"skipping {', '.join(titles)} as a title"
+        warnings.warn(f"In {name}, reading {unit} {row.number} as the header, and {skipped}.", stacklevel=2)
+    return row
+
+
+def _names(rows: Sequence[Row], wanted: Collection[str]) -> set[str]:
+    """Those in the first row."""
+    return {
+        plain(cell)
+        for at, cell in enumerate(rows[0].cells)
+        if plain(cell) in wanted or is_familiar(cell, (row.cells[at] for row in rows[1:] if at < len(row.cells)))
+    }
+
+
+def _shown(row: Row) -> str:
+    return shortened(", ".join(str(cell) for cell in row.cells if not is_blank(cell)))
+
+
+def _filled(row: Row) -> int:
+    return sum(not is_blank(cell) for cell in row.cells)
+
+
+def _is_caption(row: Row) -> bool:
+    return any(plain(cell).endswith(":") for cell in row.cells)  # as in "Exported:", "Monday"
+
+
+def _after_gap(sample: Sequence[Row], at: int) -> bool:
+    above = sample[at - 1]
+    return at < len(sample) and sample[at].number > above.number + 1 + sum(str(c).count("\n") for c in above.cells)
+
+
+def _follows_title(sample: Sequence[Row], at: int) -> bool:
+    widest = max(map(_filled, sample[:at]))
+    if _after_gap(sample, at) or _is_caption(sample[at - 1]) or _filled(sample[at]) > widest:
+        return True
+    # A title's second line is a phrase or a date, not one word.
+    return widest == 1 and at <= _TITLE_LINES and (at == 1 or not _shown(sample[at - 1]).isalpha())

@@ -1,0 +1,88 @@
+"""From a table's cells to texts and labels."""
+
+import re
+import warnings
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from batchicl.data.table import Row, Table, is_blank, plain, shortened
+from batchicl.task.inputs import composed
+
+_LIST = re.compile(r"""[\[({] ?['"].*['"],? ?[\])}]|\[[^,]*,.*\]|\[\d+( +\d+)+\]""", re.DOTALL)
+
+
+def texts_of(row: Row, columns: Sequence[int], table: Table) -> list[str]:
+    """The same whichever program saved the file."""
+    cells = (_single(row, column, table) for column in columns)
+    texts = ("" if is_blank(cell) else str(cell).strip() for cell in cells)
+    return [text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ") for text in texts]
+
+
+def labelled_rows(
+    table: Table, columns: Sequence[int], label: int, classes: bool = True, skip_unlabelled: bool = False
+) -> tuple[list[list[str]], list[Any]]:
+    texts: list[list[str]] = []
+    labels: list[Any] = []
+    title = shortened(table.columns[label])
+    for row in table.rows():
+        if not is_blank(cell := _single(row, label, table)):
+            texts.append(texts_of(row, columns, table))
+            labels.append(cell if isinstance(cell, int | float) else texts_of(row, [label], table)[0])
+        elif not skip_unlabelled:
+            place = f"{table.unit.capitalize()} {row.number} of {table.name}"
+            raise ValueError(f"{place} has no {title!r}. Fill it in, or delete the row.")
+    return texts, consistent_labels(labels, f"the column {title!r} of {table.name}", classes)
+
+
+def consistent_labels(labels: list[Any], place: str, classes: bool = True) -> list[Any]:
+    if any(isinstance(label, str) for label in labels):
+        labels = list(map(str, labels))  # a sheet may have 1 beside "2+"
+        labels = _one_spelling(labels, place) if classes else labels
+    if classes and (doubt := _doubt(labels)):
+        warnings.warn(f"In {place}, {doubt}", stacklevel=2)
+    return labels
+
+
+def _doubt(labels: list[Any]) -> str | None:
+    """Why these may not be the classes that the user means."""
+    distinct = dict.fromkeys(labels)
+    for label in distinct:
+        if isinstance(label, str) and (_LIST.fullmatch(label) or _joins_others(label, distinct)):
+            return (
+                f"{shortened(label)!r} looks like a list of several labels, but is read as one class. "
+                "Give each row one label."
+            )
+    if len(distinct) == len(labels) > 2:  # two rows have to differ
+        return (
+            f"all {len(labels):,} labels are distinct, so each is a class with one example. "
+            "If this is the wrong column, name the right one with --label-column."
+        )
+    return None
+
+
+def _joins_others(label: str, labels: Collection[Any]) -> bool:
+    parts = re.split(r"[,;|]", label, maxsplit=len(labels))
+    return len(parts) > 1 and all(part.strip() in labels for part in parts)
+
+
+def _single(row: Row, column: int, table: Table) -> Any:
+    if isinstance(cell := row.cells[column], list | dict | bytes):
+        raise ValueError(
+            f"In {table.unit} {row.number} of {table.name}, {table.columns[column]!r} is a {type(cell).__name__}. "
+            "It must be one piece of text or one number."
+        )
+    return cell
+
+
+def _one_spelling(labels: list[str], place: str) -> list[str]:
+    """Spellings that differ in case, spaces or a full stop become the commonest, whatever the order of the rows."""
+    counts = Counter(labels)
+    keys = {label: plain(label).removesuffix(".") for label in counts}
+    usual = {keys[label]: label for label in sorted(counts, key=lambda label: (counts[label], -len(label), label))}
+    merged = [(label, usual[key]) for label, key in keys.items() if usual[key] != label]
+    # A composed and a decomposed accent look the same, so there is nothing to tell.
+    told = [f"{shortened(old)!r} as {shortened(new)!r}" for old, new in merged if composed(old) != composed(new)]
+    if told:
+        warnings.warn(f"In {place}, reading the label {', '.join(told[:8])}.", stacklevel=2)
+    return [usual[keys[label]] for label in labels]

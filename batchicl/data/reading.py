@@ -1,0 +1,90 @@
+"""The one way in for users' tables."""
+
+import codecs
+import os
+import re
+import warnings
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import chardet
+
+from batchicl.data.delimited import read_delimited
+from batchicl.data.records import read_json
+from batchicl.data.table import Table
+
+_JSON, _PARQUET, _EXCEL = (".json", ".jsonl", ".ndjson"), (".parquet", ".pq"), (".xlsx", ".xlsm")
+_UNREAD = (".xls", ".xlsb", ".ods", ".numbers", ".pdf", ".zip", ".gz", ".bz2", ".xz", ".zst")
+_FILE_SUFFIXES = (".csv", ".tsv", ".txt", *_JSON, *_PARQUET, *_EXCEL, *_UNREAD)
+
+
+def read_table(
+    source: str | os.PathLike[str],
+    wanted: Collection[str] = (),
+    encoding: str | None = None,
+    splits: Sequence[str] = ("train",),
+) -> Table:
+    """A file, `FILE.xlsx@SHEET`, or a data set as `NAME[:SUBSET][@SPLIT]`, by default the first of `splits` in it.
+
+    `wanted` are names that its header is likely to hold.
+    """
+    name, part = split_source(os.fspath(source))
+    path, suffix = Path(name), Path(name).suffix.lower()
+    if not path.is_file():
+        return _read_dataset(name, part, splits)
+    if suffix in _EXCEL:
+        from batchicl.data.sheets import read_sheet
+
+        return read_sheet(path, part, wanted)
+    if part:
+        raise ValueError(f"{path} has no sheets or splits. Leave out @{part}.")
+    if suffix in _PARQUET:
+        from batchicl.data.arrow import read_parquet
+
+        return read_parquet(path)
+    if suffix in _UNREAD:
+        raise ValueError(f"Cannot read {path}. Unpack it, or save it as CSV, xlsx, JSON Lines or Parquet.")
+    encoding = encoding or _encoding(path)
+    try:
+        codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding  # Excel's UTF-8 has a BOM
+        return read_json(path, codec) if suffix in _JSON else read_delimited(path, codec, wanted)
+    except (UnicodeError, LookupError) as error:
+        raise ValueError(f"Cannot read {path} as {encoding} text. Save it as UTF-8, or pass --encoding.") from error
+
+
+def split_source(source: str) -> tuple[str, str | None]:
+    """The name, and the sheet or split after its @."""
+    name, _, part = source.rpartition("@")
+    return (name, part) if name and "/" not in part and not os.path.exists(source) else (source, None)
+
+
+def check_dataset_name(name: str) -> None:
+    """So that a mistyped file's name is not looked up on the Hub."""
+    if os.path.isdir(name):
+        return
+    if name.lower().endswith(_FILE_SUFFIXES) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise ValueError(f"There is no file or folder {name}.")
+
+
+def _read_dataset(source: str, split: str | None, splits: Sequence[str]) -> Table:
+    name, _, subset = (source, "", "") if os.path.exists(source) else source.partition(":")
+    check_dataset_name(name)
+    from batchicl.data.arrow import load_splits, read_dataset
+
+    loaded = load_splits(name, subset or None, split)
+    for choice in [split] if split else splits:
+        if choice in loaded:
+            return read_dataset(f"{source}@{choice}", loaded[choice])
+    raise ValueError(
+        f"{source} has the splits {list(loaded)}. Choose one, as in {source}@{next(iter(loaded), 'SPLIT')}."
+    )
+
+
+def _encoding(path: Path) -> str:
+    size, era = max(1, path.stat().st_size), chardet.EncodingEra.MODERN_WEB
+    encoding = chardet.detect(path.read_bytes(), encoding_era=era, max_bytes=size, compat_names=False)["encoding"]
+    if encoding is None:
+        raise ValueError(f"{path} is not a text file. If it is a workbook or Parquet, give it that ending.")
+    if not encoding.startswith(("utf", "ascii")):
+        warnings.warn(f"Reading {path} as {encoding}. If its letters come out wrong, save it as UTF-8.", stacklevel=2)
+    return encoding

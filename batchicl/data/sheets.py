@@ -1,0 +1,84 @@
+"""Excel workbooks."""
+
+import re
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager, suppress
+from itertools import islice, takewhile
+from pathlib import Path
+from typing import Any
+
+from openpyxl.reader.excel import ExcelReader
+from openpyxl.utils.escape import unescape
+
+from batchicl.data.columns import TEXT_NAMES
+from batchicl.data.header import SAMPLE_ROWS, find_header, header_row
+from batchicl.data.table import Row, Table, failing_as, is_blank, plain
+
+# In a number format: quoted text, an escaped letter, spacing, a colour or locale, or any one character.
+_FORMAT_PIECE = re.compile(r'"[^"]*"|[\\_*].|\[[^]]*\]|.')
+
+
+def read_sheet(path: Path, sheet: str | None, wanted: Collection[str]) -> Table:
+    with _workbook(path) as book:
+        samples = {each.title: list(islice(_rows(each), SAMPLE_ROWS)) for each in book.worksheets}
+    headers = {title: find_header(sample, wanted) for title, sample in samples.items() if sample}
+    if not headers:
+        raise ValueError(f"{path} is empty.")
+    with_text = [
+        title
+        for title, header in headers.items()
+        if header.is_wanted or any(plain(cell) in TEXT_NAMES for cell in samples[title][header.position].cells)
+    ]
+    likely = [sheet] if sheet else with_text or list(headers)
+    if len(likely) > 1 or likely[0] not in headers:
+        raise ValueError(f"{path} has the sheets {list(headers)}. Choose one, as in '{path}@{next(iter(headers))}'.")
+    (title,) = likely
+    position, titles = headers[title].position, header_row(samples[title], headers[title], str(path), "row").cells
+
+    def rows() -> Iterator[Row]:
+        with _workbook(path) as book:
+            yield from islice(_rows(book[title]), position + 1, None)
+
+    return Table.scan(str(path), "row", ["" if cell is None else str(cell) for cell in titles], rows)
+
+
+@contextmanager
+def _workbook(path: Path) -> Iterator[Any]:
+    """A sheet is parsed as its rows are read, so damage can show at any time while it is open."""
+    with failing_as(f"{path} is not an xlsx workbook, or is damaged or has a password. Save it again."):
+        reader = ExcelReader(path, read_only=True, data_only=True)
+        with closing(reader.archive):
+            reader.read()
+            for sheet, part in reader.parser.find_sheets():
+                if part.target not in reader.valid_files:  # which `load_workbook` passes over in silence
+                    raise ValueError(f"The sheet {sheet.name!r} is missing.")
+            yield reader.wb
+
+
+def _rows(sheet: Any) -> Iterator[Row]:
+    sheet.reset_dimensions()  # some programs record a wrong size, which would drop rows
+    for number, row in enumerate(sheet.iter_rows(), 1):
+        if not all(map(is_blank, cells := list(map(_value, row)))):
+            yield Row(number, cells)
+
+
+def _value(cell: Any) -> Any:
+    value = cell.value
+    if type(value) in (int, float) and value % 1 == 0:
+        with suppress(IndexError):  # some programs write no styles
+            return _as_code(int(value), cell.number_format) or value
+    return unescape(value) if isinstance(value, str) else value
+
+
+def _as_code(number: int, number_format: str) -> str | None:
+    """As it is shown, if the format adds zeros in front, as 00000 and 000-00-0000 do. Amounts stay numbers."""
+    pieces = list(takewhile(";".__ne__, _FORMAT_PIECE.findall(number_format)))
+    slots = [at for at, piece in enumerate(pieces) if piece in ("0", "#")]
+    shown = ["" if piece[0] in "[_*#" else piece.strip('"').removeprefix("\\") for piece in pieces]
+    if not slots or set(pieces) & set(".,%Ee?") or "0" not in "".join(shown[: slots[-1]]):
+        return None
+    digits = str(abs(number))
+    for at in reversed(slots):
+        taken = digits if at == slots[0] else digits[-1:]
+        shown[at], digits = taken or shown[at], digits.removesuffix(taken)
+    return "-" * (number < 0) + "".join(shown)

@@ -1,0 +1,247 @@
+"""Labelled tasks for evaluation and training: a pool to draw examples from, and test rows."""
+
+import os
+import random
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any, get_args
+
+from batchicl.data.columns import LABEL_NAMES, TEXT_NAMES, example_columns
+from batchicl.data.labelled import consistent_labels, labelled_rows
+from batchicl.data.reading import check_dataset_name, read_table, split_source
+from batchicl.data.records import parse_json
+from batchicl.data.table import Table, failing_as, shortened
+from batchicl.protocol import Kind
+from batchicl.task.options import TaskOptions
+from batchicl.task.saved_wording import Record, completed
+from batchicl.task.task import Task
+from batchicl.task.template import Template
+
+# Of a Hub data set, a seeded sample of this many rows of each split is read.
+MAX_HUB_ROWS = 20_000
+
+
+@dataclass(frozen=True)
+class TaskSource:
+    """Where a task comes from. For a task folder, task.json supplies whatever is not set here."""
+
+    path: str
+    """A task folder, a labelled file, or anything that `datasets.load_dataset` takes, such as a Hub name."""
+    subset: str | None = None
+    fields: list[str] | None = None
+    """The text columns, where they are not obvious."""
+    label: str | None = None
+    """The label column, likewise."""
+    kind: Kind | None = None
+    instruction: str | None = None
+    template: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "TaskSource":
+        path, _, subset = text.rpartition(":")
+        return cls(path, subset) if path and not Path(text).exists() else cls(text)
+
+
+@dataclass(frozen=True)
+class Rows:
+    texts: list[dict[str, str]]
+    labels: list[Any]
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    def take(self, indices: Iterable[int]) -> "Rows":
+        indices = list(indices)
+        return Rows([self.texts[index] for index in indices], [self.labels[index] for index in indices])
+
+    def first(self, count: int) -> "Rows":
+        return Rows(self.texts[:count], self.labels[:count])
+
+    def mislabelled(self, share: float, chance: random.Random) -> "Rows":
+        """With this share of the rows given another label. A label's last row keeps it, so no class is lost."""
+        labels, classes = list(self.labels), list(dict.fromkeys(self.labels))
+        sizes, left = Counter(labels), round(share * len(labels))
+        for index in chance.sample(range(len(labels)), len(labels)):
+            if left and sizes[old := labels[index]] > 1 and len(classes) > 1:
+                labels[index] = chance.choice([label for label in classes if label != old])
+                sizes.update({old: -1, labels[index]: 1})
+                left -= 1
+        return Rows(self.texts, labels)
+
+    def shuffled_labels(self, chance: random.Random) -> "Rows":
+        return Rows(self.texts, chance.sample(self.labels, len(self)))
+
+    @staticmethod
+    def join(parts: Iterable["Rows"]) -> "Rows":
+        parts = list(parts)
+        return Rows([text for part in parts for text in part.texts], [y for part in parts for y in part.labels])
+
+
+@dataclass(frozen=True)
+class TaskData:
+    name: str
+    kind: Kind
+    instruction: str | None
+    template: str | None
+    train: Rows
+    test: Rows
+
+    @classmethod
+    def load(cls, source: "str | os.PathLike[str] | TaskSource") -> "TaskData":
+        """From a folder with task.json, train.jsonl and test.jsonl, or a data set, written `name` or `name:subset`."""
+        if not isinstance(source, TaskSource):
+            source = TaskSource.parse(os.fspath(source))
+        folder, file = Path(source.path), Path(split_source(source.path)[0])
+        if (folder / "task.json").is_file():
+            about = _about(folder / "task.json")
+            stated: dict[str, Any] = {key: about.get(key) for key in ("fields", "kind", "instruction", "template")}
+            source = TaskSource(**stated | {key: value for key, value in asdict(source).items() if value is not None})
+            name = about.get("name") or folder.resolve().name
+            files = [folder / "train.jsonl", folder / "test.jsonl"]
+            train, test = _consistent([_file_rows(each, source) for each in files], name, source.kind)
+        elif file.is_file():
+            name = file.stem
+            train, test = _split(_consistent([_file_rows(source.path, source)], name, source.kind)[0], source.kind)
+        else:
+            name = ":".join(filter(None, [folder.name, source.subset]))
+            train, test = _consistent(_dataset_rows(source), name, source.kind)
+        return cls(name, source.kind or "classification", source.instruction, source.template, train, test)
+
+    @property
+    def fit_options(self) -> dict[str, Any]:
+        return {"kind": self.kind, "instruction": self.instruction, "template": self.template}
+
+    def task(self, rows: Rows) -> Task:
+        return Task(rows.texts, rows.labels, TaskOptions(**self.fit_options))
+
+    def checked(self) -> "TaskData":
+        try:
+            self.task(self.train).read_texts(self.test.texts)
+            drawn = self.task(self.draw(1, 0))
+        except ValueError as error:
+            raise ValueError(f"In the task {self.name}: {error}") from error
+        if not self.test:
+            raise ValueError(f"The task {self.name} has no test rows. One file needs at least three rows a class.")
+        if self.kind == "classification" and (unseen := sorted(set(self.test.labels) - set(drawn.labels))):
+            shown = list(map(shortened, unseen[:8]))
+            warnings.warn(f"In {self.name}, no example has the test labels {shown}.", stacklevel=2)
+        return self
+
+    def for_saved(self, record: Record | None) -> "TaskData":
+        """With the template that a saved model would use on it. A lone text column fills a lone field of any name."""
+        template = completed(TaskOptions(**self.fit_options), record, self.train.labels).template
+        if template is None or template == self.template:
+            return self
+        task, fields = replace(self, template=template), Template(template).fields
+        if len(fields) == len(self.train.texts[0]) == 1:
+            train, test = (
+                Rows([dict(zip(fields, text.values(), strict=True)) for text in rows.texts], rows.labels)
+                for rows in (self.train, self.test)
+            )
+            task = replace(task, train=train, test=test)
+        return task.checked()
+
+    def smallest_class(self) -> int:
+        """Of the pool; for generation, its size."""
+        pool = self.pool()
+        return min(map(len, _by_class(pool, range(len(pool)), self.kind).values()))
+
+    def pool(self) -> Rows:
+        """The training rows whose text is not a test row's."""
+        tested = {tuple(text.values()) for text in self.test.texts}
+        return self.train.take(i for i, text in enumerate(self.train.texts) if tuple(text.values()) not in tested)
+
+    def grouped(self, rows: Rows, chance: random.Random) -> dict[Any, Rows]:
+        """Rows with distinct texts, shuffled, by class. Generation has one group."""
+        distinct = list({tuple(text.values()): index for index, text in enumerate(rows.texts)}.values())
+        chance.shuffle(distinct)
+        return {label: rows.take(members) for label, members in _by_class(rows, distinct, self.kind).items()}
+
+    def draw(self, shots: int, seed: int) -> Rows:
+        """`shots` examples of each class (for generation, in all), in random order. None has a test row's text."""
+        pool, shuffler = self.pool(), random.Random(f"{self.name} {seed}")
+        order = list(range(len(pool)))
+        shuffler.shuffle(order)
+        chosen = [index for members in _by_class(pool, order, self.kind).values() for index in members[:shots]]
+        shuffler.shuffle(chosen)
+        return pool.take(chosen)
+
+
+def _about(path: Path) -> dict[str, Any]:
+    """The contents of a task.json."""
+    about = parse_json(path.read_bytes(), path)
+    if not isinstance(about, dict):
+        raise ValueError(f'{path} must hold one object, such as {{"instruction": "..."}}.')
+    for key in ("name", "instruction", "template"):
+        if not isinstance(about.get(key), str | None):
+            raise ValueError(f'In {path}, "{key}" must be a string.')
+    if about.get("kind") not in (None, *get_args(Kind)):
+        raise ValueError(f'In {path}, "kind" must be "classification" or "generation".')
+    fields = about.get("fields")
+    if not isinstance(fields, list | None) or not all(isinstance(field, str) for field in fields or ()):
+        raise ValueError(f'In {path}, "fields" must be a list of the names of columns, such as ["text"].')
+    if about.get("template"):
+        with failing_as(f'In {path}, "template" cannot be used.'):
+            Template(about["template"])
+    return about
+
+
+def _consistent(parts: Sequence[Rows], name: str, kind: Kind | None) -> list[Rows]:
+    """The labels of all parts are judged together, since a small part may have each of them once."""
+    labels = iter(consistent_labels(Rows.join(parts).labels, name, kind != "generation"))
+    return [Rows(part.texts, list(islice(labels, len(part)))) for part in parts]
+
+
+def _by_class(rows: Rows, order: Iterable[int], kind: Kind | None) -> dict[Any, list[int]]:
+    members: dict[Any, list[int]] = {}
+    for index in order:
+        members.setdefault(None if kind == "generation" else rows.labels[index], []).append(index)
+    return members
+
+
+def _split(rows: Rows, kind: Kind | None) -> tuple[Rows, Rows]:
+    """Training rows and test rows, which are a third of each class."""
+    order = random.Random(0).sample(range(len(rows)), len(rows))
+    tested = {index for members in _by_class(rows, order, kind).values() for index in members[2::3]}
+    return rows.take(i for i in order if i not in tested), rows.take(i for i in order if i in tested)
+
+
+def _file_rows(path: str | Path, source: TaskSource) -> Rows:
+    wanted = [*(source.fields or _template_fields(source)), TEXT_NAMES[0], source.label or LABEL_NAMES[0]]
+    return _rows(read_table(path, wanted), source)
+
+
+def _rows(table: Table, source: TaskSource, skip_unlabelled: bool = False) -> Rows:
+    fields, found, label = example_columns(table, _template_fields(source), source.fields, source.label)
+    texts, labels = labelled_rows(table, found, label, classes=False, skip_unlabelled=skip_unlabelled)
+    return Rows([dict(zip(fields, text, strict=True)) for text in texts], labels)
+
+
+def _template_fields(source: TaskSource) -> list[str]:
+    return list(Template(source.template).fields) if source.template else []
+
+
+def _dataset_rows(source: TaskSource) -> tuple[Rows, Rows]:
+    check_dataset_name(source.path)
+    from batchicl.data.arrow import load_splits, read_dataset
+
+    splits = load_splits(source.path, source.subset)
+    if "train" not in splits:
+        raise ValueError(f"{source.path} has no train split; it has {list(splits)}.")
+
+    def labelled(split: Any) -> Rows:
+        shuffled = split.shuffle(seed=0, keep_in_memory=True)  # splits are often sorted by label
+        sample = shuffled.select(range(min(len(split), MAX_HUB_ROWS)), keep_in_memory=True)
+        return _rows(read_dataset(f"the shuffled {source.path}", sample), source, skip_unlabelled=True)
+
+    train = labelled(splits["train"])
+    for name in ("test", "validation"):
+        has_labels = name in splits and splits[name].column_names == splits["train"].column_names
+        if has_labels and (test := labelled(splits[name])):
+            return train, test
+    held_out = len(train) // 4
+    return train.take(range(held_out, len(train))), train.first(held_out)

@@ -1,0 +1,134 @@
+"""Writing rows as they come, in bounded memory."""
+
+import csv
+import json
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import count, islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from batchicl.data.table import plain
+
+FORMATS = {".csv": "csv", ".tsv": "tsv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
+ROW_GROUP = 4096
+# Readers of Parquet refuse a schema that is nested very deep.
+MAX_LIST_DEPTH = 16
+# Arrow's own inference turns true into 1.0 beside a float, and 5 into a moment of 1970 beside a date.
+_TYPES: list[tuple[set[str], pa.DataType]] = [
+    (set(), pa.null()),
+    ({"str"}, pa.string()),
+    ({"bool"}, pa.bool_()),
+    ({"int", "long"}, pa.int64()),
+    ({"int", "float"}, pa.float64()),
+    ({"date"}, pa.date32()),
+    ({"datetime"}, pa.timestamp("us")),
+    ({"time"}, pa.time64("us")),
+    ({"timedelta"}, pa.duration("us")),
+]
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_NUMBER = re.compile(r"\s*[+-]?[\d.,]*\d([eE][+-]?\d+)?%?\s*")
+
+Item = TypeVar("Item")
+CellRows = Callable[[], Iterable[list[Any]]]
+
+
+def write_table(
+    path: Path, kind: str, columns: Sequence[str], types: Sequence[pa.DataType | None], rows: CellRows
+) -> None:
+    """`types` are for Parquet, and None where the cells must show them."""
+    if kind == "parquet":
+        _write_parquet(path, unused_names(list(map(_encodable, columns))), types, rows)
+        return
+    # Half an emoji, which JSON input can hold, is written as the escape that it came as.
+    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        if kind == "jsonl":
+            keys = unused_names(columns)
+            file.writelines(_json(dict(zip(keys, cells, strict=True))) + "\n" for cells in rows())
+        else:
+            writer = csv.writer(file, delimiter="\t" if kind == "tsv" else ",")
+            writer.writerow(map(_inert, columns))
+            writer.writerows(map(_inert, cells) for cells in rows())
+
+
+def unused_names(names: Sequence[str], taken: Sequence[str] = ()) -> list[str]:
+    """Each name, numbered if need be. Letter case does not tell apart a name and one that is `taken`."""
+    result: list[str] = []
+    others = set(map(plain, taken))
+    for name in names:
+        choices = (name if number == 1 else f"{name}_{number}" for number in count(1))
+        result.append(next(choice for choice in choices if choice not in result and plain(choice) not in others))
+    return result
+
+
+def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    remaining = iter(items)
+    return iter(lambda: list(islice(remaining, size)), [])
+
+
+def _write_parquet(path: Path, names: list[str], known: Sequence[pa.DataType | None], rows: CellRows) -> None:
+    found: dict[int, set[tuple[int, str]]] = {at: set() for at, kind in enumerate(known) if kind is None}
+    for row in rows() if found else ():
+        for at, kinds in found.items():
+            kinds.update(_kinds(row[at]))
+    types = [_exact_type(found[at]) or pa.string() if at in found else kind for at, kind in enumerate(known)]
+    schema = pa.schema(zip(names, types, strict=True))
+    with pq.ParquetWriter(path, schema) as writer:
+        for batch in batched(rows(), ROW_GROUP):
+            columns = zip(zip(*batch, strict=True), types, strict=True)
+            arrays = [pa.array(map(_as_json, cells) if kind == pa.string() else cells, kind) for cells, kind in columns]
+            writer.write_batch(pa.record_batch(arrays, schema=schema))
+
+
+def _kinds(cell: Any, depth: int = 0) -> Iterator[tuple[int, str]]:
+    """Of a cell and of all that is in it, each with the number of lists around it."""
+    if isinstance(cell, list):
+        yield depth, "list"
+        for part in cell:
+            yield from _kinds(part, depth + 1)
+    elif type(cell) is int and abs(cell) > 2**53:  # which a float would round
+        yield depth, "long" if -(2**63) <= cell < 2**63 else "other"
+    elif cell is not None:
+        yield depth, "other" if isinstance(cell, str) and cell != _encodable(cell) else type(cell).__name__
+
+
+def _exact_type(kinds: set[tuple[int, str]], depth: int = 0) -> pa.DataType | None:
+    """One that changes no value. Mixed types have none, and nor have JSON objects, whose keys may vary."""
+    here = {kind for at, kind in kinds if at == depth}
+    if here == {"list"} and depth < MAX_LIST_DEPTH:
+        inner = _exact_type(kinds, depth + 1)
+        return None if inner is None else pa.list_(inner)
+    return next((exact for held, exact in _TYPES if here <= held), None)
+
+
+def _as_json(cell: Any) -> str | None:
+    return _json(cell) if isinstance(cell, bool) else _text(cell)
+
+
+def _text(cell: Any) -> str | None:
+    return None if cell is None else _encodable(_json(cell) if isinstance(cell, list | dict) else str(cell))
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _json(data: Any) -> str:
+    def finite(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: finite(part) for key, part in value.items()}
+        if isinstance(value, list):
+            return list(map(finite, value))
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return json.dumps(finite(data), ensure_ascii=False, default=str)
+
+
+def _inert(cell: Any) -> str | None:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe. Signed numbers do not."""
+    text = _text(cell)
+    return "'" + text if text and _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

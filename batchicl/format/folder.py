@@ -1,0 +1,94 @@
+"""The files of a saved model: finding and reading them."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+from torch import Tensor
+
+from batchicl.format.location import ADAPTER_CONFIG, CONFIG, Location
+from batchicl.format.schema import check_shape, current_config
+
+WEIGHTS = "batchicl_aggregator.safetensors"
+EXAMPLES = "batchicl_examples.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+OPTIONAL_FILES = (WEIGHTS, EXAMPLES, ADAPTER_CONFIG, ADAPTER_WEIGHTS)
+# While a save replaces the files, this subfolder holds the earlier ones, and they are what loads.
+PREVIOUS = ".batchicl_previous"
+
+
+@dataclass(frozen=True)
+class SavedFolder:
+    location: Location
+    config: dict[str, Any]
+
+    @classmethod
+    def find(cls, location: Location) -> "SavedFolder | None":
+        """None if this folder or Hub repo holds something else, such as a plain LM."""
+        if (folder := location.folder) and (folder / PREVIOUS).is_dir():
+            location = replace(location, name=str(folder / PREVIOUS), subfolder=None)
+        path = location.file(CONFIG)
+        if path is None and not (folder and any(location.file(file) for file in (WEIGHTS, EXAMPLES))):
+            return None
+        path = _existing(path, location, CONFIG)
+        # The other files come from the config's own commit, so that a push in between cannot mix two saves.
+        return cls(location.pinned(), current_config(read_json(path), path))
+
+    def has(self, file: str) -> bool:
+        return file in self.config["files"]
+
+    def path(self, file: str) -> Path:
+        return _existing(self.location.file(file), self.location, file)
+
+    def json(self, file: str, shape: Any = dict) -> Any:
+        path = self.path(file)
+        check_shape(data := read_json(path), shape, path)
+        return data
+
+    def tensors(self, file: str) -> dict[str, Tensor]:
+        path = self.path(file)
+        with self.blaming(file):
+            tensors = load_file(path)
+            if self.config["checksums"].get(file) not in (None, checksum(path)):
+                raise ValueError(f"its checksum is not the one in {CONFIG}")
+        return tensors
+
+    @contextmanager
+    def blaming(self, file: str) -> Iterator[None]:
+        """For work that can fail only through what the file holds."""
+        try:
+            yield
+        except (ValueError, TypeError, OverflowError, SafetensorError) as error:
+            raise ValueError(f"{file} in {self.location} is truncated or damaged: {error}") from error
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def tensor_bytes(tensors: dict[str, Tensor]) -> bytes:
+    """As a safetensors file. Its own writer ignores the umask, and hides a full disk in an error of its own."""
+    # Copies, because safetensors refuses tensors that share memory.
+    copies = {key: value.detach().cpu().clone(memory_format=torch.contiguous_format) for key, value in tensors.items()}
+    return save(copies, {"format": "pt"})
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is truncated or damaged: {error}") from error
+
+
+def _existing(path: Path | None, location: Location, file: str) -> Path:
+    if path is None:
+        raise FileNotFoundError(f"The saved model is incomplete: {location}/{file} is missing.")
+    return path

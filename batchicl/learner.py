@@ -1,0 +1,87 @@
+"""An LM that is ready to learn tasks. With `Fitted`, this is all that the layers above use of a model."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batchicl.aggregators.base import Aggregator
+from batchicl.aggregators.registry import check_choice, resolve
+from batchicl.fitted import Fitted
+from batchicl.protocol import Kind
+from batchicl.task.options import TaskOptions
+from batchicl.task.saved_wording import Record
+from batchicl.task.task import Task
+from batchicl.wrappers.engine import Engine
+from batchicl.wrappers.model import identity
+from batchicl.wrappers.model.induction import induction_scores
+from batchicl.wrappers.model.memory import in_smaller_batches
+
+
+@dataclass(frozen=True)
+class Learner:
+    """Get a model's with `auto.learner_of`. `engine` is for this layer and those below."""
+
+    engine: Engine
+    aggregator: str | Aggregator = "auto"
+    saved_task: Record | None = None
+    """Its wording is the default."""
+    saved_choices: dict[str, Any] = field(default_factory=dict)
+    """What the aggregator had settled on for the saved examples."""
+
+    def __post_init__(self) -> None:
+        check_choice(self.aggregator)
+        if isinstance(self.aggregator, Aggregator):
+            identity.check_same(self.aggregator.saved_for, self.engine.backbone)
+
+    @property
+    def progress(self) -> bool:
+        return self.engine.progress
+
+    @property
+    def has_parallel_context(self) -> bool:
+        return self.engine.why_not_parallel is None
+
+    def about(self) -> dict[str, Any]:
+        """How the LM runs, for a report."""
+        backbone = self.engine.backbone
+        where = {
+            "model": backbone.base.config.name_or_path,
+            "dtype": str(backbone.dtype),
+            "device": backbone.device.type,
+        }
+        return where | {"route": self.engine.choice[0], "chat": self.engine.chat, "window": backbone.window}
+
+    def identity(self) -> dict[str, Any]:
+        """All about the LM that results depend on, by names that the user knows. Stored results are keyed by it."""
+        return {
+            "the model": identity.lm_fingerprint(self.engine.backbone),
+            "the tokenizer": self.engine.tokenizer.digest(),
+            "the chat template": self.engine.chat and self.engine.tokenizer.original.chat_template,
+        }
+
+    def induction_scores(self, seed: int) -> Tensor:
+        return induction_scores(self.engine.backbone, seed)
+
+    def aggregator_for(self, kind: Kind) -> Aggregator:
+        return resolve(self.aggregator, kind)
+
+    def task(self, texts: Any, labels: Any, options: TaskOptions) -> Task:
+        return Task(texts, labels, options, self.saved_task, self.engine.warn_once)
+
+    @torch.no_grad()
+    def fit(self, task: Task, aggregator: Aggregator | None = None, earlier: Fitted | None = None) -> Fitted:
+        """An `earlier` fit lends its caches."""
+        chosen = (aggregator or self.aggregator_for(task.kind)).eval()
+        fit = in_smaller_batches(self.engine.backbone, lambda: Fitted(self.engine, chosen, task, earlier))
+        if fit is None:
+            raise MemoryError("The examples do not fit in memory. Use fewer or shorter ones, or a smaller model.")
+        return fit
+
+    def fit_saved(self, task: Task) -> Fitted:
+        """On other hardware, rounding could tip a choice such as the layer, so the saved ones are kept."""
+        fit = self.fit(task)
+        if self.saved_choices and fit.aggregator.choices(fit.state) != self.saved_choices:
+            return self.fit(task, fit.aggregator.with_options(**self.saved_choices))
+        return fit

@@ -1,0 +1,51 @@
+"""How a model is loaded. `from_pretrained` has these keywords, and the commands' flags are made from them."""
+
+import os
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M"
+ROUTES = ("auto", "packed", "cached", "plain")
+
+
+def _option(default: Any, text: str, **flag: Any) -> Any:
+    """`flag` has keywords for argparse, and may have another `name`, or None for no flag."""
+    return field(default=default, metadata={"help": text, **flag})
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    device: "str | torch.device | None" = _option(None, "such as cpu, cuda:1 or mps (default: the best at hand)")
+    dtype: "str | torch.dtype | None" = _option(
+        None,
+        "of the LM's weights (default: the best for the device)",
+        choices=["auto", "float32", "bfloat16", "float16"],
+    )
+    device_map: Any = _option(None, "as in transformers, in place of a device", name=None)
+    revision: str | None = _option(None, "a branch, tag or commit on the Hub")
+    # It has no flag, because other users can see a command line.
+    token: str | bool | None = _option(None, "for the Hub (default: that of `hf auth login` or HF_TOKEN)", name=None)
+    cache_dir: str | os.PathLike[str] | None = _option(None, "where downloads are kept")
+    subfolder: str | None = _option(None, "the model's folder within its repo")
+    local_files_only: bool = _option(False, "use the cache, and never ask the Hub")
+    trust_remote_code: bool = _option(False, "run the code that comes with an LM")
+    saved_wording: bool = _option(
+        True, "a saved task's wording as the default for new examples", name="--no-saved-wording"
+    )
+    base_model: str | os.PathLike[str] | None = _option(None, "where a saved model's LM is now")
+    route: str = _option("auto", "how the LM is run (default: the fastest exact way)", choices=ROUTES)
+    chat: bool | None = _option(None, "use the chat template (default: if there is one)")
+    batch_tokens: int | None = _option(None, "the most tokens in a batch; lower it to save memory", type=int)
+    blocks: str | None = _option(None, "the path of the LM's list of blocks, such as model.layers, if it is not found")
+    progress: bool = _option(True, "progress bars for long work", name="--quiet")
+
+    def __post_init__(self) -> None:
+        check_route(self.route)
+
+
+def check_route(route: str) -> None:
+    if route not in ROUTES:
+        raise ValueError(f"route must be one of {list(ROUTES)}, not {route!r}.")

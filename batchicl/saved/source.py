@@ -1,0 +1,91 @@
+"""What `from_pretrained` was pointed at: a plain LM, or a saved model that names one."""
+
+import os
+import warnings
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from batchicl.aggregators.base import Aggregator, restore
+from batchicl.format.folder import ADAPTER_WEIGHTS, EXAMPLES, SavedFolder
+from batchicl.format.location import ADAPTER_CONFIG, Location, is_hub_name
+from batchicl.format.schema import EXAMPLES_SHAPE
+from batchicl.options import LoadOptions
+from batchicl.task.saved_wording import Record
+from batchicl.task.task import Task
+from batchicl.wrappers.model import adapters, identity, loading
+from batchicl.wrappers.model.backbone import Backbone
+from batchicl.wrappers.text.tokenizer import sample_tokens
+
+SETTINGS = ("route", "chat", "batch_tokens", "blocks", "dtype")
+
+
+@dataclass(frozen=True)
+class Source:
+    lm: Location
+    options: LoadOptions
+    """With the saved settings, where the caller left the default."""
+    saved: SavedFolder | None = None
+
+    @classmethod
+    def find(cls, name: str | os.PathLike[str], options: LoadOptions) -> "Source":
+        """Reads no weights."""
+        access = {field.name: getattr(options, field.name) for field in fields(Location)[1:]}
+        location = Location(os.fspath(name), **access).reached()
+        saved = SavedFolder.find(location)
+        if saved is None:
+            if options.base_model is not None:
+                raise ValueError(f"base_model= is for a saved batchicl model, and {location} is not one.")
+            return cls(location, options)
+        base, settings = saved.config["base_model"], saved.config["settings"]
+        left = [name for name in SETTINGS if name in settings and getattr(options, name) in (None, "auto")]
+        options = replace(options, **{name: settings[name] for name in left})
+        if options.base_model is not None:
+            return cls(location.other(os.fspath(options.base_model)), options, saved)
+        if not is_hub_name(base["name"]) and not os.path.isdir(base["name"]):
+            raise ValueError(f"The base model of {location}, {base['name']!r}, is not here. Pass base_model=.")
+        return cls(location.other(base["name"], base["revision"], base["subfolder"]), options, saved)
+
+    @property
+    def saved_task(self) -> Record | None:
+        """The default wording for new examples."""
+        return self.saved.config["task"] if self.saved and self.options.saved_wording else None
+
+    def choices(self, backbone: Backbone) -> dict[str, Any]:
+        """What `fit` had settled on, if that was on this LM."""
+        if self.saved is None or identity.difference(self.saved.config["base_model"], backbone):
+            return {}
+        return (self.saved.config["aggregator"] or {}).get("choices", {})
+
+    def aggregator(self) -> Aggregator | None:
+        return restore(self.saved) if self.saved else None
+
+    def task(self) -> Task | None:
+        if not (self.saved and self.saved.has(EXAMPLES)):
+            return None
+        examples = self.saved.json(EXAMPLES, EXAMPLES_SHAPE)
+        with self.saved.blaming(f"{EXAMPLES}, or the task in the config,"):
+            return Task.restore(self.saved.config["task"], examples)
+
+    def load(self) -> loading.Loaded:
+        saved = self.saved
+        adapted = saved is not None and saved.has(ADAPTER_WEIGHTS)
+        if saved and adapted:  # damage is reported before the LM is loaded
+            saved.json(ADAPTER_CONFIG, {"peft_type": str})
+            saved.tensors(ADAPTER_WEIGHTS)
+        loaded = loading.load(self.lm, self.options)
+        if saved is None:
+            return loaded
+        base, backbone = saved.config["base_model"], Backbone(loaded.lm, self.options.blocks)
+        if adapted or self.options.base_model is None:
+            identity.check_same(base, backbone)
+        if (record := saved.config["tokenizer"]) and not identity.difference(base, backbone):
+            loaded.tokenizer.chat_template = record["chat_template"]
+            if record["sample"] != sample_tokens(loaded.tokenizer):
+                warnings.warn(
+                    f"{saved.location} was saved with another tokenizer than that of {self.lm}, so its answers "
+                    "may differ. Save the LM and your tokenizer in one folder, and pass that as base_model=.",
+                    stacklevel=2,
+                )
+        if adapted:
+            return loaded._replace(lm=adapters.attach(loaded.lm, Location(str(saved.path(ADAPTER_WEIGHTS).parent))))
+        return loaded

@@ -1,0 +1,1 @@
+"""A task: the checked examples, labels and wording."""

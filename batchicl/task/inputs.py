@@ -1,0 +1,144 @@
+"""Checks that turn what callers pass into plain lists, or say what is wrong with it."""
+
+import math
+import operator
+import unicodedata
+import warnings
+from collections.abc import Iterable, Mapping, Sequence, Set
+from enum import Enum
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from batchicl.task.template import Fields
+
+Label = str | int | float | bool | np.generic
+
+
+class WrongTypeError(TypeError, ValueError):
+    """The caller's mistake, and so also a ValueError. A bare TypeError is a bug."""
+
+
+class TextCutWarning(UserWarning):
+    def __init__(self, message: str, rows: Sequence[int] = ()) -> None:
+        super().__init__(message)
+        self.rows = rows
+
+
+def as_text(value: Any) -> str:
+    """Tokenizers reject half an emoji."""
+    return str(value.value if isinstance(value, Enum) else value).encode(errors="replace").decode()
+
+
+def composed(text: str) -> str:
+    """With each accent and its letter as one character, as LMs mostly met them."""
+    return unicodedata.normalize("NFC", text)
+
+
+def listed(items: Sequence[Any], most: int = 10) -> str:
+    return ", ".join(map(str, items[:most])) + (", ..." if len(items) > most else "")
+
+
+def as_list(values: Any, name: str) -> list[Any]:
+    if hasattr(values, "iloc") and values.ndim == 2:  # iterating a DataFrame gives its column names
+        if name == "labels" or not all(isinstance(title, str) for title in values.columns):
+            return as_list(values.to_numpy(), name)
+        return values.to_dict("records")
+    if isinstance(values, np.ndarray) and values.shape[1:] == (1,):
+        return list(values[:, 0])
+    if hasattr(values, "to_pylist"):  # Arrow's own scalars are not strings
+        return values.to_pylist()
+    if isinstance(values, str | bytes | Mapping | Set) or not isinstance(values, Iterable):
+        raise WrongTypeError(f"{name} must be a list, not {type(values).__name__}. For a single one, pass [value].")
+    return values.tolist() if isinstance(values, Tensor) else list(values)  # tensors hash by identity
+
+
+def paired_lists(texts: Any, labels: Any) -> tuple[list[Any], list[Any]]:
+    texts, labels = as_list(texts, "texts"), as_list(labels, "labels")
+    if len(texts) != len(labels):
+        raise ValueError(f"There are {len(texts)} texts but {len(labels)} labels; the lengths must be equal.")
+    return texts, labels
+
+
+def class_label_names(labels: Any) -> dict[int, str] | None:
+    """The wording that a `Dataset` column of `ClassLabel` numbers brings with it."""
+    names = getattr(getattr(labels, "features", None), "names", None)
+    return dict(enumerate(names)) if names else None
+
+
+def warn_of_empty(texts: Sequence[Fields]) -> None:
+    if rows := [row for row, text in enumerate(texts) if not any(map(str.strip, text))]:
+        message = f"{len(rows)} of {len(texts)} texts are empty, so their answers mean nothing (index {listed(rows)})."
+        warnings.warn(message, stacklevel=2)
+
+
+def field_names(texts: list[Any]) -> list[str]:
+    """The fields of texts that came without a template."""
+    orders = {tuple(key for key in text if key != "label") for text in texts if isinstance(text, Mapping)}
+    if not orders:
+        return ["text"]
+    # Taking the first row's order would make the prompt depend on the order of the examples.
+    return list(orders.pop()) if len(orders) == 1 else sorted(set().union(*orders))
+
+
+def read_texts(texts: list[Any], fields: Fields) -> list[Fields]:
+    return [_read_text(text, fields, f"texts[{row}]") for row, text in enumerate(texts)]
+
+
+def check_labels(labels: list[Any]) -> None:
+    for row, label in enumerate(labels):
+        if _is_missing(label) or (isinstance(label, str) and not label.strip()):
+            raise ValueError(f"labels[{row}] is missing ({label!r}). Every example needs a label.")
+        if type_name(label) is None:
+            raise WrongTypeError(
+                f"labels[{row}] is a {type(label).__name__}. Each example takes one label: "
+                "a string, a number or a boolean."
+            )
+
+
+def _read_text(text: Any, fields: Fields, where: str) -> Fields:
+    if isinstance(text, Mapping):
+        for name in fields:
+            if name not in text:
+                raise ValueError(f"{where} lacks the template field {name!r}; it has {list(text)}.")
+        return tuple(_as_string(text[name], f"{where}[{name!r}]") for name in fields)
+    if isinstance(text, tuple) and len(text) == len(fields):
+        return tuple(_as_string(value, f"{where}[{at}]") for at, value in enumerate(text))
+    if len(fields) > 1:
+        raise ValueError(f"{where} must be a dict with the template fields {list(fields)}.")
+    return (_as_string(text, where),)
+
+
+def _as_string(value: Any, where: str) -> str:
+    if _is_missing(value):
+        raise ValueError(f"{where} is missing ({value!r}). Pass an empty string if there is no text.")
+    if type_name(value) is None:
+        raise WrongTypeError(f"{where} must be a string, not {type(value).__name__}.")
+    return composed(as_text(value))
+
+
+def _is_missing(value: Any) -> bool:
+    if isinstance(value, float | np.floating):
+        return math.isnan(value)
+    return value is None or type(value).__name__ in ("NAType", "NaTType")
+
+
+def type_name(value: Any) -> str | None:
+    if isinstance(value, bool | np.bool_):
+        return "booleans"
+    if isinstance(value, int | float | np.integer | np.floating):
+        return "numbers"
+    return "strings" if isinstance(value, str) else None
+
+
+def example_positions(indices: Iterable[int], count: int) -> list[int]:
+    """Counted from 0, of `count` examples."""
+    positions = []
+    for index in indices:
+        if isinstance(index, bool | np.bool_):
+            raise WrongTypeError("Examples are chosen by their positions, not by a boolean mask.")
+        if not -count <= operator.index(index) < count:
+            raise IndexError(f"There is no example {index}: the model has {count}.")
+        positions.append(operator.index(index) % count)
+    return positions

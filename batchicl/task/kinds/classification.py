@@ -1,0 +1,82 @@
+"""Each text has one of a few labels."""
+
+import unicodedata
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from batchicl.task.inputs import Label, WrongTypeError, as_text, check_labels, composed, type_name
+from batchicl.task.kinds.base import Answers, TaskKind
+
+MAX_LABEL_CHARACTERS = 1_000
+
+
+def _read_labels(labels: list[Any], names: Mapping[Any, str]) -> Answers:
+    check_labels(labels)
+    for label, wording in names.items():
+        _check_length(wording, f"The wording of {label!r:.30}")
+    wording_of = _wordings(_sorted_classes(labels), names)
+    return Answers([wording_of[label] for label in labels], tuple(wording_of), tuple(wording_of.values()))
+
+
+CLASSIFICATION = TaskKind("Classify the text.", "Label", "reader", "predict", 1, _read_labels)
+
+
+def _wordings(classes: Sequence[Label], names: Mapping[Any, str]) -> dict[Label, str]:
+    """In their usual spelling, except those that only their spelling tells apart."""
+    given = [names.get(label, default_wording(label)).strip() for label in classes]
+    usual = [composed(wording).replace("\N{NO-BREAK SPACE}", " ") for wording in given]
+    counts = Counter(usual)
+    label_of: dict[str, Label] = {}
+    for label, as_given, as_usual in zip(classes, given, usual, strict=True):
+        wording = as_usual if counts[as_usual] == 1 else as_given
+        if not wording:
+            raise ValueError(f"The label {label!r} has an empty wording. Give it one with label_names.")
+        if wording in label_of:
+            raise ValueError(
+                f"The labels {label_of[wording]!r} and {label!r} both read {wording!r}. "
+                "Merge them, or tell them apart with label_names."
+            )
+        label_of[wording] = label
+    return {label: wording for wording, label in label_of.items()}
+
+
+def default_wording(label: Label) -> str:
+    if isinstance(label, float | np.floating) and label.is_integer():
+        return str(int(label))
+    return as_text(label).replace("_", " ")
+
+
+def warn_of_spellings(wordings: Sequence[str]) -> None:
+    seen: dict[str, str] = {}
+    for wording in wordings:
+        key = " ".join(unicodedata.normalize("NFKC", wording).split()).casefold()
+        if (other := seen.setdefault(key, wording)) != wording:
+            warnings.warn(
+                f"The labels {other!a} and {wording!a} differ only in case, spacing or the encoding of a letter, "
+                "yet are two classes.",
+                stacklevel=4,
+            )
+
+
+def _sorted_classes(labels: list[Any]) -> tuple[Label, ...]:
+    for row, label in enumerate(labels):
+        _check_length(label, f"labels[{row}]")
+    types = sorted({str(type_name(label)) for label in labels})
+    if len(types) > 1:
+        raise WrongTypeError(f"The labels mix {' and '.join(types)}. Use one type.")
+    classes = tuple(sorted(set(labels)))
+    if len(classes) < 2:
+        raise ValueError(f"Classification needs at least two classes, but every example is labelled {classes[0]!r}.")
+    return classes
+
+
+def _check_length(label: Any, where: str) -> None:
+    if isinstance(label, str) and len(label) > MAX_LABEL_CHARACTERS:
+        raise ValueError(
+            f"{where} has {len(label):,} characters ({label[:30]!r}...), and a class may have "
+            f"{MAX_LABEL_CHARACTERS:,}. Check that these are the labels."
+        )

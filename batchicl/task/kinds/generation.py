@@ -1,0 +1,16 @@
+"""Each text has a free answer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from batchicl.task.inputs import as_text, check_labels, composed
+from batchicl.task.kinds.base import Answers, TaskKind
+
+
+def _read_labels(labels: list[Any], names: Mapping[Any, str]) -> Answers:
+    check_labels(labels)
+    return Answers([composed(as_text(label)).strip() for label in labels])
+
+
+# Decoding keeps the keys and values of each prompt, hence the cost.
+GENERATION = TaskKind("Give the answer for the text.", "Answer", "mean", "generate", 4, _read_labels)

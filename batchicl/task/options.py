@@ -1,0 +1,18 @@
+"""How a task is worded."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from batchicl.protocol import Kind
+
+
+@dataclass(frozen=True)
+class TaskOptions:
+    """The keyword arguments of `fit`. None leaves one to a saved task, or else to its default."""
+
+    kind: Kind | None = None
+    instruction: str | None = None
+    template: str | None = None
+    label_names: Mapping[Any, str] | None = None
+    list_labels: bool | None = None

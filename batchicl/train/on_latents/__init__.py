@@ -1,0 +1,1 @@
+"""Training the reader on cached latents of a frozen LM."""

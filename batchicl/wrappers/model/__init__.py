@@ -1,0 +1,1 @@
+"""The LM itself: loading, blocks, precision and adapters."""

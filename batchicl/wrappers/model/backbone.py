@@ -1,0 +1,134 @@
+"""A Hugging Face model as the routes need it: its blocks, its limits, and a safe way to call it."""
+
+import inspect
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+from batchicl import autocast
+
+MAX_PROMPT_TOKENS = 16_384
+
+# Hooks belong to the model, so all wrappers of one model take turns.
+_LOCKS: WeakKeyDictionary[nn.Module, threading.RLock] = WeakKeyDictionary()
+
+
+class Backbone:
+    def __init__(self, model: Any, blocks: str | None = None, batch_tokens: int | None = None) -> None:
+        if batch_tokens is not None and batch_tokens < 1:
+            raise ValueError(f"batch_tokens must be at least 1, not {batch_tokens}.")
+        self.model = getattr(model, "_orig_mod", model)  # a compiled graph would not see hooks added later
+        self.base: Any = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+        _check_causal_model(self.base)
+        self.config = self.base.config.get_text_config(decoder=True)
+        self.blocks = _find_blocks(self.base, self.config, blocks)
+        self.parameters = frozenset(inspect.signature(type(self.base).forward).parameters)
+        # Chosen by signature, because a forward method swallows keywords that it does not know.
+        self.cache_keyword = next((name for name in ("cache", "past_key_values") if name in self.parameters), None)
+        self.adapters = list(getattr(self.model, "peft_config", {}).values())
+        self.post_attention_modules: list[nn.Module] | None = None
+        self.settings: dict[str, Any] = {"blocks": blocks, "batch_tokens": batch_tokens}
+        self.token_ceiling: int | None = None  # set once a larger batch has run out of memory
+
+    @property
+    def lock(self) -> threading.RLock:
+        """Looked up, not stored, so that a backbone can be pickled and a copy locks its own model."""
+        return _LOCKS.setdefault(self.base, threading.RLock())
+
+    @property
+    def device(self) -> torch.device:
+        device = self.base.get_input_embeddings().weight.device
+        return torch.device("cpu") if device.type == "meta" else device  # offloaded weights
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.base.dtype
+
+    @property
+    def hidden_size(self) -> int:
+        return getattr(self.config, "hidden_size", None) or self.base.get_input_embeddings().weight.shape[1]
+
+    @property
+    def batch_tokens(self) -> int:
+        return self.token_ceiling or self.settings["batch_tokens"] or (768 if self.device.type == "cpu" else 8192)
+
+    @property
+    def window(self) -> int:
+        """The most tokens in one prompt. Dynamic RoPE starts to depend on the batch only beyond it."""
+        names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+        limits = [limit for name in names if (limit := getattr(self.config, name, None) or 0) > 0]
+        virtual = max((getattr(adapter, "num_virtual_tokens", 0) for adapter in self.adapters), default=0)
+        return min([*limits, MAX_PROMPT_TOKENS]) - virtual
+
+    @property
+    def eos_ids(self) -> set[int]:
+        ids: set[int] = set()
+        for config in (self.config, getattr(self.base, "generation_config", None)):
+            eos = getattr(config, "eos_token_id", None)
+            ids.update([eos] if isinstance(eos, int) else eos or [])
+        return ids
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Exclusive use of the model with dropout off. Each module gets its own mode back."""
+        with self.lock:
+            training = [module for module in self.model.modules() if module.training]
+            for module in training:
+                module.training = False
+            try:
+                yield
+            finally:
+                for module in training:
+                    module.training = True
+
+    def forward(self, input_ids: Tensor, attention_mask: Any, cache: Any = None, **others: Any) -> Any:
+        if cache is not None and self.cache_keyword:
+            others[self.cache_keyword] = cache
+        others |= {"use_cache": cache is not None, "return_dict": True}
+        with autocast.resumed(self.device, self.dtype):
+            return self.model(input_ids=input_ids, attention_mask=attention_mask, **others)
+
+
+def check_causal_config(config: Any, name: str) -> None:
+    """Refuse encoders and encoder-decoders, which transformers would load as causal LMs with untrained parts."""
+    encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not (
+        getattr(config, "is_decoder", False) or getattr(config, "causal", False)
+    )
+    if encoder or getattr(config, "is_encoder_decoder", False):
+        raise ValueError(
+            f"{name} is not a causal language model: it is an {'encoder' if encoder else 'encoder-decoder'} "
+            f"of type {config.model_type!r}. Use a decoder such as HuggingFaceTB/SmolLM2-360M."
+        )
+
+
+def _check_causal_model(model: Any) -> None:
+    name = type(model).__name__
+    if not isinstance(model, PreTrainedModel):
+        hint = " To load one by name, use AutoBatchICL.from_pretrained." if isinstance(model, str) else ""
+        raise TypeError(f"Expected a Hugging Face causal language model, not {name}.{hint}")
+    check_causal_config(model.config, name)
+    if name not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() and not model.can_generate():
+        raise ValueError(f"{name} is not a causal language model. Load it with AutoModelForCausalLM.")
+
+
+def _find_blocks(model: nn.Module, config: Any, path: str | None) -> list[nn.Module]:
+    lists = {name: module for name, module in model.named_modules() if isinstance(module, nn.ModuleList)}
+    if path is not None:
+        if path not in lists:
+            raise ValueError(f"blocks={path!r} is not a ModuleList of the model. It has {list(lists)[:8]}.")
+        return list(lists[path])
+    depth = getattr(config, "decoder_layers", None) or getattr(config, "num_hidden_layers", None)
+    found = [name for name, module in lists.items() if len(module) == depth]
+    # Experts nest inside the blocks, and a vision tower may be as deep as the text model.
+    found = [name for name in found if not any(name.startswith(other + ".") for other in found)]
+    found = [name for name in found if name.endswith("language_model.layers")] or found
+    if len(found) != 1:
+        raise ValueError(f"Cannot tell which modules are the model's blocks. Pass blocks= one of {list(lists)[:8]}.")
+    return list(lists[found[0]])

@@ -1,0 +1,57 @@
+"""Which base model this is, so that weights trained for another are refused."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from batchicl.fingerprint import fingerprint
+from batchicl.wrappers.model.backbone import Backbone
+
+# Rounding to bfloat16 moves a sketch by about 0.002.
+SKETCH_TOLERANCE = 0.02
+
+
+def signature(backbone: Backbone) -> dict[str, Any]:
+    embeddings = backbone.base.get_input_embeddings()
+    return {
+        "architecture": f"{backbone.config.model_type}, {len(backbone.blocks)} blocks, width {backbone.hidden_size}",
+        "sketches": [_sketch(embeddings), _sketch(backbone.blocks[-1])],
+    }
+
+
+def difference(expected: dict[str, Any], backbone: Backbone) -> str | None:
+    """How this model differs from the `base_model` section of a saved one, if it does."""
+    if "architecture" not in expected:
+        return None
+    actual = signature(backbone)
+    if actual["architecture"] != expected["architecture"]:
+        return f"is {actual['architecture']}"
+    for ours, theirs in zip(actual["sketches"], expected["sketches"], strict=True):
+        if ours and theirs and torch.dist(torch.tensor(ours), torch.tensor(theirs)) > SKETCH_TOLERANCE:
+            return "has the same shape but other weights"
+    return None
+
+
+def check_same(expected: dict[str, Any], backbone: Backbone) -> None:
+    if found := difference(expected, backbone):
+        name, architecture = expected["name"], expected["architecture"]
+        raise ValueError(f"This was saved for another base model, {name!r} ({architecture}); this one {found}.")
+
+
+def lm_fingerprint(backbone: Backbone) -> str:
+    """Of its weights, dtype and configuration, but not of where they came from."""
+    configs = [config.to_dict() for config in (backbone.base.config, *backbone.adapters)]
+    incidental = ("name_or_path", "version", "revision", "inference_mode")
+    settings = [[(key, each[key]) for key in sorted(each) if not key.endswith(incidental)] for each in configs]
+    return fingerprint(backbone.model, str(backbone.dtype), settings)
+
+
+def _sketch(module: nn.Module) -> list[float] | None:
+    """Eight sums over the module's first matrix, as a unit vector. Unlike a hash, it survives a change of dtype."""
+    matrix = next((weight for weight in module.parameters() if weight.ndim == 2), None)
+    if matrix is None or matrix.is_meta or not matrix.is_floating_point() or matrix.element_size() < 2:
+        return None  # offloaded or quantised
+    values = matrix.detach().flatten()[: 2**16].cpu().double()
+    sums = (torch.arange(1, 9)[:, None] * torch.arange(len(values)).double()).cos() @ values
+    return [round(value, 4) for value in nn.functional.normalize(sums, dim=0).tolist()]

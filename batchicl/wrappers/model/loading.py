@@ -1,0 +1,109 @@
+"""Loads a model and its tokenizer onto the best hardware at hand."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from json import JSONDecodeError
+from pickle import UnpicklingError
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from batchicl.format.folder import read_json
+from batchicl.format.location import ADAPTER_CONFIG, LM_CONFIG, Location, is_hub_name
+from batchicl.format.schema import check_shape
+from batchicl.options import LoadOptions
+from batchicl.wrappers.model import adapters
+from batchicl.wrappers.model.backbone import check_causal_config
+
+_DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
+
+
+def best_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def best_dtype(device: torch.device, checkpoint: torch.dtype | None = None) -> torch.dtype:
+    """bfloat16 where the hardware computes in it. Emulated, it is slower than float32."""
+    if checkpoint == torch.float16:
+        # Trained with three more bits, a model may need them: bfloat16 noise is a third of pythia-160m's signal.
+        return torch.float32 if device.type == "cpu" else torch.float16
+    if device.type == "cuda":
+        fast = torch.cuda.get_device_capability(device)[0] >= 8
+    elif device.type == "cpu":
+        features = torch.cpu.get_capabilities()
+        fast = bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+    else:
+        fast = False
+    return torch.bfloat16 if fast else torch.float32
+
+
+class Loaded(NamedTuple):
+    lm: Any
+    tokenizer: Any
+    origin: Location
+    """Of the base model."""
+    suggested_dtype: torch.dtype | None = None
+    """The LM's, if the hardware chose it."""
+
+
+def load(location: Location, options: LoadOptions) -> Loaded:
+    device, dtype, device_map = options.device, options.dtype, options.device_map
+    if device not in (None, "auto") and device_map is not None:
+        raise ValueError("Pass device or device_map, not both.")
+    place = _resolve_device(device_map if isinstance(device_map, torch.device) or device_map == "cpu" else device)
+    if dtype not in (None, "auto", *_DTYPES, *_DTYPES.values()):
+        raise ValueError(f"dtype must be one of {['auto', *_DTYPES]}, not {dtype!r}.")
+
+    base = _base_of(location)
+    name, access = base.for_loaders()
+    keywords = access | {"trust_remote_code": options.trust_remote_code}
+    with _reading(base, "configuration"):
+        config = AutoConfig.from_pretrained(name, **keywords)
+    check_causal_config(config, str(base))
+    with _reading(base, "tokenizer"):
+        tokenizer = AutoTokenizer.from_pretrained(name, **keywords)
+    suggested = best_dtype(place, config.dtype) if dtype in (None, "auto") else None
+    with _reading(base, "weights"):
+        lm = AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype=suggested or _DTYPES.get(str(dtype), dtype),
+            device_map=place if device_map is None else device_map,
+            use_kernels=False,  # on a GPU they are fetched from the Hub, even for a local model
+            adapter_kwargs=None if base.folder else access,  # or the search for an adapter would ignore them
+            **keywords,
+        )
+    if is_hub_name(base.name):  # rather than its path in the cache
+        lm.name_or_path = lm.config.name_or_path = base.name
+    if base is not location:
+        lm = adapters.attach(lm, location)
+    return Loaded(lm, tokenizer, base.pinned(), suggested)
+
+
+def _base_of(location: Location) -> Location:
+    """An adapter names its LM, unless it lies beside it in a folder, from which transformers loads both."""
+    path = location.file(ADAPTER_CONFIG)
+    if path is None or (not is_hub_name(location.name) and location.file(LM_CONFIG)):
+        return location
+    check_shape(adapter := read_json(path), {"base_model_name_or_path": str, "peft_type": str}, path)
+    return location.other(adapter["base_model_name_or_path"], adapter.get("revision"))
+
+
+@contextmanager
+def _reading(location: Location, part: str) -> Iterator[None]:
+    try:
+        yield
+    except (SafetensorError, JSONDecodeError, UnpicklingError, EOFError, KeyError, RecursionError) as error:
+        raise ValueError(f"A file of the {part} in {location} is truncated or damaged: {error!r}") from error
+
+
+def _resolve_device(device: str | torch.device | None) -> torch.device:
+    if device is None or device == "auto":
+        return best_device()
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:  # a build of torch without CUDA raises the latter
+        raise ValueError(f"The device {device!r} is not available: {str(error).splitlines()[0]}") from error

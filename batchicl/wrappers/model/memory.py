@@ -1,0 +1,43 @@
+"""Trying again with less, when memory runs out."""
+
+import gc
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from batchicl.wrappers.model.backbone import Backbone
+
+MIN_BATCH_TOKENS = 16
+# Only CUDA's allocator has an exception class for a lack of memory. The CPU, MPS and cuBLAS raise plain errors.
+_WORDINGS = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "ALLOC_FAILED")
+
+Result = TypeVar("Result")
+
+
+def ran_out(error: Exception) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in _WORDINGS)
+
+
+def attempt(work: Callable[[], Result]) -> Result | None:
+    """None if memory ran out."""
+    try:
+        return work()
+    except Exception as error:
+        if not ran_out(error):
+            raise
+    gc.collect()  # out here, where the traceback no longer holds the tensors
+    return None
+
+
+def in_smaller_batches(backbone: Backbone, work: Callable[[], Result]) -> Result | None:
+    """Tries `work` with ever fewer tokens in a batch. The budget that served is kept; None if none did."""
+    before = backbone.token_ceiling
+    while (result := attempt(work)) is None:
+        if backbone.batch_tokens <= MIN_BATCH_TOKENS:
+            backbone.token_ceiling = before
+            break
+        backbone.token_ceiling = backbone.batch_tokens // 2
+    return result

@@ -1,0 +1,34 @@
+"""Float32 logits from a model that runs in half precision, for the tokens that matter.
+
+GPT-2's logits lie near -100, where bfloat16 counts in steps of 0.5: coarser than the gap between most labels.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from batchicl.autocast import asked_dtype
+
+LIKELIEST_TOKENS = 16
+
+
+def can_refine(head: nn.Module) -> bool:
+    """Not for quantised, adapted or offloaded heads, whose weight does not give their output."""
+    if type(head) is not nn.Linear or head.weight.is_meta:
+        return False
+    return (asked_dtype(head.weight.device) or head.weight.dtype).itemsize == 2
+
+
+def refined_logits(label_tokens: Sequence[int], head: nn.Linear, args: tuple[Tensor, ...], logits: Tensor) -> Tensor:
+    """A forward hook that computes the labels' tokens and each position's likeliest tokens again."""
+    hidden = args[0].to(head.weight.device, torch.float32)  # [1, positions, hidden]
+    logits = logits.float()
+    likeliest = logits.topk(min(LIKELIEST_TOKENS, logits.shape[-1])).indices  # [1, positions, tokens]
+    labels = torch.tensor(label_tokens, dtype=torch.long, device=logits.device)
+    for tokens, formula in ((likeliest, "bph,bpth->bpt"), (labels, "bph,th->bpt")):
+        exact = torch.einsum(formula, hidden, head.weight[tokens].float())
+        if head.bias is not None:
+            exact = exact + head.bias[tokens]
+        logits.scatter_(-1, tokens.expand_as(exact), exact.to(logits))
+    return logits

@@ -1,0 +1,165 @@
+"""The packed route: cached keys and values under explicit positions and masks.
+
+Rows behind different examples share a batch, all labels are scored in the query's own pass, and decoding runs
+one token a step. It needs a model that takes position ids and a 4D mask.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import torch
+
+from batchicl.protocol import Output
+from batchicl.wrappers.model.backbone import Backbone
+from batchicl.wrappers.routes.keyvalues import Span, Store, sharing_cache
+from batchicl.wrappers.routes.lanes import Lanes, Piece
+from batchicl.wrappers.routes.plan import Plan
+from batchicl.wrappers.routes.route import Batches, batches_by_budget, batches_in_order
+from batchicl.wrappers.routes.rules import sliding_window
+from batchicl.wrappers.routes.segments import Segments
+from batchicl.wrappers.routes.taps import TappedPass
+from batchicl.wrappers.text.rows import TokenRow
+from batchicl.wrappers.text.tokenizer import Tokens
+
+# Behind a past this long, attending across one shared lane costs less than a copy of the past for every lane.
+LONG_PAST = 192
+MIN_ROWS_IN_SHARED_LANE = 4
+# Attention within a shared lane is quadratic, so that lane gets only a part of the token budget.
+SHARED_LANE_SHARE = 1 / 3
+# Gathering this many cached tokens is counted as running one.
+CACHED_TOKENS_PER_TOKEN = 32
+
+
+class PackedRoute:
+    name = "packed"
+
+    def __init__(self, backbone: Backbone, segmented: bool = False) -> None:
+        self.backbone, self.segmented = backbone, segmented
+        self._spans: dict[tuple[Tokens, Tokens], Span] = {}  # by (the tokens before, its own tokens)
+
+    def encode(self, rows: Sequence[TokenRow]) -> None:
+        self._encode([((), row.head) for row in rows])
+        self._encode([(row.head, row.block) for row in rows])
+
+    def reusing(self, rows: Sequence[TokenRow]) -> "PackedRoute":
+        route = PackedRoute(self.backbone, self.segmented)
+        route._spans = {key: self._spans[key] for row in rows for key in _keys(row) if key in self._spans}
+        return route
+
+    def run(self, rows: Sequence[TokenRow], plan: Plan) -> Batches:
+        self.encode(rows)
+        resumed = _can_resume(rows, plan)
+        pieces = [self._piece(row, resumed) for row in rows]
+        groups = defaultdict(list)
+        for index, row in enumerate(rows):
+            groups[row.prefix].append(index)
+        if self._in_segments(pieces, plan):
+            yield from self.run_pieces(rows, pieces, [index for group in groups.values() for index in group], plan)
+        elif not resumed and min(map(len, groups)) >= LONG_PAST and len(rows) >= MIN_ROWS_IN_SHARED_LANE * len(groups):
+            for indices in groups.values():
+                yield from self.run_pieces(rows, pieces, indices, plan, together=True)
+        else:
+            yield from self.run_pieces(rows, pieces, range(len(rows)), plan, resumed=resumed)
+
+    def run_pieces(
+        self,
+        rows: Sequence[TokenRow],
+        pieces: Sequence[Piece],
+        indices: Sequence[int],
+        plan: Plan,
+        together: bool = False,
+        resumed: bool = False,
+    ) -> Batches:
+        unpadded = self._in_segments(pieces, plan)
+
+        def cost(index: int) -> int:
+            gathered = 0 if together or unpadded else pieces[index].position // CACHED_TOKENS_PER_TOKEN
+            return len(pieces[index].tokens) + len(plan.label_tokens) + gathered
+
+        budget = int(self.backbone.batch_tokens * (SHARED_LANE_SHARE if together and not unpadded else 1))
+        for batch in (batches_in_order if together or unpadded else batches_by_budget)(indices, cost, budget):
+            batch_rows, batch_pieces = [rows[i] for i in batch], [pieces[i] for i in batch]
+            decoding = any(row.trail for row in batch_rows)
+            output, spans = self._forward(batch_pieces, plan, batch_rows, decoding, together, resumed)
+            if decoding:
+                _extend_trails(batch_rows, plan, batch_pieces, spans, output, resumed)
+            yield batch, output
+
+    def spans(self, row: TokenRow) -> list[Span]:
+        """The cached head and block of a row that has been encoded, less any that is empty."""
+        return [self._spans[key] for key in _keys(row)]
+
+    def _in_segments(self, pieces: Sequence[Piece], plan: Plan) -> bool:
+        """A GPU prefers one large kernel to many small ones, and a segment's mask knows no sliding window."""
+        if not self.segmented or self.backbone.device.type != "cpu":
+            return False
+        if all(len(piece.tokens) == 1 for piece in pieces):  # as in decoding, where there is no padding to save
+            return False
+        window = sliding_window(self.backbone.config)
+        return window is None or all(p.position + len(p.tokens) + len(plan.label_tokens) <= window for p in pieces)
+
+    def _piece(self, row: TokenRow, resumed: bool) -> Piece:
+        if resumed and row.trail:
+            return Piece(row.trail.spans, row.tokens[-1:], len(row) - 1)
+        return Piece(self.spans(row), row.tokens, len(row) - len(row.tokens))
+
+    def _encode(self, keys: Sequence[tuple[Tokens, Tokens]]) -> None:
+        keys = [key for key in dict.fromkeys(keys) if key[1] and key not in self._spans]
+        pieces = [Piece([self._spans[(), head]] if head else [], tokens, len(head)) for head, tokens in keys]
+        for batch in batches_by_budget(range(len(keys)), lambda i: len(keys[i][1]), self.backbone.batch_tokens):
+            _, spans = self._forward([pieces[index] for index in batch], Plan(), (), keep=True)
+            self._spans.update({keys[i]: span.detached_from_batch() for i, span in zip(batch, spans, strict=True)})
+
+    def _forward(
+        self,
+        pieces: Sequence[Piece],
+        plan: Plan,
+        rows: Sequence[TokenRow],
+        keep: bool,
+        together: bool = False,
+        resumed: bool = False,
+    ) -> tuple[Output, list[Span]]:
+        """The results, and the pieces' own keys and values, which are filled in only if `keep`."""
+        segments = Segments(self.backbone, pieces, plan.labels) if self._in_segments(pieces, plan) else None
+        lanes = segments or Lanes(self.backbone, pieces, plan.labels, together)
+        store = Store({}, lanes.input_ids.numel())
+        with segments or nullcontext():
+            output = TappedPass(self.backbone, plan, lanes.input_ids, lanes.ends, rows, resumed).run(
+                attention_mask=lanes.attention_mask(),
+                position_ids=lanes.positions.to(self.backbone.device),
+                cache=sharing_cache(self.backbone.base.config, lanes.past, store if keep else None),
+            )
+        placed = zip(pieces, lanes.ends, strict=True)
+        return output, [Span(store, range(end - len(piece.tokens), end), piece.position) for piece, end in placed]
+
+
+def _keys(row: TokenRow) -> list[tuple[Tokens, Tokens]]:
+    return [key for key in (((), row.head), (row.head, row.block)) if key[1]]
+
+
+def _can_resume(rows: Sequence[TokenRow], plan: Plan) -> bool:
+    """Whether the last step of decoding ran all but the newest token, under the values that are written now."""
+    trails = [row.trail for row in rows if row.trail and row.trail.spans and row.trail.length == len(row) - 1]
+    if len(trails) < len(rows):
+        return False
+    if plan.write is None:
+        return True
+    before = torch.stack([trail.written for trail in trails if trail.written is not None])
+    now = plan.write.values[[row.query for row in rows], :, : plan.write.last_tokens + plan.generated - 1]
+    return now.shape == before.shape and torch.allclose(now, before, atol=1e-5)
+
+
+def _extend_trails(
+    rows: Sequence[TokenRow], plan: Plan, pieces: Sequence[Piece], spans: Sequence[Span], output: Output, resumed: bool
+) -> None:
+    """Remember this step, and put the latents of earlier steps before its own."""
+    if resumed and output.latents.ndim == 4:
+        earlier = [row.trail.latents for row in rows if row.trail and row.trail.latents is not None]
+        before = torch.stack(earlier)
+        end = before.shape[2] - bool(plan.read and plan.read.pooled)  # the pooled entry stays last
+        output.latents = torch.cat([before[:, :, :end], output.latents, before[:, :, end:]], 2)
+    for row, piece, span, latents in zip(rows, pieces, spans, output.latents, strict=True):
+        if row.trail:
+            row.trail.length, row.trail.spans, row.trail.latents = len(row), [*piece.past, span], latents
+            row.trail.written = plan.write.values[row.query] if plan.write else None

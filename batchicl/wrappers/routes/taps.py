@@ -1,0 +1,164 @@
+"""One forward pass with hooks that read and write the residual stream, stop early and pick logits."""
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from batchicl import autocast
+from batchicl.protocol import Output, Site
+from batchicl.wrappers.model.backbone import Backbone
+from batchicl.wrappers.model.precision import can_refine, refined_logits
+from batchicl.wrappers.routes.plan import Plan
+from batchicl.wrappers.text.rows import TokenRow
+
+
+class _StopEarly(Exception):
+    """Leaves the model's forward method once nothing more is needed from it."""
+
+
+class TappedPass:
+    """A plan on one batch.
+
+    `ends` locates each row in `input_ids.flatten()`: one past its last token, where its label tokens start.
+    In a `resumed` pass a row has only its newest token in the batch.
+    """
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        plan: Plan,
+        input_ids: Tensor,
+        ends: Sequence[int],
+        rows: Sequence[TokenRow] = (),
+        resumed: bool = False,
+    ) -> None:
+        self.backbone, self.plan, self.resumed = backbone, plan, resumed
+        self.input_ids = input_ids.to(backbone.device)
+        self.ends = torch.tensor(ends, device=backbone.device)
+        self.rows = rows
+        self._latents: dict[int, Tensor] = {}
+        self._logits_picked = False
+        self._thread = threading.get_ident()
+
+    @autocast.suspended()
+    def run(self, **model_arguments: Any) -> Output:
+        plan, logits = self.plan, None
+        with self.backbone.borrowed(), ExitStack() as self._hooks:
+            self._add_hooks()
+            with suppress(_StopEarly):
+                logits = self.backbone.forward(self.input_ids, **model_arguments).logits
+        output = Output(*torch.empty(2, len(self.ends), 0, device=self.backbone.device))
+        if plan.read:
+            if missed := set(plan.read.layers) - set(self._latents):
+                raise ValueError(f"The model never called block {min(missed)}. Pass blocks= to name its blocks.")
+            output.latents = torch.stack([self._latents[layer] for layer in plan.read.layers], 1)
+        if logits is not None:
+            logits = logits if self._logits_picked else self._scored_positions(logits)
+            logits = logits.reshape(len(self.ends), -1, logits.shape[-1]).to(self.backbone.device)
+            output.scores = plan.labels.score(logits) if plan.labels else logits[:, 0].float().log_softmax(-1)
+        return output
+
+    def _add_hooks(self) -> None:
+        # Hooks on one module run in the order added: read, write, stop.
+        read, write = self.plan.read, self.plan.write
+        last_layer = len(self.backbone.blocks) - 1
+        if read:
+            positions = self._positions(read.last_tokens, read.last_tokens + read.generated * self.plan.generated)
+            own = self._own_tokens() if read.pooled and not self.resumed else None
+            for layer in read.layers:
+                self._tap(layer, read.site, partial(self._read, layer, positions, own))
+        if write and (positions := self._positions(write.last_tokens, write.values.shape[2])).numel():
+            values = write.values[:, :, -positions.shape[1] :][[row.query for row in self.rows]]
+            for index, layer in enumerate(write.layers):
+                self._tap(layer, write.site, partial(self._write, positions, values[:, index], write.site))
+        if not self.plan.scores:
+            self._tap(max(read.layers) if read else last_layer, read.site if read else "block", self._stop)
+        elif (head := self.backbone.base.get_output_embeddings()) is not None:
+            # Narrowing the head's input, unlike calling the head, keeps any rescaling that the model does after it.
+            self._hooks.enter_context(head.register_forward_pre_hook(self._own_thread(self._pick_logits)))
+            if can_refine(head):
+                refine = partial(refined_logits, self.plan.labels.vocabulary if self.plan.labels else [])
+                self._hooks.enter_context(head.register_forward_hook(self._own_thread(refine)))
+
+    def _positions(self, last_tokens: int, count: int) -> Tensor:
+        """[rows, tokens] Those of `count` tokens, from the prompt's `last_tokens` on, that are in this batch."""
+        start = -self.plan.generated - last_tokens
+        offsets = range(max(start, -1) if self.resumed else start, start + count)
+        return self.ends[:, None] + torch.tensor(offsets, dtype=torch.long, device=self.ends.device)
+
+    def _own_tokens(self) -> tuple[Tensor, Tensor]:
+        """[rows, longest] The positions of each query's tokens, padded with repeats, and their weights in a mean."""
+        counts = torch.tensor([row.pooled for row in self.rows])[:, None]
+        back = torch.arange(max(row.pooled for row in self.rows))
+        positions = self.ends[:, None] - 1 - self.plan.generated - back.minimum(counts - 1).to(self.ends.device)
+        return positions, ((back < counts) / counts).to(self.ends.device)
+
+    def _tap(self, layer: int, site: Site, action: Callable[[Tensor], Tensor | None]) -> None:
+        def after_block(module: nn.Module, args: Any, output: Any) -> Any:
+            if isinstance(output, Tensor):
+                return action(output)
+            hidden = action(output[0])
+            return None if hidden is None else type(output)([hidden, *output[1:]])
+
+        def before_mlp(module: nn.Module, args: Any) -> None:
+            action(args[0])
+
+        if site == "block":
+            handle = self.backbone.blocks[layer].register_forward_hook(self._own_thread(after_block))
+        else:
+            assert self.backbone.post_attention_modules is not None
+            handle = self.backbone.post_attention_modules[layer].register_forward_pre_hook(self._own_thread(before_mlp))
+        self._hooks.enter_context(handle)
+
+    def _own_thread(self, hook: Callable[..., Any]) -> Callable[..., Any]:
+        """The model's owner may be calling it from another thread, outside our lock."""
+        if autocast.asked_dtype(self.backbone.device):  # hooks run inside the model, and so inside its autocast
+            hook = autocast.suspended()(hook)
+        return lambda *args: hook(*args) if threading.get_ident() == self._thread else None
+
+    def _by_token(self, hidden: Tensor, positions: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        """A view [batch, width, ...] of `hidden`, and an index of `positions` into it."""
+        batch, width = self.input_ids.shape
+        if hidden.ndim == 2:
+            hidden = hidden.view(batch, -1, hidden.shape[-1])
+        elif hidden.ndim == 4 and hasattr(self.backbone.config, "altup_num_inputs"):
+            hidden = hidden.movedim(0, 2)  # Gemma 3n keeps its residual streams on the first axis
+        positions = positions.to(hidden.device)
+        return hidden[:, -width:], (positions // width, positions % width)  # prompt tuning prepends tokens
+
+    def _read(self, layer: int, positions: Tensor, own: tuple[Tensor, Tensor] | None, hidden: Tensor) -> None:
+        def states(at: Tensor) -> Tensor:
+            view, index = self._by_token(hidden, at)
+            return view[index].flatten(2).to(self.backbone.device, torch.float32)
+
+        parts = [states(positions)]
+        if own is not None:
+            units = nn.functional.normalize(states(own[0]), dim=-1)
+            parts.append(own[1][:, None] @ units)
+        self._latents[layer] = torch.cat(parts, 1)
+
+    def _write(self, positions: Tensor, values: Tensor, site: Site, hidden: Tensor) -> Tensor:
+        # After attention the write must be in place, or the skip connection around the MLP would miss it.
+        if site == "block":
+            hidden = hidden.clone()
+        view, index = self._by_token(hidden, positions)
+        view[index] = values.to(hidden).unflatten(-1, view.shape[2:])
+        return hidden
+
+    def _stop(self, hidden: Tensor) -> None:
+        raise _StopEarly
+
+    def _pick_logits(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        self._logits_picked = True
+        return (self._scored_positions(args[0]), *args[1:])
+
+    def _scored_positions(self, hidden: Tensor) -> Tensor:
+        """[1, rows * trie nodes, width]"""
+        offsets = torch.arange(-1, len(self.plan.label_tokens), device=self.ends.device)
+        view, index = self._by_token(hidden, (self.ends[:, None] + offsets).view(1, -1))
+        return view[index]

@@ -1,0 +1,83 @@
+"""The text of prompts, as a document or as a chat."""
+
+import re
+from collections.abc import Sequence
+
+from jinja2 import TemplateError
+
+from batchicl.task.template import Fields, Template
+from batchicl.wrappers.text.tokenizer import TextTokenizer
+
+SEPARATOR = "\n\n"
+Shot = tuple[Fields, str]
+"""An example: its text and its answer."""
+
+_SLOT = re.compile(r"SLOT(\d+)X")
+
+
+class DocumentLayout:
+    """The instruction, the examples and the cue, with a blank line between them."""
+
+    def __init__(self, instruction: str, template: Template) -> None:
+        self.instruction, self.template = instruction, template
+        self.lead, self.gap = template.lead, template.gap
+        self.closing = template.ending + SEPARATOR + template.lead
+        self.after_cue = ""
+
+    def cue(self, text: Fields) -> str:
+        return self.template.cue(text)
+
+    def opening(self, shots: Sequence[Shot]) -> str:
+        """Everything before the query's cue."""
+        parts = [self.instruction] if self.instruction else []
+        parts += [self.cue(text) + self.gap + answer + self.template.ending for text, answer in shots]
+        return "".join(part + SEPARATOR for part in parts)
+
+    def prompt(self, shots: Sequence[Shot], text: Fields) -> str:
+        return self.opening(shots) + self.cue(text) + self.after_cue
+
+
+class ChatLayout(DocumentLayout):
+    """The instruction as the system turn, and each example as a user turn and a reply.
+
+    The chat template is rendered around placeholders, so it never sees, nor reacts to, users' text.
+    """
+
+    def __init__(self, instruction: str, template: Template, tokenizer: TextTokenizer) -> None:
+        super().__init__(instruction.strip(), template)
+        self._tokenizer = tokenizer
+        self._skeletons: dict[int, list[str]] = {}
+        self._system_role = bool(self.instruction)
+        try:
+            self._skeleton(1)
+        except (TemplateError, ValueError):  # the template refuses the system role, or drops it
+            self._system_role = False
+        *_, after_reply, _, self.after_cue = self._skeleton(1)
+        self.lead, self.gap = template.lead.lstrip(), ""
+        self.closing = template.ending.rstrip() + after_reply
+
+    def cue(self, text: Fields) -> str:
+        return self.template.cue(text).strip()  # many chat templates trim their turns
+
+    def opening(self, shots: Sequence[Shot]) -> str:
+        contents = [self.instruction]
+        for text, answer in shots:
+            contents += [self.cue(text), answer + self.template.ending.rstrip()]
+        pieces = self._skeleton(len(shots))[:-2]
+        return "".join(contents[int(piece)] if index % 2 else piece for index, piece in enumerate(pieces))
+
+    def _skeleton(self, shots: int) -> list[str]:
+        """Markup alternating with slot numbers. Slot 0 is the instruction, and the last is the query's cue."""
+        if shots not in self._skeletons:
+            slots = range(1, 2 * shots + 2)
+            turns = [("user" if slot % 2 else "assistant", f"SLOT{slot}X") for slot in slots]
+            if self._system_role:
+                turns.insert(0, ("system", "SLOT0X"))
+            elif self.instruction:
+                turns[0] = ("user", f"SLOT0X{SEPARATOR}SLOT1X")
+            pieces = _SLOT.split(self._tokenizer.render_chat(turns))
+            found = [int(slot) for slot in pieces[1::2]]
+            if sorted(found) != [0] * bool(self.instruction) + list(slots) or found[-1] != slots[-1]:
+                raise ValueError("The tokenizer's chat template drops or repeats turns. Pass chat=False.")
+            self._skeletons[shots] = pieces
+        return self._skeletons[shots]

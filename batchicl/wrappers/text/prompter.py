@@ -1,0 +1,171 @@
+"""Turns a task into rows whose tokens are exactly those of the whole prompt."""
+
+import warnings
+from collections.abc import Sequence
+from itertools import accumulate
+
+from batchicl.task.inputs import TextCutWarning, listed
+from batchicl.task.task import Task
+from batchicl.task.template import Fields
+from batchicl.wrappers.text.answer_tokens import AnswerTokens
+from batchicl.wrappers.text.layout import ChatLayout, DocumentLayout, Shot
+from batchicl.wrappers.text.rows import TokenRow
+from batchicl.wrappers.text.tokenizer import TextTokenizer, Tokens, common_prefix
+
+# Texts are measured apart from their prompt, and RoBERTa-like models lose two positions.
+SPARE_TOKENS = 8
+# No more of a text than this can matter, which bounds the work of cutting a huge one.
+MAX_CHARACTERS_PER_TOKEN = 32
+
+Shots = tuple[int, ...]
+"""The examples before a query, by index."""
+
+
+class Prompter:
+    def __init__(self, tokenizer: TextTokenizer, window: int, chat: bool, task: Task, order: Sequence[int]) -> None:
+        self.tokenizer, self.window, self.task = tokenizer, window, task
+        self._blank: Fields = ("",) * len(task.template.fields)
+        if len(task.instruction) + len(task.options.template or "") > self.window * MAX_CHARACTERS_PER_TOKEN:
+            raise self._no_room()  # without waiting for the tokenizer
+        self.layout = self._layout(chat)
+        self.answers = AnswerTokens(self.tokenizer, self.layout, task.wordings)
+
+        longest_label = max(map(len, self.answers.labels), default=0)
+        frame = self.tokenizer.count(self.layout.prompt([(self._blank, "")], self._blank))
+        room = self.window - frame - 2 * longest_label - SPARE_TOKENS
+        if room < 8:
+            raise self._no_room()
+        shots = self._cut_examples(room // 2)
+        self.shots: list[Shot] = [shots[index] for index in order]
+        own_answer = task.kind == "generation"
+        self._query_room = room - max(self._count((*text, answer) if own_answer else text) for text, answer in shots)
+
+        self.head = self._settled(self.layout.opening([]), self.layout.opening(self.shots[:1]) + self.layout.lead)
+        self._blocks: dict[Shots, Tokens] = {}
+        self._bare_blocks: dict[int, Tokens] = {}
+        self._answer_room = longest_label + SPARE_TOKENS if task.wordings else self.window // 8
+
+    def cut_queries(self, texts: Sequence[Fields], new_tokens: int = 0) -> list[Fields]:
+        return self._cut(texts, self._query_room - min(new_tokens, self._query_room // 2), "texts")
+
+    def room_after(self, text: Fields) -> int:
+        """How many tokens can follow this query before its longest prompt fills the window."""
+        return self._query_room - self._count(text)
+
+    def text(self, shots: Shots, text: Fields) -> str:
+        """The prompt as the model reads it."""
+        return self.tokenizer.unmark(self._prompt(shots, text)) + self.answers.shared_start
+
+    def shared(self, shots: Shots) -> TokenRow:
+        """The cacheable start of every prompt with these examples."""
+        if shots not in self._blocks:
+            tokens = self._settled(self._opening(shots) + self.layout.lead)
+            self._blocks[shots] = tokens[len(self.head) :] if tokens[: len(self.head)] == self.head else ()
+        return TokenRow(self.head, self._blocks[shots], ())
+
+    def bare(self, example: int) -> TokenRow:
+        """An example up to where the next cue would start."""
+        if example not in self._bare_blocks:
+            opening = self._opening((example,))
+            tokens = self._settled(opening, opening + self.layout.lead + "A")
+            self._bare_blocks[example] = tokens[len(common_prefix([self.head, tokens])) :]
+        return TokenRow(self.head, self._bare_blocks[example], ())
+
+    def fitting(self, shots: Shots) -> Shots:
+        """As many of the first examples as leave an eighth of the window to the query."""
+        room = self.window - self.window // 8 - self._answer_room - len(self.head)
+        totals = accumulate(len(self.bare(example).block) for example in shots)
+        return shots[: max(1, sum(total <= room for total in totals))]
+
+    def rows(self, pairs: Sequence[tuple[Shots, Fields]], last_tokens: int) -> list[TokenRow]:
+        """A row for each query behind its examples, with at least `last_tokens` outside its cached start.
+
+        Pieces tokenise differently apart and together, so we tokenise the whole and use a cached start only
+        if the whole begins with it.
+        """
+        rows = []
+        wholes = self.answers.encode_prompts([self._prompt(shots, text) for shots, text in pairs])
+        for (shots, text), whole in zip(pairs, wholes, strict=True):
+            if len(whole) < last_tokens:
+                raise ValueError(f"last_tokens={last_tokens} is more than a prompt's {len(whole)} tokens.")
+            if len(shots) > 1 and len(whole) + self._answer_room > self.window:  # texts are cut to fit one example
+                rows += self.rows([(shots[: len(shots) * 3 // 4], text)], last_tokens)
+                continue
+            shared = self.shared(shots)
+            own = max(1, len(whole) - len(common_prefix([whole, shared.prefix])))
+            for head, block in ((self.head, shared.block), (self.head, ()), ((), ())):
+                start = len(head) + len(block)
+                if whole[:start] == head + block and len(whole) - start >= last_tokens:
+                    rows.append(TokenRow(head, block, whole[start:], pooled=own))
+                    break
+        return rows
+
+    def targets(self) -> list[int]:
+        """For each example, the index of its class or the first token of its answer."""
+        if self.task.kind == "generation":
+            return self.answers.first_tokens([answer for _, answer in self.shots])
+        index_of = {wording: index for index, wording in enumerate(self.task.wordings)}
+        return [index_of[answer] for _, answer in self.shots]
+
+    def _no_room(self) -> ValueError:
+        return ValueError(
+            f"The instruction, template and labels leave no room for text in the model's {self.window} "
+            "positions. Shorten them, or pass list_labels=False."
+        )
+
+    def _opening(self, shots: Shots) -> str:
+        return self.layout.opening([self.shots[example] for example in shots])
+
+    def _prompt(self, shots: Shots, text: Fields) -> str:
+        return self.layout.prompt([self.shots[example] for example in shots], text)
+
+    def _settled(self, start: str, *whole: str) -> Tokens:
+        """The first tokens of `start` that stay the same whichever word follows it, and that begin each `whole`."""
+        return common_prefix(self.tokenizer.encode([*(start + word for word in ("A", "z", "the")), *whole]))
+
+    def _layout(self, chat: bool) -> DocumentLayout:
+        task, instruction = self.task, self.task.instruction
+        if task.wordings and task.options.list_labels is not False:
+            with_labels = f"{instruction} Options: {', '.join(sorted(task.wordings))}.".lstrip(" ")
+            if task.options.list_labels or self.tokenizer.count(with_labels) <= self.window // 2:
+                instruction = with_labels
+        if chat:
+            return ChatLayout(instruction, task.template, self.tokenizer)
+        return DocumentLayout(instruction, task.template)
+
+    def _cut_examples(self, limit: int) -> list[Shot]:
+        task = self.task
+        if task.kind == "classification":
+            return list(zip(self._cut(task.texts, limit, "examples"), task.answers, strict=True))
+        joined = [(*text, answer) for text, answer in zip(task.texts, task.answers, strict=True)]
+        return [(fields[:-1], fields[-1]) for fields in self._cut(joined, limit, "examples")]
+
+    def _count(self, fields: Fields) -> int:
+        """Tokens that these fields (and a generated answer, if it follows them) add to a prompt."""
+        text, answer = fields[: len(self._blank)], fields[len(self._blank) :]
+        filled, blank = self.tokenizer.encode(
+            [" ".join([self.layout.cue(text), *answer]), self.layout.cue(self._blank)]
+        )
+        return len(filled) - len(blank)
+
+    def _cut(self, texts: Sequence[Fields], limit: int, what: str) -> list[Fields]:
+        cut = [self._shortened(text, limit) for text in texts]
+        if rows := [row for row, text in enumerate(texts) if cut[row] != text]:
+            message = (
+                f"Cut {len(rows)} of {len(texts)} {what} to their first {limit} tokens, to fit the model's "
+                f"{self.window} positions (index {listed(rows)})."
+            )
+            warnings.warn(TextCutWarning(message, rows), stacklevel=2)
+        return cut
+
+    def _shortened(self, text: Fields, limit: int) -> Fields:
+        """Caps all fields at the greatest number of characters that fits, so the longest loses most."""
+        low, high = 0, limit * MAX_CHARACTERS_PER_TOKEN
+        cap = high
+        while low < high:
+            if self._count(tuple(value[:cap] for value in text)) <= limit:
+                low = cap
+            else:
+                high = cap - 1
+            cap = (low + high + 1) // 2
+        return tuple(value[:low] for value in text)

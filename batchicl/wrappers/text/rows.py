@@ -1,0 +1,41 @@
+"""A prompt as tokens, split where it may be cached."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from batchicl.wrappers.text.tokenizer import Tokens
+
+
+@dataclass
+class Trail:
+    """What a row left behind in earlier steps of decoding."""
+
+    prompt: "TokenRow | None" = None
+    """Tokenised once, without the generated tokens."""
+    length: int = 0
+    spans: list[Any] = field(default_factory=list)
+    latents: Tensor | None = None
+    written: Tensor | None = None
+
+
+@dataclass
+class TokenRow:
+    """One prompt: `head`, then `block`, then `tokens`. Only the first two are shared between rows and cached."""
+
+    head: Tokens
+    block: Tokens
+    tokens: Tokens
+    query: int = 0
+    """Which of a write's values belong to this row."""
+    trail: Trail | None = None
+    pooled: int = 1
+    """How many of the prompt's final tokens are the query's own."""
+
+    @property
+    def prefix(self) -> Tokens:
+        return self.head + self.block
+
+    def __len__(self) -> int:
+        return len(self.head) + len(self.block) + len(self.tokens)

@@ -1,0 +1,122 @@
+"""Tokenisation in which users' text stays text."""
+
+import copy
+import re
+import uuid
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+from batchicl.fingerprint import digest_of
+
+Tokens = tuple[int, ...]
+
+_SAMPLE = "The QUICK naïve fox_jumps,  12345 times!\n\n\tÜber 東京 🙂"
+
+
+def sample_tokens(tokenizer: Any) -> list[int]:
+    """Enough to tell tokenizers apart, and the same under any version of the libraries."""
+    return list(tokenizer(_SAMPLE, split_special_tokens=False)["input_ids"])
+
+
+class TextTokenizer:
+    """A private copy of a tokenizer: calling one changes its truncation, padding and splitting settings.
+
+    Those settings never change after the first call, so threads can share it.
+    """
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.original = copy.deepcopy(tokenizer)
+        # Control tokens that a chat template wrote are held as marks, which no user's text can spell.
+        self._nonce = uuid.uuid4().hex
+        self._mark = re.compile(rf"{self._nonce}(\d+);")
+        added = {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self._control = added | dict(zip(tokenizer.all_special_ids, tokenizer.all_special_tokens, strict=False))
+        self._control_ids = {text: index for index, text in self._control.items()}
+        spellings = sorted(filter(None, self._control_ids), key=len, reverse=True)
+        self._control_pattern = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        self.bos = self._leading_special_tokens()
+        self.eos_id: int | None = tokenizer.eos_token_id
+        self.has_chat_template = bool(getattr(tokenizer, "chat_template", None))
+
+    def record(self) -> dict[str, Any]:
+        """What a saved model keeps of it."""
+        return {"sample": sample_tokens(self.original), "chat_template": getattr(self.original, "chat_template", None)}
+
+    def digest(self) -> str:
+        backend = getattr(self.original, "backend_tokenizer", None)
+        rules = backend.to_str() if backend else sorted(self.original.get_vocab().items())
+        return digest_of(rules, sample_tokens(self.original), self.eos_id)
+
+    def encode(self, texts: Sequence[str]) -> list[Tokens]:
+        """Whole prompts, each with the tokenizer's BOS once and no EOS."""
+        encoded = self._encode([self.unmark(text) for text in texts])
+        for row, text in enumerate(texts):
+            if self._control_pattern.search(text):
+                encoded[row] = self._encode_literally(text)
+        return [tokens if tokens[: len(self.bos)] == self.bos else self.bos + tokens for tokens in encoded]
+
+    def count(self, text: str) -> int:
+        return len(self.encode([text])[0])
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return self.original.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def is_control(self, token: int) -> bool:
+        return token in self._control
+
+    def render_chat(self, turns: Sequence[tuple[str, str]]) -> str:
+        """The chat template around (role, content) turns, with its control tokens marked."""
+        text = self.original.apply_chat_template(
+            [{"role": role, "content": content} for role, content in turns],
+            tokenize=False,
+            add_generation_prompt=True,
+            enable_thinking=False,
+            thinking=False,
+        )
+        return self._control_pattern.sub(lambda match: f"{self._nonce}{self._control_ids[match[0]]};", text)
+
+    def unmark(self, text: str) -> str:
+        return self._mark.sub(lambda match: self._control[int(match[1])], text)
+
+    @cached_property
+    def _literal(self) -> Any:
+        """A second copy, which splits control tokens."""
+        tokenizer = copy.deepcopy(self.original)
+        tokenizer("", split_special_tokens=True)
+        return tokenizer
+
+    def _encode(self, texts: list[str], literally: bool = False) -> list[Tokens]:
+        if not texts:
+            return []
+        tokenizer = self._literal if literally else self.original
+        encoded = tokenizer(texts, add_special_tokens=False, split_special_tokens=literally, verbose=False)
+        return [tuple(tokens) for tokens in encoded["input_ids"]]
+
+    def _encode_literally(self, text: str) -> Tokens:
+        """For text that spells a control token. Only the marked ones become control tokens."""
+        pieces = self._mark.split(text)  # text, id, text, id, ..., text
+        tokens: list[int] = []
+        for run, control_id in zip(self._encode(pieces[::2], literally=True), [*pieces[1::2], None], strict=True):
+            for token in run:
+                # Unigram vocabularies hold control tokens as ordinary pieces, and match them even so.
+                if token in self._control and token != self.original.unk_token_id:
+                    tokens += self.original.convert_tokens_to_ids(list(self._control[token]))
+                else:
+                    tokens.append(token)
+            if control_id is not None:
+                tokens.append(int(control_id))
+        return tuple(tokens)
+
+    def _leading_special_tokens(self) -> Tokens:
+        bare = self._encode(["a"])[0]
+        full = tuple(self.original("a", split_special_tokens=False)["input_ids"])
+        return next((full[:start] for start in range(len(full)) if full[start : start + len(bare)] == bare), ())
+
+
+def common_prefix(sequences: Iterable[Tokens]) -> Tokens:
+    first, *others = sequences
+    for other in others:
+        shared = next((i for i, (a, b) in enumerate(zip(first, other, strict=False)) if a != b), len(other))
+        first = first[:shared]
+    return first

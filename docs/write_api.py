@@ -1,0 +1,78 @@
+"""Prints api.md, from the docstrings. Run `make docs`."""
+
+import ast
+import dataclasses
+import importlib
+import inspect
+import re
+import textwrap
+from collections.abc import Iterator
+from itertools import pairwise
+
+from batchicl import AutoBatchICL, protocol
+from batchicl.options import LoadOptions
+
+PACKAGES = ["batchicl", "batchicl.aggregators", "batchicl.analysis", "batchicl.train"]
+
+
+def signature(name: str, thing) -> str:
+    found = inspect.signature(thing)
+    plain = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
+    text = name + str(found.replace(parameters=plain, return_annotation=found.empty))
+    return "```text\n" + textwrap.fill(text, 116, subsequent_indent="    ") + "\n```"
+
+
+def prose(thing) -> str:
+    """With the entries under "Args:" as a list."""
+    return re.sub(r"^    (\w+):", r"- `\1`:", inspect.cleandoc(thing.__doc__ or ""), flags=re.M).replace("Args:\n", "")
+
+
+def attributes(cls) -> str:
+    """The annotated ones, each with the string that follows it."""
+    lines = []
+    for base in (base for base in reversed(cls.__mro__) if base.__module__.startswith("batchicl")):
+        for node, after in pairwise([*ast.parse(inspect.getsource(base)).body[0].body, None]):
+            if isinstance(node, ast.AnnAssign) and (base is cls or dataclasses.is_dataclass(cls)):
+                default = f" = `{ast.unparse(node.value)}`" if isinstance(node.value, ast.Constant) else ""
+                text = ": " + " ".join(after.value.value.split()) if isinstance(after, ast.Expr) else ""
+                lines += [f"- `{node.target.id}`{default}{text}"] * bool(text or dataclasses.is_dataclass(cls))
+    return "\n".join(lines)
+
+
+def describe(name: str, thing) -> Iterator[str]:
+    yield f"### `{name}`"
+    if not inspect.isclass(thing):
+        yield from (signature(name, thing), prose(thing))
+        return
+    if not hasattr(thing, "config_class") and not dataclasses.is_dataclass(thing) and thing is not protocol.LM:
+        yield signature(name, thing)
+    yield from (prose(thing) * (not (thing.__doc__ or "").startswith(f"{name}(")), attributes(thing))
+    if hasattr(thing, "config_class") and (options := attributes(thing.config_class)):
+        yield from ("Options:", options)
+        return  # its methods are those of Aggregator
+    for title, member in vars(thing).items():
+        if not title.startswith("_") and isinstance(member, property) and member.__doc__:
+            yield f"**`{title}`**: {prose(member)}"
+        elif not title.startswith("_") and inspect.isroutine(member) and is_documented(getattr(thing, title)):
+            yield from (signature(f"{name}.{title}", getattr(thing, title)), prose(getattr(thing, title)))
+            if (thing, title) == (AutoBatchICL, "from_pretrained"):
+                yield "\n".join(f"- `{f.name}`: {f.metadata['help']}" for f in dataclasses.fields(LoadOptions))
+
+
+def is_documented(method) -> bool:
+    return bool(method.__doc__) and method.__module__.startswith("batchicl")
+
+
+def page() -> str:
+    parts = ["# API reference", "<!-- Made from the docstrings by `make docs`. Edit those, not this. -->"]
+    for module in [*map(importlib.import_module, PACKAGES), protocol]:
+        parts += [f"## `{module.__name__}`", prose(module)]
+        for name in getattr(module, "__all__", vars(module)):
+            thing = getattr(module, name)
+            if (getattr(thing, "__module__", None) == protocol.__name__) == (module is protocol):
+                parts += describe(name, thing)
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+if __name__ == "__main__":
+    print(page(), end="")

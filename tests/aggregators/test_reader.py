@@ -1,0 +1,243 @@
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from tiny import LABELS, QUERIES, TEXTS, wrap
+from torch.nn.functional import one_hot
+
+from batchicl import AutoBatchICL
+from batchicl.aggregators import ReaderAggregator
+from batchicl.aggregators.holdout import balanced_turns
+from batchicl.aggregators.reader import adaptation, aggregator
+from batchicl.aggregators.reader.features import Features
+from batchicl.aggregators.reader.views import ridge
+from batchicl.auto import fit_of
+from batchicl.train.on_latents.episodes import sample_episode
+from batchicl.train.on_latents.synthetic import synthetic_bank
+
+READER = ReaderAggregator.from_pretrained()
+CONTEXTS = pytest.mark.parametrize("context", ReaderAggregator.contexts)
+
+
+def test_closed_form_leave_one_out_equals_refitting():
+    torch.manual_seed(0)
+    points, targets, penalties = torch.randn(9, 5).double(), torch.randn(9, 3).double(), torch.rand(9).double() + 0.1
+
+    def slope(rows):
+        x, weights = points[rows], 1 / penalties[rows, None]
+        return torch.linalg.solve(x.T @ (weights * x) + torch.eye(5), x.T @ (weights * targets[rows]))
+
+    coefficients, left_out = ridge.solve(points @ points.T, targets, penalties)
+    assert_allclose(points.T @ coefficients.double(), slope(list(range(9))), atol=1e-5)
+    assert_allclose(
+        left_out, torch.stack([points[i] @ slope([j for j in range(9) if j != i]) for i in range(9)]), atol=1e-5
+    )
+
+
+@torch.no_grad()
+def logits_of(features, targets, wordings, queries, reader=READER):
+    state = reader.fit_features(None, features, targets, torch.ones(len(targets)), Features(wordings, None))
+    return reader.read(state, state.views.score(queries))
+
+
+def scrambled():
+    """The shipped network changes its fixed weighting only a little, which would hide a fault in it."""
+    torch.manual_seed(0)
+    reader = READER.with_options()
+    for weight in reader.parameters():
+        torch.nn.init.normal_(weight, std=0.2)
+    return reader
+
+
+def test_invariant_to_example_order_and_equivariant_to_class_order():
+    bank = synthetic_bank("five classes")
+    classes = len(bank.wordings)
+    assert classes > 2
+    examples, targets, queries = bank.features[: 3 * classes + 1], bank.targets[: 3 * classes + 1], bank.features[-5:]
+    logits = partial(logits_of, reader=scrambled())
+    expected = logits(examples, targets, bank.wordings, queries)
+    assert (expected - logits_of(examples, targets, bank.wordings, queries)).abs().max() > 1
+
+    rows = torch.randperm(len(targets), generator=torch.Generator().manual_seed(0))
+    assert_allclose(logits(examples[rows], targets[rows], bank.wordings, queries), expected, atol=1e-3)
+    order = torch.arange(classes).roll(1)
+    examples, queries = (replace(f, label_scores=f.label_scores[..., order]) for f in (examples, queries))
+    assert_allclose(
+        logits(examples, order.argsort()[targets], bank.wordings[order], queries), expected[:, order], atol=1e-3
+    )
+
+
+@torch.no_grad()
+def test_the_cached_examples_side_equals_one_pass_under_a_prefix_lm_mask():
+    torch.manual_seed(0)
+    network, scores, targets = (
+        scrambled().network,
+        torch.randn(10, 3, len(READER.views)),
+        torch.tensor([0, 1, 2, 0, 0, 1]),
+    )
+    memory = network.remember(scores[:6], targets, torch.ones(6))
+    signs = torch.cat([2.0 * one_hot(targets).T - 1, torch.zeros(3, 4)], 1)
+    cells = network.embed_cells(scores, memory.sizes, signs)
+    mask = torch.cat([memory.log_weights, torch.full((3, 1, 1, 4), -torch.inf)], -1)  # no row sees a query
+    for layer in network.layers:
+        cells = layer(cells, *layer.keys_values(cells), mask)
+    assert_allclose(network(memory, scores[6:]), network.combine(cells[:, 6:], scores[6:]), atol=1e-4)
+
+
+def test_the_shipped_weights_are_small_and_beat_untrained_ones():
+    assert 0 < sum(file.stat().st_size for file in Path(aggregator.__file__).with_name("weights").iterdir()) < 5e6
+    episodes = [sample_episode(READER.views, synthetic_bank(f"test {n}"), f"test {n}") for n in range(60)]
+
+    @torch.no_grad()
+    def loss(reader):
+        total = 0
+        for scores, targets, queries, truth in episodes:
+            memory = reader.remember(scores, targets, torch.ones(len(targets)))
+            total += torch.nn.functional.cross_entropy(reader.network(memory, queries), truth)
+        return total
+
+    assert loss(READER) < loss(ReaderAggregator())
+
+
+def test_an_untrained_reader_says_so():
+    with pytest.warns(UserWarning, match="untrained"):
+        wrap(aggregator=ReaderAggregator()).fit(TEXTS, LABELS)
+
+
+def test_it_is_the_default_for_classification_only():
+    model = wrap(aggregator="auto")
+    assert (model.fit(TEXTS, LABELS).aggregator_.name, model.state_.context) == ("reader", "parallel")
+    assert model.fit(TEXTS, LABELS, kind="generation").aggregator_.name == "mean"
+    with pytest.raises(ValueError, match="supports classification"):
+        wrap(aggregator="reader").fit(TEXTS, LABELS, kind="generation")
+
+
+@CONTEXTS
+@pytest.mark.parametrize(
+    ("texts", "labels"),
+    [
+        (["a", "b"], [0, 1]),
+        (["same", "same"], [0, 1]),
+        (["same", "same", "", "", "c"], [0, 0, 1, 0, 1]),
+        (["lone", *(f"text {n}" for n in range(40))], [0] + [1] * 40),
+    ],
+)
+def test_awkward_examples_give_finite_probabilities(lm, context, texts, labels):
+    model = wrap(lm, ReaderAggregator.from_pretrained(context=context)).fit(texts, labels)
+    assert np.isfinite(np.log(model.predict_proba(QUERIES))).all()
+
+
+def test_constant_features_give_no_opinion():
+    bank = synthetic_bank("five classes")
+    classes = len(bank.wordings)
+    flat = Features(torch.ones_like(bank.features.states), torch.ones_like(bank.features.label_scores))
+    logits = logits_of(flat[: 2 * classes], bank.targets[: 2 * classes], torch.ones_like(bank.wordings), flat[:3])
+    assert_allclose(logits.softmax(-1), 1 / classes, atol=1e-3)
+
+
+def test_a_rare_class_is_still_predicted():
+    bank = synthetic_bank("five classes")
+    states = bank.features.states + 2 * one_hot(bank.targets, bank.features.states.shape[-1])[:, None, None]
+    features = replace(bank.features, states=states)
+    rows = [0, *((bank.targets != 0).nonzero()[:, 0].tolist())]
+    logits = logits_of(features[rows], bank.targets[rows], bank.wordings, features[bank.targets == 0][1:])
+    assert (logits.argmax(1) == 0).float().mean() > 0.7
+
+
+@CONTEXTS
+def test_an_examples_latent_does_not_know_its_own_label(lm, context):
+    def own_features(label):
+        reader = ReaderAggregator.from_pretrained(context=context)
+        fit = wrap(lm, reader).fit([*"abcdefgh", "Hi", "Hi"], [*"stuvwxyz", label, label])._fit
+        with torch.no_grad():
+            return fit.state.featuriser.of_examples(fit.lm, fit.examples, [fit.places[8]]).states
+
+    assert_allclose(own_features("x"), own_features("z"), atol=1e-5)
+
+
+def test_with_few_classes_every_example_sees_a_balanced_context(lm, monkeypatch):
+    fit = wrap(lm, "reader").fit(TEXTS[:6], ["x", "z"] * 3)._fit
+    featuriser, masks = fit.state.featuriser, []
+    monkeypatch.setattr(type(featuriser), "of_queries", lambda self, lm, queries, hidden: masks.append(hidden))
+    featuriser.of_examples(fit.lm, fit.examples, list(range(6)))
+    assert ((~masks[0]).long() @ one_hot(featuriser.classes)).tolist() == [[2, 2]] * 6
+
+
+def test_the_token_budget_keeps_the_context_balanced_and_the_reader_still_reads_every_example(lm):
+    texts, labels = [f"{n} {TEXTS[n % 7]}" for n in range(30)], ["x"] * 24 + ["z"] * 6
+    model = wrap(lm, ReaderAggregator.from_pretrained(context_tokens=150)).fit(texts, labels)
+    fit, featuriser = model._fit, model.state_.featuriser
+    assert 100 < sum(map(fit.lm.example_length, featuriser.shown)) <= 150
+    assert abs(np.diff(featuriser.classes.bincount())) <= 1
+    before = model.predict_proba(QUERIES)
+    unshown = next(index for index, place in enumerate(fit.places) if place not in featuriser.shown)
+    assert not np.allclose(model.remove_examples([unshown]).predict_proba(QUERIES), before, atol=1e-5)
+
+
+def test_a_query_costs_one_pass_over_its_own_tokens_however_many_labels(lm, inputs_of):
+    labels = [f"kind {n} of 200" for n in range(200)]
+    model = wrap(lm, "reader").fit([f"text {n}" for n in range(200)], labels, list_labels=False)
+    with inputs_of(lm) as calls:
+        probabilities = model.predict_proba(["Hi"])
+    assert len(calls) == 1
+    assert calls[0].numel() < 20
+    assert np.isfinite(np.log(probabilities)).all()
+
+
+def test_limits_are_refused_before_any_model_call(lm, inputs_of):
+    for count, classes in ((5001, 2), (201, 201)):
+        with inputs_of(lm) as calls, pytest.raises(ValueError, match="up to 5,000 examples in 200 classes"):
+            wrap(lm, "reader").fit(["a"] * count, [n % classes for n in range(count)], list_labels=False)
+        assert not calls
+
+
+def test_the_corrections_minimise_the_penalised_loss_and_apply_from_fifty_examples():
+    torch.manual_seed(0)
+    targets, scores, logits, weights = (
+        torch.arange(300) % 5,
+        torch.randn(300, 5, 4),
+        torch.randn(300, 5),
+        torch.rand(300),
+    )
+    scores[..., 2] += 2 * one_hot(targets)
+    best = adaptation.view_corrections(logits, scores, targets, weights).requires_grad_()
+    losses = torch.nn.functional.cross_entropy(logits + scores @ best, targets, reduction="none")
+    (weights @ losses + adaptation.PENALTY * best.square().sum()).backward()
+    assert best.grad.abs().max() < 1e-2
+    assert best.argmax() == 2
+    texts, labels = [f"{n} {TEXTS[n % 7]}" for n in range(50)], [LABELS[n % 7] for n in range(50)]
+    assert wrap(aggregator=READER).fit(texts, labels).state_.corrections.any()
+    assert not wrap(aggregator=READER).fit(texts[1:], labels[1:]).state_.corrections.any()
+
+
+def test_on_a_real_model_it_clears_a_floor_that_shuffled_weights_do_not():
+    folder = Path(__file__).parents[2] / "examples"
+    examples, tickets = (pd.read_csv(folder / name) for name in ("tickets_labelled.csv", "tickets_training.csv"))
+    model = AutoBatchICL.from_pretrained("HuggingFaceTB/SmolLM2-135M").fit(examples.text, examples.label)
+    fit, truth = fit_of(model), torch.tensor([list(model.classes_).index(label) for label in tickets.label])
+    scores = fit.collect(
+        lambda queries: fit.state.views.score(fit.state.featuriser.of_queries(fit.lm, queries)), tickets.text, ""
+    )
+    targets = fit.examples.targets[list(balanced_turns(fit.examples))]
+
+    @torch.no_grad()
+    def clears(reader):
+        logits = reader.read(reader.weigh(fit.state.scores, targets, torch.ones(len(targets))), scores)
+        accuracy, loss = (logits.argmax(1) == truth).float().mean(), torch.nn.functional.cross_entropy(logits, truth)
+        print(accuracy, loss)
+        return accuracy >= 0.85 and loss <= 0.4
+
+    assert np.mean(model.predict(tickets.text) == tickets.label) >= 0.85
+    assert clears(model.aggregator_)
+    for seed in range(3):
+        weights, chance = READER.state_dict(), torch.Generator().manual_seed(seed)
+        shuffled = READER.with_options()
+        shuffled.load_state_dict(
+            {k: w.flatten()[torch.randperm(w.numel(), generator=chance)].view_as(w) for k, w in weights.items()}
+        )
+        assert not clears(shuffled)

@@ -1,0 +1,24 @@
+# Fine-tunes the shipped reader, with the LM frozen: batchicl train --config finetune --data.file labelled.csv
+seed_everything: 0
+keep: best
+trainer:
+  default_root_dir: runs/finetune
+  max_epochs: 6
+  accumulate_grad_batches: 8
+  gradient_clip_val: 1.0
+  callbacks:
+    - class_path: EarlyStopping
+      init_args: {monitor: validation/log_loss, patience: 3}
+model:
+  class_path: ReaderModule
+  init_args:
+    base_model: HuggingFaceTB/SmolLM2-360M
+    start_from: shipped
+    learning_rate: 2.0e-3
+data:
+  class_path: LatentEpisodes
+  init_args:
+    recipes:
+      - {shots: 2, rows: 256}
+    episodes: 320
+    validation_episodes: 100

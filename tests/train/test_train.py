@@ -1,0 +1,183 @@
+import json
+import shutil
+
+import pytest
+import torch
+import yaml
+from numpy.testing import assert_allclose
+from tiny import LABELS, QUERIES, TEXTS, tiny_model, tiny_tokenizer, wrap
+from torch.nn.functional import cross_entropy
+from training import CONFIGS, train
+
+from batchicl import AutoBatchICL
+from batchicl.aggregators import ReaderAggregator
+from batchicl.aggregators.holdout import balanced_turns
+from batchicl.data.tasks import TaskData, TaskSource
+from batchicl.protocol import Query
+from batchicl.train.on_latents import banks
+from batchicl.train.on_latents.episodes import Episode, sample_episode
+from batchicl.train.on_latents.fixed_weights import best_fixed_weights
+from batchicl.train.on_latents.module import ReaderModule
+from batchicl.train.on_latents.synthetic import synthetic_bank
+
+READER = ReaderAggregator.from_pretrained()
+
+
+def test_synthetic_training_needs_no_data_learns_and_repeats(tmp_path, capsys):
+    sizes = {"data.synthetic_episodes": 120, "data.validation_episodes": 20, "trainer.accumulate_grad_batches": 2}
+    for name in ("a", "b"):
+        assert train("reader_synthetic.yaml", tmp_path / name, **sizes) == 0
+    assert "validation/fixed_weights/accuracy" in capsys.readouterr().out
+    first, second = (ReaderAggregator.from_pretrained(tmp_path / name / "model") for name in ("a", "b"))
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
+
+    def loss(reader):
+        episodes = [sample_episode(READER.views, synthetic_bank(f"new {n}"), "") for n in range(40)]
+        return sum(
+            cross_entropy(reader.network(reader.remember(x, y, torch.ones(len(y))), q), t) for x, y, q, t in episodes
+        )
+
+    assert loss(first) < loss(ReaderAggregator())
+    assert wrap(aggregator=first).fit(TEXTS, LABELS).predict_proba(QUERIES).shape == (4, 4)
+
+
+def test_training_on_task_folders_reads_each_latent_once(task_folder, model_folder, tmp_path, monkeypatch, capsys):
+    task_folder("one"), task_folder("two")
+    settings = {
+        "data.folder": str(tmp_path),
+        "data.cache": str(tmp_path / "cache"),
+        "data.train_tasks": ["one"],
+        "data.validation_tasks": ["two"],
+        "data.recipes": [{"model": str(model_folder), "shots": 2, "rows": 12}],
+        **dict.fromkeys(["data.episodes", "data.synthetic_episodes", "data.validation_episodes"], 4),
+    }
+    assert train("reader.yaml", tmp_path / "out", **settings) == 0
+    assert len(list((tmp_path / "cache").iterdir())) == 2
+    monkeypatch.setattr(banks, "_extract", lambda *_: pytest.fail("the cache was not used"))
+    assert train("reader.yaml", tmp_path / "again", **settings) == 0
+    assert train("reader.yaml", tmp_path / "leak", **settings | {"data.validation_tasks": ["one"]}) == 2
+    assert "never sees" in capsys.readouterr().err
+
+
+def test_a_bank_holds_the_features_that_inference_computes(task_folder, tmp_path):
+    task, recipe = TaskData.load(task_folder("one")), banks.BankRecipe("tiny", shots=2, rows=12)
+    bank = banks.cached_bank(task, recipe, tmp_path, "tiny", lambda name: wrap())
+    shown, others = banks._sample(task, recipe)
+    assert not any(text in shown.texts for text in others.texts)
+    model = wrap(aggregator="reader").fit(shown.texts, shown.labels, **task.fit_options)
+    assert list(model.classes_[bank.targets[~bank.shown]]) == others.labels
+    with torch.no_grad():
+        scores = model.state_.views.score(bank.features[~bank.shown])
+        probabilities = model.aggregator_.network(model.state_.memory, scores).softmax(-1)
+    assert_allclose(probabilities, model.predict_proba(others.texts), atol=0.02)  # banks are in half precision
+
+
+def test_the_hub_config_names_data_sets_that_reach_the_loader(task_folder, model_folder, tmp_path, monkeypatch):
+    asked, stand_in = [], TaskData.load(task_folder("one"))
+
+    def load(source):
+        asked.append(source)
+        return TaskData(**vars(stand_in) | {"name": f"{source.path} {source.subset}"})
+
+    monkeypatch.setattr(TaskData, "load", load)
+    settings = {"data.cache": str(tmp_path / "cache"), "data.recipes": [{"model": str(model_folder), "rows": 12}]}
+    settings |= dict.fromkeys(["data.episodes", "data.synthetic_episodes", "data.validation_episodes"], 2)
+    assert train("reader_hub.yaml", tmp_path / "out", **settings) == 0
+    named = yaml.safe_load((CONFIGS / "reader_hub.yaml").read_text())["data"]["init_args"]
+    assert asked == [TaskSource(**source) for source in named["train_tasks"] + named["validation_tasks"]]
+
+
+def test_the_fixed_weighting_is_the_best_one():
+    episodes = [sample_episode(READER.views, synthetic_bank(str(n)), str(n)) for n in range(30)]
+    best = best_fixed_weights(episodes)
+
+    def loss(weights):
+        return sum(
+            cross_entropy(episode.query_scores @ weights - episode.size_bias, episode.query_targets)
+            for episode in episodes
+        )
+
+    steps = 0.05 * torch.eye(len(best))
+    assert all(loss(best) < loss(best + step) for step in torch.cat([steps, -steps]))
+
+
+def test_fine_tuning_on_one_file_starts_from_the_shipped_reader_and_keeps_the_task(
+    labelled_file, model_folder, tmp_path
+):
+    settings = {"model.base_model": str(model_folder), "data.file": str(labelled_file), "data.instruction": "Sort it."}
+    settings |= {"data.cache": str(tmp_path / "cache"), "data.episodes": 16, "data.validation_episodes": 4}
+    assert train("finetune", tmp_path, **settings, keep="last") == 0
+    model = AutoBatchICL.from_pretrained(tmp_path / "model").fit(TEXTS, LABELS)
+    assert model.prompts("Hi")["zero_shot"].startswith("Sort it.")
+    tuned, shipped = model.aggregator_.state_dict(), ReaderAggregator.from_pretrained().state_dict()
+    assert 0 < max((tuned[name] - shipped[name]).abs().max() for name in shipped) < 0.05
+
+
+def test_wording_on_the_command_line_stays_text(tmp_path, model_folder, labelled_file):
+    wording = {"instruction": "Task: sort #1, naïvely", "template": "Ticket: {text}\nTopic: {label}"}
+    data = {"file": str(labelled_file), "episodes": 2, "validation_episodes": 2} | wording
+    settings = {f"data.{name}": value for name, value in data.items()} | {"model.base_model": str(model_folder)}
+    assert train("finetune", tmp_path, **settings, **{"data.cache": str(tmp_path / "cache")}) == 0
+    assert json.loads((tmp_path / "model/batchicl_config.json").read_bytes())["task"].items() >= wording.items()
+
+
+@pytest.fixture
+def finetune(tmp_path, model_folder, labelled_file):
+    settings = {
+        "model.base_model": str(shutil.copytree(model_folder, tmp_path / "lm")),
+        "data.file": str(labelled_file),
+    }
+    settings |= {"data.cache": str(tmp_path / "cache"), "data.episodes": 8, "data.validation_episodes": 4}
+    return lambda **more: train("finetune", tmp_path / "run", **settings | more)
+
+
+def test_a_changed_lm_gets_new_latents_and_does_not_resume(finetune, tmp_path, monkeypatch):
+    def counts():
+        assert finetune() == 0
+        return len(list((tmp_path / "cache").iterdir())), len(list((tmp_path / "run/checkpoints").iterdir()))
+
+    assert counts() == counts() == (2, 1)
+    retrained = tiny_model()
+    retrained.model.embed_tokens.weight.data[77, 3] += 1
+    retrained.save_pretrained(tmp_path / "lm")
+    assert counts() == (4, 2)
+    tiny_tokenizer(bos=True).save_pretrained(tmp_path / "lm")
+    assert counts() == (6, 3)
+    monkeypatch.setattr("batchicl.wrappers.model.loading.best_dtype", lambda *_: torch.float16)
+    assert counts() == (8, 4)
+
+
+def test_a_truncated_cache_is_rebuilt_and_a_truncated_checkpoint_is_named(finetune, tmp_path, capsys):
+    assert finetune() == 0
+    for pattern, status in (("cache/*", 0), ("run/checkpoints/*/last.ckpt", 2)):
+        path = next(tmp_path.glob(pattern))
+        whole = path.read_bytes()
+        path.write_bytes(whole[:-100])
+        assert finetune() == status
+        assert (path.read_bytes() == whole) == (status == 0)
+    assert "last.ckpt is truncated" in capsys.readouterr().err
+
+
+def test_the_start_competes_for_best(finetune, tmp_path, capsys):
+    assert finetune(**{"model.learning_rate": 30.0, "trainer.accumulate_grad_batches": 1}) == 0
+    assert "the start won" in capsys.readouterr().out
+    kept, shipped = ReaderAggregator.from_pretrained(tmp_path / "run/model"), ReaderAggregator.from_pretrained()
+    torch.testing.assert_close(kept.state_dict(), shipped.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("count", [9, 60])
+def test_frozen_training_gives_the_logits_that_prediction_gives(count):
+    texts, labels = [f"{n} {TEXTS[n % 7]}" for n in range(count)], ["rare"] + ["a", "b", "b"] * count
+    model = wrap(aggregator="reader").fit(texts, labels[:count])
+    fit, state = model._fit, model.state_
+    with torch.no_grad():
+        queries = state.views.score(state.featuriser.of_queries(fit.lm, [Query((text,)) for text in QUERIES]))
+        targets = fit.examples.targets[list(balanced_turns(fit.examples))]
+        logits, _ = ReaderModule(start_from="shipped")(Episode(state.scores, targets, queries, None))
+    assert_allclose(logits.softmax(-1), model.predict_proba(QUERIES), atol=1e-4)
+
+
+@pytest.mark.parametrize("setting", [{"model.options": {"width": "wide"}}, {"model.options": {"speed": 1}}])
+def test_a_bad_option_is_no_traceback(finetune, setting, capsys):
+    assert finetune(**setting) == 2
+    assert capsys.readouterr().err.startswith("error:")
