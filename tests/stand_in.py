@@ -1,8 +1,9 @@
 """A device that computes on the CPU, and raises wherever CUDA would. Importing this registers it for the process."""
 
+from functools import cache
+
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 aten = torch.ops.aten
@@ -53,26 +54,37 @@ class OnDevice(torch.Tensor):
 
 def _run(func, *args, **kwargs):
     calls.append(func)
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-    if func is aten.copy_.default:
-        if not isinstance(args[1], OnDevice):
-            uploads.append(args[1].numel())
-    else:
-        if func.overloadpacket in INDEXING and isinstance(args[0], OnDevice):
-            tensors = [args[0], *args[2:3]]  # the indices may be on the host
-        if any(not isinstance(tensor, OnDevice) and tensor.ndim for tensor in tensors):
-            raise RuntimeError(f"Expected all tensors to be on the same device, but {func} got standin:0 and cpu.")
+    on_host = []
 
     def unwrapped(value):
-        return value.inner if isinstance(value, OnDevice) else CPU if isinstance(value, torch.device) else value
+        if isinstance(value, OnDevice):
+            return value.inner
+        if isinstance(value, torch.Tensor) and value.ndim:
+            on_host.append(value)
+        return CPU if isinstance(value, torch.device) else value
 
-    result = func(*tree_map(unwrapped, args), **tree_map(unwrapped, kwargs))
-    if func._schema.is_mutable and args and isinstance(args[0], torch.Tensor) and not isinstance(args[0], OnDevice):
+    plain, options = _each(unwrapped, args), {name: _each(unwrapped, value) for name, value in kwargs.items()}
+    if func is aten.copy_.default:
+        uploads.extend(tensor.numel() for tensor in on_host if tensor is args[1])
+        plain[0].copy_(plain[1])
         return args[0]
+    indices = args[1] if func.overloadpacket in INDEXING else ()  # which may be on the host
+    if any(all(tensor is not index for index in indices) for tensor in on_host):
+        raise RuntimeError(f"Expected all tensors to be on the same device, but {func} got standin:0 and cpu.")
+    result = func(*plain, **options)
     if kwargs.get("device") == CPU:
         return result
-    result = tree_map(lambda value: OnDevice(value) if isinstance(value, torch.Tensor) else value, result)
-    return return_and_correct_aliasing(func, args, kwargs, result)
+    result = _each(lambda value: OnDevice(value) if isinstance(value, torch.Tensor) else value, result)
+    return return_and_correct_aliasing(func, args, kwargs, result) if _aliases(func) else result
+
+
+def _each(change, value):
+    return type(value)(_each(change, part) for part in value) if type(value) in (list, tuple) else change(value)
+
+
+@cache
+def _aliases(func):
+    return any(argument.alias_info for argument in func._schema.arguments)
 
 
 def _copy_from(source, target, non_blocking=False):

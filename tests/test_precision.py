@@ -66,7 +66,7 @@ def test_autocast_keeps_close_labels_apart(route, dtype):
     lm = tiny_model("gpt2", tie_word_embeddings=False)
     # A large part that all logits share, as in GPT-2.
     lm.transformer.ln_f.weight.data[0], lm.transformer.ln_f.bias.data[0], lm.lm_head.weight.data[:, 0] = 0, 32, 32
-    model = wrap(lm.to(dtype), MeanAggregator(layer=1, calibrate=False), route=route).fit(TEXTS[:2], ["a", "b"])
+    model = wrap(lm.to(dtype), MeanAggregator(layer=1, calibrate=False), route=route).fit(TEXTS[:2], ["x", "z"])
     exact = model.predict_proba(QUERIES)
     with torch.autocast("cpu", torch.bfloat16):
         assert_allclose(model.predict_proba(QUERIES), exact, atol=0.03)
