@@ -52,7 +52,7 @@ def test_training_steps_with_lora(model_folder, labelled_file, tmp_path, config,
     settings |= {"data.validation_episodes": 1, "data.shots": [1, 1], "data.max_classes": 2, "data.queries": 2}
     # Loss scaling skips steps, halving its scale from 2^16, until the gradients fit in float16.
     settings["data.episodes"] = 20 if precision == "16-mixed" and DEVICE != "cpu" else 1
-    settings |= {"trainer.accelerator": torch.device(DEVICE).type, "trainer.precision": precision}
+    settings |= {"keep": "last", "trainer.accelerator": torch.device(DEVICE).type, "trainer.precision": precision}
     assert train(config, tmp_path, **settings) == 0
     adapter = load_file(tmp_path / "model/adapter_model.safetensors")
     assert any(weight.any() for key, weight in adapter.items() if "lora_B" in key)

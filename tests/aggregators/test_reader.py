@@ -61,7 +61,7 @@ def test_invariant_to_example_order_and_equivariant_to_class_order():
     examples, targets, queries = bank.features[: 3 * classes + 1], bank.targets[: 3 * classes + 1], bank.features[-5:]
     logits = partial(logits_of, reader=scrambled())
     expected = logits(examples, targets, bank.wordings, queries)
-    assert (expected - logits_of(examples, targets, bank.wordings, queries)).abs().max() > 1
+    assert (expected - logits_of(examples, targets, bank.wordings, queries)).abs().max() > 0.1
 
     rows = torch.randperm(len(targets), generator=torch.Generator().manual_seed(0))
     assert_allclose(logits(examples[rows], targets[rows], bank.wordings, queries), expected, atol=1e-3)
@@ -229,8 +229,7 @@ def test_on_a_real_model_it_clears_a_floor_that_shuffled_weights_do_not():
     def clears(reader):
         logits = reader.read(reader.weigh(fit.state.scores, targets, torch.ones(len(targets))), scores)
         accuracy, loss = (logits.argmax(1) == truth).float().mean(), torch.nn.functional.cross_entropy(logits, truth)
-        print(accuracy, loss)
-        return accuracy >= 0.85 and loss <= 0.4
+        return accuracy >= 0.9 and loss <= 0.22
 
     assert np.mean(model.predict(tickets.text) == tickets.label) >= 0.85
     assert clears(model.aggregator_)

@@ -35,7 +35,7 @@ class Products(TorchDispatchMode):
             modules = (frame.f_globals["__name__"] for frame, _ in traceback.walk_stack(inspect.currentframe()))
             # Segments passes every call on, whoever made it.
             caller = next(
-                name for name in modules if re.match("batchicl(?!.wrappers.segments)|transformers|peft", name)
+                name for name in modules if re.match("batchicl(?!.wrappers.routes.segments)|transformers|peft", name)
             )
             if args[0].dtype != torch.float64:
                 (self.others if caller.startswith("batchicl") else self.of_lm).add(args[0].dtype)
@@ -101,7 +101,7 @@ def test_training_in_half_precision_rounds_only_the_lm(
         settings["data.cache"] = str(tmp_path / "cache")
     else:
         settings |= {"data.shots": [1, 1], "data.max_classes": 2, "data.queries": 2}
-    settings |= {"trainer.precision": precision, "trainer.callbacks+": "test_precision.Watcher"}
+    settings |= {"keep": "last", "trainer.precision": precision, "trainer.callbacks+": "test_precision.Watcher"}
     assert train(config, tmp_path, **settings, **{"data.validation_episodes": 1}) == 0
     assert Watcher.products.others == {torch.float32}
     half = torch.float16 if precision == "16-true" else torch.bfloat16

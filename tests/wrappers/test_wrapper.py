@@ -90,7 +90,7 @@ def test_one_shot_passes_stop_early_and_only_needed_logits_are_computed(lm):
 def test_batches_and_chunks_are_bounded(lm, inputs_of, monkeypatch):
     model = wrap(lm, FIXED, batch_tokens=100).fit(TEXTS, LABELS)
     expected = model.predict_proba(QUERIES)
-    monkeypatch.setitem(fitted.PROMPTS_PER_CHUNK, "classification", 3 * len(TEXTS))
+    monkeypatch.setattr("batchicl.chunks.PROMPTS_PER_CHUNK", 3 * len(TEXTS))
     chunks = []
     with inputs_of(lm) as calls, FIXED.register_forward_pre_hook(lambda _, args: chunks.append(len(args[2]))):
         assert_allclose(model.predict_proba(QUERIES * 5), np.tile(expected, (5, 1)), atol=1e-4)
