@@ -15,6 +15,7 @@ from torch import Tensor
 from batchicl.aggregators.base import Aggregator
 from batchicl.aggregators.registry import check_choice, known
 from batchicl.fitted import Fitted
+from batchicl.format.location import Location
 from batchicl.learner import Learner
 from batchicl.options import LoadOptions
 from batchicl.protocol import Kind, Query, Read, Site
@@ -23,9 +24,9 @@ from batchicl.saved.source import Source
 from batchicl.task.inputs import example_positions, paired_lists
 from batchicl.task.kinds import KINDS
 from batchicl.task.options import TaskOptions
-from batchicl.task.task import Task
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.model.backbone import Backbone
+from batchicl.wrappers.model.encoder import SentenceEncoder
 
 Model = TypeVar("Model", bound="AutoBatchICL")
 Texts = Iterable[str | Mapping[str, Any] | Sequence[str]]
@@ -52,6 +53,7 @@ class AutoBatchICL:
         tokenizer: Any,
         aggregator: str | Aggregator = "auto",
         *,
+        encoder: str | os.PathLike[str] | None = None,
         route: str = "auto",
         chat: bool | None = None,
         batch_tokens: int | None = None,
@@ -62,6 +64,9 @@ class AutoBatchICL:
         self._learner = Learner(
             Engine(Backbone(lm, blocks, batch_tokens), tokenizer, route, chat, progress), aggregator
         )
+        if encoder is not None:
+            engine = self._learner.engine
+            engine.encoder = SentenceEncoder(Location(os.fspath(encoder)).reached(), engine.backbone.device)
         self._fit: Fitted | None = None
 
     @classmethod
@@ -72,6 +77,7 @@ class AutoBatchICL:
         *,
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
+        encoder: str | os.PathLike[str] | None = None,
         device_map: Any = None,
         revision: str | None = None,
         token: str | bool | None = None,
@@ -164,21 +170,25 @@ class AutoBatchICL:
         label_names: Mapping[Any, str] | None = None,
         list_labels: bool | None = None,
         kind: Kind | None = None,
+        unlabelled: Texts | None = None,
     ) -> Self:
         """Learn a task. If this fails, the previous fit stays usable.
 
         Args:
-            texts: Strings, or dicts of the template's fields.
+            texts: Strings; or for several fields, dicts, tuples or lists of strings.
             labels: One string, number or boolean for each text; for generation, the answers.
             instruction: What the task is, in a sentence.
             template: How an example is written, such as "Review: {text}\\nSentiment: {label}".
             label_names: How labels are worded in the prompt. By default as given, with spaces for underscores.
             list_labels: Whether the instruction lists the labels. By default, unless they fill half the window.
             kind: "classification", the default, or "generation".
+            unlabelled: Texts like those to be classified, which may be those very texts. A sample of them shows how
+                they differ from the examples. It is kept, and saved, with the examples.
 
         A model that was saved with a task uses that task's values as the defaults, unless no label is one of its own.
         """
-        task = self._learner.task(texts, labels, TaskOptions(kind, instruction, template, label_names, list_labels))
+        options = TaskOptions(kind, instruction, template, label_names, list_labels)
+        task = self._learner.task(texts, labels, options, unlabelled=unlabelled)
         task.check_label_names()
         task.warn_of_contradictions()
         self._fit = self._learner.fit(task)
@@ -188,7 +198,7 @@ class AutoBatchICL:
         """Append examples. In float32 the others are not encoded again, unless a new class changes the instruction."""
         fit = fit_of(self)
         texts, labels = paired_lists(texts, labels)
-        task = Task(fit.task.texts + fit.task.read_texts(texts), fit.task.labels + labels, fit.task.options)
+        task = fit.task.with_examples(fit.task.texts + fit.task.read_texts(texts), fit.task.labels + labels)
         task.warn_of_contradictions(start=len(fit.task))
         self._fit = self._learner.fit(task, fit.aggregator, fit)
         return self
@@ -198,7 +208,7 @@ class AutoBatchICL:
         fit = fit_of(self)
         removed = set(example_positions(indices, len(fit.task)))
         kept = [index for index in range(len(fit.task)) if index not in removed]
-        task = Task([fit.task.texts[i] for i in kept], [fit.task.labels[i] for i in kept], fit.task.options)
+        task = fit.task.with_examples([fit.task.texts[i] for i in kept], [fit.task.labels[i] for i in kept])
         self._fit = self._learner.fit(task, fit.aggregator, fit)
         return self
 
@@ -242,7 +252,7 @@ class AutoBatchICL:
         empty = len(fit.task), len(read.layers), read.last_tokens, 0
         return fit.collect(one_shot, texts, "Reading latents", len(fit.task), empty).numpy()
 
-    def prompts(self, text: str | Mapping[str, Any]) -> dict[str, Any]:
+    def prompts(self, text: str | Mapping[str, Any] | Sequence[str]) -> dict[str, Any]:
         """The exact prompts for a text: `{"zero_shot": prompt, "one_shot": [a prompt for each example]}`."""
         return fit_of(self).prompts(text)
 
@@ -266,11 +276,11 @@ class AutoBatchICL:
 
 def load_unfitted(cls: type[Model], source: Source, aggregator: str | Aggregator) -> Model:
     saved_aggregator = source.aggregator() if aggregator == "auto" else None
-    loaded = source.load()
+    encoder, loaded = source.encoder(), source.load()
     settings = {name: getattr(source.options, name) for name in ("route", "chat", "batch_tokens", "blocks", "progress")}
     model = cls(loaded.lm, loaded.tokenizer, saved_aggregator or aggregator, **settings)
     engine = model._learner.engine
-    engine.origin, engine.suggested_dtype = loaded.origin, loaded.suggested_dtype
+    engine.origin, engine.suggested_dtype, engine.encoder = loaded.origin, loaded.suggested_dtype, encoder
     choices = source.choices(engine.backbone) if aggregator == "auto" else {}
     model._learner = replace(model._learner, saved_task=source.saved_task, saved_choices=choices)
     return model

@@ -22,7 +22,8 @@ class BatchICLClassifier(ClassifierMixin, BaseEstimator):
         model: A name for `AutoBatchICL.from_pretrained`, or, to choose how it is loaded, an `AutoBatchICL`.
         aggregator: As in `AutoBatchICL`. "auto" is the model's own.
 
-    The other arguments are those of `AutoBatchICL.fit`. After `fit`, `model_` is the fitted `AutoBatchICL`.
+    The other arguments, and `unlabelled` in `fit`, are those of `AutoBatchICL.fit`.
+    After `fit`, `model_` is the fitted `AutoBatchICL`.
     """
 
     def __init__(
@@ -39,13 +40,13 @@ class BatchICLClassifier(ClassifierMixin, BaseEstimator):
         self.instruction, self.template = instruction, template
         self.label_names, self.list_labels = label_names, list_labels
 
-    def fit(self, X: Texts, y: Any) -> Self:
+    def fit(self, X: Texts, y: Any, unlabelled: Texts | None = None) -> Self:
         base = self.model
         if not isinstance(base, AutoBatchICL):
             base = _loaded(os.fspath(base), _modified(base))
         options = {name: getattr(self, name) for name in ("instruction", "template", "label_names", "list_labels")}
         model = base.with_aggregator(learner_of(base).aggregator if self.aggregator == "auto" else self.aggregator)
-        self.model_ = model.fit(X, y, **options, kind="classification")
+        self.model_ = model.fit(X, y, **options, kind="classification", unlabelled=unlabelled)
         classes = self.model_.classes_
         # scikit-learn's metrics take no objects other than strings.
         self.classes_ = (

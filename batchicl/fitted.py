@@ -14,11 +14,12 @@ from batchicl.aggregators import Aggregator
 from batchicl.chunks import chunks
 from batchicl.progress import progress_bar
 from batchicl.protocol import Query
-from batchicl.task.inputs import TextCutWarning, warn_of_empty
+from batchicl.task.inputs import TextCutWarning, listed, warn_of_empty
 from batchicl.task.kinds import KINDS
 from batchicl.task.kinds.classification import warn_of_spellings
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
+from batchicl.task.traffic import UNLIKE_EXAMPLES, Boilerplate, sample_of
 from batchicl.wrappers.decoding import decode
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.lm import TaskLM
@@ -27,6 +28,10 @@ from batchicl.wrappers.text.prompter import Prompter
 
 # If a text this short does not fit in memory, the text is not the cause.
 MIN_CHARACTERS = 200
+# Of a field that is read whole: about 30 pages.
+MAX_CHARACTERS = 100_000
+# Of a call's texts, this many are searched for boilerplate.
+MAX_WATCHED = 128
 
 Work = Callable[[list[Query]], Result]
 
@@ -45,20 +50,26 @@ class Fitted:
     def __init__(self, engine: Engine, aggregator: Aggregator, task: Task, earlier: "Fitted | None" = None) -> None:
         warn_of_spellings(task.wordings)
         self.aggregator, self.task = aggregator, task
-        order = task.canonical_order()
+        order, whole = task.canonical_order(), aggregator.reads_whole_texts
         self.places = torch.tensor(order).argsort().tolist()
-        prompter = Prompter(engine.tokenizer, engine.backbone.window, engine.chat, task, order)
+        prompter = Prompter(engine.tokenizer, engine.backbone.window, engine.chat, task, order, whole)
         self.lm: TaskLM = TaskLM(engine, prompter)
         # In half precision, a cache shows which batch it was made in, so the result would not be a fresh fit's.
         if earlier is not None and engine.backbone.dtype.itemsize >= 4:
             self.lm.reuse_caches(earlier.lm)
         texts = [text for text, _ in prompter.shots]
-        self.examples = task.as_examples(order, texts, prompter.targets(), self.lm.device)
+        if whole:
+            uncut = _bounded(task.cleaned(task.texts), "examples")
+            texts = [uncut[index] for index in order]
+        with warnings.catch_warnings(action="ignore", category=TextCutWarning):  # they are only a sample
+            unlabelled = sample_of(self.queries(task.unlabelled, whole=whole))
+        self.examples = task.as_examples(order, texts, prompter.targets(), unlabelled, self.lm.device)
         self.state = aggregator.to(self.lm.device).fit(self.lm, self.examples)
 
-    def queries(self, texts: Any, new_tokens: int = 0) -> list[Fields]:
-        """The caller's texts, checked and cut to length."""
-        return self.lm.prompter.cut_queries(self.task.read_texts(texts), new_tokens)
+    def queries(self, texts: Any, new_tokens: int = 0, whole: bool = False) -> list[Fields]:
+        """The caller's texts, checked and cleaned. They are cut to fit the window, unless they are to stay `whole`."""
+        cleaned = self.task.cleaned(self.task.read_texts(texts))
+        return _bounded(cleaned, "texts") if whole else self.lm.prompter.cut_queries(cleaned, new_tokens)
 
     def prompts(self, text: Any) -> dict[str, Any]:
         (query,), prompter = self.queries([text]), self.lm.prompter
@@ -66,6 +77,10 @@ class Fitted:
 
     def probabilities(self, texts: Any) -> np.ndarray:
         """[texts, classes]"""
+        texts = self.task.read_texts(texts)
+        watched = [] if self.task.unlabelled else texts[:MAX_WATCHED]
+        if Boilerplate.find(watched, self.task.texts, self.task.answers).is_common(watched):
+            self.lm.warn_once(UNLIKE_EXAMPLES)
         return (
             self.collect(self.logits, texts, "Predicting", empty=[len(self.task.classes)]).double().softmax(-1).numpy()
         )
@@ -84,9 +99,11 @@ class Fitted:
     ) -> Tensor:
         """The work's results [texts, ...] on the CPU, in the caller's order.
 
-        `passes` are the prompts that it runs for a query. With no texts, the other axes are `empty`, if that is given.
+        Work that runs the LM by itself, and not through the aggregator, gives the `passes` that a query takes.
+        With no texts, the other axes are `empty`, if that is given.
         """
-        queries, results = self.queries(texts), torch.empty(0, *empty)
+        queries = self.queries(texts, whole=self.aggregator.reads_whole_texts and passes is None)
+        results = torch.empty(0, *empty)
         if not queries and not empty:
             raise ValueError("There are no texts.")
         for rows, part in self._in_chunks(work, queries, description, passes):
@@ -135,3 +152,10 @@ class Fitted:
             message = f"Cut a text to its first {length} characters, to fit in memory (index {rows[0]})."
             warnings.warn(TextCutWarning(message, rows), stacklevel=2)
             yield rows, result
+
+
+def _bounded(texts: list[Fields], what: str) -> list[Fields]:
+    if rows := [row for row, text in enumerate(texts) if max(map(len, text)) > MAX_CHARACTERS]:
+        message = f"Cut {len(rows)} of {len(texts)} {what} to their first {MAX_CHARACTERS:,} characters"
+        warnings.warn(TextCutWarning(f"{message} (index {listed(rows)}).", rows), stacklevel=2)
+    return [tuple(value[:MAX_CHARACTERS] for value in text) for text in texts]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from batchicl.aggregators.base import Aggregator
 from batchicl.aggregators.registry import check_choice, resolve
+from batchicl.fingerprint import fingerprint
 from batchicl.fitted import Fitted
 from batchicl.protocol import Kind
 from batchicl.task.options import TaskOptions
@@ -51,6 +52,7 @@ class Learner:
             "dtype": str(backbone.dtype),
             "device": backbone.device.type,
         }
+        where["encoder"] = self.engine.encoder and self.engine.encoder.origin.name
         return where | {"route": self.engine.choice[0], "chat": self.engine.chat, "window": backbone.window}
 
     def identity(self) -> dict[str, Any]:
@@ -59,6 +61,7 @@ class Learner:
             "the model": identity.lm_fingerprint(self.engine.backbone),
             "the tokenizer": self.engine.tokenizer.digest(),
             "the chat template": self.engine.chat and self.engine.tokenizer.original.chat_template,
+            "the encoder": self.engine.encoder and fingerprint(self.engine.encoder.model),
         }
 
     def induction_scores(self, seed: int) -> Tensor:
@@ -67,8 +70,8 @@ class Learner:
     def aggregator_for(self, kind: Kind) -> Aggregator:
         return resolve(self.aggregator, kind)
 
-    def task(self, texts: Any, labels: Any, options: TaskOptions) -> Task:
-        return Task(texts, labels, options, self.saved_task, self.engine.warn_once)
+    def task(self, texts: Any, labels: Any, options: TaskOptions, **others: Any) -> Task:
+        return Task(texts, labels, options, self.saved_task, self.engine.warn_once, **others)
 
     @torch.no_grad()
     def fit(self, task: Task, aggregator: Aggregator | None = None, earlier: Fitted | None = None) -> Fitted:

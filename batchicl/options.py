@@ -24,6 +24,9 @@ class LoadOptions:
         "of the LM's weights (default: the best for the device)",
         choices=["auto", "float32", "bfloat16", "float16"],
     )
+    encoder: str | os.PathLike[str] | None = _option(
+        None, "a sentence encoder for the reader to consult too, such as sentence-transformers/all-mpnet-base-v2"
+    )
     device_map: Any = _option(None, "as in transformers, in place of a device", name=None)
     revision: str | None = _option(None, "a branch, tag or commit on the Hub")
     # It has no flag, because other users can see a command line.

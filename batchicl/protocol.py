@@ -44,6 +44,8 @@ class Examples:
     """None for generation."""
     class_queries: Sequence[Query] = ()
     """Each class's wording as if it were a text."""
+    unlabelled: Sequence[Query] = ()
+    """Distinct texts of real traffic, in an order that depends on content alone. Any prefix is a fair sample."""
 
     def __len__(self) -> int:
         return len(self.queries)
@@ -61,6 +63,8 @@ class Read:
     """Also record every token generated so far."""
     pooled: bool = False
     """Append one more entry to the tokens axis: the mean of the query's states, each scaled to unit length."""
+    fields: bool = False
+    """With `pooled`, and for a text of several fields, append such a mean for each field too."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +110,12 @@ class LM(Protocol):
 
     def fitting(self, examples: Sequence[int]) -> list[int]:
         """As many of the first examples as the `sequential` context has room for. It drops any others."""
+
+    def pieces(self, query: Query) -> list[Query]:
+        """The query if it fits the window, and otherwise consecutive parts of it that do."""
+
+    def embed(self, texts: Sequence[str]) -> Tensor:
+        """[texts, width] The sentence encoder's embeddings, of unit length. Without an encoder, the width is 0."""
 
     def encode(self, context: Context, examples: Sequence[int] | None = None) -> None:
         """Cache these examples (default: all) now, rather than in the first `run` that needs them."""

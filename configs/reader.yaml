@@ -7,19 +7,20 @@ trainer:
   gradient_clip_val: 1.0
 model:
   class_path: ReaderModule
+  init_args:
+    learning_rate: 3.0e-3
+    options: {layers: 1}
 data:
   class_path: LatentEpisodes
   init_args:
     folder: data/metatrain
-    train_tasks: [atis, clinc_domain, clinc_intent, cola, goemotions, language_id, mpqa, nusax_sentiment,
-                  poem_sentiment, snips, stackoverflow, tweet_irony, tweet_stance]
+    train_tasks: [atis, clinc_domain, clinc_intent, cola, comve, goemotions, language_id, mpqa, nusax_sentiment,
+                  poem_sentiment, snips, stackoverflow, tweet_irony, tweet_stance, tweet_valence, xsid_german]
     validation_tasks: [clickbait, customer_reviews, hwu64, sib_topic, sick, tweet_sentiment]
     recipes:
-      - {model: HuggingFaceTB/SmolLM2-360M, shots: 2, seed: 0}
-      - {model: HuggingFaceTB/SmolLM2-360M, shots: 6, seed: 1}
-      - {model: HuggingFaceTB/SmolLM2-135M, shots: 3, seed: 2}
-      - {model: HuggingFaceTB/SmolLM2-135M, shots: 2, seed: 3, context: zero_shot}
-      - {model: openai-community/gpt2, shots: 4, seed: 4}
-    episodes: 2600
-    synthetic_episodes: 200
-    validation_episodes: 600
+      - {model: HuggingFaceTB/SmolLM2-135M, encoder: sentence-transformers/all-MiniLM-L6-v2, shots: 2, rows: 80, pairs: 0.55, seed: 0}
+      - {model: HuggingFaceTB/SmolLM2-360M, encoder: sentence-transformers/all-mpnet-base-v2, shots: 5, rows: 64, pairs: 0.3, seed: 1}
+    varied: 0.6
+    episodes: 3000
+    synthetic_episodes: 100
+    validation_episodes: 480

@@ -1,5 +1,6 @@
 import json
 import os
+import string
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch
 from hub import StandInHub
 from hypothesis import HealthCheck, settings
 from tiny import LABELS, TEXTS, tiny_model, tiny_tokenizer
+from transformers import BertConfig, BertModel, BertTokenizer
 
 settings.register_profile(
     "quick", derandomize=True, max_examples=6, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -45,6 +47,19 @@ def model_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     tiny_model().save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def encoder_folder(tmp_path_factory):
+    """A random BERT, which sentence-transformers pools by the mean."""
+    folder, letters = tmp_path_factory.mktemp("encoder"), string.ascii_lowercase + string.digits
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{letter}" for letter in letters)]
+    BertTokenizer({piece: number for number, piece in enumerate(pieces)}).save_pretrained(folder)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+        BertModel(BertConfig(vocab_size=len(pieces), initializer_range=0.3, **sizes)).save_pretrained(folder)
     return folder
 
 

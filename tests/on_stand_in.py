@@ -70,6 +70,16 @@ def test_fit_predict_generate_and_save_agree_with_the_host(twins, tmp_path, name
         assert device.generate(QUERIES[:2], 3) == host.generate(QUERIES[:2], 3)
 
 
+def test_pairs_unlabelled_texts_passages_and_exact_matches_agree_with_the_host(twins):
+    pairs, labels = [(f"q{n}", f"a{n % 3}") for n in range(9)], [n % 8 for n in range(9)]
+    unlabelled = [(f"{n} zzz {n}", f"zzz {n} zz") for n in range(16)]
+    host, device = (
+        model.with_aggregator("reader").fit(pairs, labels, unlabelled=unlabelled) for model in twins["packed"]
+    )
+    queries = [pairs[0], unlabelled[0], ("q", "It is late. " * 40)]
+    assert_allclose(device.predict_proba(queries), host.predict_proba(queries), atol=1e-3)
+
+
 @pytest.fixture(scope="module")
 def small_folder(tmp_path_factory):
     folder, model = tmp_path_factory.mktemp("small"), wrap(small())
@@ -162,7 +172,7 @@ def test_more_queries_in_a_pass_launch_no_more_kernels(twins):
         model.predict(queries)
         return sum(not call.is_view for call in stand_in.calls)
 
-    assert kernels(QUERIES * 8) == kernels(QUERIES)
+    assert kernels(QUERIES * 8) == kernels(QUERIES * 4)  # from 16 on, they are also compared with the examples
 
 
 @pytest.mark.parametrize("name", ["mean", "reader:parallel"])

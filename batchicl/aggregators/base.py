@@ -84,6 +84,11 @@ class Aggregator(nn.Module, ABC):
         other.saved_for = self.saved_for
         return other.train(self.training)
 
+    @property
+    def reads_whole_texts(self) -> bool:
+        """If so, texts past the window are not cut, and it runs them by `LM.pieces`."""
+        return False
+
     def options_for_training(self, depth: int, hidden_size: int) -> dict[str, Any]:
         """Options that training sets, once it knows the LM."""
         return {}

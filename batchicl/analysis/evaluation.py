@@ -46,6 +46,7 @@ def evaluate(
     max_new_tokens: int = 64,
     wrong_labels: float = 0.0,
     shuffled_labels: bool = False,
+    unlabelled: int = 0,
     output: str | os.PathLike[str] | None = None,
     **model_options: Any,
 ) -> Report:
@@ -63,11 +64,14 @@ def evaluate(
         max_new_tokens: For generation.
         wrong_labels: The share of the examples that are given another class's label.
         shuffled_labels: Also run each method with the labels dealt to the examples at random, as a control.
+        unlabelled: How many of a classification task's training texts are given to `fit` without their labels.
         output: A folder for the report. Results that it holds already are not computed again.
     """
     shots = [shots] if isinstance(shots, int) else list(shots)
     if not shots or min(*shots, draws, rows, orders, max_new_tokens) < 1:
         raise ValueError("shots, draws, rows, orders and max_new_tokens must each be at least 1.")
+    if unlabelled < 0:
+        raise ValueError(f"unlabelled is a number of texts, not {unlabelled}.")
     if not 0 <= wrong_labels <= 1:
         raise ValueError(f"wrong_labels is a share, from 0 to 1, not {wrong_labels}.")
     choices = dict(methods) if isinstance(methods, Mapping) else {name: name for name in methods}
@@ -90,7 +94,7 @@ def evaluate(
     learner = learner_of(model)
     data = [task.for_saved(learner.saved_task) for task in data]
     aggregators = {kind: aggregators_for(choices, kind, learner.aggregator) for kind in kinds}
-    runner = _Runner(model, max_new_tokens, rows, folder, wrong_labels)
+    runner = _Runner(model, max_new_tokens, rows, folder, wrong_labels, unlabelled)
 
     plan = [
         (task, count, draw, title, aggregator, shuffled)
@@ -118,7 +122,13 @@ def evaluate(
 
 class _Runner:
     def __init__(
-        self, model: AutoBatchICL, max_new_tokens: int, rows: int, folder: Path | None, wrong_labels: float
+        self,
+        model: AutoBatchICL,
+        max_new_tokens: int,
+        rows: int,
+        folder: Path | None,
+        wrong_labels: float,
+        unlabelled: int,
     ) -> None:
         self.model, self.rows, self.folder, self.wrong_labels = model, rows, folder, wrong_labels
         learner = learner_of(model)
@@ -127,19 +137,23 @@ class _Runner:
         self.max_new_tokens = min(max_new_tokens, about.pop("window") // 8)
         self.about = {"batchicl": version("batchicl"), **about, "weights": identity["the model"]}
         self.about["max_new_tokens"] = self.max_new_tokens
+        self.about["unlabelled"] = self.unlabelled = unlabelled
         self.identity = digest_of(self.about, identity, learner.saved_task)
         self._done: dict[Any, Cell] = {}
 
     def run(
         self, title: str, aggregator: Aggregator, task: TaskData, shots: int, draw: int, shuffled: bool = False
     ) -> Cell:
+        unlabelled = task.pool().texts[: 0 if task.kind == "generation" else self.unlabelled]
+
         def fit(task: TaskData, examples: Rows) -> Predictor:
-            model = self.model.with_aggregator(aggregator).fit(examples.texts, examples.labels, **task.fit_options)
+            model = self.model.with_aggregator(aggregator)
+            model.fit(examples.texts, examples.labels, **task.fit_options, unlabelled=unlabelled)
             if task.kind == "generation":
                 return lambda texts: model.generate(texts, self.max_new_tokens)
             return model.predict_proba
 
-        identity = self.identity, identity_of(aggregator)
+        identity = self.identity, identity_of(aggregator), digest_of(unlabelled)
         key = identity, task.name, shots, draw, shuffled
         if key not in self._done:  # the plain and the calibrated prompt share their passes
             method = Method(title, identity, fit, not isinstance(aggregator, ZeroShot), shuffled)

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
 from batchicl import autocast
-from batchicl.aggregators.reader.aggregator import ReaderAggregator, feature_rows
+from batchicl.aggregators.reader.aggregator import ReaderAggregator
+from batchicl.aggregators.reader.distinct import feature_rows
 from batchicl.analysis import plots
 from batchicl.auto import AutoBatchICL, Texts, fit_of, learner_of
 from batchicl.fitted import Fitted

@@ -45,7 +45,7 @@ def spectral_shots(
     def latents(queries: Sequence[Query]) -> Tensor:
         return fit.lm.run(queries, context="zero_shot", read=read).latents[:, 0, 0]
 
-    points = reduced(torch.nn.functional.normalize(fit.collect(latents, texts, "Reading latents")).double().numpy())
+    points = reduced(torch.nn.functional.normalize(fit.collect(latents, texts, "Reading latents", 1)).double().numpy())
     raw = raw_count(points, xi)
     return {"estimate": math.ceil(SCALE * raw), "raw": raw} | two_stage(points, xi)
 

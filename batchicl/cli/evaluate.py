@@ -20,6 +20,9 @@ def add_flags(parser: ArgumentParser) -> None:
         "--wrong-labels", type=float, default=0.0, metavar="SHARE", help="mislabel this share of the examples"
     )
     parser.add_argument("--shuffled-labels", action="store_true", help="add a control with labels dealt at random")
+    parser.add_argument(
+        "--unlabelled", type=int, default=0, metavar="N", help="give the aggregators N training texts without labels"
+    )
     parser.add_argument("--shots", type=int, nargs="+", default=[8], help="examples a class (default: 8)")
     parser.add_argument("--draws", type=int, default=3, help="draws of examples (default: %(default)s)")
     parser.add_argument("--rows", type=int, default=200, help="test rows a task (default: %(default)s)")
@@ -32,7 +35,17 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(flags: Namespace) -> None:
     from batchicl.analysis.evaluation import DEFAULT_METHODS, evaluate
 
-    names = ("shots", "draws", "rows", "orders", "max_new_tokens", "wrong_labels", "shuffled_labels", "output")
+    names = (
+        "shots",
+        "draws",
+        "rows",
+        "orders",
+        "max_new_tokens",
+        "wrong_labels",
+        "shuffled_labels",
+        "unlabelled",
+        "output",
+    )
     settings, methods = {name: getattr(flags, name) for name in names}, flags.methods or DEFAULT_METHODS
     print(evaluate(task_sources(flags), flags.model, methods, **settings, **model_options(flags)).table())
     print(f"\nThe table, JSON and a plot are in {flags.output}.", file=sys.stderr)

@@ -12,6 +12,7 @@ from batchicl.cli.flags import add_column_flags, add_model_flags, add_wording_fl
 def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--examples", help="labelled rows: a file or a data set (default: those saved with --model)")
     parser.add_argument("--input", required=True, help="rows to classify: a file or a data set")
+    parser.add_argument("--unlabelled", metavar="FILE", help="rows like those to classify, such as the input itself")
     parser.add_argument("--output", default="-", help="a .csv, .tsv, .jsonl or .parquet (default: standard output)")
     parser.add_argument("--format", choices=["csv", "tsv", "jsonl", "parquet"], help="(default: by name, else csv)")
     parser.add_argument("--restart", action="store_true", help="discard an unfinished job for this output")
@@ -41,6 +42,7 @@ def run(flags: Namespace) -> None:
     from batchicl.cli.jobs.answers import Answerer, AnswerOptions
     from batchicl.cli.jobs.job import Job
     from batchicl.cli.jobs.team import joined
+    from batchicl.fingerprint import digest_of
 
     check_choice(flags.aggregator)
     options = AnswerOptions(**{field.name: getattr(flags, field.name) for field in fields(AnswerOptions)})
@@ -51,6 +53,7 @@ def run(flags: Namespace) -> None:
         identity = {
             "the input": [inputs.table.digest, inputs.columns],
             "the examples": inputs.examples_digest,
+            "the unlabelled texts": digest_of(inputs.task.unlabelled),
             "the wording": repr(inputs.task.options),
             **learner.identity(),
             "the aggregator": [identity_of(learner.aggregator_for("classification")), learner.saved_choices],
@@ -78,7 +81,7 @@ def _output(flags: Namespace) -> tuple[Path | None, str]:
     if os.environ.get("RANK", "0") == "0":  # other nodes write nothing
         if (path.exists() and not path.is_file()) or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
             raise ValueError(f"Cannot write {path}: it must be a file in an existing, writable folder.")
-        sources = [split_source(source)[0] for source in (flags.examples, flags.input) if source]
+        sources = [split_source(source)[0] for source in (flags.examples, flags.input, flags.unlabelled) if source]
         places = [path, *path.resolve().parents] if path.exists() else []  # a source may be a data set's folder
         if any(os.path.exists(source) and place.samefile(source) for source in sources for place in places):
             raise ValueError(f"The output {path} would overwrite an input file. Choose another name.")

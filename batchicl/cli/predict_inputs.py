@@ -16,10 +16,11 @@ from batchicl.data.table import Table, plain
 from batchicl.fingerprint import digest_of
 from batchicl.options import LoadOptions
 from batchicl.saved.source import Source
-from batchicl.task.inputs import listed
+from batchicl.task.inputs import composed, listed
 from batchicl.task.options import TaskOptions
 from batchicl.task.task import Task
 from batchicl.task.template import Template, as_given
+from batchicl.task.traffic import sample_of
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,10 @@ class Inputs:
         """So that a wrong guess at the columns is seen at once."""
         classes, titles = self.task.classes, [self.table.columns[at] for at in self.columns]
         learned = f"{len(classes)} classes ({listed(classes, 6)})"
-        return f"Learned {learned} from {len(self.task)} examples. Classifying {titles}."
+        ignored = (
+            f" Ignoring boilerplate such as {self.task.boilerplate.longest()!r:.80}." if self.task.boilerplate else ""
+        )
+        return f"Learned {learned} from {len(self.task)} examples. Classifying {titles}.{ignored}"
 
     @classmethod
     def read(cls, flags: Namespace) -> "Inputs":
@@ -47,24 +51,37 @@ class Inputs:
         task, titles = _from_file(flags, source.saved_task) if flags.examples else _from_saved(flags, source)
         if task.kind != "classification":
             raise ValueError(f"{flags.model} is saved for generation, and this command classifies. Use it in Python.")
-        named = flags.input_text_column or (None if flags.examples else flags.text_column)
-        if named and len(named) != len(titles):
-            raise ValueError(f"Give one --input-text-column for each of {titles}.")
-        wanted = named or [*titles, columns.TEXT_NAMES[0]]
-        table = read_table(flags.input, wanted, flags.encoding, ("test", "validation", "train"))
-        if not named and (len(titles) > 1 or columns.has_columns(table, titles)):
-            named = titles
-        found = columns.text_columns(table, named, flag="--input-text-column")
+        table, found = _unlabelled_table(flags.input, flags, titles)
         for row in table.rows():  # a bad cell shows now, not in the night
             texts_of(row, found, table)
+        if flags.unlabelled:
+            other, at = (
+                (table, found)
+                if flags.unlabelled == flags.input
+                else _unlabelled_table(flags.unlabelled, flags, titles)
+            )
+            sample = sample_of(tuple(composed(text) for text in texts_of(row, at, other)) for row in other.rows())
+            task = Task(task.texts, task.labels, task.options, unlabelled=sample)
         return cls(source, task, table, found)
+
+
+def _unlabelled_table(name: str, flags: Namespace, titles: list[str]) -> tuple[Table, list[int]]:
+    """With its columns that match the examples' text columns."""
+    named = flags.input_text_column or (None if flags.examples else flags.text_column)
+    if named and len(named) != len(titles):
+        raise ValueError(f"Give one --input-text-column for each of {titles}.")
+    wanted = named or [*titles, columns.TEXT_NAMES[0]]
+    table = read_table(name, wanted, flags.encoding, ("test", "validation", "train"))
+    if not named and (len(titles) > 1 or columns.has_columns(table, titles)):
+        named = titles
+    return table, columns.text_columns(table, named, flag="--input-text-column")
 
 
 def _from_saved(flags: Namespace, source: Source) -> tuple[Task, list[str]]:
     if (task := source.task()) is None:
         raise ValueError(f"Name a file of labelled rows with --examples, since {flags.model} holds none.")
     texts = [as_given(task.template.fields, text) for text in task.texts]
-    task = Task(texts, task.labels, _wording(flags), task.record())
+    task = Task(texts, task.labels, _wording(flags), task.record(), unlabelled=task.unlabelled)
     return task, list(task.template.fields)
 
 

@@ -31,6 +31,7 @@ CONFIG_SHAPE = {
         "dtype?": str | None,
     },
     "tokenizer": OrNull({"sample": [int], "chat_template": str | dict | None}),
+    "encoder": OrNull({"name": str, "revision": str | None}),
     "aggregator": OrNull({"name": str, "options": dict, "choices": dict}),
     "task": OrNull(
         {
@@ -45,7 +46,7 @@ CONFIG_SHAPE = {
     "files": [str],
     "checksums": dict,
 }
-EXAMPLES_SHAPE = {"texts": [dict], "labels": [_LABEL], "label_dtype": str | None}
+EXAMPLES_SHAPE = {"texts": [dict], "labels": [_LABEL], "label_dtype": str | None, "unlabelled?": [dict]}
 
 
 # Readers in format 1 did not list their views. These are the ones that they had.
@@ -68,7 +69,8 @@ def current_config(config: Any, path: Path) -> dict[str, Any]:
             f"{path} has format {config['format']}, but this batchicl reads up to {FORMAT}. Upgrade batchicl."
         )
     if config["format"] == 1:
-        config = config | {"tokenizer": None, "checksums": {}, "base_model": config["base_model"] | {"subfolder": None}}
+        base_model = config["base_model"] | {"subfolder": None}
+        config = config | {"tokenizer": None, "encoder": None, "checksums": {}, "base_model": base_model}
     check_shape(config, CONFIG_SHAPE, path)
     if "architecture" in config["base_model"]:
         check_shape(config, {"base_model": {"sketches": list}}, path)

@@ -31,6 +31,7 @@ def model_card(config: dict[str, Any], name: str) -> str:
     options = {key: value for key, value in aggregator.get("options", {}).items() if len(str(value)) < 200}
     settings = {
         "base_model": {key: base[key] for key in ("name", "revision")},
+        "encoder": config["encoder"],
         "aggregator": aggregator and {"name": aggregator["name"], "options": options},
         "task": {key: task[key] for key in ("kind", "instruction", "template", "classes") if key in task},
     }
@@ -40,7 +41,9 @@ def model_card(config: dict[str, Any], name: str) -> str:
         "# A batchicl model",
         "It learns a task from a few examples, in any order. The base model is downloaded separately, under its own "
         "licence." + " A LoRA adapter for it is included, in PEFT's format." * (ADAPTER_WEIGHTS in config["files"]),
-        f"Its examples are in `{EXAMPLES}`." if EXAMPLES in config["files"] else "It holds no examples.",
+        f"Its examples, and any unlabelled texts, are in `{EXAMPLES}`."
+        if EXAMPLES in config["files"]
+        else "It holds no examples.",
         textwrap.indent("\n".join(usage), "    "),
         "## Settings",
         textwrap.indent(json.dumps(settings, indent=2, ensure_ascii=False), "    "),

@@ -35,6 +35,7 @@ class Snapshot:
     aggregator: Aggregator | None
     settings: dict[str, Any] = field(default_factory=dict)
     tokenizer: dict[str, Any] | None = None
+    encoder: dict[str, Any] | None = None
     choices: dict[str, Any] = field(default_factory=dict)
     task: dict[str, Any] | None = None
     examples: dict[str, Any] | None = None
@@ -48,11 +49,10 @@ class Snapshot:
     def push(self, repo_id: str, private: bool | None, token: str | bool | None, commit_message: str) -> str:
         """In one commit, which also removes what is left of an earlier push. Returns the commit's URL."""
         self._aggregator_record()  # one that cannot be saved is refused before a repo is made
-        if not is_hub_name(self.base_model["name"]):
-            warnings.warn(
-                f"The base model {self.base_model['name']!r} is not on the Hub, so others must pass base_model=.",
-                stacklevel=3,
-            )
+        for option, named in (("base_model", self.base_model), ("encoder", self.encoder)):
+            if named and not is_hub_name(named["name"]):
+                what = f"The {option.replace('_', ' ')} {named['name']!r}"
+                warnings.warn(f"{what} is not on the Hub, so others must pass {option}=.", stacklevel=3)
         api = HfApi(token=token)
         repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
         repo = api.model_info(repo_id)
@@ -90,6 +90,7 @@ class Snapshot:
             "base_model": self.base_model,
             "settings": self.settings,
             "tokenizer": self.tokenizer,
+            "encoder": self.encoder,
             "aggregator": record,
             "task": self.task,
             "files": sorted(os.listdir(folder)),
@@ -116,7 +117,8 @@ def snapshot(engine: Engine, aggregator: Aggregator | None, **others: Any) -> Sn
     by_hardware = backbone.dtype.itemsize < 4 and backbone.dtype == engine.suggested_dtype
     settings = engine.settings | {"dtype": None if by_hardware else str(backbone.dtype).removeprefix("torch.")}
     write_adapter = partial(adapters.write, backbone.model, base_model) if backbone.adapters else None
-    return Snapshot(base_model, aggregator, settings, engine.tokenizer.record(), write_adapter=write_adapter, **others)
+    tokenizer, encoder = engine.tokenizer.record(), engine.encoder.origin.record() if engine.encoder else None
+    return Snapshot(base_model, aggregator, settings, tokenizer, encoder, write_adapter=write_adapter, **others)
 
 
 def _is_ours(card: Path) -> bool:

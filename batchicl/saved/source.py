@@ -14,6 +14,7 @@ from batchicl.task.saved_wording import Record
 from batchicl.task.task import Task
 from batchicl.wrappers.model import adapters, identity, loading
 from batchicl.wrappers.model.backbone import Backbone
+from batchicl.wrappers.model.encoder import SentenceEncoder
 from batchicl.wrappers.text.tokenizer import sample_tokens
 
 SETTINGS = ("route", "chat", "batch_tokens", "blocks", "dtype")
@@ -65,6 +66,18 @@ class Source:
         examples = self.saved.json(EXAMPLES, EXAMPLES_SHAPE)
         with self.saved.blaming(f"{EXAMPLES}, or the task in the config,"):
             return Task.restore(self.saved.config["task"], examples)
+
+    def encoder(self) -> SentenceEncoder | None:
+        """The one that was asked for, or else the saved one."""
+        options, record = self.options, self.saved.config["encoder"] if self.saved else None
+        if options.encoder is not None and not (record and record["name"] == options.encoder):
+            record = {"name": os.fspath(options.encoder), "revision": None}
+        if record is None:
+            return None
+        if not is_hub_name(record["name"]) and not os.path.isdir(record["name"]):
+            raise ValueError(f"The encoder {record['name']!r} is not here. Say where it is with encoder=.")
+        location = self.lm.other(record["name"], record["revision"])
+        return SentenceEncoder(location, loading.device_for(options), options.trust_remote_code)
 
     def load(self) -> loading.Loaded:
         saved = self.saved

@@ -77,13 +77,14 @@ def field_names(texts: list[Any]) -> list[str]:
     """The fields of texts that came without a template."""
     orders = {tuple(key for key in text if key != "label") for text in texts if isinstance(text, Mapping)}
     if not orders:
-        return ["text"]
+        count = max(len(text) if _is_row(text) else 1 for text in texts)
+        return [f"text_{number + 1}" for number in range(count)] if count > 1 else ["text"]
     # Taking the first row's order would make the prompt depend on the order of the examples.
     return list(orders.pop()) if len(orders) == 1 else sorted(set().union(*orders))
 
 
-def read_texts(texts: list[Any], fields: Fields) -> list[Fields]:
-    return [_read_text(text, fields, f"texts[{row}]") for row, text in enumerate(texts)]
+def read_texts(texts: list[Any], fields: Fields, name: str = "texts") -> list[Fields]:
+    return [_read_text(text, fields, f"{name}[{row}]") for row, text in enumerate(texts)]
 
 
 def check_labels(labels: list[Any]) -> None:
@@ -103,11 +104,15 @@ def _read_text(text: Any, fields: Fields, where: str) -> Fields:
             if name not in text:
                 raise ValueError(f"{where} lacks the template field {name!r}; it has {list(text)}.")
         return tuple(_as_string(text[name], f"{where}[{name!r}]") for name in fields)
-    if isinstance(text, tuple) and len(text) == len(fields):
+    if _is_row(text) and len(text) == len(fields):
         return tuple(_as_string(value, f"{where}[{at}]") for at, value in enumerate(text))
     if len(fields) > 1:
-        raise ValueError(f"{where} must be a dict with the template fields {list(fields)}.")
+        raise ValueError(f"{where} must be a dict with the template fields {list(fields)}, or a tuple of as many.")
     return (_as_string(text, where),)
+
+
+def _is_row(text: Any) -> bool:
+    return isinstance(text, tuple | list) or (isinstance(text, np.ndarray) and text.ndim == 1)
 
 
 def _as_string(value: Any, where: str) -> str:

@@ -19,6 +19,7 @@ from batchicl.task.kinds import KINDS
 from batchicl.task.options import TaskOptions
 from batchicl.task.saved_wording import Record, completed, options_of
 from batchicl.task.template import Fields, Template, default_template
+from batchicl.task.traffic import Boilerplate, sample_of
 
 
 class Task:
@@ -34,6 +35,8 @@ class Task:
         options: TaskOptions,
         saved: Record | None = None,
         say: Callable[[str], None] | None = None,
+        *,
+        unlabelled: Any = None,
     ) -> None:
         if options.label_names is None:
             options = replace(options, label_names=inputs.class_label_names(labels))
@@ -58,13 +61,21 @@ class Task:
         self.template = Template(source)
         self.options = replace(options, kind=self.kind, template=source, label_names=names)
         self.texts = inputs.read_texts(texts, self.template.fields)
+        self.unlabelled = [] if unlabelled is None else sample_of(self.read_texts(unlabelled, "unlabelled"))
+        if self.unlabelled and not self.classes:
+            raise ValueError("unlabelled= is for classification. Generation makes no use of it.")
+        self.boilerplate = Boilerplate.find(self.unlabelled, self.texts, self.answers)
+
+    def with_examples(self, texts: Any, labels: Any) -> "Task":
+        return Task(texts, labels, self.options, unlabelled=self.unlabelled)
 
     @classmethod
     def restore(cls, record: Record | None, examples: dict[str, Any]) -> "Task":
         if record is None:
             raise ValueError("there are examples, but no task")
         labels, dtype = examples["labels"], examples["label_dtype"]
-        return cls(examples["texts"], list(np.array(labels, dtype)) if dtype else labels, options_of(record))
+        labels = list(np.array(labels, dtype)) if dtype else labels
+        return cls(examples["texts"], labels, options_of(record), unlabelled=examples.get("unlabelled"))
 
     def record(self) -> Record:
         """All but the examples, as JSON data. Labels are values in lists, never keys, so they keep their types."""
@@ -82,6 +93,7 @@ class Task:
             "texts": [dict(zip(self.template.fields, text, strict=True)) for text in self.texts],
             "labels": self.labels if self.classes else self.answers,
             "label_dtype": self.class_array().dtype.name if self.classes and numeric else None,
+            "unlabelled": [dict(zip(self.template.fields, text, strict=True)) for text in self.unlabelled],
         }
 
     def __len__(self) -> int:
@@ -105,8 +117,12 @@ class Task:
         if groups:
             warnings.warn(f"The same text has different labels ({unit} {inputs.listed(groups)}).", stacklevel=3)
 
-    def read_texts(self, texts: Any) -> list[Fields]:
-        return inputs.read_texts(inputs.as_list(texts, "texts"), self.template.fields)
+    def read_texts(self, texts: Any, name: str = "texts") -> list[Fields]:
+        return inputs.read_texts(inputs.as_list(texts, name), self.template.fields, name)
+
+    def cleaned(self, texts: Sequence[Fields]) -> list[Fields]:
+        """As they are read: without boilerplate."""
+        return list(map(self.boilerplate.without, texts))
 
     def content_order(self) -> list[int]:
         """Example indices, sorted by a hash so that any prefix is a fair sample."""
@@ -118,7 +134,12 @@ class Task:
         return self.content_order()
 
     def as_examples(
-        self, order: Sequence[int], texts: Sequence[Fields], targets: Sequence[int], device: torch.device
+        self,
+        order: Sequence[int],
+        texts: Sequence[Fields],
+        targets: Sequence[int],
+        unlabelled: Sequence[Fields],
+        device: torch.device,
     ) -> Examples:
         """What the aggregator sees. `texts` (cut to length) and `targets` are already in `order`."""
         rank_of = {index: rank for rank, index in enumerate(self.content_order())}
@@ -131,6 +152,7 @@ class Task:
             ranks=torch.tensor([rank_of[index] for index in order], device=device),
             num_classes=len(self.classes) or None,
             class_queries=[Query((wording,) * len(self.template.fields)) for wording in self.wordings],
+            unlabelled=[Query(text) for text in unlabelled],
         )
 
     def class_array(self) -> np.ndarray:

@@ -32,6 +32,15 @@ class Template:
         pairs = zip(self._slots, self._after_slots, strict=True)
         return self.lead + "".join(values[slot] + literal for slot, literal in pairs)
 
+    def spans(self, values: Fields) -> list[tuple[int, int]]:
+        """Where each field first stands in the cue."""
+        spans: dict[int, tuple[int, int]] = {}
+        start = len(self.lead)
+        for slot, literal in zip(self._slots, self._after_slots, strict=True):
+            spans.setdefault(slot, (start, start + len(values[slot])))
+            start += len(values[slot]) + len(literal)
+        return list(spans.values())
+
 
 def as_given(fields: Sequence[str], values: Sequence[str]) -> str | dict[str, str]:
     """A text as a caller would pass it. A lone value fills a lone field of any name."""

@@ -10,6 +10,7 @@ import torch
 from batchicl.format.location import Location
 from batchicl.options import check_route
 from batchicl.wrappers.model.backbone import Backbone
+from batchicl.wrappers.model.encoder import SentenceEncoder
 from batchicl.wrappers.model.origin import find_origin
 from batchicl.wrappers.routes import probes, rules
 from batchicl.wrappers.routes.cached import CachedRoute
@@ -41,6 +42,7 @@ class Engine:
         self._wanted = route
         self.settings = backbone.settings | {"route": route, "chat": self.chat}
         self.suggested_dtype: torch.dtype | None = None
+        self.encoder: SentenceEncoder | None = None
 
     @cached_property
     def origin(self) -> Location:

@@ -60,6 +60,13 @@ class TaskLM:
     def fitting(self, examples: Sequence[int]) -> list[int]:
         return list(self.prompter.fitting(tuple(examples)))
 
+    def pieces(self, query: Query) -> list[Query]:
+        return [Query(text) for text in self.prompter.pieces(query.fields)]
+
+    def embed(self, texts: Sequence[str]) -> Tensor:
+        encoder = self.engine.encoder
+        return encoder.embed(texts).to(self.device) if encoder else torch.empty(len(texts), 0, device=self.device)
+
     def encode(self, context: Context, examples: Sequence[int] | None = None) -> None:
         self._check(context)
         limit = rope_switch(self.engine.backbone.config) or self.prompter.window
@@ -145,7 +152,9 @@ class TaskLM:
             last_tokens = max((tap.last_tokens for tap in plan.taps), default=1)
             prompts = self.prompter.rows([(shots, queries[query].fields) for query, shots in pairs], last_tokens)
         rows = []
-        for prompt, trail, (query, _) in zip(prompts, trails, pairs, strict=True):
+        for prompt, trail, (query, shots) in zip(prompts, trails, pairs, strict=True):
+            if plan.read and plan.read.fields and len(text := queries[query].fields) > 1:
+                prompt.fields = self.prompter.field_tokens(shots, text, prompt)
             tokens = prompt.tokens + queries[query].generated[: plan.generated]
             rows.append(replace(prompt, tokens=tokens, query=query, trail=trail))
             if trail:

@@ -12,8 +12,8 @@ from torch.nn.functional import one_hot
 
 from batchicl import AutoBatchICL
 from batchicl.aggregators import ReaderAggregator
-from batchicl.aggregators.holdout import balanced_turns
 from batchicl.aggregators.reader import adaptation, aggregator
+from batchicl.aggregators.reader.distinct import without_copies
 from batchicl.aggregators.reader.features import Features
 from batchicl.aggregators.reader.views import ridge
 from batchicl.auto import fit_of
@@ -41,14 +41,14 @@ def test_closed_form_leave_one_out_equals_refitting():
 
 @torch.no_grad()
 def logits_of(features, targets, wordings, queries, reader=READER):
-    state = reader.fit_features(None, features, targets, torch.ones(len(targets)), Features(wordings, None))
+    state = reader.fit_features(None, features, targets, torch.ones(len(targets)), wordings)
     return reader.read(state, state.views.score(queries))
 
 
 def scrambled():
-    """The shipped network changes its fixed weighting only a little, which would hide a fault in it."""
+    """With a layer more, and large weights, which would show a fault that the shipped ones hide."""
     torch.manual_seed(0)
-    reader = READER.with_options()
+    reader = READER.with_options(layers=2)
     for weight in reader.parameters():
         torch.nn.init.normal_(weight, std=0.2)
     return reader
@@ -86,7 +86,7 @@ def test_the_cached_examples_side_equals_one_pass_under_a_prefix_lm_mask():
     mask = torch.cat([memory.log_weights, torch.full((3, 1, 1, 4), -torch.inf)], -1)  # no row sees a query
     for layer in network.layers:
         cells = layer(cells, *layer.keys_values(cells), mask)
-    assert_allclose(network(memory, scores[6:]), network.combine(cells[:, 6:], scores[6:]), atol=1e-4)
+    assert_allclose(network(memory, scores[6:]), network.combine(memory, cells[:, 6:], scores[6:]), atol=1e-4)
 
 
 def test_the_shipped_weights_are_small_and_beat_untrained_ones():
@@ -97,7 +97,7 @@ def test_the_shipped_weights_are_small_and_beat_untrained_ones():
     def loss(reader):
         total = 0
         for scores, targets, queries, truth in episodes:
-            memory = reader.remember(scores, targets, torch.ones(len(targets)))
+            memory = reader.network.remember(scores, targets, torch.ones(len(targets)))
             total += torch.nn.functional.cross_entropy(reader.network(memory, queries), truth)
         return total
 
@@ -135,8 +135,8 @@ def test_awkward_examples_give_finite_probabilities(lm, context, texts, labels):
 def test_constant_features_give_no_opinion():
     bank = synthetic_bank("five classes")
     classes = len(bank.wordings)
-    flat = Features(torch.ones_like(bank.features.states), torch.ones_like(bank.features.label_scores))
-    logits = logits_of(flat[: 2 * classes], bank.targets[: 2 * classes], torch.ones_like(bank.wordings), flat[:3])
+    flat = Features(bank.features.texts, *map(torch.ones_like, bank.features.tensors))
+    logits = logits_of(flat[: 2 * classes], bank.targets[: 2 * classes], flat[:classes], flat[:3])
     assert_allclose(logits.softmax(-1), 1 / classes, atol=1e-3)
 
 
@@ -218,27 +218,29 @@ def test_the_corrections_minimise_the_penalised_loss_and_apply_from_fifty_exampl
 def test_on_a_real_model_it_clears_a_floor_that_shuffled_weights_do_not():
     folder = Path(__file__).parents[2] / "examples"
     examples, tickets = (pd.read_csv(folder / name) for name in ("tickets_labelled.csv", "tickets_training.csv"))
-    model = AutoBatchICL.from_pretrained("HuggingFaceTB/SmolLM2-135M").fit(examples.text, examples.label)
+    lm = AutoBatchICL.from_pretrained("HuggingFaceTB/SmolLM2-135M", progress=False)
+    model = lm.fit(examples.text, examples.label)
     fit, truth = fit_of(model), torch.tensor([list(model.classes_).index(label) for label in tickets.label])
+    state, targets = fit.state, fit.examples.targets[without_copies(fit.examples)[0]]
     scores = fit.collect(
-        lambda queries: fit.state.views.score(fit.state.featuriser.of_queries(fit.lm, queries)), tickets.text, ""
+        lambda queries: state.views.score(state.featuriser.of_queries(fit.lm, queries)), tickets.text, ""
     )
-    targets = fit.examples.targets[list(balanced_turns(fit.examples))]
 
     @torch.no_grad()
-    def clears(reader):
-        logits = reader.read(reader.weigh(fit.state.scores, targets, torch.ones(len(targets))), scores)
-        accuracy, loss = (logits.argmax(1) == truth).float().mean(), torch.nn.functional.cross_entropy(logits, truth)
-        return accuracy >= 0.9 and loss <= 0.22
+    def loss(reader):
+        logits = reader.read(reader.weigh(state.scores, targets, torch.ones(len(targets))), scores)
+        return float(torch.nn.functional.cross_entropy(logits, truth))
 
-    assert np.mean(model.predict(tickets.text) == tickets.label) >= 0.85
-    assert clears(model.aggregator_)
-    cleared = 0
-    for seed in range(3):
-        weights, chance = READER.state_dict(), torch.Generator().manual_seed(seed)
-        shuffled = READER.with_options()
-        shuffled.load_state_dict(
-            {k: w.flatten()[torch.randperm(w.numel(), generator=chance)].view_as(w) for k, w in weights.items()}
-        )
-        cleared += clears(shuffled)
-    assert cleared <= 1  # on so easy a task, some weightings do by luck
+    def shuffled(seed):
+        chance, reader = torch.Generator().manual_seed(seed), READER.with_options()
+        for weight in reader.state_dict().values():
+            weight.copy_(weight.flatten()[torch.randperm(weight.numel(), generator=chance)].view_as(weight))
+        return reader
+
+    assert np.mean(model.predict(tickets.text) == tickets.label) >= 0.9
+    # On so easy a task, an odd shuffle does well by luck.
+    assert loss(model.aggregator_) < 0.22 < np.median([loss(shuffled(seed)) for seed in range(9)])
+
+    filler = " ".join(f"On day {n} the river rose a little, and the herons stood in the reeds." for n in range(20))
+    hidden = [f"{filler} {text} {filler[:279]}" for text in tickets.text[:4]]
+    assert list(model.predict(hidden)) == list(model.predict(tickets.text[:4]))

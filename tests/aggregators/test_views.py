@@ -4,24 +4,31 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import Ridge
 from tiny import LABELS, QUERIES, TEXTS, wrap
 
 from batchicl import AutoBatchICL
 from batchicl.aggregators import ReaderAggregator
+from batchicl.aggregators.reader import terms
 from batchicl.aggregators.reader.panel import Panel
 from batchicl.aggregators.reader.views import standard_views, view_from
 from batchicl.aggregators.reader.views.base import View
+from batchicl.aggregators.reader.views.relation import Relation
 from batchicl.format.schema import FORMAT_1_VIEWS
 
 FORMAT_1 = Path(__file__).parents[1] / "format_1"
 
 
 @pytest.fixture(scope="module")
-def state():
-    return wrap(aggregator="reader").fit([f"{n} {TEXTS[n % 7]}" for n in range(12)], ["x", "y", "z"] * 4).state_
+def state(encoder_folder):
+    """Of pairs, with an encoder, so that every view applies."""
+    pairs = [(f"{n} {TEXTS[n % 7]}", TEXTS[n * n % 7]) for n in range(12)]
+    return wrap(aggregator="reader", encoder=encoder_folder).fit(pairs, ["x", "y", "z"] * 4).state_
 
 
 @pytest.mark.parametrize("record", standard_views(), ids=lambda record: record["view"])
@@ -67,3 +74,29 @@ def test_a_new_view_changes_new_readers_and_no_saved_one(monkeypatch, model_fold
 
 def test_the_shipped_weights_are_for_the_standard_views():
     assert ReaderAggregator.from_pretrained().config.views == standard_views()
+
+
+def test_views_without_their_input_are_silent():
+    state = wrap(aggregator="reader").fit(TEXTS, LABELS).state_
+    needy = [record["view"] == "relation" or "encoder" in record.values() for record in standard_views()]
+    assert (state.scores.abs().amax((0, 1)) == 0).tolist() == needy
+
+
+def test_a_relations_leave_one_out_scores_equal_refitting(state):
+    view, targets = Relation("coverage"), torch.arange(12) % 3
+    panel, left_out = Panel.fit([view], state.features, targets, torch.ones(12), state.wordings)
+    line = panel.fitted[0][1]
+    points = ((view._measures(state.features, line.origin, line.scale) - line.mean) / line.spread).clamp(-3, 3).numpy()
+    wanted = 3 * 3**0.5 * (np.eye(3)[targets] - 1 / 3)
+    for row in range(12):
+        others = np.arange(12) != row
+        refitted = Ridge(view.penalty, fit_intercept=False).fit(points[others], wanted[others])
+        assert_allclose(left_out[row, :, 0], refitted.predict(points[[row]])[0], atol=1e-4)
+
+
+def test_the_index_equals_a_plain_tf_idf():
+    texts = [("the cat sat",), ("the dog sat down",), ("a bird",)]
+    plain = TfidfVectorizer(analyzer=terms.words, sublinear_tf=True).fit_transform(text for (text,) in texts)
+    index = terms.Index(texts, terms.words)
+    assert_allclose(index.cosines(), (plain @ plain.T).toarray(), atol=1e-5)
+    assert_allclose(index.cosines(texts[1:2]), index.cosines()[1:2], atol=1e-5)

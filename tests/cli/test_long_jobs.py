@@ -12,6 +12,7 @@ from filelock import FileLock
 from numpy.testing import assert_allclose
 from tiny import LABELS, QUERIES, TEXTS, tiny_model, tiny_tokenizer, wrap
 
+from batchicl.aggregators import ReaderAggregator
 from batchicl.auto import learner_of
 from batchicl.cli import main
 from batchicl.cli.jobs import job
@@ -173,7 +174,7 @@ def test_a_batch_that_runs_out_of_memory_is_tried_smaller(aggregator, error):
 
 
 def test_a_text_too_long_for_memory_is_cut_alone(lm):
-    model = wrap(lm, "reader").fit(TEXTS, LABELS)
+    model = wrap(lm, ReaderAggregator.from_pretrained(passages=False)).fit(TEXTS, LABELS)
     expected = model.predict_proba(QUERIES)
     with_memory_for(lm, 200)
     with pytest.warns(UserWarning, match=r"to fit in memory \(index 0\)"):

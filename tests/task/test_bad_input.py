@@ -21,7 +21,7 @@ BAD_FITS = [
     (TWO, [0, 1], {"label_names": {"0": "no", "1": "yes"}}, "No key of label_names"),
     ("ab", TWO, {}, "must be a list"),
     (["a", None], TWO, {}, r"texts\[1\] is missing"),
-    (["a", ["b"]], TWO, {}, r"texts\[1\] must be a string"),
+    (["a", {"b"}], TWO, {}, r"texts\[1\] must be a string"),
     ([{"a": "1", "b": "2"}, {"a": "1"}], TWO, {}, r"texts\[1\] lacks the template field 'b'"),
     (TWO, TWO, {"template": "{a} {b} {label}"}, "must be a dict"),
     (TWO, TWO, {"template": "Text: {text}"}, "label"),

@@ -33,9 +33,7 @@ def test_synthetic_training_needs_no_data_learns_and_repeats(tmp_path, capsys):
 
     def loss(reader):
         episodes = [sample_episode(READER.views, synthetic_bank(f"new {n}"), "") for n in range(40)]
-        return sum(
-            cross_entropy(reader.network(reader.remember(x, y, torch.ones(len(y))), q), t) for x, y, q, t in episodes
-        )
+        return sum(cross_entropy(reader.read(reader.weigh(x, y, torch.ones(len(y))), q), t) for x, y, q, t in episodes)
 
     assert loss(first) < loss(ReaderAggregator())
     assert wrap(aggregator=first).fit(TEXTS, LABELS).predict_proba(QUERIES).shape == (4, 4)
@@ -61,7 +59,7 @@ def test_training_on_task_folders_reads_each_latent_once(task_folder, model_fold
 
 def test_a_bank_holds_the_features_that_inference_computes(task_folder, tmp_path):
     task, recipe = TaskData.load(task_folder("one")), banks.BankRecipe("tiny", shots=2, rows=12)
-    bank = banks.cached_bank(task, recipe, tmp_path, "tiny", lambda name: wrap())
+    bank = banks.cached_bank(task, recipe, tmp_path, "tiny", wrap)
     shown, others = banks._sample(task, recipe)
     assert not any(text in shown.texts for text in others.texts)
     model = wrap(aggregator="reader").fit(shown.texts, shown.labels, **task.fit_options)
@@ -97,7 +95,8 @@ def test_the_fixed_weighting_is_the_best_one():
             for episode in episodes
         )
 
-    steps = 0.05 * torch.eye(len(best))
+    steps = 0.05 * torch.eye(len(best))[episodes[0].query_scores.std((0, 1)) > 0.05]  # of the views that apply
+    assert len(steps) > 12
     assert all(loss(best) < loss(best + step) for step in torch.cat([steps, -steps]))
 
 

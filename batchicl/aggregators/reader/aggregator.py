@@ -1,9 +1,9 @@
 """The reader (after Bhatia et al., 2023, and Ding et al., 2024)."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -11,19 +11,22 @@ import torch
 from torch import Tensor
 
 from batchicl.aggregators.base import Aggregator, Reweighted
-from batchicl.aggregators.holdout import balanced_turns, shares
-from batchicl.aggregators.reader import adaptation
+from batchicl.aggregators.holdout import shares
+from batchicl.aggregators.reader import adaptation, traffic
+from batchicl.aggregators.reader.distinct import agreed_labels, feature_rows, with_known, without_copies
 from batchicl.aggregators.reader.features import Features, Featuriser
 from batchicl.aggregators.reader.network import Memory, ReaderNetwork
 from batchicl.aggregators.reader.panel import Panel
+from batchicl.aggregators.reader.passages import Splitter, combined, likeness
 from batchicl.aggregators.reader.views import standard_views, view_from
 from batchicl.aggregators.registry import register
+from batchicl.chunks import chunks
 from batchicl.format.schema import FORMAT_1_VIEWS
 from batchicl.protocol import LM, Context, Examples, Query
+from batchicl.task.template import Fields
+from batchicl.task.traffic import UNLIKE_EXAMPLES
 
 MAX_EXAMPLES, MAX_CLASSES = 5_000, 200
-# The transformer reads a balanced sample of this many examples' scores, or two a class. The views use every example.
-MAX_REMEMBERED = 256
 # Bounds the transformer's memory when there are many classes.
 CELLS_PER_PASS = 16_384
 # With more weightings than this, each is fitted again for every chunk of queries, which bounds memory.
@@ -39,6 +42,12 @@ class ReaderConfig:
     width: int = 32
     layers: int = 2
     heads: int = 2
+    trust_width: int = 32
+    """Of the network that weighs the views for each task. With 0 there is none."""
+    passages: bool = True
+    """Whether texts far longer than the examples are read in passages. If not, they are cut at the window."""
+    exact_matches: bool = True
+    """Whether a text that equals an example gets its label."""
     views: list[dict[str, Any]] = field(default_factory=standard_views, repr=False)
     """What the weights were trained on: each view's name, version and options."""
 
@@ -65,7 +74,12 @@ class ReaderState(Weighing):
     features: Features
     """Of the distinct examples. They are kept so that reweighting needs no LM."""
     wordings: Features
+    unlabelled: Features | None
     scores: Tensor  # [distinct examples, classes, views], leave-one-out
+    usual: traffic.Usual
+    splitter: Splitter
+    known: dict[Fields, int]
+    """The texts that get their example's class."""
 
     @property
     def context(self) -> Context:
@@ -81,12 +95,22 @@ class ReaderAggregator(Aggregator):
     kinds = ("classification",)
     contexts = ("parallel", "zero_shot", "one_shot")
     portable = True
-    earlier_options: ClassVar[dict[str, Any]] = {"views": FORMAT_1_VIEWS}
+    earlier_options: ClassVar[dict[str, Any]] = {
+        "views": FORMAT_1_VIEWS,
+        "trust_width": 0,
+        "passages": False,
+        "exact_matches": False,
+    }
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self.views = list(map(view_from, self.config.views))
-        self.network = ReaderNetwork(len(self.views), self.config.width, self.config.layers, self.config.heads)
+        config = self.config
+        self.network = ReaderNetwork(len(self.views), config.width, config.layers, config.heads, config.trust_width)
+
+    @property
+    def reads_whole_texts(self) -> bool:
+        return self.config.passages
 
     @classmethod
     def default(cls) -> Self:
@@ -97,15 +121,20 @@ class ReaderAggregator(Aggregator):
         if not self.training and not self.network.view_weights.weight.any():
             warnings.warn("This reader is untrained. ReaderAggregator.from_pretrained() has weights.", stacklevel=2)
         featuriser = Featuriser.choose(lm, examples, self._context(lm), self.config.context_tokens)
-        rows, weights = _without_copies(examples)
+        rows, weights = without_copies(examples)
         targets = examples.targets[rows]
         if len(targets.unique()) < len(examples.class_queries):
             raise ValueError("Every class needs an example with a weight above 0.")
         wordings = featuriser.of_queries(lm, examples.class_queries)
-        return self.fit_features(featuriser, featuriser.of_examples(lm, examples, rows), targets, weights, wordings)
+        features = featuriser.of_examples(lm, examples, rows)
+        if features.has_embeddings and self.config.views == FORMAT_1_VIEWS:
+            lm.warn_once("This saved reader makes no use of an encoder. For one that does, pass aggregator='reader'.")
+        sample = traffic.sample(examples, self._splitter(features))
+        unlabelled = featuriser.of_queries(lm, sample) if sample else None
+        return self.fit_features(featuriser, features, targets, weights, wordings, unlabelled)
 
     def forward(self, lm: LM, state: ReaderState, queries: Sequence[Query]) -> Tensor:
-        return self.read(state, state.views.score(state.featuriser.of_queries(lm, queries)))
+        return self._answer(lm, state, lambda: [state], queries)[:, 0]
 
     def reweighted(self, lm: LM, state: ReaderState, examples: Examples, weights: Tensor) -> Reweighted:
         """On the fit's latents. Exact in the zero_shot context; in the others, the LM still sees every example."""
@@ -113,31 +142,53 @@ class ReaderAggregator(Aggregator):
 
         @lru_cache(maxsize=MAX_KEPT_STATES if len(weights) <= MAX_KEPT_STATES else 0)
         def refit(index: int) -> ReaderState:
-            rows, merged = _without_copies(replace(examples, weights=weights[index]))
-            features = state.features[[places[row] for row in rows]]
-            other = self.fit_features(state.featuriser, features, examples.targets[rows], merged, state.wordings)
+            rows, merged = without_copies(replace(examples, weights=weights[index]))
+            features, targets = state.features[[places[row] for row in rows]], examples.targets[rows]
+            other = self.fit_features(state.featuriser, features, targets, merged, state.wordings, state.unlabelled)
             return replace(other, features=state.features, scores=state.scores)  # which frees the copies
 
-        def logits(queries: Sequence[Query]) -> Tensor:
-            features = state.featuriser.of_queries(lm, queries)
-            return torch.stack([self.read(s, s.views.score(features)) for s in map(refit, range(len(weights)))], 1)
-
-        return logits
+        return partial(self._answer, lm, state, lambda: map(refit, range(len(weights))))
 
     def fit_features(
-        self, featuriser: Featuriser, features: Features, targets: Tensor, weights: Tensor, wordings: Features
+        self,
+        featuriser: Featuriser,
+        features: Features,
+        targets: Tensor,
+        weights: Tensor,
+        wordings: Features,
+        unlabelled: Features | None = None,
     ) -> ReaderState:
         """The part of `fit` that needs no LM."""
         views, scores = Panel.fit(self.views, features, targets, weights, wordings)
         weighing = self.weigh(scores, targets, weights)
+        usual = traffic.Usual.of(views, features, targets, weights)
+        if unlabelled:
+            shift = traffic.shift(usual, features, shares(weights, targets), unlabelled)
+            moved = unlabelled - shift if shift else unlabelled
+            if len(wordings) >= traffic.MANY_CLASSES:
+                guesses, trust = traffic.guesses(self.read(weighing, views.score(moved)), weights)
+                more = Features.join([features, moved]), torch.cat([targets, guesses]), torch.cat([weights, trust])
+                views = Panel.fit(self.views, *more, wordings)[0]
+            views = replace(views, shift=shift)
         return ReaderState(
-            weighing.memory, weighing.bias, weighing.corrections, featuriser, views, features, wordings, scores
+            **vars(weighing),
+            featuriser=featuriser,
+            views=views,
+            features=features,
+            wordings=wordings,
+            unlabelled=unlabelled,
+            scores=scores,
+            usual=usual,
+            splitter=self._splitter(features),
+            known=agreed_labels(features.texts, targets) if self.config.exact_matches else {},
         )
 
     def weigh(self, scores: Tensor, targets: Tensor, weights: Tensor) -> Weighing:
         """From the examples' leave-one-out scores. Training on cached latents starts here."""
         state = Weighing(
-            self.remember(scores, targets, weights), size_bias(targets, weights), scores.new_zeros(len(self.views))
+            self.network.remember(scores, targets, weights),
+            size_bias(targets, weights),
+            scores.new_zeros(len(self.views)),
         )
         if len(targets) < adaptation.MIN_EXAMPLES:
             return state
@@ -150,16 +201,35 @@ class ReaderAggregator(Aggregator):
         parts = scores.split(CELLS_PER_PASS // scores.shape[1])
         return torch.cat([self.network(state.memory, part) for part in parts]) + scores @ state.corrections - state.bias
 
-    def remember(self, scores: Tensor, targets: Tensor, weights: Tensor) -> Memory:
-        """The examples must be in an order in which every prefix is class-balanced."""
-        count = max(MAX_REMEMBERED, 2 * scores.shape[1])
-        return self.network.remember(scores[:count], targets[:count], weights[:count])
-
     def choices(self, state: ReaderState) -> dict[str, Any]:
         return {"context": state.context}
 
     def passes_per_query(self, state: ReaderState, examples: int) -> int:
         return state.featuriser.passes
+
+    def _answer(
+        self, lm: LM, state: ReaderState, variants: Callable[[], Iterable[ReaderState]], queries: Sequence[Query]
+    ) -> Tensor:
+        """Logits [queries, variants of the state, classes]."""
+        texts = [query.fields for query in queries]
+        passages = [state.splitter.passages(text) for text in texts]
+        flat, parts, likenesses, known = [Query(passage) for own in passages for passage in own], [], [], []
+        for at in chunks(len(flat)):
+            features = state.featuriser.of_queries(lm, flat[at])
+            answers = [(self.read(each, each.views.score(features)), each.known) for each in variants()]
+            parts.append(torch.stack([logits for logits, _ in answers], 1))
+            known = [labels for _, labels in answers]
+            if len(flat) > len(texts):
+                likenesses.append(likeness(state.views, state.features, features))
+            elif not (self.training or state.unlabelled) and state.usual.differs(features):
+                lm.warn_once(UNLIKE_EXAMPLES)
+        logits = torch.cat(parts)
+        if likenesses:
+            logits = combined(logits, torch.cat(likenesses), list(map(len, passages)))
+        return torch.stack([with_known(logits[:, at], texts, labels) for at, labels in enumerate(known)], 1)
+
+    def _splitter(self, features: Features) -> Splitter:
+        return Splitter.like(features.texts) if self.config.passages else Splitter(())
 
     def _context(self, lm: LM) -> Context:
         if self.config.context != "auto":
@@ -187,27 +257,3 @@ def size_bias(targets: Tensor, weights: Tensor) -> Tensor:
     """
     sizes = weights @ torch.nn.functional.one_hot(targets).to(weights)
     return 0.5 * (sizes / (sizes + 16)).log()
-
-
-def feature_rows(examples: Examples) -> list[int]:
-    """Where each example is in a state's `features` and `scores`."""
-    keys = _keys(examples)
-    row_of = {keys[example]: row for row, example in enumerate(_without_copies(examples)[0])}
-    return [row_of[key] for key in keys]
-
-
-def _keys(examples: Examples) -> list[tuple[int, int]]:
-    return list(zip(examples.text_ids.tolist(), examples.targets.tolist(), strict=True))
-
-
-def _without_copies(examples: Examples) -> tuple[list[int], Tensor]:
-    """Distinct examples in balanced order, each with its copies' total weight. A copy would vouch for its twin."""
-    keys = _keys(examples)
-    first: dict[tuple[int, int], int] = {}
-    totals = [0.0] * len(examples)
-    weights = examples.weights.tolist()
-    for index in balanced_turns(examples):
-        totals[first.setdefault(keys[index], index)] += weights[index]
-    merged = replace(examples, weights=torch.tensor(totals).to(examples.weights))
-    rows = list(balanced_turns(merged))
-    return rows, merged.weights[rows]

@@ -11,6 +11,7 @@ from torch.nn.functional import normalize
 from batchicl.aggregators.holdout import balanced_turns, shares
 from batchicl.chunks import chunks
 from batchicl.protocol import LM, Context, Examples, Query, Read
+from batchicl.task.template import Fields
 
 BANDS = 8
 STATE_SHAPE = (2, BANDS + 1)
@@ -21,20 +22,39 @@ MANY_CLASSES = 8
 
 @dataclass(frozen=True)
 class Features:
+    texts: Sequence[Fields]
     states: Tensor
     """[texts, 2, bands + 1, hidden] At the cue and averaged over the text; by band of depth, and at the last block."""
     label_scores: Tensor
     """[texts, 2, classes] The LM's own opinion: see `score="at_cue"`."""
 
+    field_states: Tensor
+    """[texts, fields, bands + 1, hidden] Averaged over each field. A text of one field has none."""
+    embeddings: Tensor
+    """[texts, 1 + fields, width] The sentence encoder's, of the whole text and of those fields. Its width may be 0."""
+
     def __len__(self) -> int:
         return len(self.states)
 
     def __getitem__(self, rows: Tensor | slice | list[int]) -> "Features":
-        return Features(self.states[rows], self.label_scores[rows])
+        numbers = torch.arange(len(self))[rows].tolist()
+        return Features([self.texts[row] for row in numbers], *(tensor[rows] for tensor in self.tensors))
+
+    def __sub__(self, shift: "Features") -> "Features":
+        return Features(self.texts, *map(torch.sub, self.tensors, shift.tensors))
+
+    @property
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        return self.states, self.label_scores, self.field_states, self.embeddings
+
+    @property
+    def has_embeddings(self) -> bool:
+        return self.embeddings.shape[-1] > 0
 
     @staticmethod
     def join(parts: Sequence["Features"]) -> "Features":
-        return Features(torch.cat([part.states for part in parts]), torch.cat([part.label_scores for part in parts]))
+        tensors = map(torch.cat, zip(*(part.tensors for part in parts), strict=True))
+        return Features([text for part in parts for text in part.texts], *tensors)
 
 
 @dataclass(frozen=True)
@@ -73,7 +93,16 @@ class Featuriser:
     def of_queries(self, lm: LM, queries: Sequence[Query], hidden: Tensor | None = None) -> Features:
         if hidden is None:
             hidden = torch.zeros(len(queries), len(self.shown), dtype=torch.bool, device=lm.device)
-        return Features.join([self._run(lm, queries[at], hidden[at]) for at in chunks(len(queries), self.passes)])
+        pieces = [lm.pieces(query) for query in queries]
+        flat = [piece for own in pieces for piece in own]
+        owners = [row for row, own in enumerate(pieces) for _ in own]
+        features = Features.join([self._run(lm, flat[at], hidden[owners[at]]) for at in chunks(len(flat), self.passes)])
+        if len(flat) == len(queries):
+            return features
+        # A text past the window is the mean of its pieces.
+        counts = list(map(len, pieces))
+        means = (torch.stack([own.mean(0) for own in tensor.split(counts)]) for tensor in features.tensors)
+        return Features([query.fields for query in queries], *means)
 
     def of_examples(self, lm: LM, examples: Examples, indices: list[int]) -> Features:
         """Leave-one-out: an example sees neither itself nor a copy of its text, so that it looks like a query."""
@@ -86,7 +115,7 @@ class Featuriser:
         return self.of_queries(lm, [examples.queries[index] for index in indices], hidden)
 
     def _run(self, lm: LM, queries: Sequence[Query], hidden: Tensor) -> Features:
-        read = Read(tuple(range(lm.depth)), pooled=True)
+        read = Read(tuple(range(lm.depth)), pooled=True, fields=True)
         output = lm.run(queries, context=self.context, examples=self.shown, exclude=hidden, read=read, score="at_cue")
         latents, label_scores = output.latents, output.scores
         if self.context == "one_shot":
@@ -95,4 +124,7 @@ class Featuriser:
         units = normalize(latents, dim=-1)  # [queries, blocks, poolings, hidden]
         edges = [band * lm.depth // BANDS for band in range(BANDS + 1)]
         bands = [units[:, start : max(end, start + 1)].mean(1) for start, end in pairwise(edges)]
-        return Features(torch.stack([*bands, units[:, -1]], 2), label_scores)
+        states, texts = torch.stack([*bands, units[:, -1]], 2), [query.fields for query in queries]
+        parts = [part for text in texts for part in (("\n".join(text), *text) if len(text) > 1 else text)]
+        embeddings = lm.embed(parts).unflatten(0, (len(texts), -1))
+        return Features(texts, states[:, :2], label_scores, states[:, 2:], embeddings)

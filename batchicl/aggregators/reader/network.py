@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import one_hot, scaled_dot_product_attention
 
-# Class sizes and class counts beyond those met in training are shown to the network as this.
-LARGEST_SIZE = 20
+from batchicl.aggregators.reader.trust import LARGEST_SIZE, Trust
+
+# The transformer reads a balanced sample of this many examples' scores, or two a class. The views use every example.
+MAX_REMEMBERED = 256
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Memory:
     keys_values: list[tuple[Tensor, Tensor]]  # for each layer, two of [classes, heads, examples, head width]
     log_weights: Tensor  # [classes, 1, 1, examples]
     sizes: Tensor  # [classes, 2] the logarithms of the class's size and of the number of classes
+    view_weights: Tensor  # [views] for the task as a whole
 
 
 class Layer(nn.Module):
@@ -50,20 +53,24 @@ class Layer(nn.Module):
 
 
 class ReaderNetwork(nn.Module):
-    def __init__(self, views: int, width: int, layers: int, heads: int) -> None:
+    def __init__(self, views: int, width: int, layers: int, heads: int, trust_width: int) -> None:
         super().__init__()
         self.embed = nn.Sequential(nn.Linear(4 * views + 4, width), nn.GELU(), nn.Linear(width, width))
         self.layers = nn.ModuleList(Layer(width, heads) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
-        # The transformer adjusts a fixed weighting, which training starts by fitting. Untrained, it is uniform.
+        # Training starts by fitting a fixed weighting. `trust` adjusts it to a task, and the transformer to a query.
         self.fixed_weights = nn.Buffer(torch.full((views,), 2 / views))
+        self.trust = Trust(views, trust_width) if trust_width else None
         self.view_weights = nn.Linear(width, views + 1)
         nn.init.zeros_(self.view_weights.weight)
         nn.init.zeros_(self.view_weights.bias)
 
     def remember(self, scores: Tensor, targets: Tensor, weights: Tensor) -> Memory:
-        """From the examples' leave-one-out scores [examples, classes, views]."""
-        classes = scores.shape[1]
+        """From the examples' leave-one-out scores [examples, classes, views]. Every prefix must be class-balanced."""
+        classes, trusted = scores.shape[1], self.fixed_weights
+        if self.trust:
+            trusted = self.trust(trusted, scores, targets, weights)
+        scores, targets, weights = (part[: max(MAX_REMEMBERED, 2 * classes)] for part in (scores, targets, weights))
         members = one_hot(targets, classes).T.to(weights)  # [classes, examples]
         totals = members @ weights
         sizes = torch.stack([totals, torch.full_like(totals, classes)], -1).clamp_max(LARGEST_SIZE).log1p()
@@ -77,19 +84,19 @@ class ReaderNetwork(nn.Module):
             keys_values.append(layer.keys_values(cells))
             if len(keys_values) < len(self.layers):
                 cells = layer(cells, *keys_values[-1], log_weights)
-        return Memory(keys_values, log_weights, sizes)
+        return Memory(keys_values, log_weights, sizes, trusted)
 
     def forward(self, memory: Memory, scores: Tensor) -> Tensor:
         """Logits [queries, classes] from scores [queries, classes, views]. A query never sees another."""
         cells = self.embed_cells(scores, memory.sizes, scores.new_zeros(scores.shape[1], len(scores)))
         for layer, (keys, values) in zip(self.layers, memory.keys_values, strict=True):
             cells = layer(cells, keys, values, memory.log_weights)
-        return self.combine(cells, scores)
+        return self.combine(memory, cells, scores)
 
-    def combine(self, cells: Tensor, scores: Tensor) -> Tensor:
+    def combine(self, memory: Memory, cells: Tensor, scores: Tensor) -> Tensor:
         """Each query's weighted sum of its views."""
         choice = self.view_weights(self.norm(cells).mean(0))  # [queries, views + 1]
-        weights = (self.fixed_weights + 0.2 * choice[:, 1:]) * choice[:, :1].exp()
+        weights = (memory.view_weights + 0.2 * choice[:, 1:]) * choice[:, :1].exp()
         return torch.einsum("qcv,qv->qc", scores, weights)
 
     def embed_cells(self, scores: Tensor, sizes: Tensor, signs: Tensor) -> Tensor:

@@ -19,7 +19,11 @@ _MIN_VARIANCE, _MIN_LENGTH = 1e-5, 0.1
 class Panel:
     centre: Tensor  # [states, hidden]
     scale: Tensor  # [states, hidden]
-    fitted: Sequence[tuple[View, Any]] = ()
+    embeddings_centre: Tensor  # [width]
+    fitted: Sequence[tuple[View, Any] | None] = ()
+    """None for a view that does not apply."""
+    shift: Features | None = None
+    """One row: how real traffic differs from the examples. It is taken off every query."""
 
     @classmethod
     def fit(
@@ -29,28 +33,34 @@ class Panel:
         balanced, states = shares(weights, targets), features.states.flatten(1, 2)
         centre = torch.einsum("n,nsh->sh", balanced, states)
         variance = torch.einsum("n,nsh->sh", balanced, (states - centre).square())
-        panel = cls(centre, (variance + variance.mean(-1, keepdim=True) + _MIN_VARIANCE / states.shape[-1]).rsqrt())
+        scale = (variance + variance.mean(-1, keepdim=True) + _MIN_VARIANCE / states.shape[-1]).rsqrt()
+        panel = cls(centre, scale, balanced @ features.embeddings[:, 0])
         lesson = Lesson(panel._seen(features), targets, weights, balanced, panel._seen(wordings))
-        fits, scores = zip(*(view.fit(lesson) for view in views), strict=True)
-        return replace(panel, fitted=list(zip(views, fits, strict=True))), _centred(scores)
+        fits = [view.fit(lesson) if view.applies(features) else None for view in views]
+        fitted = [fit and (view, fit[0]) for view, fit in zip(views, fits, strict=True)]
+        return replace(panel, fitted=fitted), _centred([fit and fit[1] for fit in fits], features)
 
     def score(self, features: Features) -> Tensor:
         """[queries, classes, views]"""
-        texts = self._seen(features)
-        return _centred([view.score(state, texts) for view, state in self.fitted])
+        texts = self._seen(features - self.shift if self.shift else features)
+        return _centred([fit and fit[0].score(fit[1], texts) for fit in self.fitted], features)
 
     def points(self, features: Features) -> Tensor:
         """[texts, width] What the broadest views compare."""
         return self._seen(features).chosen(BROAD)
 
+    def standardised(self, features: Features) -> Tensor:
+        """[texts, states, hidden] The scale tames the few huge coordinates of a residual stream."""
+        return (features.states.flatten(1, 2) - self.centre) * self.scale
+
     def _seen(self, features: Features) -> Seen:
-        # The scale tames the few huge coordinates of a residual stream.
-        points = (features.states.flatten(1, 2) - self.centre) * self.scale
-        return Seen(
-            features, points * (points.square().sum(-1, keepdim=True) + _MIN_LENGTH**2 * points.shape[-1]).rsqrt()
-        )
+        points = self.standardised(features)
+        points = points * (points.square().sum(-1, keepdim=True) + _MIN_LENGTH**2 * points.shape[-1]).rsqrt()
+        embeddings = features.embeddings[:, 0] - self.embeddings_centre
+        return Seen(features, points, embeddings * (embeddings.square().sum(-1, keepdim=True) + _MIN_LENGTH**2).rsqrt())
 
 
-def _centred(scores: Sequence[Tensor]) -> Tensor:
-    stacked = torch.stack(list(scores), -1)
+def _centred(scores: Sequence[Tensor | None], features: Features) -> Tensor:
+    silent = torch.zeros_like(features.label_scores[:, 0])
+    stacked = torch.stack([silent if each is None else each for each in scores], -1)
     return stacked - stacked.mean(1, keepdim=True)

@@ -4,7 +4,7 @@ import inspect
 import random
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +21,11 @@ from batchicl.files import write_whole
 from batchicl.fingerprint import digest_of
 from batchicl.format.folder import tensor_bytes
 from batchicl.protocol import LM, Context, Examples, Query
+from batchicl.task.template import Fields
 
 # Raise it when prompts or latents change. A change in the file that defines the features is noticed by itself.
-FEATURES_VERSION = 2
+FEATURES_VERSION = 3
+_TENSORS = [field.name for field in fields(Features)[1:]]
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,10 @@ class BankRecipe:
     """Further rows, or three for each class if that is more."""
     max_classes: int = 24
     seed: int = 0
+    encoder: str | None = None
+    """A sentence encoder. Half of the training episodes do without it."""
+    pairs: float = 0.0
+    """The share of the training tasks from which a task of pairs is derived too."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +52,7 @@ class Bank:
     features: Features
     targets: Tensor  # [rows]
     shown: Tensor  # [rows] whether the row is one of the context's examples, read leave-one-out
-    wordings: Tensor  # [classes, poolings, bands + 1, hidden]
+    wordings: Features
 
 
 class _KeepsContext(Aggregator):
@@ -55,6 +61,10 @@ class _KeepsContext(Aggregator):
     def __init__(self, context: Context) -> None:
         super().__init__()
         self.context = context
+
+    @property
+    def reads_whole_texts(self) -> bool:
+        return True
 
     def fit(self, lm: LM, examples: Examples) -> Featuriser:
         context = "zero_shot" if lm.why_not(self.context) else self.context
@@ -65,21 +75,26 @@ class _KeepsContext(Aggregator):
 
 
 def cached_bank(
-    task: TaskData, recipe: BankRecipe, folder: Path, lm_identity: Any, load_model: Callable[[str], AutoBatchICL]
+    task: TaskData, recipe: BankRecipe, folder: Path, lm_identity: Any, load_model: Callable[[], AutoBatchICL]
 ) -> Bank:
     examples, others = _sample(task, recipe)
     features = [FEATURES_VERSION, Path(inspect.getfile(Features)).read_text(encoding="utf-8")]
     key = digest_of(features, lm_identity, asdict(recipe), task.fit_options, asdict(examples), asdict(others))
     path = folder / f"{key}.safetensors"
+    read = task.task(examples)
+    texts = [*(read.texts[index] for index in read.canonical_order()), *read.read_texts(others.texts)]
+    texts += [(wording,) * len(read.template.fields) for wording in read.wordings]
     with suppress(FileNotFoundError, SafetensorError, KeyError):  # a damaged one is made again
-        return _bank(load_file(path))
-    tensors = _extract(load_model(recipe.model), task, recipe, examples, others)
+        return _bank(texts, load_file(path))
+    tensors = _extract(load_model(), task, recipe, examples, others)
     write_whole(path, tensor_bytes(tensors))
-    return _bank(tensors)
+    return _bank(texts, tensors)
 
 
-def _bank(saved: dict[str, Tensor]) -> Bank:
-    return Bank(Features(saved["states"], saved["label_scores"]), saved["targets"], saved["shown"], saved["wordings"])
+def _bank(texts: list[Fields], saved: dict[str, Tensor]) -> Bank:
+    """The rows' features are followed by the wordings'."""
+    features, rows = Features(texts, *(saved[name] for name in _TENSORS)), len(saved["targets"])
+    return Bank(features[:rows], saved["targets"], saved["shown"], features[rows:])
 
 
 def _sample(task: TaskData, recipe: BankRecipe) -> tuple[Rows, Rows]:
@@ -106,14 +121,11 @@ def _extract(loaded: AutoBatchICL, task: TaskData, recipe: BankRecipe, shown: Ro
         loaded.with_aggregator(_KeepsContext(recipe.context)).fit(shown.texts, shown.labels, **task.fit_options)
     )
     lm, examples, featuriser = fit.lm, fit.examples, fit.state
-    queries = [Query(text) for text in fit.queries(others.texts)]
+    queries = [Query(text) for text in fit.queries(others.texts, whole=True)]
     new = featuriser.of_queries(lm, [*queries, *examples.class_queries])
-    features = Features.join([featuriser.of_examples(lm, examples, list(range(len(examples)))), new[: len(queries)]])
+    features = Features.join([featuriser.of_examples(lm, examples, list(range(len(examples)))), new])
     targets = examples.targets.tolist() + [fit.task.classes.index(label) for label in others.labels]
-    return {
-        "states": features.states.half().cpu(),  # unit vectors, so half precision is plenty
-        "label_scores": features.label_scores.cpu(),
-        "targets": torch.tensor(targets),
-        "shown": torch.arange(len(targets)) < len(examples),
-        "wordings": new.states[len(queries) :].half().cpu(),
-    }
+    tensors = {name: tensor.half().cpu() for name, tensor in zip(_TENSORS, features.tensors, strict=True)}
+    # All else is of unit length, so half precision is plenty.
+    exact = {"label_scores": features.label_scores.cpu(), "targets": torch.tensor(targets)}
+    return tensors | exact | {"shown": torch.arange(len(targets)) < len(examples)}

@@ -1,9 +1,9 @@
 """The reader's episodes, drawn from latents that a frozen LM gives once."""
 
+import random
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
-from itertools import product
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,8 @@ from batchicl.auto import AutoBatchICL, learner_of
 from batchicl.data.tasks import TaskData
 from batchicl.progress import progress_bar
 from batchicl.train.on_latents.banks import Bank, BankRecipe, cached_bank
-from batchicl.train.on_latents.episodes import Episode, sample_episode
+from batchicl.train.on_latents.episodes import Episode, Varied, sample_episode
+from batchicl.train.on_latents.pairs import derived_pairs
 from batchicl.train.on_latents.synthetic import synthetic_bank
 from batchicl.train.task_module import TaskModule
 
@@ -27,6 +28,7 @@ class LatentEpisodes(TaskModule):
         synthetic_episodes: How many synthetic ones are added.
         validation_episodes: How many measure the result. They are synthetic if there are no tasks.
         cache: Where latents are kept between runs.
+        varied: The share of the training episodes in which, each epoch, some views are made better or worse.
     """
 
     def __init__(
@@ -36,6 +38,7 @@ class LatentEpisodes(TaskModule):
         synthetic_episodes: int = 0,
         validation_episodes: int = 200,
         cache: str = "runs/latents",
+        varied: float = 0.0,
         **tasks: Any,
     ) -> None:
         super().__init__(**tasks)
@@ -51,7 +54,7 @@ class LatentEpisodes(TaskModule):
         self.validation_tasks = self.validation_tasks or [
             replace(task, train=task.test, test=task.test.first(0)) for task in self.train_tasks
         ]
-        self.recipes, self.cache = recipes, Path(cache)
+        self.recipes, self.cache, self.varied = recipes, Path(cache), varied
         self.episodes, self.synthetic_episodes = episodes, synthetic_episodes
         self.validation_episodes = validation_episodes
         self._lm_identities: dict[str, Any] = {}
@@ -60,11 +63,12 @@ class LatentEpisodes(TaskModule):
 
     def prepare_data(self) -> None:
         if not self.training:
-            self._banks(self.validation_tasks + self.train_tasks)
+            self._banks(self.validation_tasks)
+            self._banks(self.train_tasks, derive=True)
 
     def setup(self, stage: str) -> None:
         if not self.training:
-            self.training = self._draw(self._banks(self.train_tasks), self.episodes, "training")
+            self.training = self._draw(self._banks(self.train_tasks, derive=True), self.episodes, "training")
             self.training += self._draw([], self.synthetic_episodes, "synthetic")
             self.validation = self._draw(self._banks(self.validation_tasks), self.validation_episodes, "validation")
 
@@ -73,24 +77,25 @@ class LatentEpisodes(TaskModule):
         return [super().fingerprint(), self._lm_identities]
 
     def train_dataloader(self) -> DataLoader:
-        return self.loader(self.training, shuffle=True)
+        epochs = max(1, (self.trainer and self.trainer.max_epochs) or 1)
+        return self.loader(Varied(self.training, epochs, self.varied, self.seed), epochs, shuffle=True)
 
     def val_dataloader(self) -> DataLoader:
         return self.loader(self.validation)
 
-    def _banks(self, tasks: Sequence[TaskData]) -> list[Bank]:
+    def _banks(self, tasks: Sequence[TaskData], derive: bool = False) -> list[Bank]:
         assert self.trainer is not None
         base_model, device = self.trainer.lightning_module.base_model, self.trainer.strategy.root_device
-        load = lru_cache(maxsize=1)(lambda name: AutoBatchICL.from_pretrained(name, device=device, progress=False))
+        load = lru_cache(maxsize=1)(partial(AutoBatchICL.from_pretrained, device=device, progress=False))
+        plan = [(recipe, task) for recipe in self.recipes for task in [*tasks, *_pairs(tasks, recipe) * derive]]
         banks = []
-        with progress_bar(len(tasks) * len(self.recipes), "Reading latents", "task", enabled=True) as bar:
-            for recipe, task in product(self.recipes, tasks):
-                name = recipe.model or str(base_model)
+        with progress_bar(len(plan), "Reading latents", "task", enabled=True) as bar:
+            for recipe, task in plan:
+                recipe = replace(recipe, model=recipe.model or str(base_model))
+                model, name = partial(load, recipe.model, encoder=recipe.encoder), f"{recipe.model} {recipe.encoder}"
                 if name not in self._lm_identities:
-                    self._lm_identities[name] = learner_of(load(name)).identity()
-                banks.append(
-                    cached_bank(task, replace(recipe, model=name), self.cache, self._lm_identities[name], load)
-                )
+                    self._lm_identities[name] = learner_of(model()).identity()
+                banks.append(cached_bank(task, recipe, self.cache, self._lm_identities[name], model))
                 bar.update()
         return banks
 
@@ -105,3 +110,9 @@ class LatentEpisodes(TaskModule):
                 episodes.append(sample_episode(views, bank, seed, complications=purpose != "validation"))
                 bar.update()
         return episodes
+
+
+def _pairs(tasks: Sequence[TaskData], recipe: BankRecipe) -> list[TaskData]:
+    single = [task for task in tasks if len(task.train.texts[0]) == 1]
+    chosen = random.Random(recipe.seed).sample(single, round(recipe.pairs * len(single)))
+    return [derived_pairs(task, recipe.seed + number) for number, task in enumerate(chosen)]

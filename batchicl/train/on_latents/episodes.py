@@ -3,21 +3,26 @@
 import math
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from batchicl.aggregators.reader.aggregator import size_bias
 from batchicl.aggregators.reader.features import Features
 from batchicl.aggregators.reader.panel import Panel
 from batchicl.aggregators.reader.views.base import View
+from batchicl.train.on_latents import variations
 from batchicl.train.on_latents.banks import Bank
 
 MAX_SHOTS = 16
 MAX_QUERIES = 48
 # Shares of episodes with each complication that users' data has.
-FEWER_CLASSES, UNEQUAL_CLASSES, WRONG_LABELS, MEANINGLESS_WORDING = 0.5, 0.2, 0.1, 0.12
+FEWER_CLASSES, UNEQUAL_CLASSES, WRONG_LABELS, MEANINGLESS_WORDING = 0.5, 0.2, 0.1, 0.1
+MERGED_CLASSES, PLANTED_CODE, BLURRED = 0.1, 0.05, 0.2
+MISLEADING_WORDING, NO_ENCODER = 0.12, 0.5
 # Share of episodes whose examples are first of all those that the LM was shown, as at inference.
 SHOWN_FIRST = 0.4
 
@@ -61,21 +66,69 @@ def sample_episode(views: Sequence[View], bank: Bank, seed: str, complications: 
     if happens(WRONG_LABELS):
         for index in chance.sample(range(len(classes), len(targets)), (len(targets) - len(classes)) // 5):
             targets[index] = chance.randrange(len(classes))  # each class keeps its first example
-    chosen = bank.features[torch.cat([example_rows, query_rows])]
-    states, label_scores, wordings = (
-        chosen.states.float(),
-        chosen.label_scores[..., classes],
-        bank.wordings[classes].float(),
+    features, wordings = (
+        _narrowed(part, classes)
+        for part in (bank.features[torch.cat([example_rows, query_rows])], bank.wordings[classes])
     )
-    if happens(MEANINGLESS_WORDING):  # as with labels 0, 1, 2
-        noise = torch.Generator().manual_seed(chance.getrandbits(32))
-        label_scores = 0.2 * torch.randn(len(states), 1, len(classes), generator=noise).expand(-1, 2, -1)
-        wordings = wordings[..., torch.randperm(wordings.shape[-1], generator=noise)]
-    features = Features(states, label_scores)
-    labels = Features(wordings, label_scores.new_zeros(len(classes), 2, len(classes)))
-    panel, scores = Panel.fit(views, features[: len(targets)], targets, torch.ones(len(targets)), labels)
+    noise = torch.Generator().manual_seed(chance.getrandbits(32))
+    if chance.random() < NO_ENCODER:
+        features, wordings = map(variations.without_encoder, (features, wordings))
+    if code := happens(PLANTED_CODE):
+        features = variations.planted(features, torch.cat([targets, query_targets]), chance)
+    if code or happens(BLURRED):
+        features = variations.blurred(features, chance, noise, whole_lm=code)
+    if merged := len(classes) > 3 and happens(MERGED_CLASSES):
+        count = chance.randint(2, min(4, len(classes) // 2))
+        targets, query_targets, wordings = (
+            targets % count,
+            query_targets % count,
+            _narrowed(wordings[:count], list(range(count))),
+        )
+    if merged or happens(MEANINGLESS_WORDING):
+        features, wordings = variations.meaningless(features, wordings, noise)
+    elif len(classes) > 2 and happens(MISLEADING_WORDING):
+        features, wordings = variations.misleading(features, wordings, chance)
+    panel, scores = Panel.fit(views, features[: len(targets)], targets, torch.ones(len(targets)), wordings)
     return Episode(scores, targets, panel.score(features[len(targets) :]), query_targets)
+
+
+def _narrowed(features: Features, classes: list[int]) -> Features:
+    features = Features(features.texts, *(tensor.float() for tensor in features.tensors))
+    return replace(features, label_scores=features.label_scores[..., classes])
 
 
 def _log_uniform(chance: random.Random, low: int, high: int) -> int:
     return int(math.exp(chance.uniform(math.log(low), math.log(high + 1))))
+
+
+def with_other_reliability(episode: Episode, chance: random.Random) -> Episode:
+    """One view, and those that agree with it, are made better or worse than they were."""
+    noise = torch.Generator().manual_seed(chance.getrandbits(32))
+    scores = torch.cat([episode.example_scores, episode.query_scores])
+    spread = scores.square().mean((0, 1)).sqrt() + 1e-6  # [views]
+    units, view = (scores / spread).flatten(0, 1), chance.choice((spread > 1e-3).nonzero()[:, 0].tolist() or [0])
+    kinship = (units[:, view] @ units / len(units)).clamp(0, 1) ** chance.uniform(1, 6)
+    if chance.random() < 0.5:
+        truth = one_hot(torch.cat([episode.example_targets, episode.query_targets]), scores.shape[1])
+        hint = chance.uniform(0.5, 2.5) * truth + 0.4 * torch.randn(truth.shape, generator=noise)
+        scores = scores + (hint - hint.mean(1, keepdim=True))[..., None] * kinship * spread
+        scores = scores * (spread / (scores.square().mean((0, 1)).sqrt() + 1e-6)).sqrt()
+    else:
+        angles = kinship * chance.uniform(0.5, 1) * torch.pi / 2
+        scores = angles.cos() * scores + angles.sin() * scores[torch.randperm(len(scores), generator=noise)]
+    examples, queries = scores.split([len(episode.example_scores), len(episode.query_scores)])
+    return episode._replace(example_scores=examples, query_scores=queries)
+
+
+class Varied:
+    """Episodes for several epochs, of which a share is varied anew in each."""
+
+    def __init__(self, episodes: Sequence[Episode], epochs: int, share: float, seed: int) -> None:
+        self.episodes, self.epochs, self.share, self.seed = episodes, epochs, share, seed
+
+    def __len__(self) -> int:
+        return self.epochs * len(self.episodes)
+
+    def __getitem__(self, index: int) -> Episode:
+        episode, chance = self.episodes[index % len(self.episodes)], random.Random(f"{self.seed} {index}")
+        return with_other_reliability(episode, chance) if chance.random() < self.share else episode

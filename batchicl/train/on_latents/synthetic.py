@@ -38,6 +38,10 @@ def synthetic_bank(seed: str) -> Bank:
     opinion = uniform() * concepts @ directions.T + normal(len(targets), classes) + normal(classes)
     label_scores = 0.5 * opinion[:, None] + 0.1 * normal(len(targets), 2, classes)
     wordings = states(3 * uniform() * directions + normal(classes, CONCEPTS))
-    return Bank(
-        Features(states(concepts), label_scores), targets, torch.zeros_like(targets, dtype=torch.bool), wordings
-    )
+    shown = torch.zeros_like(targets, dtype=torch.bool)
+    return Bank(_features(states(concepts), label_scores), targets, shown, _features(wordings, label_scores[:classes]))
+
+
+def _features(states: Tensor, label_scores: Tensor) -> Features:
+    """Of empty texts, and with no encoder."""
+    return Features([("",)] * len(states), states, label_scores, states[:, :0], torch.empty(len(states), 1, 0))

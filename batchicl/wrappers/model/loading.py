@@ -50,11 +50,15 @@ class Loaded(NamedTuple):
     """The LM's, if the hardware chose it."""
 
 
-def load(location: Location, options: LoadOptions) -> Loaded:
-    device, dtype, device_map = options.device, options.dtype, options.device_map
+def device_for(options: LoadOptions) -> torch.device:
+    device, device_map = options.device, options.device_map
     if device not in (None, "auto") and device_map is not None:
         raise ValueError("Pass device or device_map, not both.")
-    place = _resolve_device(device_map if isinstance(device_map, torch.device) or device_map == "cpu" else device)
+    return _resolve_device(device_map if isinstance(device_map, torch.device) or device_map == "cpu" else device)
+
+
+def load(location: Location, options: LoadOptions) -> Loaded:
+    place, dtype, device_map = device_for(options), options.dtype, options.device_map
     if dtype not in (None, "auto", *_DTYPES, *_DTYPES.values()):
         raise ValueError(f"dtype must be one of {['auto', *_DTYPES]}, not {dtype!r}.")
 

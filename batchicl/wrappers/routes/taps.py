@@ -92,11 +92,13 @@ class TappedPass:
         return self.ends[:, None] + torch.tensor(offsets, dtype=torch.long, device=self.ends.device)
 
     def _own_tokens(self) -> tuple[Tensor, Tensor]:
-        """[rows, longest] The positions of each query's tokens, padded with repeats, and their weights in a mean."""
+        """Each query's positions [rows, longest], padded with repeats, and their weights [rows, means, longest]."""
         counts = torch.tensor([row.pooled for row in self.rows])[:, None]
         back = torch.arange(max(row.pooled for row in self.rows))
         positions = self.ends[:, None] - 1 - self.plan.generated - back.minimum(counts - 1).to(self.ends.device)
-        return positions, ((back < counts) / counts).to(self.ends.device)
+        spans = [[(span.start, span.stop) for span in (range(row.pooled), *row.fields)] for row in self.rows]
+        starts, stops = torch.tensor(spans).split(1, -1)
+        return positions, (((starts <= back) & (back < stops)) / (stops - starts)).to(self.ends.device)
 
     def _tap(self, layer: int, site: Site, action: Callable[[Tensor], Tensor | None]) -> None:
         def after_block(module: nn.Module, args: Any, output: Any) -> Any:
@@ -139,7 +141,7 @@ class TappedPass:
         parts = [states(positions)]
         if own is not None:
             units = nn.functional.normalize(states(own[0]), dim=-1)
-            parts.append(own[1][:, None] @ units)
+            parts.append(own[1] @ units)
         self._latents[layer] = torch.cat(parts, 1)
 
     def _write(self, positions: Tensor, values: Tensor, site: Site, hidden: Tensor) -> Tensor:

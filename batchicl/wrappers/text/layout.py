@@ -27,6 +27,12 @@ class DocumentLayout:
     def cue(self, text: Fields) -> str:
         return self.template.cue(text)
 
+    def spans(self, text: Fields) -> list[tuple[int, int]]:
+        """Where each field is in a prompt's characters, as indices from its end."""
+        cue = self.template.cue(text)
+        end = cue.index(self.cue(text)) + len(self.cue(text)) + len(self.after_cue)
+        return [(start - end, stop - end) for start, stop in self.template.spans(text)]
+
     def opening(self, shots: Sequence[Shot]) -> str:
         """Everything before the query's cue."""
         parts = [self.instruction] if self.instruction else []

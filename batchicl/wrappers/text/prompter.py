@@ -22,7 +22,10 @@ Shots = tuple[int, ...]
 
 
 class Prompter:
-    def __init__(self, tokenizer: TextTokenizer, window: int, chat: bool, task: Task, order: Sequence[int]) -> None:
+    def __init__(
+        self, tokenizer: TextTokenizer, window: int, chat: bool, task: Task, order: Sequence[int], whole: bool = False
+    ) -> None:
+        """With `whole`, the aggregator reads overlong examples in pieces, so it is no loss that prompts cut them."""
         self.tokenizer, self.window, self.task = tokenizer, window, task
         self._blank: Fields = ("",) * len(task.template.fields)
         if len(task.instruction) + len(task.options.template or "") > self.window * MAX_CHARACTERS_PER_TOKEN:
@@ -35,7 +38,7 @@ class Prompter:
         room = self.window - frame - 2 * longest_label - SPARE_TOKENS
         if room < 8:
             raise self._no_room()
-        shots = self._cut_examples(room // 2)
+        shots = self._cut_examples(room // 2, warn=not whole)
         self.shots: list[Shot] = [shots[index] for index in order]
         own_answer = task.kind == "generation"
         self._query_room = room - max(self._count((*text, answer) if own_answer else text) for text, answer in shots)
@@ -47,6 +50,26 @@ class Prompter:
 
     def cut_queries(self, texts: Sequence[Fields], new_tokens: int = 0) -> list[Fields]:
         return self._cut(texts, self._query_room - min(new_tokens, self._query_room // 2), "texts")
+
+    def pieces(self, text: Fields) -> list[Fields]:
+        """Halves the long fields until the parts fit. Short ones, such as a question, stand in every part."""
+        room, longest = self._query_room, max(map(len, text))
+        if sum(len(value.encode()) + 1 for value in text) <= room or longest < 2:  # no token is less than a byte
+            return [text]
+        if longest <= room * MAX_CHARACTERS_PER_TOKEN and self._count(text) <= room:
+            return [text]
+        halves = zip(*(_halves(value) if 4 * len(value) > longest else (value, value) for value in text), strict=True)
+        return [piece for half in halves for piece in self.pieces(half)]
+
+    def field_tokens(self, shots: Shots, text: Fields, row: TokenRow) -> tuple[range, ...]:
+        """For `TokenRow.fields`. An empty field has the token that follows it."""
+        prompt, whole, spans = self._prompt(shots, text), row.prefix + row.tokens, []
+        for start, stop in self.layout.spans(text):
+            befores = self.tokenizer.encode([prompt[: len(prompt) + edge] for edge in (start, stop)])
+            first, after = (len(whole) - len(common_prefix([whole, before])) for before in befores)
+            first = min(max(first, 1), row.pooled)
+            spans.append(range(min(after, first - 1), first))
+        return tuple(spans)
 
     def room_after(self, text: Fields) -> int:
         """How many tokens can follow this query before its longest prompt fills the window."""
@@ -133,11 +156,11 @@ class Prompter:
             return ChatLayout(instruction, task.template, self.tokenizer)
         return DocumentLayout(instruction, task.template)
 
-    def _cut_examples(self, limit: int) -> list[Shot]:
-        task = self.task
-        if task.kind == "classification":
-            return list(zip(self._cut(task.texts, limit, "examples"), task.answers, strict=True))
-        joined = [(*text, answer) for text, answer in zip(task.texts, task.answers, strict=True)]
+    def _cut_examples(self, limit: int, warn: bool) -> list[Shot]:
+        task, texts = self.task, self.task.cleaned(self.task.texts)
+        if task.kind != "generation":
+            return list(zip(self._cut(texts, limit, "examples", warn), task.answers, strict=True))
+        joined = [(*text, answer) for text, answer in zip(texts, task.answers, strict=True)]
         return [(fields[:-1], fields[-1]) for fields in self._cut(joined, limit, "examples")]
 
     def _count(self, fields: Fields) -> int:
@@ -148,9 +171,9 @@ class Prompter:
         )
         return len(filled) - len(blank)
 
-    def _cut(self, texts: Sequence[Fields], limit: int, what: str) -> list[Fields]:
+    def _cut(self, texts: Sequence[Fields], limit: int, what: str, warn: bool = True) -> list[Fields]:
         cut = [self._shortened(text, limit) for text in texts]
-        if rows := [row for row, text in enumerate(texts) if cut[row] != text]:
+        if warn and (rows := [row for row, text in enumerate(texts) if cut[row] != text]):
             message = (
                 f"Cut {len(rows)} of {len(texts)} {what} to their first {limit} tokens, to fit the model's "
                 f"{self.window} positions (index {listed(rows)})."
@@ -169,3 +192,9 @@ class Prompter:
                 high = cap - 1
             cap = (low + high + 1) // 2
         return tuple(value[:low] for value in text)
+
+
+def _halves(text: str) -> tuple[str, str]:
+    """Between words, if there is a space near the middle."""
+    middle = text.rfind(" ", len(text) // 4 + 1, len(text) // 2 + 1)
+    return (text[:middle], text[middle + 1 :]) if middle > 0 else (text[: len(text) // 2], text[len(text) // 2 :])

@@ -32,6 +32,8 @@ class TokenRow:
     trail: Trail | None = None
     pooled: int = 1
     """How many of the prompt's final tokens are the query's own."""
+    fields: tuple[range, ...] = ()
+    """If asked for: where each field's tokens are, counting back from the prompt's last, which is 0."""
 
     @property
     def prefix(self) -> Tokens:

@@ -1,13 +1,14 @@
 """What a view is given, and what it must do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from torch import Tensor
 
 from batchicl.aggregators.reader.features import BANDS, Features
+
+States = list[int] | Literal["encoder"]
 
 
 class Seen(NamedTuple):
@@ -16,9 +17,13 @@ class Seen(NamedTuple):
     features: Features
     points: Tensor
     """[texts, states, hidden] Their states, standardised on the examples and of about unit length."""
+    embeddings: Tensor
+    """[texts, width] The sentence encoder's, likewise."""
 
-    def chosen(self, states: Sequence[int]) -> Tensor:
+    def chosen(self, states: States) -> Tensor:
         """[texts, width] Side by side, so that a dot product is the mean of their cosines."""
+        if states == "encoder":
+            return self.embeddings
         return self.points[:, list(states)].flatten(1) / len(states) ** 0.5
 
 
@@ -66,6 +71,10 @@ class View(ABC):
     def standard(cls) -> list[Self]:
         """Those that a new reader has."""
 
+    def applies(self, features: Features) -> bool:
+        """Where it does not, as for want of an encoder or of a second field, its scores are 0."""
+        return True
+
     @abstractmethod
     def fit(self, lesson: Lesson) -> tuple[Any, Tensor]:
         """A state, and scores [examples, classes] that each example would get if it were left out."""
@@ -85,3 +94,4 @@ def averaged(*bands: int) -> list[int]:
 
 
 BROAD = at_cue(5, 6, 6, 7, 7) + averaged(2, 4, 6, 7)
+LOWER = at_cue(3, 4, 5, 5) + averaged(1, 2, 3, 4)

@@ -5,17 +5,21 @@ from typing import Self
 
 from torch import Tensor
 
-from batchicl.aggregators.reader.views.base import Lesson, Seen, View, at_cue, averaged
+from batchicl.aggregators.reader.features import Features
+from batchicl.aggregators.reader.views.base import Lesson, Seen, States, View, at_cue, averaged
 
 
 @dataclass(frozen=True)
 class Wording(View):
     name, rank = "wording", 1
-    states: list[int]
+    states: States
 
     @classmethod
     def standard(cls) -> list[Self]:
-        return [cls(at_cue(6, 7)), cls(averaged(4, 5, 6, 7))]
+        return [cls(at_cue(6, 7)), cls(averaged(4, 5, 6, 7)), cls("encoder")]
+
+    def applies(self, features: Features) -> bool:
+        return self.states != "encoder" or features.has_embeddings
 
     def fit(self, lesson: Lesson) -> tuple[tuple[Tensor, Tensor], Tensor]:
         slopes = lesson.gain * lesson.wordings.chosen(self.states).T
