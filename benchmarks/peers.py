@@ -1,4 +1,4 @@
-"""Sentence encoders on the draws that `batchicl evaluate` uses: mpnet with logistic regression, and SetFit.
+"""Other ways to learn from a few examples, on the draws that `batchicl evaluate` uses.
 
 python -m pip install --requirement benchmarks/peers-requirements.txt
 python benchmarks/peers.py TASK_FOLDER... --shots 2 8
@@ -11,8 +11,11 @@ from itertools import product
 from pathlib import Path
 
 import numpy as np
-import torch
-from sklearn.linear_model import LogisticRegression
+from scipy.special import softmax
+from sklearn.feature_extraction.text import HashingVectorizer
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 from batchicl.analysis.cells import Method, run_cell
 from batchicl.analysis.report import Report
@@ -21,88 +24,81 @@ from batchicl.data.tasks import TaskData
 MPNET = "sentence-transformers/all-mpnet-base-v2"
 # The embeddings have unit length, so scikit-learn's default penalty would leave the probabilities almost flat.
 INVERSE_PENALTY = 100
+RIDGE_PENALTY = 1.0
 
 
 def joined(texts: list[dict[str, str]]) -> list[str]:
     return ["\n".join(text.values()) for text in texts]
 
 
-def autocast() -> torch.autocast:
-    """bfloat16 where batchicl would use it too."""
-    features = torch.cpu.get_capabilities()
-    return torch.autocast("cpu", enabled=bool(features.get("avx512_bf16") or features.get("amx_bf16")))
+@cache
+def encoder():
+    from sentence_transformers import SentenceTransformer
+
+    return SentenceTransformer(MPNET)
 
 
-def mpnet_with_logistic_regression() -> Method:
-    @cache
-    def encoder():
-        from sentence_transformers import SentenceTransformer
-
-        return SentenceTransformer(MPNET)
-
-    @cache  # all draws have the same test rows, so only the first one's time includes them
-    def embedded(texts):
-        with autocast():
-            return encoder().encode(list(texts), convert_to_tensor=True).float().cpu().numpy()
-
-    def embed(texts):
-        return embedded(tuple(joined(texts)))
-
-    def fit(task, examples):
-        head = LogisticRegression(C=INVERSE_PENALTY, max_iter=1000).fit(embed(examples.texts), examples.labels)
-        return lambda texts: head.predict_proba(embed(texts))
-
-    return Method("mpnet_logistic", [MPNET, INVERSE_PENALTY], fit)
+@cache  # all draws have the same test rows, so only the first one's time includes them
+def embedded(*texts: str) -> np.ndarray:
+    return encoder().encode(list(texts))
 
 
-def setfit(body: str, steps: int) -> Method:
-    """The package's defaults (one epoch over all pairs, 16 a batch), but for at most `steps` steps."""
+def mpnet_logistic(task, examples):
+    head = LogisticRegression(C=INVERSE_PENALTY, max_iter=1000).fit(embedded(*joined(examples.texts)), examples.labels)
+    return lambda texts: head.predict_proba(embedded(*joined(texts)))
 
-    def fit(task, examples):
-        from datasets import Dataset
-        from setfit import SetFitModel, Trainer, TrainingArguments
 
-        classes = sorted(set(examples.labels))
-        data = Dataset.from_dict({"text": joined(examples.texts), "label": list(map(classes.index, examples.labels))})
-        sizes = np.unique(data["label"], return_counts=True)[1]
-        unlike_pairs = (sizes.sum() ** 2 - (sizes**2).sum()) // 2
-        one_epoch = -(-2 * max(unlike_pairs, (sizes * (sizes + 1) // 2).sum()) // 16)
-        model = SetFitModel.from_pretrained(body, head_params={"C": INVERSE_PENALTY, "max_iter": 1000})
-        with tempfile.TemporaryDirectory() as folder:
-            arguments = TrainingArguments(
-                folder,
-                max_steps=int(min(steps, one_epoch)),
-                save_strategy="no",
-                report_to="none",
-                show_progress_bar=False,
-            )
-            trainer = Trainer(model, arguments, train_dataset=data)
-            model.model_body.forward = autocast()(model.model_body.forward)
-            trainer.train()
-        return lambda texts: np.asarray(model.predict_proba(joined(texts), as_numpy=True))
+def mpnet_ridge(task, examples):
+    """Each label's wording is one more example. The scores are only roughly scaled to be probabilities."""
+    read = task.task(examples)
+    points = np.concatenate([embedded(*joined(examples.texts)), embedded(*read.wordings)])
+    targets = [*map(read.classes.index, examples.labels), *range(len(read.classes))]
+    head = Ridge(RIDGE_PENALTY).fit(points, np.eye(len(read.classes))[targets])
+    return lambda texts: softmax(10 * head.predict(embedded(*joined(texts))).astype(float), 1)
 
-    return Method("setfit", ["setfit", body, steps, INVERSE_PENALTY], fit)
+
+def overlap(task, examples):
+    """Logistic regression on the cosine of two fields' character 3- and 4-grams."""
+    grams = HashingVectorizer(analyzer="char_wb", ngram_range=(3, 4), alternate_sign=False)
+
+    def cosines(texts):
+        first, second = map(grams.transform, zip(*(text.values() for text in texts), strict=True))
+        return np.asarray(first.multiply(second).sum(1))
+
+    head = make_pipeline(StandardScaler(), LogisticRegression()).fit(cosines(examples.texts), examples.labels)
+    return lambda texts: head.predict_proba(cosines(texts))
+
+
+def setfit(task, examples):
+    """With all of the package's default settings."""
+    from datasets import Dataset
+    from setfit import SetFitModel, Trainer, TrainingArguments
+
+    classes = sorted(set(examples.labels))
+    data = Dataset.from_dict({"text": joined(examples.texts), "label": list(map(classes.index, examples.labels))})
+    model = SetFitModel.from_pretrained(MPNET)
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = TrainingArguments(folder, save_strategy="no", report_to="none", show_progress_bar=False)
+        Trainer(model, arguments, train_dataset=data).train()
+    return lambda texts: np.asarray(model.predict_proba(joined(texts), as_numpy=True))
 
 
 def main() -> None:
+    fits = {fit.__name__: fit for fit in (mpnet_logistic, mpnet_ridge, overlap, setfit)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="+")
-    parser.add_argument(
-        "--methods", nargs="+", choices=["mpnet_logistic", "setfit"], default=["mpnet_logistic", "setfit"]
-    )
+    parser.add_argument("--methods", nargs="+", choices=list(fits), default=list(fits))
     parser.add_argument("--shots", type=int, nargs="+", default=[8])
     parser.add_argument("--draws", type=int, default=3)
     parser.add_argument("--rows", type=int, default=200)
-    parser.add_argument("--setfit-body", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--setfit-steps", type=int, default=60)
     parser.add_argument("--output", type=Path, default=Path("runs/peers"))
     flags = parser.parse_args()
-    methods = [mpnet_with_logistic_regression(), setfit(flags.setfit_body, flags.setfit_steps)]
-    plan = product(map(TaskData.load, flags.tasks), flags.shots, range(flags.draws), methods)
+    methods = [Method(name, [name, MPNET, INVERSE_PENALTY, RIDGE_PENALTY], fits[name]) for name in flags.methods]
+    plan = product(flags.shots, range(flags.draws), map(TaskData.load, flags.tasks), methods)
     cells = [
-        run_cell(m, task, shots, draw, flags.rows, flags.output)
-        for task, shots, draw, m in plan
-        if m.name in flags.methods
+        run_cell(method, task, shots, draw, flags.rows, flags.output)
+        for shots, draw, task, method in plan
+        if method.fit is not overlap or len(task.train.texts[0]) == 2
     ]
     report = Report(cells, about=vars(flags) | {"output": str(flags.output)})
     report.save(flags.output)

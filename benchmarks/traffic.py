@@ -1,0 +1,106 @@
+"""Accuracy when the queries differ from the examples, and what `unlabelled=` gains or costs.
+
+python benchmarks/traffic.py boilerplate TASK_FOLDER...
+python benchmarks/traffic.py shares TASK_FOLDER...
+python benchmarks/traffic.py hidden TASK_FOLDER... --filler TASK_FOLDER
+"""
+
+import argparse
+import random
+import re
+import warnings
+
+import numpy as np
+import pandas as pd
+
+from batchicl import AutoBatchICL
+from batchicl.data.tasks import TaskData
+
+UNLABELLED, FILLER_WORDS = 128, 300
+NAMES = [f"{first} {last}" for first in ("Ana", "Tom", "Mei", "Omar") for last in ("Ruiz", "Baker", "Chen", "Vogt")]
+BOILERPLATE = {
+    "footer": "{text}\n\nThis email is meant only for its addressee. If it reached you in error, please delete it.",
+    "greeting": "Dear team, I hope that you are all having a good week. {text}",
+    "signature": "{text}\nKind regards,\n{name}\nSent from my phone",
+    "like a class": "{text} Love great music? Play our best songs, and get the latest sports and business news.",
+}
+
+
+def accuracy(model, texts, labels):
+    return 100 * np.mean(model.predict(texts) == np.array(labels, dtype=object))
+
+
+def plain(rows):
+    return [text for (text,) in map(dict.values, rows.texts)]
+
+
+def boilerplate(fit, task, test, flags):
+    """The unlabelled texts are other rows, with the same boilerplate as the queries."""
+    chance, model = random.Random(0), fit(None)
+    yield "clean", accuracy(model, plain(test), test.labels)
+    for name, form in BOILERPLATE.items():
+        queries, others = (
+            [form.format(text=text, name=chance.choice(NAMES)) for text in plain(rows)]
+            for rows in (test, task.pool().first(UNLABELLED))
+        )
+        yield name, accuracy(model, queries, test.labels)
+        yield f"{name}, unlabelled", accuracy(fit(others), queries, test.labels)
+
+
+def shares(fit, task, test, flags):
+    """Clean unlabelled texts: as they come, in equal shares, and nearly all of one class."""
+    pool = task.pool()
+    groups = list(map(plain, task.grouped(pool, random.Random(0)).values()))
+    largest = max(groups, key=len)[: round(0.95 * UNLABELLED)]
+    kinds = {
+        "none": None,
+        "as they come": plain(pool.first(UNLABELLED)),
+        "balanced": [text for group in groups for text in group[: UNLABELLED // len(groups)]],
+        "95% one class": largest + plain(pool.first(len(largest) // 19)),
+    }
+    for name, unlabelled in kinds.items():
+        yield name, accuracy(fit(unlabelled), plain(test), test.labels)
+
+
+def hidden(fit, task, test, flags):
+    """Each query stands at a random place among sentences from another task's texts."""
+    sentences = re.split(r"(?<=\.)\s+", " ".join(plain(TaskData.load(flags.filler).train.first(50))))
+    chance, model, texts = random.Random(0), fit(None), []
+    for text in plain(test):
+        parts = []
+        while len(" ".join(parts).split()) < FILLER_WORDS:
+            parts.append(chance.choice(sentences))
+        parts.insert(chance.randint(0, len(parts)), text.rstrip() + "." * text.rstrip()[-1].isalnum())
+        texts.append(" ".join(parts))
+    yield "clean", accuracy(model, plain(test), test.labels)
+    yield "hidden", accuracy(model, texts, test.labels)
+
+
+def main() -> None:
+    experiments = {experiment.__name__: experiment for experiment in (boilerplate, shares, hidden)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("experiment", choices=list(experiments))
+    parser.add_argument("tasks", nargs="+", help="of one text field")
+    parser.add_argument("--filler", help="a task whose texts are running prose")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M")
+    parser.add_argument("--shots", type=int, default=8)
+    parser.add_argument("--rows", type=int, default=100)
+    flags = parser.parse_args()
+    if flags.experiment == "hidden" and not flags.filler:
+        parser.error("hidden needs --filler")
+    warnings.filterwarnings("ignore", "These texts look unlike")
+    loaded, results = AutoBatchICL.from_pretrained(flags.model, progress=False), {}
+    for task in map(TaskData.load, flags.tasks):
+        examples = task.draw(flags.shots, seed=0)
+
+        def fit(unlabelled, task=task, examples=examples):
+            model = loaded.with_aggregator("reader")
+            return model.fit(examples.texts, examples.labels, **task.fit_options, unlabelled=unlabelled)
+
+        results[task.name] = dict(experiments[flags.experiment](fit, task, task.test.first(flags.rows), flags))
+    table = pd.DataFrame(results)
+    print(table.assign(mean=table.mean(axis=1)).to_markdown(floatfmt=".1f"))
+
+
+if __name__ == "__main__":
+    main()
