@@ -5,15 +5,18 @@ import operator
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import asdict, fields, replace
 from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from batchicl import drawing
 from batchicl.aggregators.base import Aggregator
-from batchicl.aggregators.registry import check_choice, known
+from batchicl.aggregators.registry import check_assesses, check_choice, known
+from batchicl.decisions.calibration import Calibration
+from batchicl.decisions.promise import VOID
 from batchicl.fitted import Fitted
 from batchicl.format.location import Location
 from batchicl.learner import Learner
@@ -21,9 +24,10 @@ from batchicl.options import LoadOptions
 from batchicl.protocol import Kind, Query, Read, Site
 from batchicl.saved.snapshot import Snapshot, snapshot
 from batchicl.saved.source import Source
-from batchicl.task.inputs import example_positions, paired_lists
-from batchicl.task.kinds import KINDS
+from batchicl.task.inputs import example_positions
+from batchicl.task.kinds import KINDS, LABELLING
 from batchicl.task.options import TaskOptions
+from batchicl.task.prior import Prior
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.model.encoder import SentenceEncoder
@@ -148,7 +152,7 @@ class AutoBatchICL:
     @property
     def classes_(self) -> np.ndarray:
         """The caller's own label values, sorted."""
-        return fit_of(self, "classification").task.class_array()
+        return fit_of(self, *LABELLING).task.class_array()
 
     @property
     def aggregator_(self) -> Aggregator:
@@ -170,38 +174,43 @@ class AutoBatchICL:
         label_names: Mapping[Any, str] | None = None,
         list_labels: bool | None = None,
         kind: Kind | None = None,
+        descriptions: Mapping[Any, str] | None = None,
         unlabelled: Texts | None = None,
+        off_topic: Texts | None = None,
+        prior: Prior | None = None,
     ) -> Self:
         """Learn a task. If this fails, the previous fit stays usable.
 
         Args:
             texts: Strings; or for several fields, dicts, tuples or lists of strings.
-            labels: One string, number or boolean for each text; for generation, the answers.
+            labels: One string, number or boolean for each text, or a list of them; for generation, the answers.
             instruction: What the task is, in a sentence.
             template: How an example is written, such as "Review: {text}\\nSentiment: {label}".
             label_names: How labels are worded in the prompt. By default as given, with spaces for underscores.
             list_labels: Whether the instruction lists the labels. By default, unless they fill half the window.
-            kind: "classification", the default, or "generation".
+            kind: "classification", the default; "multi_label", the default if the labels are lists; or "generation".
+            descriptions: A sentence on what a label means. A label that has one needs no example.
             unlabelled: Texts like those to be classified, which may be those very texts. A sample of them shows how
                 they differ from the examples. It is kept, and saved, with the examples.
+            off_topic: Texts that no class fits, which sharpen `in_scope`. They are kept likewise.
+            prior: How common the classes are in real texts: "balanced", the default; as in the "examples"; as
+                estimated on the "unlabelled" texts; or a dict of shares.
 
         A model that was saved with a task uses that task's values as the defaults, unless no label is one of its own.
         """
-        options = TaskOptions(kind, instruction, template, label_names, list_labels)
-        task = self._learner.task(texts, labels, options, unlabelled=unlabelled)
+        options = TaskOptions(kind, instruction, template, label_names, list_labels, descriptions)
+        task = self._learner.task(texts, labels, options, unlabelled=unlabelled, off_topic=off_topic, prior=prior)
         task.check_label_names()
         task.warn_of_contradictions()
-        self._fit = self._learner.fit(task)
-        return self
+        return self._refitted(self._learner.fit(task))
 
     def add_examples(self, texts: Texts, labels: Iterable[Any]) -> Self:
         """Append examples. In float32 the others are not encoded again, unless a new class changes the instruction."""
         fit = fit_of(self)
-        texts, labels = paired_lists(texts, labels)
-        task = fit.task.with_examples(fit.task.texts + fit.task.read_texts(texts), fit.task.labels + labels)
+        new_texts, new_labels = fit.task.paired(texts, labels)
+        task = fit.task.with_examples(fit.task.texts + new_texts, fit.task.labels + new_labels)
         task.warn_of_contradictions(start=len(fit.task))
-        self._fit = self._learner.fit(task, fit.aggregator, fit)
-        return self
+        return self._refitted(self._learner.fit(task, fit.aggregator, fit))
 
     def remove_examples(self, indices: Iterable[int]) -> Self:
         """Drop the examples at these positions. The rest keep their order."""
@@ -209,16 +218,53 @@ class AutoBatchICL:
         removed = set(example_positions(indices, len(fit.task)))
         kept = [index for index in range(len(fit.task)) if index not in removed]
         task = fit.task.with_examples([fit.task.texts[i] for i in kept], [fit.task.labels[i] for i in kept])
-        self._fit = self._learner.fit(task, fit.aggregator, fit)
-        return self
+        return self._refitted(self._learner.fit(task, fit.aggregator, fit))
 
-    def predict(self, texts: Texts) -> np.ndarray:
-        """The most probable label for each text."""
-        return self.classes_[self.predict_proba(texts).argmax(1)]
+    def predict(self, texts: Texts, *, abstain: bool = False) -> Any:
+        """An array with the most probable label for each text; with several labels, a list of lists.
+
+        With `abstain`, it has None wherever the promise of `calibrate` could not be kept.
+        """
+        fit = fit_of(self, *LABELLING)
+        if not abstain:
+            return fit.verdicts(texts).labels(self.classes_)
+        if fit.promise is None:
+            raise ValueError("abstain=True needs a threshold for the present examples. Call calibrate first.")
+        verdicts = fit.verdicts(texts, assessed=True)
+        labels = verdicts.labels(self.classes_.astype(object))
+        for row in np.flatnonzero(~fit.promise.answers(verdicts.reliability)):
+            labels[row] = None
+        return labels
 
     def predict_proba(self, texts: Texts) -> np.ndarray:
-        """Probabilities [texts, classes], with columns in the order of `classes_`."""
-        return fit_of(self, "classification").probabilities(texts)
+        """Probabilities [texts, classes], in the order of `classes_`. With several labels, each stands by itself."""
+        return fit_of(self, *LABELLING).verdicts(texts).probabilities
+
+    def in_scope(self, texts: Texts) -> np.ndarray:
+        """For each text, the probability that any class fits it."""
+        fit = fit_of(self, *LABELLING)
+        check_assesses(fit.aggregator, "in_scope")
+        return np.asarray(fit.verdicts(texts, assessed=True).scope)
+
+    def calibrate(
+        self, texts: Texts, labels: Iterable[Any], precision: float = 0.95, *, plot: drawing.Target = None
+    ) -> float:
+        """Set the threshold of `predict(abstain=True)`, and return the share of texts that will be answered.
+
+        With 90% confidence, at least `precision` of those answers are right.
+
+        Args:
+            texts: A random sample of real traffic, apart from the examples.
+            labels: Their labels, with None where no class fits.
+            precision: The share of the answers that must be right.
+            plot: A picture file for precision against the share answered.
+        """
+        fit = fit_of(self, *LABELLING)
+        rows = Calibration.read(fit.task, texts, labels, precision)
+        drawing.check(plot)
+        promise = rows.promise(fit.verdicts(rows.texts, assessed=True), plot)
+        self._fit = fit.promising(promise)
+        return promise.answered
 
     def generate(self, texts: Texts, max_new_tokens: int = 32) -> list[str]:
         """The greedy answer for each text, after `fit(..., kind="generation")`."""
@@ -259,6 +305,12 @@ class AutoBatchICL:
     def __sklearn_clone__(self) -> Self:
         return self  # as an estimator's parameter it is only read, and a copy of the LM could fill the memory
 
+    def _refitted(self, fit: Fitted) -> Self:
+        voided, self._fit = self._fit and self._fit.promise, fit
+        if voided:
+            warnings.warn(VOID.format("The examples have changed"), stacklevel=3)
+        return self
+
     def _snapshot(self, include_examples: bool) -> Snapshot:
         engine, choice = self._learner.engine, self._learner.aggregator
         if (fit := self._fit) is None:
@@ -266,7 +318,8 @@ class AutoBatchICL:
                 choice if isinstance(choice, Aggregator) else None if choice == "auto" else known()[choice].default()
             )
             return snapshot(engine, aggregator, task=self._learner.saved_task)
-        examples = fit.task.examples_record() if include_examples else None
+        promise = fit.promise and asdict(fit.promise)
+        examples = fit.task.examples_record() | {"promise": promise} if include_examples else None
         choices = fit.aggregator.choices(fit.state)
         return snapshot(engine, fit.aggregator, choices=choices, task=fit.task.record(), examples=examples)
 
@@ -282,7 +335,10 @@ def load_unfitted(cls: type[Model], source: Source, aggregator: str | Aggregator
     engine = model._learner.engine
     engine.origin, engine.suggested_dtype, engine.encoder = loaded.origin, loaded.suggested_dtype, encoder
     choices = source.choices(engine.backbone) if aggregator == "auto" else {}
-    model._learner = replace(model._learner, saved_task=source.saved_task, saved_choices=choices)
+    if (promise := source.promise()) and not (aggregator == "auto" and source.is_as_saved(engine.backbone)):
+        promise = None
+        warnings.warn(VOID.format("The model is not the one that was saved"), stacklevel=3)
+    model._learner = replace(model._learner, saved_task=source.saved_task, saved_choices=choices, saved_promise=promise)
     return model
 
 
@@ -290,10 +346,12 @@ def learner_of(model: AutoBatchICL) -> Learner:
     return model._learner
 
 
-def fit_of(model: AutoBatchICL, kind: Kind | None = None) -> Fitted:
+def fit_of(model: AutoBatchICL, *kinds: Kind) -> Fitted:
     if (fit := model._fit) is None:
         raise NotFittedError("This model has no examples yet. Call fit(texts, labels) first.")
-    if kind and fit.task.kind != kind:
+    if kinds and fit.task.kind not in kinds:
+        if fit.task.kind == "multi_label" and "classification" in kinds:
+            raise NotFittedError("This needs a task with one label for each text, and the model's has several.")
         method = KINDS[fit.task.kind].method
-        raise NotFittedError(f"This model is fitted for {fit.task.kind}. Call {method}, or fit with kind={kind!r}.")
+        raise NotFittedError(f"This model is fitted for {fit.task.kind}. Call {method}, or fit with kind={kinds[0]!r}.")
     return fit

@@ -11,8 +11,12 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
 from batchicl.aggregators import Aggregator
-from batchicl.auto import AutoBatchICL, Texts, learner_of
+from batchicl.auto import AutoBatchICL, Texts, fit_of, learner_of
 from batchicl.options import DEFAULT_MODEL
+from batchicl.protocol import Kind
+from batchicl.task.inputs import as_list
+from batchicl.task.kinds.multi_label import from_indicators, is_several
+from batchicl.task.prior import Prior
 
 
 class BatchICLClassifier(ClassifierMixin, BaseEstimator):
@@ -22,8 +26,9 @@ class BatchICLClassifier(ClassifierMixin, BaseEstimator):
         model: A name for `AutoBatchICL.from_pretrained`, or, to choose how it is loaded, an `AutoBatchICL`.
         aggregator: As in `AutoBatchICL`. "auto" is the model's own.
 
-    The other arguments, and `unlabelled` in `fit`, are those of `AutoBatchICL.fit`.
-    After `fit`, `model_` is the fitted `AutoBatchICL`.
+    The other arguments, and the keywords of `fit`, are those of `AutoBatchICL.fit`.
+    After `fit`, `model_` is the fitted `AutoBatchICL`. With several labels, `predict` answers as `y` was given: with
+    lists, or with a matrix of 0s and 1s.
     """
 
     def __init__(
@@ -35,36 +40,47 @@ class BatchICLClassifier(ClassifierMixin, BaseEstimator):
         template: str | None = None,
         label_names: Mapping[Any, str] | None = None,
         list_labels: bool | None = None,
+        descriptions: Mapping[Any, str] | None = None,
+        prior: Prior | None = None,
     ) -> None:
         self.model, self.aggregator = model, aggregator
         self.instruction, self.template = instruction, template
         self.label_names, self.list_labels = label_names, list_labels
+        self.descriptions, self.prior = descriptions, prior
 
-    def fit(self, X: Texts, y: Any, unlabelled: Texts | None = None) -> Self:
+    def fit(self, X: Texts, y: Any, unlabelled: Texts | None = None, off_topic: Texts | None = None) -> Self:
         base = self.model
         if not isinstance(base, AutoBatchICL):
             base = _loaded(os.fspath(base), _modified(base))
-        options = {name: getattr(self, name) for name in ("instruction", "template", "label_names", "list_labels")}
+        names = "instruction", "template", "label_names", "list_labels", "descriptions", "prior"
+        options = {name: getattr(self, name) for name in names}
+        matrix = from_indicators(y)
+        y = y if matrix or hasattr(y, "features") else as_list(y, "labels")  # a data set's column has the labels' names
+        kind: Kind = "multi_label" if matrix or any(map(is_several, y)) else "classification"
         model = base.with_aggregator(learner_of(base).aggregator if self.aggregator == "auto" else self.aggregator)
-        self.model_ = model.fit(X, y, **options, kind="classification", unlabelled=unlabelled)
+        self.model_ = model.fit(X, y, **options, kind=kind, unlabelled=unlabelled, off_topic=off_topic)
         classes = self.model_.classes_
+        self._columns = matrix and [list(classes).index(label) for label in matrix[1]]
+        classes = classes[self._columns] if self._columns else classes
         # scikit-learn's metrics take no objects other than strings.
         self.classes_ = (
             np.array(list(classes)) if isinstance(classes[0], Enum) and not isinstance(classes[0], str) else classes
         )
         return self
 
-    def predict(self, X: Texts) -> np.ndarray:
-        best = self.predict_proba(X).argmax(1)
-        return self.classes_[best]
+    def predict(self, X: Texts) -> Any:
+        check_is_fitted(self)
+        verdicts = fit_of(self.model_).verdicts(X)
+        return verdicts.chosen[:, self._columns].astype(int) if self._columns else verdicts.labels(self.classes_)
 
     def predict_proba(self, X: Texts) -> np.ndarray:
         check_is_fitted(self)
-        return self.model_.predict_proba(X)
+        return self.model_.predict_proba(X)[:, self._columns or slice(None)]
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.string = tags.input_tags.dict = True
+        tags.classifier_tags.multi_label = True
         return tags
 
 

@@ -1,17 +1,20 @@
 """The outcome of one `fit`, and the one loop that takes queries through it."""
 
+import copy
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from batchicl import autocast
 from batchicl.aggregators import Aggregator
 from batchicl.chunks import chunks
+from batchicl.decisions.promise import Promise
+from batchicl.decisions.verdicts import Verdicts
 from batchicl.progress import progress_bar
 from batchicl.protocol import Query
 from batchicl.task.inputs import TextCutWarning, listed, warn_of_empty
@@ -44,14 +47,17 @@ class Fitted:
         lm, examples: What the aggregator was given, as in `protocol`.
         places: Where each of the caller's examples is among those.
         aggregator, state: And what its `fit` returned.
+        promise: What calibration found, if there was one.
     """
 
     @autocast.suspended()
     def __init__(self, engine: Engine, aggregator: Aggregator, task: Task, earlier: "Fitted | None" = None) -> None:
         warn_of_spellings(task.wordings)
         self.aggregator, self.task = aggregator, task
-        order, whole = task.canonical_order(), aggregator.reads_whole_texts
-        self.places = torch.tensor(order).argsort().tolist()
+        self.promise: Promise | None = None
+        task, whole = task.with_stand_ins(), aggregator.reads_whole_texts
+        order = task.canonical_order()
+        self.places = torch.tensor(order).argsort().tolist()[: len(self.task)]
         prompter = Prompter(engine.tokenizer, engine.backbone.window, engine.chat, task, order, whole)
         self.lm: TaskLM = TaskLM(engine, prompter)
         # In half precision, a cache shows which batch it was made in, so the result would not be a fresh fit's.
@@ -62,9 +68,16 @@ class Fitted:
             uncut = _bounded(task.cleaned(task.texts), "examples")
             texts = [uncut[index] for index in order]
         with warnings.catch_warnings(action="ignore", category=TextCutWarning):  # they are only a sample
-            unlabelled = sample_of(self.queries(task.unlabelled, whole=whole))
-        self.examples = task.as_examples(order, texts, prompter.targets(), unlabelled, self.lm.device)
+            unlabelled, off_topic = (
+                sample_of(self.queries(own, 0, whole)) for own in (task.unlabelled, task.off_topic)
+            )
+        self.examples = task.as_examples(order, texts, prompter.targets(order), unlabelled, off_topic, self.lm.device)
         self.state = aggregator.to(self.lm.device).fit(self.lm, self.examples)
+
+    def promising(self, promise: Promise | None) -> "Fitted":
+        other = copy.copy(self)
+        other.promise = promise
+        return other
 
     def queries(self, texts: Any, new_tokens: int = 0, whole: bool = False) -> list[Fields]:
         """The caller's texts, checked and cleaned. They are cut to fit the window, unless they are to stay `whole`."""
@@ -75,15 +88,30 @@ class Fitted:
         (query,), prompter = self.queries([text]), self.lm.prompter
         return {"zero_shot": prompter.text((), query), "one_shot": [prompter.text((at,), query) for at in self.places]}
 
-    def probabilities(self, texts: Any) -> np.ndarray:
-        """[texts, classes]"""
-        texts = self.task.read_texts(texts)
+    def verdicts(self, texts: Any, assessed: bool = False, nearest: int = 0) -> Verdicts:
+        """If `assessed`, with their scope and their `nearest` examples, from the same pass."""
+        texts, classes = self.task.read_texts(texts), len(self.task.classes)
         watched = [] if self.task.unlabelled else texts[:MAX_WATCHED]
         if Boilerplate.find(watched, self.task.texts, self.task.answers).is_common(watched):
             self.lm.warn_once(UNLIKE_EXAMPLES)
-        return (
-            self.collect(self.logits, texts, "Predicting", empty=[len(self.task.classes)]).double().softmax(-1).numpy()
-        )
+        nearest = min(nearest, len(self.task))
+
+        def assess(queries: Sequence[Query]) -> Tensor:
+            logits, scope, similarity = self.aggregator.assess(self.lm, self.state, queries)
+            similarity = similarity[:, self.places] if nearest else similarity
+            closest = [part[:, :nearest] for part in similarity.sort(descending=True, stable=True)]
+            return torch.cat([_checked(logits), scope[:, None], *closest], 1)
+
+        widths = [classes, 1, nearest, nearest] if assessed else [classes]
+        table = self.collect(assess if assessed else self.logits, texts, "Predicting", empty=[sum(widths)])
+        logits, *others = table.double().split(widths, 1)
+        several = self.task.kind == "multi_label"
+        probabilities = (logits.sigmoid() if several else logits.softmax(-1)).numpy()
+        verdicts = Verdicts(probabilities, self.aggregator.threshold(self.state) if several else None)
+        if not assessed:
+            return verdicts
+        scope, similarity, examples = (part.numpy() for part in others)
+        return replace(verdicts, scope=scope[:, 0], nearest=examples.astype(int), similarity=similarity)
 
     @torch.no_grad()
     def generate(self, texts: Any, max_new_tokens: int) -> list[str]:
@@ -113,16 +141,13 @@ class Fitted:
 
     @autocast.suspended()
     def logits(self, queries: Sequence[Query]) -> Tensor:
-        logits = self.aggregator(self.lm, self.state, queries)
-        if logits.isnan().any():
-            raise FloatingPointError("The model's scores are not numbers. If it runs in float16, use another dtype.")
-        return logits
+        return _checked(self.aggregator(self.lm, self.state, queries))
 
     def _in_chunks(
         self, work: Work[Result], texts: Sequence[Fields], description: str, passes: int | None = None
     ) -> Iterator[tuple[list[int], Result]]:
         """Row numbers and the work's result for them, with texts of like length together."""
-        passes = passes or self.aggregator.passes_per_query(self.state, len(self.task))
+        passes = passes or self.aggregator.passes_per_query(self.state, len(self.examples))
         warn_of_empty(texts)
         order = sorted(range(len(texts)), key=lambda row: -sum(map(len, texts[row])))
         with progress_bar(len(texts), description, "text", enabled=self.lm.engine.progress) as bar:
@@ -152,6 +177,12 @@ class Fitted:
             message = f"Cut a text to its first {length} characters, to fit in memory (index {rows[0]})."
             warnings.warn(TextCutWarning(message, rows), stacklevel=2)
             yield rows, result
+
+
+def _checked(logits: Tensor) -> Tensor:
+    if logits.isnan().any():
+        raise FloatingPointError("The model's scores are not numbers. If it runs in float16, use another dtype.")
+    return logits
 
 
 def _bounded(texts: list[Fields], what: str) -> list[Fields]:

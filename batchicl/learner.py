@@ -8,10 +8,12 @@ from torch import Tensor
 
 from batchicl.aggregators.base import Aggregator
 from batchicl.aggregators.registry import check_choice, resolve
+from batchicl.decisions.promise import Promise
 from batchicl.fingerprint import fingerprint
 from batchicl.fitted import Fitted
 from batchicl.protocol import Kind
 from batchicl.task.options import TaskOptions
+from batchicl.task.prior import unequal_classes
 from batchicl.task.saved_wording import Record
 from batchicl.task.task import Task
 from batchicl.wrappers.engine import Engine
@@ -30,6 +32,7 @@ class Learner:
     """Its wording is the default."""
     saved_choices: dict[str, Any] = field(default_factory=dict)
     """What the aggregator had settled on for the saved examples."""
+    saved_promise: Promise | None = None
 
     def __post_init__(self) -> None:
         check_choice(self.aggregator)
@@ -76,7 +79,10 @@ class Learner:
     @torch.no_grad()
     def fit(self, task: Task, aggregator: Aggregator | None = None, earlier: Fitted | None = None) -> Fitted:
         """An `earlier` fit lends its caches."""
-        chosen = (aggregator or self.aggregator_for(task.kind)).eval()
+        chosen = resolve(aggregator or self.aggregator, task.kind, task.extras).eval()
+        undecided = task.kind == "classification" and task.prior is None and "prior" in chosen.extras
+        if undecided and (remark := unequal_classes(task.sizes())):
+            self.engine.warn_once(remark, topic="unequal classes")
         fit = in_smaller_batches(self.engine.backbone, lambda: Fitted(self.engine, chosen, task, earlier))
         if fit is None:
             raise MemoryError("The examples do not fit in memory. Use fewer or shorter ones, or a smaller model.")
@@ -86,5 +92,5 @@ class Learner:
         """On other hardware, rounding could tip a choice such as the layer, so the saved ones are kept."""
         fit = self.fit(task)
         if self.saved_choices and fit.aggregator.choices(fit.state) != self.saved_choices:
-            return self.fit(task, fit.aggregator.with_options(**self.saved_choices))
-        return fit
+            fit = self.fit(task, fit.aggregator.with_options(**self.saved_choices))
+        return fit.promising(self.saved_promise)

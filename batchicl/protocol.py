@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-Kind = Literal["classification", "generation"]
+Kind = Literal["classification", "multi_label", "generation"]
 Context = Literal["one_shot", "zero_shot", "parallel", "sequential"]
 """How a query meets the examples: after each one separately, after the instruction alone, attending to all of them
 side by side, or after all of them in the order given, as in ordinary few-shot prompting."""
@@ -33,7 +33,7 @@ class Examples:
     queries: Sequence[Query]
     """Each example's text without its label, for leave-one-out."""
     targets: Tensor
-    """[examples] The right candidate: a class index, or the first token of the answer."""
+    """[examples] The right candidate: a class index, or the first token of the answer. Or a number for a label set."""
     weights: Tensor
     """[examples] How much each example counts. A copy would leak through leave-one-out; a weight does not."""
     text_ids: Tensor
@@ -43,12 +43,28 @@ class Examples:
     num_classes: int | None
     """None for generation."""
     class_queries: Sequence[Query] = ()
-    """Each class's wording as if it were a text."""
+    """Each class's description, or else its wording, as if it were a text."""
     unlabelled: Sequence[Query] = ()
     """Distinct texts of real traffic, in an order that depends on content alone. Any prefix is a fair sample."""
+    off_topic: Sequence[Query] = ()
+    """Likewise, texts that no class fits."""
+    prior: Tensor | Literal["unlabelled"] | None = None
+    """[classes] Their shares of real traffic; or where to estimate those. None is equal shares."""
+    label_sets: Tensor | None = None
+    """[examples, classes] Boolean, where a text may have several labels."""
 
     def __len__(self) -> int:
         return len(self.queries)
+
+
+class Assessment(NamedTuple):
+    """All that an aggregator tells of some queries, from one pass."""
+
+    logits: Tensor  # [queries, classes]
+    scope: Tensor
+    """[queries] The probability that any class fits."""
+    similarity: Tensor
+    """[queries, examples]"""
 
 
 @dataclass(frozen=True)

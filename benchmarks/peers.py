@@ -14,12 +14,16 @@ import numpy as np
 from scipy.special import softmax
 from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.metrics import f1_score
+from sklearn.model_selection import KFold
+from sklearn.multiclass import OneVsRestClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import MultiLabelBinarizer, StandardScaler
 
 from batchicl.analysis.cells import Method, run_cell
 from batchicl.analysis.report import Report
 from batchicl.data.tasks import TaskData
+from batchicl.decisions.verdicts import Verdicts
 
 MPNET = "sentence-transformers/all-mpnet-base-v2"
 # The embeddings have unit length, so scikit-learn's default penalty would leave the probabilities almost flat.
@@ -44,8 +48,27 @@ def embedded(*texts: str) -> np.ndarray:
 
 
 def mpnet_logistic(task, examples):
-    head = LogisticRegression(C=INVERSE_PENALTY, max_iter=1000).fit(embedded(*joined(examples.texts)), examples.labels)
-    return lambda texts: head.predict_proba(embedded(*joined(texts)))
+    """A text's scope is its cosine with the nearest example."""
+    points = embedded(*joined(examples.texts))
+    head = LogisticRegression(C=INVERSE_PENALTY, max_iter=1000).fit(points, examples.labels)
+
+    def answer(texts):
+        queries = embedded(*joined(texts))
+        return Verdicts(head.predict_proba(queries), scope=(queries @ points.T).max(1).clip(0, 1))
+
+    return answer
+
+
+def mpnet_one_vs_rest(task, examples):
+    """With balanced classes, and the one threshold that is best in cross-validation."""
+    points, truth = embedded(*joined(examples.texts)), MultiLabelBinarizer().fit_transform(examples.labels)
+    head = OneVsRestClassifier(LogisticRegression(C=INVERSE_PENALTY, class_weight="balanced", max_iter=1000))
+    left_out = np.zeros(truth.shape)
+    for train, test in KFold(5).split(points):
+        left_out[test] = head.fit(points[train], truth[train]).predict_proba(points[test])
+    threshold = max(np.arange(0.05, 0.95, 0.05), key=lambda cut: f1_score(truth, left_out >= cut, average="micro"))
+    head.fit(points, truth)
+    return lambda texts: Verdicts(head.predict_proba(embedded(*joined(texts))), float(threshold))
 
 
 def mpnet_ridge(task, examples):
@@ -84,7 +107,7 @@ def setfit(task, examples):
 
 
 def main() -> None:
-    fits = {fit.__name__: fit for fit in (mpnet_logistic, mpnet_ridge, overlap, setfit)}
+    fits = {fit.__name__: fit for fit in (mpnet_logistic, mpnet_ridge, mpnet_one_vs_rest, overlap, setfit)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="+")
     parser.add_argument("--methods", nargs="+", choices=list(fits), default=list(fits))
@@ -99,6 +122,7 @@ def main() -> None:
         run_cell(method, task, shots, draw, flags.rows, flags.output)
         for shots, draw, task, method in plan
         if method.fit is not overlap or len(task.train.texts[0]) == 2
+        if (method.fit is mpnet_one_vs_rest) == (task.kind == "multi_label")
     ]
     report = Report(cells, about=vars(flags) | {"output": str(flags.output)})
     report.save(flags.output)

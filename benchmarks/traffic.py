@@ -2,6 +2,7 @@
 
 python benchmarks/traffic.py boilerplate TASK_FOLDER...
 python benchmarks/traffic.py shares TASK_FOLDER...
+python benchmarks/traffic.py prior TASK_FOLDER...
 python benchmarks/traffic.py hidden TASK_FOLDER... --filler TASK_FOLDER
 """
 
@@ -14,9 +15,9 @@ import numpy as np
 import pandas as pd
 
 from batchicl import AutoBatchICL
-from batchicl.data.tasks import TaskData
+from batchicl.data.tasks import Rows, TaskData
 
-UNLABELLED, FILLER_WORDS = 128, 300
+UNLABELLED, FILLER_WORDS, MIN_ROWS = 128, 300, 30
 NAMES = [f"{first} {last}" for first in ("Ana", "Tom", "Mei", "Omar") for last in ("Ruiz", "Baker", "Chen", "Vogt")]
 BOILERPLATE = {
     "footer": "{text}\n\nThis email is meant only for its addressee. If it reached you in error, please delete it.",
@@ -62,6 +63,21 @@ def shares(fit, task, test, flags):
         yield name, accuracy(fit(unlabelled), plain(test), test.labels)
 
 
+def prior(fit, task, test, flags):
+    """On traffic that is 90% of each class in turn, and on balanced traffic. It is its own unlabelled sample."""
+    groups = list(task.grouped(test, random.Random(0)).values())
+    chance, skewed = random.Random(0), []
+    for group in groups:
+        others = Rows.join(other for other in groups if other is not group)
+        if len(group) >= MIN_ROWS:
+            skewed.append(Rows.join([group, others.take(chance.sample(range(len(others)), round(len(group) / 9)))]))
+    balanced = Rows.join(group.first(max(MIN_ROWS // 2, min(map(len, groups)))) for group in groups)
+    for name, traffics in {"90% one class": skewed, "balanced": [balanced]}.items():
+        for choice in ("balanced", "unlabelled"):
+            scores = [accuracy(fit(plain(rows), prior=choice), plain(rows), rows.labels) for rows in traffics]
+            yield f"{name}, prior={choice}", np.mean(scores)
+
+
 def hidden(fit, task, test, flags):
     """Each query stands at a random place among sentences from another task's texts."""
     sentences = re.split(r"(?<=\.)\s+", " ".join(plain(TaskData.load(flags.filler).train.first(50))))
@@ -77,7 +93,7 @@ def hidden(fit, task, test, flags):
 
 
 def main() -> None:
-    experiments = {experiment.__name__: experiment for experiment in (boilerplate, shares, hidden)}
+    experiments = {experiment.__name__: experiment for experiment in (boilerplate, shares, prior, hidden)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("experiment", choices=list(experiments))
     parser.add_argument("tasks", nargs="+", help="of one text field")
@@ -93,9 +109,9 @@ def main() -> None:
     for task in map(TaskData.load, flags.tasks):
         examples = task.draw(flags.shots, seed=0)
 
-        def fit(unlabelled, task=task, examples=examples):
+        def fit(unlabelled, task=task, examples=examples, **options):
             model = loaded.with_aggregator("reader")
-            return model.fit(examples.texts, examples.labels, **task.fit_options, unlabelled=unlabelled)
+            return model.fit(examples.texts, examples.labels, **task.fit_options, unlabelled=unlabelled, **options)
 
         results[task.name] = dict(experiments[flags.experiment](fit, task, task.test.first(flags.rows), flags))
     table = pd.DataFrame(results)

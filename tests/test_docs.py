@@ -2,12 +2,15 @@
 
 import re
 import runpy
+import shlex
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from tiny import tiny_model, tiny_tokenizer
 
 from batchicl.aggregators import registry
+from batchicl.cli import main
 from batchicl.format.location import Location
 from batchicl.wrappers.model import loading
 
@@ -56,6 +59,15 @@ def test_on_a_real_model_the_first_example_prints_what_the_page_shows(page, patt
     text = (ROOT / page).read_text()
     monkeypatch.setitem(PAGES, page, re.search(r"```python\n(.*?)```", text, re.S)[1].replace("360M", "135M"))
     assert "\n".join(printed_by(page)).startswith(re.search(pattern, text)[1])
+
+
+def test_on_a_real_model_the_routing_tutorials_command_keeps_its_promise(clone):
+    command = re.search(r"```bash\nbatchicl (.*?)```", (ROOT / "docs/tutorial-routing.md").read_text(), re.S)[1]
+    assert main([*shlex.split(command.replace("\\\n", "")), "--model=HuggingFaceTB/SmolLM2-135M"]) == 0
+    routed = pd.read_csv("routed.csv").prediction
+    truth = ["billing", "shipping", "technical", "account", None] * 4
+    right = [label == own for label, own in zip(routed, truth, strict=True) if isinstance(label, str)]
+    assert 8 <= len(right) < 20 and sum(right) >= 0.9 * len(right)
 
 
 def test_the_api_reference_is_fresh():

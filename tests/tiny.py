@@ -1,6 +1,7 @@
 """Tiny random models of many architectures, and tiny tokenizers to go with them."""
 
 import dataclasses
+import random
 from functools import cache
 
 import torch
@@ -169,3 +170,22 @@ def with_lora(lm):
 
     torch.manual_seed(1)
     return get_peft_model(lm, LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False))
+
+
+CODES = {"billing": "invoice charged", "login": "password reset", "shipping": "parcel courier"}
+
+
+def words(seed, count):
+    chance = random.Random(seed)
+    return " ".join("".join(chance.choices("abcdefghilmnoprstu", k=5)) for _ in range(count))
+
+
+def coded(count, start=0):
+    """Texts and labels that even a random LM's reader can learn, from their words."""
+    labels = [list(CODES)[n % 3] for n in range(count)]
+    return [f"{words(start + n, 1)} {CODES[label]}" for n, label in enumerate(labels)], labels
+
+
+def coded_sets(count, start=0):
+    labels = [[label for bit, label in enumerate(CODES) if n >> bit & 1] for n in range(count)]
+    return [" ".join([words(start + n, 1), *map(CODES.get, own)]) for n, own in enumerate(labels)], labels

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from batchicl.fingerprint import fingerprint
 from batchicl.format.folder import WEIGHTS, SavedFolder
 from batchicl.format.location import CONFIG, Location
-from batchicl.protocol import LM, Context, Examples, Kind, Query
+from batchicl.protocol import LM, Assessment, Context, Examples, Kind, Query
 from batchicl.task.inputs import WrongTypeError
 
 Reweighted = Callable[[Sequence[Query]], Tensor]
@@ -37,6 +37,8 @@ class Aggregator(nn.Module, ABC):
     """A dataclass whose fields are the constructor's keywords."""
     kinds: ClassVar[tuple[Kind, ...]] = ("classification", "generation")
     contexts: ClassVar[tuple[Context, ...]] = ("one_shot",)
+    extras: ClassVar[tuple[str, ...]] = ()
+    """Which of `descriptions`, `off_topic` and `prior` it takes. To take `off_topic`, it overrides `assess`."""
     portable: ClassVar[bool] = False
     """Whether its weights serve any LM. If not, saved weights are refused on another base model."""
     earlier_options: ClassVar[dict[str, Any]] = {}
@@ -104,6 +106,15 @@ class Aggregator(nn.Module, ABC):
     @abstractmethod
     def forward(self, lm: LM, state: Any, queries: Sequence[Query]) -> Tensor:
         """Logits [queries, candidates], where the candidates are the classes or the next tokens."""
+
+    def assess(self, lm: LM, state: Any, queries: Sequence[Query]) -> Assessment:
+        """`forward`, with what else the same pass shows. By default, every text is in scope, and none is similar."""
+        logits = self(lm, state, queries)
+        return Assessment(logits, torch.ones_like(logits[:, 0]), logits[:, :0])
+
+    def threshold(self, state: Any) -> float:
+        """With several labels, the probability from which a label is given."""
+        return 0.5
 
     def reweighted(self, lm: LM, state: Any, examples: Examples, weights: Tensor) -> Reweighted:
         """`forward` for each row of `weights` [rows, examples]. Override it to reuse latents rather than fit anew."""

@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from importlib.metadata import entry_points
 from typing import TypeVar
@@ -44,13 +44,20 @@ def check_choice(choice: str | Aggregator) -> None:
         raise ValueError(f"Unknown aggregator {choice!r}. Pass an Aggregator instance or one of {names}.")
 
 
-def resolve(choice: str | Aggregator, kind: Kind) -> Aggregator:
+def resolve(choice: str | Aggregator, kind: Kind, extras: Sequence[str] = ()) -> Aggregator:
     check_choice(choice)
     if isinstance(choice, str):
         choice = REGISTRY[KINDS[kind].aggregator if choice == "auto" else choice].default()
     if kind not in choice.kinds:
         raise ValueError(f"{type(choice).__name__} supports {' and '.join(choice.kinds)}, not {kind}.")
+    if refused := [name for name in extras if name not in choice.extras]:
+        raise ValueError(f"{type(choice).__name__} does not support {refused[0]}. The reader does.")
     return choice
+
+
+def check_assesses(aggregator: Aggregator, what: str) -> None:
+    if "off_topic" not in aggregator.extras:
+        raise ValueError(f"{type(aggregator).__name__} does not support {what}. The reader does.")
 
 
 @lru_cache(maxsize=1)

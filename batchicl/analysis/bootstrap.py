@@ -1,33 +1,34 @@
 """Uncertainty, from how a prediction moves when the examples are resampled (after Xie et al., 2022)."""
 
+import math
 import warnings
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from batchicl import autocast
+from batchicl import autocast, drawing
 from batchicl.analysis import plots
 from batchicl.auto import AutoBatchICL, Texts, fit_of
 from batchicl.fitted import Fitted
 from batchicl.protocol import Examples
 
-RESAMPLES = 32
+RESAMPLES, CENTRING_STEPS = 32, 30
 MEASURES = ("total_entropy", "expected_entropy", "mutual_information")
 
 
 def uncertainty(
-    model: AutoBatchICL, texts: Texts, *, resamples: int = RESAMPLES, seed: int = 0, plot: plots.Target = None
+    model: AutoBatchICL, texts: Texts, *, resamples: int = RESAMPLES, seed: int = 0, plot: drawing.Target = None
 ) -> dict[str, np.ndarray]:
     """For each text: `prediction` and `confidence`, and three entropies in nats.
 
-    `total_entropy` is that of the mean prediction over resamples, `expected_entropy` the mean of their entropies,
-    and `mutual_information` the difference.
+    `total_entropy` is that of the model's own probabilities, `expected_entropy` the mean entropy of the resamples
+    around them, and `mutual_information` the difference.
     """
     probabilities, entropies = Bootstrap(fit_of(model, "classification"), resamples, seed)(texts)
     result = {"prediction": model.classes_[probabilities.argmax(1)], "confidence": probabilities.max(1)}
     result |= dict(zip(MEASURES, entropies.T, strict=True))
-    plots.draw(plot, plots.uncertainty, result)
+    drawing.draw(plot, plots.uncertainty, result)
     return result
 
 
@@ -48,10 +49,23 @@ class Bootstrap:
     @torch.no_grad()
     def __call__(self, texts: Texts) -> tuple[np.ndarray, np.ndarray]:
         """The fit's own probabilities [texts, classes], and the measures [texts, 3]."""
-        probabilities = self.fit.collect(self.logits, texts, "Resampling").double().softmax(-1)
-        resampled = probabilities[:, 1:]
-        total, expected = entropy(resampled.mean(1)), entropy(resampled).mean(1)
-        return probabilities[:, 0].numpy(), torch.stack([total, expected, (total - expected).clamp_min(0)], 1).numpy()
+        logits = self.fit.collect(self.logits, texts, "Resampling").double()
+        own = logits[:, 0].softmax(-1)
+        total = entropy(own)
+        expected = entropy(centred_on(logits[:, 0], logits[:, 1:])).mean(1).minimum(total)
+        return own.numpy(), torch.stack([total, expected, total - expected], 1).numpy()
+
+
+def centred_on(own: Tensor, resampled: Tensor) -> Tensor:
+    """Probabilities [texts, resamples, classes], with one offset to each class's logits so that their mean is `own`'s.
+
+    A resample has fewer distinct examples, so it is less sure than the model. That is an artefact.
+    """
+    wanted = own.log_softmax(-1)[:, None] + math.log(resampled.shape[1])
+    for _ in range(CENTRING_STEPS):
+        resampled = resampled.log_softmax(-1)
+        resampled = resampled + wanted - resampled.logsumexp(1, keepdim=True)
+    return resampled.softmax(-1)
 
 
 def resampled_weights(examples: Examples, resamples: int, seed: int) -> Tensor:

@@ -9,12 +9,15 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from batchicl.data.tasks import Rows, TaskData
+from batchicl.decisions.verdicts import Verdicts
 from batchicl.files import write_whole
 from batchicl.fingerprint import digest_of
 
 Predictor = Callable[[list[dict[str, str]]], Any]
-"""Texts to probabilities [texts, sorted labels], or to generated strings."""
+"""Texts to `Verdicts`, to probabilities [texts, sorted labels], or to generated strings."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Method:
     fit: Callable[[TaskData, Rows], Predictor]
     uses_examples: bool = True
     shuffles_labels: bool = False
+    described: tuple[Any, ...] = ()
+    """Labels that it knows even without an example."""
 
 
 @dataclass(frozen=True)
@@ -39,15 +44,24 @@ class Cell:
     predictions: list[Any]
     fit_seconds: float
     query_seconds: float
+    threshold: float | None = None
+    scope: list[float] | None = None
+
+    @property
+    def verdicts(self) -> Verdicts:
+        return Verdicts(
+            np.array(self.predictions), self.threshold, None if self.scope is None else np.array(self.scope)
+        )
 
 
 def run_cell(
     method: Method, task: TaskData, shots: int, draw: int, rows: int, folder: Path | None, wrong_labels: float = 0.0
 ) -> Cell:
-    examples, test = task.draw(shots, draw).mislabelled(wrong_labels, random.Random(draw)), task.test.first(rows)
+    drawn = task.draw(shots or int(not method.uses_examples), draw)  # from which such a method takes the classes
+    examples, test = drawn.mislabelled(wrong_labels, random.Random(draw)), task.test.first(rows)
     if method.shuffles_labels:
         examples = examples.shuffled_labels(random.Random(draw))
-    classes = sorted(set(examples.labels)) if task.kind == "classification" else []
+    classes = [] if task.kind == "generation" else sorted({*examples.classes(), *method.described})
     # Without examples, all draws of a classification task give the same result.
     shown = asdict(examples) if method.uses_examples or not classes else classes
     key = digest_of(method.identity, task.fit_options, shown, asdict(test))
@@ -62,8 +76,12 @@ def run_cell(
     fitted = time.perf_counter()
     predictions = predict(test.texts)
     seconds = fitted - start, (time.perf_counter() - fitted) / len(test)
-    predictions = predictions.tolist() if classes else list(predictions)
-    cell = Cell(task.name, method.name, shots, draw, classes, test.labels, predictions, *seconds)
+    others: tuple[Any, Any] = None, None
+    if classes:
+        verdicts = predictions if isinstance(predictions, Verdicts) else Verdicts(predictions)
+        predictions = verdicts.probabilities.tolist()
+        others = verdicts.threshold, None if verdicts.scope is None else verdicts.scope.tolist()
+    cell = Cell(task.name, method.name, shots, draw, classes, test.labels, list(predictions), *seconds, *others)
     if path:
         write_whole(path, json.dumps(asdict(cell)).encode())
     return cell

@@ -3,7 +3,8 @@
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from importlib.metadata import version
 from itertools import product
 from pathlib import Path
@@ -17,13 +18,18 @@ from batchicl.aggregators.base import identity_of
 from batchicl.aggregators.registry import known, resolve
 from batchicl.analysis.baselines import ParallelLogits, Prompt, ZeroShot
 from batchicl.analysis.cells import Cell, Method, Predictor, run_cell
+from batchicl.analysis.metrics import CALIBRATION_ROWS
 from batchicl.analysis.report import Report
-from batchicl.auto import AutoBatchICL, learner_of
+from batchicl.auto import AutoBatchICL, fit_of, learner_of
+from batchicl.data.labelled import as_known
 from batchicl.data.tasks import Rows, TaskData, TaskSource
+from batchicl.decisions.promise import check_rows
 from batchicl.fingerprint import digest_of
 from batchicl.progress import progress_bar
 from batchicl.protocol import Kind
 from batchicl.task.inputs import WrongTypeError
+from batchicl.task.kinds.classification import default_wording
+from batchicl.task.prior import Prior, checked_prior
 
 DEFAULT_METHODS = ("auto", "zero_shot", "prompt", "prompt_calibrated", "parallel_logits")
 _BASELINES: dict[str, type[Aggregator]] = {
@@ -47,6 +53,10 @@ def evaluate(
     wrong_labels: float = 0.0,
     shuffled_labels: bool = False,
     unlabelled: int = 0,
+    off_topic: int = 0,
+    prior: Prior | None = None,
+    descriptions: bool = False,
+    precision: float | None = None,
     output: str | os.PathLike[str] | None = None,
     **model_options: Any,
 ) -> Report:
@@ -57,7 +67,7 @@ def evaluate(
         model: An `AutoBatchICL`, which is left as it is, or a name to load with `model_options`.
         methods: Names of aggregators and baselines, `reader:CONTEXT`, or a dict from a title to a name or an
             `Aggregator`. A method is left out where the task's kind or the model rules it out.
-        shots: Examples of each class; for generation, in all.
+        shots: Examples of each class; for other kinds of task, in all. With `descriptions` it may be 0.
         draws: How many times examples are drawn.
         rows: How many of each task's first test rows are used.
         orders: In how many orders the plain prompt is tried, on the first draw.
@@ -65,18 +75,26 @@ def evaluate(
         wrong_labels: The share of the examples that are given another class's label.
         shuffled_labels: Also run each method with the labels dealt to the examples at random, as a control.
         unlabelled: How many of a classification task's training texts are given to `fit` without their labels.
+        off_topic: How many of the later test rows that no class fits are given to `fit`.
+        prior: As in `fit`.
+        descriptions: Give `fit` the task's descriptions, or else each label's wording as its description.
+        precision: Also measure how many rows are answered under this promise.
         output: A folder for the report. Results that it holds already are not computed again.
     """
     shots = [shots] if isinstance(shots, int) else list(shots)
-    if not shots or min(*shots, draws, rows, orders, max_new_tokens) < 1:
+    if not shots or min(min(shots) + descriptions, draws, rows, orders, max_new_tokens) < 1:
         raise ValueError("shots, draws, rows, orders and max_new_tokens must each be at least 1.")
-    if unlabelled < 0:
-        raise ValueError(f"unlabelled is a number of texts, not {unlabelled}.")
+    if min(unlabelled, off_topic) < 0:
+        raise ValueError(f"unlabelled and off_topic are numbers of texts, not {min(unlabelled, off_topic)}.")
+    if precision is not None:
+        check_rows(CALIBRATION_ROWS, precision)
+    extras = _Extras(unlabelled, off_topic, prior, descriptions, rows)
     if not 0 <= wrong_labels <= 1:
         raise ValueError(f"wrong_labels is a share, from 0 to 1, not {wrong_labels}.")
     choices = dict(methods) if isinstance(methods, Mapping) else {name: name for name in methods}
     data = _checked_tasks([tasks] if isinstance(tasks, str | os.PathLike | TaskSource) else tasks)
     for task in data:
+        checked_prior(extras.of(task).get("prior"), task.train.classes(), unlabelled > 0)
         if (most := task.smallest_class()) < max(shots):
             part = "a class" if task.kind == "classification" else "the pool"
             warnings.warn(
@@ -94,13 +112,15 @@ def evaluate(
     learner = learner_of(model)
     data = [task.for_saved(learner.saved_task) for task in data]
     aggregators = {kind: aggregators_for(choices, kind, learner.aggregator) for kind in kinds}
-    runner = _Runner(model, max_new_tokens, rows, folder, wrong_labels, unlabelled)
+    runner = _Runner(model, max_new_tokens, rows, folder, wrong_labels, extras)
 
     plan = [
         (task, count, draw, title, aggregator, shuffled)
         for task, count, draw in product(data, shots, range(draws))
         for title, aggregator in aggregators[task.kind].items()
         if not (isinstance(aggregator, ParallelLogits) and not learner.has_parallel_context)
+        if count or isinstance(aggregator, ZeroShot) or "descriptions" in aggregator.extras
+        if count or task.kind != "generation"
         for shuffled in (False, True)
         if not shuffled or (shuffled_labels and not isinstance(aggregator, ZeroShot))
     ]
@@ -114,10 +134,37 @@ def evaluate(
             if choices.get(title) == "prompt" and draw == 0 and not shuffled:
                 reordered += [runner.run(title, Prompt(order=order), task, count, 0) for order in range(1, orders)]
             bar.update()
-    report = Report(cells, reordered, runner.about | {"wrong_labels": wrong_labels})
+    report = Report(cells, reordered, runner.about | {"wrong_labels": wrong_labels, "precision": precision}, precision)
     if folder:
         report.save(folder)
     return report
+
+
+@dataclass(frozen=True)
+class _Extras:
+    unlabelled: int
+    off_topic: int
+    prior: Prior | None
+    descriptions: bool
+    rows: int
+
+    def of(self, task: TaskData) -> dict[str, Any]:
+        """Keywords of `fit`."""
+        if task.kind == "generation":
+            return {}
+        given: dict[str, Any] = {"unlabelled": task.pool().texts[: self.unlabelled]}
+        if self.descriptions:
+            given["descriptions"] = {label: default_wording(label) for label in task.train.classes()}
+            given["descriptions"] |= dict(task.descriptions)
+        if task.kind == "classification":
+            later = zip(task.test.texts[self.rows :], task.test.labels[self.rows :], strict=True)
+            given["off_topic"] = [text for text, label in later if label is None][: self.off_topic]
+            given["prior"] = self.prior
+            if isinstance(self.prior, Mapping):
+                given["prior"] = dict(
+                    zip(as_known([*self.prior], task.train.classes()), self.prior.values(), strict=True)
+                )
+        return {name: value for name, value in given.items() if value}
 
 
 class _Runner:
@@ -128,7 +175,7 @@ class _Runner:
         rows: int,
         folder: Path | None,
         wrong_labels: float,
-        unlabelled: int,
+        extras: _Extras,
     ) -> None:
         self.model, self.rows, self.folder, self.wrong_labels = model, rows, folder, wrong_labels
         learner = learner_of(model)
@@ -137,26 +184,31 @@ class _Runner:
         self.max_new_tokens = min(max_new_tokens, about.pop("window") // 8)
         self.about = {"batchicl": version("batchicl"), **about, "weights": identity["the model"]}
         self.about["max_new_tokens"] = self.max_new_tokens
-        self.about["unlabelled"] = self.unlabelled = unlabelled
-        self.identity = digest_of(self.about, identity, learner.saved_task)
+        self.identity, self.extras = digest_of(self.about, identity, learner.saved_task), extras
+        self.about |= {name: value for name, value in vars(extras).items() if name != "rows"}
         self._done: dict[Any, Cell] = {}
 
     def run(
         self, title: str, aggregator: Aggregator, task: TaskData, shots: int, draw: int, shuffled: bool = False
     ) -> Cell:
-        unlabelled = task.pool().texts[: 0 if task.kind == "generation" else self.unlabelled]
+        extras = {name: own for name, own in self.extras.of(task).items() if name in ("unlabelled", *aggregator.extras)}
 
         def fit(task: TaskData, examples: Rows) -> Predictor:
             model = self.model.with_aggregator(aggregator)
-            model.fit(examples.texts, examples.labels, **task.fit_options, unlabelled=unlabelled)
+            options = task.fit_options
+            if not examples:  # which would have shown the fields
+                options["template"] = task.task(task.train).options.template
+            model.fit(examples.texts, examples.given_labels, **options, **extras)
             if task.kind == "generation":
                 return lambda texts: model.generate(texts, self.max_new_tokens)
-            return model.predict_proba
+            return partial(fit_of(model).verdicts, assessed="off_topic" in aggregator.extras)
 
-        identity = self.identity, identity_of(aggregator), digest_of(unlabelled)
+        identity = self.identity, identity_of(aggregator), digest_of(repr(extras))
         key = identity, task.name, shots, draw, shuffled
         if key not in self._done:  # the plain and the calibrated prompt share their passes
-            method = Method(title, identity, fit, not isinstance(aggregator, ZeroShot), shuffled)
+            method = Method(
+                title, identity, fit, not isinstance(aggregator, ZeroShot), shuffled, (*extras.get("descriptions", ()),)
+            )
             self._done[key] = run_cell(method, task, shots, draw, self.rows, self.folder, self.wrong_labels)
         return replace(self._done[key], method=title)
 

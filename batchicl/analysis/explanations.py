@@ -5,16 +5,16 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize, one_hot
+from torch.nn.functional import one_hot
 
-from batchicl import autocast
+from batchicl import autocast, drawing
 from batchicl.aggregators.reader.aggregator import ReaderAggregator
-from batchicl.aggregators.reader.distinct import feature_rows
 from batchicl.analysis import plots
 from batchicl.auto import AutoBatchICL, Texts, fit_of, learner_of
 from batchicl.fitted import Fitted
-from batchicl.protocol import Query
+from batchicl.protocol import Kind, Query
 from batchicl.task.inputs import example_positions
+from batchicl.task.kinds import LABELLING
 
 # Each example costs a refit.
 MAX_LEFT_OUT = 500
@@ -23,7 +23,7 @@ MAX_LEFT_OUT = 500
 @torch.no_grad()
 @autocast.suspended()
 def influence(
-    model: AutoBatchICL, texts: Texts, *, examples: Iterable[int] | None = None, plot: plots.Target = None
+    model: AutoBatchICL, texts: Texts, *, examples: Iterable[int] | None = None, plot: drawing.Target = None
 ) -> np.ndarray:
     """[texts, examples] How far the predicted label's probability falls when an example is left out.
 
@@ -46,54 +46,52 @@ def influence(
     kept = fit.collect(of_prediction, texts, "Leaving out")
     result = (kept[:, :1] - kept[:, 1:]).masked_fill(alone, torch.nan).numpy()
     title = "first text: fall in its predicted label's probability without the example"
-    plots.draw(plot, plots.examples, _captions(fit, chosen), result[0], title)
+    drawing.draw(plot, plots.examples, _captions(fit, chosen), result[0], title)
     return result
 
 
-@torch.no_grad()
 def nearest_examples(model: AutoBatchICL, texts: Texts, count: int = 3) -> dict[str, np.ndarray]:
     """`example`, its `label` and its cosine `similarity` in the reader's latents, each [texts, count]."""
     if count < 1:
         raise ValueError(f"count must be at least 1, not {count}.")
-    fit, rows = _reader(model)
-    state = fit.state
-    points = normalize(state.views.points(state.features), dim=-1)
-
-    def cosines(queries: Sequence[Query]) -> Tensor:
-        return (normalize(state.views.points(state.featuriser.of_queries(fit.lm, queries)), dim=-1) @ points.T)[:, rows]
-
-    similarity, example = fit.collect(cosines, texts, "Comparing").topk(min(count, len(rows)))
-    return {"example": example.numpy(), "label": _labels(fit)[example.numpy()], "similarity": similarity.numpy()}
+    fit = reader_of(model)
+    verdicts = fit.verdicts(texts, assessed=True, nearest=count)
+    assert verdicts.nearest is not None and verdicts.similarity is not None
+    if not len(verdicts.nearest):
+        raise ValueError("There are no texts.")
+    return {"example": verdicts.nearest, "label": _labels(fit)[verdicts.nearest], "similarity": verdicts.similarity}
 
 
 @torch.no_grad()
 @autocast.suspended()
-def mislabelled_examples(model: AutoBatchICL, *, plot: plots.Target = None) -> dict[str, np.ndarray]:
+def mislabelled_examples(model: AutoBatchICL, *, plot: drawing.Target = None) -> dict[str, np.ndarray]:
     """Every `example`, the most suspect first, with its `label`, the `likeliest_label`, and its `doubt`.
 
     Doubt is one minus the probability that the reader gives to the example's label, from leave-one-out scores.
     """
-    fit, rows = _reader(model)
+    fit = reader_of(model, "classification")
+    rows = [fit.state.rows[place] for place in fit.places]
     assert isinstance(fit.aggregator, ReaderAggregator)
     probabilities = fit.aggregator.read(fit.state, fit.state.scores)[rows].cpu().double().softmax(-1).numpy()
     doubt = 1 - probabilities[np.arange(len(rows)), fit.examples.targets.cpu().numpy()[fit.places]]
     order = np.argsort(-doubt, kind="stable")
-    plots.draw(plot, plots.examples, _captions(fit, range(len(rows))), doubt, "doubt in the label")
+    drawing.draw(plot, plots.examples, _captions(fit, range(len(rows))), doubt, "doubt in the label")
     likeliest = model.classes_[probabilities.argmax(1)]
     return {"example": order, "label": _labels(fit)[order], "likeliest_label": likeliest[order], "doubt": doubt[order]}
 
 
-def _reader(model: AutoBatchICL) -> tuple[Fitted, list[int]]:
-    """The model's fit, or the shipped reader's on the same examples; and where its state has each of them."""
-    fit = fit_of(model, "classification")
-    if not isinstance(fit.aggregator, ReaderAggregator):
-        fit = learner_of(model).fit(fit.task, ReaderAggregator.default(), fit)
-    rows = feature_rows(fit.examples)
-    return fit, [rows[place] for place in fit.places]
+def reader_of(model: AutoBatchICL, *kinds: Kind) -> Fitted:
+    """The model's fit, or the shipped reader's on the same examples."""
+    fit = fit_of(model, *(kinds or LABELLING))
+    if isinstance(fit.aggregator, ReaderAggregator):
+        return fit
+    return learner_of(model).fit(fit.task, ReaderAggregator.default(), fit)
 
 
 def _labels(fit: Fitted) -> np.ndarray:
-    return fit.task.class_array()[fit.examples.targets.cpu().numpy()[fit.places]]
+    if fit.task.kind == "multi_label":
+        return np.fromiter(fit.task.plain_labels(), dtype=object)
+    return fit.task.class_array()[[place for (place,) in fit.task.members]]
 
 
 def _captions(fit: Fitted, examples: Iterable[int]) -> list[str]:

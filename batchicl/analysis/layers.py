@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchicl import autocast
+from batchicl import autocast, drawing
 from batchicl.aggregators import MeanAggregator
 from batchicl.analysis import plots
 from batchicl.auto import AutoBatchICL, Texts, fit_of, learner_of
@@ -21,7 +21,7 @@ from batchicl.task.inputs import paired_lists
 
 @torch.no_grad()
 def meta_gradients(
-    model: AutoBatchICL, texts: Texts, layers: Iterable[int] | None = None, *, plot: plots.Target = None
+    model: AutoBatchICL, texts: Texts, layers: Iterable[int] | None = None, *, plot: drawing.Target = None
 ) -> dict[str, np.ndarray]:
     """The 1-shot less the zero-shot latent, at the prompt's last token.
 
@@ -39,7 +39,7 @@ def meta_gradients(
     alone, vectors = fit.collect(latents, texts, "Reading latents", len(fit.task)).split([1, len(fit.task)], 1)
     norms = vectors.norm(dim=-1) / alone.norm(dim=-1)
     result = {"layer": np.array(read.layers), "vectors": vectors.numpy(), "relative_norm": norms.numpy()}
-    plots.draw(plot, plots.meta_gradients, result)
+    drawing.draw(plot, plots.meta_gradients, result)
     return result
 
 
@@ -57,7 +57,7 @@ def layer_sweep(
     labels: Iterable[Any],
     layers: Iterable[int] | None = None,
     *,
-    plot: plots.Target = None,
+    plot: drawing.Target = None,
 ) -> dict[str, np.ndarray]:
     """By `layer`: the `accuracy` and `log_loss` of `mean` on these labelled texts, and its best head's `induction`.
 
@@ -82,7 +82,7 @@ def layer_sweep(
         "log_loss": -logits.log_softmax(-1)[range(len(targets)), :, targets].mean(0).numpy(),
         "induction": strongest,
     }
-    plots.draw(plot, plots.layer_sweep, result)
+    drawing.draw(plot, plots.layer_sweep, result)
     return result
 
 

@@ -1,37 +1,83 @@
 """The measures of one cell."""
 
+from dataclasses import replace
+
 import numpy as np
 import sacrebleu
-from sklearn.metrics import f1_score
+from sklearn.metrics import f1_score, roc_auc_score
 
 from batchicl.analysis.cells import Cell
+from batchicl.decisions.promise import Promise
+from batchicl.task.kinds.multi_label import as_several
 
 CALIBRATION_BINS = 10
 MIN_PROBABILITY = 1e-12
+CALIBRATION_ROWS, CALIBRATIONS = 300, 100
 
 
 def correct(cell: Cell) -> np.ndarray:
     """Whether each test row was answered rightly."""
     if not cell.classes:
         return np.array([a.strip() == str(b).strip() for a, b in zip(cell.predictions, cell.truth, strict=True)])
-    return np.argmax(cell.predictions, 1) == _targets(cell)
+    truth = _truth(cell)
+    return (_widened(cell.verdicts.chosen, truth) == truth).all(1)
 
 
-def measures(cell: Cell) -> dict[str, float]:
-    """Accuracy, macro-F1, exact match and BLEU are out of 100."""
-    right = correct(cell)
+def in_scope(cell: Cell) -> Cell:
+    """Without the rows that no class fits."""
+    rows = [row for row, label in enumerate(cell.truth) if label is not None]
+    truth, predictions = ([part[row] for row in rows] for part in (cell.truth, cell.predictions))
+    return replace(cell, truth=truth, predictions=predictions, scope=None)
+
+
+def measures(cell: Cell, precision: float | None = None) -> dict[str, float]:
+    """All but the losses and the calibration error are out of 100."""
     if not cell.classes:
         bleu = sacrebleu.corpus_bleu(cell.predictions, [[str(answer) for answer in cell.truth]], force=True)
-        return {"exact_match": 100 * right.mean(), "bleu": bleu.score}
-    probabilities, targets = np.array(cell.predictions), _targets(cell)
-    truth = targets[:, None] == np.arange(len(cell.classes))
-    unseen = ~truth.any(1)  # a class that no example has gets probability 0
+        return {"exact_match": 100 * correct(cell).mean(), "bleu": bleu.score}
+    fits = np.array([label is not None for label in cell.truth])
+    found = {} if not fits.any() else _of_one_label(in_scope(cell)) if cell.threshold is None else _of_several(cell)
+    if fits.any() and not fits.all():
+        found["scope_auroc"] = 100 * roc_auc_score(fits, cell.scope or cell.verdicts.confidence)
+    return found | (_of_promise(cell, precision) if precision else {})
+
+
+def _of_one_label(cell: Cell) -> dict[str, float]:
+    right, truth = correct(cell), _truth(cell)
+    probabilities = _widened(np.array(cell.predictions), truth)
     return {
         "accuracy": 100 * right.mean(),
-        "macro_f1": 100 * f1_score(targets, probabilities.argmax(1), average="macro", zero_division=0),
+        "macro_f1": 100 * f1_score(truth.argmax(1), probabilities.argmax(1), average="macro", zero_division=0),
         "log_loss": -np.log((probabilities * truth).sum(1).clip(MIN_PROBABILITY)).mean(),
-        "brier": (((probabilities - truth) ** 2).sum(1) + unseen).mean(),
+        "brier": ((probabilities - truth) ** 2).sum(1).mean(),
         "calibration_error": calibration_error(probabilities.max(1), right),
+    }
+
+
+def _of_several(cell: Cell) -> dict[str, float]:
+    truth = _truth(cell)
+    chosen = _widened(cell.verdicts.chosen, truth)
+    met = np.flatnonzero((truth | chosen).any(0))
+    scores = {
+        f"{mean}_f1": 100 * f1_score(truth, chosen, labels=met, average=mean, zero_division=0)
+        for mean in ("micro", "macro")
+    }
+    return scores | {"exact_match": 100 * correct(cell).mean()}
+
+
+def _of_promise(cell: Cell, precision: float) -> dict[str, float]:
+    """The test rows stand for all traffic: calibration rows are drawn from them, and each promise is judged on all."""
+    right, verdicts = correct(cell), cell.verdicts
+    draws = np.random.default_rng(cell.draw).integers(len(right), size=(CALIBRATIONS, CALIBRATION_ROWS))
+
+    def answered(scores: np.ndarray) -> np.ndarray:
+        return np.array([Promise.fit(scores[rows], right[rows], precision).answers(scores) for rows in draws])
+
+    own = answered(verdicts.reliability)
+    return {
+        "answered": 100 * own.mean(),
+        "answered_by_confidence": 100 * answered(verdicts.confidence).mean(),
+        "promise_kept": 100 * np.mean((own & right).sum(1) >= precision * own.sum(1)),
     }
 
 
@@ -41,6 +87,12 @@ def calibration_error(confidence: np.ndarray, right: np.ndarray) -> float:
     return float(np.abs(np.bincount(bins, weights=confidence - right)).sum() / len(right))
 
 
-def _targets(cell: Cell) -> np.ndarray:
-    index_of = {label: index for index, label in enumerate(cell.classes)}
-    return np.array([index_of.setdefault(label, len(index_of)) for label in cell.truth])
+def _truth(cell: Cell) -> np.ndarray:
+    """[rows, labels] Boolean. The labels that no example has come last."""
+    rows = [[] if label is None else as_several(label) for label in cell.truth]
+    labels = dict.fromkeys([*cell.classes, *(label for own in rows for label in own)])
+    return np.array([[label in own for label in labels] for own in rows])
+
+
+def _widened(values: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    return np.pad(values, [(0, 0), (0, truth.shape[1] - values.shape[1])])

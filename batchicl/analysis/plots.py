@@ -1,8 +1,7 @@
-"""Plots, drawn without pyplot so that they need no display and leave no global state."""
+"""The painters of the analyses' plots, for `drawing.draw`."""
 
-import os
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,24 +9,14 @@ import numpy as np
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Target = str | os.PathLike[str] | None
-"""A file whose ending names a picture format, or None for no plot."""
-
 MAX_BARS = 15
-# Users' labels may hold dollar signs, which must not be read as mathematics.
-_STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False}
-
-
-def draw(target: Target, painter: Callable[..., None], *data: Any) -> None:
-    if target is None:
-        return
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
-    with rc_context(_STYLE):  # type: ignore[arg-type]
-        figure = Figure(figsize=(7, 4.2), layout="constrained")
-        painter(figure, *data)
-        figure.savefig(target, dpi=120)
+_MEASURES = {
+    "accuracy": "accuracy (%)",
+    "scope_auroc": "off-topic AUROC (%)",
+    "micro_f1": "micro-F1 (%)",
+    "exact_match": "exact match (%)",
+    "bleu": "BLEU",
+}
 
 
 def scores(figure: "Figure", rows: Sequence[dict[str, Any]]) -> None:
@@ -37,7 +26,7 @@ def scores(figure: "Figure", rows: Sequence[dict[str, Any]]) -> None:
     methods = list(dict.fromkeys(row["method"] for row in rows))
     panels = {
         (name, shots): panel
-        for name in ("accuracy", "exact_match", "bleu")
+        for name in _MEASURES
         for shots in sorted({row["shots"] for row in rows})
         if (panel := [row for row in rows if row["shots"] == shots and name in row])
     }
@@ -54,10 +43,12 @@ def scores(figure: "Figure", rows: Sequence[dict[str, Any]]) -> None:
             bars = axes.bar(place, row[name], bar, yerr=row.get(f"{name}_sd"), color=f"C{method}", ecolor="0.25")
             axes.bar_label(bars, fmt="%.0f", fontsize=7)
         axes.set_xticks(range(len(tasks)), tasks)
-        axes.set_ylabel({"accuracy": "accuracy (%)", "exact_match": "exact match (%)", "bleu": "BLEU"}[name])
+        axes.set_ylabel(_MEASURES[name])
         axes.set_ylim(0, None if name == "bleu" else 105)
         whiskers = "; whiskers: standard deviation over draws" * any(f"{name}_sd" in row for row in panel)
-        axes.set_title(f"{shots} examples{' a class' * (name == 'accuracy')}{whiskers}", fontsize=10, loc="left")
+        axes.set_title(
+            f"{shots} examples{' a class' * (name in ('accuracy', 'scope_auroc'))}{whiskers}", fontsize=10, loc="left"
+        )
     handles = [Patch(color=f"C{index}", label=method) for index, method in enumerate(methods)]
     figure.legend(handles=handles, loc="outside right upper")
 

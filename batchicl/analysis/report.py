@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from batchicl import drawing
 from batchicl.analysis import metrics, plots
 from batchicl.analysis.cells import Cell
 
 MEAN_OF_TASKS = "(mean)"
-_SCORES = ("accuracy", "exact_match", "bleu", "macro_f1")
+_SCORES = ("accuracy", "exact_match", "bleu", "macro_f1", "micro_f1", "scope_auroc")
 _PLACES = {"log_loss": 3, "brier": 3, "calibration_error": 3, "query_seconds": 3}
 
 
@@ -26,12 +27,14 @@ class Report:
     over orders of the first draw.
     """
 
-    def __init__(self, cells: Sequence[Cell], reordered: Sequence[Cell] = (), about: Any = None) -> None:
+    def __init__(
+        self, cells: Sequence[Cell], reordered: Sequence[Cell] = (), about: Any = None, precision: float | None = None
+    ) -> None:
         self.cells, self.about = list(cells), about
         groups = _grouped(cells)
         orders = _grouped(reordered)
         self.rows = [
-            _summary(group, groups.get((task, shots, "prompt")), orders.get((task, shots, method)))
+            _summary(group, groups.get((task, shots, "prompt")), orders.get((task, shots, method)), precision)
             for (task, shots, method), group in groups.items()
         ]
         self.rows += _means_over_tasks(self.rows)
@@ -43,7 +46,7 @@ class Report:
         return frame.astype(object).where(frame.notna(), None).to_markdown(index=False, missingval="")
 
     def plot(self, path: str | os.PathLike[str]) -> None:
-        plots.draw(path, plots.scores, self.rows)
+        drawing.draw(path, plots.scores, self.rows)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes results.md, results.json and results.png."""
@@ -61,21 +64,25 @@ def _grouped(cells: Sequence[Cell]) -> dict[tuple[str, int, str], list[Cell]]:
     return dict(groups)
 
 
-def _summary(cells: list[Cell], prompt: list[Cell] | None, reordered: list[Cell] | None) -> dict[str, Any]:
+def _summary(
+    cells: list[Cell], prompt: list[Cell] | None, reordered: list[Cell] | None, precision: float | None
+) -> dict[str, Any]:
     first = cells[0]
     row: dict[str, Any] = {"task": first.task, "shots": first.shots, "method": first.method}
-    measured = [metrics.measures(cell) for cell in cells]
+    measured = [metrics.measures(cell, precision) for cell in cells]
     for name in measured[0]:
         values = [measures[name] for measures in measured]
         row[name] = float(np.mean(values))
         if name in _SCORES and len(values) > 1:
             row[f"{name}_sd"] = float(np.std(values, ddof=1))
     if prompt and prompt is not cells and len(first.truth) > 1:
-        ours, theirs = (np.mean([metrics.correct(cell) for cell in group], 0) for group in (cells, prompt))
+        ours, theirs = (
+            np.mean([metrics.correct(metrics.in_scope(cell)) for cell in group], 0) for group in (cells, prompt)
+        )
         lead = 100 * (ours - theirs)
         row |= {"vs_prompt": float(lead.mean()), "vs_prompt_se": float(lead.std(ddof=1) / len(lead) ** 0.5)}
     if reordered:
-        scores = [float(100 * metrics.correct(cell).mean()) for cell in (first, *reordered)]
+        scores = [float(100 * metrics.correct(metrics.in_scope(cell)).mean()) for cell in (first, *reordered)]
         row |= {"order_min": min(scores), "order_max": max(scores)}
     for name in ("fit_seconds", "query_seconds"):
         row[name] = float(np.mean([getattr(cell, name) for cell in cells]))

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchicl import autocast
+from batchicl import autocast, drawing
 from batchicl.aggregators import Aggregator, ReaderAggregator
 from batchicl.aggregators.reader.aggregator import MAX_EXAMPLES
 from batchicl.analysis import plots, spectral
@@ -37,7 +37,7 @@ def shots_needed(
     rows: int = 100,
     tau: float = 0.05,
     xi: float = 0.1,
-    plot: plots.Target = None,
+    plot: drawing.Target = None,
     **model_options: Any,
 ) -> dict[str, Any]:
     """The least number of examples at which two draws agree, to a Jensen-Shannon divergence of `tau` nats, on a share
@@ -48,9 +48,9 @@ def shots_needed(
     """
     if not shots or min(*shots, rows, draws - 1) < 1 or tau <= 0 or not 0 < xi < 1:
         raise ValueError("shots and rows start at 1 and draws at 2; tau must be above 0, and xi between 0 and 1.")
-    data = TaskData.load(task).checked()
+    data = TaskData.load(task).in_scope().checked()
     if data.kind != "classification":
-        raise ValueError(f"{data.name} is a generation task. Agreement is measured for classification.")
+        raise ValueError(f"{data.name} is a {data.kind} task. Agreement is measured for classification.")
     plan = _disjoint_draws(data, sorted(set(shots)), draws)
     _aggregator(method, "auto")  # an unknown name is refused before the model is loaded
     if not isinstance(model, AutoBatchICL):
@@ -75,7 +75,7 @@ def shots_needed(
         "curve": {"shots": list(plan), "examples": sizes, "agreement": agreement, "accuracy": accuracy},
         "spectral": _spectral(model, data, xi),
     }
-    plots.draw(plot, plots.shots, result, 1 - xi)
+    drawing.draw(plot, plots.shots, result, 1 - xi)
     return result
 
 

@@ -4,7 +4,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from batchicl.cli.flags import add_model_flags, add_task_flags, model_options, task_sources
+from batchicl.cli.flags import add_model_flags, add_prior_flag, add_task_flags, model_options, prior_of, task_sources
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -23,6 +23,10 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--unlabelled", type=int, default=0, metavar="N", help="give the aggregators N training texts without labels"
     )
+    parser.add_argument("--off-topic", type=int, default=0, metavar="N", help="give the reader N off-topic texts")
+    add_prior_flag(parser)
+    parser.add_argument("--descriptions", action="store_true", help="give the reader the task's label descriptions")
+    parser.add_argument("--precision", type=float, metavar="P", help="measure what is answered under this promise")
     parser.add_argument("--shots", type=int, nargs="+", default=[8], help="examples a class (default: 8)")
     parser.add_argument("--draws", type=int, default=3, help="draws of examples (default: %(default)s)")
     parser.add_argument("--rows", type=int, default=200, help="test rows a task (default: %(default)s)")
@@ -35,17 +39,9 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(flags: Namespace) -> None:
     from batchicl.analysis.evaluation import DEFAULT_METHODS, evaluate
 
-    names = (
-        "shots",
-        "draws",
-        "rows",
-        "orders",
-        "max_new_tokens",
-        "wrong_labels",
-        "shuffled_labels",
-        "unlabelled",
-        "output",
-    )
-    settings, methods = {name: getattr(flags, name) for name in names}, flags.methods or DEFAULT_METHODS
+    names = "shots", "draws", "rows", "orders", "max_new_tokens", "wrong_labels", "shuffled_labels", "output"
+    traffic = "unlabelled", "off_topic", "descriptions", "precision"
+    settings = {name: getattr(flags, name) for name in (*names, *traffic)} | {"prior": prior_of(flags)}
+    methods = flags.methods or DEFAULT_METHODS
     print(evaluate(task_sources(flags), flags.model, methods, **settings, **model_options(flags)).table())
     print(f"\nThe table, JSON and a plot are in {flags.output}.", file=sys.stderr)

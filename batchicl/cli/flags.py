@@ -25,7 +25,8 @@ def add_model_flags(parser: ArgumentParser) -> None:
 def add_column_flags(parser: ArgumentParser) -> Any:
     group = parser.add_argument_group("columns, where they are not obvious")
     group.add_argument("--text-column", action="append", metavar="NAME", help="repeat it for several fields")
-    group.add_argument("--label-column", metavar="NAME")
+    group.add_argument("--label-column", action="append", metavar="NAME", help="repeat it for columns of 0s and 1s")
+    group.add_argument("--label-separator", metavar="TEXT", help="what stands between a row's several labels")
     return group
 
 
@@ -34,6 +35,25 @@ def add_wording_flags(parser: ArgumentParser) -> Any:
     group.add_argument("--instruction", help="what the task is, in a sentence")
     group.add_argument("--template", help=r"such as 'Ticket: {text}\nTeam: {label}'; its fields name columns")
     return group
+
+
+def add_prior_flag(group: Any) -> None:
+    group.add_argument(
+        "--prior",
+        nargs="+",
+        metavar="SHARES",
+        help="how common the classes are: balanced (the default), examples, unlabelled, or LABEL=SHARE for each",
+    )
+
+
+def prior_of(flags: Namespace) -> Any:
+    """A name, a dict from labels as they were typed, or None."""
+    if not flags.prior or (len(flags.prior) == 1 and "=" not in flags.prior[0]):
+        return flags.prior and flags.prior[0].lower().replace("unlabeled", "unlabelled")
+    try:
+        return {label: float(share) for label, share in (pair.rsplit("=", 1) for pair in flags.prior)}
+    except ValueError as error:
+        raise ValueError(f"Write --prior as one name, or like spam=0.05 ordinary=0.95, not {flags.prior}.") from error
 
 
 def template_of(flags: Namespace) -> str | None:
@@ -55,6 +75,7 @@ def task_sources(flags: Namespace) -> list[Any]:
     from batchicl.data.tasks import TaskSource
 
     given = {"fields": flags.text_column, "label": flags.label_column, "instruction": flags.instruction}
+    given["label_separator"] = flags.label_separator
     return [replace(TaskSource.parse(task), **given, template=template_of(flags)) for task in flags.tasks]
 
 

@@ -2,24 +2,30 @@
 
 import warnings
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from batchicl.aggregators.reader.aggregator import check_size
-from batchicl.cli.flags import model_options, template_of
+from batchicl.cli.flags import model_options, prior_of, template_of
 from batchicl.data import columns
-from batchicl.data.labelled import labelled_rows, texts_of
+from batchicl.data.descriptions import read_descriptions
+from batchicl.data.labelled import Blank, as_known, labelled_rows, texts_of
 from batchicl.data.reading import read_table
-from batchicl.data.table import Table, plain
+from batchicl.data.table import Table
+from batchicl.decisions.calibration import Calibration
+from batchicl.decisions.promise import VOID
 from batchicl.fingerprint import digest_of
 from batchicl.options import LoadOptions
 from batchicl.saved.source import Source
 from batchicl.task.inputs import composed, listed
+from batchicl.task.kinds.classification import default_wording
+from batchicl.task.kinds.multi_label import as_several
 from batchicl.task.options import TaskOptions
+from batchicl.task.saved_wording import Record
 from batchicl.task.task import Task
-from batchicl.task.template import Template, as_given
+from batchicl.task.template import Fields, Template, as_given
 from batchicl.task.traffic import sample_of
 
 
@@ -30,16 +36,19 @@ class Inputs:
     table: Table
     columns: list[int]
     """Of the table, for each of the template's fields."""
+    calibration: Calibration | None
+    as_saved: bool
+    """Whether the task is the model's own, unchanged."""
 
     @property
     def examples_digest(self) -> str:
-        return digest_of(sorted(zip(self.task.texts, self.task.labels, strict=True)))
+        return digest_of(sorted(zip(self.task.texts, self.task.plain_labels(), strict=True)))
 
     @property
     def summary(self) -> str:
         """So that a wrong guess at the columns is seen at once."""
         classes, titles = self.task.classes, [self.table.columns[at] for at in self.columns]
-        learned = f"{len(classes)} classes ({listed(classes, 6)})"
+        learned = f"{len(classes)} {'labels' if self.task.kind == 'multi_label' else 'classes'} ({listed(classes, 6)})"
         ignored = (
             f" Ignoring boilerplate such as {self.task.boilerplate.longest()!r:.80}." if self.task.boilerplate else ""
         )
@@ -48,21 +57,42 @@ class Inputs:
     @classmethod
     def read(cls, flags: Namespace) -> "Inputs":
         source = Source.find(flags.model, LoadOptions(**model_options(flags)))
-        task, titles = _from_file(flags, source.saved_task) if flags.examples else _from_saved(flags, source)
-        if task.kind != "classification":
+        if flags.precision is not None and not flags.calibration:
+            raise ValueError("--precision needs labelled rows of real traffic, as --calibration FILE.")
+        saved = None if flags.examples else source.task()
+        task, titles = _from_file(flags, source.saved_task) if flags.examples else _without_file(flags, source, saved)
+        if not task.classes:
             raise ValueError(f"{flags.model} is saved for generation, and this command classifies. Use it in Python.")
         table, found = _unlabelled_table(flags.input, flags, titles)
         for row in table.rows():  # a bad cell shows now, not in the night
             texts_of(row, found, table)
-        if flags.unlabelled:
-            other, at = (
-                (table, found)
-                if flags.unlabelled == flags.input
-                else _unlabelled_table(flags.unlabelled, flags, titles)
-            )
-            sample = sample_of(tuple(composed(text) for text in texts_of(row, at, other)) for row in other.rows())
-            task = Task(task.texts, task.labels, task.options, unlabelled=sample)
-        return cls(source, task, table, found)
+        traffic: dict[str, Any] = {"prior": _keyed(prior_of(flags), task.classes)} if flags.prior else {}
+        for key in ("unlabelled", "off_topic"):
+            if name := getattr(flags, key):
+                other = (table, found) if name == flags.input else _unlabelled_table(name, flags, titles)
+                traffic[key] = _sample(*other)
+        if traffic:
+            task = Task(task.texts, task.labels, task.options, **task.traffic | traffic)
+        as_saved = saved is not None and (task.record(), task.traffic) == (saved.record(), saved.traffic)
+        if source.promise() and not (as_saved or flags.calibration):
+            warnings.warn(VOID.format("The task is not the one that was saved"), stacklevel=2)
+        calibration = _calibration(flags, task, titles) if flags.calibration else None
+        return cls(source, task, table, found, calibration, as_saved)
+
+
+def _sample(table: Table, found: list[int]) -> list[Fields]:
+    return sample_of(tuple(composed(text) for text in texts_of(row, found, table)) for row in table.rows())
+
+
+def _calibration(flags: Namespace, task: Task, titles: list[str]) -> Calibration:
+    """Its columns are named as the examples' are, or else as the input's."""
+    table = read_table(flags.calibration, columns.likely_header(titles, flags.label_column), flags.encoding)
+    named = next((own for own in (titles, flags.input_text_column) if own and columns.has_columns(table, own)), None)
+    _, found, label = columns.example_columns(table, task.template.fields, named, flags.label_column)
+    texts, labels = _labelled(flags, table, found, label, "none", lists=task.kind == "multi_label")
+    with _blaming(table.name):
+        precision = 0.95 if flags.precision is None else flags.precision
+        return Calibration.read(task, texts, as_known(labels, task.classes), precision)
 
 
 def _unlabelled_table(name: str, flags: Namespace, titles: list[str]) -> tuple[Table, list[int]]:
@@ -77,49 +107,84 @@ def _unlabelled_table(name: str, flags: Namespace, titles: list[str]) -> tuple[T
     return table, columns.text_columns(table, named, flag="--input-text-column")
 
 
-def _from_saved(flags: Namespace, source: Source) -> tuple[Task, list[str]]:
-    if (task := source.task()) is None:
+def _without_file(flags: Namespace, source: Source, saved: Task | None) -> tuple[Task, list[str]]:
+    """From the saved examples, or from descriptions alone."""
+    if saved is not None:
+        texts = [as_given(saved.template.fields, text) for text in saved.texts]
+        task = Task(texts, saved.labels, _wording(flags, saved.classes), saved.record(), **saved.traffic)
+    elif flags.descriptions or (source.saved_task or {}).get("descriptions"):
+        options = _wording(flags, (source.saved_task or {}).get("classes", ()))
+        task = Task([], [], options, source.saved_task, warnings.warn)
+    else:
         raise ValueError(f"Name a file of labelled rows with --examples, since {flags.model} holds none.")
-    texts = [as_given(task.template.fields, text) for text in task.texts]
-    task = Task(texts, task.labels, _wording(flags), task.record(), unlabelled=task.unlabelled)
+    check_size(len(task), len(task.classes) if flags.descriptions else 0)
     return task, list(task.template.fields)
 
 
-def _from_file(flags: Namespace, saved: dict[str, Any] | None) -> tuple[Task, list[str]]:
+def _from_file(flags: Namespace, saved: Record | None) -> tuple[Task, list[str]]:
     """The task, and the titles of its text columns."""
     template = template_of(flags) or (saved and saved["template"])
     fields, named = list(Template(template).fields) if template else [], flags.text_column
-    wanted = [*(named or fields), columns.TEXT_NAMES[0], flags.label_column or columns.LABEL_NAMES[0]]
-    table = read_table(flags.examples, wanted, flags.encoding)
+    table = read_table(flags.examples, columns.likely_header(named or fields, flags.label_column), flags.encoding)
     fields, found, label = columns.example_columns(table, fields, named, flags.label_column)
     with _blaming(table.name):
         check_size(table.count, 0)
-    texts, labels = labelled_rows(table, found, label)
+    texts, labels = _labelled(flags, table, found, label, "error")
     if saved and saved["classes"]:
         labels = _as_saved(labels, saved["classes"])
-    with _blaming(f"{table.name}, with {table.columns[label]!r} as the label"):
-        check_size(table.count, len(set(labels)))
-        task = Task([as_given(fields, text) for text in texts], labels, _wording(flags), saved, warnings.warn)
+    titles = [table.columns[at].strip() for at in label]
+    classes = list(dict.fromkeys([*(each for own in labels for each in as_several(own)), *titles * (len(label) > 1)]))
+    options = _wording(flags, classes)
+    if len(label) > 1:  # a column of nothing but 0s is a label too
+        options = replace(options, label_names={title: default_wording(title) for title in titles})
+    with _blaming(f"{table.name}, with {listed(list(map(repr, titles)), 3)} as the label"):
+        check_size(table.count, len({*classes, *(options.descriptions or ())}))
+        task = Task([as_given(fields, text) for text in texts], labels, options, saved, warnings.warn)
     task.warn_of_contradictions(f"{table.name}, {table.unit}", [row.number for row in table.rows()])
     return task, [table.columns[at] for at in found]
 
 
+def _labelled(
+    flags: Namespace, table: Table, found: list[int], label: list[int], blank: Blank, lists: bool = True
+) -> tuple[list[list[str]], list[Any]]:
+    return labelled_rows(table, found, label, blank=blank, separator=flags.label_separator, lists=lists)
+
+
 def _as_saved(labels: list[Any], classes: list[Any]) -> list[Any]:
-    """A CSV file has "1" or "TRUE" for a saved model's 1 or True."""
-    own = {plain(label): label for label in classes} | {label: label for label in classes}
-    if any(label in own or plain(label) in own for label in labels):
-        new = str if isinstance(classes[0], bool) else type(classes[0])
+    """In the type and spelling of a saved model's labels."""
+    given = list({each for own in labels for each in as_several(own)})
+    own = dict(zip(given, as_known(given, classes), strict=True))
+    if any(label in classes for label in own.values()):
         with suppress(ValueError):
-            found = [own.get(label, own.get(plain(label))) for label in labels]
-            found = [new(str(label)) if known is None else known for label, known in zip(labels, found, strict=True)]
-            if len(set(map(type, found))) == 1:
-                return found
+            own = {label: _typed(known, classes) for label, known in own.items()}
+            if len(set(map(type, own.values()))) == 1:
+                return [set(map(own.get, label)) if isinstance(label, set) else own[label] for label in labels]
     warnings.warn(f"These labels are not the saved model's {classes[:8]}, so its wording is not used.", stacklevel=2)
     return labels
 
 
-def _wording(flags: Namespace) -> TaskOptions:
-    return TaskOptions(instruction=flags.instruction, template=template_of(flags), list_labels=flags.list_labels)
+def _typed(label: Any, classes: Sequence[Any]) -> Any:
+    """A new label, in the type of the others."""
+    if not classes or label in classes:
+        return label
+    return (str if isinstance(classes[0], bool) else type(classes[0]))(str(label))
+
+
+def _keyed(values: Any, classes: Sequence[Any]) -> Any:
+    """A dict's keys, which were typed as text, as labels."""
+    if not isinstance(values, dict):
+        return values
+    try:
+        return {
+            _typed(label, classes): values[key] for key, label in zip(values, as_known([*values], classes), strict=True)
+        }
+    except ValueError as error:
+        raise ValueError(f"The labels {listed([*values])} are not of the kind of {listed(classes)}.") from error
+
+
+def _wording(flags: Namespace, classes: Sequence[Any]) -> TaskOptions:
+    descriptions = flags.descriptions and _keyed(read_descriptions(flags.descriptions, flags.encoding), classes)
+    return TaskOptions(None, flags.instruction, template_of(flags), None, flags.list_labels, descriptions)
 
 
 @contextmanager

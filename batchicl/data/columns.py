@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
+from batchicl.data.label_sets import flag_of
 from batchicl.data.table import Table, is_blank, plain, shortened
 
 # The first of each beats all others. Any other must be the only one of its list in the table.
@@ -34,29 +35,33 @@ def named_column(table: Table, name: str, flag: str) -> int:
     return found[0]
 
 
-def label_column(table: Table, name: str | None, texts: Sequence[str] = ()) -> int:
-    """The named one, one with a usual name, or the only one beside the text."""
-    if name:
-        return named_column(table, name, "--label-column")
+def label_columns(table: Table, names: str | Sequence[str] | None, texts: Sequence[str] = ()) -> list[int]:
+    """The named ones, one with a usual name, the only one beside the text, or several of 0s and 1s."""
+    if names:
+        return [named_column(table, name, "--label-column") for name in ([names] if isinstance(names, str) else names)]
     taken = _matching(table, texts) if texts else _usual(table, TEXT_NAMES)
     found = _usual(table, LABEL_NAMES, taken)
     if not found and taken:
         found = [at for at in _candidates(table, taken) if _could_be_labels(table, at)]
+        flags = [at for at in _candidates(table, taken) if _could_be_flags(table, at)]
+        # One full column beside sparse ones may as well be the label, beside some notes.
+        if len(flags) > 1 and set(found) <= set(flags) and len(found) != 1:
+            return flags
     if len(found) != 1:
         raise _unclear(table, "no obvious label column", "--label-column")
-    return found[0]
+    return found
 
 
 def text_columns(
-    table: Table, names: Sequence[str] | None, label: int | None = None, flag: str = "--text-column"
+    table: Table, names: Sequence[str] | None, labels: Sequence[int] = (), flag: str = "--text-column"
 ) -> list[int]:
     """The named ones, one with a usual name, or the only one with words in it."""
     if names:
         found = [named_column(table, name, flag) for name in names]
-        if label in found:
+        if set(labels) & set(found):
             raise _unclear(table, "one column as both text and label", flag)
         return _warned_of_spills(table, found)
-    taken = _usual(table, LABEL_NAMES) if label is None else [label]
+    taken = labels or _usual(table, LABEL_NAMES)
     found = _matching(table, TEXT_NAMES[:1], taken)
     if len(table.columns) == 1 and not taken and names_text(table.columns[0]):
         found = [0]
@@ -73,16 +78,21 @@ def text_columns(
 
 
 def example_columns(
-    table: Table, fields: Sequence[str], named: Sequence[str] | None, label: str | None
-) -> tuple[list[str], list[int], int]:
-    """The fields, their columns and the label's, from a template's `fields` (if any) and the columns `named`."""
+    table: Table, fields: Sequence[str], named: Sequence[str] | None, label: str | Sequence[str] | None
+) -> tuple[list[str], list[int], list[int]]:
+    """The fields, their columns and the labels', from a template's `fields` (if any) and the columns `named`."""
     if named and fields and len(named) != len(fields):
         raise ValueError(f"Give one --text-column for each of the template's fields {list(fields)}, or none.")
     if fields and (set(named) == set(fields) if named else len(fields) > 1 or has_columns(table, fields)):
         named = fields
-    label_at = label_column(table, label, named or ())
+    label_at = label_columns(table, label, named or ())
     found = text_columns(table, named, label_at)
     return list(fields or (named if named and len(named) > 1 else ["text"])), found, label_at
+
+
+def likely_header(texts: Sequence[str], label: str | Sequence[str] | None) -> list[str]:
+    """Names that a labelled table's header is likely to hold."""
+    return [*texts, TEXT_NAMES[0], *([label] if isinstance(label, str) else label or LABEL_NAMES[:1])]
 
 
 def is_familiar(title: Any, below: Iterable[Any]) -> bool:
@@ -153,6 +163,10 @@ def _is_identifier(title: Any, below: Iterable[Any]) -> bool:
 def _could_be_labels(table: Table, column: int) -> bool:
     cells = _sample(table, column)
     return len(set(map(str, cells))) < len(cells) == min(table.count, _SAMPLE_ROWS)
+
+
+def _could_be_flags(table: Table, column: int) -> bool:
+    return bool(table.columns[column].strip()) and None not in map(flag_of, _cells(table, column))
 
 
 def _has_words(cell: Any) -> bool:

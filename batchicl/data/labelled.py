@@ -4,10 +4,13 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, Literal
 
+from batchicl.data.label_sets import label_sets
 from batchicl.data.table import Row, Table, is_blank, plain, shortened
 from batchicl.task.inputs import composed
+
+Blank = Literal["error", "skip", "none"]
 
 _LIST = re.compile(r"""[\[({] ?['"].*['"],? ?[\])}]|\[[^,]*,.*\]|\[\d+( +\d+)+\]""", re.DOTALL)
 
@@ -20,26 +23,66 @@ def texts_of(row: Row, columns: Sequence[int], table: Table) -> list[str]:
 
 
 def labelled_rows(
-    table: Table, columns: Sequence[int], label: int, classes: bool = True, skip_unlabelled: bool = False
+    table: Table,
+    columns: Sequence[int],
+    label_columns: Sequence[int],
+    classes: bool = True,
+    blank: Blank = "error",
+    separator: str | None = None,
+    lists: bool = True,
 ) -> tuple[list[list[str]], list[Any]]:
+    """Where rows have several labels, each has a set, which may be empty. Otherwise `blank` decides on empty cells."""
+    label, title = label_columns[0], shortened(table.columns[label_columns[0]])
+    place = f"the column {title!r} of {table.name}"
+    if (lists or separator or len(label_columns) > 1) and (
+        sets := label_sets(table, label_columns, separator)
+    ) is not None:
+        return [texts_of(row, columns, table) for row in table.rows()], consistent_labels(sets, place, classes)
     texts: list[list[str]] = []
     labels: list[Any] = []
-    title = shortened(table.columns[label])
     for row in table.rows():
         if not is_blank(cell := _single(row, label, table)):
-            texts.append(texts_of(row, columns, table))
             labels.append(cell if isinstance(cell, int | float) else texts_of(row, [label], table)[0])
-        elif not skip_unlabelled:
-            place = f"{table.unit.capitalize()} {row.number} of {table.name}"
-            raise ValueError(f"{place} has no {title!r}. Fill it in, or delete the row.")
-    return texts, consistent_labels(labels, f"the column {title!r} of {table.name}", classes)
+        elif blank == "none":
+            labels.append(None)
+        elif blank == "skip":
+            continue
+        else:
+            where = f"{table.unit.capitalize()} {row.number} of {table.name}"
+            raise ValueError(f"{where} has no {title!r}. Fill it in, or delete the row.")
+        texts.append(texts_of(row, columns, table))
+    return texts, consistent_labels(labels, place, classes)
 
 
 def consistent_labels(labels: list[Any], place: str, classes: bool = True) -> list[Any]:
+    """Each may also be a set of labels, or None."""
+    several = any(isinstance(label, set) for label in labels)
+    rows = [[] if label is None else sorted(label, key=str) if isinstance(label, set) else [label] for label in labels]
+    flat = iter(_consistent([label for own in rows for label in own], place, classes, several))
+    return [{next(flat) for _ in own} if several else next(flat) if own else None for own in rows]
+
+
+def as_known(labels: list[Any], classes: Sequence[Any]) -> list[Any]:
+    """Spelled as the classes are, where they match one. A CSV file has "1" or "TRUE" for 1 or True."""
+    own = {_key(label): label for label in classes} | {label: label for label in classes}
+
+    def known(label: Any) -> Any:
+        if isinstance(label, set):
+            return set(map(known, label))
+        return label if label is None else own.get(label, own.get(_key(label), label))
+
+    return list(map(known, labels))
+
+
+def _key(label: Any) -> str:
+    return plain(label).removesuffix(".")
+
+
+def _consistent(labels: list[Any], place: str, classes: bool, several: bool) -> list[Any]:
     if any(isinstance(label, str) for label in labels):
         labels = list(map(str, labels))  # a sheet may have 1 beside "2+"
         labels = _one_spelling(labels, place) if classes else labels
-    if classes and (doubt := _doubt(labels)):
+    if classes and not several and (doubt := _doubt(labels)):
         warnings.warn(f"In {place}, {doubt}", stacklevel=2)
     return labels
 
@@ -51,7 +94,7 @@ def _doubt(labels: list[Any]) -> str | None:
         if isinstance(label, str) and (_LIST.fullmatch(label) or _joins_others(label, distinct)):
             return (
                 f"{shortened(label)!r} looks like a list of several labels, but is read as one class. "
-                "Give each row one label."
+                "If so, name what separates them with --label-separator."
             )
     if len(distinct) == len(labels) > 2:  # two rows have to differ
         return (
@@ -78,7 +121,7 @@ def _single(row: Row, column: int, table: Table) -> Any:
 def _one_spelling(labels: list[str], place: str) -> list[str]:
     """Spellings that differ in case, spaces or a full stop become the commonest, whatever the order of the rows."""
     counts = Counter(labels)
-    keys = {label: plain(label).removesuffix(".") for label in counts}
+    keys = {label: _key(label) for label in counts}
     usual = {keys[label]: label for label in sorted(counts, key=lambda label: (counts[label], -len(label), label))}
     merged = [(label, usual[key]) for label, key in keys.items() if usual[key] != label]
     # A composed and a decomposed accent look the same, so there is nothing to tell.

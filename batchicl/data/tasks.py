@@ -10,12 +10,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, get_args
 
-from batchicl.data.columns import LABEL_NAMES, TEXT_NAMES, example_columns
-from batchicl.data.labelled import consistent_labels, labelled_rows
+from batchicl.data.columns import example_columns, likely_header
+from batchicl.data.labelled import Blank, as_known, consistent_labels, labelled_rows
 from batchicl.data.reading import check_dataset_name, read_table, split_source
 from batchicl.data.records import parse_json
 from batchicl.data.table import Table, failing_as, shortened
 from batchicl.protocol import Kind
+from batchicl.task.kinds.multi_label import as_several
 from batchicl.task.options import TaskOptions
 from batchicl.task.saved_wording import Record, completed
 from batchicl.task.task import Task
@@ -34,11 +35,13 @@ class TaskSource:
     subset: str | None = None
     fields: list[str] | None = None
     """The text columns, where they are not obvious."""
-    label: str | None = None
-    """The label column, likewise."""
+    label: str | list[str] | None = None
+    """The label column, likewise; or a column of 0s and 1s for each of several labels."""
     kind: Kind | None = None
     instruction: str | None = None
     template: str | None = None
+    label_separator: str | None = None
+    """What stands between a row's several labels."""
 
     @classmethod
     def parse(cls, text: str) -> "TaskSource":
@@ -54,12 +57,24 @@ class Rows:
     def __len__(self) -> int:
         return len(self.texts)
 
+    @property
+    def given_labels(self) -> list[Any]:
+        """For `fit`. As sets, several labels are never taken for a matrix of 0s and 1s."""
+        return [set(label) if isinstance(label, tuple) else label for label in self.labels]
+
     def take(self, indices: Iterable[int]) -> "Rows":
         indices = list(indices)
         return Rows([self.texts[index] for index in indices], [self.labels[index] for index in indices])
 
     def first(self, count: int) -> "Rows":
         return Rows(self.texts[:count], self.labels[:count])
+
+    def in_scope(self) -> "Rows":
+        """Without those that no class fits."""
+        return self.take(index for index, label in enumerate(self.labels) if label is not None)
+
+    def classes(self) -> list[Any]:
+        return sorted({label for own in self.in_scope().labels for label in as_several(own)})
 
     def mislabelled(self, share: float, chance: random.Random) -> "Rows":
         """With this share of the rows given another label. A label's last row keeps it, so no class is lost."""
@@ -89,6 +104,8 @@ class TaskData:
     template: str | None
     train: Rows
     test: Rows
+    """A row that no class fits has the label None. With several labels, each row has a sorted tuple."""
+    descriptions: tuple[tuple[Any, str], ...] = ()
 
     @classmethod
     def load(cls, source: "str | os.PathLike[str] | TaskSource") -> "TaskData":
@@ -96,37 +113,47 @@ class TaskData:
         if not isinstance(source, TaskSource):
             source = TaskSource.parse(os.fspath(source))
         folder, file = Path(source.path), Path(split_source(source.path)[0])
+        about = {}
         if (folder / "task.json").is_file():
             about = _about(folder / "task.json")
             stated: dict[str, Any] = {key: about.get(key) for key in ("fields", "kind", "instruction", "template")}
             source = TaskSource(**stated | {key: value for key, value in asdict(source).items() if value is not None})
             name = about.get("name") or folder.resolve().name
-            files = [folder / "train.jsonl", folder / "test.jsonl"]
-            train, test = _consistent([_file_rows(each, source) for each in files], name, source.kind)
+            blank: Blank = "error" if source.kind == "generation" else "none"
+            parts = [_file_rows(folder / "train.jsonl", source), _file_rows(folder / "test.jsonl", source, blank)]
         elif file.is_file():
-            name = file.stem
-            train, test = _split(_consistent([_file_rows(source.path, source)], name, source.kind)[0], source.kind)
+            name, parts = file.stem, [_file_rows(source.path, source)]
         else:
-            name = ":".join(filter(None, [folder.name, source.subset]))
-            train, test = _consistent(_dataset_rows(source), name, source.kind)
-        return cls(name, source.kind or "classification", source.instruction, source.template, train, test)
+            name, parts = ":".join(filter(None, [folder.name, source.subset])), _dataset_rows(source)
+        several = any(isinstance(label, set) for part in parts for label in part.labels)
+        if several and source.kind not in (None, "multi_label"):
+            raise ValueError(f"The labels of {name} are lists, but it is a {source.kind} task.")
+        kind = source.kind or ("multi_label" if several else "classification")
+        parts = _consistent(parts, name, kind)
+        train, test = parts if len(parts) == 2 else _split(parts[0], kind)
+        described = about.get("label_descriptions") or {}
+        descriptions = tuple(zip(as_known([*described], train.classes()), described.values(), strict=True))
+        return cls(name, kind, source.instruction, source.template, train, test, descriptions)
+
+    def in_scope(self) -> "TaskData":
+        return replace(self, test=self.test.in_scope())
 
     @property
     def fit_options(self) -> dict[str, Any]:
         return {"kind": self.kind, "instruction": self.instruction, "template": self.template}
 
     def task(self, rows: Rows) -> Task:
-        return Task(rows.texts, rows.labels, TaskOptions(**self.fit_options))
+        return Task(rows.texts, rows.given_labels, TaskOptions(**self.fit_options))
 
     def checked(self) -> "TaskData":
         try:
             self.task(self.train).read_texts(self.test.texts)
-            drawn = self.task(self.draw(1, 0))
+            drawn = self.task(self.pool() if self.kind == "multi_label" else self.draw(1, 0))
         except ValueError as error:
             raise ValueError(f"In the task {self.name}: {error}") from error
         if not self.test:
             raise ValueError(f"The task {self.name} has no test rows. One file needs at least three rows a class.")
-        if self.kind == "classification" and (unseen := sorted(set(self.test.labels) - set(drawn.labels))):
+        if drawn.classes and (unseen := sorted(set(self.test.classes()) - set(drawn.classes))):
             shown = list(map(shortened, unseen[:8]))
             warnings.warn(f"In {self.name}, no example has the test labels {shown}.", stacklevel=2)
         return self
@@ -146,7 +173,7 @@ class TaskData:
         return task.checked()
 
     def smallest_class(self) -> int:
-        """Of the pool; for generation, its size."""
+        """Of the pool; for other kinds of task, its size."""
         pool = self.pool()
         return min(map(len, _by_class(pool, range(len(pool)), self.kind).values()))
 
@@ -156,13 +183,13 @@ class TaskData:
         return self.train.take(i for i, text in enumerate(self.train.texts) if tuple(text.values()) not in tested)
 
     def grouped(self, rows: Rows, chance: random.Random) -> dict[Any, Rows]:
-        """Rows with distinct texts, shuffled, by class. Generation has one group."""
+        """Rows with distinct texts, shuffled, by class. Other kinds of task have one group."""
         distinct = list({tuple(text.values()): index for index, text in enumerate(rows.texts)}.values())
         chance.shuffle(distinct)
         return {label: rows.take(members) for label, members in _by_class(rows, distinct, self.kind).items()}
 
     def draw(self, shots: int, seed: int) -> Rows:
-        """`shots` examples of each class (for generation, in all), in random order. None has a test row's text."""
+        """`shots` examples of each class, or else in all, in random order. None has a test row's text."""
         pool, shuffler = self.pool(), random.Random(f"{self.name} {seed}")
         order = list(range(len(pool)))
         shuffler.shuffle(order)
@@ -180,7 +207,9 @@ def _about(path: Path) -> dict[str, Any]:
         if not isinstance(about.get(key), str | None):
             raise ValueError(f'In {path}, "{key}" must be a string.')
     if about.get("kind") not in (None, *get_args(Kind)):
-        raise ValueError(f'In {path}, "kind" must be "classification" or "generation".')
+        raise ValueError(f'In {path}, "kind" must be "classification", "multi_label" or "generation".')
+    if not isinstance(about.get("label_descriptions"), dict | None):
+        raise ValueError(f'In {path}, "label_descriptions" must be an object from each label to a sentence.')
     fields = about.get("fields")
     if not isinstance(fields, list | None) or not all(isinstance(field, str) for field in fields or ()):
         raise ValueError(f'In {path}, "fields" must be a list of the names of columns, such as ["text"].')
@@ -192,14 +221,18 @@ def _about(path: Path) -> dict[str, Any]:
 
 def _consistent(parts: Sequence[Rows], name: str, kind: Kind | None) -> list[Rows]:
     """The labels of all parts are judged together, since a small part may have each of them once."""
-    labels = iter(consistent_labels(Rows.join(parts).labels, name, kind != "generation"))
+    given = Rows.join(parts).labels
+    if kind == "multi_label":
+        given = [set() if label is None else set(as_several(label)) for label in given]
+    found = consistent_labels(given, name, kind != "generation")
+    labels = (tuple(sorted(label)) if isinstance(label, set) else label for label in found)
     return [Rows(part.texts, list(islice(labels, len(part)))) for part in parts]
 
 
 def _by_class(rows: Rows, order: Iterable[int], kind: Kind | None) -> dict[Any, list[int]]:
     members: dict[Any, list[int]] = {}
     for index in order:
-        members.setdefault(None if kind == "generation" else rows.labels[index], []).append(index)
+        members.setdefault(rows.labels[index] if kind == "classification" else None, []).append(index)
     return members
 
 
@@ -210,14 +243,16 @@ def _split(rows: Rows, kind: Kind | None) -> tuple[Rows, Rows]:
     return rows.take(i for i in order if i not in tested), rows.take(i for i in order if i in tested)
 
 
-def _file_rows(path: str | Path, source: TaskSource) -> Rows:
-    wanted = [*(source.fields or _template_fields(source)), TEXT_NAMES[0], source.label or LABEL_NAMES[0]]
-    return _rows(read_table(path, wanted), source)
+def _file_rows(path: str | Path, source: TaskSource, blank: Blank = "error") -> Rows:
+    return _rows(
+        read_table(path, likely_header(source.fields or _template_fields(source), source.label)), source, blank
+    )
 
 
-def _rows(table: Table, source: TaskSource, skip_unlabelled: bool = False) -> Rows:
+def _rows(table: Table, source: TaskSource, blank: Blank) -> Rows:
     fields, found, label = example_columns(table, _template_fields(source), source.fields, source.label)
-    texts, labels = labelled_rows(table, found, label, classes=False, skip_unlabelled=skip_unlabelled)
+    separator, lists = source.label_separator, source.kind in (None, "multi_label")
+    texts, labels = labelled_rows(table, found, label, classes=False, blank=blank, separator=separator, lists=lists)
     return Rows([dict(zip(fields, text, strict=True)) for text in texts], labels)
 
 
@@ -225,7 +260,7 @@ def _template_fields(source: TaskSource) -> list[str]:
     return list(Template(source.template).fields) if source.template else []
 
 
-def _dataset_rows(source: TaskSource) -> tuple[Rows, Rows]:
+def _dataset_rows(source: TaskSource) -> list[Rows]:
     check_dataset_name(source.path)
     from batchicl.data.arrow import load_splits, read_dataset
 
@@ -236,12 +271,12 @@ def _dataset_rows(source: TaskSource) -> tuple[Rows, Rows]:
     def labelled(split: Any) -> Rows:
         shuffled = split.shuffle(seed=0, keep_in_memory=True)  # splits are often sorted by label
         sample = shuffled.select(range(min(len(split), MAX_HUB_ROWS)), keep_in_memory=True)
-        return _rows(read_dataset(f"the shuffled {source.path}", sample), source, skip_unlabelled=True)
+        return _rows(read_dataset(f"the shuffled {source.path}", sample), source, "skip")
 
     train = labelled(splits["train"])
     for name in ("test", "validation"):
         has_labels = name in splits and splits[name].column_names == splits["train"].column_names
         if has_labels and (test := labelled(splits[name])):
-            return train, test
+            return [train, test]
     held_out = len(train) // 4
-    return train.take(range(held_out, len(train))), train.first(held_out)
+    return [train.take(range(held_out, len(train))), train.first(held_out)]

@@ -41,12 +41,21 @@ CONFIG_SHAPE = {
             "list_labels": int | None,
             "classes": [_LABEL],
             "label_names": [(_LABEL | None, str)],
+            "descriptions": [(_LABEL, str)],
         }
     ),
     "files": [str],
     "checksums": dict,
 }
-EXAMPLES_SHAPE = {"texts": [dict], "labels": [_LABEL], "label_dtype": str | None, "unlabelled?": [dict]}
+EXAMPLES_SHAPE = {
+    "texts": [dict],
+    "labels": [_LABEL | list],
+    "label_dtype": str | None,
+    "unlabelled?": [dict],
+    "off_topic?": [dict],
+    "prior?": str | list | None,
+    "promise?": OrNull({"precision": int | float, "threshold": int | float, "answered": int | float}),
+}
 
 
 # Readers in format 1 did not list their views. These are the ones that they had.
@@ -71,6 +80,8 @@ def current_config(config: Any, path: Path) -> dict[str, Any]:
     if config["format"] == 1:
         base_model = config["base_model"] | {"subfolder": None}
         config = config | {"tokenizer": None, "encoder": None, "checksums": {}, "base_model": base_model}
+    if isinstance(config.get("task"), dict):
+        config = config | {"task": {"descriptions": []} | config["task"]}
     check_shape(config, CONFIG_SHAPE, path)
     if "architecture" in config["base_model"]:
         check_shape(config, {"base_model": {"sketches": list}}, path)

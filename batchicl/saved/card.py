@@ -41,7 +41,7 @@ def model_card(config: dict[str, Any], name: str) -> str:
         "# A batchicl model",
         "It learns a task from a few examples, in any order. The base model is downloaded separately, under its own "
         "licence." + " A LoRA adapter for it is included, in PEFT's format." * (ADAPTER_WEIGHTS in config["files"]),
-        f"Its examples, and any unlabelled texts, are in `{EXAMPLES}`."
+        f"Its examples, and any unlabelled or off-topic texts, are in `{EXAMPLES}`."
         if EXAMPLES in config["files"]
         else "It holds no examples.",
         textwrap.indent("\n".join(usage), "    "),

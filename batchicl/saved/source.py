@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from batchicl.aggregators.base import Aggregator, restore
+from batchicl.decisions.promise import Promise
 from batchicl.format.folder import ADAPTER_WEIGHTS, EXAMPLES, SavedFolder
 from batchicl.format.location import ADAPTER_CONFIG, Location, is_hub_name
 from batchicl.format.schema import EXAMPLES_SHAPE
@@ -66,6 +67,20 @@ class Source:
         examples = self.saved.json(EXAMPLES, EXAMPLES_SHAPE)
         with self.saved.blaming(f"{EXAMPLES}, or the task in the config,"):
             return Task.restore(self.saved.config["task"], examples)
+
+    def promise(self) -> Promise | None:
+        """The saved calibration, which holds for the saved examples on the saved LM and encoder."""
+        if not (self.saved and self.saved.has(EXAMPLES)):
+            return None
+        record = self.saved.json(EXAMPLES, EXAMPLES_SHAPE).get("promise")
+        return record and Promise(record["precision"], record["threshold"], record["answered"])
+
+    def is_as_saved(self, backbone: Backbone) -> bool:
+        """Whether the LM and the encoder are the saved ones."""
+        config = self.saved.config if self.saved else {}
+        encoder = self.options.encoder and os.fspath(self.options.encoder)
+        same_encoder = encoder in (None, (config.get("encoder") or {}).get("name"))
+        return bool(config) and same_encoder and not identity.difference(config["base_model"], backbone)
 
     def encoder(self) -> SentenceEncoder | None:
         """The one that was asked for, or else the saved one."""

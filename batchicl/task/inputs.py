@@ -63,7 +63,8 @@ def paired_lists(texts: Any, labels: Any) -> tuple[list[Any], list[Any]]:
 
 def class_label_names(labels: Any) -> dict[int, str] | None:
     """The wording that a `Dataset` column of `ClassLabel` numbers brings with it."""
-    names = getattr(getattr(labels, "features", None), "names", None)
+    features = getattr(labels, "features", None)
+    names = getattr(getattr(features, "feature", features), "names", None)  # a column of lists has one `feature`
     return dict(enumerate(names)) if names else None
 
 
@@ -77,7 +78,7 @@ def field_names(texts: list[Any]) -> list[str]:
     """The fields of texts that came without a template."""
     orders = {tuple(key for key in text if key != "label") for text in texts if isinstance(text, Mapping)}
     if not orders:
-        count = max(len(text) if _is_row(text) else 1 for text in texts)
+        count = max((len(text) for text in texts if _is_row(text)), default=1)
         return [f"text_{number + 1}" for number in range(count)] if count > 1 else ["text"]
     # Taking the first row's order would make the prompt depend on the order of the examples.
     return list(orders.pop()) if len(orders) == 1 else sorted(set().union(*orders))
@@ -87,14 +88,13 @@ def read_texts(texts: list[Any], fields: Fields, name: str = "texts") -> list[Fi
     return [_read_text(text, fields, f"{name}[{row}]") for row, text in enumerate(texts)]
 
 
-def check_labels(labels: list[Any]) -> None:
+def check_labels(labels: Sequence[Any], name: str = "labels") -> None:
     for row, label in enumerate(labels):
-        if _is_missing(label) or (isinstance(label, str) and not label.strip()):
-            raise ValueError(f"labels[{row}] is missing ({label!r}). Every example needs a label.")
+        if is_missing(label) or (isinstance(label, str) and not label.strip()):
+            raise ValueError(f"{name}[{row}] is missing ({label!r}). Every example needs a label.")
         if type_name(label) is None:
             raise WrongTypeError(
-                f"labels[{row}] is a {type(label).__name__}. Each example takes one label: "
-                "a string, a number or a boolean."
+                f"{name}[{row}] is a {type(label).__name__}. One label is a string, a number or a boolean."
             )
 
 
@@ -116,14 +116,14 @@ def _is_row(text: Any) -> bool:
 
 
 def _as_string(value: Any, where: str) -> str:
-    if _is_missing(value):
+    if is_missing(value):
         raise ValueError(f"{where} is missing ({value!r}). Pass an empty string if there is no text.")
     if type_name(value) is None:
         raise WrongTypeError(f"{where} must be a string, not {type(value).__name__}.")
     return composed(as_text(value))
 
 
-def _is_missing(value: Any) -> bool:
+def is_missing(value: Any) -> bool:
     if isinstance(value, float | np.floating):
         return math.isnan(value)
     return value is None or type(value).__name__ in ("NAType", "NaTType")

@@ -16,3 +16,4 @@ class TaskOptions:
     template: str | None = None
     label_names: Mapping[Any, str] | None = None
     list_labels: bool | None = None
+    descriptions: Mapping[Any, str] | None = None

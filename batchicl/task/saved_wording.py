@@ -9,6 +9,7 @@ import numpy as np
 from batchicl.task.inputs import listed
 from batchicl.task.kinds import KINDS
 from batchicl.task.kinds.classification import default_wording
+from batchicl.task.kinds.multi_label import as_several
 from batchicl.task.options import TaskOptions
 from batchicl.task.template import default_template
 
@@ -18,7 +19,8 @@ Record = dict[str, Any]
 
 def options_of(record: Record) -> TaskOptions:
     options = {field.name: record[field.name] for field in fields(TaskOptions)}
-    return replace(TaskOptions(**options), label_names=dict(record["label_names"]))
+    options |= {name: dict(record[name]) for name in ("label_names", "descriptions")}
+    return TaskOptions(**options)
 
 
 def completed(
@@ -30,7 +32,8 @@ def completed(
     """
     if record is None or options.kind not in (None, record["kind"]):
         return options
-    if record["classes"] and not any(np.isscalar(label) and label in record["classes"] for label in labels):
+    named = [each for label in labels for each in as_several(label)] or list(options.descriptions or record["classes"])
+    if record["classes"] and not any(np.isscalar(label) and label in record["classes"] for label in named):
         return options
     given = {name: value for name, value in vars(options).items() if value is not None}
     if say and (taken := [text for name, text in _unusual(record).items() if name not in given]):
@@ -48,4 +51,6 @@ def _unusual(record: Record) -> dict[str, str]:
     defaults = {"instruction": kind.instruction, "template": template, "list_labels": None}
     own = {name: f"{name} {record[name]!r}" for name, default in defaults.items() if record[name] != default}
     names = [f"{label!r} as {text!r}" for label, text in record["label_names"] if text != default_wording(label)]
+    if described := [label for label, _ in record["descriptions"]]:
+        own["descriptions"] = f"descriptions of {listed(described, 5)}"
     return own | ({"label_names": f"label {listed(names, 5)}"} if names else {})

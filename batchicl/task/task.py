@@ -3,7 +3,7 @@
 import hashlib
 import json
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from enum import Enum
@@ -16,7 +16,10 @@ from batchicl.protocol import Examples, Kind, Query
 from batchicl.task import inputs
 from batchicl.task.inputs import Label, WrongTypeError, as_text, composed
 from batchicl.task.kinds import KINDS
+from batchicl.task.kinds.classification import check_length, default_wording
+from batchicl.task.kinds.multi_label import as_several, from_indicators, is_several
 from batchicl.task.options import TaskOptions
+from batchicl.task.prior import Prior, checked_prior, stated_shares
 from batchicl.task.saved_wording import Record, completed, options_of
 from batchicl.task.template import Fields, Template, default_template
 from batchicl.task.traffic import Boilerplate, sample_of
@@ -37,45 +40,100 @@ class Task:
         say: Callable[[str], None] | None = None,
         *,
         unlabelled: Any = None,
+        off_topic: Any = None,
+        prior: Prior | None = None,
     ) -> None:
-        if options.label_names is None:
-            options = replace(options, label_names=inputs.class_label_names(labels))
-        texts, labels = inputs.paired_lists(texts, labels)
+        texts, labels, options = _understood(texts, labels, options)
         options = completed(options, saved, labels, say)
         self.kind: Kind = options.kind or "classification"
         if (kind := KINDS.get(self.kind)) is None:
             raise ValueError(f"kind must be {' or '.join(map(repr, KINDS))}, not {self.kind!r}.")
-        if not texts:
+        self.descriptions = _checked_descriptions(options.descriptions or {})
+        if not texts and not self.descriptions:
             raise ValueError("There are no examples. At least one is needed, and two classes for classification.")
-        if not isinstance(options.label_names, Mapping | None):
-            raise WrongTypeError("label_names must be a dict from each label to its wording.")
 
         names = {label: as_text(wording) for label, wording in (options.label_names or {}).items()}
-        self.labels: list[Label] = labels
-        self.answers, self.classes, self.wordings = kind.read_labels(labels, names)
+        self.answers, self.classes, self.wordings, self.members = kind.read_labels(labels, names, [*self.descriptions])
+        self.labels: list[Any] = labels
+        if self.kind == "multi_label":  # as sets, they are never taken for a matrix of 0s and 1s
+            self.labels = [{self.classes[place] for place in own} for own in self.members]
         instruction = kind.instruction if options.instruction is None else options.instruction
         self.instruction = composed(as_text(instruction or ""))
         source = options.template
         if source is None:
             source = default_template(inputs.field_names(texts), kind.answer_title)
         self.template = Template(source)
-        self.options = replace(options, kind=self.kind, template=source, label_names=names)
+        self.options = replace(
+            options, kind=self.kind, template=source, label_names=names, descriptions=self.descriptions
+        )
         self.texts = inputs.read_texts(texts, self.template.fields)
         self.unlabelled = [] if unlabelled is None else sample_of(self.read_texts(unlabelled, "unlabelled"))
-        if self.unlabelled and not self.classes:
-            raise ValueError("unlabelled= is for classification. Generation makes no use of it.")
+        self.off_topic = [] if off_topic is None else sample_of(self.read_texts(off_topic, "off_topic"))
+        self.prior = checked_prior(prior, self.classes, bool(self.unlabelled))
+        self._check_extras()
         self.boilerplate = Boilerplate.find(self.unlabelled, self.texts, self.answers)
 
+    @property
+    def traffic(self) -> dict[str, Any]:
+        """What it knows of real texts, as keywords."""
+        return {"unlabelled": self.unlabelled, "off_topic": self.off_topic, "prior": self.prior}
+
+    @property
+    def extras(self) -> list[str]:
+        """The arguments in use that not every aggregator takes."""
+        prior = self.prior not in (None, "balanced")
+        given = {"descriptions": self.descriptions, "off_topic": self.off_topic, "prior": prior}
+        return [name for name, value in given.items() if value]
+
+    def _check_extras(self) -> None:
+        if not self.classes and (given := [*self.extras, *["unlabelled"] * bool(self.unlabelled)]):
+            raise ValueError(f"{given[0]}= is for classification. Generation makes no use of it.")
+        if self.kind == "multi_label" and self.off_topic:
+            raise ValueError("With several labels, give off-topic texts as examples whose list of labels is empty.")
+        if self.kind == "multi_label" and self.prior not in (None, "examples"):
+            raise ValueError("With several labels, each is taken to be as common as in the examples. Leave out prior.")
+
     def with_examples(self, texts: Any, labels: Any) -> "Task":
-        return Task(texts, labels, self.options, unlabelled=self.unlabelled)
+        return Task(texts, labels, self.options, **self.traffic)
+
+    def with_stand_ins(self) -> "Task":
+        """With its description as an example, after the others, for each described class that has none."""
+        lacking = [label for label, size in self.sizes().items() if not size and label in self.descriptions]
+        if not lacking:
+            return self
+        texts = [(self.descriptions[label],) * len(self.template.fields) for label in lacking]
+        return self.with_examples(self.texts + texts, self.labels + lacking)
+
+    def plain_labels(self) -> list[Any]:
+        return [sorted(label) if isinstance(label, set) else label for label in self.labels]
+
+    def paired(self, texts: Any, labels: Any) -> tuple[list[Fields], list[Any]]:
+        """Further labelled texts. A matrix of 0s and 1s has a column for each class."""
+        if self.kind == "multi_label" and (matrix := from_indicators(labels)) and len(matrix[1]) == len(self.classes):
+            label_of = dict(zip(matrix[1], matrix[1] if hasattr(labels, "columns") else self.classes, strict=True))
+            labels = [set(map(label_of.get, own)) for own in matrix[0]]
+        texts, labels = inputs.paired_lists(texts, labels)
+        if self.kind == "classification" and any(map(is_several, labels)):
+            raise WrongTypeError("This model gives each text one label, so it takes no lists of labels.")
+        return self.read_texts(texts), labels
+
+    def sizes(self) -> dict[Label, int]:
+        counts = Counter(place for own in self.members for place in own)
+        return {label: counts[place] for place, label in enumerate(self.classes)}
 
     @classmethod
     def restore(cls, record: Record | None, examples: dict[str, Any]) -> "Task":
         if record is None:
             raise ValueError("there are examples, but no task")
-        labels, dtype = examples["labels"], examples["label_dtype"]
-        labels = list(np.array(labels, dtype)) if dtype else labels
-        return cls(examples["texts"], labels, options_of(record), unlabelled=examples.get("unlabelled"))
+        labels, options, prior = examples["labels"], options_of(record), examples.get("prior")
+        if dtype := examples["label_dtype"]:
+            labels = [np.array(label, dtype)[()] for label in labels]
+        if options.kind == "multi_label":
+            labels = [set(as_several(own)) for own in labels]
+        traffic = {name: examples.get(name) for name in ("unlabelled", "off_topic")}
+        return cls(
+            examples["texts"], labels, options, **traffic, prior=dict(prior) if isinstance(prior, list) else prior
+        )
 
     def record(self) -> Record:
         """All but the examples, as JSON data. Labels are values in lists, never keys, so they keep their types."""
@@ -84,16 +142,21 @@ class Task:
         return vars(self.options) | {
             "instruction": self.instruction,
             "label_names": names,
+            "descriptions": [list(pair) for pair in self.descriptions.items()],
             "classes": list(self.classes),
         }
 
     def examples_record(self) -> dict[str, Any]:
         numeric = all(isinstance(label, np.number | np.bool_) for label in self.classes)
+        texts = {"texts": self.texts, "unlabelled": self.unlabelled, "off_topic": self.off_topic}
         return {
-            "texts": [dict(zip(self.template.fields, text, strict=True)) for text in self.texts],
-            "labels": self.labels if self.classes else self.answers,
+            **{
+                name: [dict(zip(self.template.fields, text, strict=True)) for text in own]
+                for name, own in texts.items()
+            },
+            "labels": self.plain_labels() if self.classes else self.answers,
             "label_dtype": self.class_array().dtype.name if self.classes and numeric else None,
-            "unlabelled": [dict(zip(self.template.fields, text, strict=True)) for text in self.unlabelled],
+            "prior": list(self.prior.items()) if isinstance(self.prior, Mapping) else self.prior,
         }
 
     def __len__(self) -> int:
@@ -101,8 +164,10 @@ class Task:
 
     def check_label_names(self) -> None:
         """For new examples only: later changes may leave none of the named classes."""
-        if (names := self.options.label_names) and self.classes and not any(label in names for label in self.classes):
-            raise ValueError(f"No key of label_names ({list(names)}) is one of the labels ({list(self.classes)}).")
+        names = self.options.label_names
+        used = [label for label, size in self.sizes().items() if size or label in self.descriptions]
+        if names and used and not any(label in names for label in used):
+            raise ValueError(f"No key of label_names ({list(names)}) is one of the labels ({used}).")
 
     def warn_of_contradictions(self, unit: str = "index", numbers: Sequence[int] = (), start: int = 0) -> None:
         """Of texts with several labels, from example `start` on. `numbers` are what the user calls the examples."""
@@ -139,11 +204,16 @@ class Task:
         texts: Sequence[Fields],
         targets: Sequence[int],
         unlabelled: Sequence[Fields],
+        off_topic: Sequence[Fields],
         device: torch.device,
     ) -> Examples:
         """What the aggregator sees. `texts` (cut to length) and `targets` are already in `order`."""
         rank_of = {index: rank for rank, index in enumerate(self.content_order())}
         text_ids: dict[Fields, int] = {}
+        shares, label_sets = stated_shares(self.prior, self.sizes()), None
+        if self.kind == "multi_label":
+            label_sets = torch.from_numpy(self.indicators([self.members[index] for index in order])).to(device)
+        described = map(self.descriptions.get, self.classes, self.wordings)
         return Examples(
             queries=[Query(text) for text in texts],
             targets=torch.tensor(targets, device=device),
@@ -151,9 +221,23 @@ class Task:
             text_ids=torch.tensor([text_ids.setdefault(text, len(text_ids)) for text in texts], device=device),
             ranks=torch.tensor([rank_of[index] for index in order], device=device),
             num_classes=len(self.classes) or None,
-            class_queries=[Query((wording,) * len(self.template.fields)) for wording in self.wordings],
+            class_queries=[Query((text,) * len(self.template.fields)) for text in described],
             unlabelled=[Query(text) for text in unlabelled],
+            off_topic=[Query(text) for text in off_topic],
+            prior=torch.tensor(shares, device=device)
+            if shares
+            else "unlabelled"
+            if self.prior == "unlabelled"
+            else None,
+            label_sets=label_sets,
         )
+
+    def indicators(self, members: Sequence[Sequence[int]]) -> np.ndarray:
+        """[texts, classes] Boolean, from the places of each text's labels."""
+        table = np.zeros((len(members), len(self.classes)), dtype=bool)
+        for row, own in zip(table, members, strict=True):
+            row[list(own)] = True
+        return table
 
     def class_array(self) -> np.ndarray:
         """Of objects, unless NumPy's own types hold the labels as they are."""
@@ -163,3 +247,30 @@ class Task:
             if array.tolist() == list(self.classes) and (floats or array.dtype.kind != "f"):
                 return array
         return np.array(self.classes, dtype=object)
+
+
+def _understood(texts: Any, labels: Any, options: TaskOptions) -> tuple[list[Any], list[Any], TaskOptions]:
+    """Plain lists, and the options with what the form of the labels tells."""
+    if not isinstance(options.label_names, Mapping | None):
+        raise WrongTypeError("label_names must be a dict from each label to its wording.")
+    if not isinstance(options.descriptions, Mapping | None):
+        raise WrongTypeError("descriptions must be a dict from a label to a sentence.")
+    if options.label_names is None:
+        options = replace(options, label_names=inputs.class_label_names(labels))
+    if options.kind in (None, "multi_label") and (matrix := from_indicators(labels)):
+        labels, names = matrix[0], {label: default_wording(label) for label in matrix[1]}
+        options = replace(options, label_names={**names, **(options.label_names or {})})
+    texts, labels = inputs.paired_lists(texts, labels)
+    if options.kind is None and any(map(is_several, labels)):
+        options = replace(options, kind="multi_label")
+    return texts, labels, options
+
+
+def _checked_descriptions(descriptions: Mapping[Any, str]) -> dict[Label, str]:
+    inputs.check_labels(list(descriptions), "The key of descriptions")
+    for label, text in descriptions.items():
+        check_length(label, "A key of descriptions")
+        if not isinstance(text, str) or not text.strip():
+            raise ValueError(f"The description of {label!r} must be a sentence, not {text!r:.60}.")
+        check_length(text, f"The description of {label!r:.30}")
+    return {label: composed(as_text(text)).strip() for label, text in descriptions.items()}

@@ -87,7 +87,7 @@ def _recurring(traffic: list[str], examples: list[str], labels: Sequence[Any]) -
     def is_known(phrase: Phrase) -> bool:
         """The examples have it about as often, or it may tell of one class."""
         having = [(sum(phrase in own for own in group), len(group)) for group in members.values()]
-        overall = sum(count for count, _ in having) / len(examples)
+        overall = sum(count for count, _ in having) / max(len(examples), 1)
         return 2 * overall >= totals[phrase] / len(texts) or any(2 * count >= size for count, size in having)
 
     return frozenset(filterfalse(is_known, phrases))

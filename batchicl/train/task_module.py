@@ -86,4 +86,7 @@ class _EpochSampler(DistributedSampler):
 def _load(sources: Sequence[TaskSource | str], folder: str | None) -> list[TaskData]:
     parsed = [TaskSource.parse(source) if isinstance(source, str) else source for source in sources]
     placed = [replace(s, path=str(Path(folder).resolve() / s.path)) if folder else s for s in parsed]
-    return [TaskData.load(source).checked() for source in placed]
+    tasks = [TaskData.load(source).in_scope().checked() for source in placed]
+    if several := [task.name for task in tasks if task.kind == "multi_label"]:
+        raise ValueError(f"Training takes one label for each text, but {several[0]} has several.")
+    return tasks

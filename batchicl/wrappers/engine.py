@@ -49,9 +49,9 @@ class Engine:
         """Of the base model. Whoever loaded it sets this, which saves the search."""
         return find_origin(self.backbone.base, self.tokenizer.original)
 
-    def warn_once(self, message: str) -> None:
-        if message not in self.warnings_given:
-            self.warnings_given.add(message)
+    def warn_once(self, message: str, topic: str = "") -> None:
+        if (topic or message) not in self.warnings_given:
+            self.warnings_given.add(topic or message)
             warnings.warn(message, stacklevel=3)
 
     @cached_property

@@ -4,7 +4,6 @@ The LM is random, so whatever is learned here is learned from the texts themselv
 """
 
 import json
-import random
 import sys
 import warnings
 from dataclasses import replace
@@ -15,7 +14,7 @@ import pytest
 import slow
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
-from tiny import LABELS, QUERIES, TEXTS, tiny_model, wrap
+from tiny import LABELS, QUERIES, TEXTS, tiny_model, words, wrap
 from torch.nn.functional import normalize
 
 from batchicl import AutoBatchICL, analysis
@@ -29,11 +28,6 @@ from batchicl.train.on_latents.synthetic import synthetic_bank
 
 READER = ReaderAggregator.from_pretrained()
 FOOTER = "\n\nThis message is private. Delete it if it is not for you."
-
-
-def words(seed, count):
-    chance = random.Random(seed)
-    return " ".join("".join(chance.choices("abcdefghilmnoprstu", k=5)) for _ in range(count))
 
 
 TRAFFIC = [words(f"traffic {n}", 3) for n in range(20)]

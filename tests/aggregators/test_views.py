@@ -57,7 +57,7 @@ def test_a_new_view_changes_new_readers_and_no_saved_one(monkeypatch, model_fold
             return [cls()]
 
         def fit(self, lesson):
-            return lesson.classes, torch.zeros(len(lesson.targets), lesson.classes)
+            return lesson.classes, torch.zeros(len(lesson.truth), lesson.classes)
 
         def score(self, state, texts):
             return torch.zeros(len(texts.points), state)

@@ -199,14 +199,14 @@ def test_a_code_in_a_sheet_keeps_its_zeros(value, number_format, read, tmp_path)
 )
 def test_messages_tell_lines_from_rows(kind, place, tmp_path):
     table = labelled_as(kind, tmp_path, ["x", None])
-    assert refusal(labelled_rows, table, [0], 1).startswith(f"{place} of")
+    assert refusal(labelled_rows, table, [0], [1]).startswith(f"{place} of")
     assert table.unit == place.split()[0].lower()
 
 
 def test_no_message_prints_a_long_label_whole(tmp_path):
     long = "word " * 400
     with pytest.warns(UserWarning) as told:
-        labelled_rows(labelled_as("csv", tmp_path, [long, long.upper(), f"['{long}']"]), [0], 1)
+        labelled_rows(labelled_as("csv", tmp_path, [long, long.upper(), f"['{long}']"]), [0], [1])
     assert [len(str(each.message)) < 400 for each in told] == [True, True]
 
 
@@ -348,7 +348,7 @@ def test_a_bad_task_json_is_refused(content, task_folder):
 def test_labels_that_look_the_same_are_one_class(kind, tmp_path):
     labels = ["café", unicodedata.normalize("NFD", "café"), "a b", "a\N{NO-BREAK SPACE}b"]
     table = labelled_as(kind, tmp_path, labels)
-    assert labelled_rows(table, [0], 1)[1] == ["café", "café", "a b", "a b"]
+    assert labelled_rows(table, [0], [1])[1] == ["café", "café", "a b", "a b"]
     assert [row.cells[1] for row in table.rows()] == labels
 
 
@@ -366,13 +366,13 @@ def test_labels_that_look_the_same_are_one_class(kind, tmp_path):
 def test_doubtful_classes_are_kept_with_a_warning(labels, message, tmp_path):
     table = labelled_as("jsonl", tmp_path, labels)
     with pytest.warns(UserWarning, match=message):
-        assert labelled_rows(table, [0], 1)[1] == labels
-    assert labelled_rows(table, [0], 1, classes=False)[1] == labels
+        assert labelled_rows(table, [0], [1])[1] == labels
+    assert labelled_rows(table, [0], [1], classes=False)[1] == labels
 
 
 def test_ordinary_classes_raise_no_doubt(task_folder, tmp_path):
     labels = ["[spam]", "(0, 10]", "Food, drink", "[spam]"]
-    assert labelled_rows(labelled_as("csv", tmp_path, labels), [0], 1)[1] == labels
+    assert labelled_rows(labelled_as("csv", tmp_path, labels), [0], [1])[1] == labels
     folder = task_folder("task")
     text_file(folder / "test.jsonl", "\n".join(json.dumps({"text": "Hi", "label": label}) for label in "xyz"))
     assert TaskData.load(folder).test.labels == ["x", "y", "z"]

@@ -189,7 +189,7 @@ def test_parquet_and_data_sets_give_class_names(tmp_path, monkeypatch):
     [
         ("a.jsonl", '{"text": "a"}\n\n{"text": \n', "Line 3 of"),
         ("a.json", '["a", "b"]', "Row 1 of .* not an object"),
-        ("a.jsonl", '{"text": "a", "label": ["x"]}\n', "line 1 .* is a list"),
+        ("a.jsonl", '{"text": "a", "label": {"x": 1}}\n', "line 1 .* is a dict"),
         ("a.csv", "text,TEXT,label\nab,cd,x\n", "no obvious text column"),
         ("a.xlsx", "text\n", "not an xlsx"),
         ("a.parquet", "text\n", "not a Parquet"),

@@ -298,7 +298,8 @@ def test_any_missing_or_mistyped_key_is_named(saved, name):
     path = saved[1] / name
     original = path.read_text()
     for *parents, key in places(json.loads(original)):
-        optional = key in ("written_by", "architecture", "unlabelled") or parents == ["settings"]
+        later = "unlabelled", "off_topic", "prior", "promise", "descriptions"
+        optional = key in ("written_by", "architecture", *later) or parents == ["settings"]
         for missing in () if key == "written_by" else (False,) if optional else (False, True):
             section = data = json.loads(original)
             for parent in parents:

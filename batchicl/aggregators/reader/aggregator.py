@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -12,18 +12,19 @@ from torch import Tensor
 
 from batchicl.aggregators.base import Aggregator, Reweighted
 from batchicl.aggregators.holdout import shares
-from batchicl.aggregators.reader import adaptation, traffic
-from batchicl.aggregators.reader.distinct import agreed_labels, feature_rows, with_known, without_copies
+from batchicl.aggregators.reader import adaptation, multi_label, traffic
+from batchicl.aggregators.reader.distinct import CERTAINTY, agreed_labels, feature_rows, with_known, without_copies
 from batchicl.aggregators.reader.features import Features, Featuriser
-from batchicl.aggregators.reader.network import Memory, ReaderNetwork
+from batchicl.aggregators.reader.network import ReaderNetwork
 from batchicl.aggregators.reader.panel import Panel
 from batchicl.aggregators.reader.passages import Splitter, combined, likeness
+from batchicl.aggregators.reader.priors import estimated_log_prior
+from batchicl.aggregators.reader.state import ReaderState, Weighing
 from batchicl.aggregators.reader.views import standard_views, view_from
 from batchicl.aggregators.registry import register
 from batchicl.chunks import chunks
 from batchicl.format.schema import FORMAT_1_VIEWS
-from batchicl.protocol import LM, Context, Examples, Query
-from batchicl.task.template import Fields
+from batchicl.protocol import LM, Assessment, Context, Examples, Query
 from batchicl.task.traffic import UNLIKE_EXAMPLES
 
 MAX_EXAMPLES, MAX_CLASSES = 5_000, 200
@@ -58,41 +59,14 @@ class ReaderConfig:
             raise ValueError(f"context_tokens must not be negative, but is {self.context_tokens}.")
 
 
-@dataclass(frozen=True)
-class Weighing:
-    """How the views' scores become logits, for one set of examples."""
-
-    memory: Memory
-    bias: Tensor  # [classes]
-    corrections: Tensor  # [views]
-
-
-@dataclass(frozen=True)
-class ReaderState(Weighing):
-    featuriser: Featuriser
-    views: Panel
-    features: Features
-    """Of the distinct examples. They are kept so that reweighting needs no LM."""
-    wordings: Features
-    unlabelled: Features | None
-    scores: Tensor  # [distinct examples, classes, views], leave-one-out
-    usual: traffic.Usual
-    splitter: Splitter
-    known: dict[Fields, int]
-    """The texts that get their example's class."""
-
-    @property
-    def context(self) -> Context:
-        return self.featuriser.context
-
-
 @register("reader")
 class ReaderAggregator(Aggregator):
     """Classifies by comparing a query's latents with the examples'. `from_pretrained()` loads the shipped weights."""
 
     config_class = ReaderConfig
     config: ReaderConfig
-    kinds = ("classification",)
+    kinds = ("classification", "multi_label")
+    extras = ("descriptions", "off_topic", "prior")
     contexts = ("parallel", "zero_shot", "one_shot")
     portable = True
     earlier_options: ClassVar[dict[str, Any]] = {
@@ -122,32 +96,41 @@ class ReaderAggregator(Aggregator):
             warnings.warn("This reader is untrained. ReaderAggregator.from_pretrained() has weights.", stacklevel=2)
         featuriser = Featuriser.choose(lm, examples, self._context(lm), self.config.context_tokens)
         rows, weights = without_copies(examples)
-        targets = examples.targets[rows]
-        if len(targets.unique()) < len(examples.class_queries):
+        if len(examples.targets[rows].unique()) < len(examples.targets.unique()):
             raise ValueError("Every class needs an example with a weight above 0.")
         wordings = featuriser.of_queries(lm, examples.class_queries)
         features = featuriser.of_examples(lm, examples, rows)
         if features.has_embeddings and self.config.views == FORMAT_1_VIEWS:
             lm.warn_once("This saved reader makes no use of an encoder. For one that does, pass aggregator='reader'.")
-        sample = traffic.sample(examples, self._splitter(features))
-        unlabelled = featuriser.of_queries(lm, sample) if sample else None
-        return self.fit_features(featuriser, features, targets, weights, wordings, unlabelled)
+        splitter = self._splitter(features)
+        samples = traffic.sample(examples, splitter), traffic.off_topic_sample(examples, splitter)
+        unlabelled, off_topic = (featuriser.of_queries(lm, sample) if sample else None for sample in samples)
+        targets = _targets(examples)[rows]
+        state = self.fit_features(featuriser, features, targets, weights, wordings, unlabelled, examples.prior)
+        return replace(state, off_topic=off_topic, rows=tuple(feature_rows(examples)))
 
     def forward(self, lm: LM, state: ReaderState, queries: Sequence[Query]) -> Tensor:
-        return self._answer(lm, state, lambda: [state], queries)[:, 0]
+        return self._answer(lm, state, lambda: [state], queries).logits[:, 0]
+
+    def assess(self, lm: LM, state: ReaderState, queries: Sequence[Query]) -> Assessment:
+        logits, scope, similarity = self._answer(lm, state, lambda: [state], queries, assessed=True)
+        return Assessment(logits[:, 0], scope, similarity[:, list(state.rows)])
+
+    def threshold(self, state: ReaderState) -> float:
+        return state.threshold
 
     def reweighted(self, lm: LM, state: ReaderState, examples: Examples, weights: Tensor) -> Reweighted:
         """On the fit's latents. Exact in the zero_shot context; in the others, the LM still sees every example."""
-        places = feature_rows(examples)
 
         @lru_cache(maxsize=MAX_KEPT_STATES if len(weights) <= MAX_KEPT_STATES else 0)
         def refit(index: int) -> ReaderState:
             rows, merged = without_copies(replace(examples, weights=weights[index]))
-            features, targets = state.features[[places[row] for row in rows]], examples.targets[rows]
-            other = self.fit_features(state.featuriser, features, targets, merged, state.wordings, state.unlabelled)
+            features, targets = state.features[[state.rows[row] for row in rows]], _targets(examples)[rows]
+            others = state.wordings, state.unlabelled, examples.prior
+            other = self.fit_features(state.featuriser, features, targets, merged, *others)
             return replace(other, features=state.features, scores=state.scores)  # which frees the copies
 
-        return partial(self._answer, lm, state, lambda: map(refit, range(len(weights))))
+        return lambda queries: self._answer(lm, state, lambda: map(refit, range(len(weights))), queries).logits
 
     def fit_features(
         self,
@@ -157,16 +140,21 @@ class ReaderAggregator(Aggregator):
         weights: Tensor,
         wordings: Features,
         unlabelled: Features | None = None,
+        prior: Tensor | Literal["unlabelled"] | None = None,
     ) -> ReaderState:
-        """The part of `fit` that needs no LM."""
+        """The part of `fit` that needs no LM. `targets` are classes, or label sets."""
         views, scores = Panel.fit(self.views, features, targets, weights, wordings)
-        weighing = self.weigh(scores, targets, weights)
-        usual = traffic.Usual.of(views, features, targets, weights)
+        weighing, single = self.weigh(scores, targets, weights), targets.ndim == 1
+        groups = targets if single else traffic.rarest_labels(targets)
+        usual = traffic.Usual.of(views, features, groups, weights)
+        log_prior = prior.log() if isinstance(prior, Tensor) and single else torch.zeros_like(weighing.bias)
         if unlabelled:
-            shift = traffic.shift(usual, features, shares(weights, targets), unlabelled)
+            shift = traffic.shift(usual, features, shares(weights, targets if single else None), unlabelled)
             moved = unlabelled - shift if shift else unlabelled
-            if len(wordings) >= traffic.MANY_CLASSES:
-                guesses, trust = traffic.guesses(self.read(weighing, views.score(moved)), weights)
+            logits = self.read(weighing, views.score(moved))
+            log_prior = estimated_log_prior(logits) if isinstance(prior, str) else log_prior
+            if single and len(wordings) >= traffic.MANY_CLASSES:
+                guesses, trust = traffic.guesses(logits + log_prior, weights)
                 more = Features.join([features, moved]), torch.cat([targets, guesses]), torch.cat([weights, trust])
                 views = Panel.fit(self.views, *more, wordings)[0]
             views = replace(views, shift=shift)
@@ -175,20 +163,27 @@ class ReaderAggregator(Aggregator):
             featuriser=featuriser,
             views=views,
             features=features,
+            targets=targets,
             wordings=wordings,
             unlabelled=unlabelled,
             scores=scores,
             usual=usual,
             splitter=self._splitter(features),
             known=agreed_labels(features.texts, targets) if self.config.exact_matches else {},
+            log_prior=log_prior,
+            fixed_weights=self.network.fixed_weights,
         )
 
     def weigh(self, scores: Tensor, targets: Tensor, weights: Tensor) -> Weighing:
         """From the examples' leave-one-out scores. Training on cached latents starts here."""
+        if targets.ndim == 2:
+            slopes, intercepts, threshold = multi_label.weigh(self.views, scores, targets, weights)
+            return Weighing(None, -intercepts, slopes, threshold)
         state = Weighing(
             self.network.remember(scores, targets, weights),
             size_bias(targets, weights),
             scores.new_zeros(len(self.views)),
+            threshold=0.0,
         )
         if len(targets) < adaptation.MIN_EXAMPLES:
             return state
@@ -198,8 +193,11 @@ class ReaderAggregator(Aggregator):
 
     def read(self, state: Weighing, scores: Tensor) -> Tensor:
         """Logits [texts, classes] from the views' scores [texts, classes, views]."""
+        logits = scores @ state.corrections - state.bias
+        if state.memory is None:
+            return logits
         parts = scores.split(CELLS_PER_PASS // scores.shape[1])
-        return torch.cat([self.network(state.memory, part) for part in parts]) + scores @ state.corrections - state.bias
+        return torch.cat([self.network(state.memory, part) for part in parts]) + logits
 
     def choices(self, state: ReaderState) -> dict[str, Any]:
         return {"context": state.context}
@@ -208,25 +206,40 @@ class ReaderAggregator(Aggregator):
         return state.featuriser.passes
 
     def _answer(
-        self, lm: LM, state: ReaderState, variants: Callable[[], Iterable[ReaderState]], queries: Sequence[Query]
-    ) -> Tensor:
-        """Logits [queries, variants of the state, classes]."""
-        texts = [query.fields for query in queries]
+        self,
+        lm: LM,
+        state: ReaderState,
+        variants: Callable[[], Iterable[ReaderState]],
+        queries: Sequence[Query],
+        assessed: bool = False,
+    ) -> Assessment:
+        """With logits [queries, variants of the state, classes]. The rest is empty unless `assessed`."""
+        texts, several = [query.fields for query in queries], state.views.several_labels
         passages = [state.splitter.passages(text) for text in texts]
-        flat, parts, likenesses, known = [Query(passage) for own in passages for passage in own], [], [], []
+        flat, parts, likenesses = [Query(passage) for own in passages for passage in own], [], []
         for at in chunks(len(flat)):
             features = state.featuriser.of_queries(lm, flat[at])
-            answers = [(self.read(each, each.views.score(features)), each.known) for each in variants()]
-            parts.append(torch.stack([logits for logits, _ in answers], 1))
-            known = [labels for _, labels in answers]
+            logits, log_priors, known = [], [], []
+            for variant in variants():
+                scores = variant.views.score(features)
+                logits.append(self.read(variant, scores))
+                log_priors.append(variant.log_prior)
+                known.append(variant.known)
+            judged = state.assessed(features, scores) if assessed else (logits[0][:, 0], logits[0][:, :0])
+            parts.append((torch.stack(logits, 1), *judged))
             if len(flat) > len(texts):
                 likenesses.append(likeness(state.views, state.features, features))
             elif not (self.training or state.unlabelled) and state.usual.differs(features):
                 lm.warn_once(UNLIKE_EXAMPLES)
-        logits = torch.cat(parts)
+        whole = Assessment(*map(torch.cat, zip(*parts, strict=True)))
         if likenesses:
-            logits = combined(logits, torch.cat(likenesses), list(map(len, passages)))
-        return torch.stack([with_known(logits[:, at], texts, labels) for at, labels in enumerate(known)], 1)
+            whole = combined(whole, torch.cat(likenesses), list(map(len, passages)), several)
+        finals = zip((whole.logits + torch.stack(log_priors)).unbind(1), known, strict=True)
+        stuck = torch.stack([with_known(own, texts, labels, several) for own, labels in finals], 1)
+        if several:
+            return Assessment(stuck, 1 - (-stuck[:, 0]).sigmoid().prod(1), whole.similarity)
+        floor = whole.scope.new_tensor([CERTAINTY * (text in state.known) for text in texts])
+        return Assessment(stuck, whole.scope.maximum(floor), whole.similarity)
 
     def _splitter(self, features: Features) -> Splitter:
         return Splitter.like(features.texts) if self.config.passages else Splitter(())
@@ -240,6 +253,10 @@ class ReaderAggregator(Aggregator):
             )
             return "zero_shot"
         return "parallel"
+
+
+def _targets(examples: Examples) -> Tensor:
+    return examples.targets if examples.label_sets is None else examples.label_sets
 
 
 def check_size(examples: int, classes: int) -> None:

@@ -1,6 +1,5 @@
 """The examples as the reader counts them: without copies, and in balanced order."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,12 +14,15 @@ from batchicl.task.template import Fields
 # A text that equals an example gets its label with at least this probability.
 CERTAINTY = 0.99
 
+Known = dict[Fields, list[int]]
+"""The texts that get their example's labels."""
+
 
 def feature_rows(examples: Examples) -> list[int]:
-    """Where each example is in a state's `features` and `scores`."""
+    """Where each example is in a state's `features` and `scores`. One without weight is nowhere, and gets -1."""
     keys = _keys(examples)
     row_of = {keys[example]: row for row, example in enumerate(without_copies(examples)[0])}
-    return [row_of[key] for key in keys]
+    return [row_of.get(key, -1) for key in keys]
 
 
 def _keys(examples: Examples) -> list[tuple[int, int]]:
@@ -40,18 +42,21 @@ def without_copies(examples: Examples) -> tuple[list[int], Tensor]:
     return rows, merged.weights[rows]
 
 
-def agreed_labels(texts: Sequence[Fields], targets: Tensor) -> dict[Fields, int]:
-    """Of the texts on which the examples agree."""
-    pairs = set(zip(texts, targets.tolist(), strict=True))
-    counts = Counter(text for text, _ in pairs)
-    return {text: target for text, target in pairs if counts[text] == 1}
+def agreed_labels(texts: Sequence[Fields], targets: Tensor) -> Known:
+    """Of the distinct examples' texts on which they agree. `targets` may be label sets."""
+    counts, rows = Counter(texts), targets.tolist()
+    labels = [[row] if isinstance(row, int) else [at for at, given in enumerate(row) if given] for row in rows]
+    return {text: own for text, own in zip(texts, labels, strict=True) if counts[text] == 1}
 
 
-def with_known(logits: Tensor, texts: list[Fields], labels: dict[Fields, int]) -> Tensor:
-    known = [labels.get(text, -1) for text in texts]
-    if max(known) < 0:
+def with_known(logits: Tensor, texts: list[Fields], known: Known, several_labels: bool) -> Tensor:
+    if not (rows := [row for row, text in enumerate(texts) if text in known]):
         return logits
-    chosen = torch.tensor(known, device=logits.device)[:, None] == torch.arange(logits.shape[1], device=logits.device)
-    rest = logits.log_softmax(-1) + math.log(1 - CERTAINTY)
-    sure = torch.where(chosen, (rest.exp() + CERTAINTY).log(), rest)
-    return torch.where(chosen.any(1, keepdim=True), sure, logits)
+    truth = torch.full(logits.shape, -1.0)
+    for row in rows:
+        truth[row] = 0
+        truth[row, known[texts[row]]] = 1
+    truth = truth.to(logits)
+    own = logits.sigmoid() if several_labels else logits.softmax(-1)
+    sure = (CERTAINTY * truth + (1 - CERTAINTY) * own).clamp(1e-30, 1 - 1e-6)
+    return torch.where(truth < 0, logits, sure.logit() if several_labels else sure.log())

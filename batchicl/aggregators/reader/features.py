@@ -107,7 +107,7 @@ class Featuriser:
     def of_examples(self, lm: LM, examples: Examples, indices: list[int]) -> Features:
         """Leave-one-out: an example sees neither itself nor a copy of its text, so that it looks like a query."""
         hidden = examples.text_ids[indices, None] == examples.text_ids[self.shown]
-        if self.shown and (examples.num_classes or 0) < MANY_CLASSES:
+        if self.shown and examples.label_sets is None and (examples.num_classes or 0) < MANY_CLASSES:
             # The class that a context is short of would give the label away, so every class loses one example.
             turns = (self.classes[:, None] == self.classes).tril(-1).sum(1)  # [shown] the place within the class
             wider = (hidden.float() @ (turns[:, None] == turns).float()) > 0

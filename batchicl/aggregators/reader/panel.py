@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from batchicl.aggregators.holdout import shares
 from batchicl.aggregators.reader.features import Features
@@ -20,6 +21,7 @@ class Panel:
     centre: Tensor  # [states, hidden]
     scale: Tensor  # [states, hidden]
     embeddings_centre: Tensor  # [width]
+    several_labels: bool = False
     fitted: Sequence[tuple[View, Any] | None] = ()
     """None for a view that does not apply."""
     shift: Features | None = None
@@ -29,38 +31,46 @@ class Panel:
     def fit(
         cls, views: Sequence[View], features: Features, targets: Tensor, weights: Tensor, wordings: Features
     ) -> tuple["Panel", Tensor]:
-        """With the examples' leave-one-out scores [examples, classes, views]."""
-        balanced, states = shares(weights, targets), features.states.flatten(1, 2)
+        """With the examples' leave-one-out scores [examples, classes, views]. `targets` may be label sets."""
+        several = targets.ndim == 2
+        truth = (targets if several else one_hot(targets, len(wordings))).to(weights)
+        balanced, states = shares(weights, None if several else targets), features.states.flatten(1, 2)
         centre = torch.einsum("n,nsh->sh", balanced, states)
         variance = torch.einsum("n,nsh->sh", balanced, (states - centre).square())
         scale = (variance + variance.mean(-1, keepdim=True) + _MIN_VARIANCE / states.shape[-1]).rsqrt()
-        panel = cls(centre, scale, balanced @ features.embeddings[:, 0])
-        lesson = Lesson(panel._seen(features), targets, weights, balanced, panel._seen(wordings))
+        panel = cls(centre, scale, balanced @ features.embeddings[:, 0], several)
+        lesson = Lesson(panel.seen(features), truth, weights, balanced, panel.seen(wordings))
         fits = [view.fit(lesson) if view.applies(features) else None for view in views]
-        fitted = [fit and (view, fit[0]) for view, fit in zip(views, fits, strict=True)]
-        return replace(panel, fitted=fitted), _centred([fit and fit[1] for fit in fits], features)
+        panel = replace(panel, fitted=[fit and (view, fit[0]) for view, fit in zip(views, fits, strict=True)])
+        return panel, panel.stacked([fit and fit[1] for fit in fits], features)
 
     def score(self, features: Features) -> Tensor:
         """[queries, classes, views]"""
-        texts = self._seen(features - self.shift if self.shift else features)
-        return _centred([fit and fit[0].score(fit[1], texts) for fit in self.fitted], features)
+        texts = self.seen(self.shifted(features))
+        return self.stacked([fit and fit[0].score(fit[1], texts) for fit in self.fitted], features)
+
+    def shifted(self, features: Features) -> Features:
+        return features - self.shift if self.shift else features
 
     def points(self, features: Features) -> Tensor:
         """[texts, width] What the broadest views compare."""
-        return self._seen(features).chosen(BROAD)
+        return self.seen(features).chosen(BROAD)
 
     def standardised(self, features: Features) -> Tensor:
         """[texts, states, hidden] The scale tames the few huge coordinates of a residual stream."""
         return (features.states.flatten(1, 2) - self.centre) * self.scale
 
-    def _seen(self, features: Features) -> Seen:
+    def seen(self, features: Features) -> Seen:
         points = self.standardised(features)
         points = points * (points.square().sum(-1, keepdim=True) + _MIN_LENGTH**2 * points.shape[-1]).rsqrt()
         embeddings = features.embeddings[:, 0] - self.embeddings_centre
         return Seen(features, points, embeddings * (embeddings.square().sum(-1, keepdim=True) + _MIN_LENGTH**2).rsqrt())
 
-
-def _centred(scores: Sequence[Tensor | None], features: Features) -> Tensor:
-    silent = torch.zeros_like(features.label_scores[:, 0])
-    stacked = torch.stack([silent if each is None else each for each in scores], -1)
-    return stacked - stacked.mean(1, keepdim=True)
+    def stacked(self, scores: Sequence[Tensor | None], features: Features) -> Tensor:
+        """Each view's scores are centred, except where their level tells how many labels a text has."""
+        silent = torch.zeros_like(features.label_scores[:, 0])
+        stacked = torch.stack([silent if each is None else each for each in scores], -1)
+        levels = stacked.mean(1, keepdim=True)
+        if self.several_labels:
+            levels = levels * levels.new_tensor([not (fit and fit[0].absolute) for fit in self.fitted])
+        return stacked - levels

@@ -12,6 +12,7 @@ from torch import Tensor
 from batchicl.aggregators.reader.features import Features
 from batchicl.aggregators.reader.panel import Panel
 from batchicl.aggregators.reader.views.base import at_cue, averaged
+from batchicl.protocol import Assessment
 from batchicl.task.template import Fields
 
 # A field is long beyond this many times the examples' median length, and this many characters.
@@ -60,8 +61,12 @@ def likeness(panel: Panel, examples: Features, passages: Features) -> Tensor:
     return NEAREST_WEIGHT * nearest - CUE_WEIGHT * cue - MEAN_WEIGHT * mean
 
 
-def combined(logits: Tensor, likenesses: Tensor, counts: list[int]) -> Tensor:
-    """[texts, variants, classes] from the same for each text's passages. Filler fits no class, so it counts little."""
-    merits = logits.amax(-1, keepdim=True) + likenesses[:, None, None]
+def combined(passages: Assessment, likenesses: Tensor, counts: list[int], several_labels: bool) -> Assessment:
+    """For each text, from its passages, with logits [passages, variants, classes]."""
+    logits = passages.logits
+    merits = logits.amax(-1, keepdim=True) + likenesses[:, None, None]  # filler fits no class, so it counts little
     parts = zip(logits.split(counts), merits.split(counts), strict=True)
-    return torch.stack([(own * merit.softmax(0)).sum(0) for own, merit in parts])
+    # Each of several labels may stand in another passage.
+    joined = [own.amax(0) if several_labels else (own * merit.softmax(0)).sum(0) for own, merit in parts]
+    scope, similarity = (torch.stack([own.amax(0) for own in part.split(counts)]) for part in passages[1:])
+    return Assessment(torch.stack(joined), scope, similarity)

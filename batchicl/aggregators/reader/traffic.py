@@ -1,7 +1,8 @@
 """What the reader learns from the features of unlabelled texts."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, islice
 
 import torch
 from torch import Tensor
@@ -20,16 +21,35 @@ UNLIKE = 0.2
 MANY_CLASSES = 8
 # Each text costs a pass. A mean needs few; guessed labels need some for each class.
 TEXTS_FOR_A_MEAN, TEXTS_A_CLASS, MAX_TEXTS, MAX_CHARACTERS = 128, 12, 1_000, 200_000
+MAX_OFF_TOPIC = 500
 
 
 def sample(examples: Examples, splitter: Splitter) -> list[Query]:
     """The unlabelled texts that the LM reads: no examples, and none that would be read in passages."""
-    classes, taken = len(examples.class_queries), {query.fields for query in examples.queries}
-    wanted = min(max(TEXTS_FOR_A_MEAN, TEXTS_A_CLASS * classes * (classes >= MANY_CLASSES)), MAX_TEXTS)
-    new = [query for query in examples.unlabelled if query.fields not in taken]
-    short = [query for query in new if len(splitter.passages(query.fields)) == 1][:wanted]
-    totals = accumulate(sum(map(len, query.fields)) for query in short)
-    return short[: max(MIN_TEXTS, sum(total <= MAX_CHARACTERS for total in totals))]
+    classes = len(examples.class_queries)
+    guessed = classes >= MANY_CLASSES and examples.label_sets is None
+    wanted = min(max(TEXTS_FOR_A_MEAN, TEXTS_A_CLASS * classes * guessed), MAX_TEXTS)
+    short = (query for query in examples.unlabelled if len(splitter.passages(query.fields)) == 1)
+    return _first_new(short, examples, wanted)
+
+
+def off_topic_sample(examples: Examples, splitter: Splitter) -> list[Query]:
+    passages = (Query(passage) for query in examples.off_topic for passage in splitter.passages(query.fields)[:4])
+    return _first_new(passages, examples, MAX_OFF_TOPIC)
+
+
+def _first_new(queries: Iterable[Query], examples: Examples, wanted: int) -> list[Query]:
+    taken = {query.fields for query in examples.queries}
+    new = list(islice((query for query in queries if query.fields not in taken), wanted))
+    totals = accumulate(sum(map(len, query.fields)) for query in new)
+    return new[: max(MIN_TEXTS, sum(total <= MAX_CHARACTERS for total in totals))]
+
+
+def rarest_labels(label_sets: Tensor) -> Tensor:
+    """[examples] Groups, numbered from 0, that stand in for classes where texts have several labels."""
+    given = label_sets.float()
+    rarest = torch.where(given.any(1), (given / given.sum(0).clamp_min(1)).argmax(1), -1)
+    return rarest.unique(return_inverse=True)[1]
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,20 @@
 """The columns that a job adds to each row."""
 
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from batchicl.aggregators.base import Aggregator
+from batchicl.aggregators.registry import check_assesses
+from batchicl.decisions.verdicts import Verdicts
 from batchicl.fitted import Fitted
 from batchicl.progress import no_bars
 from batchicl.task.inputs import TextCutWarning
+from batchicl.task.task import Task
 
 DECIMALS = 4
 
@@ -20,23 +25,35 @@ class AnswerOptions:
     probabilities: bool = False
     uncertainty: bool = False
     min_confidence: float = 0.0
+    in_scope: bool = False
+    explain: bool = False
 
     def __post_init__(self) -> None:
         if self.top_k < 0 or not 0 <= self.min_confidence <= 1:
             raise ValueError("--top-k must not be negative, and --min-confidence is a probability from 0 to 1.")
 
+    def check(self, task: Task, aggregator: Aggregator) -> None:
+        if self.in_scope or self.explain:
+            check_assesses(aggregator, "--in-scope" if self.in_scope else "--explain")
+        if self.uncertainty and task.kind == "multi_label":
+            raise ValueError("--uncertainty needs one label for each text. With several, use --probabilities.")
+        if self.explain and not len(task):
+            raise ValueError("--explain names the nearest example, and there are none.")
+
 
 class Answerer:
     def __init__(self, fit: Fitted, options: AnswerOptions) -> None:
-        self.fit, self.options = fit, options
+        self.fit, self.options, self.bootstrap = fit, options, None
         self.classes = [label.item() if isinstance(label, np.generic) else label for label in fit.task.class_array()]
         label, number = _type_of(self.classes), pa.float64()
-        self.columns = [("prediction", label), ("confidence", number)]
+        answer = label if fit.task.kind == "classification" else pa.list_(label)
+        self.columns = [("prediction", answer), ("confidence", number), *[("in_scope", number)] * options.in_scope]
         for place in range(1, min(options.top_k, len(self.classes)) + 1):
             self.columns += [(f"top_{place}", label), (f"top_{place}_probability", number)]
         if options.probabilities:
             self.columns += [(f"probability_{name}", number) for name in self.classes]
-        self.bootstrap = None
+        if options.explain:
+            self.columns += [("nearest_example", pa.string()), ("nearest_label", answer)]
         if options.uncertainty:
             from batchicl.analysis.bootstrap import MEASURES, Bootstrap
 
@@ -64,18 +81,36 @@ class Answerer:
         }
 
     def _cells(self, texts: list[tuple[str, ...]]) -> list[list[Any]]:
-        if self.bootstrap and texts:
-            probabilities, entropies = self.bootstrap(texts)
-        else:
-            probabilities, entropies = self.fit.probabilities(texts), np.empty((len(texts), 0))
+        options, promise = self.options, self.fit.promise
+        verdicts, entropies = self._verdicts(texts)
+        confidence = verdicts.confidence.round(DECIMALS)
+        sure = (confidence >= options.min_confidence) & (promise.answers(verdicts.reliability) if promise else True)
         rows = []
-        for exact, last in zip(probabilities, entropies.round(DECIMALS).tolist(), strict=True):
+        for row, (exact, chosen) in enumerate(zip(verdicts.probabilities, verdicts.chosen, strict=True)):
             shown, order = exact.round(DECIMALS).tolist(), np.argsort(-exact, kind="stable")
-            sure = shown[order[0]] >= self.options.min_confidence
-            ranked = [cell for index in order[: self.options.top_k] for cell in (self.classes[index], shown[index])]
-            cells = [self.classes[order[0]] if sure else None, shown[order[0]], *ranked]
-            rows.append(cells + (shown if self.options.probabilities else []) + last)
+            cells = [self._answer(np.flatnonzero(chosen)) if sure[row] else None, float(confidence[row])]
+            if options.in_scope and verdicts.scope is not None:
+                cells.append(round(float(verdicts.scope[row]), DECIMALS))
+            cells += [cell for index in order[: options.top_k] for cell in (self.classes[index], shown[index])]
+            cells += shown if options.probabilities else []
+            if options.explain and verdicts.nearest is not None:
+                example = verdicts.nearest[row, 0]
+                cells += [" / ".join(self.fit.task.texts[example]), self._answer(self.fit.task.members[example])]
+            rows.append(cells + entropies[row].round(DECIMALS).tolist())
         return rows
+
+    def _verdicts(self, texts: list[tuple[str, ...]]) -> tuple[Verdicts, np.ndarray]:
+        assessed = self.options.in_scope or self.options.explain or self.fit.promise is not None
+        probabilities, entropies = (
+            self.bootstrap(texts) if self.bootstrap and texts else (None, np.empty((len(texts), 0)))
+        )
+        if probabilities is None or assessed:
+            return self.fit.verdicts(texts, assessed, nearest=int(self.options.explain)), entropies
+        return Verdicts(probabilities), entropies
+
+    def _answer(self, places: Iterable[int]) -> Any:
+        labels = [self.classes[place] for place in places]
+        return labels[0] if self.fit.task.kind == "classification" else labels
 
 
 def _type_of(labels: list[Any]) -> pa.DataType:

@@ -27,7 +27,7 @@ from batchicl.task.inputs import listed
 PAGE_ROWS = 128
 _REMARKS = {
     "empty": "had no text, and got no prediction",
-    "abstained": "fell under --min-confidence, and got no prediction",
+    "abstained": "were not sure enough, and got no prediction",
     "cut": "had their text cut to fit the model",
 }
 

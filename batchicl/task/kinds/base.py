@@ -1,6 +1,6 @@
 """All that differs between kinds of task, on the way in."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from batchicl.task.inputs import Label
@@ -11,6 +11,8 @@ class Answers(NamedTuple):
     """As they are written in prompts."""
     classes: tuple[Label, ...] = ()
     wordings: tuple[str, ...] = ()
+    members: Sequence[tuple[int, ...]] = ()
+    """For each example, the places of its labels among the classes."""
 
 
 class TaskKind(NamedTuple):
@@ -23,5 +25,5 @@ class TaskKind(NamedTuple):
     """The one of `AutoBatchICL` that answers."""
     prompt_cost: int
     """How many times the usual memory a prompt takes."""
-    read_labels: Callable[[list[Any], Mapping[Any, str]], Answers]
-    """From the labels and `label_names`."""
+    read_labels: Callable[[list[Any], Mapping[Any, str], Sequence[Any]], Answers]
+    """From the labels, `label_names`, and the labels that have a description."""

@@ -14,19 +14,29 @@ from batchicl.task.kinds.base import Answers, TaskKind
 MAX_LABEL_CHARACTERS = 1_000
 
 
-def _read_labels(labels: list[Any], names: Mapping[Any, str]) -> Answers:
+def _read_labels(labels: list[Any], names: Mapping[Any, str], described: Sequence[Any]) -> Answers:
     check_labels(labels)
-    for label, wording in names.items():
-        _check_length(wording, f"The wording of {label!r:.30}")
-    wording_of = _wordings(_sorted_classes(labels), names)
-    return Answers([wording_of[label] for label in labels], tuple(wording_of), tuple(wording_of.values()))
+    for row, label in enumerate(labels):
+        check_length(label, f"labels[{row}]")
+    wording_of = worded([*labels, *described], names)
+    classes = tuple(wording_of)
+    if len(classes) < 2:
+        raise ValueError(f"Classification needs at least two classes, but every example is labelled {classes[0]!r}.")
+    place_of = {label: place for place, label in enumerate(classes)}
+    members = [(place_of[label],) for label in labels]
+    return Answers([wording_of[label] for label in labels], classes, tuple(wording_of.values()), members)
 
 
 CLASSIFICATION = TaskKind("Classify the text.", "Label", "reader", "predict", 1, _read_labels)
 
 
-def _wordings(classes: Sequence[Label], names: Mapping[Any, str]) -> dict[Label, str]:
-    """In their usual spelling, except those that only their spelling tells apart."""
+def worded(labels: Sequence[Any], names: Mapping[Any, str]) -> dict[Label, str]:
+    """The sorted classes, in their usual spelling, except those that only their spelling tells apart."""
+    for label, wording in names.items():
+        check_length(wording, f"The wording of {label!r:.30}")
+    if len(types := sorted({str(type_name(label)) for label in labels})) > 1:
+        raise WrongTypeError(f"The labels mix {' and '.join(types)}. Use one type.")
+    classes = sorted(set(labels))
     given = [names.get(label, default_wording(label)).strip() for label in classes]
     usual = [composed(wording).replace("\N{NO-BREAK SPACE}", " ") for wording in given]
     counts = Counter(usual)
@@ -62,19 +72,7 @@ def warn_of_spellings(wordings: Sequence[str]) -> None:
             )
 
 
-def _sorted_classes(labels: list[Any]) -> tuple[Label, ...]:
-    for row, label in enumerate(labels):
-        _check_length(label, f"labels[{row}]")
-    types = sorted({str(type_name(label)) for label in labels})
-    if len(types) > 1:
-        raise WrongTypeError(f"The labels mix {' and '.join(types)}. Use one type.")
-    classes = tuple(sorted(set(labels)))
-    if len(classes) < 2:
-        raise ValueError(f"Classification needs at least two classes, but every example is labelled {classes[0]!r}.")
-    return classes
-
-
-def _check_length(label: Any, where: str) -> None:
+def check_length(label: Any, where: str) -> None:
     if isinstance(label, str) and len(label) > MAX_LABEL_CHARACTERS:
         raise ValueError(
             f"{where} has {len(label):,} characters ({label[:30]!r}...), and a class may have "

@@ -1,13 +1,13 @@
 """Each text has a free answer."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from batchicl.task.inputs import as_text, check_labels, composed
 from batchicl.task.kinds.base import Answers, TaskKind
 
 
-def _read_labels(labels: list[Any], names: Mapping[Any, str]) -> Answers:
+def _read_labels(labels: list[Any], names: Mapping[Any, str], described: Sequence[Any]) -> Answers:
     check_labels(labels)
     return Answers([composed(as_text(label)).strip() for label in labels])
 

@@ -40,7 +40,7 @@ class Prompter:
             raise self._no_room()
         shots = self._cut_examples(room // 2, warn=not whole)
         self.shots: list[Shot] = [shots[index] for index in order]
-        own_answer = task.kind == "generation"
+        own_answer = task.kind != "classification"
         self._query_room = room - max(self._count((*text, answer) if own_answer else text) for text, answer in shots)
 
         self.head = self._settled(self.layout.opening([]), self.layout.opening(self.shots[:1]) + self.layout.lead)
@@ -123,12 +123,12 @@ class Prompter:
                     break
         return rows
 
-    def targets(self) -> list[int]:
-        """For each example, the index of its class or the first token of its answer."""
+    def targets(self, order: Sequence[int]) -> list[int]:
+        """For `Examples.targets`."""
         if self.task.kind == "generation":
             return self.answers.first_tokens([answer for _, answer in self.shots])
-        index_of = {wording: index for index, wording in enumerate(self.task.wordings)}
-        return [index_of[answer] for _, answer in self.shots]
+        numbers = {members: number for number, members in enumerate(sorted(set(self.task.members)))}
+        return [numbers[self.task.members[index]] for index in order]
 
     def _no_room(self) -> ValueError:
         return ValueError(
@@ -158,10 +158,10 @@ class Prompter:
 
     def _cut_examples(self, limit: int, warn: bool) -> list[Shot]:
         task, texts = self.task, self.task.cleaned(self.task.texts)
-        if task.kind != "generation":
+        if task.kind == "classification":
             return list(zip(self._cut(texts, limit, "examples", warn), task.answers, strict=True))
         joined = [(*text, answer) for text, answer in zip(texts, task.answers, strict=True)]
-        return [(fields[:-1], fields[-1]) for fields in self._cut(joined, limit, "examples")]
+        return [(fields[:-1], fields[-1]) for fields in self._cut(joined, limit, "examples", warn)]
 
     def _count(self, fields: Fields) -> int:
         """Tokens that these fields (and a generated answer, if it follows them) add to a prompt."""

@@ -29,7 +29,8 @@ class Seen(NamedTuple):
 
 class Lesson(NamedTuple):
     examples: Seen
-    targets: Tensor  # [examples]
+    truth: Tensor
+    """[examples, classes] 1 at each of an example's labels."""
     weights: Tensor  # [examples]
     balanced: Tensor
     """[examples] The weights, scaled to sum to 1 with an equal total for each class."""
@@ -60,6 +61,8 @@ class View(ABC):
     """Saved weights depend on a view's exact scores. To change those, keep the class and add the next version."""
     rank: ClassVar[int]
     """Its place in a new reader's list."""
+    absolute: ClassVar[bool] = True
+    """Whether a text's scores mean something by their level, and not only against one another."""
     classes: ClassVar[dict[tuple[Any, Any], type["View"]]] = {}
 
     def __init_subclass__(cls) -> None:

@@ -10,7 +10,7 @@ from batchicl.aggregators.reader.views.base import Lesson, Seen, View
 
 @dataclass(frozen=True)
 class Opinion(View):
-    name, rank = "opinion", 2
+    name, rank, absolute = "opinion", 2, False
     all_tokens: bool
     """The mean over a label's tokens, rather than its first."""
 

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, Self
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cosine_similarity, one_hot
+from torch.nn.functional import cosine_similarity
 
 from batchicl.aggregators.reader import terms
 from batchicl.aggregators.reader.features import Features
@@ -53,7 +53,7 @@ class Relation(View):
         mean = balanced @ measures
         spread = (balanced @ (measures - mean).square() + 1e-3).sqrt()
         points = ((measures - mean) / spread).clamp(-LIMIT, LIMIT)
-        wanted = lesson.gain * (one_hot(lesson.targets, lesson.classes) - 1 / lesson.classes)
+        wanted = lesson.gain * (lesson.truth - 1 / lesson.classes)
         # There are few measures, so this solves for their slopes, and not for a coefficient for each example.
         weighted = points.T * balanced * lesson.weights.sum()
         solved = torch.linalg.solve((weighted @ points).cpu() + self.penalty * torch.eye(len(mean)), weighted.cpu()).to(

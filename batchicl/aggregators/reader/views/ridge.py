@@ -5,7 +5,6 @@ from typing import Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from batchicl.aggregators.reader.features import Features
 from batchicl.aggregators.reader.views.base import BROAD, LOWER, Lesson, Seen, States, View, at_cue, averaged
@@ -43,11 +42,11 @@ class Ridge(View):
 
 def regress(lesson: Lesson, kernel: Tensor, penalty: float, wording_weight: float) -> tuple[Tensor, Tensor]:
     """From a kernel over the examples and then the wordings: coefficients, whose sum is the intercept, and scores."""
-    targets, weights, classes = lesson.targets, lesson.weights, lesson.classes
-    wanted = one_hot(torch.cat([targets, torch.arange(classes).to(targets)])).float() - 1 / classes
+    truth, weights, classes = lesson.truth, lesson.weights, lesson.classes
+    wanted = torch.cat([truth, torch.eye(classes).to(truth)]) - 1 / classes
     row_weights = torch.cat([lesson.balanced * weights.sum(), weights.new_full((classes,), wording_weight)])
     coefficients, left_out = solve(kernel + 1, lesson.gain * wanted, penalty / row_weights)
-    return coefficients, left_out[: len(targets)]
+    return coefficients, left_out[: len(truth)]
 
 
 def solve(kernel: Tensor, targets: Tensor, penalties: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ from batchicl.aggregators.reader.views.base import Lesson, Seen, States, View, a
 
 @dataclass(frozen=True)
 class Wording(View):
-    name, rank = "wording", 1
+    name, rank, absolute = "wording", 1, False
     states: States
 
     @classmethod

@@ -1,0 +1,1 @@
+"""From probabilities to answers, and to the choice not to answer."""

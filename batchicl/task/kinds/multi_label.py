@@ -1,0 +1,53 @@
+"""Each text has any number of labels, or none."""
+
+from collections.abc import Mapping, Sequence, Set
+from typing import Any
+
+import numpy as np
+from scipy.sparse import issparse
+
+from batchicl.task.inputs import as_list, check_labels
+from batchicl.task.kinds.base import Answers, TaskKind
+from batchicl.task.kinds.classification import check_length, worded
+
+
+def _read_labels(labels: list[Any], names: Mapping[Any, str], described: Sequence[Any]) -> Answers:
+    labels = list(map(as_several, labels))
+    for row, own in enumerate(labels):
+        check_labels(own, f"labels[{row}]")
+        for label in own:
+            check_length(label, f"A label in labels[{row}]")
+    named = [label for label in names if label is not None]
+    wording_of = worded([*(label for own in labels for label in own), *named, *described], names)
+    if len(wording_of) < 2:
+        raise ValueError(f"At least two different labels are needed, but the examples have {list(wording_of)}.")
+    place_of, wordings = {label: place for place, label in enumerate(wording_of)}, tuple(wording_of.values())
+    members = [tuple(sorted({place_of[label] for label in own})) for own in labels]
+    answers = [", ".join(sorted(wordings[place] for place in own)) or "none" for own in members]
+    return Answers(answers, tuple(wording_of), wordings, members)
+
+
+MULTI_LABEL = TaskKind("List the labels that apply to the text.", "Labels", "reader", "predict", 1, _read_labels)
+
+
+def is_several(label: Any) -> bool:
+    return isinstance(label, list | tuple | Set) or (isinstance(label, np.ndarray) and label.ndim == 1)
+
+
+def as_several(label: Any) -> list[Any]:
+    return list(label) if is_several(label) else [label]
+
+
+def from_indicators(labels: Any) -> tuple[list[list[Any]], list[Any]] | None:
+    """If this is a matrix with a 0 or 1 for each of several labels: each row's labels, and the columns' own."""
+    rows = labels.toarray() if issparse(labels) else labels
+    if not isinstance(rows, list | tuple) and getattr(rows, "ndim", 0) != 2:
+        return None
+    rows = as_list(rows, "labels")
+    widths = {len(row) if is_several(row) and not isinstance(row, Set) else 0 for row in rows}
+    if len(widths) != 1 or min(widths) < 2:
+        return None
+    if not all(np.isscalar(cell) and cell in (0, 1) for row in rows for cell in row):
+        return None
+    columns = list(getattr(labels, "columns", range(min(widths))))
+    return [[label for label, cell in zip(columns, row, strict=True) if cell] for row in rows], columns

@@ -1,0 +1,47 @@
+"""How common each class is taken to be in real traffic."""
+
+import math
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any, Literal
+
+from batchicl.task.inputs import Label, listed
+
+Prior = Literal["balanced", "examples", "unlabelled"] | Mapping[Any, float]
+# The largest class has this many times the examples of the smallest, and at least this many.
+UNEQUAL_RATIO, UNEQUAL_SIZE = 5, 10
+
+
+def checked_prior(prior: Prior | None, classes: Sequence[Label], has_unlabelled: bool) -> Prior | None:
+    if isinstance(prior, Mapping):
+        if missing := [label for label in classes if label not in prior]:
+            raise ValueError(f"prior has no share for the labels {listed(list(map(repr, missing)))}.")
+        for label, share in prior.items():
+            if not isinstance(share, Real) or not 0 < float(share) < math.inf:
+                raise ValueError(f"In prior, the share of {label!r} must be a number above 0, not {share!r}.")
+        return {label: float(share) for label, share in prior.items()}
+    if not isinstance(prior, str | None) or prior not in (None, "balanced", "examples", "unlabelled"):
+        raise ValueError(f"prior must be 'balanced', 'examples', 'unlabelled' or a dict of shares, not {prior!r:.60}.")
+    if prior == "unlabelled" and not has_unlabelled:
+        raise ValueError("prior='unlabelled' needs texts of real traffic, as unlabelled= or --unlabelled FILE.")
+    return prior
+
+
+def stated_shares(prior: Prior | None, sizes: Mapping[Label, int]) -> list[float] | None:
+    """From each class's number of examples. None if the shares are equal, or yet to be estimated."""
+    given = sizes if prior == "examples" else prior
+    if not isinstance(given, Mapping):
+        return None
+    total = sum(given[label] for label in sizes)
+    return [given[label] / total for label in sizes]
+
+
+def unequal_classes(sizes: Mapping[Label, int]) -> str | None:
+    """A remark, if the examples suggest that equal shares are wrong."""
+    most, fewest = max(sizes, key=sizes.__getitem__), min(sizes, key=sizes.__getitem__)
+    if sizes[most] < max(UNEQUAL_SIZE, UNEQUAL_RATIO * sizes[fewest]):
+        return None
+    return (
+        f"There are {sizes[most]} examples of {most!r} and {sizes[fewest]} of {fewest!r}, yet all classes are taken to "
+        "be equally common. If real texts are as unequal, pass prior='examples' (--prior examples); if not, 'balanced'."
+    )
