@@ -135,9 +135,7 @@ class AutoBatchICL:
 
     def with_aggregator(self, aggregator: str | Aggregator) -> Self:
         """An unfitted model that shares this one's LM and settings."""
-        other = copy.copy(self)
-        other._learner, other._fit = replace(self._learner, aggregator=aggregator), None
-        return other
+        return with_learner(self, replace(self._learner, aggregator=aggregator))
 
     @property
     def route(self) -> str:
@@ -271,7 +269,7 @@ class AutoBatchICL:
         fit = fit_of(self, "generation")
         if max_new_tokens < 1:
             raise ValueError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
-        return fit.generate(texts, max_new_tokens)
+        return [answer.text for answer in fit.generate(texts, max_new_tokens)]
 
     def latents(
         self,
@@ -312,16 +310,20 @@ class AutoBatchICL:
         return self
 
     def _snapshot(self, include_examples: bool) -> Snapshot:
-        engine, choice = self._learner.engine, self._learner.aggregator
+        engine, choice, training = self._learner.engine, self._learner.aggregator, self._learner.training
+        if training and not include_examples:
+            training = replace(training, rows=frozenset())
         if (fit := self._fit) is None:
             aggregator = (
                 choice if isinstance(choice, Aggregator) else None if choice == "auto" else known()[choice].default()
             )
-            return snapshot(engine, aggregator, task=self._learner.saved_task)
+            return snapshot(engine, aggregator, task=self._learner.saved_task, training=training)
         promise = fit.promise and asdict(fit.promise)
         examples = fit.task.examples_record() | {"promise": promise} if include_examples else None
         choices = fit.aggregator.choices(fit.state)
-        return snapshot(engine, fit.aggregator, choices=choices, task=fit.task.record(), examples=examples)
+        return snapshot(
+            engine, fit.aggregator, choices=choices, task=fit.task.record(), examples=examples, training=training
+        )
 
 
 # The layers above reach into a model through these alone.
@@ -338,12 +340,19 @@ def load_unfitted(cls: type[Model], source: Source, aggregator: str | Aggregator
     if (promise := source.promise()) and not (aggregator == "auto" and source.is_as_saved(engine.backbone)):
         promise = None
         warnings.warn(VOID.format("The model is not the one that was saved"), stacklevel=3)
-    model._learner = replace(model._learner, saved_task=source.saved_task, saved_choices=choices, saved_promise=promise)
+    saved: dict[str, Any] = {"saved_task": source.saved_task, "saved_choices": choices, "saved_promise": promise}
+    model._learner = replace(model._learner, **saved, training=source.training())
     return model
 
 
 def learner_of(model: AutoBatchICL) -> Learner:
     return model._learner
+
+
+def with_learner(model: Model, learner: Learner) -> Model:
+    other = copy.copy(model)
+    other._learner, other._fit = learner, None
+    return other
 
 
 def fit_of(model: AutoBatchICL, *kinds: Kind) -> Fitted:

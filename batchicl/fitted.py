@@ -4,7 +4,7 @@ import copy
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from batchicl.task.kinds.classification import warn_of_spellings
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
 from batchicl.task.traffic import UNLIKE_EXAMPLES, Boilerplate, sample_of
-from batchicl.wrappers.decoding import decode
+from batchicl.wrappers.decoding import Decoded, decode
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.lm import TaskLM
 from batchicl.wrappers.model.memory import Result, attempt, in_smaller_batches
@@ -35,6 +35,8 @@ MIN_CHARACTERS = 200
 MAX_CHARACTERS = 100_000
 # Of a call's texts, this many are searched for boilerplate.
 MAX_WATCHED = 128
+
+MIN_NEW_TOKENS = 32
 
 Work = Callable[[list[Query]], Result]
 
@@ -113,9 +115,16 @@ class Fitted:
         scope, similarity, examples = (part.numpy() for part in others)
         return replace(verdicts, scope=scope[:, 0], nearest=examples.astype(int), similarity=similarity)
 
+    @cached_property
+    def room_to_answer(self) -> int:
+        """In tokens."""
+        longest = max(map(len, self.lm.prompter.answers.ended([answer for _, answer in self.lm.prompter.shots])))
+        return max(MIN_NEW_TOKENS, longest + longest // 2)
+
     @torch.no_grad()
-    def generate(self, texts: Any, max_new_tokens: int) -> list[str]:
-        work, answers = partial(decode, self.lm, self.logits, max_new_tokens), dict[int, str]()
+    def generate(self, texts: Any, max_new_tokens: int | None = None) -> list[Decoded]:
+        max_new_tokens = max_new_tokens or self.room_to_answer
+        work, answers = partial(decode, self.lm, self.logits, max_new_tokens), dict[int, Decoded]()
         for rows, part in self._in_chunks(work, self.queries(texts, max_new_tokens), "Generating"):
             answers.update(zip(rows, part, strict=True))
         return [answers[row] for row in range(len(answers))]

@@ -1,5 +1,6 @@
 """An LM that is ready to learn tasks. With `Fitted`, this is all that the layers above use of a model."""
 
+import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,7 @@ from batchicl.decisions.promise import Promise
 from batchicl.fingerprint import fingerprint
 from batchicl.fitted import Fitted
 from batchicl.protocol import Kind
+from batchicl.saved.training import Training
 from batchicl.task.options import TaskOptions
 from batchicl.task.prior import unequal_classes
 from batchicl.task.saved_wording import Record
@@ -33,6 +35,7 @@ class Learner:
     saved_choices: dict[str, Any] = field(default_factory=dict)
     """What the aggregator had settled on for the saved examples."""
     saved_promise: Promise | None = None
+    training: Training | None = None
 
     def __post_init__(self) -> None:
         check_choice(self.aggregator)
@@ -46,6 +49,12 @@ class Learner:
     @property
     def has_parallel_context(self) -> bool:
         return self.engine.why_not_parallel is None
+
+    def frozen(self) -> "Learner":
+        """As it was before any training: the same LM with no adapter, and the default aggregator."""
+        engine = copy.copy(self.engine)
+        engine.backbone = engine.backbone.without_adapter()
+        return Learner(engine, saved_task=self.saved_task)
 
     def about(self) -> dict[str, Any]:
         """How the LM runs, for a report."""
@@ -81,7 +90,9 @@ class Learner:
         """An `earlier` fit lends its caches."""
         chosen = resolve(aggregator or self.aggregator, task.kind, task.extras).eval()
         undecided = task.kind == "classification" and task.prior is None and "prior" in chosen.extras
-        if undecided and (remark := unequal_classes(task.sizes())):
+        if undecided and chosen.prior:
+            task = task.with_prior(chosen.prior)
+        elif undecided and (remark := unequal_classes(task.sizes())):
             self.engine.warn_once(remark, topic="unequal classes")
         fit = in_smaller_batches(self.engine.backbone, lambda: Fitted(self.engine, chosen, task, earlier))
         if fit is None:

@@ -21,6 +21,10 @@ class Query:
 
     fields: tuple[str, ...]
     generated: tuple[int, ...] = ()
+    shots: tuple[int, ...] | None = None
+    """An aggregator may set these examples, which the `sequential` context then shows to this query alone."""
+    room: int = 0
+    """How many tokens its answer may take."""
     # Set while decoding, so that the n-th `run` of one step can continue the n-th `run` of the step before.
     trails: dict[Any, Any] | None = field(default=None, repr=False)
     runs_this_step: int = field(default=0, repr=False)
@@ -52,6 +56,10 @@ class Examples:
     """[classes] Their shares of real traffic; or where to estimate those. None is equal shares."""
     label_sets: Tensor | None = None
     """[examples, classes] Boolean, where a text may have several labels."""
+    answers: Sequence[str] = ()
+    """Each example's, as written in prompts."""
+    wordings: Sequence[str] = ()
+    """Each class's."""
 
     def __len__(self) -> int:
         return len(self.queries)

@@ -6,6 +6,7 @@ python benchmarks/peers.py TASK_FOLDER... --shots 2 8
 
 import argparse
 import tempfile
+import warnings
 from functools import cache
 from itertools import product
 from pathlib import Path
@@ -116,6 +117,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=200)
     parser.add_argument("--output", type=Path, default=Path("runs/peers"))
     flags = parser.parse_args()
+    warnings.filterwarnings("ignore", "Label not .* is present")  # a rare label is missing from some folds
     methods = [Method(name, [name, MPNET, INVERSE_PENALTY, RIDGE_PENALTY], fits[name]) for name in flags.methods]
     plan = product(flags.shots, range(flags.draws), map(TaskData.load, flags.tasks), methods)
     cells = [

@@ -18,7 +18,4 @@ model:
 data:
   class_path: LatentEpisodes
   init_args:
-    recipes:
-      - {shots: 2, rows: 256}
-    episodes: 320
     validation_episodes: 100

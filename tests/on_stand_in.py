@@ -14,8 +14,10 @@ from batchicl.aggregators.reader import adaptation
 from batchicl.train.on_latents.episodes import Episode, sample_episode
 from batchicl.train.on_latents.module import ReaderModule
 from batchicl.train.on_latents.synthetic import synthetic_bank
+from batchicl.train.through_lm.adapter import AdapterModule
 from batchicl.train.through_lm.data import TextEpisodes
 from batchicl.train.through_lm.module import LMModule
+from batchicl.train.through_lm.rows import RowBatches
 
 AGGREGATORS = {
     "mean": lambda: MeanAggregator(),
@@ -106,6 +108,30 @@ def test_a_training_step_agrees_with_the_host(small_folder, labelled_file, tmp_p
     assert 0 <= (gradients[1] - gradients[0]).norm() < 1e-2 * gradients[0].norm()
     module.snapshot(None).save(tmp_path / "saved")
     assert (tmp_path / "saved/adapter_model.safetensors").exists()
+
+
+@pytest.mark.parametrize("kind", ["classification", "generation"])
+def test_a_step_on_rows_agrees_with_the_host_and_never_waits_for_the_device(small_folder, labelled_file, kind):
+    data, losses = TextEpisodes(file=str(labelled_file), kind=kind, shots=None), []
+    for device in ("cpu", DEVICE):
+        source = LMModule("reader", {"r": 2}, base_model=small_folder, start_from="shipped")
+        lessons = AdapterModule(source, RowBatches(data, data.train_tasks[0])).to(device).lessons
+        lessons.loss([0])  # which runs the routes' trials
+        stand_in.downloads.clear()
+        losses.append(lessons.loss([0, 1, 2]))
+        losses[-1].backward()
+    assert not stand_in.downloads
+    assert_allclose(*(loss.item() for loss in losses), atol=1e-3)
+    assert stand_in.downloads
+
+
+def test_several_labels_scope_and_priors_agree_with_the_host(twins):
+    def results(model):
+        model = model.with_aggregator("reader").fit(*EXAMPLES, off_topic=TEXTS[:1], prior="examples")
+        found = [model.in_scope(QUERIES), model.predict_proba(QUERIES)]
+        return np.column_stack([*found, model.fit(TEXTS[:3], [["a"], ["a", "b"], []]).predict_proba(QUERIES)])
+
+    assert_allclose(*map(results, twins["packed"]), atol=1e-3)
 
 
 def test_a_training_step_on_latents_agrees_with_the_host():

@@ -18,6 +18,7 @@ class _Backend(_DummyBackendModule):
 _setup_privateuseone_for_python_backend("standin", _Backend())
 DEVICE, CPU = torch.device("standin", 0), torch.device("cpu")
 uploads = []  # the number of elements in each copy from the host
+downloads = []  # each operation whose result the host waits for
 calls = []  # each operation on the device
 
 
@@ -72,6 +73,8 @@ def _run(func, *args, **kwargs):
     if any(all(tensor is not index for index in indices) for tensor in on_host):
         raise RuntimeError(f"Expected all tensors to be on the same device, but {func} got standin:0 and cpu.")
     result = func(*plain, **options)
+    if kwargs.get("device") == CPU or func in (aten._local_scalar_dense.default, aten.nonzero.default):
+        downloads.append(func)
     if kwargs.get("device") == CPU:
         return result
     result = _each(lambda value: OnDevice(value) if isinstance(value, torch.Tensor) else value, result)

@@ -56,3 +56,13 @@ def test_training_steps_with_lora(model_folder, labelled_file, tmp_path, config,
     assert train(config, tmp_path, **settings) == 0
     adapter = load_file(tmp_path / "model/adapter_model.safetensors")
     assert any(weight.any() for key, weight in adapter.items() if "lora_B" in key)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("kind", ["classification", "generation"])
+def test_an_adapter_trains_on_the_rows_of_one_task(model_folder, labelled_file, tmp_path, kind, checkpointing):
+    settings = {"model.base_model": str(model_folder), "data.file": str(labelled_file), "data.kind": kind}
+    settings |= {"keep": "last", "trainer.accelerator": torch.device(DEVICE).type, "data.episodes": 2}
+    assert train("lora", tmp_path, **settings, **{"model.gradient_checkpointing": checkpointing}) == 0
+    adapter = load_file(tmp_path / "model/adapter_model.safetensors")
+    assert all(weight.any() and weight.isfinite().all() for weight in adapter.values())

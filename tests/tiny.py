@@ -159,7 +159,7 @@ def wrap(lm=None, aggregator="mean", tokenizer=None, **options):
 def trained_attention(**options):
     """Stands for a trained one: no weight is at its starting value."""
     torch.manual_seed(0)
-    aggregator = AttentionAggregator(**{"hidden_size": 32} | options)
+    aggregator = AttentionAggregator(**{"hidden_size": 32, "strength": 1.0} | options)
     torch.nn.init.normal_(aggregator.output.weight, std=0.3)
     return aggregator
 

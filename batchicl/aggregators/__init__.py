@@ -4,6 +4,7 @@ from batchicl.aggregators.attention import AttentionAggregator
 from batchicl.aggregators.base import Aggregator
 from batchicl.aggregators.bayes import BayesAggregator
 from batchicl.aggregators.mean import MeanAggregator
+from batchicl.aggregators.nearest import NearestAggregator
 from batchicl.aggregators.reader.aggregator import ReaderAggregator
 from batchicl.aggregators.registry import register
 from batchicl.protocol import LM, Examples, Read, Write
@@ -15,6 +16,7 @@ __all__ = [
     "BayesAggregator",
     "Examples",
     "MeanAggregator",
+    "NearestAggregator",
     "Read",
     "ReaderAggregator",
     "Write",

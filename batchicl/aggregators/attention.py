@@ -2,14 +2,15 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, normalize
 
-from batchicl.aggregators.holdout import example_shares
+from batchicl.aggregators.holdout import HELD_OUT, example_shares
 from batchicl.aggregators.mean import MeanAggregator, MeanConfig, MeanState
 from batchicl.aggregators.registry import register
 from batchicl.chunks import chunks
@@ -17,6 +18,9 @@ from batchicl.protocol import LM, Examples, Query, Read
 
 # What the network is told of one example, for one query: see `_weights`.
 CUES = 8
+STRENGTHS = (0.5, 1.0)
+# Nats of leave-one-out loss that the full correction must gain over the mean, when one example is held out.
+DOUBT = 0.4
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,13 @@ class AttentionConfig(MeanConfig):
     """The width of those projections."""
     width: int = 16
     """Of the network that turns an example's cues into its weight."""
+    strength: float | Literal["auto"] = "auto"
+    """How much of the learned correction is added to the mean. "auto" adds only what leave-one-out loss supports."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.strength != "auto" and not (isinstance(self.strength, Real) and 0 <= self.strength <= 1):
+            raise ValueError(f"strength must be 'auto' or from 0 to 1, not {self.strength!r}.")
 
 
 @dataclass(frozen=True)
@@ -38,6 +49,7 @@ class Notes:
     points: Tensor  # [examples, 2 * hidden]
     targets: Tensor  # [examples]
     trust: Tensor  # [examples, 2] how well a label suits its text: by the LM, and by the other examples
+    strength: float = 1.0
 
 
 @register("attention")
@@ -46,6 +58,7 @@ class AttentionAggregator(MeanAggregator):
 
     config_class = AttentionConfig
     config: AttentionConfig
+    earlier_options: ClassVar[dict[str, Any]] = {"strength": 1.0}
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -57,14 +70,28 @@ class AttentionAggregator(MeanAggregator):
         nn.init.zeros_(self.output.bias)
 
     def options_for_training(self, depth: int, hidden_size: int) -> dict[str, Any]:
-        return {"layer": self._candidate_layers(depth)[0], "hidden_size": hidden_size}
+        return {"hidden_size": hidden_size}
+
+    def choices(self, state: MeanState) -> dict[str, Any]:
+        strength = state.notes.strength if state.notes else 0.0
+        return super().choices(state) | ({"strength": strength} if self.config.strength == "auto" else {})
 
     def fit(self, lm: LM, examples: Examples) -> MeanState:
         if not self.training and not self.output.weight.any():
             warnings.warn(
                 "This attention aggregator is untrained, so it equals mean. See batchicl train.", stacklevel=2
             )
-        return super().fit(lm, examples)
+        layers, strength = self._candidate_layers(lm.depth), self.config.strength
+        # The weights are learned at the first layer. The mean competes with them at each of its own.
+        plain = [] if self.training or (strength != "auto" and strength) else layers
+        wanted = [1.0] if self.training else STRENGTHS if strength == "auto" else [strength] * bool(strength)
+        notes = [replace(note, strength=own) for note in self._study(lm, examples, layers[:1]) for own in wanted]
+        states, losses = self.fit_layers(
+            lm, examples, (*plain, *layers[:1] * len(notes)), [*[None] * len(plain), *notes]
+        )
+        held_out = min(len(examples), max(HELD_OUT, examples.num_classes or 0))
+        doubts = [DOUBT * (state.notes.strength if state.notes else 0) / held_out**0.5 for state in states]
+        return states[min(range(len(states)), key=lambda at: losses[at] + doubts[at])]
 
     def _study(self, lm: LM, examples: Examples, layers: tuple[int, ...]) -> list[Notes]:
         shares = example_shares(examples, balance=examples.num_classes is not None)
@@ -95,15 +122,17 @@ class AttentionAggregator(MeanAggregator):
         lm: LM,
         queries: Sequence[Query],
         layers: tuple[int, ...],
-        notes: Sequence[Notes],
+        notes: Sequence[Notes | None],
         shares: Tensor,
         examples: Sequence[int] | None,
         latents: Tensor,
-    ) -> Tensor:
+    ) -> Tensor | float:
         if self.config.hidden_size not in (None, latents.shape[-1]):
             raise ValueError(
                 f"This aggregator is for an LM of width {self.config.hidden_size}, not {latents.shape[-1]}."
             )
+        if not any(notes):
+            return 0.0
         last_tokens = self.config.last_tokens
         read = Read(layers, last_tokens, self.config.site, generated=self.config.every_step, pooled=True)
         states = lm.run(queries, context="zero_shot", read=read).latents
@@ -111,6 +140,9 @@ class AttentionAggregator(MeanAggregator):
         chosen = slice(None) if examples is None else list(examples)
         corrections = []
         for index, note in enumerate(notes):
+            if note is None:
+                corrections.append(torch.zeros_like(zero_shot[:, index]))
+                continue
             gradients = (latents[:, :, index] - zero_shot[:, None, index]).transpose(
                 1, 2
             )  # [queries, tokens, examples, hidden]
@@ -118,7 +150,7 @@ class AttentionAggregator(MeanAggregator):
             weights = self._weights(
                 zero_shot[:, index], gradients, likeness, note.targets[chosen], note.trust[chosen], shares
             )
-            corrections.append(torch.einsum("qte,qteh->qth", weights * shares[:, None], gradients))
+            corrections.append(note.strength * torch.einsum("qte,qteh->qth", weights * shares[:, None], gradients))
         return torch.stack(corrections, 1)
 
     def _weights(

@@ -4,7 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, fields, replace
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -90,6 +90,11 @@ class Aggregator(nn.Module, ABC):
     def reads_whole_texts(self) -> bool:
         """If so, texts past the window are not cut, and it runs them by `LM.pieces`."""
         return False
+
+    @property
+    def prior(self) -> Literal["examples"] | None:
+        """For a `fit` that names none."""
+        return None
 
     def options_for_training(self, depth: int, hidden_size: int) -> dict[str, Any]:
         """Options that training sets, once it knows the LM."""

@@ -65,12 +65,14 @@ class MeanAggregator(Aggregator):
         states, losses = self.fit_layers(lm, examples, self._candidate_layers(lm.depth))
         return states[losses.index(min(losses))]
 
-    def fit_layers(self, lm: LM, examples: Examples, layers: tuple[int, ...]) -> tuple[list[MeanState], list[float]]:
+    def fit_layers(
+        self, lm: LM, examples: Examples, layers: tuple[int, ...], notes: Sequence[Any] = ()
+    ) -> tuple[list[MeanState], list[float]]:
         """Each layer's state and its leave-one-out loss, pulled towards the first layer."""
         calibrate = self.config.calibrate and examples.num_classes is not None
         shares = example_shares(examples, balance=calibrate)
         lm.encode("one_shot")
-        notes = self._study(lm, examples, layers)
+        notes = notes or [None] * len(layers)
         holdout = Holdout.of(examples, balance=calibrate) if calibrate or len(layers) > 1 else None
         if holdout is None:
             # One short run makes a site that the model lacks an error now, rather than at the first query.
@@ -121,10 +123,6 @@ class MeanAggregator(Aggregator):
     def passes_per_query(self, state: MeanState, examples: int) -> int:
         # Decoding needs many rows to be fast. Without `every_step`, a 1-shot prompt leaves only its latents behind.
         return examples if self.config.every_step else -(-examples // 8)
-
-    def _study(self, lm: LM, examples: Examples, layers: tuple[int, ...]) -> Sequence[Any]:
-        """For each layer, whatever `_correction` needs to know of the examples."""
-        return [None] * len(layers)
 
     def _correction(
         self,

@@ -1,32 +1,35 @@
 """Runs methods on the same draws of the same tasks."""
 
+import operator
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from batchicl.aggregators import Aggregator, ReaderAggregator
 from batchicl.aggregators.base import identity_of
+from batchicl.aggregators.reader.aggregator import MAX_EXAMPLES
 from batchicl.aggregators.registry import known, resolve
 from batchicl.analysis.baselines import ParallelLogits, Prompt, ZeroShot
 from batchicl.analysis.cells import Cell, Method, Predictor, run_cell
 from batchicl.analysis.metrics import CALIBRATION_ROWS
 from batchicl.analysis.report import Report
-from batchicl.auto import AutoBatchICL, fit_of, learner_of
+from batchicl.auto import AutoBatchICL, fit_of, learner_of, with_learner
 from batchicl.data.labelled import as_known
 from batchicl.data.tasks import Rows, TaskData, TaskSource
 from batchicl.decisions.promise import check_rows
 from batchicl.fingerprint import digest_of
 from batchicl.progress import progress_bar
 from batchicl.protocol import Kind
+from batchicl.saved.training import Training, row_digest
 from batchicl.task.inputs import WrongTypeError
 from batchicl.task.kinds.classification import default_wording
 from batchicl.task.prior import Prior, checked_prior
@@ -45,7 +48,7 @@ def evaluate(
     model: str | os.PathLike[str] | AutoBatchICL,
     methods: Sequence[str] | Mapping[str, str | Aggregator] = DEFAULT_METHODS,
     *,
-    shots: int | Sequence[int] = 8,
+    shots: int | Sequence[int] | Literal["all"] = 8,
     draws: int = 3,
     rows: int = 200,
     orders: int = 3,
@@ -65,9 +68,11 @@ def evaluate(
     Args:
         tasks: Task folders, data sets (`name` or `name:subset`), or `TaskSource`s.
         model: An `AutoBatchICL`, which is left as it is, or a name to load with `model_options`.
-        methods: Names of aggregators and baselines, `reader:CONTEXT`, or a dict from a title to a name or an
-            `Aggregator`. A method is left out where the task's kind or the model rules it out.
+        methods: Names of aggregators and baselines, `reader:CONTEXT`, "frozen", or a dict from a title to a name or an
+            `Aggregator`. "frozen" is a trained model without what it learned. A method is left out
+            where the task's kind or the model rules it out.
         shots: Examples of each class; for other kinds of task, in all. With `descriptions` it may be 0.
+            "all" gives every training row, in one draw.
         draws: How many times examples are drawn.
         rows: How many of each task's first test rows are used.
         orders: In how many orders the plain prompt is tried, on the first draw.
@@ -81,7 +86,9 @@ def evaluate(
         precision: Also measure how many rows are answered under this promise.
         output: A folder for the report. Results that it holds already are not computed again.
     """
-    shots = [shots] if isinstance(shots, int) else list(shots)
+    if everything := shots == "all":
+        shots, draws = MAX_EXAMPLES, 1
+    shots = [shots] if isinstance(shots, int) else list(map(operator.index, shots))  # type: ignore[arg-type]
     if not shots or min(min(shots) + descriptions, draws, rows, orders, max_new_tokens) < 1:
         raise ValueError("shots, draws, rows, orders and max_new_tokens must each be at least 1.")
     if min(unlabelled, off_topic) < 0:
@@ -95,7 +102,7 @@ def evaluate(
     data = _checked_tasks([tasks] if isinstance(tasks, str | os.PathLike | TaskSource) else tasks)
     for task in data:
         checked_prior(extras.of(task).get("prior"), task.train.classes(), unlabelled > 0)
-        if (most := task.smallest_class()) < max(shots):
+        if not everything and (most := task.smallest_class()) < max(shots):
             part = "a class" if task.kind == "classification" else "the pool"
             warnings.warn(
                 f"In {task.name}, {part} has only {most} of the {max(shots)} examples asked for.", stacklevel=2
@@ -110,9 +117,10 @@ def evaluate(
     elif model_options:
         raise WrongTypeError(f"{list(model_options)} cannot apply to a model that is already loaded.")
     learner = learner_of(model)
-    data = [task.for_saved(learner.saved_task) for task in data]
+    data = [_untrained(task.for_saved(learner.saved_task), learner.training) for task in data]
     aggregators = {kind: aggregators_for(choices, kind, learner.aggregator) for kind in kinds}
-    runner = _Runner(model, max_new_tokens, rows, folder, wrong_labels, extras)
+    runner_of = cache(lambda own: _Runner(own, max_new_tokens, rows, folder, wrong_labels, extras))
+    runner, frozen = runner_of(model), "frozen" in choices.values() and with_learner(model, learner.frozen())
 
     plan = [
         (task, count, draw, title, aggregator, shuffled)
@@ -129,10 +137,15 @@ def evaluate(
     cells, reordered = [], []
     with progress_bar(len(plan), "Evaluating", "cell", enabled=learner.progress) as bar:
         for task, count, draw, title, aggregator, shuffled in plan:
-            cell = runner.run(title + ", shuffled labels" * shuffled, aggregator, task, count, draw, shuffled)
+            own = runner_of(frozen) if choices.get(title) == "frozen" else runner
+            cell = own.run(title + ", shuffled labels" * shuffled, aggregator, task, count, draw, shuffled)
+            cell = replace(cell, shots=len(task.pool())) if everything else cell
             cells.append(_calibrated(cell) if choices.get(title) == "prompt_calibrated" else cell)
             if choices.get(title) == "prompt" and draw == 0 and not shuffled:
-                reordered += [runner.run(title, Prompt(order=order), task, count, 0) for order in range(1, orders)]
+                reordered += [
+                    replace(runner.run(title, Prompt(order=order), task, count, 0), shots=cell.shots)
+                    for order in range(1, orders)
+                ]
             bar.update()
     report = Report(cells, reordered, runner.about | {"wrong_labels": wrong_labels, "precision": precision}, precision)
     if folder:
@@ -220,6 +233,20 @@ def _checked_tasks(sources: Iterable[str | os.PathLike[str] | TaskSource]) -> li
     return [task.checked() for task in tasks]
 
 
+def _untrained(task: TaskData, training: Training | None) -> TaskData:
+    """Without the test rows that the model was trained on. They stay out of the examples too."""
+    digests = [row_digest(text.values()) for text in task.test.texts] if training and training.rows else []
+    seen = [row for row, digest in enumerate(digests) if training and digest in training.rows]
+    if not seen:
+        return task
+    if len(seen) == len(task.test):
+        raise ValueError(
+            f"The model was trained on every test row of {task.name}. Evaluate it on rows that are new to it."
+        )
+    warnings.warn(f"Leaving out {len(seen):,} test rows of {task.name}, which the model was trained on.", stacklevel=3)
+    return replace(task, train=task.pool(), test=task.test.take(sorted(set(range(len(task.test))) - set(seen))))
+
+
 def aggregators_for(
     choices: Mapping[str, str | Aggregator], kind: Kind, own: str | Aggregator
 ) -> dict[str, Aggregator]:
@@ -230,6 +257,8 @@ def aggregators_for(
         elif choice == "auto":
             aggregator = own if isinstance(own, Aggregator) else resolve(own, kind)
             title = getattr(aggregator, "name", title) if title == "auto" and own == "auto" else title
+        elif choice == "frozen":
+            aggregator = resolve("auto", kind)
         elif choice in _BASELINES:
             aggregator = _BASELINES[choice]()
         elif choice.startswith("reader:"):
@@ -238,7 +267,7 @@ def aggregators_for(
             aggregator = known()[choice].default()
         else:
             raise ValueError(
-                f"Unknown method {choice!r}. Choose from {['auto', *known(), 'reader:CONTEXT', *_BASELINES]}."
+                f"Unknown method {choice!r}. Choose from {['auto', 'frozen', *known(), 'reader:CONTEXT', *_BASELINES]}."
             )
         if kind in aggregator.kinds and not (choice == "prompt_calibrated" and kind == "generation"):
             chosen[title] = aggregator

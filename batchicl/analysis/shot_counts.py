@@ -97,6 +97,8 @@ def knee(sizes: Sequence[int], accuracy: Sequence[float]) -> int | None:
 
 
 def _aggregator(method: str | Aggregator, own: str | Aggregator) -> Aggregator:
+    if method == "frozen":
+        raise ValueError("The method frozen is for evaluate. Here, name the base model.")
     (aggregator,) = aggregators_for({"": method}, "classification", own).values()
     return aggregator
 

@@ -13,7 +13,7 @@ def add_flags(parser: ArgumentParser) -> None:
         "--methods",
         nargs="+",
         metavar="NAME",
-        help="aggregators, reader:CONTEXT, zero_shot, prompt, prompt_calibrated or parallel_logits "
+        help="aggregators, reader:CONTEXT, frozen, zero_shot, prompt, prompt_calibrated or parallel_logits "
         "(default: auto and those four baselines)",
     )
     parser.add_argument(
@@ -27,7 +27,9 @@ def add_flags(parser: ArgumentParser) -> None:
     add_prior_flag(parser)
     parser.add_argument("--descriptions", action="store_true", help="give the reader the task's label descriptions")
     parser.add_argument("--precision", type=float, metavar="P", help="measure what is answered under this promise")
-    parser.add_argument("--shots", type=int, nargs="+", default=[8], help="examples a class (default: 8)")
+    parser.add_argument(
+        "--shots", type=count_or_all, nargs="+", default=[8], help="examples a class, or all (default: 8)"
+    )
     parser.add_argument("--draws", type=int, default=3, help="draws of examples (default: %(default)s)")
     parser.add_argument("--rows", type=int, default=200, help="test rows a task (default: %(default)s)")
     parser.add_argument("--orders", type=int, default=3, help="orders of the plain prompt (default: %(default)s)")
@@ -36,12 +38,20 @@ def add_flags(parser: ArgumentParser) -> None:
     add_model_flags(parser)
 
 
+def count_or_all(text: str) -> int | str:
+    return text if text == "all" else int(text)
+
+
 def run(flags: Namespace) -> None:
     from batchicl.analysis.evaluation import DEFAULT_METHODS, evaluate
 
     names = "shots", "draws", "rows", "orders", "max_new_tokens", "wrong_labels", "shuffled_labels", "output"
     traffic = "unlabelled", "off_topic", "descriptions", "precision"
     settings = {name: getattr(flags, name) for name in (*names, *traffic)} | {"prior": prior_of(flags)}
+    if "all" in flags.shots:
+        if len(flags.shots) > 1:
+            raise ValueError("--shots takes numbers, or all by itself.")
+        settings["shots"] = "all"
     methods = flags.methods or DEFAULT_METHODS
     print(evaluate(task_sources(flags), flags.model, methods, **settings, **model_options(flags)).table())
     print(f"\nThe table, JSON and a plot are in {flags.output}.", file=sys.stderr)

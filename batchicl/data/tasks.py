@@ -159,11 +159,12 @@ class TaskData:
         return self
 
     def for_saved(self, record: Record | None) -> "TaskData":
-        """With the template that a saved model would use on it. A lone text column fills a lone field of any name."""
-        template = completed(TaskOptions(**self.fit_options), record, self.train.labels).template
-        if template is None or template == self.template:
+        """With the wording that a saved model would use on it. A lone text column fills a lone field of any name."""
+        options = completed(TaskOptions(**self.fit_options), record, self.train.labels)
+        if options.template is None or (options.template, options.instruction) == (self.template, self.instruction):
             return self
-        task, fields = replace(self, template=template), Template(template).fields
+        task = replace(self, template=options.template, instruction=options.instruction)
+        fields = Template(options.template).fields
         if len(fields) == len(self.train.texts[0]) == 1:
             train, test = (
                 Rows([dict(zip(fields, text.values(), strict=True)) for text in rows.texts], rows.labels)

@@ -44,6 +44,9 @@ CONFIG_SHAPE = {
             "descriptions": [(_LABEL, str)],
         }
     ),
+    "training?": OrNull(
+        {"measured_on": str, "measures": [(str, *[int | float] * 3)], "minutes": int | float, "kept": bool}
+    ),
     "files": [str],
     "checksums": dict,
 }
@@ -88,7 +91,7 @@ def current_config(config: Any, path: Path) -> dict[str, Any]:
     return config
 
 
-def check_shape(data: Any, shape: Any, path: Path, place: str = "") -> None:
+def check_shape(data: Any, shape: Any, path: Path | str, place: str = "") -> None:
     if isinstance(shape, OrNull):
         return None if data is None else check_shape(data, shape.shape, path, place)
     kind = dict if isinstance(shape, dict) else list if isinstance(shape, list | tuple) else shape

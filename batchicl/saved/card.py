@@ -6,8 +6,9 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from batchicl.format.folder import ADAPTER_WEIGHTS, EXAMPLES
+from batchicl.format.folder import ADAPTER_WEIGHTS, EXAMPLES, TRAINED_ROWS
 from batchicl.format.location import is_hub_name
+from batchicl.saved.training import table
 
 CARD = "README.md"
 MARK = "<!-- batchicl writes this card at each save. Delete this line to keep your edits. -->"
@@ -44,7 +45,9 @@ def model_card(config: dict[str, Any], name: str) -> str:
         f"Its examples, and any unlabelled or off-topic texts, are in `{EXAMPLES}`."
         if EXAMPLES in config["files"]
         else "It holds no examples.",
+        *[f"`{TRAINED_ROWS}` has a short hash of each text that was trained on."] * (TRAINED_ROWS in config["files"]),
         textwrap.indent("\n".join(usage), "    "),
+        *(["## Training", textwrap.indent(table(config["training"]), "    ")] if config["training"] else []),
         "## Settings",
         textwrap.indent(json.dumps(settings, indent=2, ensure_ascii=False), "    "),
     ]

@@ -17,11 +17,12 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from batchicl.aggregators.base import Aggregator
 from batchicl.aggregators.registry import REGISTRY
 from batchicl.files import writing
-from batchicl.format.folder import EXAMPLES, WEIGHTS, checksum, tensor_bytes
+from batchicl.format.folder import EXAMPLES, TRAINED_ROWS, WEIGHTS, checksum, tensor_bytes
 from batchicl.format.location import CONFIG, is_hub_name
 from batchicl.format.replacing import check_no_other_adapter, listed_in, replacing
 from batchicl.format.schema import FORMAT
 from batchicl.saved.card import CARD, MARK, model_card
+from batchicl.saved.training import Training
 from batchicl.task.inputs import WrongTypeError
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.model import adapters, identity
@@ -40,6 +41,7 @@ class Snapshot:
     task: dict[str, Any] | None = None
     examples: dict[str, Any] | None = None
     write_adapter: Callable[[Path], None] | None = None
+    training: Training | None = None
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         folder = Path(folder)
@@ -82,6 +84,8 @@ class Snapshot:
             (folder / WEIGHTS).write_bytes(tensor_bytes(weights))
         if self.examples is not None:
             (folder / EXAMPLES).write_text(_json(self.examples), encoding="utf-8")
+        if self.training and self.training.rows:
+            (folder / TRAINED_ROWS).write_text(json.dumps(sorted(self.training.rows)), encoding="utf-8")
         if self.write_adapter:
             self.write_adapter(folder)
         config = {
@@ -93,6 +97,7 @@ class Snapshot:
             "encoder": self.encoder,
             "aggregator": record,
             "task": self.task,
+            "training": self.training and self.training.figures,
             "files": sorted(os.listdir(folder)),
             "checksums": {path.name: checksum(path) for path in sorted(folder.glob("*.safetensors"))},
         }

@@ -11,6 +11,7 @@ from batchicl.format.folder import ADAPTER_WEIGHTS, EXAMPLES, SavedFolder
 from batchicl.format.location import ADAPTER_CONFIG, Location, is_hub_name
 from batchicl.format.schema import EXAMPLES_SHAPE
 from batchicl.options import LoadOptions
+from batchicl.saved.training import Training, training_of
 from batchicl.task.saved_wording import Record
 from batchicl.task.task import Task
 from batchicl.wrappers.model import adapters, identity, loading
@@ -74,6 +75,9 @@ class Source:
             return None
         record = self.saved.json(EXAMPLES, EXAMPLES_SHAPE).get("promise")
         return record and Promise(record["precision"], record["threshold"], record["answered"])
+
+    def training(self) -> Training | None:
+        return self.saved and training_of(self.saved)
 
     def is_as_saved(self, backbone: Backbone) -> bool:
         """Whether the LM and the encoder are the saved ones."""

@@ -1,5 +1,6 @@
 """A task: what the caller gave to `fit`, checked and completed with defaults."""
 
+import copy
 import hashlib
 import json
 import warnings
@@ -103,6 +104,15 @@ class Task:
             return self
         texts = [(self.descriptions[label],) * len(self.template.fields) for label in lacking]
         return self.with_examples(self.texts + texts, self.labels + lacking)
+
+    def with_prior(self, prior: Prior) -> "Task":
+        other = copy.copy(self)
+        other.prior = prior
+        return other
+
+    def answers_for(self, labels: list[Any]) -> list[str]:
+        """As other examples with these labels would be written."""
+        return KINDS[self.kind].read_labels(labels, {}, ()).of_examples
 
     def plain_labels(self) -> list[Any]:
         return [sorted(label) if isinstance(label, set) else label for label in self.labels]
@@ -230,6 +240,8 @@ class Task:
             if self.prior == "unlabelled"
             else None,
             label_sets=label_sets,
+            answers=[self.answers[index] for index in order],
+            wordings=self.wordings,
         )
 
     def indicators(self, members: Sequence[Sequence[int]]) -> np.ndarray:

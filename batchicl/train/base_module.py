@@ -1,8 +1,10 @@
 """What every training module does: the optimiser, the measures, small checkpoints and the result."""
 
+import re
 from abc import abstractmethod
 from typing import Any
 
+import numpy as np
 import torch
 from lightning import LightningModule
 from lightning.pytorch.callbacks import EarlyStopping
@@ -13,8 +15,14 @@ from torch.nn.functional import cross_entropy
 from batchicl import autocast
 from batchicl.aggregators import Aggregator
 from batchicl.aggregators.base import identity_of
+from batchicl.format.folder import SavedFolder
+from batchicl.format.location import Location
 from batchicl.options import DEFAULT_MODEL
 from batchicl.saved.snapshot import Snapshot
+
+LOSS = "validation/log_loss"
+Measures = dict[str, np.ndarray]
+"""A value for each held-out row or episode. The first measure decides whether training helped."""
 
 
 class AggregatorModule(LightningModule):
@@ -29,6 +37,8 @@ class AggregatorModule(LightningModule):
     """
 
     aggregator: Aggregator
+    keeps_best_epoch = True
+    measured_on = "validation episodes"
 
     def __init__(
         self,
@@ -42,6 +52,7 @@ class AggregatorModule(LightningModule):
         self.base_model, self.start_from, self.options = base_model, start_from, options or {}
         self.learning_rate, self.weight_decay = learning_rate, weight_decay
         self.strict_loading = False  # checkpoints leave out the frozen LM
+        self._measured: dict[str, list[np.ndarray]] = {}
 
     @abstractmethod
     def snapshot(self, task: dict[str, Any] | None) -> Snapshot:
@@ -55,6 +66,22 @@ class AggregatorModule(LightningModule):
         """A copy of all that training changes."""
         trained = {name for name, weight in self.named_parameters() if weight.requires_grad}
         return {k: v.clone() for k, v in self.state_dict().items() if k in trained or k.startswith("aggregator.")}
+
+    def restore(self, start: dict[str, Tensor]) -> None:
+        self.load_state_dict(start, strict=False)
+
+    def judged(self, trained: bool) -> Measures:
+        """Of each episode in the last validation, on all ranks."""
+        own = {name: [part.mean() for part in parts] for name, parts in self._measured.items()}
+        ranks: list[Any] = [own] * self.trainer.world_size
+        if len(ranks) > 1:
+            torch.distributed.all_gather_object(ranks, own)
+        return {name: np.concatenate([rank[name] for rank in ranks]) for name in own}
+
+    def saved_start(self) -> SavedFolder | None:
+        return (
+            None if self.start_from in (None, "shipped") else SavedFolder.find(Location(str(self.start_from)).reached())
+        )
 
     def build(self, cls: type[Aggregator]) -> Aggregator:
         if self.start_from is None:
@@ -75,7 +102,7 @@ class AggregatorModule(LightningModule):
 
     def configure_optimizers(self) -> Any:
         groups = [group for group in self.parameter_groups() if group["params"]]
-        optimizer = torch.optim.AdamW(groups, weight_decay=self.weight_decay)
+        optimizer = torch.optim.AdamW(groups, weight_decay=self.weight_decay, foreach=True)
         steps = max(int(self.trainer.estimated_stepping_batches), 20)
         schedule = torch.optim.lr_scheduler.OneCycleLR(
             optimizer, [group["lr"] for group in groups], total_steps=steps, pct_start=0.1
@@ -90,12 +117,17 @@ class AggregatorModule(LightningModule):
 
     @autocast.suspended()
     def validation_step(self, episode: Any) -> None:
-        self.measure("validation", *self(episode))
+        self.measure(*self(episode))
 
-    def measure(self, name: str, logits: Tensor, targets: Tensor) -> None:
-        accuracy = (logits.argmax(1) == targets).float().mean()
-        measures = {f"{name}/log_loss": cross_entropy(logits, targets), f"{name}/accuracy": accuracy}
-        self.log_dict(measures, batch_size=1, sync_dist=True)
+    def on_validation_start(self) -> None:
+        self._measured = {}
+
+    def measure(self, logits: Tensor, targets: Tensor, of: str = "") -> None:
+        right = (logits.argmax(1) == targets).float()
+        losses = cross_entropy(logits, targets, reduction="none")
+        for name, values, scale in ((f"{of}log_loss", losses, 1), (f"{of}accuracy", right, 100)):
+            self.log(f"validation/{name}", values.mean(), batch_size=1, sync_dist=True)
+            self._measured.setdefault(re.sub("[_/]", " ", name), []).append(scale * values.cpu().numpy())
 
     def on_train_start(self) -> None:
         # Lightning would train on after a checkpoint at which the run had stopped early.

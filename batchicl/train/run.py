@@ -1,8 +1,14 @@
 """A training run, from a config to a folder that `AutoBatchICL.from_pretrained` loads."""
 
 import json
+import logging
+import math
+import shlex
+import time
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal
@@ -12,22 +18,29 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from batchicl.files import writing
+from batchicl import drawing
+from batchicl.files import write_whole, writing
 from batchicl.fingerprint import digest_of
-from batchicl.train.base_module import AggregatorModule
+from batchicl.saved.training import Training, row_digest, table, training_of
+from batchicl.task.kinds import KINDS
+from batchicl.train import one_task
+from batchicl.train.base_module import LOSS, AggregatorModule
 from batchicl.train.on_latents.data import LatentEpisodes
 from batchicl.train.on_latents.module import ReaderModule
+from batchicl.train.on_latents.task_scores import TaskScores
+from batchicl.train.outcome import Curves, compared, improved
 from batchicl.train.task_module import TaskModule
+from batchicl.train.through_lm.adapter import AdapterModule
 from batchicl.train.through_lm.data import TextEpisodes
 from batchicl.train.through_lm.module import LMModule
+from batchicl.train.through_lm.rows import RowBatches
 
-LOSS = "validation/log_loss"
 _EPISODES_OF = {ReaderModule: LatentEpisodes, LMModule: TextEpisodes}
 _START_WON = {
     "best": "the start won, and its weights are what was saved.",
     "last": "the start is the better choice, which --keep best would save.",
 }
-_TEXT_SETTINGS = ("instruction", "template", "label_column")
+_TEXT_SETTINGS = ("instruction", "template", "label_column", "label_separator")
 _HARMLESS_WARNINGS = (
     "You have overridden `transfer_batch_to_device`",
     "LightningCLI's args parameter",  # the command line holds our subcommand too
@@ -59,9 +72,7 @@ class _CLI(LightningCLI):
 
 def train(arguments: Sequence[str]) -> Path:
     """Train as `batchicl train` does with these arguments, and return the folder with the result."""
-    with warnings.catch_warnings():
-        for message in _HARMLESS_WARNINGS:
-            warnings.filterwarnings("ignore", message)
+    with _quietly():
         cli = _CLI(
             AggregatorModule,
             TaskModule,
@@ -76,6 +87,7 @@ def train(arguments: Sequence[str]) -> Path:
                 "max_epochs": 4,
                 "devices": 1,
                 "num_sanity_val_steps": 0,
+                "enable_model_summary": False,
             },
             parser_kwargs={"prog": "batchicl train", "description": f"Train an aggregator. Stock configs: {_stock()}."},
         )
@@ -83,38 +95,90 @@ def train(arguments: Sequence[str]) -> Path:
             return _run(cli)
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Without Lightning's tips and its list of hardware."""
+    levels = {log: log.level for log in map(logging.getLogger, ("lightning.pytorch", "lightning.fabric"))}
+    with warnings.catch_warnings():
+        for message in _HARMLESS_WARNINGS:
+            warnings.filterwarnings("ignore", message)
+        try:
+            for log in levels:
+                log.setLevel(logging.WARNING)
+            yield
+        finally:
+            for log, level in levels.items():
+                log.setLevel(level)
+
+
 def _run(cli: LightningCLI) -> Path:
     trainer: Any = cli.trainer
-    module, data = cli.model, cli.datamodule
-    for module_class, data_class in _EPISODES_OF.items():
-        if isinstance(module, module_class) and not isinstance(data, data_class):
-            raise ValueError(f"{module_class.__name__} trains on {data_class.__name__}, not {type(data).__name__}.")
-    root = Path(trainer.default_root_dir)
+    began, root, curves, source = time.monotonic(), Path(trainer.default_root_dir), Curves(), cli.datamodule
+    earlier = cli.model.saved_start()
+    trained_before = (earlier and training_of(earlier)) or Training({})
+    if earlier and source.has_one_task:
+        source.train_tasks = [source.train_tasks[0].for_saved(earlier.config["task"])]
+    module, data = _course(cli.model, source, trained_before.rows)
     root.mkdir(parents=True, exist_ok=True)
-    (before,) = trainer.validate(module, data, verbose=False)
-    start = module.trained_state()
+    trainer.callbacks.append(curves)
+    trainer.validate(module, data, verbose=False)
+    before, start = module.judged(trained=False), module.trained_state()
     # Other settings, weights or data get other checkpoints, so a run resumes only itself.
     key = digest_of(cli.parser.dump(cli.config), module.fingerprint(), data.fingerprint())
-    best = _fit(cli, root / "checkpoints" / key[:12])
-    if cli.config.keep == "best" and best:
+    best = _fit(trainer, module, data, root / "checkpoints" / key[:12])
+    if cli.config.keep == "best" and best and module.keeps_best_epoch:
         module.load_state_dict(torch.load(best, "cpu", weights_only=True)["state_dict"], strict=False)
-    (after,) = trainer.validate(module, data, verbose=False)
-    improved = after[LOSS] < before[LOSS]
-    if cli.config.keep == "best" and not improved:
-        module.load_state_dict(start, strict=False)
+    if not math.isfinite(trainer.validate(module, data, verbose=False)[0][LOSS]):
+        raise FloatingPointError("Training diverged, so nothing was saved. Lower the learning rate.")
+    after = module.judged(trained=True)
+    kept = improved(before, after) or cli.config.keep == "last"
+    if not kept:
+        module.restore(start)
     if trainer.is_global_zero:
-        module.snapshot(_only_task(data)).save(root / "model")
-        for name in after:
-            print(f"{name}: {before[name]:.4f} before, {after[name]:.4f} after")
-        if not improved:
-            print("Training did not lower the validation loss:", _START_WON[cli.config.keep])
-        print(f"Load the result with AutoBatchICL.from_pretrained({str(root / 'model')!r}).")
+        figures = {"measured_on": module.measured_on, "measures": compared(before, after), "kept": kept}
+        figures["minutes"] = round((time.monotonic() - began) / 60, 1)
+        # Held-out rows have settled the last weights, so they count too.
+        seen = [source.rows_of(task) if source.has_one_task else task.train for task in source.train_tasks] * kept
+        rows = trained_before.rows | {row_digest(text.values()) for part in seen for text in part.texts}
+        replace(module.snapshot(_only_task(source)), training=Training(figures, rows)).save(root / "model")
+        drawing.draw(root / "curves.png", curves.paint)
+        print("", table(figures), sep="\n")
+        if not improved(before, after):
+            print("Training did not help on the held-out data:", _START_WON[cli.config.keep])
+        print(f"The curves are in {root / 'curves.png'}.", _next_step(source, root), sep="\n")
     return root / "model"
 
 
-def _fit(cli: LightningCLI, checkpoints: Path) -> str:
+def _course(module: Any, data: Any, trained_before: frozenset[str]) -> tuple[AggregatorModule, Any]:
+    """A lone task is learned from all of its rows where the config allows it, and anything else from episodes."""
+    for module_class, data_class in _EPISODES_OF.items():
+        if isinstance(module, module_class) and not isinstance(data, data_class):
+            raise ValueError(f"{module_class.__name__} trains on {data_class.__name__}, not {type(data).__name__}.")
+    adapts, tunes = isinstance(module, LMModule) and module.adapts_reader, isinstance(module, ReaderModule)
+    if not (data.by_rows and (adapts or (tunes and module.start_from))):
+        return module, data
+    task = one_task.with_held_out(data.train_tasks[0], data.rows_of(data.train_tasks[0]), trained_before)
+    if adapts:
+        return AdapterModule(module, batches := RowBatches(data, task)), batches
+    module.for_one_task(scores := TaskScores(data, task))
+    return module, scores
+
+
+def _next_step(data: TaskModule, root: Path) -> str:
+    """A lone task's rows are written beside the model, and not into it, in a form that needs no flags."""
+    examples, command = "YOUR_EXAMPLES", "predict"
+    if len(data.train_tasks) == 1:
+        (task,) = data.train_tasks
+        rows = one_task.as_examples(task, data.rows_of(task))
+        lines = [text | {"label": label} for text, label in zip(rows.texts, rows.labels, strict=True)]
+        examples, command = str(root / "examples.jsonl"), KINDS[task.kind].method
+        write_whole(Path(examples), "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines).encode())
+    flags = ["--model", str(root / "model"), "--examples", examples, "--input", "YOUR_FILE", "--output", "answers.csv"]
+    return f"Next: batchicl {command} {shlex.join(flags)}"
+
+
+def _fit(trainer: Any, module: AggregatorModule, data: Any, checkpoints: Path) -> str:
     """Trains, from where any earlier run ended. Returns the best epoch's checkpoint, if there is one."""
-    trainer: Any = cli.trainer
     common: dict[str, Any] = {"enable_version_counter": False, "save_on_train_epoch_end": True}
     best, last = ModelCheckpoint(checkpoints, "best", LOSS, **common), ModelCheckpoint(checkpoints, "last", **common)
     if trainer.checkpoint_callback:
@@ -124,7 +188,7 @@ def _fit(cli: LightningCLI, checkpoints: Path) -> str:
         if not _is_whole(path):
             raise ValueError(f"The checkpoint {path} is truncated or damaged. Delete its folder to train afresh.")
     resume = checkpoints / "last.ckpt"
-    trainer.fit(cli.model, cli.datamodule, ckpt_path=resume if resume.exists() else None, weights_only=True)
+    trainer.fit(module, data, ckpt_path=resume if resume.exists() else None, weights_only=True)
     return best.best_model_path
 
 
@@ -158,7 +222,9 @@ def _for_lightning(arguments: Sequence[str]) -> Iterator[str]:
             continue
         value = value if equals else next(remaining, "")
         name = value.removeprefix("configs/").removesuffix(".yaml")
-        if key in _TEXT_SETTINGS:  # as a flag's value, "Text: {text}" would be read as YAML
+        if key == "label_column" and value.startswith("["):  # several columns
+            yield f"{flag}={value}"
+        elif key in _TEXT_SETTINGS:  # as a flag's value, "Text: {text}" would be read as YAML
             yield "--data=" + json.dumps({"init_args": {key: value}}, ensure_ascii=False)
         elif name in _stock() and not Path(value).is_file():  # so that stock configs work outside a clone too
             yield f"--config={files('batchicl.configs') / name}.yaml"

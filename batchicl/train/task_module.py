@@ -8,7 +8,7 @@ from typing import Any
 from lightning import LightningDataModule
 from torch.utils.data import DataLoader, DistributedSampler
 
-from batchicl.data.tasks import TaskData, TaskSource
+from batchicl.data.tasks import Rows, TaskData, TaskSource
 from batchicl.fingerprint import digest_of
 
 ONE_TASK_IN = 4
@@ -24,11 +24,15 @@ class TaskModule(LightningDataModule):
         validation_tasks: Others, which only measure. Without any, the training tasks' test rows do.
         text_columns: Of `file`.
         label_column: Of `file`.
-        kind: Of `file`: classification or generation.
+        kind: Of `file`: classification, multi_label or generation.
         instruction: For `file`, as in `fit`.
         template: For `file`, as in `fit`.
         seed: Of the episodes.
+        label_separator: What stands between a row's several labels in `file`.
     """
+
+    by_rows = False
+    """Whether its one task may be trained on as a whole, rather than in few-shot episodes."""
 
     def __init__(
         self,
@@ -37,11 +41,12 @@ class TaskModule(LightningDataModule):
         train_tasks: Sequence[TaskSource | str] = (),
         validation_tasks: Sequence[TaskSource | str] = (),
         text_columns: list[str] | None = None,
-        label_column: str | None = None,
+        label_column: str | list[str] | None = None,
         kind: str | None = None,
         instruction: str | None = None,
         template: str | None = None,
         seed: int = 0,
+        label_separator: str | None = None,
     ) -> None:
         super().__init__()
         self.seed = seed
@@ -52,20 +57,30 @@ class TaskModule(LightningDataModule):
             validation_tasks = validation_tasks or names[ONE_TASK_IN - 1 :: ONE_TASK_IN]
             train_tasks = [name for name in names if name not in validation_tasks]
         self.train_tasks, self.validation_tasks = (_load(tasks, folder) for tasks in (train_tasks, validation_tasks))
+        self._has_file = bool(file)
         if file:
             template = template and template.replace("\\n", "\n")
-            source = TaskSource(file, None, text_columns, label_column, kind, instruction, template)  # type: ignore[arg-type]
+            source = TaskSource(file, None, text_columns, label_column, kind, instruction, template, label_separator)  # type: ignore[arg-type]
             self.train_tasks += _load([source], None)
         if shared := {task.name for task in self.train_tasks} & {task.name for task in self.validation_tasks}:
             raise ValueError(f"Validation needs tasks that training never sees, but both have {sorted(shared)}.")
+
+    @property
+    def has_one_task(self) -> bool:
+        return len(self.train_tasks) == 1 and not self.validation_tasks
+
+    def rows_of(self, task: TaskData) -> Rows:
+        """Those that may be trained on when it is the only task. A file has no test rows of its own."""
+        return Rows.join([task.train, task.test]) if self._has_file else task.pool()
 
     def fingerprint(self) -> Any:
         """JSON data that changes with the episodes."""
         return digest_of(*map(asdict, self.train_tasks + self.validation_tasks))
 
-    def loader(self, episodes: Any, epochs: int = 1, shuffle: bool = False) -> DataLoader:
+    def loader(self, episodes: Any, epochs: int = 1, shuffle: bool = False, trainer: Any = None) -> DataLoader:
         """`episodes` holds those of `epochs` epochs, one after the other."""
-        ranks = (self.trainer.world_size, self.trainer.global_rank) if self.trainer else (1, 0)
+        trainer = trainer or self.trainer
+        ranks = (trainer.world_size, trainer.global_rank) if trainer else (1, 0)
         sampler = _EpochSampler(len(episodes) // epochs, epochs, *ranks, shuffle, self.seed)
         return DataLoader(episodes, batch_size=None, sampler=sampler)
 
@@ -86,7 +101,4 @@ class _EpochSampler(DistributedSampler):
 def _load(sources: Sequence[TaskSource | str], folder: str | None) -> list[TaskData]:
     parsed = [TaskSource.parse(source) if isinstance(source, str) else source for source in sources]
     placed = [replace(s, path=str(Path(folder).resolve() / s.path)) if folder else s for s in parsed]
-    tasks = [TaskData.load(source).in_scope().checked() for source in placed]
-    if several := [task.name for task in tasks if task.kind == "multi_label"]:
-        raise ValueError(f"Training takes one label for each text, but {several[0]} has several.")
-    return tasks
+    return [TaskData.load(source).in_scope().checked() for source in placed]

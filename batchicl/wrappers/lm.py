@@ -8,6 +8,7 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
+from batchicl.devices import placed
 from batchicl.progress import progress_bar
 from batchicl.protocol import Context, Output, Query, Read, Score, Write
 from batchicl.wrappers.engine import Engine
@@ -89,15 +90,15 @@ class TaskLM:
     ) -> Output:
         plan = self._plan(queries, read, write, score)
         self._check(context, exclude)
-        shots = self._shots(context, examples)
+        shots = [None] if context == "sequential" and _have_own_shots(queries) else self._shots(context, examples)
         pairs = _pairs(len(queries), len(shots), exclude if context == "one_shot" else None)
         rows = self._rows(queries, [(query, shots[shot]) for query, shot in pairs], plan, (context, score))
         batches = self._batches(rows, plan, context, examples, exclude)
         output = self._collect(batches, pairs, len(queries), len(shots) if context == "one_shot" else None)
-        return replace(output, scores=self._cue_scores.of_labels(output.scores)) if score == "at_cue" else output
+        return replace(output, scores=self.cue_scores.of_labels(output.scores)) if score == "at_cue" else output
 
     @cached_property
-    def _cue_scores(self) -> CueScores:
+    def cue_scores(self) -> CueScores:
         if self._labels is None:
             raise ValueError("score='at_cue' needs a classification task.")
         return CueScores(self.prompter.answers.unterminated)
@@ -132,7 +133,7 @@ class TaskLM:
         return range(len(self.prompter.shots)) if examples is None else [int(example) for example in examples]
 
     def _plan(self, queries: Sequence[Query], read: Read | None, write: Write | None, score: Score) -> Plan:
-        labels = self._cue_scores.trie if score == "at_cue" else self._labels if score else None
+        labels = self.cue_scores.trie if score == "at_cue" else self._labels if score else None
         plan = Plan(read, write, labels, bool(score) and labels is None)
         if queries and plan.sees_generated:
             plan = replace(plan, generated=len(queries[0].generated))
@@ -142,7 +143,7 @@ class TaskLM:
         return plan
 
     def _rows(
-        self, queries: Sequence[Query], pairs: Sequence[tuple[int, Shots]], plan: Plan, call: Any
+        self, queries: Sequence[Query], pairs: Sequence[tuple[int, Shots | None]], plan: Plan, call: Any
     ) -> list[TokenRow]:
         """A row for each query behind its shots. While decoding, it continues the same call of the step before."""
         call = call, plan.read, plan.write and (plan.write.layers, plan.write.last_tokens)
@@ -150,11 +151,12 @@ class TaskLM:
         prompts = [trail.prompt for trail in trails if trail and trail.prompt]
         if len(prompts) < len(pairs):
             last_tokens = max((tap.last_tokens for tap in plan.taps), default=1)
-            prompts = self.prompter.rows([(shots, queries[query].fields) for query, shots in pairs], last_tokens)
+            shared = [(shots, queries[query].fields) for query, shots in pairs if shots is not None]
+            prompts = self.prompter.rows(shared, last_tokens) if shared else self.prompter.own_rows(queries)
         rows = []
         for prompt, trail, (query, shots) in zip(prompts, trails, pairs, strict=True):
             if plan.read and plan.read.fields and len(text := queries[query].fields) > 1:
-                prompt.fields = self.prompter.field_tokens(shots, text, prompt)
+                prompt.fields = self.prompter.field_tokens(shots or (), text, prompt)
             tokens = prompt.tokens + queries[query].generated[: plan.generated]
             rows.append(replace(prompt, tokens=tokens, query=query, trail=trail))
             if trail:
@@ -204,17 +206,22 @@ class TaskLM:
         grids: dict[str, Tensor] = {}
         with progress_bar(len(cells), "Running", "prompt", enabled=self.engine.progress, leave=False) as bar:
             for batch, output in batches:
+                at = placed(torch.tensor([cells[index] for index in batch]), output.scores.device)
                 for part in fields(output):
                     values = getattr(output, part.name)
                     if part.name not in grids:
                         grids[part.name] = values.new_zeros(torch.Size(shape).numel(), *values.shape[1:])
-                    grids[part.name][[cells[index] for index in batch]] = values
+                    grids[part.name][at] = values
                 bar.update(len(batch))
         return Output(**{name: grid.unflatten(0, shape) for name, grid in grids.items()})
 
 
 def _placement(backbone: Backbone) -> str:
     return f"{backbone.device} in {str(backbone.dtype).removeprefix('torch.')}"
+
+
+def _have_own_shots(queries: Sequence[Query]) -> bool:
+    return any(query.shots is not None for query in queries)
 
 
 def _pairs(queries: int, shots: int, exclude: Tensor | None) -> list[list[int]]:

@@ -42,7 +42,10 @@ def overrides(config: Path, folder: Path, device: str) -> dict[str, Any]:
     settings = {"trainer.default_root_dir": str(folder / config.stem), "trainer.accelerator": device}
     settings |= {"trainer.max_epochs": 1, "trainer.enable_progress_bar": False, "model.base_model": str(folder / "lm")}
     settings |= {f"data.{name}": episodes for name in data if name.endswith("episodes") and name != "noisy_episodes"}
-    if "episodes" in data:
+    if config.stem in ("lora", "finetune"):  # from the rows of one task
+        settings |= {"data.train_tasks": [str(folder / "seen")], "data.episodes": episodes}
+        settings |= {"data.cache": str(folder / "latents")} if config.stem == "finetune" else {}
+    elif "episodes" in data:
         settings |= {"data.folder": str(folder), "data.train_tasks": ["seen"], "data.validation_tasks": ["unseen"]}
     if "recipes" in data:
         contexts = sorted({recipe.get("context", "parallel") for recipe in data["recipes"]})
@@ -75,7 +78,7 @@ def main(device: str) -> bool:
                 failed = True
                 print("FAILED", *output.getvalue().splitlines()[-3:], traceback.format_exc(-4), sep="\n")
             else:
-                losses = [line for line in output.getvalue().splitlines() if line.startswith("validation/log_loss")]
+                losses = [line for line in output.getvalue().splitlines() if line.startswith("| log loss")]
                 print(f"passed, {time.monotonic() - start:.1f} s;", *losses)
     return failed
 

@@ -21,7 +21,7 @@ def test_untrained_it_is_the_mean_and_says_so(options):
 @pytest.mark.filterwarnings("ignore:.*untrained")
 def test_a_weight_of_zero_gives_the_zero_shot_answer_and_weights_can_go_below_it():
     def probabilities(weight):
-        aggregator = AttentionAggregator(layer=2, calibrate=False)
+        aggregator = AttentionAggregator(layer=2, calibrate=False, strength=1.0)
         torch.nn.init.constant_(aggregator.output.bias, weight - 1)
         return wrap(aggregator=aggregator).fit(TEXTS, LABELS).predict_proba(QUERIES)
 
@@ -39,3 +39,18 @@ def test_a_labels_index_does_not_matter():
         return wrap(aggregator=trained_attention()).fit(TEXTS, labels, label_names=names).predict_proba(QUERIES)
 
     assert_allclose(probabilities([2, 0, 3, 1])[:, [2, 0, 3, 1]], probabilities([0, 1, 2, 3]), atol=1e-4)
+
+
+def test_it_leaves_the_mean_only_where_the_left_out_examples_gain():
+    def fitted(aggregator):
+        return wrap(aggregator=aggregator).fit(TEXTS, LABELS)
+
+    expected, strengths = fitted(MeanAggregator()).predict_proba(QUERIES), []
+    for seed in range(8):
+        aggregator = trained_attention(strength="auto")
+        torch.manual_seed(seed)
+        torch.nn.init.normal_(aggregator.output.weight, std=1.0)
+        model = fitted(aggregator)
+        strengths.append(model.aggregator_.choices(model.state_)["strength"])
+        assert (abs(model.predict_proba(QUERIES) - expected).max() < 1e-4) == (strengths[-1] == 0)
+    assert 0 in strengths and max(strengths) > 0

@@ -27,7 +27,7 @@ def test_synthetic_training_needs_no_data_learns_and_repeats(tmp_path, capsys):
     sizes = {"data.synthetic_episodes": 120, "data.validation_episodes": 20, "trainer.accumulate_grad_batches": 2}
     for name in ("a", "b"):
         assert train("reader_synthetic.yaml", tmp_path / name, **sizes) == 0
-    assert "validation/fixed_weights/accuracy" in capsys.readouterr().out
+    assert "fixed weights accuracy" in capsys.readouterr().out
     first, second = (ReaderAggregator.from_pretrained(tmp_path / name / "model") for name in ("a", "b"))
     torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
 
@@ -135,15 +135,15 @@ def test_a_changed_lm_gets_new_latents_and_does_not_resume(finetune, tmp_path, m
         assert finetune() == 0
         return len(list((tmp_path / "cache").iterdir())), len(list((tmp_path / "run/checkpoints").iterdir()))
 
-    assert counts() == counts() == (2, 1)
+    assert counts() == counts() == (1, 1)
     retrained = tiny_model()
     retrained.model.embed_tokens.weight.data[77, 3] += 1
     retrained.save_pretrained(tmp_path / "lm")
-    assert counts() == (4, 2)
+    assert counts() == (2, 2)
     tiny_tokenizer(bos=True).save_pretrained(tmp_path / "lm")
-    assert counts() == (6, 3)
+    assert counts() == (3, 3)
     monkeypatch.setattr("batchicl.wrappers.model.loading.best_dtype", lambda *_: torch.float16)
-    assert counts() == (8, 4)
+    assert counts() == (4, 4)
 
 
 def test_a_truncated_cache_is_rebuilt_and_a_truncated_checkpoint_is_named(finetune, tmp_path, capsys):

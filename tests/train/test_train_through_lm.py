@@ -116,6 +116,7 @@ def test_lora_in_mixed_precision_gives_small_checkpoints_and_a_folder_that_loads
 @pytest.mark.parametrize("config", ["lora", "finetune"])
 def test_a_killed_run_resumes_to_the_same_weights(settings, tmp_path, config):
     settings |= {"trainer.max_epochs": 4, "keep": "last", "trainer.accumulate_grad_batches": 2}
+    del settings["data.shots"]
     if config == "finetune":
         settings = {key: value for key, value in settings.items() if key[5:] not in ("shots", "max_classes", "queries")}
         settings["data.cache"] = str(tmp_path / "cache")
@@ -134,15 +135,16 @@ def test_a_changed_file_does_not_resume(settings, labelled_file, tmp_path):
     assert not torch.equal(weights(tmp_path)["output.weight"], before["output.weight"])
 
 
-def test_two_ranks_see_different_episodes_and_agree_on_the_weights(settings, tmp_path):
+@pytest.mark.parametrize(("config", "shots"), [("attention", [2, 2]), ("lora", None)])
+def test_two_ranks_see_different_episodes_and_agree_on_the_weights(settings, tmp_path, config, shots):
     settings |= {"trainer.devices": 2, "trainer.strategy": "ddp", "model.lora": LORA, "trainer.max_epochs": 2}
-    result = command(tmp_path, "attention", settings)
+    result = command(tmp_path, config, settings | {"data.shots": shots})
     assert result.returncode == 0, result.stderr.decode()[-3000:]
     first, second = ((tmp_path / f"rank{rank}.txt").read_text().splitlines() for rank in (0, 1))
     assert len(first) == len(second) == 4
     assert len({*first, *second}) == 8
     assert (tmp_path / "weights0.txt").read_text() == (tmp_path / "weights1.txt").read_text()
-    assert AutoBatchICL.from_pretrained(tmp_path / "model").fit(TEXTS, LABELS).aggregator_.output.weight.any()
+    assert len(AutoBatchICL.from_pretrained(tmp_path / "model").fit(TEXTS, LABELS).predict(QUERIES)) == len(QUERIES)
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from batchicl.aggregators.reader.panel import Panel
 from batchicl.aggregators.reader.passages import Splitter, combined, likeness
 from batchicl.aggregators.reader.priors import estimated_log_prior
 from batchicl.aggregators.reader.state import ReaderState, Weighing
+from batchicl.aggregators.reader.taught import Taught
 from batchicl.aggregators.reader.views import standard_views, view_from
 from batchicl.aggregators.registry import register
 from batchicl.chunks import chunks
@@ -49,12 +50,20 @@ class ReaderConfig:
     """Whether texts far longer than the examples are read in passages. If not, they are cut at the window."""
     exact_matches: bool = True
     """Whether a text that equals an example gets its label."""
+    prior: Literal["balanced", "examples"] = "balanced"
+    """For a `fit` that names none. Training on one task makes it "examples"."""
+    taught: dict[str, Any] | None = field(default=None, repr=False)
+    """Set by training an adapter: its labels, and how its own answer joins the reader's."""
     views: list[dict[str, Any]] = field(default_factory=standard_views, repr=False)
     """What the weights were trained on: each view's name, version and options."""
 
     def __post_init__(self) -> None:
         if self.context not in (choices := ("auto", *ReaderAggregator.contexts)):
             raise ValueError(f"context must be one of {choices}, not {self.context!r}.")
+        if self.prior not in ("balanced", "examples"):
+            raise ValueError(f"The reader's own prior is 'balanced' or 'examples', not {self.prior!r}.")
+        if self.taught is not None:
+            Taught.check(self.taught)
         if self.context_tokens < 0:
             raise ValueError(f"context_tokens must not be negative, but is {self.context_tokens}.")
 
@@ -86,6 +95,10 @@ class ReaderAggregator(Aggregator):
     def reads_whole_texts(self) -> bool:
         return self.config.passages
 
+    @property
+    def prior(self) -> Literal["examples"] | None:
+        return "examples" if self.config.prior == "examples" else None
+
     @classmethod
     def default(cls) -> Self:
         return cls.from_pretrained(Path(__file__).with_name("weights"))
@@ -107,7 +120,10 @@ class ReaderAggregator(Aggregator):
         unlabelled, off_topic = (featuriser.of_queries(lm, sample) if sample else None for sample in samples)
         targets = _targets(examples)[rows]
         state = self.fit_features(featuriser, features, targets, weights, wordings, unlabelled, examples.prior)
-        return replace(state, off_topic=off_topic, rows=tuple(feature_rows(examples)))
+        taught = Taught.of(self.config.taught, examples.wordings, targets)
+        if taught and taught.threshold is not None:
+            state = replace(state, threshold=taught.threshold)
+        return replace(state, taught=taught, off_topic=off_topic, rows=tuple(feature_rows(examples)))
 
     def forward(self, lm: LM, state: ReaderState, queries: Sequence[Query]) -> Tensor:
         return self._answer(lm, state, lambda: [state], queries).logits[:, 0]
@@ -222,7 +238,10 @@ class ReaderAggregator(Aggregator):
             logits, log_priors, known = [], [], []
             for variant in variants():
                 scores = variant.views.score(features)
-                logits.append(self.read(variant, scores))
+                own = self.read(variant, scores)
+                logits.append(
+                    state.taught.joined(own, state.views.shifted(features).label_scores) if state.taught else own
+                )
                 log_priors.append(variant.log_prior)
                 known.append(variant.known)
             judged = state.assessed(features, scores) if assessed else (logits[0][:, 0], logits[0][:, :0])

@@ -16,8 +16,10 @@ from batchicl.aggregators.reader.views.ridge import solve
 
 # Nats for each of `Scope.signs`, and the log-odds of a text that is just like the examples. They were fitted on two
 # tasks with real off-topic rows, and on six whose off-topic rows were hidden classes or other tasks' texts.
-WEIGHTS, ODDS = (0.25, 3.3, 4.0, 0.0), 1.6
-WEIGHTS_WITH_ENCODER, ODDS_WITH_ENCODER = (0.1, 2.7, 3.2, 5.4), 1.8
+WEIGHTS, ODDS = (0.32, 5.2, 3.8, 0.0), 1.7
+WEIGHTS_WITH_ENCODER, ODDS_WITH_ENCODER = (0.15, 4.6, 3.2, 5.3), 1.9
+# With this few classes, any text suits one of them, and how far it stands out says most. With more, that sign fades.
+FEW_CLASSES = 4
 # Nats for the regression between the examples, at 1, and any off-topic texts, at -1.
 CONTRAST_WEIGHT, CONTRAST_MIDDLE, CONTRAST_PENALTY = 3.0, 0.25, 1.0
 
@@ -88,7 +90,7 @@ class Scope:
             cosines.diagonal(dim1=1, dim2=2).zero_()
             spread = spread + math.log((len(texts) + 1) / (len(texts) - 1))  # they drew the centre towards themselves
         in_class = cosines[0].masked_fill(self.classes != best[:, None], -1).topk(2).values.mean(1)
-        return torch.stack([top, -spread, in_class, cosines[1].amax(1)], 1)
+        return torch.stack([top, -spread * min(1, FEW_CLASSES / scores.shape[1]), in_class, cosines[1].amax(1)], 1)
 
 
 def _points(panel: Panel, texts: Features) -> Tensor:

@@ -11,6 +11,7 @@ from batchicl.aggregators.reader.network import Memory
 from batchicl.aggregators.reader.panel import Panel
 from batchicl.aggregators.reader.passages import Splitter
 from batchicl.aggregators.reader.scope import Scope
+from batchicl.aggregators.reader.taught import Taught
 from batchicl.aggregators.reader.traffic import Usual
 from batchicl.protocol import Context
 
@@ -42,6 +43,7 @@ class ReaderState(Weighing):
     known: Known
     log_prior: Tensor  # [classes]
     fixed_weights: Tensor  # [views]
+    taught: Taught | None = None
     off_topic: Features | None = None
     rows: tuple[int, ...] = ()
     """Where each example is among the distinct ones."""

@@ -1,7 +1,7 @@
 """Texts as counts of their character sequences or words, in any script."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -56,7 +56,15 @@ class Index:
         self._rarity = 1 + np.log((1 + len(texts)) / (1 + texts_with))
         self._columns = unit_rows(own, self._rarity).T.tocsr()
 
+    def terms_in(self, texts: Sequence[Fields], rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each text: its terms' shares of it, and which of them each of its indexed `rows` has [rows, terms]."""
+        for own, chosen in zip(self._vectors(texts), rows, strict=True):
+            yield own.data**2, self._columns[own.indices][:, chosen].toarray().T > 0
+
+    def _vectors(self, texts: Sequence[Fields]) -> csr_matrix:
+        return unit_rows(counts(map("\n".join, texts), self._terms), self._rarity)
+
     def cosines(self, texts: Sequence[Fields] | None = None) -> Tensor:
         """[texts, indexed texts] on the CPU. By default, of the indexed texts themselves."""
-        rows = self._columns.T if texts is None else unit_rows(counts(map("\n".join, texts), self._terms), self._rarity)
+        rows = self._columns.T if texts is None else self._vectors(texts)
         return torch.from_numpy((rows @ self._columns).toarray())

@@ -18,13 +18,15 @@ from batchicl.train.on_latents.pairs import derived_pairs
 from batchicl.train.on_latents.synthetic import synthetic_bank
 from batchicl.train.task_module import TaskModule
 
+EPISODES, RECIPE = 320, BankRecipe(shots=2, rows=256)
+
 
 class LatentEpisodes(TaskModule):
     """Episodes from cached latents of labelled tasks, and from synthetic tasks.
 
     Args:
-        recipes: Each is one pass of an LM over every task.
-        episodes: How many training episodes are drawn from the tasks.
+        recipes: Each is one pass of an LM over every task. Without any, a lone task is read as `fit` would.
+        episodes: How many training episodes are drawn from the tasks. With 0, a number that suits them.
         synthetic_episodes: How many synthetic ones are added.
         validation_episodes: How many measure the result. They are synthetic if there are no tasks.
         cache: Where latents are kept between runs.
@@ -42,15 +44,17 @@ class LatentEpisodes(TaskModule):
         **tasks: Any,
     ) -> None:
         super().__init__(**tasks)
-        if episodes and not self.train_tasks:
+        self.by_rows, self.asked_episodes = self.has_one_task and not recipes and not synthetic_episodes, episodes
+        episodes, recipes = episodes or EPISODES * bool(self.train_tasks), recipes or [RECIPE]
+        if min(episodes, synthetic_episodes) < 0 or validation_episodes < 1:
+            raise ValueError("episodes and synthetic_episodes start at 0, and validation_episodes at 1.")
+        if not self.train_tasks and (episodes or not synthetic_episodes):
             raise ValueError("There are no tasks. Name them with --data.file, --data.folder or --data.train_tasks.")
-        if (self.train_tasks and episodes < 1) or episodes + synthetic_episodes < 1 or validation_episodes < 1:
-            raise ValueError("Set episodes for tasks, or synthetic_episodes, or both; and validation_episodes.")
-        if (self.train_tasks or self.validation_tasks) and not recipes:
-            raise ValueError("Tasks need at least one recipe, which says how the LM reads them.")
         for task in self.train_tasks + self.validation_tasks:
             if task.kind != "classification":
-                raise ValueError(f"The reader trains on classification, but {task.name} is a {task.kind} task.")
+                raise ValueError(
+                    f"The reader trains on classification, but {task.name} is a {task.kind} task. Use --config lora."
+                )
         self.validation_tasks = self.validation_tasks or [
             replace(task, train=task.test, test=task.test.first(0)) for task in self.train_tasks
         ]

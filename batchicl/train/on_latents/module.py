@@ -1,5 +1,6 @@
 """Trains the reader on cached latents."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -7,17 +8,20 @@ from torch import Tensor
 
 from batchicl import autocast
 from batchicl.aggregators import ReaderAggregator
+from batchicl.devices import placed
 from batchicl.format.location import Location
 from batchicl.saved.snapshot import Snapshot
-from batchicl.train.base_module import AggregatorModule
+from batchicl.train.base_module import AggregatorModule, Measures
 from batchicl.train.on_latents.episodes import Episode
 from batchicl.train.on_latents.fixed_weights import best_fixed_weights
+from batchicl.train.on_latents.task_scores import TaskScores
 
 
 class ReaderModule(AggregatorModule):
     """Trains the reader on `LatentEpisodes`, without running the LM."""
 
     aggregator: ReaderAggregator
+    one_task: TaskScores | None = None
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
@@ -26,9 +30,26 @@ class ReaderModule(AggregatorModule):
     def forward(self, episode: Episode) -> tuple[Tensor, Tensor]:
         weights = torch.ones_like(episode.example_targets, dtype=torch.float32)
         weighing = self.aggregator.weigh(episode.example_scores, episode.example_targets, weights)
-        return self.aggregator.read(weighing, episode.query_scores), episode.query_targets
+        logits = self.aggregator.read(weighing, episode.query_scores)
+        if self.one_task and self.aggregator.prior:
+            logits = logits + placed(self.one_task.log_prior, logits.device)
+        return logits, episode.query_targets
+
+    def for_one_task(self, data: TaskScores) -> None:
+        self.one_task, self._start = data, self.aggregator.config
+        self.measured_on = f"{len(data.task.test):,} held-out rows"
+
+    def judged(self, trained: bool) -> Measures:
+        return {name: rows for name, (rows,) in self._measured.items()} if self.one_task else super().judged(trained)
+
+    def restore(self, start: dict[str, Tensor]) -> None:
+        super().restore(start)
+        if self.one_task:
+            self.aggregator.config = self._start
 
     def on_fit_start(self) -> None:
+        if self.one_task:
+            self.aggregator.config = replace(self.aggregator.config, prior="examples")
         if self.start_from is None:
             episodes = self.trainer.datamodule.training  # type: ignore[attr-defined]
             self.aggregator.network.fixed_weights.copy_(best_fixed_weights(episodes))
@@ -38,7 +59,7 @@ class ReaderModule(AggregatorModule):
         super().validation_step(episode)
         if self.start_from is None:
             fixed = episode.query_scores @ self.aggregator.network.fixed_weights - episode.size_bias
-            self.measure("validation/fixed_weights", fixed, episode.query_targets)
+            self.measure(fixed, episode.query_targets, of="fixed_weights/")
 
     def snapshot(self, task: dict[str, Any] | None) -> Snapshot:
         return Snapshot(Location(self.base_model).record(), self.aggregator, task=task)

@@ -28,7 +28,8 @@ class TextEpisodes(TaskModule):
     Args:
         episodes: In one epoch, over all ranks. A checkpoint is written after each epoch.
         validation_episodes: The same ones every time.
-        shots: The least and the most examples of each class; for generation, in all.
+        shots: The least and the most examples of each class; for generation, in all. With null, an adapter for a
+            lone task is trained on its rows, and `episodes` and `queries` then count steps and their rows.
         max_classes: A task with more gives each episode a sample of its classes.
         queries: In one episode.
         noisy_episodes: The share of training episodes in which some examples are mislabelled.
@@ -37,11 +38,11 @@ class TextEpisodes(TaskModule):
 
     def __init__(
         self,
-        episodes: int = 32,
+        episodes: int | None = 32,
         validation_episodes: int = 16,
-        shots: tuple[int, int] = (2, 4),
+        shots: tuple[int, int] | None = (2, 4),
         max_classes: int = 4,
-        queries: int = 8,
+        queries: int | None = 8,
         noisy_episodes: float = 0.0,
         wrong_labels: float = 0.25,
         **tasks: Any,
@@ -49,11 +50,21 @@ class TextEpisodes(TaskModule):
         super().__init__(**tasks)
         if not self.train_tasks:
             raise ValueError("There are no tasks. Name them with --data.file, --data.folder or --data.train_tasks.")
+        self.by_rows, self.asked = self.has_one_task and shots is None, {"episodes": episodes, "queries": queries}
+        episodes, shots, queries = (
+            32 if episodes is None else episodes,
+            shots or (2, 3),
+            12 if queries is None else queries,
+        )
         if min(episodes, validation_episodes, queries, shots[0], max_classes - 1) < 1 or shots[0] > shots[1]:
             raise ValueError("episodes, validation_episodes, queries and shots start at 1, and max_classes at 2.")
         self.episodes, self.validation_episodes = episodes, validation_episodes
         self.shots, self.max_classes, self.queries = shots, max_classes, queries
         self.noisy_episodes, self.wrong_labels = noisy_episodes, wrong_labels
+
+    def setup(self, stage: str) -> None:
+        if several := [task.name for task in self.train_tasks + self.validation_tasks if task.kind == "multi_label"]:
+            raise ValueError(f"{several[0]} has several labels, which --config lora trains on only as its one task.")
         for task in self.train_tasks:  # too few rows show now, not an hour into the run
             self.draw(task, "check", training=True)
 

@@ -1,25 +1,30 @@
 """Trains any aggregator, and optionally a LoRA adapter, by backpropagation through the LM."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
+from batchicl.aggregators import Aggregator, NearestAggregator, ReaderAggregator
 from batchicl.aggregators.registry import known, resolve
 from batchicl.fitted import Fitted
-from batchicl.format.folder import ADAPTER_WEIGHTS, SavedFolder
+from batchicl.format.folder import ADAPTER_WEIGHTS
 from batchicl.format.location import Location
 from batchicl.learner import Learner
-from batchicl.options import LoadOptions
-from batchicl.protocol import Query
+from batchicl.options import DEFAULT_MODEL, LoadOptions
+from batchicl.protocol import Kind, Query
 from batchicl.saved.snapshot import Snapshot, snapshot
 from batchicl.task.task import Task
 from batchicl.train.base_module import AggregatorModule
 from batchicl.train.through_lm.data import TextEpisode
 from batchicl.wrappers.engine import Engine
-from batchicl.wrappers.model import identity, loading
+from batchicl.wrappers.model import adapters, identity, loading
 from batchicl.wrappers.model.backbone import Backbone
 
 
@@ -30,9 +35,10 @@ class LMModule(AggregatorModule):
         aggregator: A registered name.
         lora: Keywords for PEFT's LoraConfig. Without them the LM stays as it is.
         lora_learning_rate: The adapter's peak.
-        dtype: Of the frozen weights. Trained ones are float32.
+        dtype: Of the frozen weights; "auto" is bfloat16 where the device has it. Trained ones are float32.
         answer_tokens: In generation, how many of each answer's first tokens are trained on.
         chat: Whether to use the chat template. By default, if there is one.
+        gradient_checkpointing: Run each block again in the backward pass, which saves most of the memory.
     """
 
     def __init__(
@@ -43,31 +49,80 @@ class LMModule(AggregatorModule):
         dtype: str = "float32",
         answer_tokens: int = 3,
         chat: bool | None = None,
+        gradient_checkpointing: bool = False,
         **settings: Any,
     ) -> None:
         super().__init__(**settings)
         if aggregator not in known():
             raise ValueError(f"Unknown aggregator {aggregator!r}. Choose from {list(known())}.")
-        built = self.build(known()[aggregator])
+        start = self.saved_start()
+        # An adapter for generation is saved with `nearest`, which has no weights to continue from.
+        weightless = start is not None and (start.config["aggregator"] or {}).get("name") == "nearest"
+        built = known()[aggregator].default() if weightless else self.build(known()[aggregator])
         if lora is None and not list(built.parameters()):
             raise ValueError(f"The {aggregator} aggregator has no weights. Choose another, or set model.lora.")
         lora_config = None if lora is None else LoraConfig(task_type="CAUSAL_LM", **lora)
-        start = (
-            None if self.start_from in (None, "shipped") else SavedFolder.find(Location(str(self.start_from)).reached())
-        )
-        if start and start.has(ADAPTER_WEIGHTS):
-            raise ValueError(
-                f"{start.location} has an adapter, and training cannot continue one. Start from its config."
-            )
+        self.continues = bool(start and start.has(ADAPTER_WEIGHTS))
+        if gradient_checkpointing and getattr(built.config, "site", "block") != "block":
+            raise ValueError("gradient_checkpointing needs site='block'.")
+        self.dtype_name, self.gradient_checkpointing = dtype, gradient_checkpointing
         self.lora_learning_rate, self.answer_tokens = lora_learning_rate, answer_tokens
 
-        lm, tokenizer, origin, _ = loading.load(Location(self.base_model).reached(), LoadOptions("cpu", dtype))
+        base = Location(self.base_model)
+        if start and self.continues and self.base_model == DEFAULT_MODEL:  # an adapter knows its own LM
+            base = base.other(*(start.config["base_model"][key] for key in ("name", "revision", "subfolder")))
+        options = LoadOptions("cpu", "float32" if dtype == "auto" else dtype)
+        lm, tokenizer, origin, _, self.checkpoint_dtype = loading.load(base.reached(), options)
         lm.requires_grad_(False)
-        self.lm = lm if lora_config is None else get_peft_model(lm, lora_config)
-        self.engine = Engine(Backbone(self.lm), tokenizer, chat=chat, progress=False)
+        if start and self.continues:
+            identity.check_same(start.config["base_model"], Backbone(lm))
+            start.tensors(ADAPTER_WEIGHTS)  # which checks them
+            lm = adapters.attach(lm, Location(str(start.path(ADAPTER_WEIGHTS).parent)), trainable=lora is not None)
+            chat = start.config["settings"].get("chat") if chat is None else chat
+        elif lora_config is not None:
+            lm = get_peft_model(lm, lora_config)
+        self.lm, self.has_lora = lm.eval(), lora is not None
+        # A cache that a block has filled would not be there when the block runs again.
+        route = "plain" if gradient_checkpointing else "auto"
+        self.engine = Engine(Backbone(self.lm), tokenizer, route, chat, progress=False)
         self.engine.origin, backbone = origin, self.engine.backbone
         identity.check_same(built.saved_for, backbone)
         self.aggregator = built.with_options(**built.options_for_training(len(backbone.blocks), backbone.hidden_size))
+
+    @property
+    def adapts_reader(self) -> bool:
+        return self.has_lora and isinstance(self.aggregator, ReaderAggregator)
+
+    def aggregator_for(self, kind: Kind) -> Aggregator:
+        """What the start answers with."""
+        if kind in self.aggregator.kinds:
+            return self.aggregator
+        return NearestAggregator.from_pretrained(self.start_from) if self.continues else resolve("auto", kind)
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        self.place_frozen(self.trainer.strategy.root_device)
+
+    def place_frozen(self, device: torch.device) -> None:
+        """Only now is the device known."""
+        if self.dtype_name == "auto" and self.engine.backbone.dtype == torch.float32:
+            best = loading.best_dtype(device, self.checkpoint_dtype)
+            self.cast_frozen(best if best == torch.bfloat16 else torch.float32)
+
+    @contextmanager
+    def saving_memory(self) -> Iterator[None]:
+        blocks = self.engine.backbone.blocks if self.gradient_checkpointing else []
+        for block in blocks:  # the hooks that read and write latents stay outside of what is run again
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        try:
+            yield
+        finally:
+            for block in blocks:
+                del block.forward
+
+    def training_step(self, episode: TextEpisode) -> Tensor:
+        with self.saving_memory():
+            return super().training_step(episode)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         adapter = [weight for weight in self.lm.parameters() if weight.requires_grad]
@@ -93,7 +148,7 @@ class LMModule(AggregatorModule):
 
     def snapshot(self, task: dict[str, Any] | None) -> Snapshot:
         result = snapshot(self.engine, self.aggregator, task=task)
-        return replace(result, settings=result.settings | {"dtype": None})
+        return replace(result, settings=result.settings | {"dtype": None, "route": "auto"})
 
     def _answer(self, fit: Fitted, episode: TextEpisode) -> tuple[Tensor, list[int]]:
         texts = fit.queries(episode.queries.texts, self.answer_tokens)

@@ -11,17 +11,17 @@ from batchicl.format.folder import ADAPTER_WEIGHTS, tensor_bytes
 from batchicl.format.location import Location
 
 
-def attach(lm: Any, location: Location) -> Any:
+def attach(lm: Any, location: Location, trainable: bool = False) -> Any:
     """The LM with the adapter of a folder or Hub repo. PEFT would only warn of weights that it cannot place."""
     from peft import PeftConfig, get_peft_model
 
     name, hub_options = location.for_loaders()
     config = PeftConfig.from_pretrained(name, **hub_options)
-    config.inference_mode, config.base_model_name_or_path = True, lm.name_or_path
+    config.inference_mode, config.base_model_name_or_path = not trainable, lm.name_or_path
     with torch.random.fork_rng(devices=[]):
         model = get_peft_model(lm, config)
     try:
-        result = model.load_adapter(name, "default", torch_device="cpu", **hub_options)
+        result = model.load_adapter(name, "default", trainable, torch_device="cpu", **hub_options)
     except SafetensorError as error:
         raise ValueError(f"The adapter in {name} is truncated or damaged: {error}") from error
     except RuntimeError as error:

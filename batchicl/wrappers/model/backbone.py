@@ -1,9 +1,10 @@
 """A Hugging Face model as the routes need it: its blocks, its limits, and a safe way to call it."""
 
+import copy
 import inspect
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -35,6 +36,7 @@ class Backbone:
         self.adapters = list(getattr(self.model, "peft_config", {}).values())
         self.post_attention_modules: list[nn.Module] | None = None
         self.settings: dict[str, Any] = {"blocks": blocks, "batch_tokens": batch_tokens}
+        self.adapter_off = False
         self.token_ceiling: int | None = None  # set once a larger batch has run out of memory
 
     @property
@@ -75,10 +77,27 @@ class Backbone:
             ids.update([eos] if isinstance(eos, int) else eos or [])
         return ids
 
+    def without_adapter(self) -> "Backbone":
+        if self.adapters and not hasattr(self.model, "disable_adapter"):
+            raise ValueError("This model's adapter cannot be switched off. Evaluate its base model by itself.")
+        other = copy.copy(self)
+        other.adapter_off = bool(self.adapters)
+        return other
+
+    @contextmanager
+    def _adapter_disabled(self) -> Iterator[None]:
+        trainable = [(weight, weight.requires_grad) for weight in self.model.parameters()]  # PEFT would change that
+        try:
+            with self.model.disable_adapter():
+                yield
+        finally:
+            for weight, before in trainable:
+                weight.requires_grad_(before)
+
     @contextmanager
     def borrowed(self) -> Iterator[None]:
         """Exclusive use of the model with dropout off. Each module gets its own mode back."""
-        with self.lock:
+        with self.lock, self._adapter_disabled() if self.adapter_off else nullcontext():
             training = [module for module in self.model.modules() if module.training]
             for module in training:
                 module.training = False

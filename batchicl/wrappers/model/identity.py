@@ -44,7 +44,7 @@ def lm_fingerprint(backbone: Backbone) -> str:
     configs = [config.to_dict() for config in (backbone.base.config, *backbone.adapters)]
     incidental = ("name_or_path", "version", "revision", "inference_mode")
     settings = [[(key, each[key]) for key in sorted(each) if not key.endswith(incidental)] for each in configs]
-    return fingerprint(backbone.model, str(backbone.dtype), settings)
+    return fingerprint(backbone.model, str(backbone.dtype), settings, *["adapter off"] * backbone.adapter_off)
 
 
 def _sketch(module: nn.Module) -> list[float] | None:

@@ -48,6 +48,7 @@ class Loaded(NamedTuple):
     """Of the base model."""
     suggested_dtype: torch.dtype | None = None
     """The LM's, if the hardware chose it."""
+    checkpoint_dtype: torch.dtype | None = None
 
 
 def device_for(options: LoadOptions) -> torch.device:
@@ -84,7 +85,7 @@ def load(location: Location, options: LoadOptions) -> Loaded:
         lm.name_or_path = lm.config.name_or_path = base.name
     if base is not location:
         lm = adapters.attach(lm, location)
-    return Loaded(lm, tokenizer, base.pinned(), suggested)
+    return Loaded(lm, tokenizer, base.pinned(), suggested, config.dtype)
 
 
 def _base_of(location: Location) -> Location:

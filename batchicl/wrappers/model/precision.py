@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from batchicl.autocast import asked_dtype
+from batchicl.devices import placed
 
 LIKELIEST_TOKENS = 16
 
@@ -25,7 +26,7 @@ def refined_logits(label_tokens: Sequence[int], head: nn.Linear, args: tuple[Ten
     hidden = args[0].to(head.weight.device, torch.float32)  # [1, positions, hidden]
     logits = logits.float()
     likeliest = logits.topk(min(LIKELIEST_TOKENS, logits.shape[-1])).indices  # [1, positions, tokens]
-    labels = torch.tensor(label_tokens, dtype=torch.long, device=logits.device)
+    labels = placed(torch.tensor(label_tokens, dtype=torch.long), logits.device)
     for tokens, formula in ((likeliest, "bph,bpth->bpt"), (labels, "bph,th->bpt")):
         exact = torch.einsum(formula, hidden, head.weight[tokens].float())
         if head.bias is not None:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, DynamicLayer
 
+from batchicl.devices import placed
+
 
 @dataclass(eq=False)
 class Store:
@@ -54,7 +56,7 @@ class Past:
                 lane_positions += range(span.position, span.position + len(span.slots))
             slots.append(lane_slots + [0] * (self.length - len(lane_slots)))
             positions.append(lane_positions + [-1] * (self.length - len(lane_slots)))
-        self._slots = torch.tensor(slots, dtype=torch.long, device=device)
+        self._slots = placed(torch.tensor(slots, dtype=torch.long), device)
         self.positions = torch.tensor(positions, dtype=torch.long)  # [lanes, length], with -1 for padding
 
     def before(self, layer: int, part: int, own: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from batchicl.devices import placed
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.routes.keyvalues import Past, Span
 from batchicl.wrappers.routes.rules import sliding_window
@@ -69,7 +70,7 @@ class Lanes:
 
     def sees(self) -> Tensor:
         """[lanes, width, width] Whether the row's token attends to the column's."""
-        reaches = self._reaches.to(self._backbone.device)
+        reaches = placed(self._reaches, self._backbone.device)
         places = torch.arange(reaches.shape[1], device=reaches.device)
         return (places[:, None] < reaches[:, None]).tril_()
 
@@ -77,10 +78,10 @@ class Lanes:
         device, (lanes, width) = self._backbone.device, self.input_ids.shape
         # What a lane's tokens add to their scores for its past: [lanes, width, past]
         if self._biases:
-            past = torch.stack(self._biases).index_select(0, self._owners.flatten().to(device))
+            past = torch.stack(self._biases).index_select(0, placed(self._owners.flatten(), device))
             past = past.unflatten(0, (lanes, width))
         else:
-            past = torch.where(self.past.positions.to(device) >= 0, 0.0, -torch.inf)[:, None].expand(-1, width, -1)
+            past = torch.where(placed(self.past.positions, device) >= 0, 0.0, -torch.inf)[:, None].expand(-1, width, -1)
         bias = torch.cat([past, torch.where(self.sees(), 0.0, -torch.inf)], -1)
         return model_mask(self._backbone, bias, torch.cat([self.past.positions, self.positions], 1))
 
@@ -99,7 +100,7 @@ def model_mask(backbone: Backbone, bias: Tensor, positions: Tensor) -> Any:
     window = sliding_window(backbone.config)
     if window is None or positions.max() < window:
         return additive(bias)
-    positions = positions.to(bias.device)
+    positions = placed(positions, bias.device)
     beyond = positions[:, None, :] <= positions[:, -bias.shape[1] :, None] - window
     sliding = additive(bias.masked_fill(beyond, -torch.inf))
     if getattr(backbone.config, "layer_types", None) is None:

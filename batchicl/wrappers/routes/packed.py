@@ -10,6 +10,7 @@ from contextlib import nullcontext
 
 import torch
 
+from batchicl.devices import placed
 from batchicl.protocol import Output
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.routes.keyvalues import Span, Store, sharing_cache
@@ -127,11 +128,11 @@ class PackedRoute:
         with segments or nullcontext():
             output = TappedPass(self.backbone, plan, lanes.input_ids, lanes.ends, rows, resumed).run(
                 attention_mask=lanes.attention_mask(),
-                position_ids=lanes.positions.to(self.backbone.device),
+                position_ids=placed(lanes.positions, self.backbone.device),
                 cache=sharing_cache(self.backbone.base.config, lanes.past, store if keep else None),
             )
-        placed = zip(pieces, lanes.ends, strict=True)
-        return output, [Span(store, range(end - len(piece.tokens), end), piece.position) for piece, end in placed]
+        ended = zip(pieces, lanes.ends, strict=True)
+        return output, [Span(store, range(end - len(piece.tokens), end), piece.position) for piece, end in ended]
 
 
 def _keys(row: TokenRow) -> list[tuple[Tokens, Tokens]]:

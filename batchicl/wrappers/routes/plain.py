@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from batchicl.devices import placed
 from batchicl.protocol import Output
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.routes.plan import Plan
@@ -51,7 +52,7 @@ class PlainRoute:
         # The mask comes from the lengths, so any token will do as padding.
         input_ids = torch.tensor([lane + lane[-1:] * (width - len(lane)) for lane in lanes])
         lengths = torch.tensor([len(cached) + len(lane) for lane in lanes])
-        mask = (torch.arange(len(cached) + width) < lengths[:, None]).long().to(self.backbone.device)
+        mask = placed((torch.arange(len(cached) + width) < lengths[:, None]).long(), self.backbone.device)
         ends = [lane * width + len(prompt) for lane, prompt in enumerate(prompts)]
         tapped = TappedPass(self.backbone, plan, input_ids, ends, rows)
         return tapped.run(attention_mask=mask, cache=self.cache_for(cached, len(rows)))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from batchicl import autocast
+from batchicl.devices import placed
 from batchicl.protocol import Output, Site
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.model.precision import can_refine, refined_logits
@@ -38,8 +39,8 @@ class TappedPass:
         resumed: bool = False,
     ) -> None:
         self.backbone, self.plan, self.resumed = backbone, plan, resumed
-        self.input_ids = input_ids.to(backbone.device)
-        self.ends = torch.tensor(ends, device=backbone.device)
+        self.input_ids = placed(input_ids, backbone.device)
+        self.ends = placed(torch.tensor(ends), backbone.device)
         self.rows = rows
         self._latents: dict[int, Tensor] = {}
         self._logits_picked = False

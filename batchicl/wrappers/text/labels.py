@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from batchicl.devices import placed
 from batchicl.wrappers.text.tokenizer import Tokens
 
 
@@ -51,7 +52,7 @@ class LabelTrie:
 
     def score(self, logits: Tensor) -> Tensor:
         """[rows, nodes, vocabulary] to [rows, labels]. A sum, because an average would reward long labels."""
-        node, token, real = self._steps.to(logits.device).unbind(-1)
+        node, token, real = placed(self._steps, logits.device).unbind(-1)
         return torch.where(real.bool(), logits.float().log_softmax(-1)[:, node, token], 0).sum(-1)
 
 
@@ -70,4 +71,5 @@ class CueScores:
 
     def of_labels(self, token_scores: Tensor) -> Tensor:
         """[..., tokens] to [..., 2, labels]: a label's first token, and the mean over its tokens."""
-        return torch.einsum("...t,tkl->...kl", token_scores.clamp_min(-1e4), self._mixture.to(token_scores))
+        mixture = placed(self._mixture.to(token_scores.dtype), token_scores.device)
+        return torch.einsum("...t,tkl->...kl", token_scores.clamp_min(-1e4), mixture)

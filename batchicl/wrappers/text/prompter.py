@@ -2,8 +2,10 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 
+from batchicl.protocol import Query
 from batchicl.task.inputs import TextCutWarning, listed
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
@@ -121,6 +123,21 @@ class Prompter:
                 if whole[:start] == head + block and len(whole) - start >= last_tokens:
                     rows.append(TokenRow(head, block, whole[start:], pooled=own))
                     break
+        return rows
+
+    def own_rows(self, queries: Sequence[Query]) -> list[TokenRow]:
+        """A row for each query behind its own examples, less the first of them if its answer would lack room.
+
+        No two queries are likely to have the same, so only the head is cached.
+        """
+        rows = []
+        wholes = self.answers.encode_prompts([self._prompt(query.shots or (), query.fields) for query in queries])
+        for query, whole in zip(queries, wholes, strict=True):
+            if len(shots := query.shots or ()) > 1 and len(whole) + query.room + SPARE_TOKENS > self.window:
+                rows += self.own_rows([replace(query, shots=shots[1:])])
+            else:
+                head = self.head if whole[:-1][: len(self.head)] == self.head else ()
+                rows.append(TokenRow(head, (), whole[len(head) :]))
         return rows
 
     def targets(self, order: Sequence[int]) -> list[int]:

@@ -1,0 +1,134 @@
+"""For generation: each query gets a prompt with the examples that are most use to it (after Gupta et al., 2023)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from batchicl.aggregators.base import Aggregator
+from batchicl.aggregators.reader import terms
+from batchicl.aggregators.registry import register
+from batchicl.chunks import chunks
+from batchicl.protocol import LM, Examples, Query, Read
+
+# As a share of the model's depth.
+USUAL_DEPTH = 0.4
+# Beside the cosine of the characters, which counts 1.
+LATENTS_WEIGHT, ENCODER_WEIGHT = 1.0, 1.0
+# Only this many of the most similar examples are considered for what they would add.
+CANDIDATES = 32
+
+
+@dataclass(frozen=True)
+class NearestConfig:
+    shots: int = 6
+    """The most examples in a query's prompt."""
+    coverage: float = 1.0
+    """How much it counts that an example has parts of the query which those already chosen lack."""
+    layer: int | Literal["auto"] = "auto"
+    """The block, counted from 0, whose latents are compared."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.shots, Integral) or self.shots < 1:
+            raise ValueError(f"shots must be a whole number from 1, not {self.shots!r}.")
+        if not self.coverage >= 0:
+            raise ValueError(f"coverage must not be negative, but is {self.coverage!r}.")
+        if self.layer != "auto" and not (isinstance(self.layer, Integral) and self.layer >= 0):
+            raise ValueError(f"layer={self.layer!r} is out of range: pass 'auto' or a block's index, from 0.")
+
+
+@dataclass(frozen=True)
+class NearestState:
+    layer: int
+    examples: list[int]
+    """The distinct ones, in an order that depends on content alone. It settles ties."""
+    characters: terms.Index
+    centre: Tensor  # [hidden + the encoder's width]
+    scale: Tensor
+    hidden: int
+    points: Tensor  # [examples, hidden + the encoder's width]
+
+
+@register("nearest")
+class NearestAggregator(Aggregator):
+    """Prompts the LM with a few of the examples, chosen for each query, the most useful one last."""
+
+    config_class = NearestConfig
+    config: NearestConfig
+    kinds = ("generation",)
+    contexts = ("sequential",)
+
+    def fit(self, lm: LM, examples: Examples) -> NearestState:
+        layer = max(round(USUAL_DEPTH * lm.depth) - 1, 0) if self.config.layer == "auto" else int(self.config.layer)
+        weights, order = examples.weights.tolist(), examples.ranks.argsort().tolist()
+        keys = {(examples.queries[at].fields, examples.answers[at]): at for at in order if weights[at] > 0}
+        queries = [examples.queries[at] for at in keys.values()]
+        states, embeddings = _features(lm, queries, layer)
+        features, variance = torch.cat([states, embeddings], 1), states.var(0, correction=0)
+        scale = torch.cat([(variance + variance.mean() + 1e-8).rsqrt(), torch.ones_like(embeddings[0])])
+        centre, hidden = features.mean(0), states.shape[1]
+        characters = terms.Index([query.fields for query in queries], terms.characters)
+        points = _points((features - centre) * scale, hidden)
+        return NearestState(layer, list(keys.values()), characters, centre, scale, hidden, points)
+
+    def forward(self, lm: LM, state: NearestState, queries: Sequence[Query]) -> Tensor:
+        if new := [query for query in queries if query.shots is None]:
+            for query, shots in zip(new, self.choose(lm, state, new), strict=True):
+                query.shots = shots
+        return lm.run(queries, context="sequential", score=True).scores
+
+    @torch.no_grad()
+    def choose(
+        self, lm: LM, state: NearestState, queries: Sequence[Query], hidden: Tensor | None = None
+    ) -> list[tuple[int, ...]]:
+        """Each query's examples, in the order of its prompt. `hidden` [queries, all examples] rules some out."""
+        texts, features = [query.fields for query in queries], torch.cat(_features(lm, queries, state.layer), 1)
+        similarity = (_points((features - state.centre) * state.scale, state.hidden) @ state.points.T).cpu()
+        similarity = similarity + state.characters.cosines(texts)
+        if hidden is not None:
+            similarity = similarity.masked_fill(hidden.cpu()[:, state.examples], -torch.inf)
+        ranked = similarity.sort(descending=True, stable=True)
+        values, rows = (part[:, : max(CANDIDATES, self.config.shots)].numpy() for part in ranked)
+        chosen = []
+        for own, candidates, (shares, has) in zip(values, rows, state.characters.terms_in(texts, rows), strict=True):
+            picks = covering(own, self.config.coverage * shares, has, self.config.shots)
+            chosen.append(tuple(state.examples[candidates[pick]] for pick in reversed(picks)))
+        return chosen
+
+    def choices(self, state: NearestState) -> dict[str, Any]:
+        return {"layer": state.layer}
+
+    def passes_per_query(self, state: NearestState, examples: int) -> int:
+        return 2  # its one prompt is long
+
+
+def covering(similarity: np.ndarray, worth: np.ndarray, has: np.ndarray, count: int) -> list[int]:
+    """The most similar candidate, and then each time the best by similarity and by the `worth` of the terms it adds.
+
+    `has` [candidates, terms] tells which of the query's terms each candidate has.
+    """
+    picks: list[int] = []
+    merit = similarity.copy()
+    while len(picks) < count and np.isfinite(merit).any():
+        picks.append(int(merit.argmax()))
+        worth = worth * ~has[picks[-1]]
+        merit = similarity + has @ worth
+        merit[picks] = -np.inf
+    return picks
+
+
+def _features(lm: LM, queries: Sequence[Query], layer: int) -> tuple[Tensor, Tensor]:
+    """Each text's mean latent, and its embedding."""
+    fresh, read = [Query(query.fields) for query in queries], Read((layer,), pooled=True)  # not those being decoded
+    states = [lm.run(fresh[at], context="zero_shot", read=read).latents[:, 0, -1] for at in chunks(len(fresh))]
+    return torch.cat(states), lm.embed(["\n".join(query.fields) for query in queries])
+
+
+def _points(standardised: Tensor, hidden: int) -> Tensor:
+    states, embeddings = (normalize(part, eps=0.1) for part in (standardised[:, :hidden], standardised[:, hidden:]))
+    return torch.cat([LATENTS_WEIGHT**0.5 * states, ENCODER_WEIGHT**0.5 * embeddings], 1)

@@ -1,0 +1,90 @@
+"""The reader's episodes for one task, from a single fit on all of its training rows."""
+
+import random
+from contextlib import suppress
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any
+
+import torch
+from lightning import LightningDataModule
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from batchicl.aggregators.base import identity_of
+from batchicl.aggregators.reader.adaptation import MAX_EXAMPLES
+from batchicl.auto import AutoBatchICL, learner_of
+from batchicl.data.tasks import TaskData
+from batchicl.files import write_whole
+from batchicl.fingerprint import digest_of
+from batchicl.format.folder import tensor_bytes
+from batchicl.protocol import Query
+from batchicl.train import one_task
+from batchicl.train.on_latents.banks import FEATURES_VERSION
+from batchicl.train.on_latents.data import LatentEpisodes
+from batchicl.train.on_latents.episodes import Episode
+
+EPISODES = 48
+
+
+class TaskScores(LightningDataModule):
+    """In each training episode, a quarter of the examples are the queries, by their leave-one-out scores."""
+
+    def __init__(self, source: LatentEpisodes, task: TaskData) -> None:
+        super().__init__()
+        self.source, self.task, self._identity = source, task, None
+
+    @cached_property
+    def whole(self) -> Episode:
+        """All examples, with the held-out rows as queries: just what prediction computes."""
+        trainer: Any = self.trainer
+        module, device = trainer.lightning_module, trainer.strategy.root_device
+        learner = learner_of(AutoBatchICL.from_pretrained(module.base_model, device=device))
+        self._identity = [FEATURES_VERSION, learner.identity(), identity_of(module.aggregator)]  # type: ignore[assignment]
+        path = self.source.cache / f"{digest_of(self._identity, asdict(self.task))}.safetensors"
+        with suppress(FileNotFoundError, SafetensorError, TypeError):  # a damaged one is made again
+            return Episode(**load_file(path))
+        with torch.no_grad():
+            task = self.task.task(one_task.as_examples(self.task, self.task.train))
+            fit = learner.fit(task.with_prior("balanced"), module.aggregator.with_options())
+            queries, state = [Query(text) for text in fit.queries(self.task.test.texts, whole=True)], fit.state
+            scores = state.views.score(state.featuriser.of_queries(fit.lm, queries))
+        targets = torch.from_numpy(one_task.truth_of(fit, self.task.test).argmax(1))
+        episode = Episode(*(part.cpu() for part in (state.scores, state.targets, scores, targets)))
+        write_whole(path, tensor_bytes(episode._asdict()))
+        return episode
+
+    @property
+    def log_prior(self) -> Tensor:
+        return self.whole.example_targets.bincount().log()
+
+    def setup(self, stage: str) -> None:
+        _ = self.whole  # outside of Lightning's inference mode
+
+    def fingerprint(self) -> Any:
+        return [digest_of(asdict(self.task)), self._identity]
+
+    def train_dataloader(self) -> DataLoader:
+        epochs = max(1, (self.trainer and self.trainer.max_epochs) or 1)
+        splits = _Splits(self.whole, epochs * (self.source.asked_episodes or EPISODES), self.source.seed)
+        return self.source.loader(splits, epochs, trainer=self.trainer)
+
+    def val_dataloader(self) -> DataLoader:
+        return self.source.loader([self.whole], trainer=self.trainer)
+
+
+class _Splits:
+    def __init__(self, whole: Episode, size: int, seed: int) -> None:
+        self.scores, self.targets, self.size, self.seed = whole.example_scores, whole.example_targets, size, seed
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, index: int) -> Episode:
+        # The examples are in balanced order, so each class keeps its first.
+        spare = range(int(self.targets.max()) + 1, len(self.targets))
+        queries = random.Random(f"{self.seed} {index}").sample(spare, min(-(-len(spare) // 4), MAX_EXAMPLES // 4))
+        examples = sorted(set(range(len(self.targets))) - set(queries))[:MAX_EXAMPLES]
+        return Episode(self.scores[examples], self.targets[examples], self.scores[queries], self.targets[queries])

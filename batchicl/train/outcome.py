@@ -1,0 +1,62 @@
+"""What a run gained: the figures before and after, and the curves."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from lightning import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from batchicl.train.base_module import LOSS, Measures
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def compared(before: Measures, after: Measures) -> list[list[Any]]:
+    """For each measure: its name, both means, and half the width of a 95% interval for their paired difference."""
+    rows = []
+    for name, new in after.items():
+        gains = new - before[name]
+        margin = 1.96 * gains.std() / max(len(gains) - 1, 1) ** 0.5
+        rows.append([name, *(round(float(value), 4) for value in (before[name].mean(), new.mean(), margin))])
+    return rows
+
+
+def improved(before: Measures, after: Measures) -> bool:
+    """By the first measure, which is the steadiest."""
+    name = next(iter(after))
+    gain = after[name].mean() - before[name].mean()
+    return bool(gain < 0 if name.endswith("loss") else gain > 0)
+
+
+class Curves(Callback):
+    """Losses stay on the device until an epoch ends, so no step waits for them."""
+
+    def __init__(self) -> None:
+        self.training: list[float] = []
+        self.validation: dict[int, float] = {}  # by the number of steps before it
+        self._pending: list[Tensor] = []
+
+    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, outputs: Any, *unused: Any) -> None:
+        self._pending.append(outputs["loss"].detach() * trainer.accumulate_grad_batches)
+
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self.validation.setdefault(len(self.state_dict()["training"]), float(trainer.callback_metrics[LOSS]))
+
+    def state_dict(self) -> dict[str, Any]:
+        self.training += torch.stack(self._pending).tolist() if self._pending else []
+        self._pending = []
+        return {"training": self.training, "validation": self.validation}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.training, self.validation = state_dict["training"], state_dict["validation"]
+
+    def paint(self, figure: "Figure") -> None:
+        axes, losses = figure.subplots(), np.array(self.state_dict()["training"])
+        parts = np.array_split(np.arange(len(losses)), max(1, min(25, len(losses) // 4))) if len(losses) else []
+        axes.plot([part.mean() + 1 for part in parts], [losses[part].mean() for part in parts], label="training")
+        axes.plot(list(self.validation), list(self.validation.values()), "o-", label="held out")
+        axes.set(xlabel="steps", ylabel="log loss of what is trained")
+        axes.set_ylim(bottom=0)
+        axes.legend()

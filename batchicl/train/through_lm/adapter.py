@@ -1,0 +1,131 @@
+"""Trains an adapter for one task, on the LM's own answer to the prompts that prediction will use."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from batchicl.aggregators import NearestAggregator, ReaderAggregator
+from batchicl.aggregators.reader import multi_label
+from batchicl.aggregators.reader.aggregator import check_size
+from batchicl.aggregators.reader.logistic import fit_logistic
+from batchicl.decisions.verdicts import Verdicts
+from batchicl.fitted import Fitted
+from batchicl.learner import Learner
+from batchicl.saved.snapshot import Snapshot
+from batchicl.train import one_task
+from batchicl.train.base_module import LOSS, AggregatorModule, Measures
+from batchicl.train.through_lm.lessons import SHOTS, Answers, Labels, Lessons
+from batchicl.train.through_lm.module import LMModule
+from batchicl.train.through_lm.rows import Batch, RowBatches
+
+# The weights of the reader's answer and the LM's own, before held-out rows move them; and how firmly they are held.
+BLEND, BLEND_FIRMNESS = (0.45, 0.4), 60.0
+
+
+class AdapterModule(AggregatorModule):
+    """Made from the `LMModule` of a config, whose LM and adapter it trains."""
+
+    keeps_best_epoch = False  # the LM's own loss on held-out rows rises while its accuracy still does
+
+    def __init__(self, source: LMModule, data: RowBatches) -> None:
+        super().__init__(source.base_model, source.start_from, weight_decay=source.weight_decay)
+        self.source, self.data, self.engine, self.task = source, data, source.engine, data.task
+        self.generates = self.task.kind == "generation"
+        self.start = self.aggregator = source.aggregator_for(self.task.kind).requires_grad_(False)
+        source.aggregator.requires_grad_(False)
+        self.examples = one_task.as_examples(self.task, self.task.train)
+        check_size(0, 0 if self.generates else len(self.examples.classes()))
+        self.measured_on = f"{len(self.task.test):,} held-out rows"
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        self.source.place_frozen(self.trainer.strategy.root_device)
+        self.to(self.trainer.strategy.root_device)
+        self.data.tokens, self.data.budget = self.lessons.tokens, self.engine.backbone.batch_tokens
+
+    def cast_frozen(self, dtype: torch.dtype) -> None:
+        self.source.cast_frozen(dtype)
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        return self.source.parameter_groups()[1:]
+
+    def fingerprint(self) -> Any:
+        return self.source.fingerprint()
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        return batch
+
+    def training_step(self, batch: Batch) -> Tensor:
+        with self.source.saving_memory(), self._precision():
+            loss = self.lessons.loss(batch.rows)
+        self.log("train/log_loss", loss, batch_size=1, on_step=False, on_epoch=True, prog_bar=True, sync_dist=True)
+        return loss
+
+    def validation_step(self, batch: Batch) -> None:
+        self.log(LOSS, self.lessons.loss(batch.rows), batch_size=len(batch.rows), sync_dist=True)
+
+    def judged(self, trained: bool) -> Measures:
+        """The start as `fit` would give it; or the trained model, whose last weights this sets."""
+        self.to(self.trainer.strategy.root_device)
+        learner = Learner(self.engine)
+        if not trained:
+            return one_task.judged(self._fit(learner if self.source.continues else learner.frozen()), self.task.test)
+        if self.generates:
+            self.aggregator = NearestAggregator(shots=SHOTS)
+            return one_task.judged(self._fit(learner), self.task.test)
+        assert isinstance(self.start, ReaderAggregator)
+        self.aggregator = self.start.with_options(context="zero_shot", prior="examples", taught=None)
+        return self._blended(self._fit(learner))
+
+    def restore(self, start: dict[str, Tensor]) -> None:
+        self.aggregator = self.start
+        super().restore(start)
+
+    def snapshot(self, task: dict[str, Any] | None) -> Snapshot:
+        result = replace(self.source.snapshot(task), aggregator=self.aggregator)
+        untouched = self.aggregator is self.start and not self.source.continues
+        return replace(result, write_adapter=None) if untouched else result
+
+    @cached_property
+    def lessons(self) -> Lessons:
+        biases = dict((getattr(self.start.config, "taught", None) or {}).get("biases", ()))
+        with torch.no_grad():
+            return Answers(self.engine, self.task) if self.generates else Labels(self.engine, self.task, biases)
+
+    def _fit(self, learner: Learner) -> Fitted:
+        return learner.fit(self.task.task(self.examples), self.aggregator)
+
+    def _precision(self) -> AbstractContextManager[Any]:
+        """Beside frozen weights in bfloat16, the adapter's products are in that too."""
+        backbone = self.engine.backbone
+        return torch.autocast(backbone.device.type, backbone.dtype) if backbone.dtype.itemsize < 4 else nullcontext()
+
+    @torch.no_grad()
+    def _blended(self, fit: Fitted) -> Measures:
+        lessons, several, held_out = self.lessons, self.task.kind == "multi_label", self.task.test
+        assert isinstance(lessons, Labels)
+        log_prior, truth = fit.state.log_prior.cpu(), torch.from_numpy(one_task.truth_of(fit, held_out)).float()
+        reader = fit.collect(fit.logits, held_out.texts, "Judging") - log_prior
+        own = lessons.logits(list(range(len(self.task.train), len(lessons.rows)))).cpu()
+        inputs = torch.stack([reader, own], -1)
+        start, firmness, threshold = torch.tensor(BLEND), torch.full((2,), BLEND_FIRMNESS), None
+        if several:
+            flat, counts = truth.flatten(), torch.ones(truth.numel())
+            weights = fit_logistic(inputs.flatten(0, 1), flat, counts, start, firmness).clamp_min(0)
+            probabilities = (inputs @ weights).sigmoid()
+            threshold = multi_label.best_threshold(probabilities.flatten(), flat, counts)
+        else:
+            steps = torch.linspace(0, 1.5, 31)
+            grid = torch.cartesian_prod(steps, steps)
+            losses = torch.stack([cross_entropy(inputs @ row + log_prior, truth, reduction="sum") for row in grid])
+            weights = grid[(losses + (grid - start).square() @ firmness / 2).argmin()]
+            probabilities = (inputs @ weights + log_prior).softmax(-1)
+        biases = [list(pair) for pair in zip(fit.task.wordings, lessons.biases.tolist(), strict=True)]
+        taught = {"biases": biases, "reader": float(weights[0]), "own": float(weights[1]), "threshold": threshold}
+        self.aggregator = self.aggregator.with_options(taught=taught)
+        return one_task.measured(Verdicts(probabilities.double().numpy(), threshold), truth.bool().numpy())
