@@ -24,7 +24,7 @@ from batchicl.options import LoadOptions
 from batchicl.protocol import Kind, Query, Read, Site
 from batchicl.saved.snapshot import Snapshot, snapshot
 from batchicl.saved.source import Source
-from batchicl.task.inputs import example_positions
+from batchicl.task.inputs import example_positions, listed
 from batchicl.task.kinds import KINDS, LABELLING
 from batchicl.task.options import TaskOptions
 from batchicl.task.prior import Prior
@@ -173,6 +173,7 @@ class AutoBatchICL:
         list_labels: bool | None = None,
         kind: Kind | None = None,
         descriptions: Mapping[Any, str] | None = None,
+        schema: Any = None,
         unlabelled: Texts | None = None,
         off_topic: Texts | None = None,
         prior: Prior | None = None,
@@ -181,13 +182,14 @@ class AutoBatchICL:
 
         Args:
             texts: Strings; or for several fields, dicts, tuples or lists of strings.
-            labels: One string, number or boolean for each text, or a list of them; for generation, the answers.
+            labels: One string, number or boolean for each text, or a list of them; for generation, strings or dicts.
             instruction: What the task is, in a sentence.
             template: How an example is written, such as "Review: {text}\\nSentiment: {label}".
             label_names: How labels are worded in the prompt. By default as given, with spaces for underscores.
             list_labels: Whether the instruction lists the labels. By default, unless they fill half the window.
             kind: "classification", the default; "multi_label", the default if the labels are lists; or "generation".
             descriptions: A sentence on what a label means. A label that has one needs no example.
+            schema: For answers that are dicts, a JSON Schema or a pydantic model. By default, it is inferred from them.
             unlabelled: Texts like those to be classified, which may be those very texts. A sample of them shows how
                 they differ from the examples. It is kept, and saved, with the examples.
             off_topic: Texts that no class fits, which sharpen `in_scope`. They are kept likewise.
@@ -196,7 +198,7 @@ class AutoBatchICL:
 
         A model that was saved with a task uses that task's values as the defaults, unless no label is one of its own.
         """
-        options = TaskOptions(kind, instruction, template, label_names, list_labels, descriptions)
+        options = TaskOptions(kind, instruction, template, label_names, list_labels, descriptions, schema)
         task = self._learner.task(texts, labels, options, unlabelled=unlabelled, off_topic=off_topic, prior=prior)
         task.check_label_names()
         task.warn_of_contradictions()
@@ -264,12 +266,22 @@ class AutoBatchICL:
         self._fit = fit.promising(promise)
         return promise.answered
 
-    def generate(self, texts: Texts, max_new_tokens: int = 32) -> list[str]:
-        """The greedy answer for each text, after `fit(..., kind="generation")`."""
-        fit = fit_of(self, "generation")
-        if max_new_tokens < 1:
-            raise ValueError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
-        return [answer.text for answer in fit.generate(texts, max_new_tokens)]
+    def generate(self, texts: Texts, max_new_tokens: int | None = None, *, return_confidence: bool = False) -> Any:
+        """A list with the greedy answer for each text: strings, or dicts if the examples' answers are.
+
+        A warning names the answers that ran out of tokens. Such a string is cut short, and such a dict is None.
+
+        Args:
+            texts: As in `fit`.
+            max_new_tokens: By default, half as many again as the examples' longest answer has, and at least 32.
+            return_confidence: Give a pair: the answers, and an array with the LM's probability of each.
+        """
+        decoded = fit_of(self, "generation").generate(texts, max_new_tokens)
+        if cut := [row for row, own in enumerate(decoded) if not own.finished]:
+            message = f"{len(cut)} of {len(decoded)} answers ran out of tokens (index {listed(cut)})."
+            warnings.warn(f"{message} A larger max_new_tokens may let them finish.", stacklevel=2)
+        answers = [own.answer for own in decoded]
+        return (answers, np.array([own.confidence for own in decoded])) if return_confidence else answers
 
     def latents(
         self,

@@ -4,7 +4,7 @@ import copy
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -74,6 +74,8 @@ class Fitted:
                 sample_of(self.queries(own, 0, whole)) for own in (task.unlabelled, task.off_topic)
             )
         self.examples = task.as_examples(order, texts, prompter.targets(order), unlabelled, off_topic, self.lm.device)
+        answers = [] if task.classes else prompter.answers.ended([answer for _, answer in prompter.shots])
+        self.room_to_answer = max(MIN_NEW_TOKENS, 3 * max(map(len, answers), default=0) // 2)  # in tokens
         self.state = aggregator.to(self.lm.device).fit(self.lm, self.examples)
 
     def promising(self, promise: Promise | None) -> "Fitted":
@@ -115,14 +117,9 @@ class Fitted:
         scope, similarity, examples = (part.numpy() for part in others)
         return replace(verdicts, scope=scope[:, 0], nearest=examples.astype(int), similarity=similarity)
 
-    @cached_property
-    def room_to_answer(self) -> int:
-        """In tokens."""
-        longest = max(map(len, self.lm.prompter.answers.ended([answer for _, answer in self.lm.prompter.shots])))
-        return max(MIN_NEW_TOKENS, longest + longest // 2)
-
     @torch.no_grad()
     def generate(self, texts: Any, max_new_tokens: int | None = None) -> list[Decoded]:
+        check_new_tokens(max_new_tokens)
         max_new_tokens = max_new_tokens or self.room_to_answer
         work, answers = partial(decode, self.lm, self.logits, max_new_tokens), dict[int, Decoded]()
         for rows, part in self._in_chunks(work, self.queries(texts, max_new_tokens), "Generating"):
@@ -186,6 +183,11 @@ class Fitted:
             message = f"Cut a text to its first {length} characters, to fit in memory (index {rows[0]})."
             warnings.warn(TextCutWarning(message, rows), stacklevel=2)
             yield rows, result
+
+
+def check_new_tokens(count: int | None) -> None:
+    if count is not None and count < 1:
+        raise ValueError(f"max_new_tokens must be at least 1, not {count}.")
 
 
 def _checked(logits: Tensor) -> Tensor:

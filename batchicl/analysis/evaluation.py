@@ -35,6 +35,7 @@ from batchicl.task.kinds.classification import default_wording
 from batchicl.task.prior import Prior, checked_prior
 
 DEFAULT_METHODS = ("auto", "zero_shot", "prompt", "prompt_calibrated", "parallel_logits")
+MIN_NEW_TOKENS = 64
 _BASELINES: dict[str, type[Aggregator]] = {
     "zero_shot": ZeroShot,
     "prompt": Prompt,
@@ -52,7 +53,7 @@ def evaluate(
     draws: int = 3,
     rows: int = 200,
     orders: int = 3,
-    max_new_tokens: int = 64,
+    max_new_tokens: int | None = None,
     wrong_labels: float = 0.0,
     shuffled_labels: bool = False,
     unlabelled: int = 0,
@@ -76,7 +77,7 @@ def evaluate(
         draws: How many times examples are drawn.
         rows: How many of each task's first test rows are used.
         orders: In how many orders the plain prompt is tried, on the first draw.
-        max_new_tokens: For generation.
+        max_new_tokens: For generation. By default, enough for the examples' answers, and at least 64.
         wrong_labels: The share of the examples that are given another class's label.
         shuffled_labels: Also run each method with the labels dealt to the examples at random, as a control.
         unlabelled: How many of a classification task's training texts are given to `fit` without their labels.
@@ -89,7 +90,10 @@ def evaluate(
     if everything := shots == "all":
         shots, draws = MAX_EXAMPLES, 1
     shots = [shots] if isinstance(shots, int) else list(map(operator.index, shots))  # type: ignore[arg-type]
-    if not shots or min(min(shots) + descriptions, draws, rows, orders, max_new_tokens) < 1:
+    if (
+        not shots
+        or min(min(shots) + descriptions, draws, rows, orders, 1 if max_new_tokens is None else max_new_tokens) < 1
+    ):
         raise ValueError("shots, draws, rows, orders and max_new_tokens must each be at least 1.")
     if min(unlabelled, off_topic) < 0:
         raise ValueError(f"unlabelled and off_topic are numbers of texts, not {min(unlabelled, off_topic)}.")
@@ -184,7 +188,7 @@ class _Runner:
     def __init__(
         self,
         model: AutoBatchICL,
-        max_new_tokens: int,
+        max_new_tokens: int | None,
         rows: int,
         folder: Path | None,
         wrong_labels: float,
@@ -194,7 +198,8 @@ class _Runner:
         learner = learner_of(model)
         about, identity = learner.about(), learner.identity()
         # The sequential context keeps an eighth of the window for the answer.
-        self.max_new_tokens = min(max_new_tokens, about.pop("window") // 8)
+        self.most_tokens = about.pop("window") // 8
+        self.max_new_tokens = max_new_tokens and min(max_new_tokens, self.most_tokens)
         self.about = {"batchicl": version("batchicl"), **about, "weights": identity["the model"]}
         self.about["max_new_tokens"] = self.max_new_tokens
         self.identity, self.extras = digest_of(self.about, identity, learner.saved_task), extras
@@ -213,7 +218,9 @@ class _Runner:
                 options["template"] = task.task(task.train).options.template
             model.fit(examples.texts, examples.given_labels, **options, **extras)
             if task.kind == "generation":
-                return lambda texts: model.generate(texts, self.max_new_tokens)
+                own = fit_of(model)
+                tokens = self.max_new_tokens or min(max(own.room_to_answer, MIN_NEW_TOKENS), self.most_tokens)
+                return lambda texts: [answer.text for answer in own.generate(texts, tokens)]
             return partial(fit_of(model).verdicts, assessed="off_topic" in aggregator.extras)
 
         identity = self.identity, identity_of(aggregator), digest_of(repr(extras))

@@ -1,6 +1,8 @@
 """The measures of one cell."""
 
+import json
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import sacrebleu
@@ -9,6 +11,7 @@ from sklearn.metrics import f1_score, roc_auc_score
 from batchicl.analysis.cells import Cell
 from batchicl.decisions.promise import Promise
 from batchicl.task.kinds.multi_label import as_several
+from batchicl.task.structured import parsed
 
 CALIBRATION_BINS = 10
 MIN_PROBABILITY = 1e-12
@@ -18,7 +21,7 @@ CALIBRATION_ROWS, CALIBRATIONS = 300, 100
 def correct(cell: Cell) -> np.ndarray:
     """Whether each test row was answered rightly."""
     if not cell.classes:
-        return np.array([a.strip() == str(b).strip() for a, b in zip(cell.predictions, cell.truth, strict=True)])
+        return np.array([a == b for a, b in zip(*_comparable(cell), strict=True)])
     truth = _truth(cell)
     return (_widened(cell.verdicts.chosen, truth) == truth).all(1)
 
@@ -33,13 +36,39 @@ def in_scope(cell: Cell) -> Cell:
 def measures(cell: Cell, precision: float | None = None) -> dict[str, float]:
     """All but the losses and the calibration error are out of 100."""
     if not cell.classes:
-        bleu = sacrebleu.corpus_bleu(cell.predictions, [[str(answer) for answer in cell.truth]], force=True)
-        return {"exact_match": 100 * correct(cell).mean(), "bleu": bleu.score}
+        return _of_answers(cell)
     fits = np.array([label is not None for label in cell.truth])
     found = {} if not fits.any() else _of_one_label(in_scope(cell)) if cell.threshold is None else _of_several(cell)
     if fits.any() and not fits.all():
         found["scope_auroc"] = 100 * roc_auc_score(fits, cell.scope or cell.verdicts.confidence)
     return found | (_of_promise(cell, precision) if precision else {})
+
+
+def _of_answers(cell: Cell) -> dict[str, float]:
+    given, wanted = _comparable(cell)
+    found = {
+        "exact_match": 100 * correct(cell).mean(),
+        "bleu": sacrebleu.corpus_bleu(given, [wanted], force=True).score,
+    }
+    found["chrf"] = sacrebleu.corpus_chrf(given, [wanted]).score
+    if any(parsed(answer) is None for answer in wanted):
+        return found
+    ours, theirs = (
+        {(row, key, json.dumps(value)) for row, text in enumerate(texts) for key, value in (parsed(text) or {}).items()}
+        for texts in (given, wanted)
+    )
+    found["field_f1"] = 200 * len(ours & theirs) / max(len(ours) + len(theirs), 1)
+    return found | {"valid": 100 * np.mean([parsed(answer) is not None for answer in given])}
+
+
+def _comparable(cell: Cell) -> tuple[list[str], list[str]]:
+    """The generated answers and the right ones. In a JSON object, neither spacing nor the order of keys counts."""
+
+    def plain(answer: Any) -> str:
+        value = parsed(answer)
+        return str(answer).strip() if value is None else json.dumps(value, sort_keys=True, ensure_ascii=False)
+
+    return list(map(plain, cell.predictions)), list(map(plain, cell.truth))
 
 
 def _of_one_label(cell: Cell) -> dict[str, float]:

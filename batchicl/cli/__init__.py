@@ -9,9 +9,9 @@ import warnings
 from argparse import ArgumentParser
 from collections.abc import Sequence
 
-from batchicl.cli import evaluate, predict, shots
+from batchicl.cli import evaluate, generate, predict, shots
 
-COMMANDS = {"predict": predict, "evaluate": evaluate, "shots": shots}
+COMMANDS = {"predict": predict, "generate": generate, "evaluate": evaluate, "shots": shots}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -26,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("error:", *str(error).splitlines() or ["Out of memory."], file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print("Interrupted. predict, evaluate and train resume when run again.", file=sys.stderr)
+        print("Interrupted. predict, generate, evaluate and train resume when run again.", file=sys.stderr)
         return 130
     return 0
 

@@ -46,6 +46,21 @@ def add_prior_flag(group: Any) -> None:
     )
 
 
+def add_label_flags(answers: Any) -> None:
+    answers.add_argument("--top-k", type=int, default=0, metavar="K", help="add the K likeliest labels")
+    answers.add_argument("--probabilities", action="store_true", help="add every label's probability")
+    answers.add_argument("--in-scope", action="store_true", help="add the probability that any class fits")
+    answers.add_argument("--explain", action="store_true", help="add the nearest example and its label")
+    answers.add_argument("--uncertainty", action="store_true", help="add entropies over resampled examples")
+    answers.add_argument("--min-confidence", type=float, default=0.0, metavar="P", help="abstain under this")
+
+
+def add_generation_flags(answers: Any) -> None:
+    answers.add_argument("--max-new-tokens", type=int, metavar="N", help="(default: enough for the examples' answers)")
+    answers.add_argument("--confidence", action="store_true", help="add the probability of a generated answer")
+    answers.add_argument("--field-columns", action="store_true", help="add a column for each field of JSON answers")
+
+
 def prior_of(flags: Namespace) -> Any:
     """A name, a dict from labels as they were typed, or None."""
     if not flags.prior or (len(flags.prior) == 1 and "=" not in flags.prior[0]):

@@ -6,12 +6,13 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
+from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 from typing import Any, get_args
 
 from batchicl.data.columns import example_columns, likely_header
-from batchicl.data.labelled import Blank, as_known, consistent_labels, labelled_rows
+from batchicl.data.labelled import Blank, answered_rows, are_objects, as_known, consistent_labels, labelled_rows
 from batchicl.data.reading import check_dataset_name, read_table, split_source
 from batchicl.data.records import parse_json
 from batchicl.data.table import Table, failing_as, shortened
@@ -19,6 +20,7 @@ from batchicl.protocol import Kind
 from batchicl.task.kinds.multi_label import as_several
 from batchicl.task.options import TaskOptions
 from batchicl.task.saved_wording import Record, completed
+from batchicl.task.structured import parsed
 from batchicl.task.task import Task
 from batchicl.task.template import Template
 
@@ -49,6 +51,10 @@ class TaskSource:
         return cls(path, subset) if path and not Path(text).exists() else cls(text)
 
 
+class JsonText(str):
+    """An answer that stands for an object. Unlike a dict, it can be counted and sorted."""
+
+
 @dataclass(frozen=True)
 class Rows:
     texts: list[dict[str, str]]
@@ -60,7 +66,8 @@ class Rows:
     @property
     def given_labels(self) -> list[Any]:
         """For `fit`. As sets, several labels are never taken for a matrix of 0s and 1s."""
-        return [set(label) if isinstance(label, tuple) else label for label in self.labels]
+        labels = (parsed(label) if isinstance(label, JsonText) else label for label in self.labels)
+        return [set(label) if isinstance(label, tuple) else label for label in labels]
 
     def take(self, indices: Iterable[int]) -> "Rows":
         indices = list(indices)
@@ -226,6 +233,11 @@ def _consistent(parts: Sequence[Rows], name: str, kind: Kind | None) -> list[Row
     if kind == "multi_label":
         given = [set() if label is None else set(as_several(label)) for label in given]
     found = consistent_labels(given, name, kind != "generation")
+    if kind == "generation" and are_objects(found, name):
+        if find_spec("llguidance"):
+            found = list(map(JsonText, found))
+        else:
+            warnings.warn(f"To hold the answers of {name} to JSON: pip install 'batchicl[json]'", stacklevel=2)
     labels = (tuple(sorted(label)) if isinstance(label, set) else label for label in found)
     return [Rows(part.texts, list(islice(labels, len(part)))) for part in parts]
 
@@ -253,7 +265,10 @@ def _file_rows(path: str | Path, source: TaskSource, blank: Blank = "error") -> 
 def _rows(table: Table, source: TaskSource, blank: Blank) -> Rows:
     fields, found, label = example_columns(table, _template_fields(source), source.fields, source.label)
     separator, lists = source.label_separator, source.kind in (None, "multi_label")
-    texts, labels = labelled_rows(table, found, label, classes=False, blank=blank, separator=separator, lists=lists)
+    if source.kind == "generation":
+        texts, labels = answered_rows(table, found, label, blank)
+    else:
+        texts, labels = labelled_rows(table, found, label, classes=False, blank=blank, separator=separator, lists=lists)
     return Rows([dict(zip(fields, text, strict=True)) for text in texts], labels)
 
 

@@ -42,6 +42,7 @@ CONFIG_SHAPE = {
             "classes": [_LABEL],
             "label_names": [(_LABEL | None, str)],
             "descriptions": [(_LABEL, str)],
+            "schema": dict | None,
         }
     ),
     "training?": OrNull(
@@ -52,7 +53,7 @@ CONFIG_SHAPE = {
 }
 EXAMPLES_SHAPE = {
     "texts": [dict],
-    "labels": [_LABEL | list],
+    "labels": [_LABEL | list | dict],
     "label_dtype": str | None,
     "unlabelled?": [dict],
     "off_topic?": [dict],
@@ -84,7 +85,7 @@ def current_config(config: Any, path: Path) -> dict[str, Any]:
         base_model = config["base_model"] | {"subfolder": None}
         config = config | {"tokenizer": None, "encoder": None, "checksums": {}, "base_model": base_model}
     if isinstance(config.get("task"), dict):
-        config = config | {"task": {"descriptions": []} | config["task"]}
+        config = config | {"task": {"descriptions": [], "schema": None} | config["task"]}
     check_shape(config, CONFIG_SHAPE, path)
     if "architecture" in config["base_model"]:
         check_shape(config, {"base_model": {"sketches": list}}, path)

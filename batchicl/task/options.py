@@ -17,3 +17,4 @@ class TaskOptions:
     label_names: Mapping[Any, str] | None = None
     list_labels: bool | None = None
     descriptions: Mapping[Any, str] | None = None
+    schema: Any = None

@@ -53,4 +53,6 @@ def _unusual(record: Record) -> dict[str, str]:
     names = [f"{label!r} as {text!r}" for label, text in record["label_names"] if text != default_wording(label)]
     if described := [label for label, _ in record["descriptions"]]:
         own["descriptions"] = f"descriptions of {listed(described, 5)}"
+    if record["schema"] is not None:
+        own["schema"] = "its schema"
     return own | ({"label_names": f"label {listed(names, 5)}"} if names else {})

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from batchicl.protocol import Examples, Kind, Query
-from batchicl.task import inputs
+from batchicl.task import inputs, structured
 from batchicl.task.inputs import Label, WrongTypeError, as_text, composed
 from batchicl.task.kinds import KINDS
 from batchicl.task.kinds.classification import check_length, default_wording
@@ -54,7 +54,16 @@ class Task:
             raise ValueError("There are no examples. At least one is needed, and two classes for classification.")
 
         names = {label: as_text(wording) for label, wording in (options.label_names or {}).items()}
-        self.answers, self.classes, self.wordings, self.members = kind.read_labels(labels, names, [*self.descriptions])
+        self.schema: structured.Schema | None = None
+        if options.schema is not None and self.kind != "generation":
+            raise ValueError("schema= is for kind='generation'.")
+        if self.kind == "generation" and (options.schema is not None or any(map(structured.is_object, labels))):
+            options = replace(options, schema=None if options.schema is None else structured.as_schema(options.schema))
+            labels = structured.as_objects(labels)
+            self.schema = structured.settled(labels, options.schema)
+        self.answers, self.classes, self.wordings, self.members = kind.read_labels(
+            self._written(labels), names, [*self.descriptions]
+        )
         self.labels: list[Any] = labels
         if self.kind == "multi_label":  # as sets, they are never taken for a matrix of 0s and 1s
             self.labels = [{self.classes[place] for place in own} for own in self.members]
@@ -112,7 +121,12 @@ class Task:
 
     def answers_for(self, labels: list[Any]) -> list[str]:
         """As other examples with these labels would be written."""
-        return KINDS[self.kind].read_labels(labels, {}, ()).of_examples
+        return KINDS[self.kind].read_labels(self._written(labels), {}, ()).of_examples
+
+    def _written(self, labels: list[Any]) -> list[Any]:
+        if self.schema is None:
+            return labels
+        return [structured.written(value, self.schema) for value in structured.as_objects(labels)]
 
     def plain_labels(self) -> list[Any]:
         return [sorted(label) if isinstance(label, set) else label for label in self.labels]
@@ -164,7 +178,7 @@ class Task:
                 name: [dict(zip(self.template.fields, text, strict=True)) for text in own]
                 for name, own in texts.items()
             },
-            "labels": self.plain_labels() if self.classes else self.answers,
+            "labels": self.plain_labels() if self.classes or self.schema is not None else self.answers,
             "label_dtype": self.class_array().dtype.name if self.classes and numeric else None,
             "prior": list(self.prior.items()) if isinstance(self.prior, Mapping) else self.prior,
         }
@@ -273,6 +287,8 @@ def _understood(texts: Any, labels: Any, options: TaskOptions) -> tuple[list[Any
         labels, names = matrix[0], {label: default_wording(label) for label in matrix[1]}
         options = replace(options, label_names={**names, **(options.label_names or {})})
     texts, labels = inputs.paired_lists(texts, labels)
+    if options.kind is None and (options.schema is not None or any(map(structured.is_object, labels))):
+        options = replace(options, kind="generation")
     if options.kind is None and any(map(is_several, labels)):
         options = replace(options, kind="multi_label")
     return texts, labels, options

@@ -22,7 +22,7 @@ from batchicl.saved.snapshot import Snapshot
 
 LOSS = "validation/log_loss"
 Measures = dict[str, np.ndarray]
-"""A value for each held-out row or episode. The first measure decides whether training helped."""
+"""A value for each held-out row or episode. The first two measures decide whether training helped."""
 
 
 class AggregatorModule(LightningModule):

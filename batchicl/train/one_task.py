@@ -56,7 +56,7 @@ def judged(fit: Fitted, rows: Rows) -> Measures:
     if fit.task.kind != "generation":
         return measured(fit.verdicts(rows.texts), truth_of(fit, rows))
     pairs = list(
-        zip([answer.text for answer in fit.generate(rows.texts)], fit.task.answers_for(rows.labels), strict=True)
+        zip([answer.text for answer in fit.generate(rows.texts)], fit.task.answers_for(rows.given_labels), strict=True)
     )
     return {
         "chrF": np.array([sacrebleu.sentence_chrf(given, [wanted]).score for given, wanted in pairs]),

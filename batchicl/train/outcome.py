@@ -24,10 +24,9 @@ def compared(before: Measures, after: Measures) -> list[list[Any]]:
 
 
 def improved(before: Measures, after: Measures) -> bool:
-    """By the first measure, which is the steadiest."""
-    name = next(iter(after))
-    gain = after[name].mean() - before[name].mean()
-    return bool(gain < 0 if name.endswith("loss") else gain > 0)
+    """By the first two measures together, each in units of its own noise. On few rows, either alone misleads."""
+    gains = [(after[name] - before[name]) * (-1 if name.endswith("loss") else 1) for name in list(after)[:2]]
+    return bool(sum(own.mean() / (own.std() + 1e-9) for own in gains) > 0)
 
 
 class Curves(Callback):

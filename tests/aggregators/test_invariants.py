@@ -13,7 +13,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tiny import LABELS, QUERIES, TEXTS, tiny_model, tiny_tokenizer, trained_attention, wrap
 
 from batchicl import AutoBatchICL
-from batchicl.aggregators import Aggregator, BayesAggregator, MeanAggregator, ReaderAggregator, register
+from batchicl.aggregators import (
+    Aggregator,
+    BayesAggregator,
+    MeanAggregator,
+    NearestAggregator,
+    ReaderAggregator,
+    register,
+)
 from batchicl.aggregators.registry import REGISTRY
 from batchicl.task.task import Task
 
@@ -46,9 +53,10 @@ AGGREGATORS = {name: cls.default() for name, cls in REGISTRY.items() if name != 
     "reader, one_shot": ReaderAggregator.from_pretrained(context="one_shot"),
     "reader, small budget": ReaderAggregator.from_pretrained(context_tokens=80),
     "attention, trained": trained_attention(),
+    "nearest, two": NearestAggregator(shots=2),
     "bayes, uncalibrated": BayesAggregator(calibrate=False),
 }
-every_aggregator = pytest.mark.parametrize("name", AGGREGATORS)
+every_aggregator = pytest.mark.parametrize("name", [n for n, a in AGGREGATORS.items() if "classification" in a.kinds])
 every_generator = pytest.mark.parametrize("name", [n for n, a in AGGREGATORS.items() if "generation" in a.kinds])
 orders = st.permutations(range(len(TEXTS)))
 shared_lm = cache(tiny_model)

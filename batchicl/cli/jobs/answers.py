@@ -1,6 +1,5 @@
-"""The columns that a job adds to each row."""
+"""The columns that `predict` adds to each row."""
 
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -10,17 +9,14 @@ import pyarrow as pa
 
 from batchicl.aggregators.base import Aggregator
 from batchicl.aggregators.registry import check_assesses
+from batchicl.cli.jobs.page import DECIMALS, Answerer, Options
 from batchicl.decisions.verdicts import Verdicts
 from batchicl.fitted import Fitted
-from batchicl.progress import no_bars
-from batchicl.task.inputs import TextCutWarning
 from batchicl.task.task import Task
-
-DECIMALS = 4
 
 
 @dataclass(frozen=True)
-class AnswerOptions:
+class AnswerOptions(Options):
     top_k: int = 0
     probabilities: bool = False
     uncertainty: bool = False
@@ -40,8 +36,11 @@ class AnswerOptions:
         if self.explain and not len(task):
             raise ValueError("--explain names the nearest example, and there are none.")
 
+    def answerer(self, fit: Fitted) -> "Labeller":
+        return Labeller(fit, self)
 
-class Answerer:
+
+class Labeller(Answerer):
     def __init__(self, fit: Fitted, options: AnswerOptions) -> None:
         self.fit, self.options, self.bootstrap = fit, options, None
         self.classes = [label.item() if isinstance(label, np.generic) else label for label in fit.task.class_array()]
@@ -60,27 +59,10 @@ class Answerer:
             self.bootstrap = Bootstrap(fit)
             self.columns += [(name, number) for name in MEASURES]
 
-    def __call__(self, rows: list[tuple[int, list[str]]]) -> dict[str, list[Any]]:
-        """From numbered texts: the new `cells` of each, and the numbers of those that were out of the ordinary."""
-        asked = {number: tuple(text) for number, text in rows if any(text)}
-        numbers = list(asked)
-        with warnings.catch_warnings(record=True) as caught, no_bars():  # the job has a bar of its own
-            warnings.simplefilter("always", TextCutWarning)
-            answered = dict(zip(numbers, self._cells(list(asked.values())), strict=True))
-        cut: set[int] = set()
-        for warning in caught:
-            if isinstance(warning.message, TextCutWarning):
-                cut.update(numbers[index] for index in warning.message.rows)
-            else:
-                warnings.warn(warning.message, stacklevel=1)
-        return {
-            "cells": [answered.get(number, [None] * len(self.columns)) for number, _ in rows],
-            "empty": [number for number, _ in rows if number not in asked],
-            "abstained": [number for number, cells in answered.items() if cells[0] is None],
-            "cut": sorted(cut),
-        }
+    def remark(self, cells: list[Any]) -> str | None:
+        return "abstained" if cells[0] is None else None
 
-    def _cells(self, texts: list[tuple[str, ...]]) -> list[list[Any]]:
+    def cells(self, texts: list[tuple[str, ...]]) -> list[list[Any]]:
         options, promise = self.options, self.fit.promise
         verdicts, entropies = self._verdicts(texts)
         confidence = verdicts.confidence.round(DECIMALS)

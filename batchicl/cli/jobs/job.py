@@ -11,8 +11,8 @@ from typing import Any
 
 from huggingface_hub import cached_assets_path
 
-from batchicl.cli.jobs.answers import Answerer
 from batchicl.cli.jobs.journal import Journal
+from batchicl.cli.jobs.page import Answerer
 from batchicl.cli.jobs.team import Team
 from batchicl.data.labelled import texts_of
 from batchicl.data.table import Row, Table
@@ -28,6 +28,7 @@ PAGE_ROWS = 128
 _REMARKS = {
     "empty": "had no text, and got no prediction",
     "abstained": "were not sure enough, and got no prediction",
+    "unfinished": "ran out of tokens, which --max-new-tokens would give them",
     "cut": "had their text cut to fit the model",
 }
 
@@ -116,8 +117,8 @@ def _remark(journal: Journal, unit: str) -> None:
     first: dict[str, list[int]] = {kind: [] for kind in _REMARKS}
     for page in journal.read():
         for kind in _REMARKS:
-            counts[kind] += len(page[kind])
-            first[kind] = (first[kind] + page[kind])[:6]
+            counts[kind] += len(page.get(kind, ()))
+            first[kind] = (first[kind] + page.get(kind, []))[:6]
     for kind, count in counts.items():
         if count:
             print(f"{count:,} of them {_REMARKS[kind]} ({unit} {listed(first[kind], 5)}).", file=sys.stderr)

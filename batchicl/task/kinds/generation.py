@@ -13,4 +13,4 @@ def _read_labels(labels: list[Any], names: Mapping[Any, str], described: Sequenc
 
 
 # Decoding keeps the keys and values of each prompt, hence the cost.
-GENERATION = TaskKind("Give the answer for the text.", "Answer", "mean", "generate", 4, _read_labels)
+GENERATION = TaskKind("Give the answer for the text.", "Answer", "nearest", "generate", 4, _read_labels)

@@ -91,7 +91,7 @@ class Answers(Lessons):
         nearest = NearestAggregator(shots=SHOTS)
         super().__init__(engine, task, nearest)
         fit, lm = self.fit, self.fit.lm
-        self.answers = lm.prompter.answers.ended(fit.task.answers_for(self.rows.labels))
+        self.answers = lm.prompter.answers.ended(fit.task.answers_for(self.rows.given_labels))
         number_of = {
             query.fields: n for n, query in zip(fit.examples.text_ids.tolist(), fit.examples.queries, strict=True)
         }

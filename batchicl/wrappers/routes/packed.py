@@ -13,12 +13,14 @@ import torch
 from batchicl.devices import placed
 from batchicl.protocol import Output
 from batchicl.wrappers.model.backbone import Backbone
+from batchicl.wrappers.routes.attending import Attending
 from batchicl.wrappers.routes.keyvalues import Span, Store, sharing_cache
 from batchicl.wrappers.routes.lanes import Lanes, Piece
 from batchicl.wrappers.routes.plan import Plan
 from batchicl.wrappers.routes.route import Batches, batches_by_budget, batches_in_order
 from batchicl.wrappers.routes.rules import sliding_window
 from batchicl.wrappers.routes.segments import Segments
+from batchicl.wrappers.routes.tape import Step, Tape
 from batchicl.wrappers.routes.taps import TappedPass
 from batchicl.wrappers.text.rows import TokenRow
 from batchicl.wrappers.text.tokenizer import Tokens
@@ -51,6 +53,9 @@ class PackedRoute:
     def run(self, rows: Sequence[TokenRow], plan: Plan) -> Batches:
         self.encode(rows)
         resumed = _can_resume(rows, plan)
+        if resumed and self._suits_tape(rows, plan):
+            yield self._step(rows, plan)
+            return
         pieces = [self._piece(row, resumed) for row in rows]
         groups = defaultdict(list)
         for index, row in enumerate(rows):
@@ -100,6 +105,24 @@ class PackedRoute:
         window = sliding_window(self.backbone.config)
         return window is None or all(p.position + len(p.tokens) + len(plan.label_tokens) <= window for p in pieces)
 
+    def _suits_tape(self, rows: Sequence[TokenRow], plan: Plan) -> bool:
+        """Not where rows share cached examples, of which each would get a copy."""
+        backbone, window = self.backbone, sliding_window(self.backbone.config)
+        own_attention = (
+            self.segmented and backbone.device.type == "cpu" and (window or backbone.window) >= backbone.window
+        )
+        return own_attention and plan.next_token and not plan.taps and not any(row.block for row in rows)
+
+    def _step(self, rows: Sequence[TokenRow], plan: Plan) -> tuple[list[int], Output]:
+        trails = [row.trail for row in rows if row.trail]
+        tape = trails[0].tape or Tape(trails)
+        order = tape.lanes_of(trails)
+        with Step(tape, [rows[index] for index in order], self.backbone.dtype) as step:
+            output = self._pass(step, plan, (), None, resumed=True)
+        for trail in trails:
+            trail.length += 1
+        return order, output
+
     def _piece(self, row: TokenRow, resumed: bool) -> Piece:
         if resumed and row.trail:
             return Piece(row.trail.spans, row.tokens[-1:], len(row) - 1)
@@ -126,13 +149,18 @@ class PackedRoute:
         lanes = segments or Lanes(self.backbone, pieces, plan.labels, together)
         store = Store({}, lanes.input_ids.numel())
         with segments or nullcontext():
-            output = TappedPass(self.backbone, plan, lanes.input_ids, lanes.ends, rows, resumed).run(
-                attention_mask=lanes.attention_mask(),
-                position_ids=placed(lanes.positions, self.backbone.device),
-                cache=sharing_cache(self.backbone.base.config, lanes.past, store if keep else None),
-            )
+            output = self._pass(lanes, plan, rows, store if keep else None, resumed)
         ended = zip(pieces, lanes.ends, strict=True)
         return output, [Span(store, range(end - len(piece.tokens), end), piece.position) for piece, end in ended]
+
+    def _pass(
+        self, lanes: Lanes | Attending, plan: Plan, rows: Sequence[TokenRow], kept: Store | None, resumed: bool
+    ) -> Output:
+        return TappedPass(self.backbone, plan, lanes.input_ids, lanes.ends, rows, resumed).run(
+            attention_mask=lanes.attention_mask(),
+            position_ids=placed(lanes.positions, self.backbone.device),
+            cache=sharing_cache(self.backbone.base.config, lanes.past, kept),
+        )
 
 
 def _keys(row: TokenRow) -> list[tuple[Tokens, Tokens]]:
@@ -141,7 +169,8 @@ def _keys(row: TokenRow) -> list[tuple[Tokens, Tokens]]:
 
 def _can_resume(rows: Sequence[TokenRow], plan: Plan) -> bool:
     """Whether the last step of decoding ran all but the newest token, under the values that are written now."""
-    trails = [row.trail for row in rows if row.trail and row.trail.spans and row.trail.length == len(row) - 1]
+    trails = [row.trail for row in rows if row.trail and row.trail.length == len(row) - 1]
+    trails = [trail for trail in trails if (trail.spans or trail.tape) and trail.tape is trails[0].tape]
     if len(trails) < len(rows):
         return False
     if plan.write is None:
@@ -163,4 +192,5 @@ def _extend_trails(
     for row, piece, span, latents in zip(rows, pieces, spans, output.latents, strict=True):
         if row.trail:
             row.trail.length, row.trail.spans, row.trail.latents = len(row), [*piece.past, span], latents
+            row.trail.tape = None
             row.trail.written = plan.write.values[row.query] if plan.write else None

@@ -10,6 +10,7 @@ from batchicl.task.inputs import TextCutWarning, listed
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
 from batchicl.wrappers.text.answer_tokens import AnswerTokens
+from batchicl.wrappers.text.grammar import Grammar
 from batchicl.wrappers.text.layout import ChatLayout, DocumentLayout, Shot
 from batchicl.wrappers.text.rows import TokenRow
 from batchicl.wrappers.text.tokenizer import TextTokenizer, Tokens, common_prefix
@@ -34,6 +35,8 @@ class Prompter:
             raise self._no_room()  # without waiting for the tokenizer
         self.layout = self._layout(chat)
         self.answers = AnswerTokens(self.tokenizer, self.layout, task.wordings)
+
+        self.grammar = None if task.schema is None else Grammar.of(task.schema, tokenizer)
 
         longest_label = max(map(len, self.answers.labels), default=0)
         frame = self.tokenizer.count(self.layout.prompt([(self._blank, "")], self._blank))

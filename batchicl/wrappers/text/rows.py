@@ -8,7 +8,7 @@ from torch import Tensor
 from batchicl.wrappers.text.tokenizer import Tokens
 
 
-@dataclass
+@dataclass(eq=False)
 class Trail:
     """What a row left behind in earlier steps of decoding."""
 
@@ -16,6 +16,8 @@ class Trail:
     """Tokenised once, without the generated tokens."""
     length: int = 0
     spans: list[Any] = field(default_factory=list)
+    tape: Any = None
+    """Where its keys and values are, once they have left the spans."""
     latents: Tensor | None = None
     written: Tensor | None = None
 

@@ -80,6 +80,15 @@ class TextTokenizer:
         return self._mark.sub(lambda match: self._control[int(match[1])], text)
 
     @cached_property
+    def for_grammars(self) -> Any:
+        from llguidance.hf import from_tokenizer
+
+        try:
+            return from_tokenizer(self.original)
+        except ValueError as error:
+            raise ValueError(f"This tokenizer cannot be held to a schema: {error}") from error
+
+    @cached_property
     def _literal(self) -> Any:
         """A second copy, which splits control tokens."""
         tokenizer = copy.deepcopy(self.original)

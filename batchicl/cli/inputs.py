@@ -1,4 +1,4 @@
-"""The task and the table that the flags of `batchicl predict` describe."""
+"""The task and the table that the flags of `batchicl predict` or `generate` describe."""
 
 import warnings
 from argparse import Namespace
@@ -11,8 +11,9 @@ from batchicl.aggregators.reader.aggregator import check_size
 from batchicl.cli.flags import model_options, prior_of, template_of
 from batchicl.data import columns
 from batchicl.data.descriptions import read_descriptions
-from batchicl.data.labelled import Blank, as_known, labelled_rows, texts_of
+from batchicl.data.labelled import Blank, answered_rows, are_objects, as_known, labelled_rows, texts_of
 from batchicl.data.reading import read_table
+from batchicl.data.records import parse_json
 from batchicl.data.table import Table
 from batchicl.decisions.calibration import Calibration
 from batchicl.decisions.promise import VOID
@@ -20,10 +21,12 @@ from batchicl.fingerprint import digest_of
 from batchicl.options import LoadOptions
 from batchicl.saved.source import Source
 from batchicl.task.inputs import composed, listed
+from batchicl.task.kinds import KINDS
 from batchicl.task.kinds.classification import default_wording
 from batchicl.task.kinds.multi_label import as_several
 from batchicl.task.options import TaskOptions
 from batchicl.task.saved_wording import Record
+from batchicl.task.structured import as_objects, fields_of
 from batchicl.task.task import Task
 from batchicl.task.template import Fields, Template, as_given
 from batchicl.task.traffic import sample_of
@@ -42,13 +45,20 @@ class Inputs:
 
     @property
     def examples_digest(self) -> str:
-        return digest_of(sorted(zip(self.task.texts, self.task.plain_labels(), strict=True)))
+        return digest_of(
+            sorted(
+                zip(self.task.texts, self.task.plain_labels() if self.task.classes else self.task.answers, strict=True)
+            )
+        )
 
     @property
     def summary(self) -> str:
         """So that a wrong guess at the columns is seen at once."""
         classes, titles = self.task.classes, [self.table.columns[at] for at in self.columns]
         learned = f"{len(classes)} {'labels' if self.task.kind == 'multi_label' else 'classes'} ({listed(classes, 6)})"
+        if not classes:
+            form = f", as JSON with the fields {listed(fields_of(self.task.schema), 6)}" if self.task.schema else ""
+            return f"Learned from {len(self.task)} examples. Answering {titles}{form}."
         ignored = (
             f" Ignoring boilerplate such as {self.task.boilerplate.longest()!r:.80}." if self.task.boilerplate else ""
         )
@@ -59,10 +69,14 @@ class Inputs:
         source = Source.find(flags.model, LoadOptions(**model_options(flags)))
         if flags.precision is not None and not flags.calibration:
             raise ValueError("--precision needs labelled rows of real traffic, as --calibration FILE.")
+        name = (source.saved_task or {}).get("kind", "")
+        if name in KINDS and KINDS[name].method != flags.command:
+            other = "or give it another task with --no-saved-wording and --examples"
+            raise ValueError(f"{flags.model} is saved for {name}. Use batchicl {KINDS[name].method}, {other}.")
         saved = None if flags.examples else source.task()
         task, titles = _from_file(flags, source.saved_task) if flags.examples else _without_file(flags, source, saved)
-        if not task.classes:
-            raise ValueError(f"{flags.model} is saved for generation, and this command classifies. Use it in Python.")
+        if KINDS[task.kind].method != flags.command:
+            raise ValueError(f"{flags.model} is saved for {task.kind}. Use batchicl {KINDS[task.kind].method}.")
         table, found = _unlabelled_table(flags.input, flags, titles)
         for row in table.rows():  # a bad cell shows now, not in the night
             texts_of(row, found, table)
@@ -129,6 +143,12 @@ def _from_file(flags: Namespace, saved: Record | None) -> tuple[Task, list[str]]
     fields, found, label = columns.example_columns(table, fields, named, flags.label_column)
     with _blaming(table.name):
         check_size(table.count, 0)
+    if flags.command == "generate":
+        texts, labels = answered_rows(table, found, label)
+        labels = as_objects(labels) if are_objects(labels, table.name) else labels
+        with _blaming(table.name):
+            task = Task([as_given(fields, text) for text in texts], labels, _wording(flags, ()), saved, warnings.warn)
+        return task, [table.columns[at] for at in found]
     texts, labels = _labelled(flags, table, found, label, "error")
     if saved and saved["classes"]:
         labels = _as_saved(labels, saved["classes"])
@@ -183,6 +203,9 @@ def _keyed(values: Any, classes: Sequence[Any]) -> Any:
 
 
 def _wording(flags: Namespace, classes: Sequence[Any]) -> TaskOptions:
+    if flags.command == "generate":
+        schema = flags.schema and parse_json(flags.schema.read_bytes(), flags.schema)
+        return TaskOptions("generation", flags.instruction, template_of(flags), schema=schema)
     descriptions = flags.descriptions and _keyed(read_descriptions(flags.descriptions, flags.encoding), classes)
     return TaskOptions(None, flags.instruction, template_of(flags), None, flags.list_labels, descriptions)
 

@@ -1,0 +1,90 @@
+"""What `predict` and `generate` share: the flags for their files, and the way from those to a finished job."""
+
+import os
+import sys
+from argparse import ArgumentParser, Namespace
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from batchicl.cli.flags import add_column_flags
+
+
+def add_file_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--examples", help="labelled rows: a file or a data set (default: those saved with --model)")
+    parser.add_argument("--input", required=True, help="rows to answer: a file or a data set")
+    parser.add_argument("--output", default="-", help="a .csv, .tsv, .jsonl or .parquet (default: standard output)")
+    parser.add_argument("--format", choices=["csv", "tsv", "jsonl", "parquet"], help="(default: by name, else csv)")
+    parser.add_argument("--restart", action="store_true", help="discard an unfinished job for this output")
+    parser.add_argument("--aggregator", default="auto", help="a registered name (default: %(default)s)")
+    columns = add_column_flags(parser)
+    columns.add_argument("--input-text-column", action="append", metavar="NAME", help="if the input's differs")
+    columns.add_argument("--encoding", help="of text files, such as cp1250 (default: detected)")
+
+
+def run_job(flags: Namespace, options: Any) -> None:
+    """`options` is a dataclass from `jobs`, with `check` and `answerer`."""
+    from batchicl.cli.inputs import Inputs
+
+    output, kind = _output(flags)
+    inputs = Inputs.read(flags)  # bad files are refused before a model is downloaded
+
+    from batchicl.aggregators.base import identity_of
+    from batchicl.aggregators.registry import resolve
+    from batchicl.auto import AutoBatchICL, learner_of, load_unfitted
+    from batchicl.cli.jobs.job import Job
+    from batchicl.cli.jobs.page import Answerer
+    from batchicl.cli.jobs.team import joined
+    from batchicl.fingerprint import digest_of
+
+    task, calibration = inputs.task, inputs.calibration
+    saved_aggregator = inputs.source.aggregator() if flags.aggregator == "auto" else None
+    options.check(task, resolve(saved_aggregator or flags.aggregator, task.kind, task.extras))
+    with joined(flags.device) as team:
+        shown = flags.progress and team.rank == 0
+        source = replace(inputs.source, options=replace(inputs.source.options, device=team.device, progress=shown))
+        learner = learner_of(load_unfitted(AutoBatchICL, source, flags.aggregator))
+        identity = {
+            "the input": [inputs.table.digest, inputs.columns],
+            "the examples": inputs.examples_digest,
+            "the unlabelled texts": digest_of(task.unlabelled),
+            "the off-topic texts": digest_of(task.off_topic),
+            "the prior": repr(task.prior),
+            "the calibration": calibration.digest() if calibration else repr(inputs.as_saved and learner.saved_promise),
+            "the wording": repr(task.options),
+            **learner.identity(),
+            "the aggregator": [identity_of(learner.aggregator_for(task.kind)), learner.saved_choices],
+            "the answer options": asdict(options),
+        }
+
+        def prepare() -> Answerer:
+            fit = learner.fit(task) if flags.examples else learner.fit_saved(task)
+            if calibration:
+                fit = fit.promising(calibration.promise(fit.verdicts(calibration.texts, assessed=True)))
+            elif not inputs.as_saved:
+                fit = fit.promising(None)
+            if shown:
+                print(inputs.summary, *[fit.promise] * bool(fit.promise), file=sys.stderr)
+            return options.answerer(fit)
+
+        Job(inputs.table, inputs.columns, output, kind, identity, flags.restart, shown).run(team, prepare)
+
+
+def _output(flags: Namespace) -> tuple[Path | None, str]:
+    from batchicl.data.reading import split_source
+    from batchicl.data.writing import FORMATS
+
+    if flags.output in ("-", "/dev/stdout"):
+        return None, flags.format or "csv"
+    path = Path(os.path.realpath(flags.output) if os.path.islink(flags.output) else flags.output)
+    if not (kind := flags.format or FORMATS.get(Path(flags.output).suffix.lower())):
+        raise ValueError(f"The name of {path} must end in one of {', '.join(FORMATS)}, or else pass --format.")
+    if os.environ.get("RANK", "0") == "0":  # other nodes write nothing
+        if (path.exists() and not path.is_file()) or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+            raise ValueError(f"Cannot write {path}: it must be a file in an existing, writable folder.")
+        named = flags.examples, flags.input, flags.unlabelled, flags.off_topic, flags.calibration, flags.descriptions
+        sources = [split_source(source)[0] for source in named if source]
+        places = [path, *path.resolve().parents] if path.exists() else []  # a source may be a data set's folder
+        if any(os.path.exists(source) and place.samefile(source) for source in sources for place in places):
+            raise ValueError(f"The output {path} would overwrite an input file. Choose another name.")
+    return path, kind

@@ -1,0 +1,169 @@
+"""Answers that are JSON objects: their schema, and the one way in which they are written."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from batchicl.task.inputs import WrongTypeError, as_text
+
+Schema = dict[str, Any]
+
+MAX_SCHEMA_CHARACTERS = 200_000
+_TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "integer", float: "number"}
+# As `json.dumps` writes. With no free white space, a model cannot use up its tokens on that.
+_STYLE = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False, "lenient": False}
+
+
+def is_object(label: Any) -> bool:
+    return isinstance(label, Mapping) or hasattr(label, "model_dump")
+
+
+def as_schema(given: Any) -> Schema:
+    """From JSON Schema or a pydantic model."""
+    schema = given.model_json_schema() if hasattr(given, "model_json_schema") else given
+    if not isinstance(schema, Mapping):
+        raise WrongTypeError(f"schema must be a JSON Schema as a dict, or a pydantic model, not {given!r:.60}.")
+    return _as_data(schema, "schema")
+
+
+def as_objects(labels: Sequence[Any], name: str = "labels") -> list[dict[str, Any]]:
+    """Plain copies. JSON text is read too."""
+    objects = []
+    for row, label in enumerate(labels):
+        value = label.model_dump(mode="json", by_alias=True) if hasattr(label, "model_dump") else label
+        value = parsed(value) if isinstance(value, str) else value
+        if not isinstance(value, Mapping):
+            raise WrongTypeError(f"The answers are JSON objects, so {name}[{row}] must be a dict, not {label!r:.60}.")
+        objects.append(_as_data(value, f"{name}[{row}]"))
+    return objects
+
+
+def parsed(text: Any) -> dict[str, Any] | None:
+    """None unless the text is a JSON object."""
+    try:
+        value = json.loads(text)
+    except (ValueError, TypeError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def settled(objects: Sequence[Any], given: Schema | None) -> Schema:
+    """The schema that decoding follows. A given one gets no keys beyond those it names, unless an example has some."""
+    if given is None:
+        schema = inferred(objects)
+        grammar(schema)
+        return schema
+    grammar(given)
+    for schema in (_closed(given), given):
+        matcher = _llguidance().LLMatcher(_llguidance().LLTokenizer("byte"), _lark(schema), log_level=0)
+        misfits = [row for row, value in enumerate(objects) if not _accepts(matcher, written(value, schema))]
+        if not misfits:
+            return schema
+    raise ValueError(f"labels[{misfits[0]}] does not fit the schema: {objects[misfits[0]]!r:.200}")
+
+
+def inferred(values: Sequence[Any]) -> Schema:
+    """A key that every object has is required. Keys come in their usual order, whatever the order of the values."""
+    types = {_TYPES.get(type(value), "null") for value in values}
+    schema: Schema = {"type": sorted(types - {"integer"} if "number" in types else types)} if types else {}
+    if objects := [value for value in values if isinstance(value, dict)]:
+        places = defaultdict(list)
+        for value in objects:
+            for at, key in enumerate(value):
+                places[key].append(Fraction(2 * at + 1, 2 * len(value)))
+        keys = sorted(places, key=lambda key: (sum(places[key]) / len(places[key]), key))
+        schema["properties"] = {key: inferred([value[key] for value in objects if key in value]) for key in keys}
+        schema |= {"required": [key for key in keys if len(places[key]) == len(objects)], "additionalProperties": False}
+    if "array" in types:
+        schema["items"] = inferred([item for value in values if isinstance(value, list) for item in value])
+    return schema
+
+
+def written(value: Any, schema: Schema) -> str:
+    """With keys in the schema's order, which is the only one that decoding allows."""
+    return json.dumps(_ordered(value, schema, schema), ensure_ascii=False)
+
+
+def fields_of(schema: Schema) -> list[str]:
+    return list(dict.fromkeys(key for option in _options(schema, schema) for key in option.get("properties", ())))
+
+
+def grammar(schema: Schema) -> str:
+    """For llguidance. A schema that it cannot enforce in full is refused."""
+    if len(json.dumps(schema)) > MAX_SCHEMA_CHARACTERS:
+        raise ValueError(
+            f"The schema has over {MAX_SCHEMA_CHARACTERS:,} characters. If its keys are data, pass schema=."
+        )
+    _, problems = _llguidance().LLMatcher.validate_grammar_with_warnings(text := _lark(schema))
+    if problems:
+        raise ValueError(f"This schema is not supported: {problems[0].splitlines()[0]}")
+    return text
+
+
+def _lark(schema: Schema) -> str:
+    return f'start: " "? answer\nanswer: %json {json.dumps(schema | {"x-guidance": _STYLE})}\n'
+
+
+def _llguidance() -> Any:
+    try:
+        import llguidance
+    except ImportError as error:
+        raise ValueError("Answers in JSON need llguidance: pip install 'batchicl[json]'") from error
+    return llguidance
+
+
+def _accepts(matcher: Any, text: str) -> bool:
+    own = matcher.deep_copy()
+    return own.consume_tokens(list(text.encode())) and own.is_accepting()
+
+
+def _as_data(value: Any, where: str) -> Any:
+    def plain(part: Any) -> Any:
+        if isinstance(part, np.generic | np.ndarray):
+            return part.tolist()
+        if isinstance(part, Mapping):
+            return dict(part)
+        raise TypeError(f"it holds a {type(part).__name__}")
+
+    try:
+        return json.loads(as_text(json.dumps(value, ensure_ascii=False, allow_nan=False, default=plain)))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise WrongTypeError(f"{where} is not JSON data: {error}.") from error
+
+
+def _closed(node: Any) -> Any:
+    if not isinstance(node, dict):
+        return list(map(_closed, node)) if isinstance(node, list) else node
+    closed = {key: part if key in ("const", "enum") else _closed(part) for key, part in node.items()}
+    return {"additionalProperties": False} | closed if node.get("type") == "object" and "properties" in node else closed
+
+
+def _options(node: Any, root: Schema, depth: int = 0) -> list[Schema]:
+    """A part of a schema, and all that it refers to or chooses among."""
+    if not isinstance(node, dict) or depth > 8:
+        return []
+    others = [part for key in ("allOf", "anyOf", "oneOf") for part in node.get(key, ())]
+    if str(node.get("$ref")).startswith("#"):
+        target: Any = root
+        for step in node["$ref"].split("/")[1:]:
+            target = target.get(step) if isinstance(target, dict) else None
+        others.append(target)
+    return [node, *(option for other in others for option in _options(other, root, depth + 1))]
+
+
+def _ordered(value: Any, node: Any, root: Schema) -> Any:
+    options = _options(node, root)
+    if isinstance(value, list):
+        items = next((option["items"] for option in options if "items" in option), None)
+        return [_ordered(item, items, root) for item in value]
+    if not isinstance(value, dict):
+        return value
+    named = [option["properties"] for option in options if "properties" in option]
+    whole = next((own for own in named if value.keys() <= own.keys()), None)
+    known = whole or {key: part for own in named for key, part in own.items()}
+    keys = [*(key for key in known if key in value), *sorted(value.keys() - known.keys())]
+    return {key: _ordered(value[key], known.get(key), root) for key in keys}

@@ -1,0 +1,58 @@
+"""Answers a model's calls of `scaled_dot_product_attention`, for a batch that lies in one lane with no mask."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from torch.overrides import TorchFunctionMode
+
+
+class Attending(TorchFunctionMode):
+    """Stands in for `Lanes`, and for their `Past`, while it is entered. A mode acts on its own thread alone."""
+
+    length = 0  # of the past that the model gets to see
+
+    def __init__(self, input_ids: Tensor, positions: Tensor, ends: list[int], dtype: torch.dtype) -> None:
+        super().__init__()
+        self.input_ids, self.positions, self.ends = input_ids, positions, ends
+        self._unread_mask = torch.zeros((), dtype=dtype).expand(1, 1, input_ids.numel(), input_ids.numel())
+        self._waiting: list[tuple[int, Tensor]] = []  # the running layer's keys, then its values
+
+    @abstractmethod
+    def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
+        """[1, tokens, heads, head width], from [1, heads, tokens, head width]. Grouped heads share their keys."""
+
+    @property
+    def past(self) -> "Attending":
+        return self
+
+    def attention_mask(self) -> Tensor:
+        return self._unread_mask
+
+    def before(self, layer: int, part: int, own: Tensor) -> Tensor:
+        if len(self._waiting) != part:
+            raise RuntimeError("The model does not attend through scaled_dot_product_attention.")
+        self._waiting.append((layer, own))
+        return own
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (self._attend if func is scaled_dot_product_attention else func)(*args, **(kwargs or {}))
+
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor, *, scale: float | None = None, **_: Any
+    ) -> Tensor:
+        (layer, keys), (_layer, values) = self._waiting
+        self._waiting = []
+        unchanged = attn_mask.data_ptr() == self._unread_mask.data_ptr()
+        if not (unchanged and _repeats(key, keys) and _repeats(value, values)):
+            raise RuntimeError("The model changes its mask, keys or values between the cache and attention.")
+        return self.attend(layer, query, keys, values, scale).transpose(1, 2)  # laid out as the model will want it next
+
+
+def _repeats(given: Tensor, cached: Tensor) -> bool:
+    """Whether the last token's heads are the cached ones, each perhaps several times."""
+    repeated = cached[0, :, -1].repeat_interleave(given.shape[1] // cached.shape[1], 0)
+    return torch.equal(given[0, :, -1], repeated) or bool(repeated.isnan().any())
