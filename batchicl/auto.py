@@ -24,6 +24,7 @@ from batchicl.options import LoadOptions
 from batchicl.protocol import Kind, Query, Read, Site
 from batchicl.saved.snapshot import Snapshot, snapshot
 from batchicl.saved.source import Source
+from batchicl.saved.state import State
 from batchicl.task.inputs import example_positions, listed
 from batchicl.task.kinds import KINDS, LABELLING
 from batchicl.task.options import TaskOptions
@@ -110,21 +111,27 @@ class AutoBatchICL:
             model._fit = model._learner.fit_saved(task)
         return model
 
-    def save_pretrained(self, folder: str | os.PathLike[str], *, include_examples: bool = True) -> None:
-        """Save the aggregator, any adapter, and the fitted task. The base model is named, not copied."""
-        self._snapshot(include_examples).save(folder)
+    def save_pretrained(
+        self, folder: str | os.PathLike[str], *, include_examples: bool = True, include_state: bool = True
+    ) -> None:
+        """Save the aggregator, any adapter, and the fitted task. The base model is named, not copied.
+
+        With the examples goes their state, which makes loading quick. It may take 100 MB or more.
+        """
+        self._snapshot(include_examples, include_state).save(folder)
 
     def push_to_hub(
         self,
         repo_id: str,
         *,
         include_examples: bool = False,
+        include_state: bool = True,
         private: bool | None = None,
         token: str | bool | None = None,
         commit_message: str = "Upload a batchicl model",
     ) -> str:
         """Upload what `save_pretrained` writes, without the examples unless asked. Returns the commit's URL."""
-        url = self._snapshot(include_examples).push(repo_id, private, token, commit_message)
+        url = self._snapshot(include_examples, include_state).push(repo_id, private, token, commit_message)
         if self._fit and not include_examples:
             warnings.warn(
                 "The examples were not uploaded, so whoever loads this model calls fit first. "
@@ -205,7 +212,7 @@ class AutoBatchICL:
         return self._refitted(self._learner.fit(task))
 
     def add_examples(self, texts: Texts, labels: Iterable[Any]) -> Self:
-        """Append examples. In float32 the others are not encoded again, unless a new class changes the instruction."""
+        """Append examples. The LM reads only what has changed, which with a new class is everything."""
         fit = fit_of(self)
         new_texts, new_labels = fit.task.paired(texts, labels)
         task = fit.task.with_examples(fit.task.texts + new_texts, fit.task.labels + new_labels)
@@ -321,7 +328,7 @@ class AutoBatchICL:
             warnings.warn(VOID.format("The examples have changed"), stacklevel=3)
         return self
 
-    def _snapshot(self, include_examples: bool) -> Snapshot:
+    def _snapshot(self, include_examples: bool, include_state: bool) -> Snapshot:
         engine, choice, training = self._learner.engine, self._learner.aggregator, self._learner.training
         if training and not include_examples:
             training = replace(training, rows=frozenset())
@@ -333,8 +340,16 @@ class AutoBatchICL:
         promise = fit.promise and asdict(fit.promise)
         examples = fit.task.examples_record() | {"promise": promise} if include_examples else None
         choices = fit.aggregator.choices(fit.state)
+        tensors = fit.lm.as_tensors() if include_examples and include_state else {}
+        state = State.of(engine, tensors) if tensors else None
         return snapshot(
-            engine, fit.aggregator, choices=choices, task=fit.task.record(), examples=examples, training=training
+            engine,
+            fit.aggregator,
+            choices=choices,
+            task=fit.task.record(),
+            examples=examples,
+            training=training,
+            state=state,
         )
 
 
@@ -353,7 +368,7 @@ def load_unfitted(cls: type[Model], source: Source, aggregator: str | Aggregator
         promise = None
         warnings.warn(VOID.format("The model is not the one that was saved"), stacklevel=3)
     saved: dict[str, Any] = {"saved_task": source.saved_task, "saved_choices": choices, "saved_promise": promise}
-    model._learner = replace(model._learner, **saved, training=source.training())
+    model._learner = replace(model._learner, **saved, training=source.training(), saved=source.saved)
     return model
 
 

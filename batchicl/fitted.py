@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -53,7 +53,9 @@ class Fitted:
     """
 
     @autocast.suspended()
-    def __init__(self, engine: Engine, aggregator: Aggregator, task: Task, earlier: "Fitted | None" = None) -> None:
+    def __init__(
+        self, engine: Engine, aggregator: Aggregator, task: Task, earlier: "Fitted | Mapping[str, Tensor] | None" = None
+    ) -> None:
         warn_of_spellings(task.wordings)
         self.aggregator, self.task = aggregator, task
         self.promise: Promise | None = None
@@ -62,9 +64,6 @@ class Fitted:
         self.places = torch.tensor(order).argsort().tolist()[: len(self.task)]
         prompter = Prompter(engine.tokenizer, engine.backbone.window, engine.chat, task, order, whole)
         self.lm: TaskLM = TaskLM(engine, prompter)
-        # In half precision, a cache shows which batch it was made in, so the result would not be a fresh fit's.
-        if earlier is not None and engine.backbone.dtype.itemsize >= 4:
-            self.lm.reuse_caches(earlier.lm)
         texts = [text for text, _ in prompter.shots]
         if whole:
             uncut = _bounded(task.cleaned(task.texts), "examples")
@@ -76,7 +75,8 @@ class Fitted:
         self.examples = task.as_examples(order, texts, prompter.targets(order), unlabelled, off_topic, self.lm.device)
         answers = [] if task.classes else prompter.answers.ended([answer for _, answer in prompter.shots])
         self.room_to_answer = max(MIN_NEW_TOKENS, 3 * max(map(len, answers), default=0) // 2)  # in tokens
-        self.state = aggregator.to(self.lm.device).fit(self.lm, self.examples)
+        with self.lm.fitting_after(earlier if isinstance(earlier, Mapping) or earlier is None else earlier.lm):
+            self.state = aggregator.to(self.lm.device).fit(self.lm, self.examples)
 
     def promising(self, promise: Promise | None) -> "Fitted":
         other = copy.copy(self)

@@ -10,9 +10,10 @@ from torch import Tensor
 from batchicl.aggregators.base import Aggregator
 from batchicl.aggregators.registry import check_choice, resolve
 from batchicl.decisions.promise import Promise
-from batchicl.fingerprint import fingerprint
 from batchicl.fitted import Fitted
+from batchicl.format.folder import SavedFolder
 from batchicl.protocol import Kind
+from batchicl.saved.state import usable_tensors
 from batchicl.saved.training import Training
 from batchicl.task.options import TaskOptions
 from batchicl.task.prior import unequal_classes
@@ -36,6 +37,8 @@ class Learner:
     """What the aggregator had settled on for the saved examples."""
     saved_promise: Promise | None = None
     training: Training | None = None
+    saved: SavedFolder | None = None
+    """Where its state is."""
 
     def __post_init__(self) -> None:
         check_choice(self.aggregator)
@@ -61,7 +64,7 @@ class Learner:
         backbone = self.engine.backbone
         where = {
             "model": backbone.base.config.name_or_path,
-            "dtype": str(backbone.dtype),
+            "dtype": f"torch.{backbone.dtype_name}",
             "device": backbone.device.type,
         }
         where["encoder"] = self.engine.encoder and self.engine.encoder.origin.name
@@ -69,12 +72,7 @@ class Learner:
 
     def identity(self) -> dict[str, Any]:
         """All about the LM that results depend on, by names that the user knows. Stored results are keyed by it."""
-        return {
-            "the model": identity.lm_fingerprint(self.engine.backbone),
-            "the tokenizer": self.engine.tokenizer.digest(),
-            "the chat template": self.engine.chat and self.engine.tokenizer.original.chat_template,
-            "the encoder": self.engine.encoder and fingerprint(self.engine.encoder.model),
-        }
+        return self.engine.identity()
 
     def induction_scores(self, seed: int) -> Tensor:
         return induction_scores(self.engine.backbone, seed)
@@ -86,8 +84,10 @@ class Learner:
         return Task(texts, labels, options, self.saved_task, self.engine.warn_once, **others)
 
     @torch.no_grad()
-    def fit(self, task: Task, aggregator: Aggregator | None = None, earlier: Fitted | None = None) -> Fitted:
-        """An `earlier` fit lends its caches."""
+    def fit(
+        self, task: Task, aggregator: Aggregator | None = None, earlier: Fitted | dict[str, Tensor] | None = None
+    ) -> Fitted:
+        """An `earlier` fit, or its saved state, lends what it got from the LM."""
         chosen = resolve(aggregator or self.aggregator, task.kind, task.extras).eval()
         undecided = task.kind == "classification" and task.prior is None and "prior" in chosen.extras
         if undecided and chosen.prior:
@@ -101,7 +101,7 @@ class Learner:
 
     def fit_saved(self, task: Task) -> Fitted:
         """On other hardware, rounding could tip a choice such as the layer, so the saved ones are kept."""
-        fit = self.fit(task)
+        fit = self.fit(task, earlier=usable_tensors(self.saved, self.engine) if self.saved else None)
         if self.saved_choices and fit.aggregator.choices(fit.state) != self.saved_choices:
-            fit = self.fit(task, fit.aggregator.with_options(**self.saved_choices))
+            fit = self.fit(task, fit.aggregator.with_options(**self.saved_choices), fit)
         return fit.promising(self.saved_promise)

@@ -22,7 +22,7 @@ class LoadOptions:
     dtype: "str | torch.dtype | None" = _option(
         None,
         "of the LM's weights (default: the best for the device)",
-        choices=["auto", "float32", "bfloat16", "float16"],
+        choices=["auto", "float32", "bfloat16", "float16", "int8"],
     )
     encoder: str | os.PathLike[str] | None = _option(
         None, "a sentence encoder for the reader to consult too, such as sentence-transformers/all-mpnet-base-v2"

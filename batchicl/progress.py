@@ -3,22 +3,49 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 from tqdm.auto import tqdm
 
 SECONDS_BEFORE_SHOWING = 2.0
 _ALLOWED = ContextVar("bars", default=True)
 
+_SHOWING: ContextVar[tqdm | None] = ContextVar("bar", default=None)
 
-def progress_bar(total: int, description: str, unit: str, *, enabled: bool, leave: bool = True) -> tqdm:
-    return tqdm(
-        total=total,
-        desc=description,
-        unit=unit,
-        disable=not (enabled and _ALLOWED.get()),
-        leave=leave,
-        delay=SECONDS_BEFORE_SHOWING,
-    )
+
+class _Within:
+    """Work within other work is a note on the outer bar, so that there is only ever one."""
+
+    def __init__(self, outer: tqdm, total: int, description: str) -> None:
+        self._outer, self._total, self._description, self._done = outer, total, description, 0
+
+    def update(self, count: int = 1) -> None:
+        self._done += count
+        note = f"{self._description.lower()} {self._done}/{self._total}" if self._done < self._total else ""
+        self._outer.set_postfix_str(note, refresh=False)
+        self._outer.update(0)
+
+
+@contextmanager
+def progress_bar(total: int, description: str, unit: str, *, enabled: bool, leave: bool = True) -> Iterator[Any]:
+    enabled = enabled and _ALLOWED.get()
+    if enabled and (outer := _SHOWING.get()) is not None:
+        yield _Within(outer, total, description)
+        return
+    settings = {
+        "unit": unit,
+        "disable": not enabled,
+        "leave": leave,
+        "delay": SECONDS_BEFORE_SHOWING,
+        "miniters": 0,
+        "smoothing": 0,
+    }
+    with tqdm(total=total, desc=description, **settings) as bar:
+        before = _SHOWING.set(bar if enabled else _SHOWING.get())
+        try:
+            yield bar
+        finally:
+            _SHOWING.reset(before)
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """What an aggregator sees of the language model and of the examples. Depends on torch alone."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -21,13 +21,13 @@ class Query:
 
     fields: tuple[str, ...]
     generated: tuple[int, ...] = ()
+    # Set while decoding, so that the n-th `run` of one step can continue the n-th `run` of the step before.
+    trails: dict[Any, Any] | None = field(default=None, repr=False)
+    runs_this_step: int = field(default=0, repr=False)
     shots: tuple[int, ...] | None = None
     """An aggregator may set these examples, which the `sequential` context then shows to this query alone."""
     room: int = 0
     """How many tokens its answer may take."""
-    # Set while decoding, so that the n-th `run` of one step can continue the n-th `run` of the step before.
-    trails: dict[Any, Any] | None = field(default=None, repr=False)
-    runs_this_step: int = field(default=0, repr=False)
 
 
 @dataclass(frozen=True)
@@ -140,6 +140,16 @@ class LM(Protocol):
 
     def embed(self, texts: Sequence[str]) -> Tensor:
         """[texts, width] The sentence encoder's embeddings, of unit length. Without an encoder, the width is 0."""
+
+    def example_key(self, example: int) -> Any:
+        """JSON data that is the same for an example in any fit."""
+
+    def recalled(self, keys: Sequence[Any], compute: Callable[[list[int]], Sequence[Tensor]]) -> Sequence[Tensor]:
+        """Tensors with a row for each key. In `fit`, rows that an earlier fit or a save had are not computed again.
+
+        `compute` gets the numbers of the others. A key is JSON data, and names all that its row depends on, apart
+        from the LM and the task's wording.
+        """
 
     def encode(self, context: Context, examples: Sequence[int] | None = None) -> None:
         """Cache these examples (default: all) now, rather than in the first `run` that needs them."""

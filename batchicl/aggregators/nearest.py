@@ -1,4 +1,4 @@
-"""For generation: each query gets a prompt with the examples that are most use to it (after Gupta et al., 2023)."""
+"""For generation: each query gets a prompt with the examples that are most use to it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -68,6 +68,7 @@ class NearestAggregator(Aggregator):
         weights, order = examples.weights.tolist(), examples.ranks.argsort().tolist()
         keys = {(examples.queries[at].fields, examples.answers[at]): at for at in order if weights[at] > 0}
         queries = [examples.queries[at] for at in keys.values()]
+        lm.encode("zero_shot")
         states, embeddings = _features(lm, queries, layer)
         features, variance = torch.cat([states, embeddings], 1), states.var(0, correction=0)
         scale = torch.cat([(variance + variance.mean() + 1e-8).rsqrt(), torch.ones_like(embeddings[0])])
@@ -124,9 +125,14 @@ def covering(similarity: np.ndarray, worth: np.ndarray, has: np.ndarray, count: 
 
 def _features(lm: LM, queries: Sequence[Query], layer: int) -> tuple[Tensor, Tensor]:
     """Each text's mean latent, and its embedding."""
-    fresh, read = [Query(query.fields) for query in queries], Read((layer,), pooled=True)  # not those being decoded
-    states = [lm.run(fresh[at], context="zero_shot", read=read).latents[:, 0, -1] for at in chunks(len(fresh))]
-    return torch.cat(states), lm.embed(["\n".join(query.fields) for query in queries])
+
+    def compute(rows: list[int]) -> tuple[Tensor, Tensor]:
+        fresh, read = [Query(queries[row].fields) for row in rows], Read((layer,), pooled=True)  # not being decoded
+        states = [lm.run(fresh[at], context="zero_shot", read=read).latents[:, 0, -1] for at in chunks(len(fresh))]
+        return torch.cat(states), lm.embed(["\n".join(query.fields) for query in fresh])
+
+    states, embeddings = lm.recalled([["nearest", layer, query.fields] for query in queries], compute)
+    return states, embeddings
 
 
 def _points(standardised: Tensor, hidden: int) -> Tensor:

@@ -89,7 +89,7 @@ def evaluate(
     """
     if everything := shots == "all":
         shots, draws = MAX_EXAMPLES, 1
-    shots = [shots] if isinstance(shots, int) else list(map(operator.index, shots))  # type: ignore[arg-type]
+    shots = [shots] if isinstance(shots, int) else list(map(operator.index, shots))
     if (
         not shots
         or min(min(shots) + descriptions, draws, rows, orders, 1 if max_new_tokens is None else max_new_tokens) < 1
@@ -247,9 +247,9 @@ def _untrained(task: TaskData, training: Training | None) -> TaskData:
     if not seen:
         return task
     if len(seen) == len(task.test):
-        raise ValueError(
-            f"The model was trained on every test row of {task.name}. Evaluate it on rows that are new to it."
-        )
+        message = f"The model was trained on every test row of {task.name}, so these figures flatter it. Use new rows."
+        warnings.warn(message, stacklevel=3)
+        return replace(task, name=f"{task.name} (trained on)")
     warnings.warn(f"Leaving out {len(seen):,} test rows of {task.name}, which the model was trained on.", stacklevel=3)
     return replace(task, train=task.pool(), test=task.test.take(sorted(set(range(len(task.test))) - set(seen))))
 

@@ -9,9 +9,9 @@ import warnings
 from argparse import ArgumentParser
 from collections.abc import Sequence
 
-from batchicl.cli import evaluate, generate, predict, shots
+from batchicl.cli import evaluate, generate, predict, serve, shots
 
-COMMANDS = {"predict": predict, "generate": generate, "evaluate": evaluate, "shots": shots}
+COMMANDS = {"predict": predict, "generate": generate, "serve": serve, "evaluate": evaluate, "shots": shots}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

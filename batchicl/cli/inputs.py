@@ -10,11 +10,12 @@ from typing import Any
 from batchicl.aggregators.reader.aggregator import check_size
 from batchicl.cli.flags import model_options, prior_of, template_of
 from batchicl.data import columns
+from batchicl.data.answered import answered_rows, are_objects
 from batchicl.data.descriptions import read_descriptions
-from batchicl.data.labelled import Blank, answered_rows, are_objects, as_known, labelled_rows, texts_of
+from batchicl.data.labelled import Blank, as_known, labelled_rows, texts_of
 from batchicl.data.reading import read_table
 from batchicl.data.records import parse_json
-from batchicl.data.table import Table
+from batchicl.data.table import Table, shortened
 from batchicl.decisions.calibration import Calibration
 from batchicl.decisions.promise import VOID
 from batchicl.fingerprint import digest_of
@@ -57,8 +58,9 @@ class Inputs:
         classes, titles = self.task.classes, [self.table.columns[at] for at in self.columns]
         learned = f"{len(classes)} {'labels' if self.task.kind == 'multi_label' else 'classes'} ({listed(classes, 6)})"
         if not classes:
+            sample = shortened(self.task.answers[0])
             form = f", as JSON with the fields {listed(fields_of(self.task.schema), 6)}" if self.task.schema else ""
-            return f"Learned from {len(self.task)} examples. Answering {titles}{form}."
+            return f"Learned from {len(self.task)} examples, with answers such as {sample!r}. Answering {titles}{form}."
         ignored = (
             f" Ignoring boilerplate such as {self.task.boilerplate.longest()!r:.80}." if self.task.boilerplate else ""
         )
@@ -71,8 +73,8 @@ class Inputs:
             raise ValueError("--precision needs labelled rows of real traffic, as --calibration FILE.")
         name = (source.saved_task or {}).get("kind", "")
         if name in KINDS and KINDS[name].method != flags.command:
-            other = "or give it another task with --no-saved-wording and --examples"
-            raise ValueError(f"{flags.model} is saved for {name}. Use batchicl {KINDS[name].method}, {other}.")
+            remedy = "or give it another task with --no-saved-wording and --examples"
+            raise ValueError(f"{flags.model} is saved for {name}. Use batchicl {KINDS[name].method}, {remedy}.")
         saved = None if flags.examples else source.task()
         task, titles = _from_file(flags, source.saved_task) if flags.examples else _without_file(flags, source, saved)
         if KINDS[task.kind].method != flags.command:
@@ -140,14 +142,17 @@ def _from_file(flags: Namespace, saved: Record | None) -> tuple[Task, list[str]]
     template = template_of(flags) or (saved and saved["template"])
     fields, named = list(Template(template).fields) if template else [], flags.text_column
     table = read_table(flags.examples, columns.likely_header(named or fields, flags.label_column), flags.encoding)
-    fields, found, label = columns.example_columns(table, fields, named, flags.label_column)
+    fields, found, label = columns.example_columns(
+        table, fields, named, flags.label_column, flags.command == "generate"
+    )
     with _blaming(table.name):
         check_size(table.count, 0)
     if flags.command == "generate":
-        texts, labels = answered_rows(table, found, label)
+        options = _wording(flags, ())
+        texts, labels = answered_rows(table, found, label, schema=options.schema or (saved or {}).get("schema"))
         labels = as_objects(labels) if are_objects(labels, table.name) else labels
         with _blaming(table.name):
-            task = Task([as_given(fields, text) for text in texts], labels, _wording(flags, ()), saved, warnings.warn)
+            task = Task([as_given(fields, text) for text in texts], labels, options, saved, warnings.warn)
         return task, [table.columns[at] for at in found]
     texts, labels = _labelled(flags, table, found, label, "error")
     if saved and saved["classes"]:

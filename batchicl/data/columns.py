@@ -12,6 +12,7 @@ from batchicl.data.table import Table, is_blank, plain, shortened
 # The first of each beats all others. Any other must be the only one of its list in the table.
 TEXT_NAMES = ("text", "sentence", "message", "review", "comment", "content", "body", "tweet", "utterance", "input")
 LABEL_NAMES = ("label", "labels", "class", "category", "target", "intent", "sentiment", "topic", "tag", "answer")
+_ANSWER_NAMES = ("label", "answer", "output", "completion", "response", "target", "translation")
 # These show that a row is a header, but are too vague to choose among its columns.
 _OTHER_TEXT_NAMES = (
     "feedback",
@@ -52,6 +53,15 @@ def label_columns(table: Table, names: str | Sequence[str] | None, texts: Sequen
     return found
 
 
+def _answer_column(table: Table, texts: Sequence[str]) -> list[int]:
+    """For generation. That a column's cells repeat, as labels do, says nothing here."""
+    taken = _matching(table, texts) if texts else _usual(table, TEXT_NAMES)
+    found = _usual(table, _ANSWER_NAMES, taken) or _usual(table, LABEL_NAMES, taken)
+    if len(found := found or (list(_candidates(table, taken)) if taken else [])) != 1:
+        raise _unclear(table, "no obvious column of answers", "--label-column")
+    return found
+
+
 def text_columns(
     table: Table, names: Sequence[str] | None, labels: Sequence[int] = (), flag: str = "--text-column"
 ) -> list[int]:
@@ -78,14 +88,20 @@ def text_columns(
 
 
 def example_columns(
-    table: Table, fields: Sequence[str], named: Sequence[str] | None, label: str | Sequence[str] | None
+    table: Table,
+    fields: Sequence[str],
+    named: Sequence[str] | None,
+    label: str | Sequence[str] | None,
+    free_answers: bool = False,
 ) -> tuple[list[str], list[int], list[int]]:
     """The fields, their columns and the labels', from a template's `fields` (if any) and the columns `named`."""
     if named and fields and len(named) != len(fields):
         raise ValueError(f"Give one --text-column for each of the template's fields {list(fields)}, or none.")
     if fields and (set(named) == set(fields) if named else len(fields) > 1 or has_columns(table, fields)):
         named = fields
-    label_at = label_columns(table, label, named or ())
+    label_at = (
+        _answer_column(table, named or ()) if free_answers and not label else label_columns(table, label, named or ())
+    )
     found = text_columns(table, named, label_at)
     return list(fields or (named if named and len(named) > 1 else ["text"])), found, label_at
 

@@ -1,6 +1,5 @@
 """From a table's cells to texts and labels."""
 
-import json
 import re
 import warnings
 from collections import Counter
@@ -10,7 +9,6 @@ from typing import Any, Literal
 from batchicl.data.label_sets import label_sets
 from batchicl.data.table import Row, Table, is_blank, plain, shortened
 from batchicl.task.inputs import composed
-from batchicl.task.structured import parsed
 
 Blank = Literal["error", "skip", "none"]
 
@@ -20,8 +18,11 @@ _LIST = re.compile(r"""[\[({] ?['"].*['"],? ?[\])}]|\[[^,]*,.*\]|\[\d+( +\d+)+\]
 def texts_of(row: Row, columns: Sequence[int], table: Table) -> list[str]:
     """The same whichever program saved the file."""
     cells = (_single(row, column, table) for column in columns)
-    texts = ("" if is_blank(cell) else str(cell).strip() for cell in cells)
-    return [text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ") for text in texts]
+    return ["" if is_blank(cell) else tidied(str(cell)) for cell in cells]
+
+
+def tidied(text: str) -> str:
+    return text.strip().replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
 
 
 def labelled_rows(
@@ -54,32 +55,6 @@ def labelled_rows(
             raise ValueError(f"{where} has no {title!r}. Fill it in, or delete the row.")
         texts.append(texts_of(row, columns, table))
     return texts, consistent_labels(labels, place, classes)
-
-
-def answered_rows(
-    table: Table, columns: Sequence[int], label_columns: Sequence[int], blank: Blank = "error"
-) -> tuple[list[list[str]], list[Any]]:
-    """For generation. An object, or several named columns, become JSON text."""
-    rows = list(table.rows())
-    if len(label_columns) > 1:
-        names = [table.columns[at].strip() for at in label_columns]
-        cells = ([row.cells[at] for at in label_columns] for row in rows)
-        answers = [{key: cell for key, cell in zip(names, own, strict=True) if not is_blank(cell)} for own in cells]
-    else:
-        answers = [row.cells[label_columns[0]] for row in rows]
-    if not answers or not all(isinstance(answer, dict) for answer in answers):
-        return labelled_rows(table, columns, label_columns, classes=False, blank=blank, lists=False)
-    texts = [texts_of(row, columns, table) for row in rows]
-    return texts, [json.dumps(answer, ensure_ascii=False, default=str) for answer in answers]
-
-
-def are_objects(answers: Sequence[Any], place: str) -> bool:
-    """Whether all are the text of a JSON object. If only most are, the others are likely mistakes."""
-    others = [answer for answer in answers if parsed(answer) is None]
-    if 0 < len(others) < len(answers) / 2:
-        message = f"In {place}, the answers are read as plain text, since {shortened(others[0])!r} is no JSON object."
-        warnings.warn(message, stacklevel=2)
-    return bool(answers) and not others
 
 
 def consistent_labels(labels: list[Any], place: str, classes: bool = True) -> list[Any]:

@@ -11,8 +11,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, get_args
 
+from batchicl.data.answered import answered_rows, are_objects
 from batchicl.data.columns import example_columns, likely_header
-from batchicl.data.labelled import Blank, answered_rows, are_objects, as_known, consistent_labels, labelled_rows
+from batchicl.data.labelled import Blank, as_known, consistent_labels, labelled_rows
 from batchicl.data.reading import check_dataset_name, read_table, split_source
 from batchicl.data.records import parse_json
 from batchicl.data.table import Table, failing_as, shortened
@@ -113,6 +114,8 @@ class TaskData:
     test: Rows
     """A row that no class fits has the label None. With several labels, each row has a sorted tuple."""
     descriptions: tuple[tuple[Any, str], ...] = ()
+    saved: Record | None = None
+    """A saved model's wording, which supplies the rest."""
 
     @classmethod
     def load(cls, source: "str | os.PathLike[str] | TaskSource") -> "TaskData":
@@ -150,7 +153,7 @@ class TaskData:
         return {"kind": self.kind, "instruction": self.instruction, "template": self.template}
 
     def task(self, rows: Rows) -> Task:
-        return Task(rows.texts, rows.given_labels, TaskOptions(**self.fit_options))
+        return Task(rows.texts, rows.given_labels, TaskOptions(**self.fit_options), self.saved)
 
     def checked(self) -> "TaskData":
         try:
@@ -168,9 +171,9 @@ class TaskData:
     def for_saved(self, record: Record | None) -> "TaskData":
         """With the wording that a saved model would use on it. A lone text column fills a lone field of any name."""
         options = completed(TaskOptions(**self.fit_options), record, self.train.labels)
-        if options.template is None or (options.template, options.instruction) == (self.template, self.instruction):
+        if record is None or options.template is None:
             return self
-        task = replace(self, template=options.template, instruction=options.instruction)
+        task = replace(self, template=options.template, instruction=options.instruction, saved=record)
         fields = Template(options.template).fields
         if len(fields) == len(self.train.texts[0]) == 1:
             train, test = (
@@ -263,9 +266,10 @@ def _file_rows(path: str | Path, source: TaskSource, blank: Blank = "error") -> 
 
 
 def _rows(table: Table, source: TaskSource, blank: Blank) -> Rows:
-    fields, found, label = example_columns(table, _template_fields(source), source.fields, source.label)
+    generation = source.kind == "generation"
+    fields, found, label = example_columns(table, _template_fields(source), source.fields, source.label, generation)
     separator, lists = source.label_separator, source.kind in (None, "multi_label")
-    if source.kind == "generation":
+    if generation:
         texts, labels = answered_rows(table, found, label, blank)
     else:
         texts, labels = labelled_rows(table, found, label, classes=False, blank=blank, separator=separator, lists=lists)

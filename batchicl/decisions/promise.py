@@ -35,7 +35,8 @@ class Promise:
         check_rows(len(right), precision)
         order = np.argsort(-reliability, kind="stable")
         scores, errors = reliability[order], np.cumsum(~right[order])
-        count = max(1, int(math.log2(len(right) / rows_needed(precision))))
+        ample = len(right) / rows_needed(precision)
+        count = max(2 if ample >= 3 else 1, int(math.log2(ample)))
         starts = rows_needed(precision, RISK / count) * 2 ** np.arange(count)
         risk, started, best = 0.0, 0, 0
         for rows in np.flatnonzero(np.diff(scores, append=-1)) + 1:  # equal scores stand or fall together

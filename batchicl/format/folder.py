@@ -18,9 +18,10 @@ from batchicl.format.schema import check_shape, current_config
 
 WEIGHTS = "batchicl_aggregator.safetensors"
 EXAMPLES = "batchicl_examples.json"
+STATE = "batchicl_state.safetensors"
 TRAINED_ROWS = "batchicl_trained_rows.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-OPTIONAL_FILES = (WEIGHTS, EXAMPLES, TRAINED_ROWS, ADAPTER_CONFIG, ADAPTER_WEIGHTS)
+OPTIONAL_FILES = (WEIGHTS, EXAMPLES, STATE, TRAINED_ROWS, ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 # While a save replaces the files, this subfolder holds the earlier ones, and they are what loads.
 PREVIOUS = ".batchicl_previous"
 

@@ -48,6 +48,13 @@ CONFIG_SHAPE = {
     "training?": OrNull(
         {"measured_on": str, "measures": [(str, *[int | float] * 3)], "minutes": int | float, "kept": bool}
     ),
+    "state?": OrNull(
+        {
+            "made_with": dict,
+            "trials": {"choice": (str, str), "why_not_parallel": str | None, "segmented": bool},
+            "tried_with": [str],
+        }
+    ),
     "files": [str],
     "checksums": dict,
 }

@@ -6,7 +6,7 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from batchicl.format.folder import ADAPTER_WEIGHTS, EXAMPLES, TRAINED_ROWS
+from batchicl.format.folder import ADAPTER_WEIGHTS, EXAMPLES, STATE, TRAINED_ROWS
 from batchicl.format.location import is_hub_name
 from batchicl.saved.training import table
 
@@ -45,6 +45,7 @@ def model_card(config: dict[str, Any], name: str) -> str:
         f"Its examples, and any unlabelled or off-topic texts, are in `{EXAMPLES}`."
         if EXAMPLES in config["files"]
         else "It holds no examples.",
+        *[f"`{STATE}` has what the LM made of them, from which they could be recovered."] * (STATE in config["files"]),
         *[f"`{TRAINED_ROWS}` has a short hash of each text that was trained on."] * (TRAINED_ROWS in config["files"]),
         textwrap.indent("\n".join(usage), "    "),
         *(["## Training", textwrap.indent(table(config["training"]), "    ")] if config["training"] else []),

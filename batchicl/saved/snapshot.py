@@ -17,11 +17,12 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from batchicl.aggregators.base import Aggregator
 from batchicl.aggregators.registry import REGISTRY
 from batchicl.files import writing
-from batchicl.format.folder import EXAMPLES, TRAINED_ROWS, WEIGHTS, checksum, tensor_bytes
+from batchicl.format.folder import EXAMPLES, STATE, TRAINED_ROWS, WEIGHTS, checksum, tensor_bytes
 from batchicl.format.location import CONFIG, is_hub_name
 from batchicl.format.replacing import check_no_other_adapter, listed_in, replacing
 from batchicl.format.schema import FORMAT
 from batchicl.saved.card import CARD, MARK, model_card
+from batchicl.saved.state import State
 from batchicl.saved.training import Training
 from batchicl.task.inputs import WrongTypeError
 from batchicl.wrappers.engine import Engine
@@ -42,6 +43,7 @@ class Snapshot:
     examples: dict[str, Any] | None = None
     write_adapter: Callable[[Path], None] | None = None
     training: Training | None = None
+    state: State | None = None
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         folder = Path(folder)
@@ -86,6 +88,8 @@ class Snapshot:
             (folder / EXAMPLES).write_text(_json(self.examples), encoding="utf-8")
         if self.training and self.training.rows:
             (folder / TRAINED_ROWS).write_text(json.dumps(sorted(self.training.rows)), encoding="utf-8")
+        if self.state:
+            (folder / STATE).write_bytes(tensor_bytes(self.state.tensors))
         if self.write_adapter:
             self.write_adapter(folder)
         config = {
@@ -98,6 +102,7 @@ class Snapshot:
             "aggregator": record,
             "task": self.task,
             "training": self.training and self.training.figures,
+            "state": self.state and self.state.record,
             "files": sorted(os.listdir(folder)),
             "checksums": {path.name: checksum(path) for path in sorted(folder.glob("*.safetensors"))},
         }
@@ -119,8 +124,8 @@ def snapshot(engine: Engine, aggregator: Aggregator | None, **others: Any) -> Sn
     backbone = engine.backbone
     base_model = engine.origin.record() | identity.signature(backbone)
     # Half precision that the hardware suggested is left for the next machine to decide.
-    by_hardware = backbone.dtype.itemsize < 4 and backbone.dtype == engine.suggested_dtype
-    settings = engine.settings | {"dtype": None if by_hardware else str(backbone.dtype).removeprefix("torch.")}
+    by_hardware = backbone.dtype.itemsize < 4 and backbone.dtype == engine.suggested_dtype and not backbone.is_int8
+    settings = engine.settings | {"dtype": None if by_hardware else backbone.dtype_name}
     write_adapter = partial(adapters.write, backbone.model, base_model) if backbone.adapters else None
     tokenizer, encoder = engine.tokenizer.record(), engine.encoder.origin.record() if engine.encoder else None
     return Snapshot(base_model, aggregator, settings, tokenizer, encoder, write_adapter=write_adapter, **others)

@@ -5,6 +5,8 @@ import warnings
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+import torch
+
 from batchicl.aggregators.base import Aggregator, restore
 from batchicl.decisions.promise import Promise
 from batchicl.format.folder import ADAPTER_WEIGHTS, EXAMPLES, SavedFolder
@@ -14,7 +16,7 @@ from batchicl.options import LoadOptions
 from batchicl.saved.training import Training, training_of
 from batchicl.task.saved_wording import Record
 from batchicl.task.task import Task
-from batchicl.wrappers.model import adapters, identity, loading
+from batchicl.wrappers.model import adapters, identity, int8, loading
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.model.encoder import SentenceEncoder
 from batchicl.wrappers.text.tokenizer import sample_tokens
@@ -77,7 +79,7 @@ class Source:
         return record and Promise(record["precision"], record["threshold"], record["answered"])
 
     def training(self) -> Training | None:
-        return self.saved and training_of(self.saved)
+        return training_of(self.saved) if self.saved else None
 
     def is_as_saved(self, backbone: Backbone) -> bool:
         """Whether the LM and the encoder are the saved ones."""
@@ -99,12 +101,22 @@ class Source:
         return SentenceEncoder(location, loading.device_for(options), options.trust_remote_code)
 
     def load(self) -> loading.Loaded:
+        if self.options.dtype not in ("int8", torch.int8):
+            return self._load(self.options)
+        # All but the blocks' linear layers stays in the dtype that suits the CPU.
+        options = replace(self.options, dtype=None, device=self.options.device or "cpu")
+        int8.check(loading.device_for(options))
+        loaded = self._load(options)
+        int8.quantise(Backbone(loaded.lm, options.blocks).blocks)
+        return loaded
+
+    def _load(self, options: LoadOptions) -> loading.Loaded:
         saved = self.saved
         adapted = saved is not None and saved.has(ADAPTER_WEIGHTS)
         if saved and adapted:  # damage is reported before the LM is loaded
             saved.json(ADAPTER_CONFIG, {"peft_type": str})
             saved.tensors(ADAPTER_WEIGHTS)
-        loaded = loading.load(self.lm, self.options)
+        loaded = loading.load(self.lm, options)
         if saved is None:
             return loaded
         base, backbone = saved.config["base_model"], Backbone(loaded.lm, self.options.blocks)

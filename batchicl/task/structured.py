@@ -1,5 +1,6 @@
 """Answers that are JSON objects: their schema, and the one way in which they are written."""
 
+import importlib
 import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -57,13 +58,13 @@ def settled(objects: Sequence[Any], given: Schema | None) -> Schema:
         schema = inferred(objects)
         grammar(schema)
         return schema
+    given = {"type": "object"} | given
     grammar(given)
-    for schema in (_closed(given), given):
-        matcher = _llguidance().LLMatcher(_llguidance().LLTokenizer("byte"), _lark(schema), log_level=0)
-        misfits = [row for row, value in enumerate(objects) if not _accepts(matcher, written(value, schema))]
-        if not misfits:
-            return schema
-    raise ValueError(f"labels[{misfits[0]}] does not fit the schema: {objects[misfits[0]]!r:.200}")
+    if given["type"] not in ("object", ["object"]):
+        raise ValueError(f"This schema is not supported: answers are objects, and its type is {given['type']!r}.")
+    if misfit := _misfit(objects, given):
+        raise ValueError(misfit)
+    return given if _misfit(objects, _closed(given)) else _closed(given)
 
 
 def inferred(values: Sequence[Any]) -> Schema:
@@ -98,7 +99,7 @@ def grammar(schema: Schema) -> str:
         raise ValueError(
             f"The schema has over {MAX_SCHEMA_CHARACTERS:,} characters. If its keys are data, pass schema=."
         )
-    _, problems = _llguidance().LLMatcher.validate_grammar_with_warnings(text := _lark(schema))
+    _, problems = _extra("llguidance").LLMatcher.validate_grammar_with_warnings(text := _lark(schema))
     if problems:
         raise ValueError(f"This schema is not supported: {problems[0].splitlines()[0]}")
     return text
@@ -108,17 +109,21 @@ def _lark(schema: Schema) -> str:
     return f'start: " "? answer\nanswer: %json {json.dumps(schema | {"x-guidance": _STYLE})}\n'
 
 
-def _llguidance() -> Any:
+def _extra(name: str) -> Any:
     try:
-        import llguidance
+        return importlib.import_module(name)
     except ImportError as error:
-        raise ValueError("Answers in JSON need llguidance: pip install 'batchicl[json]'") from error
-    return llguidance
+        raise ValueError(f"Answers in JSON need {name}: pip install 'batchicl[json]'") from error
 
 
-def _accepts(matcher: Any, text: str) -> bool:
-    own = matcher.deep_copy()
-    return own.consume_tokens(list(text.encode())) and own.is_accepting()
+def _misfit(objects: Sequence[Any], schema: Schema) -> str | None:
+    """What is wrong with the first that does not fit. With an empty registry, no reference is ever fetched."""
+    jsonschema = _extra("jsonschema")
+    validator = jsonschema.validators.validator_for(schema)(schema, registry=_extra("referencing").Registry())
+    for row, value in enumerate(objects):
+        if error := jsonschema.exceptions.best_match(validator.iter_errors(value)):
+            return f"labels[{row}] does not fit the schema, at {error.json_path}: {error.message:.200}"
+    return None
 
 
 def _as_data(value: Any, where: str) -> Any:
@@ -135,11 +140,15 @@ def _as_data(value: Any, where: str) -> Any:
         raise WrongTypeError(f"{where} is not JSON data: {error}.") from error
 
 
-def _closed(node: Any) -> Any:
+def _closed(node: Any, of_names: bool = False) -> Any:
+    """`of_names` tells a dict whose keys are the user's own, and not keywords."""
     if not isinstance(node, dict):
         return list(map(_closed, node)) if isinstance(node, list) else node
-    closed = {key: part if key in ("const", "enum") else _closed(part) for key, part in node.items()}
-    return {"additionalProperties": False} | closed if node.get("type") == "object" and "properties" in node else closed
+    if of_names:
+        return {key: _closed(part) for key, part in node.items()}
+    named = "properties", "patternProperties", "$defs", "definitions"
+    closed = {key: part if key in ("const", "enum") else _closed(part, key in named) for key, part in node.items()}
+    return {"additionalProperties": False} | closed if "properties" in node else closed
 
 
 def _options(node: Any, root: Schema, depth: int = 0) -> list[Schema]:
@@ -166,4 +175,5 @@ def _ordered(value: Any, node: Any, root: Schema) -> Any:
     whole = next((own for own in named if value.keys() <= own.keys()), None)
     known = whole or {key: part for own in named for key, part in own.items()}
     keys = [*(key for key in known if key in value), *sorted(value.keys() - known.keys())]
-    return {key: _ordered(value[key], known.get(key), root) for key in keys}
+    others = next((option["additionalProperties"] for option in options if "additionalProperties" in option), None)
+    return {key: _ordered(value[key], known.get(key, others), root) for key in keys}

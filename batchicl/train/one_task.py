@@ -37,10 +37,15 @@ def with_held_out(task: TaskData, rows: Rows, trained_before: Collection[str] = 
             held.add(digest)
             taken[group] += copies[digest]
     train, test = (rows.take(row for row in order if (digests[row] in held) == side) for side in (False, True))
+    if len(test) < MIN_HELD_OUT and any(digest in trained_before for digest in digests):
+        raise ValueError(
+            f"{task.name} has too few rows that the start has not been trained on, so the result could not be judged. "
+            "Add new rows, or leave out --model.start_from."
+        )
     if len(test) < MIN_HELD_OUT:
         raise ValueError(
-            f"{task.name} has too few rows to train on: a sixth of each class is held out, and that gives {len(test)}"
-            f"{' that the start has not been trained on' * bool(trained_before)}. With so few, use fit or predict."
+            f"{task.name} has too few rows to train on: a sixth of each class is held out, and that gives {len(test)}. "
+            "With so few, use fit or predict."
         )
     return replace(task, train=train, test=test)
 

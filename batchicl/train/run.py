@@ -128,23 +128,23 @@ def _run(cli: LightningCLI) -> Path:
     best = _fit(trainer, module, data, root / "checkpoints" / key[:12])
     if cli.config.keep == "best" and best and module.keeps_best_epoch:
         module.load_state_dict(torch.load(best, "cpu", weights_only=True)["state_dict"], strict=False)
-    if not math.isfinite(trainer.validate(module, data, verbose=False)[0][LOSS]):
-        raise FloatingPointError("Training diverged, so nothing was saved. Lower the learning rate.")
-    after = module.judged(trained=True)
-    kept = improved(before, after) or cli.config.keep == "last"
+    if diverged := not math.isfinite(trainer.validate(module, data, verbose=False)[0][LOSS]):
+        warnings.warn("Training diverged, so its weights are of no use. Lower the learning rate.", stacklevel=2)
+    after = before if diverged else module.judged(trained=True)
+    kept = improved(before, after) or (cli.config.keep == "last" and not diverged)
     if not kept:
         module.restore(start)
     if trainer.is_global_zero:
         figures = {"measured_on": module.measured_on, "measures": compared(before, after), "kept": kept}
         figures["minutes"] = round((time.monotonic() - began) / 60, 1)
         # Held-out rows have settled the last weights, so they count too.
-        seen = [source.rows_of(task) if source.has_one_task else task.train for task in source.train_tasks] * kept
+        seen = [task.train if data is source else source.rows_of(task) for task in source.train_tasks] * kept
         rows = trained_before.rows | {row_digest(text.values()) for part in seen for text in part.texts}
         replace(module.snapshot(_only_task(source)), training=Training(figures, rows)).save(root / "model")
         drawing.draw(root / "curves.png", curves.paint)
         print("", table(figures), sep="\n")
         if not improved(before, after):
-            print("Training did not help on the held-out data:", _START_WON[cli.config.keep])
+            print("Training did not help on the held-out data:", _START_WON["last" if kept else "best"])
         print(f"The curves are in {root / 'curves.png'}.", _next_step(source, root), sep="\n")
     return root / "model"
 
@@ -171,8 +171,10 @@ def _next_step(data: TaskModule, root: Path) -> str:
         (task,) = data.train_tasks
         rows = one_task.as_examples(task, data.rows_of(task))
         lines = [text | {"label": label} for text, label in zip(rows.texts, rows.labels, strict=True)]
-        examples, command = str(root / "examples.jsonl"), KINDS[task.kind].method
-        write_whole(Path(examples), "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines).encode())
+        examples, command = str(root / "model_examples.jsonl"), KINDS[task.kind].method
+        if not (data.file and Path(data.file).resolve() == Path(examples).resolve()):
+            content = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
+            write_whole(Path(examples), content.encode(errors="replace"))
     flags = ["--model", str(root / "model"), "--examples", examples, "--input", "YOUR_FILE", "--output", "answers.csv"]
     return f"Next: batchicl {command} {shlex.join(flags)}"
 

@@ -57,7 +57,7 @@ class TaskModule(LightningDataModule):
             validation_tasks = validation_tasks or names[ONE_TASK_IN - 1 :: ONE_TASK_IN]
             train_tasks = [name for name in names if name not in validation_tasks]
         self.train_tasks, self.validation_tasks = (_load(tasks, folder) for tasks in (train_tasks, validation_tasks))
-        self._has_file = bool(file)
+        self.file = file
         if file:
             template = template and template.replace("\\n", "\n")
             source = TaskSource(file, None, text_columns, label_column, kind, instruction, template, label_separator)  # type: ignore[arg-type]
@@ -71,7 +71,7 @@ class TaskModule(LightningDataModule):
 
     def rows_of(self, task: TaskData) -> Rows:
         """Those that may be trained on when it is the only task. A file has no test rows of its own."""
-        return Rows.join([task.train, task.test]) if self._has_file else task.pool()
+        return Rows.join([task.train, task.test]) if self.file else task.pool()
 
     def fingerprint(self) -> Any:
         """JSON data that changes with the episodes."""
@@ -80,7 +80,7 @@ class TaskModule(LightningDataModule):
     def loader(self, episodes: Any, epochs: int = 1, shuffle: bool = False, trainer: Any = None) -> DataLoader:
         """`episodes` holds those of `epochs` epochs, one after the other."""
         trainer = trainer or self.trainer
-        ranks = (trainer.world_size, trainer.global_rank) if trainer else (1, 0)
+        ranks: tuple[int, int] = (trainer.world_size, trainer.global_rank) if trainer else (1, 0)
         sampler = _EpochSampler(len(episodes) // epochs, epochs, *ranks, shuffle, self.seed)
         return DataLoader(episodes, batch_size=None, sampler=sampler)
 

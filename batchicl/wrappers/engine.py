@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+from batchicl.fingerprint import digest_of, fingerprint
 from batchicl.format.location import Location
 from batchicl.options import check_route
+from batchicl.wrappers.model import identity
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.model.encoder import SentenceEncoder
 from batchicl.wrappers.model.origin import find_origin
@@ -48,6 +50,24 @@ class Engine:
     def origin(self) -> Location:
         """Of the base model. Whoever loaded it sets this, which saves the search."""
         return find_origin(self.backbone.base, self.tokenizer.original)
+
+    def identity(self) -> dict[str, Any]:
+        return {
+            "the model": identity.lm_fingerprint(self.backbone),
+            "the tokenizer": self.tokenizer.digest(),
+            "the chat template": self.chat and digest_of(self.tokenizer.original.chat_template),
+            "the encoder": self.encoder and fingerprint(self.encoder.model),
+        }
+
+    def trials(self) -> dict[str, Any]:
+        """What the probes found, which a save keeps."""
+        segmented = self.choice[0] == "packed" and self.segmented
+        return {"choice": list(self.choice), "why_not_parallel": self.why_not_parallel, "segmented": segmented}
+
+    def take_trials(self, trials: dict[str, Any]) -> None:
+        if trials["choice"][0] in _ROUTES:
+            self.choice, self.why_not_parallel = tuple(trials["choice"]), trials["why_not_parallel"]
+            self.segmented = trials["segmented"]
 
     def warn_once(self, message: str, topic: str = "") -> None:
         if (topic or message) not in self.warnings_given:

@@ -1,6 +1,7 @@
 """The `LM` protocol: a model bound to one task and its examples."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from functools import cached_property
 from typing import Any, get_args
@@ -9,10 +10,14 @@ import torch
 from torch import Tensor
 
 from batchicl.devices import placed
+from batchicl.fingerprint import digest_of
 from batchicl.progress import progress_bar
 from batchicl.protocol import Context, Output, Query, Read, Score, Write
+from batchicl.wrappers import memo
 from batchicl.wrappers.engine import Engine
+from batchicl.wrappers.model import identity
 from batchicl.wrappers.model.backbone import Backbone
+from batchicl.wrappers.routes.packed import PackedRoute
 from batchicl.wrappers.routes.parallel import run_parallel
 from batchicl.wrappers.routes.plain import PlainRoute
 from batchicl.wrappers.routes.plan import Plan
@@ -27,6 +32,10 @@ class TaskLM:
     def __init__(self, engine: Engine, prompter: Prompter) -> None:
         self.engine, self.prompter = engine, prompter
         self._placement = _placement(engine.backbone)
+        self._memo = memo.Memo({})
+        self._memo.close()
+        self._made_with = ""
+        self._encoded: list[TokenRow] = []  # during `fit`
         self._labels = LabelTrie(prompter.answers.labels) if prompter.answers.labels else None
 
     @property
@@ -42,12 +51,41 @@ class TaskLM:
     def route(self) -> Route:
         return self.engine.new_route()
 
-    def reuse_caches(self, other: "TaskLM") -> None:
-        """Caches are keyed by tokens, so those behind a changed instruction are left behind."""
-        if other._placement != self._placement:
-            return
-        starts = [self._starts(context, None) for context in ("zero_shot", "one_shot", "parallel")]
-        self.route = other.route.reusing([row for rows in starts for row in rows])
+    @contextmanager
+    def fitting_after(self, earlier: "TaskLM | Mapping[str, Tensor] | None") -> Iterator[None]:
+        """For `fit`, which takes what it can from an earlier one or from a save. All of it is keyed by content."""
+        rows: Mapping[str, memo.Row] = {}
+        self._made_with = self._weights_now()
+        if isinstance(earlier, TaskLM) and earlier._made_with == self._made_with:
+            # Caches of examples that have gone are dropped when this fit has shown which ones it needs.
+            rows, self.route = earlier._memo.rows, earlier.route.reusing(earlier._encoded)
+        elif isinstance(earlier, Mapping) and earlier:
+            rows = memo.from_tensors(earlier, self.device)
+            if isinstance(self.route, PackedRoute):
+                self.route.take_tensors(earlier)
+        self._memo = memo.Memo(rows)
+        try:
+            yield
+            if earlier is not None:
+                self.route = self.route.reusing([self.prompter.shared(()), *self._encoded])
+        finally:
+            self._memo.close()
+
+    def as_tensors(self) -> dict[str, Tensor]:
+        """What `fitting_after` takes from a save. It is void if the LM has moved or changed since."""
+        if self._weights_now() != self._made_with:
+            return {}
+        caches = self.route.as_tensors(self._encoded) if isinstance(self.route, PackedRoute) else {}
+        return memo.as_tensors(self._memo.rows) | caches
+
+    def recalled(self, keys: Sequence[Any], compute: Callable[[list[int]], Sequence[Tensor]]) -> Sequence[Tensor]:
+        if not self._memo.is_open or torch.is_grad_enabled():
+            return compute(list(range(len(keys))))
+        frame = self.prompter.frame
+        return self._memo.recalled([digest_of(frame, key) for key in keys], compute)
+
+    def example_key(self, example: int) -> Any:
+        return self.prompter.shots[example]
 
     def why_not(self, context: Context) -> str | None:
         return self.engine.why_not_parallel if context == "parallel" else None
@@ -72,6 +110,7 @@ class TaskLM:
         self._check(context)
         limit = rope_switch(self.engine.backbone.config) or self.prompter.window
         rows = [row for row in self._starts(context, examples) if len(row) < limit]
+        self._encoded += [TokenRow(self.prompter.head, (), ()), *rows] if self._memo.is_open else []
         with progress_bar(len(rows), "Encoding", "example", enabled=self.engine.progress, leave=False) as bar:
             for start in range(0, len(rows), 64):
                 self.route.encode(rows[start : start + 64])
@@ -102,6 +141,9 @@ class TaskLM:
         if self._labels is None:
             raise ValueError("score='at_cue' needs a classification task.")
         return CueScores(self.prompter.answers.unterminated)
+
+    def _weights_now(self) -> str:
+        return f"{_placement(self.engine.backbone)} {identity.glance(self.engine.backbone)}"
 
     def _check_unmoved(self) -> None:
         """Caches and an aggregator's state stay on the device, and in the dtype, that they were made in."""
@@ -217,7 +259,7 @@ class TaskLM:
 
 
 def _placement(backbone: Backbone) -> str:
-    return f"{backbone.device} in {str(backbone.dtype).removeprefix('torch.')}"
+    return f"{backbone.device} in {backbone.dtype_name}"
 
 
 def _have_own_shots(queries: Sequence[Query]) -> bool:

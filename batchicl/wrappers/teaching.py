@@ -1,6 +1,7 @@
 """Passes for training an adapter. They keep no cache, since each step changes the weights."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,11 +43,20 @@ def answer_losses(lm: TaskLM, queries: Sequence[Query], answers: Sequence[Tokens
     for batch in batches_by_budget(range(len(wholes)), lambda row: len(wholes[row]), backbone.batch_tokens):
         width = len(wholes[batch[0]])
         input_ids = torch.tensor([wholes[row] + wholes[row][-1:] * (width - len(wholes[row])) for row in batch])
-        mask = torch.arange(width) < torch.tensor([len(wholes[row]) for row in batch])[:, None]
+        mask = _causal_mask(lm, [len(wholes[row]) for row in batch])
         ends = [
             lane * width + at for lane, row in enumerate(batch) for at in range(len(prompts[row]), len(wholes[row]))
         ]
         tapped = TappedPass(backbone, Plan(next_token=True), input_ids, ends)
-        scores = tapped.run(attention_mask=placed(mask.long(), backbone.device)).scores
+        scores = tapped.run(attention_mask=mask).scores
         losses.append(-scores.gather(1, placed(input_ids.flatten()[ends, None], scores.device))[:, 0])
     return torch.cat(losses)
+
+
+def _causal_mask(lm: TaskLM, lengths: list[int]) -> Any:
+    """Ready-made where the model takes that, since transformers waits for the device to inspect a mask of padding."""
+    backbone, places = lm.engine.backbone, torch.arange(max(lengths))
+    if lm.why_not("parallel"):
+        return placed((places < torch.tensor(lengths)[:, None]).long(), backbone.device)
+    later = torch.full((len(places), len(places)), -torch.inf, device=backbone.device).triu(1)
+    return model_mask(backbone, later.expand(len(lengths), -1, -1), places.expand(len(lengths), -1))

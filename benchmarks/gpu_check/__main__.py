@@ -27,7 +27,7 @@ class Step(NamedTuple):
 def steps(device: str) -> list[Step]:
     if device == "cpu":
         # In bfloat16, rounding decides a random model's next token.
-        size = "tiny --queries 5 --repeats 1 --dtype float32 --only sst2 mean generate training"
+        size = "tiny --queries 5 --repeats 1 --dtype float32 --only sst2 prompting mean generate training"
     else:
         size = "1b --queries 256"
     patience = 4 if device == "cpu" else 1  # the CPU may be slow, and busy with other tests

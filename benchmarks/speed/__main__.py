@@ -7,6 +7,7 @@ python benchmarks/speed --synthetic 1b      # a random Llama and made-up words; 
 import argparse
 from pathlib import Path
 
+import application
 import scenarios
 import synthetic
 import torch
@@ -25,7 +26,11 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M", help="with --data; a Llama-like one")
     parser.add_argument("--device", type=torch.device, help="(default: the best there is)")
     parser.add_argument("--dtype", choices=["auto", "float32", "bfloat16"], default="auto")
-    parser.add_argument("--only", nargs="+", choices=scenarios.ALL, default=list(scenarios.ALL))
+    known = scenarios.ALL | application.ALL
+    parser.add_argument(
+        "--only", nargs="+", choices=known, help="(default: all; with --synthetic, those that load nothing)"
+    )
+    parser.add_argument("--encoder", help="a sentence encoder to time beside the reader")
     parser.add_argument("--queries", type=int, help="(default: 32 on a CPU, else 512); slow methods get a part")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--cappr-python", help="the Python of an environment with cappr-requirements.txt")
@@ -42,13 +47,17 @@ def main() -> None:
     device = model.lm.device
     queries = flags.queries or (32 if device.type == "cpu" else 512)
     bench = Bench(model, tasks, queries, flags.repeats, None if flags.synthetic else flags.cappr_python)
+    if flags.encoder:
+        from sentence_transformers import SentenceTransformer
+
+        bench.encoder = SentenceTransformer(flags.encoder, device=str(device))
     print(
         f"{flags.synthetic or flags.model}, {model.lm.dtype}, {device}, {torch.get_num_threads()} threads, "
         f"torch {torch.__version__}, transformers {transformers.__version__}"
     )
-    for name in flags.only:
+    for name in flags.only or (scenarios.ALL if flags.synthetic else known):
         with torch.no_grad():
-            scenarios.ALL[name](bench)
+            known[name](bench)
 
 
 if __name__ == "__main__":

@@ -25,32 +25,41 @@ NEW_TOKENS = 32
 
 
 def reader(name: str, bench: Bench) -> None:
-    task, examples, queries = _start(bench, name, "the reader", 32)
-    parallel = _fit(bench, "reader", "reader", task, examples)[1]
-    alone = _fit(bench, "reader, zero_shot", ReaderAggregator.from_pretrained(context="zero_shot"), task, examples)[1]
-    no_examples, all_examples = _prompt(parallel, 0), _prompt(parallel, len(examples))
-    cached = bench.once("fit, cached prompt", lambda: stock.prompting(parallel, all_examples, queries, True))[1]
-    seconds, _ = bench.race(
-        {
-            "stock zero-shot": (stock.prompting(parallel, no_examples, queries, True), queries),
-            "reader": (parallel.predict, queries),
-            "reader, zero_shot": (alone.predict, queries),
-            "cached prompt": (cached, queries),
-            "uncached prompt": (stock.prompting(parallel, all_examples, queries, False), _part(queries, 32)),
-            "reader, one query a call": (lambda texts: [parallel.predict([t]) for t in texts], _part(queries, 4)),
-        }
-    )
-    for ours in ("reader", "reader, zero_shot"):
-        _ratio(seconds, ours, "stock zero-shot")
-    for theirs in ("cached prompt", "uncached prompt"):
-        _ratio(seconds, theirs, "reader")
+    task, examples, queries = start(bench, name, "the reader", 32)
+    parallel = fitted(bench, "reader", "reader", task, examples)[1]
+    alone = fitted(bench, "reader, zero_shot", ReaderAggregator.from_pretrained(context="zero_shot"), task, examples)[1]
+    zero_shot = stock.prompting(parallel, _prompt(parallel, 0), queries, True)
+    methods = {
+        "stock zero-shot": (zero_shot, queries),
+        "reader": (parallel.predict, queries),
+        "reader, zero_shot": (alone.predict, queries),
+        "stock, one query a call": (lambda texts: [zero_shot([text]) for text in texts], _part(queries, 4)),
+        "reader, one query a call": (lambda texts: [parallel.predict([text]) for text in texts], _part(queries, 4)),
+    }
+    if bench.encoder:
+        methods["sentence encoder"] = (lambda texts: bench.encoder.encode([text["text"] for text in texts]), queries)
+    seconds, _ = bench.race(methods)
+    for ours in [name for name in ("reader", "reader, zero_shot", "sentence encoder") if name in seconds]:
+        ratio(seconds, ours, "stock zero-shot")
+    ratio(seconds, "reader, one query a call", "stock, one query a call")
     rate, useful = bench.product_rate(), _operations(parallel, queries) / seconds["reader"]
     print(f"  => useful arithmetic: {useful / 1e9:.0f} of {rate / 1e9:.0f} GFLOP/s, {useful / rate:.0%}")
 
 
+def prompting(bench: Bench) -> None:
+    task, examples, queries = start(bench, "sst2", "all examples in one prompt", 32)
+    model = fitted(bench, "reader", "reader", task, examples)[1]
+    prompt = _prompt(model, len(examples))
+    cached = bench.once("fit, cached prompt", lambda: stock.prompting(model, prompt, queries, True))[1]
+    uncached = stock.prompting(model, prompt, queries, False), _part(queries, 32)
+    seconds, _ = bench.race({"reader": (model.predict, queries), "cached": (cached, queries), "uncached": uncached})
+    for theirs in ("cached", "uncached"):
+        ratio(seconds, theirs, "reader")
+
+
 def many_classes(bench: Bench) -> None:
-    task, examples, queries = _start(bench, "banking77", "many classes", 385)
-    fit_seconds, model = _fit(bench, "reader", "reader", task, examples)
+    task, examples, queries = start(bench, "banking77", "many classes", 385)
+    fit_seconds, model = fitted(bench, "reader", "reader", task, examples)
     zero_shot = stock.prompting(model, _prompt(model, 0), queries, True)
     pass_seconds, _ = bench.once("stock zero-shot over the examples", lambda: zero_shot(examples.texts))
     print(f"  => fit / that pass: {fit_seconds / pass_seconds:.2f}")
@@ -71,20 +80,20 @@ def many_classes(bench: Bench) -> None:
         ask([model.lm.name_or_path, str(model.lm.dtype), str(model.lm.device), prefix, prompter.task.wordings])
         rests = [prompt[len(prefix) + 1 :] for prompt in _part(prompts, 32)]
         seconds, _ = bench.race({"reader": (model.predict, queries), "CAPPr (memory not seen)": (ask, rests)})
-    _ratio(seconds, "CAPPr (memory not seen)", "reader")
+    ratio(seconds, "CAPPr (memory not seen)", "reader")
 
 
 def many_examples(bench: Bench) -> None:
-    task, examples, queries = _start(bench, "trec", "many examples", 1000)
-    fits = {f"{n} examples": _fit(bench, f"{n} examples", "reader", task, examples.first(n)) for n in (100, 1000)}
+    task, examples, queries = start(bench, "trec", "many examples", 1000)
+    fits = {f"{n} examples": fitted(bench, f"{n} examples", "reader", task, examples.first(n)) for n in (100, 1000)}
     print(f"  => fit, 1000 / 100: {fits['1000 examples'][0] / fits['100 examples'][0]:.2f}")
     seconds, _ = bench.race({name: (model.predict, queries) for name, (_, model) in fits.items()})
-    _ratio(seconds, "1000 examples", "100 examples")
+    ratio(seconds, "1000 examples", "100 examples")
 
 
 def mean(bench: Bench) -> None:
-    task, examples, queries = _start(bench, "sst2", "mean", 16)
-    model, queries = _fit(bench, "mean", "mean", task, examples)[1], _part(queries, 4)
+    task, examples, queries = start(bench, "sst2", "mean", 16)
+    model, queries = fitted(bench, "mean", "mean", task, examples)[1], _part(queries, 4)
     authors = stock.Authors(model).predict_proba
     seconds, results = bench.race({"mean": (model.predict_proba, queries), "authors": (authors, queries)})
     _against_ceiling(seconds, model, queries, [1] * len(queries))
@@ -92,10 +101,10 @@ def mean(bench: Bench) -> None:
 
 
 def generate(bench: Bench) -> None:
-    task, examples, queries = _start(bench, "wmt_fr_en", "generation", 16)
+    task, examples, queries = start(bench, "wmt_fr_en", "generation", 16)
     usual_layer = round(0.8 * bench.model.lm.config.num_hidden_layers) - 1
     aggregator = MeanAggregator(layer=usual_layer, every_step=False)  # the authors patch only the prompt
-    model, queries = _fit(bench, "mean", aggregator, task, examples)[1], _part(queries, 5)
+    model, queries = fitted(bench, "mean", aggregator, task, examples)[1], _part(queries, 5)
     methods = {"mean": model.generate, "authors": stock.Authors(model).generate}
     seconds, results = bench.race({n: (partial(m, max_new_tokens=NEW_TOKENS), queries) for n, m in methods.items()})
     _against_ceiling(seconds, model, queries, list(map(len, results["authors"])))
@@ -106,7 +115,7 @@ def generate(bench: Bench) -> None:
 
 
 def training(bench: Bench) -> None:
-    task, examples, queries = _start(bench, "sst2", "a training step of the reader with LoRA", 8)
+    task, examples, queries = start(bench, "sst2", "a training step of the reader with LoRA", 8)
     lm = get_peft_model(bench.model.lm, LoraConfig(task_type="CAUSAL_LM", r=8, target_modules="all-linear"))
     engine, aggregator = (
         learner_of(AutoBatchICL(lm, bench.model.tokenizer, progress=False)).engine,
@@ -126,15 +135,15 @@ def training(bench: Bench) -> None:
         optimizer.zero_grad()
 
     seconds, _ = bench.race({"fit and predict": (forward, queries), "training step": (step, queries)})
-    _ratio(seconds, "training step", "fit and predict")
+    ratio(seconds, "training step", "fit and predict")
     lm.unload()
 
 
 ALL = {"sst2": partial(reader, "sst2"), "agnews": partial(reader, "agnews")}
-ALL |= {scenario.__name__: scenario for scenario in (many_classes, many_examples, mean, generate, training)}
+ALL |= {scenario.__name__: scenario for scenario in (prompting, many_classes, many_examples, mean, generate, training)}
 
 
-def _start(bench: Bench, name: str, title: str, count: int) -> tuple[TaskData, Rows, list[dict]]:
+def start(bench: Bench, name: str, title: str, count: int) -> tuple[TaskData, Rows, list[dict]]:
     print(f"\n{title}: {name}, {count} examples", flush=True)
     task = bench.task(name)
     groups = len(set(task.train.labels)) if task.kind == "classification" else 1
@@ -148,7 +157,7 @@ def _part(queries: list, share: int) -> list:
     return queries[: max(1, len(queries) // share)]
 
 
-def _fit(bench: Bench, title: str, aggregator, task: TaskData, examples: Rows) -> tuple[float, AutoBatchICL]:
+def fitted(bench: Bench, title: str, aggregator, task: TaskData, examples: Rows) -> tuple[float, AutoBatchICL]:
     model = bench.model.with_aggregator(aggregator)
     learner_of(model).engine.new_route()  # the trial of the routes happens once for an LM, not at every fit
     return bench.once(f"fit, {title}", lambda: model.fit(examples.texts, examples.labels, **task.fit_options))
@@ -158,7 +167,7 @@ def _prompt(model: AutoBatchICL, examples: int):
     return lambda text: model._fit.lm.prompter.text(tuple(range(examples)), tuple(text.values()))
 
 
-def _ratio(seconds: dict[str, float], one: str, other: str) -> None:
+def ratio(seconds: dict[str, float], one: str, other: str) -> None:
     print(f"  => {one} / {other}: {seconds[one] / seconds[other]:.2f}", flush=True)
 
 

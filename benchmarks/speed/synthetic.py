@@ -43,7 +43,7 @@ def model(size: str, dtype: str, device: torch.device | None = None) -> AutoBatc
     return AutoBatchICL(lm, PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>"), progress=False)
 
 
-def task(name: str) -> TaskData:
+def task(name: str, train: int = 1200) -> TaskData:
     (classes, length), chance = SHAPES[name], random.Random(name)
 
     def text() -> str:
@@ -53,4 +53,4 @@ def task(name: str) -> TaskData:
         labels = [WORDS[row % classes] if classes else text() for row in range(count)]
         return Rows([{"text": text()} for _ in labels], labels)
 
-    return TaskData(name, "classification" if classes else "generation", None, None, rows(1200), rows(4096))
+    return TaskData(name, "classification" if classes else "generation", None, None, rows(train), rows(4096))

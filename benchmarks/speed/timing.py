@@ -23,6 +23,7 @@ class Bench:
     queries: int
     repeats: int
     cappr_python: str | None
+    encoder: Any = None
 
     def seconds(self, work: Callable[[], Any]) -> tuple[float, Any]:
         self._wait()

@@ -112,7 +112,7 @@ def test_an_untrained_reader_says_so():
 def test_it_is_the_default_for_classification_only():
     model = wrap(aggregator="auto")
     assert (model.fit(TEXTS, LABELS).aggregator_.name, model.state_.context) == ("reader", "parallel")
-    assert model.fit(TEXTS, LABELS, kind="generation").aggregator_.name == "mean"
+    assert model.fit(TEXTS, LABELS, kind="generation").aggregator_.name == "nearest"
     with pytest.raises(ValueError, match="supports classification"):
         wrap(aggregator="reader").fit(TEXTS, LABELS, kind="generation")
 

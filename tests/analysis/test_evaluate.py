@@ -44,7 +44,9 @@ def test_a_test_label_that_no_example_has_counts_as_wrong():
 
 def test_generation_measures():
     same = "the cat sat on the mat"
-    assert metrics.measures(cell([same + " "], [same], classes=())) == pytest.approx({"exact_match": 100, "bleu": 100})
+    assert metrics.measures(cell([same + " "], [same], classes=())) == pytest.approx(
+        dict.fromkeys(["exact_match", "bleu", "chrf"], 100)
+    )
     measured = metrics.measures(cell([same, "no"], [same, "yes it is"], classes=()))
     assert measured["exact_match"] == 50
     assert 0 < measured["bleu"] < 100
@@ -131,7 +133,7 @@ def test_the_command_writes_a_table_json_and_a_plot(task_folder, model_folder, t
     assert main(["evaluate", *tasks, "--model", str(model_folder), "--output", str(tmp_path / "out"), *flags]) == 0
     assert "calibration_error" in capsys.readouterr().out
     rows = json.loads((tmp_path / "out/results.json").read_text())["rows"]
-    assert {row["method"] for row in rows if "bleu" in row} == {"mean", "zero_shot", "prompt"}
+    assert {row["method"] for row in rows if "bleu" in row} == {"nearest", "zero_shot", "prompt"}
     assert all(row["fit_seconds"] > 0 < row["query_seconds"] for row in rows)
     assert (tmp_path / "out/results.png").read_bytes().startswith(b"\x89PNG")
 

@@ -206,7 +206,7 @@ def test_messages_tell_lines_from_rows(kind, place, tmp_path):
 def test_no_message_prints_a_long_label_whole(tmp_path):
     long = "word " * 400
     with pytest.warns(UserWarning) as told:
-        labelled_rows(labelled_as("csv", tmp_path, [long, long.upper(), f"['{long}']"]), [0], [1])
+        labelled_rows(labelled_as("csv", tmp_path, [long, long.upper(), f"['{long}']"]), [0], [1], lists=False)
     assert [len(str(each.message)) < 400 for each in told] == [True, True]
 
 
@@ -366,8 +366,8 @@ def test_labels_that_look_the_same_are_one_class(kind, tmp_path):
 def test_doubtful_classes_are_kept_with_a_warning(labels, message, tmp_path):
     table = labelled_as("jsonl", tmp_path, labels)
     with pytest.warns(UserWarning, match=message):
-        assert labelled_rows(table, [0], [1])[1] == labels
-    assert labelled_rows(table, [0], [1], classes=False)[1] == labels
+        assert labelled_rows(table, [0], [1], lists=False)[1] == labels
+    assert labelled_rows(table, [0], [1], classes=False, lists=False)[1] == labels
 
 
 def test_ordinary_classes_raise_no_doubt(task_folder, tmp_path):

@@ -49,7 +49,7 @@ def test_examples_go_when_asked_and_a_later_push_removes_them(hub, model_folder,
     hub.serve_folder("team/base", model_folder)
     assert "stay in the history" in hub.python(START + WITH_EXAMPLES).stderr
     _, first, second = hub.history["team/shared"].values()
-    assert set(first) - set(second) == {"batchicl_examples.json"}
+    assert set(first) - set(second) == {"batchicl_examples.json", "batchicl_state.safetensors"}
     assert not any(text.encode() in first["README.md"] for text in TEXTS)
 
     # The base model moves on, and the saved one still gets the commit that it was made with.

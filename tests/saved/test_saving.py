@@ -52,6 +52,25 @@ def test_format_1_still_opens(name):
     assert_allclose(model.predict_proba(expected["queries"]), expected[name]["probabilities"], atol=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:Fitting again")  # as it will once the libraries or the features change
+@pytest.mark.parametrize("name", ["trained", "several", "attention", "json"])
+def test_format_2_still_opens(name):
+    folder = FORMAT_1.with_name("format_2")
+    model, expected = (
+        load(folder / name, base_model=FORMAT_1 / "base"),
+        json.loads((folder / "expected.json").read_text()),
+    )
+    queries, expected = expected["queries"], expected[name]
+    if name == "json":
+        assert model.generate(queries) == expected["answers"]
+        return
+    assert model.classes_.tolist() == expected["classes"]
+    assert_allclose(model.predict_proba(queries), expected["probabilities"], atol=1e-3)
+    if name == "trained":
+        assert_allclose(model.in_scope(queries), expected["in_scope"], atol=1e-3)
+        assert model.predict([*queries, "qq zz zz"], abstain=True).tolist() == expected["abstaining"]
+
+
 @pytest.mark.parametrize(
     "labels",
     [[True, False] * 2, [10, 2] * 2, ["1", "01"] * 2, [0.5, 2.0] * 2, np.int8([1, 0] * 2), np.float32([0.1, 0.2] * 2)],
@@ -90,7 +109,7 @@ def test_a_saved_task_is_the_default_for_its_own_labels_only(base, tmp_path):
 
 def test_an_unfitted_model_saves_too(model_folder, tmp_path):
     load(model_folder).save_pretrained(tmp_path)
-    assert load(tmp_path).fit(TEXTS, LABELS, kind="generation").aggregator_.name == "mean"
+    assert load(tmp_path).fit(TEXTS, LABELS, kind="generation").aggregator_.name == "nearest"
 
 
 def test_the_adapter_comes_back_and_stock_peft_reads_it(saved):
@@ -128,13 +147,14 @@ def test_a_save_interrupted_at_any_step_leaves_the_previous_one(saved, model_fol
     assert limit > 6
     assert load(folder).aggregator_.name == "reader"
     assert sorted(os.listdir(folder)) == [
-        *("README.md", "batchicl_aggregator.safetensors", "batchicl_config.json", "batchicl_examples.json", "notes.txt")
+        *("README.md", "batchicl_aggregator.safetensors", "batchicl_config.json", "batchicl_examples.json"),
+        *("batchicl_state.safetensors", "notes.txt"),
     ]
 
 
 def test_a_truncated_or_missing_file_is_named(saved):
     _, folder = saved
-    files = [path for path in folder.iterdir() if path.name != "README.md"]
+    files = [path for path in folder.iterdir() if path.name not in ("README.md", "batchicl_state.safetensors")]
     assert len(files) == 5
     for path in files:
         content = path.read_bytes()
@@ -264,7 +284,7 @@ def test_new_files_follow_the_umask_and_replaced_ones_keep_their_mode(saved, tmp
         os.umask(umask)
     modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in (tmp_path / "new").iterdir()}
     assert modes.pop("batchicl_examples.json") == 0o600
-    assert list(modes.values()) == [0o640] * 5
+    assert list(modes.values()) == [0o640] * 6
 
 
 def test_a_full_disk_is_named_and_costs_nothing(saved, monkeypatch):
@@ -289,7 +309,7 @@ def test_weights_overwritten_with_zeros_are_refused(saved, name):
 def places(data, path=()):
     for key, value in data.items():
         yield (*path, key)
-        if isinstance(value, dict) and key not in ("options", "choices", "checksums"):
+        if isinstance(value, dict) and key not in ("options", "choices", "checksums", "made_with"):
             yield from places(value, (*path, key))
 
 
@@ -298,13 +318,13 @@ def test_any_missing_or_mistyped_key_is_named(saved, name):
     path = saved[1] / name
     original = path.read_text()
     for *parents, key in places(json.loads(original)):
-        later = "unlabelled", "off_topic", "prior", "promise", "descriptions"
+        later = "unlabelled", "off_topic", "prior", "promise", "descriptions", "schema", "training", "state"
         optional = key in ("written_by", "architecture", *later) or parents == ["settings"]
         for missing in () if key == "written_by" else (False,) if optional else (False, True):
             section = data = json.loads(original)
             for parent in parents:
                 section = section[parent]
-            section.pop(key) if missing else section.update({key: [[[]]]})
+            section.pop(key) if missing else section.update({key: {"labels": [None], "prior": 1}.get(key, [[[]]])})
             path.write_text(json.dumps(data))
             with pytest.raises(ValueError, match=f"{name} is damaged: .*{key}"):
                 load(saved[1])
@@ -354,12 +374,7 @@ def test_a_dtype_is_kept_unless_the_hardware_chose_it(model_folder, tmp_path, mo
 
 
 @pytest.mark.parametrize("aggregator", ["reader", "mean"])
-def test_in_half_precision_changed_examples_save_and_load_bitwise(model_folder, tmp_path, inputs_of, aggregator):
+def test_in_half_precision_changed_examples_save_and_load_bitwise(model_folder, tmp_path, aggregator):
     model = load(model_folder, aggregator, dtype="bfloat16").fit(TEXTS[:5], LABELS[:5])
-    with inputs_of(model.lm) as grown:
-        model.add_examples(TEXTS[5:], LABELS[5:])
-    model.save_pretrained(tmp_path)
+    model.add_examples(TEXTS[5:], LABELS[5:]).save_pretrained(tmp_path)
     assert_array_equal(load(tmp_path).predict_proba(QUERIES), model.predict_proba(QUERIES))
-    with inputs_of(model.lm) as fresh:  # a tiny model may round alike in any batch, so the batches are compared too
-        model.fit(TEXTS, LABELS)
-    assert [ids.tolist() for ids in grown] == [ids.tolist() for ids in fresh]

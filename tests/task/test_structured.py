@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import nullcontext
 from typing import Literal
 
 import pandas as pd
@@ -15,6 +16,9 @@ from batchicl import AutoBatchICL
 from batchicl.analysis.cells import Cell
 from batchicl.analysis.metrics import measures
 from batchicl.cli import main
+from batchicl.data.answered import answered_rows
+from batchicl.data.columns import example_columns
+from batchicl.data.reading import read_table
 from batchicl.task import structured
 
 
@@ -120,3 +124,32 @@ def test_the_command_gives_what_python_gives(model_folder, tmp_path, monkeypatch
     assert "Use batchicl generate" in capsys.readouterr().err
     assert main(["generate", "--model=saved", "--input=new.csv", "--output=saved.csv"]) == 0
     assert json.loads(pd.read_csv("saved.csv").answer[0]) == answers[0]
+
+
+def test_a_loose_schema_still_gives_objects_and_takes_any_valid_example():
+    schema = {"properties": {"properties": {"type": "integer", "minimum": 0, "maximum": 9}}, "required": ["properties"]}
+    answers = wrap(aggregator="auto").fit(TEXTS[:1], [{"properties": 3.0}], schema=schema).generate(QUERIES)
+    assert all(own.keys() == {"properties"} and 0 <= own["properties"] <= 9 for own in answers)
+
+
+@pytest.mark.parametrize(
+    ("content", "names", "expected"),
+    [
+        ("id,input,output\n1,hot,b\n2,wet,d", None, ["b", "d"]),
+        ("text,translation,lang\na,b,fr\nc,d,fr", None, ["b", "d"]),
+        ("text,french,lang\na,b,fr\nc,d,fr", None, "no obvious column of answers"),
+        ("text,answer\na,{'x': True}\nb,{}", None, ['{"x": true}', "{}"]),
+        (
+            "text,n,ok,code\na,2,TRUE,007\nb,,false,8",
+            ["n", "ok", "code"],
+            ['{"n": 2, "ok": true, "code": "007"}', '{"ok": false, "code": "8"}'],
+        ),
+        ('{"text": "a", "label": {"x": 1}}\n{"text": "b", "label": null}', None, "Line 2 .* no JSON object"),
+    ],
+)
+def test_answers_are_read_as_people_save_them(tmp_path, content, names, expected):
+    path = tmp_path / ("a.jsonl" if content[0] == "{" else "a.csv")
+    path.write_text(content)
+    table = read_table(str(path), ["text", "input"])
+    with pytest.raises(ValueError, match=expected) if isinstance(expected, str) else nullcontext():
+        assert answered_rows(table, *example_columns(table, [], None, names, free_answers=True)[1:])[1] == expected

@@ -123,6 +123,24 @@ def test_training_continues_from_a_result_and_holds_out_only_new_rows(trained, r
     assert load(folder).fit(TEXTS, LABELS).prompts("Hi")["zero_shot"].startswith("Sort it.")
     assert train("lora", tmp_path, **start, **{"data.file": str(trained / "rows.jsonl")}) == 2
     assert "has not been trained on" in capsys.readouterr().err
+    assert (
+        train(
+            "finetune", tmp_path, **{"model.start_from": str(folder / "model"), "data.file": str(folder / "rows.jsonl")}
+        )
+        == 2
+    )
+    assert "has an adapter" in capsys.readouterr().err
+
+
+def test_a_saved_start_keeps_its_label_names_and_the_input_is_never_overwritten(model_folder, tmp_path):
+    numbers, names = [n % 3 for n in range(48)], dict(enumerate(CODES))
+    start = AutoBatchICL.from_pretrained(model_folder).fit(TEXTS[:3], numbers[:3], label_names=names)
+    start.save_pretrained(tmp_path / "start")
+    rows = write(tmp_path / "model_examples.jsonl", [{"text": text, "id": text} for text in TEXTS], numbers)
+    settings = {"model.start_from": str(tmp_path / "start"), "model.base_model": str(model_folder), "data.file": rows}
+    assert train("lora", tmp_path, **settings, **{"data.episodes": 1}, keep="last") == 0
+    assert fit_of(load(tmp_path).fit(TEXTS, numbers)).task.wordings == tuple(CODES)
+    assert "id" in pd.read_json(rows, lines=True)
 
 
 def test_pairs_several_labels_and_generation(run):
@@ -158,8 +176,8 @@ def test_evaluate_compares_with_the_frozen_model_on_rows_that_were_not_trained_o
     )
     assert_allclose(frozen.predictions, base.predict_proba(QUERIES), atol=1e-4)
     assert_allclose(ours.predictions, model.fit(TEXTS[:12], LABELS[:12]).predict_proba(QUERIES), atol=1e-4)
-    with pytest.raises(ValueError, match="trained on every test row"):
-        analysis.evaluate([trained / "rows.jsonl"], model, ["auto"])
+    with pytest.warns(UserWarning, match="trained on every test row"):
+        assert "rows (trained on)" in analysis.evaluate([trained / "rows.jsonl"], model, ["auto"], draws=1).table()
     model.save_pretrained(tmp_path / "shared", include_examples=False)
     assert not list((tmp_path / "shared").glob("*rows*")) and list((trained / "model").glob("*rows*"))
 

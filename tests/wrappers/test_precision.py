@@ -33,10 +33,9 @@ class Products(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.overloadpacket in PRODUCTS:
             modules = (frame.f_globals["__name__"] for frame, _ in traceback.walk_stack(inspect.currentframe()))
-            # Segments passes every call on, whoever made it.
-            caller = next(
-                name for name in modules if re.match("batchicl(?!.wrappers.routes.segments)|transformers|peft", name)
-            )
+            relays = "attending|kernels|segments"  # which pass every call on, whoever made it
+            pattern = f"batchicl(?!.wrappers.routes.({relays}))|transformers|peft"
+            caller = next(name for name in modules if re.match(pattern, name))
             if args[0].dtype != torch.float64:
                 (self.others if caller.startswith("batchicl") else self.of_lm).add(args[0].dtype)
         return func(*args, **kwargs or {})

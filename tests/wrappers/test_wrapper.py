@@ -144,3 +144,4 @@ def test_long_work_shows_progress(lm, capsys, monkeypatch, enabled):
     AutoBatchICL(lm, tiny_tokenizer(), "mean", progress=enabled).fit(TEXTS, LABELS).predict(QUERIES)
     shown = capsys.readouterr().err
     assert ("Encoding" in shown, "Predicting" in shown) == (enabled, enabled)
+    assert "Running" not in shown.partition("Predicting")[2]  # which would be a second bar

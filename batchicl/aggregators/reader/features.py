@@ -10,6 +10,7 @@ from torch.nn.functional import normalize
 
 from batchicl.aggregators.holdout import balanced_turns, shares
 from batchicl.chunks import chunks
+from batchicl.fingerprint import digest_of
 from batchicl.protocol import LM, Context, Examples, Query, Read
 from batchicl.task.template import Fields
 
@@ -96,7 +97,9 @@ class Featuriser:
         pieces = [lm.pieces(query) for query in queries]
         flat = [piece for own in pieces for piece in own]
         owners = [row for row, own in enumerate(pieces) for _ in own]
-        features = Features.join([self._run(lm, flat[at], hidden[owners[at]]) for at in chunks(len(flat), self.passes)])
+        features = Features.join(
+            [self._recalled(lm, flat[at], hidden[owners[at]]) for at in chunks(len(flat), self.passes)]
+        )
         if len(flat) == len(queries):
             return features
         # A text past the window is the mean of its pieces.
@@ -113,6 +116,12 @@ class Featuriser:
             wider = (hidden.float() @ (turns[:, None] == turns).float()) > 0
             hidden = torch.where(wider.all(1, keepdim=True), hidden, wider)
         return self.of_queries(lm, [examples.queries[index] for index in indices], hidden)
+
+    def _recalled(self, lm: LM, queries: Sequence[Query], hidden: Tensor) -> Features:
+        context, unseen = digest_of(self.context, [lm.example_key(at) for at in self.shown]), hidden.cpu().numpy()
+        keys = [[context, query.fields, own.nonzero()[0].tolist()] for query, own in zip(queries, unseen, strict=True)]
+        tensors = lm.recalled(keys, lambda rows: self._run(lm, [queries[row] for row in rows], hidden[rows]).tensors)
+        return Features([query.fields for query in queries], *tensors)
 
     def _run(self, lm: LM, queries: Sequence[Query], hidden: Tensor) -> Features:
         read = Read(tuple(range(lm.depth)), pooled=True, fields=True)

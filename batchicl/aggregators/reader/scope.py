@@ -68,7 +68,7 @@ class Scope:
         classes = torch.cat([targets, torch.arange(len(wordings), device=targets.device)])
         scope = cls(panel, view_weights, Features.join([examples, wordings]), classes)
         usual = shares(torch.ones_like(targets).float(), targets) @ scope.signs(examples, left_out_scores, True)
-        return replace(scope, usual=usual, contrast=off_topic and Contrast.fit(panel, examples, off_topic))
+        return replace(scope, usual=usual, contrast=Contrast.fit(panel, examples, off_topic) if off_topic else None)
 
     def __call__(self, texts: Features, scores: Tensor) -> Tensor:
         """[texts] The probability, from the views' `scores` [texts, classes, views]."""

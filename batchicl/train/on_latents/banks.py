@@ -21,10 +21,9 @@ from batchicl.files import write_whole
 from batchicl.fingerprint import digest_of
 from batchicl.format.folder import tensor_bytes
 from batchicl.protocol import LM, Context, Examples, Query
+from batchicl.saved.state import FEATURES_VERSION
 from batchicl.task.template import Fields
 
-# Raise it when prompts or latents change. A change in the file that defines the features is noticed by itself.
-FEATURES_VERSION = 3
 _TENSORS = [field.name for field in fields(Features)[1:]]
 
 

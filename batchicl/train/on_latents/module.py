@@ -9,6 +9,7 @@ from torch import Tensor
 from batchicl import autocast
 from batchicl.aggregators import ReaderAggregator
 from batchicl.devices import placed
+from batchicl.format.folder import ADAPTER_WEIGHTS
 from batchicl.format.location import Location
 from batchicl.saved.snapshot import Snapshot
 from batchicl.train.base_module import AggregatorModule, Measures
@@ -25,6 +26,8 @@ class ReaderModule(AggregatorModule):
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
+        if (start := self.saved_start()) and start.has(ADAPTER_WEIGHTS):
+            raise ValueError(f"{start.location} has an adapter, which this config would drop. Use --config lora.")
         self.aggregator = self.build(ReaderAggregator)  # type: ignore[assignment]
 
     def forward(self, episode: Episode) -> tuple[Tensor, Tensor]:

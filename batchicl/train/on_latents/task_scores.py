@@ -21,8 +21,8 @@ from batchicl.files import write_whole
 from batchicl.fingerprint import digest_of
 from batchicl.format.folder import tensor_bytes
 from batchicl.protocol import Query
+from batchicl.saved.state import FEATURES_VERSION
 from batchicl.train import one_task
-from batchicl.train.on_latents.banks import FEATURES_VERSION
 from batchicl.train.on_latents.data import LatentEpisodes
 from batchicl.train.on_latents.episodes import Episode
 

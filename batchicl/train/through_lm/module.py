@@ -65,6 +65,8 @@ class LMModule(AggregatorModule):
         self.continues = bool(start and start.has(ADAPTER_WEIGHTS))
         if gradient_checkpointing and getattr(built.config, "site", "block") != "block":
             raise ValueError("gradient_checkpointing needs site='block'.")
+        if dtype == "int8":
+            raise ValueError("An LM in int8 cannot be trained through. Train in another dtype, then load in int8.")
         self.dtype_name, self.gradient_checkpointing = dtype, gradient_checkpointing
         self.lora_learning_rate, self.answer_tokens = lora_learning_rate, answer_tokens
 
@@ -91,7 +93,9 @@ class LMModule(AggregatorModule):
 
     @property
     def adapts_reader(self) -> bool:
-        return self.has_lora and isinstance(self.aggregator, ReaderAggregator)
+        """Whether the reader may be left as it is, on the prompts that an adapter for one task is trained on."""
+        ready = self.start_from is not None and self.options.get("context", "zero_shot") == "zero_shot"
+        return self.has_lora and ready and isinstance(self.aggregator, ReaderAggregator)
 
     def aggregator_for(self, kind: Kind) -> Aggregator:
         """What the start answers with."""

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from batchicl import autocast
+from batchicl.wrappers.model.int8 import Int8Linear
 
 MAX_PROMPT_TOKENS = 16_384
 
@@ -37,6 +38,7 @@ class Backbone:
         self.post_attention_modules: list[nn.Module] | None = None
         self.settings: dict[str, Any] = {"blocks": blocks, "batch_tokens": batch_tokens}
         self.adapter_off = False
+        self.is_int8 = any(isinstance(module, Int8Linear) for module in self.blocks[-1].modules())
         self.token_ceiling: int | None = None  # set once a larger batch has run out of memory
 
     @property
@@ -52,6 +54,10 @@ class Backbone:
     @property
     def dtype(self) -> torch.dtype:
         return self.base.dtype
+
+    @property
+    def dtype_name(self) -> str:
+        return "int8" if self.is_int8 else str(self.dtype).removeprefix("torch.")
 
     @property
     def hidden_size(self) -> int:

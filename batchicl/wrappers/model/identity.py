@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from batchicl.fingerprint import fingerprint
+from batchicl.fingerprint import digest_of, fingerprint
 from batchicl.wrappers.model.backbone import Backbone
+from batchicl.wrappers.model.int8 import Int8Linear
 
 # Rounding to bfloat16 moves a sketch by about 0.002.
 SKETCH_TOLERANCE = 0.02
@@ -47,8 +48,16 @@ def lm_fingerprint(backbone: Backbone) -> str:
     return fingerprint(backbone.model, str(backbone.dtype), settings, *["adapter off"] * backbone.adapter_off)
 
 
+def glance(backbone: Backbone) -> str:
+    """A digest of each weight's first few values. It is quick, and notices training or another adapter."""
+    weights = [weight.detach().reshape(-1)[:8] for weight in backbone.model.parameters() if not weight.is_meta]
+    return digest_of([weight.tolist() for weight in weights])
+
+
 def _sketch(module: nn.Module) -> list[float] | None:
     """Eight sums over the module's first matrix, as a unit vector. Unlike a hash, it survives a change of dtype."""
+    if any(isinstance(part, Int8Linear) for part in module.modules()):
+        return None
     matrix = next((weight for weight in module.parameters() if weight.ndim == 2), None)
     if matrix is None or matrix.is_meta or not matrix.is_floating_point() or matrix.element_size() < 2:
         return None  # offloaded or quantised

@@ -61,7 +61,7 @@ def device_for(options: LoadOptions) -> torch.device:
 def load(location: Location, options: LoadOptions) -> Loaded:
     place, dtype, device_map = device_for(options), options.dtype, options.device_map
     if dtype not in (None, "auto", *_DTYPES, *_DTYPES.values()):
-        raise ValueError(f"dtype must be one of {['auto', *_DTYPES]}, not {dtype!r}.")
+        raise ValueError(f"dtype must be one of {['auto', *_DTYPES, 'int8']}, not {dtype!r}.")
 
     base = _base_of(location)
     name, access = base.for_loaders()

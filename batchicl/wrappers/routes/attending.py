@@ -1,4 +1,4 @@
-"""Answers a model's calls of `scaled_dot_product_attention`, for a batch that lies in one lane with no mask."""
+"""Answers a model's calls of `linear` and `scaled_dot_product_attention`, for a batch in one lane."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import linear, scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
+
+from batchicl.wrappers.routes import kernels
 
 
 class Attending(TorchFunctionMode):
@@ -39,7 +41,8 @@ class Attending(TorchFunctionMode):
         return own
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (self._attend if func is scaled_dot_product_attention else func)(*args, **(kwargs or {}))
+        own = self._attend if func is scaled_dot_product_attention else kernels.linear if func is linear else func
+        return own(*args, **(kwargs or {}))
 
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor, *, scale: float | None = None, **_: Any

@@ -101,3 +101,25 @@ def sharing_cache(config: Any, past: PastSource, kept: Store | None) -> DynamicC
         if isinstance(layer, DynamicLayer):
             cache.layers[index] = _SharingLayer(past, index, kept)
     return cache
+
+
+class Shelf:
+    """A long past, laid out once, with room behind it for a segment's own keys and values.
+
+    That room is written by every pass, so only one that holds the model's lock may use it.
+    """
+
+    def __init__(self, spans: Sequence[Span], room: int) -> None:
+        self.spans, self.room, self.length = list(spans), room, sum(len(span.slots) for span in spans)
+        self._layers: dict[tuple[int, int], Tensor] = {}  # by layer and part: [heads, length + room, head width]
+
+    def before(self, layer: int, part: int, own: Tensor, total: int) -> Tensor:
+        """[heads, total, head width] The past, then `own` [heads, tokens, head width], then zeros."""
+        if (layer, part) not in self._layers:
+            past = [span.store.layers[layer][part][span.slots.start : span.slots.stop] for span in self.spans]
+            with torch.inference_mode(False):  # or a later pass outside of that mode could not write to it
+                self._layers[layer, part] = own.new_empty(len(own), self.length + self.room, own.shape[-1])
+            self._layers[layer, part][:, : self.length] = torch.cat(past).transpose(0, 1)
+        buffer, end = self._layers[layer, part], self.length + own.shape[1]
+        buffer[:, self.length : end], buffer[:, end:total] = own, 0
+        return buffer[:, :total]

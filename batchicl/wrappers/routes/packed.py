@@ -5,21 +5,23 @@ one token a step. It needs a model that takes position ids and a 4D mask.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from itertools import islice
 
 import torch
+from torch import Tensor
 
 from batchicl.devices import placed
 from batchicl.protocol import Output
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.routes.attending import Attending
-from batchicl.wrappers.routes.keyvalues import Span, Store, sharing_cache
+from batchicl.wrappers.routes.keyvalues import Shelf, Span, Store, sharing_cache
 from batchicl.wrappers.routes.lanes import Lanes, Piece
 from batchicl.wrappers.routes.plan import Plan
 from batchicl.wrappers.routes.route import Batches, batches_by_budget, batches_in_order
 from batchicl.wrappers.routes.rules import sliding_window
-from batchicl.wrappers.routes.segments import Segments
+from batchicl.wrappers.routes.segments import SHELF_ROOM, Segments
 from batchicl.wrappers.routes.tape import Step, Tape
 from batchicl.wrappers.routes.taps import TappedPass
 from batchicl.wrappers.text.rows import TokenRow
@@ -32,6 +34,7 @@ MIN_ROWS_IN_SHARED_LANE = 4
 SHARED_LANE_SHARE = 1 / 3
 # Gathering this many cached tokens is counted as running one.
 CACHED_TOKENS_PER_TOKEN = 32
+MAX_SAVED_TOKENS = 4_096
 
 
 class PackedRoute:
@@ -40,6 +43,7 @@ class PackedRoute:
     def __init__(self, backbone: Backbone, segmented: bool = False) -> None:
         self.backbone, self.segmented = backbone, segmented
         self._spans: dict[tuple[Tokens, Tokens], Span] = {}  # by (the tokens before, its own tokens)
+        self._shelf: Shelf | None = None
 
     def encode(self, rows: Sequence[TokenRow]) -> None:
         self._encode([((), row.head) for row in rows])
@@ -49,6 +53,34 @@ class PackedRoute:
         route = PackedRoute(self.backbone, self.segmented)
         route._spans = {key: self._spans[key] for row in rows for key in _keys(row) if key in self._spans}
         return route
+
+    def as_tensors(self, rows: Sequence[TokenRow]) -> dict[str, Tensor]:
+        """These rows' caches, unless they would make a save very large."""
+        keys = sorted({key for row in rows for key in _keys(row) if key in self._spans})
+        if not 0 < sum(len(own) for _, own in keys) <= MAX_SAVED_TOKENS:
+            return {}
+        spans = [self._spans[key] for key in keys]
+        tensors = {
+            f"cache.{layer}.{part}": torch.cat(
+                [s.store.layers[layer][part][s.slots.start : s.slots.stop] for s in spans]
+            )
+            for layer in spans[0].store.layers
+            for part in (0, 1)
+        }
+        tokens = torch.tensor([token for before, own in keys for token in before + own])
+        return tensors | {"cache.tokens": tokens, "cache.lengths": torch.tensor([list(map(len, key)) for key in keys])}
+
+    def take_tensors(self, tensors: Mapping[str, Tensor]) -> None:
+        if "cache.tokens" not in tensors:
+            return
+        layers = [int(name.split(".")[1]) for name in tensors if name.startswith("cache.") and name.endswith(".0")]
+        parts = {name: tensor.to(self.backbone.device) for name, tensor in tensors.items() if name.startswith("cache.")}
+        lengths, tokens, start = tensors["cache.lengths"].tolist(), iter(tensors["cache.tokens"].tolist()), 0
+        pairs = {layer: (parts[f"cache.{layer}.0"], parts[f"cache.{layer}.1"]) for layer in sorted(layers)}
+        store = Store(pairs, sum(own for _, own in lengths))
+        for before, own in lengths:
+            key = tuple(islice(tokens, before)), tuple(islice(tokens, own))
+            self._spans[key], start = Span(store, range(start, start + own), before).detached_from_batch(), start + own
 
     def run(self, rows: Sequence[TokenRow], plan: Plan) -> Batches:
         self.encode(rows)
@@ -105,6 +137,17 @@ class PackedRoute:
         window = sliding_window(self.backbone.config)
         return window is None or all(p.position + len(p.tokens) + len(plan.label_tokens) <= window for p in pieces)
 
+    def _shelf_for(self, pieces: Sequence[Piece]) -> Shelf | None:
+        """If they all have the same long past. Only the latest such past is kept."""
+        past, shelf = pieces[0].past, self._shelf
+        if torch.is_grad_enabled() or sum(len(span.slots) for span in past) < LONG_PAST:
+            return None
+        if any(piece.past != past for piece in pieces):
+            return None
+        if shelf is None or shelf.spans != past:
+            shelf = self._shelf = Shelf(past, SHELF_ROOM)
+        return shelf
+
     def _suits_tape(self, rows: Sequence[TokenRow], plan: Plan) -> bool:
         """Not where rows share cached examples, of which each would get a copy."""
         backbone, window = self.backbone, sliding_window(self.backbone.config)
@@ -145,7 +188,8 @@ class PackedRoute:
         resumed: bool = False,
     ) -> tuple[Output, list[Span]]:
         """The results, and the pieces' own keys and values, which are filled in only if `keep`."""
-        segments = Segments(self.backbone, pieces, plan.labels) if self._in_segments(pieces, plan) else None
+        unpadded = self._in_segments(pieces, plan)
+        segments = Segments(self.backbone, pieces, plan.labels, self._shelf_for(pieces)) if unpadded else None
         lanes = segments or Lanes(self.backbone, pieces, plan.labels, together)
         store = Store({}, lanes.input_ids.numel())
         with segments or nullcontext():

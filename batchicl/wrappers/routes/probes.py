@@ -44,7 +44,7 @@ def _tokens(backbone: Backbone, count: int, seed: int) -> Tokens:
 def _tolerance(backbone: Backbone) -> float:
     """The relative error that rounding alone stays under."""
     full = torch.finfo(backbone.dtype).bits >= 32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
-    return 2e-4 if full else 0.1
+    return 2e-4 if full and not backbone.is_int8 else 0.1
 
 
 def _error(actual: Tensor, expected: Tensor) -> float:

@@ -9,10 +9,12 @@ from itertools import accumulate
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from batchicl.wrappers.model.backbone import Backbone
+from batchicl.wrappers.routes import kernels
 from batchicl.wrappers.routes.attending import Attending
+from batchicl.wrappers.routes.keyvalues import Shelf
 from batchicl.wrappers.routes.lanes import Lanes, Piece
 from batchicl.wrappers.text.labels import LabelTrie
 
@@ -20,10 +22,16 @@ from batchicl.wrappers.text.labels import LabelTrie
 SEGMENT_TOKENS = 96
 # Folding heads repeats the mask, which for one very long text would take too much memory.
 MAX_FOLDED_TOKENS = 512
+# Products over a multiple of this many keys are quicker.
+KEYS_MULTIPLE = 32
+SHELF_ROOM = MAX_FOLDED_TOKENS + KEYS_MULTIPLE
 
 
 class Segments(Attending):
-    def __init__(self, backbone: Backbone, pieces: Sequence[Piece], labels: LabelTrie | None) -> None:
+    def __init__(
+        self, backbone: Backbone, pieces: Sequence[Piece], labels: LabelTrie | None, shelf: Shelf | None = None
+    ) -> None:
+        self._shelf = shelf
         runs = _runs(pieces, len(labels.tokens) if labels else 0)
         self._parts = [Lanes(backbone, run, labels, together=True) for run in runs]
         self._sizes = [part.input_ids.numel() for part in self._parts]
@@ -39,16 +47,20 @@ class Segments(Attending):
         for part, own_query, own_keys, own_values in zip(self._parts, *split, strict=True):
             heads, tokens = own_query.shape[1:3]
             fold = heads // own_keys.shape[1] if tokens <= MAX_FOLDED_TOKENS else 1
+            shelf = self._shelf if tokens <= MAX_FOLDED_TOKENS else None
             if (part, fold) not in self._masks:
-                self._masks[part, fold] = part.attention_mask().repeat(1, 1, fold, 1)
-            attended = scaled_dot_product_attention(
-                own_query.reshape(1, heads // fold, fold * tokens, -1),
-                part.past.before(layer, 0, own_keys),
-                part.past.before(layer, 1, own_values),
-                self._masks[part, fold],
-                scale=scale,
-                enable_gqa=True,
-            )
+                mask = part.attention_mask()
+                padding = -mask.shape[-1] % KEYS_MULTIPLE if shelf else 0
+                self._masks[part, fold] = pad(mask, (0, padding), value=-torch.inf).repeat(1, 1, fold, 1)
+            mask, folded = self._masks[part, fold], own_query.reshape(1, heads // fold, fold * tokens, -1)
+            if shelf:
+                past = [
+                    shelf.before(layer, at, own[0], mask.shape[-1]) for at, own in enumerate((own_keys, own_values))
+                ]
+                attended = kernels.attention(folded[0], past[0], past[1], mask[0, 0], scale)
+            else:
+                past = [part.past.before(layer, at, own) for at, own in enumerate((own_keys, own_values))]
+                attended = scaled_dot_product_attention(folded, past[0], past[1], mask, scale=scale, enable_gqa=True)
             outputs.append(attended.reshape(1, heads, tokens, -1).transpose(1, 2))
         return torch.cat(outputs, 1)
 

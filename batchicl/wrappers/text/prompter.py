@@ -3,8 +3,10 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate
 
+from batchicl.fingerprint import digest_of
 from batchicl.protocol import Query
 from batchicl.task.inputs import TextCutWarning, listed
 from batchicl.task.task import Task
@@ -46,12 +48,22 @@ class Prompter:
         shots = self._cut_examples(room // 2, warn=not whole)
         self.shots: list[Shot] = [shots[index] for index in order]
         own_answer = task.kind != "classification"
-        self._query_room = room - max(self._count((*text, answer) if own_answer else text) for text, answer in shots)
+        self._query_room = room - self._most_tokens([(*text, answer) if own_answer else text for text, answer in shots])
 
         self.head = self._settled(self.layout.opening([]), self.layout.opening(self.shots[:1]) + self.layout.lead)
         self._blocks: dict[Shots, Tokens] = {}
         self._bare_blocks: dict[int, Tokens] = {}
         self._answer_room = longest_label + SPARE_TOKENS if task.wordings else self.window // 8
+
+    @cached_property
+    def frame(self) -> str:
+        """A digest of all in a prompt and its labels but the examples and the query."""
+        names = tuple(f"<{at}>" for at in range(len(self._blank)))
+        return digest_of(
+            self.tokenizer.unmark(self.layout.prompt([(names, "")], names)),
+            self.answers.unterminated,
+            self.answers.shared_start,
+        )
 
     def cut_queries(self, texts: Sequence[Fields], new_tokens: int = 0) -> list[Fields]:
         return self._cut(texts, self._query_room - min(new_tokens, self._query_room // 2), "texts")
@@ -191,6 +203,16 @@ class Prompter:
         )
         return len(filled) - len(blank)
 
+    def _most_tokens(self, texts: Sequence[Fields]) -> int:
+        """Texts with too few bytes to have more than those before them are not tokenised."""
+        most = 0
+        for size, text in sorted(
+            ((sum(len(value.encode()) + 2 for value in text), text) for text in texts), reverse=True
+        ):
+            if size > most:
+                most = max(most, self._count(text))
+        return most
+
     def _cut(self, texts: Sequence[Fields], limit: int, what: str, warn: bool = True) -> list[Fields]:
         cut = [self._shortened(text, limit) for text in texts]
         if warn and (rows := [row for row, text in enumerate(texts) if cut[row] != text]):
@@ -203,6 +225,8 @@ class Prompter:
 
     def _shortened(self, text: Fields, limit: int) -> Fields:
         """Caps all fields at the greatest number of characters that fits, so the longest loses most."""
+        if sum(len(value.encode()) + 2 for value in text) <= limit:  # no token is less than a byte
+            return text
         low, high = 0, limit * MAX_CHARACTERS_PER_TOKEN
         cap = high
         while low < high:

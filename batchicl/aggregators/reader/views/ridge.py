@@ -5,6 +5,7 @@ from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from batchicl.aggregators.reader.features import Features
 from batchicl.aggregators.reader.views.base import BROAD, LOWER, Lesson, Seen, States, View, at_cue, averaged
@@ -32,6 +33,10 @@ class Ridge(View):
 
     def fit(self, lesson: Lesson) -> tuple[tuple[Tensor, Tensor], Tensor]:
         points = torch.cat([lesson.examples.chosen(self.states), lesson.wordings.chosen(self.states)])
+        if len(points) > 2 * points.shape[1]:
+            wanted, penalties = _problem(lesson, self.penalty, self.wording_weight)
+            slopes, left_out = solve_narrow(pad(points, (0, 1), value=1.0), wanted, penalties)
+            return (slopes[:-1], slopes[-1]), left_out[: len(lesson.truth)]
         coefficients, left_out = regress(lesson, points @ points.T, self.penalty, self.wording_weight)
         return (points.T @ coefficients, coefficients.sum(0)), left_out
 
@@ -42,18 +47,37 @@ class Ridge(View):
 
 def regress(lesson: Lesson, kernel: Tensor, penalty: float, wording_weight: float) -> tuple[Tensor, Tensor]:
     """From a kernel over the examples and then the wordings: coefficients, whose sum is the intercept, and scores."""
+    coefficients, left_out = solve(kernel + 1, *_problem(lesson, penalty, wording_weight))
+    return coefficients, left_out[: len(lesson.truth)]
+
+
+def _problem(lesson: Lesson, penalty: float, wording_weight: float) -> tuple[Tensor, Tensor]:
+    """Each row's targets, and its penalty."""
     truth, weights, classes = lesson.truth, lesson.weights, lesson.classes
     wanted = torch.cat([truth, torch.eye(classes).to(truth)]) - 1 / classes
     row_weights = torch.cat([lesson.balanced * weights.sum(), weights.new_full((classes,), wording_weight)])
-    coefficients, left_out = solve(kernel + 1, lesson.gain * wanted, penalty / row_weights)
-    return coefficients, left_out[: len(truth)]
+    return lesson.gain * wanted, penalty / row_weights
+
+
+def solve_narrow(points: Tensor, targets: Tensor, penalties: Tensor) -> tuple[Tensor, Tensor]:
+    """`solve` for the kernel `points @ points.T`, in time linear in the rows. It gives slopes [width, classes]."""
+    rows, wanted, diagonal = map(_exact, (points, targets, penalties))
+    weighted = rows.T / diagonal
+    solved = torch.cholesky_solve(weighted, torch.linalg.cholesky(weighted @ rows + torch.ones_like(rows[0]).diag()))
+    slopes, leverage = solved @ wanted, (rows * solved.T).sum(1, keepdim=True)
+    return slopes.float().to(points.device), ((rows @ slopes - leverage * wanted) / (1 - leverage)).float().to(
+        points.device
+    )
+
+
+def _exact(tensor: Tensor) -> Tensor:
+    """For Cholesky in float64, because `inv` fails in some MKL builds. MPS has no float64."""
+    return (tensor.cpu() if tensor.device.type == "mps" else tensor).double()
 
 
 def solve(kernel: Tensor, targets: Tensor, penalties: Tensor) -> tuple[Tensor, Tensor]:
     """Dual coefficients, and each row's prediction from all the others; both [rows, classes]."""
-    # Cholesky in float64, because `inv` fails in some MKL builds. MPS has no float64.
-    place = torch.device("cpu") if kernel.device.type == "mps" else kernel.device
-    system, wanted, diagonal = (tensor.to(place).double() for tensor in (kernel, targets, penalties))
+    system, wanted, diagonal = map(_exact, (kernel, targets, penalties))
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(system + diagonal.diag()))
     coefficients = inverse @ wanted
     left_out = wanted - coefficients / inverse.diagonal()[:, None]

@@ -1,0 +1,59 @@
+"""Answer requests over HTTP, with a saved model."""
+
+import ipaddress
+import os
+import socket
+import sys
+import warnings
+from argparse import ArgumentParser, Namespace
+from importlib.util import find_spec
+
+from batchicl.cli.flags import add_generation_flags, add_label_flags, add_model_flags, model_options
+
+TOKEN = "BATCHICL_TOKEN"
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    parser.epilog = f"If {TOKEN} is set, /predict and /generate need it as a bearer token."
+    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    parser.add_argument("--port", type=int, default=8000, help="0 takes a free one (default: %(default)s)")
+    parser.add_argument(
+        "--queue", type=int, default=4096, metavar="N", help="most waiting texts (default: %(default)s)"
+    )
+    add_label_flags(parser.add_argument_group("answers of /predict"))
+    add_generation_flags(parser.add_argument_group("answers of /generate"))
+    add_model_flags(parser)
+
+
+def run(flags: Namespace) -> None:
+    if not (find_spec("fastapi") and find_spec("uvicorn")):
+        raise ValueError("The server needs FastAPI and uvicorn: pip install 'batchicl[serve]'")
+    if flags.queue < 1 or not 0 <= flags.port < 2**16:
+        raise ValueError("--queue must be at least 1, and --port from 0 to 65535.")
+    if (token := os.environ.get(TOKEN)) == "":
+        raise ValueError(f"{TOKEN} is empty. Give it a value, or unset it to serve without a token.")
+    import uvicorn
+
+    from batchicl.aggregators.registry import resolve
+    from batchicl.auto import AutoBatchICL, learner_of, load_unfitted
+    from batchicl.cli.jobs.answers import AnswerOptions
+    from batchicl.cli.jobs.generated import GenerationOptions
+    from batchicl.cli.serving.app import SHUTDOWN_SECONDS, application
+    from batchicl.options import LoadOptions
+    from batchicl.saved.source import Source
+
+    source = Source.find(flags.model, LoadOptions(**model_options(flags)))
+    if (task := source.task()) is None:
+        raise ValueError(f"{flags.model} holds no examples. Fit it, call save_pretrained, and serve that folder.")
+    options = (AnswerOptions if task.classes else GenerationOptions).of(flags)
+    options.check(task, resolve(source.aggregator() or "auto", task.kind, task.extras))
+    family = socket.AF_INET6 if ":" in flags.host else socket.AF_INET
+    with socket.create_server((flags.host, flags.port), family=family) as listener:  # a port in use shows at once
+        host, port = listener.getsockname()[:2]
+        if token is None and not ipaddress.ip_address(host).is_loopback:
+            warnings.warn(f"Anyone who can reach {host} can use this server. Set {TOKEN}.", stacklevel=1)
+        answerer = options.answerer(learner_of(load_unfitted(AutoBatchICL, source, "auto")).fit_saved(task))
+        app = application(answerer, flags.queue, token)
+        print(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}", file=sys.stderr, flush=True)
+        config = uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=SHUTDOWN_SECONDS)
+        uvicorn.Server(config).run([listener])

@@ -1,0 +1,58 @@
+"""The quickest way to do a pass's heavy arithmetic on this CPU.
+
+The choice goes by the CPU's kind and not by a timing, which could differ between runs and so change the rounding.
+"""
+
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+
+# With fewer rows, the product waits for memory whichever library does it.
+MIN_ROWS = 16
+# oneDNN keeps the code that it makes for each shape, so a server would grow if it met many.
+ROWS_MULTIPLE = 16
+
+
+@cache
+def mkl_is_slow() -> bool:
+    """On AMD's CPUs, MKL leaves AVX-512 unused."""
+    features = torch.cpu.get_capabilities()
+    available = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return available and bool(features.get("avx512_f")) and "AMD" in str(features.get("cpu_name"))
+
+
+@cache
+def has_bfloat16() -> bool:
+    """With AMX, torch's own attention already uses it."""
+    features = torch.cpu.get_capabilities()
+    return bool(features.get("avx512_bf16")) and not features.get("amx_bf16")
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    plain = type(weight) is nn.Parameter and weight.dtype == input.dtype == torch.float32 and weight.is_cpu
+    if plain and mkl_is_slow() and input.numel() >= MIN_ROWS * input.shape[-1] and _may_use_onednn():
+        rows = input.reshape(-1, input.shape[-1])
+        padding = -len(rows) % ROWS_MULTIPLE if len(rows) > 2 * ROWS_MULTIPLE else 0
+        padded = nn.functional.pad(rows, (0, 0, 0, padding)) if padding else rows
+        output = torch.ops.mkldnn._linear_pointwise(padded, weight, bias, "none", [], "")
+        return output[: len(rows)].view(*input.shape[:-1], -1)
+    return nn.functional.linear(input, weight, bias)
+
+
+def attention(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+    """For many keys. All are [heads, tokens, head width], but the mask, which is [query tokens, key tokens].
+
+    torch's fused kernel converts bfloat16 to float32. Plain products, a head at a time so that the scores stay in
+    the CPU's cache, are nearly twice as quick.
+    """
+    if query.dtype != torch.bfloat16 or not (has_bfloat16() and _may_use_onednn()):
+        return scaled_dot_product_attention(query[None], keys[None], values[None], mask[None, None], scale=scale)[0]
+    alpha = query.shape[-1] ** -0.5 if scale is None else scale
+    heads = zip(query, keys, values, strict=True)
+    return torch.stack([torch.addmm(mask, q, k.T, alpha=alpha).softmax(-1) @ v for q, k, v in heads])
+
+
+def _may_use_onednn() -> bool:
+    return bool(torch.backends.mkldnn.enabled) and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))

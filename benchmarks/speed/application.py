@@ -1,0 +1,125 @@
+"""What an application sees: loading, corrections, large fits, int8 and the server. These load models by name."""
+
+import http.client
+import json
+import statistics
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import psutil
+import synthetic
+import torch
+from scenarios import fitted, ratio, start
+from timing import Bench
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from batchicl import AutoBatchICL
+
+CLIENTS, CORRECTIONS, REQUESTS = 16, 20, 10_000
+
+
+def int8(bench: Bench) -> None:
+    task, examples, queries = start(bench, "sst2", "int8", 32)
+    models = {"float": fitted(bench, "float", "reader", task, examples)[1]}
+    models["int8"] = AutoBatchICL.from_pretrained(bench.model.lm.name_or_path, dtype="int8", progress=False)
+    models["int8"].fit(examples.texts, examples.labels, **task.fit_options)
+    seconds, _ = bench.race({name: (model.predict, queries) for name, model in models.items()})
+    ratio(seconds, "float", "int8")
+    lm = models["int8"].lm
+    packed = sum(own._packed.numel() for own in lm.modules() if hasattr(own, "_packed"))
+    size = packed + sum(own.numel() * own.element_size() for own in (*lm.parameters(), *lm.buffers()))
+    print(f"  => weights, int8 / bfloat16: {size / (2 * bench.model.lm.num_parameters()):.2f}")
+
+
+def loading(bench: Bench) -> None:
+    task, examples, queries = start(bench, "banking77", "from loading to the first answer", 385)
+    model = fitted(bench, "reader", "reader", task, examples)[1]
+    name, dtype, prompt = model.lm.name_or_path, model.lm.dtype, model.prompts(queries[0])["zero_shot"]
+
+    def bare(texts):
+        tokenizer, lm = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        return lm(**tokenizer(prompt, return_tensors="pt"), logits_to_keep=1).logits.argmax()
+
+    with TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        print(f"  saved: {sum(path.stat().st_size for path in Path(folder).iterdir()) / 2**20:.0f} MB")
+        saved = (lambda texts: AutoBatchICL.from_pretrained(folder, progress=False).predict(texts), queries[:1])
+        seconds, _ = bench.race({"bare LM": (bare, queries[:1]), "saved model": saved})
+    ratio(seconds, "saved model", "bare LM")
+
+
+def corrections(bench: Bench) -> None:
+    task, examples, _ = start(bench, "trec", "adding one example", 1000)
+    seconds, model = fitted(bench, "reader", "reader", task, examples)
+    new = task.test.first(CORRECTIONS)
+    times = [
+        bench.seconds(lambda at=at: model.add_examples([new.texts[at]], [new.labels[at]]))[0] for at in range(len(new))
+    ]
+    print(f"  => median / fit: {statistics.median(times) / seconds:.3f}; the longest: {max(times) / seconds:.2f}")
+
+
+def large_fit(bench: Bench) -> None:
+    print("\na large fit, with a tiny LM")
+    model, rows = synthetic.model("tiny", "float32", torch.device("cpu")), synthetic.task("trec", 5000).train
+    model.fit(rows.texts[:12], rows.labels[:12])
+    seconds = {
+        str(n): bench.once(f"{n} examples", lambda n=n: model.fit(rows.texts[:n], rows.labels[:n]))[0]
+        for n in (500, 5000)
+    }
+    ratio(seconds, "5000", "500")
+
+
+def server(bench: Bench) -> None:
+    task, examples, _ = start(
+        bench, "sst2", f"the server, with {CLIENTS} clients that each send one text at a time", 32
+    )
+    model, queries = fitted(bench, "reader", "reader", task, examples)[1], task.test.first(3 * bench.queries).texts
+    with _serving(model) as (_, ask), ThreadPoolExecutor(CLIENTS) as pool:
+
+        def served(texts):
+            return [reply["answers"][0]["prediction"] for _, reply in pool.map(ask, ([text] for text in texts))]
+
+        seconds, answers = bench.race({"predict": (model.predict, queries), "server": (served, queries)})
+    ratio(seconds, "predict", "server")
+    print(f"  equal answers: {sum(answers['predict'] == answers['server'])} of {len(queries)}")
+
+
+def soak(bench: Bench) -> None:
+    print(f"\n{REQUESTS:,} requests with a tiny LM, a tenth of them bad")
+    model, task = synthetic.model("tiny", "float32", torch.device("cpu")), synthetic.task("trec", REQUESTS)
+    requests = [[text] if row % 10 else [None] for row, text in enumerate(task.train.texts)]
+    with TemporaryDirectory() as folder:
+        model.lm.save_pretrained(folder), model.tokenizer.save_pretrained(folder)
+        model = AutoBatchICL.from_pretrained(folder, dtype="float32").fit(task.test.texts[:12], task.test.labels[:12])
+        with _serving(model) as (process, ask), ThreadPoolExecutor(CLIENTS) as pool:
+            for at in range(0, REQUESTS, REQUESTS // 5):
+                statuses = [status for status, _ in pool.map(ask, requests[at : at + REQUESTS // 5])]
+                memory = psutil.Process(process.pid).memory_info().rss / 2**20
+                print(f"  {statuses.count(200)} answered, {statuses.count(422)} refused; {memory:.0f} MB")
+
+
+@contextmanager
+def _serving(model: AutoBatchICL):
+    with TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        command = [sys.executable, "-m", "batchicl", "serve", "--model", folder, "--port=0", "--quiet"]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+            address = next(line for line in process.stderr if line.startswith("Serving")).split("//")[1].strip()
+
+            def ask(texts):
+                with closing(http.client.HTTPConnection(address)) as connection:
+                    connection.request("POST", "/predict", json.dumps({"texts": texts}))
+                    response = connection.getresponse()
+                    return response.status, json.loads(response.read())
+
+            try:
+                yield process, ask
+            finally:
+                process.terminate()
+
+
+ALL = {scenario.__name__: scenario for scenario in (int8, loading, corrections, large_fit, server, soak)}

@@ -1,0 +1,105 @@
+"""A real server and a real client, on loopback."""
+
+import asyncio
+import http.client
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+
+import pytest
+from tiny import coded
+
+from batchicl import AutoBatchICL
+from batchicl.cli import main
+from batchicl.cli.serving.app import MAX_BYTES
+from batchicl.cli.serving.batcher import Batcher, QueueFullError
+
+TEXTS, LABELS = coded(9)
+QUERIES = coded(24, start=100)[0]
+TOKEN = {"Authorization": "Bearer sesame"}
+
+
+@contextmanager
+def serving(folder, *flags):
+    command = [sys.executable, "-m", "batchicl", "serve", "--model", str(folder), "--port=0", "--quiet", *flags]
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, env=os.environ | {"BATCHICL_TOKEN": "sesame"}
+    ) as server:
+        try:
+            address = next(line for line in server.stderr if line.startswith("Serving")).split("//")[1].strip()
+            assert address.startswith("127.0.0.1:")
+
+            def ask(path, body=None, headers=TOKEN):
+                with closing(http.client.HTTPConnection(address, timeout=120)) as connection:
+                    content = json.dumps(body) if isinstance(body, dict) else body
+                    connection.request("GET" if body is None else "POST", path, content, headers)
+                    response = connection.getresponse()
+                    return response.status, json.loads(response.read())
+
+            yield server, ask
+        finally:
+            server.kill()
+
+
+def test_it_answers_as_the_model_does_refuses_the_rest_and_finishes_on_sigterm(model_folder, tmp_path):
+    model = AutoBatchICL.from_pretrained(model_folder, dtype="float32").fit(TEXTS, LABELS)
+    model.save_pretrained(tmp_path)
+    bad = [b"{", b"\xff", {"text": "a"}, {"texts": "secret"}, {"texts": [None]}, {"texts": [{"other": "secret"}]}]
+    with serving(tmp_path, "--queue=600") as (server, ask), ThreadPoolExecutor(16) as pool:
+        bodies = [*bad, *({"texts": [f" {text}\r\n"]} for text in QUERIES)]
+        statuses, replies = zip(*pool.map(lambda body: ask("/predict", body), bodies), strict=True)
+        assert statuses == (422,) * len(bad) + (200,) * len(QUERIES)
+        answers = [reply["answers"][0] for reply in replies[len(bad) :]]
+        assert [own["prediction"] for own in answers] == model.predict(QUERIES).tolist()
+        assert [own["confidence"] for own in answers] == pytest.approx(model.predict_proba(QUERIES).max(1), abs=2e-4)
+        assert ask("/predict", {"texts": [""]})[1] == {"answers": [{"prediction": None, "confidence": None}]}
+        assert ask("/predict", {"texts": []}) == (200, {"answers": []})
+        assert [ask("/predict", {"texts": ["a"]}, own)[0] for own in ({}, {"Authorization": "Bearer é"})] == [401] * 2
+        assert ask("/predict", {"texts": ["a"] * 601})[0] == 413
+        assert ask("/predict", b"", TOKEN | {"Content-Length": str(MAX_BYTES + 1)})[0] == 413
+        assert "/predict" in ask("/openapi.json")[1]["paths"]
+
+        long = pool.submit(ask, "/predict", {"texts": [f"secret {n} " * 30 for n in range(600)]})
+        while not (ask("/health", headers={})[1]["waiting"] or long.done()):
+            time.sleep(0.005)
+        assert ask("/predict", {"texts": ["a"]})[0] == 503
+        server.send_signal(signal.SIGTERM)
+        assert len(long.result()[1]["answers"]) == 600
+        assert "secret" not in server.communicate(timeout=60)[1]
+
+
+def test_it_generates(model_folder, tmp_path):
+    model = AutoBatchICL.from_pretrained(model_folder, dtype="float32").fit(TEXTS[:2], [{"a": True}, {"a": False}])
+    model.save_pretrained(tmp_path)
+    with serving(tmp_path) as (_, ask):
+        expected = [{"answer": own, "finished": True} for own in model.generate(QUERIES[:2])]
+        assert ask("/generate", {"texts": QUERIES[:2]}) == (200, {"answers": expected})
+        assert ask("/predict", {"texts": ["a"]})[0] == 404
+
+
+def test_requests_share_a_batch_and_one_that_fails_spoils_no_other():
+    sizes = []
+
+    def answerer(rows):
+        sizes.append(len(rows))
+        return {"cells": [[1 / len(text[0])] for _, text in rows], "cut": []}
+
+    async def ask():
+        batcher = Batcher(answerer, 4)
+        requests = [[("a",)], [("",)], [("ab",), ("abcd",)], [("full",)]]
+        return await asyncio.gather(*map(batcher, requests), return_exceptions=True), batcher.waiting
+
+    answerer.columns = [("x", None)]
+    (first, failed, third, refused), waiting = asyncio.run(ask())
+    assert (first, third, sizes, waiting) == ([{"x": 1}], [{"x": 0.5}, {"x": 0.25}], [4, 1, 1, 2], 0)
+    assert isinstance(failed, RuntimeError) and isinstance(refused, QueueFullError)
+
+
+def test_a_model_without_examples_is_refused(model_folder, capsys):
+    assert main(["serve", "--model", str(model_folder)]) == 2
+    assert "holds no examples" in capsys.readouterr().err
