@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 DEVICE ?= cuda
 REPORT_DIR ?= runs/gpu-check
 
-.PHONY: install demo test test-quick lint docs gpu-check
+.PHONY: install demo test test-all lint docs gpu-check
 
 install: $(INSTALLED)
 
@@ -18,10 +18,10 @@ demo: install
 	$(BIN)/python examples/demo.py
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 --quiet
+	$(BIN)/python -m pytest --numprocesses 2 --quiet -m "not slow"
 
-test-quick: install
-	$(BIN)/python -m pytest --numprocesses 2 --quiet --quick
+test-all: test
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --quiet -m slow
 
 docs: install
 	$(BIN)/python docs/write_api.py > docs/api.md

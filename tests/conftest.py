@@ -2,7 +2,6 @@ import json
 import os
 import string
 from contextlib import contextmanager
-from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -90,13 +89,3 @@ def labelled_file(tmp_path):
 def hub(tmp_path):
     with StandInHub(tmp_path / "hub_home") as server:
         yield server
-
-
-def pytest_addoption(parser):
-    parser.addoption("--quick", action="store_true", help="leave out the tests in slow_tests.txt")
-
-
-def pytest_collection_modifyitems(config, items):
-    if config.getoption("quick"):
-        slow = [line for line in Path(__file__).with_name("slow_tests.txt").read_text().splitlines() if line[0] != "#"]
-        items[:] = [item for item in items if not any(pattern in f"{item.path.name}::{item.name}" for pattern in slow)]

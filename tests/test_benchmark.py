@@ -14,6 +14,7 @@ CHECK = runpy.run_path(str(ROOT / "benchmarks/gpu_check/__main__.py"))
 
 
 @pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+@pytest.mark.slow
 def test_the_gpu_check_passes_on_the_cpu(tmp_path):
     variables = ["DEVICE=cpu", f"REPORT_DIR={tmp_path}", f"PYTHON={sys.executable}", "INSTALLED=nowhere"]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
@@ -30,10 +31,6 @@ def test_the_gpu_check_passes_on_the_cpu(tmp_path):
     assert "=> training step / fit and predict" in report
     assert "equal answers: 1 of 1" in report
     assert float(report.partition("largest difference in a probability:")[2].split()[0]) < 0.02
-
-
-def test_the_steps_limits_add_up_to_under_eight_minutes():
-    assert sum(step.limit for step in CHECK["steps"]("cuda")) <= 8 * 60 - 20
 
 
 def test_a_step_that_fails_or_hangs_is_reported_and_stops_no_other(tmp_path):

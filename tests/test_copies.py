@@ -41,6 +41,7 @@ def test_induction_scores_leave_a_model_that_can_be_pickled(lm):
     assert_array_equal(analysis.induction_scores(pickle.loads(pickle.dumps(model))), scores)
 
 
+@pytest.mark.slow
 def test_cross_validation_in_two_processes_equals_that_in_one():
     classifier, labels = BatchICLClassifier(wrap(aggregator="reader")), ["a", "b"] * 3
     one, two = (

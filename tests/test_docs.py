@@ -55,12 +55,14 @@ def test_the_code_runs_and_prints_real_values(page, clone, monkeypatch):
 @pytest.mark.parametrize(
     ("page", "pattern"), [("README.md", r"\)  # (\[.*)"), ("docs/guide.md", r"(?s)```text\n(.*?)\n```")]
 )
+@pytest.mark.slow
 def test_on_a_real_model_the_first_example_prints_what_the_page_shows(page, pattern, monkeypatch):
     text = (ROOT / page).read_text()
     monkeypatch.setitem(PAGES, page, re.search(r"```python\n(.*?)```", text, re.S)[1].replace("360M", "135M"))
     assert "\n".join(printed_by(page)).startswith(re.search(pattern, text)[1])
 
 
+@pytest.mark.slow
 def test_on_a_real_model_the_routing_tutorials_command_keeps_its_promise(clone):
     command = re.search(r"```bash\nbatchicl (.*?)```", (ROOT / "docs/tutorial-routing.md").read_text(), re.S)[1]
     assert main([*shlex.split(command.replace("\\\n", "")), "--model=HuggingFaceTB/SmolLM2-135M"]) == 0
@@ -74,6 +76,7 @@ def test_the_api_reference_is_fresh():
     assert (ROOT / "docs/api.md").read_text() == runpy.run_path(str(ROOT / "docs/write_api.py"))["page"](), "make docs"
 
 
+@pytest.mark.slow
 def test_the_sharing_tutorial_ends_with_the_same_answers(clone, hub, model_folder):
     hub.serve_folder("HuggingFaceTB/SmolLM2-360M", model_folder)
     assert "The same answers: True" in hub.python(SHARING, clone).stdout

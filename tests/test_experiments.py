@@ -1,5 +1,6 @@
 """The conclusions of the experiments in examples/."""
 
+import pytest
 import runpy
 from itertools import product
 from pathlib import Path
@@ -13,6 +14,7 @@ def example(name):
     return SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / f"examples/{name}.py")))
 
 
+@pytest.mark.slow
 def test_only_the_prefix_mask_reaches_least_squares_in_any_order(tmp_path):
     regression = example("linear_regression")
     inputs, targets = regression.sample()
@@ -27,6 +29,7 @@ def test_only_the_prefix_mask_reaches_least_squares_in_any_order(tmp_path):
     assert (tmp_path / "a.png").exists()
 
 
+@pytest.mark.slow
 def test_the_forward_algorithm_sums_over_every_path():
     language = example("ginc").Language(np.random.default_rng(0))
     tokens = language.sample(np.array([2]), 3)[0]
@@ -36,6 +39,7 @@ def test_the_forward_algorithm_sums_over_every_path():
     assert_allclose(language.moves.sum(-1), 1)
 
 
+@pytest.mark.slow
 def test_on_ginc_every_method_learns_from_examples_and_none_beats_exact_bayes(tmp_path):
     results = example("ginc").main(tmp_path / "a.png")
     exact = results.pop("exact Bayes")

@@ -56,6 +56,7 @@ def test_every_import_in_the_docs_is_pinned():
 
 
 @pytest.mark.parametrize("config", sorted(RELEASED.glob("configs/*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_released_configs_still_run(config, tmp_path, model_folder, task_folder):
     data = yaml.safe_load(config.read_text())["data"]["init_args"]
     settings = {f"data.{name}": 2 for name in data if name.endswith("episodes") and name != "noisy_episodes"}

@@ -1,5 +1,6 @@
 """A built wheel works away from the checkout."""
 
+import pytest
 import os
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ from training import arguments
 ROOT = Path(__file__).parents[1]
 
 
+@pytest.mark.slow
 def test_the_wheel_has_all_that_it_needs_to_train_and_predict(tmp_path, model_folder, labelled_file):
     source, installed = tmp_path / "source", tmp_path / "installed"
     for folder in ("batchicl", "configs"):

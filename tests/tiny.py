@@ -4,6 +4,7 @@ import dataclasses
 import random
 from functools import cache
 
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -111,6 +112,13 @@ ARCHITECTURES = {
     "stablelm": ("packed", {}),
     "starcoder2": ("packed", {}),
 }
+
+# One for each way of running: rotary and learned positions, a sliding window, ALiBi, a hybrid, and a recurrent model.
+QUICK = ("llama", "gpt2", "gemma2", "bloom", "lfm2", "mamba")
+
+
+def architectures(names=ARCHITECTURES):
+    return [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in names]
 
 
 def tiny_config(name, **changes):

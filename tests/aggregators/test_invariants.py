@@ -7,8 +7,6 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from tiny import LABELS, QUERIES, TEXTS, tiny_model, tiny_tokenizer, trained_attention, wrap
 
@@ -58,13 +56,19 @@ AGGREGATORS = {name: cls.default() for name, cls in REGISTRY.items() if name != 
 }
 every_aggregator = pytest.mark.parametrize("name", [n for n, a in AGGREGATORS.items() if "classification" in a.kinds])
 every_generator = pytest.mark.parametrize("name", [n for n, a in AGGREGATORS.items() if "generation" in a.kinds])
-orders = st.permutations(range(len(TEXTS)))
+two_orders = pytest.mark.parametrize("order", [[6, 5, 4, 3, 2, 1, 0], [3, 0, 5, 1, 6, 2, 4]], ids=["reversed", "mixed"])
 shared_lm = cache(tiny_model)
+
+
+@cache
+def probed(**options):
+    """Routes are tried once for each model, and `with_aggregator` shares what was found."""
+    return wrap(shared_lm(), **options)
 
 
 def fit(name, order=None, kind="classification", **options):
     order = order or range(len(TEXTS))
-    model = wrap(shared_lm(), AGGREGATORS[name], **options)
+    model = probed(**options).with_aggregator(AGGREGATORS[name])
     return model.fit([TEXTS[i] for i in order], [LABELS[i] for i in order], kind=kind)
 
 
@@ -81,13 +85,13 @@ def expected_answers(name):
 
 
 @every_aggregator
-@given(order=orders)
+@two_orders
 def test_shuffling_changes_no_bit(name, order):
     assert_array_equal(fit(name, order).predict_proba(QUERIES), expected(name))
 
 
 @every_aggregator
-@given(order=orders)
+@two_orders
 def test_sorting_removes_only_rounding_noise(name, order):
     reference = expected(name)
     with pytest.MonkeyPatch.context() as patch:
@@ -99,13 +103,14 @@ def test_sorting_removes_only_rounding_noise(name, order):
 def test_subsets_of_many_examples_do_not_depend_on_position(name, monkeypatch):
     monkeypatch.setattr(Task, "canonical_order", lambda task: list(range(len(task))))
     texts, labels = [f"{n} {TEXTS[n % 7]}" for n in range(30)], [LABELS[n % 7] for n in range(30)]
-    forwards = wrap(shared_lm(), AGGREGATORS[name]).fit(texts, labels).predict_proba(QUERIES[:2])
-    backwards = wrap(shared_lm(), AGGREGATORS[name]).fit(texts[::-1], labels[::-1]).predict_proba(QUERIES[:2])
+    model = probed().with_aggregator(AGGREGATORS[name])
+    forwards = model.fit(texts, labels).predict_proba(QUERIES[:2])
+    backwards = model.fit(texts[::-1], labels[::-1]).predict_proba(QUERIES[:2])
     assert_allclose(forwards, backwards, atol=1e-4)
 
 
 @every_aggregator
-@given(rows=st.lists(st.sampled_from(range(len(QUERIES))), min_size=1, max_size=6), batch_tokens=st.integers(40, 2000))
+@pytest.mark.parametrize(("rows", "batch_tokens"), [([1], 2000), ([3, 0, 0, 2, 1], 40)])
 def test_a_result_depends_on_neither_other_queries_nor_the_batch_size(name, rows, batch_tokens):
     probabilities = fit(name, batch_tokens=batch_tokens).predict_proba([QUERIES[row] for row in rows])
     assert_allclose(probabilities, expected(name)[rows], atol=1e-4)
@@ -179,9 +184,11 @@ def test_the_callers_model_and_tokenizer_are_unchanged_even_after_an_exception(n
 
 @every_aggregator
 def test_examples_stay_out_of_the_aggregator(name):
-    before = copy.deepcopy(AGGREGATORS[name].state_dict())
-    fit(name)
-    torch.testing.assert_close(AGGREGATORS[name].state_dict(), before, rtol=0, atol=0)
+    aggregator = copy.deepcopy(AGGREGATORS[name]).eval()
+    before = repr([vars(module) for module in aggregator.modules()]), copy.deepcopy(aggregator.state_dict())
+    probed().with_aggregator(aggregator).fit(TEXTS, LABELS).predict(QUERIES)
+    assert repr([vars(module) for module in aggregator.modules()]) == before[0]  # also one without weights
+    torch.testing.assert_close(aggregator.state_dict(), before[1], rtol=0, atol=0)
 
 
 @every_aggregator

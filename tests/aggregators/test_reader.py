@@ -215,7 +215,8 @@ def test_the_corrections_minimise_the_penalised_loss_and_apply_from_fifty_exampl
     assert not wrap(aggregator=READER).fit(texts[1:], labels[1:]).state_.corrections.any()
 
 
-def test_on_a_real_model_it_clears_a_floor_that_shuffled_weights_do_not():
+@pytest.mark.slow
+def test_on_a_real_model_the_network_beats_the_fixed_weighting_and_that_beats_equal_weights():
     folder = Path(__file__).parents[2] / "examples"
     examples, tickets = (pd.read_csv(folder / name) for name in ("tickets_labelled.csv", "tickets_training.csv"))
     lm = AutoBatchICL.from_pretrained("HuggingFaceTB/SmolLM2-135M", progress=False)
@@ -231,15 +232,15 @@ def test_on_a_real_model_it_clears_a_floor_that_shuffled_weights_do_not():
         logits = reader.read(reader.weigh(state.scores, targets, torch.ones(len(targets))), scores)
         return float(torch.nn.functional.cross_entropy(logits, truth))
 
-    def shuffled(seed):
-        chance, reader = torch.Generator().manual_seed(seed), READER.with_options()
-        for weight in reader.state_dict().values():
-            weight.copy_(weight.flatten()[torch.randperm(weight.numel(), generator=chance)].view_as(weight))
-        return reader
+    def loss_of(view_weights):
+        return float(torch.nn.functional.cross_entropy(scores @ view_weights, truth))
 
     assert np.mean(model.predict(tickets.text) == tickets.label) >= 0.9
-    # On so easy a task, an odd shuffle does well by luck.
-    assert loss(model.aggregator_) < 0.22 < np.median([loss(shuffled(seed)) for seed in range(9)])
+    assert (
+        loss(model.aggregator_)
+        < loss_of(state.fixed_weights)
+        < loss_of(ReaderAggregator.untrained().network.fixed_weights)
+    )
 
     filler = " ".join(f"On day {n} the river rose a little, and the herons stood in the reeds." for n in range(20))
     hidden = [f"{filler} {text} {filler[:279]}" for text in tickets.text[:4]]

@@ -1,10 +1,13 @@
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_allclose
-from scipy.special import entr, logit
+from scipy.special import entr, logit, rel_entr
 from tiny import coded, coded_sets, words, wrap
 
 from batchicl import analysis
+from batchicl.analysis import bootstrap
+from batchicl.auto import fit_of
 
 TEXTS, LABELS = coded(12)
 
@@ -45,5 +48,11 @@ def test_uncertainty_agrees_with_the_confidence_beside_it():
     model, texts = wrap(aggregator="reader").fit(TEXTS, LABELS), [*coded(3, start=50)[0], "hm", "password courier"]
     found = analysis.uncertainty(model, texts)
     assert_allclose(found["total_entropy"], entr(model.predict_proba(texts)).sum(1), atol=1e-4)
-    assert_allclose(found["expected_entropy"] + found["mutual_information"], found["total_entropy"])
+    fit = fit_of(model)
+    weights = torch.cat([fit.examples.weights[None], bootstrap.resampled_weights(fit.examples, 32, seed=0)])
+    with torch.no_grad():
+        logits = fit.collect(fit.aggregator.reweighted(fit.lm, fit.state, fit.examples, weights), texts, "").double()
+    resamples = bootstrap.centred_on(logits[:, 0], logits[:, 1:]).numpy()
+    divergence = rel_entr(resamples, model.predict_proba(texts)[:, None]).sum(2).mean(1)  # its other definition
+    assert_allclose(found["mutual_information"], divergence, atol=1e-3)
     assert np.all(found["mutual_information"] > 0)

@@ -81,6 +81,7 @@ def test_a_broken_job_resumes_where_it_was(command, unbroken, tmp_path, monkeypa
     assert not (tmp_path / "out.csv.partial").exists()
 
 
+@pytest.mark.slow
 def test_a_killed_job_resumes(command, unbroken, tmp_path, capsys):
     stall = (
         "import time, batchicl.cli.jobs.job as job; job.write_table = lambda path, *_: [path.touch(), time.sleep(600)]"
@@ -140,6 +141,7 @@ def test_two_jobs_cannot_share_an_output(command, tmp_path, capsys):
     assert "Another process" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_two_processes_write_what_one_does(command, unbroken, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:  # and they take over from it
         fail_at(patch, Answerer, "__call__", 3, KeyboardInterrupt())

@@ -88,7 +88,7 @@ def test_a_new_class_keeps_the_readers_probability():
 
 
 @pytest.mark.parametrize("config", ["lora", "finetune"])
-def test_the_table_is_true_of_the_saved_model_and_the_next_command_runs(run, capsys, config):
+def test_the_table_is_true_of_the_saved_model_and_the_next_command_runs(run, capsys, config, model_folder):
     texts, labels = [*TEXTS, *TEXTS[::3]], [*LABELS, *LABELS[::3]]
     texts = [f"{words(n, 2)} {text.split()[n % 2 + 1]}" for n, text in enumerate(texts)]
     folder = run(texts, labels, config, **{"data.episodes": 3})
@@ -103,9 +103,13 @@ def test_the_table_is_true_of_the_saved_model_and_the_next_command_runs(run, cap
     assert f"{after:.3f}" in (folder / "model/README.md").read_text()
     assert (folder / "curves.png").read_bytes()[1:4] == b"PNG"
     assert not any(texts[0].encode() in path.read_bytes() for path in (folder / "model").iterdir())
-    command = shlex.split(out.partition("Next: batchicl")[2].replace("YOUR_FILE", str(folder / "rows.jsonl")))
-    assert main([*command[:-1], str(folder / "out.csv")]) == 0
-    assert pd.read_csv(folder / "out.csv").prediction.tolist() == labels
+    new = write(folder / "new.jsonl", QUERIES, TRUTH)  # the examples themselves would match exactly, trained or not
+    command = shlex.split(out.partition("Next: batchicl")[2].replace("YOUR_FILE", new))
+    assert main([*command[:-1], str(folder / "out.csv"), "--probabilities", "--dtype", "float32"]) == 0
+    found = pd.read_csv(folder / "out.csv").filter(like="probability_").to_numpy()
+    assert_allclose(found, load(folder).fit(texts, labels).predict_proba(QUERIES), atol=2e-4)
+    untrained = AutoBatchICL.from_pretrained(model_folder, dtype="float32").fit(texts, labels)
+    assert abs(found - untrained.predict_proba(QUERIES)).max() > 2e-3
 
 
 def test_if_training_harms_the_start_is_saved(run, capsys, model_folder):

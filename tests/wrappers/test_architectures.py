@@ -5,7 +5,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 from peft import LoraConfig, PrefixTuningConfig, PromptTuningConfig, get_peft_model
-from tiny import ARCHITECTURES, LABELS, QUERIES, TEXTS, WINDOW, tiny_model, tiny_tokenizer, wrap
+from tiny import ARCHITECTURES, LABELS, QUERIES, TEXTS, WINDOW, architectures, tiny_model, tiny_tokenizer, wrap
 
 from batchicl.aggregators import MeanAggregator
 from batchicl.wrappers import engine
@@ -31,13 +31,13 @@ def assert_matches_plain(lm, route="auto", **options):
     return fast
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", architectures())
 def test_architecture_matches_the_plain_route(name):
     model = assert_matches_plain(tiny_model(name))
     assert model.route == ARCHITECTURES[name][0], model.route_reason
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", architectures())
 def test_half_precision_noise_neither_hides_a_fault_nor_fakes_one(name):
     assert wrap(tiny_model(name).bfloat16()).route == ARCHITECTURES[name][0]
 
@@ -101,7 +101,9 @@ def test_peft_adapters_take_effect(config, route):
     assert_allclose(model.latents(["Hi"], [1])[0, 0, 0], states[0][0, -2:], atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "opt", "gemma2", "olmo2", "mixtral", "bloom", "jamba"])
+@pytest.mark.parametrize(
+    "name", architectures(["llama", "gpt2", "opt", "gemma2", "olmo2", "mixtral", "bloom", "jamba"])
+)
 def test_post_attention_is_found_whatever_its_name(name):
     lm = tiny_model(name)
     assert_matches_plain(lm, site="post_attention", epochs=2)

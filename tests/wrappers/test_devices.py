@@ -26,6 +26,7 @@ tokens = st.lists(st.integers(0, 2), min_size=1, max_size=4).map(tuple)
     not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"),
     reason="this torch has no way to register a device from Python",
 )
+@pytest.mark.slow
 def test_everything_runs_on_a_strict_stand_in_device():
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", Path(__file__).parent.with_name("on_stand_in.py")]
     result = subprocess.run(command, capture_output=True, text=True)

@@ -89,6 +89,7 @@ def test_blocks_can_be_named_where_they_are_ambiguous(lm):
 
 
 @pytest.mark.skipif("BATCHICL_REFERENCE" not in os.environ, reason="BATCHICL_REFERENCE names no file of outputs")
+@pytest.mark.slow
 def test_the_batch_icl_authors_outputs_are_reproduced():
     reference = json.loads(Path(os.environ["BATCHICL_REFERENCE"]).read_bytes())
     loaded = AutoBatchICL.from_pretrained(reference["model"], dtype="float32")

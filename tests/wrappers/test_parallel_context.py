@@ -4,7 +4,7 @@ import warnings
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from tiny import ARCHITECTURES, LABELS, QUERIES, TEXTS, tiny_model, tiny_tokenizer, wrap
+from tiny import ARCHITECTURES, LABELS, QUERIES, TEXTS, architectures, tiny_model, tiny_tokenizer, wrap
 
 from batchicl.aggregators import Read, ReaderAggregator
 from batchicl.analysis.baselines import ZeroShot
@@ -62,7 +62,7 @@ def test_with_one_example_it_is_the_one_shot_prompt(lm):
 
 @torch.no_grad()
 @pytest.mark.parametrize(
-    "name", [n for n, (route, _) in ARCHITECTURES.items() if route == "packed" and "longrope" not in n]
+    "name", architectures(n for n, (route, _) in ARCHITECTURES.items() if route == "packed" and "longrope" not in n)
 )
 def test_cached_equals_uncached_on_every_architecture_that_supports_it(name):
     lm, exclude = tiny_model(name), torch.eye(2, 3, dtype=torch.bool)
