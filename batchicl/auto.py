@@ -4,8 +4,9 @@ import copy
 import operator
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, fields, replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import fields, replace
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -16,19 +17,22 @@ from batchicl import drawing
 from batchicl.aggregators.base import Aggregator
 from batchicl.aggregators.registry import check_assesses, check_choice, known
 from batchicl.decisions.calibration import Calibration
-from batchicl.decisions.promise import VOID
+from batchicl.decisions.verdicts import Verdicts
 from batchicl.fitted import Fitted
+from batchicl.format.folder import TOKENIZER
 from batchicl.format.location import Location
 from batchicl.learner import Learner
 from batchicl.options import LoadOptions
 from batchicl.protocol import Kind, Query, Read, Site
+from batchicl.saved.promise import SavedPromise
 from batchicl.saved.snapshot import Snapshot, snapshot
 from batchicl.saved.source import Source
 from batchicl.saved.state import State
-from batchicl.task.inputs import example_positions, listed
+from batchicl.task.inputs import as_list, example_positions, listed, warn_of_errors
 from batchicl.task.kinds import KINDS, LABELLING
 from batchicl.task.options import TaskOptions
 from batchicl.task.prior import Prior
+from batchicl.task.task import Example
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.model.encoder import SentenceEncoder
@@ -108,7 +112,9 @@ class AutoBatchICL:
         task = source.task()  # damage is reported before the LM is loaded
         model = load_unfitted(cls, source, aggregator)
         if task is not None:
-            model._fit = model._learner.fit_saved(task)
+            learner = model._learner
+            task = source.on_lm(task, learner.engine.backbone)
+            model._fit = learner.promising(learner.fit_saved(task), learner.saved_calibration(task))
         return model
 
     def save_pretrained(
@@ -116,7 +122,8 @@ class AutoBatchICL:
     ) -> None:
         """Save the aggregator, any adapter, and the fitted task. The base model is named, not copied.
 
-        With the examples goes their state, which makes loading quick. It may take 100 MB or more.
+        With the examples go any calibration rows, and their state, which makes loading quick and may take 100 MB.
+        Unlabelled texts are never saved, only what was learned from them.
         """
         self._snapshot(include_examples, include_state).save(folder)
 
@@ -130,7 +137,10 @@ class AutoBatchICL:
         token: str | bool | None = None,
         commit_message: str = "Upload a batchicl model",
     ) -> str:
-        """Upload what `save_pretrained` writes, without the examples unless asked. Returns the commit's URL."""
+        """Upload what `save_pretrained` writes, without the examples unless asked. Returns the commit's URL.
+
+        A new repo is private, unless `private=False`.
+        """
         url = self._snapshot(include_examples, include_state).push(repo_id, private, token, commit_message)
         if self._fit and not include_examples:
             warnings.warn(
@@ -142,7 +152,7 @@ class AutoBatchICL:
 
     def with_aggregator(self, aggregator: str | Aggregator) -> Self:
         """An unfitted model that shares this one's LM and settings."""
-        return with_learner(self, replace(self._learner, aggregator=aggregator))
+        return with_learner(self, self._learner.with_aggregator(aggregator))
 
     @property
     def route(self) -> str:
@@ -158,6 +168,11 @@ class AutoBatchICL:
     def classes_(self) -> np.ndarray:
         """The caller's own label values, sorted."""
         return fit_of(self, *LABELLING).task.class_array()
+
+    @property
+    def examples_(self) -> list[Example]:
+        """Each example's `text` and `label`, in the caller's order, which `remove_examples` counts by."""
+        return fit_of(self).task.listed()
 
     @property
     def aggregator_(self) -> Aggregator:
@@ -184,6 +199,7 @@ class AutoBatchICL:
         unlabelled: Texts | None = None,
         off_topic: Texts | None = None,
         prior: Prior | None = None,
+        new_classes: Collection[Any] = (),
     ) -> Self:
         """Learn a task. If this fails, the previous fit stays usable.
 
@@ -198,29 +214,43 @@ class AutoBatchICL:
             descriptions: A sentence on what a label means. A label that has one needs no example.
             schema: For answers that are dicts, a JSON Schema or a pydantic model. By default, it is inferred from them.
             unlabelled: Texts like those to be classified, which may be those very texts. A sample of them shows how
-                they differ from the examples. It is kept, and saved, with the examples.
-            off_topic: Texts that no class fits, which sharpen `in_scope`. They are kept likewise.
-            prior: How common the classes are in real texts: "balanced", the default; as in the "examples"; as
-                estimated on the "unlabelled" texts; or a dict of shares.
+                common the classes are, and how real texts differ from the examples. They are never saved.
+            off_topic: Texts that no class fits, which sharpen `in_scope`. They are saved with the examples.
+            prior: How common the classes are in real texts: "balanced"; as in the "examples"; as estimated on the
+                "unlabelled" texts; or a dict of shares. By default "unlabelled" if there are any, else "balanced".
+            new_classes: Labels, or keys of `descriptions`, that are classes of their own though they look like others.
 
-        A model that was saved with a task uses that task's values as the defaults, unless no label is one of its own.
+        A model that was saved with a task uses that task's values as the defaults, if the classes are the same and no
+        other instruction or template is given. For the same classes and wording, a calibration stays too.
         """
         options = TaskOptions(kind, instruction, template, label_names, list_labels, descriptions, schema)
-        task = self._learner.task(texts, labels, options, unlabelled=unlabelled, off_topic=off_topic, prior=prior)
+        others = {"unlabelled": unlabelled, "off_topic": off_topic, "prior": prior}
+        task = self._learner.task(texts, labels, options, **others, new_classes=as_list(new_classes, "new_classes"))
         task.check_label_names()
         task.warn_of_contradictions()
-        return self._refitted(self._learner.fit(task))
+        fit, earlier = self._learner.fit(task), self._fit
+        if earlier and earlier.calibration and not task.is_like(earlier.task):
+            self._fit = None
+            warnings.warn("This is another task than was calibrated, so it has no promise yet.", stacklevel=2)
+        return self._refitted(fit)
 
-    def add_examples(self, texts: Texts, labels: Iterable[Any]) -> Self:
-        """Append examples. The LM reads only what has changed, which with a new class is everything."""
+    def add_examples(self, texts: Texts, labels: Iterable[Any], *, new_classes: Collection[Any] = ()) -> Self:
+        """Append examples. A text that is an example already keeps its place, and takes the new label.
+
+        The LM reads only what has changed, which with a new class is everything.
+
+        Args:
+            texts: As in `fit`.
+            labels: Likewise. One that differs from a class only by case, spacing or a likely typo is refused.
+            new_classes: Such labels that are meant as classes of their own.
+        """
         fit = fit_of(self)
-        new_texts, new_labels = fit.task.paired(texts, labels)
-        task = fit.task.with_examples(fit.task.texts + new_texts, fit.task.labels + new_labels)
+        task = fit.task.corrected(texts, labels, as_list(new_classes, "new_classes"))
         task.warn_of_contradictions(start=len(fit.task))
         return self._refitted(self._learner.fit(task, fit.aggregator, fit))
 
     def remove_examples(self, indices: Iterable[int]) -> Self:
-        """Drop the examples at these positions. The rest keep their order."""
+        """Drop the examples at these positions in `examples_`. The rest keep their order."""
         fit = fit_of(self)
         removed = set(example_positions(indices, len(fit.task)))
         kept = [index for index in range(len(fit.task)) if index not in removed]
@@ -230,35 +260,37 @@ class AutoBatchICL:
     def predict(self, texts: Texts, *, abstain: bool = False) -> Any:
         """An array with the most probable label for each text; with several labels, a list of lists.
 
-        With `abstain`, it has None wherever the promise of `calibrate` could not be kept.
+        It has None for a text that is too long to be read whole, and a warning says so. With `abstain`, it also has
+        None where the confidence is under the threshold of `calibrate`, which is set again if the model has changed.
         """
         fit = fit_of(self, *LABELLING)
         if not abstain:
-            return fit.verdicts(texts).labels(self.classes_)
-        if fit.promise is None:
+            return self._verdicts(texts).labels(self.classes_)
+        if (promise := fit.promise()) is None:
             raise ValueError("abstain=True needs a threshold for the present examples. Call calibrate first.")
-        verdicts = fit.verdicts(texts, assessed=True)
-        labels = verdicts.labels(self.classes_.astype(object))
-        for row in np.flatnonzero(~fit.promise.answers(verdicts.reliability)):
-            labels[row] = None
-        return labels
+        texts = fit.task.read_texts(texts)
+        verdicts, has_text = self._verdicts(texts, assessed=True), np.array(list(map(any, texts)), dtype=bool)
+        return verdicts.labels(self.classes_, promise.answers(verdicts.confidence) & has_text)
 
     def predict_proba(self, texts: Texts) -> np.ndarray:
-        """Probabilities [texts, classes], in the order of `classes_`. With several labels, each stands by itself."""
-        return fit_of(self, *LABELLING).verdicts(texts).probabilities
+        """Probabilities [texts, classes], in the order of `classes_`, given that some class fits.
+
+        With several labels, each stands by itself. A text that is too long to be read whole has NaN.
+        """
+        return self._verdicts(texts).probabilities
 
     def in_scope(self, texts: Texts) -> np.ndarray:
         """For each text, the probability that any class fits it."""
         fit = fit_of(self, *LABELLING)
         check_assesses(fit.aggregator, "in_scope")
-        return np.asarray(fit.verdicts(texts, assessed=True).scope)
+        return np.asarray(self._verdicts(texts, assessed=True).scope)
 
     def calibrate(
         self, texts: Texts, labels: Iterable[Any], precision: float = 0.95, *, plot: drawing.Target = None
     ) -> float:
         """Set the threshold of `predict(abstain=True)`, and return the share of texts that will be answered.
 
-        With 90% confidence, at least `precision` of those answers are right.
+        With 90% confidence, at least `precision` of those answers are right. The rows are kept with the examples.
 
         Args:
             texts: A random sample of real traffic, apart from the examples.
@@ -267,26 +299,32 @@ class AutoBatchICL:
             plot: A picture file for precision against the share answered.
         """
         fit = fit_of(self, *LABELLING)
-        rows = Calibration.read(fit.task, texts, labels, precision)
+        rows = Calibration.read(fit.task, texts, labels, precision, self._learner.training.rows)
         drawing.check(plot)
-        promise = rows.promise(fit.verdicts(rows.texts, assessed=True), plot)
-        self._fit = fit.promising(promise)
+        promise = (fit := self._learner.promising(fit, rows)).promise(plot)
+        assert promise is not None
+        self._fit = fit
         return promise.answered
 
     def generate(self, texts: Texts, max_new_tokens: int | None = None, *, return_confidence: bool = False) -> Any:
         """A list with the greedy answer for each text: strings, or dicts if the examples' answers are.
 
         A warning names the answers that ran out of tokens. Such a string is cut short, and such a dict is None.
+        So is the answer to a text that is too long to be read whole.
 
         Args:
             texts: As in `fit`.
-            max_new_tokens: By default, half as many again as the examples' longest answer has, and at least 32.
+            max_new_tokens: By default, an answer goes on until it ends, repeats itself, or fills the LM's window.
             return_confidence: Give a pair: the answers, and an array with the LM's probability of each.
         """
         decoded = fit_of(self, "generation").generate(texts, max_new_tokens)
-        if cut := [row for row, own in enumerate(decoded) if not own.finished]:
+        warn_of_errors({row: own.error for row, own in enumerate(decoded) if own.error}, len(decoded))
+        if cut := [row for row, own in enumerate(decoded) if not (own.finished or own.error)]:
             message = f"{len(cut)} of {len(decoded)} answers ran out of tokens (index {listed(cut)})."
-            warnings.warn(f"{message} A larger max_new_tokens may let them finish.", stacklevel=2)
+            cause = (
+                "A larger max_new_tokens may let them finish." if max_new_tokens else "They showed no sign of ending."
+            )
+            warnings.warn(f"{message} {cause}", stacklevel=2)
         answers = [own.answer for own in decoded]
         return (answers, np.array([own.confidence for own in decoded])) if return_confidence else answers
 
@@ -322,23 +360,29 @@ class AutoBatchICL:
     def __sklearn_clone__(self) -> Self:
         return self  # as an estimator's parameter it is only read, and a copy of the LM could fill the memory
 
+    def _verdicts(self, texts: Any, assessed: bool = False) -> Verdicts:
+        verdicts = fit_of(self, *LABELLING).verdicts(texts, assessed)
+        warn_of_errors(verdicts.errors, len(verdicts.probabilities))
+        return verdicts
+
     def _refitted(self, fit: Fitted) -> Self:
-        voided, self._fit = self._fit and self._fit.promise, fit
-        if voided:
-            warnings.warn(VOID.format("The examples have changed"), stacklevel=3)
+        calibration = self._fit.calibration if self._fit else None
+        self._fit = self._learner.promising(fit, calibration and calibration.unset())
         return self
 
     def _snapshot(self, include_examples: bool, include_state: bool) -> Snapshot:
         engine, choice, training = self._learner.engine, self._learner.aggregator, self._learner.training
-        if training and not include_examples:
+        if not include_examples:
             training = replace(training, rows=frozenset())
         if (fit := self._fit) is None:
             aggregator = (
                 choice if isinstance(choice, Aggregator) else None if choice == "auto" else known()[choice].default()
             )
             return snapshot(engine, aggregator, task=self._learner.saved_task, training=training)
-        promise = fit.promise and asdict(fit.promise)
-        examples = fit.task.examples_record() | {"promise": promise} if include_examples else None
+        summary = fit.aggregator.summarise_unlabelled(fit.state) if include_examples else {}
+        examples = None
+        if include_examples:
+            examples = fit.task.examples_record(bool(summary)) | {"calibration": self._calibration_record(fit)}
         choices = fit.aggregator.choices(fit.state)
         tensors = fit.lm.as_tensors() if include_examples and include_state else {}
         state = State.of(engine, tensors) if tensors else None
@@ -350,7 +394,18 @@ class AutoBatchICL:
             examples=examples,
             training=training,
             state=state,
+            unlabelled_summary=summary,
         )
+
+    def _calibration_record(self, fit: Fitted) -> dict[str, Any] | None:
+        """A promise that cannot be kept is saved without a threshold, so that whoever loads it is refused as well."""
+        promise = None
+        with suppress(ValueError):
+            promise = fit.promise()
+        if fit.calibration is None:
+            return None
+        identity = self._learner.identity(fit.task, fit.aggregator) if promise else None
+        return SavedPromise(replace(fit.calibration, promise=promise), identity).record()
 
 
 # The layers above reach into a model through these alone.
@@ -364,11 +419,12 @@ def load_unfitted(cls: type[Model], source: Source, aggregator: str | Aggregator
     engine = model._learner.engine
     engine.origin, engine.suggested_dtype, engine.encoder = loaded.origin, loaded.suggested_dtype, encoder
     choices = source.choices(engine.backbone) if aggregator == "auto" else {}
-    if (promise := source.promise()) and not (aggregator == "auto" and source.is_as_saved(engine.backbone)):
-        promise = None
-        warnings.warn(VOID.format("The model is not the one that was saved"), stacklevel=3)
-    saved: dict[str, Any] = {"saved_task": source.saved_task, "saved_choices": choices, "saved_promise": promise}
-    model._learner = replace(model._learner, **saved, training=source.training(), saved=source.saved)
+    engine.has_base_tokenizer = not (source.saved and source.saved.has(TOKENIZER))
+    training = source.training() if aggregator == "auto" else replace(source.training(), figures={})
+    saved: dict[str, Any] = {"saved_task": source.saved_task, "saved_choices": choices, "saved": source.saved}
+    model._learner = replace(
+        model._learner, **saved, saved_promise=source.promise_on(engine.backbone), training=training
+    )
     return model
 
 

@@ -14,7 +14,7 @@ from batchicl.aggregators import Aggregator
 from batchicl.auto import AutoBatchICL, Texts, fit_of, learner_of
 from batchicl.options import DEFAULT_MODEL
 from batchicl.protocol import Kind
-from batchicl.task.inputs import as_list
+from batchicl.task.inputs import as_list, refuse_errors
 from batchicl.task.kinds.multi_label import from_indicators, is_several
 from batchicl.task.prior import Prior
 
@@ -71,6 +71,7 @@ class BatchICLClassifier(ClassifierMixin, BaseEstimator):
     def predict(self, X: Texts) -> Any:
         check_is_fitted(self)
         verdicts = fit_of(self.model_).verdicts(X)
+        refuse_errors(verdicts.errors)
         return verdicts.chosen[:, self._columns].astype(int) if self._columns else verdicts.labels(self.classes_)
 
     def predict_proba(self, X: Texts) -> np.ndarray:

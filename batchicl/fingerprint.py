@@ -3,10 +3,14 @@
 import hashlib
 import json
 import zlib
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
+
+# Enough that a chance match among a million rows is rare, and far too little to hold a text.
+ROW_DIGITS = 12
 
 
 def fingerprint(module: nn.Module, *settings: Any) -> str:
@@ -24,6 +28,11 @@ def fingerprint(module: nn.Module, *settings: Any) -> str:
 def digest_of(*data: Any) -> str:
     """Of JSON data."""
     return hashlib.sha256(json.dumps(data, default=_as_data).encode()).hexdigest()[:24]
+
+
+def row_digest(fields: Iterable[str]) -> str:
+    """The same for copies of a text that differ in case or spacing."""
+    return digest_of(sorted(" ".join(field.casefold().split()) for field in fields))[:ROW_DIGITS]
 
 
 def _as_data(value: Any) -> Any:

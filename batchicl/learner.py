@@ -1,18 +1,19 @@
 """An LM that is ready to learn tasks. With `Fitted`, this is all that the layers above use of a model."""
 
 import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from batchicl.aggregators.base import Aggregator
+from batchicl.aggregators.base import Aggregator, identity_of
 from batchicl.aggregators.registry import check_choice, resolve
-from batchicl.decisions.promise import Promise
+from batchicl.decisions.calibration import Calibration
 from batchicl.fitted import Fitted
 from batchicl.format.folder import SavedFolder
 from batchicl.protocol import Kind
+from batchicl.saved.promise import SavedPromise
 from batchicl.saved.state import usable_tensors
 from batchicl.saved.training import Training
 from batchicl.task.options import TaskOptions
@@ -35,8 +36,8 @@ class Learner:
     """Its wording is the default."""
     saved_choices: dict[str, Any] = field(default_factory=dict)
     """What the aggregator had settled on for the saved examples."""
-    saved_promise: Promise | None = None
-    training: Training | None = None
+    saved_promise: SavedPromise | None = None
+    training: Training = field(default_factory=Training)
     saved: SavedFolder | None = None
     """Where its state is."""
 
@@ -59,6 +60,11 @@ class Learner:
         engine.backbone = engine.backbone.without_adapter()
         return Learner(engine, saved_task=self.saved_task)
 
+    def with_aggregator(self, aggregator: str | Aggregator) -> "Learner":
+        """The figures of a training run hold only for the aggregator that it gave."""
+        training = self.training if aggregator is self.aggregator else Training(rows=self.training.rows)
+        return replace(self, aggregator=aggregator, training=training)
+
     def about(self) -> dict[str, Any]:
         """How the LM runs, for a report."""
         backbone = self.engine.backbone
@@ -70,9 +76,16 @@ class Learner:
         where["encoder"] = self.engine.encoder and self.engine.encoder.origin.name
         return where | {"route": self.engine.choice[0], "chat": self.engine.chat, "window": backbone.window}
 
-    def identity(self) -> dict[str, Any]:
-        """All about the LM that results depend on, by names that the user knows. Stored results are keyed by it."""
-        return self.engine.identity()
+    def identity(self, task: Task | None = None, aggregator: Aggregator | None = None) -> dict[str, Any]:
+        """All that answers depend on, by names that the user knows. Without a task, all about the LM.
+
+        A saved state, a promise's threshold and an unfinished job each hold only while their part of it is the same.
+        """
+        if task is None:
+            return self.engine.identity()
+        aggregator = aggregator or self.aggregator_for(task.kind)
+        of_task = _with_default_prior(task, aggregator).identity()
+        return self.engine.identity() | of_task | {"the aggregator": identity_of(aggregator)}
 
     def induction_scores(self, seed: int) -> Tensor:
         return induction_scores(self.engine.backbone, seed)
@@ -89,10 +102,13 @@ class Learner:
     ) -> Fitted:
         """An `earlier` fit, or its saved state, lends what it got from the LM."""
         chosen = resolve(aggregator or self.aggregator, task.kind, task.extras).eval()
-        undecided = task.kind == "classification" and task.prior is None and "prior" in chosen.extras
-        if undecided and chosen.prior:
-            task = task.with_prior(chosen.prior)
-        elif undecided and (remark := unequal_classes(task.sizes())):
+        if not (chosen.is_trained or chosen.was_saved):
+            raise ValueError(
+                f"This {type(chosen).__name__} has no trained weights. Train them with batchicl train and load the "
+                "result, or choose an aggregator that needs none, such as 'auto' or 'mean'."
+            )
+        task = _with_default_prior(task, chosen)
+        if task.prior is None and _takes_prior(task, chosen) and (remark := unequal_classes(task.sizes())):
             self.engine.warn_once(remark, topic="unequal classes")
         fit = in_smaller_batches(self.engine.backbone, lambda: Fitted(self.engine, chosen, task, earlier))
         if fit is None:
@@ -104,4 +120,24 @@ class Learner:
         fit = self.fit(task, earlier=usable_tensors(self.saved, self.engine) if self.saved else None)
         if self.saved_choices and fit.aggregator.choices(fit.state) != self.saved_choices:
             fit = self.fit(task, fit.aggregator.with_options(**self.saved_choices), fit)
-        return fit.promising(self.saved_promise)
+        return fit
+
+    def saved_calibration(self, task: Task) -> Calibration | None:
+        """It has a threshold only if that was set for just this LM, aggregator and task."""
+        return self.saved_promise.for_model(self.identity(task)) if self.saved_promise else None
+
+    def promising(self, fit: Fitted, calibration: Calibration | None) -> Fitted:
+        return fit.promising(calibration, self.training.rows)
+
+
+def _takes_prior(task: Task, aggregator: Aggregator) -> bool:
+    return task.kind == "classification" and "prior" in aggregator.extras
+
+
+def _with_default_prior(task: Task, aggregator: Aggregator) -> Task:
+    if task.prior is not None or not _takes_prior(task, aggregator):
+        return task
+    # Where a class has no example, the LM's bias for or against its wording would pass for its share.
+    if task.has_unlabelled and all(task.sizes().values()):
+        return task.with_prior("unlabelled")
+    return task.with_prior(aggregator.prior) if aggregator.prior else task

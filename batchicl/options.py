@@ -40,7 +40,7 @@ class LoadOptions:
     )
     base_model: str | os.PathLike[str] | None = _option(None, "where a saved model's LM is now")
     route: str = _option("auto", "how the LM is run (default: the fastest exact way)", choices=ROUTES)
-    chat: bool | None = _option(None, "use the chat template (default: if there is one)")
+    chat: bool | None = _option(None, "use the chat template (default: if the LM has learned one)")
     batch_tokens: int | None = _option(None, "the most tokens in a batch; lower it to save memory", type=int)
     blocks: str | None = _option(None, "the path of the LM's list of blocks, such as model.layers, if it is not found")
     progress: bool = _option(True, "progress bars for long work", name="--quiet")

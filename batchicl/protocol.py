@@ -1,6 +1,6 @@
 """What an aggregator sees of the language model and of the examples. Depends on torch alone."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -27,7 +27,7 @@ class Query:
     shots: tuple[int, ...] | None = None
     """An aggregator may set these examples, which the `sequential` context then shows to this query alone."""
     room: int = 0
-    """How many tokens its answer may take."""
+    """How many tokens its prompt must leave for the answer."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,10 @@ class Examples:
     """Each example's, as written in prompts."""
     wordings: Sequence[str] = ()
     """Each class's."""
+    unlabelled_summary: Mapping[str, Tensor] = field(default_factory=dict)
+    """In place of `unlabelled` after loading: what `Aggregator.summarise_unlabelled` gave."""
+    self_training: bool = False
+    """Whether `unlabelled` comes from a save of format 2, whose answers rest on guessed labels for those texts."""
 
     def __len__(self) -> int:
         return len(self.queries)
@@ -144,11 +148,13 @@ class LM(Protocol):
     def example_key(self, example: int) -> Any:
         """JSON data that is the same for an example in any fit."""
 
-    def recalled(self, keys: Sequence[Any], compute: Callable[[list[int]], Sequence[Tensor]]) -> Sequence[Tensor]:
+    def recalled(
+        self, keys: Sequence[Any], compute: Callable[[list[int]], Sequence[Tensor]], saved: bool = True
+    ) -> Sequence[Tensor]:
         """Tensors with a row for each key. In `fit`, rows that an earlier fit or a save had are not computed again.
 
         `compute` gets the numbers of the others. A key is JSON data, and names all that its row depends on, apart
-        from the LM and the task's wording.
+        from the LM and the task's wording. Rows of unlabelled texts must not be `saved`.
         """
 
     def encode(self, context: Context, examples: Sequence[int] | None = None) -> None:

@@ -9,7 +9,7 @@ python benchmarks/traffic.py hidden TASK_FOLDER... --filler TASK_FOLDER
 import argparse
 import random
 import re
-import warnings
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -24,6 +24,7 @@ BOILERPLATE = {
     "greeting": "Dear team, I hope that you are all having a good week. {text}",
     "signature": "{text}\nKind regards,\n{name}\nSent from my phone",
     "like a class": "{text} Love great music? Play our best songs, and get the latest sports and business news.",
+    "quoted reply": "{text}\n\nOn Wed, 9 Jun 2021, {name} wrote:\n> {other}",
 }
 
 
@@ -36,16 +37,22 @@ def plain(rows):
 
 
 def boilerplate(fit, task, test, flags):
-    """The unlabelled texts are other rows, with the same boilerplate as the queries."""
-    chance, model = random.Random(0), fit(None)
+    """Any unlabelled texts are other rows, with the same boilerplate as the queries. A quoted reply is another row."""
+    chance, model, pool = random.Random(0), fit(None), plain(task.pool().first(UNLABELLED))
+
+    def dressed(texts, form):
+        return [form.format(text=text, name=chance.choice(NAMES), other=chance.choice(pool)[:200]) for text in texts]
+
     yield "clean", accuracy(model, plain(test), test.labels)
-    for name, form in BOILERPLATE.items():
-        queries, others = (
-            [form.format(text=text, name=chance.choice(NAMES)) for text in plain(rows)]
-            for rows in (test, task.pool().first(UNLABELLED))
-        )
+    for name in flags.forms:
+        queries = dressed(plain(test), BOILERPLATE[name])
         yield name, accuracy(model, queries, test.labels)
-        yield f"{name}, unlabelled", accuracy(fit(others), queries, test.labels)
+        if flags.unlabelled:
+            yield f"{name}, unlabelled", accuracy(fit(dressed(pool, BOILERPLATE[name])), queries, test.labels)
+        if flags.examples_too:
+            signed = fit(None, change=partial(dressed, form=BOILERPLATE[name]))
+            yield f"{name}, examples too", accuracy(signed, queries, test.labels)
+            yield f"{name}, examples only", accuracy(signed, plain(test), test.labels)
 
 
 def shares(fit, task, test, flags):
@@ -101,17 +108,21 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M")
     parser.add_argument("--shots", type=int, default=8)
     parser.add_argument("--rows", type=int, default=100)
+    parser.add_argument("--forms", nargs="+", choices=list(BOILERPLATE), default=list(BOILERPLATE))
+    parser.add_argument("--unlabelled", action="store_true", help="also with unlabelled texts")
+    parser.add_argument("--examples-too", action="store_true", help="also with the boilerplate on the examples")
     flags = parser.parse_args()
     if flags.experiment == "hidden" and not flags.filler:
         parser.error("hidden needs --filler")
-    warnings.filterwarnings("ignore", "These texts look unlike")
     loaded, results = AutoBatchICL.from_pretrained(flags.model, progress=False), {}
     for task in map(TaskData.load, flags.tasks):
         examples = task.draw(flags.shots, seed=0)
 
-        def fit(unlabelled, task=task, examples=examples, **options):
+        def fit(unlabelled, task=task, examples=examples, change=list, **options):
             model = loaded.with_aggregator("reader")
-            return model.fit(examples.texts, examples.labels, **task.fit_options, unlabelled=unlabelled, **options)
+            return model.fit(
+                change(plain(examples)), examples.labels, **task.fit_options, unlabelled=unlabelled, **options
+            )
 
         results[task.name] = dict(experiments[flags.experiment](fit, task, task.test.first(flags.rows), flags))
     table = pd.DataFrame(results)

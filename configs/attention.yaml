@@ -1,6 +1,5 @@
 # Trains the attention aggregator for one LM: batchicl train --config attention --data.folder TASK_FOLDERS
 seed_everything: 0
-keep: best
 trainer:
   default_root_dir: runs/attention
   max_epochs: 3

@@ -1,6 +1,5 @@
 # Fine-tunes the shipped reader, with the LM frozen: batchicl train --config finetune --data.file labelled.csv
 seed_everything: 0
-keep: best
 trainer:
   default_root_dir: runs/finetune
   max_epochs: 6

@@ -1,7 +1,6 @@
 # Trains a LoRA adapter for one task: batchicl train --config lora --data.file labelled.csv
 # With several tasks, or with --data.shots, it is trained on few-shot episodes, together with the shipped reader.
 seed_everything: 0
-keep: best
 trainer:
   default_root_dir: runs/lora
   max_epochs: 3

@@ -9,7 +9,6 @@ model:
   class_path: ReaderModule
   init_args:
     learning_rate: 3.0e-3
-    options: {layers: 1}
 data:
   class_path: LatentEpisodes
   init_args:

@@ -63,6 +63,13 @@ def test_on_a_real_model_the_first_example_prints_what_the_page_shows(page, patt
 
 
 @pytest.mark.slow
+def test_on_a_real_model_the_readmes_json_example_gives_what_it_shows():
+    first, second = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    exec(first.partition("model.fit(")[0] + second, names := {})
+    assert second.rstrip().endswith(f"# {names['orders']}")
+
+
+@pytest.mark.slow
 def test_on_a_real_model_the_routing_tutorials_command_keeps_its_promise(clone):
     command = re.search(r"```bash\nbatchicl (.*?)```", (ROOT / "docs/tutorial-routing.md").read_text(), re.S)[1]
     assert main([*shlex.split(command.replace("\\\n", "")), "--model=HuggingFaceTB/SmolLM2-135M"]) == 0

@@ -1,12 +1,12 @@
 """The conclusions of the experiments in examples/."""
 
-import pytest
 import runpy
 from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 
 

@@ -1,6 +1,5 @@
 """A built wheel works away from the checkout."""
 
-import pytest
 import os
 import shutil
 import subprocess
@@ -8,6 +7,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import pytest
 from training import arguments
 
 ROOT = Path(__file__).parents[1]

@@ -1,6 +1,5 @@
 """Learned attention over the meta-gradients, with weights that may be negative (after Hong et al., 2024)."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -69,6 +68,10 @@ class AttentionAggregator(MeanAggregator):
         nn.init.zeros_(self.output.weight)  # so that, untrained, it is the mean
         nn.init.zeros_(self.output.bias)
 
+    @property
+    def is_trained(self) -> bool:
+        return bool(self.output.weight.any() or self.output.bias.any())
+
     def options_for_training(self, depth: int, hidden_size: int) -> dict[str, Any]:
         return {"hidden_size": hidden_size}
 
@@ -77,10 +80,6 @@ class AttentionAggregator(MeanAggregator):
         return super().choices(state) | ({"strength": strength} if self.config.strength == "auto" else {})
 
     def fit(self, lm: LM, examples: Examples) -> MeanState:
-        if not self.training and not self.output.weight.any():
-            warnings.warn(
-                "This attention aggregator is untrained, so it equals mean. See batchicl train.", stacklevel=2
-            )
         layers, strength = self._candidate_layers(lm.depth), self.config.strength
         # The weights are learned at the first layer. The mean competes with them at each of its own.
         plain = [] if self.training or (strength != "auto" and strength) else layers

@@ -51,6 +51,12 @@ class Aggregator(nn.Module, ABC):
             raise WrongTypeError(f"{type(self).__name__} has no option {unknown[0]!r}. Its options are {known}.")
         self.config = self.config_class(**options)
         self.saved_for: dict[str, Any] = {}  # the base model, if the weights are bound to one
+        self.was_saved = False  # a save must open, even with weights that were never trained
+
+    @classmethod
+    def untrained(cls, **options: Any) -> Self:
+        """For training from scratch."""
+        return cls(**options)
 
     @classmethod
     def default(cls) -> "Aggregator":
@@ -83,12 +89,22 @@ class Aggregator(nn.Module, ABC):
         """A copy with other options. Any weights that they add are untrained."""
         other = _build(type(self), asdict(self.config) | options)
         other.load_state_dict(self.state_dict(), strict=False)
-        other.saved_for = self.saved_for
+        other.saved_for, other.was_saved = self.saved_for, self.was_saved
         return other.train(self.training)
 
     @property
+    def is_trained(self) -> bool:
+        """If not, `AutoBatchICL.fit` refuses it."""
+        return True
+
+    @property
     def reads_whole_texts(self) -> bool:
-        """If so, texts past the window are not cut, and it runs them by `LM.pieces`."""
+        """If so, it is given texts past the window, and runs them by `LM.pieces`. If not, they get no answer."""
+        return False
+
+    @property
+    def skips_shared_sentences(self) -> bool:
+        """If so, it is given texts without the sentences that the examples of every class share, such as a footer."""
         return False
 
     @property
@@ -116,6 +132,10 @@ class Aggregator(nn.Module, ABC):
         """`forward`, with what else the same pass shows. By default, every text is in scope, and none is similar."""
         logits = self(lm, state, queries)
         return Assessment(logits, torch.ones_like(logits[:, 0]), logits[:, :0])
+
+    def summarise_unlabelled(self, state: Any) -> dict[str, Tensor]:
+        """What a save keeps in place of the unlabelled texts. It must not reveal them, and has a `log_prior`."""
+        return {}
 
     def threshold(self, state: Any) -> float:
         """With several labels, the probability from which a label is given."""
@@ -161,6 +181,7 @@ def restore(saved: SavedFolder) -> Aggregator | None:
         ) from error
     if weights and not aggregator.portable:
         aggregator.saved_for = saved.config["base_model"]
+    aggregator.was_saved = True
     return aggregator.eval()
 
 

@@ -4,6 +4,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from batchicl.aggregators.base import Aggregator
@@ -16,8 +17,18 @@ from batchicl.protocol import LM, Examples, Query
 class _OwnLogits(Aggregator):
     """The LM's label scores in one context. The state lists the examples that it shows."""
 
+    @property
+    def reads_whole_texts(self) -> bool:
+        """A prompt shows the start of an overlong example, as prompts do. A query is the mean of its pieces."""
+        return True
+
     def forward(self, lm: LM, state: list[int], queries: Sequence[Query]) -> Tensor:
-        return lm.run(queries, context=self.contexts[0], examples=state, score=True).scores
+        if any(query.trails is not None for query in queries):  # they are being decoded, and so they fit
+            return lm.run(queries, context=self.contexts[0], examples=state, score=True).scores
+        pieces = [lm.pieces(query) for query in queries]
+        flat = [piece for parts in pieces for piece in parts]
+        scores = lm.run(flat, context=self.contexts[0], examples=state, score=True).scores
+        return torch.stack([part.mean(0) for part in scores.split(list(map(len, pieces)))])
 
 
 class ZeroShot(_OwnLogits):

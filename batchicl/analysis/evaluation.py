@@ -26,10 +26,10 @@ from batchicl.auto import AutoBatchICL, fit_of, learner_of, with_learner
 from batchicl.data.labelled import as_known
 from batchicl.data.tasks import Rows, TaskData, TaskSource
 from batchicl.decisions.promise import check_rows
-from batchicl.fingerprint import digest_of
+from batchicl.fingerprint import digest_of, row_digest
 from batchicl.progress import progress_bar
 from batchicl.protocol import Kind
-from batchicl.saved.training import Training, row_digest
+from batchicl.saved.training import Training
 from batchicl.task.inputs import WrongTypeError
 from batchicl.task.kinds.classification import default_wording
 from batchicl.task.prior import Prior, checked_prior
@@ -240,10 +240,10 @@ def _checked_tasks(sources: Iterable[str | os.PathLike[str] | TaskSource]) -> li
     return [task.checked() for task in tasks]
 
 
-def _untrained(task: TaskData, training: Training | None) -> TaskData:
+def _untrained(task: TaskData, training: Training) -> TaskData:
     """Without the test rows that the model was trained on. They stay out of the examples too."""
-    digests = [row_digest(text.values()) for text in task.test.texts] if training and training.rows else []
-    seen = [row for row, digest in enumerate(digests) if training and digest in training.rows]
+    digests = [row_digest(text.values()) for text in task.test.texts] if training.rows else []
+    seen = [row for row, digest in enumerate(digests) if digest in training.rows]
     if not seen:
         return task
     if len(seen) == len(task.test):

@@ -13,7 +13,7 @@ from batchicl.analysis import plots
 from batchicl.auto import AutoBatchICL, Texts, fit_of, learner_of
 from batchicl.fitted import Fitted
 from batchicl.protocol import Kind, Query
-from batchicl.task.inputs import example_positions
+from batchicl.task.inputs import example_positions, refuse_errors
 from batchicl.task.kinds import LABELLING
 
 # Each example costs a refit.
@@ -56,6 +56,7 @@ def nearest_examples(model: AutoBatchICL, texts: Texts, count: int = 3) -> dict[
         raise ValueError(f"count must be at least 1, not {count}.")
     fit = reader_of(model)
     verdicts = fit.verdicts(texts, assessed=True, nearest=count)
+    refuse_errors(verdicts.errors)
     assert verdicts.nearest is not None and verdicts.similarity is not None
     if not len(verdicts.nearest):
         raise ValueError("There are no texts.")
@@ -72,7 +73,8 @@ def mislabelled_examples(model: AutoBatchICL, *, plot: drawing.Target = None) ->
     fit = reader_of(model, "classification")
     rows = [fit.state.rows[place] for place in fit.places]
     assert isinstance(fit.aggregator, ReaderAggregator)
-    probabilities = fit.aggregator.read(fit.state, fit.state.scores)[rows].cpu().double().softmax(-1).numpy()
+    logits = fit.aggregator.read(fit.state, fit.state.scores) + fit.state.log_prior
+    probabilities = logits[rows].cpu().double().softmax(-1).numpy()
     doubt = 1 - probabilities[np.arange(len(rows)), fit.examples.targets.cpu().numpy()[fit.places]]
     order = np.argsort(-doubt, kind="stable")
     drawing.draw(plot, plots.examples, _captions(fit, range(len(rows))), doubt, "doubt in the label")

@@ -30,7 +30,7 @@ def in_scope(cell: Cell) -> Cell:
     """Without the rows that no class fits."""
     rows = [row for row, label in enumerate(cell.truth) if label is not None]
     truth, predictions = ([part[row] for row in rows] for part in (cell.truth, cell.predictions))
-    return replace(cell, truth=truth, predictions=predictions, scope=None)
+    return replace(cell, truth=truth, predictions=predictions, scope=cell.scope and [cell.scope[row] for row in rows])
 
 
 def measures(cell: Cell, precision: float | None = None) -> dict[str, float]:
@@ -40,7 +40,7 @@ def measures(cell: Cell, precision: float | None = None) -> dict[str, float]:
     fits = np.array([label is not None for label in cell.truth])
     found = {} if not fits.any() else _of_one_label(in_scope(cell)) if cell.threshold is None else _of_several(cell)
     if fits.any() and not fits.all():
-        found["scope_auroc"] = 100 * roc_auc_score(fits, cell.scope or cell.verdicts.confidence)
+        found["scope_auroc"] = 100 * roc_auc_score(fits, np.nan_to_num(cell.scope or cell.verdicts.confidence))
     return found | (_of_promise(cell, precision) if precision else {})
 
 
@@ -73,13 +73,13 @@ def _comparable(cell: Cell) -> tuple[list[str], list[str]]:
 
 def _of_one_label(cell: Cell) -> dict[str, float]:
     right, truth = correct(cell), _truth(cell)
-    probabilities = _widened(np.array(cell.predictions), truth)
+    probabilities = _widened(np.nan_to_num(cell.predictions), truth)
     return {
         "accuracy": 100 * right.mean(),
         "macro_f1": 100 * f1_score(truth.argmax(1), probabilities.argmax(1), average="macro", zero_division=0),
         "log_loss": -np.log((probabilities * truth).sum(1).clip(MIN_PROBABILITY)).mean(),
         "brier": ((probabilities - truth) ** 2).sum(1).mean(),
-        "calibration_error": calibration_error(probabilities.max(1), right),
+        "calibration_error": calibration_error(np.nan_to_num(cell.verdicts.confidence), right),
     }
 
 
@@ -102,10 +102,10 @@ def _of_promise(cell: Cell, precision: float) -> dict[str, float]:
     def answered(scores: np.ndarray) -> np.ndarray:
         return np.array([Promise.fit(scores[rows], right[rows], precision).answers(scores) for rows in draws])
 
-    own = answered(verdicts.reliability)
+    own = answered(verdicts.confidence)
     return {
         "answered": 100 * own.mean(),
-        "answered_by_confidence": 100 * answered(verdicts.confidence).mean(),
+        "answered_by_confidence": 100 * answered(replace(verdicts, scope=None).confidence).mean(),
         "promise_kept": 100 * np.mean((own & right).sum(1) >= precision * own.sum(1)),
     }
 

@@ -11,9 +11,9 @@ import numpy as np
 from batchicl.analysis.explanations import reader_of
 from batchicl.auto import AutoBatchICL, Texts, fit_of
 from batchicl.fitted import Fitted
+from batchicl.task.inputs import refuse_errors
 from batchicl.task.kinds import LABELLING
 from batchicl.task.template import Fields
-from batchicl.task.traffic import MIN_TEXTS
 
 # Each costs a pass. In a longer text, runs of words are left out together.
 MAX_SPANS = 32
@@ -87,10 +87,11 @@ def explain(model: AutoBatchICL, texts: Texts, count: int = 3) -> Explanations:
     near = reader.verdicts(queries, assessed=True, nearest=count)
     assert near.nearest is not None and near.similarity is not None
     verdicts = near if reader is fit else fit.verdicts(queries)
+    refuse_errors(verdicts.errors | near.errors)
     labels, answers = fit.task.plain_labels(), verdicts.labels(model.classes_.astype(object))
-    known = set(fit.task.cleaned(fit.task.texts))
+    known = set(map(fit.shared.without, fit.task.texts))
     result = Explanations()
-    for row, (query, read) in enumerate(zip(queries, fit.task.cleaned(queries), strict=True)):
+    for row, (query, read) in enumerate(zip(queries, map(fit.shared.without, queries), strict=True)):
         pairs = zip(near.nearest[row].tolist(), near.similarity[row].tolist(), strict=True)
         examples = [Neighbour(at, " / ".join(fit.task.texts[at]), _plain(labels[at]), cosine) for at, cosine in pairs]
         words = [] if read in known else _effects(fit, read, verdicts.chosen[row])
@@ -106,10 +107,7 @@ def _effects(fit: Fitted, text: Fields, chosen: np.ndarray) -> list[Effect]:
         (*text[:field], f"{text[field][:start].rstrip()}{text[field][stop:]}".strip(), *text[field + 1 :])
         for field, start, stop in spans
     ]
-    variants = [text, *shortened]
-    # Together, so many near copies would be taken for traffic with boilerplate.
-    parts = [fit.verdicts(variants[at : at + MIN_TEXTS - 1]) for at in range(0, len(variants), MIN_TEXTS - 1)]
-    probabilities = np.concatenate([part.probabilities for part in parts]).clip(1e-12, 1 - 1e-12)
+    probabilities = fit.verdicts([text, *shortened]).probabilities.clip(1e-12, 1 - 1e-12)
     odds = np.log(probabilities / (1 - probabilities))
     labels = np.flatnonzero(chosen) if chosen.any() else probabilities[:1].argmax(1)
     falls, classes = (odds[0] - odds[1:])[:, labels], fit.task.class_array().astype(object)[labels]

@@ -43,8 +43,8 @@ def shots_needed(
     """The least number of examples at which two draws agree, to a Jensen-Shannon divergence of `tau` nats, on a share
     1 - `xi` of the test rows.
 
-    `shots` are the examples a class that are tried; `task`, `model` and `method` are as in `evaluate`, but for an
-    untrained model "auto" is "reader:zero_shot". The result has
+    `shots` are the examples a class that are tried; `task`, `model` and `method` are as in `evaluate`. The method
+    "reader:zero_shot" is by far the quickest, but less accurate than the default. The result has
     `stable` (None if never) and the accuracy curve's `knee`, both in examples in all; the `curve`; and `spectral`.
     """
     if not shots or min(*shots, rows, draws - 1) < 1 or tau <= 0 or not 0 < xi < 1:
@@ -56,9 +56,7 @@ def shots_needed(
     _aggregator(method, "auto")  # an unknown name is refused before the model is loaded
     if not isinstance(model, AutoBatchICL):
         model = AutoBatchICL.from_pretrained(model, **model_options)
-    # Its latents do not depend on the draw, so the LM reads each text once, and not once for every draw.
-    quick = method == "auto" and learner_of(model).aggregator == "auto"
-    model = model.with_aggregator(_aggregator("reader:zero_shot" if quick else method, learner_of(model).aggregator))
+    model = model.with_aggregator(_aggregator(method, learner_of(model).aggregator))
     if (worded := data.for_saved(learner_of(model).saved_task)) is not data:  # its template may rename the text field
         data, plan = worded, _disjoint_draws(worded, list(plan), draws)
     test = data.test.first(rows)

@@ -29,42 +29,35 @@ def run_job(flags: Namespace, options: Any) -> None:
     output, kind = _output(flags)
     inputs = Inputs.read(flags)  # bad files are refused before a model is downloaded
 
-    from batchicl.aggregators.base import identity_of
     from batchicl.aggregators.registry import resolve
     from batchicl.auto import AutoBatchICL, learner_of, load_unfitted
     from batchicl.cli.jobs.job import Job
     from batchicl.cli.jobs.page import Answerer
     from batchicl.cli.jobs.team import joined
-    from batchicl.fingerprint import digest_of
 
-    task, calibration = inputs.task, inputs.calibration
+    task = inputs.task
     saved_aggregator = inputs.source.aggregator() if flags.aggregator == "auto" else None
     options.check(task, resolve(saved_aggregator or flags.aggregator, task.kind, task.extras))
     with joined(flags.device) as team:
         shown = flags.progress and team.rank == 0
         source = replace(inputs.source, options=replace(inputs.source.options, device=team.device, progress=shown))
         learner = learner_of(load_unfitted(AutoBatchICL, source, flags.aggregator))
-        identity = {
+        task = source.on_lm(task, learner.engine.backbone)
+        calibration = inputs.calibration or (None if flags.no_promise else learner.saved_calibration(task))
+        identity = learner.identity(task) | {
             "the input": [inputs.table.digest, inputs.columns],
-            "the examples": inputs.examples_digest,
-            "the unlabelled texts": digest_of(task.unlabelled),
-            "the off-topic texts": digest_of(task.off_topic),
-            "the prior": repr(task.prior),
-            "the calibration": calibration.digest() if calibration else repr(inputs.as_saved and learner.saved_promise),
-            "the wording": repr(task.options),
-            **learner.identity(),
-            "the aggregator": [identity_of(learner.aggregator_for(task.kind)), learner.saved_choices],
-            "the answer options": asdict(options),
+            "the labels": repr(task.classes),
+            "the calibration": calibration and calibration.digest(),
+            "the answer options": [asdict(options), learner.saved_choices],
         }
+        if calibration and not calibration.promise:
+            calibration.usable(task, learner.training.rows)  # which refuses before the examples are read
 
         def prepare() -> Answerer:
-            fit = learner.fit(task) if flags.examples else learner.fit_saved(task)
-            if calibration:
-                fit = fit.promising(calibration.promise(fit.verdicts(calibration.texts, assessed=True)))
-            elif not inputs.as_saved:
-                fit = fit.promising(None)
+            fit = learner.promising(learner.fit(task) if flags.examples else learner.fit_saved(task), calibration)
+            promise = fit.promise()
             if shown:
-                print(inputs.summary, *[fit.promise] * bool(fit.promise), file=sys.stderr)
+                print(inputs.summary, *[promise] * bool(promise), file=sys.stderr)
             return options.answerer(fit)
 
         Job(inputs.table, inputs.columns, output, kind, identity, flags.restart, shown).run(team, prepare)
@@ -83,7 +76,7 @@ def _output(flags: Namespace) -> tuple[Path | None, str]:
         if (path.exists() and not path.is_file()) or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
             raise ValueError(f"Cannot write {path}: it must be a file in an existing, writable folder.")
         named = flags.examples, flags.input, flags.unlabelled, flags.off_topic, flags.calibration, flags.descriptions
-        sources = [split_source(source)[0] for source in named if source]
+        sources = [split_source(str(source))[0] for source in (*named, getattr(flags, "schema", None)) if source]
         places = [path, *path.resolve().parents] if path.exists() else []  # a source may be a data set's folder
         if any(os.path.exists(source) and place.samefile(source) for source in sources for place in places):
             raise ValueError(f"The output {path} would overwrite an input file. Choose another name.")

@@ -42,7 +42,7 @@ def add_prior_flag(group: Any) -> None:
         "--prior",
         nargs="+",
         metavar="SHARES",
-        help="how common the classes are: balanced (the default), examples, unlabelled, or LABEL=SHARE for each",
+        help="balanced, examples, unlabelled, or LABEL=SHARE for each (default: unlabelled if given, else balanced)",
     )
 
 
@@ -53,10 +53,11 @@ def add_label_flags(answers: Any) -> None:
     answers.add_argument("--explain", action="store_true", help="add the nearest example and its label")
     answers.add_argument("--uncertainty", action="store_true", help="add entropies over resampled examples")
     answers.add_argument("--min-confidence", type=float, default=0.0, metavar="P", help="abstain under this")
+    answers.add_argument("--no-promise", action="store_true", help="answer every row, even if the model is calibrated")
 
 
 def add_generation_flags(answers: Any) -> None:
-    answers.add_argument("--max-new-tokens", type=int, metavar="N", help="(default: enough for the examples' answers)")
+    answers.add_argument("--max-new-tokens", type=int, metavar="N", help="(default: until the answer ends)")
     answers.add_argument("--confidence", action="store_true", help="add the probability of a generated answer")
     answers.add_argument("--field-columns", action="store_true", help="add a column for each field of JSON answers")
 

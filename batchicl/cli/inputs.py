@@ -15,18 +15,17 @@ from batchicl.data.descriptions import read_descriptions
 from batchicl.data.labelled import Blank, as_known, labelled_rows, texts_of
 from batchicl.data.reading import read_table
 from batchicl.data.records import parse_json
-from batchicl.data.table import Table, shortened
-from batchicl.decisions.calibration import Calibration
-from batchicl.decisions.promise import VOID
-from batchicl.fingerprint import digest_of
+from batchicl.data.table import Table
+from batchicl.decisions.calibration import HOW_TO_CALIBRATE, Calibration
 from batchicl.options import LoadOptions
 from batchicl.saved.source import Source
-from batchicl.task.inputs import composed, listed
+from batchicl.task.inputs import listed
 from batchicl.task.kinds import KINDS
 from batchicl.task.kinds.classification import default_wording
 from batchicl.task.kinds.multi_label import as_several
 from batchicl.task.options import TaskOptions
 from batchicl.task.saved_wording import Record
+from batchicl.task.spelling import check_new_labels, composed, shortened
 from batchicl.task.structured import as_objects, fields_of
 from batchicl.task.task import Task
 from batchicl.task.template import Fields, Template, as_given
@@ -41,16 +40,7 @@ class Inputs:
     columns: list[int]
     """Of the table, for each of the template's fields."""
     calibration: Calibration | None
-    as_saved: bool
-    """Whether the task is the model's own, unchanged."""
-
-    @property
-    def examples_digest(self) -> str:
-        return digest_of(
-            sorted(
-                zip(self.task.texts, self.task.plain_labels() if self.task.classes else self.task.answers, strict=True)
-            )
-        )
+    """Of the flag. A saved model's own is not in here."""
 
     @property
     def summary(self) -> str:
@@ -61,14 +51,13 @@ class Inputs:
             sample = shortened(self.task.answers[0])
             form = f", as JSON with the fields {listed(fields_of(self.task.schema), 6)}" if self.task.schema else ""
             return f"Learned from {len(self.task)} examples, with answers such as {sample!r}. Answering {titles}{form}."
-        ignored = (
-            f" Ignoring boilerplate such as {self.task.boilerplate.longest()!r:.80}." if self.task.boilerplate else ""
-        )
-        return f"Learned {learned} from {len(self.task)} examples. Classifying {titles}.{ignored}"
+        return f"Learned {learned} from {len(self.task)} examples. Classifying {titles}."
 
     @classmethod
     def read(cls, flags: Namespace) -> "Inputs":
         source = Source.find(flags.model, LoadOptions(**model_options(flags)))
+        if flags.calibration and flags.no_promise:
+            raise ValueError("Pass --calibration or --no-promise, not both.")
         if flags.precision is not None and not flags.calibration:
             raise ValueError("--precision needs labelled rows of real traffic, as --calibration FILE.")
         name = (source.saved_task or {}).get("kind", "")
@@ -88,19 +77,27 @@ class Inputs:
                 other = (table, found) if name == flags.input else _unlabelled_table(name, flags, titles)
                 traffic[key] = _sample(*other)
         if traffic:
-            task = Task(task.texts, task.labels, task.options, **task.traffic | traffic)
-        as_saved = saved is not None and (task.record(), task.traffic) == (saved.record(), saved.traffic)
-        if source.promise() and not (as_saved or flags.calibration):
-            warnings.warn(VOID.format("The task is not the one that was saved"), stacklevel=2)
-        calibration = _calibration(flags, task, titles) if flags.calibration else None
-        return cls(source, task, table, found, calibration, as_saved)
+            task = task.changed(**traffic)
+        calibration = _calibration(flags, task, titles, source.training().rows) if flags.calibration else None
+        if source.promise() and not (calibration or flags.no_promise):
+            _check_same_question(task, saved or source.task(), flags.model)
+        return cls(source, task, table, found, calibration)
+
+
+def _check_same_question(task: Task, saved: Task | None, name: str) -> None:
+    """Under another instruction or other classes, the labels of the saved calibration rows may mean nothing."""
+    if saved is None or not task.is_like(saved):
+        raise ValueError(
+            f"{name} promises a precision for other classes or another wording, so that promise cannot be kept. "
+            f"{HOW_TO_CALIBRATE} To answer every row with no promise, pass --no-promise."
+        )
 
 
 def _sample(table: Table, found: list[int]) -> list[Fields]:
     return sample_of(tuple(composed(text) for text in texts_of(row, found, table)) for row in table.rows())
 
 
-def _calibration(flags: Namespace, task: Task, titles: list[str]) -> Calibration:
+def _calibration(flags: Namespace, task: Task, titles: list[str], trained: frozenset[str]) -> Calibration:
     """Its columns are named as the examples' are, or else as the input's."""
     table = read_table(flags.calibration, columns.likely_header(titles, flags.label_column), flags.encoding)
     named = next((own for own in (titles, flags.input_text_column) if own and columns.has_columns(table, own)), None)
@@ -108,7 +105,7 @@ def _calibration(flags: Namespace, task: Task, titles: list[str]) -> Calibration
     texts, labels = _labelled(flags, table, found, label, "none", lists=task.kind == "multi_label")
     with _blaming(table.name):
         precision = 0.95 if flags.precision is None else flags.precision
-        return Calibration.read(task, texts, as_known(labels, task.classes), precision)
+        return Calibration.read(task, texts, as_known(labels, task.classes), precision, trained)
 
 
 def _unlabelled_table(name: str, flags: Namespace, titles: list[str]) -> tuple[Table, list[int]]:
@@ -126,8 +123,9 @@ def _unlabelled_table(name: str, flags: Namespace, titles: list[str]) -> tuple[T
 def _without_file(flags: Namespace, source: Source, saved: Task | None) -> tuple[Task, list[str]]:
     """From the saved examples, or from descriptions alone."""
     if saved is not None:
-        texts = [as_given(saved.template.fields, text) for text in saved.texts]
-        task = Task(texts, saved.labels, _wording(flags, saved.classes), saved.record(), **saved.traffic)
+        given = {name: value for name, value in vars(_wording(flags, saved.classes)).items() if value is not None}
+        check_new_labels(given.get("descriptions", ()), saved.classes, flags.new_class, "The key of descriptions")
+        task = saved.changed(options=replace(saved.options, **given))
     elif flags.descriptions or (source.saved_task or {}).get("descriptions"):
         options = _wording(flags, (source.saved_task or {}).get("classes", ()))
         task = Task([], [], options, source.saved_task, warnings.warn)
@@ -164,7 +162,14 @@ def _from_file(flags: Namespace, saved: Record | None) -> tuple[Task, list[str]]
         options = replace(options, label_names={title: default_wording(title) for title in titles})
     with _blaming(f"{table.name}, with {listed(list(map(repr, titles)), 3)} as the label"):
         check_size(table.count, len({*classes, *(options.descriptions or ())}))
-        task = Task([as_given(fields, text) for text in texts], labels, options, saved, warnings.warn)
+        task = Task(
+            [as_given(fields, text) for text in texts],
+            labels,
+            options,
+            saved,
+            warnings.warn,
+            new_classes=flags.new_class,
+        )
     task.warn_of_contradictions(f"{table.name}, {table.unit}", [row.number for row in table.rows()])
     return task, [table.columns[at] for at in found]
 
@@ -184,7 +189,6 @@ def _as_saved(labels: list[Any], classes: list[Any]) -> list[Any]:
             own = {label: _typed(known, classes) for label, known in own.items()}
             if len(set(map(type, own.values()))) == 1:
                 return [set(map(own.get, label)) if isinstance(label, set) else own[label] for label in labels]
-    warnings.warn(f"These labels are not the saved model's {classes[:8]}, so its wording is not used.", stacklevel=2)
     return labels
 
 

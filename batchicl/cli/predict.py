@@ -11,6 +11,13 @@ def add_flags(parser: ArgumentParser) -> None:
     wording = add_wording_flags(parser)
     wording.add_argument("--list-labels", action=BooleanOptionalAction, help="list the labels in the instruction")
     wording.add_argument("--descriptions", metavar="FILE", help="columns label and description; needs no examples")
+    wording.add_argument(
+        "--new-class",
+        action="append",
+        default=[],
+        metavar="LABEL",
+        help="a described class that only looks like another",
+    )
     traffic = parser.add_argument_group("real traffic")
     traffic.add_argument("--unlabelled", metavar="FILE", help="rows like those to classify, such as the input itself")
     traffic.add_argument("--off-topic", metavar="FILE", help="rows that no class fits")

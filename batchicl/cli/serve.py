@@ -52,7 +52,10 @@ def run(flags: Namespace) -> None:
         host, port = listener.getsockname()[:2]
         if token is None and not ipaddress.ip_address(host).is_loopback:
             warnings.warn(f"Anyone who can reach {host} can use this server. Set {TOKEN}.", stacklevel=1)
-        answerer = options.answerer(learner_of(load_unfitted(AutoBatchICL, source, "auto")).fit_saved(task))
+        learner = learner_of(load_unfitted(AutoBatchICL, source, "auto"))
+        task = source.on_lm(task, learner.engine.backbone)
+        calibration = None if flags.no_promise else learner.saved_calibration(task)
+        answerer = options.answerer(learner.promising(learner.fit_saved(task), calibration))
         app = application(answerer, flags.queue, token)
         print(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}", file=sys.stderr, flush=True)
         config = uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=SHUTDOWN_SECONDS)

@@ -12,7 +12,7 @@ from batchicl.cli.flags import add_model_flags, add_task_flags, model_options, t
 def add_flags(parser: ArgumentParser) -> None:
     add_task_flags(parser, count=1)
     parser.add_argument(
-        "--method", default="auto", help="as in evaluate (default: reader:zero_shot, by far the quickest)"
+        "--method", default="auto", help="as in evaluate (default: auto; reader:zero_shot is by far the quickest)"
     )
     parser.add_argument("--shots", type=int, nargs="+", help="examples a class (default: 1 2 4 8 16 32)")
     parser.add_argument("--draws", type=int, default=3, help="draws of each size (default: %(default)s)")

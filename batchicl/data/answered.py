@@ -8,7 +8,8 @@ from contextlib import suppress
 from typing import Any
 
 from batchicl.data.labelled import Blank, labelled_rows, texts_of
-from batchicl.data.table import Table, is_blank, shortened
+from batchicl.data.table import Table, is_blank
+from batchicl.task.spelling import shortened
 from batchicl.task.structured import parsed
 
 

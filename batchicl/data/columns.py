@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from batchicl.data.label_sets import flag_of
-from batchicl.data.table import Table, is_blank, plain, shortened
+from batchicl.data.table import Table, is_blank
+from batchicl.task.spelling import flag_of, plain, shortened
 
 # The first of each beats all others. Any other must be the only one of its list in the table.
 TEXT_NAMES = ("text", "sentence", "message", "review", "comment", "content", "body", "tweet", "utterance", "input")

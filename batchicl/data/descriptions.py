@@ -5,7 +5,7 @@ from typing import Any
 from batchicl.data.columns import LABEL_NAMES, has_columns, label_columns, named_column
 from batchicl.data.labelled import texts_of
 from batchicl.data.reading import read_table
-from batchicl.data.table import plain, shortened
+from batchicl.task.spelling import plain, shortened
 
 
 def read_descriptions(source: str, encoding: str | None) -> dict[Any, str]:

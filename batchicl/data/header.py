@@ -7,7 +7,8 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from batchicl.data.columns import TEXT_NAMES, is_familiar, names_text
-from batchicl.data.table import Row, Unit, is_blank, plain, shortened
+from batchicl.data.table import Row, Unit, is_blank
+from batchicl.task.spelling import plain, shortened
 
 SAMPLE_ROWS = 100
 # In a single column a title looks like any other row, so only this many lines can pass for one.

@@ -7,18 +7,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from batchicl.data.table import Row, Table, is_blank, plain, shortened
+from batchicl.data.table import Row, Table, is_blank
 from batchicl.task.inputs import type_name
+from batchicl.task.spelling import flag_of, shortened
 
-_YES, _NO = {"1", "1.0", "true", "yes", "y", "x"}, {"0", "0.0", "false", "no", "n"}
 # Far above any row's labels. It bounds the work of parsing.
 _LONGEST_LIST = 20_000
-
-
-def flag_of(cell: Any) -> bool | None:
-    """None if it is neither yes nor no."""
-    word = "no" if is_blank(cell) else plain(cell)
-    return word in _YES if word in _YES | _NO else None
 
 
 def label_sets(table: Table, columns: Sequence[int], separator: str | None) -> list[set[Any]] | None:

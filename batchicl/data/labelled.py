@@ -2,13 +2,12 @@
 
 import re
 import warnings
-from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
 from batchicl.data.label_sets import label_sets
-from batchicl.data.table import Row, Table, is_blank, plain, shortened
-from batchicl.task.inputs import composed
+from batchicl.data.table import Row, Table, is_blank
+from batchicl.task.spelling import label_key, shortened, tidied, usual_spellings
 
 Blank = Literal["error", "skip", "none"]
 
@@ -19,10 +18,6 @@ def texts_of(row: Row, columns: Sequence[int], table: Table) -> list[str]:
     """The same whichever program saved the file."""
     cells = (_single(row, column, table) for column in columns)
     return ["" if is_blank(cell) else tidied(str(cell)) for cell in cells]
-
-
-def tidied(text: str) -> str:
-    return text.strip().replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
 
 
 def labelled_rows(
@@ -67,24 +62,20 @@ def consistent_labels(labels: list[Any], place: str, classes: bool = True) -> li
 
 def as_known(labels: list[Any], classes: Sequence[Any]) -> list[Any]:
     """Spelled as the classes are, where they match one. A CSV file has "1" or "TRUE" for 1 or True."""
-    own = {_key(label): label for label in classes} | {label: label for label in classes}
+    own = {label_key(label): label for label in classes} | {label: label for label in classes}
 
     def known(label: Any) -> Any:
         if isinstance(label, set):
             return set(map(known, label))
-        return label if label is None else own.get(label, own.get(_key(label), label))
+        return label if label is None else own.get(label, own.get(label_key(label), label))
 
     return list(map(known, labels))
-
-
-def _key(label: Any) -> str:
-    return plain(label).removesuffix(".")
 
 
 def _consistent(labels: list[Any], place: str, classes: bool, several: bool) -> list[Any]:
     if any(isinstance(label, str) for label in labels):
         labels = list(map(str, labels))  # a sheet may have 1 beside "2+"
-        labels = _one_spelling(labels, place) if classes else labels
+        labels = list(map(usual_spellings(labels, place).get, labels)) if classes else labels
     if classes and not several and (doubt := _doubt(labels)):
         warnings.warn(f"In {place}, {doubt}", stacklevel=2)
     return labels
@@ -119,16 +110,3 @@ def _single(row: Row, column: int, table: Table) -> Any:
             "It must be one piece of text or one number."
         )
     return cell
-
-
-def _one_spelling(labels: list[str], place: str) -> list[str]:
-    """Spellings that differ in case, spaces or a full stop become the commonest, whatever the order of the rows."""
-    counts = Counter(labels)
-    keys = {label: _key(label) for label in counts}
-    usual = {keys[label]: label for label in sorted(counts, key=lambda label: (counts[label], -len(label), label))}
-    merged = [(label, usual[key]) for label, key in keys.items() if usual[key] != label]
-    # A composed and a decomposed accent look the same, so there is nothing to tell.
-    told = [f"{shortened(old)!r} as {shortened(new)!r}" for old, new in merged if composed(old) != composed(new)]
-    if told:
-        warnings.warn(f"In {place}, reading the label {', '.join(told[:8])}.", stacklevel=2)
-    return [usual[keys[label]] for label in labels]

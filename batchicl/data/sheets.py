@@ -12,7 +12,8 @@ from openpyxl.utils.escape import unescape
 
 from batchicl.data.columns import TEXT_NAMES
 from batchicl.data.header import SAMPLE_ROWS, find_header, header_row
-from batchicl.data.table import Row, Table, failing_as, is_blank, plain
+from batchicl.data.table import Row, Table, failing_as, is_blank
+from batchicl.task.spelling import plain
 
 # In a number format: quoted text, an escaped letter, spacing, a colour or locale, or any one character.
 _FORMAT_PIECE = re.compile(r'"[^"]*"|[\\_*].|\[[^]]*\]|.')

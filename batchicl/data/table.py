@@ -1,18 +1,18 @@
 """A table of any format: checked once from end to end, and then streamed as often as needed."""
 
 import hashlib
-import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from batchicl.task.spelling import shortened
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 Unit = Literal["line", "row"]
 # Far above any column's title or class's label.
-_LONGEST_NAME = 10_000
 
 
 class Row(NamedTuple):
@@ -62,17 +62,6 @@ class Table:
 
 def is_blank(cell: Any) -> bool:
     return not cell.strip() if isinstance(cell, str) else cell is None or cell != cell  # which is so for NaN
-
-
-def plain(name: Any) -> str:
-    """Without the differences that people do not mean: letter case and spaces."""
-    text = str(name)
-    return text if len(text) > _LONGEST_NAME else " ".join(unicodedata.normalize("NFKC", text).split()).casefold()
-
-
-def shortened(cell: Any, length: int = 40) -> Any:
-    """For a message."""
-    return cell[: length - 3] + "..." if isinstance(cell, str) and len(cell) > length else cell
 
 
 @contextmanager

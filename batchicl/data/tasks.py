@@ -16,11 +16,12 @@ from batchicl.data.columns import example_columns, likely_header
 from batchicl.data.labelled import Blank, as_known, consistent_labels, labelled_rows
 from batchicl.data.reading import check_dataset_name, read_table, split_source
 from batchicl.data.records import parse_json
-from batchicl.data.table import Table, failing_as, shortened
+from batchicl.data.table import Table, failing_as
 from batchicl.protocol import Kind
 from batchicl.task.kinds.multi_label import as_several
 from batchicl.task.options import TaskOptions
 from batchicl.task.saved_wording import Record, completed
+from batchicl.task.spelling import shortened
 from batchicl.task.structured import parsed
 from batchicl.task.task import Task
 from batchicl.task.template import Template

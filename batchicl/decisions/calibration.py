@@ -1,58 +1,125 @@
-"""Labelled rows of real traffic, checked against a task."""
+"""Labelled rows of real traffic. They stay with the examples, so that the threshold can be set again."""
 
 import warnings
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from batchicl import drawing
 from batchicl.decisions.promise import Promise, check_rows, paint, why_none
 from batchicl.decisions.verdicts import Verdicts
-from batchicl.fingerprint import digest_of
+from batchicl.fingerprint import digest_of, row_digest
 from batchicl.task.inputs import is_missing, listed, type_name
 from batchicl.task.kinds.multi_label import as_several
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
 
+HOW_TO_CALIBRATE = (
+    "Call calibrate(texts, labels) with labelled rows of real traffic and save the model again, or give them to "
+    "batchicl predict as --calibration FILE."
+)
+
+
+class CalibrationRow(NamedTuple):
+    text: Fields
+    labels: tuple[Any, ...]
+    """Empty where no class fits."""
+    mistake: float | None = None
+    """The confidence of its last answer, if that was wrong."""
+
 
 @dataclass(frozen=True)
 class Calibration:
-    texts: list[Fields]
-    truth: np.ndarray
-    """[texts, classes] Boolean. A row that no class fits is all False."""
     precision: float
+    rows: tuple[CalibrationRow, ...] = ()
+    promise: Promise | None = None
+    """None until the threshold is set for the present model."""
 
     @classmethod
-    def read(cls, task: Task, texts: Any, labels: Any, precision: float) -> "Calibration":
+    def read(cls, task: Task, texts: Any, labels: Any, precision: float, trained: Collection[str]) -> "Calibration":
+        """`trained` has the digests of the texts that the model's weights were trained on."""
         texts, labels = task.paired(texts, labels)
-        place_of, members = {label: place for place, label in enumerate(task.classes)}, []
-        for label in labels:
-            own = [] if is_missing(label) else as_several(label)
-            if unknown := [each for each in own if type_name(each) is None or each not in place_of]:
+        classes, known = {label: label for label in task.classes}, _known(task, trained)
+        distinct: dict[tuple[str, tuple[Any, ...]], CalibrationRow] = {}
+        for text, label in sorted(zip(texts, labels, strict=True), key=lambda pair: pair[0]):
+            given = [] if is_missing(label) else as_several(label)
+            if unknown := [each for each in given if type_name(each) is None or each not in classes]:
                 raise ValueError(
                     f"The calibration label {unknown[0]!r:.60} is not one of the model's ({listed(task.classes)}). "
                     "Where no class fits, the label is None, or in a file an empty cell."
                 )
-            members.append([place_of[each] for each in own])
-        known = set(task.cleaned(task.texts))
-        kept = [row for row, text in enumerate(task.cleaned(texts)) if text not in known and any(map(str.strip, text))]
-        if left_out := len(texts) - len(kept):
-            message = (
-                f"Leaving out {left_out:,} calibration rows that are empty or are examples, since they show nothing."
+            if any(text) and (digest := row_digest(text)) not in known:
+                row = CalibrationRow(text, tuple(sorted({classes[each] for each in given})))
+                distinct.setdefault((digest, row.labels), row)
+        if left_out := len(texts) - len(distinct):
+            warnings.warn(
+                f"Leaving out {left_out:,} calibration rows that show nothing: they are empty, copies of others, or "
+                "texts that the model has learned from.",
+                stacklevel=3,
             )
-            warnings.warn(message, stacklevel=3)
-        check_rows(len(kept), precision)
-        return cls([texts[row] for row in kept], task.indicators(members)[kept], precision)
+        check_rows(len(distinct), precision)
+        return cls(float(precision), tuple(distinct[key] for key in sorted(distinct)))
+
+    @classmethod
+    def restore(cls, record: dict[str, Any]) -> "Calibration":
+        rows = (CalibrationRow(tuple(text), tuple(labels), mistake) for text, labels, mistake in record["rows"])
+        return cls(record["precision"], tuple(rows))
+
+    def record(self) -> dict[str, Any]:
+        return {"precision": self.precision, "rows": self.rows}
 
     def digest(self) -> str:
-        return digest_of(self.texts, self.truth.tolist(), self.precision)
+        return digest_of(self.precision, [row[:2] for row in self.rows], None if self.rows else repr(self.promise))
 
-    def promise(self, verdicts: Verdicts, plot: drawing.Target = None) -> Promise:
-        """From the answers to its texts."""
-        right = (verdicts.chosen == self.truth).all(1)
-        promise = Promise.fit(verdicts.reliability, right, self.precision)
+    def unset(self) -> "Calibration":
+        """For a model that has changed."""
+        return replace(self, promise=None)
+
+    def usable(self, task: Task, trained: Collection[str]) -> list[int]:
+        """The rows that are new to the model. It refuses if they are too few to set a threshold."""
+        known, fields = _known(task, trained), len(task.template.fields)
+        rows = [n for n, row in enumerate(self.rows) if len(row.text) == fields and row_digest(row.text) not in known]
+        try:
+            check_rows(len(rows), self.precision)
+        except ValueError as error:
+            cause = (
+                f"only {len(rows):,} of its calibration rows are new to it" if self.rows else "its rows were not kept"
+            )
+            raise ValueError(
+                f"This model has changed since it was calibrated for a precision of {self.precision:g}, and {cause}, "
+                f"so that promise cannot be kept. {HOW_TO_CALIBRATE} To answer every text with no promise, leave out "
+                "abstain=True, or give the command --no-promise."
+            ) from error
+        return rows
+
+    def settled(
+        self,
+        task: Task,
+        trained: Collection[str],
+        answer: Callable[[list[Fields]], Verdicts],
+        plot: drawing.Target = None,
+    ) -> "Calibration":
+        """With the threshold for a model that gives these answers."""
+        usable, rows = self.usable(task, trained), list(self.rows)
+        verdicts = answer([rows[n].text for n in usable])
+        confidence, answers = np.nan_to_num(verdicts.confidence), [np.flatnonzero(row) for row in verdicts.chosen]
+        successes = []
+        for n, sure, places in zip(usable, confidence.tolist(), answers, strict=True):
+            is_right = sure > 0 and {task.classes[place] for place in places} == set(rows[n].labels)
+            rows[n] = rows[n]._replace(mistake=None if is_right else sure)
+            successes += [sure] * is_right
+        # Rows that have since become examples are mostly the mistakes. Without them the rest would flatter the model.
+        mistakes = [row.mistake for row in rows if row.mistake is not None]
+        confidence, right = np.array(mistakes + successes), np.arange(len(mistakes + successes)) >= len(mistakes)
+        promise = Promise.fit(confidence, right, self.precision)
         if not promise.answered:
-            warnings.warn(why_none(verdicts.reliability, right, self.precision), stacklevel=3)
-        drawing.draw(plot, paint, promise, verdicts.reliability, right)
-        return promise
+            warnings.warn(why_none(confidence, right, self.precision), stacklevel=3)
+        drawing.draw(plot, paint, promise, confidence, right)
+        return Calibration(self.precision, tuple(rows), promise)
+
+
+def _known(task: Task, trained: Collection[str]) -> set[str]:
+    """The digests of all the labelled texts that the model has learned from."""
+    return {*trained, *map(row_digest, [*task.with_stand_ins().texts, *task.off_topic])}

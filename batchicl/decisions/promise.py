@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 RISK = 0.1
 # A threshold that no probability reaches, and that JSON can hold.
 NEVER = 2.0
-VOID = "{}, so the calibrated threshold is void. Calibrate again."
 
 
 @dataclass(frozen=True)
@@ -26,15 +25,15 @@ class Promise:
     """The share of the calibration rows that reach the threshold."""
 
     @classmethod
-    def fit(cls, reliability: np.ndarray, right: np.ndarray, precision: float) -> "Promise":
+    def fit(cls, confidence: np.ndarray, right: np.ndarray, precision: float) -> "Promise":
         """The lowest threshold that passes an exact binomial test, in a fallback sequence (Wiens, 2003).
 
         Thresholds are tested from the top, and one that passes hands its share of the risk to the next. The risk is
         dealt to a few starting places, so that one early mistake does not end the search.
         """
         check_rows(len(right), precision)
-        order = np.argsort(-reliability, kind="stable")
-        scores, errors = reliability[order], np.cumsum(~right[order])
+        order = np.argsort(-confidence, kind="stable")
+        scores, errors = confidence[order], np.cumsum(~right[order])
         ample = len(right) / rows_needed(precision)
         count = max(2 if ample >= 3 else 1, int(math.log2(ample)))
         starts = rows_needed(precision, RISK / count) * 2 ** np.arange(count)
@@ -52,8 +51,8 @@ class Promise:
     def __str__(self) -> str:
         return f"Answering about {self.answered:.0%} of the rows, to keep a precision of {self.precision:g}."
 
-    def answers(self, reliability: np.ndarray) -> np.ndarray:
-        return reliability >= self.threshold
+    def answers(self, confidence: np.ndarray) -> np.ndarray:
+        return confidence >= self.threshold
 
 
 def rows_needed(precision: float, risk: float = RISK, seen: float = 1.0) -> int:
@@ -74,9 +73,9 @@ def check_rows(rows: int, precision: float) -> None:
         )
 
 
-def why_none(reliability: np.ndarray, right: np.ndarray, precision: float) -> str:
+def why_none(confidence: np.ndarray, right: np.ndarray, precision: float) -> str:
     """For a promise under which nothing is answered."""
-    order = np.argsort(-reliability, kind="stable")
+    order = np.argsort(-confidence, kind="stable")
     rows = np.arange(1, len(right) + 1)
     seen = np.cumsum(right[order]) / rows
     at = int(np.argmax((seen - precision) * np.sqrt(rows)))
@@ -89,9 +88,9 @@ def why_none(reliability: np.ndarray, right: np.ndarray, precision: float) -> st
     )
 
 
-def paint(figure: "Figure", promise: Promise, reliability: np.ndarray, right: np.ndarray) -> None:
+def paint(figure: "Figure", promise: Promise, confidence: np.ndarray, right: np.ndarray) -> None:
     axes, rows = figure.subplots(), np.arange(1, len(right) + 1)
-    seen = np.cumsum(right[np.argsort(-reliability, kind="stable")]) / rows
+    seen = np.cumsum(right[np.argsort(-confidence, kind="stable")]) / rows
     axes.plot(100 * rows / len(rows), 100 * seen, label=f"on the {len(rows):,} calibration rows")
     axes.axhline(100 * promise.precision, color="0.5", linestyle=":", label="promised")
     axes.axvline(100 * promise.answered, color="C1", label=f"threshold: {promise.answered:.0%} are answered")

@@ -20,8 +20,11 @@ WEIGHTS = "batchicl_aggregator.safetensors"
 EXAMPLES = "batchicl_examples.json"
 STATE = "batchicl_state.safetensors"
 TRAINED_ROWS = "batchicl_trained_rows.json"
+UNLABELLED = "batchicl_unlabelled.safetensors"
+TOKENIZER = "batchicl_tokenizer.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-OPTIONAL_FILES = (WEIGHTS, EXAMPLES, STATE, TRAINED_ROWS, ADAPTER_CONFIG, ADAPTER_WEIGHTS)
+OWN_FILES = (WEIGHTS, EXAMPLES, STATE, TRAINED_ROWS, UNLABELLED, TOKENIZER)
+OPTIONAL_FILES = (*OWN_FILES, ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 # While a save replaces the files, this subfolder holds the earlier ones, and they are what loads.
 PREVIOUS = ".batchicl_previous"
 
@@ -52,14 +55,14 @@ class SavedFolder:
     def json(self, file: str, shape: Any = dict) -> Any:
         path = self.path(file)
         check_shape(data := read_json(path), shape, path)
+        self._verify(file, path)
         return data
 
     def tensors(self, file: str) -> dict[str, Tensor]:
         path = self.path(file)
         with self.blaming(file):
             tensors = load_file(path)
-            if self.config["checksums"].get(file) not in (None, checksum(path)):
-                raise ValueError(f"its checksum is not the one in {CONFIG}")
+        self._verify(file, path)
         return tensors
 
     @contextmanager
@@ -70,8 +73,17 @@ class SavedFolder:
         except (ValueError, TypeError, OverflowError, SafetensorError) as error:
             raise ValueError(f"{file} in {self.location} is truncated or damaged: {error}") from error
 
+    def _verify(self, file: str, path: Path) -> None:
+        if self.config["checksums"].get(file) not in (None, checksum(path)):
+            raise ValueError(
+                f"{file} in {self.location} is truncated or damaged, or was edited: its checksum is not the one "
+                f"in {CONFIG}."
+            )
+
 
 def checksum(path: Path) -> str:
+    if path.suffix == ".json":  # git may change a text file's line ends
+        return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

@@ -12,12 +12,9 @@ from tempfile import TemporaryDirectory
 from batchicl.files import put_in_place, writing
 from batchicl.format.folder import (
     ADAPTER_WEIGHTS,
-    EXAMPLES,
     OPTIONAL_FILES,
+    OWN_FILES,
     PREVIOUS,
-    STATE,
-    TRAINED_ROWS,
-    WEIGHTS,
     read_json,
 )
 from batchicl.format.location import ADAPTER_CONFIG, CONFIG
@@ -60,7 +57,7 @@ def listed_in(config: Path | None) -> set[str]:
     try:
         return set(OPTIONAL_FILES).intersection(read_json(config)["files"])
     except (ValueError, KeyError, TypeError):
-        return {WEIGHTS, EXAMPLES, STATE, TRAINED_ROWS}  # there was a save, and nothing else writes these
+        return set(OWN_FILES)  # there was a save, and nothing else writes these
 
 
 def check_no_other_adapter(new: Path, others: Collection[str], fetch: Callable[[str], Path], place: str) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-FORMAT = 2
+FORMAT = 3
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,8 @@ class OrNull:
 
 # A shape is a type, a dict of shapes for keys that must be there, a list of one shape for every item, or a tuple of
 # shapes for a list of just that length. A key that ends in "?" may be left out.
-_LABEL = str | int | float
+_NUMBER = int | float
+_LABEL = str | _NUMBER
 CONFIG_SHAPE = {
     "base_model": {
         "name": str,
@@ -46,7 +47,7 @@ CONFIG_SHAPE = {
         }
     ),
     "training?": OrNull(
-        {"measured_on": str, "measures": [(str, *[int | float] * 3)], "minutes": int | float, "kept": bool}
+        {"measured_on": str, "measures": [(str, *[int | float] * 3)], "minutes": _NUMBER, "kept": bool, "run?": [str]}
     ),
     "state?": OrNull(
         {
@@ -65,7 +66,15 @@ EXAMPLES_SHAPE = {
     "unlabelled?": [dict],
     "off_topic?": [dict],
     "prior?": str | list | None,
-    "promise?": OrNull({"precision": int | float, "threshold": int | float, "answered": int | float}),
+    "unlabelled_summary?": OrNull({"digest": str, "wordings": [str]}),
+    "promise?": OrNull({"precision": _NUMBER, "threshold": _NUMBER, "answered": _NUMBER}),
+    "calibration?": OrNull(
+        {
+            "precision": _NUMBER,
+            "rows": [([str], [_LABEL], _NUMBER | None)],
+            "threshold": OrNull({"threshold": _NUMBER, "answered": _NUMBER, "identity": dict}),
+        }
+    ),
 }
 
 

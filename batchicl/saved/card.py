@@ -12,6 +12,9 @@ from batchicl.saved.training import table
 
 CARD = "README.md"
 MARK = "<!-- batchicl writes this card at each save. Delete this line to keep your edits. -->"
+_ADAPTER = (
+    " A LoRA adapter for it is included, in PEFT's format. An adapter can memorise the rows that it was trained on."
+)
 
 
 def model_card(config: dict[str, Any], name: str) -> str:
@@ -31,8 +34,8 @@ def model_card(config: dict[str, Any], name: str) -> str:
     # A long one, such as the reader's list of views, stays in the config.
     options = {key: value for key, value in aggregator.get("options", {}).items() if len(str(value)) < 200}
     settings = {
-        "base_model": {key: base[key] for key in ("name", "revision")},
-        "encoder": config["encoder"],
+        "base_model": _named(base),
+        "encoder": config["encoder"] and _named(config["encoder"]),
         "aggregator": aggregator and {"name": aggregator["name"], "options": options},
         "task": {key: task[key] for key in ("kind", "instruction", "template", "classes") if key in task},
     }
@@ -41,10 +44,10 @@ def model_card(config: dict[str, Any], name: str) -> str:
         MARK,
         "# A batchicl model",
         "It learns a task from a few examples, in any order. The base model is downloaded separately, under its own "
-        "licence." + " A LoRA adapter for it is included, in PEFT's format." * (ADAPTER_WEIGHTS in config["files"]),
-        f"Its examples, and any unlabelled or off-topic texts, are in `{EXAMPLES}`."
+        "licence." + _ADAPTER * (ADAPTER_WEIGHTS in config["files"]),
+        f"Its examples, and any off-topic texts or calibration rows, are in `{EXAMPLES}`."
         if EXAMPLES in config["files"]
-        else "It holds no examples.",
+        else "It holds no file of examples.",
         *[f"`{STATE}` has what the LM made of them, from which they could be recovered."] * (STATE in config["files"]),
         *[f"`{TRAINED_ROWS}` has a short hash of each text that was trained on."] * (TRAINED_ROWS in config["files"]),
         textwrap.indent("\n".join(usage), "    "),
@@ -53,3 +56,8 @@ def model_card(config: dict[str, Any], name: str) -> str:
         textwrap.indent(json.dumps(settings, indent=2, ensure_ascii=False), "    "),
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def _named(model: dict[str, Any]) -> dict[str, Any]:
+    """A path would tell of the user's machine."""
+    return {"name": model["name"] if is_hub_name(model["name"]) else "a local folder", "revision": model["revision"]}

@@ -3,7 +3,7 @@
 import json
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from importlib.metadata import version
@@ -13,16 +13,18 @@ from typing import Any
 
 import numpy as np
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from torch import Tensor
 
 from batchicl.aggregators.base import Aggregator
 from batchicl.aggregators.registry import REGISTRY
 from batchicl.files import writing
-from batchicl.format.folder import EXAMPLES, STATE, TRAINED_ROWS, WEIGHTS, checksum, tensor_bytes
+from batchicl.format.folder import EXAMPLES, STATE, TOKENIZER, TRAINED_ROWS, UNLABELLED, WEIGHTS, checksum, tensor_bytes
 from batchicl.format.location import CONFIG, is_hub_name
 from batchicl.format.replacing import check_no_other_adapter, listed_in, replacing
 from batchicl.format.schema import FORMAT
 from batchicl.saved.card import CARD, MARK, model_card
 from batchicl.saved.state import State
+from batchicl.saved.tokenizer import own_tokenizer
 from batchicl.saved.training import Training
 from batchicl.task.inputs import WrongTypeError
 from batchicl.wrappers.engine import Engine
@@ -42,8 +44,10 @@ class Snapshot:
     task: dict[str, Any] | None = None
     examples: dict[str, Any] | None = None
     write_adapter: Callable[[Path], None] | None = None
-    training: Training | None = None
+    training: Training = field(default_factory=Training)
     state: State | None = None
+    unlabelled_summary: Mapping[str, Tensor] = field(default_factory=dict)
+    own_tokenizer: dict[str, Any] | None = None
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         folder = Path(folder)
@@ -58,7 +62,7 @@ class Snapshot:
                 what = f"The {option.replace('_', ' ')} {named['name']!r}"
                 warnings.warn(f"{what} is not on the Hub, so others must pass {option}=.", stacklevel=3)
         api = HfApi(token=token)
-        repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+        repo_id = api.create_repo(repo_id, private=private is not False, exist_ok=True).repo_id
         repo = api.model_info(repo_id)
         if private and not repo.private:  # the flag counts only where the repo is new
             raise ValueError(
@@ -86,10 +90,14 @@ class Snapshot:
             (folder / WEIGHTS).write_bytes(tensor_bytes(weights))
         if self.examples is not None:
             (folder / EXAMPLES).write_text(_json(self.examples), encoding="utf-8")
-        if self.training and self.training.rows:
+        if self.training.rows:
             (folder / TRAINED_ROWS).write_text(json.dumps(sorted(self.training.rows)), encoding="utf-8")
         if self.state:
             (folder / STATE).write_bytes(tensor_bytes(self.state.tensors))
+        if self.unlabelled_summary:
+            (folder / UNLABELLED).write_bytes(tensor_bytes(dict(self.unlabelled_summary)))
+        if self.own_tokenizer:
+            (folder / TOKENIZER).write_text(_json(self.own_tokenizer), encoding="utf-8")
         if self.write_adapter:
             self.write_adapter(folder)
         config = {
@@ -101,10 +109,10 @@ class Snapshot:
             "encoder": self.encoder,
             "aggregator": record,
             "task": self.task,
-            "training": self.training and self.training.figures,
+            "training": self.training.figures or None,
             "state": self.state and self.state.record,
             "files": sorted(os.listdir(folder)),
-            "checksums": {path.name: checksum(path) for path in sorted(folder.glob("*.safetensors"))},
+            "checksums": {path.name: checksum(path) for path in sorted(folder.iterdir())},
         }
         text = _json(config)
         (folder / CONFIG).write_text(text, encoding="utf-8")
@@ -128,6 +136,7 @@ def snapshot(engine: Engine, aggregator: Aggregator | None, **others: Any) -> Sn
     settings = engine.settings | {"dtype": None if by_hardware else backbone.dtype_name}
     write_adapter = partial(adapters.write, backbone.model, base_model) if backbone.adapters else None
     tokenizer, encoder = engine.tokenizer.record(), engine.encoder.origin.record() if engine.encoder else None
+    others["own_tokenizer"] = None if engine.has_base_tokenizer else own_tokenizer(engine.tokenizer, engine.origin)
     return Snapshot(base_model, aggregator, settings, tokenizer, encoder, write_adapter=write_adapter, **others)
 
 

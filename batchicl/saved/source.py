@@ -3,19 +3,25 @@
 import os
 import warnings
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 
-from batchicl.aggregators.base import Aggregator, restore
+from batchicl.aggregators.base import Aggregator, identity_of, restore
+from batchicl.decisions.calibration import Calibration
 from batchicl.decisions.promise import Promise
-from batchicl.format.folder import ADAPTER_WEIGHTS, EXAMPLES, SavedFolder
+from batchicl.format.folder import ADAPTER_WEIGHTS, EXAMPLES, TOKENIZER, UNLABELLED, SavedFolder
 from batchicl.format.location import ADAPTER_CONFIG, Location, is_hub_name
 from batchicl.format.schema import EXAMPLES_SHAPE
 from batchicl.options import LoadOptions
+from batchicl.saved.promise import SavedPromise
+from batchicl.saved.tokenizer import saved_tokenizer
 from batchicl.saved.training import Training, training_of
 from batchicl.task.saved_wording import Record
+from batchicl.task.sentences import SharedSentences, sentences
 from batchicl.task.task import Task
+from batchicl.task.traffic import UnlabelledSummary
 from batchicl.wrappers.model import adapters, identity, int8, loading
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.model.encoder import SentenceEncoder
@@ -43,6 +49,10 @@ class Source:
             return cls(location, options)
         base, settings = saved.config["base_model"], saved.config["settings"]
         left = [name for name in SETTINGS if name in settings and getattr(options, name) in (None, "auto")]
+        if settings.get("dtype") == "int8" and "dtype" in left:
+            on_cpu = replace(options, device=options.device or (None if options.device_map else "cpu"))
+            if options.dtype == "auto" or not int8.can_run(loading.device_for(on_cpu)):
+                left.remove("dtype")  # the hardware chooses
         options = replace(options, **{name: settings[name] for name in left})
         if options.base_model is not None:
             return cls(location.other(os.fspath(options.base_model)), options, saved)
@@ -65,28 +75,68 @@ class Source:
         return restore(self.saved) if self.saved else None
 
     def task(self) -> Task | None:
-        if not (self.saved and self.saved.has(EXAMPLES)):
+        if not (self.saved and (examples := self._examples)):
             return None
-        examples = self.saved.json(EXAMPLES, EXAMPLES_SHAPE)
+        summary = examples.get("unlabelled_summary")
+        summary = summary and UnlabelledSummary(summary["digest"], summary["wordings"], self.saved.tensors(UNLABELLED))
+        if examples.get("promise") and examples.get("unlabelled"):  # format 2 calibrated with equal shares by default
+            examples = examples | {"prior": examples.get("prior") or ("balanced" if self._is_one_label else None)}
         with self.saved.blaming(f"{EXAMPLES}, or the task in the config,"):
-            return Task.restore(self.saved.config["task"], examples)
+            return Task.restore(self.saved.config["task"], examples, summary)
 
-    def promise(self) -> Promise | None:
-        """The saved calibration, which holds for the saved examples on the saved LM and encoder."""
-        if not (self.saved and self.saved.has(EXAMPLES)):
-            return None
-        record = self.saved.json(EXAMPLES, EXAMPLES_SHAPE).get("promise")
-        return record and Promise(record["precision"], record["threshold"], record["answered"])
+    def on_lm(self, task: Task, backbone: Backbone) -> Task:
+        """Of what unlabelled texts showed, only the class shares mean the same to another LM or encoder."""
+        if (summary := task.unlabelled_summary) is None or self._has_saved_models(backbone):
+            return task
+        return task.changed(unlabelled=replace(summary, tensors={"log_prior": summary.tensors["log_prior"]}))
 
-    def training(self) -> Training | None:
-        return training_of(self.saved) if self.saved else None
+    def promise(self) -> SavedPromise | None:
+        if record := self._examples.get("calibration"):
+            return SavedPromise.restore(record)
+        if record := self._examples.get("promise"):
+            promise = Promise(record["precision"], record["threshold"], record["answered"])
+            return SavedPromise(Calibration(promise.precision, promise=promise), None)
+        return None
 
-    def is_as_saved(self, backbone: Backbone) -> bool:
-        """Whether the LM and the encoder are the saved ones."""
+    def promise_on(self, backbone: Backbone) -> SavedPromise | None:
+        """With the identity of the model that it holds for."""
+        if (promise := self.promise()) and self._examples.get("promise"):
+            return replace(promise, identity=self._format_2_identity(backbone))
+        return promise
+
+    def training(self) -> Training:
+        return training_of(self.saved) if self.saved else Training()
+
+    @cached_property
+    def _examples(self) -> dict[str, Any]:
+        return self.saved.json(EXAMPLES, EXAMPLES_SHAPE) if self.saved and self.saved.has(EXAMPLES) else {}
+
+    @property
+    def _is_one_label(self) -> bool:
+        return bool(self.saved and (self.saved.config["task"] or {}).get("kind") == "classification")
+
+    def _has_saved_models(self, backbone: Backbone) -> bool:
+        """As far as names and sketches tell."""
         config = self.saved.config if self.saved else {}
         encoder = self.options.encoder and os.fspath(self.options.encoder)
         same_encoder = encoder in (None, (config.get("encoder") or {}).get("name"))
         return bool(config) and same_encoder and not identity.difference(config["base_model"], backbone)
+
+    def _format_2_identity(self, backbone: Backbone) -> dict[str, Any] | None:
+        """Format 2 did not record what its threshold was set for. This is as much as the rest of the save shows."""
+        saved, aggregator = self.task(), self.aggregator()
+        if not (self.saved and saved and aggregator and self._has_saved_models(backbone)):
+            return None
+        # Such texts were read in another way.
+        unlabelled = any(len(sentences(value)) > 1 for text in saved.unlabelled for value in text)
+        if unlabelled or any(SharedSentences.find(saved.texts, saved.members).of_fields):
+            return None
+        known = saved.identity() | {"the aggregator": identity_of(aggregator)}
+        if state := self.saved.config.get("state"):
+            return known | state["made_with"]
+        settings = self.saved.config["settings"]
+        is_as_saved = all(getattr(self.options, name) == settings.get(name) for name in ("chat", "dtype"))
+        return known if is_as_saved and self.options.base_model is None else None
 
     def encoder(self) -> SentenceEncoder | None:
         """The one that was asked for, or else the saved one."""
@@ -123,6 +173,8 @@ class Source:
         if adapted or self.options.base_model is None:
             identity.check_same(base, backbone)
         if (record := saved.config["tokenizer"]) and not identity.difference(base, backbone):
+            if saved.has(TOKENIZER):
+                loaded = loaded._replace(tokenizer=saved_tokenizer(saved))
             loaded.tokenizer.chat_template = record["chat_template"]
             if record["sample"] != sample_tokens(loaded.tokenizer):
                 warnings.warn(

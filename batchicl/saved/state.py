@@ -10,9 +10,6 @@ from torch import Tensor
 from batchicl.format.folder import STATE, SavedFolder
 from batchicl.wrappers.engine import Engine
 
-# Raise it when prompts, latents or the reader's features change.
-FEATURES_VERSION = 3
-
 
 @dataclass(frozen=True)
 class State:
@@ -23,7 +20,7 @@ class State:
     @classmethod
     def of(cls, engine: Engine, tensors: dict[str, Tensor]) -> "State":
         return cls(
-            {"made_with": _made_with(engine), "trials": engine.trials(), "tried_with": _tried_with(engine)}, tensors
+            {"made_with": engine.identity(), "trials": engine.trials(), "tried_with": _tried_with(engine)}, tensors
         )
 
 
@@ -32,21 +29,19 @@ def usable_tensors(saved: SavedFolder, engine: Engine) -> dict[str, Tensor]:
     record = saved.config.get("state")
     if not record or not saved.has(STATE):
         return {}
-    changed = [name for name, value in _made_with(engine).items() if record["made_with"].get(name) != value]
+    changed = [name for name, value in engine.identity().items() if record["made_with"].get(name) != value]
     try:
         if changed:
             raise ValueError(f"{' and '.join(changed)} changed since {saved.location} was saved")
         tensors = saved.tensors(STATE)
     except (ValueError, FileNotFoundError) as error:
-        warnings.warn(f"Fitting again, because {error}.", stacklevel=4)
+        warnings.warn(
+            f"Fitting again, because {str(error)[0].lower()}{str(error)[1:].removesuffix('.')}.", stacklevel=4
+        )
         return {}
     if record["tried_with"] == _tried_with(engine):
         engine.take_trials(record["trials"])
     return tensors
-
-
-def _made_with(engine: Engine) -> dict[str, Any]:
-    return {"the dtype": engine.backbone.dtype_name, **engine.identity(), "the reader's version": FEATURES_VERSION}
 
 
 def _tried_with(engine: Engine) -> list[str]:

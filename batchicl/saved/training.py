@@ -1,36 +1,24 @@
 """What a saved model tells of the run that trained it."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tabulate import tabulate
 
-from batchicl.fingerprint import digest_of
 from batchicl.format.folder import TRAINED_ROWS, SavedFolder
-
-# Enough that a chance match among a million rows is rare, and far too little to hold a text.
-DIGITS = 12
 
 
 @dataclass(frozen=True)
 class Training:
-    figures: dict[str, Any]
-    """As `table` takes them."""
+    figures: dict[str, Any] = field(default_factory=dict)
+    """As `table` takes them. There are none unless the model has the very weights that were measured."""
     rows: frozenset[str] = frozenset()
     """Digests of the texts that were trained on. They can confirm a guess at a text, so they go where examples go."""
 
 
-def training_of(saved: SavedFolder) -> Training | None:
-    if not saved.config.get("training"):
-        return None
-    return Training(
-        saved.config["training"], frozenset(saved.json(TRAINED_ROWS, [str]) if saved.has(TRAINED_ROWS) else ())
-    )
-
-
-def row_digest(fields: Iterable[str]) -> str:
-    return digest_of(sorted(" ".join(field.casefold().split()) for field in fields))[:DIGITS]
+def training_of(saved: SavedFolder) -> Training:
+    rows = frozenset(saved.json(TRAINED_ROWS, [str]) if saved.has(TRAINED_ROWS) else ())
+    return Training(saved.config.get("training") or {}, rows)
 
 
 def table(figures: dict[str, Any]) -> str:

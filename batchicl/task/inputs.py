@@ -2,7 +2,6 @@
 
 import math
 import operator
-import unicodedata
 import warnings
 from collections.abc import Iterable, Mapping, Sequence, Set
 from enum import Enum
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from batchicl.task.spelling import composed, tidied
 from batchicl.task.template import Fields
 
 Label = str | int | float | bool | np.generic
@@ -20,20 +20,9 @@ class WrongTypeError(TypeError, ValueError):
     """The caller's mistake, and so also a ValueError. A bare TypeError is a bug."""
 
 
-class TextCutWarning(UserWarning):
-    def __init__(self, message: str, rows: Sequence[int] = ()) -> None:
-        super().__init__(message)
-        self.rows = rows
-
-
 def as_text(value: Any) -> str:
     """Tokenizers reject half an emoji."""
     return str(value.value if isinstance(value, Enum) else value).encode(errors="replace").decode()
-
-
-def composed(text: str) -> str:
-    """With each accent and its letter as one character, as LMs mostly met them."""
-    return unicodedata.normalize("NFC", text)
 
 
 def listed(items: Sequence[Any], most: int = 10) -> str:
@@ -72,6 +61,19 @@ def warn_of_empty(texts: Sequence[Fields]) -> None:
     if rows := [row for row, text in enumerate(texts) if not any(map(str.strip, text))]:
         message = f"{len(rows)} of {len(texts)} texts are empty, so their answers mean nothing (index {listed(rows)})."
         warnings.warn(message, stacklevel=2)
+
+
+def warn_of_errors(errors: Mapping[int, str], count: int) -> None:
+    """One warning for each reason that some of `count` texts have no answer."""
+    for reason in dict.fromkeys(errors.values()):
+        rows = sorted(row for row, error in errors.items() if error == reason)
+        warnings.warn(f"{len(rows)} of {count} texts have no answer (index {listed(rows)}). {reason}", stacklevel=3)
+
+
+def refuse_errors(errors: Mapping[int, str]) -> None:
+    """For results that have no place for a missing answer."""
+    if errors:
+        raise ValueError(f"Leave out texts[{min(errors)}]. {errors[min(errors)]}")
 
 
 def field_names(texts: list[Any]) -> list[str]:
@@ -120,7 +122,7 @@ def _as_string(value: Any, where: str) -> str:
         raise ValueError(f"{where} is missing ({value!r}). Pass an empty string if there is no text.")
     if type_name(value) is None:
         raise WrongTypeError(f"{where} must be a string, not {type(value).__name__}.")
-    return composed(as_text(value))
+    return composed(tidied(as_text(value)))
 
 
 def is_missing(value: Any) -> bool:

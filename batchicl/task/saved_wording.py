@@ -4,9 +4,7 @@ from collections.abc import Callable
 from dataclasses import fields, replace
 from typing import Any
 
-import numpy as np
-
-from batchicl.task.inputs import listed
+from batchicl.task.inputs import listed, type_name
 from batchicl.task.kinds import KINDS
 from batchicl.task.kinds.classification import default_wording
 from batchicl.task.kinds.multi_label import as_several
@@ -26,22 +24,47 @@ def options_of(record: Record) -> TaskOptions:
 def completed(
     options: TaskOptions, record: Record | None, labels: list[Any], say: Callable[[str], None] | None = None
 ) -> TaskOptions:
-    """With the saved options in place of those left out, unless this is plainly another task.
+    """With the saved options in place of those left out, if this is the saved task.
 
-    Equal labels, such as 0 and 1, do not show that it is the same task, so `say` is told what is taken over.
+    Equal labels, such as 0 and 1, do not prove that it is, so `say` is told what is taken over.
     """
-    if record is None or options.kind not in (None, record["kind"]):
-        return options
-    named = [each for label in labels for each in as_several(label)] or list(options.descriptions or record["classes"])
-    if record["classes"] and not any(np.isscalar(label) and label in record["classes"] for label in named):
+    if record is None:
         return options
     given = {name: value for name, value in vars(options).items() if value is not None}
-    if say and (taken := [text for name, text in _unusual(record).items() if name not in given]):
+    unusual = "; ".join(text for name, text in _unusual(record).items() if name not in given)
+    if other := other_task(options, record, labels):
+        if say and unusual:
+            say(f"Not using the wording that was saved with this model, since {other}.")
+        return options
+    if say and unusual:
         say(
-            f"Using the wording that was saved with this model: {'; '.join(taken)}. For another task, drop it with "
+            f"Using the wording that was saved with this model: {unusual}. For another task, drop it with "
             "from_pretrained(..., saved_wording=False) or --no-saved-wording."
         )
     return replace(options_of(record), **given)
+
+
+def other_task(options: TaskOptions, record: Record, labels: list[Any]) -> str | None:
+    """What shows that these examples are not of the saved task, if anything does."""
+    saved = options_of(record)
+    # Strings may be classes or answers, and no labels may be anything. Several labels would have shown as lists.
+    implied = saved.kind if saved.kind == "generation" or not labels else "classification"
+    if (options.kind or implied) != saved.kind:
+        return f"it is for {saved.kind}"
+    for name in ("instruction", "template"):
+        if getattr(options, name) not in (None, record[name]):
+            return f"the {name} is another"
+    if saved.kind == "generation":
+        return None
+    described = saved.descriptions if options.descriptions is None else options.descriptions
+    named = [*(each for label in labels for each in as_several(label)), *(described or ())]
+    named += [label for label in options.label_names or () if label is not None and saved.kind == "multi_label"]
+    # True equals 1, but they are not one label.
+    ours, theirs = (
+        {(type_name(label), label if type_name(label) else None) for label in part}
+        for part in (named, record["classes"])
+    )
+    return None if ours == theirs else f"its classes are {listed(list(map(repr, record['classes'])), 5)}"
 
 
 def _unusual(record: Record) -> dict[str, str]:

@@ -2,8 +2,9 @@
 
 import importlib
 import json
+import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -14,7 +15,9 @@ from batchicl.task.inputs import WrongTypeError, as_text
 Schema = dict[str, Any]
 
 MAX_SCHEMA_CHARACTERS = 200_000
-_TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "integer", float: "number"}
+# llguidance holds a schema's numbers as floats.
+MAX_EXACT_INTEGER = 2**53
+_TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "number", float: "number"}
 # As `json.dumps` writes. With no free white space, a model cannot use up its tokens on that.
 _STYLE = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False, "lenient": False}
 
@@ -46,7 +49,7 @@ def as_objects(labels: Sequence[Any], name: str = "labels") -> list[dict[str, An
 def parsed(text: Any) -> dict[str, Any] | None:
     """None unless the text is a JSON object."""
     try:
-        value = json.loads(text)
+        value = json.loads(text, parse_float=_finite, parse_constant=_finite)
     except (ValueError, TypeError, RecursionError):
         return None
     return value if isinstance(value, dict) else None
@@ -62,22 +65,46 @@ def settled(objects: Sequence[Any], given: Schema | None) -> Schema:
     grammar(given)
     if given["type"] not in ("object", ["object"]):
         raise ValueError(f"This schema is not supported: answers are objects, and its type is {given['type']!r}.")
-    if misfit := _misfit(objects, given):
-        raise ValueError(misfit)
-    return given if _misfit(objects, _closed(given)) else _closed(given)
+    for row, problem in misfits(objects, given):
+        raise ValueError(f"labels[{row}] {problem}")
+    return given if any(misfits(objects, _closed(given))) else _closed(given)
+
+
+def check_enforceable(answers: Sequence[str], schema: Schema) -> None:
+    """Refuses a schema that decoding would bend, and one under which it could not write the examples' own answers."""
+    if large := [number for number in _integers(schema) if abs(number) > MAX_EXACT_INTEGER]:
+        raise ValueError(f"This schema is not supported: {large[0]} would be rounded. Write such numbers as strings.")
+    llguidance = _extra("llguidance")
+    matcher = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), grammar(schema), log_level=0)
+    for answer in dict.fromkeys(answers):
+        trial, content = matcher.deep_copy(), answer.encode()
+        taken = trial.try_consume_tokens(list(content))
+        if trial.is_error():
+            raise ValueError(f"This schema is not supported: {trial.get_error().splitlines()[0]}")
+        if taken < len(content) or not trial.is_accepting():
+            start = content[:taken].decode(errors="ignore")
+            raise ValueError(
+                f"Decoding could not write labels[{answers.index(answer)}] under this schema: it could not go on from "
+                f"{start[-40:]!r} to {answer[len(start) :][:20]!r}. Change that value, or the schema. Under a format, "
+                "a time needs its zone, as in 10:00:00Z."
+            )
 
 
 def inferred(values: Sequence[Any]) -> Schema:
-    """A key that every object has is required. Keys come in their usual order, whatever the order of the values."""
+    """A key that every object has is required. Keys come in their usual order, whatever the order of the values.
+
+    A few examples cannot show that a number is always whole, or that a text always has a value for a key.
+    """
     types = {_TYPES.get(type(value), "null") for value in values}
-    schema: Schema = {"type": sorted(types - {"integer"} if "number" in types else types)} if types else {}
+    schema: Schema = {"type": sorted(types)} if types - {"null"} else {}
     if objects := [value for value in values if isinstance(value, dict)]:
         places = defaultdict(list)
         for value in objects:
             for at, key in enumerate(value):
                 places[key].append(Fraction(2 * at + 1, 2 * len(value)))
         keys = sorted(places, key=lambda key: (sum(places[key]) / len(places[key]), key))
-        schema["properties"] = {key: inferred([value[key] for value in objects if key in value]) for key in keys}
+        values_of = {key: [None, *(value[key] for value in objects if key in value)] for key in keys}
+        schema["properties"] = {key: inferred(values_of[key]) for key in keys}
         schema |= {"required": [key for key in keys if len(places[key]) == len(objects)], "additionalProperties": False}
     if "array" in types:
         schema["items"] = inferred([item for value in values if isinstance(value, list) for item in value])
@@ -85,8 +112,8 @@ def inferred(values: Sequence[Any]) -> Schema:
 
 
 def written(value: Any, schema: Schema) -> str:
-    """With keys in the schema's order, which is the only one that decoding allows."""
-    return json.dumps(_ordered(value, schema, schema), ensure_ascii=False)
+    """With keys in the schema's order, which is the only one that decoding allows. It takes no raw DEL either."""
+    return json.dumps(_ordered(value, schema, schema), ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def fields_of(schema: Schema) -> list[str]:
@@ -116,14 +143,29 @@ def _extra(name: str) -> Any:
         raise ValueError(f"Answers in JSON need {name}: pip install 'batchicl[json]'") from error
 
 
-def _misfit(objects: Sequence[Any], schema: Schema) -> str | None:
-    """What is wrong with the first that does not fit. With an empty registry, no reference is ever fetched."""
+def misfits(objects: Sequence[Any], schema: Schema) -> Iterator[tuple[int, str]]:
+    """The number of each that does not fit, and what is wrong. With an empty registry, no reference is ever fetched."""
     jsonschema = _extra("jsonschema")
     validator = jsonschema.validators.validator_for(schema)(schema, registry=_extra("referencing").Registry())
     for row, value in enumerate(objects):
-        if error := jsonschema.exceptions.best_match(validator.iter_errors(value)):
-            return f"labels[{row}] does not fit the schema, at {error.json_path}: {error.message:.200}"
-    return None
+        try:
+            error = jsonschema.exceptions.best_match(validator.iter_errors(value))
+        except RecursionError:
+            raise ValueError("This schema is not supported: a $ref in it leads only to itself.") from None
+        if error:
+            yield row, f"does not fit the schema, at {error.json_path}: {error.message:.200}"
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is not a JSON number.")
+    return number
+
+
+def _integers(node: Any) -> list[int]:
+    if isinstance(node, dict | list):
+        return [number for part in (node.values() if isinstance(node, dict) else node) for number in _integers(part)]
+    return [node] if isinstance(node, int) else []
 
 
 def _as_data(value: Any, where: str) -> Any:
@@ -164,11 +206,18 @@ def _options(node: Any, root: Schema, depth: int = 0) -> list[Schema]:
     return [node, *(option for other in others for option in _options(other, root, depth + 1))]
 
 
+def _is_whole(option: Schema) -> bool:
+    """Whether decoding writes a whole number without a point."""
+    return "integer" in option.get("type", ()) or "enum" in option or "const" in option
+
+
 def _ordered(value: Any, node: Any, root: Schema) -> Any:
     options = _options(node, root)
     if isinstance(value, list):
         items = next((option["items"] for option in options if "items" in option), None)
         return [_ordered(item, items, root) for item in value]
+    if isinstance(value, float) and value.is_integer() and any(map(_is_whole, options)):
+        return int(value)  # as pandas gives it, where a column has gaps
     if not isinstance(value, dict):
         return value
     named = [option["properties"] for option in options if "properties" in option]

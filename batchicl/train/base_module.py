@@ -83,9 +83,14 @@ class AggregatorModule(LightningModule):
             None if self.start_from in (None, "shipped") else SavedFolder.find(Location(str(self.start_from)).reached())
         )
 
+    def saved_encoder(self) -> Location | None:
+        """That of the start, which the result keeps."""
+        record = (start := self.saved_start()) and start.config["encoder"]
+        return Location(record["name"], record["revision"]).reached() if record else None
+
     def build(self, cls: type[Aggregator]) -> Aggregator:
         if self.start_from is None:
-            return cls(**self.options)
+            return cls.untrained(**self.options)
         return cls.from_pretrained(None if self.start_from == "shipped" else self.start_from, **self.options).train()
 
     def setup(self, stage: str) -> None:

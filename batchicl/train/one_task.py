@@ -10,8 +10,8 @@ import sacrebleu
 from batchicl.aggregators.reader.aggregator import MAX_EXAMPLES
 from batchicl.data.tasks import Rows, TaskData
 from batchicl.decisions.verdicts import Verdicts
+from batchicl.fingerprint import row_digest
 from batchicl.fitted import Fitted
-from batchicl.saved.training import row_digest
 from batchicl.task.kinds.multi_label import as_several
 from batchicl.train.base_module import Measures
 
@@ -61,7 +61,11 @@ def judged(fit: Fitted, rows: Rows) -> Measures:
     if fit.task.kind != "generation":
         return measured(fit.verdicts(rows.texts), truth_of(fit, rows))
     pairs = list(
-        zip([answer.text for answer in fit.generate(rows.texts)], fit.task.answers_for(rows.given_labels), strict=True)
+        zip(
+            [answer.text for answer in fit.generate(rows.texts, fit.room_to_answer)],
+            fit.task.answers_for(rows.given_labels),
+            strict=True,
+        )
     )
     return {
         "chrF": np.array([sacrebleu.sentence_chrf(given, [wanted]).score for given, wanted in pairs]),
@@ -76,7 +80,7 @@ def truth_of(fit: Fitted, rows: Rows) -> np.ndarray:
 
 
 def measured(verdicts: Verdicts, truth: np.ndarray) -> Measures:
-    probabilities, chosen = verdicts.probabilities, verdicts.chosen
+    probabilities, chosen = np.nan_to_num(verdicts.probabilities), verdicts.chosen
     right = 100.0 * (chosen == truth).all(1)
     if verdicts.threshold is None:
         return {"log loss": -np.log((probabilities * truth).sum(1).clip(1e-12)), "accuracy": right}

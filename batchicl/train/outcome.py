@@ -12,6 +12,9 @@ from batchicl.train.base_module import LOSS, Measures
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+# In standard errors, summed over two measures.
+MIN_GAIN = 1.0
+
 
 def compared(before: Measures, after: Measures) -> list[list[Any]]:
     """For each measure: its name, both means, and half the width of a 95% interval for their paired difference."""
@@ -24,9 +27,13 @@ def compared(before: Measures, after: Measures) -> list[list[Any]]:
 
 
 def improved(before: Measures, after: Measures) -> bool:
-    """By the first two measures together, each in units of its own noise. On few rows, either alone misleads."""
+    """Whether neither of the first two measures is worse, and together they gain more than chance would easily give.
+
+    On few rows, either alone misleads. Each counts in units of its own standard error.
+    """
     gains = [(after[name] - before[name]) * (-1 if name.endswith("loss") else 1) for name in list(after)[:2]]
-    return bool(sum(own.mean() / (own.std() + 1e-9) for own in gains) > 0)
+    errors = [part.mean() / (part.std() / max(len(part) - 1, 1) ** 0.5 + 1e-9) for part in gains]
+    return bool(min(errors) >= 0 and sum(errors) > MIN_GAIN)
 
 
 class Curves(Callback):

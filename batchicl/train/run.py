@@ -20,8 +20,10 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from batchicl import drawing
 from batchicl.files import write_whole, writing
-from batchicl.fingerprint import digest_of
-from batchicl.saved.training import Training, row_digest, table, training_of
+from batchicl.fingerprint import digest_of, row_digest
+from batchicl.format.folder import EXAMPLES, SavedFolder
+from batchicl.format.location import Location
+from batchicl.saved.training import Training, table, training_of
 from batchicl.task.kinds import KINDS
 from batchicl.train import one_task
 from batchicl.train.base_module import LOSS, AggregatorModule
@@ -38,7 +40,7 @@ from batchicl.train.through_lm.rows import RowBatches
 _EPISODES_OF = {ReaderModule: LatentEpisodes, LMModule: TextEpisodes}
 _START_WON = {
     "best": "the start won, and its weights are what was saved.",
-    "last": "the start is the better choice, which --keep best would save.",
+    "last": "the start is the better choice, which leaving out --keep last would save.",
 }
 _TEXT_SETTINGS = ("instruction", "template", "label_column", "label_separator")
 _HARMLESS_WARNINGS = (
@@ -51,7 +53,6 @@ _HARMLESS_WARNINGS = (
     ".*exists and is not empty",  # as it is when a run resumes
     ".*number of training batches",  # measures are logged by epoch
     ".*it is recommended to use `Trainer.devices=1",  # validating on several ranks
-    "This .* is untrained",
 )
 
 
@@ -61,8 +62,8 @@ class _CLI(LightningCLI):
         parser.add_argument(
             "--keep",
             type=keep,
-            default="last",
-            help="The last epoch's weights, or the best of all epochs and the start.",
+            default="best",
+            help="The best of the start and all epochs on held-out data, or the last epoch's weights come what may.",
         )
 
     def before_instantiate_classes(self) -> None:
@@ -115,16 +116,19 @@ def _run(cli: LightningCLI) -> Path:
     trainer: Any = cli.trainer
     began, root, curves, source = time.monotonic(), Path(trainer.default_root_dir), Curves(), cli.datamodule
     earlier = cli.model.saved_start()
-    trained_before = (earlier and training_of(earlier)) or Training({})
+    trained_before = training_of(earlier) if earlier else Training()
     if earlier and source.has_one_task:
         source.train_tasks = [source.train_tasks[0].for_saved(earlier.config["task"])]
+    run = [digest_of(cli.parser.dump(cli.config), TaskModule.fingerprint(source))]  # which needs no LM
+    _check_free(root / "model", run)
     module, data = _course(cli.model, source, trained_before.rows)
     root.mkdir(parents=True, exist_ok=True)
     trainer.callbacks.append(curves)
     trainer.validate(module, data, verbose=False)
     before, start = module.judged(trained=False), module.trained_state()
     # Other settings, weights or data get other checkpoints, so a run resumes only itself.
-    key = digest_of(cli.parser.dump(cli.config), module.fingerprint(), data.fingerprint())
+    run.append(key := digest_of(run, module.fingerprint(), data.fingerprint()))
+    _check_free(root / "model", run)
     best = _fit(trainer, module, data, root / "checkpoints" / key[:12])
     if cli.config.keep == "best" and best and module.keeps_best_epoch:
         module.load_state_dict(torch.load(best, "cpu", weights_only=True)["state_dict"], strict=False)
@@ -135,11 +139,12 @@ def _run(cli: LightningCLI) -> Path:
     if not kept:
         module.restore(start)
     if trainer.is_global_zero:
-        figures = {"measured_on": module.measured_on, "measures": compared(before, after), "kept": kept}
+        figures = {"measured_on": module.measured_on, "measures": compared(before, after), "kept": kept, "run": run}
         figures["minutes"] = round((time.monotonic() - began) / 60, 1)
         # Held-out rows have settled the last weights, so they count too.
         seen = [task.train if data is source else source.rows_of(task) for task in source.train_tasks] * kept
         rows = trained_before.rows | {row_digest(text.values()) for part in seen for text in part.texts}
+        _check_free(root / "model", run)
         replace(module.snapshot(_only_task(source)), training=Training(figures, rows)).save(root / "model")
         drawing.draw(root / "curves.png", curves.paint)
         print("", table(figures), sep="\n")
@@ -147,6 +152,18 @@ def _run(cli: LightningCLI) -> Path:
             print("Training did not help on the held-out data:", _START_WON["last" if kept else "best"])
         print(f"The curves are in {root / 'curves.png'}.", _next_step(source, root), sep="\n")
     return root / "model"
+
+
+def _check_free(folder: Path, run: list[str]) -> None:
+    """A run may replace only its own earlier result. `run` has as many of its digests as are known so far."""
+    if not (folder.is_dir() and (saved := SavedFolder.find(Location(str(folder))))):
+        return
+    if saved.has(EXAMPLES) or (saved.config.get("training") or {}).get("run", [])[: len(run)] != run:
+        held = "a fitted model" if saved.has(EXAMPLES) else "the model of another run"
+        raise FileExistsError(
+            f"{folder} holds {held}, which this run would replace. Move it, or train into another folder with "
+            "--trainer.default_root_dir."
+        )
 
 
 def _course(module: Any, data: Any, trained_before: frozenset[str]) -> tuple[AggregatorModule, Any]:

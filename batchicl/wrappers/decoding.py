@@ -9,6 +9,10 @@ from batchicl.protocol import Query
 from batchicl.task import structured
 from batchicl.wrappers.lm import TaskLM
 from batchicl.wrappers.text.layout import SEPARATOR
+from batchicl.wrappers.text.prompter import SPARE_TOKENS
+
+# Greedy decoding that has gone round in a circle for this many tokens would go on until the window is full.
+LOOP_TOKENS, LONGEST_LOOP = 256, 64
 
 
 class Decoded(NamedTuple):
@@ -19,13 +23,20 @@ class Decoded(NamedTuple):
     """The LM's probability of its tokens."""
     answer: Any
     """The text; or under a schema the object, which is None unless it is finished."""
+    error: str | None = None
+    """Why there is no answer, unless that is for want of room."""
 
 
 def decode(
-    lm: TaskLM, next_token_scores: Callable[[Sequence[Query]], Tensor], max_new_tokens: int, texts: Sequence[Query]
+    lm: TaskLM,
+    next_token_scores: Callable[[Sequence[Query]], Tensor],
+    reserved: int,
+    max_new_tokens: int | None,
+    texts: Sequence[Query],
 ) -> list[Decoded]:
+    """Prompts leave room for `reserved` tokens. An answer may take all the room that there is, up to the limit."""
     stops = _Stops(lm)
-    active = rows = [_Row(lm, text, max_new_tokens) for text in texts]
+    active = rows = [_Row(lm, text, reserved, max_new_tokens) for text in texts]
     while active:
         scores = next_token_scores([row.query for row in active]).softmax(-1)
         probabilities, likeliest = (part.tolist() for part in scores.max(-1))
@@ -47,11 +58,14 @@ class _Stops:
         breaks = ("\n", SEPARATOR, SEPARATOR + prompter.layout.lead.rstrip(" "))
         self.separator = next((text for text in breaks if not any(text in own for own in prompter.task.answers)), None)
         self.ending = prompter.task.template.ending.rstrip()
+        self.window, self.schema = prompter.window, prompter.task.schema
 
 
 class _Row:
-    def __init__(self, lm: TaskLM, text: Query, max_new_tokens: int) -> None:
-        self.query = Query(text.fields, room=min(max_new_tokens, lm.prompter.room_after(text.fields)), trails={})
+    def __init__(self, lm: TaskLM, text: Query, reserved: int, max_new_tokens: int | None) -> None:
+        room = lm.prompter.room_after(text.fields)
+        self.query = Query(text.fields, room=min(reserved, room), trails={})
+        self.limit, self.watches_for_loops = min(max_new_tokens or room, room), max_new_tokens is None
         self.grammar = lm.prompter.grammar and lm.prompter.grammar.fresh()
         self.confidence, self.finished = 1.0, False
 
@@ -66,7 +80,10 @@ class _Row:
         else:
             query.generated += (token,)
             ended = self.finished = bool(stops.separator and stops.separator in stops.tokenizer.decode(query.generated))
-        if ended or len(query.generated) >= query.room:
+        if len(query.generated) == 1:  # only now are its prompts known
+            prompts = [len(trail.prompt) for trail in (query.trails or {}).values() if trail.prompt]
+            self.limit = min(self.limit, max(query.room, stops.window - SPARE_TOKENS - max(prompts, default=0)))
+        if ended or len(query.generated) >= self.limit or (self.watches_for_loops and _is_loop(query.generated)):
             for trail in (query.trails or {}).values():
                 trail.tape = None  # which refers back to it, and would outlive the call
             query.trails = None
@@ -74,8 +91,19 @@ class _Row:
     def result(self, stops: _Stops) -> Decoded:
         text = stops.tokenizer.decode(self.query.generated)
         if self.grammar:
-            answer = structured.parsed(text) if self.finished else None
-            return Decoded(text.strip(), answer is not None, self.confidence, answer)
+            answer, error = structured.parsed(text) if self.finished else None, self.grammar.error
+            if error:
+                error = f"Decoding under the schema failed: {error}"
+            elif self.finished and answer is None:
+                error = "The answer has a number that JSON cannot hold."
+            elif self.finished and (misfit := next(structured.misfits([answer], stops.schema or {}), None)):
+                error = f"The answer {misfit[1]}"
+            return Decoded(text.strip(), self.finished and not error, self.confidence, None if error else answer, error)
         text = text.partition(stops.separator)[0] if stops.separator else text
         text = text.rstrip().removesuffix(stops.ending).strip()
         return Decoded(text, self.finished, self.confidence, text)
+
+
+def _is_loop(tokens: Sequence[int]) -> bool:
+    last = tokens[-LOOP_TOKENS:]
+    return len(last) == LOOP_TOKENS and any(last[period:] == last[:-period] for period in range(1, LONGEST_LOOP + 1))

@@ -10,6 +10,7 @@ import torch
 from batchicl.fingerprint import digest_of, fingerprint
 from batchicl.format.location import Location
 from batchicl.options import check_route
+from batchicl.wrappers.chat import knows_its_template
 from batchicl.wrappers.model import identity
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.model.encoder import SentenceEncoder
@@ -20,6 +21,9 @@ from batchicl.wrappers.routes.packed import PackedRoute
 from batchicl.wrappers.routes.plain import PlainRoute
 from batchicl.wrappers.routes.route import Route
 from batchicl.wrappers.text.tokenizer import TextTokenizer
+
+# Raise it when prompts, latents or the reader's features change.
+FEATURES_VERSION = 3
 
 _ROUTES: dict[str, Callable[[Backbone], Route]] = {"packed": PackedRoute, "cached": CachedRoute, "plain": PlainRoute}
 _RULES = {"packed": rules.why_not_packed, "cached": rules.why_not_cached}  # fastest first
@@ -39,10 +43,11 @@ class Engine:
         self.tokenizer = TextTokenizer(tokenizer)
         if chat and not self.tokenizer.has_chat_template:
             raise ValueError("chat=True, but the tokenizer has no chat template.")
-        self.chat = self.tokenizer.has_chat_template if chat is None else chat
+        self._chat = chat
         self.warnings_given: set[str] = set()
         self._wanted = route
-        self.settings = backbone.settings | {"route": route, "chat": self.chat}
+        self.has_base_tokenizer = False
+        """Whether the tokenizer is known to be the one that comes with the base model."""
         self.suggested_dtype: torch.dtype | None = None
         self.encoder: SentenceEncoder | None = None
 
@@ -51,12 +56,26 @@ class Engine:
         """Of the base model. Whoever loaded it sets this, which saves the search."""
         return find_origin(self.backbone.base, self.tokenizer.original)
 
+    @cached_property
+    def chat(self) -> bool:
+        """Whether prompts are chats. Decided on first use, so that bad input is refused before the LM runs."""
+        if self._chat is not None:
+            return self._chat
+        return self.tokenizer.has_chat_template and knows_its_template(self.backbone, self.tokenizer)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.backbone.settings | {"route": self._wanted, "chat": self.chat}
+
     def identity(self) -> dict[str, Any]:
+        """All about the LM that results depend on, by names that the user knows."""
         return {
+            "the dtype": self.backbone.dtype_name,
             "the model": identity.lm_fingerprint(self.backbone),
             "the tokenizer": self.tokenizer.digest(),
             "the chat template": self.chat and digest_of(self.tokenizer.original.chat_template),
             "the encoder": self.encoder and fingerprint(self.encoder.model),
+            "the reader's version": FEATURES_VERSION,
         }
 
     def trials(self) -> dict[str, Any]:

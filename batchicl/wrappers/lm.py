@@ -71,18 +71,24 @@ class TaskLM:
         finally:
             self._memo.close()
 
+    def has_changed(self) -> bool:
+        """Whether the LM has moved, or got other weights, since `fit`."""
+        return self._weights_now() != self._made_with
+
     def as_tensors(self) -> dict[str, Tensor]:
         """What `fitting_after` takes from a save. It is void if the LM has moved or changed since."""
-        if self._weights_now() != self._made_with:
+        if self.has_changed():
             return {}
         caches = self.route.as_tensors(self._encoded) if isinstance(self.route, PackedRoute) else {}
-        return memo.as_tensors(self._memo.rows) | caches
+        return memo.as_tensors({key: self._memo.rows[key] for key in self._memo.saved}) | caches
 
-    def recalled(self, keys: Sequence[Any], compute: Callable[[list[int]], Sequence[Tensor]]) -> Sequence[Tensor]:
+    def recalled(
+        self, keys: Sequence[Any], compute: Callable[[list[int]], Sequence[Tensor]], saved: bool = True
+    ) -> Sequence[Tensor]:
         if not self._memo.is_open or torch.is_grad_enabled():
             return compute(list(range(len(keys))))
         frame = self.prompter.frame
-        return self._memo.recalled([digest_of(frame, key) for key in keys], compute)
+        return self._memo.recalled([digest_of(frame, key) for key in keys], compute, saved)
 
     def example_key(self, example: int) -> Any:
         return self.prompter.shots[example]

@@ -12,10 +12,15 @@ class Memo:
     def __init__(self, earlier: Mapping[str, Row]) -> None:
         self.rows: dict[str, Row] = {}
         """Only those that this fit asked for, so nothing stays of an example that was removed."""
+        self.saved: set[str] = set()
+        """The keys of those that a save may hold."""
         self._earlier = earlier
         self.is_open = True
 
-    def recalled(self, keys: Sequence[str], compute: Callable[[list[int]], Sequence[Tensor]]) -> list[Tensor]:
+    def recalled(
+        self, keys: Sequence[str], compute: Callable[[list[int]], Sequence[Tensor]], saved: bool
+    ) -> list[Tensor]:
+        self.saved.update(keys if saved else ())
         self.rows |= {key: self._earlier[key] for key in keys if key in self._earlier}
         if missing := [at for at, key in enumerate(keys) if key not in self.rows]:
             self.rows |= {keys[at]: row for at, row in zip(missing, zip(*compute(missing), strict=True), strict=True)}

@@ -3,22 +3,23 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from tiny import LABELS, QUERIES, TEXTS, trained_attention, wrap
 
+from batchicl import AutoBatchICL
 from batchicl.aggregators import AttentionAggregator, MeanAggregator
 from batchicl.analysis.baselines import ZeroShot
 
 
 @pytest.mark.parametrize("options", [{}, {"epochs": 2, "site": "post_attention", "calibrate": False}])
-def test_untrained_it_is_the_mean_and_says_so(options):
+def test_untrained_it_is_the_mean_and_is_refused_unless_it_was_saved(options, model_folder, tmp_path):
     mean, attention = (wrap(aggregator=cls(**options)) for cls in (MeanAggregator, AttentionAggregator))
-    with pytest.warns(UserWarning, match="untrained"):
+    with pytest.raises(ValueError, match="no trained weights"):
         attention.fit(TEXTS, LABELS)
+    attention.save_pretrained(tmp_path)
+    attention = AutoBatchICL.from_pretrained(tmp_path, base_model=model_folder).fit(TEXTS, LABELS)
     assert_array_equal(attention.predict_proba(QUERIES), mean.fit(TEXTS, LABELS).predict_proba(QUERIES))
-    with pytest.warns(UserWarning, match="untrained"):
-        attention.fit(TEXTS, LABELS, kind="generation")
+    attention.fit(TEXTS, LABELS, kind="generation")
     assert attention.generate(QUERIES, 4) == mean.fit(TEXTS, LABELS, kind="generation").generate(QUERIES, 4)
 
 
-@pytest.mark.filterwarnings("ignore:.*untrained")
 def test_a_weight_of_zero_gives_the_zero_shot_answer_and_weights_can_go_below_it():
     def probabilities(weight):
         aggregator = AttentionAggregator(layer=2, calibrate=False, strength=1.0)

@@ -101,12 +101,14 @@ def test_the_shipped_weights_are_small_and_beat_untrained_ones():
             total += torch.nn.functional.cross_entropy(reader.network(memory, queries), truth)
         return total
 
-    assert loss(READER) < loss(ReaderAggregator())
+    assert loss(READER) < loss(ReaderAggregator.untrained())
 
 
-def test_an_untrained_reader_says_so():
-    with pytest.warns(UserWarning, match="untrained"):
-        wrap(aggregator=ReaderAggregator()).fit(TEXTS, LABELS)
+def test_a_new_reader_has_the_shipped_weights_or_is_refused():
+    new, shipped = (wrap(aggregator=each(context="zero_shot")) for each in (ReaderAggregator, READER.with_options))
+    assert_allclose(*(model.fit(TEXTS, LABELS).predict_proba(QUERIES) for model in (new, shipped)), atol=0)
+    with pytest.raises(ValueError, match="no trained weights"):
+        wrap(aggregator=ReaderAggregator(width=16)).fit(TEXTS, LABELS)
 
 
 def test_it_is_the_default_for_classification_only():

@@ -20,15 +20,11 @@ from torch.nn.functional import normalize
 from batchicl import AutoBatchICL, analysis
 from batchicl.aggregators import ReaderAggregator
 from batchicl.aggregators.reader import traffic
-from batchicl.aggregators.reader.passages import Splitter
 from batchicl.auto import fit_of
-from batchicl.cli import main
 from batchicl.protocol import Query, Read
 from batchicl.train.on_latents.synthetic import synthetic_bank
 
 READER = ReaderAggregator.from_pretrained()
-FOOTER = "\n\nThis message is private. Delete it if it is not for you."
-
 
 TRAFFIC = [words(f"traffic {n}", 3) for n in range(20)]
 
@@ -94,7 +90,6 @@ def test_the_invariants_hold_with_pairs_an_encoder_and_unlabelled_texts(
     assert_allclose(model.add_examples(pairs[16:], labels[16:]).predict_proba(queries), expected, atol=1e-4)
     without = AutoBatchICL.from_pretrained(model_folder, dtype="float32").fit(pairs, labels, unlabelled=unlabelled)
     assert abs(without.predict_proba(queries) - expected).max() > 1e-3
-    model.save_pretrained(tmp_path, include_examples=False)
     assert not any(TRAFFIC[0].encode() in path.read_bytes() for path in tmp_path.iterdir())
 
 
@@ -112,48 +107,26 @@ def test_an_encoder_that_is_missing_is_a_clear_error(model_folder, encoder_folde
     assert len(AutoBatchICL.from_pretrained(model_folder).fit(TEXTS, LABELS).predict(QUERIES)) == len(QUERIES)
 
 
-def test_a_footer_is_warned_of_once_and_unlabelled_texts_undo_it():
-    model, signed = wrap(aggregator="reader").fit(TEXTS, LABELS), [text + FOOTER for text in TRAFFIC]
-    with pytest.warns(UserWarning, match="unlabelled=") as caught:
-        model.predict(signed), model.predict(signed)
-    assert len(caught) == 1
-    expected = model.fit(TEXTS, LABELS, unlabelled=TRAFFIC).predict_proba(TRAFFIC[:8])
-    with warnings.catch_warnings(action="error"):
-        model = wrap(aggregator="reader").fit(TEXTS, LABELS, unlabelled=signed)
-        assert_array_equal(model.predict_proba(signed[:8]), expected)
-    assert expected.std(0).max() > 0.01
-
-
-def test_the_command_takes_the_input_as_unlabelled_texts(model_folder, tmp_path, capsys):
-    pd.DataFrame({"text": TEXTS, "label": LABELS}).to_csv(tmp_path / "examples.csv", index=False)
-    outputs = []
-    for footer in ("", FOOTER):
-        pd.DataFrame({"text": [text + footer for text in TRAFFIC]}).to_csv(tmp_path / "in.csv", index=False)
-        files = {"examples": "examples", "input": "in", "unlabelled": "in", "output": "out"}
-        flags = [f"--{flag}={tmp_path / name}.csv" for flag, name in files.items()]
-        assert main(["predict", "--model", str(model_folder), *flags]) == 0
-        outputs.append(pd.read_csv(tmp_path / "out.csv")[["prediction", "confidence"]])
-    assert outputs[0].equals(outputs[1])
-    assert "Ignoring boilerplate such as 'delete it if" in capsys.readouterr().err
-
-
 @torch.no_grad()
 def test_a_shift_is_undone_but_other_class_shares_are_not_taken_for_one():
     bank = synthetic_bank("five classes")
     count, offset = 8 * len(bank.wordings), torch.randn(bank.features.states.shape[1:], generator=torch.manual_seed(0))
 
-    def fitted(unlabelled):
-        targets = bank.targets[:count]
-        return READER.fit_features(None, bank.features[:count], targets, torch.ones(count), bank.wordings, unlabelled)
+    targets, weights = bank.targets[:count], torch.ones(count)
+    state = READER.fit_features(None, bank.features[:count], targets, weights, bank.wordings)
+    usual = traffic.Usual.of(state.views, state.features, targets, weights)
+
+    def shift(unlabelled):
+        return traffic.shift(usual, state.features, weights / count, unlabelled)
 
     clean = bank.features[count:]
     moved = replace(clean, states=clean.states + offset / 2)
-    assert fitted(clean).views.shift is None
-    assert fitted(clean[bank.targets[count:] == 0]).views.shift is None
-    expected, errors = fitted(None).views.score(clean), []
-    for unlabelled in (None, moved):
-        errors.append((fitted(unlabelled).views.score(moved) - expected).abs().mean())
-    assert errors[1] < errors[0] / 3
+    assert shift(clean) is None
+    assert shift(clean[bank.targets[count:] == 0]) is None
+    before, after = (
+        (state.views.score(each) - state.views.score(clean)).abs().mean() for each in (moved, moved - shift(moved))
+    )
+    assert after < before / 3
 
 
 def test_guessed_labels_cannot_swamp_a_class():
@@ -171,16 +144,7 @@ def test_a_correction_sticks_unless_the_examples_disagree_and_is_still_doubted()
     assert analysis.mislabelled_examples(model)["example"][0] == 24
     assert analysis.influence(model, texts[24:], examples=[24])[0, 0] > 0.5
     with pytest.warns(UserWarning, match="different labels"):
-        assert 0.01 < model.add_examples(texts[24:], [0]).predict_proba(texts[24:])[0, 1] < 0.98
-
-
-def test_passages_hold_every_word_in_order_and_repeat_the_other_fields():
-    text = f"{words(1, 6)}. {words(2, 200)}\n{words(3, 3)}! Ok. Yes. {'x' * 900}"
-    passages = Splitter((10, 50)).passages(("Why?", text))
-    assert "".join(second for _, second in passages).replace(" ", "") == "".join(text.split())
-    assert {first for first, _ in passages} == {"Why?"}
-    assert max(len(second) for _, second in passages) <= 100
-    assert Splitter((10, 900)).passages(("Why?", text)) == [("Why?", text)]
+        assert 0.01 < model.fit([*texts, texts[24]], [*labels, 1]).predict_proba(texts[24:])[0, 1] < 0.98
 
 
 def test_the_end_of_a_text_past_the_window_counts_in_queries_and_examples():
@@ -191,11 +155,3 @@ def test_the_end_of_a_text_past_the_window_counts_in_queries_and_examples():
             assert first[0] > second[0]
     assert model.state_.features.states.diff(dim=0).abs().max() > 1e-4
     assert len(fit_of(model).lm.pieces(Query((long,)))) > 1
-
-
-def test_a_huge_text_is_cut_with_a_warning(monkeypatch):
-    monkeypatch.setattr("batchicl.fitted.MAX_CHARACTERS", 500)
-    model, long = wrap(aggregator="reader").fit(TEXTS, LABELS), words(0, 200)
-    with pytest.warns(UserWarning, match=r"first 500 characters \(index 1\)"):
-        short, cut = model.predict_proba([long[:500], long])
-    assert_allclose(short, cut, atol=1e-5)

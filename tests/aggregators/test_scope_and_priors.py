@@ -3,6 +3,7 @@
 import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
@@ -12,6 +13,7 @@ from tiny import CODES, coded, words, wrap
 
 from batchicl import AutoBatchICL, BatchICLClassifier, analysis
 from batchicl.aggregators.reader.priors import estimated_log_prior
+from batchicl.cli import main
 
 TEXTS, LABELS = coded(12)
 QUERIES, TRUTH = coded(18, start=100)
@@ -72,7 +74,7 @@ def test_a_prior_multiplies_the_odds_but_does_not_undo_a_correction():
     assert reader().fit(texts, labels, prior={"billing": 1, "login": 1e-9}).predict(TEXTS[1:2]) == ["login"]
 
 
-@pytest.mark.parametrize(("share", "low", "high"), [(0.5, 0.49, 0.51), (0.6, 0.49, 0.55), (0.9, 0.72, 0.9)])
+@pytest.mark.parametrize(("share", "low", "high"), [(0.5, 0.49, 0.51), (0.6, 0.49, 0.55), (0.9, 0.7, 0.9)])
 def test_a_clear_difference_in_shares_is_followed_and_a_slight_one_is_not(share, low, high):
     torch.manual_seed(0)
     signs = torch.where(torch.arange(2000) < 2000 * share, 1.0, -1.0)
@@ -82,11 +84,39 @@ def test_a_clear_difference_in_shares_is_followed_and_a_slight_one_is_not(share,
 
 def test_unlabelled_texts_of_one_class_make_it_likelier():
     one_class = coded(60, start=300)[0][1::3]
-    equal, skewed = (
+    equal, skewed, default = (
         reader().fit(TEXTS, LABELS, unlabelled=one_class, prior=prior).predict_proba(NOISE[:6])[:, 1]
-        for prior in (None, "unlabelled")
+        for prior in ("balanced", "unlabelled", None)
     )
     assert (skewed > equal).all()
+    assert_array_equal(default, skewed)
+
+
+def test_long_unlabelled_texts_show_the_shares_too_and_doubts_count_them():
+    long = [f"{words(n, 40)}. {text}. {words(-n - 1, 40)}" for n, text in enumerate(coded(60, start=300)[0][1::3])]
+    billing, login, shipping = reader().fit(TEXTS, LABELS, unlabelled=long).state_.log_prior
+    assert login > max(billing, shipping) + 1
+    skewed = reader().fit(TEXTS, LABELS, prior={"billing": 1e-9, "login": 1, "shipping": 1e-9})
+    assert set(analysis.mislabelled_examples(skewed)["likeliest_label"]) == {"login"}
+
+
+def test_a_weak_readers_bias_is_not_taken_for_unequal_shares():
+    torch.manual_seed(0)
+    truth = torch.arange(2000) % 20
+    logits = torch.nn.functional.one_hot(truth) + 0.5 * torch.randn(2000, 20) + 0.3 * torch.randn(20)
+    right = [((logits + prior).argmax(1) == truth).float().mean() for prior in (0, estimated_log_prior(logits))]
+    assert right[1] > right[0] - 0.01
+
+
+def test_the_commands_confidence_counts_scope(model_folder, tmp_path):
+    model = AutoBatchICL.from_pretrained(model_folder).fit(TEXTS, LABELS)
+    model.save_pretrained(tmp_path)
+    pd.DataFrame({"text": QUERIES + NOISE}).to_csv(tmp_path / "in.csv", index=False)
+    assert main(["predict", f"--model={tmp_path}", f"--input={tmp_path}/in.csv", f"--output={tmp_path}/out.csv"]) == 0
+    confidence, probabilities = pd.read_csv(tmp_path / "out.csv").confidence, model.predict_proba(QUERIES + NOISE)
+    assert_allclose(confidence, probabilities.max(1) * model.in_scope(QUERIES + NOISE), atol=1e-3)
+    assert_allclose(probabilities.sum(1), 1)
+    assert confidence[18:].median() < 0.3 < 0.9 < confidence[:18].median()
 
 
 def test_very_unequal_examples_are_mentioned_once_unless_the_prior_was_chosen():

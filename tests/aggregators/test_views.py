@@ -64,9 +64,11 @@ def test_a_new_view_changes_new_readers_and_no_saved_one(monkeypatch, model_fold
 
     assert_array_equal(wrap(aggregator="reader").fit(TEXTS, LABELS).predict_proba(QUERIES), before)
     assert ReaderAggregator.from_pretrained(FORMAT_1 / "reader").config.views == FORMAT_1_VIEWS
-    with pytest.warns(UserWarning, match="untrained"):
-        wrap(aggregator=ReaderAggregator()).fit(TEXTS, LABELS).save_pretrained(tmp_path)
-        assert AutoBatchICL.from_pretrained(tmp_path, base_model=model_folder).aggregator_.views[0] == Flat()
+    wrap(aggregator=ReaderAggregator()).save_pretrained(tmp_path)
+    assert (
+        AutoBatchICL.from_pretrained(tmp_path, base_model=model_folder).fit(TEXTS, LABELS).aggregator_.views[0]
+        == Flat()
+    )
     monkeypatch.undo()
     with pytest.raises(ValueError, match="no version 1 of the view 'flat'"):
         ReaderAggregator.from_pretrained(tmp_path)

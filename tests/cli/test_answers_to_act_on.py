@@ -108,8 +108,8 @@ def test_the_flags_give_what_python_gives(predict, model_folder, capsys):
 
     model.save_pretrained("saved")
     assert predict(model="saved").prediction.equals(found.prediction)
-    assert predict("--prior=balanced", model="saved").prediction.notna().all()
-    assert "threshold is void" in capsys.readouterr().err
+    assert predict("--prior=balanced", model="saved").prediction.isna().any()
+    assert predict("--no-promise", model="saved").prediction.notna().all()
 
 
 def test_descriptions_need_no_examples(predict, tmp_path):

@@ -175,12 +175,13 @@ def test_a_batch_that_runs_out_of_memory_is_tried_smaller(aggregator, error):
     assert learner_of(model).engine.backbone.batch_tokens < 768
 
 
-def test_a_text_too_long_for_memory_is_cut_alone(lm):
+def test_a_text_too_long_for_memory_alone_has_no_answer(lm):
     model = wrap(lm, ReaderAggregator.from_pretrained(passages=False)).fit(TEXTS, LABELS)
     expected = model.predict_proba(QUERIES)
     with_memory_for(lm, 200)
-    with pytest.warns(UserWarning, match=r"to fit in memory \(index 0\)"):
-        assert_allclose(model.predict_proba(["late parcel " * 130, *QUERIES])[1:], expected, atol=1e-4)
+    with pytest.warns(UserWarning, match=r"no answer \(index 0\).* too long for the memory"):
+        found = model.predict_proba(["late parcel " * 130, *QUERIES])
+    assert_allclose(found, [[float("nan")] * 4, *expected], atol=1e-4)
     with_memory_for(lm, 0)
     with pytest.raises(MemoryError, match="smaller model"):
         model.predict(QUERIES)

@@ -77,10 +77,10 @@ def test_a_saved_model_supplies_its_examples_or_its_wording(predict, model_folde
 def test_a_saved_wording_survives_a_csv_files_labels(labels, cells, predict, model_folder, tmp_path):
     texts, wording = ["Lovely", "Broken", "Why"][: len(labels)], {"label_names": {labels[0]: "good", labels[1]: "bad"}}
     model = AutoBatchICL.from_pretrained(model_folder, dtype="float32")
-    model.fit(texts[:2], labels[:2], instruction="Judge it.", **wording).save_pretrained(tmp_path / "saved")
+    model.fit(texts, labels, instruction="Judge it.", **wording).save_pretrained(tmp_path / "saved")
     examples = "text,label\n" + "".join(f"{text},{cell}\n" for text, cell in zip(texts, cells, strict=True))
     (row,) = predict(examples=examples, rows="text\nLate\n", model=tmp_path / "saved", output="a.jsonl")
-    expected = model.fit(texts, labels, instruction="Judge it.", **wording).predict_proba(["Late"]).max()
+    expected = model.predict_proba(["Late"]).max() * model.in_scope(["Late"])[0]
     assert row["confidence"] == pytest.approx(expected, abs=1e-4)
 
 
@@ -94,12 +94,6 @@ def test_a_users_file_in_the_partial_folder_is_kept(predict, tmp_path):
 def test_a_file_of_an_input_data_set_is_not_overwritten(predict, tmp_path, capsys):
     assert predict("--input", str(tmp_path), output="input.csv") is None
     assert "would overwrite" in capsys.readouterr().err
-
-
-def test_an_overlong_row_is_cut_and_named(predict, capsys):
-    rows = predict(rows="text\n" + "short\n" * 200 + "word " * 100_000 + "\n")
-    assert len(rows) == 201 and all(row["prediction"] for row in rows)
-    assert "1 of them had their text cut to fit the model (line 202)" in capsys.readouterr().err
 
 
 def test_a_single_column_may_hold_commas(predict):

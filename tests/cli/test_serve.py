@@ -56,7 +56,8 @@ def test_it_answers_as_the_model_does_refuses_the_rest_and_finishes_on_sigterm(m
         assert statuses == (422,) * len(bad) + (200,) * len(QUERIES)
         answers = [reply["answers"][0] for reply in replies[len(bad) :]]
         assert [own["prediction"] for own in answers] == model.predict(QUERIES).tolist()
-        assert [own["confidence"] for own in answers] == pytest.approx(model.predict_proba(QUERIES).max(1), abs=2e-4)
+        confidence = model.predict_proba(QUERIES).max(1) * model.in_scope(QUERIES)
+        assert [own["confidence"] for own in answers] == pytest.approx(confidence, abs=2e-4)
         assert ask("/predict", {"texts": [""]})[1] == {"answers": [{"prediction": None, "confidence": None}]}
         assert ask("/predict", {"texts": []}) == (200, {"answers": []})
         assert [ask("/predict", {"texts": ["a"]}, own)[0] for own in ({}, {"Authorization": "Bearer é"})] == [401] * 2
@@ -87,7 +88,7 @@ def test_requests_share_a_batch_and_one_that_fails_spoils_no_other():
 
     def answerer(rows):
         sizes.append(len(rows))
-        return {"cells": [[1 / len(text[0])] for _, text in rows], "cut": []}
+        return {"cells": [[1 / len(text[0])] for _, text in rows], "failed": []}
 
     async def ask():
         batcher = Batcher(answerer, 4)

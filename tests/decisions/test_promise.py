@@ -50,7 +50,7 @@ def test_when_nothing_can_be_promised_it_says_whether_more_rows_would_help():
     assert "fall short" in why_none(scores, np.arange(40) % 2 != 0, 0.9)
 
 
-def test_a_calibrated_model_abstains_is_saved_and_is_voided(model_folder, tmp_path):
+def test_a_calibrated_model_abstains_and_is_saved(model_folder, tmp_path):
     model = AutoBatchICL.from_pretrained(model_folder, dtype="float32").fit(TEXTS, LABELS)
     with pytest.raises(ValueError, match="Call calibrate first"):
         model.predict(TRAFFIC, abstain=True)
@@ -65,17 +65,8 @@ def test_a_calibrated_model_abstains_is_saved_and_is_voided(model_folder, tmp_pa
 
     model.save_pretrained(tmp_path / "saved")
     assert_array_equal(AutoBatchICL.from_pretrained(tmp_path / "saved").predict(texts, abstain=True), answers)
-    with pytest.warns(UserWarning, match="not the one that was saved, so the calibrated threshold is void"):
-        other = AutoBatchICL.from_pretrained(tmp_path / "saved", aggregator="bayes")
-    for change in (lambda: model.add_examples(["x"], LABELS[:1]), lambda: model.remove_examples([0])):
-        with pytest.warns(UserWarning, match="examples have changed"):
-            change()
-        for void in (model, other):
-            with pytest.raises(ValueError, match="Call calibrate first"):
-                void.predict(texts, abstain=True)
-        model.calibrate(TRAFFIC[:12], TRUTH[:12], 0.5)
     model.save_pretrained(tmp_path / "bare", include_examples=False)
-    assert "promise" not in json.dumps([path.read_text(errors="ignore") for path in (tmp_path / "bare").iterdir()])
+    assert TRAFFIC[0] not in json.dumps([path.read_text(errors="ignore") for path in (tmp_path / "bare").iterdir()])
 
 
 def test_bad_calibration_rows_are_refused_before_any_pass(monkeypatch, tmp_path):

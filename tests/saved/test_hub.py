@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from tiny import LABELS, TEXTS, tiny_model, tiny_tokenizer, with_lora
 
 from batchicl import AutoBatchICL
@@ -45,6 +46,7 @@ def test_a_push_leaves_out_the_examples_and_loads_by_name(hub, model_folder):
     assert b"base_model: team/base" in files["README.md"]
 
 
+@pytest.mark.slow
 def test_examples_go_when_asked_and_a_later_push_removes_them(hub, model_folder, tmp_path):
     hub.serve_folder("team/base", model_folder)
     assert "stay in the history" in hub.python(START + WITH_EXAMPLES).stderr
@@ -71,6 +73,7 @@ for model in (with_adapter, without):
 """
 
 
+@pytest.mark.slow
 def test_a_push_neither_publishes_what_was_to_be_private_nor_harms_another_adapter(hub, model_folder):
     theirs = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"theirs"}
     hub.serve_folder("team/base", model_folder)
@@ -95,6 +98,7 @@ with pytest.raises(OSError, match="team/none: .*no such model"):
 """
 
 
+@pytest.mark.slow
 def test_only_no_such_file_means_a_plain_lm(hub, model_folder):
     for name, status in (("busy", 503), ("limited", 429)):
         hub.serve_folder(f"team/{name}", model_folder)
@@ -114,6 +118,7 @@ assert adapted.lm.peft_config and adapted.lm.name_or_path == "team/base"
 """
 
 
+@pytest.mark.slow
 def test_a_subfolder_and_another_cache_serve_online_offline_and_with_the_hub_down(hub, model_folder, tmp_path):
     for part in (tiny_model(), tiny_tokenizer()):
         part.save_pretrained(tmp_path / "many/small")
@@ -145,6 +150,7 @@ assert_array_equal(AutoBatchICL.from_pretrained("saved").predict_proba(QUERIES),
 """
 
 
+@pytest.mark.slow
 def test_an_lm_that_the_caller_loaded_is_saved_with_its_own_commit(hub, model_folder, tmp_path):
     commit = hub.serve_folder("team/base", model_folder)
     newer = tiny_model()
@@ -154,3 +160,11 @@ def test_an_lm_that_the_caller_loaded_is_saved_with_its_own_commit(hub, model_fo
     hub.serve_folder("team/base", tmp_path / "newer")
     hub.python(START + PINNED.replace("COMMIT", repr(commit)), tmp_path)
     assert json.loads((tmp_path / "saved/batchicl_config.json").read_bytes())["base_model"]["revision"] == commit
+
+
+def test_a_new_repo_is_private_unless_told_otherwise(hub, model_folder):
+    hub.serve_folder("team/base", model_folder)
+    hub.python(
+        START + "model = fitted()\nmodel.push_to_hub('team/ours')\nmodel.push_to_hub('team/open', private=False)"
+    )
+    assert hub.private == {"team/ours"} and "README.md" in hub.files("team/open")

@@ -170,7 +170,7 @@ def test_a_truncated_or_missing_file_is_named(saved):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda config: config.update(format=3), "format 3.*Upgrade"),
+        (lambda config: config.update(format=4), "format 4.*Upgrade"),
         (lambda config: config["aggregator"].update(name="os.system"), "unknown aggregator 'os.system'"),
         (lambda config: config["aggregator"]["options"].update(rank=3), "do not fit"),
         (lambda config: config["base_model"].update(name="/gone/away"), "base_model="),
@@ -318,7 +318,7 @@ def test_any_missing_or_mistyped_key_is_named(saved, name):
     path = saved[1] / name
     original = path.read_text()
     for *parents, key in places(json.loads(original)):
-        later = "unlabelled", "off_topic", "prior", "promise", "descriptions", "schema", "training", "state"
+        later = "unlabelled_summary", "off_topic", "prior", "calibration", "descriptions", "schema", "training", "state"
         optional = key in ("written_by", "architecture", *later) or parents == ["settings"]
         for missing in () if key == "written_by" else (False,) if optional else (False, True):
             section = data = json.loads(original)
@@ -353,12 +353,14 @@ def test_saved_wording_is_announced_once_and_can_be_dropped(base, tmp_path):
     assert dropped.prompts("Hi") == base.fit(TEXTS[2:4], [0, 1]).prompts("Hi")
 
 
-def test_a_custom_chat_template_comes_back_and_another_tokenizer_is_noticed(base, tmp_path):
+def test_a_custom_chat_template_comes_back_and_another_tokenizer_that_was_not_saved_is_noticed(base, tmp_path):
     template = "{% for m in messages %}<|turn|>{{ m.role }}: {{ m.content }}<|end|>{% endfor %}<|turn|>assistant:"
     model = wrap(base.lm, tokenizer=tiny_tokenizer(chat_template=template)).fit(TEXTS, LABELS)
     model.save_pretrained(tmp_path)
     assert load(tmp_path).prompts("Hi") == model.prompts("Hi")
     wrap(base.lm, tokenizer=tiny_tokenizer(bos=True)).save_pretrained(tmp_path)
+    path = tmp_path / "batchicl_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2, "files": []}))
     with pytest.warns(UserWarning, match="another tokenizer"):
         load(tmp_path)
 

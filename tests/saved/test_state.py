@@ -9,7 +9,7 @@ from tiny import coded, tiny_model, tiny_tokenizer, wrap
 
 from batchicl import AutoBatchICL
 from batchicl.aggregators import ReaderAggregator
-from batchicl.saved import state
+from batchicl.wrappers import engine
 from batchicl.wrappers.model.backbone import Backbone
 
 TEXTS, LABELS = coded(30)
@@ -64,7 +64,7 @@ def test_a_state_that_does_not_hold_is_not_used_and_the_cause_is_named(saved, tm
             tiny_tokenizer(bos=cause == "the tokenizer").save_pretrained(tmp_path / "lm"),
         )
         options["base_model"] = tmp_path / "lm"
-    monkeypatch.setattr(state, "FEATURES_VERSION", state.FEATURES_VERSION + (cause == "the reader's version"))
+    monkeypatch.setattr(engine, "FEATURES_VERSION", engine.FEATURES_VERSION + (cause == "the reader's version"))
     if cause == "damaged":
         (tmp_path / STATE).write_bytes((tmp_path / STATE).read_bytes()[:-4] + b"1234")
     elif cause == "missing":

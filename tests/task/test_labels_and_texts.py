@@ -32,18 +32,18 @@ def test_how_an_accent_or_a_space_is_encoded_changes_no_answer():
 
 
 @pytest.mark.parametrize("labels", [["café", decomposed("café")], ["a b", "a\N{NO-BREAK SPACE}b"]])
-def test_labels_that_look_alike_stay_two_classes_with_a_warning(labels):
-    with pytest.warns(UserWarning, match=r"\\.*yet are two classes"):
-        assert sorted(labels) == list(wrap().fit(TEXTS[:2], labels).classes_)
+def test_labels_that_look_alike_are_one_class_unless_they_are_meant(labels):
+    assert len(wrap().fit(TEXTS[:3], [*labels, "other"]).classes_) == 2
+    assert sorted(labels) == list(wrap().fit(TEXTS[:2], labels, new_classes=labels).classes_)
 
 
 def test_a_text_with_two_labels_gets_one_warning_that_names_the_rows():
     with pytest.warns(UserWarning) as caught:
         model = wrap().fit(["a", "b", "a", "c", "b", "c"], ["x", "x", "y", "y", "y", "y"])
-        model.add_examples(["d"], ["x"]).add_examples(["c"], ["x"])
+        model.add_examples(["d"], ["x"]).add_examples(["c", "e", "e"], ["x", "x", "y"])
     assert [str(warning.message).partition("(")[2] for warning in caught] == [
         "index 0 and 2, 1 and 4).",
-        "index 3 and 5 and 7).",
+        "index 7 and 8).",
     ]
 
 

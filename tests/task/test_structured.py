@@ -3,16 +3,19 @@
 import json
 import sys
 from contextlib import nullcontext
+from datetime import datetime
 from typing import Literal
 
 import pandas as pd
 import pydantic
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import QUERIES, TEXTS, tiny_tokenizer, wrap
+from tiny import QUERIES, TEXTS, VOCABULARY, tiny_tokenizer, wrap
 
 from batchicl import AutoBatchICL
+from batchicl.aggregators import Aggregator
 from batchicl.analysis.cells import Cell
 from batchicl.analysis.metrics import measures
 from batchicl.cli import main
@@ -30,6 +33,21 @@ class Place(pydantic.BaseModel):
 class Ticket(pydantic.BaseModel):
     team: Literal["billing", 'say "é"']
     place: Place | None
+
+
+class Event(pydantic.BaseModel):
+    at: datetime
+
+
+class Recites(Aggregator):
+    """Its likeliest token is always the query's next, so only the grammar can change an answer."""
+
+    def fit(self, lm, examples):
+        return None
+
+    def forward(self, lm, state, queries):
+        tokens = [tiny_tokenizer().encode(query.fields[0] + "}" * 99)[len(query.generated)] for query in queries]
+        return torch.nn.functional.one_hot(torch.tensor(tokens), VOCABULARY).float()
 
 
 CHAT = "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}<|turn|>assistant\n"
@@ -53,7 +71,7 @@ def test_every_answer_fits_a_given_schema(aggregator, chat):
 def test_an_inferred_schema_ignores_order_is_saved_and_grows(model_folder, tmp_path):
     model = AutoBatchICL.from_pretrained(model_folder, dtype="float32").fit(TEXTS[:3], FLAGS, kind="generation")
     answers = model.generate(QUERIES)
-    assert all(isinstance(own["late"], bool) and own.keys() <= {"late", "paid", "more"} for own in answers)
+    assert all(isinstance(own["late"], bool | None) and own.keys() <= {"late", "paid", "more"} for own in answers)
     assert model.fit(TEXTS[2::-1], FLAGS[::-1]).generate(QUERIES) == answers
     model.save_pretrained(tmp_path)
     assert AutoBatchICL.from_pretrained(tmp_path).generate(QUERIES) == answers
@@ -66,6 +84,26 @@ def test_the_examples_fit_what_is_inferred_from_them(objects):
     assert json.dumps(schema) == json.dumps(structured.inferred(objects[::-1]))
     assert structured.settled(objects, schema) == schema
     assert [json.loads(structured.written(value, schema)) for value in objects] == objects
+
+
+def test_a_number_may_have_decimals_and_any_field_may_be_null_or_filled():
+    model = wrap(aggregator=Recites()).fit(TEXTS[:2], [{"price": 3, "note": None}, {"price": 12, "note": None}])
+    wanted = [{"price": 19.99, "note": "a"}, {"price": None, "note": None}, {"price": 0.75, "note": 2}]
+    assert model.generate(list(map(json.dumps, wanted))) == wanted
+
+
+def test_an_answer_goes_on_until_it_ends():
+    wanted = {"people": [f"p{n}" for n in range(20)]}
+    assert wrap(aggregator=Recites()).fit(["a"], [{"people": ["a"]}]).generate([json.dumps(wanted)]) == [wanted]
+
+
+def test_an_answer_that_breaks_the_schema_or_json_is_none_with_the_reason(monkeypatch):
+    model = wrap(aggregator=Recites()).fit(["a"], [{"v": 1}])
+    with pytest.warns(UserWarning, match="a number that JSON cannot hold"):
+        assert model.generate(['{"v": 5e999}', '{"v": 5e3}']) == [None, {"v": 5000}]
+    monkeypatch.setitem(model._fit.task.schema["properties"]["v"], "maximum", 9)  # as if the grammar had let it pass
+    with pytest.warns(UserWarning, match=r"does not fit the schema, at \$.v: 10 is greater"):
+        assert model.generate(['{"v": 10}']) == [None]
 
 
 def test_an_answer_that_runs_out_of_tokens_is_none():
@@ -82,6 +120,14 @@ def test_an_answer_that_runs_out_of_tokens_is_none():
         ([TICKETS[0], {"team": "sales", "place": None}], {"schema": Ticket}, r"labels\[1\] does not fit"),
         ([{"a": 1}, "text"], {}, r"labels\[1\] must be a dict"),
         ([{"a": 1}, {"a": float("nan")}], {}, r"labels\[1\] is not JSON data"),
+        ([{"a": 1}] * 2, {"schema": {"properties": {"a": {"enum": [1, 2**53 + 1]}}}}, "740993 would be rounded"),
+        ([{"a": 1}] * 2, {"schema": {"properties": {"a": {"$ref": "#/properties/a"}}}}, "leads only to itself"),
+        (
+            [{"at": "2024-01-05T10:00:00Z"}, {"at": "2024-01-05T10:00:00"}],
+            {"schema": Event},
+            r"write labels\[1\].*zone",
+        ),
+        ([{f"{side}{n}": 1 for n in range(300)} for side in "ab"], {}, "not supported"),
         (["a", "b"], {"kind": "classification", "schema": Ticket}, "is for kind='generation'"),
     ],
 )

@@ -21,6 +21,7 @@ from batchicl.cli import main
 from batchicl.data.tasks import Rows, TaskData
 from batchicl.protocol import Query
 from batchicl.train.one_task import with_held_out
+from batchicl.train.outcome import improved
 from batchicl.train.through_lm.rows import _Shuffled
 from batchicl.wrappers.teaching import answer_losses, cue_scores
 
@@ -103,13 +104,14 @@ def test_the_table_is_true_of_the_saved_model_and_the_next_command_runs(run, cap
     assert f"{after:.3f}" in (folder / "model/README.md").read_text()
     assert (folder / "curves.png").read_bytes()[1:4] == b"PNG"
     assert not any(texts[0].encode() in path.read_bytes() for path in (folder / "model").iterdir())
-    new = write(folder / "new.jsonl", QUERIES, TRUTH)  # the examples themselves would match exactly, trained or not
+    queries = [words(f"new {n}", 2) for n in range(9)]  # the examples themselves would match exactly, trained or not
+    new = write(folder / "new.jsonl", queries, TRUTH)
     command = shlex.split(out.partition("Next: batchicl")[2].replace("YOUR_FILE", new))
     assert main([*command[:-1], str(folder / "out.csv"), "--probabilities", "--dtype", "float32"]) == 0
     found = pd.read_csv(folder / "out.csv").filter(like="probability_").to_numpy()
-    assert_allclose(found, load(folder).fit(texts, labels).predict_proba(QUERIES), atol=2e-4)
+    assert_allclose(found, load(folder).fit(texts, labels).predict_proba(queries), atol=2e-4)
     untrained = AutoBatchICL.from_pretrained(model_folder, dtype="float32").fit(texts, labels)
-    assert abs(found - untrained.predict_proba(QUERIES)).max() > 2e-3
+    assert abs(found - untrained.predict_proba(queries)).max() > 2e-3
 
 
 def test_if_training_harms_the_start_is_saved(run, capsys, model_folder):
@@ -218,3 +220,56 @@ def test_the_training_passes_give_what_prediction_gives(name):
             query.generated = answer[:at]
             slow -= fit.logits([query])[0, token]
     torch.testing.assert_close(answer_losses(fit.lm, queries, answers).sum(), slow, atol=1e-3, rtol=0)
+
+
+def test_a_run_replaces_only_its_own_model(model_folder, tmp_path, capsys):
+    def run(texts, labels):
+        settings = {"model.base_model": str(model_folder), "data.cache": str(tmp_path / "cache"), "data.episodes": 2}
+        return train("finetune", tmp_path, **settings, **{"data.file": write(tmp_path / "rows.jsonl", texts, labels)})
+
+    def files():
+        return {
+            path: path.read_bytes() for path in [*(tmp_path / "model").iterdir(), tmp_path / "model_examples.jsonl"]
+        }
+
+    assert run(TEXTS, LABELS) == run(TEXTS, LABELS) == 0
+    before = files()
+    assert run(*coded(30, start=200)) == 2 and files() == before
+    assert "holds the model of another run" in capsys.readouterr().err
+    load(tmp_path).fit(TEXTS, LABELS).save_pretrained(tmp_path / "model")
+    before = files()
+    assert run(TEXTS, LABELS) == 2 and files() == before
+    assert "holds a fitted model" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("loss_gains", "accuracy_gains", "is_kept"),
+    [
+        ([0.3, 0.2, 0.4, -0.1], [0, 0, 100, 0], True),
+        ([0.3, 0.2, 0.4, 0.3], [0, 0, 0, 0], True),
+        ([0.3, 0.2, 0.4, 0.3], [0, 0, -100, 0], False),
+        ([0.3, -0.2, 0.4, -0.4], [0, 0, 0, 0], False),
+    ],
+)
+def test_new_weights_must_do_better_than_chance_and_no_worse_by_either_measure(loss_gains, accuracy_gains, is_kept):
+    before = {"log loss": np.ones(4), "accuracy": np.zeros(4)}
+    assert improved(before, {"log loss": 1 - np.array(loss_gains), "accuracy": np.array(accuracy_gains)}) == is_kept
+
+
+@pytest.mark.parametrize("config", ["lora", "finetune"])
+def test_the_start_keeps_its_encoder_in_the_figures_and_in_the_result(
+    run, config, model_folder, encoder_folder, tmp_path, capsys
+):
+    AutoBatchICL.from_pretrained(model_folder, "reader", encoder=encoder_folder).save_pretrained(tmp_path)
+    texts, labels = [words(n, 2) for n in range(24)], LABELS[:24]
+    folder = run(texts, labels, config, **{"model.start_from": str(tmp_path), "data.episodes": 2})
+    before = float(re.search(r"log loss +\| (\S+)", capsys.readouterr().out)[1])
+    assert json.loads((folder / "model/batchicl_config.json").read_text())["encoder"]["name"] == str(encoder_folder)
+    task = with_held_out(
+        TaskData("", "classification", None, None, *[Rows([], [])] * 2),
+        Rows([{"text": text} for text in texts], labels),
+    )
+    dtype = "float32" if config == "lora" else None
+    start = AutoBatchICL.from_pretrained(tmp_path, dtype=dtype).fit(task.train.texts, task.train.labels)
+    right = start.predict_proba(task.test.texts)[start.classes_ == np.array(task.test.labels)[:, None]]
+    assert -np.log(right).mean() == pytest.approx(before, abs=2e-3)

@@ -35,7 +35,7 @@ def test_synthetic_training_needs_no_data_learns_and_repeats(tmp_path, capsys):
         episodes = [sample_episode(READER.views, synthetic_bank(f"new {n}"), "") for n in range(40)]
         return sum(cross_entropy(reader.read(reader.weigh(x, y, torch.ones(len(y))), q), t) for x, y, q, t in episodes)
 
-    assert loss(first) < loss(ReaderAggregator())
+    assert loss(first) < loss(ReaderAggregator.untrained())
     assert wrap(aggregator=first).fit(TEXTS, LABELS).predict_proba(QUERIES).shape == (4, 4)
 
 
@@ -133,6 +133,7 @@ def finetune(tmp_path, model_folder, labelled_file):
 def test_a_changed_lm_gets_new_latents_and_does_not_resume(finetune, tmp_path, monkeypatch):
     def counts():
         assert finetune() == 0
+        shutil.rmtree(tmp_path / "run/model")  # which another run would refuse to replace
         return len(list((tmp_path / "cache").iterdir())), len(list((tmp_path / "run/checkpoints").iterdir()))
 
     assert counts() == counts() == (1, 1)

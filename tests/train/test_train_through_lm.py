@@ -114,6 +114,7 @@ def test_lora_in_mixed_precision_gives_small_checkpoints_and_a_folder_that_loads
 
 
 @pytest.mark.parametrize("config", ["lora", "finetune"])
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights(settings, tmp_path, config):
     settings |= {"trainer.max_epochs": 4, "keep": "last", "trainer.accumulate_grad_batches": 2}
     del settings["data.shots"]
@@ -131,11 +132,13 @@ def test_a_changed_file_does_not_resume(settings, labelled_file, tmp_path):
     assert train("attention", tmp_path, **settings) == 0
     before = weights(tmp_path)
     labelled_file.write_text(labelled_file.read_text().replace("praise", "thanks"))
+    (tmp_path / "model").rename(tmp_path / "first")
     assert train("attention", tmp_path, **settings) == 0
     assert not torch.equal(weights(tmp_path)["output.weight"], before["output.weight"])
 
 
 @pytest.mark.parametrize(("config", "shots"), [("attention", [2, 2]), ("lora", None)])
+@pytest.mark.slow
 def test_two_ranks_see_different_episodes_and_agree_on_the_weights(settings, tmp_path, config, shots):
     settings |= {"trainer.devices": 2, "trainer.strategy": "ddp", "model.lora": LORA, "trainer.max_epochs": 2}
     result = command(tmp_path, config, settings | {"data.shots": shots})

@@ -4,6 +4,7 @@ from numpy.testing import assert_allclose
 from tiny import LABELS, QUERIES, TEXTS, VOCABULARY, tiny_model, tiny_tokenizer, wrap
 from transformers import AutoTokenizer
 
+from batchicl import AutoBatchICL
 from batchicl.aggregators import Aggregator
 
 TURN = "<|turn|>{{ m.role }}\n{{ m.content | trim }}<|end|>\n"
@@ -77,10 +78,10 @@ def test_each_row_stops_by_itself_on_the_separator_and_on_every_eos(lm):
     lm.generation_config.eos_token_id = [0, tiny_tokenizer().convert_tokens_to_ids("~")]
     aggregator = Recites()
     model = wrap(lm, aggregator).fit(TEXTS, LABELS, kind="generation")
-    scripts = [" x\n\nText: more", "yy<|endoftext|>more", "zzz~more", "qqqq"]
+    scripts = ["x \n\nText: more", "yy<|endoftext|>more", "zzz~more", "qqqq"]
     assert model.generate(scripts, max_new_tokens=7) == ["x", "yy", "zzz", "qqqq###"]
     assert aggregator.active == [4, 4, 4, 2, 1, 1, 1]
-    assert model.generate(["\n\nText: more"]) == [""]
+    assert model.generate(["~Text: more"]) == [""]
 
 
 def test_answers_may_span_lines_if_an_examples_does():
@@ -91,3 +92,30 @@ def test_answers_may_span_lines_if_an_examples_does():
 def test_a_chat_stops_at_the_end_of_the_turn():
     model = wrap(aggregator=Recites(), tokenizer=tiny_tokenizer(chat_template=CHAT))
     assert model.fit(TEXTS, LABELS, kind="generation").generate(["x<|end|>y"]) == ["x"]
+
+
+class Counts(Recites):
+    """Never ends. It says its query's number of letters, over and over."""
+
+    def forward(self, lm, state, queries):
+        self.active.append(len(queries))
+        letters = [chr(97 + len(query.generated) % int(query.fields[0]) // 7 % 26) for query in queries]
+        lm.run(queries, context="sequential", score=True)  # past its window, this LM would raise
+        return torch.nn.functional.one_hot(
+            torch.tensor(tiny_tokenizer().convert_tokens_to_ids(letters)), VOCABULARY
+        ).float()
+
+
+@pytest.mark.parametrize(("period", "steps"), [("14", range(256, 257)), ("999", range(300, 400))])
+def test_an_answer_without_end_stops_when_it_loops_or_fills_the_window(period, steps):
+    model = wrap(tiny_model("gpt2"), aggregator := Counts()).fit(TEXTS[:4], LABELS[:4], kind="generation")
+    with pytest.warns(UserWarning, match="no sign of ending"):
+        model.generate([period])
+    assert len(aggregator.active) in steps
+
+
+@pytest.mark.slow
+def test_a_real_model_gets_its_chat_template_only_if_it_has_learned_it():
+    tuned, base = (AutoBatchICL.from_pretrained(f"HuggingFaceTB/SmolLM2-135M{end}") for end in ("-Instruct", ""))
+    for model, is_chat in ((tuned, True), (wrap(base.lm, "auto", tuned.tokenizer), False)):
+        assert ("<|im_start|>" in model.fit(TEXTS, LABELS).prompts("Hi")["zero_shot"]) == is_chat

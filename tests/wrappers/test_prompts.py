@@ -1,7 +1,6 @@
 """Prompts and labels, on real tokenizers: byte-level BPE and SentencePiece."""
 
 import io
-import warnings
 from functools import cache
 
 import numpy as np
@@ -63,7 +62,7 @@ def test_cached_start_and_query_are_the_tokens_of_the_whole_string(real, templat
     @settings(max_examples=60)
     @given(st.text(" \n.a{}é:", max_size=6), st.sampled_from([0, 1, None]))
     def check(query, example):
-        prompts = real.prompts(query)
+        prompts = real.prompts(query := query.strip())
         prompt = prompts["zero_shot"] if example is None else prompts["one_shot"][example]
         gap = "" if prompt[-1].isspace() else " "
         label = list(real._fit.lm.prompter.answers.labels[0])
@@ -175,28 +174,10 @@ def short_model():
     return tiny_model("gpt2", n_positions=128)  # learned positions: one token too many is a crash
 
 
-def test_an_overlong_text_alone_is_cut_and_reported_once():
-    model = wrap(short_model()).fit(TEXTS, LABELS, instruction="Keep me.")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        probabilities = model.predict_proba(["Hi", "word " * 100_000, "猫" * 500])
-        prompt = model.prompts("word " * 500)["one_shot"][0]
-    assert ["Cut 2 of 3 texts" in str(w.message) and "index 1, 2" in str(w.message) for w in caught] == [True, False]
-    assert prompt.startswith("Keep me.") and prompt.endswith("\nLabel:") and "word word" in prompt
-    assert_allclose(probabilities[0], model.predict_proba(["Hi"])[0], atol=1e-4)
-
-
-def test_overlong_examples_lose_their_longest_field():
-    texts = [{"body": "word " * 500, "title": "Kept"}, {"body": "b", "title": "t"}]
-    with pytest.warns(UserWarning, match=r"Cut 1 of 2 examples.*index 0"):
-        model = wrap(short_model()).fit(texts, ["a", "b"])
-    assert "Title: Kept\nLabel: a" in model.prompts(texts[1])["one_shot"][0]
-
-
 def test_generation_ends_with_the_window():
-    with pytest.warns(UserWarning, match="Cut"):
-        model = wrap(short_model()).fit(["a " * 200, "b"], ["c " * 200, "d"], kind="generation")
-        assert all(model.generate(["e " * 200, "f"], max_new_tokens=1000))
+    model = wrap(short_model()).fit(["a", "b"], ["c", "d"], kind="generation")
+    with pytest.warns(UserWarning, match="ran out of tokens"):
+        assert all(model.generate(["e e e", "f"], max_new_tokens=1000))
 
 
 def test_labels_are_listed_unless_they_would_crowd_out_the_text():

@@ -1,38 +1,41 @@
 """The reader (after Bhatia et al., 2023, and Ding et al., 2024)."""
 
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
 
 from batchicl.aggregators.base import Aggregator, Reweighted
 from batchicl.aggregators.holdout import shares
-from batchicl.aggregators.reader import adaptation, multi_label, traffic
-from batchicl.aggregators.reader.distinct import CERTAINTY, agreed_labels, feature_rows, with_known, without_copies
+from batchicl.aggregators.reader import adaptation, multi_label
+from batchicl.aggregators.reader.distinct import agreed_labels, feature_rows, with_known, without_copies
 from batchicl.aggregators.reader.features import Features, Featuriser
 from batchicl.aggregators.reader.network import ReaderNetwork
 from batchicl.aggregators.reader.panel import Panel
-from batchicl.aggregators.reader.passages import Splitter, combined, likeness
-from batchicl.aggregators.reader.priors import estimated_log_prior
+from batchicl.aggregators.reader.passages import PassageReader
+from batchicl.aggregators.reader.splitting import Splitter
 from batchicl.aggregators.reader.state import ReaderState, Weighing
 from batchicl.aggregators.reader.taught import Taught
+from batchicl.aggregators.reader.traffic import Traffic, off_topic_sample
 from batchicl.aggregators.reader.views import standard_views, view_from
 from batchicl.aggregators.registry import register
-from batchicl.chunks import chunks
+from batchicl.format.folder import WEIGHTS, read_json
+from batchicl.format.location import CONFIG
 from batchicl.format.schema import FORMAT_1_VIEWS
 from batchicl.protocol import LM, Assessment, Context, Examples, Query
-from batchicl.task.traffic import UNLIKE_EXAMPLES
 
+SHIPPED = Path(__file__).with_name("weights")
 MAX_EXAMPLES, MAX_CLASSES = 5_000, 200
 # Bounds the transformer's memory when there are many classes.
 CELLS_PER_PASS = 16_384
 # With more weightings than this, each is fitted again for every chunk of queries, which bounds memory.
 MAX_KEPT_STATES = 64
+_SIZES = ("width", "layers", "heads", "trust_width", "views")
 
 
 @dataclass(frozen=True)
@@ -42,16 +45,20 @@ class ReaderConfig:
     context_tokens: int = 2048
     """The most example tokens that the parallel context shows to the LM."""
     width: int = 32
-    layers: int = 2
+    layers: int = 1
     heads: int = 2
     trust_width: int = 32
     """Of the network that weighs the views for each task. With 0 there is none."""
     passages: bool = True
-    """Whether texts far longer than the examples are read in passages. If not, they are cut at the window."""
+    """Whether the passages that bear on the task decide. If not, all of a text counts alike."""
     exact_matches: bool = True
     """Whether a text that equals an example gets its label."""
     prior: Literal["balanced", "examples"] = "balanced"
     """For a `fit` that names none. Training on one task makes it "examples"."""
+    scope_scale: float = 1.5
+    scope_bias: float = 2.5
+    """Platt scaling of the scope's log-odds, to traffic of which little is off topic. Chosen on tuning tasks, for the
+    calibration of `confidence`."""
     taught: dict[str, Any] | None = field(default=None, repr=False)
     """Set by training an adapter: its labels, and how its own answer joins the reader's."""
     views: list[dict[str, Any]] = field(default_factory=standard_views, repr=False)
@@ -70,7 +77,7 @@ class ReaderConfig:
 
 @register("reader")
 class ReaderAggregator(Aggregator):
-    """Classifies by comparing a query's latents with the examples'. `from_pretrained()` loads the shipped weights."""
+    """Compares a query's latents with the examples'. At the default sizes, it has the shipped weights."""
 
     config_class = ReaderConfig
     config: ReaderConfig
@@ -83,16 +90,34 @@ class ReaderAggregator(Aggregator):
         "trust_width": 0,
         "passages": False,
         "exact_matches": False,
+        "scope_scale": 1.0,
+        "scope_bias": 0.0,
     }
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self.views = list(map(view_from, self.config.views))
-        config = self.config
-        self.network = ReaderNetwork(len(self.views), config.width, config.layers, config.heads, config.trust_width)
+        self.network = self._new_network()
+        shipped = read_json(SHIPPED / CONFIG)["aggregator"]["options"]
+        if all(getattr(self.config, name) == shipped[name] for name in _SIZES):
+            self.load_state_dict(load_file(SHIPPED / WEIGHTS))
+
+    @classmethod
+    def untrained(cls, **options: Any) -> Self:
+        reader = cls(**options)
+        reader.network = reader._new_network()
+        return reader
+
+    @property
+    def is_trained(self) -> bool:
+        return bool(self.network.view_weights.weight.any())
 
     @property
     def reads_whole_texts(self) -> bool:
+        return True
+
+    @property
+    def skips_shared_sentences(self) -> bool:
         return self.config.passages
 
     @property
@@ -101,12 +126,10 @@ class ReaderAggregator(Aggregator):
 
     @classmethod
     def default(cls) -> Self:
-        return cls.from_pretrained(Path(__file__).with_name("weights"))
+        return cls.from_pretrained(SHIPPED)
 
     def fit(self, lm: LM, examples: Examples) -> ReaderState:
         check_size(len(examples), len(examples.class_queries))
-        if not self.training and not self.network.view_weights.weight.any():
-            warnings.warn("This reader is untrained. ReaderAggregator.from_pretrained() has weights.", stacklevel=2)
         featuriser = Featuriser.choose(lm, examples, self._context(lm), self.config.context_tokens)
         rows, weights = without_copies(examples)
         if len(examples.targets[rows].unique()) < len(examples.targets.unique()):
@@ -115,11 +138,11 @@ class ReaderAggregator(Aggregator):
         features = featuriser.of_examples(lm, examples, rows)
         if features.has_embeddings and self.config.views == FORMAT_1_VIEWS:
             lm.warn_once("This saved reader makes no use of an encoder. For one that does, pass aggregator='reader'.")
-        splitter = self._splitter(features)
-        samples = traffic.sample(examples, splitter), traffic.off_topic_sample(examples, splitter)
-        unlabelled, off_topic = (featuriser.of_queries(lm, sample) if sample else None for sample in samples)
         targets = _targets(examples)[rows]
-        state = self.fit_features(featuriser, features, targets, weights, wordings, unlabelled, examples.prior)
+        state = self.fit_features(featuriser, features, targets, weights, wordings)
+        state = self._for_traffic(state, weights, Traffic.of(lm, examples, state.passages, targets, weights), examples)
+        sample = off_topic_sample(examples, state.passages.splitter)
+        off_topic = featuriser.of_queries(lm, list(map(Query, sample))) if sample else None
         taught = Taught.of(self.config.taught, examples.wordings, targets)
         if taught and taught.threshold is not None:
             state = replace(state, threshold=taught.threshold)
@@ -132,6 +155,9 @@ class ReaderAggregator(Aggregator):
         logits, scope, similarity = self._answer(lm, state, lambda: [state], queries, assessed=True)
         return Assessment(logits[:, 0], scope, similarity[:, list(state.rows)])
 
+    def summarise_unlabelled(self, state: ReaderState) -> dict[str, Tensor]:
+        return state.traffic.summary() if state.traffic else {}
+
     def threshold(self, state: ReaderState) -> float:
         return state.threshold
 
@@ -142,38 +168,21 @@ class ReaderAggregator(Aggregator):
         def refit(index: int) -> ReaderState:
             rows, merged = without_copies(replace(examples, weights=weights[index]))
             features, targets = state.features[[state.rows[row] for row in rows]], _targets(examples)[rows]
-            others = state.wordings, state.unlabelled, examples.prior
-            other = self.fit_features(state.featuriser, features, targets, merged, *others)
-            return replace(other, features=state.features, scores=state.scores)  # which frees the copies
+            other = self.fit_features(state.featuriser, features, targets, merged, state.wordings)
+            other = self._for_traffic(other, merged, state.traffic, examples)
+            return replace(
+                other, features=state.features, scores=state.scores, passages=state.passages
+            )  # which frees the copies
 
         return lambda queries: self._answer(lm, state, lambda: map(refit, range(len(weights))), queries).logits
 
     def fit_features(
-        self,
-        featuriser: Featuriser,
-        features: Features,
-        targets: Tensor,
-        weights: Tensor,
-        wordings: Features,
-        unlabelled: Features | None = None,
-        prior: Tensor | Literal["unlabelled"] | None = None,
+        self, featuriser: Featuriser, features: Features, targets: Tensor, weights: Tensor, wordings: Features
     ) -> ReaderState:
         """The part of `fit` that needs no LM. `targets` are classes, or label sets."""
         views, scores = Panel.fit(self.views, features, targets, weights, wordings)
-        weighing, single = self.weigh(scores, targets, weights), targets.ndim == 1
-        groups = targets if single else traffic.rarest_labels(targets)
-        usual = traffic.Usual.of(views, features, groups, weights)
-        log_prior = prior.log() if isinstance(prior, Tensor) and single else torch.zeros_like(weighing.bias)
-        if unlabelled:
-            shift = traffic.shift(usual, features, shares(weights, targets if single else None), unlabelled)
-            moved = unlabelled - shift if shift else unlabelled
-            logits = self.read(weighing, views.score(moved))
-            log_prior = estimated_log_prior(logits) if isinstance(prior, str) else log_prior
-            if single and len(wordings) >= traffic.MANY_CLASSES:
-                guesses, trust = traffic.guesses(logits + log_prior, weights)
-                more = Features.join([features, moved]), torch.cat([targets, guesses]), torch.cat([weights, trust])
-                views = Panel.fit(self.views, *more, wordings)[0]
-            views = replace(views, shift=shift)
+        weighing = self.weigh(scores, targets, weights)
+        splitter = Splitter.like(features.texts) if self.config.passages else Splitter()
         return ReaderState(
             **vars(weighing),
             featuriser=featuriser,
@@ -181,12 +190,10 @@ class ReaderAggregator(Aggregator):
             features=features,
             targets=targets,
             wordings=wordings,
-            unlabelled=unlabelled,
             scores=scores,
-            usual=usual,
-            splitter=self._splitter(features),
+            passages=PassageReader(featuriser, splitter, views, partial(self._logits, weighing, views), features),
             known=agreed_labels(features.texts, targets) if self.config.exact_matches else {},
-            log_prior=log_prior,
+            log_prior=torch.zeros_like(weighing.bias),
             fixed_weights=self.network.fixed_weights,
         )
 
@@ -231,11 +238,9 @@ class ReaderAggregator(Aggregator):
     ) -> Assessment:
         """With logits [queries, variants of the state, classes]. The rest is empty unless `assessed`."""
         texts, several = [query.fields for query in queries], state.views.several_labels
-        passages = [state.splitter.passages(text) for text in texts]
-        flat, parts, likenesses = [Query(passage) for own in passages for passage in own], [], []
-        for at in chunks(len(flat)):
-            features = state.featuriser.of_queries(lm, flat[at])
-            logits, log_priors, known = [], [], []
+        parts = []
+        for reading in state.passages.read(lm, texts):
+            features, logits, log_priors, known = reading.features, [], [], []
             for variant in variants():
                 scores = variant.views.score(features)
                 own = self.read(variant, scores)
@@ -245,23 +250,42 @@ class ReaderAggregator(Aggregator):
                 log_priors.append(variant.log_prior)
                 known.append(variant.known)
             judged = state.assessed(features, scores) if assessed else (logits[0][:, 0], logits[0][:, :0])
-            parts.append((torch.stack(logits, 1), *judged))
-            if len(flat) > len(texts):
-                likenesses.append(likeness(state.views, state.features, features))
-            elif not (self.training or state.unlabelled) and state.usual.differs(features):
-                lm.warn_once(UNLIKE_EXAMPLES)
+            parts.append(reading.combined(Assessment(torch.stack(logits, 1), *judged), several))
         whole = Assessment(*map(torch.cat, zip(*parts, strict=True)))
-        if likenesses:
-            whole = combined(whole, torch.cat(likenesses), list(map(len, passages)), several)
         finals = zip((whole.logits + torch.stack(log_priors)).unbind(1), known, strict=True)
         stuck = torch.stack([with_known(own, texts, labels, several) for own, labels in finals], 1)
         if several:
             return Assessment(stuck, 1 - (-stuck[:, 0]).sigmoid().prod(1), whole.similarity)
-        floor = whole.scope.new_tensor([CERTAINTY * (text in state.known) for text in texts])
-        return Assessment(stuck, whole.scope.maximum(floor), whole.similarity)
+        floor = whole.scope.new_tensor([text in state.known for text in texts])
+        scope = (self.config.scope_scale * whole.scope + self.config.scope_bias).sigmoid()
+        return Assessment(stuck, scope.maximum(floor), whole.similarity)
 
-    def _splitter(self, features: Features) -> Splitter:
-        return Splitter.like(features.texts) if self.config.passages else Splitter(())
+    def _for_traffic(
+        self, state: ReaderState, weights: Tensor, traffic: Traffic | None, examples: Examples
+    ) -> ReaderState:
+        """With the prior, and with what unlabelled texts have shown."""
+        if isinstance(examples.prior, Tensor) and state.targets.ndim == 1:
+            state = replace(state, log_prior=examples.prior.log())
+        if traffic is None:
+            return state
+        views = state.views
+        if traffic.guessed:
+            texts, labels, trust = traffic.guessed
+            more = (
+                Features.join([state.features, texts]),
+                torch.cat([state.targets, labels]),
+                torch.cat([weights, trust]),
+            )
+            views = Panel.fit(self.views, *more, state.wordings)[0]
+        log_prior = traffic.log_prior if isinstance(examples.prior, str) else state.log_prior
+        return replace(state, views=replace(views, shift=traffic.shift), log_prior=log_prior, traffic=traffic)
+
+    def _logits(self, weighing: Weighing, views: Panel, features: Features) -> Tensor:
+        return self.read(weighing, views.score(features))
+
+    def _new_network(self) -> ReaderNetwork:
+        config = self.config
+        return ReaderNetwork(len(self.views), config.width, config.layers, config.heads, config.trust_width)
 
     def _context(self, lm: LM) -> Context:
         if self.config.context != "auto":

@@ -91,14 +91,17 @@ class Featuriser:
     def passes(self) -> int:
         return len(self.shown) if self.context == "one_shot" else 1
 
-    def of_queries(self, lm: LM, queries: Sequence[Query], hidden: Tensor | None = None) -> Features:
+    def of_queries(
+        self, lm: LM, queries: Sequence[Query], hidden: Tensor | None = None, saved: bool = True
+    ) -> Features:
+        """`saved` is as in `LM.recalled`."""
         if hidden is None:
             hidden = torch.zeros(len(queries), len(self.shown), dtype=torch.bool, device=lm.device)
         pieces = [lm.pieces(query) for query in queries]
         flat = [piece for own in pieces for piece in own]
         owners = [row for row, own in enumerate(pieces) for _ in own]
         features = Features.join(
-            [self._recalled(lm, flat[at], hidden[owners[at]]) for at in chunks(len(flat), self.passes)]
+            [self._recalled(lm, flat[at], hidden[owners[at]], saved) for at in chunks(len(flat), self.passes)]
         )
         if len(flat) == len(queries):
             return features
@@ -117,10 +120,12 @@ class Featuriser:
             hidden = torch.where(wider.all(1, keepdim=True), hidden, wider)
         return self.of_queries(lm, [examples.queries[index] for index in indices], hidden)
 
-    def _recalled(self, lm: LM, queries: Sequence[Query], hidden: Tensor) -> Features:
+    def _recalled(self, lm: LM, queries: Sequence[Query], hidden: Tensor, saved: bool) -> Features:
         context, unseen = digest_of(self.context, [lm.example_key(at) for at in self.shown]), hidden.cpu().numpy()
         keys = [[context, query.fields, own.nonzero()[0].tolist()] for query, own in zip(queries, unseen, strict=True)]
-        tensors = lm.recalled(keys, lambda rows: self._run(lm, [queries[row] for row in rows], hidden[rows]).tensors)
+        tensors = lm.recalled(
+            keys, lambda rows: self._run(lm, [queries[row] for row in rows], hidden[rows]).tensors, saved
+        )
         return Features([query.fields for query in queries], *tensors)
 
     def _run(self, lm: LM, queries: Sequence[Query], hidden: Tensor) -> Features:

@@ -71,13 +71,13 @@ class Scope:
         return replace(scope, usual=usual, contrast=Contrast.fit(panel, examples, off_topic) if off_topic else None)
 
     def __call__(self, texts: Features, scores: Tensor) -> Tensor:
-        """[texts] The probability, from the views' `scores` [texts, classes, views]."""
+        """[texts] The log-odds, from the views' `scores` [texts, classes, views]."""
         texts = self.panel.shifted(texts)
         weights, odds = (WEIGHTS_WITH_ENCODER, ODDS_WITH_ENCODER) if texts.has_embeddings else (WEIGHTS, ODDS)
         logits = (self.signs(texts, scores) - self.usual) @ scores.new_tensor(weights) + odds
         if self.contrast:
             logits = logits + CONTRAST_WEIGHT * (self.contrast(self.panel, texts) - CONTRAST_MIDDLE)
-        return logits.sigmoid()
+        return logits
 
     def signs(self, texts: Features, scores: Tensor, are_examples: bool = False) -> Tensor:
         """[texts, 4] The best class's score; how little the latents stand out; the cosine with that class's two

@@ -9,10 +9,10 @@ from batchicl.aggregators.reader.distinct import Known
 from batchicl.aggregators.reader.features import Features, Featuriser
 from batchicl.aggregators.reader.network import Memory
 from batchicl.aggregators.reader.panel import Panel
-from batchicl.aggregators.reader.passages import Splitter
+from batchicl.aggregators.reader.passages import PassageReader
 from batchicl.aggregators.reader.scope import Scope
 from batchicl.aggregators.reader.taught import Taught
-from batchicl.aggregators.reader.traffic import Usual
+from batchicl.aggregators.reader.traffic import Traffic
 from batchicl.protocol import Context
 
 
@@ -36,13 +36,12 @@ class ReaderState(Weighing):
     targets: Tensor
     """Of those: classes, or label sets."""
     wordings: Features
-    unlabelled: Features | None
     scores: Tensor  # [distinct examples, classes, views], leave-one-out
-    usual: Usual
-    splitter: Splitter
+    passages: PassageReader
     known: Known
     log_prior: Tensor  # [classes]
     fixed_weights: Tensor  # [views]
+    traffic: Traffic | None = None
     taught: Taught | None = None
     off_topic: Features | None = None
     rows: tuple[int, ...] = ()
@@ -64,6 +63,6 @@ class ReaderState(Weighing):
         return self.views.points(self.features)
 
     def assessed(self, texts: Features, scores: Tensor) -> tuple[Tensor, Tensor]:
-        """The texts' scope, which with several labels is left to those, and their similarity to the examples."""
+        """The log-odds of the texts' scope, which several labels leave unused, and their similarity to the examples."""
         scope = scores[:, 0, 0] if self.views.several_labels else self.scope(texts, scores)
         return scope, self.views.points(self.views.shifted(texts)) @ self.points.T

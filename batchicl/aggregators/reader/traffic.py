@@ -1,6 +1,6 @@
 """What the reader learns from the features of unlabelled texts."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import accumulate, islice
 
@@ -8,40 +8,75 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from batchicl.aggregators.holdout import shares
 from batchicl.aggregators.reader.features import Features
 from batchicl.aggregators.reader.panel import Panel
-from batchicl.aggregators.reader.passages import Splitter
-from batchicl.protocol import Examples, Query
+from batchicl.aggregators.reader.passages import PassageReader
+from batchicl.aggregators.reader.priors import estimated_log_prior
+from batchicl.aggregators.reader.splitting import Splitter
+from batchicl.protocol import LM, Examples
+from batchicl.task.template import Fields
 
 # The mean of fewer texts shows little.
 MIN_TEXTS = 16
 # A distance. Clean traffic, of any class shares, reached 0.07; signatures and footers began at 0.38.
 UNLIKE = 0.2
-# With fewer classes than this, guessed labels lost up to 5 points where most of the traffic was of one class.
-MANY_CLASSES = 8
 # Each text costs a pass. A mean needs few; guessed labels need some for each class.
 TEXTS_FOR_A_MEAN, TEXTS_A_CLASS, MAX_TEXTS, MAX_CHARACTERS = 128, 12, 1_000, 200_000
 MAX_OFF_TOPIC = 500
 
 
-def sample(examples: Examples, splitter: Splitter) -> list[Query]:
-    """The unlabelled texts that the LM reads: no examples, and none that would be read in passages."""
-    classes = len(examples.class_queries)
-    guessed = classes >= MANY_CLASSES and examples.label_sets is None
-    wanted = min(max(TEXTS_FOR_A_MEAN, TEXTS_A_CLASS * classes * guessed), MAX_TEXTS)
-    short = (query for query in examples.unlabelled if len(splitter.passages(query.fields)) == 1)
-    return _first_new(short, examples, wanted)
+@dataclass(frozen=True)
+class Traffic:
+    log_prior: Tensor  # [classes]
+    shift: Features | None = None
+    guessed: tuple[Features, Tensor, Tensor] | None = None
+    """Texts for self-training, with their guessed labels and their weights."""
+
+    @classmethod
+    def of(
+        cls, lm: LM, examples: Examples, reader: PassageReader, targets: Tensor, weights: Tensor
+    ) -> "Traffic | None":
+        """From the unlabelled texts, or from what a save kept of them. The last two are the distinct examples'."""
+        if examples.unlabelled_summary:
+            return cls._restore(examples.unlabelled_summary)
+        classes, single = len(examples.class_queries), targets.ndim == 1
+        guessing = examples.self_training
+        wanted = min(max(TEXTS_FOR_A_MEAN, TEXTS_A_CLASS * classes * guessing), MAX_TEXTS)
+        if not (texts := _first_new((query.fields for query in examples.unlabelled), examples, wanted)):
+            return None
+        features = reader.best(lm, texts, saved=False)
+        usual = Usual.of(reader.panel, reader.examples, targets if single else rarest_labels(targets), weights)
+        moved = shift(usual, reader.examples, shares(weights, targets if single else None), features)
+        features = features - moved if moved else features
+        log_prior = estimated_log_prior(logits := reader.logits(features))
+        assumed = (
+            log_prior if isinstance(examples.prior, str) else 0 if examples.prior is None else examples.prior.log()
+        )
+        return cls(log_prior, moved, (features, *guesses(logits + assumed, weights)) if guessing else None)
+
+    def summary(self) -> dict[str, Tensor]:
+        """Means over the texts, from which none of them can be recovered."""
+        parts = enumerate(self.shift.tensors if self.shift else ())
+        return {"log_prior": self.log_prior} | {f"shift.{number}": part for number, part in parts}
+
+    @classmethod
+    def _restore(cls, tensors: Mapping[str, Tensor]) -> "Traffic":
+        parts = [tensors[name] for name in sorted(tensors) if name.startswith("shift.")]
+        return cls(tensors["log_prior"], Features([()], *parts) if parts else None)
 
 
-def off_topic_sample(examples: Examples, splitter: Splitter) -> list[Query]:
-    passages = (Query(passage) for query in examples.off_topic for passage in splitter.passages(query.fields)[:4])
-    return _first_new(passages, examples, MAX_OFF_TOPIC)
+def off_topic_sample(examples: Examples, splitter: Splitter) -> list[Fields]:
+    """Of a long text, the first passages."""
+    splits = (splitter.split(query.fields) for query in examples.off_topic)
+    parts = ([split[at] for at in range(min(len(split), 4))] if split.is_long else [split.text] for split in splits)
+    return _first_new((text for part in parts for text in part), examples, MAX_OFF_TOPIC)
 
 
-def _first_new(queries: Iterable[Query], examples: Examples, wanted: int) -> list[Query]:
+def _first_new(texts: Iterable[Fields], examples: Examples, wanted: int) -> list[Fields]:
     taken = {query.fields for query in examples.queries}
-    new = list(islice((query for query in queries if query.fields not in taken), wanted))
-    totals = accumulate(sum(map(len, query.fields)) for query in new)
+    new = list(islice((text for text in texts if text not in taken), wanted))
+    totals = accumulate(sum(map(len, text)) for text in new)
     return new[: max(MIN_TEXTS, sum(total <= MAX_CHARACTERS for total in totals))]
 
 

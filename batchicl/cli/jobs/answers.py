@@ -42,7 +42,7 @@ class AnswerOptions(Options):
 
 class Labeller(Answerer):
     def __init__(self, fit: Fitted, options: AnswerOptions) -> None:
-        self.fit, self.options, self.bootstrap = fit, options, None
+        self.fit, self.options, self.promise, self.bootstrap = fit, options, fit.promise(), None
         self.classes = [label.item() if isinstance(label, np.generic) else label for label in fit.task.class_array()]
         label, number = _type_of(self.classes), pa.float64()
         answer = label if fit.task.kind == "classification" else pa.list_(label)
@@ -62,13 +62,17 @@ class Labeller(Answerer):
     def remark(self, cells: list[Any]) -> str | None:
         return "abstained" if cells[0] is None else None
 
-    def cells(self, texts: list[tuple[str, ...]]) -> list[list[Any]]:
-        options, promise = self.options, self.fit.promise
-        verdicts, entropies = self._verdicts(texts)
+    def cells(self, texts: list[tuple[str, ...]]) -> list[list[Any] | str]:
+        options, promise = self.options, self.promise
+        verdicts = self.fit.verdicts(texts, assessed=True, nearest=int(options.explain))
+        entropies = self._entropies(texts, verdicts)
         confidence = verdicts.confidence.round(DECIMALS)
-        sure = (confidence >= options.min_confidence) & (promise.answers(verdicts.reliability) if promise else True)
-        rows = []
+        sure = (confidence >= options.min_confidence) & (promise.answers(verdicts.confidence) if promise else True)
+        rows: list[list[Any] | str] = []
         for row, (exact, chosen) in enumerate(zip(verdicts.probabilities, verdicts.chosen, strict=True)):
+            if row in verdicts.errors:
+                rows.append(verdicts.errors[row])
+                continue
             shown, order = exact.round(DECIMALS).tolist(), np.argsort(-exact, kind="stable")
             cells = [self._answer(np.flatnonzero(chosen)) if sure[row] else None, float(confidence[row])]
             if options.in_scope and verdicts.scope is not None:
@@ -78,17 +82,14 @@ class Labeller(Answerer):
             if options.explain and verdicts.nearest is not None:
                 example = verdicts.nearest[row, 0]
                 cells += [" / ".join(self.fit.task.texts[example]), self._answer(self.fit.task.members[example])]
-            rows.append(cells + entropies[row].round(DECIMALS).tolist())
+            rows.append(cells + entropies.get(row, []))
         return rows
 
-    def _verdicts(self, texts: list[tuple[str, ...]]) -> tuple[Verdicts, np.ndarray]:
-        assessed = self.options.in_scope or self.options.explain or self.fit.promise is not None
-        probabilities, entropies = (
-            self.bootstrap(texts) if self.bootstrap and texts else (None, np.empty((len(texts), 0)))
-        )
-        if probabilities is None or assessed:
-            return self.fit.verdicts(texts, assessed, nearest=int(self.options.explain)), entropies
-        return Verdicts(probabilities), entropies
+    def _entropies(self, texts: list[tuple[str, ...]], verdicts: Verdicts) -> dict[int, list[float]]:
+        rows = [row for row in range(len(texts)) if row not in verdicts.errors]
+        if not (self.bootstrap and rows):
+            return {}
+        return dict(zip(rows, self.bootstrap([texts[row] for row in rows])[1].round(DECIMALS).tolist(), strict=True))
 
     def _answer(self, places: Iterable[int]) -> Any:
         labels = [self.classes[place] for place in places]

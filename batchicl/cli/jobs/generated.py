@@ -34,11 +34,12 @@ class Generator(Answerer):
         self.columns = [("answer", pa.string()), ("finished", pa.bool_())]
         self.columns += [("confidence", pa.float64())] * options.confidence + [(name, None) for name in self.fields]
 
-    def cells(self, texts: list[tuple[str, ...]]) -> list[list[Any]]:
-        rows = []
+    def cells(self, texts: list[tuple[str, ...]]) -> list[list[Any] | str]:
+        rows: list[list[Any] | str] = []
         for own in self.fit.generate(texts, self.options.max_new_tokens):
             confidence = [float(f"{own.confidence:.4g}")] * self.options.confidence
-            rows.append([own.answer, own.finished, *confidence, *((own.answer or {}).get(key) for key in self.fields)])
+            fields = [(own.answer or {}).get(key) for key in self.fields]
+            rows.append(own.error or [own.answer, own.finished, *confidence, *fields])
         return rows
 
     def remark(self, cells: list[Any]) -> str | None:

@@ -12,7 +12,7 @@ from typing import Any
 from huggingface_hub import cached_assets_path
 
 from batchicl.cli.jobs.journal import Journal
-from batchicl.cli.jobs.page import Answerer
+from batchicl.cli.jobs.page import ERROR, Answerer
 from batchicl.cli.jobs.team import Team
 from batchicl.data.labelled import texts_of
 from batchicl.data.table import Row, Table
@@ -28,8 +28,8 @@ PAGE_ROWS = 128
 _REMARKS = {
     "empty": "had no text, and got no prediction",
     "abstained": "were not sure enough, and got no prediction",
-    "unfinished": "ran out of tokens, which --max-new-tokens would give them",
-    "cut": "had their text cut to fit the model",
+    "unfinished": "ran out of tokens before their answer ended",
+    "failed": f"got no answer, and the column {ERROR!r} says why",
 }
 
 
@@ -86,6 +86,8 @@ class Job:
         return [(row.number, texts_of(row, self.columns, self.table)) for row in rows]
 
     def _publish(self, answerer: Answerer, journal: Journal) -> None:
+        has_errors = any(page["failed"] for page in journal.read())
+
         def rows() -> Iterator[list[Any]]:
             answers, count = journal.read(), 0
             for page in batched(self.table.rows(), PAGE_ROWS):
@@ -94,11 +96,12 @@ class Job:
                     count = -1
                     break
                 count += len(page)
-                yield from (row.cells + cells for row, cells in zip(page, answer["cells"], strict=True))
+                for row, cells, error in zip(page, answer["cells"], answer["errors"], strict=True):
+                    yield row.cells + cells + [error] * has_errors
             if count != self.table.count:
                 raise ValueError(f"{self.table.name} changed while the job ran. Run it again with --restart.")
 
-        names, types = zip(*answerer.columns, strict=True)
+        names, types = zip(*answerer.columns, *[(ERROR, None)] * has_errors, strict=True)
         columns = self.table.columns + unused_names(names, self.table.columns)
         known = self.table.types or [None] * len(self.table.columns)
         write_table(journal.draft, self.format, columns, [*known, *types], rows)

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
-FORMAT = 2
+FORMAT = 3
 
 
 class Journal:

@@ -1,18 +1,19 @@
 """What every kind of answer does with a page of rows."""
 
-import warnings
 from abc import ABC, abstractmethod
 from argparse import Namespace
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from batchicl.aggregators.base import Aggregator
 from batchicl.fitted import Fitted
 from batchicl.progress import no_bars
-from batchicl.task.inputs import TextCutWarning
 from batchicl.task.task import Task
 
 DECIMALS = 4
+# The column, or the key, that says why a row has no answer. It is there only if some row needs it.
+ERROR = "error"
 
 
 class Answerer(ABC):
@@ -21,29 +22,25 @@ class Answerer(ABC):
     """The names and Arrow types of the new cells. A type of None is left to the cells."""
 
     @abstractmethod
-    def cells(self, texts: list[tuple[str, ...]]) -> list[list[Any]]: ...
+    def cells(self, texts: list[tuple[str, ...]]) -> Sequence[list[Any] | str]:
+        """For each text its cells, or else the reason that it has none."""
 
     @abstractmethod
     def remark(self, cells: list[Any]) -> str | None:
         """What is out of the ordinary about a row's answer."""
 
     def __call__(self, rows: list[tuple[int, list[str]]]) -> dict[str, list[Any]]:
-        """From numbered texts: the new `cells` of each, and the numbers of those that were out of the ordinary."""
+        """From numbered texts: each one's new `cells` and any `errors`, and the numbers of the unusual ones."""
         asked = {number: tuple(text) for number, text in rows if any(text)}
-        numbers = list(asked)
-        with warnings.catch_warnings(record=True) as caught, no_bars():  # the job has a bar of its own
-            warnings.simplefilter("always", TextCutWarning)
-            answered = dict(zip(numbers, self.cells(list(asked.values())), strict=True))
-        cut: set[int] = set()
-        for warning in caught:
-            if isinstance(warning.message, TextCutWarning):
-                cut.update(numbers[index] for index in warning.message.rows)
-            else:
-                warnings.warn(warning.message, stacklevel=1)
+        with no_bars():  # the job has a bar of its own
+            results = dict(zip(asked, self.cells(list(asked.values())), strict=True))
+        answered = {number: cells for number, cells in results.items() if not isinstance(cells, str)}
+        errors = {number: reason for number, reason in results.items() if isinstance(reason, str)}
         page: dict[str, list[Any]] = {
             "cells": [answered.get(number, [None] * len(self.columns)) for number, _ in rows],
+            "errors": [errors.get(number) for number, _ in rows],
             "empty": [number for number, _ in rows if number not in asked],
-            "cut": sorted(cut),
+            "failed": list(errors),
         }
         for number, cells in answered.items():
             if remark := self.remark(cells):

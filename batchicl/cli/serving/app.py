@@ -11,7 +11,6 @@ from starlette.requests import ClientDisconnect
 
 from batchicl.cli.jobs.page import Answerer
 from batchicl.cli.serving.batcher import Batcher, QueueFullError
-from batchicl.data.labelled import tidied
 from batchicl.task.kinds import KINDS
 
 MAX_TEXTS, MAX_BYTES = 1_024, 4 * 2**20
@@ -50,7 +49,7 @@ def application(answerer: Answerer, capacity: int, token: str | None) -> FastAPI
             given = Body.model_validate_json(await _bounded(request)).texts
             if len(given) > most_texts:
                 raise HTTPException(413, f"A request may have {most_texts:,} texts.")
-            texts = [tuple(map(tidied, text)) for text in task.read_texts(given)]
+            texts = task.read_texts(given)
         except ValidationError as error:
             first = error.errors()[0]
             raise HTTPException(422, f'Send {{"texts": [...]}}. At {list(first["loc"][:2])}: {first["msg"]}') from None

@@ -1,15 +1,14 @@
 """Each text has one of a few labels."""
 
-import unicodedata
-import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from batchicl.task.inputs import Label, WrongTypeError, as_text, check_labels, composed, type_name
+from batchicl.task.inputs import Label, WrongTypeError, as_text, check_labels, type_name
 from batchicl.task.kinds.base import Answers, TaskKind
+from batchicl.task.spelling import composed
 
 MAX_LABEL_CHARACTERS = 1_000
 
@@ -58,18 +57,6 @@ def default_wording(label: Label) -> str:
     if isinstance(label, float | np.floating) and label.is_integer():
         return str(int(label))
     return as_text(label).replace("_", " ")
-
-
-def warn_of_spellings(wordings: Sequence[str]) -> None:
-    seen: dict[str, str] = {}
-    for wording in wordings:
-        key = " ".join(unicodedata.normalize("NFKC", wording).split()).casefold()
-        if (other := seen.setdefault(key, wording)) != wording:
-            warnings.warn(
-                f"The labels {other!a} and {wording!a} differ only in case, spacing or the encoding of a letter, "
-                "yet are two classes.",
-                stacklevel=4,
-            )
 
 
 def check_length(label: Any, where: str) -> None:

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from batchicl.task.inputs import as_text, check_labels, composed
+from batchicl.task.inputs import as_text, check_labels
 from batchicl.task.kinds.base import Answers, TaskKind
+from batchicl.task.spelling import composed
 
 
 def _read_labels(labels: list[Any], names: Mapping[Any, str], described: Sequence[Any]) -> Answers:

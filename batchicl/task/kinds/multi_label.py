@@ -9,6 +9,7 @@ from scipy.sparse import issparse
 from batchicl.task.inputs import as_list, check_labels
 from batchicl.task.kinds.base import Answers, TaskKind
 from batchicl.task.kinds.classification import check_length, worded
+from batchicl.task.spelling import flag_of, shortened
 
 
 def _read_labels(labels: list[Any], names: Mapping[Any, str], described: Sequence[Any]) -> Answers:
@@ -39,15 +40,26 @@ def as_several(label: Any) -> list[Any]:
 
 
 def from_indicators(labels: Any) -> tuple[list[list[Any]], list[Any]] | None:
-    """If this is a matrix with a 0 or 1 for each of several labels: each row's labels, and the columns' own."""
-    rows = labels.toarray() if issparse(labels) else labels
-    if not isinstance(rows, list | tuple) and getattr(rows, "ndim", 0) != 2:
+    """If this is a table with a column for each of several labels: each row's labels, and the columns' own."""
+    table = labels.toarray() if issparse(labels) else labels
+    if not isinstance(table, list | tuple) and getattr(table, "ndim", 0) != 2:
         return None
-    rows = as_list(rows, "labels")
+    rows = as_list(table, "labels")
     widths = {len(row) if is_several(row) and not isinstance(row, Set) else 0 for row in rows}
     if len(widths) != 1 or min(widths) < 2:
         return None
-    if not all(np.isscalar(cell) and cell in (0, 1) for row in rows for cell in row):
-        return None
+    flags = [list(map(flag_of, row)) for row in rows]
+    # Rows of equal length may also be lists of labels, but such a list would not have one of them twice.
+    is_table = hasattr(table, "columns") or (hasattr(table, "ndim") and not isinstance(rows[0][0], str))
+    is_table = is_table or any(row.count(True) > 1 or row.count(False) > 1 for row in flags)
     columns = list(getattr(labels, "columns", range(min(widths))))
-    return [[label for label, cell in zip(columns, row, strict=True) if cell] for row in rows], columns
+    for number, row in enumerate(flags):
+        if None in row and not is_table:
+            return None
+        if None in row:
+            cell, column = shortened(str(rows[number][row.index(None)])), columns[row.index(None)]
+            raise ValueError(
+                f"Row {number} of labels has {cell!r} in the column {column!r}, where a label's own column takes 1 or "
+                "0, or yes or no. If the cells are themselves labels, pass a set of them for each text."
+            )
+    return [[label for label, flag in zip(columns, row, strict=True) if flag] for row in flags], columns

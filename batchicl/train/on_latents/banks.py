@@ -21,7 +21,6 @@ from batchicl.files import write_whole
 from batchicl.fingerprint import digest_of
 from batchicl.format.folder import tensor_bytes
 from batchicl.protocol import LM, Context, Examples, Query
-from batchicl.saved.state import FEATURES_VERSION
 from batchicl.task.template import Fields
 
 _TENSORS = [field.name for field in fields(Features)[1:]]
@@ -77,7 +76,7 @@ def cached_bank(
     task: TaskData, recipe: BankRecipe, folder: Path, lm_identity: Any, load_model: Callable[[], AutoBatchICL]
 ) -> Bank:
     examples, others = _sample(task, recipe)
-    features = [FEATURES_VERSION, Path(inspect.getfile(Features)).read_text(encoding="utf-8")]
+    features = Path(inspect.getfile(Features)).read_text(encoding="utf-8")
     key = digest_of(features, lm_identity, asdict(recipe), task.fit_options, asdict(examples), asdict(others))
     path = folder / f"{key}.safetensors"
     read = task.task(examples)
@@ -120,7 +119,7 @@ def _extract(loaded: AutoBatchICL, task: TaskData, recipe: BankRecipe, shown: Ro
         loaded.with_aggregator(_KeepsContext(recipe.context)).fit(shown.texts, shown.labels, **task.fit_options)
     )
     lm, examples, featuriser = fit.lm, fit.examples, fit.state
-    queries = [Query(text) for text in fit.queries(others.texts, whole=True)]
+    queries = [Query(text) for text in fit.task.read_texts(others.texts)]
     new = featuriser.of_queries(lm, [*queries, *examples.class_queries])
     features = Features.join([featuriser.of_examples(lm, examples, list(range(len(examples)))), new])
     targets = examples.targets.tolist() + [fit.task.classes.index(label) for label in others.labels]

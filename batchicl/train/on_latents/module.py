@@ -28,6 +28,7 @@ class ReaderModule(AggregatorModule):
         super().__init__(**settings)
         if (start := self.saved_start()) and start.has(ADAPTER_WEIGHTS):
             raise ValueError(f"{start.location} has an adapter, which this config would drop. Use --config lora.")
+        self.encoder = self.saved_encoder()
         self.aggregator = self.build(ReaderAggregator)  # type: ignore[assignment]
 
     def forward(self, episode: Episode) -> tuple[Tensor, Tensor]:
@@ -65,4 +66,5 @@ class ReaderModule(AggregatorModule):
             self.measure(fixed, episode.query_targets, of="fixed_weights/")
 
     def snapshot(self, task: dict[str, Any] | None) -> Snapshot:
-        return Snapshot(Location(self.base_model).record(), self.aggregator, task=task)
+        encoder = self.encoder.other(self.encoder.name).record() if self.encoder else None
+        return Snapshot(Location(self.base_model).record(), self.aggregator, encoder=encoder, task=task)

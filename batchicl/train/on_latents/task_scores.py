@@ -20,8 +20,6 @@ from batchicl.data.tasks import TaskData
 from batchicl.files import write_whole
 from batchicl.fingerprint import digest_of
 from batchicl.format.folder import tensor_bytes
-from batchicl.protocol import Query
-from batchicl.saved.state import FEATURES_VERSION
 from batchicl.train import one_task
 from batchicl.train.on_latents.data import LatentEpisodes
 from batchicl.train.on_latents.episodes import Episode
@@ -41,16 +39,17 @@ class TaskScores(LightningDataModule):
         """All examples, with the held-out rows as queries: just what prediction computes."""
         trainer: Any = self.trainer
         module, device = trainer.lightning_module, trainer.strategy.root_device
-        learner = learner_of(AutoBatchICL.from_pretrained(module.base_model, device=device))
-        self._identity = [FEATURES_VERSION, learner.identity(), identity_of(module.aggregator)]  # type: ignore[assignment]
+        encoder = module.encoder and module.encoder.name
+        learner = learner_of(AutoBatchICL.from_pretrained(module.base_model, device=device, encoder=encoder))
+        self._identity = [learner.identity(), identity_of(module.aggregator)]  # type: ignore[assignment]
         path = self.source.cache / f"{digest_of(self._identity, asdict(self.task))}.safetensors"
         with suppress(FileNotFoundError, SafetensorError, TypeError):  # a damaged one is made again
             return Episode(**load_file(path))
         with torch.no_grad():
             task = self.task.task(one_task.as_examples(self.task, self.task.train))
             fit = learner.fit(task.with_prior("balanced"), module.aggregator.with_options())
-            queries, state = [Query(text) for text in fit.queries(self.task.test.texts, whole=True)], fit.state
-            scores = state.views.score(state.featuriser.of_queries(fit.lm, queries))
+            texts, state = list(map(fit.shared.without, fit.task.read_texts(self.task.test.texts))), fit.state
+            scores = state.views.score(state.passages.best(fit.lm, texts))
         targets = torch.from_numpy(one_task.truth_of(fit, self.task.test).argmax(1))
         episode = Episode(*(part.cpu() for part in (state.scores, state.targets, scores, targets)))
         write_whole(path, tensor_bytes(episode._asdict()))

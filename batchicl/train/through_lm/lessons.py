@@ -13,7 +13,6 @@ from batchicl.aggregators.reader.taught import own_logits
 from batchicl.data.tasks import Rows, TaskData
 from batchicl.devices import placed
 from batchicl.fitted import Fitted
-from batchicl.protocol import Query
 from batchicl.train import one_task
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.routes.route import batches_in_order
@@ -38,7 +37,7 @@ class Lessons(ABC):
         self.fit = Fitted(engine, aggregator.eval(), task.task(one_task.as_examples(task, task.train)))
         self.rows = Rows.join([task.train, task.test])
         texts = [{name: value[:MAX_CHARACTERS] for name, value in text.items()} for text in self.rows.texts]
-        self.queries = [Query(text) for text in self.fit.queries(texts)]
+        self.queries = self.fit.excerpts(texts)
 
     @abstractmethod
     def loss(self, rows: list[int]) -> Tensor: ...
@@ -48,6 +47,7 @@ class _Unread(Aggregator):
     """Gives a `Fitted` for its prompts alone."""
 
     kinds = ("classification", "multi_label")
+    reads_whole_texts = skips_shared_sentences = True
 
     def fit(self, *unused: Any) -> None:
         return None

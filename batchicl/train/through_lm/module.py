@@ -26,6 +26,7 @@ from batchicl.train.through_lm.data import TextEpisode
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.model import adapters, identity, loading
 from batchicl.wrappers.model.backbone import Backbone
+from batchicl.wrappers.model.encoder import SentenceEncoder
 
 
 class LMModule(AggregatorModule):
@@ -37,7 +38,7 @@ class LMModule(AggregatorModule):
         lora_learning_rate: The adapter's peak.
         dtype: Of the frozen weights; "auto" is bfloat16 where the device has it. Trained ones are float32.
         answer_tokens: In generation, how many of each answer's first tokens are trained on.
-        chat: Whether to use the chat template. By default, if there is one.
+        chat: Whether to use the chat template. By default, if the LM has learned one.
         gradient_checkpointing: Run each block again in the backward pass, which saves most of the memory.
     """
 
@@ -88,6 +89,7 @@ class LMModule(AggregatorModule):
         route = "plain" if gradient_checkpointing else "auto"
         self.engine = Engine(Backbone(self.lm), tokenizer, route, chat, progress=False)
         self.engine.origin, backbone = origin, self.engine.backbone
+        self.engine.has_base_tokenizer = True
         identity.check_same(built.saved_for, backbone)
         self.aggregator = built.with_options(**built.options_for_training(len(backbone.blocks), backbone.hidden_size))
 
@@ -109,6 +111,8 @@ class LMModule(AggregatorModule):
 
     def place_frozen(self, device: torch.device) -> None:
         """Only now is the device known."""
+        if self.engine.encoder is None and (encoder := self.saved_encoder()):
+            self.engine.encoder = SentenceEncoder(encoder, device)
         if self.dtype_name == "auto" and self.engine.backbone.dtype == torch.float32:
             best = loading.best_dtype(device, self.checkpoint_dtype)
             self.cast_frozen(best if best == torch.bfloat16 else torch.float32)
@@ -155,7 +159,7 @@ class LMModule(AggregatorModule):
         return replace(result, settings=result.settings | {"dtype": None, "route": "auto"})
 
     def _answer(self, fit: Fitted, episode: TextEpisode) -> tuple[Tensor, list[int]]:
-        texts = fit.queries(episode.queries.texts, self.answer_tokens)
+        texts = [query.fields for query in fit.excerpts(episode.queries.texts, self.answer_tokens)]
         if fit.task.kind == "classification":
             targets = [fit.task.classes.index(label) for label in episode.queries.labels]
             return fit.logits([Query(text) for text in texts]), targets

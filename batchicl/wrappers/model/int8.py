@@ -40,11 +40,16 @@ class Int8Linear(nn.Module):
         raise ValueError("An LM in int8 cannot be copied or pickled. Use save_pretrained, and load it again.")
 
 
+def can_run(device: torch.device) -> bool:
+    has_kernels = torch.cpu.get_capabilities().get("avx2") and hasattr(torch.ops.onednn, "qlinear_prepack")
+    return device.type == "cpu" and bool(has_kernels)
+
+
 def check(device: torch.device) -> None:
     """Before the LM is loaded."""
-    features = torch.cpu.get_capabilities()
-    if device.type != "cpu" or not features.get("avx2") or not hasattr(torch.ops.onednn, "qlinear_prepack"):
+    if not can_run(device):
         raise ValueError("dtype='int8' needs an x86 CPU with AVX2 as its device. Leave out the dtype.")
+    features = torch.cpu.get_capabilities()
     if features.get("avx512_bf16") or features.get("amx_bf16"):
         warnings.warn("This CPU has bfloat16, so int8 mainly saves memory, and is little or no faster.", stacklevel=4)
 

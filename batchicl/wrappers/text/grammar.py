@@ -34,6 +34,10 @@ class Grammar:
     def whole(self) -> bool:
         return self._matcher.is_accepting() and not self._matcher.is_error()
 
+    @property
+    def error(self) -> str | None:
+        return self._matcher.get_error().splitlines()[0] if self._matcher.is_error() else None
+
     def take(self, likeliest: int, scores: Tensor) -> int:
         """The best token that is allowed. That is nearly always the likeliest, which saves computing a mask."""
         token = likeliest

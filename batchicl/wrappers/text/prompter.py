@@ -1,6 +1,5 @@
 """Turns a task into rows whose tokens are exactly those of the whole prompt."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -8,7 +7,6 @@ from itertools import accumulate
 
 from batchicl.fingerprint import digest_of
 from batchicl.protocol import Query
-from batchicl.task.inputs import TextCutWarning, listed
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
 from batchicl.wrappers.text.answer_tokens import AnswerTokens
@@ -27,10 +25,7 @@ Shots = tuple[int, ...]
 
 
 class Prompter:
-    def __init__(
-        self, tokenizer: TextTokenizer, window: int, chat: bool, task: Task, order: Sequence[int], whole: bool = False
-    ) -> None:
-        """With `whole`, the aggregator reads overlong examples in pieces, so it is no loss that prompts cut them."""
+    def __init__(self, tokenizer: TextTokenizer, window: int, chat: bool, task: Task, order: Sequence[int]) -> None:
         self.tokenizer, self.window, self.task = tokenizer, window, task
         self._blank: Fields = ("",) * len(task.template.fields)
         if len(task.instruction) + len(task.options.template or "") > self.window * MAX_CHARACTERS_PER_TOKEN:
@@ -45,7 +40,9 @@ class Prompter:
         room = self.window - frame - 2 * longest_label - SPARE_TOKENS
         if room < 8:
             raise self._no_room()
-        shots = self._cut_examples(room // 2, warn=not whole)
+        shots = self._cut_examples(room // 2)
+        self.overlong = [row for row, shot in enumerate(shots) if shot != (task.texts[row], task.answers[row])]
+        """The examples, in the caller's numbering, of which prompts show only the start."""
         self.shots: list[Shot] = [shots[index] for index in order]
         own_answer = task.kind != "classification"
         self._query_room = room - self._most_tokens([(*text, answer) if own_answer else text for text, answer in shots])
@@ -65,8 +62,9 @@ class Prompter:
             self.answers.shared_start,
         )
 
-    def cut_queries(self, texts: Sequence[Fields], new_tokens: int = 0) -> list[Fields]:
-        return self._cut(texts, self._query_room - min(new_tokens, self._query_room // 2), "texts")
+    def cut(self, text: Fields, new_tokens: int = 0) -> Fields:
+        """As much of a query as fits."""
+        return self._shortened(text, self._query_room - min(new_tokens, self._query_room // 2))
 
     def pieces(self, text: Fields) -> list[Fields]:
         """Halves the long fields until the parts fit. Short ones, such as a question, stand in every part."""
@@ -188,12 +186,12 @@ class Prompter:
             return ChatLayout(instruction, task.template, self.tokenizer)
         return DocumentLayout(instruction, task.template)
 
-    def _cut_examples(self, limit: int, warn: bool) -> list[Shot]:
-        task, texts = self.task, self.task.cleaned(self.task.texts)
-        if task.kind == "classification":
-            return list(zip(self._cut(texts, limit, "examples", warn), task.answers, strict=True))
-        joined = [(*text, answer) for text, answer in zip(texts, task.answers, strict=True)]
-        return [(fields[:-1], fields[-1]) for fields in self._cut(joined, limit, "examples", warn)]
+    def _cut_examples(self, limit: int) -> list[Shot]:
+        pairs = zip(self.task.texts, self.task.answers, strict=True)
+        if self.task.kind == "classification":
+            return [(self._shortened(text, limit), answer) for text, answer in pairs]
+        joined = (self._shortened((*text, answer), limit) for text, answer in pairs)
+        return [(fields[:-1], fields[-1]) for fields in joined]
 
     def _count(self, fields: Fields) -> int:
         """Tokens that these fields (and a generated answer, if it follows them) add to a prompt."""
@@ -212,16 +210,6 @@ class Prompter:
             if size > most:
                 most = max(most, self._count(text))
         return most
-
-    def _cut(self, texts: Sequence[Fields], limit: int, what: str, warn: bool = True) -> list[Fields]:
-        cut = [self._shortened(text, limit) for text in texts]
-        if warn and (rows := [row for row, text in enumerate(texts) if cut[row] != text]):
-            message = (
-                f"Cut {len(rows)} of {len(texts)} {what} to their first {limit} tokens, to fit the model's "
-                f"{self.window} positions (index {listed(rows)})."
-            )
-            warnings.warn(TextCutWarning(message, rows), stacklevel=2)
-        return cut
 
     def _shortened(self, text: Fields, limit: int) -> Fields:
         """Caps all fields at the greatest number of characters that fits, so the longest loses most."""

@@ -1,0 +1,88 @@
+"""Differences in spelling that people do not mean. Python and the commands both go by these rules."""
+
+import re
+import unicodedata
+import warnings
+from collections import Counter
+from collections.abc import Collection, Iterable
+from difflib import SequenceMatcher
+from typing import Any
+
+_LONGEST_NAME = 10_000
+_YES = {"1", "1.0", "true", "yes", "y", "x", "\N{CHECK MARK}", "\N{HEAVY CHECK MARK}"}
+_NO = {"", "0", "0.0", "false", "no", "n"}
+# Shorter words often differ in one letter on purpose, and so do numbers of any length.
+_MIN_LETTERS = 4
+# In a label this long, two slips are likelier than another meaning.
+_LONG_LABEL = 16
+
+
+def tidied(text: str) -> str:
+    """The same whichever program saved or sent it."""
+    return text.strip().replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
+
+
+def composed(text: str) -> str:
+    """With each accent and its letter as one character, as LMs mostly met them."""
+    return unicodedata.normalize("NFC", text)
+
+
+def plain(name: Any) -> str:
+    """Without letter case and spare spaces."""
+    text = str(name)
+    return text if len(text) > _LONGEST_NAME else " ".join(unicodedata.normalize("NFKC", text).split()).casefold()
+
+
+def shortened(cell: Any, length: int = 40) -> Any:
+    """For a message."""
+    return cell[: length - 3] + "..." if isinstance(cell, str) and len(cell) > length else cell
+
+
+def flag_of(cell: Any) -> bool | None:
+    """What a cell in a label's own column says. A blank one is no, and None is neither yes nor no."""
+    word = "" if cell is None or str(cell) in ("nan", "<NA>") else plain(cell)
+    return word in _YES if word in _YES | _NO else None
+
+
+def label_key(label: Any) -> str:
+    return plain(label).removesuffix(".")
+
+
+def usual_spellings(labels: Iterable[str], place: str) -> dict[str, str]:
+    """Spellings that differ in case, spaces or a full stop become the commonest, whatever the order of the rows."""
+    counts = Counter(labels)
+    ranked = sorted(counts, key=lambda label: (counts[label], -len(label), label))
+    commonest = {label_key(label): label for label in ranked}
+    usual = {label: commonest[label_key(label)] for label in counts}
+    # A composed and a decomposed accent look the same, so there is nothing to tell.
+    told = [f"{shortened(old)!r} as {shortened(new)!r}" for old, new in usual.items() if composed(old) != composed(new)]
+    if told:
+        warnings.warn(f"In {place}, reading the label {', '.join(told[:8])}.", stacklevel=2)
+    return usual
+
+
+def check_new_labels(labels: Iterable[Any], classes: Collection[Any], meant: Collection[Any], what: str) -> None:
+    """Refuses a label that would make a class beside one that it nearly spells, unless it is `meant` to."""
+    names = [name for name in classes if isinstance(name, str)]
+    for label in dict.fromkeys(labels):
+        if isinstance(label, str) and label not in classes and label not in meant:
+            for name in (name for name in names if _is_slip(label, name)):
+                raise ValueError(
+                    f"{what} {shortened(label)!r} is not a class, but {shortened(name)!r} is. Correct it, or if it is "
+                    f"a class of its own, pass new_classes=[{shortened(label)!r}] (--new-class on the command line)."
+                )
+
+
+def _is_slip(label: str, name: str) -> bool:
+    first, second = (re.split(r"[\s_-]+", label_key(text)) for text in (label, name))
+    if "".join(first) == "".join(second):
+        return True
+    differing = set(first) ^ set(second)
+    if any(re.search(r"\d", word) for word in differing) or max(map(len, differing), default=0) < _MIN_LETTERS:
+        return False
+    letters = SequenceMatcher(None, "".join(first), "".join(second), autojunk=False)
+    longest = max(map(len, ("".join(first), "".join(second))))
+    slips = longest - sum(block.size for block in letters.get_matching_blocks())
+    # Two letters before a word may well negate it, as in "unblock".
+    has_prefix = any(word[2:] in differing for word in differing)
+    return slips <= (2 if longest >= _LONG_LABEL and not has_prefix else 1)
