@@ -113,7 +113,7 @@ class AutoBatchICL:
         model = load_unfitted(cls, source, aggregator)
         if task is not None:
             learner = model._learner
-            task = source.on_lm(task, learner.engine.backbone)
+            task = source.on_lm(task, learner.engine.backbone, aggregator)
             model._fit = learner.promising(learner.fit_saved(task), learner.saved_calibration(task))
         return model
 

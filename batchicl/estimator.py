@@ -1,7 +1,7 @@
 """`AutoBatchICL` as a scikit-learn classifier."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from enum import Enum
 from functools import lru_cache
 from typing import Any, Self
@@ -42,17 +42,18 @@ class BatchICLClassifier(ClassifierMixin, BaseEstimator):
         list_labels: bool | None = None,
         descriptions: Mapping[Any, str] | None = None,
         prior: Prior | None = None,
+        new_classes: Collection[Any] = (),
     ) -> None:
         self.model, self.aggregator = model, aggregator
         self.instruction, self.template = instruction, template
         self.label_names, self.list_labels = label_names, list_labels
-        self.descriptions, self.prior = descriptions, prior
+        self.descriptions, self.prior, self.new_classes = descriptions, prior, new_classes
 
     def fit(self, X: Texts, y: Any, unlabelled: Texts | None = None, off_topic: Texts | None = None) -> Self:
         base = self.model
         if not isinstance(base, AutoBatchICL):
             base = _loaded(os.fspath(base), _modified(base))
-        names = "instruction", "template", "label_names", "list_labels", "descriptions", "prior"
+        names = "instruction", "template", "label_names", "list_labels", "descriptions", "prior", "new_classes"
         options = {name: getattr(self, name) for name in names}
         matrix = from_indicators(y)
         y = y if matrix or hasattr(y, "features") else as_list(y, "labels")  # a data set's column has the labels' names

@@ -60,11 +60,8 @@ class Fitted:
         self.aggregator, self.task = aggregator, task
         self.calibration: Calibration | None = None
         self.trained_rows: Collection[str] = ()
-        task = task.with_stand_ins()
-        self.shared = (
-            SharedSentences.find(task.texts, task.members) if aggregator.skips_shared_sentences else SharedSentences()
-        )
-        task = task.without(self.shared)
+        self.shared = task.shared_sentences() if aggregator.skips_shared_sentences else SharedSentences()
+        task = with_default_prior(task, aggregator).with_stand_ins().without(self.shared)
         order = task.canonical_order()
         self.places = torch.tensor(order).argsort().tolist()[: len(self.task)]
         prompter = Prompter(engine.tokenizer, engine.backbone.window, engine.chat, task, order)
@@ -231,6 +228,15 @@ class Fitted:
             errors[rows[0]] = "The text is too long for the memory."
         else:
             raise MemoryError("There is too little memory for one short text. Use a smaller model or fewer examples.")
+
+
+def with_default_prior(task: Task, aggregator: Aggregator) -> Task:
+    if task.prior is not None or task.kind != "classification" or "prior" not in aggregator.extras:
+        return task
+    # Where a class has no example, the LM's bias for or against its wording would pass for its share.
+    if task.has_unlabelled and all(task.sizes().values()):
+        return task.with_prior("unlabelled")
+    return task.with_prior(aggregator.prior or "balanced")
 
 
 def check_new_tokens(count: int | None) -> None:

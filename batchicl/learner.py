@@ -10,7 +10,7 @@ from torch import Tensor
 from batchicl.aggregators.base import Aggregator, identity_of
 from batchicl.aggregators.registry import check_choice, resolve
 from batchicl.decisions.calibration import Calibration
-from batchicl.fitted import Fitted
+from batchicl.fitted import Fitted, with_default_prior
 from batchicl.format.folder import SavedFolder
 from batchicl.protocol import Kind
 from batchicl.saved.promise import SavedPromise
@@ -84,7 +84,7 @@ class Learner:
         if task is None:
             return self.engine.identity()
         aggregator = aggregator or self.aggregator_for(task.kind)
-        of_task = _with_default_prior(task, aggregator).identity()
+        of_task = with_default_prior(task, aggregator).identity()
         return self.engine.identity() | of_task | {"the aggregator": identity_of(aggregator)}
 
     def induction_scores(self, seed: int) -> Tensor:
@@ -107,8 +107,8 @@ class Learner:
                 f"This {type(chosen).__name__} has no trained weights. Train them with batchicl train and load the "
                 "result, or choose an aggregator that needs none, such as 'auto' or 'mean'."
             )
-        task = _with_default_prior(task, chosen)
-        if task.prior is None and _takes_prior(task, chosen) and (remark := unequal_classes(task.sizes())):
+        undecided = task.prior is None and with_default_prior(task, chosen).prior == "balanced"
+        if undecided and (remark := unequal_classes(task.sizes())):
             self.engine.warn_once(remark, topic="unequal classes")
         fit = in_smaller_batches(self.engine.backbone, lambda: Fitted(self.engine, chosen, task, earlier))
         if fit is None:
@@ -128,16 +128,3 @@ class Learner:
 
     def promising(self, fit: Fitted, calibration: Calibration | None) -> Fitted:
         return fit.promising(calibration, self.training.rows)
-
-
-def _takes_prior(task: Task, aggregator: Aggregator) -> bool:
-    return task.kind == "classification" and "prior" in aggregator.extras
-
-
-def _with_default_prior(task: Task, aggregator: Aggregator) -> Task:
-    if task.prior is not None or not _takes_prior(task, aggregator):
-        return task
-    # Where a class has no example, the LM's bias for or against its wording would pass for its share.
-    if task.has_unlabelled and all(task.sizes().values()):
-        return task.with_prior("unlabelled")
-    return task.with_prior(aggregator.prior) if aggregator.prior else task

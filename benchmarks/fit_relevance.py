@@ -59,6 +59,7 @@ SETTINGS = [
     ("tweet_valence", 2, "360M", None),
 ]
 ROWS, WIDTH, FOLDS = 70, 16, 4
+KINDS = ("clean", "noisy", "advert")
 GAPS = ("\n", "\n\n", " ", " ")
 
 
@@ -139,6 +140,8 @@ def messages(rows, chance):
             yield Message("", longer, "", None, "longer")
         elif draw < 0.6:
             yield replace(with_boilerplate(longer, None, chance.choice(texts), chance), kind="longer, noisy")
+    for text, label in list(zip(texts, rows.labels, strict=True))[::2]:
+        yield Message("", text, chance.choice(("\n", " ", " ", " ")) + chance.choice(PARTS["adverts"]), label, "advert")
 
 
 @cache
@@ -255,9 +258,9 @@ def main():
     settings, results = [Setting(flags.data, flags.cache, *setting) for setting in SETTINGS], {}
     for setting, weights in folds(settings):
         with patch.object(relevance, "_weights", lambda weights=weights: weights):
-            results[setting.name] = {kind: setting.accuracy(kind) for kind in ("clean", "noisy")}
+            results[setting.name] = {kind: setting.accuracy(kind) for kind in KINDS}
             with patch.object(passages, "DOUBT", float("inf")):
-                results[setting.name] |= {f"{kind}, whole": setting.accuracy(kind) for kind in ("clean", "noisy")}
+                results[setting.name] |= {f"{kind}, whole": setting.accuracy(kind) for kind in KINDS}
     table = pd.DataFrame(results).T
     print(pd.concat([table, table.mean().to_frame("mean").T]).to_markdown(floatfmt=".1f"))
     save_file(trained(settings), relevance.WEIGHTS)

@@ -59,6 +59,7 @@ def test_every_kind_of_column_gives_the_same():
     assert list(model.classes_) == [0, 1, 2, 3]
 
 
+@pytest.mark.parametrize("aggregator", ["reader", "mean"])
 def test_threads_that_predict_at_once_get_their_own_answers(aggregator):
     model = wrap(aggregator=aggregator).fit(TEXTS, LABELS)
     batches = [[f"{query} {n}" for query in QUERIES[: n % 3 + 1]] for n in range(12)]

@@ -42,7 +42,7 @@ def run_job(flags: Namespace, options: Any) -> None:
         shown = flags.progress and team.rank == 0
         source = replace(inputs.source, options=replace(inputs.source.options, device=team.device, progress=shown))
         learner = learner_of(load_unfitted(AutoBatchICL, source, flags.aggregator))
-        task = source.on_lm(task, learner.engine.backbone)
+        task = source.on_lm(task, learner.engine.backbone, flags.aggregator)
         calibration = inputs.calibration or (None if flags.no_promise else learner.saved_calibration(task))
         identity = learner.identity(task) | {
             "the input": [inputs.table.digest, inputs.columns],

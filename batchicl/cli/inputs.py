@@ -140,6 +140,9 @@ def _from_file(flags: Namespace, saved: Record | None) -> tuple[Task, list[str]]
     template = template_of(flags) or (saved and saved["template"])
     fields, named = list(Template(template).fields) if template else [], flags.text_column
     table = read_table(flags.examples, columns.likely_header(named or fields, flags.label_column), flags.encoding)
+    has_fields = len(named) == len(fields) if named else len(fields) == 1 or columns.has_columns(table, fields)
+    if not (flags.template or has_fields):  # so this is not the saved task
+        fields, saved = [], None
     fields, found, label = columns.example_columns(
         table, fields, named, flags.label_column, flags.command == "generate"
     )

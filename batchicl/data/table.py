@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 Unit = Literal["line", "row"]
-# Far above any column's title or class's label.
 
 
 class Row(NamedTuple):

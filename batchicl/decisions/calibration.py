@@ -41,7 +41,7 @@ class Calibration:
     def read(cls, task: Task, texts: Any, labels: Any, precision: float, trained: Collection[str]) -> "Calibration":
         """`trained` has the digests of the texts that the model's weights were trained on."""
         texts, labels = task.paired(texts, labels)
-        classes, known = {label: label for label in task.classes}, _known(task, trained)
+        classes, known = {label: label for label in task.classes}, _Known(task, trained)
         distinct: dict[tuple[str, tuple[Any, ...]], CalibrationRow] = {}
         for text, label in sorted(zip(texts, labels, strict=True), key=lambda pair: pair[0]):
             given = [] if is_missing(label) else as_several(label)
@@ -50,9 +50,9 @@ class Calibration:
                     f"The calibration label {unknown[0]!r:.60} is not one of the model's ({listed(task.classes)}). "
                     "Where no class fits, the label is None, or in a file an empty cell."
                 )
-            if any(text) and (digest := row_digest(text)) not in known:
+            if any(text) and text not in known:
                 row = CalibrationRow(text, tuple(sorted({classes[each] for each in given})))
-                distinct.setdefault((digest, row.labels), row)
+                distinct.setdefault((known.key(text), row.labels), row)
         if left_out := len(texts) - len(distinct):
             warnings.warn(
                 f"Leaving out {left_out:,} calibration rows that show nothing: they are empty, copies of others, or "
@@ -79,8 +79,8 @@ class Calibration:
 
     def usable(self, task: Task, trained: Collection[str]) -> list[int]:
         """The rows that are new to the model. It refuses if they are too few to set a threshold."""
-        known, fields = _known(task, trained), len(task.template.fields)
-        rows = [n for n, row in enumerate(self.rows) if len(row.text) == fields and row_digest(row.text) not in known]
+        known, fields = _Known(task, trained), len(task.template.fields)
+        rows = [n for n, row in enumerate(self.rows) if len(row.text) == fields and row.text not in known]
         try:
             check_rows(len(rows), self.precision)
         except ValueError as error:
@@ -120,6 +120,16 @@ class Calibration:
         return Calibration(self.precision, tuple(rows), promise)
 
 
-def _known(task: Task, trained: Collection[str]) -> set[str]:
-    """The digests of all the labelled texts that the model has learned from."""
-    return {*trained, *map(row_digest, [*task.with_stand_ins().texts, *task.off_topic])}
+class _Known:
+    """All the labelled texts that the model has learned from, and their near copies."""
+
+    def __init__(self, task: Task, trained: Collection[str]) -> None:
+        self._shared, self._trained = task.shared_sentences(), trained
+        self._keys = set(map(self.key, [*task.with_stand_ins().texts, *task.off_topic]))
+
+    def key(self, text: Fields) -> str:
+        """Whatever its case, spacing and final stop, and with or without the examples' footer."""
+        return row_digest(value.rstrip(" .!?\N{HORIZONTAL ELLIPSIS}") for value in self._shared.without(text))
+
+    def __contains__(self, text: Fields) -> bool:
+        return self.key(text) in self._keys or row_digest(text) in self._trained

@@ -19,7 +19,7 @@ from batchicl.saved.promise import SavedPromise
 from batchicl.saved.tokenizer import saved_tokenizer
 from batchicl.saved.training import Training, training_of
 from batchicl.task.saved_wording import Record
-from batchicl.task.sentences import SharedSentences, sentences
+from batchicl.task.sentences import sentences
 from batchicl.task.task import Task
 from batchicl.task.traffic import UnlabelledSummary
 from batchicl.wrappers.model import adapters, identity, int8, loading
@@ -84,9 +84,12 @@ class Source:
         with self.saved.blaming(f"{EXAMPLES}, or the task in the config,"):
             return Task.restore(self.saved.config["task"], examples, summary)
 
-    def on_lm(self, task: Task, backbone: Backbone) -> Task:
-        """Of what unlabelled texts showed, only the class shares mean the same to another LM or encoder."""
-        if (summary := task.unlabelled_summary) is None or self._has_saved_models(backbone):
+    def on_lm(self, task: Task, backbone: Backbone, aggregator: str | Aggregator = "auto") -> Task:
+        """Of what unlabelled texts showed, only the class shares mean the same with other models or prompts."""
+        if not (self.saved and (summary := task.unlabelled_summary) and (saved := self.task())):
+            return task
+        same_prompts = task.is_like(saved) and self.options.chat == self.saved.config["settings"].get("chat")
+        if same_prompts and aggregator == "auto" and self._has_saved_models(backbone):
             return task
         return task.changed(unlabelled=replace(summary, tensors={"log_prior": summary.tensors["log_prior"]}))
 
@@ -127,9 +130,9 @@ class Source:
         saved, aggregator = self.task(), self.aggregator()
         if not (self.saved and saved and aggregator and self._has_saved_models(backbone)):
             return None
-        # Such texts were read in another way.
+        # Such texts were read in another way, and such shares estimated in another.
         unlabelled = any(len(sentences(value)) > 1 for text in saved.unlabelled for value in text)
-        if unlabelled or any(SharedSentences.find(saved.texts, saved.members).of_fields):
+        if unlabelled or saved.prior == "unlabelled" or any(saved.shared_sentences().of_fields):
             return None
         known = saved.identity() | {"the aggregator": identity_of(aggregator)}
         if state := self.saved.config.get("state"):

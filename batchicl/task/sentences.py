@@ -59,24 +59,24 @@ def _shared(texts: Sequence[str], labels: Sequence[tuple[int, ...]], may_be_rare
     spans = [{text[slice(*span)]: _is_line(text, span) for span in sentences(text)} for text in texts]
     counts = Counter(sentence for found in spans if len(found) > 1 for sentence in found)
     lines = {sentence for found in spans for sentence, is_alone in found.items() if is_alone}
-    sizes = Counter(label for given in labels for label in given or [-1])
-    # A class's only example, which may be a description, shows nothing of how often its texts have a footer.
-    judged = [label for label, size in sizes.items() if size > 1]
-    judged = judged if len(judged) > 1 else list(sizes)
-    of_class = Counter(
-        (sentence, label)
-        for found, given in zip(spans, labels, strict=True)
+    # With several labels, the examples that lack a label must be like those that have it, too.
+    lacking = {label for given in labels for label in given} if any(len(given) != 1 for given in labels) else set()
+    groups = [[*given, *(~label for label in lacking.difference(given))] for given in labels]
+    sizes = Counter(group for given in groups for group in given)
+    of_group = Counter(
+        (sentence, group)
+        for found, given in zip(spans, groups, strict=True)
         for sentence in found
         if counts[sentence] >= min(MIN_EXAMPLES, len(texts))
-        for label in given or [-1]
+        for group in given
     )
 
     def is_shared(sentence: str) -> bool:
-        rates = [of_class[sentence, label] / sizes[label] for label in judged]
+        rates = [of_group[sentence, group] / size for group, size in sizes.items()]
         looks_it = may_be_rare and (sentence in lines or len(sentence.split()) >= MIN_WORDS)
         return 2 * min(rates) >= max(rates) > 0 and (looks_it or min(rates) >= NEARLY_ALL)
 
-    return frozenset(filter(is_shared, {sentence for sentence, _ in of_class}))
+    return frozenset(filter(is_shared, {sentence for sentence, _ in of_group}))
 
 
 def _without(text: str, shared: frozenset[str]) -> str:

@@ -6,8 +6,10 @@ import warnings
 from collections import Counter
 from collections.abc import Collection, Iterable
 from difflib import SequenceMatcher
+from itertools import islice, product
 from typing import Any
 
+# Far above any column's title or class's label.
 _LONGEST_NAME = 10_000
 _YES = {"1", "1.0", "true", "yes", "y", "x", "\N{CHECK MARK}", "\N{HEAVY CHECK MARK}"}
 _NO = {"", "0", "0.0", "false", "no", "n"}
@@ -15,6 +17,8 @@ _NO = {"", "0", "0.0", "false", "no", "n"}
 _MIN_LETTERS = 4
 # In a label this long, two slips are likelier than another meaning.
 _LONG_LABEL = 16
+# More new labels than this are the wrong column, and no slip.
+_MOST_COMPARED = 200
 
 
 def tidied(text: str) -> str:
@@ -64,13 +68,13 @@ def usual_spellings(labels: Iterable[str], place: str) -> dict[str, str]:
 def check_new_labels(labels: Iterable[Any], classes: Collection[Any], meant: Collection[Any], what: str) -> None:
     """Refuses a label that would make a class beside one that it nearly spells, unless it is `meant` to."""
     names = [name for name in classes if isinstance(name, str)]
-    for label in dict.fromkeys(labels):
-        if isinstance(label, str) and label not in classes and label not in meant:
-            for name in (name for name in names if _is_slip(label, name)):
-                raise ValueError(
-                    f"{what} {shortened(label)!r} is not a class, but {shortened(name)!r} is. Correct it, or if it is "
-                    f"a class of its own, pass new_classes=[{shortened(label)!r}] (--new-class on the command line)."
-                )
+    new = (label for label in dict.fromkeys(labels) if isinstance(label, str) and label not in classes)
+    for label, name in product(islice(new, _MOST_COMPARED), names):
+        if label not in meant and _is_slip(label, name):
+            raise ValueError(
+                f"{what} {shortened(label)!r} is not a class, but {shortened(name)!r} is. Correct it, or if it is a "
+                f"class of its own, pass new_classes=[{shortened(label)!r}] (--new-class on the command line)."
+            )
 
 
 def _is_slip(label: str, name: str) -> bool:

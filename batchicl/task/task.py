@@ -24,7 +24,7 @@ from batchicl.task.options import TaskOptions
 from batchicl.task.prior import Prior, checked_prior, stated_shares
 from batchicl.task.saved_wording import Record, completed, options_of
 from batchicl.task.sentences import SharedSentences
-from batchicl.task.spelling import check_new_labels, composed, usual_spellings
+from batchicl.task.spelling import check_new_labels, composed, label_key, usual_spellings
 from batchicl.task.template import Fields, Template, as_given, default_template
 from batchicl.task.traffic import UnlabelledSummary, sample_of
 
@@ -76,7 +76,7 @@ class Task:
             self.schema = structured.settled(labels, options.schema)
         if new_classes is not None and self.kind != "generation":
             meant = [*new_classes, *names]
-            labels = _respelled(labels, meant)
+            labels = _respelled(labels, meant, names)
             classes = [each for label in labels for each in as_several(label) if isinstance(each, str)]
             check_new_labels(self.descriptions, dict.fromkeys(classes), meant, "The key of descriptions")
         self.answers, self.classes, self.wordings, self.members = kind.read_labels(
@@ -176,9 +176,10 @@ class Task:
             labels = _respelled(labels, [*new_classes, *self.classes])
             named = (each for label in labels for each in as_several(label))
             check_new_labels(named, self.classes, new_classes, "The label")
-        known, label_of = set(self.texts), dict(zip(texts, labels, strict=True))
-        new = [row for row, text in enumerate(texts) if text not in known]
-        kept = [label_of.get(text, label) for text, label in zip(self.texts, self.labels, strict=True)]
+        as_read = self.shared_sentences().without  # with or without the examples' footer, it is the same text
+        known, label_of = set(map(as_read, self.texts)), dict(zip(map(as_read, texts), labels, strict=True))
+        new = [row for row, text in enumerate(texts) if as_read(text) not in known]
+        kept = [label_of.get(as_read(text), label) for text, label in zip(self.texts, self.labels, strict=True)]
         task = self.with_examples(self.texts + [texts[row] for row in new], kept + [labels[row] for row in new])
         if task.schema is not None:
             structured.check_enforceable(task.answers_for(labels), task.schema)
@@ -195,6 +196,10 @@ class Task:
             return self
         texts = [(self.descriptions[label],) * len(self.template.fields) for label in lacking]
         return self.with_examples(self.texts + texts, self.labels + lacking)
+
+    def shared_sentences(self) -> SharedSentences:
+        task = self.with_stand_ins()
+        return SharedSentences.find(task.texts, task.members) if self.classes else SharedSentences()
 
     def without(self, shared: SharedSentences) -> "Task":
         other = copy.copy(self)
@@ -410,10 +415,12 @@ def _understood(texts: Any, labels: Any, options: TaskOptions) -> tuple[list[Any
     return texts, labels, options
 
 
-def _respelled(labels: list[Any], meant: Collection[Any]) -> list[Any]:
-    """With one spelling for each label, as in a file, except for those that are `meant` as they are."""
+def _respelled(labels: list[Any], meant: Collection[Any], named: Collection[Any] = ()) -> list[Any]:
+    """With one spelling for each label, as in a file: a `named` one, or else the commonest. Those `meant` stay."""
     free = [each for label in labels for each in as_several(label) if type(each) in (str, np.str_)]
+    name_of = {label_key(name): name for name in sorted(name for name in named if type(name) is str)}
     usual = usual_spellings((each for each in free if each not in meant), "labels")
+    usual = {label: name_of.get(label_key(label), spelling) for label, spelling in usual.items()}
 
     def spelled(label: Any) -> Any:
         return usual.get(label, label) if isinstance(label, str) else label

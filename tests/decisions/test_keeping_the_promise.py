@@ -161,7 +161,7 @@ def test_copies_and_rows_that_were_learned_from_are_no_evidence():
     learner = learner_of(base)
     trained = Training(rows=frozenset(row_digest([text]) for text in ROWS[:40]))
     model = with_learner(base, type(learner)(learner.engine, training=trained)).fit(TEXTS, LABELS, off_topic=ROWS[40:])
-    respelled = [form(text) for text in TEXTS for form in (str.upper, "{} ".format, str.title)]
+    respelled = [form(text) for text in TEXTS for form in (str.upper, "{} ".format, "{}!".format)]
     for texts, labels, left in (
         (["one row"] * 49 + ["One  row"], ["login"] * 50, 1),
         (respelled, [label for label in LABELS for _ in range(3)], 0),
@@ -169,6 +169,15 @@ def test_copies_and_rows_that_were_learned_from_are_no_evidence():
     ):
         with pytest.raises(ValueError, match=f"there are {left}\\."):
             model.calibrate(texts, labels, 0.8)
+    with pytest.raises(ValueError, match=r"there are 0\."):
+        base.fit([f"{text}\nSent by the shop" for text in TEXTS], LABELS).calibrate(TEXTS, LABELS, 0.5)
+
+
+def test_switching_the_adapter_off_is_a_change():
+    model = calibrated(wrap(with_lora(tiny_model()), "reader").fit(TEXTS, LABELS))
+    with model.lm.disable_adapter(), pytest.raises(ValueError, match="changed since fit"):
+        model.predict(ROWS, abstain=True)
+    assert model.predict(ROWS[:1], abstain=True) == TRUTH[:1]
 
 
 def test_mistakes_that_become_examples_still_count_against_the_promise():

@@ -49,9 +49,11 @@ def test_the_shares_outlast_a_new_class_and_another_lm(base, tmp_path):
     billing, login, shipping = base.state_.log_prior.tolist()
     assert login > billing + 1
     grown = AutoBatchICL.from_pretrained(tmp_path).add_examples(["hello"], ["greeting"])
+    assert len(AutoBatchICL.from_pretrained(tmp_path, "bayes").examples_) == 9  # the user asked for no prior
     assert_allclose(grown.state_.log_prior, [billing, 0, login, shipping])
     base.fit(*coded(9), unlabelled=SHIFTED).save_pretrained(tmp_path, include_state=False)
     assert base.state_.views.shift
+    assert AutoBatchICL.from_pretrained(tmp_path, "reader").state_.views.shift is None
     assert AutoBatchICL.from_pretrained(tmp_path, base_model=FORMAT_1 / "base").state_.views.shift is None
 
 

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from tiny import coded, coded_sets, wrap
 
-from batchicl import AutoBatchICL
+from batchicl import AutoBatchICL, BatchICLClassifier
 from batchicl.cli import main
 from batchicl.task.spelling import check_new_labels
 
@@ -91,6 +91,8 @@ def test_a_correction_matches_in_python_and_the_command_however_it_was_typed(mod
 def test_python_merges_spellings_as_the_commands_do(model):
     with pytest.warns(UserWarning, match="reading the label 'Yes' as 'yes'"):
         assert labels_of(model.fit(TEXTS[:4], ["Yes", "yes", "no", "yes"])) == ["yes", "yes", "no", "yes"]
+    assert labels_of(model.fit(TEXTS[:3], ["Yes", "yes", "no"], label_names={"Yes": "aye"})) == ["Yes", "Yes", "no"]
+    assert len(BatchICLClassifier(model, new_classes=["A"]).fit(TEXTS[:3], ["A", "a", "b"]).classes_) == 3
     assert list(model.fit(TEXTS[:3], ["A", "a", "b"], new_classes=["A"]).classes_) == ["A", "a", "b"]
 
 
@@ -108,11 +110,23 @@ def test_label_columns_are_read_as_the_command_reads_them(model, yes, no):
         (FRAME.assign(a=["yes", "no", "maybe", "no"]), "Row 2 of labels has 'maybe'"),
         (2 * FRAME.to_numpy() - 1, "Row 0 of labels has '-1' in the column 1"),
         ([[1, 0], [0, 2], [1, 1], [0, 0]], "Row 1 of labels has '2'"),
+        ([[1, 0], [0, 1], [2, 0], [0, 1]], "Row 2 of labels has '2'"),
+        (np.array([["yes", "no"], ["no", "yes"], ["maybe", "no"], ["no", "yes"]]), "Row 2 of labels has 'maybe'"),
     ],
 )
 def test_a_stray_value_is_refused_by_its_cell(model, table, cell):
     with pytest.raises(ValueError, match=cell):
         model.fit(TEXTS[:4], table)
+
+
+def test_lists_of_labels_that_could_be_flags_stay_lists(model):
+    lists = [["x", "y"], ["y", "z"], ["n", "x"], ["x", "y"]]
+    assert labels_of(model.fit(TEXTS[:4], lists).add_examples(["new"], [["n", "x"]])) == [*lists, ["n", "x"]]
+
+
+def test_a_correction_without_the_examples_footer_relabels_too(model):
+    model.fit([f"{text}\nSent by the shop" for text in TEXTS], LABELS).add_examples(TEXTS[:1], ["login"])
+    assert labels_of(model) == ["login", *LABELS[1:]]
 
 
 def test_further_rows_of_flags_need_a_column_for_each_label(model):
@@ -141,3 +155,16 @@ def test_a_save_lends_its_wording_only_to_its_own_task(model_folder, tmp_path):
     assert prompt([0, 1, 2] * 2, template="{text} = {label}").startswith("Classify the text. Options: 0, 1, 2.")
     model.fit(*coded_sets(8)).save_pretrained(tmp_path)
     assert AutoBatchICL.from_pretrained(tmp_path).fit(TEXTS, LABELS).predict(TEXTS[:1]).tolist() == LABELS[:1]
+
+
+def test_a_save_with_other_fields_takes_a_plain_file_of_examples(model_folder, tmp_path):
+    pairs = [{"question": text, "reply": text[::-1]} for text in TEXTS]
+    AutoBatchICL.from_pretrained(model_folder).fit(pairs, [0, 1, 2] * 3).save_pretrained(tmp_path)
+    pd.DataFrame({"text": TEXTS, "label": LABELS}).to_csv(path := tmp_path / "in.csv", index=False)
+    assert (
+        main(
+            ["predict", f"--model={tmp_path}", f"--examples={path}", f"--input={path}", f"--output={tmp_path}/out.csv"]
+        )
+        == 0
+    )
+    assert pd.read_csv(tmp_path / "out.csv").prediction.tolist() == LABELS

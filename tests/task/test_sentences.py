@@ -45,6 +45,16 @@ def test_a_sentence_that_may_tell_the_class_stays(endings, classes):
     assert as_read(texts, classes) == texts
 
 
+def test_so_does_one_that_a_lone_example_lacks_or_that_tells_one_of_several_labels():
+    texts = [(f"Job {thing} ran.\nBackup failed.",) for thing in THINGS[:6]] + [("Job x ran.",)]
+    assert not any(SharedSentences.find(texts, [(0,), (1,)] * 3 + [(2,)]).of_fields)
+    lines, sets = ["\nRefund me.", "\nI cannot log in."], [(0,), (1,), (0, 1)] * 3
+    texts = [
+        (f"{thing}.{''.join(lines[at] for at in given)}\nBye",) for thing, given in zip(THINGS, sets, strict=False)
+    ]
+    assert SharedSentences.find(texts, sets).of_fields == ({"Bye"},)
+
+
 def test_lines_that_tell_the_class_only_together_stay():
     texts = ["On\nUp\nx", "On\nDown\nx", "Off\nDown\nx", "Off\nUp\nx"] * 2
     assert as_read(texts) == texts

@@ -208,7 +208,7 @@ def _weights() -> dict[str, Tensor]:
 
 
 def _layout(split: Split) -> Tensor:
-    """[passages that are read alone, 11] Where each stands in its text, and last the logarithm of its length."""
+    """[passages that are read alone, 12] Where each stands in its text, and last the logarithm of its length."""
     text, quotes = split.value, [match.span() for match in _QUOTE.finditer(split.value)]
     quoted = bytearray(len(text) + 1)
     for start, end in quotes:
@@ -219,5 +219,5 @@ def _layout(split: Split) -> Tensor:
         place = at == 0, at == len(split) - 1, at in split.guessed, at + 1 in split.guessed
         breaks = [split.gap(at).count("\n"), split.gap(at + 1).count("\n")]
         lines = [*(min(count, 2) for count in breaks), 0 <= first_break < start, last_break >= end]
-        rows.append([quoted[start], bool(quotes), *place, *lines, math.log(end - start + 5)])
+        rows.append([quoted[start], bool(quotes), *place, *lines, text[end - 1 : end] == "?", math.log(end - start + 5)])
     return torch.tensor(rows)

@@ -43,7 +43,10 @@ class Traffic:
         classes, single = len(examples.class_queries), targets.ndim == 1
         guessing = examples.self_training
         wanted = min(max(TEXTS_FOR_A_MEAN, TEXTS_A_CLASS * classes * guessing), MAX_TEXTS)
-        if not (texts := _first_new((query.fields for query in examples.unlabelled), examples, wanted)):
+        starts = (
+            tuple(value[: MAX_CHARACTERS // MIN_TEXTS] for value in query.fields) for query in examples.unlabelled
+        )
+        if not (texts := _first_new(starts, examples, wanted)):
             return None
         features = reader.best(lm, texts, saved=False)
         usual = Usual.of(reader.panel, reader.examples, targets if single else rarest_labels(targets), weights)

@@ -9,7 +9,7 @@ from scipy.sparse import issparse
 from batchicl.task.inputs import as_list, check_labels
 from batchicl.task.kinds.base import Answers, TaskKind
 from batchicl.task.kinds.classification import check_length, worded
-from batchicl.task.spelling import flag_of, shortened
+from batchicl.task.spelling import flag_of, plain, shortened
 
 
 def _read_labels(labels: list[Any], names: Mapping[Any, str], described: Sequence[Any]) -> Answers:
@@ -49,13 +49,12 @@ def from_indicators(labels: Any) -> tuple[list[list[Any]], list[Any]] | None:
     if len(widths) != 1 or min(widths) < 2:
         return None
     flags = [list(map(flag_of, row)) for row in rows]
-    # Rows of equal length may also be lists of labels, but such a list would not have one of them twice.
-    is_table = hasattr(table, "columns") or (hasattr(table, "ndim") and not isinstance(rows[0][0], str))
-    is_table = is_table or any(row.count(True) > 1 or row.count(False) > 1 for row in flags)
+    if not (
+        hasattr(table, "columns") or (hasattr(table, "ndim") and not isinstance(rows[0][0], str)) or _are_flags(rows)
+    ):
+        return None
     columns = list(getattr(labels, "columns", range(min(widths))))
     for number, row in enumerate(flags):
-        if None in row and not is_table:
-            return None
         if None in row:
             cell, column = shortened(str(rows[number][row.index(None)])), columns[row.index(None)]
             raise ValueError(
@@ -63,3 +62,10 @@ def from_indicators(labels: Any) -> tuple[list[list[Any]], list[Any]] | None:
                 "0, or yes or no. If the cells are themselves labels, pass a set of them for each text."
             )
     return [[label for label, flag in zip(columns, row, strict=True) if flag] for row in flags], columns
+
+
+def _are_flags(rows: list[Any]) -> bool:
+    """Rows of equal length may also be lists of labels. Those have none twice, and few that could only be flags."""
+    flags = [[plain(cell) for cell in row if flag_of(cell) is not None] for row in rows]
+    clear = sum(cell not in ("x", "y", "n") for row in flags for cell in row)
+    return any(len(set(row)) < len(row) for row in flags) or 4 * clear > 3 * len(rows) * len(rows[0])

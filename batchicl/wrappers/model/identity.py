@@ -45,13 +45,24 @@ def lm_fingerprint(backbone: Backbone) -> str:
     configs = [config.to_dict() for config in (backbone.base.config, *backbone.adapters)]
     incidental = ("name_or_path", "version", "revision", "inference_mode")
     settings = [[(key, each[key]) for key in sorted(each) if not key.endswith(incidental)] for each in configs]
-    return fingerprint(backbone.model, str(backbone.dtype), settings, *["adapter off"] * backbone.adapter_off)
+    is_off = backbone.adapter_off or any(switches[0] for switches in _adapter_switches(backbone))
+    return fingerprint(backbone.model, str(backbone.dtype), settings, *["adapter off"] * is_off)
 
 
 def glance(backbone: Backbone) -> str:
     """A digest of each weight's first few values. It is quick, and notices training or another adapter."""
     weights = [weight.detach().reshape(-1)[:8] for weight in backbone.model.parameters() if not weight.is_meta]
-    return digest_of([weight.tolist() for weight in weights])
+    return digest_of([weight.tolist() for weight in weights], _adapter_switches(backbone))
+
+
+def _adapter_switches(backbone: Backbone) -> list[tuple[Any, ...]]:
+    """What PEFT changes about a layer without changing a weight."""
+    if not backbone.adapters:
+        return []
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    layers = (module for module in backbone.model.modules() if isinstance(module, BaseTunerLayer))
+    return [(layer.disable_adapters, layer.active_adapters, getattr(layer, "scaling", None)) for layer in layers]
 
 
 def _sketch(module: nn.Module) -> list[float] | None:
