@@ -4,17 +4,21 @@ python benchmarks/traffic.py boilerplate TASK_FOLDER...
 python benchmarks/traffic.py shares TASK_FOLDER...
 python benchmarks/traffic.py prior TASK_FOLDER...
 python benchmarks/traffic.py hidden TASK_FOLDER... --filler TASK_FOLDER
+python benchmarks/traffic.py cost TASK_FOLDER...
+python benchmarks/traffic.py off_topic TASK_FOLDER...
 """
 
 import argparse
 import random
 import re
+import time
 from functools import partial
 
 import numpy as np
 import pandas as pd
 
 from batchicl import AutoBatchICL
+from batchicl.aggregators import ReaderAggregator
 from batchicl.data.tasks import Rows, TaskData
 
 UNLABELLED, FILLER_WORDS, MIN_ROWS = 128, 300, 30
@@ -99,8 +103,29 @@ def hidden(fit, task, test, flags):
     yield "hidden", accuracy(model, texts, test.labels)
 
 
+def cost(fit, task, test, flags):
+    """The processor time for clean queries, over that of a reader that reads no passages. The two take turns."""
+    models, seconds = [fit(None, aggregator=ReaderAggregator(passages=on)) for on in (True, False)], [0.0, 0.0]
+    for model in models:
+        model.predict(["Hello.\nThis makes what is made only once."])
+    for start in range(0, len(test), 20):
+        for number, model in enumerate(models):
+            began = time.process_time()
+            model.predict(plain(test)[start : start + 20])
+            seconds[number] += time.process_time() - began
+    yield "time, % of reading whole", 100 * seconds[0] / seconds[1]
+
+
+def off_topic(fit, task, test, flags):
+    """The median confidence, as the commands give it."""
+    model, fits = fit(None), np.array([label is not None for label in test.labels])
+    confidence = 100 * model.predict_proba(plain(test)).max(1) * model.in_scope(plain(test))
+    yield "in scope", np.median(confidence[fits])
+    yield "off topic", np.median(confidence[~fits])
+
+
 def main() -> None:
-    experiments = {experiment.__name__: experiment for experiment in (boilerplate, shares, prior, hidden)}
+    experiments = {each.__name__: each for each in (boilerplate, shares, prior, hidden, cost, off_topic)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("experiment", choices=list(experiments))
     parser.add_argument("tasks", nargs="+", help="of one text field")
@@ -118,8 +143,8 @@ def main() -> None:
     for task in map(TaskData.load, flags.tasks):
         examples = task.draw(flags.shots, seed=0)
 
-        def fit(unlabelled, task=task, examples=examples, change=list, **options):
-            model = loaded.with_aggregator("reader")
+        def fit(unlabelled, task=task, examples=examples, change=list, aggregator="reader", **options):
+            model = loaded.with_aggregator(aggregator)
             return model.fit(
                 change(plain(examples)), examples.labels, **task.fit_options, unlabelled=unlabelled, **options
             )

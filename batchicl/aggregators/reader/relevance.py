@@ -219,5 +219,7 @@ def _layout(split: Split) -> Tensor:
         place = at == 0, at == len(split) - 1, at in split.guessed, at + 1 in split.guessed
         breaks = [split.gap(at).count("\n"), split.gap(at + 1).count("\n")]
         lines = [*(min(count, 2) for count in breaks), 0 <= first_break < start, last_break >= end]
-        rows.append([quoted[start], bool(quotes), *place, *lines, text[end - 1 : end] == "?", math.log(end - start + 5)])
+        rows.append(
+            [quoted[start], bool(quotes), *place, *lines, text[end - 1 : end] == "?", math.log(end - start + 5)]
+        )
     return torch.tensor(rows)
