@@ -13,18 +13,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchicl import drawing
 from batchicl.aggregators.base import Aggregator
 from batchicl.aggregators.registry import check_assesses, check_choice, known
-from batchicl.decisions.calibration import Calibration
-from batchicl.decisions.verdicts import Verdicts
-from batchicl.fitted import Fitted
 from batchicl.format.folder import TOKENIZER
 from batchicl.format.location import Location
 from batchicl.learner import Learner
+from batchicl.lm_predictor import LMPredictor
 from batchicl.options import LoadOptions
+from batchicl.prediction.calibration import CalibrationSet
+from batchicl.prediction.predictions import Predictions
 from batchicl.protocol import Kind, Query, Read, Site
-from batchicl.saved.promise import SavedPromise
+from batchicl.saved.promise import SavedCalibration
 from batchicl.saved.snapshot import Snapshot, snapshot
 from batchicl.saved.source import Source
 from batchicl.saved.state import State
@@ -33,6 +32,7 @@ from batchicl.task.kinds import KINDS, LABELLING
 from batchicl.task.options import TaskOptions
 from batchicl.task.prior import Prior
 from batchicl.task.task import Example
+from batchicl.utils import drawing
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.model.encoder import SentenceEncoder
@@ -76,7 +76,7 @@ class AutoBatchICL:
         if encoder is not None:
             engine = self._learner.engine
             engine.encoder = SentenceEncoder(Location(os.fspath(encoder)).reached(), engine.backbone.device)
-        self._fit: Fitted | None = None
+        self._fit: LMPredictor | None = None
 
     @classmethod
     def from_pretrained(
@@ -167,22 +167,22 @@ class AutoBatchICL:
     @property
     def classes_(self) -> np.ndarray:
         """The caller's own label values, sorted."""
-        return fit_of(self, *LABELLING).task.class_array()
+        return predictor_of(self, *LABELLING).task.class_array()
 
     @property
     def examples_(self) -> list[Example]:
         """Each example's `text` and `label`, in the caller's order, which `remove_examples` counts by."""
-        return fit_of(self).task.listed()
+        return predictor_of(self).task.listed()
 
     @property
     def aggregator_(self) -> Aggregator:
         """The aggregator of the current fit."""
-        return fit_of(self).aggregator
+        return predictor_of(self).aggregator
 
     @property
     def state_(self) -> Any:
         """What that aggregator made of the examples, such as `state_.layer` for `mean`."""
-        return fit_of(self).state
+        return predictor_of(self).state
 
     def fit(
         self,
@@ -244,14 +244,14 @@ class AutoBatchICL:
             labels: Likewise. One that differs from a class only by case, spacing or a likely typo is refused.
             new_classes: Such labels that are meant as classes of their own.
         """
-        fit = fit_of(self)
+        fit = predictor_of(self)
         task = fit.task.corrected(texts, labels, as_list(new_classes, "new_classes"))
         task.warn_of_contradictions(start=len(fit.task))
         return self._refitted(self._learner.fit(task, fit.aggregator, fit))
 
     def remove_examples(self, indices: Iterable[int]) -> Self:
         """Drop the examples at these positions in `examples_`. The rest keep their order."""
-        fit = fit_of(self)
+        fit = predictor_of(self)
         removed = set(example_positions(indices, len(fit.task)))
         kept = [index for index in range(len(fit.task)) if index not in removed]
         task = fit.task.with_examples([fit.task.texts[i] for i in kept], [fit.task.labels[i] for i in kept])
@@ -263,27 +263,27 @@ class AutoBatchICL:
         It has None for a text that is too long to be read whole, and a warning says so. With `abstain`, it also has
         None where the confidence is under the threshold of `calibrate`, which is set again if the model has changed.
         """
-        fit = fit_of(self, *LABELLING)
+        fit = predictor_of(self, *LABELLING)
         if not abstain:
-            return self._verdicts(texts).labels(self.classes_)
+            return self._predictions(texts).labels(self.classes_)
         if (promise := fit.promise()) is None:
             raise ValueError("abstain=True needs a threshold for the present examples. Call calibrate first.")
         texts = fit.task.read_texts(texts)
-        verdicts, has_text = self._verdicts(texts, assessed=True), np.array(list(map(any, texts)), dtype=bool)
-        return verdicts.labels(self.classes_, promise.answers(verdicts.confidence) & has_text)
+        predictions, has_text = self._predictions(texts, assessed=True), np.array(list(map(any, texts)), dtype=bool)
+        return predictions.labels(self.classes_, promise.answers(predictions.confidence) & has_text)
 
     def predict_proba(self, texts: Texts) -> np.ndarray:
         """Probabilities [texts, classes], in the order of `classes_`, given that some class fits.
 
         With several labels, each stands by itself. A text that is too long to be read whole has NaN.
         """
-        return self._verdicts(texts).probabilities
+        return self._predictions(texts).probabilities
 
     def in_scope(self, texts: Texts) -> np.ndarray:
         """For each text, the probability that any class fits it."""
-        fit = fit_of(self, *LABELLING)
+        fit = predictor_of(self, *LABELLING)
         check_assesses(fit.aggregator, "in_scope")
-        return np.asarray(self._verdicts(texts, assessed=True).scope)
+        return np.asarray(self._predictions(texts, assessed=True).scope)
 
     def calibrate(
         self, texts: Texts, labels: Iterable[Any], precision: float = 0.95, *, plot: drawing.Target = None
@@ -298,8 +298,8 @@ class AutoBatchICL:
             precision: The share of the answers that must be right.
             plot: A picture file for precision against the share answered.
         """
-        fit = fit_of(self, *LABELLING)
-        rows = Calibration.read(fit.task, texts, labels, precision, self._learner.training.rows)
+        fit = predictor_of(self, *LABELLING)
+        rows = CalibrationSet.read(fit.task, texts, labels, precision, self._learner.training.rows)
         drawing.check(plot)
         promise = (fit := self._learner.promising(fit, rows)).promise(plot)
         assert promise is not None
@@ -317,7 +317,7 @@ class AutoBatchICL:
             max_new_tokens: By default, an answer goes on until it ends, repeats itself, or fills the LM's window.
             return_confidence: Give a pair: the answers, and an array with the LM's probability of each.
         """
-        decoded = fit_of(self, "generation").generate(texts, max_new_tokens)
+        decoded = predictor_of(self, "generation").generate(texts, max_new_tokens)
         warn_of_errors({row: own.error for row, own in enumerate(decoded) if own.error}, len(decoded))
         if cut := [row for row, own in enumerate(decoded) if not (own.finished or own.error)]:
             message = f"{len(cut)} of {len(decoded)} answers ran out of tokens (index {listed(cut)})."
@@ -340,7 +340,7 @@ class AutoBatchICL:
 
         `layers` defaults to all blocks; `last_tokens` and `site` to the aggregator's, or else to 2 and "block".
         """
-        fit = fit_of(self)
+        fit = predictor_of(self)
         read = Read(
             tuple(range(fit.lm.depth) if layers is None else map(operator.index, layers)),
             getattr(fit.aggregator.config, "last_tokens", 2) if last_tokens is None else last_tokens,
@@ -355,17 +355,17 @@ class AutoBatchICL:
 
     def prompts(self, text: str | Mapping[str, Any] | Sequence[str]) -> dict[str, Any]:
         """The exact prompts for a text: `{"zero_shot": prompt, "one_shot": [a prompt for each example]}`."""
-        return fit_of(self).prompts(text)
+        return predictor_of(self).prompts(text)
 
     def __sklearn_clone__(self) -> Self:
         return self  # as an estimator's parameter it is only read, and a copy of the LM could fill the memory
 
-    def _verdicts(self, texts: Any, assessed: bool = False) -> Verdicts:
-        verdicts = fit_of(self, *LABELLING).verdicts(texts, assessed)
-        warn_of_errors(verdicts.errors, len(verdicts.probabilities))
-        return verdicts
+    def _predictions(self, texts: Any, assessed: bool = False) -> Predictions:
+        predictions = predictor_of(self, *LABELLING).predictions(texts, assessed)
+        warn_of_errors(predictions.errors, len(predictions.probabilities))
+        return predictions
 
-    def _refitted(self, fit: Fitted) -> Self:
+    def _refitted(self, fit: LMPredictor) -> Self:
         calibration = self._fit.calibration if self._fit else None
         self._fit = self._learner.promising(fit, calibration and calibration.unset())
         return self
@@ -397,7 +397,7 @@ class AutoBatchICL:
             unlabelled_summary=summary,
         )
 
-    def _calibration_record(self, fit: Fitted) -> dict[str, Any] | None:
+    def _calibration_record(self, fit: LMPredictor) -> dict[str, Any] | None:
         """A promise that cannot be kept is saved without a threshold, so that whoever loads it is refused as well."""
         promise = None
         with suppress(ValueError):
@@ -405,7 +405,7 @@ class AutoBatchICL:
         if fit.calibration is None:
             return None
         identity = self._learner.identity(fit.task, fit.aggregator) if promise else None
-        return SavedPromise(replace(fit.calibration, promise=promise), identity).record()
+        return SavedCalibration(replace(fit.calibration, promise=promise), identity).record()
 
 
 # The layers above reach into a model through these alone.
@@ -438,7 +438,7 @@ def with_learner(model: Model, learner: Learner) -> Model:
     return other
 
 
-def fit_of(model: AutoBatchICL, *kinds: Kind) -> Fitted:
+def predictor_of(model: AutoBatchICL, *kinds: Kind) -> LMPredictor:
     if (fit := model._fit) is None:
         raise NotFittedError("This model has no examples yet. Call fit(texts, labels) first.")
     if kinds and fit.task.kind not in kinds:

@@ -11,7 +11,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
 from batchicl.aggregators import Aggregator
-from batchicl.auto import AutoBatchICL, Texts, fit_of, learner_of
+from batchicl.auto import AutoBatchICL, Texts, learner_of, predictor_of
 from batchicl.options import DEFAULT_MODEL
 from batchicl.protocol import Kind
 from batchicl.task.inputs import as_list, refuse_errors
@@ -71,9 +71,9 @@ class BatchICLClassifier(ClassifierMixin, BaseEstimator):
 
     def predict(self, X: Texts) -> Any:
         check_is_fitted(self)
-        verdicts = fit_of(self.model_).verdicts(X)
-        refuse_errors(verdicts.errors)
-        return verdicts.chosen[:, self._columns].astype(int) if self._columns else verdicts.labels(self.classes_)
+        predictions = predictor_of(self.model_).predictions(X)
+        refuse_errors(predictions.errors)
+        return predictions.chosen[:, self._columns].astype(int) if self._columns else predictions.labels(self.classes_)
 
     def predict_proba(self, X: Texts) -> np.ndarray:
         check_is_fitted(self)

@@ -1,4 +1,4 @@
-"""An LM that is ready to learn tasks. With `Fitted`, this is all that the layers above use of a model."""
+"""An LM that is ready to learn tasks. With `LMPredictor`, this is all that the layers above use of a model."""
 
 import copy
 from dataclasses import dataclass, field, replace
@@ -9,11 +9,11 @@ from torch import Tensor
 
 from batchicl.aggregators.base import Aggregator, identity_of
 from batchicl.aggregators.registry import check_choice, resolve
-from batchicl.decisions.calibration import Calibration
-from batchicl.fitted import Fitted, with_default_prior
 from batchicl.format.folder import SavedFolder
+from batchicl.lm_predictor import LMPredictor, with_default_prior
+from batchicl.prediction.calibration import CalibrationSet
 from batchicl.protocol import Kind
-from batchicl.saved.promise import SavedPromise
+from batchicl.saved.promise import SavedCalibration
 from batchicl.saved.state import usable_tensors
 from batchicl.saved.training import Training
 from batchicl.task.options import TaskOptions
@@ -36,7 +36,7 @@ class Learner:
     """Its wording is the default."""
     saved_choices: dict[str, Any] = field(default_factory=dict)
     """What the aggregator had settled on for the saved examples."""
-    saved_promise: SavedPromise | None = None
+    saved_promise: SavedCalibration | None = None
     training: Training = field(default_factory=Training)
     saved: SavedFolder | None = None
     """Where its state is."""
@@ -98,8 +98,8 @@ class Learner:
 
     @torch.no_grad()
     def fit(
-        self, task: Task, aggregator: Aggregator | None = None, earlier: Fitted | dict[str, Tensor] | None = None
-    ) -> Fitted:
+        self, task: Task, aggregator: Aggregator | None = None, earlier: LMPredictor | dict[str, Tensor] | None = None
+    ) -> LMPredictor:
         """An `earlier` fit, or its saved state, lends what it got from the LM."""
         chosen = resolve(aggregator or self.aggregator, task.kind, task.extras).eval()
         if not (chosen.is_trained or chosen.was_saved):
@@ -110,21 +110,21 @@ class Learner:
         undecided = task.prior is None and with_default_prior(task, chosen).prior == "balanced"
         if undecided and (remark := unequal_classes(task.sizes())):
             self.engine.warn_once(remark, topic="unequal classes")
-        fit = in_smaller_batches(self.engine.backbone, lambda: Fitted(self.engine, chosen, task, earlier))
+        fit = in_smaller_batches(self.engine.backbone, lambda: LMPredictor(self.engine, chosen, task, earlier))
         if fit is None:
             raise MemoryError("The examples do not fit in memory. Use fewer or shorter ones, or a smaller model.")
         return fit
 
-    def fit_saved(self, task: Task) -> Fitted:
+    def fit_saved(self, task: Task) -> LMPredictor:
         """On other hardware, rounding could tip a choice such as the layer, so the saved ones are kept."""
         fit = self.fit(task, earlier=usable_tensors(self.saved, self.engine) if self.saved else None)
         if self.saved_choices and fit.aggregator.choices(fit.state) != self.saved_choices:
             fit = self.fit(task, fit.aggregator.with_options(**self.saved_choices), fit)
         return fit
 
-    def saved_calibration(self, task: Task) -> Calibration | None:
+    def saved_calibration(self, task: Task) -> CalibrationSet | None:
         """It has a threshold only if that was set for just this LM, aggregator and task."""
         return self.saved_promise.for_model(self.identity(task)) if self.saved_promise else None
 
-    def promising(self, fit: Fitted, calibration: Calibration | None) -> Fitted:
+    def promising(self, fit: LMPredictor, calibration: CalibrationSet | None) -> LMPredictor:
         return fit.promising(calibration, self.training.rows)

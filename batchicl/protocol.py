@@ -22,7 +22,7 @@ class Query:
     fields: tuple[str, ...]
     generated: tuple[int, ...] = ()
     # Set while decoding, so that the n-th `run` of one step can continue the n-th `run` of the step before.
-    trails: dict[Any, Any] | None = field(default=None, repr=False)
+    decode_states: dict[Any, Any] | None = field(default=None, repr=False)
     runs_this_step: int = field(default=0, repr=False)
     shots: tuple[int, ...] | None = None
     """An aggregator may set these examples, which the `sequential` context then shows to this query alone."""

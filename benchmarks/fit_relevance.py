@@ -189,7 +189,7 @@ class Setting:
 
     def accuracy(self, kind):
         rows = [message for message in self.messages if message.kind == kind]
-        answers = self.fit.verdicts([message.whole for message in rows]).labels(self.fit.task.class_array())
+        answers = self.fit.predictions([message.whole for message in rows]).labels(self.fit.task.class_array())
         return 100 * np.mean([answer == message.label for answer, message in zip(answers, rows, strict=True)])
 
 

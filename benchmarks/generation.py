@@ -15,7 +15,7 @@ from batchicl import AutoBatchICL
 from batchicl.aggregators import NearestAggregator
 from batchicl.analysis.cells import Cell
 from batchicl.analysis.metrics import measures
-from batchicl.auto import fit_of
+from batchicl.auto import predictor_of
 from batchicl.data.tasks import TaskData
 
 SHOTS, STOCK_BATCH, MEAN_EXAMPLES = 6, 16, 6
@@ -33,7 +33,7 @@ class SideBySide(NearestAggregator):
 
 def ours(loaded, task, examples, aggregator, constrained=True):
     labels = examples.given_labels if constrained else list(map(str, examples.labels))
-    fit = fit_of(loaded.with_aggregator(aggregator).fit(examples.texts, labels, **task.fit_options))
+    fit = predictor_of(loaded.with_aggregator(aggregator).fit(examples.texts, labels, **task.fit_options))
     return lambda texts, tokens: [answer.text for answer in fit.generate(texts, tokens)]
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from scipy.special import softmax
 from sklearn.feature_extraction.text import HashingVectorizer
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.linear_model import LogisticRegression, RidgeView
 from sklearn.metrics import f1_score
 from sklearn.model_selection import KFold
 from sklearn.multiclass import OneVsRestClassifier
@@ -24,7 +24,7 @@ from sklearn.preprocessing import MultiLabelBinarizer, StandardScaler
 from batchicl.analysis.cells import Method, run_cell
 from batchicl.analysis.report import Report
 from batchicl.data.tasks import TaskData
-from batchicl.decisions.verdicts import Verdicts
+from batchicl.prediction.predictions import Predictions
 
 MPNET = "sentence-transformers/all-mpnet-base-v2"
 # The embeddings have unit length, so scikit-learn's default penalty would leave the probabilities almost flat.
@@ -55,7 +55,7 @@ def mpnet_logistic(task, examples):
 
     def answer(texts):
         queries = embedded(*joined(texts))
-        return Verdicts(head.predict_proba(queries), scope=(queries @ points.T).max(1).clip(0, 1))
+        return Predictions(head.predict_proba(queries), scope=(queries @ points.T).max(1).clip(0, 1))
 
     return answer
 
@@ -69,7 +69,7 @@ def mpnet_one_vs_rest(task, examples):
         left_out[test] = head.fit(points[train], truth[train]).predict_proba(points[test])
     threshold = max(np.arange(0.05, 0.95, 0.05), key=lambda cut: f1_score(truth, left_out >= cut, average="micro"))
     head.fit(points, truth)
-    return lambda texts: Verdicts(head.predict_proba(embedded(*joined(texts))), float(threshold))
+    return lambda texts: Predictions(head.predict_proba(embedded(*joined(texts))), float(threshold))
 
 
 def mpnet_ridge(task, examples):
@@ -77,7 +77,7 @@ def mpnet_ridge(task, examples):
     read = task.task(examples)
     points = np.concatenate([embedded(*joined(examples.texts)), embedded(*read.wordings)])
     targets = [*map(read.classes.index, examples.labels), *range(len(read.classes))]
-    head = Ridge(RIDGE_PENALTY).fit(points, np.eye(len(read.classes))[targets])
+    head = RidgeView(RIDGE_PENALTY).fit(points, np.eye(len(read.classes))[targets])
     return lambda texts: softmax(10 * head.predict(embedded(*joined(texts))).astype(float), 1)
 
 

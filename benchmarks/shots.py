@@ -66,8 +66,8 @@ def main() -> None:
         values.median() for values in (known.knee / known.raw, known.knee, known.knee / known.classes)
     )
     print(f"SCALE = {scale:.5f}; the constant is {constant}, or {a_class} a class")
-    guesses = {"spectral": scale * new.raw, "constant": constant, "constant a class": a_class * new.classes}
-    ratios = pd.DataFrame({name: guess / new.knee for name, guess in guesses.items()})
+    pseudo_labels = {"spectral": scale * new.raw, "constant": constant, "constant a class": a_class * new.classes}
+    ratios = pd.DataFrame({name: guess / new.knee for name, guess in pseudo_labels.items()})
     print(pd.concat([new[["task", "stable", "knee"]], ratios], axis=1).round(2).to_markdown(index=False))
     print("Typical factor of error:", np.exp(np.log(ratios).abs().mean()).round(2).to_dict())
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from batchicl import drawing
+from batchicl.utils import drawing
 
 HERE = Path(__file__).parent
 

@@ -20,7 +20,7 @@ def sample(seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
     return inputs, inputs @ chance.normal(size=WIDTH)
 
 
-def slopes(inputs: np.ndarray, targets: np.ndarray, causal: bool) -> np.ndarray:
+def coef(inputs: np.ndarray, targets: np.ndarray, causal: bool) -> np.ndarray:
     """[layers, width] The linear function that the model applies to a query after each layer."""
     products = np.tril(inputs @ inputs.T) if causal else inputs @ inputs.T
     coefficients, result = np.zeros(len(inputs)), []
@@ -32,7 +32,7 @@ def slopes(inputs: np.ndarray, targets: np.ndarray, causal: bool) -> np.ndarray:
 
 def mean_of_one_shot(inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """Each example alone takes one step, N times as long, and the results are averaged."""
-    return np.mean([len(inputs) * slopes(x[None], y[None], False)[0] for x, y in zip(inputs, targets, strict=True)], 0)
+    return np.mean([len(inputs) * coef(x[None], y[None], False)[0] for x, y in zip(inputs, targets, strict=True)], 0)
 
 
 def main(plot: str = "linear_regression.png") -> None:
@@ -42,7 +42,7 @@ def main(plot: str = "linear_regression.png") -> None:
     axes = figure.subplots()
     for causal, name in enumerate(("prefix mask", "causal mask")):
         orders = [np.random.default_rng(seed).permutation(EXAMPLES) for seed in range(5)]
-        gaps = np.array([np.linalg.norm(slopes(inputs[o], targets[o], bool(causal)) - best, axis=1) for o in orders])
+        gaps = np.array([np.linalg.norm(coef(inputs[o], targets[o], bool(causal)) - best, axis=1) for o in orders])
         axes.loglog(range(1, LAYERS + 1), gaps.T, color=f"C{causal}", linewidth=1)[0].set_label(f"{name}, five orders")
         print(f"{name}: {gaps[:, -1].min():.1e} to {gaps[:, -1].max():.1e} from least squares, over five orders")
     axes.plot(1, np.linalg.norm(mean_of_one_shot(inputs, targets) - best), "ko", label="mean of 1-shot steps")

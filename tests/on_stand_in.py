@@ -115,10 +115,10 @@ def test_a_step_on_rows_agrees_with_the_host_and_never_waits_for_the_device(smal
     data, losses = TextEpisodes(file=str(labelled_file), kind=kind, shots=None), []
     for device in ("cpu", DEVICE):
         source = LMModule("reader", {"r": 2}, base_model=small_folder, start_from="shipped")
-        lessons = AdapterModule(source, RowBatches(data, data.train_tasks[0])).to(device).lessons
-        lessons.loss([0])  # which runs the routes' trials
+        objective = AdapterModule(source, RowBatches(data, data.train_tasks[0])).to(device).objective
+        objective.loss([0])  # which runs the routes' trials
         stand_in.downloads.clear()
-        losses.append(lessons.loss([0, 1, 2]))
+        losses.append(objective.loss([0, 1, 2]))
         losses[-1].backward()
     assert not stand_in.downloads
     assert_allclose(*(loss.item() for loss in losses), atol=1e-3)

@@ -20,7 +20,7 @@ def test_only_the_prefix_mask_reaches_least_squares_in_any_order(tmp_path):
     inputs, targets = regression.sample()
     best = np.linalg.lstsq(inputs, targets)[0]
     prefix, causal = (
-        [regression.slopes(inputs[::step], targets[::step], masked) for step in (1, -1)] for masked in (False, True)
+        [regression.coef(inputs[::step], targets[::step], masked) for step in (1, -1)] for masked in (False, True)
     )
     assert_allclose([layers[-1] for layers in prefix], [best, best], atol=1e-8)
     assert min(np.linalg.norm(causal[0][-1] - other) for other in (best, causal[1][-1])) > 0.5

@@ -12,8 +12,8 @@ from torch.nn.functional import layer_norm, normalize
 from batchicl.aggregators.holdout import HELD_OUT, example_shares
 from batchicl.aggregators.mean import MeanAggregator, MeanConfig, MeanState
 from batchicl.aggregators.registry import register
-from batchicl.chunks import chunks
 from batchicl.protocol import LM, Examples, Query, Read
+from batchicl.utils.chunks import chunks
 
 # What the network is told of one example, for one query: see `_weights`.
 CUES = 8
@@ -40,7 +40,7 @@ class AttentionConfig(MeanConfig):
 
 
 @dataclass(frozen=True)
-class Notes:
+class ExampleStats:
     """The examples, each read zero-shot, at one layer."""
 
     centre: Tensor  # [2, hidden] at the cue, and averaged over the text
@@ -76,7 +76,7 @@ class AttentionAggregator(MeanAggregator):
         return {"hidden_size": hidden_size}
 
     def choices(self, state: MeanState) -> dict[str, Any]:
-        strength = state.notes.strength if state.notes else 0.0
+        strength = state.stats.strength if state.stats else 0.0
         return super().choices(state) | ({"strength": strength} if self.config.strength == "auto" else {})
 
     def fit(self, lm: LM, examples: Examples) -> MeanState:
@@ -84,15 +84,19 @@ class AttentionAggregator(MeanAggregator):
         # The weights are learned at the first layer. The mean competes with them at each of its own.
         plain = [] if self.training or (strength != "auto" and strength) else layers
         wanted = [1.0] if self.training else STRENGTHS if strength == "auto" else [strength] * bool(strength)
-        notes = [replace(note, strength=own) for note in self._study(lm, examples, layers[:1]) for own in wanted]
+        stats = [
+            replace(layer_stats, strength=own)
+            for layer_stats in self._study(lm, examples, layers[:1])
+            for own in wanted
+        ]
         states, losses = self.fit_layers(
-            lm, examples, (*plain, *layers[:1] * len(notes)), [*[None] * len(plain), *notes]
+            lm, examples, (*plain, *layers[:1] * len(stats)), [*[None] * len(plain), *stats]
         )
         held_out = min(len(examples), max(HELD_OUT, examples.num_classes or 0))
-        doubts = [DOUBT * (state.notes.strength if state.notes else 0) / held_out**0.5 for state in states]
+        doubts = [DOUBT * (state.stats.strength if state.stats else 0) / held_out**0.5 for state in states]
         return states[min(range(len(states)), key=lambda at: losses[at] + doubts[at])]
 
-    def _study(self, lm: LM, examples: Examples, layers: tuple[int, ...]) -> list[Notes]:
+    def _study(self, lm: LM, examples: Examples, layers: tuple[int, ...]) -> list[ExampleStats]:
         shares = example_shares(examples, balance=examples.num_classes is not None)
         latents, scores = [], []
         candidates, targets = examples.targets.unique(return_inverse=True)
@@ -105,7 +109,7 @@ class AttentionAggregator(MeanAggregator):
         others = shares * (examples.text_ids[:, None] != examples.text_ids)  # [examples, examples]
         alike = targets[:, None] == targets
 
-        notes = []
+        stats = []
         for states in torch.cat(latents).unbind(1):  # [examples, 2, hidden]
             centre = torch.einsum("e,eph->ph", shares, states)
             variance = torch.einsum("e,eph->ph", shares, (states - centre).square())
@@ -113,15 +117,15 @@ class AttentionAggregator(MeanAggregator):
             points = _points(states, centre, scale)
             likeness = _standard(points @ points.T, others)
             by_peers = _mean(likeness, others * alike) - _mean(likeness, others * ~alike)
-            notes.append(Notes(centre, scale, points, targets, torch.stack([by_lm, by_peers], -1)))
-        return notes
+            stats.append(ExampleStats(centre, scale, points, targets, torch.stack([by_lm, by_peers], -1)))
+        return stats
 
     def _correction(
         self,
         lm: LM,
         queries: Sequence[Query],
         layers: tuple[int, ...],
-        notes: Sequence[Notes | None],
+        stats: Sequence[ExampleStats | None],
         shares: Tensor,
         examples: Sequence[int] | None,
         latents: Tensor,
@@ -130,7 +134,7 @@ class AttentionAggregator(MeanAggregator):
             raise ValueError(
                 f"This aggregator is for an LM of width {self.config.hidden_size}, not {latents.shape[-1]}."
             )
-        if not any(notes):
+        if not any(stats):
             return 0.0
         last_tokens = self.config.last_tokens
         read = Read(layers, last_tokens, self.config.site, generated=self.config.every_step, pooled=True)
@@ -138,18 +142,22 @@ class AttentionAggregator(MeanAggregator):
         zero_shot, summaries = states[:, :, :-1], normalize(states[:, :, [last_tokens - 1, -1]], dim=-1)
         chosen = slice(None) if examples is None else list(examples)
         corrections = []
-        for index, note in enumerate(notes):
-            if note is None:
+        for index, layer_stats in enumerate(stats):
+            if layer_stats is None:
                 corrections.append(torch.zeros_like(zero_shot[:, index]))
                 continue
             gradients = (latents[:, :, index] - zero_shot[:, None, index]).transpose(
                 1, 2
             )  # [queries, tokens, examples, hidden]
-            likeness = _points(summaries[:, index], note.centre, note.scale) @ note.points[chosen].T
-            weights = self._weights(
-                zero_shot[:, index], gradients, likeness, note.targets[chosen], note.trust[chosen], shares
+            likeness = (
+                _points(summaries[:, index], layer_stats.centre, layer_stats.scale) @ layer_stats.points[chosen].T
             )
-            corrections.append(note.strength * torch.einsum("qte,qteh->qth", weights * shares[:, None], gradients))
+            weights = self._weights(
+                zero_shot[:, index], gradients, likeness, layer_stats.targets[chosen], layer_stats.trust[chosen], shares
+            )
+            corrections.append(
+                layer_stats.strength * torch.einsum("qte,qteh->qth", weights * shares[:, None], gradients)
+            )
         return torch.stack(corrections, 1)
 
     def _weights(

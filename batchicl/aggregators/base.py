@@ -9,11 +9,11 @@ from typing import Any, ClassVar, Literal, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-from batchicl.fingerprint import fingerprint
 from batchicl.format.folder import WEIGHTS, SavedFolder
 from batchicl.format.location import CONFIG, Location
 from batchicl.protocol import LM, Assessment, Context, Examples, Kind, Query
 from batchicl.task.inputs import WrongTypeError
+from batchicl.utils.fingerprint import fingerprint
 
 Reweighted = Callable[[Sequence[Query]], Tensor]
 """From queries to logits [queries, weightings, candidates]."""

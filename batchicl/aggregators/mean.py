@@ -51,7 +51,7 @@ class MeanState:
     layer: int
     shares: Tensor  # [examples]
     bias: Tensor | float  # [classes]
-    notes: Any = None  # what a subclass made of the examples at this layer
+    stats: Any = None  # what a subclass made of the examples at this layer
 
 
 @register("mean")
@@ -66,27 +66,29 @@ class MeanAggregator(Aggregator):
         return states[losses.index(min(losses))]
 
     def fit_layers(
-        self, lm: LM, examples: Examples, layers: tuple[int, ...], notes: Sequence[Any] = ()
+        self, lm: LM, examples: Examples, layers: tuple[int, ...], stats: Sequence[Any] = ()
     ) -> tuple[list[MeanState], list[float]]:
         """Each layer's state and its leave-one-out loss, pulled towards the first layer."""
         calibrate = self.config.calibrate and examples.num_classes is not None
         shares = example_shares(examples, balance=calibrate)
         lm.encode("one_shot")
-        notes = notes or [None] * len(layers)
+        stats = stats or [None] * len(layers)
         holdout = Holdout.of(examples, balance=calibrate) if calibrate or len(layers) > 1 else None
         if holdout is None:
             # One short run makes a site that the model lacks an error now, rather than at the first query.
             lm.run(examples.queries[:1], context="zero_shot", read=self._read(layers[:1]))
-            states = [MeanState(layer, shares, 0.0, note) for layer, note in zip(layers, notes, strict=True)]
+            states = [
+                MeanState(layer, shares, 0.0, layer_stats) for layer, layer_stats in zip(layers, stats, strict=True)
+            ]
             return states, [0.0] * len(layers)
 
-        means = self._means(lm, holdout.queries, layers, notes, holdout.partner_shares, holdout.partners)
+        means = self._means(lm, holdout.queries, layers, stats, holdout.partner_shares, holdout.partners)
         states, losses = [], []
         for index, layer in enumerate(layers):
             logits = self._finish(lm, holdout.queries, layer, means[:, index : index + 1])
             bias = holdout.label_bias(logits) if calibrate else 0.0
             pull = PULL * abs(layer - layers[0]) / lm.depth / len(holdout.queries) ** 0.5
-            states.append(MeanState(layer, shares, bias, notes[index]))
+            states.append(MeanState(layer, shares, bias, stats[index]))
             losses.append(holdout.loss(logits - bias) + pull)
         return states, losses
 
@@ -95,8 +97,8 @@ class MeanAggregator(Aggregator):
 
     def forward_layers(self, lm: LM, states: Sequence[MeanState], queries: Sequence[Query]) -> Tensor:
         """Logits [queries, states, candidates], from one run of the 1-shot prompts."""
-        layers, notes = tuple(state.layer for state in states), [state.notes for state in states]
-        means = self._means(lm, queries, layers, notes, states[0].shares.expand(len(queries), -1)).split(1, dim=1)
+        layers, stats = tuple(state.layer for state in states), [state.stats for state in states]
+        means = self._means(lm, queries, layers, stats, states[0].shares.expand(len(queries), -1)).split(1, dim=1)
         pairs = zip(states, means, strict=True)
         return torch.stack([self._finish(lm, queries, state.layer, mean) - state.bias for state, mean in pairs], 1)
 
@@ -111,7 +113,7 @@ class MeanAggregator(Aggregator):
             for row in all_shares:
                 shares = row.expand(len(queries), -1)
                 means = torch.einsum("qe,qelth->qlth", shares, latents)
-                means = means + self._correction(lm, queries, layers, [state.notes], shares, None, latents)
+                means = means + self._correction(lm, queries, layers, [state.stats], shares, None, latents)
                 results.append(self._finish(lm, queries, state.layer, means) - state.bias)
             return torch.stack(results, 1)
 
@@ -129,7 +131,7 @@ class MeanAggregator(Aggregator):
         lm: LM,
         queries: Sequence[Query],
         layers: tuple[int, ...],
-        notes: Sequence[Any],
+        stats: Sequence[Any],
         shares: Tensor,
         examples: Sequence[int] | None,
         latents: Tensor,
@@ -157,7 +159,7 @@ class MeanAggregator(Aggregator):
         lm: LM,
         queries: Sequence[Query],
         layers: tuple[int, ...],
-        notes: Sequence[Any],
+        stats: Sequence[Any],
         shares: Tensor,
         examples: Sequence[int] | None = None,
     ) -> Tensor:
@@ -168,7 +170,7 @@ class MeanAggregator(Aggregator):
             output = lm.run(queries, context="one_shot", examples=examples, exclude=shares == 0, read=read, write=write)
             means = torch.einsum("qe,qelth->qlth", shares, output.latents)
             write = self._write(read.layers, means)
-        return means + self._correction(lm, queries, layers, notes, shares, examples, output.latents)
+        return means + self._correction(lm, queries, layers, stats, shares, examples, output.latents)
 
     def _finish(self, lm: LM, queries: Sequence[Query], layer: int, means: Tensor) -> Tensor:
         return lm.run(queries, context="zero_shot", write=self._write((layer,), means), score=True).scores

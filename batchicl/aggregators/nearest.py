@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from batchicl.aggregators.base import Aggregator
-from batchicl.aggregators.reader import terms
 from batchicl.aggregators.registry import register
-from batchicl.chunks import chunks
+from batchicl.probes import ngrams
 from batchicl.protocol import LM, Examples, Query, Read
+from batchicl.utils.chunks import chunks
 
 # As a share of the model's depth.
 USUAL_DEPTH = 0.4
@@ -47,7 +47,7 @@ class NearestState:
     layer: int
     examples: list[int]
     """The distinct ones, in an order that depends on content alone. It settles ties."""
-    characters: terms.Index
+    characters: ngrams.Index
     centre: Tensor  # [hidden + the encoder's width]
     scale: Tensor
     hidden: int
@@ -73,7 +73,7 @@ class NearestAggregator(Aggregator):
         features, variance = torch.cat([states, embeddings], 1), states.var(0, correction=0)
         scale = torch.cat([(variance + variance.mean() + 1e-8).rsqrt(), torch.ones_like(embeddings[0])])
         centre, hidden = features.mean(0), states.shape[1]
-        characters = terms.Index([query.fields for query in queries], terms.characters)
+        characters = ngrams.Index([query.fields for query in queries], ngrams.characters)
         points = _points((features - centre) * scale, hidden)
         return NearestState(layer, list(keys.values()), characters, centre, scale, hidden, points)
 

@@ -23,7 +23,7 @@ class _OwnLogits(Aggregator):
         return True
 
     def forward(self, lm: LM, state: list[int], queries: Sequence[Query]) -> Tensor:
-        if any(query.trails is not None for query in queries):  # they are being decoded, and so they fit
+        if any(query.decode_states is not None for query in queries):  # they are being decoded, and so they fit
             return lm.run(queries, context=self.contexts[0], examples=state, score=True).scores
         pieces = [lm.pieces(query) for query in queries]
         flat = [piece for parts in pieces for piece in parts]

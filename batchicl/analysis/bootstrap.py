@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchicl import autocast, drawing
 from batchicl.analysis import plots
-from batchicl.auto import AutoBatchICL, Texts, fit_of
-from batchicl.fitted import Fitted
+from batchicl.auto import AutoBatchICL, Texts, predictor_of
+from batchicl.lm_predictor import LMPredictor
 from batchicl.protocol import Examples
+from batchicl.utils import autocast, drawing
 
 RESAMPLES, CENTRING_STEPS = 32, 30
 MEASURES = ("total_entropy", "expected_entropy", "mutual_information")
@@ -25,7 +25,7 @@ def uncertainty(
     `total_entropy` is that of the model's own probabilities, `expected_entropy` the mean entropy of the resamples
     around them, and `mutual_information` the difference.
     """
-    probabilities, entropies = Bootstrap(fit_of(model, "classification"), resamples, seed)(texts)
+    probabilities, entropies = Bootstrap(predictor_of(model, "classification"), resamples, seed)(texts)
     result = {"prediction": model.classes_[probabilities.argmax(1)], "confidence": probabilities.max(1)}
     result |= dict(zip(MEASURES, entropies.T, strict=True))
     drawing.draw(plot, plots.uncertainty, result)
@@ -37,7 +37,7 @@ class Bootstrap:
 
     @torch.no_grad()
     @autocast.suspended()
-    def __init__(self, fit: Fitted, resamples: int = RESAMPLES, seed: int = 0) -> None:
+    def __init__(self, fit: LMPredictor, resamples: int = RESAMPLES, seed: int = 0) -> None:
         if resamples < 2:
             raise ValueError(f"resamples must be at least 2, not {resamples}.")
         self.fit = fit

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from batchicl.data.tasks import Rows, TaskData
-from batchicl.decisions.verdicts import Verdicts
-from batchicl.files import write_whole
-from batchicl.fingerprint import digest_of
+from batchicl.prediction.predictions import Predictions
+from batchicl.utils.files import write_whole
+from batchicl.utils.fingerprint import digest_of
 
 Predictor = Callable[[list[dict[str, str]]], Any]
-"""Texts to `Verdicts`, to probabilities [texts, sorted labels], or to generated strings."""
+"""Texts to `Predictions`, to probabilities [texts, sorted labels], or to generated strings."""
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ class Cell:
     scope: list[float] | None = None
 
     @property
-    def verdicts(self) -> Verdicts:
-        return Verdicts(
+    def table(self) -> Predictions:
+        return Predictions(
             np.array(self.predictions), self.threshold, None if self.scope is None else np.array(self.scope)
         )
 
@@ -78,9 +78,9 @@ def run_cell(
     seconds = fitted - start, (time.perf_counter() - fitted) / len(test)
     others: tuple[Any, Any] = None, None
     if classes:
-        verdicts = predictions if isinstance(predictions, Verdicts) else Verdicts(predictions)
-        predictions = verdicts.probabilities.tolist()
-        others = verdicts.threshold, None if verdicts.scope is None else verdicts.scope.tolist()
+        table = predictions if isinstance(predictions, Predictions) else Predictions(predictions)
+        predictions = table.probabilities.tolist()
+        others = table.threshold, None if table.scope is None else table.scope.tolist()
     cell = Cell(task.name, method.name, shots, draw, classes, test.labels, list(predictions), *seconds, *others)
     if path:
         write_whole(path, json.dumps(asdict(cell)).encode())

@@ -22,17 +22,17 @@ from batchicl.analysis.baselines import ParallelLogits, Prompt, ZeroShot
 from batchicl.analysis.cells import Cell, Method, Predictor, run_cell
 from batchicl.analysis.metrics import CALIBRATION_ROWS
 from batchicl.analysis.report import Report
-from batchicl.auto import AutoBatchICL, fit_of, learner_of, with_learner
+from batchicl.auto import AutoBatchICL, learner_of, predictor_of, with_learner
 from batchicl.data.labelled import as_known
 from batchicl.data.tasks import Rows, TaskData, TaskSource
-from batchicl.decisions.promise import check_rows
-from batchicl.fingerprint import digest_of, row_digest
-from batchicl.progress import progress_bar
+from batchicl.prediction.abstention import check_rows
 from batchicl.protocol import Kind
 from batchicl.saved.training import Training
 from batchicl.task.inputs import WrongTypeError
 from batchicl.task.kinds.classification import default_wording
 from batchicl.task.prior import Prior, checked_prior
+from batchicl.utils.fingerprint import digest_of, row_digest
+from batchicl.utils.progress import progress_bar
 
 DEFAULT_METHODS = ("auto", "zero_shot", "prompt", "prompt_calibrated", "parallel_logits")
 MIN_NEW_TOKENS = 64
@@ -218,10 +218,10 @@ class _Runner:
                 options["template"] = task.task(task.train).options.template
             model.fit(examples.texts, examples.given_labels, **options, **extras)
             if task.kind == "generation":
-                own = fit_of(model)
+                own = predictor_of(model)
                 tokens = self.max_new_tokens or min(max(own.room_to_answer, MIN_NEW_TOKENS), self.most_tokens)
                 return lambda texts: [answer.text for answer in own.generate(texts, tokens)]
-            return partial(fit_of(model).verdicts, assessed="off_topic" in aggregator.extras)
+            return partial(predictor_of(model).predictions, assessed="off_topic" in aggregator.extras)
 
         identity = self.identity, identity_of(aggregator), digest_of(repr(extras))
         key = identity, task.name, shots, draw, shuffled

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from batchicl import autocast, drawing
 from batchicl.aggregators.reader.aggregator import ReaderAggregator
 from batchicl.analysis import plots
-from batchicl.auto import AutoBatchICL, Texts, fit_of, learner_of
-from batchicl.fitted import Fitted
+from batchicl.auto import AutoBatchICL, Texts, learner_of, predictor_of
+from batchicl.lm_predictor import LMPredictor
 from batchicl.protocol import Kind, Query
 from batchicl.task.inputs import example_positions, refuse_errors
 from batchicl.task.kinds import LABELLING
+from batchicl.utils import autocast, drawing
 
 # Each example costs a refit.
 MAX_LEFT_OUT = 500
@@ -29,7 +29,7 @@ def influence(
 
     It is NaN for the only example of a class. `examples` narrows the columns. The plot is of the first text.
     """
-    fit = fit_of(model, "classification")
+    fit = predictor_of(model, "classification")
     chosen = example_positions(range(len(fit.task)) if examples is None else examples, len(fit.task))
     if not 0 < len(chosen) <= MAX_LEFT_OUT:
         raise ValueError(f"influence takes 1 to {MAX_LEFT_OUT} examples. List their positions in examples=.")
@@ -55,12 +55,16 @@ def nearest_examples(model: AutoBatchICL, texts: Texts, count: int = 3) -> dict[
     if count < 1:
         raise ValueError(f"count must be at least 1, not {count}.")
     fit = reader_of(model)
-    verdicts = fit.verdicts(texts, assessed=True, nearest=count)
-    refuse_errors(verdicts.errors)
-    assert verdicts.nearest is not None and verdicts.similarity is not None
-    if not len(verdicts.nearest):
+    predictions = fit.predictions(texts, assessed=True, nearest=count)
+    refuse_errors(predictions.errors)
+    assert predictions.nearest is not None and predictions.similarity is not None
+    if not len(predictions.nearest):
         raise ValueError("There are no texts.")
-    return {"example": verdicts.nearest, "label": _labels(fit)[verdicts.nearest], "similarity": verdicts.similarity}
+    return {
+        "example": predictions.nearest,
+        "label": _labels(fit)[predictions.nearest],
+        "similarity": predictions.similarity,
+    }
 
 
 @torch.no_grad()
@@ -82,19 +86,19 @@ def mislabelled_examples(model: AutoBatchICL, *, plot: drawing.Target = None) ->
     return {"example": order, "label": _labels(fit)[order], "likeliest_label": likeliest[order], "doubt": doubt[order]}
 
 
-def reader_of(model: AutoBatchICL, *kinds: Kind) -> Fitted:
+def reader_of(model: AutoBatchICL, *kinds: Kind) -> LMPredictor:
     """The model's fit, or the shipped reader's on the same examples."""
-    fit = fit_of(model, *(kinds or LABELLING))
+    fit = predictor_of(model, *(kinds or LABELLING))
     if isinstance(fit.aggregator, ReaderAggregator):
         return fit
     return learner_of(model).fit(fit.task, ReaderAggregator.default(), fit)
 
 
-def _labels(fit: Fitted) -> np.ndarray:
+def _labels(fit: LMPredictor) -> np.ndarray:
     if fit.task.kind == "multi_label":
         return np.fromiter(fit.task.plain_labels(), dtype=object)
     return fit.task.class_array()[[place for (place,) in fit.task.members]]
 
 
-def _captions(fit: Fitted, examples: Iterable[int]) -> list[str]:
+def _captions(fit: LMPredictor, examples: Iterable[int]) -> list[str]:
     return [f"{index} [{fit.task.labels[index]}] {' / '.join(fit.task.texts[index])}" for index in examples]

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchicl import autocast, drawing
 from batchicl.aggregators import MeanAggregator
 from batchicl.analysis import plots
-from batchicl.auto import AutoBatchICL, Texts, fit_of, learner_of
-from batchicl.fitted import Fitted
+from batchicl.auto import AutoBatchICL, Texts, learner_of, predictor_of
+from batchicl.lm_predictor import LMPredictor
 from batchicl.protocol import Query, Read
 from batchicl.task.inputs import paired_lists
+from batchicl.utils import autocast, drawing
 
 
 @torch.no_grad()
@@ -28,7 +28,7 @@ def meta_gradients(
     `vectors` is [texts, examples, layers, hidden], `relative_norm` their length over the zero-shot latent's, and
     `layer` the blocks.
     """
-    fit = fit_of(model)
+    fit = predictor_of(model)
     read = Read(_layers(fit, layers))
 
     def latents(queries: Sequence[Query]) -> Tensor:
@@ -63,7 +63,7 @@ def layer_sweep(
 
     It uses the model's examples, and its options if its aggregator is `mean`.
     """
-    fit, (texts, labels) = fit_of(model, "classification"), paired_lists(texts, labels)
+    fit, (texts, labels) = predictor_of(model, "classification"), paired_lists(texts, labels)
     if unknown := [label for label in labels if label not in fit.task.classes]:
         raise ValueError(f"The label {unknown[0]!r} is not one of the model's classes, {list(fit.task.classes)}.")
     fit.task.read_texts(texts)
@@ -86,5 +86,5 @@ def layer_sweep(
     return result
 
 
-def _layers(fit: Fitted, layers: Iterable[int] | None) -> tuple[int, ...]:
+def _layers(fit: LMPredictor, layers: Iterable[int] | None) -> tuple[int, ...]:
     return tuple(range(fit.lm.depth) if layers is None else map(operator.index, layers))

@@ -9,7 +9,7 @@ import sacrebleu
 from sklearn.metrics import f1_score, roc_auc_score
 
 from batchicl.analysis.cells import Cell
-from batchicl.decisions.promise import Promise
+from batchicl.prediction.abstention import AbstentionThreshold
 from batchicl.task.kinds.multi_label import as_several
 from batchicl.task.structured import parsed
 
@@ -23,7 +23,7 @@ def correct(cell: Cell) -> np.ndarray:
     if not cell.classes:
         return np.array([a == b for a, b in zip(*_comparable(cell), strict=True)])
     truth = _truth(cell)
-    return (_widened(cell.verdicts.chosen, truth) == truth).all(1)
+    return (_widened(cell.table.chosen, truth) == truth).all(1)
 
 
 def in_scope(cell: Cell) -> Cell:
@@ -40,7 +40,7 @@ def measures(cell: Cell, precision: float | None = None) -> dict[str, float]:
     fits = np.array([label is not None for label in cell.truth])
     found = {} if not fits.any() else _of_one_label(in_scope(cell)) if cell.threshold is None else _of_several(cell)
     if fits.any() and not fits.all():
-        found["scope_auroc"] = 100 * roc_auc_score(fits, np.nan_to_num(cell.scope or cell.verdicts.confidence))
+        found["scope_auroc"] = 100 * roc_auc_score(fits, np.nan_to_num(cell.scope or cell.table.confidence))
     return found | (_of_promise(cell, precision) if precision else {})
 
 
@@ -79,13 +79,13 @@ def _of_one_label(cell: Cell) -> dict[str, float]:
         "macro_f1": 100 * f1_score(truth.argmax(1), probabilities.argmax(1), average="macro", zero_division=0),
         "log_loss": -np.log((probabilities * truth).sum(1).clip(MIN_PROBABILITY)).mean(),
         "brier": ((probabilities - truth) ** 2).sum(1).mean(),
-        "calibration_error": calibration_error(np.nan_to_num(cell.verdicts.confidence), right),
+        "calibration_error": calibration_error(np.nan_to_num(cell.table.confidence), right),
     }
 
 
 def _of_several(cell: Cell) -> dict[str, float]:
     truth = _truth(cell)
-    chosen = _widened(cell.verdicts.chosen, truth)
+    chosen = _widened(cell.table.chosen, truth)
     met = np.flatnonzero((truth | chosen).any(0))
     scores = {
         f"{mean}_f1": 100 * f1_score(truth, chosen, labels=met, average=mean, zero_division=0)
@@ -96,16 +96,18 @@ def _of_several(cell: Cell) -> dict[str, float]:
 
 def _of_promise(cell: Cell, precision: float) -> dict[str, float]:
     """The test rows stand for all traffic: calibration rows are drawn from them, and each promise is judged on all."""
-    right, verdicts = correct(cell), cell.verdicts
+    right, predictions = correct(cell), cell.table
     draws = np.random.default_rng(cell.draw).integers(len(right), size=(CALIBRATIONS, CALIBRATION_ROWS))
 
     def answered(scores: np.ndarray) -> np.ndarray:
-        return np.array([Promise.fit(scores[rows], right[rows], precision).answers(scores) for rows in draws])
+        return np.array(
+            [AbstentionThreshold.fit(scores[rows], right[rows], precision).answers(scores) for rows in draws]
+        )
 
-    own = answered(verdicts.confidence)
+    own = answered(predictions.confidence)
     return {
         "answered": 100 * own.mean(),
-        "answered_by_confidence": 100 * answered(replace(verdicts, scope=None).confidence).mean(),
+        "answered_by_confidence": 100 * answered(replace(predictions, scope=None).confidence).mean(),
         "promise_kept": 100 * np.mean((own & right).sum(1) >= precision * own.sum(1)),
     }
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchicl.analysis.explanations import reader_of
-from batchicl.auto import AutoBatchICL, Texts, fit_of
-from batchicl.fitted import Fitted
+from batchicl.auto import AutoBatchICL, Texts, predictor_of
+from batchicl.lm_predictor import LMPredictor
 from batchicl.task.inputs import refuse_errors
 from batchicl.task.kinds import LABELLING
 from batchicl.task.template import Fields
@@ -82,24 +82,24 @@ def explain(model: AutoBatchICL, texts: Texts, count: int = 3) -> Explanations:
     """
     if count < 1:
         raise ValueError(f"count must be at least 1, not {count}.")
-    fit, reader = fit_of(model, *LABELLING), reader_of(model)
+    fit, reader = predictor_of(model, *LABELLING), reader_of(model)
     queries = fit.task.read_texts(texts)
-    near = reader.verdicts(queries, assessed=True, nearest=count)
+    near = reader.predictions(queries, assessed=True, nearest=count)
     assert near.nearest is not None and near.similarity is not None
-    verdicts = near if reader is fit else fit.verdicts(queries)
-    refuse_errors(verdicts.errors | near.errors)
-    labels, answers = fit.task.plain_labels(), verdicts.labels(model.classes_.astype(object))
+    predictions = near if reader is fit else fit.predictions(queries)
+    refuse_errors(predictions.errors | near.errors)
+    labels, answers = fit.task.plain_labels(), predictions.labels(model.classes_.astype(object))
     known = set(map(fit.shared.without, fit.task.texts))
     result = Explanations()
     for row, (query, read) in enumerate(zip(queries, map(fit.shared.without, queries), strict=True)):
         pairs = zip(near.nearest[row].tolist(), near.similarity[row].tolist(), strict=True)
         examples = [Neighbour(at, " / ".join(fit.task.texts[at]), _plain(labels[at]), cosine) for at, cosine in pairs]
-        words = [] if read in known else _effects(fit, read, verdicts.chosen[row])
-        result.append(Explanation(" / ".join(query), answers[row], float(verdicts.confidence[row]), examples, words))
+        words = [] if read in known else _effects(fit, read, predictions.chosen[row])
+        result.append(Explanation(" / ".join(query), answers[row], float(predictions.confidence[row]), examples, words))
     return result
 
 
-def _effects(fit: Fitted, text: Fields, chosen: np.ndarray) -> list[Effect]:
+def _effects(fit: LMPredictor, text: Fields, chosen: np.ndarray) -> list[Effect]:
     spans = _spans(text)
     if len(spans) < 2:
         return []
@@ -107,7 +107,7 @@ def _effects(fit: Fitted, text: Fields, chosen: np.ndarray) -> list[Effect]:
         (*text[:field], f"{text[field][:start].rstrip()}{text[field][stop:]}".strip(), *text[field + 1 :])
         for field, start, stop in spans
     ]
-    probabilities = fit.verdicts([text, *shortened]).probabilities.clip(1e-12, 1 - 1e-12)
+    probabilities = fit.predictions([text, *shortened]).probabilities.clip(1e-12, 1 - 1e-12)
     odds = np.log(probabilities / (1 - probabilities))
     labels = np.flatnonzero(chosen) if chosen.any() else probabilities[:1].argmax(1)
     falls, classes = (odds[0] - odds[1:])[:, labels], fit.task.class_array().astype(object)[labels]

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from batchicl import drawing
 from batchicl.analysis import metrics, plots
 from batchicl.analysis.cells import Cell
+from batchicl.utils import drawing
 
 MEAN_OF_TASKS = "(mean)"
 _SCORES = ("accuracy", "exact_match", "bleu", "chrf", "field_f1", "macro_f1", "micro_f1", "scope_auroc")

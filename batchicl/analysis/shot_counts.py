@@ -11,15 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchicl import autocast, drawing
 from batchicl.aggregators import Aggregator, ReaderAggregator
 from batchicl.aggregators.reader.aggregator import MAX_EXAMPLES
 from batchicl.analysis import plots, spectral
 from batchicl.analysis.bootstrap import entropy
 from batchicl.analysis.evaluation import aggregators_for
-from batchicl.auto import AutoBatchICL, fit_of, learner_of
+from batchicl.auto import AutoBatchICL, learner_of, predictor_of
 from batchicl.data.tasks import Rows, TaskData, TaskSource
-from batchicl.progress import progress_bar
+from batchicl.utils import autocast, drawing
+from batchicl.utils.progress import progress_bar
 
 DEFAULT_SHOTS = (1, 2, 4, 8, 16, 32)
 SPECTRAL_TEXTS = 200
@@ -130,7 +130,7 @@ def _predictions(model: AutoBatchICL, task: TaskData, plan: dict[int, list[Rows]
     reusable = isinstance(aggregator, ReaderAggregator) and aggregator.config.context == "zero_shot"
     if reusable and len(index_of) <= MAX_EXAMPLES:  # no latent depends on the draw, so each text is read once
         pool = everything.take(index_of.values())
-        fit = fit_of(model.fit(pool.texts, pool.labels, **task.fit_options))
+        fit = predictor_of(model.fit(pool.texts, pool.labels, **task.fit_options))
         place_of, weights = dict(zip(index_of, fit.places, strict=True)), torch.zeros(len(drawn), len(pool))
         for row, rows in enumerate(drawn):
             weights[row, [place_of[tuple(text.values())] for text in rows.texts]] = 1

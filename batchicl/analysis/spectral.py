@@ -11,7 +11,7 @@ from torch import Tensor
 
 from batchicl.aggregators.mean import USUAL_DEPTH
 from batchicl.analysis.baselines import ZeroShot
-from batchicl.auto import AutoBatchICL, Texts, fit_of
+from batchicl.auto import AutoBatchICL, Texts, predictor_of
 from batchicl.protocol import Query, Read
 from batchicl.task.inputs import as_list
 
@@ -39,7 +39,7 @@ def spectral_shots(
     if len(texts) < 2 * DIMENSIONS:
         raise ValueError(f"The spectral rule needs at least {2 * DIMENSIONS} texts, not {len(texts)}.")
     wording: dict[str, Any] = {"instruction": instruction, "template": template, "kind": "generation"}
-    fit = fit_of(model.with_aggregator(ZeroShot()).fit(texts[:1], ["unseen"], **wording))
+    fit = predictor_of(model.with_aggregator(ZeroShot()).fit(texts[:1], ["unseen"], **wording))
     read = Read((max(round(USUAL_DEPTH * fit.lm.depth) - 1, 0),))
 
     def latents(queries: Sequence[Query]) -> Tensor:

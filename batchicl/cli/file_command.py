@@ -33,14 +33,14 @@ def run_job(flags: Namespace, options: Any) -> None:
     from batchicl.auto import AutoBatchICL, learner_of, load_unfitted
     from batchicl.cli.jobs.job import Job
     from batchicl.cli.jobs.page import Answerer
-    from batchicl.cli.jobs.team import joined
+    from batchicl.cli.jobs.processes import joined
 
     task = inputs.task
     saved_aggregator = inputs.source.aggregator() if flags.aggregator == "auto" else None
     options.check(task, resolve(saved_aggregator or flags.aggregator, task.kind, task.extras))
-    with joined(flags.device) as team:
-        shown = flags.progress and team.rank == 0
-        source = replace(inputs.source, options=replace(inputs.source.options, device=team.device, progress=shown))
+    with joined(flags.device) as group:
+        shown = flags.progress and group.rank == 0
+        source = replace(inputs.source, options=replace(inputs.source.options, device=group.device, progress=shown))
         learner = learner_of(load_unfitted(AutoBatchICL, source, flags.aggregator))
         task = source.on_lm(task, learner.engine.backbone, flags.aggregator)
         calibration = inputs.calibration or (None if flags.no_promise else learner.saved_calibration(task))
@@ -60,7 +60,7 @@ def run_job(flags: Namespace, options: Any) -> None:
                 print(inputs.summary, *[promise] * bool(promise), file=sys.stderr)
             return options.answerer(fit)
 
-        Job(inputs.table, inputs.columns, output, kind, identity, flags.restart, shown).run(team, prepare)
+        Job(inputs.table, inputs.columns, output, kind, identity, flags.restart, shown).run(group, prepare)
 
 
 def _output(flags: Namespace) -> tuple[Path | None, str]:

@@ -16,8 +16,8 @@ from batchicl.data.labelled import Blank, as_known, labelled_rows, texts_of
 from batchicl.data.reading import read_table
 from batchicl.data.records import parse_json
 from batchicl.data.table import Table
-from batchicl.decisions.calibration import HOW_TO_CALIBRATE, Calibration
 from batchicl.options import LoadOptions
+from batchicl.prediction.calibration import HOW_TO_CALIBRATE, CalibrationSet
 from batchicl.saved.source import Source
 from batchicl.task.inputs import listed
 from batchicl.task.kinds import KINDS
@@ -39,7 +39,7 @@ class Inputs:
     table: Table
     columns: list[int]
     """Of the table, for each of the template's fields."""
-    calibration: Calibration | None
+    calibration: CalibrationSet | None
     """Of the flag. A saved model's own is not in here."""
 
     @property
@@ -97,7 +97,7 @@ def _sample(table: Table, found: list[int]) -> list[Fields]:
     return sample_of(tuple(composed(text) for text in texts_of(row, found, table)) for row in table.rows())
 
 
-def _calibration(flags: Namespace, task: Task, titles: list[str], trained: frozenset[str]) -> Calibration:
+def _calibration(flags: Namespace, task: Task, titles: list[str], trained: frozenset[str]) -> CalibrationSet:
     """Its columns are named as the examples' are, or else as the input's."""
     table = read_table(flags.calibration, columns.likely_header(titles, flags.label_column), flags.encoding)
     named = next((own for own in (titles, flags.input_text_column) if own and columns.has_columns(table, own)), None)
@@ -105,7 +105,7 @@ def _calibration(flags: Namespace, task: Task, titles: list[str], trained: froze
     texts, labels = _labelled(flags, table, found, label, "none", lists=task.kind == "multi_label")
     with _blaming(table.name):
         precision = 0.95 if flags.precision is None else flags.precision
-        return Calibration.read(task, texts, as_known(labels, task.classes), precision, trained)
+        return CalibrationSet.read(task, texts, as_known(labels, task.classes), precision, trained)
 
 
 def _unlabelled_table(name: str, flags: Namespace, titles: list[str]) -> tuple[Table, list[int]]:

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from batchicl.files import put_in_place, writing
 from batchicl.format.folder import (
     ADAPTER_WEIGHTS,
     OPTIONAL_FILES,
@@ -18,6 +17,7 @@ from batchicl.format.folder import (
     read_json,
 )
 from batchicl.format.location import ADAPTER_CONFIG, CONFIG
+from batchicl.utils.files import put_in_place, writing
 
 SCRATCH = ".batchicl_partial"
 # Lists what a save is putting in place, so that the next can clear up after one that was killed.

@@ -17,7 +17,6 @@ from torch import Tensor
 
 from batchicl.aggregators.base import Aggregator
 from batchicl.aggregators.registry import REGISTRY
-from batchicl.files import writing
 from batchicl.format.folder import EXAMPLES, STATE, TOKENIZER, TRAINED_ROWS, UNLABELLED, WEIGHTS, checksum, tensor_bytes
 from batchicl.format.location import CONFIG, is_hub_name
 from batchicl.format.replacing import check_no_other_adapter, listed_in, replacing
@@ -27,6 +26,7 @@ from batchicl.saved.state import State
 from batchicl.saved.tokenizer import own_tokenizer
 from batchicl.saved.training import Training
 from batchicl.task.inputs import WrongTypeError
+from batchicl.utils.files import writing
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.model import adapters, identity
 

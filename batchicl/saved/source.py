@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from batchicl.aggregators.base import Aggregator, identity_of, restore
-from batchicl.decisions.calibration import Calibration
-from batchicl.decisions.promise import Promise
 from batchicl.format.folder import ADAPTER_WEIGHTS, EXAMPLES, TOKENIZER, UNLABELLED, SavedFolder
 from batchicl.format.location import ADAPTER_CONFIG, Location, is_hub_name
 from batchicl.format.schema import EXAMPLES_SHAPE
 from batchicl.options import LoadOptions
-from batchicl.saved.promise import SavedPromise
+from batchicl.prediction.abstention import AbstentionThreshold
+from batchicl.prediction.calibration import CalibrationSet
+from batchicl.saved.promise import SavedCalibration
 from batchicl.saved.tokenizer import saved_tokenizer
 from batchicl.saved.training import Training, training_of
 from batchicl.task.saved_wording import Record
@@ -93,15 +93,15 @@ class Source:
             return task
         return task.changed(unlabelled=replace(summary, tensors={"log_prior": summary.tensors["log_prior"]}))
 
-    def promise(self) -> SavedPromise | None:
+    def promise(self) -> SavedCalibration | None:
         if record := self._examples.get("calibration"):
-            return SavedPromise.restore(record)
+            return SavedCalibration.restore(record)
         if record := self._examples.get("promise"):
-            promise = Promise(record["precision"], record["threshold"], record["answered"])
-            return SavedPromise(Calibration(promise.precision, promise=promise), None)
+            promise = AbstentionThreshold(record["precision"], record["threshold"], record["answered"])
+            return SavedCalibration(CalibrationSet(promise.precision, promise=promise), None)
         return None
 
-    def promise_on(self, backbone: Backbone) -> SavedPromise | None:
+    def promise_on(self, backbone: Backbone) -> SavedCalibration | None:
         """With the identity of the model that it holds for."""
         if (promise := self.promise()) and self._examples.get("promise"):
             return replace(promise, identity=self._format_2_identity(backbone))

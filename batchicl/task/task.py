@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from batchicl.fingerprint import digest_of
 from batchicl.protocol import Examples, Kind, Query
 from batchicl.task import inputs, structured
 from batchicl.task.inputs import Label, WrongTypeError, as_text
@@ -27,6 +26,7 @@ from batchicl.task.sentences import SharedSentences
 from batchicl.task.spelling import check_new_labels, composed, label_key, usual_spellings
 from batchicl.task.template import Fields, Template, as_given, default_template
 from batchicl.task.traffic import UnlabelledSummary, sample_of
+from batchicl.utils.fingerprint import digest_of
 
 # From this many classes on, format 2 trained on its own guesses at the unlabelled texts, which it held.
 SELF_TRAINING_CLASSES = 8

@@ -12,13 +12,13 @@ from lightning.pytorch.plugins import HalfPrecision, Precision
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from batchicl import autocast
 from batchicl.aggregators import Aggregator
 from batchicl.aggregators.base import identity_of
 from batchicl.format.folder import SavedFolder
 from batchicl.format.location import Location
 from batchicl.options import DEFAULT_MODEL
 from batchicl.saved.snapshot import Snapshot
+from batchicl.utils import autocast
 
 LOSS = "validation/log_loss"
 Measures = dict[str, np.ndarray]

@@ -9,11 +9,11 @@ import sacrebleu
 
 from batchicl.aggregators.reader.aggregator import MAX_EXAMPLES
 from batchicl.data.tasks import Rows, TaskData
-from batchicl.decisions.verdicts import Verdicts
-from batchicl.fingerprint import row_digest
-from batchicl.fitted import Fitted
+from batchicl.lm_predictor import LMPredictor
+from batchicl.prediction.predictions import Predictions
 from batchicl.task.kinds.multi_label import as_several
 from batchicl.train.base_module import Measures
+from batchicl.utils.fingerprint import row_digest
 
 ONE_ROW_IN, MIN_HELD_OUT = 6, 3
 MAX_HELD_OUT = {"classification": 500, "multi_label": 500, "generation": 100}
@@ -57,9 +57,9 @@ def as_examples(task: TaskData, rows: Rows) -> Rows:
     return rows.take(sorted(list(dict.fromkeys([*needed, *range(len(rows))]))[:MAX_EXAMPLES]))
 
 
-def judged(fit: Fitted, rows: Rows) -> Measures:
+def judged(fit: LMPredictor, rows: Rows) -> Measures:
     if fit.task.kind != "generation":
-        return measured(fit.verdicts(rows.texts), truth_of(fit, rows))
+        return measured(fit.predictions(rows.texts), truth_of(fit, rows))
     pairs = list(
         zip(
             [answer.text for answer in fit.generate(rows.texts, fit.room_to_answer)],
@@ -73,16 +73,16 @@ def judged(fit: Fitted, rows: Rows) -> Measures:
     }
 
 
-def truth_of(fit: Fitted, rows: Rows) -> np.ndarray:
+def truth_of(fit: LMPredictor, rows: Rows) -> np.ndarray:
     """[rows, classes] Boolean."""
     place_of = {label: place for place, label in enumerate(fit.task.classes)}
     return fit.task.indicators([[place_of[y] for y in as_several(own) if y in place_of] for own in rows.labels])
 
 
-def measured(verdicts: Verdicts, truth: np.ndarray) -> Measures:
-    probabilities, chosen = np.nan_to_num(verdicts.probabilities), verdicts.chosen
+def measured(predictions: Predictions, truth: np.ndarray) -> Measures:
+    probabilities, chosen = np.nan_to_num(predictions.probabilities), predictions.chosen
     right = 100.0 * (chosen == truth).all(1)
-    if verdicts.threshold is None:
+    if predictions.threshold is None:
         return {"log loss": -np.log((probabilities * truth).sum(1).clip(1e-12)), "accuracy": right}
     sizes = chosen.sum(1) + truth.sum(1)
     return {

@@ -18,9 +18,6 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from batchicl import drawing
-from batchicl.files import write_whole, writing
-from batchicl.fingerprint import digest_of, row_digest
 from batchicl.format.folder import EXAMPLES, SavedFolder
 from batchicl.format.location import Location
 from batchicl.saved.training import Training, table, training_of
@@ -36,6 +33,9 @@ from batchicl.train.through_lm.adapter import AdapterModule
 from batchicl.train.through_lm.data import TextEpisodes
 from batchicl.train.through_lm.module import LMModule
 from batchicl.train.through_lm.rows import RowBatches
+from batchicl.utils import drawing
+from batchicl.utils.files import write_whole, writing
+from batchicl.utils.fingerprint import digest_of, row_digest
 
 _EPISODES_OF = {ReaderModule: LatentEpisodes, LMModule: TextEpisodes}
 _START_WON = {

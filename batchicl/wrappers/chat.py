@@ -2,8 +2,8 @@
 
 import torch
 
-from batchicl import autocast
 from batchicl.task.template import Template
+from batchicl.utils import autocast
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.text.layout import ChatLayout
 from batchicl.wrappers.text.tokenizer import TextTokenizer

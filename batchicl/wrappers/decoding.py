@@ -44,7 +44,7 @@ def decode(
             token = row.grammar.take(likeliest[at], scores[at]) if row.grammar else likeliest[at]
             row.confidence *= probabilities[at] if token == likeliest[at] else float(scores[at, token])
             row.add(token, stops)
-        active = [row for row in active if row.query.trails is not None]
+        active = [row for row in active if row.query.decode_states is not None]
     return [row.result(stops) for row in rows]
 
 
@@ -64,7 +64,7 @@ class _Stops:
 class _Row:
     def __init__(self, lm: TaskLM, text: Query, reserved: int, max_new_tokens: int | None) -> None:
         room = lm.prompter.room_after(text.fields)
-        self.query = Query(text.fields, room=min(reserved, room), trails={})
+        self.query = Query(text.fields, room=min(reserved, room), decode_states={})
         self.limit, self.watches_for_loops = min(max_new_tokens or room, room), max_new_tokens is None
         self.grammar = lm.prompter.grammar and lm.prompter.grammar.fresh()
         self.confidence, self.finished = 1.0, False
@@ -81,12 +81,14 @@ class _Row:
             query.generated += (token,)
             ended = self.finished = bool(stops.separator and stops.separator in stops.tokenizer.decode(query.generated))
         if len(query.generated) == 1:  # only now are its prompts known
-            prompts = [len(trail.prompt) for trail in (query.trails or {}).values() if trail.prompt]
+            prompts = [
+                len(decode_state.prompt) for decode_state in (query.decode_states or {}).values() if decode_state.prompt
+            ]
             self.limit = min(self.limit, max(query.room, stops.window - SPARE_TOKENS - max(prompts, default=0)))
         if ended or len(query.generated) >= self.limit or (self.watches_for_loops and _is_loop(query.generated)):
-            for trail in (query.trails or {}).values():
-                trail.tape = None  # which refers back to it, and would outlive the call
-            query.trails = None
+            for decode_state in (query.decode_states or {}).values():
+                decode_state.tape = None  # which refers back to it, and would outlive the call
+            query.decode_states = None
 
     def result(self, stops: _Stops) -> Decoded:
         text = stops.tokenizer.decode(self.query.generated)

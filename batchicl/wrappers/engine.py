@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from batchicl.fingerprint import digest_of, fingerprint
 from batchicl.format.location import Location
 from batchicl.options import check_route
+from batchicl.utils.fingerprint import digest_of, fingerprint
 from batchicl.wrappers.chat import knows_its_template
 from batchicl.wrappers.model import identity
 from batchicl.wrappers.model.backbone import Backbone

@@ -9,11 +9,11 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from batchicl.devices import placed
-from batchicl.fingerprint import digest_of
-from batchicl.progress import progress_bar
 from batchicl.protocol import Context, Output, Query, Read, Score, Write
-from batchicl.wrappers import memo
+from batchicl.utils.devices import placed
+from batchicl.utils.fingerprint import digest_of
+from batchicl.utils.progress import progress_bar
+from batchicl.wrappers import feature_cache
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.model import identity
 from batchicl.wrappers.model.backbone import Backbone
@@ -25,14 +25,14 @@ from batchicl.wrappers.routes.route import Batches, Route
 from batchicl.wrappers.routes.rules import rope_switch
 from batchicl.wrappers.text.labels import CueScores, LabelTrie
 from batchicl.wrappers.text.prompter import Prompter, Shots
-from batchicl.wrappers.text.rows import TokenRow, Trail
+from batchicl.wrappers.text.rows import DecodeState, TokenRow
 
 
 class TaskLM:
     def __init__(self, engine: Engine, prompter: Prompter) -> None:
         self.engine, self.prompter = engine, prompter
         self._placement = _placement(engine.backbone)
-        self._memo = memo.Memo({})
+        self._memo = feature_cache.FeatureCache({})
         self._memo.close()
         self._made_with = ""
         self._encoded: list[TokenRow] = []  # during `fit`
@@ -54,16 +54,16 @@ class TaskLM:
     @contextmanager
     def fitting_after(self, earlier: "TaskLM | Mapping[str, Tensor] | None") -> Iterator[None]:
         """For `fit`, which takes what it can from an earlier one or from a save. All of it is keyed by content."""
-        rows: Mapping[str, memo.Row] = {}
+        rows: Mapping[str, feature_cache.Row] = {}
         self._made_with = self._weights_now()
         if isinstance(earlier, TaskLM) and earlier._made_with == self._made_with:
             # Caches of examples that have gone are dropped when this fit has shown which ones it needs.
             rows, self.route = earlier._memo.rows, earlier.route.reusing(earlier._encoded)
         elif isinstance(earlier, Mapping) and earlier:
-            rows = memo.from_tensors(earlier, self.device)
+            rows = feature_cache.from_tensors(earlier, self.device)
             if isinstance(self.route, PackedRoute):
                 self.route.take_tensors(earlier)
-        self._memo = memo.Memo(rows)
+        self._memo = feature_cache.FeatureCache(rows)
         try:
             yield
             if earlier is not None:
@@ -80,7 +80,7 @@ class TaskLM:
         if self.has_changed():
             return {}
         caches = self.route.as_tensors(self._encoded) if isinstance(self.route, PackedRoute) else {}
-        return memo.as_tensors({key: self._memo.rows[key] for key in self._memo.saved}) | caches
+        return feature_cache.as_tensors({key: self._memo.rows[key] for key in self._memo.saved}) | caches
 
     def recalled(
         self, keys: Sequence[Any], compute: Callable[[list[int]], Sequence[Tensor]], saved: bool = True
@@ -149,7 +149,7 @@ class TaskLM:
         return CueScores(self.prompter.answers.unterminated)
 
     def _weights_now(self) -> str:
-        return f"{_placement(self.engine.backbone)} {identity.glance(self.engine.backbone)}"
+        return f"{_placement(self.engine.backbone)} {identity.quick_fingerprint(self.engine.backbone)}"
 
     def _check_unmoved(self) -> None:
         """Caches and an aggregator's state stay on the device, and in the dtype, that they were made in."""
@@ -195,20 +195,20 @@ class TaskLM:
     ) -> list[TokenRow]:
         """A row for each query behind its shots. While decoding, it continues the same call of the step before."""
         call = call, plan.read, plan.write and (plan.write.layers, plan.write.last_tokens)
-        trails = [_trail(queries[query], (shots, call)) for query, shots in pairs]
-        prompts = [trail.prompt for trail in trails if trail and trail.prompt]
+        decode_states = [_trail(queries[query], (shots, call)) for query, shots in pairs]
+        prompts = [decode_state.prompt for decode_state in decode_states if decode_state and decode_state.prompt]
         if len(prompts) < len(pairs):
             last_tokens = max((tap.last_tokens for tap in plan.taps), default=1)
             shared = [(shots, queries[query].fields) for query, shots in pairs if shots is not None]
             prompts = self.prompter.rows(shared, last_tokens) if shared else self.prompter.own_rows(queries)
         rows = []
-        for prompt, trail, (query, shots) in zip(prompts, trails, pairs, strict=True):
+        for prompt, decode_state, (query, shots) in zip(prompts, decode_states, pairs, strict=True):
             if plan.read and plan.read.fields and len(text := queries[query].fields) > 1:
                 prompt.fields = self.prompter.field_tokens(shots or (), text, prompt)
             tokens = prompt.tokens + queries[query].generated[: plan.generated]
-            rows.append(replace(prompt, tokens=tokens, query=query, trail=trail))
-            if trail:
-                trail.prompt = prompt
+            rows.append(replace(prompt, tokens=tokens, query=query, decode_state=decode_state))
+            if decode_state:
+                decode_state.prompt = prompt
         for each in queries:
             each.runs_this_step += 1
         return rows
@@ -234,17 +234,17 @@ class TaskLM:
 
     def _once(self, rows: Sequence[TokenRow], plan: Plan) -> Batches:
         """For runs that generated tokens cannot affect: later steps of decoding get the first step's latents."""
-        known = [row.trail.latents for row in rows if row.trail and row.trail.latents is not None]
+        known = [row.decode_state.latents for row in rows if row.decode_state and row.decode_state.latents is not None]
         if len(known) == len(rows):
             yield list(range(len(rows))), Output(torch.stack(known), torch.empty(len(rows), 0, device=self.device))
             return
-        trails = [row.trail for row in rows]
+        decode_states = [row.decode_state for row in rows]
         for row in rows:
-            row.trail = None
+            row.decode_state = None
         for batch, output in self._routed(rows, plan):
             for index, latents in zip(batch, output.latents, strict=True):
-                if trail := trails[index]:
-                    trail.latents = latents
+                if decode_state := decode_states[index]:
+                    decode_state.latents = latents
             yield batch, output
 
     def _collect(self, batches: Batches, pairs: Sequence[list[int]], queries: int, shots: int | None) -> Output:
@@ -280,7 +280,7 @@ def _pairs(queries: int, shots: int, exclude: Tensor | None) -> list[list[int]]:
     raise ValueError("There is nothing to run: no queries, or every example is excluded.")
 
 
-def _trail(query: Query, description: Any) -> Trail | None:
-    if query.trails is None:
+def _trail(query: Query, description: Any) -> DecodeState | None:
+    if query.decode_states is None:
         return None
-    return query.trails.setdefault((query.runs_this_step, description), Trail())
+    return query.decode_states.setdefault((query.runs_this_step, description), DecodeState())

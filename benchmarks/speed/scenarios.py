@@ -15,7 +15,7 @@ from batchicl import AutoBatchICL
 from batchicl.aggregators import MeanAggregator, ReaderAggregator
 from batchicl.auto import learner_of
 from batchicl.data.tasks import Rows, TaskData
-from batchicl.fitted import Fitted
+from batchicl.lm_predictor import LMPredictor
 from batchicl.protocol import Query
 from batchicl.task.options import TaskOptions
 from batchicl.task.task import Task
@@ -126,7 +126,7 @@ def training(bench: Bench) -> None:
     targets = torch.tensor([episode.classes.index(y) for y in task.test.labels[: len(queries)]], device=lm.device)
 
     def forward(texts):
-        return Fitted(engine, aggregator, episode).logits([Query(text) for text in episode.read_texts(texts)])
+        return LMPredictor(engine, aggregator, episode).logits([Query(text) for text in episode.read_texts(texts)])
 
     @torch.enable_grad()
     def step(texts):

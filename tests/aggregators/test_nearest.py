@@ -6,20 +6,23 @@ from tiny import CODES, LABELS, QUERIES, TEXTS, coded, tiny_model, tiny_tokenize
 from batchicl import AutoBatchICL, analysis
 from batchicl.aggregators import NearestAggregator
 from batchicl.aggregators.nearest import covering
-from batchicl.auto import fit_of
+from batchicl.auto import predictor_of
 from batchicl.protocol import Query
-from batchicl.wrappers.routes import tape
+from batchicl.wrappers.routes import static_cache
 
 
 def prompt(model, text):
-    fit = fit_of(model)
+    fit = predictor_of(model)
     (shots,) = fit.aggregator.choose(fit.lm, fit.state, [Query((text,))])
     return fit.lm.prompter.text(shots, (text,))
 
 
 def slow_answer(model, text, tokens):
     """With its probability, from whole uncached prompts."""
-    tokenizer, start = tiny_tokenizer(), fit_of(model).lm.prompter.answers.encode_prompts([prompt(model, text)])[0]
+    tokenizer, start = (
+        tiny_tokenizer(),
+        predictor_of(model).lm.prompter.answers.encode_prompts([prompt(model, text)])[0],
+    )
     ids, probability = list(start), 1.0
     while len(ids) < len(start) + tokens and "\n" not in tokenizer.decode(ids[len(start) :]):
         with torch.no_grad():
@@ -33,7 +36,7 @@ def slow_answer(model, text, tokens):
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gemma2", "bloom", "mamba"])
 def test_it_answers_as_the_lm_does_behind_the_chosen_examples(name, monkeypatch):
-    monkeypatch.setattr(tape, "SPARE_STEPS", 2)
+    monkeypatch.setattr(static_cache, "SPARE_STEPS", 2)
     lm = tiny_model(name)
     lm.get_output_embeddings().weight.data[0] *= 2.5  # so that rows end at different steps
     model = wrap(lm, NearestAggregator(shots=2)).fit(TEXTS, LABELS, kind="generation")
@@ -84,8 +87,8 @@ def test_what_worked_on_an_automatic_model_still_does():
 
 def test_there_is_room_for_the_longest_answer_and_a_cut_one_is_named():
     model = wrap(aggregator="nearest")
-    assert fit_of(model.fit(TEXTS, LABELS, kind="generation")).room_to_answer == 32
+    assert predictor_of(model.fit(TEXTS, LABELS, kind="generation")).room_to_answer == 32
     model.fit(["a", "b"], ["c", words(0, 12)], kind="generation")
-    assert fit_of(model).room_to_answer > len(tiny_tokenizer().encode(words(0, 12))) > 32
+    assert predictor_of(model).room_to_answer > len(tiny_tokenizer().encode(words(0, 12))) > 32
     with pytest.warns(UserWarning, match=r"1 of 1 answers ran out of tokens \(index 0\)"):
         model.generate(["a"], 1)

@@ -14,7 +14,7 @@ from tiny import LABELS, QUERIES, TEXTS, coded, words, wrap
 from batchicl import AutoBatchICL
 from batchicl.aggregators.reader import passages
 from batchicl.aggregators.reader.relevance import log_within
-from batchicl.aggregators.reader.splitting import Splitter
+from batchicl.prediction.splitting import Splitter
 
 ROOT = Path(__file__).parents[2]
 FOOTER = "\n\nThis message is private. Delete it if it is not for you."
@@ -108,8 +108,8 @@ def recurring_signals():
         "ok": ["All files were copied.", "The archive is up to date.", "The snapshot was verified."],
     }
     yield backups[:4] + [(text, y) for y, texts in others.items() for text in texts], backups[4:]
-    verdicts = {"negative": "Do not buy!", "positive": "Highly recommend!"}
-    reviews = [(f"Bought the {name} last week. {end}", y) for name in GOODS for y, end in verdicts.items()]
+    predictions = {"negative": "Do not buy!", "positive": "Highly recommend!"}
+    reviews = [(f"Bought the {name} last week. {end}", y) for name in GOODS for y, end in predictions.items()]
     others = {
         "negative": ["It broke on the first day.", "A waste of money.", "Terrible quality, stay away."],
         "positive": ["I love it.", "Works perfectly and looks great.", "Excellent value for the price."],

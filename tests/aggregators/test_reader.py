@@ -16,7 +16,7 @@ from batchicl.aggregators.reader import adaptation, aggregator
 from batchicl.aggregators.reader.distinct import without_copies
 from batchicl.aggregators.reader.features import Features
 from batchicl.aggregators.reader.views import ridge
-from batchicl.auto import fit_of
+from batchicl.auto import predictor_of
 from batchicl.train.on_latents.episodes import sample_episode
 from batchicl.train.on_latents.synthetic import synthetic_bank
 
@@ -223,7 +223,7 @@ def test_on_a_real_model_the_network_beats_the_fixed_weighting_and_that_beats_eq
     examples, tickets = (pd.read_csv(folder / name) for name in ("tickets_labelled.csv", "tickets_training.csv"))
     lm = AutoBatchICL.from_pretrained("HuggingFaceTB/SmolLM2-135M", progress=False)
     model = lm.fit(examples.text, examples.label)
-    fit, truth = fit_of(model), torch.tensor([list(model.classes_).index(label) for label in tickets.label])
+    fit, truth = predictor_of(model), torch.tensor([list(model.classes_).index(label) for label in tickets.label])
     state, targets = fit.state, fit.examples.targets[without_copies(fit.examples)[0]]
     scores = fit.collect(
         lambda queries: state.views.score(state.featuriser.of_queries(fit.lm, queries)), tickets.text, ""

@@ -19,9 +19,9 @@ from torch.nn.functional import normalize
 
 from batchicl import AutoBatchICL, analysis
 from batchicl.aggregators import ReaderAggregator
-from batchicl.aggregators.reader import traffic
-from batchicl.auto import fit_of
+from batchicl.auto import predictor_of
 from batchicl.protocol import Query, Read
+from batchicl.task import traffic
 from batchicl.train.on_latents.synthetic import synthetic_bank
 
 READER = ReaderAggregator.from_pretrained()
@@ -56,7 +56,7 @@ def test_tuples_lists_and_arrays_are_texts_of_several_fields():
 @pytest.mark.parametrize("route", ["packed", "cached", "plain"])
 def test_a_fields_state_is_the_mean_over_its_own_tokens(lm, route):
     model = wrap(lm, route=route).fit([("a", "b"), ("c", "d")], [0, 1], template="A:{first}\nB:{second}\nC: {label}")
-    fit, text = fit_of(model), ("Hi there", "The app is down")
+    fit, text = predictor_of(model), ("Hi there", "The app is down")
     prompt = model.prompts(text)["zero_shot"]
     encode = fit.lm.prompter.tokenizer.encode
     states = normalize(slow.run(lm, encode([prompt])[0])[1][1], dim=-1)
@@ -114,7 +114,7 @@ def test_a_shift_is_undone_but_other_class_shares_are_not_taken_for_one():
 
     targets, weights = bank.targets[:count], torch.ones(count)
     state = READER.fit_features(None, bank.features[:count], targets, weights, bank.wordings)
-    usual = traffic.Usual.of(state.views, state.features, targets, weights)
+    usual = traffic.ShiftDetector.of(state.views, state.features, targets, weights)
 
     def shift(unlabelled):
         return traffic.shift(usual, state.features, weights / count, unlabelled)
@@ -131,7 +131,7 @@ def test_a_shift_is_undone_but_other_class_shares_are_not_taken_for_one():
 
 def test_guessed_labels_cannot_swamp_a_class():
     logits = torch.tensor([[9.0, 0, 0]] * 100 + [[0, 9.0, 0], [0, 0, 0.1]])
-    labels, weights = traffic.guesses(logits, torch.ones(12))
+    labels, weights = traffic.pseudo_labels(logits, torch.ones(12))
     assert labels[-3:].tolist() == [0, 1, 2]
     assert_allclose([weights[:100].sum(), *weights[100:]], [4, 0.5, 0.01], atol=0.01)
 
@@ -154,4 +154,4 @@ def test_the_end_of_a_text_past_the_window_counts_in_queries_and_examples():
             first, second = model.fit(texts, [0, 1]).predict_proba([f"{long}. aaaa aaaa", f"{long}. zzzz zzzz"])
             assert first[0] > second[0]
     assert model.state_.features.states.diff(dim=0).abs().max() > 1e-4
-    assert len(fit_of(model).lm.pieces(Query((long,)))) > 1
+    assert len(predictor_of(model).lm.pieces(Query((long,)))) > 1

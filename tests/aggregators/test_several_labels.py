@@ -13,8 +13,8 @@ from sklearn.model_selection import cross_val_score
 from tiny import CODES, coded_sets, words, wrap
 
 from batchicl import AutoBatchICL, BatchICLClassifier, analysis
-from batchicl.aggregators.reader.logistic import fit_logistic
 from batchicl.aggregators.reader.multi_label import best_threshold
+from batchicl.probes.logistic import fit_logistic
 
 TEXTS, LABELS = coded_sets(24)
 QUERIES, TRUTH = coded_sets(16, start=100)

@@ -14,12 +14,12 @@ from tiny import LABELS, QUERIES, TEXTS, wrap
 
 from batchicl import AutoBatchICL
 from batchicl.aggregators import ReaderAggregator
-from batchicl.aggregators.reader import terms
-from batchicl.aggregators.reader.panel import Panel
+from batchicl.aggregators.reader.panel import ProbeEnsemble
 from batchicl.aggregators.reader.views import standard_views, view_from
 from batchicl.aggregators.reader.views.base import View
-from batchicl.aggregators.reader.views.relation import Relation
+from batchicl.aggregators.reader.views.relation import RelationView
 from batchicl.format.schema import FORMAT_1_VIEWS
+from batchicl.probes import ngrams
 
 FORMAT_1 = Path(__file__).parents[1] / "format_1"
 
@@ -35,10 +35,10 @@ def state(encoder_folder):
 def test_a_view_ignores_order_and_other_texts_and_survives_json(record, state):
     def fit(rows):
         view = view_from(json.loads(json.dumps(record)))
-        return Panel.fit([view], state.features[rows], torch.tensor(rows) % 3, torch.ones(9), state.wordings)
+        return ProbeEnsemble.fit([view], state.features[rows], torch.tensor(rows) % 3, torch.ones(9), state.wordings)
 
-    (panel, left_out), (other, other_left_out) = fit(list(range(9))), fit(list(range(9))[::-1])
-    scores = panel.score(state.features[9:])
+    (probes, left_out), (other, other_left_out) = fit(list(range(9))), fit(list(range(9))[::-1])
+    scores = probes.score(state.features[9:])
     assert scores.std(0).max() > 1e-3
     assert_allclose(other_left_out.flip(0), left_out, atol=1e-4)
     assert_allclose(other.score(state.features[10:11]), scores[1:2], atol=1e-4)
@@ -56,8 +56,8 @@ def test_a_new_view_changes_new_readers_and_no_saved_one(monkeypatch, model_fold
         def standard(cls):
             return [cls()]
 
-        def fit(self, lesson):
-            return lesson.classes, torch.zeros(len(lesson.truth), lesson.classes)
+        def fit(self, support):
+            return support.classes, torch.zeros(len(support.truth), support.classes)
 
         def score(self, state, texts):
             return torch.zeros(len(texts.points), state)
@@ -85,9 +85,9 @@ def test_views_without_their_input_are_silent():
 
 
 def test_a_relations_leave_one_out_scores_equal_refitting(state):
-    view, targets = Relation("coverage"), torch.arange(12) % 3
-    panel, left_out = Panel.fit([view], state.features, targets, torch.ones(12), state.wordings)
-    line = panel.fitted[0][1]
+    view, targets = RelationView("coverage"), torch.arange(12) % 3
+    probes, left_out = ProbeEnsemble.fit([view], state.features, targets, torch.ones(12), state.wordings)
+    line = probes.fitted[0][1]
     points = ((view._measures(state.features, line.origin, line.scale) - line.mean) / line.spread).clamp(-3, 3).numpy()
     wanted = 3 * 3**0.5 * (np.eye(3)[targets] - 1 / 3)
     for row in range(12):
@@ -98,7 +98,7 @@ def test_a_relations_leave_one_out_scores_equal_refitting(state):
 
 def test_the_index_equals_a_plain_tf_idf():
     texts = [("the cat sat",), ("the dog sat down",), ("a bird",)]
-    plain = TfidfVectorizer(analyzer=terms.words, sublinear_tf=True).fit_transform(text for (text,) in texts)
-    index = terms.Index(texts, terms.words)
+    plain = TfidfVectorizer(analyzer=ngrams.words, sublinear_tf=True).fit_transform(text for (text,) in texts)
+    index = ngrams.Index(texts, ngrams.words)
     assert_allclose(index.cosines(), (plain @ plain.T).toarray(), atol=1e-5)
     assert_allclose(index.cosines(texts[1:2]), index.cosines()[1:2], atol=1e-5)

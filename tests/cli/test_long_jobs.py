@@ -16,8 +16,8 @@ from batchicl.aggregators import ReaderAggregator
 from batchicl.auto import learner_of
 from batchicl.cli import main
 from batchicl.cli.jobs import job
-from batchicl.cli.jobs.answers import Answerer
 from batchicl.cli.jobs.journal import Journal
+from batchicl.cli.jobs.page import Answerer
 
 CHAT = "{% for m in messages %}<|turn|>{{ m.content }}<|end|>{% endfor %}"
 ROWS = 5 * job.PAGE_ROWS - 3

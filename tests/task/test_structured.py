@@ -31,7 +31,7 @@ class Place(pydantic.BaseModel):
 
 
 class Ticket(pydantic.BaseModel):
-    team: Literal["billing", 'say "é"']
+    group: Literal["billing", 'say "é"']
     place: Place | None
 
 

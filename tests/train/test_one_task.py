@@ -15,15 +15,15 @@ from training import train
 
 from batchicl import AutoBatchICL, analysis
 from batchicl.aggregators import NearestAggregator
-from batchicl.aggregators.reader.taught import Taught
-from batchicl.auto import fit_of
+from batchicl.aggregators.reader.taught import AdapterBlend
+from batchicl.auto import predictor_of
 from batchicl.cli import main
 from batchicl.data.tasks import Rows, TaskData
 from batchicl.protocol import Query
 from batchicl.train.one_task import with_held_out
 from batchicl.train.outcome import improved
 from batchicl.train.through_lm.rows import _Shuffled
-from batchicl.wrappers.teaching import answer_losses, cue_scores
+from batchicl.wrappers.training import answer_losses, cue_scores
 
 TEXTS, LABELS = coded(48)
 QUERIES, TRUTH = coded(9, start=100)
@@ -81,11 +81,11 @@ def test_the_result_keeps_the_invariants_and_takes_a_new_class(trained, tmp_path
 def test_a_new_class_keeps_the_readers_probability():
     record = {"biases": [["a", 1.0], ["b", 0.0]], "reader": 0.3, "own": 0.9, "threshold": None}
     reader, own = torch.randn(5, 3), torch.randn(5, 2, 3)
-    joined = Taught.of(record, ["a", "new", "b"], torch.zeros(2)).joined(reader, own).softmax(1)
+    joined = AdapterBlend.of(record, ["a", "new", "b"], torch.zeros(2)).joined(reader, own).softmax(1)
     torch.testing.assert_close(joined[:, 1], reader.softmax(1)[:, 1])
     odds = 0.3 * (reader[:, 0] - reader[:, 2]) + 0.9 * (own[:, 1, 0] + 1 - own[:, 1, 2])
     torch.testing.assert_close((joined[:, 0] / joined[:, 2]).log(), odds)
-    assert Taught.of(record, ["a", "x"], torch.zeros(2)) is None
+    assert AdapterBlend.of(record, ["a", "x"], torch.zeros(2)) is None
 
 
 @pytest.mark.parametrize("config", ["lora", "finetune"])
@@ -145,7 +145,7 @@ def test_a_saved_start_keeps_its_label_names_and_the_input_is_never_overwritten(
     rows = write(tmp_path / "model_examples.jsonl", [{"text": text, "id": text} for text in TEXTS], numbers)
     settings = {"model.start_from": str(tmp_path / "start"), "model.base_model": str(model_folder), "data.file": rows}
     assert train("lora", tmp_path, **settings, **{"data.episodes": 1}, keep="last") == 0
-    assert fit_of(load(tmp_path).fit(TEXTS, numbers)).task.wordings == tuple(CODES)
+    assert predictor_of(load(tmp_path).fit(TEXTS, numbers)).task.wordings == tuple(CODES)
     assert "id" in pd.read_json(rows, lines=True)
 
 
@@ -209,11 +209,11 @@ def test_an_epoch_has_each_row_once_in_steps_of_about_equal_size():
 @torch.no_grad()
 def test_the_training_passes_give_what_prediction_gives(name):
     model = wrap(tiny_model(name), "reader").fit(TEXTS[:3], LABELS[:3])
-    lm, queries = fit_of(model).lm, [Query((text,)) for text in QUERIES[:3]]
+    lm, queries = predictor_of(model).lm, [Query((text,)) for text in QUERIES[:3]]
     expected = lm.run(queries, context="zero_shot", score="at_cue").scores
     torch.testing.assert_close(cue_scores(lm, queries), expected, atol=1e-4, rtol=0)
 
-    fit = fit_of(model.with_aggregator(NearestAggregator(shots=2)).fit(TEXTS[:3], LABELS[:3], kind="generation"))
+    fit = predictor_of(model.with_aggregator(NearestAggregator(shots=2)).fit(TEXTS[:3], LABELS[:3], kind="generation"))
     answers, slow = fit.lm.prompter.answers.ended(["a b", "login", "c"]), 0
     for query, answer in zip(queries, answers, strict=True):
         for at, token in enumerate(answer):

@@ -14,8 +14,8 @@ from torch.utils import backend_registration
 
 from batchicl.auto import learner_of
 from batchicl.wrappers.model.backbone import Backbone
-from batchicl.wrappers.routes.lanes import Lanes, Piece
 from batchicl.wrappers.routes.packed import PackedRoute
+from batchicl.wrappers.routes.packing import PackedBatch, PackedSequence
 from batchicl.wrappers.text.labels import LabelTrie
 
 BACKBONE = Backbone(tiny_model())
@@ -46,8 +46,8 @@ def test_a_token_sees_just_the_text_that_leads_up_to_it(texts, labels, together)
     width = max(map(len, lanes))
     lanes = [lane + [("padding", place) for place in range(len(lane), width)] for lane in lanes]
     expected = [[[row[: len(column)] == column for column in lane] for row in lane] for lane in lanes]
-    pieces = [Piece([], text, 0) for text in texts]
-    assert Lanes(BACKBONE, pieces, LabelTrie(labels), together).sees().tolist() == expected
+    pieces = [PackedSequence([], text, 0) for text in texts]
+    assert PackedBatch(BACKBONE, pieces, LabelTrie(labels), together).sees().tolist() == expected
 
 
 @pytest.mark.parametrize("segmented", [False, True])

@@ -9,12 +9,13 @@ import slow
 import torch
 from numpy.testing import assert_allclose
 from peft import LoraConfig, get_peft_model
+from scenarios import fitted
 from tiny import LABELS, QUERIES, TEXTS, tiny_model, tiny_tokenizer, wrap
 
-from batchicl import fitted, progress
 from batchicl.aggregators import MeanAggregator
 from batchicl.auto import AutoBatchICL, learner_of
 from batchicl.protocol import Query
+from batchicl.utils import progress
 from batchicl.wrappers.text.tokenizer import common_prefix
 
 encode = tiny_tokenizer().encode
@@ -90,7 +91,7 @@ def test_one_shot_passes_stop_early_and_only_needed_logits_are_computed(lm):
 def test_batches_and_chunks_are_bounded(lm, inputs_of, monkeypatch):
     model = wrap(lm, FIXED, batch_tokens=100).fit(TEXTS, LABELS)
     expected = model.predict_proba(QUERIES)
-    monkeypatch.setattr("batchicl.chunks.PROMPTS_PER_CHUNK", 3 * len(TEXTS))
+    monkeypatch.setattr("batchicl.utils.chunks.PROMPTS_PER_CHUNK", 3 * len(TEXTS))
     chunks = []
     with inputs_of(lm) as calls, FIXED.register_forward_pre_hook(lambda _, args: chunks.append(len(args[2]))):
         assert_allclose(model.predict_proba(QUERIES * 5), np.tile(expected, (5, 1)), atol=1e-4)
@@ -113,7 +114,9 @@ def test_gradients_reach_an_adapter_through_the_examples(route):
 
     def gradients(route):
         model = wrap(lm, MeanAggregator(layer=2, site="post_attention"), route=route).fit(TEXTS[:4], LABELS[:4])
-        fit = fitted.Fitted(learner_of(model).engine, model.aggregator_, model._fit.task)  # this time with gradients on
+        fit = fitted.LMPredictor(
+            learner_of(model).engine, model.aggregator_, model._fit.task
+        )  # this time with gradients on
         return torch.autograd.grad(fit.logits([Query(("Hi",))])[0, 0], weights)
 
     torch.testing.assert_close(gradients(route), gradients("plain"), atol=1e-3, rtol=1e-3)

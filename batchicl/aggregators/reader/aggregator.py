@@ -16,17 +16,17 @@ from batchicl.aggregators.reader import adaptation, multi_label
 from batchicl.aggregators.reader.distinct import agreed_labels, feature_rows, with_known, without_copies
 from batchicl.aggregators.reader.features import Features, Featuriser
 from batchicl.aggregators.reader.network import ReaderNetwork
-from batchicl.aggregators.reader.panel import Panel
+from batchicl.aggregators.reader.panel import ProbeEnsemble
 from batchicl.aggregators.reader.passages import PassageReader
-from batchicl.aggregators.reader.splitting import Splitter
+from batchicl.aggregators.reader.shift import Traffic, off_topic_sample
 from batchicl.aggregators.reader.state import ReaderState, Weighing
-from batchicl.aggregators.reader.taught import Taught
-from batchicl.aggregators.reader.traffic import Traffic, off_topic_sample
+from batchicl.aggregators.reader.taught import AdapterBlend
 from batchicl.aggregators.reader.views import standard_views, view_from
 from batchicl.aggregators.registry import register
 from batchicl.format.folder import WEIGHTS, read_json
 from batchicl.format.location import CONFIG
 from batchicl.format.schema import FORMAT_1_VIEWS
+from batchicl.prediction.splitting import Splitter
 from batchicl.protocol import LM, Assessment, Context, Examples, Query
 
 SHIPPED = Path(__file__).with_name("weights")
@@ -70,7 +70,7 @@ class ReaderConfig:
         if self.prior not in ("balanced", "examples"):
             raise ValueError(f"The reader's own prior is 'balanced' or 'examples', not {self.prior!r}.")
         if self.taught is not None:
-            Taught.check(self.taught)
+            AdapterBlend.check(self.taught)
         if self.context_tokens < 0:
             raise ValueError(f"context_tokens must not be negative, but is {self.context_tokens}.")
 
@@ -143,7 +143,7 @@ class ReaderAggregator(Aggregator):
         state = self._for_traffic(state, weights, Traffic.of(lm, examples, state.passages, targets, weights), examples)
         sample = off_topic_sample(examples, state.passages.splitter)
         off_topic = featuriser.of_queries(lm, list(map(Query, sample))) if sample else None
-        taught = Taught.of(self.config.taught, examples.wordings, targets)
+        taught = AdapterBlend.of(self.config.taught, examples.wordings, targets)
         if taught and taught.threshold is not None:
             state = replace(state, threshold=taught.threshold)
         return replace(state, taught=taught, off_topic=off_topic, rows=tuple(feature_rows(examples)))
@@ -180,7 +180,7 @@ class ReaderAggregator(Aggregator):
         self, featuriser: Featuriser, features: Features, targets: Tensor, weights: Tensor, wordings: Features
     ) -> ReaderState:
         """The part of `fit` that needs no LM. `targets` are classes, or label sets."""
-        views, scores = Panel.fit(self.views, features, targets, weights, wordings)
+        views, scores = ProbeEnsemble.fit(self.views, features, targets, weights, wordings)
         weighing = self.weigh(scores, targets, weights)
         splitter = Splitter.like(features.texts) if self.config.passages else Splitter()
         return ReaderState(
@@ -200,8 +200,8 @@ class ReaderAggregator(Aggregator):
     def weigh(self, scores: Tensor, targets: Tensor, weights: Tensor) -> Weighing:
         """From the examples' leave-one-out scores. Training on cached latents starts here."""
         if targets.ndim == 2:
-            slopes, intercepts, threshold = multi_label.weigh(self.views, scores, targets, weights)
-            return Weighing(None, -intercepts, slopes, threshold)
+            coef, intercepts, threshold = multi_label.weigh(self.views, scores, targets, weights)
+            return Weighing(None, -intercepts, coef, threshold)
         state = Weighing(
             self.network.remember(scores, targets, weights),
             size_bias(targets, weights),
@@ -237,7 +237,7 @@ class ReaderAggregator(Aggregator):
         assessed: bool = False,
     ) -> Assessment:
         """With logits [queries, variants of the state, classes]. The rest is empty unless `assessed`."""
-        texts, several = [query.fields for query in queries], state.views.several_labels
+        texts, several = [query.fields for query in queries], state.views.multilabel
         parts = []
         for reading in state.passages.read(lm, texts):
             features, logits, log_priors, known = reading.features, [], [], []
@@ -276,11 +276,11 @@ class ReaderAggregator(Aggregator):
                 torch.cat([state.targets, labels]),
                 torch.cat([weights, trust]),
             )
-            views = Panel.fit(self.views, *more, state.wordings)[0]
+            views = ProbeEnsemble.fit(self.views, *more, state.wordings)[0]
         log_prior = traffic.log_prior if isinstance(examples.prior, str) else state.log_prior
         return replace(state, views=replace(views, shift=traffic.shift), log_prior=log_prior, traffic=traffic)
 
-    def _logits(self, weighing: Weighing, views: Panel, features: Features) -> Tensor:
+    def _logits(self, weighing: Weighing, views: ProbeEnsemble, features: Features) -> Tensor:
         return self.read(weighing, views.score(features))
 
     def _new_network(self) -> ReaderNetwork:

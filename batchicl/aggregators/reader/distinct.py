@@ -49,7 +49,7 @@ def agreed_labels(texts: Sequence[Fields], targets: Tensor) -> Known:
     return {text: own for text, own in zip(texts, labels, strict=True) if counts[text] == 1}
 
 
-def with_known(logits: Tensor, texts: list[Fields], known: Known, several_labels: bool) -> Tensor:
+def with_known(logits: Tensor, texts: list[Fields], known: Known, multilabel: bool) -> Tensor:
     if not (rows := [row for row, text in enumerate(texts) if text in known]):
         return logits
     truth = torch.full(logits.shape, -1.0)
@@ -57,6 +57,6 @@ def with_known(logits: Tensor, texts: list[Fields], known: Known, several_labels
         truth[row] = 0
         truth[row, known[texts[row]]] = 1
     truth = truth.to(logits)
-    own = logits.sigmoid() if several_labels else logits.softmax(-1)
+    own = logits.sigmoid() if multilabel else logits.softmax(-1)
     sure = (CERTAINTY * truth + (1 - CERTAINTY) * own).clamp(1e-30, 1 - 1e-6)
-    return torch.where(truth < 0, logits, sure.logit() if several_labels else sure.log())
+    return torch.where(truth < 0, logits, sure.logit() if multilabel else sure.log())

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from batchicl.aggregators.holdout import balanced_turns, shares
-from batchicl.chunks import chunks
-from batchicl.fingerprint import digest_of
 from batchicl.protocol import LM, Context, Examples, Query, Read
 from batchicl.task.template import Fields
+from batchicl.utils.chunks import chunks
+from batchicl.utils.fingerprint import digest_of
 
 BANDS = 8
 STATE_SHAPE = (2, BANDS + 1)

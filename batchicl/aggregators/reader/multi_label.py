@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from batchicl.aggregators.reader.logistic import fit_logistic
 from batchicl.aggregators.reader.views.base import View
+from batchicl.probes.logistic import fit_logistic
 
 MAX_EXAMPLES = 1_000
 # Where the regression starts, and how firmly: the views' weights, the pull of a label's frequency, and the intercept.
@@ -26,8 +26,8 @@ def weigh(views: Sequence[View], scores: Tensor, label_sets: Tensor, weights: Te
     inputs, truth, own = (part[:MAX_EXAMPLES].flatten(0, 1) for part in (inputs, truth, own.expand_as(truth)))
     of_views = [VIEW_WEIGHT if view.absolute else RELATIVE_VIEW_WEIGHT for view in views]
     start = torch.tensor([*of_views, FREQUENCY, INTERCEPT - math.log(len(counts))])
-    firmness = torch.tensor([*[FIRMNESS] * len(views), FREQUENCY_FIRMNESS, INTERCEPT_FIRMNESS])
-    found = fit_logistic(inputs, truth, own, start, firmness)
+    l2 = torch.tensor([*[FIRMNESS] * len(views), FREQUENCY_FIRMNESS, INTERCEPT_FIRMNESS])
+    found = fit_logistic(inputs, truth, own, start, l2)
     intercepts = found[-2] * ((counts + 0.5) / (total + 1)).logit() + found[-1]
     return found[:-2], intercepts, best_threshold((inputs @ found).sigmoid(), truth, own)
 

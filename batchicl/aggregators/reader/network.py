@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import one_hot, scaled_dot_product_attention
 
-from batchicl.aggregators.reader.trust import LARGEST_SIZE, Trust
+from batchicl.aggregators.reader.trust import LARGEST_SIZE, ViewGate
 
 # The transformer reads a balanced sample of this many examples' scores, or two a class. The views use every example.
 MAX_REMEMBERED = 256
 
 
 @dataclass(frozen=True)
-class Memory:
+class SupportKV:
     """The examples' side of the transformer. Under a prefix-LM mask it does not depend on any query."""
 
     keys_values: list[tuple[Tensor, Tensor]]  # for each layer, two of [classes, heads, examples, head width]
@@ -60,12 +60,12 @@ class ReaderNetwork(nn.Module):
         self.norm = nn.LayerNorm(width)
         # Training starts by fitting a fixed weighting. `trust` adjusts it to a task, and the transformer to a query.
         self.fixed_weights = nn.Buffer(torch.full((views,), 2 / views))
-        self.trust = Trust(views, trust_width) if trust_width else None
+        self.trust = ViewGate(views, trust_width) if trust_width else None
         self.view_weights = nn.Linear(width, views + 1)
         nn.init.zeros_(self.view_weights.weight)
         nn.init.zeros_(self.view_weights.bias)
 
-    def remember(self, scores: Tensor, targets: Tensor, weights: Tensor) -> Memory:
+    def remember(self, scores: Tensor, targets: Tensor, weights: Tensor) -> SupportKV:
         """From the examples' leave-one-out scores [examples, classes, views]. Every prefix must be class-balanced."""
         classes, trusted = scores.shape[1], self.fixed_weights
         if self.trust:
@@ -84,16 +84,16 @@ class ReaderNetwork(nn.Module):
             keys_values.append(layer.keys_values(cells))
             if len(keys_values) < len(self.layers):
                 cells = layer(cells, *keys_values[-1], log_weights)
-        return Memory(keys_values, log_weights, sizes, trusted)
+        return SupportKV(keys_values, log_weights, sizes, trusted)
 
-    def forward(self, memory: Memory, scores: Tensor) -> Tensor:
+    def forward(self, memory: SupportKV, scores: Tensor) -> Tensor:
         """Logits [queries, classes] from scores [queries, classes, views]. A query never sees another."""
         cells = self.embed_cells(scores, memory.sizes, scores.new_zeros(scores.shape[1], len(scores)))
         for layer, (keys, values) in zip(self.layers, memory.keys_values, strict=True):
             cells = layer(cells, keys, values, memory.log_weights)
         return self.combine(memory, cells, scores)
 
-    def combine(self, memory: Memory, cells: Tensor, scores: Tensor) -> Tensor:
+    def combine(self, memory: SupportKV, cells: Tensor, scores: Tensor) -> Tensor:
         """Each query's weighted sum of its views."""
         choice = self.view_weights(self.norm(cells).mean(0))  # [queries, views + 1]
         weights = (memory.view_weights + 0.2 * choice[:, 1:]) * choice[:, :1].exp()

@@ -10,18 +10,18 @@ from torch.nn.functional import one_hot
 
 from batchicl.aggregators.holdout import shares
 from batchicl.aggregators.reader.features import Features
-from batchicl.aggregators.reader.views.base import BROAD, Lesson, Seen, View
+from batchicl.aggregators.reader.views.base import BROAD, ScaledFeatures, SupportSet, View
 
 # Floors that keep identical examples from turning rounding noise into features.
 _MIN_VARIANCE, _MIN_LENGTH = 1e-5, 0.1
 
 
 @dataclass(frozen=True)
-class Panel:
+class ProbeEnsemble:
     centre: Tensor  # [states, hidden]
     scale: Tensor  # [states, hidden]
     embeddings_centre: Tensor  # [width]
-    several_labels: bool = False
+    multilabel: bool = False
     fitted: Sequence[tuple[View, Any] | None] = ()
     """None for a view that does not apply."""
     shift: Features | None = None
@@ -30,7 +30,7 @@ class Panel:
     @classmethod
     def fit(
         cls, views: Sequence[View], features: Features, targets: Tensor, weights: Tensor, wordings: Features
-    ) -> tuple["Panel", Tensor]:
+    ) -> tuple["ProbeEnsemble", Tensor]:
         """With the examples' leave-one-out scores [examples, classes, views]. `targets` may be label sets."""
         several = targets.ndim == 2
         truth = (targets if several else one_hot(targets, len(wordings))).to(weights)
@@ -38,11 +38,11 @@ class Panel:
         centre = torch.einsum("n,nsh->sh", balanced, states)
         variance = torch.einsum("n,nsh->sh", balanced, (states - centre).square())
         scale = (variance + variance.mean(-1, keepdim=True) + _MIN_VARIANCE / states.shape[-1]).rsqrt()
-        panel = cls(centre, scale, balanced @ features.embeddings[:, 0], several)
-        lesson = Lesson(panel.seen(features), truth, weights, balanced, panel.seen(wordings))
-        fits = [view.fit(lesson) if view.applies(features) else None for view in views]
-        panel = replace(panel, fitted=[fit and (view, fit[0]) for view, fit in zip(views, fits, strict=True)])
-        return panel, panel.stacked([fit and fit[1] for fit in fits], features)
+        probes = cls(centre, scale, balanced @ features.embeddings[:, 0], several)
+        support = SupportSet(probes.seen(features), truth, weights, balanced, probes.seen(wordings))
+        fits = [view.fit(support) if view.applies(features) else None for view in views]
+        probes = replace(probes, fitted=[fit and (view, fit[0]) for view, fit in zip(views, fits, strict=True)])
+        return probes, probes.stacked([fit and fit[1] for fit in fits], features)
 
     def score(self, features: Features) -> Tensor:
         """[queries, classes, views]"""
@@ -60,17 +60,19 @@ class Panel:
         """[texts, states, hidden] The scale tames the few huge coordinates of a residual stream."""
         return (features.states.flatten(1, 2) - self.centre) * self.scale
 
-    def seen(self, features: Features) -> Seen:
+    def seen(self, features: Features) -> ScaledFeatures:
         points = self.standardised(features)
         points = points * (points.square().sum(-1, keepdim=True) + _MIN_LENGTH**2 * points.shape[-1]).rsqrt()
         embeddings = features.embeddings[:, 0] - self.embeddings_centre
-        return Seen(features, points, embeddings * (embeddings.square().sum(-1, keepdim=True) + _MIN_LENGTH**2).rsqrt())
+        return ScaledFeatures(
+            features, points, embeddings * (embeddings.square().sum(-1, keepdim=True) + _MIN_LENGTH**2).rsqrt()
+        )
 
     def stacked(self, scores: Sequence[Tensor | None], features: Features) -> Tensor:
         """Each view's scores are centred, except where their level tells how many labels a text has."""
         silent = torch.zeros_like(features.label_scores[:, 0])
         stacked = torch.stack([silent if each is None else each for each in scores], -1)
         levels = stacked.mean(1, keepdim=True)
-        if self.several_labels:
+        if self.multilabel:
             levels = levels * levels.new_tensor([not (fit and fit[0].absolute) for fit in self.fitted])
         return stacked - levels

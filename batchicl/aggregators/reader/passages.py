@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from batchicl.aggregators.reader.features import Features, Featuriser
-from batchicl.aggregators.reader.panel import Panel
+from batchicl.aggregators.reader.panel import ProbeEnsemble
 from batchicl.aggregators.reader.relevance import BOILERPLATE, Relevance, log_within, network
-from batchicl.aggregators.reader.splitting import Split, Splitter
 from batchicl.aggregators.reader.views.base import at_cue, averaged
+from batchicl.prediction.splitting import Split, Splitter
 from batchicl.protocol import LM, Assessment, Query
 from batchicl.task.template import Fields
 
@@ -39,14 +39,14 @@ class Reading(NamedTuple):
     likeness: Tensor
     """[rows of the features] In nats."""
 
-    def combined(self, rows: Assessment, several_labels: bool) -> Assessment:
+    def combined(self, rows: Assessment, multilabel: bool) -> Assessment:
         """For each text, from logits [rows, variants, classes]."""
         if len(self.counts) == len(self.features):
             return rows
         merits = rows.logits.amax(-1, keepdim=True) + self.likeness[:, None, None]  # filler fits no class
         parts = zip(rows.logits.split(self.counts), merits.split(self.counts), strict=True)
         # Each of several labels may stand in another passage.
-        joined = [logits.amax(0) if several_labels else (logits * merit.softmax(0)).sum(0) for logits, merit in parts]
+        joined = [logits.amax(0) if multilabel else (logits * merit.softmax(0)).sum(0) for logits, merit in parts]
         scope, similarity = (torch.stack([part.amax(0) for part in each.split(self.counts)]) for each in rows[1:])
         return Assessment(torch.stack(joined), scope, similarity)
 
@@ -55,7 +55,7 @@ class Reading(NamedTuple):
 class PassageReader:
     featuriser: Featuriser
     splitter: Splitter
-    panel: Panel
+    probes: ProbeEnsemble
     logits: Callable[[Features], Tensor]
     examples: Features
     _made: list[Relevance] = field(default_factory=list)
@@ -66,7 +66,7 @@ class PassageReader:
             texts = self.examples.texts
             with torch.no_grad():
                 phrases = self.featuriser.of_queries(lm, [Query((text,) * len(texts[0])) for text in BOILERPLATE])
-                self._made.append(Relevance.fit(self.panel, self.logits, self.examples, phrases))
+                self._made.append(Relevance.fit(self.probes, self.logits, self.examples, phrases))
         return self._made[0]
 
     def read(self, lm: LM, texts: Sequence[Fields], saved: bool = True) -> Iterator[Reading]:
@@ -162,7 +162,7 @@ def _log_within(splits: list[Split], relevance: Relevance, run: Run) -> Iterator
 
 def _likeness(relevance: Relevance, passages: Features) -> Tensor:
     """[passages] In nats: high for one that resembles some example, and that is not far from them as a whole."""
-    nearest = (relevance.panel.points(passages) @ relevance.examples.T).amax(1)
-    distances = relevance.panel.standardised(passages).square().mean(-1).add(1e-6)
+    nearest = (relevance.probes.points(passages) @ relevance.examples.T).amax(1)
+    distances = relevance.probes.standardised(passages).square().mean(-1).add(1e-6)
     cue, mean = (distances[:, states].mean(1).log() for states in (at_cue(5, 6, 7, 8), averaged(2, 3, 4, 5, 6)))
     return NEAREST_WEIGHT * nearest - CUE_WEIGHT * cue - MEAN_WEIGHT * mean

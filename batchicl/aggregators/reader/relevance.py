@@ -20,11 +20,11 @@ from scipy.sparse import csr_matrix
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
-from batchicl.aggregators.reader import terms
 from batchicl.aggregators.reader.features import Features
-from batchicl.aggregators.reader.panel import Panel
-from batchicl.aggregators.reader.splitting import Split
+from batchicl.aggregators.reader.panel import ProbeEnsemble
 from batchicl.aggregators.reader.views.base import at_cue, averaged
+from batchicl.prediction.splitting import Split
+from batchicl.probes import ngrams
 from batchicl.task.sentences import sentences
 
 WEIGHTS = Path(__file__).with_name("weights") / "relevance.safetensors"
@@ -60,11 +60,11 @@ _WORD = re.compile(r"\w+")
 
 @dataclass(frozen=True)
 class Relevance:
-    panel: Panel
+    probes: ProbeEnsemble
     logits: Callable[[Features], Tensor]
     examples: Tensor  # [examples, width]
     boilerplate: Tensor  # [phrases, width]
-    characters: terms.Index
+    characters: ngrams.Index
     words: Counter[str]
     """How many examples have each."""
     sentences: frozenset[str]
@@ -75,16 +75,16 @@ class Relevance:
 
     @classmethod
     def fit(
-        cls, panel: Panel, logits: Callable[[Features], Tensor], examples: Features, boilerplate: Features
+        cls, probes: ProbeEnsemble, logits: Callable[[Features], Tensor], examples: Features, boilerplate: Features
     ) -> "Relevance":
         examples = examples[:MAX_EXAMPLES]
         texts = ["\n".join(text) for text in examples.texts]
         relevance = cls(
-            panel,
+            probes,
             logits,
-            panel.points(examples),
-            panel.points(boilerplate),
-            terms.Index(examples.texts, terms.characters),
+            probes.points(examples),
+            probes.points(boilerplate),
+            ngrams.Index(examples.texts, ngrams.characters),
             Counter(word for text in texts for word in set(_WORD.findall(text.casefold()))),
             frozenset(text[start:end] for text in texts for start, end in sentences(text)),
             statistics.median_high(text.count("\n") + 1 for text in texts),
@@ -97,9 +97,9 @@ class Relevance:
     def signs(self, texts: Features, are_examples: bool = False) -> Tensor:
         """[texts, 7] The cosine with the nearest examples; how far the latents stand out, at the cue and on average;
         the cosine with boilerplate; that of the characters; the share of the words that examples have; the length."""
-        points, count = self.panel.points(texts), len(self.examples)
+        points, count = self.probes.points(texts), len(self.examples)
         cosines = torch.stack([points @ self.examples.T, self.characters.cosines(texts.texts).to(points)])
-        distances = self.panel.standardised(texts).square().mean(-1).add(1e-6)
+        distances = self.probes.standardised(texts).square().mean(-1).add(1e-6)
         if are_examples:
             cosines.diagonal(dim1=1, dim2=2).fill_(-1)
             distances = distances * (count + 1) / max(count - 1, 1)  # they drew the centre towards themselves
@@ -186,7 +186,9 @@ def log_within(scores: Tensor) -> Tensor:
 
 def term_rows(texts: list[str]) -> csr_matrix:
     """[texts, hashed terms] Of words and of characters."""
-    rows = terms.unit_rows(terms.counts(texts, terms.words)) + terms.unit_rows(terms.counts(texts, terms.characters))
+    rows = ngrams.unit_rows(ngrams.counts(texts, ngrams.words)) + ngrams.unit_rows(
+        ngrams.counts(texts, ngrams.characters)
+    )
     return csr_matrix((rows.data, rows.indices % HASHED_TERMS, rows.indptr), (len(texts), HASHED_TERMS))
 
 

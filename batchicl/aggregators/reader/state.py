@@ -7,12 +7,12 @@ from torch import Tensor
 
 from batchicl.aggregators.reader.distinct import Known
 from batchicl.aggregators.reader.features import Features, Featuriser
-from batchicl.aggregators.reader.network import Memory
-from batchicl.aggregators.reader.panel import Panel
+from batchicl.aggregators.reader.network import SupportKV
+from batchicl.aggregators.reader.ood import OODScorer
+from batchicl.aggregators.reader.panel import ProbeEnsemble
 from batchicl.aggregators.reader.passages import PassageReader
-from batchicl.aggregators.reader.scope import Scope
-from batchicl.aggregators.reader.taught import Taught
-from batchicl.aggregators.reader.traffic import Traffic
+from batchicl.aggregators.reader.shift import Traffic
+from batchicl.aggregators.reader.taught import AdapterBlend
 from batchicl.protocol import Context
 
 
@@ -20,7 +20,7 @@ from batchicl.protocol import Context
 class Weighing:
     """How the views' scores become logits, for one set of examples."""
 
-    memory: Memory | None
+    memory: SupportKV | None
     """The network's. With several labels it has no part."""
     bias: Tensor  # [classes]
     corrections: Tensor  # [views]
@@ -30,7 +30,7 @@ class Weighing:
 @dataclass(frozen=True)
 class ReaderState(Weighing):
     featuriser: Featuriser
-    views: Panel
+    views: ProbeEnsemble
     features: Features
     """Of the distinct examples. They are kept so that reweighting needs no LM."""
     targets: Tensor
@@ -42,7 +42,7 @@ class ReaderState(Weighing):
     log_prior: Tensor  # [classes]
     fixed_weights: Tensor  # [views]
     traffic: Traffic | None = None
-    taught: Taught | None = None
+    taught: AdapterBlend | None = None
     off_topic: Features | None = None
     rows: tuple[int, ...] = ()
     """Where each example is among the distinct ones."""
@@ -52,10 +52,10 @@ class ReaderState(Weighing):
         return self.featuriser.context
 
     @cached_property
-    def scope(self) -> Scope:
+    def scope(self) -> OODScorer:
         """Made when it is first asked for, since most uses need none."""
         examples = self.features, self.targets, self.scores
-        return Scope.fit(self.views, self.fixed_weights, *examples, self.wordings, self.off_topic)
+        return OODScorer.fit(self.views, self.fixed_weights, *examples, self.wordings, self.off_topic)
 
     @cached_property
     def points(self) -> Tensor:
@@ -64,5 +64,5 @@ class ReaderState(Weighing):
 
     def assessed(self, texts: Features, scores: Tensor) -> tuple[Tensor, Tensor]:
         """The log-odds of the texts' scope, which several labels leave unused, and their similarity to the examples."""
-        scope = scores[:, 0, 0] if self.views.several_labels else self.scope(texts, scores)
+        scope = scores[:, 0, 0] if self.views.multilabel else self.scope(texts, scores)
         return scope, self.views.points(self.views.shifted(texts)) @ self.points.T

@@ -14,7 +14,7 @@ _SHAPE = {"biases": [(str, _NUMBER)], "reader": _NUMBER, "own": _NUMBER, "thresh
 
 
 @dataclass(frozen=True)
-class Taught:
+class AdapterBlend:
     """An adapter has memorised the rows that it was trained on, so their leave-one-out scores cannot tell how far to
     trust either answer. Training sets these weights on held-out rows."""
 
@@ -31,7 +31,7 @@ class Taught:
         check_shape(record, _SHAPE, "The reader's option 'taught'")
 
     @classmethod
-    def of(cls, record: dict[str, Any] | None, wordings: Sequence[str], targets: Tensor) -> "Taught | None":
+    def of(cls, record: dict[str, Any] | None, wordings: Sequence[str], targets: Tensor) -> "AdapterBlend | None":
         """None unless these examples are of the task that was trained."""
         biases = dict(record["biases"]) if record else {}
         known = [wording in biases for wording in wordings]

@@ -12,7 +12,7 @@ LARGEST_SIZE = 20
 _OWN, _JOINT, _TASK = 6, 3, 5
 
 
-class Trust(nn.Module):
+class ViewGate(nn.Module):
     """A token for each view. In each round it sees what the view would add to the weighting so far, and revises it."""
 
     def __init__(self, views: int, width: int) -> None:

@@ -10,8 +10,8 @@ import pyarrow as pa
 from batchicl.aggregators.base import Aggregator
 from batchicl.aggregators.registry import check_assesses
 from batchicl.cli.jobs.page import DECIMALS, Answerer, Options
-from batchicl.decisions.verdicts import Verdicts
-from batchicl.fitted import Fitted
+from batchicl.lm_predictor import LMPredictor
+from batchicl.prediction.predictions import Predictions
 from batchicl.task.task import Task
 
 
@@ -36,12 +36,12 @@ class AnswerOptions(Options):
         if self.explain and not len(task):
             raise ValueError("--explain names the nearest example, and there are none.")
 
-    def answerer(self, fit: Fitted) -> "Labeller":
+    def answerer(self, fit: LMPredictor) -> "Labeller":
         return Labeller(fit, self)
 
 
 class Labeller(Answerer):
-    def __init__(self, fit: Fitted, options: AnswerOptions) -> None:
+    def __init__(self, fit: LMPredictor, options: AnswerOptions) -> None:
         self.fit, self.options, self.promise, self.bootstrap = fit, options, fit.promise(), None
         self.classes = [label.item() if isinstance(label, np.generic) else label for label in fit.task.class_array()]
         label, number = _type_of(self.classes), pa.float64()
@@ -64,29 +64,29 @@ class Labeller(Answerer):
 
     def cells(self, texts: list[tuple[str, ...]]) -> list[list[Any] | str]:
         options, promise = self.options, self.promise
-        verdicts = self.fit.verdicts(texts, assessed=True, nearest=int(options.explain))
-        entropies = self._entropies(texts, verdicts)
-        confidence = verdicts.confidence.round(DECIMALS)
-        sure = (confidence >= options.min_confidence) & (promise.answers(verdicts.confidence) if promise else True)
+        predictions = self.fit.predictions(texts, assessed=True, nearest=int(options.explain))
+        entropies = self._entropies(texts, predictions)
+        confidence = predictions.confidence.round(DECIMALS)
+        sure = (confidence >= options.min_confidence) & (promise.answers(predictions.confidence) if promise else True)
         rows: list[list[Any] | str] = []
-        for row, (exact, chosen) in enumerate(zip(verdicts.probabilities, verdicts.chosen, strict=True)):
-            if row in verdicts.errors:
-                rows.append(verdicts.errors[row])
+        for row, (exact, chosen) in enumerate(zip(predictions.probabilities, predictions.chosen, strict=True)):
+            if row in predictions.errors:
+                rows.append(predictions.errors[row])
                 continue
             shown, order = exact.round(DECIMALS).tolist(), np.argsort(-exact, kind="stable")
             cells = [self._answer(np.flatnonzero(chosen)) if sure[row] else None, float(confidence[row])]
-            if options.in_scope and verdicts.scope is not None:
-                cells.append(round(float(verdicts.scope[row]), DECIMALS))
+            if options.in_scope and predictions.scope is not None:
+                cells.append(round(float(predictions.scope[row]), DECIMALS))
             cells += [cell for index in order[: options.top_k] for cell in (self.classes[index], shown[index])]
             cells += shown if options.probabilities else []
-            if options.explain and verdicts.nearest is not None:
-                example = verdicts.nearest[row, 0]
+            if options.explain and predictions.nearest is not None:
+                example = predictions.nearest[row, 0]
                 cells += [" / ".join(self.fit.task.texts[example]), self._answer(self.fit.task.members[example])]
             rows.append(cells + entropies.get(row, []))
         return rows
 
-    def _entropies(self, texts: list[tuple[str, ...]], verdicts: Verdicts) -> dict[int, list[float]]:
-        rows = [row for row in range(len(texts)) if row not in verdicts.errors]
+    def _entropies(self, texts: list[tuple[str, ...]], predictions: Predictions) -> dict[int, list[float]]:
+        rows = [row for row in range(len(texts)) if row not in predictions.errors]
         if not (self.bootstrap and rows):
             return {}
         return dict(zip(rows, self.bootstrap([texts[row] for row in rows])[1].round(DECIMALS).tolist(), strict=True))

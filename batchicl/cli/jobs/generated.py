@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from batchicl.aggregators.base import Aggregator
 from batchicl.cli.jobs.page import Answerer, Options
-from batchicl.fitted import Fitted, check_new_tokens
+from batchicl.lm_predictor import LMPredictor, check_new_tokens
 from batchicl.task.structured import fields_of
 from batchicl.task.task import Task
 
@@ -23,12 +23,12 @@ class GenerationOptions(Options):
         if self.field_columns and not (task.schema and fields_of(task.schema)):
             raise ValueError("--field-columns needs answers that are JSON objects with named fields.")
 
-    def answerer(self, fit: Fitted) -> "Generator":
+    def answerer(self, fit: LMPredictor) -> "Generator":
         return Generator(fit, self)
 
 
 class Generator(Answerer):
-    def __init__(self, fit: Fitted, options: GenerationOptions) -> None:
+    def __init__(self, fit: LMPredictor, options: GenerationOptions) -> None:
         self.fit, self.options = fit, options
         self.fields = fields_of(fit.task.schema or {}) if options.field_columns else []
         self.columns = [("answer", pa.string()), ("finished", pa.bool_())]

@@ -13,14 +13,14 @@ from huggingface_hub import cached_assets_path
 
 from batchicl.cli.jobs.journal import Journal
 from batchicl.cli.jobs.page import ERROR, Answerer
-from batchicl.cli.jobs.team import Team
+from batchicl.cli.jobs.processes import ProcessGroup
 from batchicl.data.labelled import texts_of
 from batchicl.data.table import Row, Table
 from batchicl.data.writing import batched, unused_names, write_table
-from batchicl.files import put_in_place
-from batchicl.fingerprint import digest_of
-from batchicl.progress import progress_bar
 from batchicl.task.inputs import listed
+from batchicl.utils.files import put_in_place
+from batchicl.utils.fingerprint import digest_of
+from batchicl.utils.progress import progress_bar
 
 # A page is what the journal keeps at a time. It is the same on all hardware and for any number of processes,
 # so that a job can resume on others, with equal batches.
@@ -45,16 +45,16 @@ class Job:
     restart: bool
     progress: bool
 
-    def run(self, team: Team, prepare: Callable[[], Answerer]) -> None:
-        if any(other != self.identity for other in team.gather(self.identity)):
+    def run(self, group: ProcessGroup, prepare: Callable[[], Answerer]) -> None:
+        if any(other != self.identity for other in group.gather(self.identity)):
             raise ValueError("The processes have different files, settings or models. Give each node the same.")
-        with Journal(self._folder(), self.identity, self.restart) if team.rank == 0 else nullcontext() as journal:
-            done = team.gather(journal and journal.pages)[0]
+        with Journal(self._folder(), self.identity, self.restart) if group.rank == 0 else nullcontext() as journal:
+            done = group.gather(journal and journal.pages)[0]
             if done and journal:
                 print(f"Resuming after {min(done * PAGE_ROWS, self.table.count):,} rows.", file=sys.stderr)
             try:
                 answerer = prepare()
-                self._answer(team, answerer, journal, done)
+                self._answer(group, answerer, journal, done)
                 if journal:
                     self._publish(answerer, journal)
             except OSError as error:
@@ -68,16 +68,16 @@ class Job:
             return self.output.with_name(self.output.name + ".partial")
         return cached_assets_path("batchicl", "jobs", digest_of(self.identity))
 
-    def _answer(self, team: Team, answerer: Answerer, journal: Journal | None, done: int) -> None:
+    def _answer(self, group: ProcessGroup, answerer: Answerer, journal: Journal | None, done: int) -> None:
         pages = islice(batched(self.table.rows(), PAGE_ROWS), done, None)
         left = max(0, self.table.count - done * PAGE_ROWS)
-        with progress_bar(left, "Predicting", "row", enabled=self.progress and team.rank == 0) as bar:
-            for turn in batched(pages, team.size):
+        with progress_bar(left, "Predicting", "row", enabled=self.progress and group.rank == 0) as bar:
+            for turn in batched(pages, group.size):
                 own = None
-                if team.rank < len(turn):
-                    texts = self._texts(turn[team.rank])
+                if group.rank < len(turn):
+                    texts = self._texts(turn[group.rank])
                     own = answerer(texts) | {"texts": digest_of(texts)}
-                for page in team.gather(own)[: len(turn)]:
+                for page in group.gather(own)[: len(turn)]:
                     if journal:
                         journal.append(page)
                     bar.update(len(page["cells"]))

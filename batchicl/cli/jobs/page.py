@@ -7,9 +7,9 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from batchicl.aggregators.base import Aggregator
-from batchicl.fitted import Fitted
-from batchicl.progress import no_bars
+from batchicl.lm_predictor import LMPredictor
 from batchicl.task.task import Task
+from batchicl.utils.progress import no_bars
 
 DECIMALS = 4
 # The column, or the key, that says why a row has no answer. It is there only if some row needs it.
@@ -17,7 +17,7 @@ ERROR = "error"
 
 
 class Answerer(ABC):
-    fit: Fitted
+    fit: LMPredictor
     columns: list[tuple[str, Any]]
     """The names and Arrow types of the new cells. A type of None is left to the cells."""
 
@@ -61,4 +61,4 @@ class Options(ABC):
         """Before the LM is loaded."""
 
     @abstractmethod
-    def answerer(self, fit: Fitted) -> Answerer: ...
+    def answerer(self, fit: LMPredictor) -> Answerer: ...

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from batchicl.task.inputs import Label
 
 
-class Answers(NamedTuple):
+class EncodedLabels(NamedTuple):
     of_examples: list[str]
     """As they are written in prompts."""
     classes: tuple[Label, ...] = ()
@@ -25,5 +25,5 @@ class TaskKind(NamedTuple):
     """The one of `AutoBatchICL` that answers."""
     prompt_cost: int
     """How many times the usual memory a prompt takes."""
-    read_labels: Callable[[list[Any], Mapping[Any, str], Sequence[Any]], Answers]
+    read_labels: Callable[[list[Any], Mapping[Any, str], Sequence[Any]], EncodedLabels]
     """From the labels, `label_names`, and the labels that have a description."""

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from batchicl.task.inputs import Label, WrongTypeError, as_text, check_labels, type_name
-from batchicl.task.kinds.base import Answers, TaskKind
+from batchicl.task.kinds.base import EncodedLabels, TaskKind
 from batchicl.task.spelling import composed
 
 MAX_LABEL_CHARACTERS = 1_000
 
 
-def _read_labels(labels: list[Any], names: Mapping[Any, str], described: Sequence[Any]) -> Answers:
+def _read_labels(labels: list[Any], names: Mapping[Any, str], described: Sequence[Any]) -> EncodedLabels:
     check_labels(labels)
     for row, label in enumerate(labels):
         check_length(label, f"labels[{row}]")
@@ -23,7 +23,7 @@ def _read_labels(labels: list[Any], names: Mapping[Any, str], described: Sequenc
         raise ValueError(f"Classification needs at least two classes, but every example is labelled {classes[0]!r}.")
     place_of = {label: place for place, label in enumerate(classes)}
     members = [(place_of[label],) for label in labels]
-    return Answers([wording_of[label] for label in labels], classes, tuple(wording_of.values()), members)
+    return EncodedLabels([wording_of[label] for label in labels], classes, tuple(wording_of.values()), members)
 
 
 CLASSIFICATION = TaskKind("Classify the text.", "Label", "reader", "predict", 1, _read_labels)

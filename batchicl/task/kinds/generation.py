@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from batchicl.task.inputs import as_text, check_labels
-from batchicl.task.kinds.base import Answers, TaskKind
+from batchicl.task.kinds.base import EncodedLabels, TaskKind
 from batchicl.task.spelling import composed
 
 
-def _read_labels(labels: list[Any], names: Mapping[Any, str], described: Sequence[Any]) -> Answers:
+def _read_labels(labels: list[Any], names: Mapping[Any, str], described: Sequence[Any]) -> EncodedLabels:
     check_labels(labels)
-    return Answers([composed(as_text(label)).strip() for label in labels])
+    return EncodedLabels([composed(as_text(label)).strip() for label in labels])
 
 
 # Decoding keeps the keys and values of each prompt, hence the cost.

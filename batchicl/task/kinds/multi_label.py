@@ -7,12 +7,12 @@ import numpy as np
 from scipy.sparse import issparse
 
 from batchicl.task.inputs import as_list, check_labels
-from batchicl.task.kinds.base import Answers, TaskKind
+from batchicl.task.kinds.base import EncodedLabels, TaskKind
 from batchicl.task.kinds.classification import check_length, worded
 from batchicl.task.spelling import flag_of, plain, shortened
 
 
-def _read_labels(labels: list[Any], names: Mapping[Any, str], described: Sequence[Any]) -> Answers:
+def _read_labels(labels: list[Any], names: Mapping[Any, str], described: Sequence[Any]) -> EncodedLabels:
     labels = list(map(as_several, labels))
     for row, own in enumerate(labels):
         check_labels(own, f"labels[{row}]")
@@ -25,7 +25,7 @@ def _read_labels(labels: list[Any], names: Mapping[Any, str], described: Sequenc
     place_of, wordings = {label: place for place, label in enumerate(wording_of)}, tuple(wording_of.values())
     members = [tuple(sorted({place_of[label] for label in own})) for own in labels]
     answers = [", ".join(sorted(wordings[place] for place in own)) or "none" for own in members]
-    return Answers(answers, tuple(wording_of), wordings, members)
+    return EncodedLabels(answers, tuple(wording_of), wordings, members)
 
 
 MULTI_LABEL = TaskKind("List the labels that apply to the text.", "Labels", "reader", "predict", 1, _read_labels)

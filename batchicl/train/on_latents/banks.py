@@ -15,13 +15,13 @@ from torch import Tensor
 
 from batchicl.aggregators.base import Aggregator
 from batchicl.aggregators.reader.features import Features, Featuriser
-from batchicl.auto import AutoBatchICL, fit_of
+from batchicl.auto import AutoBatchICL, predictor_of
 from batchicl.data.tasks import Rows, TaskData
-from batchicl.files import write_whole
-from batchicl.fingerprint import digest_of
 from batchicl.format.folder import tensor_bytes
 from batchicl.protocol import LM, Context, Examples, Query
 from batchicl.task.template import Fields
+from batchicl.utils.files import write_whole
+from batchicl.utils.fingerprint import digest_of
 
 _TENSORS = [field.name for field in fields(Features)[1:]]
 
@@ -115,7 +115,7 @@ def _sample(task: TaskData, recipe: BankRecipe) -> tuple[Rows, Rows]:
 
 @torch.no_grad()
 def _extract(loaded: AutoBatchICL, task: TaskData, recipe: BankRecipe, shown: Rows, others: Rows) -> dict[str, Tensor]:
-    fit = fit_of(
+    fit = predictor_of(
         loaded.with_aggregator(_KeepsContext(recipe.context)).fit(shown.texts, shown.labels, **task.fit_options)
     )
     lm, examples, featuriser = fit.lm, fit.examples, fit.state

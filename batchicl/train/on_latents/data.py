@@ -11,12 +11,12 @@ from torch.utils.data import DataLoader
 
 from batchicl.auto import AutoBatchICL, learner_of
 from batchicl.data.tasks import TaskData
-from batchicl.progress import progress_bar
 from batchicl.train.on_latents.banks import Bank, BankRecipe, cached_bank
 from batchicl.train.on_latents.episodes import Episode, Varied, sample_episode
 from batchicl.train.on_latents.pairs import derived_pairs
 from batchicl.train.on_latents.synthetic import synthetic_bank
 from batchicl.train.task_module import TaskModule
+from batchicl.utils.progress import progress_bar
 
 EPISODES, RECIPE = 320, BankRecipe(shots=2, rows=256)
 

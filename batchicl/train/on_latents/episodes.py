@@ -12,7 +12,7 @@ from torch.nn.functional import one_hot
 
 from batchicl.aggregators.reader.aggregator import size_bias
 from batchicl.aggregators.reader.features import Features
-from batchicl.aggregators.reader.panel import Panel
+from batchicl.aggregators.reader.panel import ProbeEnsemble
 from batchicl.aggregators.reader.views.base import View
 from batchicl.train.on_latents import variations
 from batchicl.train.on_latents.banks import Bank
@@ -88,8 +88,8 @@ def sample_episode(views: Sequence[View], bank: Bank, seed: str, complications: 
         features, wordings = variations.meaningless(features, wordings, noise)
     elif len(classes) > 2 and happens(MISLEADING_WORDING):
         features, wordings = variations.misleading(features, wordings, chance)
-    panel, scores = Panel.fit(views, features[: len(targets)], targets, torch.ones(len(targets)), wordings)
-    return Episode(scores, targets, panel.score(features[len(targets) :]), query_targets)
+    probes, scores = ProbeEnsemble.fit(views, features[: len(targets)], targets, torch.ones(len(targets)), wordings)
+    return Episode(scores, targets, probes.score(features[len(targets) :]), query_targets)
 
 
 def _narrowed(features: Features, classes: list[int]) -> Features:

@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchicl import autocast
 from batchicl.aggregators import ReaderAggregator
-from batchicl.devices import placed
 from batchicl.format.folder import ADAPTER_WEIGHTS
 from batchicl.format.location import Location
 from batchicl.saved.snapshot import Snapshot
@@ -16,6 +14,8 @@ from batchicl.train.base_module import AggregatorModule, Measures
 from batchicl.train.on_latents.episodes import Episode
 from batchicl.train.on_latents.fixed_weights import best_fixed_weights
 from batchicl.train.on_latents.task_scores import TaskScores
+from batchicl.utils import autocast
+from batchicl.utils.devices import placed
 
 
 class ReaderModule(AggregatorModule):

@@ -17,12 +17,12 @@ from batchicl.aggregators.base import identity_of
 from batchicl.aggregators.reader.adaptation import MAX_EXAMPLES
 from batchicl.auto import AutoBatchICL, learner_of
 from batchicl.data.tasks import TaskData
-from batchicl.files import write_whole
-from batchicl.fingerprint import digest_of
 from batchicl.format.folder import tensor_bytes
 from batchicl.train import one_task
 from batchicl.train.on_latents.data import LatentEpisodes
 from batchicl.train.on_latents.episodes import Episode
+from batchicl.utils.files import write_whole
+from batchicl.utils.fingerprint import digest_of
 
 EPISODES = 48
 

@@ -12,15 +12,15 @@ from torch.nn.functional import cross_entropy
 from batchicl.aggregators import NearestAggregator, ReaderAggregator
 from batchicl.aggregators.reader import multi_label
 from batchicl.aggregators.reader.aggregator import check_size
-from batchicl.aggregators.reader.logistic import fit_logistic
-from batchicl.decisions.verdicts import Verdicts
-from batchicl.fitted import Fitted
 from batchicl.learner import Learner
+from batchicl.lm_predictor import LMPredictor
+from batchicl.prediction.predictions import Predictions
+from batchicl.probes.logistic import fit_logistic
 from batchicl.saved.snapshot import Snapshot
 from batchicl.train import one_task
 from batchicl.train.base_module import LOSS, AggregatorModule, Measures
-from batchicl.train.through_lm.lessons import SHOTS, Answers, Labels, Lessons
 from batchicl.train.through_lm.module import LMModule
+from batchicl.train.through_lm.objectives import SHOTS, AnswerLoss, LabelLoss, Objective
 from batchicl.train.through_lm.rows import Batch, RowBatches
 
 # The weights of the reader's answer and the LM's own, before held-out rows move them; and how firmly they are held.
@@ -46,7 +46,7 @@ class AdapterModule(AggregatorModule):
         super().setup(stage)
         self.source.place_frozen(self.trainer.strategy.root_device)
         self.to(self.trainer.strategy.root_device)
-        self.data.tokens, self.data.budget = self.lessons.tokens, self.engine.backbone.batch_tokens
+        self.data.tokens, self.data.budget = self.objective.tokens, self.engine.backbone.batch_tokens
 
     def cast_frozen(self, dtype: torch.dtype) -> None:
         self.source.cast_frozen(dtype)
@@ -62,12 +62,12 @@ class AdapterModule(AggregatorModule):
 
     def training_step(self, batch: Batch) -> Tensor:
         with self.source.saving_memory(), self._precision():
-            loss = self.lessons.loss(batch.rows)
+            loss = self.objective.loss(batch.rows)
         self.log("train/log_loss", loss, batch_size=1, on_step=False, on_epoch=True, prog_bar=True, sync_dist=True)
         return loss
 
     def validation_step(self, batch: Batch) -> None:
-        self.log(LOSS, self.lessons.loss(batch.rows), batch_size=len(batch.rows), sync_dist=True)
+        self.log(LOSS, self.objective.loss(batch.rows), batch_size=len(batch.rows), sync_dist=True)
 
     def judged(self, trained: bool) -> Measures:
         """The start as `fit` would give it; or the trained model, whose last weights this sets."""
@@ -92,12 +92,12 @@ class AdapterModule(AggregatorModule):
         return replace(result, write_adapter=None) if untouched else result
 
     @cached_property
-    def lessons(self) -> Lessons:
+    def objective(self) -> Objective:
         biases = dict((getattr(self.start.config, "taught", None) or {}).get("biases", ()))
         with torch.no_grad():
-            return Answers(self.engine, self.task) if self.generates else Labels(self.engine, self.task, biases)
+            return AnswerLoss(self.engine, self.task) if self.generates else LabelLoss(self.engine, self.task, biases)
 
-    def _fit(self, learner: Learner) -> Fitted:
+    def _fit(self, learner: Learner) -> LMPredictor:
         return learner.fit(self.task.task(self.examples), self.aggregator)
 
     def _precision(self) -> AbstractContextManager[Any]:
@@ -106,26 +106,26 @@ class AdapterModule(AggregatorModule):
         return torch.autocast(backbone.device.type, backbone.dtype) if backbone.dtype.itemsize < 4 else nullcontext()
 
     @torch.no_grad()
-    def _blended(self, fit: Fitted) -> Measures:
-        lessons, several, held_out = self.lessons, self.task.kind == "multi_label", self.task.test
-        assert isinstance(lessons, Labels)
+    def _blended(self, fit: LMPredictor) -> Measures:
+        objective, several, held_out = self.objective, self.task.kind == "multi_label", self.task.test
+        assert isinstance(objective, LabelLoss)
         log_prior, truth = fit.state.log_prior.cpu(), torch.from_numpy(one_task.truth_of(fit, held_out)).float()
         reader = fit.collect(fit.logits, held_out.texts, "Judging") - log_prior
-        own = lessons.logits(list(range(len(self.task.train), len(lessons.rows)))).cpu()
+        own = objective.logits(list(range(len(self.task.train), len(objective.rows)))).cpu()
         inputs = torch.stack([reader, own], -1)
-        start, firmness, threshold = torch.tensor(BLEND), torch.full((2,), BLEND_FIRMNESS), None
+        start, l2, threshold = torch.tensor(BLEND), torch.full((2,), BLEND_FIRMNESS), None
         if several:
             flat, counts = truth.flatten(), torch.ones(truth.numel())
-            weights = fit_logistic(inputs.flatten(0, 1), flat, counts, start, firmness).clamp_min(0)
+            weights = fit_logistic(inputs.flatten(0, 1), flat, counts, start, l2).clamp_min(0)
             probabilities = (inputs @ weights).sigmoid()
             threshold = multi_label.best_threshold(probabilities.flatten(), flat, counts)
         else:
             steps = torch.linspace(0, 1.5, 31)
             grid = torch.cartesian_prod(steps, steps)
             losses = torch.stack([cross_entropy(inputs @ row + log_prior, truth, reduction="sum") for row in grid])
-            weights = grid[(losses + (grid - start).square() @ firmness / 2).argmin()]
+            weights = grid[(losses + (grid - start).square() @ l2 / 2).argmin()]
             probabilities = (inputs @ weights + log_prior).softmax(-1)
-        biases = [list(pair) for pair in zip(fit.task.wordings, lessons.biases.tolist(), strict=True)]
+        biases = [list(pair) for pair in zip(fit.task.wordings, objective.biases.tolist(), strict=True)]
         taught = {"biases": biases, "reader": float(weights[0]), "own": float(weights[1]), "threshold": threshold}
         self.aggregator = self.aggregator.with_options(taught=taught)
-        return one_task.measured(Verdicts(probabilities.double().numpy(), threshold), truth.bool().numpy())
+        return one_task.measured(Predictions(probabilities.double().numpy(), threshold), truth.bool().numpy())

@@ -13,10 +13,10 @@ from torch.utils.checkpoint import checkpoint
 
 from batchicl.aggregators import Aggregator, NearestAggregator, ReaderAggregator
 from batchicl.aggregators.registry import known, resolve
-from batchicl.fitted import Fitted
 from batchicl.format.folder import ADAPTER_WEIGHTS
 from batchicl.format.location import Location
 from batchicl.learner import Learner
+from batchicl.lm_predictor import LMPredictor
 from batchicl.options import DEFAULT_MODEL, LoadOptions
 from batchicl.protocol import Kind, Query
 from batchicl.saved.snapshot import Snapshot, snapshot
@@ -148,7 +148,7 @@ class LMModule(AggregatorModule):
     def forward(self, episode: TextEpisode) -> tuple[Tensor, Tensor]:
         """Logits and their targets. Nothing is cached between episodes, so gradients reach the examples' keys too."""
         task = Task(episode.examples.texts, episode.examples.labels, episode.options)
-        logits, targets = self._answer(Fitted(self.engine, resolve(self.aggregator, task.kind), task), episode)
+        logits, targets = self._answer(LMPredictor(self.engine, resolve(self.aggregator, task.kind), task), episode)
         return logits, torch.tensor(targets, device=logits.device)
 
     def fingerprint(self) -> Any:
@@ -158,7 +158,7 @@ class LMModule(AggregatorModule):
         result = snapshot(self.engine, self.aggregator, task=task)
         return replace(result, settings=result.settings | {"dtype": None, "route": "auto"})
 
-    def _answer(self, fit: Fitted, episode: TextEpisode) -> tuple[Tensor, list[int]]:
+    def _answer(self, fit: LMPredictor, episode: TextEpisode) -> tuple[Tensor, list[int]]:
         texts = [query.fields for query in fit.excerpts(episode.queries.texts, self.answer_tokens)]
         if fit.task.kind == "classification":
             targets = [fit.task.classes.index(label) for label in episode.queries.labels]

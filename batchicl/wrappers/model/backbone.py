@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from batchicl import autocast
+from batchicl.utils import autocast
 from batchicl.wrappers.model.int8 import Int8Linear
 
 MAX_PROMPT_TOKENS = 16_384

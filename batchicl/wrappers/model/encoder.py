@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from batchicl import autocast
 from batchicl.format.location import LM_CONFIG, Location
+from batchicl.utils import autocast
 
 # Each call sets the tokenizer's padding and truncation, so threads take turns.
 _LOCK = threading.Lock()

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from batchicl.fingerprint import digest_of, fingerprint
+from batchicl.utils.fingerprint import digest_of, fingerprint
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.model.int8 import Int8Linear
 
@@ -49,7 +49,7 @@ def lm_fingerprint(backbone: Backbone) -> str:
     return fingerprint(backbone.model, str(backbone.dtype), settings, *["adapter off"] * is_off)
 
 
-def glance(backbone: Backbone) -> str:
+def quick_fingerprint(backbone: Backbone) -> str:
     """A digest of each weight's first few values. It is quick, and notices training or another adapter."""
     weights = [weight.detach().reshape(-1)[:8] for weight in backbone.model.parameters() if not weight.is_meta]
     return digest_of([weight.tolist() for weight in weights], _adapter_switches(backbone))

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from batchicl.autocast import asked_dtype
-from batchicl.devices import placed
+from batchicl.utils.autocast import asked_dtype
+from batchicl.utils.devices import placed
 
 LIKELIEST_TOKENS = 16
 

@@ -12,10 +12,10 @@ import torch
 from transformers import DynamicCache
 
 from batchicl.wrappers.model.backbone import Backbone
+from batchicl.wrappers.routes.hooks import HookedForward
 from batchicl.wrappers.routes.plain import PlainRoute
 from batchicl.wrappers.routes.plan import Plan
 from batchicl.wrappers.routes.route import Batches, batches_by_budget
-from batchicl.wrappers.routes.taps import TappedPass
 from batchicl.wrappers.text.rows import TokenRow
 from batchicl.wrappers.text.tokenizer import Tokens
 
@@ -34,7 +34,7 @@ class CachedRoute(PlainRoute):
             if row.prefix and row.prefix not in self._caches:
                 cache = DynamicCache(config=self.backbone.base.config)
                 input_ids = torch.tensor([row.prefix], device=self.backbone.device)
-                tapped = TappedPass(self.backbone, Plan(), input_ids, [len(row.prefix)])
+                tapped = HookedForward(self.backbone, Plan(), input_ids, [len(row.prefix)])
                 tapped.run(attention_mask=torch.ones_like(input_ids), cache=cache)
                 self._caches[row.prefix] = cache
 

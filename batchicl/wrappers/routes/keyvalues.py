@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, DynamicLayer
 
-from batchicl.devices import placed
+from batchicl.utils.devices import placed
 
 
 @dataclass(eq=False)
@@ -103,7 +103,7 @@ def sharing_cache(config: Any, past: PastSource, kept: Store | None) -> DynamicC
     return cache
 
 
-class Shelf:
+class PrefixKVBuffer:
     """A long past, laid out once, with room behind it for a segment's own keys and values.
 
     That room is written by every pass, so only one that holds the model's lock may use it.

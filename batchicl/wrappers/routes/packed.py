@@ -12,18 +12,18 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from batchicl.devices import placed
 from batchicl.protocol import Output
+from batchicl.utils.devices import placed
 from batchicl.wrappers.model.backbone import Backbone
-from batchicl.wrappers.routes.attending import Attending
-from batchicl.wrappers.routes.keyvalues import Shelf, Span, Store, sharing_cache
-from batchicl.wrappers.routes.lanes import Lanes, Piece
+from batchicl.wrappers.routes.attention import AttentionOverride
+from batchicl.wrappers.routes.hooks import HookedForward
+from batchicl.wrappers.routes.keyvalues import PrefixKVBuffer, Span, Store, sharing_cache
+from batchicl.wrappers.routes.packing import PackedBatch, PackedSequence
 from batchicl.wrappers.routes.plan import Plan
 from batchicl.wrappers.routes.route import Batches, batches_by_budget, batches_in_order
 from batchicl.wrappers.routes.rules import sliding_window
 from batchicl.wrappers.routes.segments import SHELF_ROOM, Segments
-from batchicl.wrappers.routes.tape import Step, Tape
-from batchicl.wrappers.routes.taps import TappedPass
+from batchicl.wrappers.routes.static_cache import StaticKVCache, Step
 from batchicl.wrappers.text.rows import TokenRow
 from batchicl.wrappers.text.tokenizer import Tokens
 
@@ -43,7 +43,7 @@ class PackedRoute:
     def __init__(self, backbone: Backbone, segmented: bool = False) -> None:
         self.backbone, self.segmented = backbone, segmented
         self._spans: dict[tuple[Tokens, Tokens], Span] = {}  # by (the tokens before, its own tokens)
-        self._shelf: Shelf | None = None
+        self._shelf: PrefixKVBuffer | None = None
 
     def encode(self, rows: Sequence[TokenRow]) -> None:
         self._encode([((), row.head) for row in rows])
@@ -103,7 +103,7 @@ class PackedRoute:
     def run_pieces(
         self,
         rows: Sequence[TokenRow],
-        pieces: Sequence[Piece],
+        pieces: Sequence[PackedSequence],
         indices: Sequence[int],
         plan: Plan,
         together: bool = False,
@@ -118,7 +118,7 @@ class PackedRoute:
         budget = int(self.backbone.batch_tokens * (SHARED_LANE_SHARE if together and not unpadded else 1))
         for batch in (batches_in_order if together or unpadded else batches_by_budget)(indices, cost, budget):
             batch_rows, batch_pieces = [rows[i] for i in batch], [pieces[i] for i in batch]
-            decoding = any(row.trail for row in batch_rows)
+            decoding = any(row.decode_state for row in batch_rows)
             output, spans = self._forward(batch_pieces, plan, batch_rows, decoding, together, resumed)
             if decoding:
                 _extend_trails(batch_rows, plan, batch_pieces, spans, output, resumed)
@@ -128,7 +128,7 @@ class PackedRoute:
         """The cached head and block of a row that has been encoded, less any that is empty."""
         return [self._spans[key] for key in _keys(row)]
 
-    def _in_segments(self, pieces: Sequence[Piece], plan: Plan) -> bool:
+    def _in_segments(self, pieces: Sequence[PackedSequence], plan: Plan) -> bool:
         """A GPU prefers one large kernel to many small ones, and a segment's mask knows no sliding window."""
         if not self.segmented or self.backbone.device.type != "cpu":
             return False
@@ -137,7 +137,7 @@ class PackedRoute:
         window = sliding_window(self.backbone.config)
         return window is None or all(p.position + len(p.tokens) + len(plan.label_tokens) <= window for p in pieces)
 
-    def _shelf_for(self, pieces: Sequence[Piece]) -> Shelf | None:
+    def _shelf_for(self, pieces: Sequence[PackedSequence]) -> PrefixKVBuffer | None:
         """If they all have the same long past. Only the latest such past is kept."""
         past, shelf = pieces[0].past, self._shelf
         if torch.is_grad_enabled() or sum(len(span.slots) for span in past) < LONG_PAST:
@@ -145,7 +145,7 @@ class PackedRoute:
         if any(piece.past != past for piece in pieces):
             return None
         if shelf is None or shelf.spans != past:
-            shelf = self._shelf = Shelf(past, SHELF_ROOM)
+            shelf = self._shelf = PrefixKVBuffer(past, SHELF_ROOM)
         return shelf
 
     def _suits_tape(self, rows: Sequence[TokenRow], plan: Plan) -> bool:
@@ -157,30 +157,30 @@ class PackedRoute:
         return own_attention and plan.next_token and not plan.taps and not any(row.block for row in rows)
 
     def _step(self, rows: Sequence[TokenRow], plan: Plan) -> tuple[list[int], Output]:
-        trails = [row.trail for row in rows if row.trail]
-        tape = trails[0].tape or Tape(trails)
-        order = tape.lanes_of(trails)
+        decode_states = [row.decode_state for row in rows if row.decode_state]
+        tape = decode_states[0].tape or StaticKVCache(decode_states)
+        order = tape.lanes_of(decode_states)
         with Step(tape, [rows[index] for index in order], self.backbone.dtype) as step:
             output = self._pass(step, plan, (), None, resumed=True)
-        for trail in trails:
-            trail.length += 1
+        for decode_state in decode_states:
+            decode_state.length += 1
         return order, output
 
-    def _piece(self, row: TokenRow, resumed: bool) -> Piece:
-        if resumed and row.trail:
-            return Piece(row.trail.spans, row.tokens[-1:], len(row) - 1)
-        return Piece(self.spans(row), row.tokens, len(row) - len(row.tokens))
+    def _piece(self, row: TokenRow, resumed: bool) -> PackedSequence:
+        if resumed and row.decode_state:
+            return PackedSequence(row.decode_state.spans, row.tokens[-1:], len(row) - 1)
+        return PackedSequence(self.spans(row), row.tokens, len(row) - len(row.tokens))
 
     def _encode(self, keys: Sequence[tuple[Tokens, Tokens]]) -> None:
         keys = [key for key in dict.fromkeys(keys) if key[1] and key not in self._spans]
-        pieces = [Piece([self._spans[(), head]] if head else [], tokens, len(head)) for head, tokens in keys]
+        pieces = [PackedSequence([self._spans[(), head]] if head else [], tokens, len(head)) for head, tokens in keys]
         for batch in batches_by_budget(range(len(keys)), lambda i: len(keys[i][1]), self.backbone.batch_tokens):
             _, spans = self._forward([pieces[index] for index in batch], Plan(), (), keep=True)
             self._spans.update({keys[i]: span.detached_from_batch() for i, span in zip(batch, spans, strict=True)})
 
     def _forward(
         self,
-        pieces: Sequence[Piece],
+        pieces: Sequence[PackedSequence],
         plan: Plan,
         rows: Sequence[TokenRow],
         keep: bool,
@@ -190,7 +190,7 @@ class PackedRoute:
         """The results, and the pieces' own keys and values, which are filled in only if `keep`."""
         unpadded = self._in_segments(pieces, plan)
         segments = Segments(self.backbone, pieces, plan.labels, self._shelf_for(pieces)) if unpadded else None
-        lanes = segments or Lanes(self.backbone, pieces, plan.labels, together)
+        lanes = segments or PackedBatch(self.backbone, pieces, plan.labels, together)
         store = Store({}, lanes.input_ids.numel())
         with segments or nullcontext():
             output = self._pass(lanes, plan, rows, store if keep else None, resumed)
@@ -198,9 +198,14 @@ class PackedRoute:
         return output, [Span(store, range(end - len(piece.tokens), end), piece.position) for piece, end in ended]
 
     def _pass(
-        self, lanes: Lanes | Attending, plan: Plan, rows: Sequence[TokenRow], kept: Store | None, resumed: bool
+        self,
+        lanes: PackedBatch | AttentionOverride,
+        plan: Plan,
+        rows: Sequence[TokenRow],
+        kept: Store | None,
+        resumed: bool,
     ) -> Output:
-        return TappedPass(self.backbone, plan, lanes.input_ids, lanes.ends, rows, resumed).run(
+        return HookedForward(self.backbone, plan, lanes.input_ids, lanes.ends, rows, resumed).run(
             attention_mask=lanes.attention_mask(),
             position_ids=placed(lanes.positions, self.backbone.device),
             cache=sharing_cache(self.backbone.base.config, lanes.past, kept),
@@ -213,28 +218,43 @@ def _keys(row: TokenRow) -> list[tuple[Tokens, Tokens]]:
 
 def _can_resume(rows: Sequence[TokenRow], plan: Plan) -> bool:
     """Whether the last step of decoding ran all but the newest token, under the values that are written now."""
-    trails = [row.trail for row in rows if row.trail and row.trail.length == len(row) - 1]
-    trails = [trail for trail in trails if (trail.spans or trail.tape) and trail.tape is trails[0].tape]
-    if len(trails) < len(rows):
+    decode_states = [row.decode_state for row in rows if row.decode_state and row.decode_state.length == len(row) - 1]
+    decode_states = [
+        decode_state
+        for decode_state in decode_states
+        if (decode_state.spans or decode_state.tape) and decode_state.tape is decode_states[0].tape
+    ]
+    if len(decode_states) < len(rows):
         return False
     if plan.write is None:
         return True
-    before = torch.stack([trail.written for trail in trails if trail.written is not None])
+    before = torch.stack([decode_state.written for decode_state in decode_states if decode_state.written is not None])
     now = plan.write.values[[row.query for row in rows], :, : plan.write.last_tokens + plan.generated - 1]
     return now.shape == before.shape and torch.allclose(now, before, atol=1e-5)
 
 
 def _extend_trails(
-    rows: Sequence[TokenRow], plan: Plan, pieces: Sequence[Piece], spans: Sequence[Span], output: Output, resumed: bool
+    rows: Sequence[TokenRow],
+    plan: Plan,
+    pieces: Sequence[PackedSequence],
+    spans: Sequence[Span],
+    output: Output,
+    resumed: bool,
 ) -> None:
     """Remember this step, and put the latents of earlier steps before its own."""
     if resumed and output.latents.ndim == 4:
-        earlier = [row.trail.latents for row in rows if row.trail and row.trail.latents is not None]
+        earlier = [
+            row.decode_state.latents for row in rows if row.decode_state and row.decode_state.latents is not None
+        ]
         before = torch.stack(earlier)
         end = before.shape[2] - bool(plan.read and plan.read.pooled)  # the pooled entry stays last
         output.latents = torch.cat([before[:, :, :end], output.latents, before[:, :, end:]], 2)
     for row, piece, span, latents in zip(rows, pieces, spans, output.latents, strict=True):
-        if row.trail:
-            row.trail.length, row.trail.spans, row.trail.latents = len(row), [*piece.past, span], latents
-            row.trail.tape = None
-            row.trail.written = plan.write.values[row.query] if plan.write else None
+        if row.decode_state:
+            row.decode_state.length, row.decode_state.spans, row.decode_state.latents = (
+                len(row),
+                [*piece.past, span],
+                latents,
+            )
+            row.decode_state.tape = None
+            row.decode_state.written = plan.write.values[row.query] if plan.write else None

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from batchicl.wrappers.model.backbone import Backbone
-from batchicl.wrappers.routes.lanes import Lanes, Piece, model_mask
+from batchicl.wrappers.routes.hooks import HookedForward
 from batchicl.wrappers.routes.packed import PackedRoute
+from batchicl.wrappers.routes.packing import PackedBatch, PackedSequence, model_mask
 from batchicl.wrappers.routes.plan import Plan
 from batchicl.wrappers.routes.route import Batches, Route
-from batchicl.wrappers.routes.taps import TappedPass
 from batchicl.wrappers.text.rows import TokenRow
 from batchicl.wrappers.text.tokenizer import Tokens, common_prefix
 
@@ -42,22 +42,22 @@ def run_parallel(
     if isinstance(route, PackedRoute):
         route.encode([TokenRow(head, (), ()), *examples])
         past = route.spans(TokenRow(head, (), ())) + [route.spans(example)[-1] for example in examples]
-        pieces = [Piece(past, row.tokens, start, bias) for row, bias in zip(rows, biases, strict=True)]
+        pieces = [PackedSequence(past, row.tokens, start, bias) for row, bias in zip(rows, biases, strict=True)]
         yield from route.run_pieces(rows, pieces, range(len(rows)), plan, together=True)
         return
     # With no cache, the head, the examples and the query are pieces of one lane.
-    pieces = [Piece([], head, 0), *(Piece([], example.block, len(head)) for example in examples)]
-    context = Lanes(backbone, pieces, together=True)
+    pieces = [PackedSequence([], head, 0), *(PackedSequence([], example.block, len(head)) for example in examples)]
+    context = PackedBatch(backbone, pieces, together=True)
     within_context = context.sees()[0]
     for index, (row, bias) in enumerate(zip(rows, biases, strict=True)):
-        query = Lanes(backbone, [Piece([], row.tokens, start)], plan.labels)
+        query = PackedBatch(backbone, [PackedSequence([], row.tokens, start)], plan.labels)
         sees = torch.block_diag(within_context, query.sees()[0])
         sees[len(head) :, : len(head)] = True
         offsets = torch.where(sees, 0.0, -torch.inf)
         offsets[len(bias) :, : len(bias)] = bias
         positions = torch.cat([context.positions, query.positions], 1)
         input_ids = torch.cat([context.input_ids, query.input_ids], 1)
-        tapped = TappedPass(backbone, plan, input_ids, [len(bias) + len(row.tokens)], [row])
+        tapped = HookedForward(backbone, plan, input_ids, [len(bias) + len(row.tokens)], [row])
         mask = model_mask(backbone, offsets[None], positions)
         yield [index], tapped.run(attention_mask=mask, position_ids=positions.to(backbone.device))
 
@@ -66,4 +66,4 @@ def _after_head(row: TokenRow, head: Tokens) -> TokenRow:
     """The row with the query's whole cue as its own tokens, since the examples come between it and the head."""
     whole = row.prefix + row.tokens
     start = min(len(common_prefix([whole, head])), len(row.prefix) or len(whole) - 1)
-    return replace(row, head=head, block=(), tokens=whole[start:], trail=None)
+    return replace(row, head=head, block=(), tokens=whole[start:], decode_state=None)

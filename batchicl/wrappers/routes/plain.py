@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from batchicl.devices import placed
 from batchicl.protocol import Output
+from batchicl.utils.devices import placed
 from batchicl.wrappers.model.backbone import Backbone
+from batchicl.wrappers.routes.hooks import HookedForward
 from batchicl.wrappers.routes.plan import Plan
 from batchicl.wrappers.routes.route import Batches, batches_by_budget
-from batchicl.wrappers.routes.taps import TappedPass
 from batchicl.wrappers.text.rows import TokenRow
 from batchicl.wrappers.text.tokenizer import Tokens
 
@@ -54,5 +54,5 @@ class PlainRoute:
         lengths = torch.tensor([len(cached) + len(lane) for lane in lanes])
         mask = placed((torch.arange(len(cached) + width) < lengths[:, None]).long(), self.backbone.device)
         ends = [lane * width + len(prompt) for lane, prompt in enumerate(prompts)]
-        tapped = TappedPass(self.backbone, plan, input_ids, ends, rows)
+        tapped = HookedForward(self.backbone, plan, input_ids, ends, rows)
         return tapped.run(attention_mask=mask, cache=self.cache_for(cached, len(rows)))

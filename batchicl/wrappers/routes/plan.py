@@ -49,7 +49,7 @@ class Plan:
                 raise ValueError(f"site must be one of {get_args(Site)}, not {tap.site!r}.")
             if tap.last_tokens < 1:
                 raise ValueError(f"last_tokens must be at least 1, not {tap.last_tokens}.")
-        if self.read and self.read.fields and any(query.trails is not None for query in queries):
+        if self.read and self.read.fields and any(query.decode_states is not None for query in queries):
             raise ValueError("Fields cannot be read while decoding.")
         if len({len(query.generated) for query in queries}) > 1:
             raise ValueError("The queries of one run must have generated equally many tokens.")

@@ -8,8 +8,8 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import torch
 from torch import Tensor, nn
 
-from batchicl import autocast
 from batchicl.protocol import Output, Read
+from batchicl.utils import autocast
 from batchicl.wrappers.model import memory, quantised
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.routes.plain import PlainRoute

@@ -6,7 +6,7 @@ from transformers import DynamicCache
 
 from batchicl.wrappers.model.backbone import Backbone
 
-# Types whose sliding window the tests show to be the one that `Lanes` builds from positions.
+# Types whose sliding window the tests show to be the one that `PackedBatch` builds from positions.
 SLIDING_TYPES = frozenset(
     {"cohere2", "exaone4", "gemma2", "gemma3_text", "gemma3n_text", "gpt_oss", "ministral", "mistral", "mixtral"}
     | {"olmo3", "phi3", "phimoe", "qwen2", "qwen3", "qwen3_moe", "smollm3", "starcoder2"}

@@ -13,9 +13,9 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.routes import kernels
-from batchicl.wrappers.routes.attending import Attending
-from batchicl.wrappers.routes.keyvalues import Shelf
-from batchicl.wrappers.routes.lanes import Lanes, Piece
+from batchicl.wrappers.routes.attention import AttentionOverride
+from batchicl.wrappers.routes.keyvalues import PrefixKVBuffer
+from batchicl.wrappers.routes.packing import PackedBatch, PackedSequence
 from batchicl.wrappers.text.labels import LabelTrie
 
 # Shorter segments copy their past more often; longer ones score more pairs of tokens that cannot see each other.
@@ -27,19 +27,23 @@ KEYS_MULTIPLE = 32
 SHELF_ROOM = MAX_FOLDED_TOKENS + KEYS_MULTIPLE
 
 
-class Segments(Attending):
+class Segments(AttentionOverride):
     def __init__(
-        self, backbone: Backbone, pieces: Sequence[Piece], labels: LabelTrie | None, shelf: Shelf | None = None
+        self,
+        backbone: Backbone,
+        pieces: Sequence[PackedSequence],
+        labels: LabelTrie | None,
+        shelf: PrefixKVBuffer | None = None,
     ) -> None:
         self._shelf = shelf
         runs = _runs(pieces, len(labels.tokens) if labels else 0)
-        self._parts = [Lanes(backbone, run, labels, together=True) for run in runs]
+        self._parts = [PackedBatch(backbone, run, labels, together=True) for run in runs]
         self._sizes = [part.input_ids.numel() for part in self._parts]
         starts = accumulate(self._sizes, initial=0)
         ends = [start + end for start, part in zip(starts, self._parts, strict=False) for end in part.ends]
         input_ids = torch.cat([part.input_ids for part in self._parts], 1)
         super().__init__(input_ids, torch.cat([part.positions for part in self._parts], 1), ends, backbone.dtype)
-        self._masks: dict[tuple[Lanes, int], Tensor] = {}
+        self._masks: dict[tuple[PackedBatch, int], Tensor] = {}
 
     def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
         outputs = []
@@ -65,9 +69,9 @@ class Segments(Attending):
         return torch.cat(outputs, 1)
 
 
-def _runs(pieces: Sequence[Piece], label_tokens: int) -> list[list[Piece]]:
+def _runs(pieces: Sequence[PackedSequence], label_tokens: int) -> list[list[PackedSequence]]:
     """Consecutive pieces with the same past, up to a segment's length."""
-    runs: list[list[Piece]] = []
+    runs: list[list[PackedSequence]] = []
     room = 0
     for piece in pieces:
         size = len(piece.tokens) + label_tokens

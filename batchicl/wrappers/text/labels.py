@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from batchicl.devices import placed
+from batchicl.utils.devices import placed
 from batchicl.wrappers.text.tokenizer import Tokens
 
 

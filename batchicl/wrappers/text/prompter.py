@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
 
-from batchicl.fingerprint import digest_of
 from batchicl.protocol import Query
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
+from batchicl.utils.fingerprint import digest_of
 from batchicl.wrappers.text.answer_tokens import AnswerTokens
 from batchicl.wrappers.text.grammar import Grammar
 from batchicl.wrappers.text.layout import ChatLayout, DocumentLayout, Shot

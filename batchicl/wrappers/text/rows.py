@@ -9,7 +9,7 @@ from batchicl.wrappers.text.tokenizer import Tokens
 
 
 @dataclass(eq=False)
-class Trail:
+class DecodeState:
     """What a row left behind in earlier steps of decoding."""
 
     prompt: "TokenRow | None" = None
@@ -31,7 +31,7 @@ class TokenRow:
     tokens: Tokens
     query: int = 0
     """Which of a write's values belong to this row."""
-    trail: Trail | None = None
+    decode_state: DecodeState | None = None
     pooled: int = 1
     """How many of the prompt's final tokens are the query's own."""
     fields: tuple[range, ...] = ()

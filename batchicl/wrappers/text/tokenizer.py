@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
-from batchicl.fingerprint import digest_of
+from batchicl.utils.fingerprint import digest_of
 
 Tokens = tuple[int, ...]
 

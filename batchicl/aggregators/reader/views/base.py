@@ -11,7 +11,7 @@ from batchicl.aggregators.reader.features import BANDS, Features
 States = list[int] | Literal["encoder"]
 
 
-class Seen(NamedTuple):
+class ScaledFeatures(NamedTuple):
     """Some texts."""
 
     features: Features
@@ -27,14 +27,14 @@ class Seen(NamedTuple):
         return self.points[:, list(states)].flatten(1) / len(states) ** 0.5
 
 
-class Lesson(NamedTuple):
-    examples: Seen
+class SupportSet(NamedTuple):
+    examples: ScaledFeatures
     truth: Tensor
     """[examples, classes] 1 at each of an example's labels."""
     weights: Tensor  # [examples]
     balanced: Tensor
     """[examples] The weights, scaled to sum to 1 with an equal total for each class."""
-    wordings: Seen
+    wordings: ScaledFeatures
     """Each class's wording, as if it were a text."""
 
     @property
@@ -79,11 +79,11 @@ class View(ABC):
         return True
 
     @abstractmethod
-    def fit(self, lesson: Lesson) -> tuple[Any, Tensor]:
+    def fit(self, support: SupportSet) -> tuple[Any, Tensor]:
         """A state, and scores [examples, classes] that each example would get if it were left out."""
 
     @abstractmethod
-    def score(self, state: Any, texts: Seen) -> Tensor:
+    def score(self, state: Any, texts: ScaledFeatures) -> Tensor:
         """[texts, classes] A text's scores must not depend on the other texts."""
 
 

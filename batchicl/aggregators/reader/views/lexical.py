@@ -6,19 +6,19 @@ from typing import Literal, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from batchicl.aggregators.reader import terms
-from batchicl.aggregators.reader.views.base import BROAD, LOWER, Lesson, Seen, View
+from batchicl.aggregators.reader.views.base import BROAD, LOWER, ScaledFeatures, SupportSet, View
 from batchicl.aggregators.reader.views.ridge import regress
+from batchicl.probes import ngrams
 
 
 class Fit(NamedTuple):
-    texts: terms.Index
+    texts: ngrams.Index
     coefficients: Tensor  # [examples and wordings, classes]
-    slopes: Tensor  # [width, classes]
+    coef: Tensor  # [width, classes]
 
 
 @dataclass(frozen=True)
-class Lexical(View):
+class LexicalView(View):
     name, rank = "lexical", 3
     terms: Literal["characters", "words"]
     states: list[int] | None = None
@@ -30,17 +30,17 @@ class Lexical(View):
     def standard(cls) -> list[Self]:
         return [cls("characters"), cls("words"), cls("characters", BROAD, 1.0, 2.0), cls("words", LOWER, 1.0, 1e-3)]
 
-    def fit(self, lesson: Lesson) -> tuple[Fit, Tensor]:
-        texts = [*lesson.examples.features.texts, *lesson.wordings.features.texts]
-        index = terms.Index(texts, terms.words if self.terms == "words" else terms.characters)
-        points = torch.cat([self._points(lesson.examples), self._points(lesson.wordings)])
+    def fit(self, support: SupportSet) -> tuple[Fit, Tensor]:
+        texts = [*support.examples.features.texts, *support.wordings.features.texts]
+        index = ngrams.Index(texts, ngrams.words if self.terms == "words" else ngrams.characters)
+        points = torch.cat([self._points(support.examples), self._points(support.wordings)])
         kernel = index.cosines().to(points) + points @ points.T
-        coefficients, left_out = regress(lesson, kernel, self.penalty, self.wording_weight)
-        return Fit(index, coefficients, points.T @ coefficients), left_out
+        coefficients, loo_scores = regress(support, kernel, self.penalty, self.wording_weight)
+        return Fit(index, coefficients, points.T @ coefficients), loo_scores
 
-    def score(self, state: Fit, texts: Seen) -> Tensor:
+    def score(self, state: Fit, texts: ScaledFeatures) -> Tensor:
         cosines = state.texts.cosines(texts.features.texts).to(state.coefficients)
-        return (cosines + 1) @ state.coefficients + self._points(texts) @ state.slopes
+        return (cosines + 1) @ state.coefficients + self._points(texts) @ state.coef
 
-    def _points(self, texts: Seen) -> Tensor:
+    def _points(self, texts: ScaledFeatures) -> Tensor:
         return torch.cat([texts.chosen(self.states), texts.embeddings], 1) if self.states else texts.embeddings[:, :0]

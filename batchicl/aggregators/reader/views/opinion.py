@@ -5,11 +5,11 @@ from typing import Self
 
 from torch import Tensor
 
-from batchicl.aggregators.reader.views.base import Lesson, Seen, View
+from batchicl.aggregators.reader.views.base import ScaledFeatures, SupportSet, View
 
 
 @dataclass(frozen=True)
-class Opinion(View):
+class LabelLogProbView(View):
     name, rank, absolute = "opinion", 2, False
     all_tokens: bool
     """The mean over a label's tokens, rather than its first."""
@@ -18,13 +18,13 @@ class Opinion(View):
     def standard(cls) -> list[Self]:
         return [cls(False), cls(True)]
 
-    def fit(self, lesson: Lesson) -> tuple[tuple[Tensor, Tensor], Tensor]:
-        scores = lesson.examples.features.label_scores[:, int(self.all_tokens)]
+    def fit(self, support: SupportSet) -> tuple[tuple[Tensor, Tensor], Tensor]:
+        scores = support.examples.features.label_scores[:, int(self.all_tokens)]
         # Some LMs are very sure of themselves: scores whose spread is over a nat or so are scaled down.
-        scale = (1 + lesson.balanced @ (scores - lesson.balanced @ scores).var(-1, correction=0) / 2).rsqrt()
-        bias, left_out = lesson.debiased(scale * scores)
-        return (scale, bias), left_out
+        scale = (1 + support.balanced @ (scores - support.balanced @ scores).var(-1, correction=0) / 2).rsqrt()
+        bias, loo_scores = support.debiased(scale * scores)
+        return (scale, bias), loo_scores
 
-    def score(self, state: tuple[Tensor, Tensor], texts: Seen) -> Tensor:
+    def score(self, state: tuple[Tensor, Tensor], texts: ScaledFeatures) -> Tensor:
         scale, bias = state
         return scale * texts.features.label_scores[:, int(self.all_tokens)] - bias

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
-from batchicl.aggregators.reader import terms
 from batchicl.aggregators.reader.features import Features
-from batchicl.aggregators.reader.views.base import Lesson, Seen, View
+from batchicl.aggregators.reader.views.base import ScaledFeatures, SupportSet, View
+from batchicl.probes import ngrams
 from batchicl.task.template import Fields
 
 # Of more fields, the first this many are compared, each with each.
@@ -26,11 +26,11 @@ class Line(NamedTuple):
     scale: Tensor  # [bands + 1, hidden]
     mean: Tensor  # [measures]
     spread: Tensor  # [measures]
-    slopes: Tensor  # [measures, classes]
+    coef: Tensor  # [measures, classes]
 
 
 @dataclass(frozen=True)
-class Relation(View):
+class RelationView(View):
     name, rank = "relation", 4
     measure: Literal["overlap", "coverage", "encoder"] | list[int]
     """The cosine of their characters; how much of each the other has, and their lengths; the encoder's cosine; or
@@ -44,8 +44,8 @@ class Relation(View):
     def applies(self, features: Features) -> bool:
         return features.field_states.shape[1] > 1 and (self.measure != "encoder" or features.has_embeddings)
 
-    def fit(self, lesson: Lesson) -> tuple[Line, Tensor]:
-        features, balanced = lesson.examples.features, lesson.balanced
+    def fit(self, support: SupportSet) -> tuple[Line, Tensor]:
+        features, balanced = support.examples.features, support.balanced
         origin = torch.einsum("n,nfbh->fbh", balanced, features.field_states)
         variance = torch.einsum("n,nfbh->bh", balanced, (features.field_states - origin).square())
         scale = (variance + variance.mean(-1, keepdim=True) + 1e-8).rsqrt()
@@ -53,18 +53,18 @@ class Relation(View):
         mean = balanced @ measures
         spread = (balanced @ (measures - mean).square() + 1e-3).sqrt()
         points = ((measures - mean) / spread).clamp(-LIMIT, LIMIT)
-        wanted = lesson.gain * (lesson.truth - 1 / lesson.classes)
+        wanted = support.gain * (support.truth - 1 / support.classes)
         # There are few measures, so this solves for their slopes, and not for a coefficient for each example.
-        weighted = points.T * balanced * lesson.weights.sum()
+        weighted = points.T * balanced * support.weights.sum()
         solved = torch.linalg.solve((weighted @ points).cpu() + self.penalty * torch.eye(len(mean)), weighted.cpu()).to(
             points
         )
-        slopes, leverage = solved @ wanted, (points * solved.T).sum(1, keepdim=True)
-        return Line(origin, scale, mean, spread, slopes), (points @ slopes - leverage * wanted) / (1 - leverage)
+        coef, leverage = solved @ wanted, (points * solved.T).sum(1, keepdim=True)
+        return Line(origin, scale, mean, spread, coef), (points @ coef - leverage * wanted) / (1 - leverage)
 
-    def score(self, state: Line, texts: Seen) -> Tensor:
+    def score(self, state: Line, texts: ScaledFeatures) -> Tensor:
         measures = self._measures(texts.features, state.origin, state.scale)
-        return ((measures - state.mean) / state.spread).clamp(-LIMIT, LIMIT) @ state.slopes
+        return ((measures - state.mean) / state.spread).clamp(-LIMIT, LIMIT) @ state.coef
 
     def _measures(self, features: Features, origin: Tensor, scale: Tensor) -> Tensor:
         """[texts, measures]"""
@@ -79,8 +79,8 @@ class Relation(View):
         return torch.stack([cosine_similarity(vectors[:, a], vectors[:, b], eps=0.1) for a, b in pairs], 1)
 
     def _of_characters(self, texts: Sequence[Fields], *pair: int) -> list[np.ndarray]:
-        first, second = (terms.counts((text[at] for text in texts), terms.characters) for at in pair)
+        first, second = (ngrams.counts((text[at] for text in texts), ngrams.characters) for at in pair)
         if self.measure == "overlap":
-            return [terms.unit_rows(first).multiply(terms.unit_rows(second)).sum(1).A1]
+            return [ngrams.unit_rows(first).multiply(ngrams.unit_rows(second)).sum(1).A1]
         shared, *sizes = (part.sum(1).A1 for part in (first.minimum(second), first, second))
         return [shared / sizes[0], shared / sizes[1], np.log(sizes[0] / sizes[1])]

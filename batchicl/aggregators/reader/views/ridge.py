@@ -8,11 +8,20 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from batchicl.aggregators.reader.features import Features
-from batchicl.aggregators.reader.views.base import BROAD, LOWER, Lesson, Seen, States, View, at_cue, averaged
+from batchicl.aggregators.reader.views.base import (
+    BROAD,
+    LOWER,
+    ScaledFeatures,
+    States,
+    SupportSet,
+    View,
+    at_cue,
+    averaged,
+)
 
 
 @dataclass(frozen=True)
-class Ridge(View):
+class RidgeView(View):
     """It is linear in the latents, so a query costs the same for any number of examples."""
 
     name, rank = "ridge", 0
@@ -31,32 +40,32 @@ class Ridge(View):
     def applies(self, features: Features) -> bool:
         return self.states != "encoder" or features.has_embeddings
 
-    def fit(self, lesson: Lesson) -> tuple[tuple[Tensor, Tensor], Tensor]:
-        points = torch.cat([lesson.examples.chosen(self.states), lesson.wordings.chosen(self.states)])
+    def fit(self, support: SupportSet) -> tuple[tuple[Tensor, Tensor], Tensor]:
+        points = torch.cat([support.examples.chosen(self.states), support.wordings.chosen(self.states)])
         if len(points) > 2 * points.shape[1]:
-            wanted, penalties = _problem(lesson, self.penalty, self.wording_weight)
-            slopes, left_out = solve_narrow(pad(points, (0, 1), value=1.0), wanted, penalties)
-            return (slopes[:-1], slopes[-1]), left_out[: len(lesson.truth)]
-        coefficients, left_out = regress(lesson, points @ points.T, self.penalty, self.wording_weight)
-        return (points.T @ coefficients, coefficients.sum(0)), left_out
+            wanted, penalties = _problem(support, self.penalty, self.wording_weight)
+            coef, loo_scores = solve_narrow(pad(points, (0, 1), value=1.0), wanted, penalties)
+            return (coef[:-1], coef[-1]), loo_scores[: len(support.truth)]
+        coefficients, loo_scores = regress(support, points @ points.T, self.penalty, self.wording_weight)
+        return (points.T @ coefficients, coefficients.sum(0)), loo_scores
 
-    def score(self, state: tuple[Tensor, Tensor], texts: Seen) -> Tensor:
-        slopes, intercepts = state
-        return texts.chosen(self.states) @ slopes + intercepts
+    def score(self, state: tuple[Tensor, Tensor], texts: ScaledFeatures) -> Tensor:
+        coef, intercepts = state
+        return texts.chosen(self.states) @ coef + intercepts
 
 
-def regress(lesson: Lesson, kernel: Tensor, penalty: float, wording_weight: float) -> tuple[Tensor, Tensor]:
+def regress(support: SupportSet, kernel: Tensor, penalty: float, wording_weight: float) -> tuple[Tensor, Tensor]:
     """From a kernel over the examples and then the wordings: coefficients, whose sum is the intercept, and scores."""
-    coefficients, left_out = solve(kernel + 1, *_problem(lesson, penalty, wording_weight))
-    return coefficients, left_out[: len(lesson.truth)]
+    coefficients, loo_scores = solve(kernel + 1, *_problem(support, penalty, wording_weight))
+    return coefficients, loo_scores[: len(support.truth)]
 
 
-def _problem(lesson: Lesson, penalty: float, wording_weight: float) -> tuple[Tensor, Tensor]:
+def _problem(support: SupportSet, penalty: float, wording_weight: float) -> tuple[Tensor, Tensor]:
     """Each row's targets, and its penalty."""
-    truth, weights, classes = lesson.truth, lesson.weights, lesson.classes
+    truth, weights, classes = support.truth, support.weights, support.classes
     wanted = torch.cat([truth, torch.eye(classes).to(truth)]) - 1 / classes
-    row_weights = torch.cat([lesson.balanced * weights.sum(), weights.new_full((classes,), wording_weight)])
-    return lesson.gain * wanted, penalty / row_weights
+    row_weights = torch.cat([support.balanced * weights.sum(), weights.new_full((classes,), wording_weight)])
+    return support.gain * wanted, penalty / row_weights
 
 
 def solve_narrow(points: Tensor, targets: Tensor, penalties: Tensor) -> tuple[Tensor, Tensor]:
@@ -64,8 +73,8 @@ def solve_narrow(points: Tensor, targets: Tensor, penalties: Tensor) -> tuple[Te
     rows, wanted, diagonal = map(_exact, (points, targets, penalties))
     weighted = rows.T / diagonal
     solved = torch.cholesky_solve(weighted, torch.linalg.cholesky(weighted @ rows + torch.ones_like(rows[0]).diag()))
-    slopes, leverage = solved @ wanted, (rows * solved.T).sum(1, keepdim=True)
-    return slopes.float().to(points.device), ((rows @ slopes - leverage * wanted) / (1 - leverage)).float().to(
+    coef, leverage = solved @ wanted, (rows * solved.T).sum(1, keepdim=True)
+    return coef.float().to(points.device), ((rows @ coef - leverage * wanted) / (1 - leverage)).float().to(
         points.device
     )
 
@@ -80,5 +89,5 @@ def solve(kernel: Tensor, targets: Tensor, penalties: Tensor) -> tuple[Tensor, T
     system, wanted, diagonal = map(_exact, (kernel, targets, penalties))
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(system + diagonal.diag()))
     coefficients = inverse @ wanted
-    left_out = wanted - coefficients / inverse.diagonal()[:, None]
-    return coefficients.float().to(kernel.device), left_out.float().to(kernel.device)
+    loo_scores = wanted - coefficients / inverse.diagonal()[:, None]
+    return coefficients.float().to(kernel.device), loo_scores.float().to(kernel.device)

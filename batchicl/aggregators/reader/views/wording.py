@@ -6,11 +6,11 @@ from typing import Self
 from torch import Tensor
 
 from batchicl.aggregators.reader.features import Features
-from batchicl.aggregators.reader.views.base import Lesson, Seen, States, View, at_cue, averaged
+from batchicl.aggregators.reader.views.base import ScaledFeatures, States, SupportSet, View, at_cue, averaged
 
 
 @dataclass(frozen=True)
-class Wording(View):
+class LabelSimilarityView(View):
     name, rank, absolute = "wording", 1, False
     states: States
 
@@ -21,11 +21,11 @@ class Wording(View):
     def applies(self, features: Features) -> bool:
         return self.states != "encoder" or features.has_embeddings
 
-    def fit(self, lesson: Lesson) -> tuple[tuple[Tensor, Tensor], Tensor]:
-        slopes = lesson.gain * lesson.wordings.chosen(self.states).T
-        bias, left_out = lesson.debiased(lesson.examples.chosen(self.states) @ slopes)
-        return (slopes, bias), left_out
+    def fit(self, support: SupportSet) -> tuple[tuple[Tensor, Tensor], Tensor]:
+        coef = support.gain * support.wordings.chosen(self.states).T
+        bias, loo_scores = support.debiased(support.examples.chosen(self.states) @ coef)
+        return (coef, bias), loo_scores
 
-    def score(self, state: tuple[Tensor, Tensor], texts: Seen) -> Tensor:
-        slopes, bias = state
-        return texts.chosen(self.states) @ slopes - bias
+    def score(self, state: tuple[Tensor, Tensor], texts: ScaledFeatures) -> Tensor:
+        coef, bias = state
+        return texts.chosen(self.states) @ coef - bias

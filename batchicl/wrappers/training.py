@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchicl.devices import placed
 from batchicl.protocol import Query
+from batchicl.utils.devices import placed
 from batchicl.wrappers.lm import TaskLM
-from batchicl.wrappers.routes.lanes import Lanes, Piece, model_mask
+from batchicl.wrappers.routes.hooks import HookedForward
+from batchicl.wrappers.routes.packing import PackedBatch, PackedSequence, model_mask
 from batchicl.wrappers.routes.plan import Plan
 from batchicl.wrappers.routes.route import batches_by_budget
-from batchicl.wrappers.routes.taps import TappedPass
 from batchicl.wrappers.text.tokenizer import Tokens
 
 
@@ -25,12 +25,12 @@ def cue_scores(lm: TaskLM, queries: Sequence[Query]) -> Tensor:
     rows = lm.prompter.rows([((), query.fields) for query in queries], 1)
     if not head or lm.why_not("parallel") or any(row.head != head for row in rows):
         return TaskLM(lm.engine, lm.prompter).run(queries, context="zero_shot", score="at_cue").scores
-    pieces = [Piece([], head, 0), *(Piece([], row.block + row.tokens, len(head)) for row in rows)]
-    lane = Lanes(backbone, pieces, together=True)
+    pieces = [PackedSequence([], head, 0), *(PackedSequence([], row.block + row.tokens, len(head)) for row in rows)]
+    lane = PackedBatch(backbone, pieces, together=True)
     sees = lane.sees()
     sees[:, len(head) :, : len(head)] = True
     mask = model_mask(backbone, torch.where(sees, 0.0, -torch.inf), lane.positions)
-    tapped = TappedPass(backbone, Plan(labels=lm.cue_scores.trie), lane.input_ids, lane.ends[1:])
+    tapped = HookedForward(backbone, Plan(labels=lm.cue_scores.trie), lane.input_ids, lane.ends[1:])
     output = tapped.run(attention_mask=mask, position_ids=placed(lane.positions, backbone.device))
     return lm.cue_scores.of_labels(output.scores)
 
@@ -47,7 +47,7 @@ def answer_losses(lm: TaskLM, queries: Sequence[Query], answers: Sequence[Tokens
         ends = [
             lane * width + at for lane, row in enumerate(batch) for at in range(len(prompts[row]), len(wholes[row]))
         ]
-        tapped = TappedPass(backbone, Plan(next_token=True), input_ids, ends)
+        tapped = HookedForward(backbone, Plan(next_token=True), input_ids, ends)
         scores = tapped.run(attention_mask=mask).scores
         losses.append(-scores.gather(1, placed(input_ids.flatten()[ends, None], scores.device))[:, 0])
     return torch.cat(losses)

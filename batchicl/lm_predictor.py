@@ -12,19 +12,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchicl import autocast, drawing
 from batchicl.aggregators import Aggregator
-from batchicl.chunks import chunks
-from batchicl.decisions.calibration import Calibration
-from batchicl.decisions.promise import Promise
-from batchicl.decisions.verdicts import Verdicts
-from batchicl.progress import progress_bar
+from batchicl.prediction.abstention import AbstentionThreshold
+from batchicl.prediction.calibration import CalibrationSet
+from batchicl.prediction.predictions import Predictions
 from batchicl.protocol import Query
 from batchicl.task.inputs import listed, refuse_errors, warn_of_empty
 from batchicl.task.kinds import KINDS
 from batchicl.task.sentences import SharedSentences
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
+from batchicl.utils import autocast, drawing
+from batchicl.utils.chunks import chunks
+from batchicl.utils.progress import progress_bar
 from batchicl.wrappers.decoding import Decoded, decode
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.lm import TaskLM
@@ -41,7 +41,7 @@ MIN_NEW_TOKENS = 32
 Work = Callable[[list[Query]], Result]
 
 
-class Fitted:
+class LMPredictor:
     """Get a model's with `auto.fit_of`. It never changes, so a later `fit` that fails cannot damage it.
 
     The layers above use its methods and these:
@@ -55,10 +55,14 @@ class Fitted:
 
     @autocast.suspended()
     def __init__(
-        self, engine: Engine, aggregator: Aggregator, task: Task, earlier: "Fitted | Mapping[str, Tensor] | None" = None
+        self,
+        engine: Engine,
+        aggregator: Aggregator,
+        task: Task,
+        earlier: "LMPredictor | Mapping[str, Tensor] | None" = None,
     ) -> None:
         self.aggregator, self.task = aggregator, task
-        self.calibration: Calibration | None = None
+        self.calibration: CalibrationSet | None = None
         self.trained_rows: Collection[str] = ()
         self.shared = task.shared_sentences() if aggregator.skips_shared_sentences else SharedSentences()
         task = with_default_prior(task, aggregator).with_stand_ins().without(self.shared)
@@ -76,18 +80,18 @@ class Fitted:
         with self.lm.fitting_after(earlier if isinstance(earlier, Mapping) or earlier is None else earlier.lm):
             self.state = aggregator.to(self.lm.device).fit(self.lm, self.examples)
 
-    def promising(self, calibration: Calibration | None, trained: Collection[str] = ()) -> "Fitted":
+    def promising(self, calibration: CalibrationSet | None, trained: Collection[str] = ()) -> "LMPredictor":
         """`trained` has the digests of the texts that the weights were trained on."""
         other = copy.copy(self)
         other.calibration, other.trained_rows = calibration, trained
         return other
 
-    def promise(self, plot: drawing.Target = None) -> Promise | None:
+    def promise(self, plot: drawing.Target = None) -> AbstentionThreshold | None:
         """None if there never was one. Its threshold is set when it is first needed, so that corrections stay quick."""
         if self.calibration and self.lm.has_changed():
             raise ValueError("The LM has moved or changed since fit. Call fit again, which calibrates it again too.")
         if self.calibration and not self.calibration.promise:
-            answer = partial(self.verdicts, assessed=True)
+            answer = partial(self.predictions, assessed=True)
             self.calibration = self.calibration.settled(self.task, self.trained_rows, answer, plot)
         return self.calibration.promise if self.calibration else None
 
@@ -101,7 +105,7 @@ class Fitted:
         (query,), prompter = map(self.shared.without, self.task.read_texts([text])), self.lm.prompter
         return {"zero_shot": prompter.text((), query), "one_shot": [prompter.text((at,), query) for at in self.places]}
 
-    def verdicts(self, texts: Any, assessed: bool = False, nearest: int = 0) -> Verdicts:
+    def predictions(self, texts: Any, assessed: bool = False, nearest: int = 0) -> Predictions:
         """If `assessed`, with their scope and their `nearest` examples, from the same pass."""
         texts, classes = self.task.read_texts(texts), len(self.task.classes)
         nearest = min(nearest, len(self.task))
@@ -118,11 +122,15 @@ class Fitted:
         logits, *others = table.double().split(widths, 1)
         several = self.task.kind == "multi_label"
         probabilities = (logits.sigmoid() if several else logits.softmax(-1)).numpy()
-        verdicts = Verdicts(probabilities, self.aggregator.threshold(self.state) if several else None, errors=errors)
+        predictions = Predictions(
+            probabilities, self.aggregator.threshold(self.state) if several else None, errors=errors
+        )
         if not assessed:
-            return verdicts
+            return predictions
         scope, similarity, examples = (part.numpy() for part in others)
-        return replace(verdicts, scope=scope[:, 0], nearest=np.nan_to_num(examples).astype(int), similarity=similarity)
+        return replace(
+            predictions, scope=scope[:, 0], nearest=np.nan_to_num(examples).astype(int), similarity=similarity
+        )
 
     @torch.no_grad()
     def generate(self, texts: Any, max_new_tokens: int | None = None) -> list[Decoded]:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchicl.devices import placed
+from batchicl.utils.devices import placed
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.routes.keyvalues import Past, Span
 from batchicl.wrappers.routes.rules import sliding_window
@@ -18,7 +18,7 @@ from batchicl.wrappers.text.tokenizer import Tokens
 
 
 @dataclass
-class Piece:
+class PackedSequence:
     """Tokens to run, starting at `position`, that attend to `past` and to each other."""
 
     past: Sequence[Span]
@@ -28,14 +28,18 @@ class Piece:
     """[past tokens] Added to the attention scores, on the model's device. All pieces of a batch have one, or none."""
 
 
-class Lanes:
+class PackedBatch:
     """A batch: one lane for each piece, or, when `together`, pieces with the same past side by side in one lane.
 
     The host keeps a few numbers for each token. Whatever has one for each pair of tokens is built on the device.
     """
 
     def __init__(
-        self, backbone: Backbone, pieces: Sequence[Piece], labels: LabelTrie | None = None, together: bool = False
+        self,
+        backbone: Backbone,
+        pieces: Sequence[PackedSequence],
+        labels: LabelTrie | None = None,
+        together: bool = False,
     ) -> None:
         self._backbone = backbone
         lanes = [pieces] if together else [[piece] for piece in pieces]

@@ -6,51 +6,59 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from batchicl.wrappers.routes.attending import Attending
-from batchicl.wrappers.text.rows import TokenRow, Trail
+from batchicl.wrappers.routes.attention import AttentionOverride
+from batchicl.wrappers.text.rows import DecodeState, TokenRow
 
 SPARE_STEPS = 32
 
 
-class Tape:
-    def __init__(self, trails: Sequence[Trail]) -> None:
+class StaticKVCache:
+    def __init__(self, decode_states: Sequence[DecodeState]) -> None:
         """Takes over the trails' spans."""
-        self.trails = list(trails)
-        self.capacity = max(trail.length for trail in trails) + SPARE_STEPS
+        self.decode_states = list(decode_states)
+        self.capacity = max(decode_state.length for decode_state in decode_states) + SPARE_STEPS
         self.layers: dict[int, list[Tensor]] = {}  # keys and values, each [lanes, heads, capacity, head width]
-        for layer, pair in trails[0].spans[0].store.layers.items():
-            self.layers[layer] = [own.new_zeros(len(trails), own.shape[1], self.capacity, own.shape[2]) for own in pair]
-            for lane, trail in enumerate(trails):
-                for span in trail.spans:
+        for layer, pair in decode_states[0].spans[0].store.layers.items():
+            self.layers[layer] = [
+                own.new_zeros(len(decode_states), own.shape[1], self.capacity, own.shape[2]) for own in pair
+            ]
+            for lane, decode_state in enumerate(decode_states):
+                for span in decode_state.spans:
                     for buffer, own in zip(self.layers[layer], span.store.layers[layer], strict=True):
                         tokens = own[span.slots.start : span.slots.stop].transpose(0, 1)
                         buffer[lane, :, span.position : span.position + len(span.slots)] = tokens
-        for trail in trails:
-            trail.spans, trail.tape = [], self
+        for decode_state in decode_states:
+            decode_state.spans, decode_state.tape = [], self
 
-    def lanes_of(self, trails: Sequence[Trail]) -> list[int]:
+    def lanes_of(self, decode_states: Sequence[DecodeState]) -> list[int]:
         """For each lane, which of these trails it has. The last lanes move into those of rows that have finished."""
-        index_of = {trail: index for index, trail in enumerate(trails)}
-        holes = [lane for lane, trail in enumerate(self.trails[: len(trails)]) if trail not in index_of]
-        movers = [lane for lane in range(len(trails), len(self.trails)) if self.trails[lane] in index_of]
-        for trail in set(self.trails) - set(trails):
-            trail.tape = None
+        index_of = {decode_state: index for index, decode_state in enumerate(decode_states)}
+        holes = [
+            lane
+            for lane, decode_state in enumerate(self.decode_states[: len(decode_states)])
+            if decode_state not in index_of
+        ]
+        movers = [
+            lane for lane in range(len(decode_states), len(self.decode_states)) if self.decode_states[lane] in index_of
+        ]
+        for decode_state in set(self.decode_states) - set(decode_states):
+            decode_state.tape = None
         for hole, mover in zip(holes, movers, strict=True):
-            self.trails[hole] = self.trails[mover]
+            self.decode_states[hole] = self.decode_states[mover]
             for buffer in (buffer for pair in self.layers.values() for buffer in pair):
                 buffer[hole] = buffer[mover]
-        del self.trails[len(trails) :]
-        if max(trail.length for trail in trails) == self.capacity:
+        del self.decode_states[len(decode_states) :]
+        if max(decode_state.length for decode_state in decode_states) == self.capacity:
             self.capacity += SPARE_STEPS
             for pair in self.layers.values():
-                pair[:] = [pad(buffer[: len(trails)], (0, 0, 0, SPARE_STEPS)) for buffer in pair]
-        return [index_of[trail] for trail in self.trails]
+                pair[:] = [pad(buffer[: len(decode_states)], (0, 0, 0, SPARE_STEPS)) for buffer in pair]
+        return [index_of[decode_state] for decode_state in self.decode_states]
 
 
-class Step(Attending):
+class Step(AttentionOverride):
     """The newest token of each row, in the order of the tape's lanes."""
 
-    def __init__(self, tape: Tape, rows: Sequence[TokenRow], dtype: torch.dtype) -> None:
+    def __init__(self, tape: StaticKVCache, rows: Sequence[TokenRow], dtype: torch.dtype) -> None:
         input_ids, positions = torch.tensor([(row.tokens[-1], len(row) - 1) for row in rows]).T[:, None].contiguous()
         super().__init__(input_ids, positions, list(range(1, len(rows) + 1)), dtype)
         self._tape, self._lanes = tape, torch.arange(len(rows))

@@ -9,7 +9,7 @@ from scipy.stats import binomtest
 from tiny import coded, wrap
 
 from batchicl import AutoBatchICL
-from batchicl.decisions.promise import RISK, Promise, rows_needed, why_none
+from batchicl.prediction.abstention import RISK, AbstentionThreshold, rows_needed, why_none
 
 TEXTS, LABELS = coded(12)
 TRAFFIC, TRUTH = coded(60, start=100)
@@ -21,7 +21,7 @@ def test_the_promise_is_broken_in_at_most_a_tenth_of_the_draws(curve):
     chance, grid, broken, answered = np.random.default_rng(0), np.linspace(0, 1, 2001), [], []
     for _ in range(400):
         scores = chance.random(300)
-        promise = Promise.fit(scores, chance.random(300) < curve(scores), 0.9)
+        promise = AbstentionThreshold.fit(scores, chance.random(300) < curve(scores), 0.9)
         given = curve(grid[promise.answers(grid)])
         broken.append(given.sum() < 0.9 * len(given))
         answered.append(promise.answered)
@@ -35,13 +35,13 @@ def test_the_rows_needed_are_those_of_an_exact_test():
         rows = rows_needed(precision)
         passes = [binomtest(n, n, precision, "greater").pvalue <= RISK for n in (rows - 1, rows)]
         assert passes == [False, True]
-        assert Promise.fit(np.linspace(0.5, 1, rows), np.ones(rows, bool), precision).answered == 1
+        assert AbstentionThreshold.fit(np.linspace(0.5, 1, rows), np.ones(rows, bool), precision).answered == 1
 
 
 def test_equal_scores_stand_or_fall_together():
     right = np.arange(60) < 50
-    assert Promise.fit(np.linspace(1, 0.5, 60), right, 0.9).answered >= 50 / 60
-    assert Promise.fit(np.full(60, 0.7), right, 0.9).answered == 0
+    assert AbstentionThreshold.fit(np.linspace(1, 0.5, 60), right, 0.9).answered >= 50 / 60
+    assert AbstentionThreshold.fit(np.full(60, 0.7), right, 0.9).answered == 0
 
 
 def test_when_nothing_can_be_promised_it_says_whether_more_rows_would_help():

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchicl import drawing
-from batchicl.decisions.promise import Promise, check_rows, paint, why_none
-from batchicl.decisions.verdicts import Verdicts
-from batchicl.fingerprint import digest_of, row_digest
+from batchicl.prediction.abstention import AbstentionThreshold, check_rows, paint, why_none
+from batchicl.prediction.predictions import Predictions
 from batchicl.task.inputs import is_missing, listed, type_name
 from batchicl.task.kinds.multi_label import as_several
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
+from batchicl.utils import drawing
+from batchicl.utils.fingerprint import digest_of, row_digest
 
 HOW_TO_CALIBRATE = (
     "Call calibrate(texts, labels) with labelled rows of real traffic and save the model again, or give them to "
@@ -31,14 +31,14 @@ class CalibrationRow(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Calibration:
+class CalibrationSet:
     precision: float
     rows: tuple[CalibrationRow, ...] = ()
-    promise: Promise | None = None
+    promise: AbstentionThreshold | None = None
     """None until the threshold is set for the present model."""
 
     @classmethod
-    def read(cls, task: Task, texts: Any, labels: Any, precision: float, trained: Collection[str]) -> "Calibration":
+    def read(cls, task: Task, texts: Any, labels: Any, precision: float, trained: Collection[str]) -> "CalibrationSet":
         """`trained` has the digests of the texts that the model's weights were trained on."""
         texts, labels = task.paired(texts, labels)
         classes, known = {label: label for label in task.classes}, _Known(task, trained)
@@ -63,7 +63,7 @@ class Calibration:
         return cls(float(precision), tuple(distinct[key] for key in sorted(distinct)))
 
     @classmethod
-    def restore(cls, record: dict[str, Any]) -> "Calibration":
+    def restore(cls, record: dict[str, Any]) -> "CalibrationSet":
         rows = (CalibrationRow(tuple(text), tuple(labels), mistake) for text, labels, mistake in record["rows"])
         return cls(record["precision"], tuple(rows))
 
@@ -73,7 +73,7 @@ class Calibration:
     def digest(self) -> str:
         return digest_of(self.precision, [row[:2] for row in self.rows], None if self.rows else repr(self.promise))
 
-    def unset(self) -> "Calibration":
+    def unset(self) -> "CalibrationSet":
         """For a model that has changed."""
         return replace(self, promise=None)
 
@@ -98,13 +98,13 @@ class Calibration:
         self,
         task: Task,
         trained: Collection[str],
-        answer: Callable[[list[Fields]], Verdicts],
+        answer: Callable[[list[Fields]], Predictions],
         plot: drawing.Target = None,
-    ) -> "Calibration":
+    ) -> "CalibrationSet":
         """With the threshold for a model that gives these answers."""
         usable, rows = self.usable(task, trained), list(self.rows)
-        verdicts = answer([rows[n].text for n in usable])
-        confidence, answers = np.nan_to_num(verdicts.confidence), [np.flatnonzero(row) for row in verdicts.chosen]
+        predictions = answer([rows[n].text for n in usable])
+        confidence, answers = np.nan_to_num(predictions.confidence), [np.flatnonzero(row) for row in predictions.chosen]
         successes = []
         for n, sure, places in zip(usable, confidence.tolist(), answers, strict=True):
             is_right = sure > 0 and {task.classes[place] for place in places} == set(rows[n].labels)
@@ -113,11 +113,11 @@ class Calibration:
         # Rows that have since become examples are mostly the mistakes. Without them the rest would flatter the model.
         mistakes = [row.mistake for row in rows if row.mistake is not None]
         confidence, right = np.array(mistakes + successes), np.arange(len(mistakes + successes)) >= len(mistakes)
-        promise = Promise.fit(confidence, right, self.precision)
+        promise = AbstentionThreshold.fit(confidence, right, self.precision)
         if not promise.answered:
             warnings.warn(why_none(confidence, right, self.precision), stacklevel=3)
         drawing.draw(plot, paint, promise, confidence, right)
-        return Calibration(self.precision, tuple(rows), promise)
+        return CalibrationSet(self.precision, tuple(rows), promise)
 
 
 class _Known:

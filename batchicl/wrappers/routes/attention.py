@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 from batchicl.wrappers.routes import kernels
 
 
-class Attending(TorchFunctionMode):
-    """Stands in for `Lanes`, and for their `Past`, while it is entered. A mode acts on its own thread alone."""
+class AttentionOverride(TorchFunctionMode):
+    """Stands in for `PackedBatch`, and for their `Past`, while it is entered. A mode acts on its own thread alone."""
 
     length = 0  # of the past that the model gets to see
 
@@ -28,7 +28,7 @@ class Attending(TorchFunctionMode):
         """[1, tokens, heads, head width], from [1, heads, tokens, head width]. Grouped heads share their keys."""
 
     @property
-    def past(self) -> "Attending":
+    def past(self) -> "AttentionOverride":
         return self
 
     def attention_mask(self) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 Row = tuple[Tensor, ...]
 
 
-class Memo:
+class FeatureCache:
     def __init__(self, earlier: Mapping[str, Row]) -> None:
         self.rows: dict[str, Row] = {}
         """Only those that this fit asked for, so nothing stays of an example that was removed."""

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
-from batchicl import autocast
 from batchicl.aggregators import Aggregator, NearestAggregator
 from batchicl.aggregators.reader.taught import own_logits
 from batchicl.data.tasks import Rows, TaskData
-from batchicl.devices import placed
-from batchicl.fitted import Fitted
+from batchicl.lm_predictor import LMPredictor
 from batchicl.train import one_task
+from batchicl.utils import autocast
+from batchicl.utils.devices import placed
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.routes.route import batches_in_order
-from batchicl.wrappers.teaching import answer_losses, cue_scores
+from batchicl.wrappers.training import answer_losses, cue_scores
 
 # Of a longer field, training reads the start. That bounds its memory.
 MAX_CHARACTERS = 4_000
@@ -28,13 +28,13 @@ ROWS_FOR_BIASES = 64
 SHOTS = 2
 
 
-class Lessons(ABC):
+class Objective(ABC):
     """The training rows and then the held-out ones as queries, and the loss on some of them."""
 
     tokens: list[int]
 
     def __init__(self, engine: Engine, task: TaskData, aggregator: Aggregator) -> None:
-        self.fit = Fitted(engine, aggregator.eval(), task.task(one_task.as_examples(task, task.train)))
+        self.fit = LMPredictor(engine, aggregator.eval(), task.task(one_task.as_examples(task, task.train)))
         self.rows = Rows.join([task.train, task.test])
         texts = [{name: value[:MAX_CHARACTERS] for name, value in text.items()} for text in self.rows.texts]
         self.queries = self.fit.excerpts(texts)
@@ -44,7 +44,7 @@ class Lessons(ABC):
 
 
 class _Unread(Aggregator):
-    """Gives a `Fitted` for its prompts alone."""
+    """Gives a `LMPredictor` for its prompts alone."""
 
     kinds = ("classification", "multi_label")
     reads_whole_texts = skips_shared_sentences = True
@@ -56,7 +56,7 @@ class _Unread(Aggregator):
         raise NotImplementedError
 
 
-class Labels(Lessons):
+class LabelLoss(Objective):
     def __init__(self, engine: Engine, task: TaskData, earlier_biases: dict[str, float]) -> None:
         super().__init__(engine, task, _Unread())
         lm, trained = self.fit.lm, len(task.train)
@@ -86,7 +86,7 @@ class Labels(Lessons):
         return cross_entropy(logits + self.log_prior, truth)
 
 
-class Answers(Lessons):
+class AnswerLoss(Objective):
     def __init__(self, engine: Engine, task: TaskData) -> None:
         nearest = NearestAggregator(shots=SHOTS)
         super().__init__(engine, task, nearest)

@@ -10,7 +10,7 @@ import torch
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     device: Any
     rank: int = 0
     size: int = 1
@@ -24,9 +24,9 @@ class Team:
 
 
 @contextmanager
-def joined(device: str | None) -> Iterator[Team]:
+def joined(device: str | None) -> Iterator[ProcessGroup]:
     if not torch.distributed.is_available() or not torch.distributed.is_torchelastic_launched():
-        yield Team(device)
+        yield ProcessGroup(device)
         return
     if device not in (None, "cpu", "cuda"):
         raise ValueError("Under torchrun each process takes a device of its own: pass --device cpu or cuda, or none.")
@@ -36,4 +36,4 @@ def joined(device: str | None) -> Iterator[Team]:
     accelerator = device or ("cuda" if torch.cuda.is_available() else "cpu")
     fabric = Fabric(accelerator=accelerator, strategy="ddp", devices=local, num_nodes=world // local)
     fabric.launch()
-    yield Team(fabric.device, fabric.global_rank, fabric.world_size)
+    yield ProcessGroup(fabric.device, fabric.global_rank, fabric.world_size)

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from batchicl import autocast
-from batchicl.devices import placed
 from batchicl.protocol import Output, Site
+from batchicl.utils import autocast
+from batchicl.utils.devices import placed
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.model.precision import can_refine, refined_logits
 from batchicl.wrappers.routes.plan import Plan
@@ -22,7 +22,7 @@ class _StopEarly(Exception):
     """Leaves the model's forward method once nothing more is needed from it."""
 
 
-class TappedPass:
+class HookedForward:
     """A plan on one batch.
 
     `ends` locates each row in `input_ids.flatten()`: one past its last token, where its label tokens start.

@@ -10,10 +10,10 @@ from torch.nn.functional import one_hot
 
 from batchicl.aggregators.holdout import shares
 from batchicl.aggregators.reader.features import Features
-from batchicl.aggregators.reader.panel import Panel
+from batchicl.aggregators.reader.panel import ProbeEnsemble
 from batchicl.aggregators.reader.passages import PassageReader
 from batchicl.aggregators.reader.priors import estimated_log_prior
-from batchicl.aggregators.reader.splitting import Splitter
+from batchicl.prediction.splitting import Splitter
 from batchicl.protocol import LM, Examples
 from batchicl.task.template import Fields
 
@@ -49,14 +49,14 @@ class Traffic:
         if not (texts := _first_new(starts, examples, wanted)):
             return None
         features = reader.best(lm, texts, saved=False)
-        usual = Usual.of(reader.panel, reader.examples, targets if single else rarest_labels(targets), weights)
+        usual = ShiftDetector.of(reader.probes, reader.examples, targets if single else rarest_labels(targets), weights)
         moved = shift(usual, reader.examples, shares(weights, targets if single else None), features)
         features = features - moved if moved else features
         log_prior = estimated_log_prior(logits := reader.logits(features))
         assumed = (
             log_prior if isinstance(examples.prior, str) else 0 if examples.prior is None else examples.prior.log()
         )
-        return cls(log_prior, moved, (features, *guesses(logits + assumed, weights)) if guessing else None)
+        return cls(log_prior, moved, (features, *pseudo_labels(logits + assumed, weights)) if guessing else None)
 
     def summary(self) -> dict[str, Tensor]:
         """Means over the texts, from which none of them can be recovered."""
@@ -91,24 +91,24 @@ def rarest_labels(label_sets: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Usual:
+class ShiftDetector:
     """Where the mean of some texts lies if they are like the examples: at some mix of the classes' means."""
 
-    panel: Panel
+    probes: ProbeEnsemble
     means: Tensor  # [classes, width]
     products: Tensor
     """[classes, classes] Of those means, less what the examples' scatter adds by chance."""
 
     @classmethod
     @torch.no_grad()
-    def of(cls, panel: Panel, examples: Features, targets: Tensor, weights: Tensor) -> "Usual":
-        points, members = panel.points(examples), one_hot(targets).T * weights
+    def of(cls, probes: ProbeEnsemble, examples: Features, targets: Tensor, weights: Tensor) -> "ShiftDetector":
+        points, members = probes.points(examples), one_hot(targets).T * weights
         members = members / members.sum(1, keepdim=True)  # [classes, examples]
         means, chance = members @ points, members.square().sum(1)
         scatter = members @ (points - means[targets]).square().sum(1)
         # With one example a class, all of their spread is taken for chance.
         variance = (scatter.sum() + 1e-3) / ((1 - chance).sum() + 1e-3)
-        return cls(replace(panel, fitted=()), means, means @ means.T - (variance * chance).diag())
+        return cls(replace(probes, fitted=()), means, means @ means.T - (variance * chance).diag())
 
     def differs(self, texts: Features) -> bool:
         return len(texts) >= MIN_TEXTS and self.nearest_mix(texts)[1] > UNLIKE
@@ -116,7 +116,7 @@ class Usual:
     @torch.no_grad()
     def nearest_mix(self, texts: Features) -> tuple[Tensor, float]:
         """Its class shares, and the squared distance to it where a point's length is 1. Chance alone gives about 0."""
-        points = self.panel.points(texts)
+        points = self.probes.points(texts)
         mean = points.mean(0)
         own = float(mean @ mean - (points - mean).square().sum(1).mean() / (len(points) - 1))
         toward, products = (self.means @ mean).cpu(), self.products.cpu()
@@ -127,7 +127,7 @@ class Usual:
         return mix, own + float(mix @ products @ mix - 2 * mix @ toward)
 
 
-def shift(usual: Usual, examples: Features, balanced: Tensor, texts: Features) -> Features | None:
+def shift(usual: ShiftDetector, examples: Features, balanced: Tensor, texts: Features) -> Features | None:
     """One row: the texts' mean less the examples', unless other class shares would explain it."""
     if not usual.differs(texts):
         return None
@@ -139,7 +139,7 @@ def shift(usual: Usual, examples: Features, balanced: Tensor, texts: Features) -
     return Features([()], *((new.mean(0) - torch.einsum("n,n...->...", balanced, old))[None] for new, old in pairs))
 
 
-def guesses(logits: Tensor, example_weights: Tensor) -> tuple[Tensor, Tensor]:
+def pseudo_labels(logits: Tensor, example_weights: Tensor) -> tuple[Tensor, Tensor]:
     """Labels for the texts, and their weights as examples. No class gains more than the examples give it on average."""
     confidence, labels = logits.softmax(-1).max(1)
     weights, classes = 0.5 * confidence**4 + 1e-4, logits.shape[1]

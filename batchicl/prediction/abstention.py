@@ -18,14 +18,14 @@ NEVER = 2.0
 
 
 @dataclass(frozen=True)
-class Promise:
+class AbstentionThreshold:
     precision: float
     threshold: float
     answered: float
     """The share of the calibration rows that reach the threshold."""
 
     @classmethod
-    def fit(cls, confidence: np.ndarray, right: np.ndarray, precision: float) -> "Promise":
+    def fit(cls, confidence: np.ndarray, right: np.ndarray, precision: float) -> "AbstentionThreshold":
         """The lowest threshold that passes an exact binomial test, in a fallback sequence (Wiens, 2003).
 
         Thresholds are tested from the top, and one that passes hands its share of the risk to the next. The risk is
@@ -88,7 +88,7 @@ def why_none(confidence: np.ndarray, right: np.ndarray, precision: float) -> str
     )
 
 
-def paint(figure: "Figure", promise: Promise, confidence: np.ndarray, right: np.ndarray) -> None:
+def paint(figure: "Figure", promise: AbstentionThreshold, confidence: np.ndarray, right: np.ndarray) -> None:
     axes, rows = figure.subplots(), np.arange(1, len(right) + 1)
     seen = np.cumsum(right[np.argsort(-confidence, kind="stable")]) / rows
     axes.plot(100 * rows / len(rows), 100 * seen, label=f"on the {len(rows):,} calibration rows")

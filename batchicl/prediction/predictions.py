@@ -7,7 +7,7 @@ import numpy as np
 
 
 @dataclass(frozen=True)
-class Verdicts:
+class Predictions:
     probabilities: np.ndarray  # [texts, classes]
     threshold: float | None = None
     """With several labels, the probability from which each is given."""
