@@ -5,31 +5,26 @@ import operator
 import os
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
+from sklearn.exceptions import NotFittedError
 from torch import Tensor
 
-from batchicl.aggregators.base import Aggregator
-from batchicl.aggregators.registry import check_assesses, check_choice, known
-from batchicl.format.folder import TOKENIZER
+from batchicl.aggregators.base import Aggregator, check_choice, check_has_scope
 from batchicl.format.location import Location
 from batchicl.learner import Learner
 from batchicl.lm_predictor import LMPredictor
 from batchicl.options import LoadOptions
 from batchicl.prediction.calibration import CalibrationSet
 from batchicl.prediction.predictions import Predictions
-from batchicl.protocol import Kind, Query, Read, Site
-from batchicl.saved.promise import SavedCalibration
-from batchicl.saved.snapshot import Snapshot, snapshot
+from batchicl.protocol import Query, Read, Site
 from batchicl.saved.source import Source
-from batchicl.saved.state import State
-from batchicl.task.inputs import as_list, example_positions, listed, warn_of_errors
-from batchicl.task.kinds import KINDS, LABELLING
-from batchicl.task.options import TaskOptions
+from batchicl.task.inputs import as_list, example_positions, warn_of_errors, warn_of_unfinished
+from batchicl.task.kinds import LABELLING
+from batchicl.task.options import Kind, TaskOptions
 from batchicl.task.prior import Prior
 from batchicl.task.task import Example
 from batchicl.utils import drawing
@@ -41,10 +36,6 @@ Model = TypeVar("Model", bound="AutoBatchICL")
 Texts = Iterable[str | Mapping[str, Any] | Sequence[str]]
 
 
-class NotFittedError(ValueError, AttributeError):
-    """Also an AttributeError, so that `hasattr(model, "classes_")` tells whether a model is fitted."""
-
-
 class AutoBatchICL:
     """A causal language model that learns a task from labelled examples, whatever their order.
 
@@ -52,8 +43,10 @@ class AutoBatchICL:
         lm: A Hugging Face causal LM, with or without a PEFT adapter. It is left as it was.
         tokenizer: Its tokenizer.
         aggregator: An `Aggregator`, a registered name, or "auto".
+        **keywords: Those of `from_pretrained`.
 
-    The keywords are those of `from_pretrained`.
+    Example:
+        >>> model = AutoBatchICL(lm, tokenizer)
     """
 
     def __init__(
@@ -70,13 +63,11 @@ class AutoBatchICL:
         progress: bool = True,
     ) -> None:
         self.lm, self.tokenizer = lm, tokenizer
-        self._learner = Learner(
-            Engine(Backbone(lm, blocks, batch_tokens), tokenizer, route, chat, progress), aggregator
-        )
+        engine = Engine(Backbone(lm, blocks, batch_tokens), tokenizer, route, chat, progress)
+        self._learner = Learner(engine, aggregator)
         if encoder is not None:
-            engine = self._learner.engine
             engine.encoder = SentenceEncoder(Location(os.fspath(encoder)).reached(), engine.backbone.device)
-        self._fit: LMPredictor | None = None
+        self._predictor: LMPredictor | None = None
 
     @classmethod
     def from_pretrained(
@@ -102,19 +93,29 @@ class AutoBatchICL:
         blocks: str | None = None,
         progress: bool = True,
     ) -> Self:
-        """Load an LM or a saved batchicl model, from the Hub or a folder. One saved with its examples comes fitted.
+        """Load an LM or a saved batchicl model. A saved one supplies its aggregator and settings as the defaults.
 
-        A saved model supplies its aggregator and settings, unless they are given here.
+        Args:
+            name: A Hub name or a folder.
+            aggregator: An `Aggregator`, a registered name such as "mean" or "reader:zero_shot", or "auto".
+
+        Returns:
+            A model. It is fitted if it was saved with its examples.
+
+        Example:
+            >>> model = AutoBatchICL.from_pretrained("HuggingFaceTB/SmolLM2-360M", device="cpu")
         """
         given = locals()
         check_choice(aggregator)
         source = Source.find(name, LoadOptions(**{option.name: given[option.name] for option in fields(LoadOptions)}))
         task = source.task()  # damage is reported before the LM is loaded
-        model = load_unfitted(cls, source, aggregator)
+        learner = Learner.load(source, aggregator)
+        backbone = learner.engine.backbone
+        model = cls(backbone.model, learner.engine.tokenizer.original, blocks=source.options.blocks)
+        model._learner = learner
         if task is not None:
-            learner = model._learner
-            task = source.on_lm(task, learner.engine.backbone, aggregator)
-            model._fit = learner.promising(learner.fit_saved(task), learner.saved_calibration(task))
+            task = source.on_lm(task, backbone, aggregator)
+            model._predictor = learner.calibrated(learner.fit_saved(task), learner.calibration_for(task))
         return model
 
     def save_pretrained(
@@ -122,10 +123,16 @@ class AutoBatchICL:
     ) -> None:
         """Save the aggregator, any adapter, and the fitted task. The base model is named, not copied.
 
-        With the examples go any calibration rows, and their state, which makes loading quick and may take 100 MB.
-        Unlabelled texts are never saved, only what was learned from them.
+        Args:
+            folder: Any earlier save in it is replaced, and other files stay.
+            include_examples: With them go any calibration rows, and what unlabelled texts showed, but never those
+                texts.
+            include_state: What the LM made of the examples. It makes loading quick, and may take 100 MB.
+
+        Example:
+            >>> model.save_pretrained("router")
         """
-        self._snapshot(include_examples, include_state).save(folder)
+        self._learner.snapshot(self._predictor, include_examples, include_state).save(folder)
 
     def push_to_hub(
         self,
@@ -137,12 +144,26 @@ class AutoBatchICL:
         token: str | bool | None = None,
         commit_message: str = "Upload a batchicl model",
     ) -> str:
-        """Upload what `save_pretrained` writes, without the examples unless asked. Returns the commit's URL.
+        """Upload what `save_pretrained` writes, in one commit.
 
-        A new repo is private, unless `private=False`.
+        Args:
+            repo_id: Such as "your-name/router".
+            include_examples: Unless this is set, the examples stay with you.
+            include_state: As in `save_pretrained`.
+            private: A new repo is private, unless this is False.
+            token: By default, that of `hf auth login` or HF_TOKEN.
+            commit_message: For the repo's history.
+
+        Returns:
+            The commit's URL.
+
+        Example:
+            >>> model.push_to_hub("your-name/router")  # doctest: +SKIP
         """
-        url = self._snapshot(include_examples, include_state).push(repo_id, private, token, commit_message)
-        if self._fit and not include_examples:
+        url = self._learner.snapshot(self._predictor, include_examples, include_state).push(
+            repo_id, private, token, commit_message
+        )
+        if self._predictor and not include_examples:
             warnings.warn(
                 "The examples were not uploaded, so whoever loads this model calls fit first. "
                 "To share them, pass include_examples=True.",
@@ -151,7 +172,17 @@ class AutoBatchICL:
         return url
 
     def with_aggregator(self, aggregator: str | Aggregator) -> Self:
-        """An unfitted model that shares this one's LM and settings."""
+        """Try another aggregator without loading the LM again.
+
+        Args:
+            aggregator: As in `from_pretrained`.
+
+        Returns:
+            An unfitted model that shares this one's LM and settings.
+
+        Example:
+            >>> model.with_aggregator("mean").fit(texts, labels)
+        """
         return with_learner(self, self._learner.with_aggregator(aggregator))
 
     @property
@@ -203,6 +234,9 @@ class AutoBatchICL:
     ) -> Self:
         """Learn a task. If this fails, the previous fit stays usable.
 
+        A model that was saved with a task uses that task's values as the defaults, if the classes are the same and no
+        other instruction or template is given. For the same classes and wording, a calibration stays too.
+
         Args:
             texts: Strings; or for several fields, dicts, tuples or lists of strings.
             labels: One string, number or boolean for each text, or a list of them; for generation, strings or dicts.
@@ -220,17 +254,20 @@ class AutoBatchICL:
                 "unlabelled" texts; or a dict of shares. By default "unlabelled" if there are any, else "balanced".
             new_classes: Labels, or keys of `descriptions`, that are classes of their own though they look like others.
 
-        A model that was saved with a task uses that task's values as the defaults, if the classes are the same and no
-        other instruction or template is given. For the same classes and wording, a calibration stays too.
+        Returns:
+            This model.
+
+        Example:
+            >>> model.fit(["I was charged twice.", "The app crashes."], ["billing", "technical"])
         """
         options = TaskOptions(kind, instruction, template, label_names, list_labels, descriptions, schema)
         others = {"unlabelled": unlabelled, "off_topic": off_topic, "prior": prior}
         task = self._learner.task(texts, labels, options, **others, new_classes=as_list(new_classes, "new_classes"))
         task.check_label_names()
         task.warn_of_contradictions()
-        fit, earlier = self._learner.fit(task), self._fit
+        fit, earlier = self._learner.fit(task), self._predictor
         if earlier and earlier.calibration and not task.is_like(earlier.task):
-            self._fit = None
+            self._predictor = None
             warnings.warn("This is another task than was calibrated, so it has no promise yet.", stacklevel=2)
         return self._refitted(fit)
 
@@ -243,6 +280,12 @@ class AutoBatchICL:
             texts: As in `fit`.
             labels: Likewise. One that differs from a class only by case, spacing or a likely typo is refused.
             new_classes: Such labels that are meant as classes of their own.
+
+        Returns:
+            This model.
+
+        Example:
+            >>> model.add_examples(["My voucher was not taken off."], ["billing"])
         """
         fit = predictor_of(self)
         task = fit.task.corrected(texts, labels, as_list(new_classes, "new_classes"))
@@ -250,7 +293,17 @@ class AutoBatchICL:
         return self._refitted(self._learner.fit(task, fit.aggregator, fit))
 
     def remove_examples(self, indices: Iterable[int]) -> Self:
-        """Drop the examples at these positions in `examples_`. The rest keep their order."""
+        """Drop some examples. The rest keep their order.
+
+        Args:
+            indices: Positions in `examples_`.
+
+        Returns:
+            This model.
+
+        Example:
+            >>> model.remove_examples([0])
+        """
         fit = predictor_of(self)
         removed = set(example_positions(indices, len(fit.task)))
         kept = [index for index in range(len(fit.task)) if index not in removed]
@@ -258,37 +311,55 @@ class AutoBatchICL:
         return self._refitted(self._learner.fit(task, fit.aggregator, fit))
 
     def predict(self, texts: Texts, *, abstain: bool = False) -> Any:
-        """An array with the most probable label for each text; with several labels, a list of lists.
+        """Label each text.
 
-        It has None for a text that is too long to be read whole, and a warning says so. With `abstain`, it also has
-        None where the confidence is under the threshold of `calibrate`, which is set again if the model has changed.
+        Args:
+            texts: As in `fit`.
+            abstain: Give None where the confidence is under the threshold of `calibrate`.
+
+        Returns:
+            An array of labels; for a multi-label task, a list of lists. A text that is too long to be read whole
+            gets None, and a warning says so.
+
+        Example:
+            >>> model.predict(["My card was declined."])
         """
-        fit = predictor_of(self, *LABELLING)
-        if not abstain:
-            return self._predictions(texts).labels(self.classes_)
-        if (promise := fit.promise()) is None:
-            raise ValueError("abstain=True needs a threshold for the present examples. Call calibrate first.")
-        texts = fit.task.read_texts(texts)
-        predictions, has_text = self._predictions(texts, assessed=True), np.array(list(map(any, texts)), dtype=bool)
-        return predictions.labels(self.classes_, promise.answers(predictions.confidence) & has_text)
+        return self._predictions(texts, abstain=abstain).labels(self.classes_)
 
     def predict_proba(self, texts: Texts) -> np.ndarray:
-        """Probabilities [texts, classes], in the order of `classes_`, given that some class fits.
+        """Give each class's probability, assuming that some class fits.
 
-        With several labels, each stands by itself. A text that is too long to be read whole has NaN.
+        Args:
+            texts: As in `fit`.
+
+        Returns:
+            [texts, classes], in the order of `classes_`. In a multi-label task, each label stands by itself. A text
+            that is too long to be read whole has NaN.
+
+        Example:
+            >>> model.predict_proba(["My card was declined."])
         """
         return self._predictions(texts).probabilities
 
     def in_scope(self, texts: Texts) -> np.ndarray:
-        """For each text, the probability that any class fits it."""
-        fit = predictor_of(self, *LABELLING)
-        check_assesses(fit.aggregator, "in_scope")
-        return np.asarray(self._predictions(texts, assessed=True).scope)
+        """Detect out-of-distribution texts.
+
+        Args:
+            texts: As in `fit`.
+
+        Returns:
+            [texts] The probability that any class fits.
+
+        Example:
+            >>> model.in_scope(["Will it rain tomorrow?"])
+        """
+        check_has_scope(predictor_of(self, *LABELLING).aggregator, "in_scope")
+        return np.asarray(self._predictions(texts, scope=True).scope)
 
     def calibrate(
         self, texts: Texts, labels: Iterable[Any], precision: float = 0.95, *, plot: drawing.Target = None
     ) -> float:
-        """Set the threshold of `predict(abstain=True)`, and return the share of texts that will be answered.
+        """Set the threshold of `predict(abstain=True)`.
 
         With 90% confidence, at least `precision` of those answers are right. The rows are kept with the examples.
 
@@ -297,17 +368,24 @@ class AutoBatchICL:
             labels: Their labels, with None where no class fits.
             precision: The share of the answers that must be right.
             plot: A picture file for precision against the share answered.
+
+        Returns:
+            The share of texts that will be answered.
+
+        Example:
+            >>> model.calibrate(texts, labels, precision=0.9)
         """
         fit = predictor_of(self, *LABELLING)
         rows = CalibrationSet.read(fit.task, texts, labels, precision, self._learner.training.rows)
         drawing.check(plot)
-        promise = (fit := self._learner.promising(fit, rows)).promise(plot)
-        assert promise is not None
-        self._fit = fit
-        return promise.answered
+        fit = self._learner.calibrated(fit, rows)
+        threshold = fit.abstention_threshold(plot)
+        assert threshold is not None
+        self._predictor = fit
+        return threshold.answered
 
     def generate(self, texts: Texts, max_new_tokens: int | None = None, *, return_confidence: bool = False) -> Any:
-        """A list with the greedy answer for each text: strings, or dicts if the examples' answers are.
+        """Write an answer for each text, by greedy decoding.
 
         A warning names the answers that ran out of tokens. Such a string is cut short, and such a dict is None.
         So is the answer to a text that is too long to be read whole.
@@ -316,17 +394,18 @@ class AutoBatchICL:
             texts: As in `fit`.
             max_new_tokens: By default, an answer goes on until it ends, repeats itself, or fills the LM's window.
             return_confidence: Give a pair: the answers, and an array with the LM's probability of each.
+
+        Returns:
+            A list of strings, or of dicts if the examples' answers are.
+
+        Example:
+            >>> model.fit(["hot", "early"], ["cold", "late"], kind="generation").generate(["heavy"], 8)
         """
-        decoded = predictor_of(self, "generation").generate(texts, max_new_tokens)
-        warn_of_errors({row: own.error for row, own in enumerate(decoded) if own.error}, len(decoded))
-        if cut := [row for row, own in enumerate(decoded) if not (own.finished or own.error)]:
-            message = f"{len(cut)} of {len(decoded)} answers ran out of tokens (index {listed(cut)})."
-            cause = (
-                "A larger max_new_tokens may let them finish." if max_new_tokens else "They showed no sign of ending."
-            )
-            warnings.warn(f"{message} {cause}", stacklevel=2)
-        answers = [own.answer for own in decoded]
-        return (answers, np.array([own.confidence for own in decoded])) if return_confidence else answers
+        predictions = predictor_of(self, "generation").predict(texts, max_new_tokens=max_new_tokens)
+        assert predictions.answers is not None and predictions.finished is not None
+        warn_of_errors(predictions.errors, len(predictions))
+        warn_of_unfinished(predictions.finished, predictions.errors, max_new_tokens)
+        return (list(predictions.answers), predictions.confidence) if return_confidence else list(predictions.answers)
 
     def latents(
         self,
@@ -336,9 +415,19 @@ class AutoBatchICL:
         last_tokens: int | None = None,
         site: Site | None = None,
     ) -> np.ndarray:
-        """1-shot latents [texts, examples, layers, last_tokens, hidden] in float32, examples in the caller's order.
+        """Read the residual stream of each text after each example alone.
 
-        `layers` defaults to all blocks; `last_tokens` and `site` to the aggregator's, or else to 2 and "block".
+        Args:
+            texts: As in `fit`.
+            layers: Blocks, counted from 0. By default, all.
+            last_tokens: How many of the prompt's final tokens. By default the aggregator's, or else 2.
+            site: "block" or "post_attention". By default the aggregator's, or else "block".
+
+        Returns:
+            [texts, examples, layers, last_tokens, hidden] in float32, with the examples in the caller's order.
+
+        Example:
+            >>> model.latents(["My card was declined."], layers=[2])
         """
         fit = predictor_of(self)
         read = Read(
@@ -354,78 +443,34 @@ class AutoBatchICL:
         return fit.collect(one_shot, texts, "Reading latents", len(fit.task), empty).numpy()
 
     def prompts(self, text: str | Mapping[str, Any] | Sequence[str]) -> dict[str, Any]:
-        """The exact prompts for a text: `{"zero_shot": prompt, "one_shot": [a prompt for each example]}`."""
+        """Show the exact prompts for a text.
+
+        Args:
+            text: One text, as in `fit`.
+
+        Returns:
+            `{"zero_shot": prompt, "one_shot": [a prompt for each example]}`.
+
+        Example:
+            >>> print(model.prompts("My card was declined.")["zero_shot"])
+        """
         return predictor_of(self).prompts(text)
 
     def __sklearn_clone__(self) -> Self:
         return self  # as an estimator's parameter it is only read, and a copy of the LM could fill the memory
 
-    def _predictions(self, texts: Any, assessed: bool = False) -> Predictions:
-        predictions = predictor_of(self, *LABELLING).predictions(texts, assessed)
-        warn_of_errors(predictions.errors, len(predictions.probabilities))
+    def _predictions(self, texts: Any, **wanted: Any) -> Predictions:
+        predictions = predictor_of(self, *LABELLING).predict(texts, **wanted)
+        warn_of_errors(predictions.errors, len(predictions))
         return predictions
 
     def _refitted(self, fit: LMPredictor) -> Self:
-        calibration = self._fit.calibration if self._fit else None
-        self._fit = self._learner.promising(fit, calibration and calibration.unset())
+        calibration = self._predictor.calibration if self._predictor else None
+        self._predictor = self._learner.calibrated(fit, calibration and calibration.without_threshold())
         return self
-
-    def _snapshot(self, include_examples: bool, include_state: bool) -> Snapshot:
-        engine, choice, training = self._learner.engine, self._learner.aggregator, self._learner.training
-        if not include_examples:
-            training = replace(training, rows=frozenset())
-        if (fit := self._fit) is None:
-            aggregator = (
-                choice if isinstance(choice, Aggregator) else None if choice == "auto" else known()[choice].default()
-            )
-            return snapshot(engine, aggregator, task=self._learner.saved_task, training=training)
-        summary = fit.aggregator.summarise_unlabelled(fit.state) if include_examples else {}
-        examples = None
-        if include_examples:
-            examples = fit.task.examples_record(bool(summary)) | {"calibration": self._calibration_record(fit)}
-        choices = fit.aggregator.choices(fit.state)
-        tensors = fit.lm.as_tensors() if include_examples and include_state else {}
-        state = State.of(engine, tensors) if tensors else None
-        return snapshot(
-            engine,
-            fit.aggregator,
-            choices=choices,
-            task=fit.task.record(),
-            examples=examples,
-            training=training,
-            state=state,
-            unlabelled_summary=summary,
-        )
-
-    def _calibration_record(self, fit: LMPredictor) -> dict[str, Any] | None:
-        """A promise that cannot be kept is saved without a threshold, so that whoever loads it is refused as well."""
-        promise = None
-        with suppress(ValueError):
-            promise = fit.promise()
-        if fit.calibration is None:
-            return None
-        identity = self._learner.identity(fit.task, fit.aggregator) if promise else None
-        return SavedCalibration(replace(fit.calibration, promise=promise), identity).record()
 
 
 # The layers above reach into a model through these alone.
-
-
-def load_unfitted(cls: type[Model], source: Source, aggregator: str | Aggregator) -> Model:
-    saved_aggregator = source.aggregator() if aggregator == "auto" else None
-    encoder, loaded = source.encoder(), source.load()
-    settings = {name: getattr(source.options, name) for name in ("route", "chat", "batch_tokens", "blocks", "progress")}
-    model = cls(loaded.lm, loaded.tokenizer, saved_aggregator or aggregator, **settings)
-    engine = model._learner.engine
-    engine.origin, engine.suggested_dtype, engine.encoder = loaded.origin, loaded.suggested_dtype, encoder
-    choices = source.choices(engine.backbone) if aggregator == "auto" else {}
-    engine.has_base_tokenizer = not (source.saved and source.saved.has(TOKENIZER))
-    training = source.training() if aggregator == "auto" else replace(source.training(), figures={})
-    saved: dict[str, Any] = {"saved_task": source.saved_task, "saved_choices": choices, "saved": source.saved}
-    model._learner = replace(
-        model._learner, **saved, saved_promise=source.promise_on(engine.backbone), training=training
-    )
-    return model
 
 
 def learner_of(model: AutoBatchICL) -> Learner:
@@ -434,16 +479,16 @@ def learner_of(model: AutoBatchICL) -> Learner:
 
 def with_learner(model: Model, learner: Learner) -> Model:
     other = copy.copy(model)
-    other._learner, other._fit = learner, None
+    other._learner, other._predictor = learner, None
     return other
 
 
 def predictor_of(model: AutoBatchICL, *kinds: Kind) -> LMPredictor:
-    if (fit := model._fit) is None:
+    if (fit := model._predictor) is None:
         raise NotFittedError("This model has no examples yet. Call fit(texts, labels) first.")
-    if kinds and fit.task.kind not in kinds:
-        if fit.task.kind == "multi_label" and "classification" in kinds:
+    if kinds and fit.task.kind.name not in kinds:
+        if fit.task.kind.multilabel and "classification" in kinds:
             raise NotFittedError("This needs a task with one label for each text, and the model's has several.")
-        method = KINDS[fit.task.kind].method
+        method = fit.task.kind.method
         raise NotFittedError(f"This model is fitted for {fit.task.kind}. Call {method}, or fit with kind={kinds[0]!r}.")
     return fit

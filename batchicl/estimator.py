@@ -13,9 +13,9 @@ from sklearn.utils.validation import check_is_fitted
 from batchicl.aggregators import Aggregator
 from batchicl.auto import AutoBatchICL, Texts, learner_of, predictor_of
 from batchicl.options import DEFAULT_MODEL
-from batchicl.protocol import Kind
-from batchicl.task.inputs import as_list, refuse_errors
-from batchicl.task.kinds.multi_label import from_indicators, is_several
+from batchicl.task.inputs import as_list, is_several, refuse_errors
+from batchicl.task.kinds.multi_label import from_indicators
+from batchicl.task.options import Kind
 from batchicl.task.prior import Prior
 
 
@@ -29,6 +29,9 @@ class BatchICLClassifier(ClassifierMixin, BaseEstimator):
     The other arguments, and the keywords of `fit`, are those of `AutoBatchICL.fit`.
     After `fit`, `model_` is the fitted `AutoBatchICL`. With several labels, `predict` answers as `y` was given: with
     lists, or with a matrix of 0s and 1s.
+
+    Example:
+        >>> BatchICLClassifier(model).fit(texts, labels).score(texts, labels)
     """
 
     def __init__(
@@ -71,7 +74,7 @@ class BatchICLClassifier(ClassifierMixin, BaseEstimator):
 
     def predict(self, X: Texts) -> Any:
         check_is_fitted(self)
-        predictions = predictor_of(self.model_).predictions(X)
+        predictions = predictor_of(self.model_).predict(X)
         refuse_errors(predictions.errors)
         return predictions.chosen[:, self._columns].astype(int) if self._columns else predictions.labels(self.classes_)
 

@@ -1,27 +1,31 @@
 """An LM that is ready to learn tasks. With `LMPredictor`, this is all that the layers above use of a model."""
 
 import copy
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from batchicl.aggregators.base import Aggregator, identity_of
-from batchicl.aggregators.registry import check_choice, resolve
-from batchicl.format.folder import SavedFolder
-from batchicl.lm_predictor import LMPredictor, with_default_prior
+from batchicl.aggregators.base import Aggregator, check_choice, identity_of, named, resolve
+from batchicl.format.folder import TOKENIZER, SavedFolder
+from batchicl.format.schema import CalibrationRecord, TaskRecord
+from batchicl.lm_predictor import LMPredictor, default_prior
 from batchicl.prediction.calibration import CalibrationSet
-from batchicl.protocol import Kind
-from batchicl.saved.promise import SavedCalibration
-from batchicl.saved.state import usable_tensors
+from batchicl.saved.calibration import SavedCalibration
+from batchicl.saved.examples import examples_file
+from batchicl.saved.snapshot import Snapshot, snapshot
+from batchicl.saved.source import Source
+from batchicl.saved.state import State, usable_tensors
 from batchicl.saved.training import Training
 from batchicl.task.options import TaskOptions
 from batchicl.task.prior import unequal_classes
-from batchicl.task.saved_wording import Record
 from batchicl.task.task import Task
+from batchicl.wrappers.binding import BoundTask
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.model import identity
+from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.model.induction import induction_scores
 from batchicl.wrappers.model.memory import in_smaller_batches
 
@@ -32,11 +36,11 @@ class Learner:
 
     engine: Engine
     aggregator: str | Aggregator = "auto"
-    saved_task: Record | None = None
+    saved_task: TaskRecord | None = None
     """Its wording is the default."""
     saved_choices: dict[str, Any] = field(default_factory=dict)
     """What the aggregator had settled on for the saved examples."""
-    saved_promise: SavedCalibration | None = None
+    saved_calibration: SavedCalibration | None = None
     training: Training = field(default_factory=Training)
     saved: SavedFolder | None = None
     """Where its state is."""
@@ -45,6 +49,19 @@ class Learner:
         check_choice(self.aggregator)
         if isinstance(self.aggregator, Aggregator):
             identity.check_same(self.aggregator.saved_for, self.engine.backbone)
+
+    @classmethod
+    def load(cls, source: Source, aggregator: str | Aggregator = "auto") -> "Learner":
+        """A saved model supplies its aggregator, unless one is given."""
+        as_saved, options, training = aggregator == "auto", source.options, source.training()
+        chosen = (source.aggregator() if as_saved else None) or aggregator
+        encoder, loaded = source.encoder(), source.load()
+        backbone = Backbone(loaded.lm, options.blocks, options.batch_tokens)
+        engine = Engine(backbone, loaded.tokenizer, options.route, options.chat, options.progress)
+        engine.origin, engine.suggested_dtype, engine.encoder = loaded.origin, loaded.suggested_dtype, encoder
+        engine.has_base_tokenizer = not (source.saved and source.saved.has(TOKENIZER))
+        choices, training = (source.choices(backbone), training) if as_saved else ({}, Training(rows=training.rows))
+        return cls(engine, chosen, source.saved_task, choices, source.calibration_on(backbone), training, source.saved)
 
     @property
     def progress(self) -> bool:
@@ -83,48 +100,72 @@ class Learner:
         """
         if task is None:
             return self.engine.identity()
-        aggregator = aggregator or self.aggregator_for(task.kind)
-        of_task = with_default_prior(task, aggregator).identity()
+        aggregator = aggregator or resolve(self.aggregator, task.kind)
+        of_task = task.with_prior(default_prior(task, aggregator)).identity()
         return self.engine.identity() | of_task | {"the aggregator": identity_of(aggregator)}
 
     def induction_scores(self, seed: int) -> Tensor:
         return induction_scores(self.engine.backbone, seed)
 
-    def aggregator_for(self, kind: Kind) -> Aggregator:
-        return resolve(self.aggregator, kind)
-
     def task(self, texts: Any, labels: Any, options: TaskOptions, **others: Any) -> Task:
         return Task(texts, labels, options, self.saved_task, self.engine.warn_once, **others)
+
+    def bind(self, task: Task, passages: bool) -> BoundTask:
+        """The task as the reader would be given it, for those who need only its prompts."""
+        return BoundTask(self.engine, task.as_support(passages), whole_texts=True)
 
     @torch.no_grad()
     def fit(
         self, task: Task, aggregator: Aggregator | None = None, earlier: LMPredictor | dict[str, Tensor] | None = None
     ) -> LMPredictor:
-        """An `earlier` fit, or its saved state, lends what it got from the LM."""
         chosen = resolve(aggregator or self.aggregator, task.kind, task.extras).eval()
         if not (chosen.is_trained or chosen.was_saved):
             raise ValueError(
                 f"This {type(chosen).__name__} has no trained weights. Train them with batchicl train and load the "
                 "result, or choose an aggregator that needs none, such as 'auto' or 'mean'."
             )
-        undecided = task.prior is None and with_default_prior(task, chosen).prior == "balanced"
+        undecided = task.prior is None and default_prior(task, chosen) == "balanced"
         if undecided and (remark := unequal_classes(task.sizes())):
             self.engine.warn_once(remark, topic="unequal classes")
-        fit = in_smaller_batches(self.engine.backbone, lambda: LMPredictor(self.engine, chosen, task, earlier))
-        if fit is None:
+        predictor = in_smaller_batches(self.engine.backbone, lambda: LMPredictor(self.engine, chosen, task, earlier))
+        if predictor is None:
             raise MemoryError("The examples do not fit in memory. Use fewer or shorter ones, or a smaller model.")
-        return fit
+        return predictor
 
     def fit_saved(self, task: Task) -> LMPredictor:
         """On other hardware, rounding could tip a choice such as the layer, so the saved ones are kept."""
-        fit = self.fit(task, earlier=usable_tensors(self.saved, self.engine) if self.saved else None)
-        if self.saved_choices and fit.aggregator.choices(fit.state) != self.saved_choices:
-            fit = self.fit(task, fit.aggregator.with_options(**self.saved_choices), fit)
-        return fit
+        predictor = self.fit(task, earlier=usable_tensors(self.saved, self.engine) if self.saved else None)
+        if self.saved_choices and predictor.aggregator.choices(predictor.state) != self.saved_choices:
+            predictor = self.fit(task, predictor.aggregator.with_options(**self.saved_choices), predictor)
+        return predictor
 
-    def saved_calibration(self, task: Task) -> CalibrationSet | None:
-        """It has a threshold only if that was set for just this LM, aggregator and task."""
-        return self.saved_promise.for_model(self.identity(task)) if self.saved_promise else None
+    def calibration_for(self, task: Task) -> CalibrationSet | None:
+        """The saved one. It has a threshold only if that was set for just this LM, aggregator and task."""
+        return self.saved_calibration.for_model(self.identity(task)) if self.saved_calibration else None
 
-    def promising(self, fit: LMPredictor, calibration: CalibrationSet | None) -> LMPredictor:
-        return fit.promising(calibration, self.training.rows)
+    def calibrated(self, predictor: LMPredictor, calibration: CalibrationSet | None) -> LMPredictor:
+        return predictor.with_calibration(calibration, self.training.rows)
+
+    def snapshot(self, predictor: LMPredictor | None, include_examples: bool, include_state: bool) -> Snapshot:
+        training, choice = self.training if include_examples else Training(self.training.figures), self.aggregator
+        if predictor is None:
+            aggregator = choice if isinstance(choice, Aggregator) else None if choice == "auto" else named(choice)
+            return snapshot(self.engine, aggregator, task=self.saved_task, training=training)
+        choices = predictor.aggregator.choices(predictor.state)
+        bare = snapshot(
+            self.engine, predictor.aggregator, choices=choices, task=predictor.task.record(), training=training
+        )
+        if not include_examples:
+            return bare
+        summary, tensors = predictor.unlabelled_summary, predictor.lm.as_tensors() if include_state else {}
+        examples = examples_file(predictor.task, bool(summary), self._calibration_record(predictor))
+        state = State.of(self.engine, tensors) if tensors else None
+        return replace(bare, examples=examples, state=state, unlabelled_summary=summary)
+
+    def _calibration_record(self, predictor: LMPredictor) -> CalibrationRecord | None:
+        """A promise that cannot be kept is saved without a threshold, so that whoever loads it is refused as well."""
+        identity = None
+        with suppress(ValueError):
+            if predictor.abstention_threshold():
+                identity = self.identity(predictor.task, predictor.aggregator)
+        return SavedCalibration(predictor.calibration, identity).record() if predictor.calibration else None

@@ -1,57 +1,42 @@
-"""The outcome of one `fit`, and the one loop that takes queries through it."""
+"""The predictor that scores with an LM and an aggregator. It is the outcome of one `fit`."""
 
-import copy
-import math
-import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from batchicl.aggregators import Aggregator
+from batchicl.aggregators.base import Aggregator
 from batchicl.prediction.abstention import AbstentionThreshold
-from batchicl.prediction.calibration import CalibrationSet
-from batchicl.prediction.predictions import Predictions
+from batchicl.prediction.predictions import Predictions, Scores
+from batchicl.prediction.predictor import Predictor, Request, Result, Work
 from batchicl.protocol import Query
-from batchicl.task.inputs import listed, refuse_errors, warn_of_empty
-from batchicl.task.kinds import KINDS
-from batchicl.task.sentences import SharedSentences
+from batchicl.task.inputs import refuse_errors
+from batchicl.task.prior import Prior
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
 from batchicl.utils import autocast, drawing
-from batchicl.utils.chunks import chunks
-from batchicl.utils.progress import progress_bar
-from batchicl.wrappers.decoding import Decoded, decode
+from batchicl.wrappers.binding import MIN_NEW_TOKENS, BoundTask
+from batchicl.wrappers.decoding import decode
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.lm import TaskLM
-from batchicl.wrappers.model.memory import Result, in_smaller_batches
-from batchicl.wrappers.text.prompter import Prompter
+from batchicl.wrappers.model.memory import in_smaller_batches
 
 # If a text this short does not fit in memory, the text is not the cause.
 MIN_CHARACTERS = 200
-# Of a field that is read whole: about 30 pages.
-MAX_CHARACTERS = 100_000
-
-MIN_NEW_TOKENS = 32
-
-Work = Callable[[list[Query]], Result]
 
 
-class LMPredictor:
-    """Get a model's with `auto.fit_of`. It never changes, so a later `fit` that fails cannot damage it.
+class LMPredictor(Predictor):
+    """Get a model's with `auto.predictor_of`.
 
-    The layers above use its methods and these:
-        task: The examples, in the caller's order.
+    Attributes:
         lm, examples: What the aggregator was given, as in `protocol`.
-        shared: The sentences that it is not given, in examples or in queries.
         places: Where each of the caller's examples is among those.
         aggregator, state: And what its `fit` returned.
-        calibration: The rows and precision of any promise.
     """
+
+    lm: TaskLM
 
     @autocast.suspended()
     def __init__(
@@ -61,202 +46,151 @@ class LMPredictor:
         task: Task,
         earlier: "LMPredictor | Mapping[str, Tensor] | None" = None,
     ) -> None:
-        self.aggregator, self.task = aggregator, task
-        self.calibration: CalibrationSet | None = None
-        self.trained_rows: Collection[str] = ()
-        self.shared = task.shared_sentences() if aggregator.skips_shared_sentences else SharedSentences()
-        task = with_default_prior(task, aggregator).with_stand_ins().without(self.shared)
-        order = task.canonical_order()
-        self.places = torch.tensor(order).argsort().tolist()[: len(self.task)]
-        prompter = Prompter(engine.tokenizer, engine.backbone.window, engine.chat, task, order)
-        self.lm: TaskLM = TaskLM(engine, prompter)
-        self._check_lengths(task)
-        texts = [text for text, _ in prompter.shots]
-        if aggregator.reads_whole_texts:
-            texts = [tuple(value[:MAX_CHARACTERS] for value in task.texts[index]) for index in order]
-        self.examples = task.as_examples(order, texts, prompter.targets(order), self.lm.device)
-        answers = [] if task.classes else prompter.answers.ended([answer for _, answer in prompter.shots])
-        self.room_to_answer = max(MIN_NEW_TOKENS, 3 * max(map(len, answers), default=0) // 2)  # in tokens
+        """An `earlier` fit, or its saved state, lends what it got from the LM."""
+        super().__init__(task, passages=aggregator.uses_passages, exact_matches=aggregator.uses_exact_matches)
+        self.support.prior = default_prior(task, aggregator)
+        self.aggregator, self.progress = aggregator, engine.progress
+        self.bound = BoundTask(engine, self.support, aggregator.reads_whole_texts)
+        self.lm, self.examples, self.places = self.bound.lm, self.bound.examples, self.bound.places[: len(task)]
         with self.lm.fitting_after(earlier if isinstance(earlier, Mapping) or earlier is None else earlier.lm):
             self.state = aggregator.to(self.lm.device).fit(self.lm, self.examples)
-
-    def promising(self, calibration: CalibrationSet | None, trained: Collection[str] = ()) -> "LMPredictor":
-        """`trained` has the digests of the texts that the weights were trained on."""
-        other = copy.copy(self)
-        other.calibration, other.trained_rows = calibration, trained
-        return other
-
-    def promise(self, plot: drawing.Target = None) -> AbstentionThreshold | None:
-        """None if there never was one. Its threshold is set when it is first needed, so that corrections stay quick."""
-        if self.calibration and self.lm.has_changed():
-            raise ValueError("The LM has moved or changed since fit. Call fit again, which calibrates it again too.")
-        if self.calibration and not self.calibration.promise:
-            answer = partial(self.predictions, assessed=True)
-            self.calibration = self.calibration.settled(self.task, self.trained_rows, answer, plot)
-        return self.calibration.promise if self.calibration else None
-
-    def excerpts(self, texts: Any, new_tokens: int = 0) -> list[Query]:
-        """As much of each text as fits the window. They are for training on, and never for answering."""
-        return [
-            Query(self.lm.prompter.cut(self.shared.without(text), new_tokens)) for text in self.task.read_texts(texts)
-        ]
-
-    def prompts(self, text: Any) -> dict[str, Any]:
-        (query,), prompter = map(self.shared.without, self.task.read_texts([text])), self.lm.prompter
-        return {"zero_shot": prompter.text((), query), "one_shot": [prompter.text((at,), query) for at in self.places]}
-
-    def predictions(self, texts: Any, assessed: bool = False, nearest: int = 0) -> Predictions:
-        """If `assessed`, with their scope and their `nearest` examples, from the same pass."""
-        texts, classes = self.task.read_texts(texts), len(self.task.classes)
-        nearest = min(nearest, len(self.task))
-
-        def assess(queries: Sequence[Query]) -> Tensor:
-            logits, scope, similarity = self.aggregator.assess(self.lm, self.state, queries)
-            similarity = similarity[:, self.places] if nearest else similarity
-            closest = [part[:, :nearest] for part in similarity.sort(descending=True, stable=True)]
-            return torch.cat([_checked(logits), scope[:, None], *closest], 1)
-
-        widths = [classes, 1, nearest, nearest] if assessed else [classes]
-        errors = self._overlong(texts, self.aggregator.reads_whole_texts)
-        table = self._collected(assess if assessed else self.logits, texts, errors, "Predicting", empty=[sum(widths)])
-        logits, *others = table.double().split(widths, 1)
-        several = self.task.kind == "multi_label"
-        probabilities = (logits.sigmoid() if several else logits.softmax(-1)).numpy()
-        predictions = Predictions(
-            probabilities, self.aggregator.threshold(self.state) if several else None, errors=errors
-        )
-        if not assessed:
-            return predictions
-        scope, similarity, examples = (part.numpy() for part in others)
-        return replace(
-            predictions, scope=scope[:, 0], nearest=np.nan_to_num(examples).astype(int), similarity=similarity
-        )
+            self.passages = aggregator.passage_selector(self.state) or self.passages
+            self.label_threshold = aggregator.threshold(self.state)
+            if "prior" in aggregator.extras:
+                self.log_prior = np.zeros(len(task.classes))
+            with self.lm.caching():  # the aggregator may have read the unlabelled texts already
+                self.unlabelled_summary = self._summary()
 
     @torch.no_grad()
-    def generate(self, texts: Any, max_new_tokens: int | None = None) -> list[Decoded]:
-        check_new_tokens(max_new_tokens)
-        texts, reserved = self.task.read_texts(texts), max_new_tokens or self.room_to_answer
-        work, answers = partial(decode, self.lm, self.logits, reserved, max_new_tokens), dict[int, Decoded]()
-        errors = self._overlong(texts, False, min(reserved, MIN_NEW_TOKENS))
-        for rows, part in self._in_chunks(work, texts, errors, "Generating"):
-            answers.update(zip(rows, part, strict=True))
-        answers |= {row: Decoded("", False, math.nan, None, error) for row, error in errors.items()}
-        return [answers[row] for row in range(len(texts))]
+    @autocast.suspended()
+    def score(self, texts: Sequence[Fields], details: bool = False) -> Scores:
+        queries = list(map(Query, texts))
+        if not details:
+            return Scores(_array(self.logits(queries)))
+        logits, scope, similarity = map(_array, self.aggregator.assess(self.lm, self.state, queries))
+        return Scores(logits, scope, similarity[:, self.bound.places] if similarity.shape[1] else None)
 
+    @autocast.suspended()
+    def logits(self, queries: Sequence[Query]) -> Tensor:
+        """The aggregator's own [queries, candidates], with gradients if those are enabled."""
+        return _checked(self.aggregator(self.lm, self.state, queries))
+
+    @torch.no_grad()
+    @autocast.suspended()
+    def answer(self, texts: Sequence[Fields], request: Request) -> Predictions:
+        if self.task.kind.has_classes:
+            return super().answer(texts, request)
+        reserved = request.max_new_tokens or self.bound.room_to_answer
+        return decode(self.lm, self.logits, reserved, request.max_new_tokens, texts)
+
+    def reweighted(self, weights: Tensor) -> Callable[[Sequence[Query]], Tensor]:
+        """Work for `collect`: logits [queries, weightings, classes], from `weights` [weightings, examples]."""
+        refitted = self.aggregator.reweighted(self.lm, self.state, self.examples, weights)
+        kept = weights.cpu().numpy()[:, self.bound.places] > 0
+
+        def logits(queries: Sequence[Query]) -> Tensor:
+            texts = [query.fields for query in queries]
+            scores = self.by_passages(texts, lambda parts: Scores(_array(refitted(list(map(Query, parts))))))
+            pairs = zip(np.moveaxis(scores.logits, 1, 0), kept, strict=True)
+            ruled = [self.with_rules(Scores(values), texts, examples).logits for values, examples in pairs]
+            return torch.from_numpy(np.stack(ruled, 1))
+
+        return logits
+
+    @torch.no_grad()
+    @autocast.suspended()
     def collect(
-        self, work: Work[Tensor], texts: Any, description: str, passes: int | None = None, empty: Sequence[int] = ()
+        self,
+        work: Callable[[Sequence[Query]], Tensor],
+        texts: Any,
+        description: str,
+        passes: int = 0,
+        empty: Sequence[int] = (),
     ) -> Tensor:
         """The work's results [texts, ...] on the CPU, in the caller's order. It refuses a text that it cannot read.
 
         Work that runs the LM by itself, and not through the aggregator, gives the `passes` that a query takes.
         With no texts, the other axes are `empty`, if that is given.
         """
-        texts = self.task.read_texts(texts)
+        texts, results = self.task.read_texts(texts), torch.empty(0, *empty)
         if not texts and not empty:
             raise ValueError("There are no texts.")
-        refuse_errors(errors := self._overlong(texts, self.aggregator.reads_whole_texts and passes is None))
-        results = self._collected(work, texts, errors, description, passes, empty)
+        refuse_errors(errors := self._past_the_window(texts) if passes else self.unreadable(texts, Request()))
+        for rows, part in self.in_batches(
+            lambda batch: work(list(map(Query, batch))), texts, errors, description, passes
+        ):
+            results = results if len(results) else torch.empty(len(texts), *part.shape[1:])
+            results[rows] = part.float().cpu()
         refuse_errors(errors)
         return results
 
-    @autocast.suspended()
-    def logits(self, queries: Sequence[Query]) -> Tensor:
-        return _checked(self.aggregator(self.lm, self.state, queries))
+    def prompts(self, text: Any) -> dict[str, Any]:
+        (query,), prompter = map(self.support.shared.without, self.task.read_texts([text])), self.lm.prompter
+        return {"zero_shot": prompter.text((), query), "one_shot": [prompter.text((at,), query) for at in self.places]}
 
-    def _check_lengths(self, task: Task) -> None:
-        rows, limit = self.lm.prompter.overlong, f"half of the model's {self.lm.prompter.window:,} positions"
-        if self.aggregator.reads_whole_texts:
-            rows = [row for row, text in enumerate(task.texts) if max(map(len, text)) > MAX_CHARACTERS]
-            limit = f"{MAX_CHARACTERS:,} characters"
-        if new := [row for row in rows if task.texts[row] not in task.saved_texts]:
-            raise ValueError(f"An example may take {limit}, and some are longer (index {listed(new)}). Leave them out.")
-        if rows:
-            warnings.warn(f"Some saved examples are cut to {limit} (index {listed(rows)}).", stacklevel=2)
+    def abstention_threshold(self, plot: drawing.Target = None) -> AbstentionThreshold | None:
+        if self.calibration and self.lm.has_changed():
+            raise ValueError("The LM has moved or changed since fit. Call fit again, which calibrates it again too.")
+        return super().abstention_threshold(plot)
 
-    def _overlong(self, texts: Sequence[Fields], in_pieces: bool, new_tokens: int = 0) -> dict[int, str]:
-        """For each text that cannot be read whole, the reason."""
-        prompter = self.lm.prompter
-        if in_pieces:
-            rows = [row for row, text in enumerate(texts) if max(map(len, text)) > MAX_CHARACTERS]
-            return dict.fromkeys(rows, f"The text is too long: it has over {MAX_CHARACTERS:,} characters.")
-        rows = [row for row, text in enumerate(texts) if prompter.cut(text, new_tokens) != text]
-        return dict.fromkeys(rows, f"The text is too long for the model's {prompter.window:,} positions.")
+    def unreadable(self, texts: Sequence[Fields], request: Request) -> dict[int, str]:
+        if not self.task.kind.has_classes:
+            return self._past_the_window(texts, min(request.max_new_tokens or MIN_NEW_TOKENS, MIN_NEW_TOKENS))
+        return super().unreadable(texts, request) if self.aggregator.reads_whole_texts else self._past_the_window(texts)
 
-    @torch.no_grad()
-    @autocast.suspended()
-    def _collected(
-        self,
-        work: Work[Tensor],
-        texts: Sequence[Fields],
-        errors: dict[int, str],
-        description: str,
-        passes: int | None = None,
-        empty: Sequence[int] = (),
-    ) -> Tensor:
-        """Rows with `errors` are NaN."""
-        results = None
-        for rows, part in self._in_chunks(work, texts, errors, description, passes):
-            results = torch.full((len(texts), *part.shape[1:]), math.nan) if results is None else results
-            results[rows] = part.float().cpu()
-        return torch.full((len(texts), *empty), math.nan) if results is None else results
+    @property
+    def passes_per_text(self) -> int:
+        return self.aggregator.passes_per_query(self.state, len(self.examples))
 
-    def _in_chunks(
-        self,
-        work: Work[Result],
-        texts: Sequence[Fields],
-        errors: dict[int, str],
-        description: str,
-        passes: int | None = None,
+    def run_batch(
+        self, work: Work[Result], batch: dict[int, Fields], errors: dict[int, str]
     ) -> Iterator[tuple[list[int], Result]]:
-        """Row numbers and the work's result for them, with texts of like length together.
-
-        It skips the rows that have `errors`, and adds to those any that is too long for the memory.
-        """
-        passes = passes or self.aggregator.passes_per_query(self.state, len(self.examples))
-        warn_of_empty(texts)
-        order = sorted((row for row in range(len(texts)) if row not in errors), key=lambda row: -_length(texts[row]))
-        with progress_bar(len(order), description, "text", enabled=self.lm.engine.progress) as bar:
-            for chunk in chunks(len(order), passes * KINDS[self.task.kind].prompt_cost):
-                yield from self._within_memory(work, texts, order[chunk], errors)
-                bar.update(len(order[chunk]))
-
-    def _within_memory(
-        self, work: Work[Result], texts: Sequence[Fields], rows: list[int], errors: dict[int, str]
-    ) -> Iterator[tuple[list[int], Result]]:
-        """Gives up batch size first, then chunk size, and last the one text that is too long."""
-        result = in_smaller_batches(
-            self.lm.engine.backbone, lambda: work([Query(self.shared.without(texts[row])) for row in rows])
+        """Out of memory, it gives up the routes' batch size first, then its own, and last the one text."""
+        result, items = (
+            in_smaller_batches(self.lm.engine.backbone, lambda: work(list(batch.values()))),
+            list(batch.items()),
         )
         if result is not None:
-            yield rows, result
-        elif half := len(rows) // 2:
-            yield from self._within_memory(work, texts, rows[:half], errors)
-            yield from self._within_memory(work, texts, rows[half:], errors)
-        elif _length(texts[rows[0]]) > MIN_CHARACTERS:
-            errors[rows[0]] = "The text is too long for the memory."
+            yield list(batch), result
+        elif half := len(items) // 2:
+            yield from self.run_batch(work, dict(items[:half]), errors)
+            yield from self.run_batch(work, dict(items[half:]), errors)
+        elif sum(map(len, items[0][1])) > MIN_CHARACTERS:
+            errors[items[0][0]] = "The text is too long for the memory."
         else:
             raise MemoryError("There is too little memory for one short text. Use a smaller model or fewer examples.")
 
+    def _past_the_window(self, texts: Sequence[Fields], new_tokens: int = 0) -> dict[int, str]:
+        prompter = self.lm.prompter
+        rows = [row for row, text in enumerate(texts) if prompter.cut(text, new_tokens) != text]
+        return dict.fromkeys(rows, f"The text is too long for the model's {prompter.window:,} positions.")
 
-def with_default_prior(task: Task, aggregator: Aggregator) -> Task:
-    if task.prior is not None or task.kind != "classification" or "prior" not in aggregator.extras:
-        return task
+    def _summary(self) -> dict[str, Tensor]:
+        """What a save keeps in place of the unlabelled texts."""
+        summary, task = self.aggregator.summarise_unlabelled(self.state), self.support
+        if not task.has_unlabelled or not (summary or self.aggregator.calibrated or task.prior == "unlabelled"):
+            return {}
+        log_prior = self.estimated_log_prior if task.kind.single_label else None
+        return {"log_prior": torch.zeros(len(task.classes)) if log_prior is None else torch.tensor(log_prior)} | summary
+
+
+def default_prior(task: Task, aggregator: Aggregator) -> Prior | None:
+    """The task's own, if it has one."""
+    if (
+        task.prior is not None
+        or not task.kind.single_label
+        or not (aggregator.calibrated or "prior" in aggregator.extras)
+    ):
+        return task.prior
     # Where a class has no example, the LM's bias for or against its wording would pass for its share.
-    if task.has_unlabelled and all(task.sizes().values()):
-        return task.with_prior("unlabelled")
-    return task.with_prior(aggregator.prior or "balanced")
+    return "unlabelled" if task.has_unlabelled and all(task.sizes().values()) else aggregator.prior or "balanced"
 
 
-def check_new_tokens(count: int | None) -> None:
-    if count is not None and count < 1:
-        raise ValueError(f"max_new_tokens must be at least 1, not {count}.")
-
-
-def _checked(logits: Tensor) -> Tensor:
-    if logits.isnan().any():
+def _checked(values: Tensor) -> Tensor:
+    if values.isnan().any():
         raise FloatingPointError("The model's scores are not numbers. If it runs in float16, use another dtype.")
-    return logits
+    return values
 
 
-def _length(text: Fields) -> int:
-    return sum(map(len, text))
+def _array(values: Tensor) -> np.ndarray:
+    return _checked(values.float().cpu()).numpy()

@@ -1,13 +1,13 @@
 """What an aggregator sees of the language model and of the examples. Depends on torch alone."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-Kind = Literal["classification", "multi_label", "generation"]
 Context = Literal["one_shot", "zero_shot", "parallel", "sequential"]
 """How a query meets the examples: after each one separately, after the instruction alone, attending to all of them
 side by side, or after all of them in the order given, as in ordinary few-shot prompting."""
@@ -148,14 +148,15 @@ class LM(Protocol):
     def example_key(self, example: int) -> Any:
         """JSON data that is the same for an example in any fit."""
 
-    def recalled(
-        self, keys: Sequence[Any], compute: Callable[[list[int]], Sequence[Tensor]], saved: bool = True
-    ) -> Sequence[Tensor]:
+    def recalled(self, keys: Sequence[Any], compute: Callable[[list[int]], Sequence[Tensor]]) -> Sequence[Tensor]:
         """Tensors with a row for each key. In `fit`, rows that an earlier fit or a save had are not computed again.
 
         `compute` gets the numbers of the others. A key is JSON data, and names all that its row depends on, apart
-        from the LM and the task's wording. Rows of unlabelled texts must not be `saved`.
+        from the LM and the task's wording.
         """
+
+    def caching(self) -> AbstractContextManager[None]:
+        """A context in which `recalled` computes each row once, and no save gets it. Read unlabelled texts in it."""
 
     def encode(self, context: Context, examples: Sequence[int] | None = None) -> None:
         """Cache these examples (default: all) now, rather than in the first `run` that needs them."""

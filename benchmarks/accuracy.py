@@ -25,7 +25,7 @@ def main() -> None:
     flags = parser.parse_args()
     loaded = AutoBatchICL.from_pretrained(flags.model, progress=False)
     for task in map(TaskData.load, flags.tasks):
-        generation = task.kind == "generation"
+        generation = not task.kind.has_classes
         examples = task.draw(EXAMPLES if generation else EXAMPLES // len(set(task.train.labels)), seed=0)
         test = task.test.first(flags.rows)
         methods = {"zero-shot": ZeroShot(), "mean": MeanAggregator()}

@@ -25,11 +25,12 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 from batchicl import AutoBatchICL
-from batchicl.aggregators.reader import passages, relevance
+from batchicl.aggregators.reader import relevance
 from batchicl.aggregators.reader.features import Features
+from batchicl.aggregators.reader.relevance import LatentPassageSelector
 from batchicl.auto import learner_of
 from batchicl.data.tasks import Rows, TaskData
-from batchicl.protocol import Query
+from batchicl.prediction.boilerplate import WEIGHTS_FILE, relevance_weights, term_rows
 from batchicl.task.sentences import sentences
 
 PARTS = json.loads(Path(__file__).with_name("relevance_parts.json").read_text(encoding="utf-8"))
@@ -68,10 +69,9 @@ class CachedFeaturiser:
         self.featuriser, self.path = featuriser, path
         self.rows = torch.load(path) if path.exists() else {}
 
-    def of_queries(self, lm, queries, saved=True):
-        texts = [query.fields for query in queries]
+    def of_texts(self, lm, texts):
         if new := sorted({text for text in texts if text not in self.rows}):
-            tensors = self.featuriser.of_queries(lm, list(map(Query, new))).tensors
+            tensors = self.featuriser.of_texts(lm, new).tensors
             self.rows |= {text: [part[row].clone() for part in tensors] for row, text in enumerate(new)}
             torch.save(self.rows, self.path)
         return Features(texts, *map(torch.stack, zip(*(self.rows[text] for text in texts), strict=True)))
@@ -161,8 +161,10 @@ class Setting:
         if not state.exists():
             torch.save(fit.lm.as_tensors(), state)
         featuriser = CachedFeaturiser(fit.state.featuriser, folder / f"{self.name}.pt")
-        self.reader = replace(fit.state.passages, featuriser=featuriser)
-        fit.state, self.fit = replace(fit.state, passages=self.reader), fit
+        self.reader = fit.passages = LatentPassageSelector(
+            fit.lm, featuriser, fit.state.head, fit.state.labelled.features
+        )
+        self.fit = fit
         rows = ROWS if size == "135M" and form != "five" else ROWS * 4 // 7
         self.messages = list(messages(reshaped(data.test.first(rows), form, chance), chance))
         self.inputs = self._inputs()
@@ -170,26 +172,22 @@ class Setting:
     def _inputs(self):
         """For each network and text: its rows of inputs, and whether each is true."""
 
-        def read(texts):
-            return self.reader.featuriser.of_queries(self.fit.lm, list(map(Query, texts)))
-
         pairs = [(message, self.reader.splitter.split((message.whole,))) for message in self.messages]
         pairs = [(message, split) for message, split in pairs if len(split) > 1]
-        signs, splits = self.reader.relevance(self.fit.lm), [split for _, split in pairs]
+        splits = [split for _, split in pairs]
         bears = [
             torch.tensor([message.overlaps(*split.spans[at]) for at in split.read_alone]) for message, split in pairs
         ]
-        alone = read([split[at] for split in splits for at in split.read_alone])
         pairs = [(message, split) for message, split in pairs if not split.is_long and message.kind != "longer"]
-        wholes = signs.of_wholes([split for _, split in pairs], read([split.text for _, split in pairs]))
+        wholes = self.reader.whole_inputs([split for _, split in pairs])
         return {
             "whole": (list(wholes[:, None]), [torch.tensor([message.whole != message.text]) for message, _ in pairs]),
-            "passage": (signs.of_passages(splits, alone), bears),
+            "passage": (self.reader.passage_inputs(splits), bears),
         }
 
     def accuracy(self, kind):
         rows = [message for message in self.messages if message.kind == kind]
-        answers = self.fit.predictions([message.whole for message in rows]).labels(self.fit.task.class_array())
+        answers = self.fit.predict([message.whole for message in rows]).labels(self.fit.task.class_array())
         return 100 * np.mean([answer == message.label for answer, message in zip(answers, rows, strict=True)])
 
 
@@ -204,13 +202,23 @@ def word_weights(data):
     groups = [(PARTS["boilerplate_for_words"], 0, 1.0), (PARTS["messages_for_words"], 1, 0.3), (texts, 1, 1.0)]
     rows = [(text, truth, 1000 * share / len(group)) for group, truth, share in groups for text in group]
     texts, truth, weights = zip(*rows, strict=True)
-    found = LogisticRegression(C=3, max_iter=500).fit(relevance.term_rows(list(texts)), truth, weights)
+    found = LogisticRegression(C=3, max_iter=500).fit(term_rows(list(texts)), truth, weights)
     return {"words.weight": torch.tensor(found.coef_[0]).float(), "words.bias": torch.tensor(found.intercept_).float()}
+
+
+def log_within(potentials):
+    """`passages.log_within` for a batch [texts, passages, 3], with gradients."""
+    within, first, last = potentials.double().unbind(-1)
+    totals = within.cumsum(-1)
+    starts, ends = (first - totals + within).logcumsumexp(-1), last + totals
+    return starts + ends.flip(-1).logcumsumexp(-1).flip(-1) - (starts + ends).logsumexp(-1, keepdim=True)
 
 
 @torch.enable_grad()
 def trained(settings):
-    weights = {name: weight for name, weight in relevance._weights().items() if name.startswith("words.")}
+    weights = {
+        name: torch.from_numpy(weight) for name, weight in relevance_weights().items() if name.startswith("words.")
+    }
     for name in ("whole", "passage"):
         inputs, truth = ([*chain(*part)] for part in zip(*(setting.inputs[name] for setting in settings), strict=True))
         rows = torch.cat(inputs).asinh()
@@ -222,13 +230,13 @@ def trained(settings):
         optimiser = torch.optim.Adam(network.parameters(), 0.02, weight_decay=3e-3 if name == "whole" else 4e-4)
         for _ in range(400):
             optimiser.zero_grad()
-            # Another LM or task shifts the signs a little.
+            # Another LM or task shifts the signals a little.
             scores = network((rows - mean) / spread + 0.15 * torch.randn_like(rows))
             if name == "whole":
                 probabilities = scores[:, 0].double().sigmoid()
             else:
                 padded = torch.full((*truth.shape, 3), -30.0).index_put((is_row,), scores)
-                probabilities = relevance.log_within(padded)[is_row].exp()
+                probabilities = log_within(padded)[is_row].exp()
             nn.functional.binary_cross_entropy(probabilities.clamp(1e-9, 1 - 1e-9), truth[is_row]).backward()
             optimiser.step()
         found = {key: value.clone() for key, value in network.state_dict().items()}
@@ -254,16 +262,16 @@ def main():
     flags = parser.parse_args()
     flags.cache.mkdir(parents=True, exist_ok=True)
     warnings.simplefilter("ignore")
-    save_file(word_weights(flags.data), relevance.WEIGHTS)
+    save_file(word_weights(flags.data), WEIGHTS_FILE)
     settings, results = [Setting(flags.data, flags.cache, *setting) for setting in SETTINGS], {}
     for setting, weights in folds(settings):
-        with patch.object(relevance, "_weights", lambda weights=weights: weights):
+        with patch.dict(relevance_weights(), {name: weight.numpy() for name, weight in weights.items()}):
             results[setting.name] = {kind: setting.accuracy(kind) for kind in KINDS}
-            with patch.object(passages, "DOUBT", float("inf")):
+            with patch.object(relevance, "DOUBT", float("inf")):
                 results[setting.name] |= {f"{kind}, whole": setting.accuracy(kind) for kind in KINDS}
     table = pd.DataFrame(results).T
     print(pd.concat([table, table.mean().to_frame("mean").T]).to_markdown(floatfmt=".1f"))
-    save_file(trained(settings), relevance.WEIGHTS)
+    save_file(trained(settings), WEIGHTS_FILE)
 
 
 if __name__ == "__main__":

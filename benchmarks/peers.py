@@ -124,7 +124,7 @@ def main() -> None:
         run_cell(method, task, shots, draw, flags.rows, flags.output)
         for shots, draw, task, method in plan
         if method.fit is not overlap or len(task.train.texts[0]) == 2
-        if (method.fit is mpnet_one_vs_rest) == (task.kind == "multi_label")
+        if (method.fit is mpnet_one_vs_rest) == (task.kind.multilabel)
     ]
     report = Report(cells, about=vars(flags) | {"output": str(flags.output)})
     report.save(flags.output)

@@ -85,7 +85,7 @@ def measure(source: Path, flags: argparse.Namespace) -> dict[str, float]:
         }
         runs = {"fit": (flags.model, None), "fit, prior=examples": (flags.model, "examples"), "trained": (model, None)}
         for name, (own, prior) in runs.items():
-            if not prior or (flags.prior and TaskData.load(folder).kind == "classification"):
+            if not prior or (flags.prior and TaskData.load(folder).kind.single_label):
                 (row,) = evaluate([folder], own, ["auto"], prior=prior, **common).rows
                 result[name] = next(row[key] for key in ("accuracy", "micro_f1", "exact_match") if key in row)
     if flags.peft:

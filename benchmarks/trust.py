@@ -13,8 +13,8 @@ import pandas as pd
 from sklearn.metrics import roc_auc_score
 
 from batchicl import AutoBatchICL, analysis
-from batchicl.analysis.bootstrap import MEASURES
 from batchicl.data.tasks import TaskData
+from batchicl.prediction.predictions import ENTROPIES
 
 ROWS, KEPT = 100, 80
 
@@ -26,9 +26,9 @@ def uncertainty(model: AutoBatchICL, task: TaskData, draw: int) -> Iterator[dict
         result = analysis.uncertainty(model.fit(examples.texts, examples.labels, **task.fit_options), test.texts)
         right = 100 * (result["prediction"] == test.labels)
         row = {"case": f"{shots:2} a class, {flipped:.0%} flipped", "accuracy": right.mean()}
-        doubts = {name: result[name] for name in MEASURES} | {"confidence": -result["confidence"]}
+        doubts = {name: result[name] for name in ENTROPIES} | {"confidence": -result["confidence"]}
         row |= {f"kept by {name}": right[np.argsort(doubt)[:KEPT]].mean() for name, doubt in doubts.items()}
-        yield row | {name: result[name].mean() for name in MEASURES}
+        yield row | {name: result[name].mean() for name in ENTROPIES}
 
 
 def mislabelled(model: AutoBatchICL, task: TaskData, draw: int) -> Iterator[dict]:

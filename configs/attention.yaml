@@ -9,7 +9,6 @@ model:
   init_args:
     base_model: HuggingFaceTB/SmolLM2-360M
     aggregator: attention
-    dtype: auto
     learning_rate: 2.0e-2
     weight_decay: 0.01
 data:

@@ -11,15 +11,9 @@ model:
     base_model: HuggingFaceTB/SmolLM2-360M
     aggregator: reader
     start_from: shipped
-    dtype: auto
     learning_rate: 3.0e-4
     weight_decay: 0.01
     lora: {r: 16, lora_alpha: 32, target_modules: all-linear}
     lora_learning_rate: 5.0e-4
 data:
   class_path: TextEpisodes
-  init_args:
-    shots: null
-    episodes: null
-    queries: null
-    validation_episodes: 16

@@ -12,6 +12,25 @@ from itertools import pairwise
 from batchicl import AutoBatchICL, protocol
 from batchicl.options import LoadOptions
 
+# Members that only the package's own aggregators and saves need.
+INTERNAL = {
+    "earlier_options",
+    "passage_selector",
+    "summarise_unlabelled",
+    "unlabelled_summary",
+    "self_training",
+    "taught",
+}
+INTERNAL |= {
+    "scope_scale",
+    "scope_bias",
+    "views",
+    "decode_states",
+    "runs_this_step",
+    "example_key",
+    "recalled",
+    "caching",
+}
 PACKAGES = ["batchicl", "batchicl.aggregators", "batchicl.analysis", "batchicl.train"]
 
 
@@ -23,8 +42,11 @@ def signature(name: str, thing) -> str:
 
 
 def prose(thing) -> str:
-    """With the entries under "Args:" as a list."""
-    return re.sub(r"^    (\w+):", r"- `\1`:", inspect.cleandoc(thing.__doc__ or ""), flags=re.M).replace("Args:\n", "")
+    """From Google's style to Markdown."""
+    text, _, example = inspect.cleandoc(thing.__doc__ or "").partition("\n\nExample:\n")
+    text = re.sub(r"^    ([\w*]+):", r"- `\1`:", text, flags=re.M).replace("Args:\n", "")
+    code = re.sub(r"(?m)^    (>>>|\.\.\.) |  # doctest.*", "", example)
+    return text.replace("Returns:\n    ", "Returns: ") + f"\n\n```py\n{code}\n```" * bool(code)
 
 
 def attributes(cls) -> str:
@@ -32,7 +54,11 @@ def attributes(cls) -> str:
     lines = []
     for base in (base for base in reversed(cls.__mro__) if base.__module__.startswith("batchicl")):
         for node, after in pairwise([*ast.parse(inspect.getsource(base)).body[0].body, None]):
-            if isinstance(node, ast.AnnAssign) and (base is cls or dataclasses.is_dataclass(cls)):
+            if (
+                isinstance(node, ast.AnnAssign)
+                and node.target.id not in INTERNAL
+                and (base is cls or dataclasses.is_dataclass(cls))
+            ):
                 default = f" = `{ast.unparse(node.value)}`" if isinstance(node.value, ast.Constant) else ""
                 text = ": " + " ".join(after.value.value.split()) if isinstance(after, ast.Expr) else ""
                 lines += [f"- `{node.target.id}`{default}{text}"] * bool(text or dataclasses.is_dataclass(cls))
@@ -51,6 +77,8 @@ def describe(name: str, thing) -> Iterator[str]:
         yield from ("Options:", options)
         return  # its methods are those of Aggregator
     for title, member in vars(thing).items():
+        if title in INTERNAL:
+            continue
         if not title.startswith("_") and isinstance(member, property) and member.__doc__:
             yield f"**`{title}`**: {prose(member)}"
         elif not title.startswith("_") and inspect.isroutine(member) and is_documented(getattr(thing, title)):

@@ -10,7 +10,7 @@ from tiny import LABELS, QUERIES, TEXTS, tiny_model, trained_attention, wrap
 
 from batchicl import analysis
 from batchicl.aggregators import MeanAggregator, ReaderAggregator
-from batchicl.aggregators.reader import adaptation
+from batchicl.aggregators.reader import combiner
 from batchicl.train.on_latents.episodes import Episode, sample_episode
 from batchicl.train.on_latents.module import ReaderModule
 from batchicl.train.on_latents.synthetic import synthetic_bank
@@ -153,7 +153,7 @@ def test_a_training_step_on_latents_agrees_with_the_host():
     ],
 )
 def test_other_models_and_options_agree_with_the_host(monkeypatch, name, dtype, aggregator):
-    monkeypatch.setattr(adaptation, "MIN_EXAMPLES", 2)
+    monkeypatch.setattr(combiner, "MIN_EXAMPLES", 2)
     host, device = (wrap(small(name).to(place, dtype), aggregator()).fit(*EXAMPLES) for place in ("cpu", DEVICE))
     assert device.route == host.route
     tolerance = 1e-3 if dtype == torch.float32 else 0.1
@@ -186,7 +186,7 @@ def test_no_mask_is_copied_from_the_host(inputs_of, name, route):
     stand_in.uploads.clear()
     with inputs_of(model.lm) as passes:
         model.predict(QUERIES)
-    shown = sum(map(model._fit.lm.example_length, range(len(TEXTS))))
+    shown = sum(map(model._predictor.lm.example_length, range(len(TEXTS))))
     assert sum(stand_in.uploads) < 8 * sum(ids.numel() + shown for ids in passes)
 
 
@@ -198,7 +198,7 @@ def test_more_queries_in_a_pass_launch_no_more_kernels(twins):
         model.predict(queries)
         return sum(not call.is_view for call in stand_in.calls)
 
-    assert kernels(QUERIES * 8) == kernels(QUERIES * 4)  # from 16 on, they are also compared with the examples
+    assert kernels(QUERIES * 8) == kernels(QUERIES * 4)
 
 
 @pytest.mark.parametrize("name", ["mean", "reader:parallel"])

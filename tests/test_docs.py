@@ -1,5 +1,7 @@
 """The Python in the docs runs, with a tiny model in place of each real one."""
 
+import doctest
+import inspect
 import re
 import runpy
 import shlex
@@ -7,8 +9,9 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from tiny import tiny_model, tiny_tokenizer
+from tiny import coded, tiny_model, tiny_tokenizer
 
+from batchicl import AutoBatchICL, BatchICLClassifier, analysis
 from batchicl.aggregators import registry
 from batchicl.cli import main
 from batchicl.format.location import Location
@@ -88,3 +91,22 @@ def test_the_sharing_tutorial_ends_with_the_same_answers(clone, hub, model_folde
     hub.serve_folder("HuggingFaceTB/SmolLM2-360M", model_folder)
     assert "The same answers: True" in hub.python(SHARING, clone).stdout
     assert "batchicl_aggregator.safetensors" in hub.files("your-name/ticket-reader")
+
+
+def documented():
+    members = [getattr(AutoBatchICL, name) for name in vars(AutoBatchICL) if not name.startswith("_")]
+    functions = [*members, *(getattr(analysis, name) for name in analysis.__all__)]
+    return [AutoBatchICL, BatchICLClassifier, *filter(inspect.isroutine, functions)]
+
+
+@pytest.mark.parametrize("function", documented(), ids=lambda function: function.__name__)
+def test_a_public_function_lists_its_arguments_and_its_example_runs(function, clone, monkeypatch):
+    monkeypatch.setattr(loading, "load", lambda *_, **__: loading.Loaded(tiny_model(), tiny_tokenizer(), ORIGIN))
+    listed = set(re.findall(r"(?m)^    (\w+):", inspect.getdoc(function)))
+    assert listed and listed <= set(inspect.signature(function).parameters)
+    model, (texts, labels) = AutoBatchICL.from_pretrained("examples", progress=False), coded(48)
+    model.fit(*coded(6, start=100))
+    names = globals() | {"model": model, "texts": texts, "labels": labels, "lm": model.lm, "tokenizer": model.tokenizer}
+    (example,) = doctest.DocTestParser().get_examples(function.__doc__)
+    if not example.options.get(doctest.SKIP):
+        exec(example.source, names)

@@ -7,18 +7,13 @@ from batchicl.aggregators.mean import MeanAggregator
 from batchicl.aggregators.nearest import NearestAggregator
 from batchicl.aggregators.reader.aggregator import ReaderAggregator
 from batchicl.aggregators.registry import register
-from batchicl.protocol import LM, Examples, Read, Write
 
 __all__ = [
-    "LM",
     "Aggregator",
     "AttentionAggregator",
     "BayesAggregator",
-    "Examples",
     "MeanAggregator",
     "NearestAggregator",
-    "Read",
     "ReaderAggregator",
-    "Write",
     "register",
 ]

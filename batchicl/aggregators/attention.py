@@ -12,6 +12,7 @@ from torch.nn.functional import layer_norm, normalize
 from batchicl.aggregators.holdout import HELD_OUT, example_shares
 from batchicl.aggregators.mean import MeanAggregator, MeanConfig, MeanState
 from batchicl.aggregators.registry import register
+from batchicl.probes.scaler import Scaler
 from batchicl.protocol import LM, Examples, Query, Read
 from batchicl.utils.chunks import chunks
 
@@ -24,6 +25,8 @@ DOUBT = 0.4
 
 @dataclass(frozen=True)
 class AttentionConfig(MeanConfig):
+    """The options of `attention`, beside those of `mean`."""
+
     hidden_size: int | None = None
     """The LM's width, which training sets. Without it there are no query and key projections."""
     rank: int = 8
@@ -43,8 +46,7 @@ class AttentionConfig(MeanConfig):
 class ExampleStats:
     """The examples, each read zero-shot, at one layer."""
 
-    centre: Tensor  # [2, hidden] at the cue, and averaged over the text
-    scale: Tensor  # [2, hidden]
+    scaler: Scaler  # [2, hidden]: at the cue, and averaged over the text
     points: Tensor  # [examples, 2 * hidden]
     targets: Tensor  # [examples]
     trust: Tensor  # [examples, 2] how well a label suits its text: by the LM, and by the other examples
@@ -83,11 +85,11 @@ class AttentionAggregator(MeanAggregator):
         layers, strength = self._candidate_layers(lm.depth), self.config.strength
         # The weights are learned at the first layer. The mean competes with them at each of its own.
         plain = [] if self.training or (strength != "auto" and strength) else layers
-        wanted = [1.0] if self.training else STRENGTHS if strength == "auto" else [strength] * bool(strength)
+        strengths = [1.0] if self.training else STRENGTHS if strength == "auto" else [strength] * bool(strength)
         stats = [
-            replace(layer_stats, strength=own)
-            for layer_stats in self._study(lm, examples, layers[:1])
-            for own in wanted
+            replace(layer_stats, strength=each)
+            for layer_stats in self._example_stats(lm, examples, layers[:1])
+            for each in strengths
         ]
         states, losses = self.fit_layers(
             lm, examples, (*plain, *layers[:1] * len(stats)), [*[None] * len(plain), *stats]
@@ -96,7 +98,7 @@ class AttentionAggregator(MeanAggregator):
         doubts = [DOUBT * (state.stats.strength if state.stats else 0) / held_out**0.5 for state in states]
         return states[min(range(len(states)), key=lambda at: losses[at] + doubts[at])]
 
-    def _study(self, lm: LM, examples: Examples, layers: tuple[int, ...]) -> list[ExampleStats]:
+    def _example_stats(self, lm: LM, examples: Examples, layers: tuple[int, ...]) -> list[ExampleStats]:
         shares = example_shares(examples, balance=examples.num_classes is not None)
         latents, scores = [], []
         candidates, targets = examples.targets.unique(return_inverse=True)
@@ -111,13 +113,10 @@ class AttentionAggregator(MeanAggregator):
 
         stats = []
         for states in torch.cat(latents).unbind(1):  # [examples, 2, hidden]
-            centre = torch.einsum("e,eph->ph", shares, states)
-            variance = torch.einsum("e,eph->ph", shares, (states - centre).square())
-            scale = (variance + variance.mean(-1, keepdim=True) + 1e-8).rsqrt()
-            points = _points(states, centre, scale)
+            points = _points(states, scaler := Scaler.fit(states, shares))
             likeness = _standard(points @ points.T, others)
             by_peers = _mean(likeness, others * alike) - _mean(likeness, others * ~alike)
-            stats.append(ExampleStats(centre, scale, points, targets, torch.stack([by_lm, by_peers], -1)))
+            stats.append(ExampleStats(scaler, points, targets, torch.stack([by_lm, by_peers], -1)))
         return stats
 
     def _correction(
@@ -149,9 +148,7 @@ class AttentionAggregator(MeanAggregator):
             gradients = (latents[:, :, index] - zero_shot[:, None, index]).transpose(
                 1, 2
             )  # [queries, tokens, examples, hidden]
-            likeness = (
-                _points(summaries[:, index], layer_stats.centre, layer_stats.scale) @ layer_stats.points[chosen].T
-            )
+            likeness = _points(summaries[:, index], layer_stats.scaler) @ layer_stats.points[chosen].T
             weights = self._weights(
                 zero_shot[:, index], gradients, likeness, layer_stats.targets[chosen], layer_stats.trust[chosen], shares
             )
@@ -193,8 +190,8 @@ class AttentionAggregator(MeanAggregator):
         return Read(layers, site=self.config.site, pooled=True)
 
 
-def _points(states: Tensor, centre: Tensor, scale: Tensor) -> Tensor:
-    return normalize((states - centre) * scale, dim=-1, eps=1e-2).flatten(1)
+def _points(states: Tensor, scaler: Scaler) -> Tensor:
+    return normalize(scaler(states), dim=-1, eps=1e-2).flatten(1)
 
 
 def _mean(values: Tensor, weights: Tensor) -> Tensor:

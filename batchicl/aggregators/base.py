@@ -9,11 +9,16 @@ from typing import Any, ClassVar, Literal, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
+from batchicl.aggregators.registry import known
 from batchicl.format.folder import WEIGHTS, SavedFolder
 from batchicl.format.location import CONFIG, Location
-from batchicl.protocol import LM, Assessment, Context, Examples, Kind, Query
+from batchicl.format.schema import ModelRecord
+from batchicl.prediction.passages import PassageSelector
+from batchicl.protocol import LM, Assessment, Context, Examples, Query
 from batchicl.task.inputs import WrongTypeError
-from batchicl.utils.fingerprint import fingerprint
+from batchicl.task.kinds.base import TaskKind
+from batchicl.task.options import Kind
+from batchicl.utils.tensors import fingerprint
 
 Reweighted = Callable[[Sequence[Query]], Tensor]
 """From queries to logits [queries, weightings, candidates]."""
@@ -38,7 +43,10 @@ class Aggregator(nn.Module, ABC):
     kinds: ClassVar[tuple[Kind, ...]] = ("classification", "generation")
     contexts: ClassVar[tuple[Context, ...]] = ("one_shot",)
     extras: ClassVar[tuple[str, ...]] = ()
-    """Which of `descriptions`, `off_topic` and `prior` it takes. To take `off_topic`, it overrides `assess`."""
+    """Which of `descriptions` and `off_topic` it takes; for the second, it overrides `assess`. If it lists `prior`, it
+    applies `examples.prior` itself. Otherwise any prior is added to its logits."""
+    calibrated: ClassVar[bool] = False
+    """Whether its probabilities are good enough that, by default, the prior is estimated from unlabelled texts."""
     portable: ClassVar[bool] = False
     """Whether its weights serve any LM. If not, saved weights are refused on another base model."""
     earlier_options: ClassVar[dict[str, Any]] = {}
@@ -50,7 +58,7 @@ class Aggregator(nn.Module, ABC):
         if unknown := [name for name in options if name not in known]:
             raise WrongTypeError(f"{type(self).__name__} has no option {unknown[0]!r}. Its options are {known}.")
         self.config = self.config_class(**options)
-        self.saved_for: dict[str, Any] = {}  # the base model, if the weights are bound to one
+        self.saved_for: ModelRecord | None = None  # the base model, if the weights are bound to one
         self.was_saved = False  # a save must open, even with weights that were never trained
 
     @classmethod
@@ -103,8 +111,13 @@ class Aggregator(nn.Module, ABC):
         return False
 
     @property
-    def skips_shared_sentences(self) -> bool:
-        """If so, it is given texts without the sentences that the examples of every class share, such as a footer."""
+    def uses_passages(self) -> bool:
+        """If so, it is given only the passages of a text that bear on the task."""
+        return False
+
+    @property
+    def uses_exact_matches(self) -> bool:
+        """If so, a text that equals an example gets its label."""
         return False
 
     @property
@@ -133,12 +146,16 @@ class Aggregator(nn.Module, ABC):
         logits = self(lm, state, queries)
         return Assessment(logits, torch.ones_like(logits[:, 0]), logits[:, :0])
 
+    def passage_selector(self, state: Any) -> PassageSelector | None:
+        """One that knows more than the default, which goes by the words alone."""
+        return None
+
     def summarise_unlabelled(self, state: Any) -> dict[str, Tensor]:
-        """What a save keeps in place of the unlabelled texts. It must not reveal them, and has a `log_prior`."""
+        """What a save keeps in place of the unlabelled texts. It must not reveal them."""
         return {}
 
     def threshold(self, state: Any) -> float:
-        """With several labels, the probability from which a label is given."""
+        """For multi-label tasks, the probability from which a label is given."""
         return 0.5
 
     def reweighted(self, lm: LM, state: Any, examples: Examples, weights: Tensor) -> Reweighted:
@@ -160,27 +177,24 @@ Built = TypeVar("Built", bound=Aggregator)
 
 def restore(saved: SavedFolder) -> Aggregator | None:
     """The name is only looked up in the registry, so a file can never cause an import."""
-    from batchicl.aggregators.registry import known  # which needs the class above
 
-    if (record := saved.config["aggregator"]) is None:
+    if (record := saved.config.aggregator) is None:
         return None
-    if (cls := known().get(record["name"])) is None:
+    if (cls := known().get(record.name)) is None:
         raise ValueError(
-            f"{saved.location} uses the unknown aggregator {record['name']!r}; the known ones are {list(known())}. "
+            f"{saved.location} uses the unknown aggregator {record.name!r}; the known ones are {list(known())}. "
             "Install the package that has it, or import the code that registers it."
         )
     with saved.blaming(CONFIG):
-        aggregator = _build(cls, cls.earlier_options | record["options"])
-        aggregator.with_options(**record["choices"])
+        aggregator = _build(cls, cls.earlier_options | record.options)
+        aggregator.with_options(**record.choices)
     weights = saved.tensors(WEIGHTS) if saved.has(WEIGHTS) else {}
     try:
         aggregator.load_state_dict(weights)
     except RuntimeError as error:
-        raise ValueError(
-            f"The weights in {saved.location} do not fit its {record['name']} aggregator: {error}"
-        ) from error
+        raise ValueError(f"The weights in {saved.location} do not fit its {record.name} aggregator: {error}") from error
     if weights and not aggregator.portable:
-        aggregator.saved_for = saved.config["base_model"]
+        aggregator.saved_for = saved.config.base_model
     aggregator.was_saved = True
     return aggregator.eval()
 
@@ -193,3 +207,36 @@ def _build(cls: type[Built], options: dict[str, Any]) -> Built:
 def identity_of(aggregator: Aggregator) -> str:
     """Stored results are keyed by it."""
     return fingerprint(aggregator, type(aggregator).__qualname__, repr(asdict(aggregator.config)))
+
+
+def names() -> list[str]:
+    """All that `aggregator=` takes. An aggregator with a choice of context also goes by `name:context`."""
+    choosing = {name: cls.contexts for name, cls in known().items() if hasattr(cls.config_class, "context")}
+    return ["auto", *known(), *(f"{name}:{context}" for name, contexts in choosing.items() for context in contexts)]
+
+
+def named(choice: str) -> Aggregator:
+    name, _, context = choice.partition(":")
+    aggregator: Aggregator = known()[name].default()
+    return aggregator.with_options(context=context) if context else aggregator
+
+
+def check_choice(choice: str | Aggregator) -> None:
+    if not isinstance(choice, Aggregator) and choice not in names():
+        raise ValueError(f"Unknown aggregator {choice!r}. Pass an Aggregator instance or one of {names()}.")
+
+
+def resolve(choice: str | Aggregator, kind: TaskKind, extras: Sequence[str] = ()) -> Aggregator:
+    """The aggregator that was chosen, if it can serve this kind of task with these `Task.extras`."""
+    check_choice(choice)
+    aggregator = named(kind.aggregator if choice == "auto" else choice) if isinstance(choice, str) else choice
+    if kind.name not in aggregator.kinds:
+        raise ValueError(f"{type(aggregator).__name__} supports {' and '.join(aggregator.kinds)}, not {kind}.")
+    if refused := [name for name in extras if name not in ("prior", *aggregator.extras)]:
+        raise ValueError(f"{type(aggregator).__name__} does not support {refused[0]}. The reader does.")
+    return aggregator
+
+
+def check_has_scope(aggregator: Aggregator, what: str) -> None:
+    if "off_topic" not in aggregator.extras:
+        raise ValueError(f"{type(aggregator).__name__} does not support {what}. The reader does.")

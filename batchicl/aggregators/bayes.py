@@ -20,6 +20,8 @@ MIN_LOG_PROBABILITY = -1e4
 
 @dataclass(frozen=True)
 class BayesConfig:
+    """The options of `bayes`."""
+
     beta: float | Literal["auto"] = "auto"
     """The weight of one example's evidence. "auto" chooses between 1/N and 1 by leave-one-out loss."""
     calibrate: bool = True
@@ -32,6 +34,8 @@ class BayesConfig:
 
 @dataclass(frozen=True)
 class BayesState:
+    """What `fit` settled."""
+
     beta: float
     total_weight: float
     shares: Tensor  # [examples]

@@ -1,7 +1,7 @@
-"""Leave-one-out on a bounded, class-balanced and order-independent part of the examples."""
+"""Class-balanced parts of the examples that do not depend on their order, and leave-one-out on those."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -84,3 +84,27 @@ class Holdout:
 
 def _groups(examples: Examples) -> Tensor:
     return examples.targets if examples.num_classes else torch.zeros_like(examples.targets)
+
+
+def without_copies(examples: Examples) -> tuple[list[int], Tensor]:
+    """Distinct examples in balanced order, each with its copies' total weight. A copy would vouch for its twin."""
+    keys = _keys(examples)
+    first: dict[tuple[int, int], int] = {}
+    totals = [0.0] * len(examples)
+    weights = examples.weights.tolist()
+    for index in balanced_turns(examples):
+        totals[first.setdefault(keys[index], index)] += weights[index]
+    merged = replace(examples, weights=torch.tensor(totals).to(examples.weights))
+    rows = list(balanced_turns(merged))
+    return rows, merged.weights[rows]
+
+
+def distinct_rows(examples: Examples) -> list[int]:
+    """Where each example is among those of `without_copies`. One without weight is nowhere, and gets -1."""
+    keys = _keys(examples)
+    row_of = {keys[example]: row for row, example in enumerate(without_copies(examples)[0])}
+    return [row_of.get(key, -1) for key in keys]
+
+
+def _keys(examples: Examples) -> list[tuple[int, int]]:
+    return list(zip(examples.text_ids.tolist(), examples.targets.tolist(), strict=True))

@@ -23,6 +23,8 @@ PULL = 2.0
 
 @dataclass(frozen=True)
 class MeanConfig:
+    """The options of `mean`."""
+
     layer: int | Literal["auto"] = "auto"
     """The block, counted from 0, at which latents are averaged. "auto" chooses by leave-one-out loss."""
     last_tokens: int = 2
@@ -48,6 +50,8 @@ class MeanConfig:
 
 @dataclass(frozen=True)
 class MeanState:
+    """What `fit` settled."""
+
     layer: int
     shares: Tensor  # [examples]
     bias: Tensor | float  # [classes]

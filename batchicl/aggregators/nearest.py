@@ -8,11 +8,12 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
 
 from batchicl.aggregators.base import Aggregator
 from batchicl.aggregators.registry import register
 from batchicl.probes import ngrams
+from batchicl.probes.scaler import Scaler
 from batchicl.protocol import LM, Examples, Query, Read
 from batchicl.utils.chunks import chunks
 
@@ -26,6 +27,8 @@ CANDIDATES = 32
 
 @dataclass(frozen=True)
 class NearestConfig:
+    """The options of `nearest`."""
+
     shots: int = 6
     """The most examples in a query's prompt."""
     coverage: float = 1.0
@@ -44,12 +47,13 @@ class NearestConfig:
 
 @dataclass(frozen=True)
 class NearestState:
+    """The examples, indexed for search."""
+
     layer: int
     examples: list[int]
     """The distinct ones, in an order that depends on content alone. It settles ties."""
-    characters: ngrams.Index
-    centre: Tensor  # [hidden + the encoder's width]
-    scale: Tensor
+    characters: ngrams.TfidfIndex
+    scaler: Scaler  # of the latents, and then of the embeddings
     hidden: int
     points: Tensor  # [examples, hidden + the encoder's width]
 
@@ -70,12 +74,13 @@ class NearestAggregator(Aggregator):
         queries = [examples.queries[at] for at in keys.values()]
         lm.encode("zero_shot")
         states, embeddings = _features(lm, queries, layer)
-        features, variance = torch.cat([states, embeddings], 1), states.var(0, correction=0)
-        scale = torch.cat([(variance + variance.mean() + 1e-8).rsqrt(), torch.ones_like(embeddings[0])])
-        centre, hidden = features.mean(0), states.shape[1]
-        characters = ngrams.Index([query.fields for query in queries], ngrams.characters)
-        points = _points((features - centre) * scale, hidden)
-        return NearestState(layer, list(keys.values()), characters, centre, scale, hidden, points)
+        scaler, hidden = Scaler.fit(states, torch.full_like(states[:, 0], 1 / len(states))), states.shape[1]
+        scaler = Scaler(
+            torch.cat([scaler.centre, embeddings.mean(0)]), pad(scaler.scale, (0, embeddings.shape[1]), value=1)
+        )
+        characters = ngrams.TfidfIndex([query.fields for query in queries], ngrams.characters)
+        points = _points(scaler(torch.cat([states, embeddings], 1)), hidden)
+        return NearestState(layer, list(keys.values()), characters, scaler, hidden, points)
 
     def forward(self, lm: LM, state: NearestState, queries: Sequence[Query]) -> Tensor:
         if new := [query for query in queries if query.shots is None]:
@@ -85,19 +90,21 @@ class NearestAggregator(Aggregator):
 
     @torch.no_grad()
     def choose(
-        self, lm: LM, state: NearestState, queries: Sequence[Query], hidden: Tensor | None = None
+        self, lm: LM, state: NearestState, queries: Sequence[Query], exclude: Tensor | None = None
     ) -> list[tuple[int, ...]]:
-        """Each query's examples, in the order of its prompt. `hidden` [queries, all examples] rules some out."""
+        """Each query's examples, in the order of its prompt. `exclude` [queries, all examples] rules some out."""
         texts, features = [query.fields for query in queries], torch.cat(_features(lm, queries, state.layer), 1)
-        similarity = (_points((features - state.centre) * state.scale, state.hidden) @ state.points.T).cpu()
-        similarity = similarity + state.characters.cosines(texts)
-        if hidden is not None:
-            similarity = similarity.masked_fill(hidden.cpu()[:, state.examples], -torch.inf)
+        similarity = (_points(state.scaler(features), state.hidden) @ state.points.T).cpu()
+        similarity = similarity + torch.from_numpy(state.characters.cosines(texts))
+        if exclude is not None:
+            similarity = similarity.masked_fill(exclude.cpu()[:, state.examples], -torch.inf)
         ranked = similarity.sort(descending=True, stable=True)
         values, rows = (part[:, : max(CANDIDATES, self.config.shots)].numpy() for part in ranked)
         chosen = []
-        for own, candidates, (shares, has) in zip(values, rows, state.characters.terms_in(texts, rows), strict=True):
-            picks = covering(own, self.config.coverage * shares, has, self.config.shots)
+        for cosines, candidates, (shares, has) in zip(
+            values, rows, state.characters.terms_in(texts, rows), strict=True
+        ):
+            picks = covering(cosines, self.config.coverage * shares, has, self.config.shots)
             chosen.append(tuple(state.examples[candidates[pick]] for pick in reversed(picks)))
         return chosen
 

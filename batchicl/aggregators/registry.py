@@ -2,23 +2,30 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import lru_cache
 from importlib.metadata import entry_points
-from typing import TypeVar
-
-from batchicl.aggregators.base import Aggregator
-from batchicl.protocol import Kind
-from batchicl.task.kinds import KINDS
+from typing import Any, TypeVar
 
 GROUP = "batchicl.aggregators"
-REGISTRY: dict[str, type[Aggregator]] = {}
+REGISTRY: dict[str, type[Any]] = {}
 
-AggregatorClass = TypeVar("AggregatorClass", bound=type[Aggregator])
+AggregatorClass = TypeVar("AggregatorClass", bound=type[Any])
 
 
 def register(name: str) -> Callable[[AggregatorClass], AggregatorClass]:
-    """A class decorator that makes `aggregator=name` work."""
+    """Give an aggregator a name, so that `aggregator=name` works and models that use it can be saved.
+
+    Args:
+        name: One that no other class has.
+
+    Returns:
+        A class decorator.
+
+    Example:
+        >>> @register("vote")
+        ... class Vote(MeanAggregator): ...
+    """
 
     def add(cls: AggregatorClass) -> AggregatorClass:
         # A class may replace its own earlier definition, as when a notebook cell runs again.
@@ -32,32 +39,10 @@ def register(name: str) -> Callable[[AggregatorClass], AggregatorClass]:
     return add
 
 
-def known() -> dict[str, type[Aggregator]]:
+def known() -> dict[str, type[Any]]:
     """Installed packages' are all imported, whichever is asked for, so no name in a file decides what is."""
     _load_installed(tuple(sys.path))
     return REGISTRY
-
-
-def check_choice(choice: str | Aggregator) -> None:
-    names = ["auto", *known()]
-    if not isinstance(choice, Aggregator) and choice not in names:
-        raise ValueError(f"Unknown aggregator {choice!r}. Pass an Aggregator instance or one of {names}.")
-
-
-def resolve(choice: str | Aggregator, kind: Kind, extras: Sequence[str] = ()) -> Aggregator:
-    check_choice(choice)
-    if isinstance(choice, str):
-        choice = REGISTRY[KINDS[kind].aggregator if choice == "auto" else choice].default()
-    if kind not in choice.kinds:
-        raise ValueError(f"{type(choice).__name__} supports {' and '.join(choice.kinds)}, not {kind}.")
-    if refused := [name for name in extras if name not in choice.extras]:
-        raise ValueError(f"{type(choice).__name__} does not support {refused[0]}. The reader does.")
-    return choice
-
-
-def check_assesses(aggregator: Aggregator, what: str) -> None:
-    if "off_topic" not in aggregator.extras:
-        raise ValueError(f"{type(aggregator).__name__} does not support {what}. The reader does.")
 
 
 @lru_cache(maxsize=1)
@@ -65,7 +50,7 @@ def _load_installed(search_path: tuple[str, ...]) -> None:
     for entry in entry_points(group=GROUP):
         try:
             found = entry.load()
-            if isinstance(found, type) and issubclass(found, Aggregator):
+            if isinstance(found, type) and hasattr(found, "config_class"):
                 register(entry.name)(found)
             elif entry.name not in REGISTRY:
                 raise ValueError("it is no Aggregator class")

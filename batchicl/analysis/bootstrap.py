@@ -10,24 +10,35 @@ from torch import Tensor
 from batchicl.analysis import plots
 from batchicl.auto import AutoBatchICL, Texts, predictor_of
 from batchicl.lm_predictor import LMPredictor
+from batchicl.prediction.predictions import ENTROPIES
 from batchicl.protocol import Examples
 from batchicl.utils import autocast, drawing
 
 RESAMPLES, CENTRING_STEPS = 32, 30
-MEASURES = ("total_entropy", "expected_entropy", "mutual_information")
 
 
 def uncertainty(
     model: AutoBatchICL, texts: Texts, *, resamples: int = RESAMPLES, seed: int = 0, plot: drawing.Target = None
 ) -> dict[str, np.ndarray]:
-    """For each text: `prediction` and `confidence`, and three entropies in nats.
+    """Split the uncertainty of each answer, by resampling the examples.
 
-    `total_entropy` is that of the model's own probabilities, `expected_entropy` the mean entropy of the resamples
-    around them, and `mutual_information` the difference.
+    Args:
+        model: A fitted model.
+        texts: As for `predict`.
+        resamples: How many.
+        seed: For drawing them.
+        plot: A picture file to draw.
+
+    Returns:
+        For each text: `prediction`, `confidence`, and in nats `total_entropy` (of the model's probabilities),
+        `expected_entropy` (the mean over the resamples) and `mutual_information` (the difference).
+
+    Example:
+        >>> analysis.uncertainty(model, ["My card was declined."])["mutual_information"]
     """
     probabilities, entropies = Bootstrap(predictor_of(model, "classification"), resamples, seed)(texts)
     result = {"prediction": model.classes_[probabilities.argmax(1)], "confidence": probabilities.max(1)}
-    result |= dict(zip(MEASURES, entropies.T, strict=True))
+    result |= dict(zip(ENTROPIES, entropies.T, strict=True))
     drawing.draw(plot, plots.uncertainty, result)
     return result
 
@@ -44,24 +55,24 @@ class Bootstrap:
         if fit.examples.targets.bincount().min() == 1:
             warnings.warn("A class with one example cannot be resampled, so uncertainty is understated.", stacklevel=3)
         weights = torch.cat([fit.examples.weights[None], resampled_weights(fit.examples, resamples, seed)])
-        self.logits = fit.aggregator.reweighted(fit.lm, fit.state, fit.examples, weights)
+        self.logits = fit.reweighted(weights)
 
     @torch.no_grad()
     def __call__(self, texts: Texts) -> tuple[np.ndarray, np.ndarray]:
         """The fit's own probabilities [texts, classes], and the measures [texts, 3]."""
         logits = self.fit.collect(self.logits, texts, "Resampling").double()
-        own = logits[:, 0].softmax(-1)
-        total = entropy(own)
+        probabilities = logits[:, 0].softmax(-1)
+        total = entropy(probabilities)
         expected = entropy(centred_on(logits[:, 0], logits[:, 1:])).mean(1).minimum(total)
-        return own.numpy(), torch.stack([total, expected, total - expected], 1).numpy()
+        return probabilities.numpy(), torch.stack([total, expected, total - expected], 1).numpy()
 
 
-def centred_on(own: Tensor, resampled: Tensor) -> Tensor:
-    """Probabilities [texts, resamples, classes], with one offset to each class's logits so that their mean is `own`'s.
+def centred_on(logits: Tensor, resampled: Tensor) -> Tensor:
+    """Probabilities [texts, resamples, classes], with each class's logits offset so that their mean is the fit's.
 
     A resample has fewer distinct examples, so it is less sure than the model. That is an artefact.
     """
-    wanted = own.log_softmax(-1)[:, None] + math.log(resampled.shape[1])
+    wanted = logits.log_softmax(-1)[:, None] + math.log(resampled.shape[1])
     for _ in range(CENTRING_STEPS):
         resampled = resampled.log_softmax(-1)
         resampled = resampled + wanted - resampled.logsumexp(1, keepdim=True)

@@ -14,9 +14,9 @@ import numpy as np
 from batchicl.data.tasks import Rows, TaskData
 from batchicl.prediction.predictions import Predictions
 from batchicl.utils.files import write_whole
-from batchicl.utils.fingerprint import digest_of
+from batchicl.utils.hashing import digest_of
 
-Predictor = Callable[[list[dict[str, str]]], Any]
+Predict = Callable[[list[dict[str, str]]], Any]
 """Texts to `Predictions`, to probabilities [texts, sorted labels], or to generated strings."""
 
 
@@ -25,7 +25,7 @@ class Method:
     name: str
     identity: Any
     """JSON data that changes whenever the method's results could."""
-    fit: Callable[[TaskData, Rows], Predictor]
+    fit: Callable[[TaskData, Rows], Predict]
     uses_examples: bool = True
     shuffles_labels: bool = False
     described: tuple[Any, ...] = ()
@@ -61,7 +61,7 @@ def run_cell(
     examples, test = drawn.mislabelled(wrong_labels, random.Random(draw)), task.test.first(rows)
     if method.shuffles_labels:
         examples = examples.shuffled_labels(random.Random(draw))
-    classes = [] if task.kind == "generation" else sorted({*examples.classes(), *method.described})
+    classes = [] if not task.kind.has_classes else sorted({*examples.classes(), *method.described})
     # Without examples, all draws of a classification task give the same result.
     shown = asdict(examples) if method.uses_examples or not classes else classes
     key = digest_of(method.identity, task.fit_options, shown, asdict(test))

@@ -12,26 +12,25 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import torch
+from scipy.special import softmax
 
-from batchicl.aggregators import Aggregator, ReaderAggregator
-from batchicl.aggregators.base import identity_of
+from batchicl.aggregators import Aggregator
+from batchicl.aggregators.base import identity_of, named, names, resolve
 from batchicl.aggregators.reader.aggregator import MAX_EXAMPLES
-from batchicl.aggregators.registry import known, resolve
 from batchicl.analysis.baselines import ParallelLogits, Prompt, ZeroShot
-from batchicl.analysis.cells import Cell, Method, Predictor, run_cell
+from batchicl.analysis.cells import Cell, Method, Predict, run_cell
 from batchicl.analysis.metrics import CALIBRATION_ROWS
 from batchicl.analysis.report import Report
 from batchicl.auto import AutoBatchICL, learner_of, predictor_of, with_learner
 from batchicl.data.labelled import as_known
 from batchicl.data.tasks import Rows, TaskData, TaskSource
 from batchicl.prediction.abstention import check_rows
-from batchicl.protocol import Kind
 from batchicl.saved.training import Training
 from batchicl.task.inputs import WrongTypeError
+from batchicl.task.kinds.base import TaskKind
 from batchicl.task.kinds.classification import default_wording
 from batchicl.task.prior import Prior, checked_prior
-from batchicl.utils.fingerprint import digest_of, row_digest
+from batchicl.utils.hashing import digest_of, row_digest
 from batchicl.utils.progress import progress_bar
 
 DEFAULT_METHODS = ("auto", "zero_shot", "prompt", "prompt_calibrated", "parallel_logits")
@@ -86,6 +85,12 @@ def evaluate(
         descriptions: Give `fit` the task's descriptions, or else each label's wording as its description.
         precision: Also measure how many rows are answered under this promise.
         output: A folder for the report. Results that it holds already are not computed again.
+
+    Returns:
+        A `Report`.
+
+    Example:
+        >>> print(analysis.evaluate("examples/tickets_training.csv", model, ["auto"], shots=2, draws=1).table())
     """
     if everything := shots == "all":
         shots, draws = MAX_EXAMPLES, 1
@@ -107,7 +112,7 @@ def evaluate(
     for task in data:
         checked_prior(extras.of(task).get("prior"), task.train.classes(), unlabelled > 0)
         if not everything and (most := task.smallest_class()) < max(shots):
-            part = "a class" if task.kind == "classification" else "the pool"
+            part = "a class" if task.kind.single_label else "the pool"
             warnings.warn(
                 f"In {task.name}, {part} has only {most} of the {max(shots)} examples asked for.", stacklevel=2
             )
@@ -123,7 +128,7 @@ def evaluate(
     learner = learner_of(model)
     data = [_untrained(task.for_saved(learner.saved_task), learner.training) for task in data]
     aggregators = {kind: aggregators_for(choices, kind, learner.aggregator) for kind in kinds}
-    runner_of = cache(lambda own: _Runner(own, max_new_tokens, rows, folder, wrong_labels, extras))
+    runner_of = cache(lambda variant: _Runner(variant, max_new_tokens, rows, folder, wrong_labels, extras))
     runner, frozen = runner_of(model), "frozen" in choices.values() and with_learner(model, learner.frozen())
 
     plan = [
@@ -132,7 +137,7 @@ def evaluate(
         for title, aggregator in aggregators[task.kind].items()
         if not (isinstance(aggregator, ParallelLogits) and not learner.has_parallel_context)
         if count or isinstance(aggregator, ZeroShot) or "descriptions" in aggregator.extras
-        if count or task.kind != "generation"
+        if count or task.kind.has_classes
         for shuffled in (False, True)
         if not shuffled or (shuffled_labels and not isinstance(aggregator, ZeroShot))
     ]
@@ -141,8 +146,8 @@ def evaluate(
     cells, reordered = [], []
     with progress_bar(len(plan), "Evaluating", "cell", enabled=learner.progress) as bar:
         for task, count, draw, title, aggregator, shuffled in plan:
-            own = runner_of(frozen) if choices.get(title) == "frozen" else runner
-            cell = own.run(title + ", shuffled labels" * shuffled, aggregator, task, count, draw, shuffled)
+            chosen = runner_of(frozen) if choices.get(title) == "frozen" else runner
+            cell = chosen.run(title + ", shuffled labels" * shuffled, aggregator, task, count, draw, shuffled)
             cell = replace(cell, shots=len(task.pool())) if everything else cell
             cells.append(_calibrated(cell) if choices.get(title) == "prompt_calibrated" else cell)
             if choices.get(title) == "prompt" and draw == 0 and not shuffled:
@@ -167,13 +172,13 @@ class _Extras:
 
     def of(self, task: TaskData) -> dict[str, Any]:
         """Keywords of `fit`."""
-        if task.kind == "generation":
+        if not task.kind.has_classes:
             return {}
         given: dict[str, Any] = {"unlabelled": task.pool().texts[: self.unlabelled]}
         if self.descriptions:
             given["descriptions"] = {label: default_wording(label) for label in task.train.classes()}
             given["descriptions"] |= dict(task.descriptions)
-        if task.kind == "classification":
+        if task.kind.single_label:
             later = zip(task.test.texts[self.rows :], task.test.labels[self.rows :], strict=True)
             given["off_topic"] = [text for text, label in later if label is None][: self.off_topic]
             given["prior"] = self.prior
@@ -209,19 +214,26 @@ class _Runner:
     def run(
         self, title: str, aggregator: Aggregator, task: TaskData, shots: int, draw: int, shuffled: bool = False
     ) -> Cell:
-        extras = {name: own for name, own in self.extras.of(task).items() if name in ("unlabelled", *aggregator.extras)}
+        taken = [
+            "unlabelled",
+            *aggregator.extras,
+            *["prior"] * (not isinstance(aggregator, tuple(_BASELINES.values()))),
+        ]
+        extras = {name: value for name, value in self.extras.of(task).items() if name in taken}
 
-        def fit(task: TaskData, examples: Rows) -> Predictor:
+        def fit(task: TaskData, examples: Rows) -> Predict:
             model = self.model.with_aggregator(aggregator)
             options = task.fit_options
             if not examples:  # which would have shown the fields
                 options["template"] = task.task(task.train).options.template
             model.fit(examples.texts, examples.given_labels, **options, **extras)
-            if task.kind == "generation":
-                own = predictor_of(model)
-                tokens = self.max_new_tokens or min(max(own.room_to_answer, MIN_NEW_TOKENS), self.most_tokens)
-                return lambda texts: [answer.text for answer in own.generate(texts, tokens)]
-            return partial(predictor_of(model).predictions, assessed="off_topic" in aggregator.extras)
+            if not task.kind.has_classes:
+                predictor = predictor_of(model)
+                tokens = self.max_new_tokens or min(
+                    max(predictor.bound.room_to_answer, MIN_NEW_TOKENS), self.most_tokens
+                )
+                return lambda texts: predictor.predict(texts, max_new_tokens=tokens).strings()
+            return partial(predictor_of(model).predict, scope="off_topic" in aggregator.extras)
 
         identity = self.identity, identity_of(aggregator), digest_of(repr(extras))
         key = identity, task.name, shots, draw, shuffled
@@ -255,28 +267,24 @@ def _untrained(task: TaskData, training: Training) -> TaskData:
 
 
 def aggregators_for(
-    choices: Mapping[str, str | Aggregator], kind: Kind, own: str | Aggregator
+    choices: Mapping[str, str | Aggregator], kind: TaskKind, default: str | Aggregator
 ) -> dict[str, Aggregator]:
     chosen = {}
     for title, choice in choices.items():
         if isinstance(choice, Aggregator):
             aggregator = choice
         elif choice == "auto":
-            aggregator = own if isinstance(own, Aggregator) else resolve(own, kind)
-            title = getattr(aggregator, "name", title) if title == "auto" and own == "auto" else title
+            aggregator = default if isinstance(default, Aggregator) else resolve(default, kind)
+            title = getattr(aggregator, "name", title) if title == "auto" and default == "auto" else title
         elif choice == "frozen":
             aggregator = resolve("auto", kind)
         elif choice in _BASELINES:
             aggregator = _BASELINES[choice]()
-        elif choice.startswith("reader:"):
-            aggregator = ReaderAggregator.from_pretrained(context=choice.removeprefix("reader:"))
-        elif choice in known():
-            aggregator = known()[choice].default()
+        elif choice in names():
+            aggregator = named(choice)
         else:
-            raise ValueError(
-                f"Unknown method {choice!r}. Choose from {['auto', 'frozen', *known(), 'reader:CONTEXT', *_BASELINES]}."
-            )
-        if kind in aggregator.kinds and not (choice == "prompt_calibrated" and kind == "generation"):
+            raise ValueError(f"Unknown method {choice!r}. Choose from {[*names(), 'frozen', *_BASELINES]}.")
+        if kind.name in aggregator.kinds and (choice != "prompt_calibrated" or kind.has_classes):
             chosen[title] = aggregator
     return chosen
 
@@ -284,4 +292,4 @@ def aggregators_for(
 def _calibrated(cell: Cell) -> Cell:
     """Removes each label's mean log-probability over the unlabelled test rows, which no other method gets to see."""
     logits = np.log(np.clip(cell.predictions, 1e-300, None))
-    return replace(cell, predictions=torch.tensor(logits - logits.mean(0)).softmax(-1).tolist())
+    return replace(cell, predictions=softmax(logits - logits.mean(0), 1).tolist())

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
+from scipy.special import softmax
 from torch import Tensor
 from torch.nn.functional import one_hot
 
@@ -11,9 +12,10 @@ from batchicl.aggregators.reader.aggregator import ReaderAggregator
 from batchicl.analysis import plots
 from batchicl.auto import AutoBatchICL, Texts, learner_of, predictor_of
 from batchicl.lm_predictor import LMPredictor
-from batchicl.protocol import Kind, Query
+from batchicl.protocol import Query
 from batchicl.task.inputs import example_positions, refuse_errors
 from batchicl.task.kinds import LABELLING
+from batchicl.task.options import Kind
 from batchicl.utils import autocast, drawing
 
 # Each example costs a refit.
@@ -25,9 +27,19 @@ MAX_LEFT_OUT = 500
 def influence(
     model: AutoBatchICL, texts: Texts, *, examples: Iterable[int] | None = None, plot: drawing.Target = None
 ) -> np.ndarray:
-    """[texts, examples] How far the predicted label's probability falls when an example is left out.
+    """Leave out each example in turn.
 
-    It is NaN for the only example of a class. `examples` narrows the columns. The plot is of the first text.
+    Args:
+        model: A fitted model.
+        texts: As for `predict`.
+        examples: The positions of those to leave out. By default, all.
+        plot: A picture file, for the first text.
+
+    Returns:
+        [texts, examples] How far the predicted label's probability falls. It is NaN for a class's only example.
+
+    Example:
+        >>> analysis.influence(model, ["My card was declined."])
     """
     fit = predictor_of(model, "classification")
     chosen = example_positions(range(len(fit.task)) if examples is None else examples, len(fit.task))
@@ -37,7 +49,7 @@ def influence(
     alone = targets.bincount()[targets[places]] == 1
     left_out = one_hot(places, len(targets)) * ~alone[:, None]
     weights = fit.examples.weights * (1 - torch.cat([0 * left_out[:1], left_out])).to(fit.lm.device)
-    logits = fit.aggregator.reweighted(fit.lm, fit.state, fit.examples, weights)
+    logits = fit.reweighted(weights)
 
     def of_prediction(queries: Sequence[Query]) -> Tensor:
         probabilities = logits(queries).softmax(-1)
@@ -51,18 +63,30 @@ def influence(
 
 
 def nearest_examples(model: AutoBatchICL, texts: Texts, count: int = 3) -> dict[str, np.ndarray]:
-    """`example`, its `label` and its cosine `similarity` in the reader's latents, each [texts, count]."""
+    """Find the most similar examples, by cosine in the reader's latents.
+
+    Args:
+        model: A fitted model.
+        texts: As for `predict`.
+        count: How many for each text.
+
+    Returns:
+        `example`, `label` and `similarity`, each [texts, count].
+
+    Example:
+        >>> analysis.nearest_examples(model, ["My card was declined."], count=2)
+    """
     if count < 1:
         raise ValueError(f"count must be at least 1, not {count}.")
     fit = reader_of(model)
-    predictions = fit.predictions(texts, assessed=True, nearest=count)
+    predictions = fit.predict(texts, neighbours=count)
     refuse_errors(predictions.errors)
-    assert predictions.nearest is not None and predictions.similarity is not None
-    if not len(predictions.nearest):
+    assert predictions.neighbours is not None and predictions.similarity is not None
+    if not len(predictions.neighbours):
         raise ValueError("There are no texts.")
     return {
-        "example": predictions.nearest,
-        "label": _labels(fit)[predictions.nearest],
+        "example": predictions.neighbours,
+        "label": _labels(fit)[predictions.neighbours],
         "similarity": predictions.similarity,
     }
 
@@ -70,15 +94,23 @@ def nearest_examples(model: AutoBatchICL, texts: Texts, count: int = 3) -> dict[
 @torch.no_grad()
 @autocast.suspended()
 def mislabelled_examples(model: AutoBatchICL, *, plot: drawing.Target = None) -> dict[str, np.ndarray]:
-    """Every `example`, the most suspect first, with its `label`, the `likeliest_label`, and its `doubt`.
+    """Rank the examples by how little the others support their label.
 
-    Doubt is one minus the probability that the reader gives to the example's label, from leave-one-out scores.
+    Args:
+        model: A fitted model.
+        plot: A picture file to draw.
+
+    Returns:
+        Every `example`, the most suspect first, with its `label`, the `likeliest_label`, and its `doubt`: one
+        minus the leave-one-out probability of its label.
+
+    Example:
+        >>> analysis.mislabelled_examples(model)["example"][:3]
     """
     fit = reader_of(model, "classification")
-    rows = [fit.state.rows[place] for place in fit.places]
     assert isinstance(fit.aggregator, ReaderAggregator)
-    logits = fit.aggregator.read(fit.state, fit.state.scores) + fit.state.log_prior
-    probabilities = logits[rows].cpu().double().softmax(-1).numpy()
+    rows, logits = fit.places, fit.aggregator.loo_logits(fit.state).cpu().double().numpy()
+    probabilities = softmax(logits[rows] + fit.log_prior, 1)
     doubt = 1 - probabilities[np.arange(len(rows)), fit.examples.targets.cpu().numpy()[fit.places]]
     order = np.argsort(-doubt, kind="stable")
     drawing.draw(plot, plots.examples, _captions(fit, range(len(rows))), doubt, "doubt in the label")
@@ -95,7 +127,7 @@ def reader_of(model: AutoBatchICL, *kinds: Kind) -> LMPredictor:
 
 
 def _labels(fit: LMPredictor) -> np.ndarray:
-    if fit.task.kind == "multi_label":
+    if fit.task.kind.multilabel:
         return np.fromiter(fit.task.plain_labels(), dtype=object)
     return fit.task.class_array()[[place for (place,) in fit.task.members]]
 

@@ -23,10 +23,20 @@ from batchicl.utils import autocast, drawing
 def meta_gradients(
     model: AutoBatchICL, texts: Texts, layers: Iterable[int] | None = None, *, plot: drawing.Target = None
 ) -> dict[str, np.ndarray]:
-    """The 1-shot less the zero-shot latent, at the prompt's last token.
+    """Subtract the zero-shot latent from each 1-shot latent, at the prompt's last token.
 
-    `vectors` is [texts, examples, layers, hidden], `relative_norm` their length over the zero-shot latent's, and
-    `layer` the blocks.
+    Args:
+        model: A fitted model.
+        texts: As for `predict`.
+        layers: Blocks, counted from 0. By default, all.
+        plot: A picture file to draw.
+
+    Returns:
+        `vectors` [texts, examples, layers, hidden]; `relative_norm`, their length over the zero-shot latent's;
+        and `layer`.
+
+    Example:
+        >>> analysis.meta_gradients(model, ["My card was declined."], layers=[2])
     """
     fit = predictor_of(model)
     read = Read(_layers(fit, layers))
@@ -45,7 +55,18 @@ def meta_gradients(
 
 @torch.no_grad()
 def induction_scores(model: AutoBatchICL, *, seed: int = 0) -> np.ndarray:
-    """[blocks, heads] From 0 to 1, how far each head acts as an induction head. The model need not be fitted."""
+    """Measure how far each attention head acts as an induction head.
+
+    Args:
+        model: It need not be fitted.
+        seed: For the random tokens.
+
+    Returns:
+        [blocks, heads] From 0 to 1.
+
+    Example:
+        >>> analysis.induction_scores(model).max(1)
+    """
     return learner_of(model).induction_scores(seed).numpy()
 
 
@@ -59,9 +80,20 @@ def layer_sweep(
     *,
     plot: drawing.Target = None,
 ) -> dict[str, np.ndarray]:
-    """By `layer`: the `accuracy` and `log_loss` of `mean` on these labelled texts, and its best head's `induction`.
+    """Score `mean` at each block, with the model's examples.
 
-    It uses the model's examples, and its options if its aggregator is `mean`.
+    Args:
+        model: A fitted model. If its aggregator is `mean`, that supplies the options.
+        texts: Texts to test on.
+        labels: Theirs.
+        layers: Blocks, counted from 0. By default, all.
+        plot: A picture file to draw.
+
+    Returns:
+        By `layer`: `accuracy`, `log_loss`, and the best head's `induction` score.
+
+    Example:
+        >>> analysis.layer_sweep(model, texts, labels, layers=[1, 2])
     """
     fit, (texts, labels) = predictor_of(model, "classification"), paired_lists(texts, labels)
     if unknown := [label for label in labels if label not in fit.task.classes]:

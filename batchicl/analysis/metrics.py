@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,13 @@ import sacrebleu
 from sklearn.metrics import f1_score, roc_auc_score
 
 from batchicl.analysis.cells import Cell
+from batchicl.prediction import metrics
 from batchicl.prediction.abstention import AbstentionThreshold
-from batchicl.task.kinds.multi_label import as_several
+from batchicl.prediction.predictions import Predictions
+from batchicl.task.inputs import as_several
+from batchicl.task.kinds.base import indicator_matrix
 from batchicl.task.structured import parsed
 
-CALIBRATION_BINS = 10
-MIN_PROBABILITY = 1e-12
 CALIBRATION_ROWS, CALIBRATIONS = 300, 100
 
 
@@ -22,8 +24,8 @@ def correct(cell: Cell) -> np.ndarray:
     """Whether each test row was answered rightly."""
     if not cell.classes:
         return np.array([a == b for a, b in zip(*_comparable(cell), strict=True)])
-    truth = _truth(cell)
-    return (_widened(cell.table.chosen, truth) == truth).all(1)
+    truth, table = _truth(cell), cell.table
+    return metrics.correct(table, truth[:, : len(cell.classes)]) & ~truth[:, len(cell.classes) :].any(1)
 
 
 def in_scope(cell: Cell) -> Cell:
@@ -77,9 +79,9 @@ def _of_one_label(cell: Cell) -> dict[str, float]:
     return {
         "accuracy": 100 * right.mean(),
         "macro_f1": 100 * f1_score(truth.argmax(1), probabilities.argmax(1), average="macro", zero_division=0),
-        "log_loss": -np.log((probabilities * truth).sum(1).clip(MIN_PROBABILITY)).mean(),
+        "log_loss": metrics.log_loss(Predictions(probabilities), truth).mean(),
         "brier": ((probabilities - truth) ** 2).sum(1).mean(),
-        "calibration_error": calibration_error(np.nan_to_num(cell.table.confidence), right),
+        "calibration_error": metrics.calibration_error(np.nan_to_num(cell.table.confidence), right),
     }
 
 
@@ -104,25 +106,18 @@ def _of_promise(cell: Cell, precision: float) -> dict[str, float]:
             [AbstentionThreshold.fit(scores[rows], right[rows], precision).answers(scores) for rows in draws]
         )
 
-    own = answered(predictions.confidence)
+    given = answered(predictions.confidence)
     return {
-        "answered": 100 * own.mean(),
+        "answered": 100 * given.mean(),
         "answered_by_confidence": 100 * answered(replace(predictions, scope=None).confidence).mean(),
-        "promise_kept": 100 * np.mean((own & right).sum(1) >= precision * own.sum(1)),
+        "promise_kept": 100 * np.mean((given & right).sum(1) >= precision * given.sum(1)),
     }
-
-
-def calibration_error(confidence: np.ndarray, right: np.ndarray) -> float:
-    """The gap between confidence and accuracy, averaged over equally wide bins by their number of rows."""
-    bins = np.minimum((confidence * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
-    return float(np.abs(np.bincount(bins, weights=confidence - right)).sum() / len(right))
 
 
 def _truth(cell: Cell) -> np.ndarray:
     """[rows, labels] Boolean. The labels that no example has come last."""
     rows = [[] if label is None else as_several(label) for label in cell.truth]
-    labels = dict.fromkeys([*cell.classes, *(label for own in rows for label in own)])
-    return np.array([[label in own for label in labels] for own in rows])
+    return indicator_matrix(rows, list(dict.fromkeys([*cell.classes, *chain.from_iterable(rows)])))
 
 
 def _widened(values: np.ndarray, truth: np.ndarray) -> np.ndarray:

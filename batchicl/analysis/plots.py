@@ -25,19 +25,19 @@ def scores(figure: "Figure", rows: Sequence[dict[str, Any]]) -> None:
 
     methods = list(dict.fromkeys(row["method"] for row in rows))
     panels = {
-        (name, shots): probes
+        (name, shots): panel
         for name in _MEASURES
         for shots in sorted({row["shots"] for row in rows})
-        if (probes := [row for row in rows if row["shots"] == shots and name in row])
+        if (panel := [row for row in rows if row["shots"] == shots and name in row])
     }
     width = max(7, 2.5 + 0.25 * max(map(len, panels.values())))
     figure.set_size_inches(width, 3.2 * len(panels))
-    for axes, ((name, shots), probes) in zip(
+    for axes, ((name, shots), panel) in zip(
         figure.subplots(len(panels), squeeze=False)[:, 0], panels.items(), strict=True
     ):
-        tasks = list(dict.fromkeys(row["task"] for row in probes))
+        tasks = list(dict.fromkeys(row["task"] for row in panel))
         bar = 0.85 / len(methods)
-        for row in probes:
+        for row in panel:
             method = methods.index(row["method"])
             place = tasks.index(row["task"]) + (method - (len(methods) - 1) / 2) * bar
             bars = axes.bar(place, row[name], bar, yerr=row.get(f"{name}_sd"), color=f"C{method}", ecolor="0.25")
@@ -45,7 +45,7 @@ def scores(figure: "Figure", rows: Sequence[dict[str, Any]]) -> None:
         axes.set_xticks(range(len(tasks)), tasks)
         axes.set_ylabel(_MEASURES[name])
         axes.set_ylim(0, None if name == "bleu" else 105)
-        whiskers = "; whiskers: standard deviation over draws" * any(f"{name}_sd" in row for row in probes)
+        whiskers = "; whiskers: standard deviation over draws" * any(f"{name}_sd" in row for row in panel)
         axes.set_title(
             f"{shots} examples{' a class' * (name in ('accuracy', 'scope_auroc'))}{whiskers}", fontsize=10, loc="left"
         )

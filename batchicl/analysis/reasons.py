@@ -50,8 +50,8 @@ class Explanation:
         lines = [("text", _quoted(self.text)), ("answer", f"{self.prediction!r} ({self.confidence:.0%})")]
         strong = [effect for effect in self.words[:MAX_SHOWN_WORDS] if abs(effect.nats) >= MIN_SHOWN_EFFECT]
         for label in dict.fromkeys(effect.label for effect in strong):
-            own = ", ".join(f"{_quoted(words)} {nats:+.1f}" for words, moved, nats in strong if moved == label)
-            lines.append(("words", own if label == self.prediction else f"for {label!r}: {own}"))
+            shown = ", ".join(f"{_quoted(words)} {nats:+.1f}" for words, moved, nats in strong if moved == label)
+            lines.append(("words", shown if label == self.prediction else f"for {label!r}: {shown}"))
         return lines + [
             (f"example {number}", f"{_quoted(text)} is {label!r} (similarity {similarity:.2f})")
             for number, text, label, similarity in self.examples
@@ -76,23 +76,32 @@ class Explanations(list[Explanation]):
 
 
 def explain(model: AutoBatchICL, texts: Texts, count: int = 3) -> Explanations:
-    """A list that prints well. Each item has `prediction`, `confidence`, the `count` nearest `examples`, and `words`.
+    """Tell why each text got its answer. Leaving out its words costs up to 32 more passes for each.
 
-    A word's effect is found by leaving it out, which costs up to 32 more passes for each text.
+    Args:
+        model: A fitted model.
+        texts: As for `predict`.
+        count: How many of the nearest examples are shown.
+
+    Returns:
+        A list that prints well. Each item has `prediction`, `confidence`, `examples` and `words`.
+
+    Example:
+        >>> print(analysis.explain(model, ["My card was declined."]))
     """
     if count < 1:
         raise ValueError(f"count must be at least 1, not {count}.")
     fit, reader = predictor_of(model, *LABELLING), reader_of(model)
     queries = fit.task.read_texts(texts)
-    near = reader.predictions(queries, assessed=True, nearest=count)
-    assert near.nearest is not None and near.similarity is not None
-    predictions = near if reader is fit else fit.predictions(queries)
+    near = reader.predict(queries, neighbours=count)
+    assert near.neighbours is not None and near.similarity is not None
+    predictions = near if reader is fit else fit.predict(queries)
     refuse_errors(predictions.errors | near.errors)
     labels, answers = fit.task.plain_labels(), predictions.labels(model.classes_.astype(object))
-    known = set(map(fit.shared.without, fit.task.texts))
+    known = set(map(fit.support.shared.without, fit.task.texts))
     result = Explanations()
-    for row, (query, read) in enumerate(zip(queries, map(fit.shared.without, queries), strict=True)):
-        pairs = zip(near.nearest[row].tolist(), near.similarity[row].tolist(), strict=True)
+    for row, (query, read) in enumerate(zip(queries, map(fit.support.shared.without, queries), strict=True)):
+        pairs = zip(near.neighbours[row].tolist(), near.similarity[row].tolist(), strict=True)
         examples = [Neighbour(at, " / ".join(fit.task.texts[at]), _plain(labels[at]), cosine) for at, cosine in pairs]
         words = [] if read in known else _effects(fit, read, predictions.chosen[row])
         result.append(Explanation(" / ".join(query), answers[row], float(predictions.confidence[row]), examples, words))
@@ -107,13 +116,13 @@ def _effects(fit: LMPredictor, text: Fields, chosen: np.ndarray) -> list[Effect]
         (*text[:field], f"{text[field][:start].rstrip()}{text[field][stop:]}".strip(), *text[field + 1 :])
         for field, start, stop in spans
     ]
-    probabilities = fit.predictions([text, *shortened]).probabilities.clip(1e-12, 1 - 1e-12)
+    probabilities = fit.predict([text, *shortened]).probabilities.clip(1e-12, 1 - 1e-12)
     odds = np.log(probabilities / (1 - probabilities))
     labels = np.flatnonzero(chosen) if chosen.any() else probabilities[:1].argmax(1)
     falls, classes = (odds[0] - odds[1:])[:, labels], fit.task.class_array().astype(object)[labels]
     effects = [
-        Effect(text[field][start:stop], classes[np.abs(own).argmax()], float(own[np.abs(own).argmax()]))
-        for (field, start, stop), own in zip(spans, falls, strict=True)
+        Effect(text[field][start:stop], classes[np.abs(fall).argmax()], float(fall[np.abs(fall).argmax()]))
+        for (field, start, stop), fall in zip(spans, falls, strict=True)
     ]
     return sorted(effects, key=lambda effect: -abs(effect.nats))
 
@@ -123,20 +132,16 @@ def _spans(text: Fields) -> list[tuple[int, int, int]]:
     words = [list(_WORD.finditer(value)) for value in text]
     size = max(1, math.ceil(sum(map(len, words)) / MAX_SPANS))
     return [
-        (field, own[at].start(), own[min(at + size, len(own)) - 1].end())
-        for field, own in enumerate(words)
-        for at in range(0, len(own), size)
+        (field, matches[at].start(), matches[min(at + size, len(matches)) - 1].end())
+        for field, matches in enumerate(words)
+        for at in range(0, len(matches), size)
     ]
 
 
 def _plain(label: Any) -> Any:
-    return (
-        list(map(_plain, label))
-        if isinstance(label, list)
-        else label.item()
-        if isinstance(label, np.generic)
-        else label
-    )
+    if isinstance(label, list):
+        return list(map(_plain, label))
+    return label.item() if isinstance(label, np.generic) else label
 
 
 def _quoted(text: str) -> str:

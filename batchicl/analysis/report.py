@@ -54,7 +54,7 @@ class Report:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "results.md").write_text(self.table() + "\n", encoding="utf-8")
         (folder / "results.json").write_text(json.dumps({"about": self.about, "rows": self.rows}, indent=1))
-        self.plot(folder / "results.png")
+        drawing.draw(drawing.if_possible(folder / "results.png"), plots.scores, self.rows)
 
 
 def _grouped(cells: Sequence[Cell]) -> dict[tuple[str, int, str], list[Cell]]:

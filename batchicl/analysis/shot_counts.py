@@ -18,6 +18,7 @@ from batchicl.analysis.bootstrap import entropy
 from batchicl.analysis.evaluation import aggregators_for
 from batchicl.auto import AutoBatchICL, learner_of, predictor_of
 from batchicl.data.tasks import Rows, TaskData, TaskSource
+from batchicl.task.kinds import KINDS
 from batchicl.utils import autocast, drawing
 from batchicl.utils.progress import progress_bar
 
@@ -40,17 +41,30 @@ def shots_needed(
     plot: drawing.Target = None,
     **model_options: Any,
 ) -> dict[str, Any]:
-    """The least number of examples at which two draws agree, to a Jensen-Shannon divergence of `tau` nats, on a share
-    1 - `xi` of the test rows.
+    """Find the least number of examples at which two independent draws agree.
 
-    `shots` are the examples a class that are tried; `task`, `model` and `method` are as in `evaluate`. The method
-    "reader:zero_shot" is by far the quickest, but less accurate than the default. The result has
-    `stable` (None if never) and the accuracy curve's `knee`, both in examples in all; the `curve`; and `spectral`.
+    Args:
+        task: As in `evaluate`.
+        model: Likewise.
+        method: Likewise. "reader:zero_shot" is by far the quickest, but less accurate than the default.
+        shots: The examples a class that are tried.
+        draws: Of each size.
+        rows: How many test rows are used.
+        tau: The Jensen-Shannon divergence, in nats, that counts as agreeing.
+        xi: The share of the rows that may disagree.
+        plot: A picture file to draw.
+
+    Returns:
+        `stable` (None if never) and the accuracy curve's `knee`, both in examples in all; the `curve`; and
+        `spectral`.
+
+    Example:
+        >>> analysis.shots_needed("examples/tickets_training.csv", model, shots=[1, 2], draws=2)["stable"]
     """
     if not shots or min(*shots, rows, draws - 1) < 1 or tau <= 0 or not 0 < xi < 1:
         raise ValueError("shots and rows start at 1 and draws at 2; tau must be above 0, and xi between 0 and 1.")
     data = TaskData.load(task).in_scope().checked()
-    if data.kind != "classification":
+    if not data.kind.single_label:
         raise ValueError(f"{data.name} is a {data.kind} task. Agreement is measured for classification.")
     plan = _disjoint_draws(data, sorted(set(shots)), draws)
     _aggregator(method, "auto")  # an unknown name is refused before the model is loaded
@@ -97,10 +111,10 @@ def knee(sizes: Sequence[int], accuracy: Sequence[float]) -> int | None:
     return min(errors, key=errors.__getitem__, default=None)
 
 
-def _aggregator(method: str | Aggregator, own: str | Aggregator) -> Aggregator:
+def _aggregator(method: str | Aggregator, default: str | Aggregator) -> Aggregator:
     if method == "frozen":
         raise ValueError("The method frozen is for evaluate. Here, name the base model.")
-    (aggregator,) = aggregators_for({"": method}, "classification", own).values()
+    (aggregator,) = aggregators_for({"": method}, KINDS["classification"], default).values()
     return aggregator
 
 
@@ -134,7 +148,7 @@ def _predictions(model: AutoBatchICL, task: TaskData, plan: dict[int, list[Rows]
         place_of, weights = dict(zip(index_of, fit.places, strict=True)), torch.zeros(len(drawn), len(pool))
         for row, rows in enumerate(drawn):
             weights[row, [place_of[tuple(text.values())] for text in rows.texts]] = 1
-        logits = fit.aggregator.reweighted(fit.lm, fit.state, fit.examples, weights.to(fit.lm.device))
+        logits = fit.reweighted(weights.to(fit.lm.device))
         probabilities = fit.collect(logits, test.texts, "Predicting").double().softmax(-1).transpose(0, 1)
         yield from probabilities.split([len(each) for each in plan.values()])
         return

@@ -29,9 +29,20 @@ SCALE = 0.0022
 def spectral_shots(
     model: AutoBatchICL, texts: Texts, *, xi: float = 0.1, instruction: str | None = None, template: str | None = None
 ) -> dict[str, Any]:
-    """From some unlabelled texts, best 100 or more: `estimate`, the calibrated number of examples in all.
+    """Estimate the number of examples in all, from the spectrum of unlabelled latents.
 
-    `raw` is that number before calibration. `bound` is the two-stage rule's, or None, and then `reason` says why.
+    Args:
+        model: It need not be fitted.
+        texts: At least 32, and best 100 or more.
+        xi: The chance of failure that is allowed.
+        instruction: As in `fit`.
+        template: Likewise.
+
+    Returns:
+        The calibrated `estimate`; the `raw` one; and the two-stage rule's `bound`, or None with the `reason`.
+
+    Example:
+        >>> analysis.spectral_shots(model, texts)["estimate"]
     """
     texts = as_list(texts, "texts")
     if not 0 < xi < 1:

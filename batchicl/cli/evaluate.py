@@ -54,4 +54,4 @@ def run(flags: Namespace) -> None:
         settings["shots"] = "all"
     methods = flags.methods or DEFAULT_METHODS
     print(evaluate(task_sources(flags), flags.model, methods, **settings, **model_options(flags)).table())
-    print(f"\nThe table, JSON and a plot are in {flags.output}.", file=sys.stderr)
+    print(f"\nThe results are in {flags.output}.", file=sys.stderr)

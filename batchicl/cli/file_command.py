@@ -4,8 +4,8 @@ import os
 import sys
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from batchicl.cli.flags import add_column_flags
 
@@ -22,43 +22,45 @@ def add_file_flags(parser: ArgumentParser) -> None:
     columns.add_argument("--encoding", help="of text files, such as cp1250 (default: detected)")
 
 
-def run_job(flags: Namespace, options: Any) -> None:
-    """`options` is a dataclass from `jobs`, with `check` and `answerer`."""
+def run_job(flags: Namespace) -> None:
     from batchicl.cli.inputs import Inputs
+    from batchicl.cli.output import OutputColumns, OutputOptions
 
+    options = OutputOptions.of(flags)
     output, kind = _output(flags)
     inputs = Inputs.read(flags)  # bad files are refused before a model is downloaded
 
-    from batchicl.aggregators.registry import resolve
-    from batchicl.auto import AutoBatchICL, learner_of, load_unfitted
+    from batchicl.aggregators.base import check_has_scope, resolve
     from batchicl.cli.jobs.job import Job
-    from batchicl.cli.jobs.page import Answerer
     from batchicl.cli.jobs.processes import joined
+    from batchicl.learner import Learner
 
     task = inputs.task
     saved_aggregator = inputs.source.aggregator() if flags.aggregator == "auto" else None
-    options.check(task, resolve(saved_aggregator or flags.aggregator, task.kind, task.extras))
+    options.check(task, partial(check_has_scope, resolve(saved_aggregator or flags.aggregator, task.kind, task.extras)))
     with joined(flags.device) as group:
         shown = flags.progress and group.rank == 0
         source = replace(inputs.source, options=replace(inputs.source.options, device=group.device, progress=shown))
-        learner = learner_of(load_unfitted(AutoBatchICL, source, flags.aggregator))
+        learner = Learner.load(source, flags.aggregator)
         task = source.on_lm(task, learner.engine.backbone, flags.aggregator)
-        calibration = inputs.calibration or (None if flags.no_promise else learner.saved_calibration(task))
+        calibration = inputs.calibration or (None if flags.no_promise else learner.calibration_for(task))
         identity = learner.identity(task) | {
             "the input": [inputs.table.digest, inputs.columns],
             "the labels": repr(task.classes),
             "the calibration": calibration and calibration.digest(),
             "the answer options": [asdict(options), learner.saved_choices],
         }
-        if calibration and not calibration.promise:
+        if calibration and not calibration.threshold:
             calibration.usable(task, learner.training.rows)  # which refuses before the examples are read
 
-        def prepare() -> Answerer:
-            fit = learner.promising(learner.fit(task) if flags.examples else learner.fit_saved(task), calibration)
-            promise = fit.promise()
+        def prepare() -> OutputColumns:
+            predictor = learner.calibrated(
+                learner.fit(task) if flags.examples else learner.fit_saved(task), calibration
+            )
+            threshold = predictor.abstention_threshold()
             if shown:
-                print(inputs.summary, *[promise] * bool(promise), file=sys.stderr)
-            return options.answerer(fit)
+                print(inputs.summary, *[threshold] * bool(threshold), file=sys.stderr)
+            return OutputColumns(predictor, options)
 
         Job(inputs.table, inputs.columns, output, kind, identity, flags.restart, shown).run(group, prepare)
 

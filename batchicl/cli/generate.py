@@ -20,6 +20,4 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(flags: Namespace) -> None:
-    from batchicl.cli.jobs.generated import GenerationOptions
-
-    run_job(flags, GenerationOptions.of(flags))
+    run_job(flags)

@@ -16,20 +16,19 @@ from batchicl.data.labelled import Blank, as_known, labelled_rows, texts_of
 from batchicl.data.reading import read_table
 from batchicl.data.records import parse_json
 from batchicl.data.table import Table
+from batchicl.format.schema import TaskRecord
 from batchicl.options import LoadOptions
 from batchicl.prediction.calibration import HOW_TO_CALIBRATE, CalibrationSet
 from batchicl.saved.source import Source
-from batchicl.task.inputs import listed
+from batchicl.task.inputs import as_several, listed
 from batchicl.task.kinds import KINDS
 from batchicl.task.kinds.classification import default_wording
-from batchicl.task.kinds.multi_label import as_several
 from batchicl.task.options import TaskOptions
-from batchicl.task.saved_wording import Record
 from batchicl.task.spelling import check_new_labels, composed, shortened
 from batchicl.task.structured import as_objects, fields_of
 from batchicl.task.task import Task
 from batchicl.task.template import Fields, Template, as_given
-from batchicl.task.traffic import sample_of
+from batchicl.task.unlabelled import sample_of
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class Inputs:
     def summary(self) -> str:
         """So that a wrong guess at the columns is seen at once."""
         classes, titles = self.task.classes, [self.table.columns[at] for at in self.columns]
-        learned = f"{len(classes)} {'labels' if self.task.kind == 'multi_label' else 'classes'} ({listed(classes, 6)})"
+        learned = f"{len(classes)} {'labels' if self.task.kind.multilabel else 'classes'} ({listed(classes, 6)})"
         if not classes:
             sample = shortened(self.task.answers[0])
             form = f", as JSON with the fields {listed(fields_of(self.task.schema), 6)}" if self.task.schema else ""
@@ -60,14 +59,14 @@ class Inputs:
             raise ValueError("Pass --calibration or --no-promise, not both.")
         if flags.precision is not None and not flags.calibration:
             raise ValueError("--precision needs labelled rows of real traffic, as --calibration FILE.")
-        name = (source.saved_task or {}).get("kind", "")
+        name = source.saved_task.kind if source.saved_task else ""
         if name in KINDS and KINDS[name].method != flags.command:
             remedy = "or give it another task with --no-saved-wording and --examples"
             raise ValueError(f"{flags.model} is saved for {name}. Use batchicl {KINDS[name].method}, {remedy}.")
         saved = None if flags.examples else source.task()
         task, titles = _from_file(flags, source.saved_task) if flags.examples else _without_file(flags, source, saved)
-        if KINDS[task.kind].method != flags.command:
-            raise ValueError(f"{flags.model} is saved for {task.kind}. Use batchicl {KINDS[task.kind].method}.")
+        if task.kind.method != flags.command:
+            raise ValueError(f"{flags.model} is saved for {task.kind}. Use batchicl {task.kind.method}.")
         table, found = _unlabelled_table(flags.input, flags, titles)
         for row in table.rows():  # a bad cell shows now, not in the night
             texts_of(row, found, table)
@@ -79,7 +78,7 @@ class Inputs:
         if traffic:
             task = task.changed(**traffic)
         calibration = _calibration(flags, task, titles, source.training().rows) if flags.calibration else None
-        if source.promise() and not (calibration or flags.no_promise):
+        if source.calibration() and not (calibration or flags.no_promise):
             _check_same_question(task, saved or source.task(), flags.model)
         return cls(source, task, table, found, calibration)
 
@@ -100,9 +99,11 @@ def _sample(table: Table, found: list[int]) -> list[Fields]:
 def _calibration(flags: Namespace, task: Task, titles: list[str], trained: frozenset[str]) -> CalibrationSet:
     """Its columns are named as the examples' are, or else as the input's."""
     table = read_table(flags.calibration, columns.likely_header(titles, flags.label_column), flags.encoding)
-    named = next((own for own in (titles, flags.input_text_column) if own and columns.has_columns(table, own)), None)
+    named = next(
+        (names for names in (titles, flags.input_text_column) if names and columns.has_columns(table, names)), None
+    )
     _, found, label = columns.example_columns(table, task.template.fields, named, flags.label_column)
-    texts, labels = _labelled(flags, table, found, label, "none", lists=task.kind == "multi_label")
+    texts, labels = _labelled(flags, table, found, label, "none", lists=task.kind.multilabel)
     with _blaming(table.name):
         precision = 0.95 if flags.precision is None else flags.precision
         return CalibrationSet.read(task, texts, as_known(labels, task.classes), precision, trained)
@@ -126,8 +127,8 @@ def _without_file(flags: Namespace, source: Source, saved: Task | None) -> tuple
         given = {name: value for name, value in vars(_wording(flags, saved.classes)).items() if value is not None}
         check_new_labels(given.get("descriptions", ()), saved.classes, flags.new_class, "The key of descriptions")
         task = saved.changed(options=replace(saved.options, **given))
-    elif flags.descriptions or (source.saved_task or {}).get("descriptions"):
-        options = _wording(flags, (source.saved_task or {}).get("classes", ()))
+    elif flags.descriptions or (source.saved_task and source.saved_task.descriptions):
+        options = _wording(flags, source.saved_task.classes if source.saved_task else ())
         task = Task([], [], options, source.saved_task, warnings.warn)
     else:
         raise ValueError(f"Name a file of labelled rows with --examples, since {flags.model} holds none.")
@@ -135,9 +136,9 @@ def _without_file(flags: Namespace, source: Source, saved: Task | None) -> tuple
     return task, list(task.template.fields)
 
 
-def _from_file(flags: Namespace, saved: Record | None) -> tuple[Task, list[str]]:
+def _from_file(flags: Namespace, saved: TaskRecord | None) -> tuple[Task, list[str]]:
     """The task, and the titles of its text columns."""
-    template = template_of(flags) or (saved and saved["template"])
+    template = template_of(flags) or (saved.template if saved else None)
     fields, named = list(Template(template).fields) if template else [], flags.text_column
     table = read_table(flags.examples, columns.likely_header(named or fields, flags.label_column), flags.encoding)
     has_fields = len(named) == len(fields) if named else len(fields) == 1 or columns.has_columns(table, fields)
@@ -150,16 +151,18 @@ def _from_file(flags: Namespace, saved: Record | None) -> tuple[Task, list[str]]
         check_size(table.count, 0)
     if flags.command == "generate":
         options = _wording(flags, ())
-        texts, labels = answered_rows(table, found, label, schema=options.schema or (saved or {}).get("schema"))
+        texts, labels = answered_rows(
+            table, found, label, schema=options.schema or (saved.json_schema if saved else None)
+        )
         labels = as_objects(labels) if are_objects(labels, table.name) else labels
         with _blaming(table.name):
             task = Task([as_given(fields, text) for text in texts], labels, options, saved, warnings.warn)
         return task, [table.columns[at] for at in found]
     texts, labels = _labelled(flags, table, found, label, "error")
-    if saved and saved["classes"]:
-        labels = _as_saved(labels, saved["classes"])
+    if saved and saved.classes:
+        labels = _as_saved(labels, saved.classes)
     titles = [table.columns[at].strip() for at in label]
-    classes = list(dict.fromkeys([*(each for own in labels for each in as_several(own)), *titles * (len(label) > 1)]))
+    classes = list(dict.fromkeys([*(each for row in labels for each in as_several(row)), *titles * (len(label) > 1)]))
     options = _wording(flags, classes)
     if len(label) > 1:  # a column of nothing but 0s is a label too
         options = replace(options, label_names={title: default_wording(title) for title in titles})
@@ -185,13 +188,15 @@ def _labelled(
 
 def _as_saved(labels: list[Any], classes: list[Any]) -> list[Any]:
     """In the type and spelling of a saved model's labels."""
-    given = list({each for own in labels for each in as_several(own)})
-    own = dict(zip(given, as_known(given, classes), strict=True))
-    if any(label in classes for label in own.values()):
+    given = list({each for row in labels for each in as_several(row)})
+    saved_as = dict(zip(given, as_known(given, classes), strict=True))
+    if any(label in classes for label in saved_as.values()):
         with suppress(ValueError):
-            own = {label: _typed(known, classes) for label, known in own.items()}
-            if len(set(map(type, own.values()))) == 1:
-                return [set(map(own.get, label)) if isinstance(label, set) else own[label] for label in labels]
+            saved_as = {label: _typed(known, classes) for label, known in saved_as.items()}
+            if len(set(map(type, saved_as.values()))) == 1:
+                return [
+                    set(map(saved_as.get, label)) if isinstance(label, set) else saved_as[label] for label in labels
+                ]
     return labels
 
 

@@ -29,7 +29,5 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(flags: Namespace) -> None:
-    from batchicl.cli.jobs.answers import AnswerOptions
-
     flags.in_scope |= bool(flags.off_topic)
-    run_job(flags, AnswerOptions.of(flags))
+    run_job(flags)

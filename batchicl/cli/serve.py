@@ -6,9 +6,10 @@ import socket
 import sys
 import warnings
 from argparse import ArgumentParser, Namespace
-from importlib.util import find_spec
+from functools import partial
 
 from batchicl.cli.flags import add_generation_flags, add_label_flags, add_model_flags, model_options
+from batchicl.utils.extras import require
 
 TOKEN = "BATCHICL_TOKEN"
 
@@ -26,37 +27,36 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(flags: Namespace) -> None:
-    if not (find_spec("fastapi") and find_spec("uvicorn")):
-        raise ValueError("The server needs FastAPI and uvicorn: pip install 'batchicl[serve]'")
+    require("serve")
     if flags.queue < 1 or not 0 <= flags.port < 2**16:
         raise ValueError("--queue must be at least 1, and --port from 0 to 65535.")
     if (token := os.environ.get(TOKEN)) == "":
         raise ValueError(f"{TOKEN} is empty. Give it a value, or unset it to serve without a token.")
     import uvicorn
 
-    from batchicl.aggregators.registry import resolve
-    from batchicl.auto import AutoBatchICL, learner_of, load_unfitted
-    from batchicl.cli.jobs.answers import AnswerOptions
-    from batchicl.cli.jobs.generated import GenerationOptions
+    from batchicl.aggregators.base import check_has_scope, resolve
+    from batchicl.cli.output import OutputColumns, OutputOptions
     from batchicl.cli.serving.app import SHUTDOWN_SECONDS, application
+    from batchicl.learner import Learner
     from batchicl.options import LoadOptions
     from batchicl.saved.source import Source
 
     source = Source.find(flags.model, LoadOptions(**model_options(flags)))
     if (task := source.task()) is None:
         raise ValueError(f"{flags.model} holds no examples. Fit it, call save_pretrained, and serve that folder.")
-    options = (AnswerOptions if task.classes else GenerationOptions).of(flags)
-    options.check(task, resolve(source.aggregator() or "auto", task.kind, task.extras))
+    options = OutputOptions.of(flags)
+    options.check(task, partial(check_has_scope, resolve(source.aggregator() or "auto", task.kind, task.extras)))
     family = socket.AF_INET6 if ":" in flags.host else socket.AF_INET
     with socket.create_server((flags.host, flags.port), family=family) as listener:  # a port in use shows at once
         host, port = listener.getsockname()[:2]
         if token is None and not ipaddress.ip_address(host).is_loopback:
             warnings.warn(f"Anyone who can reach {host} can use this server. Set {TOKEN}.", stacklevel=1)
-        learner = learner_of(load_unfitted(AutoBatchICL, source, "auto"))
+        learner = Learner.load(source)
         task = source.on_lm(task, learner.engine.backbone)
-        calibration = None if flags.no_promise else learner.saved_calibration(task)
-        answerer = options.answerer(learner.promising(learner.fit_saved(task), calibration))
-        app = application(answerer, flags.queue, token)
+        calibration = None if flags.no_promise else learner.calibration_for(task)
+        app = application(
+            OutputColumns(learner.calibrated(learner.fit_saved(task), calibration), options), flags.queue, token
+        )
         print(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}", file=sys.stderr, flush=True)
         config = uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=SHUTDOWN_SECONDS)
         uvicorn.Server(config).run([listener])

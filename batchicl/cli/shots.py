@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from batchicl.cli.flags import add_model_flags, add_task_flags, model_options, task_sources
+from batchicl.utils import drawing
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -32,12 +33,12 @@ def run(flags: Namespace) -> None:
 
     flags.output.mkdir(parents=True, exist_ok=True)
     settings = {name: getattr(flags, name) for name in ("draws", "rows", "tau", "xi")} | model_options(flags)
-    settings |= {"shots": flags.shots or DEFAULT_SHOTS, "plot": flags.output / "shots.png"}
+    settings |= {"shots": flags.shots or DEFAULT_SHOTS, "plot": drawing.if_possible(flags.output / "shots.png")}
     result = shots_needed(task_sources(flags)[0], flags.model, flags.method, **settings)
     (flags.output / "shots.json").write_text(json.dumps(result, indent=1))
     print(tabulate(result["curve"], "keys", "pipe", floatfmt=("", "", ".2f", ".1f")), end="\n\n")
     print(*_findings(result, 1 - flags.xi), sep="\n")
-    print(f"\nJSON and a plot are in {flags.output}.", file=sys.stderr)
+    print(f"\nThe results are in {flags.output}.", file=sys.stderr)
 
 
 def _findings(result: dict[str, Any], goal: float) -> list[str]:

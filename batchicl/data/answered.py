@@ -16,7 +16,7 @@ from batchicl.task.structured import parsed
 def answered_rows(
     table: Table, columns: Sequence[int], answer_columns: Sequence[int], blank: Blank = "error", schema: Any = None
 ) -> tuple[list[list[str]], list[Any]]:
-    """An object, or several named columns, become JSON text."""
+    """Read each row's text and answer. An object, or several answer columns, become JSON text."""
     rows = list(table.rows())
     if len(answer_columns) > 1:
         names, known = [table.columns[at].strip() for at in answer_columns], {}
@@ -26,11 +26,13 @@ def answered_rows(
             _typed([row.cells[at] for row in rows], known.get(name))
             for name, at in zip(names, answer_columns, strict=True)
         ]
-        cells = zip(*values, strict=True)
-        answers = [{name: cell for name, cell in zip(names, own, strict=True) if not is_blank(cell)} for own in cells]
+        answers = [
+            {name: cell for name, cell in zip(names, cells, strict=True) if not is_blank(cell)}
+            for cells in zip(*values, strict=True)
+        ]
     else:
         answers = [row.cells[answer_columns[0]] for row in rows]
-        if answers and all(isinstance(own, dict) for own in map(_from_python, answers)):
+        if answers and all(isinstance(answer, dict) for answer in map(_from_python, answers)):
             answers = list(map(_from_python, answers))
     if not any(isinstance(answer, dict) for answer in answers):
         return labelled_rows(table, columns, answer_columns, classes=False, blank=blank, lists=False)
@@ -54,7 +56,7 @@ def are_objects(answers: Sequence[Any], place: str) -> bool:
 
 
 def _from_python(cell: Any) -> Any:
-    """pandas writes a dict to CSV as Python would."""
+    """Parse a cell that holds a dict's repr, as pandas writes to CSV. Other cells are returned unchanged."""
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         if isinstance(cell, str) and cell.lstrip().startswith(("{'", "{}")):
             return ast.literal_eval(cell.strip())
@@ -62,14 +64,14 @@ def _from_python(cell: Any) -> Any:
 
 
 def _typed(cells: list[Any], schema: Any) -> list[Any]:
-    """A text column as numbers or booleans: if its schema has no strings, or else if no cell would be changed."""
+    """Parse a column as numbers or booleans if its schema has no strings or, with no schema, if that is lossless."""
     texts = {cell: cell.strip().lower() for cell in cells if isinstance(cell, str) and not is_blank(cell)}
     try:
         values = {cell: json.loads(text) for cell, text in texts.items()}
     except (ValueError, RecursionError):
         return cells
     exact = all(json.dumps(values[cell]) == text for cell, text in texts.items())
-    wanted = exact if schema is None else '"string"' not in json.dumps(schema)
-    if not wanted or not all(isinstance(value, int | float) for value in values.values()):
+    convert = exact if schema is None else '"string"' not in json.dumps(schema)
+    if not convert or not all(isinstance(value, int | float) for value in values.values()):
         return cells
     return [values.get(cell, cell) if isinstance(cell, str) else cell for cell in cells]

@@ -1,5 +1,6 @@
 """Parquet files and Hugging Face data sets, with `ClassLabel` numbers as their names."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchicl.data.table import Row, Table, failing_as
+from batchicl.utils.extras import require
 
 BATCH_ROWS = 1024
 
@@ -19,17 +21,16 @@ def read_parquet(path: Path) -> Table:
             yield from file.iter_batches(BATCH_ROWS, use_threads=False)
 
     with failing_as(f"{path} is not a Parquet file, or is damaged or cut short. Export it again."):
-        schema, features = pq.read_schema(path), {}
+        schema = pq.read_schema(path)
         _ = schema.names  # which are decoded on demand
-        if b"huggingface" in (schema.metadata or {}):
-            from datasets import Features
-
-            features = Features.from_arrow_schema(schema)
-    return _table(str(path), schema, features, batches)
+        features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+        labels = {title: feature.get("names", ()) for title, feature in features.items() if isinstance(feature, dict)}
+    return _table(str(path), schema, labels, batches)
 
 
 def load_splits(name: str, subset: str | None = None, split: str | None = None) -> dict[str, Any]:
     """All splits, or only `split`, which may be a slice such as train[:100]."""
+    require("datasets")
     import datasets
 
     with failing_as(f"{name} is neither a file nor a data set that can be loaded."):
@@ -41,12 +42,13 @@ def load_splits(name: str, subset: str | None = None, split: str | None = None) 
 
 
 def read_dataset(name: str, dataset: Any) -> Table:
-    features = dataset.features
-    return _table(name, features.arrow_schema, features, lambda: dataset.with_format("arrow").iter(BATCH_ROWS))
+    labels = {title: getattr(feature, "names", ()) for title, feature in dataset.features.items()}
+    return _table(name, dataset.features.arrow_schema, labels, lambda: dataset.with_format("arrow").iter(BATCH_ROWS))
 
 
-def _table(name: str, schema: pa.Schema, features: dict[str, Any], batches: Callable[[], Iterable[Any]]) -> Table:
-    class_names = [dict(enumerate(getattr(features.get(title), "names", ()))) for title in schema.names]
+def _table(name: str, schema: pa.Schema, labels: dict[str, Any], batches: Callable[[], Iterable[Any]]) -> Table:
+    """`labels` has the names of the classes of each `ClassLabel` column."""
+    class_names = [dict(enumerate(labels.get(title, ()))) for title in schema.names]
 
     def checked_batches() -> Iterator[Any]:
         with failing_as(f"{name} is damaged. Export it again."):

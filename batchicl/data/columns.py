@@ -37,7 +37,7 @@ def named_column(table: Table, name: str, flag: str) -> int:
 
 
 def label_columns(table: Table, names: str | Sequence[str] | None, texts: Sequence[str] = ()) -> list[int]:
-    """The named ones, one with a usual name, the only one beside the text, or several of 0s and 1s."""
+    """Find the label columns: those named, one with a usual name, the only one beside the text, or 0/1 columns."""
     if names:
         return [named_column(table, name, "--label-column") for name in ([names] if isinstance(names, str) else names)]
     taken = _matching(table, texts) if texts else _usual(table, TEXT_NAMES)
@@ -54,7 +54,7 @@ def label_columns(table: Table, names: str | Sequence[str] | None, texts: Sequen
 
 
 def _answer_column(table: Table, texts: Sequence[str]) -> list[int]:
-    """For generation. That a column's cells repeat, as labels do, says nothing here."""
+    """Find the answer column for generation, where repeated cells are no sign of it as they are of labels."""
     taken = _matching(table, texts) if texts else _usual(table, TEXT_NAMES)
     found = _usual(table, _ANSWER_NAMES, taken) or _usual(table, LABEL_NAMES, taken)
     if len(found := found or (list(_candidates(table, taken)) if taken else [])) != 1:
@@ -65,7 +65,7 @@ def _answer_column(table: Table, texts: Sequence[str]) -> list[int]:
 def text_columns(
     table: Table, names: Sequence[str] | None, labels: Sequence[int] = (), flag: str = "--text-column"
 ) -> list[int]:
-    """The named ones, one with a usual name, or the only one with words in it."""
+    """Find the text columns: those named, one with a usual name, or the only one with words in it."""
     if names:
         found = [named_column(table, name, flag) for name in names]
         if set(labels) & set(found):
@@ -94,7 +94,7 @@ def example_columns(
     label: str | Sequence[str] | None,
     free_answers: bool = False,
 ) -> tuple[list[str], list[int], list[int]]:
-    """The fields, their columns and the labels', from a template's `fields` (if any) and the columns `named`."""
+    """Return the fields, their columns and the label columns, given a template's `fields` and the columns `named`."""
     if named and fields and len(named) != len(fields):
         raise ValueError(f"Give one --text-column for each of the template's fields {list(fields)}, or none.")
     if fields and (set(named) == set(fields) if named else len(fields) > 1 or has_columns(table, fields)):
@@ -125,7 +125,7 @@ def has_columns(table: Table, names: Sequence[str]) -> bool:
 
 
 def _warned_of_spills(table: Table, found: list[int]) -> list[int]:
-    """A spreadsheet splits unquoted text at its commas, and the rest lands under no name."""
+    """Return `found`, and warn if an unnamed column after one has words, as when text is split at its commas."""
     for at in found:
         if "" in table.columns[at + 1 : at + 2] and any(map(_has_words, _sample(table, at + 1))):
             warnings.warn(
@@ -141,8 +141,8 @@ def _exactly(table: Table, name: str) -> list[int]:
 
 
 def _matching(table: Table, names: Collection[str], taken: Collection[int] = ()) -> list[int]:
-    wanted = set(map(_key, names))
-    return [at for at, title in enumerate(table.columns) if _key(title) in wanted and at not in taken]
+    keys = set(map(_key, names))
+    return [at for at, title in enumerate(table.columns) if _key(title) in keys and at not in taken]
 
 
 def _key(name: str) -> str:

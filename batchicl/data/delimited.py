@@ -18,16 +18,16 @@ _NO_SEPARATOR = "\x1f"  # `csv` must have one
 
 
 class _BadQuotes(ValueError):
-    pass
+    """A line that `csv` cannot parse, usually because of an unclosed quote."""
 
 
-def read_delimited(path: Path, encoding: str, wanted: Collection[str]) -> Table:
+def read_delimited(path: Path, encoding: str, likely_names: Collection[str]) -> Table:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
     layouts, splitting = [], []
     for separator in SEPARATORS:
         if sample := _sample(path, encoding, delimiter=separator, skipinitialspace=True):
             prose = {row.number for row in _sample(path, encoding, delimiter=separator) if _is_prose(row)}
-            layouts.append((header := find_header(sample, wanted, prose), separator, sample))
+            layouts.append((header := find_header(sample, likely_names, prose), separator, sample))
             widths = {len(row.cells) for row in sample[header.position + 1 :]}
             if len(widths) == 1 and 1 not in widths and sample[header.position + 1].number not in prose:
                 splitting.append(separator)
@@ -67,7 +67,7 @@ def _is_prose(row: Row) -> bool:
 
 
 def _warned_of_joined_rows(table: Table) -> Table:
-    """Where quotes are only text, one that opens a cell and one that ends a later cell swallow the rows between."""
+    """Return the table, and warn if a pair of literal quotes seems to have joined several rows into one cell."""
     for row in table.rows():
         if any("\n" in cell and cell.count("\t") >= max(1, len(row.cells) - 1) for cell in row.cells):
             advice = "If those are separate rows, remove its opening quote."

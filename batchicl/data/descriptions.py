@@ -9,7 +9,7 @@ from batchicl.task.spelling import plain, shortened
 
 
 def read_descriptions(source: str, encoding: str | None) -> dict[Any, str]:
-    """From the columns `label` and `description`, or from one JSON object. A label may be left without one."""
+    """Read label descriptions from the columns `label` and `description`, or one JSON object. Blanks are skipped."""
     table = read_table(source, [LABEL_NAMES[0], "description"], encoding)
     if has_columns(table, ["description"]):
         at = named_column(table, "description", "--descriptions")

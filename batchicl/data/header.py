@@ -16,33 +16,33 @@ _TITLE_LINES = 2
 
 
 class Header(NamedTuple):
-    """The greatest is the likeliest."""
+    """A candidate header row. Candidates compare as tuples, and the greatest is the likeliest."""
 
-    is_wanted: bool
+    has_likely_name: bool
     regular_share: float
-    """Of the rows below, how many have its width. Single columns count as 0, since any text looks like one."""
+    """The share of rows below that have its width. Single columns count as 0, since any text looks like one."""
     width: int
     position: int
-    """Among the rows that are not empty."""
+    """Its index among the rows that are not empty."""
 
 
-def find_header(sample: Sequence[Row], wanted: Collection[str], prose: Collection[int] = ()) -> Header:
-    """The first row that is as wide as the table, unless another has a better claim by its names.
+def find_header(sample: Sequence[Row], likely_names: Collection[str], prose: Collection[int] = ()) -> Header:
+    """Find the header: the first row that is as wide as the table, unless another has likelier column names.
 
     `prose` has the numbers of the rows whose separators may be a sentence's punctuation.
     """
-    wanted = set(map(plain, wanted))
+    likely_names = set(map(plain, likely_names))
     widths = [max(at for at, cell in enumerate(row.cells, 1) if not is_blank(cell)) for row in sample]
     filled = list(map(_filled, sample))
     usual = max(Counter(widths).items(), key=lambda item: item[::-1])[0]
     first = next(at for at, width in enumerate(widths) if width >= usual and filled[at] >= min(2, max(filled[at:])))
-    names = [_names(sample[at:], wanted) for at in range(len(sample))]
+    names = [_names(sample[at:], likely_names) for at in range(len(sample))]
 
     def has_claim(at: int) -> bool:
-        if at <= first or len(names[at] & wanted) > 1:
-            return at == first or bool(names[at] & wanted)
+        if at <= first or len(names[at] & likely_names) > 1:
+            return at == first or bool(names[at] & likely_names)
         # A name further down may be data, such as a type of message called "text".
-        if names[first] & wanted or names[at].isdisjoint([*wanted, *TEXT_NAMES]):
+        if names[first] & likely_names or names[at].isdisjoint([*likely_names, *TEXT_NAMES]):
             return False
         if any(re.fullmatch(r"\d[\d.,:/ -]*", plain(cell)) for cell in sample[at].cells):
             return False
@@ -55,7 +55,7 @@ def find_header(sample: Sequence[Row], wanted: Collection[str], prose: Collectio
         is_prose, is_wider = sample[at].number in prose, filled[at] > filled[top]
         if len(names[at]) > max(1, len(names[top])) or (filled[top] > 1 and _is_caption(sample[top])):
             return False
-        if names[top] & {*wanted, *TEXT_NAMES}:
+        if names[top] & {*likely_names, *TEXT_NAMES}:
             return is_prose or not (is_wider and names[at])
         is_text_name = any(map(names_text, sample[top].cells))
         if is_wider:
@@ -68,18 +68,18 @@ def find_header(sample: Sequence[Row], wanted: Collection[str], prose: Collectio
 
     position = max(
         filter(has_claim, range(len(sample))),
-        key=lambda at: (len(names[at]), len(names[at] & wanted), min(2, filled[at]), -at),
+        key=lambda at: (len(names[at]), len(names[at] & likely_names), min(2, filled[at]), -at),
     )
     tops = sorted(range(position), key=lambda at: not (names[at] or any(map(names_text, sample[at].cells))))
     position = next((top for top in tops if is_data(position, top)), position)
     width = len(sample[position].cells)
     below = [len(row.cells) == width for row in sample[position:]]
     share = sum(below) / len(sample) if width > 1 else 0.0
-    return Header(bool(names[position] & wanted), share, width, position)
+    return Header(bool(names[position] & likely_names), share, width, position)
 
 
 def header_row(sample: Sequence[Row], header: Header, name: str, unit: Unit) -> Row:
-    """Nothing above it is dropped in silence."""
+    """Return the header's row, and warn of any rows above it that are skipped."""
     row = sample[header.position]
     if titles := [f"{unit} {above.number} ({_shown(above)!r})" for above in sample[: header.position]]:
         skipped = f"skipping {', '.join(titles)} as a title"
@@ -87,12 +87,12 @@ def header_row(sample: Sequence[Row], header: Header, name: str, unit: Unit) -> 
     return row
 
 
-def _names(rows: Sequence[Row], wanted: Collection[str]) -> set[str]:
-    """Those in the first row."""
+def _names(rows: Sequence[Row], likely_names: Collection[str]) -> set[str]:
+    """The cells of the first row that look like column names, normalised."""
     return {
         plain(cell)
         for at, cell in enumerate(rows[0].cells)
-        if plain(cell) in wanted or is_familiar(cell, (row.cells[at] for row in rows[1:] if at < len(row.cells)))
+        if plain(cell) in likely_names or is_familiar(cell, (row.cells[at] for row in rows[1:] if at < len(row.cells)))
     }
 
 

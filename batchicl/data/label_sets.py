@@ -21,16 +21,16 @@ def label_sets(table: Table, columns: Sequence[int], separator: str | None) -> l
         return [_flagged(table, row, columns) for row in table.rows()]
     cells = [row.cells[columns[0]] for row in table.rows()]
     lists = list(map(_as_list, cells))
-    written = [own for own in lists if own is not None]
+    written = [items for items in lists if items is not None]
     # A class may be named for a range, such as "[0, 10]".
-    ranges = all(len(own) == 2 and not isinstance(own[0], str) for own in written)
+    ranges = all(len(items) == 2 and not isinstance(items[0], str) for items in written)
     if not separator and ranges and not any(isinstance(cell, list) for cell in cells):
         return None
     sets = []
-    for row, cell, own in zip(table.rows(), cells, lists, strict=True):
-        if own is None:
-            own = str(cell).split(separator) if separator and not is_blank(cell) else [cell]
-        labels = [label.strip() if isinstance(label, str) else label for label in own if not is_blank(label)]
+    for row, cell, items in zip(table.rows(), cells, lists, strict=True):
+        if items is None:
+            items = str(cell).split(separator) if separator and not is_blank(cell) else [cell]
+        labels = [label.strip() if isinstance(label, str) else label for label in items if not is_blank(label)]
         if any(type_name(label) is None or _is_broken_list(label) for label in labels):
             raise ValueError(
                 f'{_place(table, row)} has {shortened(str(cell))!r} for its labels. Write a list like ["a", "b"].'
@@ -49,7 +49,7 @@ def _flagged(table: Table, row: Row, columns: Sequence[int]) -> set[Any]:
 
 
 def _as_list(cell: Any) -> list[Any] | None:
-    """From a list, or from one as JSON, Python or NumPy writes it."""
+    """Return a list cell, or parse one as JSON, Python or NumPy writes it. Any other cell gives None."""
     if isinstance(cell, list):
         return cell
     if isinstance(cell, str) and len(cell) < _LONGEST_LIST and re.fullmatch(r"(?s)\[.*\]", text := cell.strip()):

@@ -15,7 +15,7 @@ _LIST = re.compile(r"""[\[({] ?['"].*['"],? ?[\])}]|\[[^,]*,.*\]|\[\d+( +\d+)+\]
 
 
 def texts_of(row: Row, columns: Sequence[int], table: Table) -> list[str]:
-    """The same whichever program saved the file."""
+    """A row's cells in these columns as text, normalised to be the same whichever program saved the file."""
     cells = (_single(row, column, table) for column in columns)
     return ["" if is_blank(cell) else tidied(str(cell)) for cell in cells]
 
@@ -29,7 +29,7 @@ def labelled_rows(
     separator: str | None = None,
     lists: bool = True,
 ) -> tuple[list[list[str]], list[Any]]:
-    """Where rows have several labels, each has a set, which may be empty. Otherwise `blank` decides on empty cells."""
+    """Read each row's text and label. Multi-label rows get a set, perhaps empty; otherwise `blank` handles blanks."""
     label, title = label_columns[0], shortened(table.columns[label_columns[0]])
     place = f"the column {title!r} of {table.name}"
     if (lists or separator or len(label_columns) > 1) and (
@@ -53,30 +53,30 @@ def labelled_rows(
 
 
 def consistent_labels(labels: list[Any], place: str, classes: bool = True) -> list[Any]:
-    """Each may also be a set of labels, or None."""
-    several = any(isinstance(label, set) for label in labels)
+    """Give labels a consistent type and spelling. Each may also be a set of labels, or None."""
+    multilabel = any(isinstance(label, set) for label in labels)
     rows = [[] if label is None else sorted(label, key=str) if isinstance(label, set) else [label] for label in labels]
-    flat = iter(_consistent([label for own in rows for label in own], place, classes, several))
-    return [{next(flat) for _ in own} if several else next(flat) if own else None for own in rows]
+    flat = iter(_consistent([label for row in rows for label in row], place, classes, multilabel))
+    return [{next(flat) for _ in row} if multilabel else next(flat) if row else None for row in rows]
 
 
 def as_known(labels: list[Any], classes: Sequence[Any]) -> list[Any]:
-    """Spelled as the classes are, where they match one. A CSV file has "1" or "TRUE" for 1 or True."""
-    own = {label_key(label): label for label in classes} | {label: label for label in classes}
+    """Replace each label by the class that it matches, if any. A CSV file has "1" or "TRUE" for 1 or True."""
+    by_spelling = {label_key(label): label for label in classes} | {label: label for label in classes}
 
     def known(label: Any) -> Any:
         if isinstance(label, set):
             return set(map(known, label))
-        return label if label is None else own.get(label, own.get(label_key(label), label))
+        return label if label is None else by_spelling.get(label, by_spelling.get(label_key(label), label))
 
     return list(map(known, labels))
 
 
-def _consistent(labels: list[Any], place: str, classes: bool, several: bool) -> list[Any]:
+def _consistent(labels: list[Any], place: str, classes: bool, multilabel: bool) -> list[Any]:
     if any(isinstance(label, str) for label in labels):
         labels = list(map(str, labels))  # a sheet may have 1 beside "2+"
         labels = list(map(usual_spellings(labels, place).get, labels)) if classes else labels
-    if classes and not several and (doubt := _doubt(labels)):
+    if classes and not multilabel and (doubt := _doubt(labels)):
         warnings.warn(f"In {place}, {doubt}", stacklevel=2)
     return labels
 

@@ -1,4 +1,4 @@
-"""The one way in for users' tables."""
+"""Reads a user's table in any supported format."""
 
 import codecs
 import os
@@ -24,7 +24,7 @@ def read_table(
     encoding: str | None = None,
     splits: Sequence[str] = ("train",),
 ) -> Table:
-    """A file, `FILE.xlsx@SHEET`, or a data set as `NAME[:SUBSET][@SPLIT]`, by default the first of `splits` in it.
+    """Read a file, `FILE.xlsx@SHEET` or a data set `NAME[:SUBSET][@SPLIT]`, by default the first of `splits` in it.
 
     `wanted` are names that its header is likely to hold.
     """
@@ -53,13 +53,13 @@ def read_table(
 
 
 def split_source(source: str) -> tuple[str, str | None]:
-    """The name, and the sheet or split after its @."""
+    """Split a source into its name and the sheet or split after its @."""
     name, _, part = source.rpartition("@")
     return (name, part) if name and "/" not in part and not os.path.exists(source) else (source, None)
 
 
 def check_dataset_name(name: str) -> None:
-    """So that a mistyped file's name is not looked up on the Hub."""
+    """Refuse a name that looks like a file's, so that a mistyped path is not looked up on the Hub."""
     if os.path.isdir(name):
         return
     if name.lower().endswith(_FILE_SUFFIXES) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):

@@ -16,7 +16,7 @@ Records = Callable[[], Iterator[tuple[int, Any]]]
 
 
 def read_json(path: Path, encoding: str) -> Table:
-    """Whichever the name says: people put either kind in both .json and .jsonl files."""
+    """Read JSON or JSON Lines, judging by content, since people put either in both .json and .jsonl files."""
     unit: Unit = "line" if _is_lines(path, encoding) else "row"
     records = (lambda: _lines(path, encoding)) if unit == "line" else _document(path, encoding)
     keys: dict[str, None] = {}
@@ -31,7 +31,7 @@ def read_json(path: Path, encoding: str) -> Table:
 
 
 def parse_json(text: str | bytes, path: Path, line: int | None = None) -> Any:
-    """A whole file, or this line of it."""
+    """Parse a whole file or one line of it, with errors that name the place."""
     place = f"Line {line} of {path}" if line else path
     try:
         level = [data := json.loads(text)]

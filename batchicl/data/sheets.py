@@ -16,19 +16,19 @@ from batchicl.data.table import Row, Table, failing_as, is_blank
 from batchicl.task.spelling import plain
 
 # In a number format: quoted text, an escaped letter, spacing, a colour or locale, or any one character.
-_FORMAT_PIECE = re.compile(r'"[^"]*"|[\\_*].|\[[^]]*\]|.')
+_FORMAT_PART = re.compile(r'"[^"]*"|[\\_*].|\[[^]]*\]|.')
 
 
-def read_sheet(path: Path, sheet: str | None, wanted: Collection[str]) -> Table:
+def read_sheet(path: Path, sheet: str | None, likely_names: Collection[str]) -> Table:
     with _workbook(path) as book:
         samples = {each.title: list(islice(_rows(each), SAMPLE_ROWS)) for each in book.worksheets}
-    headers = {title: find_header(sample, wanted) for title, sample in samples.items() if sample}
+    headers = {title: find_header(sample, likely_names) for title, sample in samples.items() if sample}
     if not headers:
         raise ValueError(f"{path} is empty.")
     with_text = [
         title
         for title, header in headers.items()
-        if header.is_wanted or any(plain(cell) in TEXT_NAMES for cell in samples[title][header.position].cells)
+        if header.has_likely_name or any(plain(cell) in TEXT_NAMES for cell in samples[title][header.position].cells)
     ]
     likely = [sheet] if sheet else with_text or list(headers)
     if len(likely) > 1 or likely[0] not in headers:
@@ -45,7 +45,7 @@ def read_sheet(path: Path, sheet: str | None, wanted: Collection[str]) -> Table:
 
 @contextmanager
 def _workbook(path: Path) -> Iterator[Any]:
-    """A sheet is parsed as its rows are read, so damage can show at any time while it is open."""
+    """Open a workbook and report damage for as long as it is open, since sheets are parsed as rows are read."""
     with failing_as(f"{path} is not an xlsx workbook, or is damaged or has a password. Save it again."):
         reader = ExcelReader(path, read_only=True, data_only=True)
         with closing(reader.archive):
@@ -72,11 +72,11 @@ def _value(cell: Any) -> Any:
 
 
 def _as_code(number: int, number_format: str) -> str | None:
-    """As it is shown, if the format adds zeros in front, as 00000 and 000-00-0000 do. Amounts stay numbers."""
-    pieces = list(takewhile(";".__ne__, _FORMAT_PIECE.findall(number_format)))
-    slots = [at for at, piece in enumerate(pieces) if piece in ("0", "#")]
-    shown = ["" if piece[0] in "[_*#" else piece.strip('"').removeprefix("\\") for piece in pieces]
-    if not slots or set(pieces) & set(".,%Ee?") or "0" not in "".join(shown[: slots[-1]]):
+    """The number as displayed if its format adds leading zeros, as 00000 and 000-00-0000 do, and otherwise None."""
+    parts = list(takewhile(";".__ne__, _FORMAT_PART.findall(number_format)))
+    slots = [at for at, part in enumerate(parts) if part in ("0", "#")]
+    shown = ["" if part[0] in "[_*#" else part.strip('"').removeprefix("\\") for part in parts]
+    if not slots or set(parts) & set(".,%Ee?") or "0" not in "".join(shown[: slots[-1]]):
         return None
     digits = str(abs(number))
     for at in reversed(slots):

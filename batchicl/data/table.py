@@ -15,23 +15,27 @@ Unit = Literal["line", "row"]
 
 
 class Row(NamedTuple):
+    """A table's row and its place in the source."""
+
     number: int
-    """From 1, in the table's `unit`."""
+    """Its number, counted from 1 in the table's `unit`."""
     cells: list[Any]
 
 
 @dataclass(frozen=True)
 class Table:
+    """A table's columns, size and digest, with a function that streams its rows."""
+
     name: str
     unit: Unit
     """What a row's number counts: the lines of a text file, or else rows."""
     columns: list[str]
-    """As written, so they may be empty or repeat."""
+    """The column names as written, so they may be empty or repeat."""
     rows: Callable[[], Iterator[Row]]
     count: int
     digest: str
     types: "list[pa.DataType] | None" = None
-    """Of the columns, where the format has them."""
+    """The columns' types, where the format has them."""
 
     @classmethod
     def scan(
@@ -42,7 +46,7 @@ class Table:
         rows: Callable[[], Iterator[Row]],
         types: "list[pa.DataType] | None" = None,
     ) -> "Table":
-        """Rows may be ragged. A column with neither a name nor any content is only a spreadsheet's margin."""
+        """Build a table in one pass over rows that may be ragged, dropping columns with no name and no content."""
         used, count, digest = {at for at, title in enumerate(header) if title.strip()}, 0, hashlib.sha256()
         for row in rows():
             used.update(at for at, cell in enumerate(row.cells) if at not in used and not is_blank(cell))
@@ -65,7 +69,7 @@ def is_blank(cell: Any) -> bool:
 
 @contextmanager
 def failing_as(problem: str) -> Iterator[None]:
-    """Around a library that reads a user's file. What it raises for a damaged one is of no fixed type."""
+    """Turn any error from a library that reads a user's file into a ValueError, since their types vary."""
     try:
         yield
     except MemoryError:

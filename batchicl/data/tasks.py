@@ -1,15 +1,15 @@
 """Labelled tasks for evaluation and training: a pool to draw examples from, and test rows."""
 
+import json
 import os
 import random
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
-from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from batchicl.data.answered import answered_rows, are_objects
 from batchicl.data.columns import example_columns, likely_header
@@ -17,17 +17,23 @@ from batchicl.data.labelled import Blank, as_known, consistent_labels, labelled_
 from batchicl.data.reading import check_dataset_name, read_table, split_source
 from batchicl.data.records import parse_json
 from batchicl.data.table import Table, failing_as
-from batchicl.protocol import Kind
-from batchicl.task.kinds.multi_label import as_several
-from batchicl.task.options import TaskOptions
-from batchicl.task.saved_wording import Record, completed
+from batchicl.format.schema import TaskRecord
+from batchicl.task.inputs import as_several
+from batchicl.task.kinds import KINDS, kind_named
+from batchicl.task.kinds.base import TaskKind
+from batchicl.task.options import Kind, TaskOptions
+from batchicl.task.saved_wording import completed
 from batchicl.task.spelling import shortened
 from batchicl.task.structured import parsed
 from batchicl.task.task import Task
 from batchicl.task.template import Template
+from batchicl.utils.extras import missing
+from batchicl.utils.hashing import row_digest
 
 # Of a Hub data set, a seeded sample of this many rows of each split is read.
 MAX_HUB_ROWS = 20_000
+# Of each class, where a task has no test rows of its own.
+TEST_SHARE = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,10 @@ class TaskSource:
     template: str | None = None
     label_separator: str | None = None
     """What stands between a row's several labels."""
+
+    @property
+    def has_classes(self) -> bool:
+        return self.kind is None or kind_named(self.kind).has_classes
 
     @classmethod
     def parse(cls, text: str) -> "TaskSource":
@@ -83,7 +93,26 @@ class Rows:
         return self.take(index for index, label in enumerate(self.labels) if label is not None)
 
     def classes(self) -> list[Any]:
-        return sorted({label for own in self.in_scope().labels for label in as_several(own)})
+        return sorted({label for given in self.in_scope().labels for label in as_several(given)})
+
+    def split(self, kind: TaskKind, share: float, never_held: Collection[str] = ()) -> tuple["Rows", "Rows"]:
+        """The rest, and this share of each class, whatever the rows' order. Copies of a text stay together.
+
+        `never_held` has the digests of texts that must be among the rest. Both parts are shuffled.
+        """
+        digests, groups = [row_digest(text.values()) for text in self.texts], list(map(kind.stratum, self.labels))
+        order = sorted(range(len(self)), key=lambda row: (digests[row], str(self.texts[row]), str(self.labels[row])))
+        sizes, copies, taken, held = Counter(groups), Counter(digests), Counter[object](), set[str]()
+        for row in order:
+            digest, group = digests[row], groups[row]
+            fits = taken[group] + copies[digest] <= min(share * sizes[group] + 0.5, sizes[group] - 1)
+            if fits and digest not in held and digest not in never_held:
+                held.add(digest)
+                taken[group] += copies[digest]
+        # Held-out rows have the lowest digests, so in that order a small class would come first.
+        order.sort(key=lambda row: digests[row][::-1])
+        rest, part = (self.take(row for row in order if (digests[row] in held) == side) for side in (False, True))
+        return rest, part
 
     def mislabelled(self, share: float, chance: random.Random) -> "Rows":
         """With this share of the rows given another label. A label's last row keeps it, so no class is lost."""
@@ -108,14 +137,14 @@ class Rows:
 @dataclass(frozen=True)
 class TaskData:
     name: str
-    kind: Kind
+    kind: TaskKind
     instruction: str | None
     template: str | None
     train: Rows
     test: Rows
     """A row that no class fits has the label None. With several labels, each row has a sorted tuple."""
     descriptions: tuple[tuple[Any, str], ...] = ()
-    saved: Record | None = None
+    saved: TaskRecord | None = None
     """A saved model's wording, which supplies the rest."""
 
     @classmethod
@@ -130,7 +159,7 @@ class TaskData:
             stated: dict[str, Any] = {key: about.get(key) for key in ("fields", "kind", "instruction", "template")}
             source = TaskSource(**stated | {key: value for key, value in asdict(source).items() if value is not None})
             name = about.get("name") or folder.resolve().name
-            blank: Blank = "error" if source.kind == "generation" else "none"
+            blank: Blank = "none" if source.has_classes else "error"
             parts = [_file_rows(folder / "train.jsonl", source), _file_rows(folder / "test.jsonl", source, blank)]
         elif file.is_file():
             name, parts = file.stem, [_file_rows(source.path, source)]
@@ -139,9 +168,9 @@ class TaskData:
         several = any(isinstance(label, set) for part in parts for label in part.labels)
         if several and source.kind not in (None, "multi_label"):
             raise ValueError(f"The labels of {name} are lists, but it is a {source.kind} task.")
-        kind = source.kind or ("multi_label" if several else "classification")
+        kind = kind_named(source.kind or ("multi_label" if several else "classification"))
         parts = _consistent(parts, name, kind)
-        train, test = parts if len(parts) == 2 else _split(parts[0], kind)
+        train, test = parts if len(parts) == 2 else parts[0].split(kind, TEST_SHARE)
         described = about.get("label_descriptions") or {}
         descriptions = tuple(zip(as_known([*described], train.classes()), described.values(), strict=True))
         return cls(name, kind, source.instruction, source.template, train, test, descriptions)
@@ -151,7 +180,7 @@ class TaskData:
 
     @property
     def fit_options(self) -> dict[str, Any]:
-        return {"kind": self.kind, "instruction": self.instruction, "template": self.template}
+        return {"kind": self.kind.name, "instruction": self.instruction, "template": self.template}
 
     def task(self, rows: Rows) -> Task:
         return Task(rows.texts, rows.given_labels, TaskOptions(**self.fit_options), self.saved)
@@ -159,17 +188,17 @@ class TaskData:
     def checked(self) -> "TaskData":
         try:
             self.task(self.train).read_texts(self.test.texts)
-            drawn = self.task(self.pool() if self.kind == "multi_label" else self.draw(1, 0))
+            drawn = self.task(self.pool() if self.kind.multilabel else self.draw(1, 0))
         except ValueError as error:
             raise ValueError(f"In the task {self.name}: {error}") from error
         if not self.test:
-            raise ValueError(f"The task {self.name} has no test rows. One file needs at least three rows a class.")
+            raise ValueError(f"The task {self.name} has no test rows. One file needs at least two rows a class.")
         if drawn.classes and (unseen := sorted(set(self.test.classes()) - set(drawn.classes))):
             shown = list(map(shortened, unseen[:8]))
             warnings.warn(f"In {self.name}, no example has the test labels {shown}.", stacklevel=2)
         return self
 
-    def for_saved(self, record: Record | None) -> "TaskData":
+    def for_saved(self, record: TaskRecord | None) -> "TaskData":
         """With the wording that a saved model would use on it. A lone text column fills a lone field of any name."""
         options = completed(TaskOptions(**self.fit_options), record, self.train.labels)
         if record is None or options.template is None:
@@ -218,8 +247,8 @@ def _about(path: Path) -> dict[str, Any]:
     for key in ("name", "instruction", "template"):
         if not isinstance(about.get(key), str | None):
             raise ValueError(f'In {path}, "{key}" must be a string.')
-    if about.get("kind") not in (None, *get_args(Kind)):
-        raise ValueError(f'In {path}, "kind" must be "classification", "multi_label" or "generation".')
+    if about.get("kind") not in (None, *KINDS):
+        raise ValueError(f'In {path}, "kind" must be {" or ".join(map(json.dumps, sorted(KINDS)))}.')
     if not isinstance(about.get("label_descriptions"), dict | None):
         raise ValueError(f'In {path}, "label_descriptions" must be an object from each label to a sentence.')
     fields = about.get("fields")
@@ -231,33 +260,24 @@ def _about(path: Path) -> dict[str, Any]:
     return about
 
 
-def _consistent(parts: Sequence[Rows], name: str, kind: Kind | None) -> list[Rows]:
+def _consistent(parts: Sequence[Rows], name: str, kind: TaskKind) -> list[Rows]:
     """The labels of all parts are judged together, since a small part may have each of them once."""
     given = Rows.join(parts).labels
-    if kind == "multi_label":
-        given = [set() if label is None else set(as_several(label)) for label in given]
-    found = consistent_labels(given, name, kind != "generation")
-    if kind == "generation" and are_objects(found, name):
-        if find_spec("llguidance"):
+    found = consistent_labels(list(map(kind.kept_form, given)), name, kind.has_classes)
+    if not kind.has_classes and are_objects(found, name):
+        if not (message := missing("json")):
             found = list(map(JsonText, found))
         else:
-            warnings.warn(f"To hold the answers of {name} to JSON: pip install 'batchicl[json]'", stacklevel=2)
+            warnings.warn(f"The answers of {name} are not held to JSON. {message}", stacklevel=2)
     labels = (tuple(sorted(label)) if isinstance(label, set) else label for label in found)
     return [Rows(part.texts, list(islice(labels, len(part)))) for part in parts]
 
 
-def _by_class(rows: Rows, order: Iterable[int], kind: Kind | None) -> dict[Any, list[int]]:
+def _by_class(rows: Rows, order: Iterable[int], kind: TaskKind) -> dict[Any, list[int]]:
     members: dict[Any, list[int]] = {}
     for index in order:
-        members.setdefault(rows.labels[index] if kind == "classification" else None, []).append(index)
+        members.setdefault(kind.stratum(rows.labels[index]), []).append(index)
     return members
-
-
-def _split(rows: Rows, kind: Kind | None) -> tuple[Rows, Rows]:
-    """Training rows and test rows, which are a third of each class."""
-    order = random.Random(0).sample(range(len(rows)), len(rows))
-    tested = {index for members in _by_class(rows, order, kind).values() for index in members[2::3]}
-    return rows.take(i for i in order if i not in tested), rows.take(i for i in order if i in tested)
 
 
 def _file_rows(path: str | Path, source: TaskSource, blank: Blank = "error") -> Rows:
@@ -267,7 +287,7 @@ def _file_rows(path: str | Path, source: TaskSource, blank: Blank = "error") -> 
 
 
 def _rows(table: Table, source: TaskSource, blank: Blank) -> Rows:
-    generation = source.kind == "generation"
+    generation = not source.has_classes
     fields, found, label = example_columns(table, _template_fields(source), source.fields, source.label, generation)
     separator, lists = source.label_separator, source.kind in (None, "multi_label")
     if generation:
@@ -299,5 +319,4 @@ def _dataset_rows(source: TaskSource) -> list[Rows]:
         has_labels = name in splits and splits[name].column_names == splits["train"].column_names
         if has_labels and (test := labelled(splits[name])):
             return [train, test]
-    held_out = len(train) // 4
-    return [train.take(range(held_out, len(train))), train.first(held_out)]
+    return [train]

@@ -40,7 +40,7 @@ CellRows = Callable[[], Iterable[list[Any]]]
 def write_table(
     path: Path, kind: str, columns: Sequence[str], types: Sequence[pa.DataType | None], rows: CellRows
 ) -> None:
-    """`types` are for Parquet, and None where the cells must show them."""
+    """Write rows in the format `kind`. `types` are for Parquet, where None means to infer one from the cells."""
     if kind == "parquet":
         _write_parquet(path, unused_names(list(map(_encodable, columns))), types, rows)
         return
@@ -56,7 +56,7 @@ def write_table(
 
 
 def unused_names(names: Sequence[str], taken: Sequence[str] = ()) -> list[str]:
-    """Each name, numbered if need be. Letter case does not tell apart a name and one that is `taken`."""
+    """Make names unique by numbering them. They are compared with those `taken` without regard to case."""
     result: list[str] = []
     others = set(map(plain, taken))
     for name in names:
@@ -85,7 +85,7 @@ def _write_parquet(path: Path, names: list[str], known: Sequence[pa.DataType | N
 
 
 def _kinds(cell: Any, depth: int = 0) -> Iterator[tuple[int, str]]:
-    """Of a cell and of all that is in it, each with the number of lists around it."""
+    """Yield the list depth and type name of a cell and of everything in it."""
     if isinstance(cell, list):
         yield depth, "list"
         for part in cell:
@@ -97,7 +97,7 @@ def _kinds(cell: Any, depth: int = 0) -> Iterator[tuple[int, str]]:
 
 
 def _exact_type(kinds: set[tuple[int, str]], depth: int = 0) -> pa.DataType | None:
-    """One that changes no value. Mixed types have none, and nor have JSON objects, whose keys may vary."""
+    """The Arrow type that changes no value, or None for mixed types and for JSON objects, whose keys may vary."""
     here = {kind for at, kind in kinds if at == depth}
     if here == {"list"} and depth < MAX_LIST_DEPTH:
         inner = _exact_type(kinds, depth + 1)
@@ -129,6 +129,6 @@ def _json(data: Any) -> str:
 
 
 def _inert(cell: Any) -> str | None:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe. Signed numbers do not."""
+    """Prefix an apostrophe to text that a spreadsheet would run as a formula, except for signed numbers."""
     text = _text(cell)
     return "'" + text if text and _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

@@ -8,13 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save
+from safetensors.torch import load_file
 from torch import Tensor
 
 from batchicl.format.location import ADAPTER_CONFIG, CONFIG, Location
-from batchicl.format.schema import check_shape, current_config
+from batchicl.format.schema import Config, Parsed, current_config, validated
 
 WEIGHTS = "batchicl_aggregator.safetensors"
 EXAMPLES = "batchicl_examples.json"
@@ -31,8 +30,10 @@ PREVIOUS = ".batchicl_previous"
 
 @dataclass(frozen=True)
 class SavedFolder:
+    """A saved model, whose files are checked as they are read."""
+
     location: Location
-    config: dict[str, Any]
+    config: Config
 
     @classmethod
     def find(cls, location: Location) -> "SavedFolder | None":
@@ -47,14 +48,14 @@ class SavedFolder:
         return cls(location.pinned(), current_config(read_json(path), path))
 
     def has(self, file: str) -> bool:
-        return file in self.config["files"]
+        return file in self.config.files
 
     def path(self, file: str) -> Path:
         return _existing(self.location.file(file), self.location, file)
 
-    def json(self, file: str, shape: Any = dict) -> Any:
+    def json(self, file: str, kind: type[Parsed]) -> Parsed:
         path = self.path(file)
-        check_shape(data := read_json(path), shape, path)
+        data = validated(kind, read_json(path), path)
         self._verify(file, path)
         return data
 
@@ -74,7 +75,7 @@ class SavedFolder:
             raise ValueError(f"{file} in {self.location} is truncated or damaged: {error}") from error
 
     def _verify(self, file: str, path: Path) -> None:
-        if self.config["checksums"].get(file) not in (None, checksum(path)):
+        if self.config.checksums.get(file) not in (None, checksum(path)):
             raise ValueError(
                 f"{file} in {self.location} is truncated or damaged, or was edited: its checksum is not the one "
                 f"in {CONFIG}."
@@ -86,13 +87,6 @@ def checksum(path: Path) -> str:
         return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def tensor_bytes(tensors: dict[str, Tensor]) -> bytes:
-    """As a safetensors file. Its own writer ignores the umask, and hides a full disk in an error of its own."""
-    # Copies, because safetensors refuses tensors that share memory.
-    copies = {key: value.detach().cpu().clone(memory_format=torch.contiguous_format) for key, value in tensors.items()}
-    return save(copies, {"format": "pt"})
 
 
 def read_json(path: Path) -> Any:

@@ -9,6 +9,8 @@ from typing import Any
 
 from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 
+from batchicl.format.schema import ModelRecord
+
 CONFIG = "batchicl_config.json"
 LM_CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 SECONDS_FOR_THE_HUB = 3
@@ -99,11 +101,11 @@ class Location:
         snapshot = self._snapshot()
         return replace(self, revision=snapshot.parts[-1 - len(Path(self.subfolder or "").parts)]) if snapshot else self
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> ModelRecord:
         """How a saved model names it."""
         if os.path.isdir(self.name):
-            return {"name": os.path.abspath(str(self)), "revision": None, "subfolder": None}
-        return {"name": self.name, "revision": self.pinned().revision, "subfolder": self.subfolder}
+            return ModelRecord(name=os.path.abspath(str(self)), revision=None)
+        return ModelRecord(name=self.name, revision=self.pinned().revision, subfolder=self.subfolder)
 
     def _snapshot(self) -> Path | None:
         found = (self._cached(name) for name in (CONFIG, LM_CONFIG, ADAPTER_CONFIG))

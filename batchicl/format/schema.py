@@ -1,81 +1,178 @@
-"""What the JSON files of a saved model must hold, and how those of earlier formats are brought up to date."""
+"""What the JSON files of a saved model hold, and how those of earlier formats are brought up to date."""
 
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Self, TypeVar
+
+import numpy as np
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
 FORMAT = 3
 
-
-@dataclass(frozen=True)
-class OrNull:
-    shape: Any
+Parsed = TypeVar("Parsed")
 
 
-# A shape is a type, a dict of shapes for keys that must be there, a list of one shape for every item, or a tuple of
-# shapes for a list of just that length. A key that ends in "?" may be left out.
-_NUMBER = int | float
-_LABEL = str | _NUMBER
-CONFIG_SHAPE = {
-    "base_model": {
-        "name": str,
-        "revision": str | None,
-        "subfolder": str | None,
-        "architecture?": str,
-        "sketches?": (OrNull((int | float,) * 8),) * 2,
-    },
-    "settings": {
-        "route?": str,
-        "chat?": bool | None,
-        "batch_tokens?": int | None,
-        "blocks?": str | None,
-        "dtype?": str | None,
-    },
-    "tokenizer": OrNull({"sample": [int], "chat_template": str | dict | None}),
-    "encoder": OrNull({"name": str, "revision": str | None}),
-    "aggregator": OrNull({"name": str, "options": dict, "choices": dict}),
-    "task": OrNull(
-        {
-            "kind": str,
-            "instruction": str,
-            "template": str,
-            "list_labels": int | None,
-            "classes": [_LABEL],
-            "label_names": [(_LABEL | None, str)],
-            "descriptions": [(_LABEL, str)],
-            "schema": dict | None,
-        }
-    ),
-    "training?": OrNull(
-        {"measured_on": str, "measures": [(str, *[int | float] * 3)], "minutes": _NUMBER, "kept": bool, "run?": [str]}
-    ),
-    "state?": OrNull(
-        {
-            "made_with": dict,
-            "trials": {"choice": (str, str), "why_not_parallel": str | None, "segmented": bool},
-            "tried_with": [str],
-        }
-    ),
-    "files": [str],
-    "checksums": dict,
-}
-EXAMPLES_SHAPE = {
-    "texts": [dict],
-    "labels": [_LABEL | list | dict],
-    "label_dtype": str | None,
-    "unlabelled?": [dict],
-    "off_topic?": [dict],
-    "prior?": str | list | None,
-    "unlabelled_summary?": OrNull({"digest": str, "wordings": [str]}),
-    "promise?": OrNull({"precision": _NUMBER, "threshold": _NUMBER, "answered": _NUMBER}),
-    "calibration?": OrNull(
-        {
-            "precision": _NUMBER,
-            "rows": [([str], [_LABEL], _NUMBER | None)],
-            "threshold": OrNull({"threshold": _NUMBER, "answered": _NUMBER, "identity": dict}),
-        }
-    ),
-}
+def _scalar(value: Any) -> Any:
+    if not isinstance(value, str | int | float | np.generic):
+        raise ValueError("not a label")
+    return value
+
+
+SavedLabel = Annotated[Any, AfterValidator(_scalar)]
+"""A union of types would convert booleans, enums and NumPy's numbers."""
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class ModelRecord(_Record):
+    """Names a base model or an encoder."""
+
+    name: str
+    revision: str | None
+    subfolder: str | None = None
+    architecture: str | None = None
+    sketches: tuple[Annotated[list[float], Field(min_length=8, max_length=8)] | None, ...] | None = None
+    """A few numbers from its weights, which tell it from another model of that architecture."""
+
+    @model_validator(mode="after")
+    def _has_both_sketches(self) -> Self:
+        if self.architecture and len(self.sketches or ()) != 2:
+            raise ValueError("it needs two sketches")
+        return self
+
+
+class Settings(_Record):
+    """The loading options that a save keeps."""
+
+    route: str = "auto"
+    chat: bool | None = None
+    batch_tokens: int | None = None
+    blocks: str | None = None
+    dtype: str | None = None
+
+
+class TokenizerRecord(_Record):
+    sample: list[int]
+    chat_template: str | dict[str, Any] | None
+
+
+class AggregatorRecord(_Record):
+    name: str
+    options: dict[str, Any]
+    choices: dict[str, Any]
+
+
+class TaskRecord(_Record):
+    """A task without its examples. Labels are values in lists, never keys, so they keep their types."""
+
+    kind: str
+    instruction: str
+    template: str
+    list_labels: bool | None
+    classes: list[SavedLabel]
+    label_names: list[tuple[SavedLabel | None, str]]
+    descriptions: list[tuple[SavedLabel, str]] = []
+    json_schema: dict[str, Any] | None = Field(None, alias="schema")
+
+
+class TrainingRecord(_Record):
+    """What a training run printed."""
+
+    measured_on: str
+    measures: list[tuple[str, float, float, float]]
+    """Each one's name, its mean before and after, and the margin of error."""
+    minutes: float
+    kept: bool
+    run: list[str] = []
+
+
+class Trials(_Record):
+    """What the trials of the routes found."""
+
+    choice: tuple[str, str]
+    why_not_parallel: str | None
+    segmented: bool
+
+
+class StateRecord(_Record):
+    made_with: dict[str, Any]
+    trials: Trials
+    tried_with: list[str]
+
+
+class Config(_Record):
+    """batchicl_config.json"""
+
+    format: int
+    written_by: str = ""
+    base_model: ModelRecord
+    settings: Settings
+    tokenizer: TokenizerRecord | None
+    encoder: ModelRecord | None
+    aggregator: AggregatorRecord | None
+    task: TaskRecord | None
+    training: TrainingRecord | None = None
+    state: StateRecord | None = None
+    files: list[str]
+    checksums: dict[str, str]
+
+
+class ThresholdRecord(_Record):
+    threshold: float
+    answered: float
+    identity: dict[str, Any]
+    """Of the model that it was set for."""
+
+
+class CalibrationRecord(_Record):
+    precision: float
+    rows: list[tuple[tuple[str, ...], tuple[SavedLabel, ...], float | None]]
+    threshold: ThresholdRecord | None
+
+
+class Format2Promise(_Record):
+    precision: float
+    threshold: float
+    answered: float
+
+
+class SummaryRecord(_Record):
+    digest: str
+    wordings: list[str]
+
+
+class ExamplesFile(_Record):
+    """batchicl_examples.json. Only format 2 has `unlabelled` and `promise`."""
+
+    texts: list[dict[str, Any]]
+    labels: list[Any]
+    label_dtype: str | None
+    off_topic: list[dict[str, Any]] = []
+    prior: str | list[tuple[SavedLabel, float]] | None = None
+    unlabelled_summary: SummaryRecord | None = None
+    calibration: CalibrationRecord | None = None
+    unlabelled: list[dict[str, Any]] = Field(default=[], exclude=True)
+    promise: Format2Promise | None = Field(default=None, exclude=True)
+
+
+class TokenizerFile(_Record):
+    """batchicl_tokenizer.json"""
+
+    rules: dict[str, Any]
+    special_tokens: dict[str, Any]
+
+
+class AdapterConfig(_Record):
+    """As much of PEFT's adapter_config.json as shows that it is one."""
+
+    peft_type: str
+    base_model_name_or_path: str | None = None
+    revision: str | None = None
+
+
+class _Version(_Record):
+    format: int
 
 
 # Readers in format 1 did not list their views. These are the ones that they had.
@@ -91,37 +188,22 @@ FORMAT_1_VIEWS = [
 ]
 
 
-def current_config(config: Any, path: Path) -> dict[str, Any]:
-    check_shape(config, {"format": int, "base_model": dict}, path)
-    if config["format"] > FORMAT:
-        raise ValueError(
-            f"{path} has format {config['format']}, but this batchicl reads up to {FORMAT}. Upgrade batchicl."
+def current_config(data: Any, path: Path) -> Config:
+    if (version := validated(_Version, data, path).format) > FORMAT:
+        raise ValueError(f"{path} has format {version}, but this batchicl reads up to {FORMAT}. Upgrade batchicl.")
+    if version == 1:
+        data = data | {"tokenizer": None, "encoder": None, "checksums": {}}
+    return validated(Config, data, path)
+
+
+def validated(kind: type[Parsed], data: Any, source: Path | str) -> Parsed:
+    """The JSON data as this type, or an error that names the first place where it is not."""
+    try:
+        return TypeAdapter(kind).validate_python(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in first["loc"]).lstrip(".")
+        problem = (
+            f"it lacks {place}" if first["type"] == "missing" else f"{place or 'its content'} is of the wrong kind"
         )
-    if config["format"] == 1:
-        base_model = config["base_model"] | {"subfolder": None}
-        config = config | {"tokenizer": None, "encoder": None, "checksums": {}, "base_model": base_model}
-    if isinstance(config.get("task"), dict):
-        config = config | {"task": {"descriptions": [], "schema": None} | config["task"]}
-    check_shape(config, CONFIG_SHAPE, path)
-    if "architecture" in config["base_model"]:
-        check_shape(config, {"base_model": {"sketches": list}}, path)
-    return config
-
-
-def check_shape(data: Any, shape: Any, path: Path | str, place: str = "") -> None:
-    if isinstance(shape, OrNull):
-        return None if data is None else check_shape(data, shape.shape, path, place)
-    kind = dict if isinstance(shape, dict) else list if isinstance(shape, list | tuple) else shape
-    if not isinstance(data, kind) or (isinstance(shape, tuple) and len(data) != len(shape)):
-        raise ValueError(f"{path} is damaged: {place or 'its content'} is of the wrong kind.")
-    if isinstance(shape, dict):
-        for key, inner in shape.items():
-            name = key.removesuffix("?")
-            within = f"{place}.{name}".lstrip(".")
-            if name in data:
-                check_shape(data[name], inner, path, within)
-            elif name == key:
-                raise ValueError(f"{path} is damaged: it lacks {within}.")
-    elif kind is list and shape is not list:
-        for at, item in enumerate(data):
-            check_shape(item, shape[at % len(shape)], path, f"{place}[{at}]")
+        raise ValueError(f"{source} is damaged: {problem}.") from None

@@ -1,1 +1,1 @@
-"""From probabilities to answers, and to the choice not to answer."""
+"""What any predictor gives, and the rules over it: passages, priors, exact matches and abstention. It needs no LM."""

@@ -1,12 +1,16 @@
 """A threshold above which answers have a promised precision (after Angelopoulos et al., 2021)."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy.special import bdtr
+
+from batchicl.prediction.predictions import Predictions
+from batchicl.task.template import Fields
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -19,6 +23,8 @@ NEVER = 2.0
 
 @dataclass(frozen=True)
 class AbstentionThreshold:
+    """The confidence from which texts are answered."""
+
     precision: float
     threshold: float
     answered: float
@@ -54,6 +60,10 @@ class AbstentionThreshold:
     def answers(self, confidence: np.ndarray) -> np.ndarray:
         return confidence >= self.threshold
 
+    def applied(self, predictions: Predictions, texts: Sequence[Fields]) -> Predictions:
+        """An empty text is never answered."""
+        return predictions.abstaining(~(self.answers(predictions.confidence) & np.array(list(map(any, texts)), bool)))
+
 
 def rows_needed(precision: float, risk: float = RISK, seen: float = 1.0) -> int:
     """How many answered rows would show the precision, if this share of them is right."""
@@ -88,11 +98,11 @@ def why_none(confidence: np.ndarray, right: np.ndarray, precision: float) -> str
     )
 
 
-def paint(figure: "Figure", promise: AbstentionThreshold, confidence: np.ndarray, right: np.ndarray) -> None:
+def paint(figure: "Figure", threshold: AbstentionThreshold, confidence: np.ndarray, right: np.ndarray) -> None:
     axes, rows = figure.subplots(), np.arange(1, len(right) + 1)
     seen = np.cumsum(right[np.argsort(-confidence, kind="stable")]) / rows
     axes.plot(100 * rows / len(rows), 100 * seen, label=f"on the {len(rows):,} calibration rows")
-    axes.axhline(100 * promise.precision, color="0.5", linestyle=":", label="promised")
-    axes.axvline(100 * promise.answered, color="C1", label=f"threshold: {promise.answered:.0%} are answered")
+    axes.axhline(100 * threshold.precision, color="0.5", linestyle=":", label="promised")
+    axes.axvline(100 * threshold.answered, color="C1", label=f"threshold: {threshold.answered:.0%} are answered")
     axes.set(xlabel="rows answered, the surest first (%)", ylabel="answers that are right (%)", xlim=(-1, 100))
     axes.legend(loc="lower left")

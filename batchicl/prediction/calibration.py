@@ -9,12 +9,11 @@ import numpy as np
 
 from batchicl.prediction.abstention import AbstentionThreshold, check_rows, paint, why_none
 from batchicl.prediction.predictions import Predictions
-from batchicl.task.inputs import is_missing, listed, type_name
-from batchicl.task.kinds.multi_label import as_several
+from batchicl.task.inputs import as_several, is_missing, listed, type_name
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
 from batchicl.utils import drawing
-from batchicl.utils.fingerprint import digest_of, row_digest
+from batchicl.utils.hashing import digest_of, row_digest
 
 HOW_TO_CALIBRATE = (
     "Call calibrate(texts, labels) with labelled rows of real traffic and save the model again, or give them to "
@@ -23,6 +22,8 @@ HOW_TO_CALIBRATE = (
 
 
 class CalibrationRow(NamedTuple):
+    """A labelled text of real traffic."""
+
     text: Fields
     labels: tuple[Any, ...]
     """Empty where no class fits."""
@@ -32,16 +33,18 @@ class CalibrationRow(NamedTuple):
 
 @dataclass(frozen=True)
 class CalibrationSet:
+    """The precision that is promised, and the rows on which its threshold is set."""
+
     precision: float
     rows: tuple[CalibrationRow, ...] = ()
-    promise: AbstentionThreshold | None = None
+    threshold: AbstentionThreshold | None = None
     """None until the threshold is set for the present model."""
 
     @classmethod
     def read(cls, task: Task, texts: Any, labels: Any, precision: float, trained: Collection[str]) -> "CalibrationSet":
         """`trained` has the digests of the texts that the model's weights were trained on."""
         texts, labels = task.paired(texts, labels)
-        classes, known = {label: label for label in task.classes}, _Known(task, trained)
+        classes, known = {label: label for label in task.classes}, _SeenTexts(task, trained)
         distinct: dict[tuple[str, tuple[Any, ...]], CalibrationRow] = {}
         for text, label in sorted(zip(texts, labels, strict=True), key=lambda pair: pair[0]):
             given = [] if is_missing(label) else as_several(label)
@@ -62,24 +65,16 @@ class CalibrationSet:
         check_rows(len(distinct), precision)
         return cls(float(precision), tuple(distinct[key] for key in sorted(distinct)))
 
-    @classmethod
-    def restore(cls, record: dict[str, Any]) -> "CalibrationSet":
-        rows = (CalibrationRow(tuple(text), tuple(labels), mistake) for text, labels, mistake in record["rows"])
-        return cls(record["precision"], tuple(rows))
-
-    def record(self) -> dict[str, Any]:
-        return {"precision": self.precision, "rows": self.rows}
-
     def digest(self) -> str:
-        return digest_of(self.precision, [row[:2] for row in self.rows], None if self.rows else repr(self.promise))
+        return digest_of(self.precision, [row[:2] for row in self.rows], None if self.rows else repr(self.threshold))
 
-    def unset(self) -> "CalibrationSet":
+    def without_threshold(self) -> "CalibrationSet":
         """For a model that has changed."""
-        return replace(self, promise=None)
+        return replace(self, threshold=None)
 
     def usable(self, task: Task, trained: Collection[str]) -> list[int]:
         """The rows that are new to the model. It refuses if they are too few to set a threshold."""
-        known, fields = _Known(task, trained), len(task.template.fields)
+        known, fields = _SeenTexts(task, trained), len(task.template.fields)
         rows = [n for n, row in enumerate(self.rows) if len(row.text) == fields and row.text not in known]
         try:
             check_rows(len(rows), self.precision)
@@ -94,16 +89,16 @@ class CalibrationSet:
             ) from error
         return rows
 
-    def settled(
+    def with_threshold(
         self,
         task: Task,
         trained: Collection[str],
-        answer: Callable[[list[Fields]], Predictions],
+        predict: Callable[[list[Fields]], Predictions],
         plot: drawing.Target = None,
     ) -> "CalibrationSet":
         """With the threshold for a model that gives these answers."""
         usable, rows = self.usable(task, trained), list(self.rows)
-        predictions = answer([rows[n].text for n in usable])
+        predictions = predict([rows[n].text for n in usable])
         confidence, answers = np.nan_to_num(predictions.confidence), [np.flatnonzero(row) for row in predictions.chosen]
         successes = []
         for n, sure, places in zip(usable, confidence.tolist(), answers, strict=True):
@@ -113,14 +108,14 @@ class CalibrationSet:
         # Rows that have since become examples are mostly the mistakes. Without them the rest would flatter the model.
         mistakes = [row.mistake for row in rows if row.mistake is not None]
         confidence, right = np.array(mistakes + successes), np.arange(len(mistakes + successes)) >= len(mistakes)
-        promise = AbstentionThreshold.fit(confidence, right, self.precision)
-        if not promise.answered:
+        threshold = AbstentionThreshold.fit(confidence, right, self.precision)
+        if not threshold.answered:
             warnings.warn(why_none(confidence, right, self.precision), stacklevel=3)
-        drawing.draw(plot, paint, promise, confidence, right)
-        return CalibrationSet(self.precision, tuple(rows), promise)
+        drawing.draw(plot, paint, threshold, confidence, right)
+        return CalibrationSet(self.precision, tuple(rows), threshold)
 
 
-class _Known:
+class _SeenTexts:
     """All the labelled texts that the model has learned from, and their near copies."""
 
     def __init__(self, task: Task, trained: Collection[str]) -> None:

@@ -1,23 +1,68 @@
-"""The answers to some texts."""
+"""What a predictor computes for some texts, and the table of answers that is made of it."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, NamedTuple
 
 import numpy as np
+
+ENTROPIES = ("total_entropy", "expected_entropy", "mutual_information")
+
+
+class Scores(NamedTuple):
+    """A model's own output, before any rule."""
+
+    logits: np.ndarray
+    """[texts, classes] They assume that the classes are equally common. The rules allow more axes between the two."""
+    scope: np.ndarray | None = None
+    """[texts] The probability that any class fits."""
+    similarity: np.ndarray | None = None
+    """[texts, examples]"""
 
 
 @dataclass(frozen=True)
 class Predictions:
-    probabilities: np.ndarray  # [texts, classes]
+    """A row for each text. A column that was not asked for, or that the kind of task lacks, is None."""
+
+    probabilities: np.ndarray
+    """[texts, classes] Generation has no classes."""
     threshold: float | None = None
-    """With several labels, the probability from which each is given."""
+    """For multi-label tasks, the probability from which a label is given."""
     scope: np.ndarray | None = None
-    """[texts] The probability that any class fits, if it was assessed."""
-    nearest: np.ndarray | None = None
+    """[texts] The probability that any class fits."""
+    neighbours: np.ndarray | None = None
     """[texts, count] The most similar examples, in the caller's numbering."""
     similarity: np.ndarray | None = None  # [texts, count]
+    entropies: np.ndarray | None = None
+    """[texts, 3] Those of `ENTROPIES`: see `analysis.uncertainty`."""
+    generated: np.ndarray | None = None
+    """[texts] The decoded strings."""
+    answers: np.ndarray | None = None
+    """[texts] Those strings; or under a schema the objects, which are None unless they are finished."""
+    finished: np.ndarray | None = None
+    """[texts] Whether a generated answer ended by itself."""
+    likelihood: np.ndarray | None = None
+    """[texts] The LM's probability of a generated answer."""
+    abstained: np.ndarray | None = None  # [texts]
     errors: dict[int, str] = field(default_factory=dict)
-    """For each text that could not be read whole, the reason. Its probabilities are NaN."""
+    """For each text that has no answer, the reason."""
+
+    def __len__(self) -> int:
+        return len(self.probabilities)
+
+    def scattered(self, parts: Iterable[tuple[Sequence[int], "Predictions"]], count: int) -> "Predictions":
+        """A table of `count` rows with these columns, and each part in its rows. Others have NaN, None, 0 or False."""
+        columns = {}
+        for name in (column.name for column in fields(self)):
+            if isinstance(values := getattr(self, name), np.ndarray):
+                blank = {"f": np.nan, "O": None}.get(values.dtype.kind, 0)
+                columns[name] = np.full((count, *values.shape[1:]), blank, values.dtype)
+        errors: dict[int, str] = {}
+        for rows, part in parts:
+            errors |= {rows[row]: reason for row, reason in part.errors.items()}
+            for name, values in columns.items():
+                values[list(rows)] = getattr(part, name)
+        return replace(self, **columns, errors=errors)  # type: ignore[arg-type]
 
     @property
     def chosen(self) -> np.ndarray:
@@ -30,14 +75,25 @@ class Predictions:
     @property
     def confidence(self) -> np.ndarray:
         """[texts] The probability that the answer is right: that a class fits and is this one, or this set is exact."""
+        if self.likelihood is not None:
+            return self.likelihood
         if self.threshold is None:
             return self.probabilities.max(1) * (1 if self.scope is None else self.scope)
         return np.where(self.chosen, self.probabilities, 1 - self.probabilities).prod(1)
 
-    def labels(self, classes: np.ndarray, answered: np.ndarray | None = None) -> Any:
-        """An array, or with several labels a list of lists. It has None for a text that is unread or not `answered`."""
-        blank = [*self.errors, *(() if answered is None else np.flatnonzero(~answered))]
-        classes = classes.astype(object) if blank or answered is not None else classes
+    def abstaining(self, rows: np.ndarray) -> "Predictions":
+        """With no label in these rows too. `rows` is boolean."""
+        return replace(self, abstained=rows if self.abstained is None else rows | self.abstained)
+
+    def strings(self) -> list[str]:
+        """For generation. A text with no answer has an empty one."""
+        assert self.generated is not None
+        return [text or "" for text in self.generated]
+
+    def labels(self, classes: np.ndarray) -> Any:
+        """An array; for multi-label tasks, a list of lists. It has None where there is an error or an abstention."""
+        blank = [*self.errors, *(() if self.abstained is None else np.flatnonzero(self.abstained))]
+        classes = classes.astype(object) if blank or self.abstained is not None else classes
         labels: Any = classes[self.probabilities.argmax(1)]
         if self.threshold is not None:
             labels = [classes[row].tolist() for row in self.chosen]

@@ -20,6 +20,8 @@ _SALUTATION = re.compile(r"(?:[^\s,]+ ){0,2}[^\s,]+,(?= +\S+ \S+ \S)")
 
 @dataclass(frozen=True)
 class Split:
+    """A text with the spans of its passages."""
+
     text: Fields
     field: int
     """The one that is split. The others stand in every passage."""
@@ -51,19 +53,19 @@ class Split:
 
 @dataclass(frozen=True)
 class Splitter:
-    usual: tuple[int, ...] = ()
-    """The examples' median length in each field. Without any, no text is split."""
+    """Splits texts by the measure of some examples."""
+
+    usual: tuple[int, ...]
+    """The examples' median length in each field."""
 
     @classmethod
     def like(cls, examples: Sequence[Fields]) -> "Splitter":
         return cls(tuple(statistics.median_high(map(len, values)) for values in zip(*examples, strict=True)))
 
     def is_long(self, text: Fields) -> bool:
-        return any(len(value) > self._limit(at) for at, value in enumerate(text[: len(self.usual)]))
+        return any(len(value) > self._limit(at) for at, value in enumerate(text))
 
     def split(self, text: Fields) -> Split:
-        if not self.usual:
-            return Split(text, 0, [(0, len(text[0]))])
         is_long = self.is_long(text)
         at = max(range(len(text)), key=lambda at: len(text[at]) - (self._limit(at) if is_long else self.usual[at]))
         spans = sentences(value := text[at]) or [(0, len(value))]

@@ -5,11 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
-import torch
 from scipy.sparse import csr_matrix
-from torch import Tensor
-
-from batchicl.task.template import Fields
 
 _TOKEN = re.compile(r"\w+|[^\w\s]")  # an emoji or a punctuation mark is a word
 # Of a longer text, the rest adds little but time.
@@ -46,25 +42,25 @@ def unit_rows(matrix: csr_matrix, weights: np.ndarray | None = None) -> csr_matr
     return csr_matrix((values / lengths, matrix.indices, matrix.indptr), matrix.shape)
 
 
-class Index:
+class TfidfIndex:
     """TF-IDF cosines with some texts."""
 
-    def __init__(self, texts: Sequence[Fields], terms: Callable[[str], list[str]]) -> None:
-        self._terms, own = terms, counts(map("\n".join, texts), terms)
+    def __init__(self, texts: Sequence[Sequence[str]], terms: Callable[[str], list[str]]) -> None:
+        self._terms, matrix = terms, counts(map("\n".join, texts), terms)
         # A new term counts as one that a single text has, so that a left-out example looks like a query.
-        texts_with = np.bincount(own.indices, minlength=own.shape[1]).clip(1).astype(np.float32)
-        self._rarity = 1 + np.log((1 + len(texts)) / (1 + texts_with))
-        self._columns = unit_rows(own, self._rarity).T.tocsr()
+        texts_with = np.bincount(matrix.indices, minlength=matrix.shape[1]).clip(1).astype(np.float32)
+        self._idf = 1 + np.log((1 + len(texts)) / (1 + texts_with))
+        self._columns = unit_rows(matrix, self._idf).T.tocsr()
 
-    def terms_in(self, texts: Sequence[Fields], rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def terms_in(self, texts: Sequence[Sequence[str]], rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For each text: its terms' shares of it, and which of them each of its indexed `rows` has [rows, terms]."""
-        for own, chosen in zip(self._vectors(texts), rows, strict=True):
-            yield own.data**2, self._columns[own.indices][:, chosen].toarray().T > 0
+        for vector, chosen in zip(self._vectors(texts), rows, strict=True):
+            yield vector.data**2, self._columns[vector.indices][:, chosen].toarray().T > 0
 
-    def _vectors(self, texts: Sequence[Fields]) -> csr_matrix:
-        return unit_rows(counts(map("\n".join, texts), self._terms), self._rarity)
+    def _vectors(self, texts: Sequence[Sequence[str]]) -> csr_matrix:
+        return unit_rows(counts(map("\n".join, texts), self._terms), self._idf)
 
-    def cosines(self, texts: Sequence[Fields] | None = None) -> Tensor:
-        """[texts, indexed texts] on the CPU. By default, of the indexed texts themselves."""
+    def cosines(self, texts: Sequence[Sequence[str]] | None = None) -> np.ndarray:
+        """[texts, indexed texts]. By default, of the indexed texts themselves."""
         rows = self._columns.T if texts is None else self._vectors(texts)
-        return torch.from_numpy((rows @ self._columns).toarray())
+        return (rows @ self._columns).toarray()

@@ -8,7 +8,9 @@ from huggingface_hub import ModelCardData
 
 from batchicl.format.folder import ADAPTER_WEIGHTS, EXAMPLES, STATE, TRAINED_ROWS
 from batchicl.format.location import is_hub_name
+from batchicl.format.schema import Config, ModelRecord
 from batchicl.saved.training import table
+from batchicl.task.kinds import KINDS
 
 CARD = "README.md"
 MARK = "<!-- batchicl writes this card at each save. Delete this line to keep your edits. -->"
@@ -17,47 +19,48 @@ _ADAPTER = (
 )
 
 
-def model_card(config: dict[str, Any], name: str) -> str:
+def model_card(config: Config, name: str) -> str:
     """Whatever the user wrote appears only in indented code blocks, where no markup is read."""
-    base, task = config["base_model"], config["task"] or {}
+    base, task = config.base_model, config.task
+    kind = KINDS.get(task.kind if task else "", KINDS["classification"])
     metadata = ModelCardData(
         library_name="batchicl",
-        base_model=base["name"] if is_hub_name(base["name"]) else None,
-        pipeline_tag="text-generation" if task.get("kind") == "generation" else "text-classification",
+        base_model=base.name if is_hub_name(base.name) else None,
+        pipeline_tag="text-classification" if kind.has_classes else "text-generation",
         tags=["few-shot", "in-context-learning"],
     )
     usage = ["from batchicl import AutoBatchICL", "", f"model = AutoBatchICL.from_pretrained({name!r})"]
-    if EXAMPLES not in config["files"]:
+    if EXAMPLES not in config.files:
         usage.append("model.fit(texts, labels)  # your own examples")
-    usage.append(f"model.{'generate' if task.get('kind') == 'generation' else 'predict'}(new_texts)")
-    aggregator = config["aggregator"] or {}
+    usage.append(f"model.{kind.method}(new_texts)")
+    aggregator = config.aggregator
     # A long one, such as the reader's list of views, stays in the config.
-    options = {key: value for key, value in aggregator.get("options", {}).items() if len(str(value)) < 200}
+    options = {key: value for key, value in (aggregator.options if aggregator else {}).items() if len(str(value)) < 200}
     settings = {
         "base_model": _named(base),
-        "encoder": config["encoder"] and _named(config["encoder"]),
-        "aggregator": aggregator and {"name": aggregator["name"], "options": options},
-        "task": {key: task[key] for key in ("kind", "instruction", "template", "classes") if key in task},
+        "encoder": config.encoder and _named(config.encoder),
+        "aggregator": aggregator and {"name": aggregator.name, "options": options},
+        "task": task and task.model_dump(include={"kind", "instruction", "template", "classes"}),
     }
     parts = [
         f"---\n{metadata.to_yaml()}\n---",
         MARK,
         "# A batchicl model",
         "It learns a task from a few examples, in any order. The base model is downloaded separately, under its own "
-        "licence." + _ADAPTER * (ADAPTER_WEIGHTS in config["files"]),
+        "licence." + _ADAPTER * (ADAPTER_WEIGHTS in config.files),
         f"Its examples, and any off-topic texts or calibration rows, are in `{EXAMPLES}`."
-        if EXAMPLES in config["files"]
+        if EXAMPLES in config.files
         else "It holds no file of examples.",
-        *[f"`{STATE}` has what the LM made of them, from which they could be recovered."] * (STATE in config["files"]),
-        *[f"`{TRAINED_ROWS}` has a short hash of each text that was trained on."] * (TRAINED_ROWS in config["files"]),
+        *[f"`{STATE}` has what the LM made of them, from which they could be recovered."] * (STATE in config.files),
+        *[f"`{TRAINED_ROWS}` has a short hash of each text that was trained on."] * (TRAINED_ROWS in config.files),
         textwrap.indent("\n".join(usage), "    "),
-        *(["## Training", textwrap.indent(table(config["training"]), "    ")] if config["training"] else []),
+        *(["## Training", textwrap.indent(table(config.training), "    ")] if config.training else []),
         "## Settings",
         textwrap.indent(json.dumps(settings, indent=2, ensure_ascii=False), "    "),
     ]
     return "\n\n".join(parts) + "\n"
 
 
-def _named(model: dict[str, Any]) -> dict[str, Any]:
+def _named(model: ModelRecord) -> dict[str, Any]:
     """A path would tell of the user's machine."""
-    return {"name": model["name"] if is_hub_name(model["name"]) else "a local folder", "revision": model["revision"]}
+    return {"name": model.name if is_hub_name(model.name) else "a local folder", "revision": model.revision}

@@ -13,41 +13,53 @@ from typing import Any
 
 import numpy as np
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from pydantic import BaseModel
 from torch import Tensor
 
 from batchicl.aggregators.base import Aggregator
 from batchicl.aggregators.registry import REGISTRY
-from batchicl.format.folder import EXAMPLES, STATE, TOKENIZER, TRAINED_ROWS, UNLABELLED, WEIGHTS, checksum, tensor_bytes
+from batchicl.format.folder import EXAMPLES, STATE, TOKENIZER, TRAINED_ROWS, UNLABELLED, WEIGHTS, checksum
 from batchicl.format.location import CONFIG, is_hub_name
 from batchicl.format.replacing import check_no_other_adapter, listed_in, replacing
-from batchicl.format.schema import FORMAT
+from batchicl.format.schema import (
+    FORMAT,
+    AggregatorRecord,
+    Config,
+    ExamplesFile,
+    ModelRecord,
+    Settings,
+    TaskRecord,
+    TokenizerFile,
+    TokenizerRecord,
+)
 from batchicl.saved.card import CARD, MARK, model_card
 from batchicl.saved.state import State
 from batchicl.saved.tokenizer import own_tokenizer
 from batchicl.saved.training import Training
 from batchicl.task.inputs import WrongTypeError
 from batchicl.utils.files import writing
+from batchicl.utils.tensors import tensor_bytes
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.model import adapters, identity
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Everything that is saved, mostly as JSON data."""
+    """Everything that is saved."""
 
-    base_model: dict[str, Any]
+    base_model: ModelRecord
     aggregator: Aggregator | None
-    settings: dict[str, Any] = field(default_factory=dict)
-    tokenizer: dict[str, Any] | None = None
-    encoder: dict[str, Any] | None = None
+    settings: Settings = field(default_factory=Settings)
+    tokenizer: TokenizerRecord | None = None
+    encoder: ModelRecord | None = None
     choices: dict[str, Any] = field(default_factory=dict)
-    task: dict[str, Any] | None = None
-    examples: dict[str, Any] | None = None
+    task: TaskRecord | None = None
+    examples: ExamplesFile | None = None
     write_adapter: Callable[[Path], None] | None = None
     training: Training = field(default_factory=Training)
     state: State | None = None
     unlabelled_summary: Mapping[str, Tensor] = field(default_factory=dict)
-    own_tokenizer: dict[str, Any] | None = None
+    own_tokenizer: TokenizerFile | None = None
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         folder = Path(folder)
@@ -58,8 +70,8 @@ class Snapshot:
         """In one commit, which also removes what is left of an earlier push. Returns the commit's URL."""
         self._aggregator_record()  # one that cannot be saved is refused before a repo is made
         for option, named in (("base_model", self.base_model), ("encoder", self.encoder)):
-            if named and not is_hub_name(named["name"]):
-                what = f"The {option.replace('_', ' ')} {named['name']!r}"
+            if named and not is_hub_name(named.name):
+                what = f"The {option.replace('_', ' ')} {named.name!r}"
                 warnings.warn(f"{what} is not on the Hub, so others must pass {option}=.", stacklevel=3)
         api = HfApi(token=token)
         repo_id = api.create_repo(repo_id, private=private is not False, exist_ok=True).repo_id
@@ -100,40 +112,40 @@ class Snapshot:
             (folder / TOKENIZER).write_text(_json(self.own_tokenizer), encoding="utf-8")
         if self.write_adapter:
             self.write_adapter(folder)
-        config = {
-            "format": FORMAT,
-            "written_by": f"batchicl {version('batchicl')}",
-            "base_model": self.base_model,
-            "settings": self.settings,
-            "tokenizer": self.tokenizer,
-            "encoder": self.encoder,
-            "aggregator": record,
-            "task": self.task,
-            "training": self.training.figures or None,
-            "state": self.state and self.state.record,
-            "files": sorted(os.listdir(folder)),
-            "checksums": {path.name: checksum(path) for path in sorted(folder.iterdir())},
-        }
+        config = Config(
+            format=FORMAT,
+            written_by=f"batchicl {version('batchicl')}",
+            base_model=self.base_model,
+            settings=self.settings,
+            tokenizer=self.tokenizer,
+            encoder=self.encoder,
+            aggregator=record,
+            task=self.task,
+            training=self.training.figures,
+            state=self.state.record if self.state else None,
+            files=sorted(os.listdir(folder)),
+            checksums={path.name: checksum(path) for path in sorted(folder.iterdir())},
+        )
         text = _json(config)
         (folder / CONFIG).write_text(text, encoding="utf-8")
         if with_card:
-            (folder / CARD).write_text(model_card(json.loads(text), name), encoding="utf-8")
+            (folder / CARD).write_text(model_card(Config(**json.loads(text)), name), encoding="utf-8")
 
-    def _aggregator_record(self) -> dict[str, Any] | None:
+    def _aggregator_record(self) -> AggregatorRecord | None:
         if self.aggregator is None:
             return None
         kind = type(self.aggregator)
         if getattr(REGISTRY.get(getattr(kind, "name", "")), "__qualname__", None) != kind.__qualname__:
             raise ValueError(f"To save {kind.__name__}, give it a name with @register('...').")
-        return {"name": kind.name, "options": asdict(self.aggregator.config), "choices": self.choices}
+        return AggregatorRecord(name=kind.name, options=asdict(self.aggregator.config), choices=self.choices)
 
 
 def snapshot(engine: Engine, aggregator: Aggregator | None, **others: Any) -> Snapshot:
     backbone = engine.backbone
-    base_model = engine.origin.record() | identity.signature(backbone)
+    base_model = engine.origin.record().model_copy(update=identity.signature(backbone))
     # Half precision that the hardware suggested is left for the next machine to decide.
     by_hardware = backbone.dtype.itemsize < 4 and backbone.dtype == engine.suggested_dtype and not backbone.is_int8
-    settings = engine.settings | {"dtype": None if by_hardware else backbone.dtype_name}
+    settings = Settings(**engine.settings, dtype=None if by_hardware else backbone.dtype_name)
     write_adapter = partial(adapters.write, backbone.model, base_model) if backbone.adapters else None
     tokenizer, encoder = engine.tokenizer.record(), engine.encoder.origin.record() if engine.encoder else None
     others["own_tokenizer"] = None if engine.has_base_tokenizer else own_tokenizer(engine.tokenizer, engine.origin)
@@ -144,10 +156,10 @@ def _is_ours(card: Path) -> bool:
     return MARK.encode() in card.read_bytes()
 
 
-def _json(data: Any) -> str:
+def _json(record: BaseModel) -> str:
     def plain(value: Any) -> Any:
         if isinstance(value, np.generic):
             return value.item()
         raise WrongTypeError(f"Cannot save {value!r}: options and labels must be JSON data.")
 
-    return json.dumps(data, indent=1, ensure_ascii=False, default=plain) + "\n"
+    return json.dumps(record.model_dump(by_alias=True), indent=1, ensure_ascii=False, default=plain) + "\n"

@@ -3,33 +3,33 @@
 import warnings
 from dataclasses import dataclass
 from importlib.metadata import version
-from typing import Any
 
 from torch import Tensor
 
 from batchicl.format.folder import STATE, SavedFolder
+from batchicl.format.schema import StateRecord
 from batchicl.wrappers.engine import Engine
 
 
 @dataclass(frozen=True)
 class State:
-    record: dict[str, Any]
+    record: StateRecord
     """For the config: what the tensors hold for, and what the routes' trials found."""
     tensors: dict[str, Tensor]
 
     @classmethod
     def of(cls, engine: Engine, tensors: dict[str, Tensor]) -> "State":
         return cls(
-            {"made_with": engine.identity(), "trials": engine.trials(), "tried_with": _tried_with(engine)}, tensors
+            StateRecord(made_with=engine.identity(), trials=engine.trials(), tried_with=_tried_with(engine)), tensors
         )
 
 
 def usable_tensors(saved: SavedFolder, engine: Engine) -> dict[str, Tensor]:
     """Empty, with a warning that says why, if they do not hold for this model. The examples are then read again."""
-    record = saved.config.get("state")
+    record = saved.config.state
     if not record or not saved.has(STATE):
         return {}
-    changed = [name for name, value in engine.identity().items() if record["made_with"].get(name) != value]
+    changed = [name for name, value in engine.identity().items() if record.made_with.get(name) != value]
     try:
         if changed:
             raise ValueError(f"{' and '.join(changed)} changed since {saved.location} was saved")
@@ -39,8 +39,8 @@ def usable_tensors(saved: SavedFolder, engine: Engine) -> dict[str, Tensor]:
             f"Fitting again, because {str(error)[0].lower()}{str(error)[1:].removesuffix('.')}.", stacklevel=4
         )
         return {}
-    if record["tried_with"] == _tried_with(engine):
-        engine.take_trials(record["trials"])
+    if record.tried_with == _tried_with(engine):
+        engine.take_trials(record.trials)
     return tensors
 
 

@@ -10,10 +10,11 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from batchicl.format.folder import TOKENIZER, SavedFolder
 from batchicl.format.location import Location
+from batchicl.format.schema import TokenizerFile
 from batchicl.wrappers.text.tokenizer import TextTokenizer
 
 
-def own_tokenizer(tokenizer: TextTokenizer, base: Location) -> dict[str, Any] | None:
+def own_tokenizer(tokenizer: TextTokenizer, base: Location) -> TokenizerFile | None:
     """None if loading the base model gives the same."""
     if folder := replace(base, local_files_only=True).folder:
         with suppress(OSError, ValueError):  # it has none, or one that needs its own code
@@ -22,10 +23,10 @@ def own_tokenizer(tokenizer: TextTokenizer, base: Location) -> dict[str, Any] | 
                 return None
     if (backend := getattr(tokenizer.original, "backend_tokenizer", None)) is None:
         return None  # its rules are Python code, so loading can only compare a sample
-    return {"rules": json.loads(backend.to_str()), "special_tokens": tokenizer.original.special_tokens_map}
+    return TokenizerFile(rules=json.loads(backend.to_str()), special_tokens=tokenizer.original.special_tokens_map)
 
 
 def saved_tokenizer(saved: SavedFolder) -> Any:
-    record = saved.json(TOKENIZER, {"rules": dict, "special_tokens": dict})
-    special = {name: token for name, token in record["special_tokens"].items() if name.endswith("_token")}
-    return PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(json.dumps(record["rules"])), **special)
+    record = saved.json(TOKENIZER, TokenizerFile)
+    special = {name: token for name, token in record.special_tokens.items() if name.endswith("_token")}
+    return PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(json.dumps(record.rules)), **special)

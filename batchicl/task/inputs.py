@@ -3,15 +3,17 @@
 import math
 import operator
 import warnings
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from enum import Enum
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-from torch import Tensor
 
 from batchicl.task.spelling import composed, tidied
 from batchicl.task.template import Fields
+
+# Of a field that is read whole: about 30 pages.
+MAX_FIELD_CHARACTERS = 100_000
 
 Label = str | int | float | bool | np.generic
 
@@ -40,7 +42,7 @@ def as_list(values: Any, name: str) -> list[Any]:
         return values.to_pylist()
     if isinstance(values, str | bytes | Mapping | Set) or not isinstance(values, Iterable):
         raise WrongTypeError(f"{name} must be a list, not {type(values).__name__}. For a single one, pass [value].")
-    return values.tolist() if isinstance(values, Tensor) else list(values)  # tensors hash by identity
+    return cast(Any, values).tolist() if hasattr(values, "requires_grad") else list(values)  # tensors hash by identity
 
 
 def paired_lists(texts: Any, labels: Any) -> tuple[list[Any], list[Any]]:
@@ -149,3 +151,18 @@ def example_positions(indices: Iterable[int], count: int) -> list[int]:
             raise IndexError(f"There is no example {index}: the model has {count}.")
         positions.append(operator.index(index) % count)
     return positions
+
+
+def is_several(label: Any) -> bool:
+    return isinstance(label, list | tuple | Set) or (isinstance(label, np.ndarray) and label.ndim == 1)
+
+
+def as_several(label: Any) -> list[Any]:
+    return list(label) if is_several(label) else [label]
+
+
+def warn_of_unfinished(finished: np.ndarray, errors: Collection[int], max_new_tokens: int | None) -> None:
+    if rows := [row for row in np.flatnonzero(~finished).tolist() if row not in errors]:
+        cause = "A larger max_new_tokens may let them finish." if max_new_tokens else "They showed no sign of ending."
+        message = f"{len(rows)} of {len(finished)} answers ran out of tokens (index {listed(rows)}). {cause}"
+        warnings.warn(message, stacklevel=3)

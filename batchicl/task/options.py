@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-from batchicl.protocol import Kind
+Kind = Literal["classification", "multi_label", "generation"]
 
 
 @dataclass(frozen=True)

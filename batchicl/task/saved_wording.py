@@ -1,28 +1,27 @@
 """A saved task's wording, as the default for new examples."""
 
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
-from batchicl.task.inputs import listed, type_name
+from batchicl.format.schema import TaskRecord
+from batchicl.task.inputs import as_several, listed, type_name
 from batchicl.task.kinds import KINDS
 from batchicl.task.kinds.classification import default_wording
-from batchicl.task.kinds.multi_label import as_several
 from batchicl.task.options import TaskOptions
 from batchicl.task.template import default_template
 
-Record = dict[str, Any]
-"""A task without its examples, as `Task.record` writes it."""
 
-
-def options_of(record: Record) -> TaskOptions:
-    options = {field.name: record[field.name] for field in fields(TaskOptions)}
-    options |= {name: dict(record[name]) for name in ("label_names", "descriptions")}
-    return TaskOptions(**options)
+def options_of(record: TaskRecord) -> TaskOptions:
+    names, descriptions = dict(record.label_names), dict(record.descriptions)
+    kind: Any = record.kind  # `Task` checks it
+    return TaskOptions(
+        kind, record.instruction, record.template, names, record.list_labels, descriptions, record.json_schema
+    )
 
 
 def completed(
-    options: TaskOptions, record: Record | None, labels: list[Any], say: Callable[[str], None] | None = None
+    options: TaskOptions, record: TaskRecord | None, labels: list[Any], say: Callable[[str], None] | None = None
 ) -> TaskOptions:
     """With the saved options in place of those left out, if this is the saved task.
 
@@ -44,38 +43,42 @@ def completed(
     return replace(options_of(record), **given)
 
 
-def other_task(options: TaskOptions, record: Record, labels: list[Any]) -> str | None:
+def other_task(options: TaskOptions, record: TaskRecord, labels: list[Any]) -> str | None:
     """What shows that these examples are not of the saved task, if anything does."""
-    saved = options_of(record)
+    saved, kind = options_of(record), KINDS.get(record.kind)
     # Strings may be classes or answers, and no labels may be anything. Several labels would have shown as lists.
-    implied = saved.kind if saved.kind == "generation" or not labels else "classification"
-    if (options.kind or implied) != saved.kind:
+    implied = "classification" if labels and (kind is None or kind.has_classes) else saved.kind
+    if kind is None or (options.kind or implied) != saved.kind:
         return f"it is for {saved.kind}"
     for name in ("instruction", "template"):
-        if getattr(options, name) not in (None, record[name]):
+        if getattr(options, name) not in (None, getattr(record, name)):
             return f"the {name} is another"
-    if saved.kind == "generation":
+    if not kind.has_classes:
         return None
     described = saved.descriptions if options.descriptions is None else options.descriptions
     named = [*(each for label in labels for each in as_several(label)), *(described or ())]
-    named += [label for label in options.label_names or () if label is not None and saved.kind == "multi_label"]
+    named += [label for label in options.label_names or () if label is not None and kind.multilabel]
     # True equals 1, but they are not one label.
     ours, theirs = (
-        {(type_name(label), label if type_name(label) else None) for label in part}
-        for part in (named, record["classes"])
+        {(type_name(label), label if type_name(label) else None) for label in part} for part in (named, record.classes)
     )
-    return None if ours == theirs else f"its classes are {listed(list(map(repr, record['classes'])), 5)}"
+    return None if ours == theirs else f"its classes are {listed(list(map(repr, record.classes)), 5)}"
 
 
-def _unusual(record: Record) -> dict[str, str]:
+def _unusual(record: TaskRecord) -> dict[str, str]:
     """The options that are not the defaults, in words."""
-    kind = KINDS.get(record["kind"], KINDS["classification"])
+    kind = KINDS.get(record.kind, KINDS["classification"])
     template = default_template(["text"], kind.answer_title)
     defaults = {"instruction": kind.instruction, "template": template, "list_labels": None}
-    own = {name: f"{name} {record[name]!r}" for name, default in defaults.items() if record[name] != default}
-    names = [f"{label!r} as {text!r}" for label, text in record["label_names"] if text != default_wording(label)]
-    if described := [label for label, _ in record["descriptions"]]:
-        own["descriptions"] = f"descriptions of {listed(described, 5)}"
-    if record["schema"] is not None:
-        own["schema"] = "its schema"
-    return own | ({"label_names": f"label {listed(names, 5)}"} if names else {})
+    values = {name: getattr(record, name) for name in defaults}
+    unusual = {name: f"{name} {value!r}" for name, value in values.items() if value != defaults[name]}
+    names = [
+        f"{label!r} as {text!r}"
+        for label, text in record.label_names
+        if label is None or text != default_wording(label)
+    ]
+    if described := [label for label, _ in record.descriptions]:
+        unusual["descriptions"] = f"descriptions of {listed(described, 5)}"
+    if record.json_schema is not None:
+        unusual["schema"] = "its schema"
+    return unusual | ({"label_names": f"label {listed(names, 5)}"} if names else {})

@@ -19,7 +19,7 @@ _WORD = re.compile(r"\w")
 
 
 def sentences(text: str) -> list[Span]:
-    """Each ends at a line's end at the latest. Marks without a word, such as an emoji, go with the sentence before."""
+    """Split text into sentence spans, each within a line. Wordless marks, such as emoji, join the sentence before."""
     spans: list[Span] = []
     ends = [(match.start(), match.end()) for match in _END.finditer(text)]
     for start, (end, _) in zip([0, *(after for _, after in ends)], [*ends, (len(text), 0)], strict=True):
@@ -38,7 +38,7 @@ def _is_line(text: str, span: Span) -> bool:
 
 @dataclass(frozen=True)
 class SharedSentences:
-    """Those that every class's examples have about equally often, such as a footer. They cannot tell the class."""
+    """Sentences that every class has about equally often, such as a footer, and that so say nothing of the class."""
 
     of_fields: tuple[frozenset[str], ...] = ()
 
@@ -51,7 +51,7 @@ class SharedSentences:
         return found if contradictions[1] <= contradictions[0] else cls()
 
     def without(self, text: Fields) -> Fields:
-        """A field that has nothing else stays whole."""
+        """Remove the shared sentences from a text. A field that has nothing else stays whole."""
         return tuple(map(_without, text, self.of_fields)) if any(self.of_fields) else text
 
 

@@ -22,28 +22,28 @@ _MOST_COMPARED = 200
 
 
 def tidied(text: str) -> str:
-    """The same whichever program saved or sent it."""
+    """Strip the text and normalise line ends and no-break spaces, which vary with the program that wrote it."""
     return text.strip().replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
 
 
 def composed(text: str) -> str:
-    """With each accent and its letter as one character, as LMs mostly met them."""
+    """Normalise to NFC, the form that LMs mostly saw in training."""
     return unicodedata.normalize("NFC", text)
 
 
 def plain(name: Any) -> str:
-    """Without letter case and spare spaces."""
+    """Normalise a name for comparison, ignoring letter case and extra spaces."""
     text = str(name)
     return text if len(text) > _LONGEST_NAME else " ".join(unicodedata.normalize("NFKC", text).split()).casefold()
 
 
 def shortened(cell: Any, length: int = 40) -> Any:
-    """For a message."""
+    """Truncate a long string for use in a message."""
     return cell[: length - 3] + "..." if isinstance(cell, str) and len(cell) > length else cell
 
 
 def flag_of(cell: Any) -> bool | None:
-    """What a cell in a label's own column says. A blank one is no, and None is neither yes nor no."""
+    """Read a cell of a 0/1 label column as a boolean. A blank is False, and anything unrecognised is None."""
     word = "" if cell is None or str(cell) in ("nan", "<NA>") else plain(cell)
     return word in _YES if word in _YES | _NO else None
 
@@ -53,7 +53,7 @@ def label_key(label: Any) -> str:
 
 
 def usual_spellings(labels: Iterable[str], place: str) -> dict[str, str]:
-    """Spellings that differ in case, spaces or a full stop become the commonest, whatever the order of the rows."""
+    """Map each label to its commonest variant in case, spaces or a final full stop, whatever the row order."""
     counts = Counter(labels)
     ranked = sorted(counts, key=lambda label: (counts[label], -len(label), label))
     commonest = {label_key(label): label for label in ranked}
@@ -66,7 +66,7 @@ def usual_spellings(labels: Iterable[str], place: str) -> dict[str, str]:
 
 
 def check_new_labels(labels: Iterable[Any], classes: Collection[Any], meant: Collection[Any], what: str) -> None:
-    """Refuses a label that would make a class beside one that it nearly spells, unless it is `meant` to."""
+    """Refuse a new label that looks like a misspelling of a class, unless it is listed in `meant`."""
     names = [name for name in classes if isinstance(name, str)]
     new = (label for label in dict.fromkeys(labels) if isinstance(label, str) and label not in classes)
     for label, name in product(islice(new, _MOST_COMPARED), names):

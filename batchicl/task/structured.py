@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from batchicl.task.inputs import WrongTypeError, as_text
+from batchicl.utils.extras import require
 
 Schema = dict[str, Any]
 
@@ -27,7 +28,7 @@ def is_object(label: Any) -> bool:
 
 
 def as_schema(given: Any) -> Schema:
-    """From JSON Schema or a pydantic model."""
+    """Convert a JSON Schema or a pydantic model to a plain dict."""
     schema = given.model_json_schema() if hasattr(given, "model_json_schema") else given
     if not isinstance(schema, Mapping):
         raise WrongTypeError(f"schema must be a JSON Schema as a dict, or a pydantic model, not {given!r:.60}.")
@@ -35,7 +36,7 @@ def as_schema(given: Any) -> Schema:
 
 
 def as_objects(labels: Sequence[Any], name: str = "labels") -> list[dict[str, Any]]:
-    """Plain copies. JSON text is read too."""
+    """Convert labels (mappings, pydantic models or JSON text) to plain dicts."""
     objects = []
     for row, label in enumerate(labels):
         value = label.model_dump(mode="json", by_alias=True) if hasattr(label, "model_dump") else label
@@ -47,7 +48,7 @@ def as_objects(labels: Sequence[Any], name: str = "labels") -> list[dict[str, An
 
 
 def parsed(text: Any) -> dict[str, Any] | None:
-    """None unless the text is a JSON object."""
+    """Parse the text as a JSON object, or return None if it is not one."""
     try:
         value = json.loads(text, parse_float=_finite, parse_constant=_finite)
     except (ValueError, TypeError, RecursionError):
@@ -56,7 +57,7 @@ def parsed(text: Any) -> dict[str, Any] | None:
 
 
 def settled(objects: Sequence[Any], given: Schema | None) -> Schema:
-    """The schema that decoding follows. A given one gets no keys beyond those it names, unless an example has some."""
+    """The schema that decoding follows. A given one is closed to keys it does not name, unless an example has some."""
     if given is None:
         schema = inferred(objects)
         grammar(schema)
@@ -91,7 +92,7 @@ def check_enforceable(answers: Sequence[str], schema: Schema) -> None:
 
 
 def inferred(values: Sequence[Any]) -> Schema:
-    """A key that every object has is required. Keys come in their usual order, whatever the order of the values.
+    """Infer a schema from values, with the keys that all objects have required, and in their average order.
 
     A few examples cannot show that a number is always whole, or that a text always has a value for a key.
     """
@@ -112,7 +113,7 @@ def inferred(values: Sequence[Any]) -> Schema:
 
 
 def written(value: Any, schema: Schema) -> str:
-    """With keys in the schema's order, which is the only one that decoding allows. It takes no raw DEL either."""
+    """Serialise a value as decoding would write it: with keys in the schema's order, and DEL escaped."""
     return json.dumps(_ordered(value, schema, schema), ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
@@ -121,7 +122,7 @@ def fields_of(schema: Schema) -> list[str]:
 
 
 def grammar(schema: Schema) -> str:
-    """For llguidance. A schema that it cannot enforce in full is refused."""
+    """Build the llguidance grammar for a schema, and refuse one that it cannot enforce in full."""
     if len(json.dumps(schema)) > MAX_SCHEMA_CHARACTERS:
         raise ValueError(
             f"The schema has over {MAX_SCHEMA_CHARACTERS:,} characters. If its keys are data, pass schema=."
@@ -137,14 +138,12 @@ def _lark(schema: Schema) -> str:
 
 
 def _extra(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise ValueError(f"Answers in JSON need {name}: pip install 'batchicl[json]'") from error
+    require("json")
+    return importlib.import_module(name)
 
 
 def misfits(objects: Sequence[Any], schema: Schema) -> Iterator[tuple[int, str]]:
-    """The number of each that does not fit, and what is wrong. With an empty registry, no reference is ever fetched."""
+    """Yield the index and problem of each object that fails the schema. The empty registry fetches no reference."""
     jsonschema = _extra("jsonschema")
     validator = jsonschema.validators.validator_for(schema)(schema, registry=_extra("referencing").Registry())
     for row, value in enumerate(objects):
@@ -183,7 +182,7 @@ def _as_data(value: Any, where: str) -> Any:
 
 
 def _closed(node: Any, of_names: bool = False) -> Any:
-    """`of_names` tells a dict whose keys are the user's own, and not keywords."""
+    """Forbid additional properties by default. `of_names` marks a dict whose keys are names, not schema keywords."""
     if not isinstance(node, dict):
         return list(map(_closed, node)) if isinstance(node, list) else node
     if of_names:
@@ -221,8 +220,8 @@ def _ordered(value: Any, node: Any, root: Schema) -> Any:
     if not isinstance(value, dict):
         return value
     named = [option["properties"] for option in options if "properties" in option]
-    whole = next((own for own in named if value.keys() <= own.keys()), None)
-    known = whole or {key: part for own in named for key, part in own.items()}
+    whole = next((properties for properties in named if value.keys() <= properties.keys()), None)
+    known = whole or {key: part for properties in named for key, part in properties.items()}
     keys = [*(key for key in known if key in value), *sorted(value.keys() - known.keys())]
     others = next((option["additionalProperties"] for option in options if "additionalProperties" in option), None)
     return {key: _ordered(value[key], known.get(key, others), root) for key in keys}

@@ -43,7 +43,7 @@ class Template:
 
 
 def as_given(fields: Sequence[str], values: Sequence[str]) -> str | dict[str, str]:
-    """A text as a caller would pass it. A lone value fills a lone field of any name."""
+    """A text as a caller would pass it: a string if there is one field, and otherwise a dict."""
     return values[0] if len(fields) == 1 else dict(zip(fields, values, strict=True))
 
 
@@ -58,11 +58,11 @@ def default_template(fields: Sequence[str], answer_title: str) -> str:
 def _parse(source: str) -> tuple[list[str], list[str]]:
     """Split into n field names and the n + 1 literals around them."""
     try:
-        pieces = list(Formatter().parse(source))
+        parts = list(Formatter().parse(source))
     except ValueError as error:
         raise ValueError(f"Cannot read the template {source!r}: {error}. Write a literal brace twice.") from error
     literals, names = [""], []
-    for literal, name, format_spec, conversion in pieces:
+    for literal, name, format_spec, conversion in parts:
         literals[-1] += unicodedata.normalize("NFC", literal)
         if name is None:
             continue

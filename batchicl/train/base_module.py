@@ -16,6 +16,7 @@ from batchicl.aggregators import Aggregator
 from batchicl.aggregators.base import identity_of
 from batchicl.format.folder import SavedFolder
 from batchicl.format.location import Location
+from batchicl.format.schema import TaskRecord
 from batchicl.options import DEFAULT_MODEL
 from batchicl.saved.snapshot import Snapshot
 from batchicl.utils import autocast
@@ -55,7 +56,7 @@ class AggregatorModule(LightningModule):
         self._measured: dict[str, list[np.ndarray]] = {}
 
     @abstractmethod
-    def snapshot(self, task: dict[str, Any] | None) -> Snapshot:
+    def snapshot(self, task: TaskRecord | None) -> Snapshot:
         """The result of training."""
 
     def fingerprint(self) -> Any:
@@ -72,11 +73,11 @@ class AggregatorModule(LightningModule):
 
     def judged(self, trained: bool) -> Measures:
         """Of each episode in the last validation, on all ranks."""
-        own = {name: [part.mean() for part in parts] for name, parts in self._measured.items()}
-        ranks: list[Any] = [own] * self.trainer.world_size
+        means = {name: [part.mean() for part in parts] for name, parts in self._measured.items()}
+        ranks: list[Any] = [means] * self.trainer.world_size
         if len(ranks) > 1:
-            torch.distributed.all_gather_object(ranks, own)
-        return {name: np.concatenate([rank[name] for rank in ranks]) for name in own}
+            torch.distributed.all_gather_object(ranks, means)
+        return {name: np.concatenate([rank[name] for rank in ranks]) for name in means}
 
     def saved_start(self) -> SavedFolder | None:
         return (
@@ -85,8 +86,8 @@ class AggregatorModule(LightningModule):
 
     def saved_encoder(self) -> Location | None:
         """That of the start, which the result keeps."""
-        record = (start := self.saved_start()) and start.config["encoder"]
-        return Location(record["name"], record["revision"]).reached() if record else None
+        record = start.config.encoder if (start := self.saved_start()) else None
+        return Location(record.name, record.revision).reached() if record else None
 
     def build(self, cls: type[Aggregator]) -> Aggregator:
         if self.start_from is None:

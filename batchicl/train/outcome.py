@@ -16,13 +16,14 @@ if TYPE_CHECKING:
 MIN_GAIN = 1.0
 
 
-def compared(before: Measures, after: Measures) -> list[list[Any]]:
+def compared(before: Measures, after: Measures) -> list[tuple[str, float, float, float]]:
     """For each measure: its name, both means, and half the width of a 95% interval for their paired difference."""
     rows = []
-    for name, new in after.items():
-        gains = new - before[name]
+    for name, values in after.items():
+        gains = values - before[name]
         margin = 1.96 * gains.std() / max(len(gains) - 1, 1) ** 0.5
-        rows.append([name, *(round(float(value), 4) for value in (before[name].mean(), new.mean(), margin))])
+        old, new, margin = (round(float(value), 4) for value in (before[name].mean(), values.mean(), margin))
+        rows.append((name, old, new, margin))
     return rows
 
 

@@ -20,8 +20,8 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from batchicl.format.folder import EXAMPLES, SavedFolder
 from batchicl.format.location import Location
+from batchicl.format.schema import TaskRecord, TrainingRecord
 from batchicl.saved.training import Training, table, training_of
-from batchicl.task.kinds import KINDS
 from batchicl.train import one_task
 from batchicl.train.base_module import LOSS, AggregatorModule
 from batchicl.train.on_latents.data import LatentEpisodes
@@ -35,7 +35,7 @@ from batchicl.train.through_lm.module import LMModule
 from batchicl.train.through_lm.rows import RowBatches
 from batchicl.utils import drawing
 from batchicl.utils.files import write_whole, writing
-from batchicl.utils.fingerprint import digest_of, row_digest
+from batchicl.utils.hashing import digest_of, row_digest
 
 _EPISODES_OF = {ReaderModule: LatentEpisodes, LMModule: TextEpisodes}
 _START_WON = {
@@ -72,7 +72,17 @@ class _CLI(LightningCLI):
 
 
 def train(arguments: Sequence[str]) -> Path:
-    """Train as `batchicl train` does with these arguments, and return the folder with the result."""
+    """Run `batchicl train` from Python.
+
+    Args:
+        arguments: Those of the command.
+
+    Returns:
+        The folder of the trained model, for `AutoBatchICL.from_pretrained`.
+
+    Example:
+        >>> folder = train(["--config", "lora", "--data.file", "labelled.csv"])  # doctest: +SKIP
+    """
     with _quietly():
         cli = _CLI(
             AggregatorModule,
@@ -118,10 +128,10 @@ def _run(cli: LightningCLI) -> Path:
     earlier = cli.model.saved_start()
     trained_before = training_of(earlier) if earlier else Training()
     if earlier and source.has_one_task:
-        source.train_tasks = [source.train_tasks[0].for_saved(earlier.config["task"])]
+        source.train_tasks = [source.train_tasks[0].for_saved(earlier.config.task)]
     run = [digest_of(cli.parser.dump(cli.config), TaskModule.fingerprint(source))]  # which needs no LM
     _check_free(root / "model", run)
-    module, data = _course(cli.model, source, trained_before.rows)
+    module, data = _module_and_data(cli.model, source, trained_before.rows)
     root.mkdir(parents=True, exist_ok=True)
     trainer.callbacks.append(curves)
     trainer.validate(module, data, verbose=False)
@@ -139,8 +149,8 @@ def _run(cli: LightningCLI) -> Path:
     if not kept:
         module.restore(start)
     if trainer.is_global_zero:
-        figures = {"measured_on": module.measured_on, "measures": compared(before, after), "kept": kept, "run": run}
-        figures["minutes"] = round((time.monotonic() - began) / 60, 1)
+        minutes, measures = round((time.monotonic() - began) / 60, 1), compared(before, after)
+        figures = TrainingRecord(measured_on=module.measured_on, measures=measures, minutes=minutes, kept=kept, run=run)
         # Held-out rows have settled the last weights, so they count too.
         seen = [task.train if data is source else source.rows_of(task) for task in source.train_tasks] * kept
         rows = trained_before.rows | {row_digest(text.values()) for part in seen for text in part.texts}
@@ -158,7 +168,7 @@ def _check_free(folder: Path, run: list[str]) -> None:
     """A run may replace only its own earlier result. `run` has as many of its digests as are known so far."""
     if not (folder.is_dir() and (saved := SavedFolder.find(Location(str(folder))))):
         return
-    if saved.has(EXAMPLES) or (saved.config.get("training") or {}).get("run", [])[: len(run)] != run:
+    if saved.has(EXAMPLES) or (saved.config.training.run if saved.config.training else [])[: len(run)] != run:
         held = "a fitted model" if saved.has(EXAMPLES) else "the model of another run"
         raise FileExistsError(
             f"{folder} holds {held}, which this run would replace. Move it, or train into another folder with "
@@ -166,7 +176,7 @@ def _check_free(folder: Path, run: list[str]) -> None:
         )
 
 
-def _course(module: Any, data: Any, trained_before: frozenset[str]) -> tuple[AggregatorModule, Any]:
+def _module_and_data(module: Any, data: Any, trained_before: frozenset[str]) -> tuple[AggregatorModule, Any]:
     """A lone task is learned from all of its rows where the config allows it, and anything else from episodes."""
     for module_class, data_class in _EPISODES_OF.items():
         if isinstance(module, module_class) and not isinstance(data, data_class):
@@ -188,7 +198,7 @@ def _next_step(data: TaskModule, root: Path) -> str:
         (task,) = data.train_tasks
         rows = one_task.as_examples(task, data.rows_of(task))
         lines = [text | {"label": label} for text, label in zip(rows.texts, rows.labels, strict=True)]
-        examples, command = str(root / "model_examples.jsonl"), KINDS[task.kind].method
+        examples, command = str(root / "model_examples.jsonl"), task.kind.method
         if not (data.file and Path(data.file).resolve() == Path(examples).resolve()):
             content = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
             write_whole(Path(examples), content.encode(errors="replace"))
@@ -201,8 +211,10 @@ def _fit(trainer: Any, module: AggregatorModule, data: Any, checkpoints: Path) -
     common: dict[str, Any] = {"enable_version_counter": False, "save_on_train_epoch_end": True}
     best, last = ModelCheckpoint(checkpoints, "best", LOSS, **common), ModelCheckpoint(checkpoints, "last", **common)
     if trainer.checkpoint_callback:
-        own = [callback for callback in trainer.callbacks if type(callback) is not ModelCheckpoint or callback.dirpath]
-        trainer.callbacks = [*own, best, last]
+        others = [
+            callback for callback in trainer.callbacks if type(callback) is not ModelCheckpoint or callback.dirpath
+        ]
+        trainer.callbacks = [*others, best, last]
     for path in checkpoints.glob("*.ckpt"):
         if not _is_whole(path):
             raise ValueError(f"The checkpoint {path} is truncated or damaged. Delete its folder to train afresh.")
@@ -219,7 +231,7 @@ def _is_whole(checkpoint: Path) -> bool:
         return False
 
 
-def _only_task(data: TaskModule) -> dict[str, Any] | None:
+def _only_task(data: TaskModule) -> TaskRecord | None:
     """Weights trained on a single task come with its wording."""
     if len(data.train_tasks) != 1:
         return None

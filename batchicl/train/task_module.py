@@ -9,7 +9,7 @@ from lightning import LightningDataModule
 from torch.utils.data import DataLoader, DistributedSampler
 
 from batchicl.data.tasks import Rows, TaskData, TaskSource
-from batchicl.utils.fingerprint import digest_of
+from batchicl.utils.hashing import digest_of
 
 ONE_TASK_IN = 4
 

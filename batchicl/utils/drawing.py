@@ -1,9 +1,12 @@
 """Figures, drawn without pyplot so that they need no display and leave no global state."""
 
 import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from batchicl.utils.extras import missing, require
 
 Target = str | os.PathLike[str] | None
 """A file whose ending names a picture format, or None for no plot."""
@@ -16,6 +19,7 @@ def check(target: Target) -> None:
     """Before the long work whose result is to be drawn."""
     if target is None:
         return
+    require("plots")
     from matplotlib.backend_bases import FigureCanvasBase
 
     path = Path(target)
@@ -23,9 +27,17 @@ def check(target: Target) -> None:
         raise ValueError(f"Cannot draw {path}: it must be a picture, such as a .png, in an existing folder.")
 
 
+def if_possible(target: Path) -> Target:
+    """For a plot that nobody asked for: without matplotlib it is left out, with a warning."""
+    if message := missing("plots"):
+        warnings.warn(f"Leaving out {target.name}. {message}", stacklevel=2)
+    return None if message else target
+
+
 def draw(target: Target, painter: Callable[..., None], *data: Any) -> None:
     if target is None:
         return
+    require("plots")
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 

@@ -15,7 +15,7 @@ _MIN_TO_KNOW, _MIN_TO_END = 0.01, 0.001
 @torch.no_grad()
 @autocast.suspended()
 def knows_its_template(backbone: Backbone, tokenizer: TextTokenizer) -> bool:
-    """False if it can finish an easy reply, but would not then end its turn. Any other LM is believed."""
+    """Whether the LM knows its chat template. False only if it can finish an easy reply but would not end its turn."""
     layout = ChatLayout("", Template("{text}\n{label}"), tokenizer)
     start = layout.prompt([], _QUESTION) + _REPLY[0]
     asked, replied, closed = tokenizer.encode([start, start + _REPLY[1], start + _REPLY[1] + layout.closing])

@@ -3,10 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
+from batchicl.prediction.predictions import Predictions
 from batchicl.protocol import Query
 from batchicl.task import structured
+from batchicl.task.template import Fields
 from batchicl.wrappers.lm import TaskLM
 from batchicl.wrappers.text.layout import SEPARATOR
 from batchicl.wrappers.text.prompter import SPARE_TOKENS
@@ -15,14 +18,16 @@ from batchicl.wrappers.text.prompter import SPARE_TOKENS
 LOOP_TOKENS, LONGEST_LOOP = 256, 64
 
 
-class Decoded(NamedTuple):
+class _Decoded(NamedTuple):
+    """The result of decoding one query."""
+
     text: str
     finished: bool
     """Whether it ended by itself, and not for want of room."""
     confidence: float
     """The LM's probability of its tokens."""
     answer: Any
-    """The text; or under a schema the object, which is None unless it is finished."""
+    """The text or, under a schema, the parsed object, which is None unless decoding finished."""
     error: str | None = None
     """Why there is no answer, unless that is for want of room."""
 
@@ -32,9 +37,9 @@ def decode(
     next_token_scores: Callable[[Sequence[Query]], Tensor],
     reserved: int,
     max_new_tokens: int | None,
-    texts: Sequence[Query],
-) -> list[Decoded]:
-    """Prompts leave room for `reserved` tokens. An answer may take all the room that there is, up to the limit."""
+    texts: Sequence[Fields],
+) -> Predictions:
+    """Decode greedily. Prompts reserve `reserved` tokens; an answer may fill the window, up to `max_new_tokens`."""
     stops = _Stops(lm)
     active = rows = [_Row(lm, text, reserved, max_new_tokens) for text in texts]
     while active:
@@ -45,10 +50,20 @@ def decode(
             row.confidence *= probabilities[at] if token == likeliest[at] else float(scores[at, token])
             row.add(token, stops)
         active = [row for row in active if row.query.decode_states is not None]
-    return [row.result(stops) for row in rows]
+    results = [row.result(stops) for row in rows]
+    return Predictions(
+        np.zeros((len(rows), 0)),
+        generated=np.fromiter((result.text for result in results), object),
+        answers=np.fromiter((result.answer for result in results), object),
+        finished=np.array([result.finished for result in results], bool),
+        likelihood=np.array([result.confidence for result in results], float),
+        errors={at: result.error for at, result in enumerate(results) if result.error},
+    )
 
 
 class _Stops:
+    """The tokens, strings and limits that end an answer."""
+
     def __init__(self, lm: TaskLM) -> None:
         prompter, self.tokenizer = lm.prompter, lm.prompter.tokenizer
         self.ids = lm.engine.backbone.eos_ids | {self.tokenizer.eos_id}
@@ -56,15 +71,18 @@ class _Stops:
             self.ids.add(prompter.answers.terminator)
         # The shortest break after an answer that no example's answer contains.
         breaks = ("\n", SEPARATOR, SEPARATOR + prompter.layout.lead.rstrip(" "))
-        self.separator = next((text for text in breaks if not any(text in own for own in prompter.task.answers)), None)
+        answers = prompter.task.answers
+        self.separator = next((text for text in breaks if not any(text in answer for answer in answers)), None)
         self.ending = prompter.task.template.ending.rstrip()
         self.window, self.schema = prompter.window, prompter.task.schema
 
 
 class _Row:
-    def __init__(self, lm: TaskLM, text: Query, reserved: int, max_new_tokens: int | None) -> None:
-        room = lm.prompter.room_after(text.fields)
-        self.query = Query(text.fields, room=min(reserved, room), decode_states={})
+    """One query's progress through decoding."""
+
+    def __init__(self, lm: TaskLM, text: Fields, reserved: int, max_new_tokens: int | None) -> None:
+        room = lm.prompter.room_after(text)
+        self.query = Query(text, room=min(reserved, room), decode_states={})
         self.limit, self.watches_for_loops = min(max_new_tokens or room, room), max_new_tokens is None
         self.grammar = lm.prompter.grammar and lm.prompter.grammar.fresh()
         self.confidence, self.finished = 1.0, False
@@ -81,16 +99,14 @@ class _Row:
             query.generated += (token,)
             ended = self.finished = bool(stops.separator and stops.separator in stops.tokenizer.decode(query.generated))
         if len(query.generated) == 1:  # only now are its prompts known
-            prompts = [
-                len(decode_state.prompt) for decode_state in (query.decode_states or {}).values() if decode_state.prompt
-            ]
+            prompts = [len(state.prompt) for state in (query.decode_states or {}).values() if state.prompt]
             self.limit = min(self.limit, max(query.room, stops.window - SPARE_TOKENS - max(prompts, default=0)))
         if ended or len(query.generated) >= self.limit or (self.watches_for_loops and _is_loop(query.generated)):
-            for decode_state in (query.decode_states or {}).values():
-                decode_state.tape = None  # which refers back to it, and would outlive the call
+            for state in (query.decode_states or {}).values():
+                state.static_cache = None  # which refers back to it, and would outlive the call
             query.decode_states = None
 
-    def result(self, stops: _Stops) -> Decoded:
+    def result(self, stops: _Stops) -> _Decoded:
         text = stops.tokenizer.decode(self.query.generated)
         if self.grammar:
             answer, error = structured.parsed(text) if self.finished else None, self.grammar.error
@@ -100,10 +116,12 @@ class _Row:
                 error = "The answer has a number that JSON cannot hold."
             elif self.finished and (misfit := next(structured.misfits([answer], stops.schema or {}), None)):
                 error = f"The answer {misfit[1]}"
-            return Decoded(text.strip(), self.finished and not error, self.confidence, None if error else answer, error)
+            return _Decoded(
+                text.strip(), self.finished and not error, self.confidence, None if error else answer, error
+            )
         text = text.partition(stops.separator)[0] if stops.separator else text
         text = text.rstrip().removesuffix(stops.ending).strip()
-        return Decoded(text, self.finished, self.confidence, text)
+        return _Decoded(text, self.finished, self.confidence, text)
 
 
 def _is_loop(tokens: Sequence[int]) -> bool:

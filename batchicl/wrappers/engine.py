@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from batchicl.format.location import Location
+from batchicl.format.schema import Trials
 from batchicl.options import check_route
-from batchicl.utils.fingerprint import digest_of, fingerprint
+from batchicl.utils.hashing import digest_of
+from batchicl.utils.tensors import fingerprint
 from batchicl.wrappers.chat import knows_its_template
 from batchicl.wrappers.model import identity
 from batchicl.wrappers.model.backbone import Backbone
@@ -78,15 +80,18 @@ class Engine:
             "the reader's version": FEATURES_VERSION,
         }
 
-    def trials(self) -> dict[str, Any]:
+    def trials(self) -> Trials:
         """What the probes found, which a save keeps."""
         segmented = self.choice[0] == "packed" and self.segmented
-        return {"choice": list(self.choice), "why_not_parallel": self.why_not_parallel, "segmented": segmented}
+        return Trials(choice=self.choice, why_not_parallel=self.why_not_parallel, segmented=segmented)
 
-    def take_trials(self, trials: dict[str, Any]) -> None:
-        if trials["choice"][0] in _ROUTES:
-            self.choice, self.why_not_parallel = tuple(trials["choice"]), trials["why_not_parallel"]
-            self.segmented = trials["segmented"]
+    def take_trials(self, trials: Trials) -> None:
+        if trials.choice[0] in _ROUTES:
+            self.choice, self.why_not_parallel, self.segmented = (
+                trials.choice,
+                trials.why_not_parallel,
+                trials.segmented,
+            )
 
     def warn_once(self, message: str, topic: str = "") -> None:
         if (topic or message) not in self.warnings_given:

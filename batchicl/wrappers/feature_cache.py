@@ -1,4 +1,4 @@
-"""What one fit got from the LM, so that the next, or a load, need not ask again."""
+"""Features that the LM gave, so that a later fit, a load or the same text again costs no pass."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -9,25 +9,28 @@ Row = tuple[Tensor, ...]
 
 
 class FeatureCache:
-    def __init__(self, earlier: Mapping[str, Row]) -> None:
+    """Rows of tensors, keyed by content. `TaskLM.caching` puts one to use."""
+
+    def __init__(self, earlier: Mapping[str, Row] | None = None, owner: object = None) -> None:
         self.rows: dict[str, Row] = {}
-        """Only those that this fit asked for, so nothing stays of an example that was removed."""
+        """Only those that were asked for, so nothing stays of an example that was removed."""
         self.saved: set[str] = set()
         """The keys of those that a save may hold."""
-        self._earlier = earlier
-        self.is_open = True
+        self.earlier, self._owner = earlier or {}, owner
+
+    def bind(self, owner: object) -> None:
+        """Rows hold for one LM with one set of weights. For any other, it starts empty."""
+        if owner != self._owner:
+            self.rows, self.saved, self.earlier, self._owner = {}, set(), {}, owner
 
     def recalled(
         self, keys: Sequence[str], compute: Callable[[list[int]], Sequence[Tensor]], saved: bool
     ) -> list[Tensor]:
         self.saved.update(keys if saved else ())
-        self.rows |= {key: self._earlier[key] for key in keys if key in self._earlier}
-        if missing := [at for at, key in enumerate(keys) if key not in self.rows]:
-            self.rows |= {keys[at]: row for at, row in zip(missing, zip(*compute(missing), strict=True), strict=True)}
+        self.rows |= {key: self.earlier[key] for key in keys if key in self.earlier}
+        if missing := {key: at for at, key in enumerate(keys) if key not in self.rows}:
+            self.rows |= dict(zip(missing, zip(*compute(list(missing.values())), strict=True), strict=True))
         return [torch.stack(part) for part in zip(*(self.rows[key] for key in keys), strict=True)]
-
-    def close(self) -> None:
-        self._earlier, self.is_open = {}, False
 
 
 def as_tensors(rows: Mapping[str, Row]) -> dict[str, Tensor]:

@@ -2,19 +2,21 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import fields, replace
 from functools import cached_property
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
 from batchicl.protocol import Context, Output, Query, Read, Score, Write
-from batchicl.utils.devices import placed
-from batchicl.utils.fingerprint import digest_of
+from batchicl.utils.hashing import digest_of
 from batchicl.utils.progress import progress_bar
+from batchicl.utils.tensors import placed
 from batchicl.wrappers import feature_cache
 from batchicl.wrappers.engine import Engine
+from batchicl.wrappers.feature_cache import FeatureCache
 from batchicl.wrappers.model import identity
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.routes.packed import PackedRoute
@@ -28,12 +30,23 @@ from batchicl.wrappers.text.prompter import Prompter, Shots
 from batchicl.wrappers.text.rows import DecodeState, TokenRow
 
 
+class _Caching(NamedTuple):
+    lm: "TaskLM"
+    cache: FeatureCache
+    saved: bool
+
+
+# It belongs to one thread, so threads that share a model share no cache.
+_CACHING: ContextVar[_Caching | None] = ContextVar("caching", default=None)
+
+
 class TaskLM:
+    """The one implementation of `protocol.LM`."""
+
     def __init__(self, engine: Engine, prompter: Prompter) -> None:
         self.engine, self.prompter = engine, prompter
         self._placement = _placement(engine.backbone)
-        self._memo = feature_cache.FeatureCache({})
-        self._memo.close()
+        self._fit_cache, self._is_fitting = FeatureCache(), False
         self._made_with = ""
         self._encoded: list[TokenRow] = []  # during `fit`
         self._labels = LabelTrie(prompter.answers.labels) if prompter.answers.labels else None
@@ -58,18 +71,31 @@ class TaskLM:
         self._made_with = self._weights_now()
         if isinstance(earlier, TaskLM) and earlier._made_with == self._made_with:
             # Caches of examples that have gone are dropped when this fit has shown which ones it needs.
-            rows, self.route = earlier._memo.rows, earlier.route.reusing(earlier._encoded)
+            rows, self.route = earlier._fit_cache.rows, earlier.route.reusing(earlier._encoded)
         elif isinstance(earlier, Mapping) and earlier:
             rows = feature_cache.from_tensors(earlier, self.device)
             if isinstance(self.route, PackedRoute):
                 self.route.take_tensors(earlier)
-        self._memo = feature_cache.FeatureCache(rows)
+        self._fit_cache, self._is_fitting = FeatureCache(rows, (self.engine, self._made_with)), True
         try:
-            yield
+            with self.caching(self._fit_cache, saved=True):
+                yield
             if earlier is not None:
                 self.route = self.route.reusing([self.prompter.shared(()), *self._encoded])
         finally:
-            self._memo.close()
+            self._fit_cache.earlier, self._is_fitting = {}, False
+
+    @contextmanager
+    def caching(self, cache: FeatureCache | None = None, saved: bool = False) -> Iterator[None]:
+        """By default, in the cache that is in use, or else a new one. A caller's own may serve several fits."""
+        current = _CACHING.get()
+        cache = cache or (current.cache if current and current.lm is self else FeatureCache())
+        cache.bind((self.engine, self._made_with))
+        token = _CACHING.set(_Caching(self, cache, saved))
+        try:
+            yield
+        finally:
+            _CACHING.reset(token)
 
     def has_changed(self) -> bool:
         """Whether the LM has moved, or got other weights, since `fit`."""
@@ -80,15 +106,12 @@ class TaskLM:
         if self.has_changed():
             return {}
         caches = self.route.as_tensors(self._encoded) if isinstance(self.route, PackedRoute) else {}
-        return feature_cache.as_tensors({key: self._memo.rows[key] for key in self._memo.saved}) | caches
+        return feature_cache.as_tensors({key: self._fit_cache.rows[key] for key in self._fit_cache.saved}) | caches
 
-    def recalled(
-        self, keys: Sequence[Any], compute: Callable[[list[int]], Sequence[Tensor]], saved: bool = True
-    ) -> Sequence[Tensor]:
-        if not self._memo.is_open or torch.is_grad_enabled():
+    def recalled(self, keys: Sequence[Any], compute: Callable[[list[int]], Sequence[Tensor]]) -> Sequence[Tensor]:
+        if (current := _CACHING.get()) is None or current.lm is not self or torch.is_grad_enabled():
             return compute(list(range(len(keys))))
-        frame = self.prompter.frame
-        return self._memo.recalled([digest_of(frame, key) for key in keys], compute, saved)
+        return current.cache.recalled([digest_of(self.prompter.frame, key) for key in keys], compute, current.saved)
 
     def example_key(self, example: int) -> Any:
         return self.prompter.shots[example]
@@ -116,7 +139,7 @@ class TaskLM:
         self._check(context)
         limit = rope_switch(self.engine.backbone.config) or self.prompter.window
         rows = [row for row in self._starts(context, examples) if len(row) < limit]
-        self._encoded += [TokenRow(self.prompter.head, (), ()), *rows] if self._memo.is_open else []
+        self._encoded += [TokenRow(self.prompter.head, (), ()), *rows] if self._is_fitting else []
         with progress_bar(len(rows), "Encoding", "example", enabled=self.engine.progress, leave=False) as bar:
             for start in range(0, len(rows), 64):
                 self.route.encode(rows[start : start + 64])
@@ -195,7 +218,7 @@ class TaskLM:
     ) -> list[TokenRow]:
         """A row for each query behind its shots. While decoding, it continues the same call of the step before."""
         call = call, plan.read, plan.write and (plan.write.layers, plan.write.last_tokens)
-        decode_states = [_trail(queries[query], (shots, call)) for query, shots in pairs]
+        decode_states = [_decode_state(queries[query], (shots, call)) for query, shots in pairs]
         prompts = [decode_state.prompt for decode_state in decode_states if decode_state and decode_state.prompt]
         if len(prompts) < len(pairs):
             last_tokens = max((tap.last_tokens for tap in plan.taps), default=1)
@@ -280,7 +303,7 @@ def _pairs(queries: int, shots: int, exclude: Tensor | None) -> list[list[int]]:
     raise ValueError("There is nothing to run: no queries, or every example is excluded.")
 
 
-def _trail(query: Query, description: Any) -> DecodeState | None:
+def _decode_state(query: Query, description: Any) -> DecodeState | None:
     if query.decode_states is None:
         return None
     return query.decode_states.setdefault((query.runs_this_step, description), DecodeState())

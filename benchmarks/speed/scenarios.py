@@ -67,7 +67,7 @@ def many_classes(bench: Bench) -> None:
         bench.race({"reader": (model.predict, queries)})
         return
     # CAPPr copies its prefix for every label, so it gets only as many examples as the reader shows to the LM.
-    prompter = model._fit.lm.prompter
+    prompter = model._predictor.lm.prompter
     prompts = [prompter.text(tuple(model.state_.featuriser.shown), tuple(text.values())) for text in queries]
     prefix = "".join(common_prefix(prompts)).rpartition(" ")[0]
     command = [bench.cappr_python, Path(__file__).with_name("cappr_peer.py")]
@@ -146,7 +146,7 @@ ALL |= {scenario.__name__: scenario for scenario in (prompting, many_classes, ma
 def start(bench: Bench, name: str, title: str, count: int) -> tuple[TaskData, Rows, list[dict]]:
     print(f"\n{title}: {name}, {count} examples", flush=True)
     task = bench.task(name)
-    groups = len(set(task.train.labels)) if task.kind == "classification" else 1
+    groups = len(set(task.train.labels)) if task.kind.single_label else 1
     examples = task.draw(count // groups, 0)
     if len(examples) < count:  # the classes do not divide it, or some are small
         examples = task.draw(count, 0).first(count)
@@ -164,7 +164,7 @@ def fitted(bench: Bench, title: str, aggregator, task: TaskData, examples: Rows)
 
 
 def _prompt(model: AutoBatchICL, examples: int):
-    return lambda text: model._fit.lm.prompter.text(tuple(range(examples)), tuple(text.values()))
+    return lambda text: model._predictor.lm.prompter.text(tuple(range(examples)), tuple(text.values()))
 
 
 def ratio(seconds: dict[str, float], one: str, other: str) -> None:
@@ -173,7 +173,7 @@ def ratio(seconds: dict[str, float], one: str, other: str) -> None:
 
 def _operations(model: AutoBatchICL, queries: list[dict]) -> float:
     """For an average query: the blocks' products, attention to what it may see, and one row of logits."""
-    lm, config = model._fit.lm, model.lm.config
+    lm, config = model._predictor.lm, model.lm.config
     own = np.array([len(model.tokenizer.encode(_prompt(model, 0)(text))) - len(lm.prompter.head) for text in queries])
     seen = len(lm.prompter.head) + sum(map(lm.example_length, model.state_.featuriser.shown)) + own / 2
     products = 2 * sum(weight.numel() for weight in model.lm.model.layers.parameters())
@@ -186,7 +186,7 @@ def _against_ceiling(seconds: dict[str, float], model: AutoBatchICL, queries: li
     prompts = [model.prompts(query) for query in queries]
     one_shot = [model.tokenizer(prompt["one_shot"]).input_ids for prompt in prompts]
     zero_shot = model.tokenizer([prompt["zero_shot"] for prompt in prompts]).input_ids
-    shared = len(model._fit.lm.prompter.shared(()))
+    shared = len(model._predictor.lm.prompter.shared(()))
     stop = (model.state_.layer + 1) / model.lm.config.num_hidden_layers
     theirs = ours = 0.0
     for wholes, alone, count in zip(one_shot, zero_shot, steps, strict=True):

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 
 from batchicl import AutoBatchICL
 from batchicl.data.tasks import Rows, TaskData
+from batchicl.task.kinds import KINDS
 from batchicl.wrappers.model.loading import best_device, best_dtype
 
 # Width, MLP width, blocks, heads, key heads, vocabulary.
@@ -53,4 +54,4 @@ def task(name: str, train: int = 1200) -> TaskData:
         labels = [WORDS[row % classes] if classes else text() for row in range(count)]
         return Rows([{"text": text()} for _ in labels], labels)
 
-    return TaskData(name, "classification" if classes else "generation", None, None, rows(train), rows(4096))
+    return TaskData(name, KINDS["classification" if classes else "generation"], None, None, rows(train), rows(4096))

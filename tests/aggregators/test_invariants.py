@@ -20,6 +20,7 @@ from batchicl.aggregators import (
     register,
 )
 from batchicl.aggregators.registry import REGISTRY
+from batchicl.protocol import Query
 from batchicl.task.task import Task
 
 
@@ -193,14 +194,13 @@ def test_examples_stay_out_of_the_aggregator(name):
 
 @every_aggregator
 def test_an_example_without_weight_has_no_say(name):
-    fitted = fit(name)._fit
+    fitted = fit(name)._predictor
     weights = torch.ones(len(TEXTS))
     weights[fitted.places[3]] = 0
     with torch.no_grad():
         state = fitted.aggregator.fit(fitted.lm, replace(fitted.examples, weights=weights))
-        weighted = fitted.aggregator(fitted.lm, state, fitted.examples.queries[:2]).softmax(-1)
-    texts = [query.fields[0] for query in fitted.examples.queries[:2]]
-    assert_allclose(weighted, fit(name, [0, 1, 2, 4, 5, 6]).predict_proba(texts), atol=1e-4)
+        weighted = fitted.aggregator(fitted.lm, state, [Query((text,)) for text in QUERIES[:2]]).softmax(-1)
+    assert_allclose(weighted, fit(name, [0, 1, 2, 4, 5, 6]).predict_proba(QUERIES[:2]), atol=1e-4)
 
 
 def test_a_registered_name_works_like_ours():

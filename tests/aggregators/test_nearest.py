@@ -87,8 +87,8 @@ def test_what_worked_on_an_automatic_model_still_does():
 
 def test_there_is_room_for_the_longest_answer_and_a_cut_one_is_named():
     model = wrap(aggregator="nearest")
-    assert predictor_of(model.fit(TEXTS, LABELS, kind="generation")).room_to_answer == 32
+    assert predictor_of(model.fit(TEXTS, LABELS, kind="generation")).bound.room_to_answer == 32
     model.fit(["a", "b"], ["c", words(0, 12)], kind="generation")
-    assert predictor_of(model).room_to_answer > len(tiny_tokenizer().encode(words(0, 12))) > 32
+    assert predictor_of(model).bound.room_to_answer > len(tiny_tokenizer().encode(words(0, 12))) > 32
     with pytest.warns(UserWarning, match=r"1 of 1 answers ran out of tokens \(index 0\)"):
         model.generate(["a"], 1)

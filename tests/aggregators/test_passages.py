@@ -12,8 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tiny import LABELS, QUERIES, TEXTS, coded, words, wrap
 
 from batchicl import AutoBatchICL
-from batchicl.aggregators.reader import passages
-from batchicl.aggregators.reader.relevance import log_within
+from batchicl.prediction import passages
+from batchicl.prediction.passages import log_within
 from batchicl.prediction.splitting import Splitter
 
 ROOT = Path(__file__).parents[2]
@@ -36,7 +36,7 @@ def test_a_passages_probability_is_the_sum_over_the_stretches_that_hold_it(count
     expected = [
         sum(chance for each, chance in zip(stretches, chances, strict=True) if at in each) for at in range(count)
     ]
-    assert_allclose(log_within(scores).exp(), expected, atol=1e-5)
+    assert_allclose(np.exp(log_within(scores.numpy())), expected, atol=1e-5)
 
 
 @settings(max_examples=200)
@@ -80,7 +80,7 @@ def test_a_texts_passages_do_not_depend_on_other_texts_or_on_saving(model_folder
     assert_array_equal(AutoBatchICL.from_pretrained(tmp_path).predict_proba(queries), expected)
     monkeypatch.setattr(passages, "MAX_PASSAGES", 3)
     assert_allclose(model.predict_proba(queries), expected, atol=1e-4)
-    monkeypatch.setattr(passages, "DOUBT", float("inf"))
+    monkeypatch.setattr("batchicl.aggregators.reader.relevance.DOUBT", float("inf"))
     assert abs(model.predict_proba(queries[:5]) - expected[:5]).max() > 0.01, "all were read whole"
 
 

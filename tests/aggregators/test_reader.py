@@ -12,11 +12,13 @@ from torch.nn.functional import one_hot
 
 from batchicl import AutoBatchICL
 from batchicl.aggregators import ReaderAggregator
-from batchicl.aggregators.reader import adaptation, aggregator
-from batchicl.aggregators.reader.distinct import without_copies
-from batchicl.aggregators.reader.features import Features
-from batchicl.aggregators.reader.views import ridge
+from batchicl.aggregators.holdout import without_copies
+from batchicl.aggregators.reader import aggregator
+from batchicl.aggregators.reader.combiner import ViewCombiner
+from batchicl.aggregators.reader.features import Features, LabelledFeatures
 from batchicl.auto import predictor_of
+from batchicl.probes import ridge
+from batchicl.probes.logistic import Batch, fit_logistic
 from batchicl.train.on_latents.episodes import sample_episode
 from batchicl.train.on_latents.synthetic import synthetic_bank
 
@@ -32,7 +34,7 @@ def test_closed_form_leave_one_out_equals_refitting():
         x, weights = points[rows], 1 / penalties[rows, None]
         return torch.linalg.solve(x.T @ (weights * x) + torch.eye(5), x.T @ (weights * targets[rows]))
 
-    coefficients, left_out = ridge.solve(points @ points.T, targets, penalties)
+    coefficients, left_out = ridge.fit_dual(points @ points.T, targets, penalties)
     assert_allclose(points.T @ coefficients.double(), slope(list(range(9))), atol=1e-5)
     assert_allclose(
         left_out, torch.stack([points[i] @ slope([j for j in range(9) if j != i]) for i in range(9)]), atol=1e-5
@@ -41,8 +43,7 @@ def test_closed_form_leave_one_out_equals_refitting():
 
 @torch.no_grad()
 def logits_of(features, targets, wordings, queries, reader=READER):
-    state = reader.fit_features(None, features, targets, torch.ones(len(targets)), wordings)
-    return reader.read(state, state.views.score(queries))
+    return reader.fit_head(LabelledFeatures(features, targets, torch.ones(len(targets)), wordings))[0].logits(queries)
 
 
 def scrambled():
@@ -80,13 +81,13 @@ def test_the_cached_examples_side_equals_one_pass_under_a_prefix_lm_mask():
         torch.randn(10, 3, len(READER.views)),
         torch.tensor([0, 1, 2, 0, 0, 1]),
     )
-    memory = network.remember(scores[:6], targets, torch.ones(6))
+    support_kv = network.encode_support(scores[:6], targets, torch.ones(6))
     signs = torch.cat([2.0 * one_hot(targets).T - 1, torch.zeros(3, 4)], 1)
-    cells = network.embed_cells(scores, memory.sizes, signs)
-    mask = torch.cat([memory.log_weights, torch.full((3, 1, 1, 4), -torch.inf)], -1)  # no row sees a query
+    cells = network.embed_cells(scores, support_kv.sizes, signs)
+    mask = torch.cat([support_kv.log_weights, torch.full((3, 1, 1, 4), -torch.inf)], -1)  # no row sees a query
     for layer in network.layers:
         cells = layer(cells, *layer.keys_values(cells), mask)
-    assert_allclose(network(memory, scores[6:]), network.combine(memory, cells[:, 6:], scores[6:]), atol=1e-4)
+    assert_allclose(network(support_kv, scores[6:]), network.combine(support_kv, cells[:, 6:], scores[6:]), atol=1e-4)
 
 
 def test_the_shipped_weights_are_small_and_beat_untrained_ones():
@@ -97,8 +98,8 @@ def test_the_shipped_weights_are_small_and_beat_untrained_ones():
     def loss(reader):
         total = 0
         for scores, targets, queries, truth in episodes:
-            memory = reader.network.remember(scores, targets, torch.ones(len(targets)))
-            total += torch.nn.functional.cross_entropy(reader.network(memory, queries), truth)
+            support_kv = reader.network.encode_support(scores, targets, torch.ones(len(targets)))
+            total += torch.nn.functional.cross_entropy(reader.network(support_kv, queries), truth)
         return total
 
     assert loss(READER) < loss(ReaderAggregator.untrained())
@@ -155,7 +156,7 @@ def test_a_rare_class_is_still_predicted():
 def test_an_examples_latent_does_not_know_its_own_label(lm, context):
     def own_features(label):
         reader = ReaderAggregator.from_pretrained(context=context)
-        fit = wrap(lm, reader).fit([*"abcdefgh", "Hi", "Hi"], [*"stuvwxyz", label, label])._fit
+        fit = wrap(lm, reader).fit([*"abcdefgh", "Hi", "Hi"], [*"stuvwxyz", label, label])._predictor
         with torch.no_grad():
             return fit.state.featuriser.of_examples(fit.lm, fit.examples, [fit.places[8]]).states
 
@@ -163,7 +164,7 @@ def test_an_examples_latent_does_not_know_its_own_label(lm, context):
 
 
 def test_with_few_classes_every_example_sees_a_balanced_context(lm, monkeypatch):
-    fit = wrap(lm, "reader").fit(TEXTS[:6], ["x", "z"] * 3)._fit
+    fit = wrap(lm, "reader").fit(TEXTS[:6], ["x", "z"] * 3)._predictor
     featuriser, masks = fit.state.featuriser, []
     monkeypatch.setattr(type(featuriser), "of_queries", lambda self, lm, queries, hidden: masks.append(hidden))
     featuriser.of_examples(fit.lm, fit.examples, list(range(6)))
@@ -173,7 +174,7 @@ def test_with_few_classes_every_example_sees_a_balanced_context(lm, monkeypatch)
 def test_the_token_budget_keeps_the_context_balanced_and_the_reader_still_reads_every_example(lm):
     texts, labels = [f"{n} {TEXTS[n % 7]}" for n in range(30)], ["x"] * 24 + ["z"] * 6
     model = wrap(lm, ReaderAggregator.from_pretrained(context_tokens=150)).fit(texts, labels)
-    fit, featuriser = model._fit, model.state_.featuriser
+    fit, featuriser = model._predictor, model.state_.featuriser
     assert 100 < sum(map(fit.lm.example_length, featuriser.shown)) <= 150
     assert abs(np.diff(featuriser.classes.bincount())) <= 1
     before = model.predict_proba(QUERIES)
@@ -207,14 +208,14 @@ def test_the_corrections_minimise_the_penalised_loss_and_apply_from_fifty_exampl
         torch.rand(300),
     )
     scores[..., 2] += 2 * one_hot(targets)
-    best = adaptation.view_corrections(logits, scores, targets, weights).requires_grad_()
+    best = fit_logistic([Batch(scores, targets, weights, logits)], torch.zeros(4), 60.0).requires_grad_()
     losses = torch.nn.functional.cross_entropy(logits + scores @ best, targets, reduction="none")
-    (weights @ losses + adaptation.PENALTY * best.square().sum()).backward()
+    (weights @ losses + 30 * best.square().sum()).backward()
     assert best.grad.abs().max() < 1e-2
     assert best.argmax() == 2
     texts, labels = [f"{n} {TEXTS[n % 7]}" for n in range(50)], [LABELS[n % 7] for n in range(50)]
-    assert wrap(aggregator=READER).fit(texts, labels).state_.corrections.any()
-    assert not wrap(aggregator=READER).fit(texts[1:], labels[1:]).state_.corrections.any()
+    assert wrap(aggregator=READER).fit(texts, labels).state_.head.combiner.coef.any()
+    assert not wrap(aggregator=READER).fit(texts[1:], labels[1:]).state_.head.combiner.coef.any()
 
 
 @pytest.mark.slow
@@ -226,12 +227,14 @@ def test_on_a_real_model_the_network_beats_the_fixed_weighting_and_that_beats_eq
     fit, truth = predictor_of(model), torch.tensor([list(model.classes_).index(label) for label in tickets.label])
     state, targets = fit.state, fit.examples.targets[without_copies(fit.examples)[0]]
     scores = fit.collect(
-        lambda queries: state.views.score(state.featuriser.of_queries(fit.lm, queries)), tickets.text, ""
+        lambda queries: state.head.probes.score(state.featuriser.of_queries(fit.lm, queries)), tickets.text, ""
     )
 
     @torch.no_grad()
     def loss(reader):
-        logits = reader.read(reader.weigh(state.scores, targets, torch.ones(len(targets))), scores)
+        logits = ViewCombiner.fit(reader.network, reader.views, state.loo_scores, targets, torch.ones(len(targets)))(
+            scores
+        )
         return float(torch.nn.functional.cross_entropy(logits, truth))
 
     def loss_of(view_weights):
@@ -240,7 +243,7 @@ def test_on_a_real_model_the_network_beats_the_fixed_weighting_and_that_beats_eq
     assert np.mean(model.predict(tickets.text) == tickets.label) >= 0.9
     assert (
         loss(model.aggregator_)
-        < loss_of(state.fixed_weights)
+        < loss_of(model.aggregator_.network.fixed_weights)
         < loss_of(ReaderAggregator.untrained().network.fixed_weights)
     )
 

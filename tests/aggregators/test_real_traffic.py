@@ -7,6 +7,7 @@ import json
 import sys
 import warnings
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -19,9 +20,10 @@ from torch.nn.functional import normalize
 
 from batchicl import AutoBatchICL, analysis
 from batchicl.aggregators import ReaderAggregator
+from batchicl.aggregators.reader.features import LabelledFeatures
+from batchicl.aggregators.reader.shift import estimate_shift, pseudo_labels
 from batchicl.auto import predictor_of
 from batchicl.protocol import Query, Read
-from batchicl.task import traffic
 from batchicl.train.on_latents.synthetic import synthetic_bank
 
 READER = ReaderAggregator.from_pretrained()
@@ -113,25 +115,19 @@ def test_a_shift_is_undone_but_other_class_shares_are_not_taken_for_one():
     count, offset = 8 * len(bank.wordings), torch.randn(bank.features.states.shape[1:], generator=torch.manual_seed(0))
 
     targets, weights = bank.targets[:count], torch.ones(count)
-    state = READER.fit_features(None, bank.features[:count], targets, weights, bank.wordings)
-    usual = traffic.ShiftDetector.of(state.views, state.features, targets, weights)
-
-    def shift(unlabelled):
-        return traffic.shift(usual, state.features, weights / count, unlabelled)
-
-    clean = bank.features[count:]
+    labelled = LabelledFeatures(bank.features[:count], targets, weights, bank.wordings)
+    probes = READER.fit_head(labelled)[0].probes
+    shift, clean = partial(estimate_shift, probes, labelled), bank.features[count:]
     moved = replace(clean, states=clean.states + offset / 2)
     assert shift(clean) is None
     assert shift(clean[bank.targets[count:] == 0]) is None
-    before, after = (
-        (state.views.score(each) - state.views.score(clean)).abs().mean() for each in (moved, moved - shift(moved))
-    )
+    before, after = ((probes.score(each) - probes.score(clean)).abs().mean() for each in (moved, moved - shift(moved)))
     assert after < before / 3
 
 
 def test_guessed_labels_cannot_swamp_a_class():
     logits = torch.tensor([[9.0, 0, 0]] * 100 + [[0, 9.0, 0], [0, 0, 0.1]])
-    labels, weights = traffic.pseudo_labels(logits, torch.ones(12))
+    labels, weights = pseudo_labels(logits, torch.ones(12))
     assert labels[-3:].tolist() == [0, 1, 2]
     assert_allclose([weights[:100].sum(), *weights[100:]], [4, 0.5, 0.01], atol=0.01)
 
@@ -153,5 +149,5 @@ def test_the_end_of_a_text_past_the_window_counts_in_queries_and_examples():
         for texts in (["aaaa", "zzzz"], [f"{long} aaaa", f"{long} zzzz"]):
             first, second = model.fit(texts, [0, 1]).predict_proba([f"{long}. aaaa aaaa", f"{long}. zzzz zzzz"])
             assert first[0] > second[0]
-    assert model.state_.features.states.diff(dim=0).abs().max() > 1e-4
+    assert model.state_.labelled.features.states.diff(dim=0).abs().max() > 1e-4
     assert len(predictor_of(model).lm.pieces(Query((long,)))) > 1

@@ -7,13 +7,15 @@ import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import softmax
 from sklearn.base import clone
 from sklearn.metrics import roc_auc_score
 from tiny import CODES, coded, words, wrap
 
 from batchicl import AutoBatchICL, BatchICLClassifier, analysis
-from batchicl.aggregators.reader.priors import estimated_log_prior
+from batchicl.auto import predictor_of
 from batchicl.cli import main
+from batchicl.prediction.rules import estimate_log_prior
 
 TEXTS, LABELS = coded(12)
 QUERIES, TRUTH = coded(18, start=100)
@@ -79,7 +81,7 @@ def test_a_clear_difference_in_shares_is_followed_and_a_slight_one_is_not(share,
     torch.manual_seed(0)
     signs = torch.where(torch.arange(2000) < 2000 * share, 1.0, -1.0)
     logits = (signs + torch.randn(2000))[:, None] * torch.tensor([1.0, -1.0])
-    assert low < estimated_log_prior(logits).softmax(0)[0] < high
+    assert low < softmax(estimate_log_prior(logits.numpy()))[0] < high
 
 
 def test_unlabelled_texts_of_one_class_make_it_likelier():
@@ -94,7 +96,7 @@ def test_unlabelled_texts_of_one_class_make_it_likelier():
 
 def test_long_unlabelled_texts_show_the_shares_too_and_doubts_count_them():
     long = [f"{words(n, 40)}. {text}. {words(-n - 1, 40)}" for n, text in enumerate(coded(60, start=300)[0][1::3])]
-    billing, login, shipping = reader().fit(TEXTS, LABELS, unlabelled=long).state_.log_prior
+    billing, login, shipping = predictor_of(reader().fit(TEXTS, LABELS, unlabelled=long)).log_prior
     assert login > max(billing, shipping) + 1
     skewed = reader().fit(TEXTS, LABELS, prior={"billing": 1e-9, "login": 1, "shipping": 1e-9})
     assert set(analysis.mislabelled_examples(skewed)["likeliest_label"]) == {"login"}
@@ -104,7 +106,10 @@ def test_a_weak_readers_bias_is_not_taken_for_unequal_shares():
     torch.manual_seed(0)
     truth = torch.arange(2000) % 20
     logits = torch.nn.functional.one_hot(truth) + 0.5 * torch.randn(2000, 20) + 0.3 * torch.randn(20)
-    right = [((logits + prior).argmax(1) == truth).float().mean() for prior in (0, estimated_log_prior(logits))]
+    right = [
+        ((logits + prior).argmax(1) == truth).float().mean()
+        for prior in (0, torch.tensor(estimate_log_prior(logits.numpy())))
+    ]
     assert right[1] > right[0] - 0.01
 
 
@@ -161,7 +166,6 @@ def test_the_estimator_takes_them_all():
 @pytest.mark.parametrize(
     ("aggregator", "options", "message"),
     [
-        ("mean", {"prior": "examples"}, "MeanAggregator does not support prior"),
         ("bayes", {"descriptions": CODES}, "does not support descriptions"),
         ("mean", {"off_topic": NOISE}, "does not support off_topic"),
         ("mean", {"off_topic": NOISE, "kind": "generation"}, "is for classification"),
@@ -186,3 +190,10 @@ def test_other_aggregators_have_no_scope_but_can_be_calibrated():
     with pytest.raises(ValueError, match="does not support in_scope"):
         model.in_scope(QUERIES)
     assert model.calibrate(QUERIES[:6], model.predict(QUERIES[:6]), 0.5) == 1
+
+
+def test_a_prior_multiplies_the_odds_of_any_aggregator():
+    plain, skewed = (
+        wrap().fit(["a", "b"], [0, 1], prior=prior).predict_proba(["c"])[0] for prior in (None, {0: 1, 1: 9})
+    )
+    assert skewed[1] / skewed[0] == pytest.approx(9 * plain[1] / plain[0])

@@ -13,8 +13,8 @@ from sklearn.model_selection import cross_val_score
 from tiny import CODES, coded_sets, words, wrap
 
 from batchicl import AutoBatchICL, BatchICLClassifier, analysis
-from batchicl.aggregators.reader.multi_label import best_threshold
-from batchicl.probes.logistic import fit_logistic
+from batchicl.aggregators.reader.combiner import best_threshold
+from batchicl.probes.logistic import Batch, fit_logistic
 
 TEXTS, LABELS = coded_sets(24)
 QUERIES, TRUTH = coded_sets(16, start=100)
@@ -105,7 +105,9 @@ def test_the_regression_equals_scikit_learns():
     inputs, counts = torch.randn(200, 5), torch.rand(200) + 0.5
     truth = (inputs @ torch.arange(5.0) + 2 * torch.randn(200) > 0).float()
     slow = LogisticRegression(C=0.5, fit_intercept=False, tol=1e-8).fit(inputs, truth, counts).coef_[0]
-    assert_allclose(fit_logistic(inputs, truth, counts, torch.zeros(5), torch.full((5,), 2.0)), slow, atol=1e-3)
+    assert_allclose(
+        fit_logistic([Batch.binary(inputs, truth, counts)], torch.zeros(5), torch.full((5,), 2.0)), slow, atol=1e-3
+    )
 
 
 def test_the_threshold_is_near_the_best_for_calibrated_probabilities():

@@ -14,10 +14,8 @@ from tiny import LABELS, QUERIES, TEXTS, wrap
 
 from batchicl import AutoBatchICL
 from batchicl.aggregators import ReaderAggregator
-from batchicl.aggregators.reader.panel import ProbeEnsemble
-from batchicl.aggregators.reader.views import standard_views, view_from
-from batchicl.aggregators.reader.views.base import View
-from batchicl.aggregators.reader.views.relation import RelationView
+from batchicl.aggregators.reader.head import ProbeEnsemble
+from batchicl.aggregators.reader.views import VIEWS, RelationView, View, standard_views, view_from
 from batchicl.format.schema import FORMAT_1_VIEWS
 from batchicl.probes import ngrams
 
@@ -28,14 +26,14 @@ FORMAT_1 = Path(__file__).parents[1] / "format_1"
 def state(encoder_folder):
     """Of pairs, with an encoder, so that every view applies."""
     pairs = [(f"{n} {TEXTS[n % 7]}", TEXTS[n * n % 7]) for n in range(12)]
-    return wrap(aggregator="reader", encoder=encoder_folder).fit(pairs, ["x", "y", "z"] * 4).state_
+    return wrap(aggregator="reader", encoder=encoder_folder).fit(pairs, ["x", "y", "z"] * 4).state_.labelled
 
 
 @pytest.mark.parametrize("record", standard_views(), ids=lambda record: record["view"])
 def test_a_view_ignores_order_and_other_texts_and_survives_json(record, state):
     def fit(rows):
         view = view_from(json.loads(json.dumps(record)))
-        return ProbeEnsemble.fit([view], state.features[rows], torch.tensor(rows) % 3, torch.ones(9), state.wordings)
+        return ProbeEnsemble.fit([view], state.take(rows)._replace(targets=torch.tensor(rows) % 3))
 
     (probes, left_out), (other, other_left_out) = fit(list(range(9))), fit(list(range(9))[::-1])
     scores = probes.score(state.features[9:])
@@ -46,11 +44,10 @@ def test_a_view_ignores_order_and_other_texts_and_survives_json(record, state):
 
 def test_a_new_view_changes_new_readers_and_no_saved_one(monkeypatch, model_folder, tmp_path):
     before = wrap(aggregator="reader").fit(TEXTS, LABELS).predict_proba(QUERIES)
-    monkeypatch.setattr(View, "classes", dict(View.classes))
 
     @dataclass(frozen=True)
     class Flat(View):
-        name, rank = "flat", -1
+        name = "flat"
 
         @classmethod
         def standard(cls):
@@ -62,6 +59,7 @@ def test_a_new_view_changes_new_readers_and_no_saved_one(monkeypatch, model_fold
         def score(self, state, texts):
             return torch.zeros(len(texts.points), state)
 
+    monkeypatch.setattr("batchicl.aggregators.reader.views.VIEWS", [Flat, *VIEWS])
     assert_array_equal(wrap(aggregator="reader").fit(TEXTS, LABELS).predict_proba(QUERIES), before)
     assert ReaderAggregator.from_pretrained(FORMAT_1 / "reader").config.views == FORMAT_1_VIEWS
     wrap(aggregator=ReaderAggregator()).save_pretrained(tmp_path)
@@ -81,14 +79,14 @@ def test_the_shipped_weights_are_for_the_standard_views():
 def test_views_without_their_input_are_silent():
     state = wrap(aggregator="reader").fit(TEXTS, LABELS).state_
     needy = [record["view"] == "relation" or "encoder" in record.values() for record in standard_views()]
-    assert (state.scores.abs().amax((0, 1)) == 0).tolist() == needy
+    assert (state.loo_scores.abs().amax((0, 1)) == 0).tolist() == needy
 
 
 def test_a_relations_leave_one_out_scores_equal_refitting(state):
     view, targets = RelationView("coverage"), torch.arange(12) % 3
-    probes, left_out = ProbeEnsemble.fit([view], state.features, targets, torch.ones(12), state.wordings)
-    line = probes.fitted[0][1]
-    points = ((view._measures(state.features, line.origin, line.scale) - line.mean) / line.spread).clamp(-3, 3).numpy()
+    probes, left_out = ProbeEnsemble.fit([view], state._replace(targets=targets))
+    of_latents, of_measures, _ = probes.fitted[0][1]
+    points = of_measures(view._measures(state.features, of_latents)).clamp(-3, 3).numpy()
     wanted = 3 * 3**0.5 * (np.eye(3)[targets] - 1 / 3)
     for row in range(12):
         others = np.arange(12) != row
@@ -99,6 +97,6 @@ def test_a_relations_leave_one_out_scores_equal_refitting(state):
 def test_the_index_equals_a_plain_tf_idf():
     texts = [("the cat sat",), ("the dog sat down",), ("a bird",)]
     plain = TfidfVectorizer(analyzer=ngrams.words, sublinear_tf=True).fit_transform(text for (text,) in texts)
-    index = ngrams.Index(texts, ngrams.words)
+    index = ngrams.TfidfIndex(texts, ngrams.words)
     assert_allclose(index.cosines(), (plain @ plain.T).toarray(), atol=1e-5)
     assert_allclose(index.cosines(texts[1:2]), index.cosines()[1:2], atol=1e-5)

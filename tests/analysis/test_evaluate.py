@@ -72,7 +72,7 @@ def test_draws_are_balanced_repeatable_and_never_hold_a_test_text(task_folder):
 
 def test_the_prompt_baseline_is_one_ordinary_prompt_and_depends_on_its_order(lm):
     model = wrap(lm, Prompt()).fit(TEXTS[:4], ["x", "z"] * 2, instruction="Sort.", list_labels=False)
-    shots = [model._fit.lm.prompter.shots[index] for index in model.state_]
+    shots = [model._predictor.lm.prompter.shots[index] for index in model.state_]
     assert len(shots) == 4
     encode, opening = tiny_tokenizer().encode, "".join(f"Text: {text}\nLabel: {label}\n\n" for (text,), label in shots)
     expected = slow.label_scores(lm, encode(f"Sort.\n\n{opening}Text: Hi\nLabel: "), [encode("x"), encode("z")])

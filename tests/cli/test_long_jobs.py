@@ -17,7 +17,7 @@ from batchicl.auto import learner_of
 from batchicl.cli import main
 from batchicl.cli.jobs import job
 from batchicl.cli.jobs.journal import Journal
-from batchicl.cli.jobs.page import Answerer
+from batchicl.cli.output import OutputColumns
 
 CHAT = "{% for m in messages %}<|turn|>{{ m.content }}<|end|>{% endfor %}"
 ROWS = 5 * job.PAGE_ROWS - 3
@@ -63,7 +63,7 @@ FULL_DISK = OSError(errno.ENOSPC, "No space left on device")
 @pytest.mark.parametrize(
     ("owner", "name", "call", "error", "left"),
     [
-        (Answerer, "__call__", 3, KeyboardInterrupt(), 3),
+        (OutputColumns, "__call__", 3, KeyboardInterrupt(), 3),
         (Journal, "append", 4, FULL_DISK, 2),
         (job, "write_table", 1, FULL_DISK, 0),
     ],
@@ -75,7 +75,7 @@ def test_a_broken_job_resumes_where_it_was(command, unbroken, tmp_path, monkeypa
     assert not (tmp_path / "out.csv").exists()
     with (tmp_path / "out.csv.partial/journal.jsonl").open("a") as journal:
         journal.write('{"cells": [["torn')
-    calls = fail_at(monkeypatch, Answerer, "__call__", None, None)
+    calls = fail_at(monkeypatch, OutputColumns, "__call__", None, None)
     assert main(command) == 0
     assert (len(calls), (tmp_path / "out.csv").read_text()) == (left, unbroken)
     assert not (tmp_path / "out.csv.partial").exists()
@@ -99,7 +99,7 @@ def test_a_killed_job_resumes(command, unbroken, tmp_path, capsys):
 
 def test_changes_are_noticed(command, tmp_path, model_folder, labelled_file, monkeypatch, capsys):
     with monkeypatch.context() as patch:
-        fail_at(patch, Answerer, "__call__", 2, KeyboardInterrupt())
+        fail_at(patch, OutputColumns, "__call__", 2, KeyboardInterrupt())
         assert main(command) == 130
     tiny_model(num_hidden_layers=2).save_pretrained(tmp_path / "other")
     tiny_tokenizer().save_pretrained(tmp_path / "other")
@@ -120,7 +120,7 @@ def test_changes_are_noticed(command, tmp_path, model_folder, labelled_file, mon
         assert main([*command, *flags]) == 2
         assert f"changed: {name}. " in capsys.readouterr().err
     (tmp_path / "input.csv").write_text((tmp_path / "input.csv").read_text().replace("\n", "\n\n", 1))
-    calls = fail_at(monkeypatch, Answerer, "__call__", None, None)
+    calls = fail_at(monkeypatch, OutputColumns, "__call__", None, None)
     assert main(command) == 2
     assert "changed: the input. " in capsys.readouterr().err and not calls
     assert main([*command, "--top-k", "2", "--restart"]) == 0
@@ -144,7 +144,7 @@ def test_two_jobs_cannot_share_an_output(command, tmp_path, capsys):
 @pytest.mark.slow
 def test_two_processes_write_what_one_does(command, unbroken, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:  # and they take over from it
-        fail_at(patch, Answerer, "__call__", 3, KeyboardInterrupt())
+        fail_at(patch, OutputColumns, "__call__", 3, KeyboardInterrupt())
         main(command)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -16,6 +16,7 @@ from tiny import coded
 
 from batchicl import AutoBatchICL
 from batchicl.cli import main
+from batchicl.cli.output import Answer, Column
 from batchicl.cli.serving.app import MAX_BYTES
 from batchicl.cli.serving.batcher import Batcher, QueueFullError
 
@@ -88,14 +89,14 @@ def test_requests_share_a_batch_and_one_that_fails_spoils_no_other():
 
     def answerer(rows):
         sizes.append(len(rows))
-        return {"cells": [[1 / len(text[0])] for _, text in rows], "failed": []}
+        return [Answer([1 / len(text)]) for (text,) in rows]
 
     async def ask():
         batcher = Batcher(answerer, 4)
         requests = [[("a",)], [("",)], [("ab",), ("abcd",)], [("full",)]]
         return await asyncio.gather(*map(batcher, requests), return_exceptions=True), batcher.waiting
 
-    answerer.columns = [("x", None)]
+    answerer.columns = [Column("x", None, [])]
     (first, failed, third, refused), waiting = asyncio.run(ask())
     assert (first, third, sizes, waiting) == ([{"x": 1}], [{"x": 0.5}, {"x": 0.25}], [4, 1, 1, 2], 0)
     assert isinstance(failed, RuntimeError) and isinstance(refused, QueueFullError)

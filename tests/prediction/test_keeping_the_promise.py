@@ -13,7 +13,7 @@ from batchicl import AutoBatchICL
 from batchicl.auto import learner_of, predictor_of, with_learner
 from batchicl.cli import main
 from batchicl.saved.training import Training
-from batchicl.utils.fingerprint import row_digest
+from batchicl.utils.hashing import row_digest
 
 TEXTS, LABELS = coded(9)
 ROWS = coded(40, start=100)[0] + [words(f"noise {n}", 3) for n in range(12)]
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Fitting again", "ignore:These .*
 
 
 def threshold(model):
-    return predictor_of(model).promise().threshold
+    return predictor_of(model).abstention_threshold().threshold
 
 
 def calibrated(model):
@@ -185,7 +185,7 @@ def test_mistakes_that_become_examples_still_count_against_the_promise():
     labels[::4] = ["login" if label == "billing" else "billing" for label in labels[::4]]
     model = wrap(aggregator="reader").fit(*coded(60))
     assert model.calibrate(texts, labels, 0.9) == 0
-    assert predictor_of(model.add_examples(texts[::4], labels[::4])).promise().answered < 0.6
+    assert predictor_of(model.add_examples(texts[::4], labels[::4])).abstention_threshold().answered < 0.6
     with pytest.warns(UserWarning, match="Leaving out 10"):
         assert model.calibrate(texts, labels, 0.9) == 1  # which is what the rest alone would suggest
 

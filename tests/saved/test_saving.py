@@ -319,12 +319,13 @@ def test_any_missing_or_mistyped_key_is_named(saved, name):
     original = path.read_text()
     for *parents, key in places(json.loads(original)):
         later = "unlabelled_summary", "off_topic", "prior", "calibration", "descriptions", "schema", "training", "state"
+        later += ("subfolder", "sketches")
         optional = key in ("written_by", "architecture", *later) or parents == ["settings"]
         for missing in () if key == "written_by" else (False,) if optional else (False, True):
             section = data = json.loads(original)
             for parent in parents:
                 section = section[parent]
-            section.pop(key) if missing else section.update({key: {"labels": [None], "prior": 1}.get(key, [[[]]])})
+            section.pop(key) if missing else section.update({key: {"labels": 1, "prior": 1}.get(key, [[[]]])})
             path.write_text(json.dumps(data))
             with pytest.raises(ValueError, match=f"{name} is damaged: .*{key}"):
                 load(saved[1])

@@ -89,7 +89,9 @@ def test_it_goes_only_with_the_examples_and_can_be_left_out(saved, tmp_path, opt
 def test_nothing_of_a_removed_example_is_saved():
     changed, fresh = wrap(aggregator="reader"), wrap(aggregator="reader").fit(TEXTS[1:9], LABELS[1:9])
     changed.fit(TEXTS[:9], LABELS[:9]).remove_examples([0])
-    torch.testing.assert_close(changed._fit.lm.as_tensors(), fresh._fit.lm.as_tensors(), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        changed._predictor.lm.as_tensors(), fresh._predictor.lm.as_tensors(), atol=1e-4, rtol=1e-4
+    )
 
 
 def test_a_correction_reads_one_text_unless_it_changes_the_context(passes):

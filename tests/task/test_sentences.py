@@ -2,7 +2,7 @@ import pytest
 from tiny import LABELS, TEXTS, wrap
 
 from batchicl.task.sentences import SharedSentences, sentences
-from batchicl.task.traffic import MAX_UNLABELLED, sample_of
+from batchicl.task.unlabelled import MAX_UNLABELLED, sample_of
 
 THINGS = "jazz rock pop folk soul funk blues reggae opera techno".split()  # noqa: SIM905
 FOOTER = "\n\nThis message is private. Delete it if it is not for you."

@@ -31,7 +31,7 @@ class Place(pydantic.BaseModel):
 
 
 class Ticket(pydantic.BaseModel):
-    group: Literal["billing", 'say "é"']
+    team: Literal["billing", 'say "é"']
     place: Place | None
 
 
@@ -75,7 +75,7 @@ def test_an_inferred_schema_ignores_order_is_saved_and_grows(model_folder, tmp_p
     assert model.fit(TEXTS[2::-1], FLAGS[::-1]).generate(QUERIES) == answers
     model.save_pretrained(tmp_path)
     assert AutoBatchICL.from_pretrained(tmp_path).generate(QUERIES) == answers
-    assert "new" in model.add_examples(["x"], [{"new": True}])._fit.task.schema["properties"]
+    assert "new" in model.add_examples(["x"], [{"new": True}])._predictor.task.schema["properties"]
 
 
 @given(st.lists(st.dictionaries(st.sampled_from("abc"), VALUES), min_size=1, max_size=4))
@@ -101,7 +101,9 @@ def test_an_answer_that_breaks_the_schema_or_json_is_none_with_the_reason(monkey
     model = wrap(aggregator=Recites()).fit(["a"], [{"v": 1}])
     with pytest.warns(UserWarning, match="a number that JSON cannot hold"):
         assert model.generate(['{"v": 5e999}', '{"v": 5e3}']) == [None, {"v": 5000}]
-    monkeypatch.setitem(model._fit.task.schema["properties"]["v"], "maximum", 9)  # as if the grammar had let it pass
+    monkeypatch.setitem(
+        model._predictor.task.schema["properties"]["v"], "maximum", 9
+    )  # as if the grammar had let it pass
     with pytest.warns(UserWarning, match=r"does not fit the schema, at \$.v: 10 is greater"):
         assert model.generate(['{"v": 10}']) == [None]
 

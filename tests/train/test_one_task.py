@@ -15,11 +15,12 @@ from training import train
 
 from batchicl import AutoBatchICL, analysis
 from batchicl.aggregators import NearestAggregator
-from batchicl.aggregators.reader.taught import AdapterBlend
+from batchicl.aggregators.reader.head import AdapterBlend
 from batchicl.auto import predictor_of
 from batchicl.cli import main
 from batchicl.data.tasks import Rows, TaskData
 from batchicl.protocol import Query
+from batchicl.task.kinds import KINDS
 from batchicl.train.one_task import with_held_out
 from batchicl.train.outcome import improved
 from batchicl.train.through_lm.rows import _Shuffled
@@ -81,7 +82,7 @@ def test_the_result_keeps_the_invariants_and_takes_a_new_class(trained, tmp_path
 def test_a_new_class_keeps_the_readers_probability():
     record = {"biases": [["a", 1.0], ["b", 0.0]], "reader": 0.3, "own": 0.9, "threshold": None}
     reader, own = torch.randn(5, 3), torch.randn(5, 2, 3)
-    joined = AdapterBlend.of(record, ["a", "new", "b"], torch.zeros(2)).joined(reader, own).softmax(1)
+    joined = AdapterBlend.of(record, ["a", "new", "b"], torch.zeros(2))(reader, own).softmax(1)
     torch.testing.assert_close(joined[:, 1], reader.softmax(1)[:, 1])
     odds = 0.3 * (reader[:, 0] - reader[:, 2]) + 0.9 * (own[:, 1, 0] + 1 - own[:, 1, 2])
     torch.testing.assert_close((joined[:, 0] / joined[:, 2]).log(), odds)
@@ -96,7 +97,7 @@ def test_the_table_is_true_of_the_saved_model_and_the_next_command_runs(run, cap
     out, err = capsys.readouterr()
     assert "Tip" not in out + err and "Trainable params" not in out + err
     before, after = map(float, re.search(r"log loss +\| (\S+) +\| (\S+)", out).groups())
-    task = TaskData("", "classification", None, None, *[Rows([], [])] * 2)
+    task = TaskData("", KINDS["classification"], None, None, *[Rows([], [])] * 2)
     task = with_held_out(task, Rows([{"text": text} for text in texts], labels))
     model = load(folder).fit(task.train.texts, task.train.labels)
     own = model.predict_proba(task.test.texts)[model.classes_ == np.array(task.test.labels)[:, None]]
@@ -156,7 +157,7 @@ def test_pairs_several_labels_and_generation(run):
 
     texts, labels = coded_sets(48)
     model = load(run(texts, labels)).fit(texts[8:], labels[8:])
-    assert model.state_.taught.threshold == model.aggregator_.threshold(model.state_)
+    assert model.state_.head.blend.record.threshold == model.aggregator_.threshold(model.state_)
     assert sum(own == wanted for own, wanted in zip(model.predict(texts[:8]), labels, strict=False)) >= 6
 
     quick = {"data.kind": "generation", "data.episodes": 60, "model.lora_learning_rate": 2e-2}
@@ -189,7 +190,7 @@ def test_evaluate_compares_with_the_frozen_model_on_rows_that_were_not_trained_o
 
 
 def test_rows_are_held_out_by_content_and_copies_stay_together():
-    task = TaskData("t", "classification", None, None, *[Rows([], [])] * 2)
+    task = TaskData("t", KINDS["classification"], None, None, *[Rows([], [])] * 2)
     rows = Rows([{"text": text} for text in [*TEXTS, *TEXTS[:24], "alone"]], [*LABELS, *LABELS[:24], "rare"])
     split = with_held_out(task, rows)
     assert split == with_held_out(task, rows.take(reversed(range(len(rows)))))
@@ -266,7 +267,7 @@ def test_the_start_keeps_its_encoder_in_the_figures_and_in_the_result(
     before = float(re.search(r"log loss +\| (\S+)", capsys.readouterr().out)[1])
     assert json.loads((folder / "model/batchicl_config.json").read_text())["encoder"]["name"] == str(encoder_folder)
     task = with_held_out(
-        TaskData("", "classification", None, None, *[Rows([], [])] * 2),
+        TaskData("", KINDS["classification"], None, None, *[Rows([], [])] * 2),
         Rows([{"text": text} for text in texts], labels),
     )
     dtype = "float32" if config == "lora" else None

@@ -12,6 +12,7 @@ from training import CONFIGS, train
 from batchicl import AutoBatchICL
 from batchicl.aggregators import ReaderAggregator
 from batchicl.aggregators.holdout import balanced_turns
+from batchicl.aggregators.reader.combiner import ViewCombiner
 from batchicl.data.tasks import TaskData, TaskSource
 from batchicl.protocol import Query
 from batchicl.train.on_latents import banks
@@ -33,7 +34,10 @@ def test_synthetic_training_needs_no_data_learns_and_repeats(tmp_path, capsys):
 
     def loss(reader):
         episodes = [sample_episode(READER.views, synthetic_bank(f"new {n}"), "") for n in range(40)]
-        return sum(cross_entropy(reader.read(reader.weigh(x, y, torch.ones(len(y))), q), t) for x, y, q, t in episodes)
+        return sum(
+            cross_entropy(ViewCombiner.fit(reader.network, reader.views, x, y, torch.ones(len(y)))(q), t)
+            for x, y, q, t in episodes
+        )
 
     assert loss(first) < loss(ReaderAggregator.untrained())
     assert wrap(aggregator=first).fit(TEXTS, LABELS).predict_proba(QUERIES).shape == (4, 4)
@@ -65,8 +69,7 @@ def test_a_bank_holds_the_features_that_inference_computes(task_folder, tmp_path
     model = wrap(aggregator="reader").fit(shown.texts, shown.labels, **task.fit_options)
     assert list(model.classes_[bank.targets[~bank.shown]]) == others.labels
     with torch.no_grad():
-        scores = model.state_.views.score(bank.features[~bank.shown])
-        probabilities = model.aggregator_.network(model.state_.memory, scores).softmax(-1)
+        probabilities = model.state_.head.logits(bank.features[~bank.shown]).softmax(-1)
     assert_allclose(probabilities, model.predict_proba(others.texts), atol=0.02)  # banks are in half precision
 
 
@@ -169,11 +172,11 @@ def test_the_start_competes_for_best(finetune, tmp_path, capsys):
 def test_frozen_training_gives_the_logits_that_prediction_gives(count):
     texts, labels = [f"{n} {TEXTS[n % 7]}" for n in range(count)], ["rare"] + ["a", "b", "b"] * count
     model = wrap(aggregator="reader").fit(texts, labels[:count])
-    fit, state = model._fit, model.state_
+    fit, state = model._predictor, model.state_
     with torch.no_grad():
-        queries = state.views.score(state.featuriser.of_queries(fit.lm, [Query((text,)) for text in QUERIES]))
+        queries = state.head.probes.score(state.featuriser.of_queries(fit.lm, [Query((text,)) for text in QUERIES]))
         targets = fit.examples.targets[list(balanced_turns(fit.examples))]
-        logits, _ = ReaderModule(start_from="shipped")(Episode(state.scores, targets, queries, None))
+        logits, _ = ReaderModule(start_from="shipped")(Episode(state.loo_scores, targets, queries, None))
     assert_allclose(logits.softmax(-1), model.predict_proba(QUERIES), atol=1e-4)
 
 

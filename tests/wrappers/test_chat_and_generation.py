@@ -18,7 +18,7 @@ OPTIONS = {"instruction": "Sort.", "list_labels": False}
 
 
 def tokens_run(model, text):
-    (row,) = model._fit.lm.prompter.rows([((model._fit.places[0],), (text,))], last_tokens=2)
+    (row,) = model._predictor.lm.prompter.rows([((model._predictor.places[0],), (text,))], last_tokens=2)
     return list(row.prefix + row.tokens)
 
 
@@ -29,7 +29,7 @@ def test_examples_are_turns_thinking_is_off_and_no_space_follows_the_header():
         "<s><|turn|>system\nSort.<|end|>\n<|turn|>user\nText: A\nLabel:<|end|>\n<|turn|>assistant\nyes<|end|>\n"
         "<|turn|>user\nText: Q\nLabel:<|end|>\n<|turn|>assistant\n"
     )
-    assert [tokenizer.decode(label) for label in model._fit.lm.prompter.answers.labels] == ["no", "yes"]
+    assert [tokenizer.decode(label) for label in model._predictor.lm.prompter.answers.labels] == ["no", "yes"]
     assert tokens_run(model, "Q").count(tokenizer.bos_token_id) == 1
 
 

@@ -11,7 +11,7 @@ from tiny import LABELS, QUERIES, TEXTS, coded, tiny_model, with_lora, wrap
 from torch.nn.functional import linear, scaled_dot_product_attention
 
 from batchicl import AutoBatchICL
-from batchicl.aggregators.reader.views.ridge import solve, solve_narrow
+from batchicl.probes.ridge import fit_dual, fit_primal
 from batchicl.wrappers.model.int8 import Int8Linear
 from batchicl.wrappers.routes import kernels
 
@@ -39,7 +39,7 @@ def test_a_past_that_is_laid_out_once_serves_calls_of_any_size_and_mode():
     with torch.inference_mode():
         fast = wrap(aggregator="reader").fit(texts, labels)
     plain = wrap(aggregator="reader", route="plain").fit(texts, labels)
-    assert fast._fit.lm.route._shelf is not None
+    assert fast._predictor.lm.route._prefix_buffer is not None
     for queries in (QUERIES, QUERIES[:1], ["word " * 70]):
         assert_allclose(fast.predict_proba(queries), plain.predict_proba(queries), atol=1e-4)
 
@@ -47,9 +47,9 @@ def test_a_past_that_is_laid_out_once_serves_calls_of_any_size_and_mode():
 def test_the_narrow_regression_equals_the_kernels():
     torch.manual_seed(0)
     points, targets, penalties = torch.randn(50, 6), torch.randn(50, 3), torch.rand(50) + 0.1
-    coefficients, left_out = solve(points.double() @ points.double().T, targets, penalties)
+    coefficients, left_out = fit_dual(points.double() @ points.double().T, targets, penalties)
     expected = points.T @ coefficients, left_out
-    torch.testing.assert_close(solve_narrow(points, targets, penalties), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(fit_primal(points, targets, penalties), expected, atol=1e-4, rtol=0)
 
 
 @x86

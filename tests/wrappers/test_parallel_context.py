@@ -6,16 +6,16 @@ import torch
 from numpy.testing import assert_allclose
 from tiny import ARCHITECTURES, LABELS, QUERIES, TEXTS, architectures, tiny_model, tiny_tokenizer, wrap
 
-from batchicl.aggregators import Read, ReaderAggregator
+from batchicl.aggregators import ReaderAggregator
 from batchicl.analysis.baselines import ZeroShot
-from batchicl.protocol import Query
+from batchicl.protocol import Query, Read
 
 encode = tiny_tokenizer().encode
 POOLED = Read((1, 3), pooled=True)
 
 
 def task_lm(lm, texts=TEXTS, labels=LABELS, route="auto"):
-    return wrap(lm, ZeroShot(), route=route).fit(texts, labels, instruction="Sort.", list_labels=False)._fit.lm
+    return wrap(lm, ZeroShot(), route=route).fit(texts, labels, instruction="Sort.", list_labels=False)._predictor.lm
 
 
 def queries(texts=QUERIES):

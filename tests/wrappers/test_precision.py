@@ -33,7 +33,7 @@ class Products(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.overloadpacket in PRODUCTS:
             modules = (frame.f_globals["__name__"] for frame, _ in traceback.walk_stack(inspect.currentframe()))
-            relays = "attending|kernels|segments"  # which pass every call on, whoever made it
+            relays = "attention|kernels|segments"  # which pass every call on, whoever made it
             pattern = f"batchicl(?!.wrappers.routes.({relays}))|transformers|peft"
             caller = next(name for name in modules if re.match(pattern, name))
             if args[0].dtype != torch.float64:
@@ -134,6 +134,7 @@ def test_a_dynamic_int8_model_generates_and_is_still_probed(monkeypatch):
     model = wrap(int8(tiny_model()), MeanAggregator(site="post_attention")).fit(TEXTS, LABELS, kind="generation")
     assert all(model.generate(QUERIES, 3))
     monkeypatch.setattr(
-        "batchicl.wrappers.routes.lanes.Lanes.sees", lambda lanes: lanes._reaches[:, None] >= lanes._reaches[..., None]
+        "batchicl.wrappers.routes.packing.PackedBatch.sees",
+        lambda batch: batch._reaches[:, None] >= batch._reaches[..., None],
     )
     assert "not packed: a trial differed" in wrap(model.lm).route_reason

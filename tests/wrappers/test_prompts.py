@@ -50,7 +50,7 @@ def whole(tokenizer, text):
 
 
 def tokens_run(model, text, example=0):
-    fit = model._fit
+    fit = model._predictor
     (row,) = fit.lm.prompter.rows([(() if example is None else (fit.places[example],), (text,))], last_tokens=2)
     return list(row.prefix + row.tokens), row
 
@@ -65,7 +65,7 @@ def test_cached_start_and_query_are_the_tokens_of_the_whole_string(real, templat
         prompts = real.prompts(query := query.strip())
         prompt = prompts["zero_shot"] if example is None else prompts["one_shot"][example]
         gap = "" if prompt[-1].isspace() else " "
-        label = list(real._fit.lm.prompter.answers.labels[0])
+        label = list(real._predictor.lm.prompter.answers.labels[0])
         assert tokens_run(real, query, example)[0] + label == whole(real.tokenizer, f"{prompt}{gap}no")
 
     check()
@@ -120,7 +120,7 @@ def test_control_tokens_in_users_text_stay_text(real):
     eos = real.tokenizer.eos_token
     real.fit([f"a {eos}", "b"], [f"x{eos}", "y"], instruction=f"No {eos}.")
     ids, _ = tokens_run(real, f"c{eos} d")
-    assert real.tokenizer.eos_token_id not in [*ids, *real._fit.lm.prompter.answers.labels[0]]
+    assert real.tokenizer.eos_token_id not in [*ids, *real._predictor.lm.prompter.answers.labels[0]]
     if "T5" not in type(real.tokenizer).__name__:  # which cannot spell "<"
         assert real.tokenizer.decode(ids, skip_special_tokens=True) == real.prompts(f"c{eos} d")["one_shot"][0]
 

@@ -1,8 +1,9 @@
-"""The reader (after Bhatia et al., 2023, and Ding et al., 2024)."""
+"""The reader: features from the LM, and then a head (after Bhatia et al., 2023, and Ding et al., 2024)."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -11,35 +12,36 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from batchicl.aggregators.base import Aggregator, Reweighted
-from batchicl.aggregators.holdout import shares
-from batchicl.aggregators.reader import adaptation, multi_label
-from batchicl.aggregators.reader.distinct import agreed_labels, feature_rows, with_known, without_copies
-from batchicl.aggregators.reader.features import Features, Featuriser
+from batchicl.aggregators.holdout import distinct_rows, without_copies
+from batchicl.aggregators.reader.features import Features, Featuriser, LabelledFeatures
+from batchicl.aggregators.reader.head import AdapterBlend, BlendRecord, Head
 from batchicl.aggregators.reader.network import ReaderNetwork
-from batchicl.aggregators.reader.panel import ProbeEnsemble
-from batchicl.aggregators.reader.passages import PassageReader
-from batchicl.aggregators.reader.shift import Traffic, off_topic_sample
-from batchicl.aggregators.reader.state import ReaderState, Weighing
-from batchicl.aggregators.reader.taught import AdapterBlend
+from batchicl.aggregators.reader.ood import OODScorer
+from batchicl.aggregators.reader.relevance import LatentPassageSelector
+from batchicl.aggregators.reader.shift import Adaptation
 from batchicl.aggregators.reader.views import standard_views, view_from
 from batchicl.aggregators.registry import register
 from batchicl.format.folder import WEIGHTS, read_json
 from batchicl.format.location import CONFIG
-from batchicl.format.schema import FORMAT_1_VIEWS
-from batchicl.prediction.splitting import Splitter
+from batchicl.format.schema import FORMAT_1_VIEWS, validated
+from batchicl.prediction.passages import PassageSelector
+from batchicl.prediction.predictions import Scores
 from batchicl.protocol import LM, Assessment, Context, Examples, Query
+from batchicl.task.template import Fields
+from batchicl.task.unlabelled import first_new, to_read
 
 SHIPPED = Path(__file__).with_name("weights")
 MAX_EXAMPLES, MAX_CLASSES = 5_000, 200
-# Bounds the transformer's memory when there are many classes.
-CELLS_PER_PASS = 16_384
+MAX_OFF_TOPIC = 500
 # With more weightings than this, each is fitted again for every chunk of queries, which bounds memory.
-MAX_KEPT_STATES = 64
+MAX_KEPT_HEADS = 64
 _SIZES = ("width", "layers", "heads", "trust_width", "views")
 
 
 @dataclass(frozen=True)
 class ReaderConfig:
+    """The reader's options."""
+
     context: Literal["auto", "parallel", "zero_shot", "one_shot"] = "auto"
     """How latents are made. "auto" is "parallel" where the model supports it, and otherwise "zero_shot"."""
     context_tokens: int = 2048
@@ -48,7 +50,7 @@ class ReaderConfig:
     layers: int = 1
     heads: int = 2
     trust_width: int = 32
-    """Of the network that weighs the views for each task. With 0 there is none."""
+    """Of the gate that weighs the views for each task. With 0 there is none."""
     passages: bool = True
     """Whether the passages that bear on the task decide. If not, all of a text counts alike."""
     exact_matches: bool = True
@@ -60,7 +62,7 @@ class ReaderConfig:
     """Platt scaling of the scope's log-odds, to traffic of which little is off topic. Chosen on tuning tasks, for the
     calibration of `confidence`."""
     taught: dict[str, Any] | None = field(default=None, repr=False)
-    """Set by training an adapter: its labels, and how its own answer joins the reader's."""
+    """Set by training an adapter: how its label scores are blended with the reader's logits."""
     views: list[dict[str, Any]] = field(default_factory=standard_views, repr=False)
     """What the weights were trained on: each view's name, version and options."""
 
@@ -70,9 +72,37 @@ class ReaderConfig:
         if self.prior not in ("balanced", "examples"):
             raise ValueError(f"The reader's own prior is 'balanced' or 'examples', not {self.prior!r}.")
         if self.taught is not None:
-            AdapterBlend.check(self.taught)
+            validated(BlendRecord, self.taught, "The reader's option 'taught'")
         if self.context_tokens < 0:
             raise ValueError(f"context_tokens must not be negative, but is {self.context_tokens}.")
+
+
+@dataclass(frozen=True)
+class ReaderState:
+    """What the reader keeps from a fit. Other code uses the aggregator's methods."""
+
+    featuriser: Featuriser
+    head: Head
+    labelled: LabelledFeatures
+    loo_scores: Tensor  # [distinct examples, classes, views]
+    rows: list[int]
+    """Where each example is among the distinct ones."""
+    passages: LatentPassageSelector | None
+    adaptation: Adaptation
+    off_topic: Features | None
+
+    @property
+    def context(self) -> Context:
+        return self.featuriser.context
+
+    @cached_property
+    def ood(self) -> OODScorer:
+        return OODScorer.fit(self.head, self.labelled, self.loo_scores, self.off_topic)
+
+    @cached_property
+    def points(self) -> Tensor:
+        """[examples, width] What a query's similarity is measured on."""
+        return self.head.probes.points(self.labelled.features)[self.rows]
 
 
 @register("reader")
@@ -82,9 +112,9 @@ class ReaderAggregator(Aggregator):
     config_class = ReaderConfig
     config: ReaderConfig
     kinds = ("classification", "multi_label")
-    extras = ("descriptions", "off_topic", "prior")
+    extras = ("descriptions", "off_topic")
     contexts = ("parallel", "zero_shot", "one_shot")
-    portable = True
+    portable = calibrated = True
     earlier_options: ClassVar[dict[str, Any]] = {
         "views": FORMAT_1_VIEWS,
         "trust_width": 0,
@@ -117,8 +147,12 @@ class ReaderAggregator(Aggregator):
         return True
 
     @property
-    def skips_shared_sentences(self) -> bool:
+    def uses_passages(self) -> bool:
         return self.config.passages
+
+    @property
+    def uses_exact_matches(self) -> bool:
+        return self.config.exact_matches
 
     @property
     def prior(self) -> Literal["examples"] | None:
@@ -131,96 +165,68 @@ class ReaderAggregator(Aggregator):
     def fit(self, lm: LM, examples: Examples) -> ReaderState:
         check_size(len(examples), len(examples.class_queries))
         featuriser = Featuriser.choose(lm, examples, self._context(lm), self.config.context_tokens)
-        rows, weights = without_copies(examples)
-        if len(examples.targets[rows].unique()) < len(examples.targets.unique()):
-            raise ValueError("Every class needs an example with a weight above 0.")
-        wordings = featuriser.of_queries(lm, examples.class_queries)
-        features = featuriser.of_examples(lm, examples, rows)
-        if features.has_embeddings and self.config.views == FORMAT_1_VIEWS:
-            lm.warn_once("This saved reader makes no use of an encoder. For one that does, pass aggregator='reader'.")
-        targets = _targets(examples)[rows]
-        state = self.fit_features(featuriser, features, targets, weights, wordings)
-        state = self._for_traffic(state, weights, Traffic.of(lm, examples, state.passages, targets, weights), examples)
-        sample = off_topic_sample(examples, state.passages.splitter)
-        off_topic = featuriser.of_queries(lm, list(map(Query, sample))) if sample else None
-        taught = AdapterBlend.of(self.config.taught, examples.wordings, targets)
-        if taught and taught.threshold is not None:
-            state = replace(state, threshold=taught.threshold)
-        return replace(state, taught=taught, off_topic=off_topic, rows=tuple(feature_rows(examples)))
+        labelled = self._labelled(lm, featuriser, examples)
+        head, loo_scores = self.fit_head(labelled)
+        passages = LatentPassageSelector(lm, featuriser, head, labelled.features) if self.config.passages else None
+        adaptation = _adaptation(lm, featuriser, head, labelled, passages, examples)
+        blend = AdapterBlend.of(self.config.taught, examples.wordings, labelled.targets)
+        head = replace(adaptation.applied(head, self.views, labelled), blend=blend)
+        off_topic = _off_topic(lm, featuriser, passages, examples)
+        return ReaderState(
+            featuriser, head, labelled, loo_scores, distinct_rows(examples), passages, adaptation, off_topic
+        )
+
+    def fit_head(self, labelled: LabelledFeatures) -> tuple[Head, Tensor]:
+        """`Head.fit` with this reader's views and weights."""
+        return Head.fit(self.views, self.network, labelled)
 
     def forward(self, lm: LM, state: ReaderState, queries: Sequence[Query]) -> Tensor:
-        return self._answer(lm, state, lambda: [state], queries).logits[:, 0]
+        return state.head.logits(self.features(lm, state, queries))
 
     def assess(self, lm: LM, state: ReaderState, queries: Sequence[Query]) -> Assessment:
-        logits, scope, similarity = self._answer(lm, state, lambda: [state], queries, assessed=True)
-        return Assessment(logits[:, 0], scope, similarity[:, list(state.rows)])
+        features, probes = self.features(lm, state, queries), state.head.probes
+        logits = state.head.logits(features, scores := probes.score(features))
+        if probes.multilabel:
+            scope = 1 - (-logits).sigmoid().prod(1)
+        else:
+            scope = (self.config.scope_scale * state.ood(features, scores) + self.config.scope_bias).sigmoid()
+        return Assessment(logits, scope, probes.points(probes.shifted(features)) @ state.points.T)
 
-    def summarise_unlabelled(self, state: ReaderState) -> dict[str, Tensor]:
-        return state.traffic.summary() if state.traffic else {}
+    def features(self, lm: LM, state: ReaderState, queries: Sequence[Query]) -> Features:
+        return state.featuriser.of_queries(lm, queries)
 
-    def threshold(self, state: ReaderState) -> float:
-        return state.threshold
+    def labelled_features(self, state: ReaderState) -> LabelledFeatures:
+        """The fit's own. A head can be fitted on any part of them, as for cross-validation."""
+        return state.labelled
+
+    def loo_logits(self, state: ReaderState) -> Tensor:
+        """[examples, classes] From each example's leave-one-out scores."""
+        return state.head.combiner(state.loo_scores)[state.rows]
 
     def reweighted(self, lm: LM, state: ReaderState, examples: Examples, weights: Tensor) -> Reweighted:
-        """On the fit's latents. Exact in the zero_shot context; in the others, the LM still sees every example."""
+        """On the fit's features. Exact in the zero_shot context; in the others, the LM still sees every example."""
 
-        @lru_cache(maxsize=MAX_KEPT_STATES if len(weights) <= MAX_KEPT_STATES else 0)
-        def refit(index: int) -> ReaderState:
+        @lru_cache(maxsize=MAX_KEPT_HEADS if len(weights) <= MAX_KEPT_HEADS else 0)
+        def refit(index: int) -> Head:
             rows, merged = without_copies(replace(examples, weights=weights[index]))
-            features, targets = state.features[[state.rows[row] for row in rows]], _targets(examples)[rows]
-            other = self.fit_features(state.featuriser, features, targets, merged, state.wordings)
-            other = self._for_traffic(other, merged, state.traffic, examples)
-            return replace(
-                other, features=state.features, scores=state.scores, passages=state.passages
-            )  # which frees the copies
+            labelled = state.labelled.take([state.rows[row] for row in rows])._replace(weights=merged)
+            head = state.adaptation.applied(self.fit_head(labelled)[0], self.views, labelled)
+            return replace(head, blend=state.head.blend)
 
-        return lambda queries: self._answer(lm, state, lambda: map(refit, range(len(weights))), queries).logits
+        def logits(queries: Sequence[Query]) -> Tensor:
+            features = self.features(lm, state, queries)
+            return torch.stack([refit(index).logits(features) for index in range(len(weights))], 1)
 
-    def fit_features(
-        self, featuriser: Featuriser, features: Features, targets: Tensor, weights: Tensor, wordings: Features
-    ) -> ReaderState:
-        """The part of `fit` that needs no LM. `targets` are classes, or label sets."""
-        views, scores = ProbeEnsemble.fit(self.views, features, targets, weights, wordings)
-        weighing = self.weigh(scores, targets, weights)
-        splitter = Splitter.like(features.texts) if self.config.passages else Splitter()
-        return ReaderState(
-            **vars(weighing),
-            featuriser=featuriser,
-            views=views,
-            features=features,
-            targets=targets,
-            wordings=wordings,
-            scores=scores,
-            passages=PassageReader(featuriser, splitter, views, partial(self._logits, weighing, views), features),
-            known=agreed_labels(features.texts, targets) if self.config.exact_matches else {},
-            log_prior=torch.zeros_like(weighing.bias),
-            fixed_weights=self.network.fixed_weights,
-        )
+        return logits
 
-    def weigh(self, scores: Tensor, targets: Tensor, weights: Tensor) -> Weighing:
-        """From the examples' leave-one-out scores. Training on cached latents starts here."""
-        if targets.ndim == 2:
-            coef, intercepts, threshold = multi_label.weigh(self.views, scores, targets, weights)
-            return Weighing(None, -intercepts, coef, threshold)
-        state = Weighing(
-            self.network.remember(scores, targets, weights),
-            size_bias(targets, weights),
-            scores.new_zeros(len(self.views)),
-            threshold=0.0,
-        )
-        if len(targets) < adaptation.MIN_EXAMPLES:
-            return state
-        balanced = shares(weights, targets) * weights.sum()
-        sample = [part[: adaptation.MAX_EXAMPLES] for part in (scores, targets, balanced)]
-        return replace(state, corrections=adaptation.view_corrections(self.read(state, sample[0]), *sample))
+    def passage_selector(self, state: ReaderState) -> PassageSelector | None:
+        return state.passages
 
-    def read(self, state: Weighing, scores: Tensor) -> Tensor:
-        """Logits [texts, classes] from the views' scores [texts, classes, views]."""
-        logits = scores @ state.corrections - state.bias
-        if state.memory is None:
-            return logits
-        parts = scores.split(CELLS_PER_PASS // scores.shape[1])
-        return torch.cat([self.network(state.memory, part) for part in parts]) + logits
+    def summarise_unlabelled(self, state: ReaderState) -> dict[str, Tensor]:
+        return state.adaptation.summary()
+
+    def threshold(self, state: ReaderState) -> float:
+        return state.head.threshold
 
     def choices(self, state: ReaderState) -> dict[str, Any]:
         return {"context": state.context}
@@ -228,60 +234,18 @@ class ReaderAggregator(Aggregator):
     def passes_per_query(self, state: ReaderState, examples: int) -> int:
         return state.featuriser.passes
 
-    def _answer(
-        self,
-        lm: LM,
-        state: ReaderState,
-        variants: Callable[[], Iterable[ReaderState]],
-        queries: Sequence[Query],
-        assessed: bool = False,
-    ) -> Assessment:
-        """With logits [queries, variants of the state, classes]. The rest is empty unless `assessed`."""
-        texts, several = [query.fields for query in queries], state.views.multilabel
-        parts = []
-        for reading in state.passages.read(lm, texts):
-            features, logits, log_priors, known = reading.features, [], [], []
-            for variant in variants():
-                scores = variant.views.score(features)
-                own = self.read(variant, scores)
-                logits.append(
-                    state.taught.joined(own, state.views.shifted(features).label_scores) if state.taught else own
-                )
-                log_priors.append(variant.log_prior)
-                known.append(variant.known)
-            judged = state.assessed(features, scores) if assessed else (logits[0][:, 0], logits[0][:, :0])
-            parts.append(reading.combined(Assessment(torch.stack(logits, 1), *judged), several))
-        whole = Assessment(*map(torch.cat, zip(*parts, strict=True)))
-        finals = zip((whole.logits + torch.stack(log_priors)).unbind(1), known, strict=True)
-        stuck = torch.stack([with_known(own, texts, labels, several) for own, labels in finals], 1)
-        if several:
-            return Assessment(stuck, 1 - (-stuck[:, 0]).sigmoid().prod(1), whole.similarity)
-        floor = whole.scope.new_tensor([text in state.known for text in texts])
-        scope = (self.config.scope_scale * whole.scope + self.config.scope_bias).sigmoid()
-        return Assessment(stuck, scope.maximum(floor), whole.similarity)
-
-    def _for_traffic(
-        self, state: ReaderState, weights: Tensor, traffic: Traffic | None, examples: Examples
-    ) -> ReaderState:
-        """With the prior, and with what unlabelled texts have shown."""
-        if isinstance(examples.prior, Tensor) and state.targets.ndim == 1:
-            state = replace(state, log_prior=examples.prior.log())
-        if traffic is None:
-            return state
-        views = state.views
-        if traffic.guessed:
-            texts, labels, trust = traffic.guessed
-            more = (
-                Features.join([state.features, texts]),
-                torch.cat([state.targets, labels]),
-                torch.cat([weights, trust]),
-            )
-            views = ProbeEnsemble.fit(self.views, *more, state.wordings)[0]
-        log_prior = traffic.log_prior if isinstance(examples.prior, str) else state.log_prior
-        return replace(state, views=replace(views, shift=traffic.shift), log_prior=log_prior, traffic=traffic)
-
-    def _logits(self, weighing: Weighing, views: ProbeEnsemble, features: Features) -> Tensor:
-        return self.read(weighing, views.score(features))
+    def _labelled(self, lm: LM, featuriser: Featuriser, examples: Examples) -> LabelledFeatures:
+        rows, weights = without_copies(examples)
+        if len(examples.targets[rows].unique()) < len(examples.targets.unique()):
+            raise ValueError("Every class needs an example with a weight above 0.")
+        wordings, features = (
+            featuriser.of_queries(lm, examples.class_queries),
+            featuriser.of_examples(lm, examples, rows),
+        )
+        if features.has_embeddings and self.config.views == FORMAT_1_VIEWS:
+            lm.warn_once("This saved reader makes no use of an encoder. For one that does, pass aggregator='reader'.")
+        targets = examples.targets if examples.label_sets is None else examples.label_sets
+        return LabelledFeatures(features, targets[rows], weights, wordings)
 
     def _new_network(self) -> ReaderNetwork:
         config = self.config
@@ -298,8 +262,36 @@ class ReaderAggregator(Aggregator):
         return "parallel"
 
 
-def _targets(examples: Examples) -> Tensor:
-    return examples.targets if examples.label_sets is None else examples.label_sets
+def _adaptation(
+    lm: LM,
+    featuriser: Featuriser,
+    head: Head,
+    labelled: LabelledFeatures,
+    passages: PassageSelector | None,
+    examples: Examples,
+) -> Adaptation:
+    """From the unlabelled texts, or from what a save kept of them."""
+    unlabelled, taken = ([query.fields for query in part] for part in (examples.unlabelled, examples.queries))
+    if not (texts := to_read(unlabelled, taken, len(labelled.wordings) * examples.self_training)):
+        return Adaptation.restore(examples.unlabelled_summary)
+
+    def score(parts: Sequence[Fields]) -> Scores:
+        return Scores(head.logits(featuriser.of_texts(lm, parts)).detach().cpu().numpy())
+
+    with lm.caching():  # which keeps their features out of any save
+        features = featuriser.of_texts(lm, passages.best(texts, score) if passages else texts)
+    return Adaptation.fit(head, labelled, features, examples)
+
+
+def _off_topic(lm: LM, featuriser: Featuriser, passages: PassageSelector | None, examples: Examples) -> Features | None:
+    """Of a long text, the first passages."""
+    texts: Iterable[Fields] = (query.fields for query in examples.off_topic)
+    if passages:
+        splits = map(passages.splitter.split, texts)
+        parts = ([split[at] for at in range(min(len(split), 4))] if split.is_long else [split.text] for split in splits)
+        texts = chain.from_iterable(parts)
+    sample = first_new(texts, (query.fields for query in examples.queries), MAX_OFF_TOPIC)
+    return featuriser.of_texts(lm, sample) if sample else None
 
 
 def check_size(examples: int, classes: int) -> None:
@@ -308,12 +300,3 @@ def check_size(examples: int, classes: int) -> None:
         raise ValueError(f"{limits}, not {examples:,} examples. Use a sample; with this much data, try fine-tuning.")
     if classes > MAX_CLASSES:
         raise ValueError(f"{limits}, not {classes:,} classes. Check that these are the labels, or merge classes.")
-
-
-def size_bias(targets: Tensor, weights: Tensor) -> Tensor:
-    """[classes] The head start that the views give a class with more examples. It is alike for equal classes.
-
-    Left in, it nearly halves the recall of a class with one or two examples beside classes with dozens.
-    """
-    sizes = weights @ torch.nn.functional.one_hot(targets).to(weights)
-    return 0.5 * (sizes / (sizes + 16)).log()

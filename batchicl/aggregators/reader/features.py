@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from batchicl.aggregators.holdout import balanced_turns, shares
 from batchicl.protocol import LM, Context, Examples, Query, Read
 from batchicl.task.template import Fields
 from batchicl.utils.chunks import chunks
-from batchicl.utils.fingerprint import digest_of
+from batchicl.utils.hashing import digest_of
 
 BANDS = 8
 STATE_SHAPE = (2, BANDS + 1)
@@ -21,13 +22,28 @@ ONE_SHOT_EXAMPLES = 16
 MANY_CLASSES = 8
 
 
+def at_cue(*bands: int) -> list[int]:
+    """The numbers of those states. Band 8 is the last block."""
+    return list(bands)
+
+
+def averaged(*bands: int) -> list[int]:
+    return [BANDS + 1 + band for band in bands]
+
+
+BROAD = at_cue(5, 6, 6, 7, 7) + averaged(2, 4, 6, 7)
+LOWER = at_cue(3, 4, 5, 5) + averaged(1, 2, 3, 4)
+
+
 @dataclass(frozen=True)
 class Features:
+    """All that the reader keeps of some texts. What follows needs no LM."""
+
     texts: Sequence[Fields]
     states: Tensor
     """[texts, 2, bands + 1, hidden] At the cue and averaged over the text; by band of depth, and at the last block."""
     label_scores: Tensor
-    """[texts, 2, classes] The LM's own opinion: see `score="at_cue"`."""
+    """[texts, 2, classes] The LM's label scores: see `score="at_cue"`."""
 
     field_states: Tensor
     """[texts, fields, bands + 1, hidden] Averaged over each field. A text of one field has none."""
@@ -58,9 +74,32 @@ class Features:
         return Features([text for part in parts for text in part.texts], *tensors)
 
 
+class LabelledFeatures(NamedTuple):
+    """What a head is fitted on: distinct examples, in an order of which every prefix is class-balanced."""
+
+    features: Features
+    targets: Tensor
+    """[examples] Classes; or for multi-label tasks, boolean [examples, classes]."""
+    weights: Tensor  # [examples]
+    wordings: Features
+    """Each class's wording, as if it were a text."""
+
+    @property
+    def multilabel(self) -> bool:
+        return self.targets.ndim == 2
+
+    @property
+    def balanced(self) -> Tensor:
+        """[examples] The weights, scaled to sum to 1. With one label a text, each class has an equal total."""
+        return shares(self.weights, None if self.multilabel else self.targets)
+
+    def take(self, rows: Tensor | list[int]) -> "LabelledFeatures":
+        return LabelledFeatures(self.features[rows], self.targets[rows], self.weights[rows], self.wordings)
+
+
 @dataclass(frozen=True)
 class Featuriser:
-    """A context, with the examples that it shows to the LM."""
+    """Runs the LM. It is a context, with the examples that it shows to the LM."""
 
     context: Context
     shown: list[int]
@@ -91,49 +130,50 @@ class Featuriser:
     def passes(self) -> int:
         return len(self.shown) if self.context == "one_shot" else 1
 
-    def of_queries(
-        self, lm: LM, queries: Sequence[Query], hidden: Tensor | None = None, saved: bool = True
-    ) -> Features:
-        """`saved` is as in `LM.recalled`."""
-        if hidden is None:
-            hidden = torch.zeros(len(queries), len(self.shown), dtype=torch.bool, device=lm.device)
+    def of_texts(self, lm: LM, texts: Sequence[Fields]) -> Features:
+        return self.of_queries(lm, list(map(Query, texts)))
+
+    def of_queries(self, lm: LM, queries: Sequence[Query], exclude: Tensor | None = None) -> Features:
+        """`exclude` [queries, shown] marks the examples that a query must not see."""
+        if exclude is None:
+            exclude = torch.zeros(len(queries), len(self.shown), dtype=torch.bool, device=lm.device)
         pieces = [lm.pieces(query) for query in queries]
-        flat = [piece for own in pieces for piece in own]
-        owners = [row for row, own in enumerate(pieces) for _ in own]
+        flat = [piece for parts in pieces for piece in parts]
+        owners = [row for row, parts in enumerate(pieces) for _ in parts]
         features = Features.join(
-            [self._recalled(lm, flat[at], hidden[owners[at]], saved) for at in chunks(len(flat), self.passes)]
+            [self._recalled(lm, flat[at], exclude[owners[at]]) for at in chunks(len(flat), self.passes)]
         )
         if len(flat) == len(queries):
             return features
         # A text past the window is the mean of its pieces.
         counts = list(map(len, pieces))
-        means = (torch.stack([own.mean(0) for own in tensor.split(counts)]) for tensor in features.tensors)
+        means = (torch.stack([part.mean(0) for part in tensor.split(counts)]) for tensor in features.tensors)
         return Features([query.fields for query in queries], *means)
 
     def of_examples(self, lm: LM, examples: Examples, indices: list[int]) -> Features:
         """Leave-one-out: an example sees neither itself nor a copy of its text, so that it looks like a query."""
-        hidden = examples.text_ids[indices, None] == examples.text_ids[self.shown]
+        exclude = examples.text_ids[indices, None] == examples.text_ids[self.shown]
         if self.shown and examples.label_sets is None and (examples.num_classes or 0) < MANY_CLASSES:
             # The class that a context is short of would give the label away, so every class loses one example.
             turns = (self.classes[:, None] == self.classes).tril(-1).sum(1)  # [shown] the place within the class
-            wider = (hidden.float() @ (turns[:, None] == turns).float()) > 0
-            hidden = torch.where(wider.all(1, keepdim=True), hidden, wider)
-        return self.of_queries(lm, [examples.queries[index] for index in indices], hidden)
+            wider = (exclude.float() @ (turns[:, None] == turns).float()) > 0
+            exclude = torch.where(wider.all(1, keepdim=True), exclude, wider)
+        return self.of_queries(lm, [examples.queries[index] for index in indices], exclude)
 
-    def _recalled(self, lm: LM, queries: Sequence[Query], hidden: Tensor, saved: bool) -> Features:
-        context, unseen = digest_of(self.context, [lm.example_key(at) for at in self.shown]), hidden.cpu().numpy()
-        keys = [[context, query.fields, own.nonzero()[0].tolist()] for query, own in zip(queries, unseen, strict=True)]
-        tensors = lm.recalled(
-            keys, lambda rows: self._run(lm, [queries[row] for row in rows], hidden[rows]).tensors, saved
-        )
+    def _recalled(self, lm: LM, queries: Sequence[Query], exclude: Tensor) -> Features:
+        context, unseen = digest_of(self.context, [lm.example_key(at) for at in self.shown]), exclude.cpu().numpy()
+        keys = [
+            [context, query.fields, mask.nonzero()[0].tolist()] for query, mask in zip(queries, unseen, strict=True)
+        ]
+        tensors = lm.recalled(keys, lambda rows: self._run(lm, [queries[row] for row in rows], exclude[rows]).tensors)
         return Features([query.fields for query in queries], *tensors)
 
-    def _run(self, lm: LM, queries: Sequence[Query], hidden: Tensor) -> Features:
+    def _run(self, lm: LM, queries: Sequence[Query], exclude: Tensor) -> Features:
         read = Read(tuple(range(lm.depth)), pooled=True, fields=True)
-        output = lm.run(queries, context=self.context, examples=self.shown, exclude=hidden, read=read, score="at_cue")
+        output = lm.run(queries, context=self.context, examples=self.shown, exclude=exclude, read=read, score="at_cue")
         latents, label_scores = output.latents, output.scores
         if self.context == "one_shot":
-            weights = shares((~hidden).float(), self.classes)
+            weights = shares((~exclude).float(), self.classes)
             latents, label_scores = (torch.einsum("qe,qe...->q...", weights, part) for part in (latents, label_scores))
         units = normalize(latents, dim=-1)  # [queries, blocks, poolings, hidden]
         edges = [band * lm.depth // BANDS for band in range(BANDS + 1)]

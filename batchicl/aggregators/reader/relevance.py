@@ -1,34 +1,32 @@
-"""Which of a text's passages bear on the task, as against greetings, signatures, footers and quoted replies.
+"""Selects passages by the LM's latents as well as by their words.
 
-Two small networks tell, from signs that are measured against the examples' own and so mean the same for any LM and
-task, and from a regression on the words of English boilerplate. `benchmarks/fit_relevance.py` trains them.
+Two small networks judge, from signals that are measured against the examples' own and so mean the same for any LM and
+task. `benchmarks/fit_relevance.py` trains them.
 """
 
 import math
-import re
 import statistics
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cache
-from pathlib import Path
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
-from scipy.sparse import csr_matrix
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
-from batchicl.aggregators.reader.features import Features
-from batchicl.aggregators.reader.panel import ProbeEnsemble
-from batchicl.aggregators.reader.views.base import at_cue, averaged
+from batchicl.aggregators.reader.features import Features, Featuriser, at_cue, averaged
+from batchicl.aggregators.reader.head import Head
+from batchicl.prediction.boilerplate import layout_features, relevance_weights, word_odds
+from batchicl.prediction.passages import QUOTED, REFERENCE_EXAMPLES, PassageSelector, words_of
 from batchicl.prediction.splitting import Split
 from batchicl.probes import ngrams
-from batchicl.task.sentences import sentences
+from batchicl.probes.scaler import Scaler
+from batchicl.protocol import LM
+from batchicl.task.template import Fields
 
-WEIGHTS = Path(__file__).with_name("weights") / "relevance.safetensors"
-# A passage's likeness to these is one of its signs. They are read in the task's own prompt.
+# A passage's likeness to these is one of its signals. They are read in the task's own prompt.
 BOILERPLATE = (
     "Hi,",
     "Dear colleagues, good day to you.",
@@ -47,181 +45,126 @@ BOILERPLATE = (
     "Looking forward to hearing from you.",
     "Enjoy the rest of your day!",
 )
-# Of many examples, this many in balanced order show what is usual.
-MAX_EXAMPLES = 500
-HASHED_TERMS = 2**15
-
-# Mail programs mark each quoted line, or put a heading above all the rest.
-_QUOTE = re.compile(
-    r"(?m)^>.*|^(?:-{2,} ?\w[^\n]{0,40}-{2,}|From: [^\n]*\n\w+: [^\n]*|On [^\n]{0,200}:)$(?!\s*>)[\s\S]*"
-)
-_WORD = re.compile(r"\w+")
+# The log-odds from which a whole text is in doubt, so that its passages are read too. Lower would slow clean texts.
+DOUBT = 0.5
+# In a long text. Chosen on sentences of three tasks, each hidden among sentences from news articles.
+NEAREST_WEIGHT, CUE_WEIGHT, MEAN_WEIGHT = 10.0, 3.0, 6.0
 
 
-@dataclass(frozen=True)
-class Relevance:
-    probes: ProbeEnsemble
-    logits: Callable[[Features], Tensor]
-    examples: Tensor  # [examples, width]
-    boilerplate: Tensor  # [phrases, width]
-    characters: ngrams.Index
-    words: Counter[str]
-    """How many examples have each."""
-    sentences: frozenset[str]
-    lines: int
-    """The examples' median."""
-    usual: Tensor | float = 0.0  # [signs]
-    spread: Tensor | float = 1.0  # [signs]
+class LatentPassageSelector(PassageSelector):
+    """What it needs beyond the examples costs passes, so that is made only once a text has several passages."""
 
-    @classmethod
-    def fit(
-        cls, probes: ProbeEnsemble, logits: Callable[[Features], Tensor], examples: Features, boilerplate: Features
-    ) -> "Relevance":
-        examples = examples[:MAX_EXAMPLES]
-        texts = ["\n".join(text) for text in examples.texts]
-        relevance = cls(
-            probes,
-            logits,
-            probes.points(examples),
-            probes.points(boilerplate),
-            ngrams.Index(examples.texts, ngrams.characters),
-            Counter(word for text in texts for word in set(_WORD.findall(text.casefold()))),
-            frozenset(text[start:end] for text in texts for start, end in sentences(text)),
-            statistics.median_high(text.count("\n") + 1 for text in texts),
-        )
-        signs = relevance.signs(examples, are_examples=True)
-        spread = torch.ones_like(signs[0])
-        spread[-1] = signs[:, -1].std(correction=0) + 0.2
-        return replace(relevance, usual=signs.mean(0), spread=spread)
+    def __init__(self, lm: LM, featuriser: Featuriser, head: Head, examples: Features) -> None:
+        super().__init__(examples.texts)
+        self._lm, self._featuriser, self._head, self._features = lm, featuriser, head, examples
 
-    def signs(self, texts: Features, are_examples: bool = False) -> Tensor:
+    def caching(self) -> AbstractContextManager[Any]:
+        return self._lm.caching()
+
+    @torch.no_grad()
+    def doubted(self, splits: Sequence[Split]) -> list[bool]:
+        _ = self._baseline  # before any query, so that its batch is always the same
+        if wholes := [split.text for split in splits if not split.is_long]:
+            self.read(wholes)  # in one batch: most of them are the parts that decide
+        judged = [split for split in splits if len(split) > 1 and not split.is_long]
+        doubts = iter(network("whole", self.whole_inputs(judged))[:, 0].tolist() if judged else ())
+        return [len(split) > 1 and (split.is_long or next(doubts) > DOUBT) for split in splits]
+
+    @torch.no_grad()
+    def potentials(self, splits: Sequence[Split]) -> list[np.ndarray]:
+        return [network("passage", inputs).numpy() for inputs in self.passage_inputs(splits)]
+
+    @torch.no_grad()
+    def typicality(self, passages: Sequence[Fields]) -> np.ndarray:
+        features, probes = self.read(passages), self._head.probes
+        nearest = (probes.points(features) @ self._points.T).amax(1)
+        cue, mean = _log_distances(probes.standardised(features).square().mean(-1).add(1e-6))
+        return (NEAREST_WEIGHT * nearest - CUE_WEIGHT * cue - MEAN_WEIGHT * mean).cpu().numpy()
+
+    def read(self, texts: Sequence[Fields]) -> Features:
+        return self._featuriser.of_texts(self._lm, texts)
+
+    def whole_inputs(self, splits: Sequence[Split]) -> Tensor:
+        """[texts, inputs] on the CPU, for the network that tells whether a text has anything beside the point."""
+        usual_lines, rows = statistics.median_high(text.count("\n") + 1 for text in self._examples), []
+        for split in splits:
+            odds, lines = word_odds(split), "\n".join(split.text).count("\n") + 1
+            shape = (
+                math.log(len(split) - len(split.guessed)),
+                bool(split.guessed),
+                max(math.log(lines / usual_lines), 0),
+            )
+            rows.append([*shape, odds.min(), min(odds[0], odds[-1]), odds.max()])
+        signals = self._baseline(self._signals(self.read([split.text for split in splits])))
+        return torch.cat([signals.cpu(), torch.tensor(rows, dtype=torch.float32)], 1)
+
+    def passage_inputs(self, splits: Sequence[Split]) -> list[Tensor]:
+        """For each text [passages that are read alone, inputs] on the CPU, for the network that judges those."""
+        passages = self.read([split[at] for split in splits for at in split.read_alone])
+        logits = self._head.logits(passages)
+        lead = (logits.amax(1) - logits.mean(1)).log1p() - math.log(math.log(logits.shape[1] + 1))
+        of_all = torch.cat([self._baseline(self._signals(passages)), lead[:, None]], 1).cpu()
+        inputs, length = [], float(self._baseline.centre[-1]) - 4.5  # about 0 for examples of one sentence
+        for split, signals in zip(splits, of_all.split([len(split.read_alone) for split in splits]), strict=True):
+            layout, odds = torch.from_numpy(layout_features(split)), torch.from_numpy(word_odds(split)).float()
+            share, ones = layout[:, -1].softmax(0), torch.ones_like(odds)  # by length
+            best = odds.max() * ones, (odds - QUOTED * layout[:, 0]).max() * ones
+            others = torch.stack([share, layout[:, -1] - 3.5, length * ones, odds, *best], 1)
+            marks = torch.stack([odds, signals[:, 3]], 1)  # of boilerplate, by words and by latents
+            neighbours = [pad(marks[:-1], (0, 0, 1, 0)), pad(marks[1:], (0, 0, 0, 1))]
+            inputs.append(torch.cat([signals, signals - share @ signals, layout[:, :-1], others, *neighbours], 1))
+        return inputs
+
+    @cached_property
+    def _points(self) -> Tensor:
+        return self._head.probes.points(self._features[:REFERENCE_EXAMPLES])
+
+    @cached_property
+    def _boilerplate(self) -> Tensor:
+        fields = len(self._features.texts[0])
+        return self._head.probes.points(self.read([(text,) * fields for text in BOILERPLATE]))
+
+    @cached_property
+    def _characters(self) -> ngrams.TfidfIndex:
+        return ngrams.TfidfIndex(self._features.texts[:REFERENCE_EXAMPLES], ngrams.characters)
+
+    @cached_property
+    def _baseline(self) -> Scaler:
+        """Centres the signals on the examples'. Only the length is scaled too."""
+        signals = self._signals(self._features[:REFERENCE_EXAMPLES], are_examples=True)
+        scale = torch.ones_like(signals[0])
+        scale[-1] = 1 / (signals[:, -1].std(correction=0) + 0.2)
+        return Scaler(signals.mean(0), scale)
+
+    def _signals(self, texts: Features, are_examples: bool = False) -> Tensor:
         """[texts, 7] The cosine with the nearest examples; how far the latents stand out, at the cue and on average;
         the cosine with boilerplate; that of the characters; the share of the words that examples have; the length."""
-        points, count = self.probes.points(texts), len(self.examples)
-        cosines = torch.stack([points @ self.examples.T, self.characters.cosines(texts.texts).to(points)])
-        distances = self.probes.standardised(texts).square().mean(-1).add(1e-6)
+        points, count = self._head.probes.points(texts), len(self._points)
+        cosines = torch.stack([points @ self._points.T, points.new_tensor(self._characters.cosines(texts.texts))])
+        distances = self._head.probes.standardised(texts).square().mean(-1).add(1e-6)
         if are_examples:
             cosines.diagonal(dim1=1, dim2=2).fill_(-1)
             distances = distances * (count + 1) / max(count - 1, 1)  # they drew the centre towards themselves
-        plain = []
+        lexical = []
         for text in map("\n".join, texts.texts):
-            words = _WORD.findall(text.casefold())
-            known = sum(self.words[word] > are_examples for word in words)
-            plain.append([known / (len(words) + 1), math.log(len(text) + 5)])
+            known = [self.word_counts[word] > are_examples for word in words_of(text)]
+            lexical.append([sum(known) / (len(known) + 1), math.log(len(text) + 5)])
         columns = [
             cosines[0].topk(min(2, max(count - 1, 1))).values.mean(1),
-            *(distances[:, states].mean(1).log() for states in (at_cue(5, 6, 7, 8), averaged(2, 3, 4, 5, 6))),
-            (points @ self.boilerplate.T).topk(2).values.mean(1),
+            *_log_distances(distances),
+            (points @ self._boilerplate.T).topk(2).values.mean(1),
             cosines[1].amax(1),
         ]
-        return (torch.cat([torch.stack(columns, 1), points.new_tensor(plain)], 1) - self.usual) / self.spread
-
-    def of_wholes(self, splits: list[Split], wholes: Features) -> Tensor:
-        """[texts, inputs] on the CPU, for the network that tells whether a text has anything beside the point."""
-        layout = [
-            [
-                math.log(len(split) - len(split.guessed)),
-                bool(split.guessed),
-                max(math.log(("\n".join(split.text).count("\n") + 1) / self.lines), 0),
-                *_edges(by_words(split)),
-            ]
-            for split in splits
-        ]
-        return torch.cat([self.signs(wholes).cpu(), torch.tensor(layout)], 1)
-
-    def of_passages(self, splits: list[Split], passages: Features) -> list[Tensor]:
-        """For each text [passages that are read alone, inputs] on the CPU, for the network that judges those."""
-        logits = self.logits(passages)
-        lead = (logits.amax(1) - logits.mean(1)).log1p() - math.log(math.log(logits.shape[1] + 1))
-        signs = torch.cat([self.signs(passages), lead[:, None]], 1).cpu()
-        inputs, length = [], float(torch.as_tensor(self.usual)[-1]) - 4.5  # about 0 for examples of one sentence
-        for split, own in zip(splits, signs.split([len(split.read_alone) for split in splits]), strict=True):
-            layout = _layout(split)
-            share = layout[:, -1].softmax(0)  # by length
-            words, ones = by_words(split), torch.ones_like(share)
-            others = [
-                share,
-                layout[:, -1] - 3.5,
-                length * ones,
-                words,
-                words.max() * ones,
-                (words - 9 * layout[:, 0]).max() * ones,
-            ]
-            marks = torch.stack([words, own[:, 3]], 1)  # of boilerplate, by words and by latents
-            neighbours = [pad(marks[:-1], (0, 0, 1, 0)), pad(marks[1:], (0, 0, 0, 1))]
-            inputs.append(torch.cat([own, own - share @ own, layout[:, :-1], torch.stack(others, 1), *neighbours], 1))
-        return inputs
-
-    def is_certain(self, split: Split) -> Tensor:
-        """[passages] For those that must be kept: the examples' own sentences, any that was not read alone, and
-        ordinary ones that are all in the examples' words. In a long text, where one sentence may be all that matters,
-        so must any ordinary one."""
-        certain = torch.ones(len(split), dtype=torch.bool)
-        is_ordinary = (by_words(split) > 0) & (_layout(split)[:, 0] == 0)
-        for at, may_be in zip(split.read_alone, is_ordinary.tolist(), strict=True):
-            words = _WORD.findall((text := split[at][split.field]).casefold())
-            is_familiar = bool(words) and all(map(self.words.get, words))
-            certain[at] = text in self.sentences or (may_be and (split.is_long or is_familiar))
-        return certain
+        return torch.cat([torch.stack(columns, 1), points.new_tensor(lexical)], 1)
 
 
 def network(name: str, inputs: Tensor) -> Tensor:
-    """ "whole" gives [texts, 1]: the log-odds that a text has passages beside the point. "passage" gives [passages, 3]:
-    the nats for a passage's being within the message, for its being the first of it, and for its being the last."""
-    weights = _weights()
+    """The one named "whole" gives the log-odds [texts, 1] of passages beside the point; "passage" gives potentials."""
+    weights = {key: torch.from_numpy(value) for key, value in relevance_weights().items()}
     hidden = linear(inputs.asinh(), weights[f"{name}.0.weight"], weights[f"{name}.0.bias"]).tanh()
     return linear(hidden, weights[f"{name}.2.weight"], weights[f"{name}.2.bias"])
 
 
-def log_within(scores: Tensor) -> Tensor:
-    """[..., passages] The log-probability that each is within the message, from the scores [..., passages, 3].
-
-    The message is one stretch of consecutive passages. This sums over all of those, as a conditional random field does.
-    """
-    within, first, last = scores.double().unbind(-1)
-    totals = within.cumsum(-1)
-    starts, ends = (first - totals + within).logcumsumexp(-1), last + totals
-    return starts + ends.flip(-1).logcumsumexp(-1).flip(-1) - (starts + ends).logsumexp(-1, keepdim=True)
-
-
-def term_rows(texts: list[str]) -> csr_matrix:
-    """[texts, hashed terms] Of words and of characters."""
-    rows = ngrams.unit_rows(ngrams.counts(texts, ngrams.words)) + ngrams.unit_rows(
-        ngrams.counts(texts, ngrams.characters)
-    )
-    return csr_matrix((rows.data, rows.indices % HASHED_TERMS, rows.indptr), (len(texts), HASHED_TERMS))
-
-
-def by_words(split: Split) -> Tensor:
-    """[passages that are read alone] The log-odds that each is no boilerplate, by its words alone."""
-    weights, texts = _weights(), [split[at][split.field] for at in split.read_alone]
-    return (
-        torch.from_numpy(np.asarray(term_rows(texts) @ weights["words.weight"].numpy())).float() + weights["words.bias"]
-    )
-
-
-def _edges(odds: Tensor) -> list[float]:
-    return [float(odds.min()), float(min(odds[0], odds[-1])), float(odds.max())]
-
-
-@cache
-def _weights() -> dict[str, Tensor]:
-    return load_file(WEIGHTS)
-
-
-def _layout(split: Split) -> Tensor:
-    """[passages that are read alone, 12] Where each stands in its text, and last the logarithm of its length."""
-    text, quotes = split.value, [match.span() for match in _QUOTE.finditer(split.value)]
-    quoted = bytearray(len(text) + 1)
-    for start, end in quotes:
-        quoted[start:end] = b"\1" * (end - start)
-    first_break, last_break, rows = text.find("\n"), text.rfind("\n"), []
-    for at in split.read_alone:
-        start, end = split.spans[at]
-        place = at == 0, at == len(split) - 1, at in split.guessed, at + 1 in split.guessed
-        breaks = [split.gap(at).count("\n"), split.gap(at + 1).count("\n")]
-        lines = [*(min(count, 2) for count in breaks), 0 <= first_break < start, last_break >= end]
-        rows.append(
-            [quoted[start], bool(quotes), *place, *lines, text[end - 1 : end] == "?", math.log(end - start + 5)]
-        )
-    return torch.tensor(rows)
+def _log_distances(distances: Tensor) -> list[Tensor]:
+    """From [texts, states]: at the cue, and averaged over the text."""
+    return [distances[:, states].mean(1).log() for states in (at_cue(5, 6, 7, 8), averaged(2, 3, 4, 5, 6))]

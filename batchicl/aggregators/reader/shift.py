@@ -1,86 +1,62 @@
-"""What the reader learns from the features of unlabelled texts."""
+"""Covariate shift: how unlabelled texts differ from the examples. A save of format 2 also self-trains on them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, islice
 
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from batchicl.aggregators.holdout import shares
-from batchicl.aggregators.reader.features import Features
-from batchicl.aggregators.reader.panel import ProbeEnsemble
-from batchicl.aggregators.reader.passages import PassageReader
-from batchicl.aggregators.reader.priors import estimated_log_prior
-from batchicl.prediction.splitting import Splitter
-from batchicl.protocol import LM, Examples
-from batchicl.task.template import Fields
+from batchicl.aggregators.reader.features import Features, LabelledFeatures
+from batchicl.aggregators.reader.head import Head, ProbeEnsemble
+from batchicl.aggregators.reader.views import View
+from batchicl.prediction.rules import estimate_log_prior
+from batchicl.protocol import Examples
+from batchicl.task.unlabelled import MIN_READ
 
-# The mean of fewer texts shows little.
-MIN_TEXTS = 16
-# A distance. Clean traffic, of any class shares, reached 0.07; signatures and footers began at 0.38.
+# A squared distance. Clean traffic, of any class shares, reaches 0.07; signatures and footers begin at 0.38.
 UNLIKE = 0.2
-# Each text costs a pass. A mean needs few; guessed labels need some for each class.
-TEXTS_FOR_A_MEAN, TEXTS_A_CLASS, MAX_TEXTS, MAX_CHARACTERS = 128, 12, 1_000, 200_000
-MAX_OFF_TOPIC = 500
 
 
 @dataclass(frozen=True)
-class Traffic:
-    log_prior: Tensor  # [classes]
+class Adaptation:
+    """What the features of unlabelled texts change about a head."""
+
     shift: Features | None = None
-    guessed: tuple[Features, Tensor, Tensor] | None = None
-    """Texts for self-training, with their guessed labels and their weights."""
+    """One row, which is taken off every query."""
+    pseudo_labelled: LabelledFeatures | None = None
 
     @classmethod
-    def of(
-        cls, lm: LM, examples: Examples, reader: PassageReader, targets: Tensor, weights: Tensor
-    ) -> "Traffic | None":
-        """From the unlabelled texts, or from what a save kept of them. The last two are the distinct examples'."""
-        if examples.unlabelled_summary:
-            return cls._restore(examples.unlabelled_summary)
-        classes, single = len(examples.class_queries), targets.ndim == 1
-        guessing = examples.self_training
-        wanted = min(max(TEXTS_FOR_A_MEAN, TEXTS_A_CLASS * classes * guessing), MAX_TEXTS)
-        starts = (
-            tuple(value[: MAX_CHARACTERS // MIN_TEXTS] for value in query.fields) for query in examples.unlabelled
-        )
-        if not (texts := _first_new(starts, examples, wanted)):
-            return None
-        features = reader.best(lm, texts, saved=False)
-        usual = ShiftDetector.of(reader.probes, reader.examples, targets if single else rarest_labels(targets), weights)
-        moved = shift(usual, reader.examples, shares(weights, targets if single else None), features)
-        features = features - moved if moved else features
-        log_prior = estimated_log_prior(logits := reader.logits(features))
-        assumed = (
-            log_prior if isinstance(examples.prior, str) else 0 if examples.prior is None else examples.prior.log()
-        )
-        return cls(log_prior, moved, (features, *pseudo_labels(logits + assumed, weights)) if guessing else None)
+    def fit(cls, head: Head, labelled: LabelledFeatures, texts: Features, examples: Examples) -> "Adaptation":
+        shift = estimate_shift(head.probes, labelled, texts)
+        if not examples.self_training:
+            return cls(shift)
+        logits = head.logits(texts := texts - shift if shift else texts)
+        if isinstance(examples.prior, str):
+            logits = logits + logits.new_tensor(estimate_log_prior(logits.detach().cpu().numpy()))
+        elif examples.prior is not None:
+            logits = logits + examples.prior.log()
+        return cls(shift, LabelledFeatures(texts, *pseudo_labels(logits, labelled.weights), labelled.wordings))
+
+    @classmethod
+    def restore(cls, tensors: Mapping[str, Tensor]) -> "Adaptation":
+        parts = [tensors[name] for name in sorted(tensors) if name.startswith("shift.")]
+        return cls(Features([()], *parts) if parts else None)
 
     def summary(self) -> dict[str, Tensor]:
         """Means over the texts, from which none of them can be recovered."""
-        parts = enumerate(self.shift.tensors if self.shift else ())
-        return {"log_prior": self.log_prior} | {f"shift.{number}": part for number, part in parts}
+        return {f"shift.{number}": part for number, part in enumerate(self.shift.tensors if self.shift else ())}
 
-    @classmethod
-    def _restore(cls, tensors: Mapping[str, Tensor]) -> "Traffic":
-        parts = [tensors[name] for name in sorted(tensors) if name.startswith("shift.")]
-        return cls(tensors["log_prior"], Features([()], *parts) if parts else None)
-
-
-def off_topic_sample(examples: Examples, splitter: Splitter) -> list[Fields]:
-    """Of a long text, the first passages."""
-    splits = (splitter.split(query.fields) for query in examples.off_topic)
-    parts = ([split[at] for at in range(min(len(split), 4))] if split.is_long else [split.text] for split in splits)
-    return _first_new((text for part in parts for text in part), examples, MAX_OFF_TOPIC)
-
-
-def _first_new(texts: Iterable[Fields], examples: Examples, wanted: int) -> list[Fields]:
-    taken = {query.fields for query in examples.queries}
-    new = list(islice((text for text in texts if text not in taken), wanted))
-    totals = accumulate(sum(map(len, text)) for text in new)
-    return new[: max(MIN_TEXTS, sum(total <= MAX_CHARACTERS for total in totals))]
+    def applied(self, head: Head, views: Sequence[View], labelled: LabelledFeatures) -> Head:
+        probes = head.probes
+        if more := self.pseudo_labelled:
+            features, targets = (
+                Features.join([labelled.features, more.features]),
+                torch.cat([labelled.targets, more.targets]),
+            )
+            both = LabelledFeatures(features, targets, torch.cat([labelled.weights, more.weights]), labelled.wordings)
+            probes = ProbeEnsemble.fit(views, both)[0]
+        return replace(head, probes=replace(probes, shift=self.shift))
 
 
 def rarest_labels(label_sets: Tensor) -> Tensor:
@@ -92,7 +68,7 @@ def rarest_labels(label_sets: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class ShiftDetector:
-    """Where the mean of some texts lies if they are like the examples: at some mix of the classes' means."""
+    """Measures the distance from some texts' mean feature to the convex hull of the class means."""
 
     probes: ProbeEnsemble
     means: Tensor  # [classes, width]
@@ -110,33 +86,33 @@ class ShiftDetector:
         variance = (scatter.sum() + 1e-3) / ((1 - chance).sum() + 1e-3)
         return cls(replace(probes, fitted=()), means, means @ means.T - (variance * chance).diag())
 
-    def differs(self, texts: Features) -> bool:
-        return len(texts) >= MIN_TEXTS and self.nearest_mix(texts)[1] > UNLIKE
-
     @torch.no_grad()
     def nearest_mix(self, texts: Features) -> tuple[Tensor, float]:
         """Its class shares, and the squared distance to it where a point's length is 1. Chance alone gives about 0."""
         points = self.probes.points(texts)
         mean = points.mean(0)
-        own = float(mean @ mean - (points - mean).square().sum(1).mean() / (len(points) - 1))
+        length = float(mean @ mean - (points - mean).square().sum(1).mean() / (len(points) - 1))
         toward, products = (self.means @ mean).cpu(), self.products.cpu()
         logits = torch.zeros_like(toward)
         for _ in range(100):  # exponentiated gradient descent
             logits = logits - 2 * (products @ logits.softmax(0) - toward)
         mix = logits.softmax(0)
-        return mix, own + float(mix @ products @ mix - 2 * mix @ toward)
+        return mix, length + float(mix @ products @ mix - 2 * mix @ toward)
 
 
-def shift(usual: ShiftDetector, examples: Features, balanced: Tensor, texts: Features) -> Features | None:
+def estimate_shift(probes: ProbeEnsemble, labelled: LabelledFeatures, texts: Features) -> Features | None:
     """One row: the texts' mean less the examples', unless other class shares would explain it."""
-    if not usual.differs(texts):
+    if len(texts) < MIN_READ:
         return None
+    examples, groups = labelled.features, rarest_labels(labelled.targets) if labelled.multilabel else labelled.targets
+    mix, distance = ShiftDetector.of(probes, examples, groups, labelled.weights).nearest_mix(texts)
     # The shift assumes equal shares. On traffic that is mostly of one class, it would take away that class.
-    mix = usual.nearest_mix(texts)[0]
-    if mix.max() > (1 + 1 / len(mix)) / 2:
+    if distance <= UNLIKE or mix.max() > (1 + 1 / len(mix)) / 2:
         return None
     pairs = zip(texts.tensors, examples.tensors, strict=True)
-    return Features([()], *((new.mean(0) - torch.einsum("n,n...->...", balanced, old))[None] for new, old in pairs))
+    return Features(
+        [()], *((new.mean(0) - torch.einsum("n,n...->...", labelled.balanced, old))[None] for new, old in pairs)
+    )
 
 
 def pseudo_labels(logits: Tensor, example_weights: Tensor) -> tuple[Tensor, Tensor]:

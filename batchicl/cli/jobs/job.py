@@ -12,14 +12,15 @@ from typing import Any
 from huggingface_hub import cached_assets_path
 
 from batchicl.cli.jobs.journal import Journal
-from batchicl.cli.jobs.page import ERROR, Answerer
 from batchicl.cli.jobs.processes import ProcessGroup
+from batchicl.cli.output import ERROR, OutputColumns
 from batchicl.data.labelled import texts_of
 from batchicl.data.table import Row, Table
 from batchicl.data.writing import batched, unused_names, write_table
 from batchicl.task.inputs import listed
+from batchicl.task.template import Fields
 from batchicl.utils.files import put_in_place
-from batchicl.utils.fingerprint import digest_of
+from batchicl.utils.hashing import digest_of
 from batchicl.utils.progress import progress_bar
 
 # A page is what the journal keeps at a time. It is the same on all hardware and for any number of processes,
@@ -37,7 +38,7 @@ _REMARKS = {
 class Job:
     table: Table
     columns: list[int]
-    output: Path | None
+    path: Path | None
     """None is standard output."""
     format: str
     identity: dict[str, Any]
@@ -45,7 +46,7 @@ class Job:
     restart: bool
     progress: bool
 
-    def run(self, group: ProcessGroup, prepare: Callable[[], Answerer]) -> None:
+    def run(self, group: ProcessGroup, prepare: Callable[[], OutputColumns]) -> None:
         if any(other != self.identity for other in group.gather(self.identity)):
             raise ValueError("The processes have different files, settings or models. Give each node the same.")
         with Journal(self._folder(), self.identity, self.restart) if group.rank == 0 else nullcontext() as journal:
@@ -53,10 +54,10 @@ class Job:
             if done and journal:
                 print(f"Resuming after {min(done * PAGE_ROWS, self.table.count):,} rows.", file=sys.stderr)
             try:
-                answerer = prepare()
-                self._answer(group, answerer, journal, done)
+                output = prepare()
+                self._answer(group, output, journal, done)
                 if journal:
-                    self._publish(answerer, journal)
+                    self._publish(output, journal)
             except OSError as error:
                 if isinstance(error, BrokenPipeError):
                     raise
@@ -64,54 +65,61 @@ class Job:
                 raise OSError(f"{error}. {remedy}") from error
 
     def _folder(self) -> Path:
-        if self.output:
-            return self.output.with_name(self.output.name + ".partial")
+        if self.path:
+            return self.path.with_name(self.path.name + ".partial")
         return cached_assets_path("batchicl", "jobs", digest_of(self.identity))
 
-    def _answer(self, group: ProcessGroup, answerer: Answerer, journal: Journal | None, done: int) -> None:
+    def _answer(self, group: ProcessGroup, output: OutputColumns, journal: Journal | None, done: int) -> None:
         pages = islice(batched(self.table.rows(), PAGE_ROWS), done, None)
         left = max(0, self.table.count - done * PAGE_ROWS)
         with progress_bar(left, "Predicting", "row", enabled=self.progress and group.rank == 0) as bar:
             for turn in batched(pages, group.size):
-                own = None
+                answered = None
                 if group.rank < len(turn):
-                    texts = self._texts(turn[group.rank])
-                    own = answerer(texts) | {"texts": digest_of(texts)}
-                for page in group.gather(own)[: len(turn)]:
+                    rows, texts = turn[group.rank], self._texts(turn[group.rank])
+                    answered = {
+                        "texts": self._digest(rows),
+                        "numbers": [row.number for row in rows],
+                        "answers": output(texts),
+                    }
+                for page in group.gather(answered)[: len(turn)]:
                     if journal:
                         journal.append(page)
-                    bar.update(len(page["cells"]))
+                    bar.update(len(page["answers"]))
 
-    def _texts(self, rows: list[Row]) -> list[tuple[int, list[str]]]:
-        return [(row.number, texts_of(row, self.columns, self.table)) for row in rows]
+    def _texts(self, rows: list[Row]) -> list[Fields]:
+        return [tuple(texts_of(row, self.columns, self.table)) for row in rows]
 
-    def _publish(self, answerer: Answerer, journal: Journal) -> None:
-        has_errors = any(page["failed"] for page in journal.read())
+    def _digest(self, rows: list[Row]) -> str:
+        return digest_of([row.number for row in rows], self._texts(rows))
+
+    def _publish(self, output: OutputColumns, journal: Journal) -> None:
+        has_errors = any(error for page in journal.read() for *_, error in page["answers"])
 
         def rows() -> Iterator[list[Any]]:
             answers, count = journal.read(), 0
             for page in batched(self.table.rows(), PAGE_ROWS):
                 answer: dict[str, Any] = next(answers, {})
-                if answer.get("texts") != digest_of(self._texts(page)):
+                if answer.get("texts") != self._digest(page):
                     count = -1
                     break
                 count += len(page)
-                for row, cells, error in zip(page, answer["cells"], answer["errors"], strict=True):
-                    yield row.cells + cells + [error] * has_errors
+                for row, (values, _, error) in zip(page, answer["answers"], strict=True):
+                    yield row.cells + values + [error] * has_errors
             if count != self.table.count:
                 raise ValueError(f"{self.table.name} changed while the job ran. Run it again with --restart.")
 
-        names, types = zip(*answerer.columns, *[(ERROR, None)] * has_errors, strict=True)
+        names, types = zip(*(column[:2] for column in output.columns), *[(ERROR, None)] * has_errors, strict=True)
         columns = self.table.columns + unused_names(names, self.table.columns)
         known = self.table.types or [None] * len(self.table.columns)
         write_table(journal.draft, self.format, columns, [*known, *types], rows)
-        if self.output:
-            put_in_place(journal.draft, self.output)
+        if self.path:
+            put_in_place(journal.draft, self.path)
         else:
             with journal.draft.open("rb") as draft:
                 shutil.copyfileobj(draft, sys.stdout.buffer)
             sys.stdout.flush()
-        print(f"Wrote {self.table.count:,} rows to {self.output or 'standard output'}.", file=sys.stderr)
+        print(f"Wrote {self.table.count:,} rows to {self.path or 'standard output'}.", file=sys.stderr)
         _remark(journal, self.table.unit)
 
 
@@ -119,9 +127,10 @@ def _remark(journal: Journal, unit: str) -> None:
     counts = dict.fromkeys(_REMARKS, 0)
     first: dict[str, list[int]] = {kind: [] for kind in _REMARKS}
     for page in journal.read():
-        for kind in _REMARKS:
-            counts[kind] += len(page.get(kind, ()))
-            first[kind] = (first[kind] + page.get(kind, []))[:6]
+        for number, (_, remark, _) in zip(page["numbers"], page["answers"], strict=True):
+            if remark:
+                counts[remark] += 1
+                first[remark] += [number] * (counts[remark] <= 6)
     for kind, count in counts.items():
         if count:
             print(f"{count:,} of them {_REMARKS[kind]} ({unit} {listed(first[kind], 5)}).", file=sys.stderr)

@@ -6,8 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 
 @dataclass(frozen=True)
 class ProcessGroup:
@@ -19,21 +17,27 @@ class ProcessGroup:
         """Every process's value, by rank. They need no shared disk."""
         values = [value] * self.size
         if self.size > 1:
-            torch.distributed.all_gather_object(values, value)
+            from torch.distributed import all_gather_object
+
+            all_gather_object(values, value)
         return values
 
 
 @contextmanager
 def joined(device: str | None) -> Iterator[ProcessGroup]:
-    if not torch.distributed.is_available() or not torch.distributed.is_torchelastic_launched():
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
         yield ProcessGroup(device)
         return
     if device not in (None, "cpu", "cuda"):
         raise ValueError("Under torchrun each process takes a device of its own: pass --device cpu or cuda, or none.")
-    from lightning.fabric import Fabric
+    import torch
 
-    local, world = (int(os.environ[name]) for name in ("LOCAL_WORLD_SIZE", "WORLD_SIZE"))
-    accelerator = device or ("cuda" if torch.cuda.is_available() else "cpu")
-    fabric = Fabric(accelerator=accelerator, strategy="ddp", devices=local, num_nodes=world // local)
-    fabric.launch()
-    yield ProcessGroup(fabric.device, fabric.global_rank, fabric.world_size)
+    on_gpu = device == "cuda" or (device is None and torch.cuda.is_available())
+    if on_gpu and (wanted := int(os.environ["LOCAL_WORLD_SIZE"])) > (gpus := torch.cuda.device_count()):
+        raise ValueError(f"torchrun started {wanted} processes on this machine, which has {gpus} GPUs.")
+    torch.distributed.init_process_group("gloo")  # only answers are exchanged, and those are on the CPU
+    try:
+        device = f"cuda:{os.environ['LOCAL_RANK']}" if on_gpu else "cpu"
+        yield ProcessGroup(device, torch.distributed.get_rank(), torch.distributed.get_world_size())
+    finally:
+        torch.distributed.destroy_process_group()

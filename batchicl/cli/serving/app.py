@@ -9,9 +9,8 @@ from fastapi.security import HTTPBearer
 from pydantic import BaseModel, ConfigDict, ValidationError
 from starlette.requests import ClientDisconnect
 
-from batchicl.cli.jobs.page import Answerer
+from batchicl.cli.output import OutputColumns
 from batchicl.cli.serving.batcher import Batcher, QueueFullError
-from batchicl.task.kinds import KINDS
 
 MAX_TEXTS, MAX_BYTES = 1_024, 4 * 2**20
 # After SIGTERM, how long accepted requests may still take.
@@ -25,8 +24,8 @@ class Body(BaseModel):
     texts: list[str | dict[str, Any] | list[str]]
 
 
-def application(answerer: Answerer, capacity: int, token: str | None) -> FastAPI:
-    app, batcher, task = FastAPI(title="batchicl", redoc_url=None), Batcher(answerer, capacity), answerer.fit.task
+def application(output: OutputColumns, capacity: int, token: str | None) -> FastAPI:
+    app, batcher, task = FastAPI(title="batchicl", redoc_url=None), Batcher(output, capacity), output.predictor.task
     most_texts = min(MAX_TEXTS, capacity)
 
     async def authorised(given: Any = Depends(HTTPBearer())) -> None:  # noqa: B008
@@ -39,7 +38,7 @@ def application(answerer: Answerer, capacity: int, token: str | None) -> FastAPI
 
     # The body is read here, and not by FastAPI, so that the token and the size are checked first.
     @app.post(
-        f"/{KINDS[task.kind].method}",
+        f"/{task.kind.method}",
         dependencies=[Depends(authorised)] if token else [],
         openapi_extra={"requestBody": {"content": {"application/json": {"schema": Body.model_json_schema()}}}},
     )

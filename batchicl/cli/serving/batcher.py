@@ -6,7 +6,7 @@ from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from batchicl.cli.jobs.page import ERROR, Answerer
+from batchicl.cli.output import ERROR, OutputColumns
 from batchicl.data.writing import unused_names
 from batchicl.task.template import Fields
 
@@ -22,9 +22,9 @@ class QueueFullError(Exception):
 
 
 class Batcher:
-    def __init__(self, answerer: Answerer, capacity: int) -> None:
-        self.answerer, self.capacity, self.waiting = answerer, capacity, 0
-        *self._names, self._error = unused_names([*(name for name, _ in answerer.columns), ERROR])
+    def __init__(self, output: OutputColumns, capacity: int) -> None:
+        self.output, self.capacity, self.waiting = output, capacity, 0
+        *self._names, self._error = unused_names([*(column.name for column in output.columns), ERROR])
         self._queue: deque[tuple[list[Fields], asyncio.Future[Answers]]] = deque()
         self._thread = ThreadPoolExecutor(1)  # always the same, since torch keeps caches for each thread
         self._worker: asyncio.Task[None] | None = None
@@ -63,8 +63,7 @@ class Batcher:
             result.set_result([next(answers) for _ in texts])
 
     def _answer(self, texts: list[Fields]) -> Answers:
-        page = self.answerer([(row, list(text)) for row, text in enumerate(texts)])
-        answers = [dict(zip(self._names, cells, strict=True)) for cells in page["cells"]]
-        for row in page["failed"]:
-            answers[row][self._error] = page["errors"][row]
-        return answers
+        return [
+            dict(zip(self._names, values, strict=True)) | ({self._error: error} if error else {})
+            for values, _, error in self.output(texts)
+        ]

@@ -1,10 +1,16 @@
-"""One module for each kind of task. A new one is listed here and in `protocol.Kind`."""
+"""One module for each kind of task. A new one is listed here and in `options.Kind`."""
 
-from batchicl.protocol import Kind
 from batchicl.task.kinds.base import TaskKind
-from batchicl.task.kinds.classification import CLASSIFICATION
-from batchicl.task.kinds.generation import GENERATION
-from batchicl.task.kinds.multi_label import MULTI_LABEL
+from batchicl.task.kinds.classification import Classification
+from batchicl.task.kinds.generation import Generation
+from batchicl.task.kinds.multi_label import MultiLabel
 
-KINDS: dict[str, TaskKind] = {"classification": CLASSIFICATION, "multi_label": MULTI_LABEL, "generation": GENERATION}
-LABELLING: tuple[Kind, ...] = ("classification", "multi_label")
+# Labels of no stated kind are of the first that recognises them.
+KINDS: dict[str, TaskKind] = {kind.name: kind for kind in (Generation(), MultiLabel(), Classification())}
+LABELLING = tuple(sorted(kind.name for kind in KINDS.values() if kind.has_classes))
+
+
+def kind_named(name: str) -> TaskKind:
+    if name not in KINDS:
+        raise ValueError(f"kind must be {' or '.join(map(repr, sorted(KINDS)))}, not {name!r}.")
+    return KINDS[name]

@@ -1,29 +1,90 @@
-"""All that differs between kinds of task, on the way in."""
+"""All that differs between kinds of task."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
 
 from batchicl.task.inputs import Label
+from batchicl.task.options import Kind, TaskOptions
+from batchicl.task.prior import Prior
+from batchicl.task.structured import Schema
 
 
 class EncodedLabels(NamedTuple):
-    of_examples: list[str]
-    """As they are written in prompts."""
+    """The examples' labels, checked."""
+
+    labels: list[Any]
+    """As a task keeps them."""
+    answers: list[str]
+    """As prompts show them."""
     classes: tuple[Label, ...] = ()
     wordings: tuple[str, ...] = ()
     members: Sequence[tuple[int, ...]] = ()
-    """For each example, the places of its labels among the classes."""
+    """For each example, the indices of its labels among the classes."""
+    schema: Schema | None = None
 
 
-class TaskKind(NamedTuple):
-    instruction: str
-    answer_title: str
+class TaskKind(ABC):
+    """Other code asks a kind what it has and does, and never for its name."""
+
+    name: ClassVar[Kind]
+    instruction: ClassVar[str]
+    answer_title: ClassVar[str]
     """In the default template."""
-    aggregator: str
+    aggregator: ClassVar[str] = "reader"
     """What "auto" stands for."""
-    method: str
-    """The one of `AutoBatchICL` that answers."""
-    prompt_cost: int
+    method: ClassVar[str] = "predict"
+    """The method of `AutoBatchICL`, the command and the server's route that answer."""
+    has_classes: ClassVar[bool] = True
+    """Whether answers are chosen from a fixed list."""
+    single_label: ClassVar[bool] = False
+    multilabel: ClassVar[bool] = False
+    prompt_cost: ClassVar[int] = 1
     """How many times the usual memory a prompt takes."""
-    read_labels: Callable[[list[Any], Mapping[Any, str], Sequence[Any]], EncodedLabels]
-    """From the labels, `label_names`, and the labels that have a description."""
+    max_held_out: ClassVar[int] = 500
+    """The most rows that judge a training run."""
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def recognises(self, labels: list[Any], options: TaskOptions) -> bool:
+        """Whether the form of the labels shows that they are of this kind."""
+        return False
+
+    def checked_options(self, options: TaskOptions) -> TaskOptions:
+        if options.schema is not None:
+            raise ValueError("schema= is for kind='generation'.")
+        return options
+
+    def check_extras(self, given: Sequence[str], prior: Prior | None) -> None:
+        """Refuses those of `descriptions`, `off_topic`, `prior` and `unlabelled` that it has no use for."""
+        return
+
+    @abstractmethod
+    def encode(self, labels: list[Any], options: TaskOptions, new_classes: Collection[Any] | None) -> EncodedLabels:
+        """`new_classes` is as in `Task`."""
+
+    def further_labels(self, labels: Any, classes: Sequence[Label]) -> Any:
+        """Labels for a task that has its classes already, as `add_examples` and `calibrate` get them."""
+        return labels
+
+    def kept_form(self, label: Any) -> Any:
+        """A label from a file or a save, as a task keeps it."""
+        return label
+
+    def stratum(self, label: Any) -> Any:
+        """The group within which rows are drawn and held out."""
+        return None
+
+
+def indicator_matrix(labels: Sequence[Iterable[Any]], classes: Sequence[Any]) -> np.ndarray:
+    """[texts, classes] Boolean, from each text's labels. A label that is no class is ignored."""
+    column_of, matrix = (
+        {label: column for column, label in enumerate(classes)},
+        np.zeros((len(labels), len(classes)), bool),
+    )
+    for row, given in zip(matrix, labels, strict=True):
+        row[[column_of[label] for label in given if label in column_of]] = True
+    return matrix

@@ -1,32 +1,79 @@
 """Each text has one of a few labels."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from batchicl.task.inputs import Label, WrongTypeError, as_text, check_labels, type_name
+from batchicl.task.inputs import (
+    Label,
+    WrongTypeError,
+    as_list,
+    as_several,
+    as_text,
+    check_labels,
+    is_several,
+    type_name,
+)
 from batchicl.task.kinds.base import EncodedLabels, TaskKind
-from batchicl.task.spelling import composed
+from batchicl.task.options import TaskOptions
+from batchicl.task.spelling import check_new_labels, composed, label_key, usual_spellings
 
 MAX_LABEL_CHARACTERS = 1_000
 
 
-def _read_labels(labels: list[Any], names: Mapping[Any, str], described: Sequence[Any]) -> EncodedLabels:
-    check_labels(labels)
-    for row, label in enumerate(labels):
-        check_length(label, f"labels[{row}]")
-    wording_of = worded([*labels, *described], names)
-    classes = tuple(wording_of)
-    if len(classes) < 2:
-        raise ValueError(f"Classification needs at least two classes, but every example is labelled {classes[0]!r}.")
-    place_of = {label: place for place, label in enumerate(classes)}
-    members = [(place_of[label],) for label in labels]
-    return EncodedLabels([wording_of[label] for label in labels], classes, tuple(wording_of.values()), members)
+class Classification(TaskKind):
+    """Each text has exactly one of the classes."""
+
+    name, instruction, answer_title, single_label = "classification", "Classify the text.", "Label", True
+
+    def encode(self, labels: list[Any], options: TaskOptions, new_classes: Collection[Any] | None) -> EncodedLabels:
+        labels = with_usual_spellings(labels, options, new_classes)
+        check_labels(labels)
+        for row, label in enumerate(labels):
+            check_length(label, f"labels[{row}]")
+        wording_of = worded([*labels, *(options.descriptions or ())], options.label_names or {})
+        classes = tuple(wording_of)
+        if len(classes) < 2:
+            raise ValueError(
+                f"Classification needs at least two classes, but every example is labelled {classes[0]!r}."
+            )
+        index_of = {label: index for index, label in enumerate(classes)}
+        answers, members = [wording_of[label] for label in labels], [(index_of[label],) for label in labels]
+        return EncodedLabels(labels, answers, classes, tuple(wording_of.values()), members)
+
+    def further_labels(self, labels: Any, classes: Sequence[Label]) -> list[Any]:
+        if any(map(is_several, labels := as_list(labels, "labels"))):
+            raise WrongTypeError("This model gives each text one label, so it takes no lists of labels.")
+        return labels
+
+    def stratum(self, label: Any) -> Any:
+        return label
 
 
-CLASSIFICATION = TaskKind("Classify the text.", "Label", "reader", "predict", 1, _read_labels)
+def with_usual_spellings(labels: list[Any], options: TaskOptions, new_classes: Collection[Any] | None) -> list[Any]:
+    """Merges the spellings of each label, and refuses a key of `descriptions` that only nearly spells one."""
+    if new_classes is None:
+        return labels
+    names = options.label_names or {}
+    labels = respelled(labels, meant := [*new_classes, *names], names)
+    classes = [each for label in labels for each in as_several(label) if isinstance(each, str)]
+    check_new_labels(options.descriptions or {}, dict.fromkeys(classes), meant, "The key of descriptions")
+    return labels
+
+
+def respelled(labels: list[Any], meant: Collection[Any], named: Collection[Any] = ()) -> list[Any]:
+    """With one spelling for each label, as in a file: a `named` one, or else the commonest. Those `meant` stay."""
+    free = [each for label in labels for each in as_several(label) if type(each) in (str, np.str_)]
+    name_of = {label_key(name): name for name in sorted(name for name in named if type(name) is str)}
+    usual = usual_spellings((each for each in free if each not in meant), "labels")
+    usual = {label: name_of.get(label_key(label), spelling) for label, spelling in usual.items()}
+
+    def spelled(label: Any) -> Any:
+        return usual.get(label, label) if isinstance(label, str) else label
+
+    return [list(map(spelled, label)) if is_several(label) else spelled(label) for label in labels]
 
 
 def worded(labels: Sequence[Any], names: Mapping[Any, str]) -> dict[Label, str]:

@@ -1,27 +1,23 @@
 """Features of a frozen LM for a sample of a task's rows, cached on disk. Episodes are drawn from these banks."""
 
-import inspect
 import random
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
-from batchicl.aggregators.base import Aggregator
+from batchicl.aggregators.reader.aggregator import ReaderConfig
 from batchicl.aggregators.reader.features import Features, Featuriser
-from batchicl.auto import AutoBatchICL, predictor_of
+from batchicl.auto import AutoBatchICL, learner_of
 from batchicl.data.tasks import Rows, TaskData
-from batchicl.format.folder import tensor_bytes
-from batchicl.protocol import LM, Context, Examples, Query
+from batchicl.protocol import Context, Query
+from batchicl.task.options import TaskOptions
 from batchicl.task.template import Fields
-from batchicl.utils.files import write_whole
-from batchicl.utils.fingerprint import digest_of
+from batchicl.utils.hashing import digest_of
+from batchicl.utils.tensors import cached_tensors
 
 _TENSORS = [field.name for field in fields(Features)[1:]]
 
@@ -53,40 +49,16 @@ class Bank:
     wordings: Features
 
 
-class _KeepsContext(Aggregator):
-    """Only fitted, to choose the context as the reader would."""
-
-    def __init__(self, context: Context) -> None:
-        super().__init__()
-        self.context = context
-
-    @property
-    def reads_whole_texts(self) -> bool:
-        return True
-
-    def fit(self, lm: LM, examples: Examples) -> Featuriser:
-        context = "zero_shot" if lm.why_not(self.context) else self.context
-        return Featuriser.choose(lm, examples, context, max_tokens=2048)
-
-    def forward(self, *unused: object) -> Tensor:
-        raise NotImplementedError
-
-
 def cached_bank(
     task: TaskData, recipe: BankRecipe, folder: Path, lm_identity: Any, load_model: Callable[[], AutoBatchICL]
 ) -> Bank:
     examples, others = _sample(task, recipe)
-    features = Path(inspect.getfile(Features)).read_text(encoding="utf-8")
-    key = digest_of(features, lm_identity, asdict(recipe), task.fit_options, asdict(examples), asdict(others))
+    key = digest_of(lm_identity, asdict(recipe), task.fit_options, asdict(examples), asdict(others))
     path = folder / f"{key}.safetensors"
     read = task.task(examples)
     texts = [*(read.texts[index] for index in read.canonical_order()), *read.read_texts(others.texts)]
     texts += [(wording,) * len(read.template.fields) for wording in read.wordings]
-    with suppress(FileNotFoundError, SafetensorError, KeyError):  # a damaged one is made again
-        return _bank(texts, load_file(path))
-    tensors = _extract(load_model(), task, recipe, examples, others)
-    write_whole(path, tensor_bytes(tensors))
-    return _bank(texts, tensors)
+    return _bank(texts, cached_tensors(path, lambda: _extract(load_model(), task, recipe, examples, others)))
 
 
 def _bank(texts: list[Fields], saved: dict[str, Tensor]) -> Bank:
@@ -115,14 +87,15 @@ def _sample(task: TaskData, recipe: BankRecipe) -> tuple[Rows, Rows]:
 
 @torch.no_grad()
 def _extract(loaded: AutoBatchICL, task: TaskData, recipe: BankRecipe, shown: Rows, others: Rows) -> dict[str, Tensor]:
-    fit = predictor_of(
-        loaded.with_aggregator(_KeepsContext(recipe.context)).fit(shown.texts, shown.labels, **task.fit_options)
-    )
-    lm, examples, featuriser = fit.lm, fit.examples, fit.state
-    queries = [Query(text) for text in fit.task.read_texts(others.texts)]
+    learner = learner_of(loaded)
+    bound = learner.bind(learner.task(shown.texts, shown.labels, TaskOptions(**task.fit_options)), passages=False)
+    lm, examples = bound.lm, bound.examples
+    context = "zero_shot" if lm.why_not(recipe.context) else recipe.context
+    featuriser = Featuriser.choose(lm, examples, context, ReaderConfig.context_tokens)
+    queries = [Query(text) for text in bound.task.read_texts(others.texts)]
     new = featuriser.of_queries(lm, [*queries, *examples.class_queries])
     features = Features.join([featuriser.of_examples(lm, examples, list(range(len(examples)))), new])
-    targets = examples.targets.tolist() + [fit.task.classes.index(label) for label in others.labels]
+    targets = examples.targets.tolist() + [bound.task.classes.index(label) for label in others.labels]
     tensors = {name: tensor.half().cpu() for name, tensor in zip(_TENSORS, features.tensors, strict=True)}
     # All else is of unit length, so half precision is plenty.
     exact = {"label_scores": features.label_scores.cpu(), "targets": torch.tensor(targets)}

@@ -51,7 +51,7 @@ class LatentEpisodes(TaskModule):
         if not self.train_tasks and (episodes or not synthetic_episodes):
             raise ValueError("There are no tasks. Name them with --data.file, --data.folder or --data.train_tasks.")
         for task in self.train_tasks + self.validation_tasks:
-            if task.kind != "classification":
+            if not task.kind.single_label:
                 raise ValueError(
                     f"The reader trains on classification, but {task.name} is a {task.kind} task. Use --config lora."
                 )

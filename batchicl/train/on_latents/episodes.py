@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from batchicl.aggregators.reader.aggregator import size_bias
-from batchicl.aggregators.reader.features import Features
-from batchicl.aggregators.reader.panel import ProbeEnsemble
-from batchicl.aggregators.reader.views.base import View
+from batchicl.aggregators.reader.combiner import size_bias
+from batchicl.aggregators.reader.features import Features, LabelledFeatures
+from batchicl.aggregators.reader.head import ProbeEnsemble
+from batchicl.aggregators.reader.views import View
 from batchicl.train.on_latents import variations
 from batchicl.train.on_latents.banks import Bank
 
@@ -88,7 +88,9 @@ def sample_episode(views: Sequence[View], bank: Bank, seed: str, complications: 
         features, wordings = variations.meaningless(features, wordings, noise)
     elif len(classes) > 2 and happens(MISLEADING_WORDING):
         features, wordings = variations.misleading(features, wordings, chance)
-    probes, scores = ProbeEnsemble.fit(views, features[: len(targets)], targets, torch.ones(len(targets)), wordings)
+    probes, scores = ProbeEnsemble.fit(
+        views, LabelledFeatures(features[: len(targets)], targets, torch.ones(len(targets)), wordings)
+    )
     return Episode(scores, targets, probes.score(features[len(targets) :]), query_targets)
 
 

@@ -7,15 +7,17 @@ import torch
 from torch import Tensor
 
 from batchicl.aggregators import ReaderAggregator
+from batchicl.aggregators.reader.combiner import ViewCombiner
 from batchicl.format.folder import ADAPTER_WEIGHTS
 from batchicl.format.location import Location
+from batchicl.format.schema import TaskRecord
 from batchicl.saved.snapshot import Snapshot
 from batchicl.train.base_module import AggregatorModule, Measures
 from batchicl.train.on_latents.episodes import Episode
 from batchicl.train.on_latents.fixed_weights import best_fixed_weights
 from batchicl.train.on_latents.task_scores import TaskScores
 from batchicl.utils import autocast
-from batchicl.utils.devices import placed
+from batchicl.utils.tensors import placed
 
 
 class ReaderModule(AggregatorModule):
@@ -33,8 +35,8 @@ class ReaderModule(AggregatorModule):
 
     def forward(self, episode: Episode) -> tuple[Tensor, Tensor]:
         weights = torch.ones_like(episode.example_targets, dtype=torch.float32)
-        weighing = self.aggregator.weigh(episode.example_scores, episode.example_targets, weights)
-        logits = self.aggregator.read(weighing, episode.query_scores)
+        reader, (scores, targets, query_scores, _) = self.aggregator, episode
+        logits = ViewCombiner.fit(reader.network, reader.views, scores, targets, weights)(query_scores)
         if self.one_task and self.aggregator.prior:
             logits = logits + placed(self.one_task.log_prior, logits.device)
         return logits, episode.query_targets
@@ -65,6 +67,6 @@ class ReaderModule(AggregatorModule):
             fixed = episode.query_scores @ self.aggregator.network.fixed_weights - episode.size_bias
             self.measure(fixed, episode.query_targets, of="fixed_weights/")
 
-    def snapshot(self, task: dict[str, Any] | None) -> Snapshot:
+    def snapshot(self, task: TaskRecord | None) -> Snapshot:
         encoder = self.encoder.other(self.encoder.name).record() if self.encoder else None
         return Snapshot(Location(self.base_model).record(), self.aggregator, encoder=encoder, task=task)

@@ -15,8 +15,8 @@ Derivation = Callable[[list[list[Words]], bool, random.Random], tuple[Words, Wor
 
 def _same_class(classes: list[list[Words]], yes: bool, chance: random.Random) -> tuple[Words, Words]:
     """Do the two texts belong to the same category?"""
-    own, other = chance.sample(classes, 2)
-    first, second = chance.sample(own, 2)
+    same, other = chance.sample(classes, 2)
+    first, second = chance.sample(same, 2)
     return first, second if yes else chance.choice(other)
 
 

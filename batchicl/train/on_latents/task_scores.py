@@ -1,28 +1,28 @@
 """The reader's episodes for one task, from a single fit on all of its training rows."""
 
 import random
-from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
 import torch
 from lightning import LightningDataModule
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 from batchicl.aggregators.base import identity_of
-from batchicl.aggregators.reader.adaptation import MAX_EXAMPLES
+from batchicl.aggregators.reader.aggregator import ReaderAggregator
+from batchicl.aggregators.reader.combiner import MAX_EXAMPLES
+from batchicl.aggregators.reader.head import ProbeEnsemble
 from batchicl.auto import AutoBatchICL, learner_of
 from batchicl.data.tasks import TaskData
-from batchicl.format.folder import tensor_bytes
+from batchicl.learner import Learner
+from batchicl.protocol import Query
 from batchicl.train import one_task
 from batchicl.train.on_latents.data import LatentEpisodes
 from batchicl.train.on_latents.episodes import Episode
-from batchicl.utils.files import write_whole
-from batchicl.utils.fingerprint import digest_of
+from batchicl.utils.hashing import digest_of
+from batchicl.utils.tensors import cached_tensors
 
 EPISODES = 48
 
@@ -43,17 +43,17 @@ class TaskScores(LightningDataModule):
         learner = learner_of(AutoBatchICL.from_pretrained(module.base_model, device=device, encoder=encoder))
         self._identity = [learner.identity(), identity_of(module.aggregator)]  # type: ignore[assignment]
         path = self.source.cache / f"{digest_of(self._identity, asdict(self.task))}.safetensors"
-        with suppress(FileNotFoundError, SafetensorError, TypeError):  # a damaged one is made again
-            return Episode(**load_file(path))
-        with torch.no_grad():
-            task = self.task.task(one_task.as_examples(self.task, self.task.train))
-            fit = learner.fit(task.with_prior("balanced"), module.aggregator.with_options())
-            texts, state = list(map(fit.shared.without, fit.task.read_texts(self.task.test.texts))), fit.state
-            scores = state.views.score(state.passages.best(fit.lm, texts))
-        targets = torch.from_numpy(one_task.truth_of(fit, self.task.test).argmax(1))
-        episode = Episode(*(part.cpu() for part in (state.scores, state.targets, scores, targets)))
-        write_whole(path, tensor_bytes(episode._asdict()))
-        return episode
+        return Episode(**cached_tensors(path, lambda: self._read(learner, module.aggregator.with_options())._asdict()))
+
+    @torch.no_grad()
+    def _read(self, learner: Learner, reader: ReaderAggregator) -> Episode:
+        task = self.task.task(one_task.as_examples(self.task, self.task.train))
+        predictor = learner.fit(task.with_prior("balanced"), reader)
+        texts = list(map(predictor.support.shared.without, task.read_texts(self.task.test.texts)))
+        features = reader.features(predictor.lm, predictor.state, list(map(Query, predictor.deciding_parts(texts))))
+        probes, loo_scores = ProbeEnsemble.fit(reader.views, labelled := reader.labelled_features(predictor.state))
+        targets = torch.from_numpy(one_task.truth_of(task, self.task.test).argmax(1))
+        return Episode(*(part.cpu() for part in (loo_scores, labelled.targets, probes.score(features), targets)))
 
     @property
     def log_prior(self) -> Tensor:

@@ -7,21 +7,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from batchicl.aggregators import NearestAggregator, ReaderAggregator
-from batchicl.aggregators.reader import multi_label
 from batchicl.aggregators.reader.aggregator import check_size
+from batchicl.aggregators.reader.combiner import best_threshold
+from batchicl.format.schema import TaskRecord
 from batchicl.learner import Learner
 from batchicl.lm_predictor import LMPredictor
+from batchicl.prediction.metrics import by_row
 from batchicl.prediction.predictions import Predictions
-from batchicl.probes.logistic import fit_logistic
+from batchicl.probes.logistic import Batch, fit_logistic
 from batchicl.saved.snapshot import Snapshot
 from batchicl.train import one_task
 from batchicl.train.base_module import LOSS, AggregatorModule, Measures
 from batchicl.train.through_lm.module import LMModule
 from batchicl.train.through_lm.objectives import SHOTS, AnswerLoss, LabelLoss, Objective
-from batchicl.train.through_lm.rows import Batch, RowBatches
+from batchicl.train.through_lm.rows import RowBatch, RowBatches
 
 # The weights of the reader's answer and the LM's own, before held-out rows move them; and how firmly they are held.
 BLEND, BLEND_FIRMNESS = (0.45, 0.4), 60.0
@@ -35,7 +36,7 @@ class AdapterModule(AggregatorModule):
     def __init__(self, source: LMModule, data: RowBatches) -> None:
         super().__init__(source.base_model, source.start_from, weight_decay=source.weight_decay)
         self.source, self.data, self.engine, self.task = source, data, source.engine, data.task
-        self.generates = self.task.kind == "generation"
+        self.generates = not self.task.kind.has_classes
         self.start = self.aggregator = source.aggregator_for(self.task.kind).requires_grad_(False)
         source.aggregator.requires_grad_(False)
         self.examples = one_task.as_examples(self.task, self.task.train)
@@ -60,13 +61,13 @@ class AdapterModule(AggregatorModule):
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return batch
 
-    def training_step(self, batch: Batch) -> Tensor:
+    def training_step(self, batch: RowBatch) -> Tensor:
         with self.source.saving_memory(), self._precision():
             loss = self.objective.loss(batch.rows)
         self.log("train/log_loss", loss, batch_size=1, on_step=False, on_epoch=True, prog_bar=True, sync_dist=True)
         return loss
 
-    def validation_step(self, batch: Batch) -> None:
+    def validation_step(self, batch: RowBatch) -> None:
         self.log(LOSS, self.objective.loss(batch.rows), batch_size=len(batch.rows), sync_dist=True)
 
     def judged(self, trained: bool) -> Measures:
@@ -86,7 +87,7 @@ class AdapterModule(AggregatorModule):
         self.aggregator = self.start
         super().restore(start)
 
-    def snapshot(self, task: dict[str, Any] | None) -> Snapshot:
+    def snapshot(self, task: TaskRecord | None) -> Snapshot:
         result = replace(self.source.snapshot(task), aggregator=self.aggregator)
         untouched = self.aggregator is self.start and not self.source.continues
         return replace(result, write_adapter=None) if untouched else result
@@ -107,25 +108,20 @@ class AdapterModule(AggregatorModule):
 
     @torch.no_grad()
     def _blended(self, fit: LMPredictor) -> Measures:
-        objective, several, held_out = self.objective, self.task.kind == "multi_label", self.task.test
+        objective, several, held_out = self.objective, self.task.kind.multilabel, self.task.test
         assert isinstance(objective, LabelLoss)
-        log_prior, truth = fit.state.log_prior.cpu(), torch.from_numpy(one_task.truth_of(fit, held_out)).float()
-        reader = fit.collect(fit.logits, held_out.texts, "Judging") - log_prior
-        own = objective.logits(list(range(len(self.task.train), len(objective.rows)))).cpu()
-        inputs = torch.stack([reader, own], -1)
-        start, l2, threshold = torch.tensor(BLEND), torch.full((2,), BLEND_FIRMNESS), None
+        log_prior, truth = torch.tensor(fit.log_prior).float(), torch.from_numpy(one_task.truth_of(fit.task, held_out))
+        reader = torch.tensor(fit.balanced_logits(fit.task.read_texts(held_out.texts), "Judging")).float().nan_to_num()
+        adapted = objective.logits(list(range(len(self.task.train), len(objective.rows)))).cpu()
+        inputs, threshold = torch.stack([reader, adapted], -1), None
+        batch = Batch(inputs, truth.long().argmax(1), torch.ones(len(truth)), log_prior.expand(len(truth), -1))
         if several:
-            flat, counts = truth.flatten(), torch.ones(truth.numel())
-            weights = fit_logistic(inputs.flatten(0, 1), flat, counts, start, l2).clamp_min(0)
-            probabilities = (inputs @ weights).sigmoid()
-            threshold = multi_label.best_threshold(probabilities.flatten(), flat, counts)
-        else:
-            steps = torch.linspace(0, 1.5, 31)
-            grid = torch.cartesian_prod(steps, steps)
-            losses = torch.stack([cross_entropy(inputs @ row + log_prior, truth, reduction="sum") for row in grid])
-            weights = grid[(losses + (grid - start).square() @ l2 / 2).argmin()]
-            probabilities = (inputs @ weights + log_prior).softmax(-1)
+            batch = Batch.binary(inputs.flatten(0, 1), truth.flatten(), torch.ones(truth.numel()))
+        weights = fit_logistic([batch], torch.tensor(BLEND), BLEND_FIRMNESS).clamp_min(0)
+        probabilities = (inputs @ weights).sigmoid() if several else (inputs @ weights + log_prior).softmax(-1)
+        if several:
+            threshold = best_threshold(probabilities.flatten(), truth.flatten().float(), batch.weights)
         biases = [list(pair) for pair in zip(fit.task.wordings, objective.biases.tolist(), strict=True)]
         taught = {"biases": biases, "reader": float(weights[0]), "own": float(weights[1]), "threshold": threshold}
         self.aggregator = self.aggregator.with_options(taught=taught)
-        return one_task.measured(Predictions(probabilities.double().numpy(), threshold), truth.bool().numpy())
+        return by_row(Predictions(probabilities.double().numpy(), threshold), truth.numpy())

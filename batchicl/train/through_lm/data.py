@@ -38,11 +38,11 @@ class TextEpisodes(TaskModule):
 
     def __init__(
         self,
-        episodes: int | None = 32,
+        episodes: int | None = None,
         validation_episodes: int = 16,
-        shots: tuple[int, int] | None = (2, 4),
+        shots: tuple[int, int] | None = None,
         max_classes: int = 4,
-        queries: int | None = 8,
+        queries: int | None = None,
         noisy_episodes: float = 0.0,
         wrong_labels: float = 0.25,
         **tasks: Any,
@@ -51,11 +51,8 @@ class TextEpisodes(TaskModule):
         if not self.train_tasks:
             raise ValueError("There are no tasks. Name them with --data.file, --data.folder or --data.train_tasks.")
         self.by_rows, self.asked = self.has_one_task and shots is None, {"episodes": episodes, "queries": queries}
-        episodes, shots, queries = (
-            32 if episodes is None else episodes,
-            shots or (2, 3),
-            12 if queries is None else queries,
-        )
+        episodes, queries = 32 if episodes is None else episodes, 12 if queries is None else queries
+        shots = shots or (2, 3)
         if min(episodes, validation_episodes, queries, shots[0], max_classes - 1) < 1 or shots[0] > shots[1]:
             raise ValueError("episodes, validation_episodes, queries and shots start at 1, and max_classes at 2.")
         self.episodes, self.validation_episodes = episodes, validation_episodes
@@ -63,7 +60,7 @@ class TextEpisodes(TaskModule):
         self.noisy_episodes, self.wrong_labels = noisy_episodes, wrong_labels
 
     def setup(self, stage: str) -> None:
-        if several := [task.name for task in self.train_tasks + self.validation_tasks if task.kind == "multi_label"]:
+        if several := [task.name for task in self.train_tasks + self.validation_tasks if task.kind.multilabel]:
             raise ValueError(f"{several[0]} has several labels, which --config lora trains on only as its one task.")
         for task in self.train_tasks:  # too few rows show now, not an hour into the run
             self.draw(task, "check", training=True)
@@ -80,7 +77,7 @@ class TextEpisodes(TaskModule):
         chance = random.Random(seed)
         pool, spare = (task.grouped(rows, chance) for rows in (task.pool(), task.test))
         groups = [label for label, rows in pool.items() if (len(rows) > 1 if training else label in spare)]
-        if len(groups) < (2 if task.kind == "classification" else 1):
+        if len(groups) < (2 if task.kind.single_label else 1):
             raise ValueError(f"{task.name} has too few rows to train on: two classes need several each.")
         groups = chance.sample(groups, min(len(groups), self.max_classes))
         shots = chance.randint(*self.shots)

@@ -12,14 +12,17 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from batchicl.aggregators import Aggregator, NearestAggregator, ReaderAggregator
-from batchicl.aggregators.registry import known, resolve
+from batchicl.aggregators.base import resolve
+from batchicl.aggregators.registry import known
 from batchicl.format.folder import ADAPTER_WEIGHTS
 from batchicl.format.location import Location
+from batchicl.format.schema import TaskRecord
 from batchicl.learner import Learner
 from batchicl.lm_predictor import LMPredictor
 from batchicl.options import DEFAULT_MODEL, LoadOptions
-from batchicl.protocol import Kind, Query
+from batchicl.protocol import Query
 from batchicl.saved.snapshot import Snapshot, snapshot
+from batchicl.task.kinds.base import TaskKind
 from batchicl.task.task import Task
 from batchicl.train.base_module import AggregatorModule
 from batchicl.train.through_lm.data import TextEpisode
@@ -47,7 +50,7 @@ class LMModule(AggregatorModule):
         aggregator: str = "attention",
         lora: dict[str, Any] | None = None,
         lora_learning_rate: float = 3e-4,
-        dtype: str = "float32",
+        dtype: str = "auto",
         answer_tokens: int = 3,
         chat: bool | None = None,
         gradient_checkpointing: bool = False,
@@ -58,7 +61,7 @@ class LMModule(AggregatorModule):
             raise ValueError(f"Unknown aggregator {aggregator!r}. Choose from {list(known())}.")
         start = self.saved_start()
         # An adapter for generation is saved with `nearest`, which has no weights to continue from.
-        weightless = start is not None and (start.config["aggregator"] or {}).get("name") == "nearest"
+        weightless = start is not None and getattr(start.config.aggregator, "name", None) == "nearest"
         built = known()[aggregator].default() if weightless else self.build(known()[aggregator])
         if lora is None and not list(built.parameters()):
             raise ValueError(f"The {aggregator} aggregator has no weights. Choose another, or set model.lora.")
@@ -73,15 +76,16 @@ class LMModule(AggregatorModule):
 
         base = Location(self.base_model)
         if start and self.continues and self.base_model == DEFAULT_MODEL:  # an adapter knows its own LM
-            base = base.other(*(start.config["base_model"][key] for key in ("name", "revision", "subfolder")))
+            record = start.config.base_model
+            base = base.other(record.name, record.revision, record.subfolder)
         options = LoadOptions("cpu", "float32" if dtype == "auto" else dtype)
         lm, tokenizer, origin, _, self.checkpoint_dtype = loading.load(base.reached(), options)
         lm.requires_grad_(False)
         if start and self.continues:
-            identity.check_same(start.config["base_model"], Backbone(lm))
+            identity.check_same(start.config.base_model, Backbone(lm))
             start.tensors(ADAPTER_WEIGHTS)  # which checks them
             lm = adapters.attach(lm, Location(str(start.path(ADAPTER_WEIGHTS).parent)), trainable=lora is not None)
-            chat = start.config["settings"].get("chat") if chat is None else chat
+            chat = start.config.settings.chat if chat is None else chat
         elif lora_config is not None:
             lm = get_peft_model(lm, lora_config)
         self.lm, self.has_lora = lm.eval(), lora is not None
@@ -99,9 +103,9 @@ class LMModule(AggregatorModule):
         ready = self.start_from is not None and self.options.get("context", "zero_shot") == "zero_shot"
         return self.has_lora and ready and isinstance(self.aggregator, ReaderAggregator)
 
-    def aggregator_for(self, kind: Kind) -> Aggregator:
+    def aggregator_for(self, kind: TaskKind) -> Aggregator:
         """What the start answers with."""
-        if kind in self.aggregator.kinds:
+        if kind.name in self.aggregator.kinds:
             return self.aggregator
         return NearestAggregator.from_pretrained(self.start_from) if self.continues else resolve("auto", kind)
 
@@ -154,13 +158,13 @@ class LMModule(AggregatorModule):
     def fingerprint(self) -> Any:
         return [super().fingerprint(), Learner(self.engine).identity()]
 
-    def snapshot(self, task: dict[str, Any] | None) -> Snapshot:
+    def snapshot(self, task: TaskRecord | None) -> Snapshot:
         result = snapshot(self.engine, self.aggregator, task=task)
-        return replace(result, settings=result.settings | {"dtype": None, "route": "auto"})
+        return replace(result, settings=result.settings.model_copy(update={"dtype": None, "route": "auto"}))
 
     def _answer(self, fit: LMPredictor, episode: TextEpisode) -> tuple[Tensor, list[int]]:
-        texts = [query.fields for query in fit.excerpts(episode.queries.texts, self.answer_tokens)]
-        if fit.task.kind == "classification":
+        texts = [query.fields for query in fit.bound.excerpts(episode.queries.texts, self.answer_tokens)]
+        if fit.task.kind.single_label:
             targets = [fit.task.classes.index(label) for label in episode.queries.labels]
             return fit.logits([Query(text) for text in texts]), targets
         answers = fit.lm.prompter.answers.ended([str(label).strip() for label in episode.queries.labels])

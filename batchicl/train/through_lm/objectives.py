@@ -1,19 +1,21 @@
 """What an adapter is trained on: the LM's own labels, or its own answers."""
 
 from abc import ABC, abstractmethod
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
-from batchicl.aggregators import Aggregator, NearestAggregator
-from batchicl.aggregators.reader.taught import own_logits
+from batchicl.aggregators import NearestAggregator
+from batchicl.aggregators.reader.head import label_logits
 from batchicl.data.tasks import Rows, TaskData
+from batchicl.learner import Learner
 from batchicl.lm_predictor import LMPredictor
+from batchicl.task.task import Task
 from batchicl.train import one_task
 from batchicl.utils import autocast
-from batchicl.utils.devices import placed
+from batchicl.utils.tensors import placed
+from batchicl.wrappers.binding import BoundTask
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.routes.route import batches_in_order
 from batchicl.wrappers.training import answer_losses, cue_scores
@@ -33,50 +35,37 @@ class Objective(ABC):
 
     tokens: list[int]
 
-    def __init__(self, engine: Engine, task: TaskData, aggregator: Aggregator) -> None:
-        self.fit = LMPredictor(engine, aggregator.eval(), task.task(one_task.as_examples(task, task.train)))
+    def __init__(self, bound: BoundTask, task: TaskData) -> None:
+        self.bound = bound
         self.rows = Rows.join([task.train, task.test])
         texts = [{name: value[:MAX_CHARACTERS] for name, value in text.items()} for text in self.rows.texts]
-        self.queries = self.fit.excerpts(texts)
+        self.queries = self.bound.excerpts(texts)
 
     @abstractmethod
     def loss(self, rows: list[int]) -> Tensor: ...
 
 
-class _Unread(Aggregator):
-    """Gives a `LMPredictor` for its prompts alone."""
-
-    kinds = ("classification", "multi_label")
-    reads_whole_texts = skips_shared_sentences = True
-
-    def fit(self, *unused: Any) -> None:
-        return None
-
-    def forward(self, *unused: Any) -> Tensor:
-        raise NotImplementedError
-
-
 class LabelLoss(Objective):
     def __init__(self, engine: Engine, task: TaskData, earlier_biases: dict[str, float]) -> None:
-        super().__init__(engine, task, _Unread())
-        lm, trained = self.fit.lm, len(task.train)
-        self.several = self.fit.task.kind == "multi_label"
+        super().__init__(Learner(engine).bind(_with_examples(task), passages=True), task)
+        lm, trained = self.bound.lm, len(task.train)
+        self.several = self.bound.task.kind.multilabel
         self.tokens = [len(row.tokens) for row in lm.prompter.rows([((), query.fields) for query in self.queries], 1)]
-        self.truth = torch.from_numpy(one_task.truth_of(self.fit, self.rows)).float()
+        self.truth = torch.from_numpy(one_task.truth_of(self.bound.task, self.rows)).float()
         shares = ((self.truth[:trained].sum(0) + 0.5) / (trained + 1)).to(lm.device)
         # The shares are added in the loss, so the adapter need not learn them, and a prior can change them.
         self.log_prior = 0 * shares if self.several else shares.log()
         self.biases = torch.zeros_like(shares)
         usual = self.logits(list(range(min(trained, ROWS_FOR_BIASES)))).mean(0)
         fresh = (shares.logit() * self.several - usual).tolist()
-        self.biases = shares.new_tensor(list(map(earlier_biases.get, self.fit.task.wordings, fresh)))
+        self.biases = shares.new_tensor(list(map(earlier_biases.get, self.bound.task.wordings, fresh)))
 
     @autocast.suspended()
     def logits(self, rows: list[int]) -> Tensor:
-        budget = min(self.fit.lm.engine.backbone.batch_tokens, MAX_LANE_TOKENS)
+        budget = min(self.bound.lm.engine.backbone.batch_tokens, MAX_LANE_TOKENS)
         lanes = batches_in_order(rows, self.tokens.__getitem__, budget)
-        scores = [cue_scores(self.fit.lm, [self.queries[row] for row in lane]) for lane in lanes]
-        return own_logits(torch.cat(scores), self.biases)
+        scores = [cue_scores(self.bound.lm, [self.queries[row] for row in lane]) for lane in lanes]
+        return label_logits(torch.cat(scores), self.biases)
 
     @autocast.suspended()
     def loss(self, rows: list[int]) -> Tensor:
@@ -89,16 +78,17 @@ class LabelLoss(Objective):
 class AnswerLoss(Objective):
     def __init__(self, engine: Engine, task: TaskData) -> None:
         nearest = NearestAggregator(shots=SHOTS)
-        super().__init__(engine, task, nearest)
-        fit, lm = self.fit, self.fit.lm
+        fit = LMPredictor(engine, nearest.eval(), _with_examples(task))
+        super().__init__(fit.bound, task)
+        lm = fit.lm
         self.answers = lm.prompter.answers.ended(fit.task.answers_for(self.rows.given_labels))
         number_of = {
             query.fields: n for n, query in zip(fit.examples.text_ids.tolist(), fit.examples.queries, strict=True)
         }
         for start in range(0, len(self.queries), 512):
             queries = self.queries[start : start + 512]
-            own = torch.tensor([number_of.get(query.fields, -1) for query in queries])
-            chosen = nearest.choose(lm, fit.state, queries, own[:, None] == fit.examples.text_ids.cpu())
+            text_ids = torch.tensor([number_of.get(query.fields, -1) for query in queries])
+            chosen = nearest.choose(lm, fit.state, queries, text_ids[:, None] == fit.examples.text_ids.cpu())
             for query, shots, answer in zip(queries, chosen, self.answers[start:], strict=False):
                 query.shots, query.room = shots, len(answer)
         self.tokens = [
@@ -108,5 +98,9 @@ class AnswerLoss(Objective):
     @autocast.suspended()
     def loss(self, rows: list[int]) -> Tensor:
         return answer_losses(
-            self.fit.lm, [self.queries[row] for row in rows], [self.answers[row] for row in rows]
+            self.bound.lm, [self.queries[row] for row in rows], [self.answers[row] for row in rows]
         ).mean()
+
+
+def _with_examples(task: TaskData) -> Task:
+    return task.task(one_task.as_examples(task, task.train))

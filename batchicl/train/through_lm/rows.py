@@ -20,7 +20,7 @@ FEWEST_ROWS, MOST_ROWS = 200, 10_000
 FEWEST_ROWS_A_STEP, USUAL_STEPS = 8, 125
 
 
-class Batch(NamedTuple):
+class RowBatch(NamedTuple):
     rows: list[int]
     """Numbers of the training rows, and after those of the held-out ones."""
 
@@ -50,7 +50,7 @@ class RowBatches(LightningDataModule):
     def val_dataloader(self) -> DataLoader:
         start = len(self.task.train)
         batches = [list(range(at, min(at + 16, len(self.tokens)))) for at in range(start, len(self.tokens), 16)]
-        return self.source.loader(list(map(Batch, batches)), trainer=self.trainer)
+        return self.source.loader(list(map(RowBatch, batches)), trainer=self.trainer)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,12 +63,12 @@ class _Shuffled:
     def __len__(self) -> int:
         return self.steps * EPOCHS
 
-    def __getitem__(self, index: int) -> Batch:
+    def __getitem__(self, index: int) -> RowBatch:
         return _epoch(self, index // self.steps)[index % self.steps]
 
 
 @lru_cache(maxsize=1)
-def _epoch(plan: _Shuffled, number: int) -> list[Batch]:
+def _epoch(plan: _Shuffled, number: int) -> list[RowBatch]:
     chance, count = random.Random(f"{plan.seed} {number}"), len(plan.tokens)
     order = [row for _ in range(math.ceil(plan.rows / count)) for row in chance.sample(range(count), count)]
     totals = np.cumsum([plan.tokens[row] for row in order[: plan.rows]])
@@ -76,4 +76,4 @@ def _epoch(plan: _Shuffled, number: int) -> list[Batch]:
     edges = np.searchsorted(totals, totals[-1] * steps / plan.steps, "right")
     # A row longer than a step's share must not leave a step empty.
     edges = np.maximum.accumulate(edges - steps).clip(0, plan.rows - plan.steps) + steps
-    return [Batch(order[edges[step] : edges[step + 1]]) for step in range(plan.steps)]
+    return [RowBatch(order[edges[step] : edges[step + 1]]) for step in range(plan.steps)]

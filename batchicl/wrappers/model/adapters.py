@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from batchicl.format.folder import ADAPTER_WEIGHTS, tensor_bytes
+from batchicl.format.folder import ADAPTER_WEIGHTS
 from batchicl.format.location import Location
+from batchicl.format.schema import ModelRecord
+from batchicl.utils.tensors import tensor_bytes
 
 
 def attach(lm: Any, location: Location, trainable: bool = False) -> Any:
-    """The LM with the adapter of a folder or Hub repo. PEFT would only warn of weights that it cannot place."""
+    """Return the LM with the adapter of a folder or Hub repo. Unmatched weights raise, where PEFT would only warn."""
     from peft import PeftConfig, get_peft_model
 
     name, hub_options = location.for_loaders()
@@ -33,7 +35,7 @@ def attach(lm: Any, location: Location, trainable: bool = False) -> Any:
     return model.eval()
 
 
-def write(lm: Any, base_model: dict[str, Any], folder: Path) -> None:
+def write(lm: Any, base_model: ModelRecord, folder: Path) -> None:
     from peft import PeftModel, get_peft_model_state_dict
 
     wrapped = isinstance(lm, PeftModel)  # or else transformers loaded the adapter into the LM itself
@@ -44,6 +46,6 @@ def write(lm: Any, base_model: dict[str, Any], folder: Path) -> None:
     prefix = "" if wrapped else "base_model.model."
     (folder / ADAPTER_WEIGHTS).write_bytes(tensor_bytes({prefix + key: value for key, value in weights.items()}))
     config = copy.deepcopy(lm.peft_config[active[0]])
-    config.base_model_name_or_path, config.revision = base_model["name"], base_model["revision"]
+    config.base_model_name_or_path, config.revision = base_model.name, base_model.revision
     config.inference_mode = True
     config.save_pretrained(folder)

@@ -23,6 +23,8 @@ _LOCKS: WeakKeyDictionary[nn.Module, threading.RLock] = WeakKeyDictionary()
 
 
 class Backbone:
+    """A causal LM with its blocks, its limits and the lock that guards its hooks."""
+
     def __init__(self, model: Any, blocks: str | None = None, batch_tokens: int | None = None) -> None:
         if batch_tokens is not None and batch_tokens < 1:
             raise ValueError(f"batch_tokens must be at least 1, not {batch_tokens}.")
@@ -43,7 +45,7 @@ class Backbone:
 
     @property
     def lock(self) -> threading.RLock:
-        """Looked up, not stored, so that a backbone can be pickled and a copy locks its own model."""
+        """The model's lock. It is looked up, not stored, so that a backbone pickles and a copy locks its own model."""
         return _LOCKS.setdefault(self.base, threading.RLock())
 
     @property
@@ -102,7 +104,7 @@ class Backbone:
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
-        """Exclusive use of the model with dropout off. Each module gets its own mode back."""
+        """Lock the model and turn dropout off, then restore each module's mode."""
         with self.lock, self._adapter_disabled() if self.adapter_off else nullcontext():
             training = [module for module in self.model.modules() if module.training]
             for module in training:

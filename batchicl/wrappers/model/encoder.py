@@ -8,17 +8,19 @@ from torch import Tensor
 
 from batchicl.format.location import LM_CONFIG, Location
 from batchicl.utils import autocast
+from batchicl.utils.extras import require
 
 # Each call sets the tokenizer's padding and truncation, so threads take turns.
 _LOCK = threading.Lock()
 
 
 class SentenceEncoder:
+    """A sentence-transformers model that embeds texts as unit vectors."""
+
     def __init__(self, location: Location, device: torch.device, trust_remote_code: bool = False) -> None:
-        try:
-            from sentence_transformers import SentenceTransformer
-        except ImportError as error:
-            raise ValueError("An encoder needs sentence-transformers: pip install 'batchicl[encoder]'") from error
+        require("encoder")
+        from sentence_transformers import SentenceTransformer
+
         if not (location.file("modules.json") or location.file(LM_CONFIG)):
             raise ValueError(f"{location} is not a sentence encoder: it has neither modules.json nor {LM_CONFIG}.")
         name, access = location.for_loaders()

@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from batchicl.utils.fingerprint import digest_of, fingerprint
+from batchicl.format.schema import ModelRecord
+from batchicl.utils.hashing import digest_of
+from batchicl.utils.tensors import fingerprint
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.model.int8 import Int8Linear
 
@@ -17,31 +19,31 @@ def signature(backbone: Backbone) -> dict[str, Any]:
     embeddings = backbone.base.get_input_embeddings()
     return {
         "architecture": f"{backbone.config.model_type}, {len(backbone.blocks)} blocks, width {backbone.hidden_size}",
-        "sketches": [_sketch(embeddings), _sketch(backbone.blocks[-1])],
+        "sketches": (_sketch(embeddings), _sketch(backbone.blocks[-1])),
     }
 
 
-def difference(expected: dict[str, Any], backbone: Backbone) -> str | None:
+def difference(expected: ModelRecord, backbone: Backbone) -> str | None:
     """How this model differs from the `base_model` section of a saved one, if it does."""
-    if "architecture" not in expected:
+    if expected.architecture is None:
         return None
     actual = signature(backbone)
-    if actual["architecture"] != expected["architecture"]:
+    if actual["architecture"] != expected.architecture:
         return f"is {actual['architecture']}"
-    for ours, theirs in zip(actual["sketches"], expected["sketches"], strict=True):
+    for ours, theirs in zip(actual["sketches"], expected.sketches or (), strict=True):
         if ours and theirs and torch.dist(torch.tensor(ours), torch.tensor(theirs)) > SKETCH_TOLERANCE:
             return "has the same shape but other weights"
     return None
 
 
-def check_same(expected: dict[str, Any], backbone: Backbone) -> None:
-    if found := difference(expected, backbone):
-        name, architecture = expected["name"], expected["architecture"]
+def check_same(expected: ModelRecord | None, backbone: Backbone) -> None:
+    if expected and (found := difference(expected, backbone)):
+        name, architecture = expected.name, expected.architecture
         raise ValueError(f"This was saved for another base model, {name!r} ({architecture}); this one {found}.")
 
 
 def lm_fingerprint(backbone: Backbone) -> str:
-    """Of its weights, dtype and configuration, but not of where they came from."""
+    """A digest of the LM's weights, dtype and configuration, but not of where they came from."""
     configs = [config.to_dict() for config in (backbone.base.config, *backbone.adapters)]
     incidental = ("name_or_path", "version", "revision", "inference_mode")
     settings = [[(key, each[key]) for key in sorted(each) if not key.endswith(incidental)] for each in configs]
@@ -56,7 +58,7 @@ def quick_fingerprint(backbone: Backbone) -> str:
 
 
 def _adapter_switches(backbone: Backbone) -> list[tuple[Any, ...]]:
-    """What PEFT changes about a layer without changing a weight."""
+    """Each PEFT layer's settings that change its output without changing a weight."""
     if not backbone.adapters:
         return []
     from peft.tuners.tuners_utils import BaseTunerLayer

@@ -35,7 +35,7 @@ def induction_scores(backbone: Backbone, seed: int) -> Tensor:
 
 @contextmanager
 def _no_hooks_left(model: nn.Module) -> Iterator[None]:
-    """To return attention weights, transformers adds hooks for good, with which the model cannot be pickled."""
+    """Remove the hooks that transformers adds to return attention weights, as they make the model unpicklable."""
     before = [(module, set(module._forward_hooks), vars(module).get(_HOOKED)) for module in model.modules()]
     try:
         yield

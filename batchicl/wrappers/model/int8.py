@@ -13,6 +13,8 @@ ZERO = 128
 
 
 class Int8Linear(nn.Module):
+    """A linear layer with int8 weights, which quantises each token's input as it runs."""
+
     def __init__(self, linear: nn.Linear, limit: int) -> None:
         super().__init__()
         self.in_features, self.out_features, self.bias = linear.in_features, linear.out_features, linear.bias
@@ -46,7 +48,7 @@ def can_run(device: torch.device) -> bool:
 
 
 def check(device: torch.device) -> None:
-    """Before the LM is loaded."""
+    """Raise if the device cannot run int8, and warn if it gains little speed. Call this before loading the LM."""
     if not can_run(device):
         raise ValueError("dtype='int8' needs an x86 CPU with AVX2 as its device. Leave out the dtype.")
     features = torch.cpu.get_capabilities()
@@ -55,7 +57,7 @@ def check(device: torch.device) -> None:
 
 
 def quantise(blocks: list[nn.Module]) -> None:
-    """In place. An adapter's own layers, and a mixture's routers, stay as they are."""
+    """Convert the blocks' linear layers to int8 in place, except for LoRA layers and mixture-of-experts routers."""
     features = torch.cpu.get_capabilities()
     # Without VNNI, pairs of products are summed in 16 bits, which larger weights would overflow.
     limit = 127 if features.get("avx512_vnni") or features.get("avx_vnni") else 63

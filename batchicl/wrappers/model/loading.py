@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from batchicl.format.folder import read_json
 from batchicl.format.location import ADAPTER_CONFIG, LM_CONFIG, Location, is_hub_name
-from batchicl.format.schema import check_shape
+from batchicl.format.schema import AdapterConfig, validated
 from batchicl.options import LoadOptions
 from batchicl.wrappers.model import adapters
 from batchicl.wrappers.model.backbone import check_causal_config
@@ -27,7 +27,7 @@ def best_device() -> torch.device:
 
 
 def best_dtype(device: torch.device, checkpoint: torch.dtype | None = None) -> torch.dtype:
-    """bfloat16 where the hardware computes in it. Emulated, it is slower than float32."""
+    """Choose a dtype for the device: bfloat16 only where it is native, since emulated it is slower than float32."""
     if checkpoint == torch.float16:
         # Trained with three more bits, a model may need them: bfloat16 noise is a third of pythia-160m's signal.
         return torch.float32 if device.type == "cpu" else torch.float16
@@ -42,12 +42,14 @@ def best_dtype(device: torch.device, checkpoint: torch.dtype | None = None) -> t
 
 
 class Loaded(NamedTuple):
+    """A loaded LM and its tokenizer, with their origin and dtypes."""
+
     lm: Any
     tokenizer: Any
     origin: Location
-    """Of the base model."""
+    """Where the base model came from."""
     suggested_dtype: torch.dtype | None = None
-    """The LM's, if the hardware chose it."""
+    """The LM's dtype, if it was chosen to suit the hardware."""
     checkpoint_dtype: torch.dtype | None = None
 
 
@@ -89,12 +91,14 @@ def load(location: Location, options: LoadOptions) -> Loaded:
 
 
 def _base_of(location: Location) -> Location:
-    """An adapter names its LM, unless it lies beside it in a folder, from which transformers loads both."""
+    """The base model that an adapter names, or `location` itself if it holds an LM, with or without an adapter."""
     path = location.file(ADAPTER_CONFIG)
     if path is None or (not is_hub_name(location.name) and location.file(LM_CONFIG)):
         return location
-    check_shape(adapter := read_json(path), {"base_model_name_or_path": str, "peft_type": str}, path)
-    return location.other(adapter["base_model_name_or_path"], adapter.get("revision"))
+    adapter = validated(AdapterConfig, read_json(path), path)
+    if not adapter.base_model_name_or_path:
+        raise ValueError(f"{path} is damaged: it lacks base_model_name_or_path.")
+    return location.other(adapter.base_model_name_or_path, adapter.revision)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Trying again with less, when memory runs out."""
+"""Retries work in smaller batches when memory runs out."""
 
 import gc
 from collections.abc import Callable
@@ -22,7 +22,7 @@ def ran_out(error: Exception) -> bool:
 
 
 def attempt(work: Callable[[], Result]) -> Result | None:
-    """None if memory ran out."""
+    """Return the result of `work`, or None if memory ran out."""
     try:
         return work()
     except Exception as error:
@@ -33,7 +33,7 @@ def attempt(work: Callable[[], Result]) -> Result | None:
 
 
 def in_smaller_batches(backbone: Backbone, work: Callable[[], Result]) -> Result | None:
-    """Tries `work` with ever fewer tokens in a batch. The budget that served is kept; None if none did."""
+    """Halve the token budget until `work` fits in memory, and keep that budget. Return None if it never fits."""
     before = backbone.token_ceiling
     while (result := attempt(work)) is None:
         if backbone.batch_tokens <= MIN_BATCH_TOKENS:

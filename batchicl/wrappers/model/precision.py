@@ -9,20 +9,20 @@ import torch
 from torch import Tensor, nn
 
 from batchicl.utils.autocast import asked_dtype
-from batchicl.utils.devices import placed
+from batchicl.utils.tensors import placed
 
 LIKELIEST_TOKENS = 16
 
 
 def can_refine(head: nn.Module) -> bool:
-    """Not for quantised, adapted or offloaded heads, whose weight does not give their output."""
+    """Whether the head runs in half precision and its weight gives its output: not quantised, adapted or offloaded."""
     if type(head) is not nn.Linear or head.weight.is_meta:
         return False
     return (asked_dtype(head.weight.device) or head.weight.dtype).itemsize == 2
 
 
 def refined_logits(label_tokens: Sequence[int], head: nn.Linear, args: tuple[Tensor, ...], logits: Tensor) -> Tensor:
-    """A forward hook that computes the labels' tokens and each position's likeliest tokens again."""
+    """A forward hook that recomputes in float32 the logits of label tokens and of each position's likeliest."""
     hidden = args[0].to(head.weight.device, torch.float32)  # [1, positions, hidden]
     logits = logits.float()
     likeliest = logits.topk(min(LIKELIEST_TOKENS, logits.shape[-1])).indices  # [1, positions, tokens]

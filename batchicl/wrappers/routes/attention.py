@@ -1,4 +1,4 @@
-"""Answers a model's calls of `linear` and `scaled_dot_product_attention`, for a batch in one lane."""
+"""Overrides a model's calls of `linear` and `scaled_dot_product_attention`, for tokens packed into one batch row."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from batchicl.wrappers.routes import kernels
 
 
 class AttentionOverride(TorchFunctionMode):
-    """Stands in for `PackedBatch`, and for their `Past`, while it is entered. A mode acts on its own thread alone."""
+    """A torch function mode that stands in for a `PackedBatch` and its `Past`, on the thread that enters it."""
 
     length = 0  # of the past that the model gets to see
 
@@ -25,7 +25,7 @@ class AttentionOverride(TorchFunctionMode):
 
     @abstractmethod
     def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
-        """[1, tokens, heads, head width], from [1, heads, tokens, head width]. Grouped heads share their keys."""
+        """Map [1, heads, tokens, head width] inputs to [1, tokens, heads, head width]. Grouped heads share keys."""
 
     @property
     def past(self) -> "AttentionOverride":
@@ -34,15 +34,15 @@ class AttentionOverride(TorchFunctionMode):
     def attention_mask(self) -> Tensor:
         return self._unread_mask
 
-    def before(self, layer: int, part: int, own: Tensor) -> Tensor:
+    def before(self, layer: int, part: int, states: Tensor) -> Tensor:
         if len(self._waiting) != part:
             raise RuntimeError("The model does not attend through scaled_dot_product_attention.")
-        self._waiting.append((layer, own))
-        return own
+        self._waiting.append((layer, states))
+        return states
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        own = self._attend if func is scaled_dot_product_attention else kernels.linear if func is linear else func
-        return own(*args, **(kwargs or {}))
+        impl = self._attend if func is scaled_dot_product_attention else kernels.linear if func is linear else func
+        return impl(*args, **(kwargs or {}))
 
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor, *, scale: float | None = None, **_: Any
@@ -56,6 +56,6 @@ class AttentionOverride(TorchFunctionMode):
 
 
 def _repeats(given: Tensor, cached: Tensor) -> bool:
-    """Whether the last token's heads are the cached ones, each perhaps several times."""
+    """Whether the last token's heads equal the cached ones, allowing for repeats in grouped-query attention."""
     repeated = cached[0, :, -1].repeat_interleave(given.shape[1] // cached.shape[1], 0)
     return torch.equal(given[0, :, -1], repeated) or bool(repeated.isnan().any())

@@ -21,6 +21,8 @@ from batchicl.wrappers.text.tokenizer import Tokens
 
 
 class CachedRoute(PlainRoute):
+    """Runs right-padded queries after a copy of their prefix's KV cache."""
+
     name = "cached"
 
     def __init__(self, backbone: Backbone) -> None:
@@ -34,8 +36,8 @@ class CachedRoute(PlainRoute):
             if row.prefix and row.prefix not in self._caches:
                 cache = DynamicCache(config=self.backbone.base.config)
                 input_ids = torch.tensor([row.prefix], device=self.backbone.device)
-                tapped = HookedForward(self.backbone, Plan(), input_ids, [len(row.prefix)])
-                tapped.run(attention_mask=torch.ones_like(input_ids), cache=cache)
+                forward = HookedForward(self.backbone, Plan(), input_ids, [len(row.prefix)])
+                forward.run(attention_mask=torch.ones_like(input_ids), cache=cache)
                 self._caches[row.prefix] = cache
 
     def reusing(self, rows: Sequence[TokenRow]) -> "CachedRoute":
@@ -64,5 +66,5 @@ class CachedRoute(PlainRoute):
 
 
 def _cost(row: TokenRow, plan: Plan) -> int:
-    """A cached token costs only its copy, counted as an eighth of a token that is run."""
+    """A row's cost in tokens. A cached token is only copied, so it counts as an eighth."""
     return plan.length(row) - len(row.prefix) * 7 // 8

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from batchicl.protocol import Output, Site
 from batchicl.utils import autocast
-from batchicl.utils.devices import placed
+from batchicl.utils.tensors import placed
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.model.precision import can_refine, refined_logits
 from batchicl.wrappers.routes.plan import Plan
@@ -23,7 +23,7 @@ class _StopEarly(Exception):
 
 
 class HookedForward:
-    """A plan on one batch.
+    """One forward pass over a batch, with the hooks that carry out a plan.
 
     `ends` locates each row in `input_ids.flatten()`: one past its last token, where its label tokens start.
     In a `resumed` pass a row has only its newest token in the batch.
@@ -70,30 +70,30 @@ class HookedForward:
         last_layer = len(self.backbone.blocks) - 1
         if read:
             positions = self._positions(read.last_tokens, read.last_tokens + read.generated * self.plan.generated)
-            own = self._own_tokens() if read.pooled and not self.resumed else None
+            pooling = self._pooling() if read.pooled and not self.resumed else None
             for layer in read.layers:
-                self._tap(layer, read.site, partial(self._read, layer, positions, own))
+                self._hook_layer(layer, read.site, partial(self._read, layer, positions, pooling))
         if write and (positions := self._positions(write.last_tokens, write.values.shape[2])).numel():
             values = write.values[:, :, -positions.shape[1] :][[row.query for row in self.rows]]
             for index, layer in enumerate(write.layers):
-                self._tap(layer, write.site, partial(self._write, positions, values[:, index], write.site))
+                self._hook_layer(layer, write.site, partial(self._write, positions, values[:, index], write.site))
         if not self.plan.scores:
-            self._tap(max(read.layers) if read else last_layer, read.site if read else "block", self._stop)
+            self._hook_layer(max(read.layers) if read else last_layer, read.site if read else "block", self._stop)
         elif (head := self.backbone.base.get_output_embeddings()) is not None:
             # Narrowing the head's input, unlike calling the head, keeps any rescaling that the model does after it.
-            self._hooks.enter_context(head.register_forward_pre_hook(self._own_thread(self._pick_logits)))
+            self._hooks.enter_context(head.register_forward_pre_hook(self._on_this_thread(self._pick_logits)))
             if can_refine(head):
                 refine = partial(refined_logits, self.plan.labels.vocabulary if self.plan.labels else [])
-                self._hooks.enter_context(head.register_forward_hook(self._own_thread(refine)))
+                self._hooks.enter_context(head.register_forward_hook(self._on_this_thread(refine)))
 
     def _positions(self, last_tokens: int, count: int) -> Tensor:
-        """[rows, tokens] Those of `count` tokens, from the prompt's `last_tokens` on, that are in this batch."""
+        """[rows, tokens] Flat indices of `count` tokens from the prompt's `last_tokens` on, if in this batch."""
         start = -self.plan.generated - last_tokens
         offsets = range(max(start, -1) if self.resumed else start, start + count)
         return self.ends[:, None] + torch.tensor(offsets, dtype=torch.long, device=self.ends.device)
 
-    def _own_tokens(self) -> tuple[Tensor, Tensor]:
-        """Each query's positions [rows, longest], padded with repeats, and their weights [rows, means, longest]."""
+    def _pooling(self) -> tuple[Tensor, Tensor]:
+        """Each query's positions [rows, longest], padded with repeats, and pooling weights [rows, means, longest]."""
         counts = torch.tensor([row.pooled for row in self.rows])[:, None]
         back = torch.arange(max(row.pooled for row in self.rows))
         positions = self.ends[:, None] - 1 - self.plan.generated - back.minimum(counts - 1).to(self.ends.device)
@@ -101,7 +101,7 @@ class HookedForward:
         starts, stops = torch.tensor(spans).split(1, -1)
         return positions, (((starts <= back) & (back < stops)) / (stops - starts)).to(self.ends.device)
 
-    def _tap(self, layer: int, site: Site, action: Callable[[Tensor], Tensor | None]) -> None:
+    def _hook_layer(self, layer: int, site: Site, action: Callable[[Tensor], Tensor | None]) -> None:
         def after_block(module: nn.Module, args: Any, output: Any) -> Any:
             if isinstance(output, Tensor):
                 return action(output)
@@ -112,14 +112,15 @@ class HookedForward:
             action(args[0])
 
         if site == "block":
-            handle = self.backbone.blocks[layer].register_forward_hook(self._own_thread(after_block))
+            handle = self.backbone.blocks[layer].register_forward_hook(self._on_this_thread(after_block))
         else:
             assert self.backbone.post_attention_modules is not None
-            handle = self.backbone.post_attention_modules[layer].register_forward_pre_hook(self._own_thread(before_mlp))
+            module = self.backbone.post_attention_modules[layer]
+            handle = module.register_forward_pre_hook(self._on_this_thread(before_mlp))
         self._hooks.enter_context(handle)
 
-    def _own_thread(self, hook: Callable[..., Any]) -> Callable[..., Any]:
-        """The model's owner may be calling it from another thread, outside our lock."""
+    def _on_this_thread(self, hook: Callable[..., Any]) -> Callable[..., Any]:
+        """Make a hook ignore other threads, from which the model's owner may be calling it outside our lock."""
         if autocast.asked_dtype(self.backbone.device):  # hooks run inside the model, and so inside its autocast
             hook = autocast.suspended()(hook)
         return lambda *args: hook(*args) if threading.get_ident() == self._thread else None
@@ -134,15 +135,15 @@ class HookedForward:
         positions = positions.to(hidden.device)
         return hidden[:, -width:], (positions // width, positions % width)  # prompt tuning prepends tokens
 
-    def _read(self, layer: int, positions: Tensor, own: tuple[Tensor, Tensor] | None, hidden: Tensor) -> None:
+    def _read(self, layer: int, positions: Tensor, pooling: tuple[Tensor, Tensor] | None, hidden: Tensor) -> None:
         def states(at: Tensor) -> Tensor:
             view, index = self._by_token(hidden, at)
             return view[index].flatten(2).to(self.backbone.device, torch.float32)
 
         parts = [states(positions)]
-        if own is not None:
-            units = nn.functional.normalize(states(own[0]), dim=-1)
-            parts.append(own[1] @ units)
+        if pooling is not None:
+            units = nn.functional.normalize(states(pooling[0]), dim=-1)
+            parts.append(pooling[1] @ units)
         self._latents[layer] = torch.cat(parts, 1)
 
     def _write(self, positions: Tensor, values: Tensor, site: Site, hidden: Tensor) -> Tensor:
@@ -161,7 +162,7 @@ class HookedForward:
         return (self._scored_positions(args[0]), *args[1:])
 
     def _scored_positions(self, hidden: Tensor) -> Tensor:
-        """[1, rows * trie nodes, width]"""
+        """[1, rows * trie nodes, width] The states at each prompt's last token and at its label tokens."""
         offsets = torch.arange(-1, len(self.plan.label_tokens), device=self.ends.device)
         view, index = self._by_token(hidden, (self.ends[:, None] + offsets).view(1, -1))
         return view[index]

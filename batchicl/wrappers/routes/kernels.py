@@ -17,7 +17,7 @@ ROWS_MULTIPLE = 16
 
 @cache
 def mkl_is_slow() -> bool:
-    """On AMD's CPUs, MKL leaves AVX-512 unused."""
+    """Whether this is an AMD CPU with AVX-512, which MKL leaves unused."""
     features = torch.cpu.get_capabilities()
     available = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
     return available and bool(features.get("avx512_f")) and "AMD" in str(features.get("cpu_name"))
@@ -25,7 +25,7 @@ def mkl_is_slow() -> bool:
 
 @cache
 def has_bfloat16() -> bool:
-    """With AMX, torch's own attention already uses it."""
+    """Whether the CPU has AVX-512 bfloat16 but no AMX, which torch's attention would already use."""
     features = torch.cpu.get_capabilities()
     return bool(features.get("avx512_bf16")) and not features.get("amx_bf16")
 
@@ -42,7 +42,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def attention(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float | None) -> Tensor:
-    """For many keys. All are [heads, tokens, head width], but the mask, which is [query tokens, key tokens].
+    """Attend to many keys. Inputs are [heads, tokens, head width], and the mask is [query tokens, key tokens].
 
     torch's fused kernel converts bfloat16 to float32. Plain products, a head at a time so that the scores stay in
     the CPU's cache, are nearly twice as quick.

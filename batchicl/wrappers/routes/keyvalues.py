@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, DynamicLayer
 
-from batchicl.utils.devices import placed
+from batchicl.utils.tensors import placed
 
 
 @dataclass(eq=False)
@@ -26,59 +26,61 @@ class Span:
     store: Store
     slots: range
     position: int
-    """The position id of the first."""
+    """The position id of the first token."""
 
     def detached_from_batch(self) -> "Span":
-        """A copy in a store of its own, which frees the rest of the batch."""
+        """Copy the span into a new store, so that the rest of the batch can be freed."""
         part = slice(self.slots.start, self.slots.stop)
         layers = {layer: (k[part].clone(), v[part].clone()) for layer, (k, v) in self.store.layers.items()}
         return Span(Store(layers, len(self.slots)), range(len(self.slots)), self.position)
 
 
 class Past:
-    """The spans that each lane of a batch attends to, padded to one length."""
+    """The cached spans that each batch row attends to, padded to one length."""
 
-    def __init__(self, lanes: Sequence[Sequence[Span]], device: torch.device) -> None:
-        self._lanes = lanes
+    def __init__(self, batch_rows: Sequence[Sequence[Span]], device: torch.device) -> None:
+        self._batch_rows = batch_rows
         self._offsets: dict[Store, int] = {}
         total = 0
-        self.length = max(sum(len(span.slots) for span in lane) for lane in lanes)
+        self.length = max(sum(len(span.slots) for span in spans) for spans in batch_rows)
         slots, positions = [], []
-        for lane in lanes:
-            lane_slots: list[int] = []
-            lane_positions: list[int] = []
-            for span in lane:
+        for spans in batch_rows:
+            row_slots: list[int] = []
+            row_positions: list[int] = []
+            for span in spans:
                 if span.store not in self._offsets:
                     self._offsets[span.store] = total
                     total += span.store.size
                 offset = self._offsets[span.store]
-                lane_slots += range(offset + span.slots.start, offset + span.slots.stop)
-                lane_positions += range(span.position, span.position + len(span.slots))
-            slots.append(lane_slots + [0] * (self.length - len(lane_slots)))
-            positions.append(lane_positions + [-1] * (self.length - len(lane_slots)))
+                row_slots += range(offset + span.slots.start, offset + span.slots.stop)
+                row_positions += range(span.position, span.position + len(span.slots))
+            slots.append(row_slots + [0] * (self.length - len(row_slots)))
+            positions.append(row_positions + [-1] * (self.length - len(row_slots)))
         self._slots = placed(torch.tensor(slots, dtype=torch.long), device)
-        self.positions = torch.tensor(positions, dtype=torch.long)  # [lanes, length], with -1 for padding
+        self.positions = torch.tensor(positions, dtype=torch.long)  # [batch, length], with -1 for padding
 
-    def before(self, layer: int, part: int, own: Tensor) -> Tensor:
-        """Keys (part 0) or values (part 1) [lanes, heads, past + own tokens, head width]."""
+    def before(self, layer: int, part: int, states: Tensor) -> Tensor:
+        """[batch, heads, past + new tokens, head width] The past keys (part 0) or values (part 1), then `states`."""
         if not self.length:
-            return own
-        if len(self._lanes) == 1:
-            past = [span.store.layers[layer][part][span.slots.start : span.slots.stop] for span in self._lanes[0]]
-            return torch.cat([*past, own[0].transpose(0, 1)]).transpose(0, 1)[None]
+            return states
+        if len(self._batch_rows) == 1:
+            past = [span.store.layers[layer][part][span.slots.start : span.slots.stop] for span in self._batch_rows[0]]
+            return torch.cat([*past, states[0].transpose(0, 1)]).transpose(0, 1)[None]
         pool = torch.cat([store.layers[layer][part] for store in self._offsets])
         gathered = pool.index_select(0, self._slots.flatten().to(pool.device)).unflatten(0, self._slots.shape)
-        return torch.cat([gathered.transpose(1, 2), own], 2)
+        return torch.cat([gathered.transpose(1, 2), states], 2)
 
 
 class PastSource(Protocol):
+    """Whatever puts cached keys or values before a layer's new ones."""
+
     length: int
 
-    def before(self, layer: int, part: int, own: Tensor) -> Tensor: ...
+    def before(self, layer: int, part: int, states: Tensor) -> Tensor: ...
 
 
 class _SharingLayer(DynamicLayer):
-    """Gathers the past when its layer runs, so that only one layer's copy exists at a time."""
+    """A cache layer that gathers the past when it runs, so that only one layer's copy exists at a time."""
 
     def __init__(self, past: PastSource, index: int, kept: Store | None) -> None:
         super().__init__()
@@ -95,7 +97,7 @@ class _SharingLayer(DynamicLayer):
 
 
 def sharing_cache(config: Any, past: PastSource, kept: Store | None) -> DynamicCache:
-    """A cache for one pass. The batch's own keys and values go to `kept`, slot for flattened token."""
+    """Build a cache for one pass. The batch's new keys and values go to `kept`, one slot per flattened token."""
     cache = DynamicCache(config=config)
     for index, layer in enumerate(cache.layers):
         if isinstance(layer, DynamicLayer):
@@ -104,7 +106,7 @@ def sharing_cache(config: Any, past: PastSource, kept: Store | None) -> DynamicC
 
 
 class PrefixKVBuffer:
-    """A long past, laid out once, with room behind it for a segment's own keys and values.
+    """A long prefix's keys and values in one buffer, with room after them for those of a segment.
 
     That room is written by every pass, so only one that holds the model's lock may use it.
     """
@@ -113,13 +115,13 @@ class PrefixKVBuffer:
         self.spans, self.room, self.length = list(spans), room, sum(len(span.slots) for span in spans)
         self._layers: dict[tuple[int, int], Tensor] = {}  # by layer and part: [heads, length + room, head width]
 
-    def before(self, layer: int, part: int, own: Tensor, total: int) -> Tensor:
-        """[heads, total, head width] The past, then `own` [heads, tokens, head width], then zeros."""
+    def before(self, layer: int, part: int, states: Tensor, total: int) -> Tensor:
+        """[heads, total, head width] The prefix, then `states` [heads, tokens, head width], then zeros."""
         if (layer, part) not in self._layers:
             past = [span.store.layers[layer][part][span.slots.start : span.slots.stop] for span in self.spans]
             with torch.inference_mode(False):  # or a later pass outside of that mode could not write to it
-                self._layers[layer, part] = own.new_empty(len(own), self.length + self.room, own.shape[-1])
+                self._layers[layer, part] = states.new_empty(len(states), self.length + self.room, states.shape[-1])
             self._layers[layer, part][:, : self.length] = torch.cat(past).transpose(0, 1)
-        buffer, end = self._layers[layer, part], self.length + own.shape[1]
-        buffer[:, self.length : end], buffer[:, end:total] = own, 0
+        buffer, end = self._layers[layer, part], self.length + states.shape[1]
+        buffer[:, self.length : end], buffer[:, end:total] = states, 0
         return buffer[:, :total]

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchicl.utils.devices import placed
+from batchicl.utils.tensors import placed
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.routes.keyvalues import Past, Span
 from batchicl.wrappers.routes.rules import sliding_window
@@ -25,11 +25,11 @@ class PackedSequence:
     tokens: Tokens
     position: int
     bias: Tensor | None = None
-    """[past tokens] Added to the attention scores, on the model's device. All pieces of a batch have one, or none."""
+    """[past tokens] Added to the attention scores, on the model's device. A batch's sequences all have one, or none."""
 
 
 class PackedBatch:
-    """A batch: one lane for each piece, or, when `together`, pieces with the same past side by side in one lane.
+    """A batch with one sequence per batch row or, if `together`, sequences with the same past packed into one.
 
     The host keeps a few numbers for each token. Whatever has one for each pair of tokens is built on the device.
     """
@@ -37,53 +37,51 @@ class PackedBatch:
     def __init__(
         self,
         backbone: Backbone,
-        pieces: Sequence[PackedSequence],
+        sequences: Sequence[PackedSequence],
         labels: LabelTrie | None = None,
         together: bool = False,
     ) -> None:
         self._backbone = backbone
-        lanes = [pieces] if together else [[piece] for piece in pieces]
+        batch_rows = [sequences] if together else [[sequence] for sequence in sequences]
         label_tokens, depths, branch_ends = (
             (labels.tokens, labels.depths, labels.branch_ends) if labels else ((), [], [])
         )
-        width = max(sum(len(piece.tokens) + len(label_tokens) for piece in lane) for lane in lanes)
-        self.past = Past([lane[0].past for lane in lanes], backbone.device)
+        width = max(sum(len(sequence.tokens) + len(label_tokens) for sequence in batch_row) for batch_row in batch_rows)
+        self.past = Past([batch_row[0].past for batch_row in batch_rows], backbone.device)
         self.ends: list[int] = []
-        self._biases = [piece.bias for piece in pieces if piece.bias is not None]
+        self._biases = [sequence.bias for sequence in sequences if sequence.bias is not None]
         columns = array("q")  # which torch reads many times faster than lists
-        for number, lane in enumerate(lanes):
+        for number, batch_row in enumerate(batch_rows):
             ids: list[int] = []
             positions: list[int] = []
             reaches: list[int] = []  # a token is seen from its own place up to this one, exclusive
-            owners: list[int] = []  # the number of its piece
-            for piece in lane:
-                end = len(ids) + len(piece.tokens)
-                ids += piece.tokens + label_tokens
-                last = piece.position + len(piece.tokens) - 1
-                positions += [*range(piece.position, last + 1), *(last + depth for depth in depths)]
-                reaches += [len(ids)] * len(piece.tokens) + [end + branch_end for branch_end in branch_ends]
+            owners: list[int] = []  # the number of its sequence
+            for sequence in batch_row:
+                end = len(ids) + len(sequence.tokens)
+                ids += sequence.tokens + label_tokens
+                last = sequence.position + len(sequence.tokens) - 1
+                positions += [*range(sequence.position, last + 1), *(last + depth for depth in depths)]
+                reaches += [len(ids)] * len(sequence.tokens) + [end + branch_end for branch_end in branch_ends]
                 owners += [len(self.ends)] * (len(ids) - len(owners))
                 self.ends.append(number * width + end)
             padding = width - len(ids)
             reaches += range(len(ids) + 1, width + 1)  # padding attends to itself, so that no softmax is empty
             columns.fromlist(ids + ids[-1:] * padding + positions + [0] * padding + reaches + owners + [0] * padding)
-        table = (
-            torch.from_numpy(np.frombuffer(columns, np.int64)).view(len(lanes), 4, width).transpose(0, 1).contiguous()
-        )
-        self.input_ids, self.positions, self._reaches, self._owners = table  # each [lanes, width]
+        table = torch.from_numpy(np.frombuffer(columns, np.int64)).view(len(batch_rows), 4, width).transpose(0, 1)
+        self.input_ids, self.positions, self._reaches, self._owners = table.contiguous()  # each [batch, width]
 
     def sees(self) -> Tensor:
-        """[lanes, width, width] Whether the row's token attends to the column's."""
+        """[batch, width, width] Whether the row's token attends to the column's."""
         reaches = placed(self._reaches, self._backbone.device)
         places = torch.arange(reaches.shape[1], device=reaches.device)
         return (places[:, None] < reaches[:, None]).tril_()
 
     def attention_mask(self) -> Any:
-        device, (lanes, width) = self._backbone.device, self.input_ids.shape
-        # What a lane's tokens add to their scores for its past: [lanes, width, past]
+        device, (batch_size, width) = self._backbone.device, self.input_ids.shape
+        # What a batch row's tokens add to their scores for its past: [batch, width, past]
         if self._biases:
             past = torch.stack(self._biases).index_select(0, placed(self._owners.flatten(), device))
-            past = past.unflatten(0, (lanes, width))
+            past = past.unflatten(0, (batch_size, width))
         else:
             past = torch.where(placed(self.past.positions, device) >= 0, 0.0, -torch.inf)[:, None].expand(-1, width, -1)
         bias = torch.cat([past, torch.where(self.sees(), 0.0, -torch.inf)], -1)
@@ -91,7 +89,7 @@ class PackedBatch:
 
 
 def model_mask(backbone: Backbone, bias: Tensor, positions: Tensor) -> Any:
-    """The model's attention mask, from score offsets [lanes, width, keys] and the keys' positions [lanes, keys].
+    """Build the model's attention mask from score offsets [batch, width, keys] and key positions [batch, keys].
 
     It is additive, because eager attention would add a boolean one. Where a sliding window cuts in on a model with
     several types of layer, there is one mask for each type. The offsets are on the device, and the positions on the

@@ -29,9 +29,9 @@ def run_parallel(
     zero_shot_rows: Sequence[TokenRow],
     plan: Plan,
 ) -> Batches:
-    hidden = torch.zeros(len(zero_shot_rows), len(examples), dtype=torch.bool) if exclude is None else exclude.cpu()
-    visible = (~hidden).sum(1, keepdim=True)
-    by_example = torch.where(hidden, -torch.inf, -(visible / ATTENTION_OF_EXAMPLES).clamp_min(1).log())
+    excluded = torch.zeros(len(zero_shot_rows), len(examples), dtype=torch.bool) if exclude is None else exclude.cpu()
+    visible = (~excluded).sum(1, keepdim=True)
+    by_example = torch.where(excluded, -torch.inf, -(visible / ATTENTION_OF_EXAMPLES).clamp_min(1).log())
     lengths = [len(example.block) for example in examples]
     by_part = torch.nn.functional.pad(by_example, (1, 0)).to(backbone.device)  # [rows, the head and the examples]
     parts = torch.arange(len(examples) + 1).repeat_interleave(torch.tensor([len(head), *lengths]))
@@ -42,12 +42,12 @@ def run_parallel(
     if isinstance(route, PackedRoute):
         route.encode([TokenRow(head, (), ()), *examples])
         past = route.spans(TokenRow(head, (), ())) + [route.spans(example)[-1] for example in examples]
-        pieces = [PackedSequence(past, row.tokens, start, bias) for row, bias in zip(rows, biases, strict=True)]
-        yield from route.run_pieces(rows, pieces, range(len(rows)), plan, together=True)
+        sequences = [PackedSequence(past, row.tokens, start, bias) for row, bias in zip(rows, biases, strict=True)]
+        yield from route.run_sequences(rows, sequences, range(len(rows)), plan, together=True)
         return
-    # With no cache, the head, the examples and the query are pieces of one lane.
-    pieces = [PackedSequence([], head, 0), *(PackedSequence([], example.block, len(head)) for example in examples)]
-    context = PackedBatch(backbone, pieces, together=True)
+    # With no cache, the head, the examples and the query are packed into one batch row.
+    sequences = [PackedSequence([], head, 0), *(PackedSequence([], example.block, len(head)) for example in examples)]
+    context = PackedBatch(backbone, sequences, together=True)
     within_context = context.sees()[0]
     for index, (row, bias) in enumerate(zip(rows, biases, strict=True)):
         query = PackedBatch(backbone, [PackedSequence([], row.tokens, start)], plan.labels)
@@ -57,13 +57,13 @@ def run_parallel(
         offsets[len(bias) :, : len(bias)] = bias
         positions = torch.cat([context.positions, query.positions], 1)
         input_ids = torch.cat([context.input_ids, query.input_ids], 1)
-        tapped = HookedForward(backbone, plan, input_ids, [len(bias) + len(row.tokens)], [row])
+        forward = HookedForward(backbone, plan, input_ids, [len(bias) + len(row.tokens)], [row])
         mask = model_mask(backbone, offsets[None], positions)
-        yield [index], tapped.run(attention_mask=mask, position_ids=positions.to(backbone.device))
+        yield [index], forward.run(attention_mask=mask, position_ids=positions.to(backbone.device))
 
 
 def _after_head(row: TokenRow, head: Tokens) -> TokenRow:
-    """The row with the query's whole cue as its own tokens, since the examples come between it and the head."""
+    """Split the row so that `tokens` has the query's whole cue, since the examples come between it and the head."""
     whole = row.prefix + row.tokens
     start = min(len(common_prefix([whole, head])), len(row.prefix) or len(whole) - 1)
     return replace(row, head=head, block=(), tokens=whole[start:], decode_state=None)

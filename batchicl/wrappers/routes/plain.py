@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from batchicl.protocol import Output
-from batchicl.utils.devices import placed
+from batchicl.utils.tensors import placed
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.routes.hooks import HookedForward
 from batchicl.wrappers.routes.plan import Plan
@@ -17,6 +17,8 @@ from batchicl.wrappers.text.tokenizer import Tokens
 
 
 class PlainRoute:
+    """Runs whole right-padded prompts without a cache. The other routes are checked against it."""
+
     name = "plain"
 
     def __init__(self, backbone: Backbone, min_width: int = 0) -> None:
@@ -33,7 +35,7 @@ class PlainRoute:
             yield batch, self.run_batch([rows[index] for index in batch], plan)
 
     def run_batch(self, rows: Sequence[TokenRow], plan: Plan, cached: Tokens = ()) -> Output:
-        """One pass for each unbranched path through the labels."""
+        """Run one batch, with a pass for each unbranched path through the label trie."""
         if plan.labels is None:
             return self._forward(rows, plan, cached)
         chains = plan.labels.chains
@@ -47,12 +49,12 @@ class PlainRoute:
 
     def _forward(self, rows: Sequence[TokenRow], plan: Plan, cached: Tokens) -> Output:
         prompts = [(row.prefix + row.tokens)[len(cached) :] for row in rows]
-        lanes = [prompt + plan.label_tokens for prompt in prompts]
-        width = max(self.min_width, *map(len, lanes))
+        batch_rows = [prompt + plan.label_tokens for prompt in prompts]
+        width = max(self.min_width, *map(len, batch_rows))
         # The mask comes from the lengths, so any token will do as padding.
-        input_ids = torch.tensor([lane + lane[-1:] * (width - len(lane)) for lane in lanes])
-        lengths = torch.tensor([len(cached) + len(lane) for lane in lanes])
+        input_ids = torch.tensor([ids + ids[-1:] * (width - len(ids)) for ids in batch_rows])
+        lengths = torch.tensor([len(cached) + len(ids) for ids in batch_rows])
         mask = placed((torch.arange(len(cached) + width) < lengths[:, None]).long(), self.backbone.device)
-        ends = [lane * width + len(prompt) for lane, prompt in enumerate(prompts)]
-        tapped = HookedForward(self.backbone, plan, input_ids, ends, rows)
-        return tapped.run(attention_mask=mask, cache=self.cache_for(cached, len(rows)))
+        ends = [index * width + len(prompt) for index, prompt in enumerate(prompts)]
+        forward = HookedForward(self.backbone, plan, input_ids, ends, rows)
+        return forward.run(attention_mask=mask, cache=self.cache_for(cached, len(rows)))

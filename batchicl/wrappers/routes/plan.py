@@ -12,6 +12,8 @@ from batchicl.wrappers.text.tokenizer import Tokens
 
 @dataclass(frozen=True)
 class Plan:
+    """The reads, writes and scores that a forward pass is asked for."""
+
     read: Read | None = None
     write: Write | None = None
     labels: LabelTrie | None = None
@@ -21,7 +23,8 @@ class Plan:
 
     @property
     def taps(self) -> list[Read | Write]:
-        return [tap for tap in (self.read, self.write) if tap]
+        """The read and the write, where set. Each needs hooks on the model."""
+        return [hook for hook in (self.read, self.write) if hook]
 
     @property
     def scores(self) -> bool:
@@ -42,13 +45,13 @@ class Plan:
     def check(self, queries: Sequence[Query], depth: int) -> None:
         if not (self.read or self.scores):
             raise ValueError("run needs read= or score=True.")
-        for tap in self.taps:
-            if not tap.layers or not all(0 <= layer < depth for layer in tap.layers):
-                raise ValueError(f"Layers {list(tap.layers)} are out of range: blocks count 0 to {depth - 1}.")
-            if tap.site not in get_args(Site):
-                raise ValueError(f"site must be one of {get_args(Site)}, not {tap.site!r}.")
-            if tap.last_tokens < 1:
-                raise ValueError(f"last_tokens must be at least 1, not {tap.last_tokens}.")
+        for hook in self.taps:
+            if not hook.layers or not all(0 <= layer < depth for layer in hook.layers):
+                raise ValueError(f"Layers {list(hook.layers)} are out of range: blocks count 0 to {depth - 1}.")
+            if hook.site not in get_args(Site):
+                raise ValueError(f"site must be one of {get_args(Site)}, not {hook.site!r}.")
+            if hook.last_tokens < 1:
+                raise ValueError(f"last_tokens must be at least 1, not {hook.last_tokens}.")
         if self.read and self.read.fields and any(query.decode_states is not None for query in queries):
             raise ValueError("Fields cannot be read while decoding.")
         if len({len(query.generated) for query in queries}) > 1:

@@ -1,7 +1,8 @@
 """Short experiments on the model itself, for what its configuration does not tell."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from batchicl.protocol import Output, Read
 from batchicl.utils import autocast
-from batchicl.wrappers.model import memory, quantised
+from batchicl.wrappers.model import memory
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.routes.plain import PlainRoute
 from batchicl.wrappers.routes.plan import Plan
@@ -24,14 +25,36 @@ Verdict = TypeVar("Verdict")
 
 
 def _probe(probe: Callable[Concatenate[Backbone, Others], Verdict]) -> Callable[Concatenate[Backbone, Others], Verdict]:
-    """Runs it with no rounding but that of the model's dtype, which `_tolerance` allows for."""
+    """Make a probe run with no rounding but that of the model's dtype, which `_tolerance` allows for."""
 
     @wraps(probe)
     def run(backbone: Backbone, /, *args: Others.args, **kwargs: Others.kwargs) -> Verdict:
-        with torch.no_grad(), autocast.suspended(for_lm_too=True), quantised.unrounded_inputs(backbone):
+        with torch.no_grad(), autocast.suspended(for_lm_too=True), _unrounded_inputs(backbone):
             return probe(backbone, *args, **kwargs)
 
     return run
+
+
+@contextmanager
+def _unrounded_inputs(backbone: Backbone) -> Iterator[None]:
+    """Make torch's dynamically quantised linear layers multiply in float32, on this thread.
+
+    They scale their input by its range over the whole batch, so one token's result depends on another's. That rounding
+    is as large as the faults that the probes look for, so no tolerance could tell the two apart.
+    """
+    thread = threading.get_ident()
+
+    def exact(layer: Any, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        if threading.get_ident() != thread:
+            return output
+        return nn.functional.linear(args[0], layer.weight().dequantize(), layer.bias())
+
+    with backbone.lock, ExitStack() as hooks:
+        for module in backbone.model.modules():
+            # By name, because torch has deprecated the package.
+            if f"{type(module).__module__}.{type(module).__name__}".endswith("quantized.dynamic.modules.linear.Linear"):
+                hooks.enter_context(module.register_forward_hook(exact))
+        yield
 
 
 def _tokens(backbone: Backbone, count: int, seed: int) -> Tokens:
@@ -75,17 +98,19 @@ def check_causal(backbone: Backbone) -> None:
 
 @_probe
 def why_route_fails(backbone: Backbone, route: Route) -> str | None:
-    """Compare a route with the plain one, on uneven examples and queries and on branching labels."""
+    """Why a route differs from the plain one, or None. The trial has uneven lengths and branching labels."""
     head = _tokens(backbone, 3, seed=0)
     shapes = [(1, 4), (1, 2), (14, 2)]  # example and query lengths: the short example gets much padding
-    rows = [TokenRow(head, _tokens(backbone, block, block), _tokens(backbone, own, own + 20)) for block, own in shapes]
+    rows = [
+        TokenRow(head, _tokens(backbone, block, block), _tokens(backbone, query, query + 20)) for block, query in shapes
+    ]
     labels = LabelTrie([_tokens(backbone, 3, seed=30), _tokens(backbone, 2, seed=31)])
     plan = Plan(Read((len(backbone.blocks) // 2,), last_tokens=2), labels=labels)
     expected = _run(PlainRoute(backbone), rows, plan)
     try:
         actual = _run(route, rows, plan)
     except Exception as error:  # a model may reject an unfamiliar cache or mask in any way
-        if memory.ran_out(error):  # which says nothing of the route, and the verdict is kept
+        if memory.ran_out(error):  # which says nothing of the route, and a refusal would be remembered
             raise
         return f"a trial raised {type(error).__name__}: {error}"
     pairs = [*zip(actual.latents, expected.latents, strict=True), (actual.scores, expected.scores)]

@@ -8,7 +8,7 @@ from batchicl.wrappers.routes.plan import Plan
 from batchicl.wrappers.text.rows import TokenRow
 
 Batches = Iterator[tuple[list[int], Output]]
-"""Row indices, each time with the results of those rows."""
+"""Yields each batch's row indices and its output."""
 
 
 class Route(Protocol):
@@ -26,7 +26,7 @@ class Route(Protocol):
 
 
 def batches_by_budget(indices: Sequence[int], cost: Callable[[int], int], budget: int) -> Iterator[list[int]]:
-    """For padded rows. Longest first, so that padding is small and a lack of memory shows at once."""
+    """Batch rows that will be padded, longest first, so that padding is small and a lack of memory shows at once."""
     order, start = sorted(indices, key=cost, reverse=True), 0
     while start < len(order):
         size = max(1, budget // max(1, cost(order[start])))
@@ -35,7 +35,7 @@ def batches_by_budget(indices: Sequence[int], cost: Callable[[int], int], budget
 
 
 def batches_in_order(indices: Sequence[int], cost: Callable[[int], int], budget: int) -> Iterator[list[int]]:
-    """For rows side by side. Batches are about equal, because a small last one would run slowly."""
+    """Batch rows that will be packed, in order and about equally, because a small last batch would run slowly."""
     left = sum(map(cost, indices))
     batch: list[int] = []
     used = 0

@@ -1,7 +1,7 @@
 """A batch without padding, whose attention is computed one short segment at a time.
 
-The model's matrix products run over all tokens in one lane. Its calls of `scaled_dot_product_attention` are answered
-here, so no mask spans the batch, and grouped heads share their keys rather than getting a copy each.
+The model's matrix products run over all tokens in one batch row. Its calls of `scaled_dot_product_attention` are
+overridden, so no mask spans the batch, and grouped heads share their keys rather than getting a copy each.
 """
 
 from collections.abc import Sequence
@@ -24,19 +24,21 @@ SEGMENT_TOKENS = 96
 MAX_FOLDED_TOKENS = 512
 # Products over a multiple of this many keys are quicker.
 KEYS_MULTIPLE = 32
-SHELF_ROOM = MAX_FOLDED_TOKENS + KEYS_MULTIPLE
+PREFIX_BUFFER_ROOM = MAX_FOLDED_TOKENS + KEYS_MULTIPLE
 
 
 class Segments(AttentionOverride):
+    """Sequences packed into one batch row, with attention computed for each segment separately."""
+
     def __init__(
         self,
         backbone: Backbone,
-        pieces: Sequence[PackedSequence],
+        sequences: Sequence[PackedSequence],
         labels: LabelTrie | None,
-        shelf: PrefixKVBuffer | None = None,
+        prefix_buffer: PrefixKVBuffer | None = None,
     ) -> None:
-        self._shelf = shelf
-        runs = _runs(pieces, len(labels.tokens) if labels else 0)
+        self._prefix_buffer = prefix_buffer
+        runs = _runs(sequences, len(labels.tokens) if labels else 0)
         self._parts = [PackedBatch(backbone, run, labels, together=True) for run in runs]
         self._sizes = [part.input_ids.numel() for part in self._parts]
         starts = accumulate(self._sizes, initial=0)
@@ -48,36 +50,34 @@ class Segments(AttentionOverride):
     def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
         outputs = []
         split = (states.split(self._sizes, 2) for states in (query, keys, values))
-        for part, own_query, own_keys, own_values in zip(self._parts, *split, strict=True):
-            heads, tokens = own_query.shape[1:3]
-            fold = heads // own_keys.shape[1] if tokens <= MAX_FOLDED_TOKENS else 1
-            shelf = self._shelf if tokens <= MAX_FOLDED_TOKENS else None
+        for part, part_query, *keys_values in zip(self._parts, *split, strict=True):
+            heads, tokens = part_query.shape[1:3]
+            fold = heads // keys_values[0].shape[1] if tokens <= MAX_FOLDED_TOKENS else 1
+            buffer = self._prefix_buffer if tokens <= MAX_FOLDED_TOKENS else None
             if (part, fold) not in self._masks:
                 mask = part.attention_mask()
-                padding = -mask.shape[-1] % KEYS_MULTIPLE if shelf else 0
+                padding = -mask.shape[-1] % KEYS_MULTIPLE if buffer else 0
                 self._masks[part, fold] = pad(mask, (0, padding), value=-torch.inf).repeat(1, 1, fold, 1)
-            mask, folded = self._masks[part, fold], own_query.reshape(1, heads // fold, fold * tokens, -1)
-            if shelf:
-                past = [
-                    shelf.before(layer, at, own[0], mask.shape[-1]) for at, own in enumerate((own_keys, own_values))
-                ]
+            mask, folded = self._masks[part, fold], part_query.reshape(1, heads // fold, fold * tokens, -1)
+            if buffer:
+                past = [buffer.before(layer, at, states[0], mask.shape[-1]) for at, states in enumerate(keys_values)]
                 attended = kernels.attention(folded[0], past[0], past[1], mask[0, 0], scale)
             else:
-                past = [part.past.before(layer, at, own) for at, own in enumerate((own_keys, own_values))]
+                past = [part.past.before(layer, at, states) for at, states in enumerate(keys_values)]
                 attended = scaled_dot_product_attention(folded, past[0], past[1], mask, scale=scale, enable_gqa=True)
             outputs.append(attended.reshape(1, heads, tokens, -1).transpose(1, 2))
         return torch.cat(outputs, 1)
 
 
-def _runs(pieces: Sequence[PackedSequence], label_tokens: int) -> list[list[PackedSequence]]:
-    """Consecutive pieces with the same past, up to a segment's length."""
+def _runs(sequences: Sequence[PackedSequence], label_tokens: int) -> list[list[PackedSequence]]:
+    """Group consecutive sequences that have the same past into segments of up to `SEGMENT_TOKENS` tokens."""
     runs: list[list[PackedSequence]] = []
     room = 0
-    for piece in pieces:
-        size = len(piece.tokens) + label_tokens
-        if size > room or piece.past != runs[-1][0].past:
+    for sequence in sequences:
+        size = len(sequence.tokens) + label_tokens
+        if size > room or sequence.past != runs[-1][0].past:
             runs.append([])
             room = SEGMENT_TOKENS
-        runs[-1].append(piece)
+        runs[-1].append(sequence)
         room -= size
     return runs

@@ -50,7 +50,7 @@ class AnswerTokens:
         return self._tokenizer.encode([self._cue + self._layout.gap + answer + closing for answer in answers])
 
     def _terminated(self, answers: Sequence[str], wholes: Sequence[Tokens]) -> list[Tokens]:
-        """Each answer up to the first token that shows that it has ended."""
+        """Each answer's tokens, up to and including the first one that marks its end."""
         closed = self._after_cue(answers, self._layout.closing + "A")
         return [tokens[: len(common_prefix([whole, tokens])) + 1] for whole, tokens in zip(wholes, closed, strict=True)]
 
@@ -71,6 +71,6 @@ class AnswerTokens:
 
 
 def _nested_pair(sequences: Sequence[Tokens]) -> tuple[int, int] | None:
-    """Two indices of which the first's tokens begin, or equal, the second's."""
+    """Find indices (a, b) such that sequence a is a prefix of sequence b, or equal to it."""
     order = sorted(range(len(sequences)), key=sequences.__getitem__)
     return next(((a, b) for a, b in pairwise(order) if sequences[b][: len(sequences[a])] == sequences[a]), None)

@@ -11,6 +11,8 @@ from batchicl.wrappers.text.tokenizer import TextTokenizer
 
 
 class Grammar:
+    """An llguidance matcher that constrains the decoding of one answer to a JSON schema."""
+
     def __init__(self, matcher: Any, vocabulary: int) -> None:
         self._matcher, self._vocabulary = matcher, vocabulary
 
@@ -39,7 +41,7 @@ class Grammar:
         return self._matcher.get_error().splitlines()[0] if self._matcher.is_error() else None
 
     def take(self, likeliest: int, scores: Tensor) -> int:
-        """The best token that is allowed. That is nearly always the likeliest, which saves computing a mask."""
+        """Consume and return the best allowed token. A mask is computed only if the likeliest is not allowed."""
         token = likeliest
         if token >= self._vocabulary or not self._matcher.validate_tokens([token]):
             allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: len(scores)].nonzero()[0]

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from batchicl.utils.devices import placed
+from batchicl.utils.tensors import placed
 from batchicl.wrappers.text.tokenizer import Tokens
 
 
@@ -35,7 +35,7 @@ class LabelTrie:
 
     @cached_property
     def branch_ends(self) -> list[int]:
-        """For each token, one past the last that continues it. Sorting puts a node's descendants right after it."""
+        """For each token, the index one past its last descendant. Sorting puts descendants right after a node."""
         nodes = self._nodes[1:]
         return [bisect_left(nodes, (*node[:-1], node[-1] + 1)) for node in nodes]
 
@@ -51,7 +51,7 @@ class LabelTrie:
         return [(LabelTrie([self.labels[index] for index in indices]), indices) for indices in members.values()]
 
     def score(self, logits: Tensor) -> Tensor:
-        """[rows, nodes, vocabulary] to [rows, labels]. A sum, because an average would reward long labels."""
+        """Sum log-probabilities, from [rows, nodes, vocabulary] to [rows, labels]. A mean would favour long labels."""
         node, token, real = placed(self._steps, logits.device).unbind(-1)
         return torch.where(real.bool(), logits.float().log_softmax(-1)[:, node, token], 0).sum(-1)
 

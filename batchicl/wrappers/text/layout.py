@@ -16,7 +16,7 @@ _SLOT = re.compile(r"SLOT(\d+)X")
 
 
 class DocumentLayout:
-    """The instruction, the examples and the cue, with a blank line between them."""
+    """Writes a prompt as the instruction, the examples and the cue, with blank lines between them."""
 
     def __init__(self, instruction: str, template: Template) -> None:
         self.instruction, self.template = instruction, template
@@ -44,7 +44,7 @@ class DocumentLayout:
 
 
 class ChatLayout(DocumentLayout):
-    """The instruction as the system turn, and each example as a user turn and a reply.
+    """Writes a prompt as a chat: the instruction is the system turn, and each example a user turn and a reply.
 
     The chat template is rendered around placeholders, so it never sees, nor reacts to, users' text.
     """
@@ -69,8 +69,8 @@ class ChatLayout(DocumentLayout):
         contents = [self.instruction]
         for text, answer in shots:
             contents += [self.cue(text), answer + self.template.ending.rstrip()]
-        pieces = self._skeleton(len(shots))[:-2]
-        return "".join(contents[int(piece)] if index % 2 else piece for index, piece in enumerate(pieces))
+        parts = self._skeleton(len(shots))[:-2]
+        return "".join(contents[int(part)] if index % 2 else part for index, part in enumerate(parts))
 
     def _skeleton(self, shots: int) -> list[str]:
         """Markup alternating with slot numbers. Slot 0 is the instruction, and the last is the query's cue."""
@@ -81,9 +81,9 @@ class ChatLayout(DocumentLayout):
                 turns.insert(0, ("system", "SLOT0X"))
             elif self.instruction:
                 turns[0] = ("user", f"SLOT0X{SEPARATOR}SLOT1X")
-            pieces = _SLOT.split(self._tokenizer.render_chat(turns))
-            found = [int(slot) for slot in pieces[1::2]]
+            parts = _SLOT.split(self._tokenizer.render_chat(turns))
+            found = [int(slot) for slot in parts[1::2]]
             if sorted(found) != [0] * bool(self.instruction) + list(slots) or found[-1] != slots[-1]:
                 raise ValueError("The tokenizer's chat template drops or repeats turns. Pass chat=False.")
-            self._skeletons[shots] = pieces
+            self._skeletons[shots] = parts
         return self._skeletons[shots]

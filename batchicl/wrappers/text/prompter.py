@@ -8,7 +8,7 @@ from itertools import accumulate
 from batchicl.protocol import Query
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
-from batchicl.utils.fingerprint import digest_of
+from batchicl.utils.hashing import digest_of
 from batchicl.wrappers.text.answer_tokens import AnswerTokens
 from batchicl.wrappers.text.grammar import Grammar
 from batchicl.wrappers.text.layout import ChatLayout, DocumentLayout, Shot
@@ -25,6 +25,8 @@ Shots = tuple[int, ...]
 
 
 class Prompter:
+    """Builds and tokenises a task's prompts, truncating texts to fit the context window."""
+
     def __init__(self, tokenizer: TextTokenizer, window: int, chat: bool, task: Task, order: Sequence[int]) -> None:
         self.tokenizer, self.window, self.task = tokenizer, window, task
         self._blank: Fields = ("",) * len(task.template.fields)
@@ -44,7 +46,7 @@ class Prompter:
         self.overlong = [row for row, shot in enumerate(shots) if shot != (task.texts[row], task.answers[row])]
         """The examples, in the caller's numbering, of which prompts show only the start."""
         self.shots: list[Shot] = [shots[index] for index in order]
-        own_answer = task.kind != "classification"
+        own_answer = not task.kind.single_label
         self._query_room = room - self._most_tokens([(*text, answer) if own_answer else text for text, answer in shots])
 
         self.head = self._settled(self.layout.opening([]), self.layout.opening(self.shots[:1]) + self.layout.lead)
@@ -54,7 +56,7 @@ class Prompter:
 
     @cached_property
     def frame(self) -> str:
-        """A digest of all in a prompt and its labels but the examples and the query."""
+        """A digest of the prompt and its labels, leaving out the examples and the query."""
         names = tuple(f"<{at}>" for at in range(len(self._blank)))
         return digest_of(
             self.tokenizer.unmark(self.layout.prompt([(names, "")], names)),
@@ -63,21 +65,21 @@ class Prompter:
         )
 
     def cut(self, text: Fields, new_tokens: int = 0) -> Fields:
-        """As much of a query as fits."""
+        """Truncate a query to fit the window, leaving room for `new_tokens`."""
         return self._shortened(text, self._query_room - min(new_tokens, self._query_room // 2))
 
     def pieces(self, text: Fields) -> list[Fields]:
-        """Halves the long fields until the parts fit. Short ones, such as a question, stand in every part."""
+        """Split a text by halving its long fields until the parts fit. Short fields are repeated in every part."""
         room, longest = self._query_room, max(map(len, text))
         if sum(len(value.encode()) + 1 for value in text) <= room or longest < 2:  # no token is less than a byte
             return [text]
         if longest <= room * MAX_CHARACTERS_PER_TOKEN and self._count(text) <= room:
             return [text]
         halves = zip(*(_halves(value) if 4 * len(value) > longest else (value, value) for value in text), strict=True)
-        return [piece for half in halves for piece in self.pieces(half)]
+        return [part for half in halves for part in self.pieces(half)]
 
     def field_tokens(self, shots: Shots, text: Fields, row: TokenRow) -> tuple[range, ...]:
-        """For `TokenRow.fields`. An empty field has the token that follows it."""
+        """Each field's token range, for `TokenRow.fields`. An empty field gets the token that follows it."""
         prompt, whole, spans = self._prompt(shots, text), row.prefix + row.tokens, []
         for start, stop in self.layout.spans(text):
             befores = self.tokenizer.encode([prompt[: len(prompt) + edge] for edge in (start, stop)])
@@ -102,7 +104,7 @@ class Prompter:
         return TokenRow(self.head, self._blocks[shots], ())
 
     def bare(self, example: int) -> TokenRow:
-        """An example up to where the next cue would start."""
+        """A row with the head and one example, up to where the next cue would start."""
         if example not in self._bare_blocks:
             opening = self._opening((example,))
             tokens = self._settled(opening, opening + self.layout.lead + "A")
@@ -118,7 +120,7 @@ class Prompter:
     def rows(self, pairs: Sequence[tuple[Shots, Fields]], last_tokens: int) -> list[TokenRow]:
         """A row for each query behind its examples, with at least `last_tokens` outside its cached start.
 
-        Pieces tokenise differently apart and together, so we tokenise the whole and use a cached start only
+        Strings tokenise differently apart and together, so we tokenise the whole and use a cached start only
         if the whole begins with it.
         """
         rows = []
@@ -130,18 +132,18 @@ class Prompter:
                 rows += self.rows([(shots[: len(shots) * 3 // 4], text)], last_tokens)
                 continue
             shared = self.shared(shots)
-            own = max(1, len(whole) - len(common_prefix([whole, shared.prefix])))
+            pooled = max(1, len(whole) - len(common_prefix([whole, shared.prefix])))
             for head, block in ((self.head, shared.block), (self.head, ()), ((), ())):
                 start = len(head) + len(block)
                 if whole[:start] == head + block and len(whole) - start >= last_tokens:
-                    rows.append(TokenRow(head, block, whole[start:], pooled=own))
+                    rows.append(TokenRow(head, block, whole[start:], pooled=pooled))
                     break
         return rows
 
     def own_rows(self, queries: Sequence[Query]) -> list[TokenRow]:
-        """A row for each query behind its own examples, less the first of them if its answer would lack room.
+        """A row for each query after its `shots`, of which the first are dropped if the answer would lack room.
 
-        No two queries are likely to have the same, so only the head is cached.
+        No two queries are likely to have the same examples, so only the head is cached.
         """
         rows = []
         wholes = self.answers.encode_prompts([self._prompt(query.shots or (), query.fields) for query in queries])
@@ -154,8 +156,8 @@ class Prompter:
         return rows
 
     def targets(self, order: Sequence[int]) -> list[int]:
-        """For `Examples.targets`."""
-        if self.task.kind == "generation":
+        """Each example's entry in `Examples.targets`: its answer's first token, or the number of its label set."""
+        if not self.task.kind.has_classes:
             return self.answers.first_tokens([answer for _, answer in self.shots])
         numbers = {members: number for number, members in enumerate(sorted(set(self.task.members)))}
         return [numbers[self.task.members[index]] for index in order]
@@ -188,7 +190,7 @@ class Prompter:
 
     def _cut_examples(self, limit: int) -> list[Shot]:
         pairs = zip(self.task.texts, self.task.answers, strict=True)
-        if self.task.kind == "classification":
+        if self.task.kind.single_label:
             return [(self._shortened(text, limit), answer) for text, answer in pairs]
         joined = (self._shortened((*text, answer), limit) for text, answer in pairs)
         return [(fields[:-1], fields[-1]) for fields in joined]
@@ -202,7 +204,7 @@ class Prompter:
         return len(filled) - len(blank)
 
     def _most_tokens(self, texts: Sequence[Fields]) -> int:
-        """Texts with too few bytes to have more than those before them are not tokenised."""
+        """The largest token count of any text. Those with too few bytes to exceed it are not tokenised."""
         most = 0
         for size, text in sorted(
             ((sum(len(value.encode()) + 2 for value in text), text) for text in texts), reverse=True

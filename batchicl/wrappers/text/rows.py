@@ -10,14 +10,14 @@ from batchicl.wrappers.text.tokenizer import Tokens
 
 @dataclass(eq=False)
 class DecodeState:
-    """What a row left behind in earlier steps of decoding."""
+    """What a row keeps from one step of decoding to the next."""
 
     prompt: "TokenRow | None" = None
-    """Tokenised once, without the generated tokens."""
+    """The prompt, tokenised once, without the generated tokens."""
     length: int = 0
     spans: list[Any] = field(default_factory=list)
-    tape: Any = None
-    """Where its keys and values are, once they have left the spans."""
+    static_cache: Any = None
+    """The `StaticKVCache` that holds its keys and values, once they have moved out of `spans`."""
     latents: Tensor | None = None
     written: Tensor | None = None
 
@@ -33,7 +33,7 @@ class TokenRow:
     """Which of a write's values belong to this row."""
     decode_state: DecodeState | None = None
     pooled: int = 1
-    """How many of the prompt's final tokens are the query's own."""
+    """How many of the prompt's final tokens belong to the query, and are pooled."""
     fields: tuple[range, ...] = ()
     """If asked for: where each field's tokens are, counting back from the prompt's last, which is 0."""
 

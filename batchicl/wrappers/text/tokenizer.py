@@ -1,4 +1,4 @@
-"""Tokenisation in which users' text stays text."""
+"""Tokenisation that never reads a user's text as control tokens."""
 
 import copy
 import re
@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
-from batchicl.utils.fingerprint import digest_of
+from batchicl.format.schema import TokenizerRecord
+from batchicl.utils.hashing import digest_of
 
 Tokens = tuple[int, ...]
 
@@ -15,7 +16,7 @@ _SAMPLE = "The QUICK naïve fox_jumps,  12345 times!\n\n\tÜber 東京 🙂"
 
 
 def sample_tokens(tokenizer: Any) -> list[int]:
-    """Enough to tell tokenizers apart, and the same under any version of the libraries."""
+    """Tokenise a fixed sample, which tells tokenizers apart and is the same under any version of the libraries."""
     return list(tokenizer(_SAMPLE, split_special_tokens=False)["input_ids"])
 
 
@@ -39,9 +40,11 @@ class TextTokenizer:
         self.eos_id: int | None = tokenizer.eos_token_id
         self.has_chat_template = bool(getattr(tokenizer, "chat_template", None))
 
-    def record(self) -> dict[str, Any]:
-        """What a saved model keeps of it."""
-        return {"sample": sample_tokens(self.original), "chat_template": getattr(self.original, "chat_template", None)}
+    def record(self) -> TokenizerRecord:
+        """The facts about the tokenizer that a saved model keeps."""
+        return TokenizerRecord(
+            sample=sample_tokens(self.original), chat_template=getattr(self.original, "chat_template", None)
+        )
 
     def digest(self) -> str:
         backend = getattr(self.original, "backend_tokenizer", None)
@@ -49,7 +52,7 @@ class TextTokenizer:
         return digest_of(rules, sample_tokens(self.original), self.eos_id)
 
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
-        """Whole prompts, each with the tokenizer's BOS once and no EOS."""
+        """Tokenise whole prompts, each with the tokenizer's BOS once and no EOS."""
         encoded = self._encode([self.unmark(text) for text in texts])
         for row, text in enumerate(texts):
             if self._control_pattern.search(text):
@@ -103,10 +106,10 @@ class TextTokenizer:
         return [tuple(tokens) for tokens in encoded["input_ids"]]
 
     def _encode_literally(self, text: str) -> Tokens:
-        """For text that spells a control token. Only the marked ones become control tokens."""
-        pieces = self._mark.split(text)  # text, id, text, id, ..., text
+        """Tokenise text that spells a control token, so that only the marked ones become control tokens."""
+        parts = self._mark.split(text)  # text, id, text, id, ..., text
         tokens: list[int] = []
-        for run, control_id in zip(self._encode(pieces[::2], literally=True), [*pieces[1::2], None], strict=True):
+        for run, control_id in zip(self._encode(parts[::2], literally=True), [*parts[1::2], None], strict=True):
             for token in run:
                 # Unigram vocabularies hold control tokens as ordinary pieces, and match them even so.
                 if token in self._control and token != self.original.unk_token_id:

@@ -1,0 +1,58 @@
+"""What a passage's words and place say of whether it is a greeting, a signature, a footer or a quoted reply."""
+
+import math
+import re
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file
+from scipy.sparse import csr_matrix
+
+from batchicl.prediction.splitting import Split
+from batchicl.probes import ngrams
+
+WEIGHTS_FILE = Path(__file__).with_name("relevance.safetensors")
+HASHED_TERMS = 2**15
+# Mail programs mark each quoted line, or put a heading above all the rest.
+_QUOTE = re.compile(
+    r"(?m)^>.*|^(?:-{2,} ?\w[^\n]{0,40}-{2,}|From: [^\n]*\n\w+: [^\n]*|On [^\n]{0,200}:)$(?!\s*>)[\s\S]*"
+)
+
+
+@cache
+def relevance_weights() -> dict[str, np.ndarray]:
+    """Of the regression on words, and of the reader's two networks. `benchmarks/fit_relevance.py` trains them."""
+    return load_file(WEIGHTS_FILE)
+
+
+def term_rows(texts: list[str]) -> csr_matrix:
+    """[texts, hashed terms] Of words and of characters."""
+    rows = ngrams.unit_rows(ngrams.counts(texts, ngrams.words)) + ngrams.unit_rows(
+        ngrams.counts(texts, ngrams.characters)
+    )
+    return csr_matrix((rows.data, rows.indices % HASHED_TERMS, rows.indptr), (len(texts), HASHED_TERMS))
+
+
+def word_odds(split: Split) -> np.ndarray:
+    """[passages that are read alone] The log-odds that each is no English boilerplate, by its words alone."""
+    weights, texts = relevance_weights(), [split[at][split.field] for at in split.read_alone]
+    return term_rows(texts) @ weights["words.weight"] + weights["words.bias"]
+
+
+def layout_features(split: Split) -> np.ndarray:
+    """[passages that are read alone, 12] Whether each is quoted, where it stands, and the logarithm of its length."""
+    text, quotes = split.value, [match.span() for match in _QUOTE.finditer(split.value)]
+    quoted = bytearray(len(text) + 1)
+    for start, end in quotes:
+        quoted[start:end] = b"\1" * (end - start)
+    first_break, last_break, rows = text.find("\n"), text.rfind("\n"), []
+    for at in split.read_alone:
+        start, end = split.spans[at]
+        place = at == 0, at == len(split) - 1, at in split.guessed, at + 1 in split.guessed
+        breaks = [split.gap(at).count("\n"), split.gap(at + 1).count("\n")]
+        lines = [*(min(count, 2) for count in breaks), 0 <= first_break < start, last_break >= end]
+        rows.append(
+            [quoted[start], bool(quotes), *place, *lines, text[end - 1 : end] == "?", math.log(end - start + 5)]
+        )
+    return np.array(rows, np.float32)

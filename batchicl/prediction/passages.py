@@ -1,0 +1,181 @@
+"""A text of several lines or sentences is read by passage, and the passages that bear on the task decide."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import logsumexp, softmax
+
+from batchicl.prediction.boilerplate import layout_features, word_odds
+from batchicl.prediction.predictions import Scores
+from batchicl.prediction.splitting import Split, Splitter
+from batchicl.task.sentences import sentences
+from batchicl.task.template import Fields
+
+# Bounds the features that are held at a time.
+MAX_PASSAGES = 512
+# A passage is kept from this probability on, since losing a part of the message does more harm than keeping a footer.
+KEPT = 0.3
+# Nats for a passage that must be kept, and against one that is quoted.
+CERTAIN, QUOTED = 20.0, 9.0
+# Of many examples, this many show what is usual.
+REFERENCE_EXAMPLES = 500
+_WORD = re.compile(r"\w+")
+
+Scorer = Callable[[Sequence[Fields]], Scores]
+
+
+class Selection(NamedTuple):
+    """What decides for each of some texts: one stretch of it, or if that is long, each of its passages."""
+
+    parts: list[Fields]
+    counts: list[int]
+    log_weights: np.ndarray  # [parts]
+
+    def combined(self, scores: Scores, multilabel: bool) -> Scores:
+        """For each text, from the scores of its parts."""
+        if len(self.counts) == len(self.parts):
+            return scores
+        pairs = zip(self._by_text(scores.logits), self._by_text(self._merits(scores.logits)), strict=True)
+        # Each of several labels may stand in another passage.
+        logits = [part.max(0) if multilabel else (part * softmax(merits, 0)).sum(0) for part, merits in pairs]
+        scope, similarity = (
+            None if values is None else np.stack([part.max(0) for part in self._by_text(values)])
+            for values in scores[1:]
+        )
+        return Scores(np.stack(logits), scope, similarity)
+
+    def best(self, score: Scorer) -> list[Fields]:
+        if len(self.counts) == len(self.parts):
+            return self.parts
+        merits, rows = self._merits(score(self.parts).logits), np.arange(len(self.parts))
+        return [self.parts[part[merits[part].argmax()]] for part in self._by_text(rows)]
+
+    def _merits(self, logits: np.ndarray) -> np.ndarray:
+        """Filler fits no class, so its best logit is low."""
+        return (logits.max(-1, keepdims=True).T + self.log_weights).T
+
+    def _by_text(self, values: np.ndarray) -> list[np.ndarray]:
+        return np.split(values, np.cumsum(self.counts[:-1], dtype=int))
+
+
+class PassageSelector:
+    """Tells the message from boilerplate by its words. A model that sees more overrides the first four methods."""
+
+    def __init__(self, examples: Sequence[Fields]) -> None:
+        self.splitter, self._examples = (
+            Splitter.like(examples),
+            ["\n".join(text) for text in examples[:REFERENCE_EXAMPLES]],
+        )
+
+    def caching(self) -> AbstractContextManager[Any]:
+        """A context within which the model reads each distinct text once."""
+        return nullcontext()
+
+    def doubted(self, splits: Sequence[Split]) -> list[bool]:
+        """Whether each text may hold more than a message. Only then are its passages read."""
+        return [True] * len(splits)
+
+    def potentials(self, splits: Sequence[Split]) -> list[np.ndarray]:
+        """For each text [passages that are read alone, 3], as `log_within` takes them."""
+        odds = (word_odds(split) - QUOTED * layout_features(split)[:, 0] for split in splits)
+        return [np.pad(within[:, None], [(0, 0), (0, 2)]) for within in odds]
+
+    def typicality(self, passages: Sequence[Fields]) -> np.ndarray:
+        """[passages] In nats, for those of long texts: high for one that resembles the examples."""
+        return np.zeros(len(passages))
+
+    def scores(self, texts: Sequence[Fields], score: Scorer, multilabel: bool) -> Scores:
+        groups = self._selecting(texts, lambda selection: selection.combined(score(selection.parts), multilabel))
+        logits, scope, similarity = (
+            None if parts[0] is None else np.concatenate(parts) for parts in zip(*groups, strict=True)
+        )
+        assert logits is not None
+        return Scores(logits, scope, similarity)
+
+    def best(self, texts: Sequence[Fields], score: Scorer) -> list[Fields]:
+        """Of each text, the part that counts most."""
+        return [part for parts in self._selecting(texts, lambda selection: selection.best(score)) for part in parts]
+
+    @cached_property
+    def word_counts(self) -> Counter[str]:
+        """How many examples have each word."""
+        return Counter(word for text in self._examples for word in set(words_of(text)))
+
+    @cached_property
+    def _sentences(self) -> frozenset[str]:
+        return frozenset(text[start:end] for text in self._examples for start, end in sentences(text))
+
+    def _selecting(self, texts: Sequence[Fields], use: Callable[[Selection], Any]) -> list[Any]:
+        """Its results for consecutive groups of the texts."""
+        groups: list[list[Split]] = []
+        size, results = 0, []
+        for split in map(self.splitter.split, texts):
+            if not groups or size + len(split.read_alone) > MAX_PASSAGES:
+                groups.append([])
+                size = 0
+            groups[-1].append(split)
+            size += len(split.read_alone)
+        for splits in groups:
+            with self.caching() if any(len(split) > 1 for split in splits) else nullcontext():
+                results.append(use(self._select(splits)))
+        return results
+
+    def _select(self, splits: list[Split]) -> Selection:
+        parts: list[list[Fields]] = [[split.text] for split in splits]
+        log_weights = [np.zeros(1)] * len(splits)
+        for row, within in self._log_within(splits).items():
+            split, kept = splits[row], np.flatnonzero(within >= min(math.log(KEPT), within.max()))
+            # The stretch is read as one text, which keeps any negation or contrast within it.
+            stretch = range(kept[0], kept[-1] + 1)
+            parts[row] = [split.text if len(stretch) == len(split) else split[stretch]]
+            if self.splitter.is_long(parts[row][0]):
+                parts[row] = [split[at] for at in range(len(split))]
+                log_weights[row] = within + self.typicality(parts[row])
+        return Selection([part for text in parts for part in text], list(map(len, parts)), np.concatenate(log_weights))
+
+    def _log_within(self, splits: list[Split]) -> dict[int, np.ndarray]:
+        """For the texts that are in doubt."""
+        if all(len(split) == 1 for split in splits):
+            return {}
+        rows = [row for row, doubted in enumerate(self.doubted(splits)) if doubted and len(splits[row]) > 1]
+        found = {}
+        for row, of_read in zip(rows, self.potentials([splits[row] for row in rows]) if rows else (), strict=True):
+            potentials = np.zeros((len(splits[row]), 3))
+            potentials[splits[row].read_alone] = of_read
+            potentials[self._is_certain(splits[row]), 0] = CERTAIN
+            found[row] = log_within(potentials)
+        return found
+
+    def _is_certain(self, split: Split) -> np.ndarray:
+        """[passages] Those that must be kept: the examples' own sentences, any that was not read alone, and ordinary
+        ones that are all in the examples' words. In a long text, where one sentence may be all that matters, so must
+        any ordinary one."""
+        certain = np.ones(len(split), bool)
+        is_ordinary = (word_odds(split) > 0) & (layout_features(split)[:, 0] == 0)
+        for at, ordinary in zip(split.read_alone, is_ordinary, strict=True):
+            words = words_of(text := split[at][split.field])
+            is_familiar = bool(words) and all(map(self.word_counts.get, words))
+            certain[at] = text in self._sentences or (ordinary and (split.is_long or is_familiar))
+        return certain
+
+
+def words_of(text: str) -> list[str]:
+    return _WORD.findall(text.casefold())
+
+
+def log_within(potentials: np.ndarray) -> np.ndarray:
+    """[passages] The log-probability that each is within the message.
+
+    `potentials` [passages, 3] are the nats for a passage's being within the message, its first, and its last. The
+    message is one stretch of consecutive passages, and this sums over all of those, as a conditional random field does.
+    """
+    within, first, last = potentials.T
+    totals = within.cumsum()
+    starts, ends = np.logaddexp.accumulate(first - totals + within), last + totals
+    return starts + np.logaddexp.accumulate(ends[::-1])[::-1] - logsumexp(starts + ends)

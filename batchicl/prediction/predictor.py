@@ -1,0 +1,205 @@
+"""From texts to `Predictions`, through any model that gives logits."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Self, TypeVar
+
+import numpy as np
+from scipy.special import expit, softmax
+
+from batchicl.prediction.abstention import AbstentionThreshold
+from batchicl.prediction.calibration import CalibrationSet
+from batchicl.prediction.passages import PassageSelector
+from batchicl.prediction.predictions import Predictions, Scores
+from batchicl.prediction.rules import ExactMatches, estimate_log_prior
+from batchicl.task.inputs import MAX_FIELD_CHARACTERS, warn_of_empty
+from batchicl.task.prior import stated_shares
+from batchicl.task.task import Task
+from batchicl.task.template import Fields
+from batchicl.task.unlabelled import to_read
+from batchicl.utils import drawing
+from batchicl.utils.chunks import chunks
+from batchicl.utils.progress import progress_bar
+
+Result = TypeVar("Result")
+Work = Callable[[list[Fields]], Result]
+
+
+class Request(NamedTuple):
+    """What is wanted beside the answers."""
+
+    scope: bool = False
+    neighbours: int = 0
+    max_new_tokens: int | None = None
+
+
+class Predictor(ABC):
+    """A fitted model with the rules around it. A subclass learns from `support`, and implements `score`.
+
+    Its answers never change, so a later `fit` that fails cannot damage it.
+    """
+
+    progress = False
+    label_threshold = 0.5
+    """For multi-label tasks, the probability from which a label is given."""
+
+    def __init__(self, task: Task, *, passages: bool = True, exact_matches: bool = True) -> None:
+        self.task, self.support = task, task.as_support(without_shared=passages)
+        """The task as the caller gave it, and as the model is to see it."""
+        self.passages = (
+            PassageSelector([self.support.texts[at] for at in self.support.content_order()]) if passages else None
+        )
+        self.exact_matches = ExactMatches(
+            zip(self.support.texts, self.support.members, strict=True) if exact_matches and task.classes else ()
+        )
+        self.calibration: CalibrationSet | None = None
+        self.trained_rows: Collection[str] = ()
+
+    @abstractmethod
+    def score(self, texts: Sequence[Fields], details: bool = False) -> Scores:
+        """The model's own scores for at least one text. With `details`, also any scope and similarity that it has."""
+
+    def predict(
+        self,
+        texts: Any,
+        *,
+        scope: bool = False,
+        neighbours: int = 0,
+        abstain: bool = False,
+        max_new_tokens: int | None = None,
+    ) -> Predictions:
+        """With `scope`, confidence counts it; `neighbours` and `abstain` imply that."""
+        check_new_tokens(max_new_tokens)
+        texts = self.task.read_texts(texts)
+        request = Request(scope or abstain or neighbours > 0, min(neighbours, len(self.task)), max_new_tokens)
+        threshold = self._required_threshold() if abstain else None
+        errors = self.unreadable(texts, request)
+        parts = self.in_batches(
+            partial(self.answer, request=request), texts, errors, "Predicting" if self.task.classes else "Generating"
+        )
+        predictions = self.answer([], request).scattered(parts, len(texts))
+        predictions = replace(predictions, errors=predictions.errors | errors)
+        return threshold.applied(predictions, texts) if threshold else predictions
+
+    def answer(self, texts: Sequence[Fields], request: Request) -> Predictions:
+        """For one batch."""
+        if not texts:
+            return self._table(
+                Scores(np.zeros((0, len(self.task.classes))), None, np.zeros((0, len(self.task)))), request
+            )
+        scores = self.by_passages(texts, partial(self.score, details=request.scope))
+        return self._table(self.with_rules(scores, texts), request)
+
+    def with_rules(self, scores: Scores, texts: Sequence[Fields], examples: np.ndarray | None = None) -> Scores:
+        """The prior, and then exact matches. `examples` is boolean, and marks the only ones that may match."""
+        scores = scores._replace(logits=scores.logits + self.log_prior)
+        return self.exact_matches.applied(scores, texts, self.task.kind.multilabel, examples)
+
+    def by_passages(self, texts: Sequence[Fields], score: Callable[[Sequence[Fields]], Scores]) -> Scores:
+        """Scores for whole texts, from those of the parts that bear on the task."""
+        return self.passages.scores(texts, score, self.task.kind.multilabel) if self.passages else score(texts)
+
+    def deciding_parts(self, texts: Sequence[Fields]) -> list[Fields]:
+        """Of each text, the one part that counts most."""
+        return self.passages.best(texts, self.score) if self.passages else list(texts)
+
+    def balanced_logits(self, texts: Sequence[Fields], description: str) -> np.ndarray:
+        """[texts, classes] Before the prior and exact matches. A text that cannot be read has NaN."""
+        logits, errors = np.full((len(texts), len(self.task.classes)), np.nan), self.unreadable(texts, Request())
+        for rows, scores in self.in_batches(partial(self.by_passages, score=self.score), texts, errors, description):
+            logits[rows] = scores.logits
+        return logits
+
+    @cached_property
+    def log_prior(self) -> np.ndarray:
+        """[classes] Up to a constant."""
+        prior = self.support.prior if self.task.kind.single_label else None
+        if prior == "unlabelled" and self.estimated_log_prior is not None:
+            return self.estimated_log_prior
+        return np.log(stated_shares(prior, self.support.sizes()) or np.ones(len(self.task.classes)))
+
+    @cached_property
+    def estimated_log_prior(self) -> np.ndarray | None:
+        """[classes] From the unlabelled texts, or from what a save kept of them."""
+        task = self.support
+        if task.unlabelled_summary:
+            return task.unlabelled_summary.for_classes(task.wordings)["log_prior"]
+        texts = to_read(task.unlabelled, task.texts, len(task.classes) * task.self_training)
+        logits = self.balanced_logits(texts, "Reading unlabelled texts")
+        return estimate_log_prior(logits[read]) if (read := ~np.isnan(logits).any(1)).any() else None
+
+    def with_calibration(self, calibration: CalibrationSet | None, trained_rows: Collection[str] = ()) -> Self:
+        """`trained_rows` has the digests of the texts that the weights were trained on."""
+        other = copy.copy(self)
+        other.calibration, other.trained_rows = calibration, trained_rows
+        return other
+
+    def abstention_threshold(self, plot: drawing.Target = None) -> AbstentionThreshold | None:
+        """None without a calibration set. It is set when it is first needed, so that corrections stay quick."""
+        if self.calibration and not self.calibration.threshold:
+            predict = partial(self.predict, scope=True)
+            self.calibration = self.calibration.with_threshold(self.task, self.trained_rows, predict, plot)
+        return self.calibration.threshold if self.calibration else None
+
+    def unreadable(self, texts: Sequence[Fields], request: Request) -> dict[int, str]:
+        """For each text that cannot be read whole, the reason."""
+        rows = [row for row, text in enumerate(texts) if max(map(len, text)) > MAX_FIELD_CHARACTERS]
+        return dict.fromkeys(rows, f"The text is too long: it has over {MAX_FIELD_CHARACTERS:,} characters.")
+
+    def in_batches(
+        self, work: Work[Result], texts: Sequence[Fields], errors: dict[int, str], description: str, passes: int = 0
+    ) -> Iterator[tuple[list[int], Result]]:
+        """Row numbers and the work's result for them, with texts of like length together.
+
+        It skips the rows that have `errors`, and may add to those. `passes` is the cost of a text, if not the usual.
+        """
+        warn_of_empty(texts)
+        order = sorted(
+            (row for row in range(len(texts)) if row not in errors), key=lambda row: -sum(map(len, texts[row]))
+        )
+        with progress_bar(len(order), description, "text", enabled=self.progress) as bar:
+            for chunk in chunks(len(order), (passes or self.passes_per_text) * self.task.kind.prompt_cost):
+                yield from self.run_batch(
+                    work, {row: self.support.shared.without(texts[row]) for row in order[chunk]}, errors
+                )
+                bar.update(len(order[chunk]))
+
+    @property
+    def passes_per_text(self) -> int:
+        return 1
+
+    def run_batch(
+        self, work: Work[Result], batch: dict[int, Fields], errors: dict[int, str]
+    ) -> Iterator[tuple[list[int], Result]]:
+        yield list(batch), work(list(batch.values()))
+
+    def _required_threshold(self) -> AbstentionThreshold:
+        if (threshold := self.abstention_threshold()) is None:
+            raise ValueError("abstain=True needs a threshold for the present examples. Call calibrate first.")
+        return threshold
+
+    def _table(self, scores: Scores, request: Request) -> Predictions:
+        logits = scores.logits.astype(np.float64)
+        if self.task.kind.multilabel:
+            table, scope = Predictions(expit(logits), self.label_threshold), 1 - expit(-logits).prod(1)
+        else:
+            table, scope = (
+                Predictions(softmax(logits, 1)),
+                np.ones(len(logits)) if scores.scope is None else scores.scope,
+            )
+        table = replace(table, scope=scope.astype(np.float64)) if request.scope else table
+        if not request.neighbours:
+            return table
+        if scores.similarity is None:
+            raise ValueError(f"{type(self).__name__} does not tell which examples are the nearest.")
+        similarity = scores.similarity[:, : len(self.task)].astype(np.float64)  # stand-ins come last
+        nearest = np.argsort(-similarity, 1, kind="stable")[:, : request.neighbours]
+        return replace(table, neighbours=nearest, similarity=np.take_along_axis(similarity, nearest, 1))
+
+
+def check_new_tokens(count: int | None) -> None:
+    if count is not None and count < 1:
+        raise ValueError(f"max_new_tokens must be at least 1, not {count}.")

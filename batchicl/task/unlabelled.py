@@ -1,0 +1,59 @@
+"""Unlabelled texts: a bounded sample of them, and what a save keeps in their place."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, islice
+
+import numpy as np
+
+from batchicl.task.template import Fields
+
+MAX_UNLABELLED = 2_000
+# The mean of fewer texts shows little.
+MIN_READ = 16
+# Each text that is read costs a pass. A mean needs few; pseudo-labels need some for each class.
+READ_FOR_A_MEAN, READ_A_CLASS, MAX_READ, MAX_READ_CHARACTERS = 128, 12, 1_000, 200_000
+
+
+@dataclass(frozen=True)
+class UnlabelledSummary:
+    """What a model learned from unlabelled texts, as sums over them all."""
+
+    digest: str
+    """Of the texts, so that a model is the same with them or with this."""
+    wordings: list[str]
+    """The classes that it was made for."""
+    arrays: Mapping[str, np.ndarray]
+
+    def for_classes(self, wordings: Sequence[str]) -> Mapping[str, np.ndarray]:
+        """Only the prior carries over to other classes. A new class is taken to be of middling size."""
+        if self.wordings == list(wordings):
+            return self.arrays
+        log_prior = dict(zip(self.wordings, self.arrays["log_prior"], strict=True))
+        return {"log_prior": np.array([log_prior.get(wording, 0.0) for wording in wordings], np.float32)}
+
+
+def sample_of(texts: Iterable[Fields]) -> list[Fields]:
+    """Distinct texts, chosen and sorted by a hash, so that their order cannot matter. Memory is bounded."""
+    kept: dict[bytes, Fields] = {}
+    remaining = iter(texts)
+    while part := list(islice(remaining, 4 * MAX_UNLABELLED)):
+        kept |= {hashlib.sha256(json.dumps(text).encode()).digest(): text for text in part if any(map(str.strip, text))}
+        kept = dict(sorted(kept.items())[:MAX_UNLABELLED])
+    return list(kept.values())
+
+
+def to_read(unlabelled: Iterable[Fields], examples: Iterable[Fields], pseudo_classes: int = 0) -> list[Fields]:
+    """The part of the sample that a model reads. `pseudo_classes` counts the classes that get pseudo-labels."""
+    starts = (tuple(value[: MAX_READ_CHARACTERS // MIN_READ] for value in text) for text in unlabelled)
+    return first_new(starts, examples, min(max(READ_FOR_A_MEAN, READ_A_CLASS * pseudo_classes), MAX_READ))
+
+
+def first_new(texts: Iterable[Fields], examples: Iterable[Fields], count: int) -> list[Fields]:
+    """The first texts that are not examples: `count` of them, or fewer if they are long."""
+    taken = set(examples)
+    new = list(islice((text for text in texts if text not in taken), count))
+    totals = accumulate(sum(map(len, text)) for text in new)
+    return new[: max(MIN_READ, sum(total <= MAX_READ_CHARACTERS for total in totals))]

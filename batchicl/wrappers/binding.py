@@ -1,0 +1,87 @@
+"""A task in the forms that the LM and an aggregator take."""
+
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from batchicl.protocol import Examples, Query
+from batchicl.task.inputs import MAX_FIELD_CHARACTERS, listed
+from batchicl.task.kinds.base import indicator_matrix
+from batchicl.task.prior import stated_shares
+from batchicl.task.task import Task
+from batchicl.task.template import Fields
+from batchicl.wrappers.engine import Engine
+from batchicl.wrappers.lm import TaskLM
+from batchicl.wrappers.text.prompter import Prompter
+
+MIN_NEW_TOKENS = 32
+
+
+class BoundTask:
+    """Making one runs no example through the LM.
+
+    Attributes:
+        lm, examples: What an aggregator is given, as in `protocol`.
+        places: Where each of the task's examples is among those.
+        room_to_answer: For generation, the tokens that an answer is expected to need at most.
+    """
+
+    def __init__(self, engine: Engine, support: Task, whole_texts: bool) -> None:
+        """`support` is from `Task.as_support`. Without `whole_texts`, an example must fit half the window."""
+        self.task, order = support, support.canonical_order()
+        self.places: list[int] = np.argsort(order).tolist()
+        prompter = Prompter(engine.tokenizer, engine.backbone.window, engine.chat, support, order)
+        self.lm = TaskLM(engine, prompter)
+        self._check_lengths(whole_texts)
+        texts = [text for text, _ in prompter.shots]
+        if whole_texts:
+            texts = [tuple(value[:MAX_FIELD_CHARACTERS] for value in support.texts[index]) for index in order]
+        self.examples = self._examples(order, texts)
+        answers = [] if support.classes else prompter.answers.ended([answer for _, answer in prompter.shots])
+        self.room_to_answer = max(MIN_NEW_TOKENS, 3 * max(map(len, answers), default=0) // 2)
+
+    def excerpts(self, texts: Any, new_tokens: int = 0) -> list[Query]:
+        """As much of each text as fits the window. They are for training on, and never for answering."""
+        texts = map(self.task.shared.without, self.task.read_texts(texts))
+        return [Query(self.lm.prompter.cut(text, new_tokens)) for text in texts]
+
+    def _check_lengths(self, whole_texts: bool) -> None:
+        task, prompter = self.task, self.lm.prompter
+        rows, limit = prompter.overlong, f"half of the model's {prompter.window:,} positions"
+        if whole_texts:
+            rows = [row for row, text in enumerate(task.texts) if max(map(len, text)) > MAX_FIELD_CHARACTERS]
+            limit = f"{MAX_FIELD_CHARACTERS:,} characters"
+        if new := [row for row in rows if task.texts[row] not in task.saved_texts]:
+            raise ValueError(f"An example may take {limit}, and some are longer (index {listed(new)}). Leave them out.")
+        if rows:
+            warnings.warn(f"Some saved examples are cut to {limit} (index {listed(rows)}).", stacklevel=2)
+
+    def _examples(self, order: Sequence[int], texts: Sequence[Fields]) -> Examples:
+        task, tensor = self.task, partial(torch.tensor, device=self.lm.device)
+        rank_of, text_ids = {index: rank for rank, index in enumerate(task.content_order())}, dict[Fields, int]()
+        shares, label_sets = stated_shares(task.prior, task.sizes()), None
+        if task.kind.multilabel:
+            label_sets = tensor(indicator_matrix([task.members[index] for index in order], range(len(task.classes))))
+        summary = task.unlabelled_summary.for_classes(task.wordings) if task.unlabelled_summary else {}
+        described = map(task.descriptions.get, task.classes, task.wordings)
+        return Examples(
+            queries=list(map(Query, texts)),
+            targets=tensor(self.lm.prompter.targets(order)),
+            weights=torch.ones(len(task), device=self.lm.device),
+            text_ids=tensor([text_ids.setdefault(text, len(text_ids)) for text in texts]),
+            ranks=tensor([rank_of[index] for index in order]),
+            num_classes=len(task.classes) or None,
+            class_queries=[Query((text,) * len(task.template.fields)) for text in described],
+            unlabelled=list(map(Query, task.unlabelled)),
+            off_topic=list(map(Query, task.off_topic)),
+            prior="unlabelled" if task.prior == "unlabelled" else tensor(shares) if shares else None,
+            label_sets=label_sets,
+            answers=[task.answers[index] for index in order],
+            wordings=task.wordings,
+            unlabelled_summary={name: tensor(values) for name, values in summary.items()},
+            self_training=task.self_training,
+        )
