@@ -18,6 +18,8 @@ from batchicl.train.through_lm.adapter import AdapterModule
 from batchicl.train.through_lm.data import TextEpisodes
 from batchicl.train.through_lm.module import LMModule
 from batchicl.train.through_lm.rows import RowBatches
+from batchicl.wrappers.model.backbone import Backbone
+from batchicl.wrappers.routes.packed import PackedRoute
 
 AGGREGATORS = {
     "mean": lambda: MeanAggregator(),
@@ -213,3 +215,12 @@ def test_a_moved_model_asks_for_a_new_fit(name):
         model.add_examples(["New"], ["praise"]).remove_examples([4]).predict_proba(QUERIES), expected, atol=1e-3
     )
     assert_allclose(model.fit(*EXAMPLES).predict_proba(QUERIES), expected, atol=1e-3)
+
+
+def test_a_saved_cache_goes_to_each_blocks_own_device():
+    fit = wrap(small(), "reader").fit(*EXAMPLES)._predictor
+    split = small()
+    split.model.layers[1].to(DEVICE)
+    (route := PackedRoute(Backbone(split))).take_tensors(fit.lm.as_tensors())
+    (devices,) = {tuple(keys.device.type for keys, _ in span.store.layers.values()) for span in route._spans.values()}
+    assert devices == ("cpu", torch.device(DEVICE).type)

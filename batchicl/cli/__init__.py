@@ -4,19 +4,37 @@ Heavy imports wait until it runs, so that `--help` is instant.
 """
 
 import os
+import signal
 import sys
+import threading
 import warnings
 from argparse import ArgumentParser
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from batchicl.cli import evaluate, generate, predict, serve, shots
 
 COMMANDS = {"predict": predict, "generate": generate, "serve": serve, "evaluate": evaluate, "shots": shots}
 
 
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, which is to end a command as tidily as Ctrl-C does."""
+
+
+@contextmanager
+def _raising_on_sigterm() -> Iterator[None]:
+    def terminate(*details: object) -> None:
+        raise _Terminated
+
+    with ExitStack() as undo:
+        if threading.current_thread() is threading.main_thread():  # no other may set a handler
+            undo.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, terminate))
+        yield
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _raising_on_sigterm():
             warnings.showwarning = lambda message, *details, **more: print(f"warning: {message}", file=sys.stderr)
             _run(list(sys.argv[1:] if arguments is None else arguments))
     except BrokenPipeError:  # as after `| head`; Python would complain again when it flushes at exit
@@ -25,9 +43,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (ValueError, OSError, MemoryError, FloatingPointError) as error:
         print("error:", *str(error).splitlines() or ["Out of memory."], file=sys.stderr)
         return 2
-    except KeyboardInterrupt:
-        print("Interrupted. predict, generate, evaluate and train resume when run again.", file=sys.stderr)
-        return 130
+    except KeyboardInterrupt as interruption:
+        print("Interrupted. To resume a job, an evaluation or training, run the same command again.", file=sys.stderr)
+        return 128 + (signal.SIGTERM if isinstance(interruption, _Terminated) else signal.SIGINT)
     return 0
 
 

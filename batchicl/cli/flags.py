@@ -1,5 +1,6 @@
 """Flags that several subcommands share."""
 
+import re
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from dataclasses import fields, replace
 from typing import Any
@@ -26,7 +27,7 @@ def add_column_flags(parser: ArgumentParser) -> Any:
     group = parser.add_argument_group("columns, where they are not obvious")
     group.add_argument("--text-column", action="append", metavar="NAME", help="repeat it for several fields")
     group.add_argument("--label-column", action="append", metavar="NAME", help="repeat it for columns of 0s and 1s")
-    group.add_argument("--label-separator", metavar="TEXT", help="what stands between a row's several labels")
+    group.add_argument("--label-separator", metavar="TEXT", help="between a row's several labels, or none")
     return group
 
 
@@ -66,8 +67,9 @@ def prior_of(flags: Namespace) -> Any:
     """A name, a dict from labels as they were typed, or None."""
     if not flags.prior or (len(flags.prior) == 1 and "=" not in flags.prior[0]):
         return flags.prior and flags.prior[0].lower().replace("unlabeled", "unlabelled")
+    pairs = (pair for given in flags.prior for pair in re.findall(r"(?s)(.+?(?:=[\d.e-]+(?=[,;]|$)|$))[,;]? ?", given))
     try:
-        return {label: float(share) for label, share in (pair.rsplit("=", 1) for pair in flags.prior)}
+        return {label: float(share) for label, share in (pair.rsplit("=", 1) for pair in pairs)}
     except ValueError as error:
         raise ValueError(f"Write --prior as one name, or like spam=0.05 ordinary=0.95, not {flags.prior}.") from error
 

@@ -1,8 +1,9 @@
 """The task and the table that the flags of `batchicl predict` or `generate` describe."""
 
+import re
 import warnings
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,8 +13,8 @@ from batchicl.cli.flags import model_options, prior_of, template_of
 from batchicl.data import columns
 from batchicl.data.answered import answered_rows, are_objects
 from batchicl.data.descriptions import read_descriptions
-from batchicl.data.labelled import Blank, as_known, labelled_rows, texts_of
-from batchicl.data.reading import read_table
+from batchicl.data.labelled import as_known, labelled_rows, texts_of
+from batchicl.data.reading import read_labelled, read_table
 from batchicl.data.records import parse_json
 from batchicl.data.table import Table
 from batchicl.format.schema import TaskRecord
@@ -25,7 +26,7 @@ from batchicl.task.kinds import KINDS
 from batchicl.task.kinds.classification import default_wording
 from batchicl.task.options import TaskOptions
 from batchicl.task.spelling import check_new_labels, composed, shortened
-from batchicl.task.structured import as_objects, fields_of
+from batchicl.task.structured import as_objects, as_schema, settled, typed_fields
 from batchicl.task.task import Task
 from batchicl.task.template import Fields, Template, as_given
 from batchicl.task.unlabelled import sample_of
@@ -48,9 +49,10 @@ class Inputs:
         learned = f"{len(classes)} {'labels' if self.task.kind.multilabel else 'classes'} ({listed(classes, 6)})"
         if not classes:
             sample = shortened(self.task.answers[0])
-            form = f", as JSON with the fields {listed(fields_of(self.task.schema), 6)}" if self.task.schema else ""
+            form = f", as JSON with the fields {listed(typed_fields(self.task.schema), 12)}" if self.task.schema else ""
             return f"Learned from {len(self.task)} examples, with answers such as {sample!r}. Answering {titles}{form}."
-        return f"Learned {learned} from {len(self.task)} examples. Classifying {titles}."
+        others = " and some unlabelled texts" * bool(self.task.unlabelled)
+        return f"Learned {learned} from {len(self.task)} examples{others}. Classifying {titles}."
 
     @classmethod
     def read(cls, flags: Namespace) -> "Inputs":
@@ -75,6 +77,8 @@ class Inputs:
             if name := getattr(flags, key):
                 other = (table, found) if name == flags.input else _unlabelled_table(name, flags, titles)
                 traffic[key] = _sample(*other)
+                if not traffic[key]:
+                    raise ValueError(f"{name} has no texts. Leave out --{key.replace('_', '-')}, or name another file.")
         if traffic:
             task = task.changed(**traffic)
         calibration = _calibration(flags, task, titles, source.training().rows) if flags.calibration else None
@@ -92,18 +96,23 @@ def _check_same_question(task: Task, saved: Task | None, name: str) -> None:
         )
 
 
-def _sample(table: Table, found: list[int]) -> list[Fields]:
-    return sample_of(tuple(composed(text) for text in texts_of(row, found, table)) for row in table.rows())
+def _sample(table: Table, found: list[int], without: Collection[int] = ()) -> list[Fields]:
+    rows = (row for row in table.rows() if row.number not in without)
+    return sample_of(tuple(map(composed, texts_of(row, found, table))) for row in rows)
 
 
 def _calibration(flags: Namespace, task: Task, titles: list[str], trained: frozenset[str]) -> CalibrationSet:
     """Its columns are named as the examples' are, or else as the input's."""
-    table = read_table(flags.calibration, columns.likely_header(titles, flags.label_column), flags.encoding)
+    table = read_labelled(flags.calibration, columns.likely_header(titles, flags.label_column), flags.encoding)
     named = next(
         (names for names in (titles, flags.input_text_column) if names and columns.has_columns(table, names)), None
     )
     _, found, label = columns.example_columns(table, task.template.fields, named, flags.label_column)
-    texts, labels = _labelled(flags, table, found, label, "none", lists=task.kind.multilabel)
+    texts, labels, _ = labelled_rows(table, found, label, True, True, flags.label_separator, task.kind.multilabel)
+    given = as_known([table.columns[at].strip() for at in label], task.classes)
+    if len(label) > 1 and set(given) < set(task.classes):
+        lacking = next(name for name in task.classes if name not in given)
+        raise ValueError(f"{table.name} has no column for the label {lacking!r}. Give it one for each label.")
     with _blaming(table.name):
         precision = 0.95 if flags.precision is None else flags.precision
         return CalibrationSet.read(task, texts, as_known(labels, task.classes), precision, trained)
@@ -140,34 +149,33 @@ def _from_file(flags: Namespace, saved: TaskRecord | None) -> tuple[Task, list[s
     """The task, and the titles of its text columns."""
     template = template_of(flags) or (saved.template if saved else None)
     fields, named = list(Template(template).fields) if template else [], flags.text_column
-    table = read_table(flags.examples, columns.likely_header(named or fields, flags.label_column), flags.encoding)
+    table = read_labelled(flags.examples, columns.likely_header(named or fields, flags.label_column), flags.encoding)
     has_fields = len(named) == len(fields) if named else len(fields) == 1 or columns.has_columns(table, fields)
     if not (flags.template or has_fields):  # so this is not the saved task
         fields, saved = [], None
     fields, found, label = columns.example_columns(
         table, fields, named, flags.label_column, flags.command == "generate"
     )
-    with _blaming(table.name):
-        check_size(table.count, 0)
     if flags.command == "generate":
         options = _wording(flags, ())
-        texts, labels = answered_rows(
-            table, found, label, schema=options.schema or (saved.json_schema if saved else None)
-        )
-        labels = as_objects(labels) if are_objects(labels, table.name) else labels
-        with _blaming(table.name):
+        texts, labels, numbers = answered_rows(table, found, label, options.schema or (saved and saved.json_schema))
+        with _blaming(table.name, table.unit, numbers):
+            check_size(len(texts), 0)
+            labels = as_objects(labels) if are_objects(labels) else labels
             task = Task([as_given(fields, text) for text in texts], labels, options, saved, warnings.warn)
         return task, [table.columns[at] for at in found]
-    texts, labels = _labelled(flags, table, found, label, "error")
+    texts, labels, numbers = labelled_rows(table, found, label, separator=flags.label_separator)
     if saved and saved.classes:
         labels = _as_saved(labels, saved.classes)
     titles = [table.columns[at].strip() for at in label]
-    classes = list(dict.fromkeys([*(each for row in labels for each in as_several(row)), *titles * (len(label) > 1)]))
+    used = list(dict.fromkeys(each for row in labels for each in as_several(row)))
+    are_flags = len(label) > 1 and set(used) <= set(titles)
+    classes = titles if are_flags else used
     options = _wording(flags, classes)
-    if len(label) > 1:  # a column of nothing but 0s is a label too
+    if are_flags:  # a column of nothing but 0s is a label too
         options = replace(options, label_names={title: default_wording(title) for title in titles})
-    with _blaming(f"{table.name}, with {listed(list(map(repr, titles)), 3)} as the label"):
-        check_size(table.count, len({*classes, *(options.descriptions or ())}))
+    with _blaming(f"{table.name}, with {listed(list(map(repr, titles)), 3)} as the label", table.unit, numbers):
+        check_size(len(texts), len({*classes, *(options.descriptions or ())}))
         task = Task(
             [as_given(fields, text) for text in texts],
             labels,
@@ -175,15 +183,10 @@ def _from_file(flags: Namespace, saved: TaskRecord | None) -> tuple[Task, list[s
             saved,
             warnings.warn,
             new_classes=flags.new_class,
+            unlabelled=_sample(table, found, set(numbers)),
         )
-    task.warn_of_contradictions(f"{table.name}, {table.unit}", [row.number for row in table.rows()])
+    task.warn_of_contradictions(f"{table.name}, {table.unit}", numbers)
     return task, [table.columns[at] for at in found]
-
-
-def _labelled(
-    flags: Namespace, table: Table, found: list[int], label: list[int], blank: Blank, lists: bool = True
-) -> tuple[list[list[str]], list[Any]]:
-    return labelled_rows(table, found, label, blank=blank, separator=flags.label_separator, lists=lists)
 
 
 def _as_saved(labels: list[Any], classes: list[Any]) -> list[Any]:
@@ -222,14 +225,23 @@ def _keyed(values: Any, classes: Sequence[Any]) -> Any:
 def _wording(flags: Namespace, classes: Sequence[Any]) -> TaskOptions:
     if flags.command == "generate":
         schema = flags.schema and parse_json(flags.schema.read_bytes(), flags.schema)
+        if schema is not None:
+            with _blaming(str(flags.schema)):
+                settled([], as_schema(schema))
         return TaskOptions("generation", flags.instruction, template_of(flags), schema=schema)
     descriptions = flags.descriptions and _keyed(read_descriptions(flags.descriptions, flags.encoding), classes)
     return TaskOptions(None, flags.instruction, template_of(flags), None, flags.list_labels, descriptions)
 
 
 @contextmanager
-def _blaming(place: str) -> Iterator[None]:
+def _blaming(place: str, unit: str = "", numbers: Sequence[int] = ()) -> Iterator[None]:
+    """`numbers` are the examples' places in the file."""
     try:
         yield
     except ValueError as error:
-        raise ValueError(f"In {place}: {error}") from error
+        message = (
+            re.sub(r"labels\[(\d+)\]", lambda at: f"the label in {unit} {numbers[int(at[1])]}", str(error))
+            if numbers
+            else error
+        )
+        raise ValueError(f"In {place}: {message}") from error

@@ -2,22 +2,23 @@
 
 import ast
 import json
-import warnings
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from batchicl.data.labelled import Blank, labelled_rows, texts_of
+from batchicl.data.labelled import Labelled, labelled_rows, with_texts
 from batchicl.data.table import Table, is_blank
-from batchicl.task.spelling import shortened
+from batchicl.task.numbers import decimal_mark, number_of
+from batchicl.task.spelling import plain, shortened
 from batchicl.task.structured import parsed
 
+_MISSING = ("", "-", "n/a", "na", "null", "none", "nan")
 
-def answered_rows(
-    table: Table, columns: Sequence[int], answer_columns: Sequence[int], blank: Blank = "error", schema: Any = None
-) -> tuple[list[list[str]], list[Any]]:
-    """Read each row's text and answer. An object, or several answer columns, become JSON text."""
-    rows = list(table.rows())
+
+def answered_rows(table: Table, columns: Sequence[int], answer_columns: Sequence[int], schema: Any = None) -> Labelled:
+    """The rows that have a text and an answer. An object, or several answer columns, become JSON text."""
+    rows = [row for row in table.rows() if not all(is_blank(row.cells[at]) for at in answer_columns)]
     if len(answer_columns) > 1:
         names, known = [table.columns[at].strip() for at in answer_columns], {}
         with suppress(TypeError, KeyError):
@@ -31,47 +32,50 @@ def answered_rows(
             for cells in zip(*values, strict=True)
         ]
     else:
-        answers = [row.cells[answer_columns[0]] for row in rows]
-        if answers and all(isinstance(answer, dict) for answer in map(_from_python, answers)):
-            answers = list(map(_from_python, answers))
-    if not any(isinstance(answer, dict) for answer in answers):
-        return labelled_rows(table, columns, answer_columns, classes=False, blank=blank, lists=False)
+        answers = [_as_object(row.cells[answer_columns[0]]) for row in rows]
+    objects = sum(isinstance(answer, dict) for answer in answers)
+    broken = sum(isinstance(answer, str) and re.match(r"""\s*\{\s*["']""", answer) is not None for answer in answers)
+    if not objects or 2 * (objects + broken) <= len(answers):
+        return labelled_rows(table, columns, answer_columns, classes=False, lists=False)
+    written = {}
     for row, answer in zip(rows, answers, strict=True):
-        if not isinstance(answer, dict):
-            where = f"{table.unit.capitalize()} {row.number} of {table.name}"
+        written[row.number] = json.dumps(answer, ensure_ascii=False, default=str)
+        if parsed(written[row.number]) is None:
             raise ValueError(
-                f"{where} has no JSON object as its answer, as other rows do. Fill it in, or delete the row."
+                f"{table.place(row.number)} has no valid JSON object as its answer, as other rows do, but "
+                f"{shortened(str(answer))!r}. Mend it, or delete the row."
             )
-    texts = [texts_of(row, columns, table) for row in rows]
-    return texts, [json.dumps(answer, ensure_ascii=False, default=str) for answer in answers]
+    # Among fields that may be missing, a row with none is an example, unless most of the file is blank.
+    blank = "{}" if len(answer_columns) > 1 and 2 * len(rows) >= table.count else None
+    return with_texts(table, columns, (written.get(row.number, blank) for row in table.rows()))
 
 
-def are_objects(answers: Sequence[Any], place: str) -> bool:
-    """Whether all are the text of a JSON object. If only most are, the others are likely mistakes."""
-    others = [answer for answer in answers if parsed(answer) is None]
-    if 0 < len(others) < len(answers) / 2:
-        message = f"In {place}, the answers are read as plain text, since {shortened(others[0])!r} is no JSON object."
-        warnings.warn(message, stacklevel=2)
-    return bool(answers) and not others
+def are_objects(answers: Sequence[Any]) -> bool:
+    return bool(answers) and None not in map(parsed, answers)
 
 
-def _from_python(cell: Any) -> Any:
-    """Parse a cell that holds a dict's repr, as pandas writes to CSV. Other cells are returned unchanged."""
+def _as_object(cell: Any) -> Any:
+    """Parse a cell that holds JSON, or a dict's repr as pandas writes it to CSV. Other cells are returned unchanged."""
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        if isinstance(cell, str) and cell.lstrip().startswith(("{'", "{}")):
-            return ast.literal_eval(cell.strip())
+        if isinstance(cell, str) and cell.lstrip().startswith("{"):
+            return parsed(cell) or ast.literal_eval(cell.strip())
     return cell
 
 
 def _typed(cells: list[Any], schema: Any) -> list[Any]:
-    """Parse a column as numbers or booleans if its schema has no strings or, with no schema, if that is lossless."""
-    texts = {cell: cell.strip().lower() for cell in cells if isinstance(cell, str) and not is_blank(cell)}
-    try:
-        values = {cell: json.loads(text) for cell, text in texts.items()}
-    except (ValueError, RecursionError):
-        return cells
-    exact = all(json.dumps(values[cell]) == text for cell, text in texts.items())
-    convert = exact if schema is None else '"string"' not in json.dumps(schema)
-    if not convert or not all(isinstance(value, int | float) for value in values.values()):
-        return cells
-    return [values.get(cell, cell) if isinstance(cell, str) else cell for cell in cells]
+    """Read a column as numbers or booleans, unless its schema has strings or, without one, it looks like codes."""
+    texts = {cell for cell in cells if isinstance(cell, str) and plain(cell) not in _MISSING}
+    point = decimal_mark(texts)
+    values = {text: {"true": True, "false": False}.get(plain(text), number_of(text, point)) for text in texts}
+    if None in values.values() or (
+        _are_codes(list(map(str.strip, texts))) if schema is None else '"string"' in json.dumps(schema)
+    ):
+        return [str(cell) if texts and isinstance(cell, int | float) and not is_blank(cell) else cell for cell in cells]
+    return [values.get(cell) if isinstance(cell, str) else cell for cell in cells]
+
+
+def _are_codes(texts: list[str]) -> bool:
+    """Postcodes, phone numbers and ids. As numbers, later ones would lose their leading zeros."""
+    has_one_width = len(set(map(len, texts))) == 1 and all(text.isdigit() and len(text) >= 5 for text in texts)
+    is_round = all(text.endswith("00") for text in texts)
+    return any(re.match(r"0\d|\+\d{6}", text) for text in texts) or (has_one_width and not is_round)

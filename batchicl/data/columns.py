@@ -1,7 +1,6 @@
 """Which columns hold the text and the label."""
 
 import re
-import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -26,6 +25,7 @@ _OTHER_TEXT_NAMES = (
     "response",
 )
 _IDENTIFIER = re.compile(r"|(.*[ _-])?(id|idx|index|uuid|no\.?|#)|unnamed: \d+|__index_level_\d+__")
+_NUMBER = re.compile(r"[ .-]?\d+$")
 _SAMPLE_ROWS = 200
 
 
@@ -38,17 +38,33 @@ def named_column(table: Table, name: str, flag: str) -> int:
 
 def label_columns(table: Table, names: str | Sequence[str] | None, texts: Sequence[str] = ()) -> list[int]:
     """Find the label columns: those named, one with a usual name, the only one beside the text, or 0/1 columns."""
-    if names:
-        return [named_column(table, name, "--label-column") for name in ([names] if isinstance(names, str) else names)]
+    if (
+        names := [names]
+        if isinstance(names, str)
+        else names or (table.label_titles if len(table.label_titles) == 1 else ())
+    ):
+        repeated = (_exactly(table, name) or [named_column(table, name, "--label-column")] for name in names)
+        return list(dict.fromkeys(at for columns in repeated for at in columns))
     taken = _matching(table, texts) if texts else _usual(table, TEXT_NAMES)
-    found = _usual(table, LABEL_NAMES, taken)
+    stems = [_NUMBER.sub("", _key(title)) for title in table.columns]
+    flags = [at for at in _candidates(table, taken) if _could_be_flags(table, at)]
+    # A label column may be repeated or numbered, with one label in each.
+    found = [at for at, stem in enumerate(stems) if stem == "label" and at not in taken] or [
+        at for at, stem in enumerate(stems) if stem in (*LABEL_NAMES, "tags") and at not in taken
+    ]
+    if len(found) == 1 and stems[found[0]] != "label" and found[0] in flags and len(flags) > 1:
+        raise _unclear(table, "several columns of 0s and 1s, of which one or all may be the label", "--label-column")
     if not found and taken:
         found = [at for at in _candidates(table, taken) if _could_be_labels(table, at)]
-        flags = [at for at in _candidates(table, taken) if _could_be_flags(table, at)]
-        # One full column beside sparse ones may as well be the label, beside some notes.
-        if len(flags) > 1 and set(found) <= set(flags) and len(found) != 1:
+        if sum(bool(_sample(table, at)) for at in flags) > 1 and set(found) <= set(flags):
             return flags
-    if len(found) != 1:
+        found = found if len(found) > 1 or len(_candidates(table, taken)) > 1 else _candidates(table, taken)
+        found = (
+            [at for at in _candidates(table, taken) if found and stems[at] == stems[found[0]]]
+            if len(found) == 1
+            else found
+        )
+    if len({stems[at] for at in found}) != 1:
         raise _unclear(table, "no obvious label column", "--label-column")
     return found
 
@@ -70,7 +86,7 @@ def text_columns(
         found = [named_column(table, name, flag) for name in names]
         if set(labels) & set(found):
             raise _unclear(table, "one column as both text and label", flag)
-        return _warned_of_spills(table, found)
+        return _without_spills(table, found)
     taken = labels or _usual(table, LABEL_NAMES)
     found = _matching(table, TEXT_NAMES[:1], taken)
     if len(table.columns) == 1 and not taken and names_text(table.columns[0]):
@@ -84,7 +100,7 @@ def text_columns(
             found = worded
     if len(found) != 1:
         raise _unclear(table, "no obvious text column", flag)
-    return _warned_of_spills(table, found)
+    return _without_spills(table, found)
 
 
 def example_columns(
@@ -122,18 +138,6 @@ def names_text(title: Any) -> bool:
 
 def has_columns(table: Table, names: Sequence[str]) -> bool:
     return all(_matching(table, [name]) for name in names)
-
-
-def _warned_of_spills(table: Table, found: list[int]) -> list[int]:
-    """Return `found`, and warn if an unnamed column after one has words, as when text is split at its commas."""
-    for at in found:
-        if "" in table.columns[at + 1 : at + 2] and any(map(_has_words, _sample(table, at + 1))):
-            warnings.warn(
-                f"In {table.name}, the column after {shortened(table.columns[at])!r} has words but no name, and is not "
-                "read as text. If it holds the ends of texts, join them again.",
-                stacklevel=2,
-            )
-    return found
 
 
 def _exactly(table: Table, name: str) -> list[int]:
@@ -177,12 +181,27 @@ def _is_identifier(title: Any, below: Iterable[Any]) -> bool:
 
 
 def _could_be_labels(table: Table, column: int) -> bool:
+    """Its cells repeat, and none is blank."""
     cells = _sample(table, column)
     return len(set(map(str, cells))) < len(cells) == min(table.count, _SAMPLE_ROWS)
 
 
 def _could_be_flags(table: Table, column: int) -> bool:
-    return bool(table.columns[column].strip()) and None not in map(flag_of, _cells(table, column))
+    """A stray cell is reported by its row, once the column is read."""
+    flags = list(map(flag_of, _sample(table, column)))
+    return bool(table.columns[column].strip()) and 3 * flags.count(None) <= len(flags)
+
+
+def _without_spills(table: Table, found: list[int]) -> list[int]:
+    """A spreadsheet that splits texts at their commas leaves their ends in a column with no name."""
+    for at in (at for at in found if "" in table.columns[at + 1 : at + 2]):
+        for number, cells in table.rows():
+            if _has_words(cells[at + 1]):
+                raise ValueError(
+                    f"{table.place(number)} has {shortened(cells[at + 1])!r} in a column with no name. If that is the "
+                    "end of the text, join them again. If not, give the column a name."
+                )
+    return found
 
 
 def _has_words(cell: Any) -> bool:
@@ -191,4 +210,7 @@ def _has_words(cell: Any) -> bool:
 
 def _unclear(table: Table, problem: str, flag: str) -> ValueError:
     shown = list(map(shortened, table.columns))
-    return ValueError(f"{table.name} has {problem}; its columns are {shown}. Name it with {flag}, or add a header row.")
+    header = (
+        "" if any(is_familiar(title, ()) or names_text(title) for title in table.columns) else ", or add a header row"
+    )
+    return ValueError(f"{table.name} has {problem}; its columns are {shown}. Name it with {flag}{header}.")

@@ -11,9 +11,11 @@ from typing import Any
 
 from batchicl.data.header import SAMPLE_ROWS, find_header, header_row
 from batchicl.data.table import Row, Table, is_blank
+from batchicl.task.spelling import shortened
 
 SEPARATORS = ",;\t|"
 MAX_CELL_CHARACTERS = 100_000_000
+_CONTINUED = re.compile(r" [^\W\d]+ \w")
 _NO_SEPARATOR = "\x1f"  # `csv` must have one
 
 
@@ -44,15 +46,18 @@ def read_delimited(path: Path, encoding: str, likely_names: Collection[str]) -> 
     spaced = len(as_typed) > 1 and all(cell.startswith(" ") for cell in as_typed[1:])
     dialect = {"delimiter": separator, "skipinitialspace": spaced, "strict": True}
     titles = sample[header.position].cells if spaced else as_typed
+    fewest = min(len(row.cells) for row in sample[header.position :]) if not spaced else len(titles)
 
     def scan(**quoting: Any) -> Table:
-        return Table.scan(
-            str(path), "line", titles, lambda: _rows(path, encoding, start, len(titles), dialect | quoting)
+        table = Table.scan(
+            str(path), "line", titles, lambda: _rows(path, encoding, start, len(titles), fewest, dialect | quoting)
         )
+        _check_no_joined_rows(table, separator)
+        return table
 
     if separator == "\t" or len(titles) == 1:  # such files are often written with no quoting at all
         with suppress(_BadQuotes):
-            return _warned_of_joined_rows(scan())
+            return scan()
         return scan(quoting=csv.QUOTE_NONE)
     return scan()
 
@@ -66,14 +71,27 @@ def _is_prose(row: Row) -> bool:
     return any(re.match(r" |[a-z]\S* \S+ ", cell) for cell in row.cells[1:])
 
 
-def _warned_of_joined_rows(table: Table) -> Table:
-    """Return the table, and warn if a pair of literal quotes seems to have joined several rows into one cell."""
-    for row in table.rows():
-        if any("\n" in cell and cell.count("\t") >= max(1, len(row.cells) - 1) for cell in row.cells):
-            advice = "If those are separate rows, remove its opening quote."
-            warnings.warn(f"In {table.name}, line {row.number} quotes line breaks and tabs. {advice}", stacklevel=2)
-            break
-    return table
+def _check_no_joined_rows(table: Table, separator: str) -> None:
+    """Two stray quotes make one cell of all the rows between them. Its lines then have the other columns' cells."""
+    width, known = (
+        len(table.columns),
+        {pair for row in islice(table.rows(), SAMPLE_ROWS) for pair in enumerate(row.cells)},
+    )
+    for number, cells in table.rows() if width > 1 else ():
+        for at in (at for at, cell in enumerate(cells) if cell and "\n" in cell):
+            lines = [line.split(separator) for line in cells[at].splitlines()]
+            if len(lines[0]) == width - at and len(lines[-1]) == at + 1:
+                hidden = [*enumerate(lines[-1][:-1]), *enumerate(lines[0][1:], at + 1)]
+                fit = (
+                    (column, cell) in known or (cell + (cells[column] or "")).isdigit()
+                    for column, cell in hidden
+                    if cell
+                )
+                if all(cell for _, cell in hidden) and (separator == "\t" or all(fit)):
+                    raise ValueError(
+                        f"{table.place(number)} opens a quote that seems to take in the rows below it. Put that text "
+                        'in quotes, and write its own quote as "".'
+                    )
 
 
 def _has_content(row: Row) -> bool:
@@ -94,7 +112,9 @@ def _records(path: Path, encoding: str, first_line: int = 1, **dialect: Any) -> 
             ) from error
 
 
-def _rows(path: Path, encoding: str, header_line: int, width: int, dialect: dict[str, Any]) -> Iterator[Row]:
+def _rows(
+    path: Path, encoding: str, header_line: int, width: int, fewest: int, dialect: dict[str, Any]
+) -> Iterator[Row]:
     separator = dialect["delimiter"]
     for row in islice(_records(path, encoding, header_line, **dialect), 1, None):
         if not _has_content(row):
@@ -102,6 +122,11 @@ def _rows(path: Path, encoding: str, header_line: int, width: int, dialect: dict
                 yield row
         elif width == 1:  # a separator can only be text
             yield Row(row.number, [separator.join(row.cells)])
+        elif len(row.cells) > fewest and (parted := next(filter(_CONTINUED.match, row.cells[1:]), None)):
+            raise ValueError(
+                f"Line {row.number} of {path} has more cells than others, and {shortened(parted)!r} seems to continue "
+                f"a text. Put quotes around text that contains {separator!r}."
+            )
         elif all(map(is_blank, row.cells[width:])):
             yield Row(row.number, row.cells + [""] * (width - len(row.cells)))
         else:

@@ -81,6 +81,11 @@ def find_header(sample: Sequence[Row], likely_names: Collection[str], prose: Col
 def header_row(sample: Sequence[Row], header: Header, name: str, unit: Unit) -> Row:
     """Return the header's row, and warn of any rows above it that are skipped."""
     row = sample[header.position]
+    if len(row.cells) == 1 and header.position > max(1, min(_TITLE_LINES, len(sample) - header.position - 1)):
+        raise ValueError(
+            f"In {name}, {unit} {row.number} ({_shown(row)!r}) may be the header, but the {unit}s above it may be "
+            "texts. Start the file with its header, such as text."
+        )
     if titles := [f"{unit} {above.number} ({_shown(above)!r})" for above in sample[: header.position]]:
         skipped = f"skipping {', '.join(titles)} as a title"
         warnings.warn(f"In {name}, reading {unit} {row.number} as the header, and {skipped}.", stacklevel=2)

@@ -1,17 +1,13 @@
 """From a table's cells to texts and labels."""
 
-import re
 import warnings
-from collections.abc import Collection, Sequence
-from typing import Any, Literal
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 from batchicl.data.label_sets import label_sets
 from batchicl.data.table import Row, Table, is_blank
+from batchicl.task.inputs import listed
 from batchicl.task.spelling import label_key, shortened, tidied, usual_spellings
-
-Blank = Literal["error", "skip", "none"]
-
-_LIST = re.compile(r"""[\[({] ?['"].*['"],? ?[\])}]|\[[^,]*,.*\]|\[\d+( +\d+)+\]""", re.DOTALL)
 
 
 def texts_of(row: Row, columns: Sequence[int], table: Table) -> list[str]:
@@ -20,36 +16,53 @@ def texts_of(row: Row, columns: Sequence[int], table: Table) -> list[str]:
     return ["" if is_blank(cell) else tidied(str(cell)) for cell in cells]
 
 
+class Labelled(NamedTuple):
+    """A table's examples."""
+
+    texts: list[list[str]]
+    labels: list[Any]
+    """A set for each row of a multi-label table."""
+    numbers: list[int]
+    """Where each is in the table."""
+
+
 def labelled_rows(
     table: Table,
     columns: Sequence[int],
     label_columns: Sequence[int],
     classes: bool = True,
-    blank: Blank = "error",
+    keep_blank: bool = False,
     separator: str | None = None,
     lists: bool = True,
-) -> tuple[list[list[str]], list[Any]]:
-    """Read each row's text and label. Multi-label rows get a set, perhaps empty; otherwise `blank` handles blanks."""
-    label, title = label_columns[0], shortened(table.columns[label_columns[0]])
-    place = f"the column {title!r} of {table.name}"
-    if (lists or separator or len(label_columns) > 1) and (
-        sets := label_sets(table, label_columns, separator)
-    ) is not None:
-        return [texts_of(row, columns, table) for row in table.rows()], consistent_labels(sets, place, classes)
-    texts: list[list[str]] = []
-    labels: list[Any] = []
-    for row in table.rows():
-        if not is_blank(cell := _single(row, label, table)):
-            labels.append(cell if isinstance(cell, int | float) else texts_of(row, [label], table)[0])
-        elif blank == "none":
-            labels.append(None)
-        elif blank == "skip":
-            continue
-        else:
-            where = f"{table.unit.capitalize()} {row.number} of {table.name}"
-            raise ValueError(f"{where} has no {title!r}. Fill it in, or delete the row.")
-        texts.append(texts_of(row, columns, table))
-    return texts, consistent_labels(labels, place, classes)
+) -> Labelled:
+    """The rows that have a text and a label. With `keep_blank`, those without a label too, which then is None."""
+    label, sets = label_columns[0], None
+    if lists or separator or len(label_columns) > 1:
+        sets = label_sets(table, label_columns, separator)
+
+    def single(row: Row) -> Any:
+        cell = _single(row, label, table)
+        return None if is_blank(cell) else cell if isinstance(cell, int | float) else texts_of(row, [label], table)[0]
+
+    found = with_texts(table, columns, map(single, table.rows()) if sets is None else sets, keep_blank)
+    place = f"the column {shortened(table.columns[label])!r} of {table.name}"
+    return found._replace(labels=consistent_labels(found.labels, place, classes))
+
+
+def with_texts(table: Table, columns: Sequence[int], labels: Iterable[Any], keep_blank: bool = False) -> Labelled:
+    """`labels` has an entry for every row, which is None where it has none."""
+    found, empty = Labelled([], [], []), []
+    for row, label in zip(table.rows(), labels, strict=True):
+        if (label is not None or keep_blank) and any(text := texts_of(row, columns, table)):
+            found.texts.append(text)
+            found.labels.append(label)
+            found.numbers.append(row.number)
+        elif label is not None:
+            empty.append(row.number)
+    if empty:
+        where = f"{table.unit} {listed(empty, 5)}"
+        warnings.warn(f"In {table.name}, leaving out {len(empty)} rows that have no text ({where}).", stacklevel=2)
+    return found
 
 
 def consistent_labels(labels: list[Any], place: str, classes: bool = True) -> list[Any]:
@@ -57,7 +70,7 @@ def consistent_labels(labels: list[Any], place: str, classes: bool = True) -> li
     multilabel = any(isinstance(label, set) for label in labels)
     rows = [[] if label is None else sorted(label, key=str) if isinstance(label, set) else [label] for label in labels]
     flat = iter(_consistent([label for row in rows for label in row], place, classes, multilabel))
-    return [{next(flat) for _ in row} if multilabel else next(flat) if row else None for row in rows]
+    return [None if label is None else {next(flat) for _ in label} if multilabel else next(flat) for label in labels]
 
 
 def as_known(labels: list[Any], classes: Sequence[Any]) -> list[Any]:
@@ -76,31 +89,13 @@ def _consistent(labels: list[Any], place: str, classes: bool, multilabel: bool) 
     if any(isinstance(label, str) for label in labels):
         labels = list(map(str, labels))  # a sheet may have 1 beside "2+"
         labels = list(map(usual_spellings(labels, place).get, labels)) if classes else labels
-    if classes and not multilabel and (doubt := _doubt(labels)):
-        warnings.warn(f"In {place}, {doubt}", stacklevel=2)
-    return labels
-
-
-def _doubt(labels: list[Any]) -> str | None:
-    """Why these may not be the classes that the user means."""
-    distinct = dict.fromkeys(labels)
-    for label in distinct:
-        if isinstance(label, str) and (_LIST.fullmatch(label) or _joins_others(label, distinct)):
-            return (
-                f"{shortened(label)!r} looks like a list of several labels, but is read as one class. "
-                "If so, name what separates them with --label-separator."
-            )
-    if len(distinct) == len(labels) > 2:  # two rows have to differ
-        return (
-            f"all {len(labels):,} labels are distinct, so each is a class with one example. "
-            "If this is the wrong column, name the right one with --label-column."
+    if classes and not multilabel and len(set(labels)) == len(labels) > 2:  # two rows have to differ
+        warnings.warn(
+            f"In {place}, all {len(labels):,} labels are distinct, so each is a class with one example. "
+            "If this is the wrong column, name the right one with --label-column.",
+            stacklevel=2,
         )
-    return None
-
-
-def _joins_others(label: str, labels: Collection[Any]) -> bool:
-    parts = re.split(r"[,;|]", label, maxsplit=len(labels))
-    return len(parts) > 1 and all(part.strip() in labels for part in parts)
+    return labels
 
 
 def _single(row: Row, column: int, table: Table) -> Any:

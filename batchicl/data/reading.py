@@ -9,6 +9,7 @@ from pathlib import Path
 
 import chardet
 
+from batchicl.data import exports
 from batchicl.data.delimited import read_delimited
 from batchicl.data.records import read_json
 from batchicl.data.table import Table
@@ -28,6 +29,17 @@ def read_table(
 
     `wanted` are names that its header is likely to hold.
     """
+    return exports.with_plain_rows(_read(source, wanted, encoding, splits))
+
+
+def read_labelled(source: str | os.PathLike[str], wanted: Collection[str] = (), encoding: str | None = None) -> Table:
+    """`read_table`, for a file whose labels are wanted."""
+    return exports.with_plain_labels(read_table(source, wanted, encoding))
+
+
+def _read(
+    source: str | os.PathLike[str], wanted: Collection[str], encoding: str | None, splits: Sequence[str]
+) -> Table:
     name, part = split_source(os.fspath(source))
     path, suffix = Path(name), Path(name).suffix.lower()
     if not path.is_file():
@@ -47,7 +59,13 @@ def read_table(
     encoding = encoding or _encoding(path)
     try:
         codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding  # Excel's UTF-8 has a BOM
-        return read_json(path, codec) if suffix in _JSON else read_delimited(path, codec, wanted)
+        if suffix in _JSON:
+            return read_json(path, codec)
+        return (
+            exports.read_fasttext(path, codec)
+            if exports.is_fasttext(path, codec)
+            else read_delimited(path, codec, wanted)
+        )
     except (UnicodeError, LookupError) as error:
         raise ValueError(f"Cannot read {path} as {encoding} text. Save it as UTF-8, or pass --encoding.") from error
 
@@ -82,7 +100,11 @@ def _read_dataset(source: str, split: str | None, splits: Sequence[str]) -> Tabl
 
 def _encoding(path: Path) -> str:
     size, era = max(1, path.stat().st_size), chardet.EncodingEra.MODERN_WEB
-    encoding = chardet.detect(path.read_bytes(), encoding_era=era, max_bytes=size, compat_names=False)["encoding"]
+    # A few words are too little evidence to tell these from the far commoner cp1252.
+    unlikely = ["cp1250", "cp1251"] if size < 256 else None
+    encoding = chardet.detect(
+        path.read_bytes(), encoding_era=era, max_bytes=size, compat_names=False, exclude_encodings=unlikely
+    )["encoding"]
     if encoding is None:
         raise ValueError(f"{path} is not a text file. If it is a workbook or Parquet, give it that ending.")
     if not encoding.startswith(("utf", "ascii")):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from batchicl.data.table import Row, Table, Unit
+from batchicl.data.table import Table, Unit
 
 # One JSON document cannot be streamed, and takes several times its size in memory.
 MAX_JSON_BYTES = 500_000_000
@@ -19,15 +19,7 @@ def read_json(path: Path, encoding: str) -> Table:
     """Read JSON or JSON Lines, judging by content, since people put either in both .json and .jsonl files."""
     unit: Unit = "line" if _is_lines(path, encoding) else "row"
     records = (lambda: _lines(path, encoding)) if unit == "line" else _document(path, encoding)
-    keys: dict[str, None] = {}
-    for number, record in records():
-        if not isinstance(record, dict):
-            place = f"{unit.capitalize()} {number} of {path}"
-            raise ValueError(f'{place} is not an object. Write each row like {{"text": "..."}}.')
-        keys.update(dict.fromkeys(record))
-    return Table.scan(
-        str(path), unit, list(keys), lambda: (Row(number, list(map(record.get, keys))) for number, record in records())
-    )
+    return Table.of_records(str(path), unit, records)
 
 
 def parse_json(text: str | bytes, path: Path, line: int | None = None) -> Any:

@@ -36,6 +36,27 @@ class Table:
     digest: str
     types: "list[pa.DataType] | None" = None
     """The columns' types, where the format has them."""
+    label_titles: tuple[str, ...] = ()
+    """The columns that hold labels, where the format tells."""
+
+    def place(self, number: int) -> str:
+        """To begin a message."""
+        return f"{self.unit.capitalize()} {number} of {self.name}"
+
+    def records(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        return ((number, dict(zip(self.columns, cells, strict=True))) for number, cells in self.rows())
+
+    @classmethod
+    def of_records(cls, name: str, unit: Unit, records: Callable[[], Iterator[tuple[int, Any]]]) -> "Table":
+        keys: dict[str, None] = {}
+        for number, record in records():
+            if not isinstance(record, dict):
+                place = f"{unit.capitalize()} {number} of {name}"
+                raise ValueError(f'{place} is not an object. Write each row like {{"text": "..."}}.')
+            keys.update(dict.fromkeys(record))
+        return cls.scan(
+            name, unit, list(keys), lambda: (Row(number, list(map(record.get, keys))) for number, record in records())
+        )
 
     @classmethod
     def scan(

@@ -13,8 +13,8 @@ from typing import Any
 
 from batchicl.data.answered import answered_rows, are_objects
 from batchicl.data.columns import example_columns, likely_header
-from batchicl.data.labelled import Blank, as_known, consistent_labels, labelled_rows
-from batchicl.data.reading import check_dataset_name, read_table, split_source
+from batchicl.data.labelled import as_known, consistent_labels, labelled_rows
+from batchicl.data.reading import check_dataset_name, read_labelled, split_source
 from batchicl.data.records import parse_json
 from batchicl.data.table import Table, failing_as
 from batchicl.format.schema import TaskRecord
@@ -159,8 +159,10 @@ class TaskData:
             stated: dict[str, Any] = {key: about.get(key) for key in ("fields", "kind", "instruction", "template")}
             source = TaskSource(**stated | {key: value for key, value in asdict(source).items() if value is not None})
             name = about.get("name") or folder.resolve().name
-            blank: Blank = "none" if source.has_classes else "error"
-            parts = [_file_rows(folder / "train.jsonl", source), _file_rows(folder / "test.jsonl", source, blank)]
+            parts = [
+                _file_rows(folder / "train.jsonl", source),
+                _file_rows(folder / "test.jsonl", source, source.has_classes),
+            ]
         elif file.is_file():
             name, parts = file.stem, [_file_rows(source.path, source)]
         else:
@@ -264,7 +266,7 @@ def _consistent(parts: Sequence[Rows], name: str, kind: TaskKind) -> list[Rows]:
     """The labels of all parts are judged together, since a small part may have each of them once."""
     given = Rows.join(parts).labels
     found = consistent_labels(list(map(kind.kept_form, given)), name, kind.has_classes)
-    if not kind.has_classes and are_objects(found, name):
+    if not kind.has_classes and are_objects(found):
         if not (message := missing("json")):
             found = list(map(JsonText, found))
         else:
@@ -280,20 +282,19 @@ def _by_class(rows: Rows, order: Iterable[int], kind: TaskKind) -> dict[Any, lis
     return members
 
 
-def _file_rows(path: str | Path, source: TaskSource, blank: Blank = "error") -> Rows:
-    return _rows(
-        read_table(path, likely_header(source.fields or _template_fields(source), source.label)), source, blank
-    )
+def _file_rows(path: str | Path, source: TaskSource, keep_blank: bool = False) -> Rows:
+    table = read_labelled(path, likely_header(source.fields or _template_fields(source), source.label))
+    return _rows(table, source, keep_blank)
 
 
-def _rows(table: Table, source: TaskSource, blank: Blank) -> Rows:
+def _rows(table: Table, source: TaskSource, keep_blank: bool = False) -> Rows:
     generation = not source.has_classes
     fields, found, label = example_columns(table, _template_fields(source), source.fields, source.label, generation)
     separator, lists = source.label_separator, source.kind in (None, "multi_label")
     if generation:
-        texts, labels = answered_rows(table, found, label, blank)
+        texts, labels, _ = answered_rows(table, found, label)
     else:
-        texts, labels = labelled_rows(table, found, label, classes=False, blank=blank, separator=separator, lists=lists)
+        texts, labels, _ = labelled_rows(table, found, label, False, keep_blank, separator, lists)
     return Rows([dict(zip(fields, text, strict=True)) for text in texts], labels)
 
 
@@ -312,7 +313,7 @@ def _dataset_rows(source: TaskSource) -> list[Rows]:
     def labelled(split: Any) -> Rows:
         shuffled = split.shuffle(seed=0, keep_in_memory=True)  # splits are often sorted by label
         sample = shuffled.select(range(min(len(split), MAX_HUB_ROWS)), keep_in_memory=True)
-        return _rows(read_dataset(f"the shuffled {source.path}", sample), source, "skip")
+        return _rows(read_dataset(f"the shuffled {source.path}", sample), source)
 
     train = labelled(splits["train"])
     for name in ("test", "validation"):

@@ -63,6 +63,8 @@ class SavedFolder:
         path = self.path(file)
         with self.blaming(file):
             tensors = load_file(path)
+        # They are views of a mapped file, which Windows would not let a later save replace.
+        tensors = {name: tensor.clone() for name, tensor in tensors.items()}
         self._verify(file, path)
         return tensors
 

@@ -108,7 +108,7 @@ class Location:
         return ModelRecord(name=self.name, revision=self.pinned().revision, subfolder=self.subfolder)
 
     def _snapshot(self) -> Path | None:
-        found = (self._cached(name) for name in (CONFIG, LM_CONFIG, ADAPTER_CONFIG))
+        found = (self._cached(name) for name in (CONFIG, LM_CONFIG, ADAPTER_CONFIG, "modules.json"))
         return next((Path(path).parent for path in found if isinstance(path, str)), None)
 
     def _cached(self, name: str) -> Any:

@@ -11,8 +11,17 @@ from typing import Any
 
 # Far above any column's title or class's label.
 _LONGEST_NAME = 10_000
-_YES = {"1", "1.0", "true", "yes", "y", "x", "\N{CHECK MARK}", "\N{HEAVY CHECK MARK}"}
-_NO = {"", "0", "0.0", "false", "no", "n"}
+_YES = {
+    "1",
+    "1.0",
+    "true",
+    "yes",
+    "y",
+    "x",
+    "\N{CHECK MARK}",
+    *"\N{HEAVY CHECK MARK}\N{BALLOT BOX WITH CHECK}\N{WHITE HEAVY CHECK MARK}\N{SQUARE ROOT}",
+}
+_NO = {"", "0", "0.0", "false", "no", "n", *"\N{BALLOT X}\N{HEAVY BALLOT X}\N{BALLOT BOX}\N{CROSS MARK}"}
 # Shorter words often differ in one letter on purpose, and so do numbers of any length.
 _MIN_LETTERS = 4
 # In a label this long, two slips are likelier than another meaning.
@@ -44,7 +53,7 @@ def shortened(cell: Any, length: int = 40) -> Any:
 
 def flag_of(cell: Any) -> bool | None:
     """Read a cell of a 0/1 label column as a boolean. A blank is False, and anything unrecognised is None."""
-    word = "" if cell is None or str(cell) in ("nan", "<NA>") else plain(cell)
+    word = "" if cell is None or str(cell) in ("nan", "<NA>") else plain(cell).removesuffix("\N{VARIATION SELECTOR-16}")
     return word in _YES if word in _YES | _NO else None
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from batchicl.task.inputs import WrongTypeError, as_text
+from batchicl.task.inputs import WrongTypeError, as_several, as_text
 from batchicl.utils.extras import require
 
 Schema = dict[str, Any]
@@ -119,6 +119,17 @@ def written(value: Any, schema: Schema) -> str:
 
 def fields_of(schema: Schema) -> list[str]:
     return list(dict.fromkeys(key for option in _options(schema, schema) for key in option.get("properties", ())))
+
+
+def typed_fields(schema: Schema) -> list[str]:
+    """For a summary, such as "price (number)"."""
+    parts = {key: part for option in _options(schema, schema) for key, part in option.get("properties", {}).items()}
+
+    def types(part: Any) -> str:
+        names = [name for option in _options(part, schema) for name in as_several(option.get("type", []))]
+        return " or ".join(name for name in dict.fromkeys(names) if name != "null") or "any"
+
+    return [f"{key} ({types(part)})" for key, part in parts.items()]
 
 
 def grammar(schema: Schema) -> str:

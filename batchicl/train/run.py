@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import shlex
+import signal
 import time
 import warnings
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,7 @@ from zipfile import BadZipFile, ZipFile
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from batchicl.format.folder import EXAMPLES, SavedFolder
 from batchicl.format.location import Location
@@ -102,8 +104,23 @@ def train(arguments: Sequence[str]) -> Path:
             },
             parser_kwargs={"prog": "batchicl train", "description": f"Train an aggregator. Stock configs: {_stock()}."},
         )
-        with writing(Path(cli.trainer.default_root_dir)):
+        with writing(Path(cli.trainer.default_root_dir)), _passing_on_signals():
             return _run(cli)
+
+
+@contextmanager
+def _passing_on_signals() -> Iterator[None]:
+    """Lightning ends with status 0 on SIGTERM. It turns Ctrl-C into status 1, and from then on ignores it."""
+    on_interrupt = signal.getsignal(signal.SIGINT)
+    try:
+        yield
+    except SIGTERMException:
+        raise SystemExit(128 + signal.SIGTERM) from None
+    except SystemExit as stop:
+        if not isinstance(stop.__context__, KeyboardInterrupt):
+            raise
+        signal.signal(signal.SIGINT, on_interrupt)
+        raise stop.__context__ from None
 
 
 @contextmanager

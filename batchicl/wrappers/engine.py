@@ -10,8 +10,8 @@ import torch
 from batchicl.format.location import Location
 from batchicl.format.schema import Trials
 from batchicl.options import check_route
+from batchicl.task.template import Template
 from batchicl.utils.hashing import digest_of
-from batchicl.utils.tensors import fingerprint
 from batchicl.wrappers.chat import knows_its_template
 from batchicl.wrappers.model import identity
 from batchicl.wrappers.model.backbone import Backbone
@@ -22,6 +22,7 @@ from batchicl.wrappers.routes.cached import CachedRoute
 from batchicl.wrappers.routes.packed import PackedRoute
 from batchicl.wrappers.routes.plain import PlainRoute
 from batchicl.wrappers.routes.route import Route
+from batchicl.wrappers.text.layout import ChatLayout
 from batchicl.wrappers.text.tokenizer import TextTokenizer
 
 # Raise it when prompts, latents or the reader's features change.
@@ -71,12 +72,15 @@ class Engine:
 
     def identity(self) -> dict[str, Any]:
         """All about the LM that results depend on, by names that the user knows."""
+        config = self.backbone.config
         return {
             "the dtype": self.backbone.dtype_name,
             "the model": identity.lm_fingerprint(self.backbone),
             "the tokenizer": self.tokenizer.digest(),
-            "the chat template": self.chat and digest_of(self.tokenizer.original.chat_template),
-            "the encoder": self.encoder and fingerprint(self.encoder.model),
+            "the chat template": self.chat and self._chat_digest(),
+            "the encoder": self.encoder and self.encoder.fingerprint(),
+            # Under SDPA, transformers leaves soft-capping out.
+            "the attention kernel": getattr(config, "attn_logit_softcapping", None) and config._attn_implementation,
             "the reader's version": FEATURES_VERSION,
         }
 
@@ -135,6 +139,12 @@ class Engine:
     def locate_post_attention(self) -> None:
         if self.backbone.post_attention_modules is None:
             self.backbone.post_attention_modules = probes.find_post_attention(self.backbone)
+
+    def _chat_digest(self) -> str:
+        """A template that is not rendered just as it is written has another digest than its text."""
+        template = self.tokenizer.original.chat_template
+        layout = ChatLayout("", Template("{text}\n{label}"), self.tokenizer)
+        return digest_of(template, *["amended"] * (layout.skips_thinking or "strftime_now" in str(template)))
 
     def _why_not(self, name: str) -> str | None:
         return _RULES[name](self.backbone) or probes.why_route_fails(self.backbone, _ROUTES[name](self.backbone))

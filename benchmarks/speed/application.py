@@ -5,11 +5,14 @@ import json
 import statistics
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
 import psutil
 import synthetic
 import torch
@@ -89,17 +92,25 @@ def server(bench: Bench) -> None:
 
 
 def soak(bench: Bench) -> None:
-    print(f"\n{REQUESTS:,} requests with a tiny LM, a tenth of them bad")
+    print(f"\n{REQUESTS:,} requests with a tiny LM, a tenth bad, and one in a hundred left by its client")
     model, task = synthetic.model("tiny", "float32", torch.device("cpu")), synthetic.task("trec", REQUESTS)
     requests = [[text] if row % 10 else [None] for row, text in enumerate(task.train.texts)]
     with TemporaryDirectory() as folder:
         model.lm.save_pretrained(folder), model.tokenizer.save_pretrained(folder)
         model = AutoBatchICL.from_pretrained(folder, dtype="float32").fit(task.test.texts[:12], task.test.labels[:12])
         with _serving(model) as (process, ask), ThreadPoolExecutor(CLIENTS) as pool:
+
+            def timed(row):
+                began, leaves = time.perf_counter(), row % 100 == 5
+                status, _ = ask(task.train.texts[:200] if leaves else requests[row], stay=not leaves)
+                return status, 1000 * (time.perf_counter() - began)
+
             for at in range(0, REQUESTS, REQUESTS // 5):
-                statuses = [status for status, _ in pool.map(ask, requests[at : at + REQUESTS // 5])]
+                statuses, times = zip(*pool.map(timed, range(at, at + REQUESTS // 5)), strict=True)
+                median, slow = np.percentile(np.array(times)[np.array(statuses) == 200], [50, 99])
                 memory = psutil.Process(process.pid).memory_info().rss / 2**20
-                print(f"  {statuses.count(200)} answered, {statuses.count(422)} refused; {memory:.0f} MB")
+                counts = f"{statuses.count(200)} answered, {statuses.count(422)} refused, {statuses.count(None)} left"
+                print(f"  {counts}; median {median:.0f} ms, 99th percentile {slow:.0f} ms; {memory:.0f} MB")
 
 
 @contextmanager
@@ -110,11 +121,16 @@ def _serving(model: AutoBatchICL):
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
             address = next(line for line in process.stderr if line.startswith("Serving")).split("//")[1].strip()
 
-            def ask(texts):
-                with closing(http.client.HTTPConnection(address)) as connection:
-                    connection.request("POST", "/predict", json.dumps({"texts": texts}))
-                    response = connection.getresponse()
-                    return response.status, json.loads(response.read())
+            local = threading.local()
+
+            def ask(texts, stay=True):
+                """Each client keeps its connection alive, unless it leaves without its answer."""
+                local.connection = getattr(local, "connection", None) or http.client.HTTPConnection(address)
+                local.connection.request("POST", "/predict", json.dumps({"texts": texts}))
+                if not stay:
+                    return local.connection.close(), None
+                response = local.connection.getresponse()
+                return response.status, json.loads(response.read())
 
             try:
                 yield process, ask

@@ -118,7 +118,6 @@ def test_no_column_is_overwritten_and_no_formula_runs(predict):
     ("files", "message"),
     [
         ({"examples": "ask,reply,label\nHi,Yes,x\nBye,No,y\n"}, "['ask', 'reply', 'label']"),
-        ({"examples": "text,label\na,x\nb,\n"}, "Line 3 of"),
         ({"examples": "text,label\na,x\nb, c,y\n"}, "Line 3 of"),
         ({"examples": "Lovely,praise\nBroken,refund\nFine,praise\n"}, "header row"),
         ({"examples": "text,label\n" + "a,x\nb,y\n" * 2501}, "5,002 examples"),

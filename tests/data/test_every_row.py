@@ -125,8 +125,7 @@ def test_a_lone_header_needs_no_rows(tmp_path):
 
 def test_texts_that_a_spreadsheet_has_split_are_said(tmp_path):
     table = read_table(text_file(tmp_path / "a.csv", "message,\nNo, it broke\nHi, you\n"), ["text"])
-    with pytest.warns(UserWarning, match="after 'message' has words but no name"):
-        assert (table.count, text_columns(table, None)) == (2, [0])
+    assert re.match("Line 2 .* ' it broke' in a column with no name", refusal(text_columns, table, None))
 
 
 def test_unquoted_commas_in_every_row_do_not_make_the_header_a_title(tmp_path):
@@ -198,7 +197,7 @@ def test_a_code_in_a_sheet_keeps_its_zeros(value, number_format, read, tmp_path)
     ("kind", "place"), list(zip(FORMATS, ["Line 4", "Line 4", "Line 2", "Row 2", "Row 3", "Row 2"], strict=True))
 )
 def test_messages_tell_lines_from_rows(kind, place, tmp_path):
-    table = labelled_as(kind, tmp_path, ["x", None])
+    table = labelled_as(kind, tmp_path, ["x", "y;z"])
     assert refusal(labelled_rows, table, [0], [1]).startswith(f"{place} of")
     assert table.unit == place.split()[0].lower()
 
@@ -207,7 +206,7 @@ def test_no_message_prints_a_long_label_whole(tmp_path):
     long = "word " * 400
     with pytest.warns(UserWarning) as told:
         labelled_rows(labelled_as("csv", tmp_path, [long, long.upper(), f"['{long}']"]), [0], [1], lists=False)
-    assert [len(str(each.message)) < 400 for each in told] == [True, True]
+    assert [len(str(each.message)) < 400 for each in told] == [True]
 
 
 def nested(depth):
@@ -357,10 +356,6 @@ def test_labels_that_look_the_same_are_one_class(kind, tmp_path):
     [
         (["a", "b", "c"], "'label' of .* all 3 labels are distinct.*wrong column"),
         ([1, 2, 3], "wrong column"),
-        *[
-            ([several, "a", "b", "a"], "several labels")
-            for several in ("['a', 'b']", '["a", "b"]', "['a']", "['a' 'b']", "[1, 2]", "('a', 'b')", "a, b", "a|b")
-        ],
     ],
 )
 def test_doubtful_classes_are_kept_with_a_warning(labels, message, tmp_path):

@@ -37,7 +37,7 @@ def delimited(rows, **dialect):
 def pairs_in(source, **options):
     table = read_table(source, ["text", "label"], **options)
     _, found, label = example_columns(table, [], None, None)
-    texts, labels = labelled_rows(table, found, label)
+    texts, labels, _ = labelled_rows(table, found, label)
     return [(text, label) for (text,), label in zip(texts, labels, strict=True)]
 
 
@@ -138,7 +138,7 @@ def test_a_sheet_that_describes_the_columns_is_not_taken_for_the_data(tmp_path):
 
 def test_quotes_that_may_have_joined_rows_are_named(tmp_path):
     (tmp_path / "a.tsv").write_text('id\ttext\n1\t"Great\n2\tA 27"\n3\tFine\n')
-    with pytest.warns(UserWarning, match="line 2 quotes line breaks and tabs"):
+    with pytest.raises(ValueError, match=r"Line 2 of .* opens a quote"):
         read_table(tmp_path / "a.tsv", ["text"])
 
 
@@ -207,7 +207,6 @@ def test_faults_are_named(name, content, message, tmp_path):
 CELLS = st.text(st.sampled_from([*'ab é,;|\t"\n0']), max_size=8)
 
 
-@pytest.mark.filterwarnings("ignore:.*line breaks and tabs")
 @settings(max_examples=150)
 @given(st.lists(st.tuples(CELLS, CELLS), max_size=5), st.sampled_from(",;\t|"))
 def test_whatever_a_csv_writer_wrote_is_read_back(tmp_path, rows, separator):

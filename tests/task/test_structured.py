@@ -192,7 +192,7 @@ def test_a_loose_schema_still_gives_objects_and_takes_any_valid_example():
             ["n", "ok", "code"],
             ['{"n": 2, "ok": true, "code": "007"}', '{"ok": false, "code": "8"}'],
         ),
-        ('{"text": "a", "label": {"x": 1}}\n{"text": "b", "label": null}', None, "Line 2 .* no JSON object"),
+        ('{"text": "a", "label": {"x": 1}}\n{"text": "b", "label": null}', None, ['{"x": 1}']),
     ],
 )
 def test_answers_are_read_as_people_save_them(tmp_path, content, names, expected):

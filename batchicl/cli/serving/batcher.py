@@ -1,16 +1,23 @@
-"""Requests that wait at the same time share a batch."""
+"""Requests that wait at the same time share a batch, and short ones go first."""
 
 import asyncio
 import sys
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any
 
 from batchicl.cli.output import ERROR, OutputColumns
 from batchicl.data.writing import unused_names
 from batchicl.task.template import Fields
 
-MAX_BATCH = 128
+# A longer text is a batch of its own.
+BATCH_TOKENS = 1_024
+MAX_WAITING_TOKENS = 2_500_000
+# Tokens are estimated, since tokenising a large body would hold up every other request.
+BYTES_PER_TOKEN, TOKENS_PER_PROMPT = 4, 8
+# After this many batches without any of its texts, the oldest request gets one in, so that none waits for ever.
+MAX_PASSED_OVER = 8
 # Clients that were answered together come back together. This lets the first of them wait for the rest.
 GATHERING_SECONDS = 0.005
 
@@ -21,49 +28,92 @@ class QueueFullError(Exception):
     pass
 
 
+@dataclass(eq=False)
+class _Request:
+    texts: deque[Fields]
+    """Those that are in no batch yet."""
+    tokens: int
+    count: int
+    result: asyncio.Future[Answers]
+    answers: Answers = field(default_factory=list)
+    passed_over: int = 0
+
+    def take(self) -> Fields:
+        self.tokens, self.passed_over = self.tokens - _tokens(self.texts[0]), 0
+        return self.texts.popleft()
+
+
 class Batcher:
     def __init__(self, output: OutputColumns, capacity: int) -> None:
-        self.output, self.capacity, self.waiting = output, capacity, 0
+        self.output, self.capacity = output, capacity
         *self._names, self._error = unused_names([*(column.name for column in output.columns), ERROR])
-        self._queue: deque[tuple[list[Fields], asyncio.Future[Answers]]] = deque()
+        self._requests: list[_Request] = []
         self._thread = ThreadPoolExecutor(1)  # always the same, since torch keeps caches for each thread
         self._worker: asyncio.Task[None] | None = None
 
+    @property
+    def waiting(self) -> int:
+        return sum(request.count - len(request.answers) for request in self._requests)
+
     async def __call__(self, texts: list[Fields]) -> Answers:
-        if self.waiting + len(texts) > self.capacity:
+        """If the caller is cancelled, its texts that are in no batch yet are dropped."""
+        if not texts:
+            return []
+        request = _Request(deque(texts), sum(map(_tokens, texts)), len(texts), asyncio.Future())
+        tokens = sum(other.tokens for other in (*self._requests, request))
+        if self.waiting + len(texts) > self.capacity or tokens > MAX_WAITING_TOKENS:
             raise QueueFullError
-        result = asyncio.get_running_loop().create_future()
-        self._queue.append((texts, result))
-        self.waiting += len(texts)
+        self._requests.append(request)
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._work())
-        return await asyncio.shield(result)
+        try:
+            return await request.result
+        finally:
+            self._requests.remove(request)
 
     async def _work(self) -> None:
-        while self._queue:
+        while self._requests:
             await asyncio.sleep(GATHERING_SECONDS)
-            batch = [self._queue.popleft()]
-            while self._queue and sum(len(texts) for texts, _ in (*batch, self._queue[0])) <= MAX_BATCH:
-                batch.append(self._queue.popleft())
-            await self._settle(batch)
-            self.waiting -= sum(len(texts) for texts, _ in batch)
+            if batch := self._next_batch():
+                await self._settle(batch)
 
-    async def _settle(self, batch: list[tuple[list[Fields], asyncio.Future[Answers]]]) -> None:
+    def _next_batch(self) -> dict[_Request, list[Fields]]:
+        batch: dict[_Request, list[Fields]] = {}
+        waiting, room = [request for request in self._requests if not request.result.done()], BATCH_TOKENS
+        for request in sorted(waiting, key=lambda request: request.tokens):
+            request.passed_over += 1
+            while request.texts and (not batch or _tokens(request.texts[0]) <= room):
+                room -= _tokens(request.texts[0])
+                batch.setdefault(request, []).append(request.take())
+        if starved := next((request for request in waiting if request.passed_over > MAX_PASSED_OVER), None):
+            batch[starved] = [starved.take()]
+        return batch
+
+    async def _settle(self, batch: dict[_Request, list[Fields]]) -> None:
         try:
-            joined = [text for texts, _ in batch for text in texts]
+            joined = [text for texts in batch.values() for text in texts]
             answers = iter(await asyncio.get_running_loop().run_in_executor(self._thread, self._answer, joined))
         except Exception as error:  # whatever it is, it must fail only the request that causes it
-            if len(batch) == 1:
-                print(f"A request failed with {type(error).__name__}.", file=sys.stderr)  # its message may quote a text
-                batch[0][1].set_exception(RuntimeError(type(error).__name__))
-            for request in batch if len(batch) > 1 else ():
-                await self._settle([request])
+            for request, texts in batch.items():
+                if len(batch) > 1:
+                    await self._settle({request: texts})
+                elif not request.result.done():
+                    print(
+                        f"A request failed with {type(error).__name__}.", file=sys.stderr
+                    )  # its message may quote a text
+                    request.result.set_exception(RuntimeError(type(error).__name__))
             return
-        for texts, result in batch:
-            result.set_result([next(answers) for _ in texts])
+        for request, texts in batch.items():
+            request.answers += [next(answers) for _ in texts]
+            if len(request.answers) == request.count and not request.result.done():
+                request.result.set_result(request.answers)
 
     def _answer(self, texts: list[Fields]) -> Answers:
         return [
             dict(zip(self._names, values, strict=True)) | ({self._error: error} if error else {})
             for values, _, error in self.output(texts)
         ]
+
+
+def _tokens(text: Fields) -> int:
+    return TOKENS_PER_PROMPT + sum(len(value.encode()) for value in text) // BYTES_PER_TOKEN

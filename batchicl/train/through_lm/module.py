@@ -28,7 +28,7 @@ from batchicl.train.base_module import AggregatorModule
 from batchicl.train.through_lm.data import TextEpisode
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.model import adapters, identity, loading
-from batchicl.wrappers.model.backbone import Backbone
+from batchicl.wrappers.model.backbone import Backbone, without_cudnn_attention
 from batchicl.wrappers.model.encoder import SentenceEncoder
 
 
@@ -66,6 +66,13 @@ class LMModule(AggregatorModule):
         if lora is None and not list(built.parameters()):
             raise ValueError(f"The {aggregator} aggregator has no weights. Choose another, or set model.lora.")
         lora_config = None if lora is None else LoraConfig(task_type="CAUSAL_LM", **lora)
+        if lora_config and lora_config.lora_dropout:
+            raise ValueError("The LM always runs without dropout, so lora_dropout would do nothing. Leave it out.")
+        if lora_config and lora_config.init_lora_weights not in (True, False, "gaussian", "orthogonal"):
+            raise ValueError(
+                f"init_lora_weights={lora_config.init_lora_weights!r} changes the base model or needs data, so its "
+                "adapter could not be saved by itself. Leave it out."
+            )
         self.continues = bool(start and start.has(ADAPTER_WEIGHTS))
         if gradient_checkpointing and getattr(built.config, "site", "block") != "block":
             raise ValueError("gradient_checkpointing needs site='block'.")
@@ -125,7 +132,7 @@ class LMModule(AggregatorModule):
     def saving_memory(self) -> Iterator[None]:
         blocks = self.engine.backbone.blocks if self.gradient_checkpointing else []
         for block in blocks:  # the hooks that read and write latents stay outside of what is run again
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+            block.forward = partial(checkpoint, without_cudnn_attention()(block.forward), use_reentrant=False)
         try:
             yield
         finally:

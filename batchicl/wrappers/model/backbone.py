@@ -53,6 +53,11 @@ class Backbone:
         device = self.base.get_input_embeddings().weight.device
         return torch.device("cpu") if device.type == "meta" else device  # offloaded weights
 
+    def block_device(self, layer: int) -> torch.device:
+        """Where a block runs, which for a model that is split over devices need not be `device`."""
+        device = next(self.blocks[layer].parameters(), self.base.get_input_embeddings().weight).device
+        return self.device if device.type == "meta" else device
+
     @property
     def dtype(self) -> torch.dtype:
         return self.base.dtype
@@ -119,8 +124,20 @@ class Backbone:
         if cache is not None and self.cache_keyword:
             others[self.cache_keyword] = cache
         others |= {"use_cache": cache is not None, "return_dict": True}
-        with autocast.resumed(self.device, self.dtype):
+        with autocast.resumed(self.device, self.dtype), without_cudnn_attention():
             return self.model(input_ids=input_ids, attention_mask=attention_mask, **others)
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """From Hopper on, torch prefers cuDNN's kernel. It builds a plan for each new shape, which nearly every pass here
+    has, and under a mask its gradients can be NaN."""
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)
 
 
 def check_causal_config(config: Any, name: str) -> None:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from batchicl.format.location import LM_CONFIG, Location
+from batchicl.format.location import LM_CONFIG, Location, is_hub_name
 from batchicl.utils import autocast
 from batchicl.utils.extras import require
+from batchicl.utils.tensors import fingerprint
 
 # Each call sets the tokenizer's padding and truncation, so threads take turns.
 _LOCK = threading.Lock()
@@ -20,7 +21,16 @@ class SentenceEncoder:
     def __init__(self, location: Location, device: torch.device, trust_remote_code: bool = False) -> None:
         require("encoder")
         from sentence_transformers import SentenceTransformer
+        from sentence_transformers.util import ORIGINAL_TRANSFORMER_MODELS
 
+        if (
+            is_hub_name(location.name)
+            and "/" not in location.name
+            and location.name.lower() not in ORIGINAL_TRANSFORMER_MODELS
+        ):
+            location = location.other(
+                f"sentence-transformers/{location.name}", location.revision
+            )  # as that library does
         if not (location.file("modules.json") or location.file(LM_CONFIG)):
             raise ValueError(f"{location} is not a sentence encoder: it has neither modules.json nor {LM_CONFIG}.")
         name, access = location.for_loaders()
@@ -29,16 +39,26 @@ class SentenceEncoder:
             device=str(device),
             cache_folder=access.pop("cache_dir", None),
             trust_remote_code=trust_remote_code,
-            model_kwargs={"dtype": torch.float32},
-            processor_kwargs={"split_special_tokens": True},  # a "[SEP]" in a text stays text
+            model_kwargs={"dtype": torch.float32, "use_kernels": False},  # a GPU would fetch them from the Hub
             **access,
         )
         if other := {"image", "audio", "video"} & set(self.model.modalities):
             raise ValueError(f"{location} would open a text that names an {min(other)} file. Use a text encoder.")
+        if "message" not in self.model.modalities and hasattr(self.model.tokenizer, "split_special_tokens"):
+            self.model.tokenizer.split_special_tokens = True  # a "[SEP]" in a text stays text, but a chat needs its own
         self.origin = location.pinned()
+        prompts = {name.lower(): prompt for name, prompt in self.model.prompts.items()}
+        self._prompt = (
+            None if self.model.default_prompt_name else prompts.get("classification") or prompts.get("query") or None
+        )
+
+    def fingerprint(self) -> str:
+        return fingerprint(self.model, *filter(None, [self._prompt, "message" in self.model.modalities]))
 
     @autocast.suspended()
     def embed(self, texts: Sequence[str]) -> Tensor:
         with _LOCK:
-            embeddings = self.model.encode(list(texts), normalize_embeddings=True, show_progress_bar=False)
+            embeddings = self.model.encode(
+                list(texts), prompt=self._prompt, normalize_embeddings=True, show_progress_bar=False
+            )
         return torch.as_tensor(embeddings)

@@ -54,7 +54,8 @@ def lm_fingerprint(backbone: Backbone) -> str:
 def quick_fingerprint(backbone: Backbone) -> str:
     """A digest of each weight's first few values. It is quick, and notices training or another adapter."""
     weights = [weight.detach().reshape(-1)[:8] for weight in backbone.model.parameters() if not weight.is_meta]
-    return digest_of([weight.tolist() for weight in weights], _adapter_switches(backbone))
+    values = torch.cat([weight.to(backbone.device, torch.float32) for weight in weights])  # one wait for the device
+    return digest_of(values.tolist(), _adapter_switches(backbone))
 
 
 def _adapter_switches(backbone: Backbone) -> list[tuple[Any, ...]]:

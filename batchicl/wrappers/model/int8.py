@@ -64,7 +64,15 @@ def quantise(blocks: list[nn.Module]) -> None:
     before, left = sum(weight.numel() for block in blocks for weight in block.parameters()), 0
     for block in blocks:
         for name, module in list(block.named_modules()):
-            if type(module) is nn.Linear and "lora_" not in name and not name.endswith((".gate", "router")):
+            # These read a layer's weight themselves.
+            owner = type(block.get_submodule(name.rpartition(".")[0])).__name__
+            if (
+                "Mamba" not in owner
+                and "Rwkv" not in owner
+                and type(module) is nn.Linear
+                and "lora_" not in name
+                and not name.endswith((".gate", "router"))
+            ):
                 block.set_submodule(name, Int8Linear(module, limit))
         left += sum(weight.numel() for weight in block.parameters())
     if 2 * left > before:

@@ -10,7 +10,14 @@ from batchicl.wrappers.model.backbone import Backbone
 
 MIN_BATCH_TOKENS = 16
 # Only CUDA's allocator has an exception class for a lack of memory. The CPU, MPS and cuBLAS raise plain errors.
-_WORDINGS = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "ALLOC_FAILED")
+_WORDINGS = (
+    "out of memory",
+    "can't allocate memory",
+    "not enough memory",
+    "bad_alloc",
+    "ALLOC_FAILED",
+    "Invalid buffer size",
+)
 
 Result = TypeVar("Result")
 

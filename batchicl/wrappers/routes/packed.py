@@ -76,9 +76,11 @@ class PackedRoute:
         if "cache.tokens" not in tensors:
             return
         layers = [int(name.split(".")[1]) for name in tensors if name.startswith("cache.") and name.endswith(".0")]
-        parts = {name: tensor.to(self.backbone.device) for name, tensor in tensors.items() if name.startswith("cache.")}
         lengths, tokens, start = tensors["cache.lengths"].tolist(), iter(tensors["cache.tokens"].tolist()), 0
-        pairs = {layer: (parts[f"cache.{layer}.0"], parts[f"cache.{layer}.1"]) for layer in sorted(layers)}
+        pairs = {}
+        for layer in sorted(layers):
+            device = self.backbone.block_device(layer)  # accelerate moves a block's inputs, but not its cache
+            pairs[layer] = tensors[f"cache.{layer}.0"].to(device), tensors[f"cache.{layer}.1"].to(device)
         store = Store(pairs, sum(length for _, length in lengths))
         for before, length in lengths:
             key = tuple(islice(tokens, before)), tuple(islice(tokens, length))

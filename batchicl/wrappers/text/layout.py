@@ -12,6 +12,7 @@ SEPARATOR = "\n\n"
 Shot = tuple[Fields, str]
 """An example: its text and its answer."""
 
+_OPEN_THOUGHT = re.compile(r"(?i)[<\[](?!/|\|?end)[\w|:]*think[\w|]*[>\]]\s*$")
 _SLOT = re.compile(r"SLOT(\d+)X")
 
 
@@ -58,7 +59,11 @@ class ChatLayout(DocumentLayout):
             self._skeleton(1)
         except (TemplateError, ValueError):  # the template refuses the system role, or drops it
             self._system_role = False
-        *_, after_reply, _, self.after_cue = self._skeleton(1)
+        *_, before_reply, _, after_reply, _, self.after_cue = self._skeleton(1)
+        # A label cannot stand where a thought or a channel's name is due, but it can where an example's reply does.
+        stops_short = before_reply != self.after_cue and before_reply.startswith(self.after_cue)
+        self.skips_thinking = stops_short or bool(_OPEN_THOUGHT.search(tokenizer.unmark(self.after_cue)))
+        self.after_cue = before_reply if self.skips_thinking else self.after_cue
         self.lead, self.gap = template.lead.lstrip(), ""
         self.closing = template.ending.rstrip() + after_reply
 

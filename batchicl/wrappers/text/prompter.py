@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
+from typing import Any
 
 from batchicl.protocol import Query
 from batchicl.task.task import Task
@@ -35,7 +36,7 @@ class Prompter:
         self.layout = self._layout(chat)
         self.answers = AnswerTokens(self.tokenizer, self.layout, task.wordings)
 
-        self.grammar = None if task.schema is None else Grammar.of(task.schema, tokenizer)
+        _ = self.grammar  # which refuses a tokenizer that it cannot serve
 
         longest_label = max(map(len, self.answers.labels), default=0)
         frame = self.tokenizer.count(self.layout.prompt([(self._blank, "")], self._blank))
@@ -53,6 +54,13 @@ class Prompter:
         self._blocks: dict[Shots, Tokens] = {}
         self._bare_blocks: dict[int, Tokens] = {}
         self._answer_room = longest_label + SPARE_TOKENS if task.wordings else self.window // 8
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "grammar"}  # which cannot be pickled
+
+    @cached_property
+    def grammar(self) -> Grammar | None:
+        return None if self.task.schema is None else Grammar.of(self.task.schema, self.tokenizer)
 
     @cached_property
     def frame(self) -> str:

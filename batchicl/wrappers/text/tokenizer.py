@@ -1,6 +1,7 @@
 """Tokenisation that never reads a user's text as control tokens."""
 
 import copy
+import datetime
 import re
 import uuid
 from collections.abc import Iterable, Sequence
@@ -11,6 +12,12 @@ from batchicl.format.schema import TokenizerRecord
 from batchicl.utils.hashing import digest_of
 
 Tokens = tuple[int, ...]
+
+# Some templates write today's date, so that answers would change overnight. transformers lets only a macro replace
+# its clock. The date is the one that Llama 3's templates fall back on.
+_DATE = datetime.datetime(2024, 7, 26, 12)
+_FILTERS = "".join(f" | replace('%{code}', '{_DATE.strftime(f'%{code}')}')" for code in "aAbBdHIjmMpSyY")
+_FIXED_CLOCK = "{% macro strftime_now(format) %}{{ format | replace('%-', '%')" + _FILTERS + " }}{% endmacro %}"
 
 _SAMPLE = "The QUICK naïve fox_jumps,  12345 times!\n\n\tÜber 東京 🙂"
 
@@ -39,6 +46,9 @@ class TextTokenizer:
         self.bos = self._leading_special_tokens()
         self.eos_id: int | None = tokenizer.eos_token_id
         self.has_chat_template = bool(getattr(tokenizer, "chat_template", None))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "for_grammars"}  # which cannot be pickled
 
     def record(self) -> TokenizerRecord:
         """The facts about the tokenizer that a saved model keeps."""
@@ -72,6 +82,7 @@ class TextTokenizer:
         """The chat template around (role, content) turns, with its control tokens marked."""
         text = self.original.apply_chat_template(
             [{"role": role, "content": content} for role, content in turns],
+            chat_template=_FIXED_CLOCK + self.original.get_chat_template(),
             tokenize=False,
             add_generation_prompt=True,
             enable_thinking=False,

@@ -1,0 +1,232 @@
+"""Files as labelling and survey tools export them. Each reader knows one tool's layout, and gives a plain table.
+
+A row that is no example, such as one that was skipped or rejected, gets a blank label.
+"""
+
+import json
+import re
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from batchicl.data.table import Row, Table, failing_as, is_blank
+from batchicl.task.inputs import listed
+from batchicl.task.structured import parsed
+
+Record = dict[str, Any]
+
+_FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+?),?(?: ,)?(?!\S) ?")
+_LABEL_STUDIO_COLUMNS = {"annotation_id", "annotator", "created_at", "updated_at", "lead_time", "agreement"}
+
+
+def is_fasttext(path: Path, encoding: str) -> bool:
+    with path.open(encoding=encoding) as file:
+        first = next(filter(str.strip, file), "").split()
+    return bool(first) and any(word.startswith("__label__") for word in (first[0], first[-1]))
+
+
+def read_fasttext(path: Path, encoding: str) -> Table:
+    def records() -> Iterator[tuple[int, Record]]:
+        with path.open(encoding=encoding) as file:
+            for number, line in enumerate(file, 1):
+                if line.strip():
+                    labels = _FASTTEXT_LABEL.findall(line) or None
+                    yield number, {"text": _FASTTEXT_LABEL.sub("", line).strip(), "label": labels}
+
+    return _labelled(Table.of_records(str(path), "line", records), ["label"])
+
+
+def with_plain_rows(table: Table) -> Table:
+    """For any file, labelled or not."""
+    first = list(islice(table.rows(), 2))
+    for count, row in enumerate(first, 1):  # Qualtrics has the questions, and then their ids, under the header
+        if any(isinstance(cell, str) and cell.startswith(('{"ImportId":', "{'ImportId':")) for cell in row.cells):
+            return replace(table, rows=lambda count=count: islice(table.rows(), count, None), count=table.count - count)  # type: ignore[misc]
+    if first and "data" in table.columns and {"annotations", "completions"} & set(table.columns):
+        return _label_studio(table) if isinstance(first[0].cells[table.columns.index("data")], dict) else table
+    return table
+
+
+def with_plain_labels(table: Table) -> Table:
+    """For a file that is read for its labels."""
+    columns = set(table.columns)
+    if {"annotation_id", "annotator"} <= columns:
+        return _label_studio_min(table)
+    if "answer" in columns and columns & {"label", "accept", "spans"}:
+        answers = {str(record["answer"]) for _, record in table.records() if not is_blank(record["answer"])}
+        return _prodigy(table) if answers and answers <= {"accept", "reject", "ignore"} else table
+    if columns & {"label", "entities"} and ({"id", "Comments"} <= columns or {"id", "data", "label"} == columns):
+        return _doccano(table)
+    return table
+
+
+def _label_studio(table: Table) -> Table:
+    """Its JSON has each task's fields under `data`, and the results of each annotation by their control's name."""
+    tasks, controls = [], dict[str, None]()
+    for number, task in table.records():
+        with failing_as(f"{table.place(number)} is not a task as Label Studio exports it."):
+            done = [
+                each
+                for each in task.get("annotations") or task.get("completions") or ()
+                if not each.get("was_cancelled")
+            ]
+            votes = [_results(each["result"]) for each in [each for each in done if each.get("ground_truth")] or done]
+            tasks.append((number, {"id": task.get("id"), **task["data"]}, votes))
+            controls.update(dict.fromkeys(name for vote in votes for name in vote))
+    return _by_majority(table, tasks, list(controls))
+
+
+def _results(results: list[Record]) -> Record:
+    found: Record = {}
+    for result in (result for result in results if "value" in result):  # a relation has none
+        found[result["from_name"]] = found.get(result["from_name"], []) + _value(result["value"])
+    return found
+
+
+def _value(value: Record) -> list[Any]:
+    if "start" in value:
+        return [
+            {key: value.get(key) for key in ("start", "end", "text")} | {"label": label} for label in value["labels"]
+        ]
+    if "taxonomy" in value:
+        return [" > ".join(path) for path in value["taxonomy"]]
+    given: Any = next((value[key] for key in ("choices", "rating", "number", "text") if key in value), [])
+    return given if isinstance(given, list) else [given]
+
+
+def _label_studio_min(table: Table) -> Table:
+    """Its CSV and JSON-MIN have a row for each annotation, with the fields and the controls side by side."""
+    rows, nested = [], dict[str, None]()
+    for number, record in table.records():
+        record = {name: cell for name, cell in record.items() if name not in _LABEL_STUDIO_COLUMNS}
+        for name, cell in record.items():
+            value = parsed(f'{{"": {cell}}}') if isinstance(cell, str) and cell.startswith(("{", "[{")) else {"": cell}
+            values = [] if value is None else value[""] if isinstance(value[""], list) else [value[""]]
+            if values and all(
+                isinstance(each, dict) and {"choices", "labels", "taxonomy", "rating"} & set(each) for each in values
+            ):
+                with failing_as(f"{table.place(number)} is not an annotation as Label Studio exports it."):
+                    record[name], nested[name] = [label for each in values for label in _value(each)], None
+        rows.append((number, record))
+    by_task = defaultdict(list)
+    for number, record in rows:
+        by_task[str(record.get("id", number))].append((number, record))
+    # What differs between the annotations of one task must be a control, too.
+    differing = (
+        name
+        for task in by_task.values()
+        for name, cell in task[0][1].items()
+        if any(other[name] != cell for _, other in task)
+    )
+    controls = list(dict.fromkeys([*nested, *differing]))
+    tasks = [
+        (
+            *task[0],
+            [
+                vote
+                for _, record in task
+                if (vote := {name: record[name] for name in controls if not is_blank(record[name])})
+            ],
+        )
+        for task in by_task.values()
+    ]
+    return _by_majority(table, tasks, controls)
+
+
+def _by_majority(table: Table, tasks: list[tuple[int, Record, list[Record]]], controls: list[str]) -> Table:
+    def as_set(labels: Any) -> str:
+        return json.dumps(sorted(labels, key=str) if isinstance(labels, list) else [labels])
+
+    rows, tied = [], []
+    for number, fields, votes in tasks:
+        labels = dict.fromkeys(controls)
+        for name in controls if votes else ():
+            (winner, most), *others = Counter(as_set(vote.get(name, [])) for vote in votes).most_common(2)
+            if others and others[0][1] == most:
+                tied.append(number)
+            else:
+                labels[name] = json.loads(winner)
+        rows.append((number, fields | labels))
+    if tied:
+        where = f"{table.unit} {listed(tied, 5)}"
+        warnings.warn(
+            f"In {table.name}, {len(tied)} rows count as unlabelled: their votes tie ({where}).", stacklevel=2
+        )
+    return _labelled(Table.of_records(table.name, table.unit, lambda: iter(rows)), controls)
+
+
+def _doccano(table: Table) -> Table:
+    """Its CSV joins labels with #. A text that nobody has labelled yet has an empty list."""
+
+    def row(record: Record) -> Record:
+        labels = record.pop("label", None) or record.pop("entities", None)
+        kept = {
+            "text" if name == "data" else name: cell
+            for name, cell in record.items()
+            if name not in ("Comments", "entities", "relations")
+        }
+        return kept | {"label": re.split(r"#(?=[^#])", labels) if isinstance(labels, str) else labels or None}
+
+    return _labelled(_mapped(table, row), ["label"])
+
+
+def _prodigy(table: Table) -> Table:
+    """It has a row for each decision, so one text may have several."""
+    decisions = [(number, record, _fields(record)) for number, record in table.records()]
+    asked = {str(record.get("label")) for _, record, _ in decisions}
+    # Asked about one label throughout, a rejection is the other class. Otherwise it does not tell what is right.
+    is_binary = len(asked) == 1 and not {"accept", "spans"} & set(table.columns)
+    rows: dict[str, tuple[int, Record]] = {}
+    for number, record, fields in decisions:
+        row = rows.setdefault(json.dumps(fields, default=str), (number, fields | {"label": None}))[1]
+        if record["answer"] == "accept":
+            given = next(
+                (record[key] or [] for key in ("accept", "spans") if key in record and not record.get("label")), None
+            )
+            row["label"] = [*(row["label"] or ()), *([record.get("label")] if given is None else given)]
+        elif record["answer"] == "reject" and is_binary:
+            row["label"] = [f"not {record['label']}"]
+    return _labelled(Table.of_records(table.name, table.unit, lambda: iter(rows.values())), ["label"])
+
+
+def _fields(record: Record) -> Record:
+    ours = "label", "answer", "score", "priority"
+    return {
+        name: cell
+        for name, cell in record.items()
+        if isinstance(cell, str) and name not in ours and not name.startswith("_")
+    }
+
+
+def _mapped(table: Table, change: Callable[[Record], Record]) -> Table:
+    return Table.of_records(
+        table.name, table.unit, lambda: ((number, change(record)) for number, record in table.records())
+    )
+
+
+def _labelled(table: Table, names: Sequence[str]) -> Table:
+    """These tools write lists whatever the task. Where no row has two labels, each text has one."""
+    single = {table.columns.index(name) for name in names}
+    for row in table.rows():
+        lists = ((at, row.cells[at]) for at in single if isinstance(row.cells[at], list))
+        single -= {
+            at
+            for at, cell in lists
+            if len(set(map(str, cell))) > 1 or any(isinstance(each, dict | list) for each in cell)
+        }
+
+    def rows() -> Iterator[Row]:
+        for number, cells in table.rows():
+            yield Row(
+                number,
+                [
+                    next(iter(cell), None) if at in single and isinstance(cell, list) else cell
+                    for at, cell in enumerate(cells)
+                ],
+            )
+
+    return replace(table, rows=rows, label_titles=tuple(names))
