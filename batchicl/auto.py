@@ -22,10 +22,11 @@ from batchicl.prediction.calibration import CalibrationSet
 from batchicl.prediction.predictions import Predictions
 from batchicl.protocol import Query, Read, Site
 from batchicl.saved.source import Source
-from batchicl.task.inputs import as_list, example_positions, warn_of_errors, warn_of_unfinished
+from batchicl.task.inputs import as_list, example_positions, read_texts, warn_of_errors, warn_of_unfinished
 from batchicl.task.kinds import LABELLING
 from batchicl.task.options import Kind, TaskOptions
 from batchicl.task.prior import Prior
+from batchicl.task.spans import moved_spans
 from batchicl.task.task import Example
 from batchicl.utils import drawing
 from batchicl.wrappers.engine import Engine
@@ -198,7 +199,7 @@ class AutoBatchICL:
     @property
     def classes_(self) -> np.ndarray:
         """The caller's own label values, sorted."""
-        return predictor_of(self, *LABELLING).task.class_array()
+        return predictor_of(self, *LABELLING, "spans").task.class_array()
 
     @property
     def examples_(self) -> list[Example]:
@@ -239,12 +240,14 @@ class AutoBatchICL:
 
         Args:
             texts: Strings; or for several fields, dicts, tuples or lists of strings.
-            labels: One string, number or boolean for each text, or a list of them; for generation, strings or dicts.
+            labels: One string, number or boolean for each text, or a list of them; for generation, strings, dicts or
+                lists of dicts.
             instruction: What the task is, in a sentence.
             template: How an example is written, such as "Review: {text}\\nSentiment: {label}".
             label_names: How labels are worded in the prompt. By default as given, with spaces for underscores.
             list_labels: Whether the instruction lists the labels. By default, unless they fill half the window.
-            kind: "classification", the default; "multi_label", the default if the labels are lists; or "generation".
+            kind: "classification", the default; "multi_label", the default if the labels are lists; "generation";
+                or "spans", the default if they are lists of dicts with `start`, `end` and `label`.
             descriptions: A sentence on what a label means. A label that has one needs no example.
             schema: For answers that are dicts, a JSON Schema or a pydantic model. By default, it is inferred from them.
             unlabelled: Texts like those to be classified, which may be those very texts. A sample of them shows how
@@ -407,6 +410,31 @@ class AutoBatchICL:
         warn_of_unfinished(predictions.finished, predictions.errors, max_new_tokens)
         return (list(predictions.answers), predictions.confidence) if return_confidence else list(predictions.answers)
 
+    def extract(self, texts: Texts) -> list[list[dict[str, Any]] | None]:
+        """Find the spans in each text. For a model that answers in JSON, those are the values that it copies.
+
+        Args:
+            texts: Strings of any length.
+
+        Returns:
+            For each text, a list of dicts with `start`, `end`, `text`, `label` and `score`, the chance that the span is
+            exactly right. `text[start:end]` is always the span's text.
+
+        Example:
+            >>> model.fit(["Fly to Oslo."], [[{"start": 7, "end": 11, "label": "city"}]]).extract(["Fly to Rome."])
+        """
+        predictor, texts = predictor_of(self, "spans", "generation"), as_list(texts, "texts")
+        if predictor.extractor is None:
+            raise ValueError("No field of this model's answers is always a part of its text. Call generate.")
+        predictions = predictor.predict(texts)
+        assert predictions.spans is not None
+        warn_of_errors(predictions.errors, len(predictions))
+        given = read_texts(texts, predictor.task.template.fields, verbatim=True)
+        return [
+            spans and moved_spans("\n".join(read), "\n".join(text), spans)
+            for read, text, spans in zip(predictor.task.read_texts(texts), given, predictions.spans, strict=True)
+        ]
+
     def latents(
         self,
         texts: Texts,
@@ -454,7 +482,7 @@ class AutoBatchICL:
         Example:
             >>> print(model.prompts("My card was declined.")["zero_shot"])
         """
-        return predictor_of(self).prompts(text)
+        return predictor_of(self, *LABELLING, "generation").prompts(text)
 
     def __sklearn_clone__(self) -> Self:
         return self  # as an estimator's parameter it is only read, and a copy of the LM could fill the memory

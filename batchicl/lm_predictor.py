@@ -1,6 +1,8 @@
 """The predictor that scores with an LM and an aggregator. It is the outcome of one `fit`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,12 +10,15 @@ import torch
 from torch import Tensor
 
 from batchicl.aggregators.base import Aggregator
+from batchicl.aggregators.tagger.aggregator import TaggerAggregator
 from batchicl.prediction.abstention import AbstentionThreshold
+from batchicl.prediction.extraction import Extractor
 from batchicl.prediction.predictions import Predictions, Scores
 from batchicl.prediction.predictor import Predictor, Request, Result, Work
 from batchicl.protocol import Query
 from batchicl.task.inputs import refuse_errors
 from batchicl.task.prior import Prior
+from batchicl.task.structured import as_answer
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
 from batchicl.utils import autocast, drawing
@@ -54,6 +59,7 @@ class LMPredictor(Predictor):
         self.lm, self.examples, self.places = self.bound.lm, self.bound.examples, self.bound.places[: len(task)]
         with self.lm.fitting_after(earlier if isinstance(earlier, Mapping) or earlier is None else earlier.lm):
             self.state = aggregator.to(self.lm.device).fit(self.lm, self.examples)
+            self.extractor = self._extractor()
             self.passages = aggregator.passage_selector(self.state) or self.passages
             self.label_threshold = aggregator.threshold(self.state)
             if "prior" in aggregator.extras:
@@ -80,8 +86,14 @@ class LMPredictor(Predictor):
     def answer(self, texts: Sequence[Fields], request: Request) -> Predictions:
         if self.task.kind.has_classes:
             return super().answer(texts, request)
-        reserved = request.max_new_tokens or self.bound.room_to_answer
-        return decode(self.lm, self.logits, reserved, request.max_new_tokens, texts)
+        if self.extractor and self.task.kind.has_spans:
+            return self.extractor.spans(texts)
+        reserved, table = request.max_new_tokens or self.bound.room_to_answer, None
+        if self._decodes:
+            table = decode(self.lm, self.logits, reserved, request.max_new_tokens, texts)
+        table = self.extractor.answers(texts, table) if self.extractor else table
+        assert table is not None and table.answers is not None
+        return replace(table, answers=np.fromiter(map(as_answer, table.answers), object))
 
     def reweighted(self, weights: Tensor) -> Callable[[Sequence[Query]], Tensor]:
         """Work for `collect`: logits [queries, weightings, classes], from `weights` [weightings, examples]."""
@@ -134,9 +146,13 @@ class LMPredictor(Predictor):
         return super().abstention_threshold(plot)
 
     def unreadable(self, texts: Sequence[Fields], request: Request) -> dict[int, str]:
-        if not self.task.kind.has_classes:
+        if self._decodes:
             return self._past_the_window(texts, min(request.max_new_tokens or MIN_NEW_TOKENS, MIN_NEW_TOKENS))
-        return super().unreadable(texts, request) if self.aggregator.reads_whole_texts else self._past_the_window(texts)
+        return (
+            super().unreadable(texts, request)
+            if self.aggregator.reads_whole_texts or self.extractor
+            else self._past_the_window(texts)
+        )
 
     @property
     def passes_per_text(self) -> int:
@@ -159,6 +175,24 @@ class LMPredictor(Predictor):
             errors[items[0][0]] = "The text is too long for the memory."
         else:
             raise MemoryError("There is too little memory for one short text. Use a smaller model or fewer examples.")
+
+    @property
+    def _decodes(self) -> bool:
+        return self.task.kind.generates and not (
+            self.extractor and self.extractor.copied and self.extractor.copied.is_tagged
+        )
+
+    def _extractor(self) -> Extractor | None:
+        if isinstance(self.aggregator, TaggerAggregator):
+            return Extractor(self.task, partial(self.aggregator.extract, self.lm, self.state))
+        if not self.aggregator.copies_fields or torch.is_grad_enabled() or not (copied := self.task.copied_fields):
+            return None
+        order, tagger = np.argsort(self.bound.places), TaggerAggregator.default().to(self.lm.device).eval()
+        queries, spans = [Query(self.task.texts[at]) for at in order], [copied.spans[at] for at in order]
+        return Extractor(
+            self.task,
+            partial(tagger.extract, self.lm, tagger.fit(self.lm, replace(self.examples, queries=queries, spans=spans))),
+        )
 
     def _past_the_window(self, texts: Sequence[Fields], new_tokens: int = 0) -> dict[int, str]:
         prompter = self.lm.prompter

@@ -62,6 +62,8 @@ class Examples:
     """Each class's."""
     unlabelled_summary: Mapping[str, Tensor] = field(default_factory=dict)
     """In place of `unlabelled` after loading: what `Aggregator.summarise_unlabelled` gave."""
+    spans: Sequence[tuple[Any, ...]] = ()
+    """For each example, its spans as (start, end, index of the class), in characters of its fields joined by lines."""
     self_training: bool = False
     """Whether `unlabelled` comes from a save of format 2, whose answers rest on guessed labels for those texts."""
 
@@ -127,6 +129,16 @@ class LM(Protocol):
     def device(self) -> torch.device:
         """Where results are returned."""
 
+    @property
+    def window(self) -> int:
+        """The most tokens in one pass."""
+
+    def latents_at(self, texts: Sequence[str], places: Sequence[Sequence[int]], layers: tuple[int, ...]) -> Tensor:
+        """[all places, layers, hidden] At the last token of each character whose index is in a text's `places`.
+
+        The texts are read bare, with no instruction or examples. Each must fit the window.
+        """
+
     def why_not(self, context: Context) -> str | None:
         """The reason that this model cannot run a context, if there is one."""
 
@@ -148,11 +160,13 @@ class LM(Protocol):
     def example_key(self, example: int) -> Any:
         """JSON data that is the same for an example in any fit."""
 
-    def recalled(self, keys: Sequence[Any], compute: Callable[[list[int]], Sequence[Tensor]]) -> Sequence[Tensor]:
+    def recalled(
+        self, keys: Sequence[Any], compute: Callable[[list[int]], Sequence[Tensor]], bare: bool = False
+    ) -> Sequence[Tensor]:
         """Tensors with a row for each key. In `fit`, rows that an earlier fit or a save had are not computed again.
 
         `compute` gets the numbers of the others. A key is JSON data, and names all that its row depends on, apart
-        from the LM and the task's wording.
+        from the LM and the task's wording. `bare` rows do not depend on that wording.
         """
 
     def caching(self) -> AbstractContextManager[None]:

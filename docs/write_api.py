@@ -20,6 +20,7 @@ INTERNAL = {
     "unlabelled_summary",
     "self_training",
     "taught",
+    "copies_fields",
 }
 INTERNAL |= {
     "scope_scale",

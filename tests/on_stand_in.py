@@ -6,7 +6,7 @@ import stand_in
 import torch
 from numpy.testing import assert_allclose
 from stand_in import DEVICE
-from tiny import LABELS, QUERIES, TEXTS, tiny_model, trained_attention, wrap
+from tiny import LABELS, QUERIES, TEXTS, tagged, tiny_model, trained_attention, wrap
 
 from batchicl import analysis
 from batchicl.aggregators import MeanAggregator, ReaderAggregator
@@ -224,3 +224,10 @@ def test_a_saved_cache_goes_to_each_blocks_own_device():
     (route := PackedRoute(Backbone(split))).take_tensors(fit.lm.as_tensors())
     (devices,) = {tuple(keys.device.type for keys, _ in span.store.layers.values()) for span in route._spans.values()}
     assert devices == ("cpu", torch.device(DEVICE).type)
+
+
+def test_spans_agree_with_the_host(twins):
+    host, device = (model.with_aggregator("auto").fit(*tagged(4)).extract(tagged(2, 9)[0]) for model in twins["packed"])
+    assert_allclose(
+        *([[span["start"], span["score"]] for row in rows for span in row] for rows in (host, device)), atol=1e-3
+    )

@@ -6,7 +6,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.torch import load_file
-from tiny import LABELS, QUERIES, TEXTS, tiny_model, trained_attention, wrap
+from tiny import LABELS, QUERIES, TEXTS, tagged, tiny_model, trained_attention, wrap
 from training import train
 
 from batchicl import AutoBatchICL
@@ -66,3 +66,11 @@ def test_an_adapter_trains_on_the_rows_of_one_task(model_folder, labelled_file, 
     assert train("lora", tmp_path, **settings, **{"model.gradient_checkpointing": checkpointing}) == 0
     adapter = load_file(tmp_path / "model/adapter_model.safetensors")
     assert all(weight.any() and weight.isfinite().all() for weight in adapter.values())
+
+
+def test_spans_agree_with_the_cpu():
+    models = (wrap(tiny_model().to(place), "auto").fit(*tagged(12)) for place in ("cpu", DEVICE))
+    found = (
+        [[span["start"], span["score"]] for row in model.extract(tagged(4, 50)[0]) for span in row] for model in models
+    )
+    assert_allclose(*found, atol=1e-2)

@@ -197,3 +197,18 @@ def coded(count, start=0):
 def coded_sets(count, start=0):
     labels = [[label for bit, label in enumerate(CODES) if n >> bit & 1] for n in range(count)]
     return [" ".join([words(start + n, 1), *map(CODES.get, own)]) for n, own in enumerate(labels)], labels
+
+
+def tagged(count, start=0):
+    """Texts and spans that even a random LM's tagger can learn, from their words and shapes."""
+    texts, spans = [], []
+    for n in range(start, start + count):
+        city, price = words(n, 1).title(), f"${n * 7 % 90 + 3}.{n % 9}5"
+        texts.append(text := f"{('Fly', 'We go', 'Ride')[n % 3]} to {city} for {price} now")
+        spans.append(
+            [
+                {"start": text.index(part), "end": text.index(part) + len(part), "label": label}
+                for part, label in ((city, "city"), (price, "price"))
+            ]
+        )
+    return texts, spans

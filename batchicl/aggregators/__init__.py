@@ -7,6 +7,7 @@ from batchicl.aggregators.mean import MeanAggregator
 from batchicl.aggregators.nearest import NearestAggregator
 from batchicl.aggregators.reader.aggregator import ReaderAggregator
 from batchicl.aggregators.registry import register
+from batchicl.aggregators.tagger.aggregator import TaggerAggregator
 
 __all__ = [
     "Aggregator",
@@ -15,5 +16,6 @@ __all__ = [
     "MeanAggregator",
     "NearestAggregator",
     "ReaderAggregator",
+    "TaggerAggregator",
     "register",
 ]

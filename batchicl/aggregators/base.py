@@ -121,6 +121,11 @@ class Aggregator(nn.Module, ABC):
         return False
 
     @property
+    def copies_fields(self) -> bool:
+        """If so, a field of JSON answers that the examples take from their texts is taken from a query's, too."""
+        return True
+
+    @property
     def prior(self) -> Literal["examples"] | None:
         """For a `fit` that names none."""
         return None

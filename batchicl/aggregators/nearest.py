@@ -35,6 +35,8 @@ class NearestConfig:
     """How much it counts that an example has parts of the query which those already chosen lack."""
     layer: int | Literal["auto"] = "auto"
     """The block, counted from 0, whose latents are compared."""
+    copy_fields: bool = True
+    """Whether a field of JSON answers that the examples take from their texts is taken from a query's, too."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.shots, Integral) or self.shots < 1:
@@ -66,6 +68,10 @@ class NearestAggregator(Aggregator):
     config: NearestConfig
     kinds = ("generation",)
     contexts = ("sequential",)
+
+    @property
+    def copies_fields(self) -> bool:
+        return self.config.copy_fields
 
     def fit(self, lm: LM, examples: Examples) -> NearestState:
         layer = max(round(USUAL_DEPTH * lm.depth) - 1, 0) if self.config.layer == "auto" else int(self.config.layer)

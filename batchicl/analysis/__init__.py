@@ -8,6 +8,7 @@ from batchicl.analysis.reasons import explain
 from batchicl.analysis.report import Report
 from batchicl.analysis.shot_counts import shots_needed
 from batchicl.analysis.spectral import spectral_shots
+from batchicl.data.highlighting import highlight
 from batchicl.data.tasks import TaskSource
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "TaskSource",
     "evaluate",
     "explain",
+    "highlight",
     "induction_scores",
     "influence",
     "layer_sweep",

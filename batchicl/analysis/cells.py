@@ -46,6 +46,7 @@ class Cell:
     query_seconds: float
     threshold: float | None = None
     scope: list[float] | None = None
+    has_spans: bool = False
 
     @property
     def table(self) -> Predictions:
@@ -81,7 +82,18 @@ def run_cell(
         table = predictions if isinstance(predictions, Predictions) else Predictions(predictions)
         predictions = table.probabilities.tolist()
         others = table.threshold, None if table.scope is None else table.scope.tolist()
-    cell = Cell(task.name, method.name, shots, draw, classes, test.labels, list(predictions), *seconds, *others)
+    cell = Cell(
+        task.name,
+        method.name,
+        shots,
+        draw,
+        classes,
+        test.labels,
+        list(predictions),
+        *seconds,
+        *others,
+        task.kind.has_spans,
+    )
     if path:
         write_whole(path, json.dumps(asdict(cell)).encode())
     return cell

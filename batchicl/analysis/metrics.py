@@ -15,6 +15,7 @@ from batchicl.prediction.abstention import AbstentionThreshold
 from batchicl.prediction.predictions import Predictions
 from batchicl.task.inputs import as_several
 from batchicl.task.kinds.base import indicator_matrix
+from batchicl.task.spelling import label_key
 from batchicl.task.structured import parsed
 
 CALIBRATION_ROWS, CALIBRATIONS = 300, 100
@@ -22,6 +23,8 @@ CALIBRATION_ROWS, CALIBRATIONS = 300, 100
 
 def correct(cell: Cell) -> np.ndarray:
     """Whether each test row was answered rightly."""
+    if cell.has_spans:
+        return np.array([a == b for a, b in zip(*_spans(cell), strict=True)])
     if not cell.classes:
         return np.array([a == b for a, b in zip(*_comparable(cell), strict=True)])
     truth, table = _truth(cell), cell.table
@@ -37,6 +40,11 @@ def in_scope(cell: Cell) -> Cell:
 
 def measures(cell: Cell, precision: float | None = None) -> dict[str, float]:
     """All but the losses and the calibration error are out of 100."""
+    if cell.has_spans:
+        given, wanted = ({(row, *span) for row, spans in enumerate(part) for span in spans} for part in _spans(cell))
+        right = 100 * len(given & wanted)
+        found = {"span_f1": 2 * right / max(len(given) + len(wanted), 1), "precision": right / max(len(given), 1)}
+        return found | {"recall": right / max(len(wanted), 1)}
     if not cell.classes:
         return _of_answers(cell)
     fits = np.array([label is not None for label in cell.truth])
@@ -44,6 +52,14 @@ def measures(cell: Cell, precision: float | None = None) -> dict[str, float]:
     if fits.any() and not fits.all():
         found["scope_auroc"] = 100 * roc_auc_score(fits, np.nan_to_num(cell.scope or cell.table.confidence))
     return found | (_of_promise(cell, precision) if precision else {})
+
+
+def _spans(cell: Cell) -> list[list[set[tuple[Any, ...]]]]:
+    """Those that were given, and the right ones."""
+    return [
+        [{(span["start"], span["end"], label_key(span["label"])) for span in json.loads(row)} for row in part]
+        for part in (cell.predictions, cell.truth)
+    ]
 
 
 def _of_answers(cell: Cell) -> dict[str, float]:

@@ -15,6 +15,7 @@ _MEASURES = {
     "scope_auroc": "off-topic AUROC (%)",
     "micro_f1": "micro-F1 (%)",
     "exact_match": "exact match (%)",
+    "span_f1": "span F1 (%)",
     "bleu": "BLEU",
 }
 

@@ -15,7 +15,7 @@ from batchicl.analysis.cells import Cell
 from batchicl.utils import drawing
 
 MEAN_OF_TASKS = "(mean)"
-_SCORES = ("accuracy", "exact_match", "bleu", "chrf", "field_f1", "macro_f1", "micro_f1", "scope_auroc")
+_SCORES = ("accuracy", "exact_match", "bleu", "chrf", "field_f1", "macro_f1", "micro_f1", "scope_auroc", "span_f1")
 _PLACES = {"log_loss": 3, "brier": 3, "calibration_error": 3, "query_seconds": 3}
 
 

@@ -12,9 +12,16 @@ from argparse import ArgumentParser
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from batchicl.cli import evaluate, generate, predict, serve, shots
+from batchicl.cli import evaluate, extract, generate, predict, serve, shots
 
-COMMANDS = {"predict": predict, "generate": generate, "serve": serve, "evaluate": evaluate, "shots": shots}
+COMMANDS = {
+    "predict": predict,
+    "generate": generate,
+    "extract": extract,
+    "serve": serve,
+    "evaluate": evaluate,
+    "shots": shots,
+}
 
 
 class _Terminated(KeyboardInterrupt):

@@ -10,11 +10,25 @@ from pathlib import Path
 from batchicl.cli.flags import add_column_flags
 
 
-def add_file_flags(parser: ArgumentParser) -> None:
+def add_file_flags(parser: ArgumentParser, *formats: str) -> None:
+    """`formats` are those beside the tables'."""
+    of_some = (
+        "instruction",
+        "template",
+        "list_labels",
+        "descriptions",
+        "unlabelled",
+        "off_topic",
+        "prior",
+        "calibration",
+    )
+    parser.set_defaults(**dict.fromkeys((*of_some, "precision")), new_class=[], no_promise=False, formats=formats)
     parser.add_argument("--examples", help="labelled rows: a file or a data set (default: those saved with --model)")
     parser.add_argument("--input", required=True, help="rows to answer: a file or a data set")
     parser.add_argument("--output", default="-", help="a .csv, .tsv, .jsonl or .parquet (default: standard output)")
-    parser.add_argument("--format", choices=["csv", "tsv", "jsonl", "parquet"], help="(default: by name, else csv)")
+    parser.add_argument(
+        "--format", choices=["csv", "tsv", "jsonl", "parquet", *formats], help="(default: by name, else csv)"
+    )
     parser.add_argument("--restart", action="store_true", help="discard an unfinished job for this output")
     parser.add_argument("--aggregator", default="auto", help="a registered name (default: %(default)s)")
     columns = add_column_flags(parser)
@@ -62,7 +76,9 @@ def run_job(flags: Namespace) -> None:
                 print(inputs.summary, *[threshold] * bool(threshold), file=sys.stderr)
             return OutputColumns(predictor, options)
 
-        Job(inputs.table, inputs.columns, output, kind, identity, flags.restart, shown).run(group, prepare)
+        Job(inputs.table, inputs.columns, output, kind, identity, flags.restart, shown, task.kind.has_spans).run(
+            group, prepare
+        )
 
 
 def _output(flags: Namespace) -> tuple[Path | None, str]:
@@ -71,9 +87,10 @@ def _output(flags: Namespace) -> tuple[Path | None, str]:
 
     if flags.output in ("-", "/dev/stdout"):
         return None, flags.format or "csv"
+    formats = FORMATS | {f".{name}": name for name in flags.formats}
     path = Path(os.path.realpath(flags.output) if os.path.islink(flags.output) else flags.output)
-    if not (kind := flags.format or FORMATS.get(Path(flags.output).suffix.lower())):
-        raise ValueError(f"The name of {path} must end in one of {', '.join(FORMATS)}, or else pass --format.")
+    if not (kind := flags.format or formats.get(Path(flags.output).suffix.lower())):
+        raise ValueError(f"The name of {path} must end in one of {', '.join(formats)}, or else pass --format.")
     if os.environ.get("RANK", "0") == "0":  # other nodes write nothing
         if (path.exists() and not path.is_file()) or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
             raise ValueError(f"Cannot write {path}: it must be a file in an existing, writable folder.")

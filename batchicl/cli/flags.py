@@ -60,6 +60,7 @@ def add_label_flags(answers: Any) -> None:
 def add_generation_flags(answers: Any) -> None:
     answers.add_argument("--max-new-tokens", type=int, metavar="N", help="(default: until the answer ends)")
     answers.add_argument("--confidence", action="store_true", help="add the probability of a generated answer")
+    answers.add_argument("--offsets", action="store_true", help="add the place and score of each copied value")
     answers.add_argument("--field-columns", action="store_true", help="add a column for each field of JSON answers")
 
 

@@ -15,8 +15,6 @@ def add_flags(parser: ArgumentParser) -> None:
     )
     add_generation_flags(parser.add_argument_group("answers"))
     add_model_flags(parser)
-    of_predict = "list_labels", "descriptions", "unlabelled", "off_topic", "prior", "calibration", "precision"
-    parser.set_defaults(**dict.fromkeys(of_predict), new_class=[], no_promise=False)
 
 
 def run(flags: Namespace) -> None:

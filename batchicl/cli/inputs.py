@@ -16,6 +16,7 @@ from batchicl.data.descriptions import read_descriptions
 from batchicl.data.labelled import as_known, labelled_rows, texts_of
 from batchicl.data.reading import read_labelled, read_table
 from batchicl.data.records import parse_json
+from batchicl.data.spans import has_spans, span_rows
 from batchicl.data.table import Table
 from batchicl.format.schema import TaskRecord
 from batchicl.options import LoadOptions
@@ -26,7 +27,7 @@ from batchicl.task.kinds import KINDS
 from batchicl.task.kinds.classification import default_wording
 from batchicl.task.options import TaskOptions
 from batchicl.task.spelling import check_new_labels, composed, shortened
-from batchicl.task.structured import as_objects, as_schema, settled, typed_fields
+from batchicl.task.structured import as_answer, as_objects, as_schema, settled, typed_fields
 from batchicl.task.task import Task
 from batchicl.task.template import Fields, Template, as_given
 from batchicl.task.unlabelled import sample_of
@@ -50,8 +51,13 @@ class Inputs:
         if not classes:
             sample = shortened(self.task.answers[0])
             form = f", as JSON with the fields {listed(typed_fields(self.task.schema), 12)}" if self.task.schema else ""
+            if copied := self.task.copied_fields:
+                form += f", of which {listed([field.name for field in copied.fields], 12)} are copied from the text"
             return f"Learned from {len(self.task)} examples, with answers such as {sample!r}. Answering {titles}{form}."
         others = " and some unlabelled texts" * bool(self.task.unlabelled)
+        if self.task.kind.has_spans:
+            spans = sum(map(len, self.task.spans))
+            return f"Learned {learned} from {spans:,} spans in {len(self.task)} examples. Reading {titles}."
         return f"Learned {learned} from {len(self.task)} examples{others}. Classifying {titles}."
 
     @classmethod
@@ -150,6 +156,13 @@ def _from_file(flags: Namespace, saved: TaskRecord | None) -> tuple[Task, list[s
     template = template_of(flags) or (saved.template if saved else None)
     fields, named = list(Template(template).fields) if template else [], flags.text_column
     table = read_labelled(flags.examples, columns.likely_header(named or fields, flags.label_column), flags.encoding)
+    if flags.command == "extract":
+        found, (texts, labels, numbers) = span_rows(table, named, flags.label_column)
+        with _blaming(table.name, table.unit, numbers):
+            check_size(len(texts), 0)
+            return Task(texts, labels, TaskOptions("spans"), saved), [table.columns[at] for at in found]
+    if flags.command == "predict" and has_spans(table):
+        raise ValueError(f"The labels of {table.name} are spans. Use batchicl extract.")
     has_fields = len(named) == len(fields) if named else len(fields) == 1 or columns.has_columns(table, fields)
     if not (flags.template or has_fields):  # so this is not the saved task
         fields, saved = [], None
@@ -161,7 +174,7 @@ def _from_file(flags: Namespace, saved: TaskRecord | None) -> tuple[Task, list[s
         texts, labels, numbers = answered_rows(table, found, label, options.schema or (saved and saved.json_schema))
         with _blaming(table.name, table.unit, numbers):
             check_size(len(texts), 0)
-            labels = as_objects(labels) if are_objects(labels) else labels
+            labels = list(map(as_answer, as_objects(labels))) if are_objects(labels) else labels
             task = Task([as_given(fields, text) for text in texts], labels, options, saved, warnings.warn)
         return task, [table.columns[at] for at in found]
     texts, labels, numbers = labelled_rows(table, found, label, separator=flags.label_separator)

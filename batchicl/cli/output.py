@@ -22,7 +22,7 @@ ERROR = "error"
 
 @dataclass(frozen=True)
 class OutputOptions:
-    """Its fields are flags. The last three are for generation."""
+    """Its fields are flags. The last four are for generation."""
 
     top_k: int = 0
     probabilities: bool = False
@@ -33,6 +33,7 @@ class OutputOptions:
     max_new_tokens: int | None = None
     confidence: bool = False
     field_columns: bool = False
+    offsets: bool = False
 
     def __post_init__(self) -> None:
         check_new_tokens(self.max_new_tokens)
@@ -48,6 +49,8 @@ class OutputOptions:
         if not task.kind.has_classes:
             if self.field_columns and not fields_of(task.schema or {}):
                 raise ValueError("--field-columns needs answers that are JSON objects with named fields.")
+            if self.offsets and not (task.kind.has_spans or task.copied_fields):
+                raise ValueError("--offsets needs answers in JSON with a field that is always a part of the text.")
             return
         if self.in_scope or self.explain:
             check_has_scope("--in-scope" if self.in_scope else "--explain")
@@ -78,11 +81,12 @@ class OutputColumns:
     def __init__(self, predictor: Predictor, options: OutputOptions) -> None:
         self.predictor, self.options, self._bootstrap = predictor, options, None
         self._abstains, task = predictor.abstention_threshold() is not None, predictor.task
-        if options.uncertainty and task.classes:
+        if options.uncertainty and task.kind.has_classes:
             from batchicl.analysis.bootstrap import Bootstrap
 
             self._bootstrap = Bootstrap(cast(Any, predictor))
         self._columns_of = self._label_columns if task.kind.has_classes else self._generated_columns
+        self._columns_of = self._span_columns if task.kind.has_spans else self._columns_of
         self.columns = list(self._columns_of(self.predict([])))
         """With no values."""
 
@@ -143,7 +147,22 @@ class OutputColumns:
         if self.options.confidence:
             yield Column("confidence", pa.float64(), [float(f"{value:.4g}") for value in table.confidence])
         for name in fields_of(self.predictor.task.schema or {}) if self.options.field_columns else ():
-            yield Column(name, None, [(answer or {}).get(name) for answer in table.answers])
+            yield Column(
+                name, None, [answer.get(name) if isinstance(answer, dict) else answer for answer in table.answers]
+            )
+        if self.options.offsets and table.spans is not None:
+            yield from self._span_columns(table)
+
+    def _span_columns(self, table: Predictions) -> Iterator[Column]:
+        assert table.spans is not None
+        label = _type_of(self.predictor.task.class_array().tolist() or [""])
+        span = pa.struct(
+            {"start": pa.int64(), "end": pa.int64(), "text": pa.string(), "label": label, "score": pa.float64()}
+        )
+        kept = [
+            spans and [each for each in spans if each["score"] >= self.options.min_confidence] for spans in table.spans
+        ]
+        yield Column("spans", pa.list_(span), kept)
 
 
 def _numbers(name: str, values: np.ndarray) -> Column:

@@ -15,7 +15,7 @@ TOKEN = "BATCHICL_TOKEN"
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    parser.epilog = f"If {TOKEN} is set, /predict and /generate need it as a bearer token."
+    parser.epilog = f"If {TOKEN} is set, /predict, /generate and /extract need it as a bearer token."
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     parser.add_argument("--open", action="store_true", help=f"serve other machines without {TOKEN}")
     parser.add_argument("--port", type=int, default=8000, help="0 takes a free one (default: %(default)s)")

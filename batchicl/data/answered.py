@@ -11,7 +11,7 @@ from batchicl.data.labelled import Labelled, labelled_rows, with_texts
 from batchicl.data.table import Table, is_blank
 from batchicl.task.numbers import decimal_mark, number_of
 from batchicl.task.spelling import plain, shortened
-from batchicl.task.structured import parsed
+from batchicl.task.structured import RECORDS, are_records, as_answer, parsed
 
 _MISSING = ("", "-", "n/a", "na", "null", "none", "nan")
 
@@ -33,6 +33,8 @@ def answered_rows(table: Table, columns: Sequence[int], answer_columns: Sequence
         ]
     else:
         answers = [_as_object(row.cells[answer_columns[0]]) for row in rows]
+        if are_records(answers):
+            answers = [{RECORDS: answer} if isinstance(answer, list) else answer for answer in answers]
     objects = sum(isinstance(answer, dict) for answer in answers)
     broken = sum(isinstance(answer, str) and re.match(r"""\s*\{\s*["']""", answer) is not None for answer in answers)
     if not objects or 2 * (objects + broken) <= len(answers):
@@ -57,8 +59,8 @@ def are_objects(answers: Sequence[Any]) -> bool:
 def _as_object(cell: Any) -> Any:
     """Parse a cell that holds JSON, or a dict's repr as pandas writes it to CSV. Other cells are returned unchanged."""
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        if isinstance(cell, str) and cell.lstrip().startswith("{"):
-            return parsed(cell) or ast.literal_eval(cell.strip())
+        if isinstance(cell, str) and cell.lstrip().startswith(("{", "[{", "[]")):
+            return parsed(cell) or as_answer(parsed(f'{{"{RECORDS}": {cell}}}')) or ast.literal_eval(cell.strip())
     return cell
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,11 @@ def read_parquet(path: Path) -> Table:
         schema = pq.read_schema(path)
         _ = schema.names  # which are decoded on demand
         features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-        labels = {title: feature.get("names", ()) for title, feature in features.items() if isinstance(feature, dict)}
+        labels = {
+            title: (each.get("feature") or each).get("names", ())
+            for title, each in features.items()
+            if isinstance(each, dict)
+        }
     return _table(str(path), schema, labels, batches)
 
 
@@ -42,7 +47,9 @@ def load_splits(name: str, subset: str | None = None, split: str | None = None) 
 
 
 def read_dataset(name: str, dataset: Any) -> Table:
-    labels = {title: getattr(feature, "names", ()) for title, feature in dataset.features.items()}
+    labels = {
+        title: getattr(getattr(feature, "feature", feature), "names", ()) for title, feature in dataset.features.items()
+    }
     return _table(name, dataset.features.arrow_schema, labels, lambda: dataset.with_format("arrow").iter(BATCH_ROWS))
 
 
@@ -64,11 +71,19 @@ def _table(name: str, schema: pa.Schema, labels: dict[str, Any], batches: Callab
             columns = list(map(cells_of, schema.names, batch.columns))
             # A withheld label is -1, which has no name.
             named = (
-                map(names.get, cells) if names else cells for names, cells in zip(class_names, columns, strict=True)
+                map(partial(_named, names), cells) if names else cells
+                for names, cells in zip(class_names, columns, strict=True)
             )
             for cells in zip(*named, strict=True):
                 number += 1
                 yield Row(number, list(cells))
 
-    types = [pa.string() if names else kind for names, kind in zip(class_names, schema.types, strict=True)]
+    types = [
+        (pa.list_(pa.string()) if pa.types.is_nested(kind) else pa.string()) if names else kind
+        for names, kind in zip(class_names, schema.types, strict=True)
+    ]
     return Table.scan(name, "row", schema.names, rows, types)
+
+
+def _named(names: dict[int, str], cell: Any) -> Any:
+    return list(map(names.get, cell)) if isinstance(cell, list) else names.get(cell)

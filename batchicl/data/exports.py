@@ -13,6 +13,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from batchicl.data.spans import from_tokens
 from batchicl.data.table import Row, Table, failing_as, is_blank
 from batchicl.task.inputs import listed
 from batchicl.task.structured import parsed
@@ -46,6 +47,8 @@ def with_plain_rows(table: Table) -> Table:
     for count, row in enumerate(first, 1):  # Qualtrics has the questions, and then their ids, under the header
         if any(isinstance(cell, str) and cell.startswith(('{"ImportId":', "{'ImportId':")) for cell in row.cells):
             return replace(table, rows=lambda count=count: islice(table.rows(), count, None), count=table.count - count)  # type: ignore[misc]
+    if first and "tokens" in table.columns and "text" not in table.columns:
+        return from_tokens(table) if isinstance(first[0].cells[table.columns.index("tokens")], list) else table
     if first and "data" in table.columns and {"annotations", "completions"} & set(table.columns):
         return _label_studio(table) if isinstance(first[0].cells[table.columns.index("data")], dict) else table
     return table
@@ -161,6 +164,14 @@ def _by_majority(table: Table, tasks: list[tuple[int, Record, list[Record]]], co
 
 def _doccano(table: Table) -> Table:
     """Its CSV joins labels with #. A text that nobody has labelled yet has an empty list."""
+    labelled = [cell for _, record in table.records() if (cell := record.get("label") or record.get("entities"))]
+    # Among spans, though, a few such texts are those that have none.
+    empty: Any = (
+        []
+        if 2 * len(labelled) > table.count
+        and isinstance(labelled[0][0] if isinstance(labelled[0], list) else "", list | dict)
+        else None
+    )
 
     def row(record: Record) -> Record:
         labels = record.pop("label", None) or record.pop("entities", None)
@@ -169,7 +180,7 @@ def _doccano(table: Table) -> Table:
             for name, cell in record.items()
             if name not in ("Comments", "entities", "relations")
         }
-        return kept | {"label": re.split(r"#(?=[^#])", labels) if isinstance(labels, str) else labels or None}
+        return kept | {"label": re.split(r"#(?=[^#])", labels) if isinstance(labels, str) else labels or empty}
 
     return _labelled(_mapped(table, row), ["label"])
 

@@ -10,10 +10,10 @@ from batchicl.task.inputs import listed
 from batchicl.task.spelling import label_key, shortened, tidied, usual_spellings
 
 
-def texts_of(row: Row, columns: Sequence[int], table: Table) -> list[str]:
+def texts_of(row: Row, columns: Sequence[int], table: Table, verbatim: bool = False) -> list[str]:
     """A row's cells in these columns as text, normalised to be the same whichever program saved the file."""
     cells = (_single(row, column, table) for column in columns)
-    return ["" if is_blank(cell) else tidied(str(cell)) for cell in cells]
+    return ["" if is_blank(cell) else str(cell) if verbatim else tidied(str(cell)) for cell in cells]
 
 
 class Labelled(NamedTuple):

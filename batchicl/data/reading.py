@@ -9,7 +9,7 @@ from pathlib import Path
 
 import chardet
 
-from batchicl.data import exports
+from batchicl.data import exports, spans
 from batchicl.data.delimited import read_delimited
 from batchicl.data.records import read_json
 from batchicl.data.table import Table
@@ -61,6 +61,8 @@ def _read(
         codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding  # Excel's UTF-8 has a BOM
         if suffix in _JSON:
             return read_json(path, codec)
+        if spans.is_conll(path, codec):
+            return spans.read_conll(path, codec)
         return (
             exports.read_fasttext(path, codec)
             if exports.is_fasttext(path, codec)

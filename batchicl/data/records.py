@@ -19,7 +19,13 @@ def read_json(path: Path, encoding: str) -> Table:
     """Read JSON or JSON Lines, judging by content, since people put either in both .json and .jsonl files."""
     unit: Unit = "line" if _is_lines(path, encoding) else "row"
     records = (lambda: _lines(path, encoding)) if unit == "line" else _document(path, encoding)
-    return Table.of_records(str(path), unit, records)
+    return Table.of_records(str(path), unit, lambda: ((number, _from_spacy(record)) for number, record in records()))
+
+
+def _from_spacy(record: Any) -> Any:
+    """Its training data has pairs of a text and its annotations."""
+    is_pair = isinstance(record, list) and list(map(type, record)) == [str, dict]
+    return {"text": record[0], **record[1]} if is_pair else record
 
 
 def parse_json(text: str | bytes, path: Path, line: int | None = None) -> Any:
@@ -47,7 +53,8 @@ def _is_lines(path: Path, encoding: str) -> bool:
         first, second = next(lines, "").strip(), next(lines, None)
     if not first:
         raise ValueError(f"{path} is empty.")
-    return first.startswith("{") and first.endswith("}") and (second is not None or path.suffix.lower() != ".json")
+    is_row = first[0] + first[-1] == "{}" or (first.startswith('["') and first.endswith("}]"))
+    return is_row and (second is not None or path.suffix.lower() != ".json")
 
 
 def _lines(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:

@@ -16,6 +16,7 @@ from batchicl.data.columns import example_columns, likely_header
 from batchicl.data.labelled import as_known, consistent_labels, labelled_rows
 from batchicl.data.reading import check_dataset_name, read_labelled, split_source
 from batchicl.data.records import parse_json
+from batchicl.data.spans import has_spans, span_rows
 from batchicl.data.table import Table, failing_as
 from batchicl.format.schema import TaskRecord
 from batchicl.task.inputs import as_several
@@ -24,7 +25,6 @@ from batchicl.task.kinds.base import TaskKind
 from batchicl.task.options import Kind, TaskOptions
 from batchicl.task.saved_wording import completed
 from batchicl.task.spelling import shortened
-from batchicl.task.structured import parsed
 from batchicl.task.task import Task
 from batchicl.task.template import Template
 from batchicl.utils.extras import missing
@@ -64,7 +64,7 @@ class TaskSource:
 
 
 class JsonText(str):
-    """An answer that stands for an object. Unlike a dict, it can be counted and sorted."""
+    """An answer that stands for an object or for spans. Unlike those, it can be counted and sorted."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Rows:
     @property
     def given_labels(self) -> list[Any]:
         """For `fit`. As sets, several labels are never taken for a matrix of 0s and 1s."""
-        labels = (parsed(label) if isinstance(label, JsonText) else label for label in self.labels)
+        labels = (json.loads(label) if isinstance(label, JsonText) else label for label in self.labels)
         return [set(label) if isinstance(label, tuple) else label for label in labels]
 
     def take(self, indices: Iterable[int]) -> "Rows":
@@ -170,7 +170,8 @@ class TaskData:
         several = any(isinstance(label, set) for part in parts for label in part.labels)
         if several and source.kind not in (None, "multi_label"):
             raise ValueError(f"The labels of {name} are lists, but it is a {source.kind} task.")
-        kind = kind_named(source.kind or ("multi_label" if several else "classification"))
+        has_spans = not source.kind and any(isinstance(label, JsonText) for part in parts for label in part.labels)
+        kind = kind_named(source.kind or ("spans" if has_spans else "multi_label" if several else "classification"))
         parts = _consistent(parts, name, kind)
         train, test = parts if len(parts) == 2 else parts[0].split(kind, TEST_SHARE)
         described = about.get("label_descriptions") or {}
@@ -190,12 +191,12 @@ class TaskData:
     def checked(self) -> "TaskData":
         try:
             self.task(self.train).read_texts(self.test.texts)
-            drawn = self.task(self.pool() if self.kind.multilabel else self.draw(1, 0))
+            drawn = self.task(self.pool() if self.kind.multilabel or self.kind.has_spans else self.draw(1, 0))
         except ValueError as error:
             raise ValueError(f"In the task {self.name}: {error}") from error
         if not self.test:
             raise ValueError(f"The task {self.name} has no test rows. One file needs at least two rows a class.")
-        if drawn.classes and (unseen := sorted(set(self.test.classes()) - set(drawn.classes))):
+        if self.kind.has_classes and (unseen := sorted(set(self.test.classes()) - set(drawn.classes))):
             shown = list(map(shortened, unseen[:8]))
             warnings.warn(f"In {self.name}, no example has the test labels {shown}.", stacklevel=2)
         return self
@@ -264,6 +265,8 @@ def _about(path: Path) -> dict[str, Any]:
 
 def _consistent(parts: Sequence[Rows], name: str, kind: TaskKind) -> list[Rows]:
     """The labels of all parts are judged together, since a small part may have each of them once."""
+    if kind.has_spans:
+        return list(parts)
     given = Rows.join(parts).labels
     found = consistent_labels(list(map(kind.kept_form, given)), name, kind.has_classes)
     if not kind.has_classes and are_objects(found):
@@ -288,6 +291,9 @@ def _file_rows(path: str | Path, source: TaskSource, keep_blank: bool = False) -
 
 
 def _rows(table: Table, source: TaskSource, keep_blank: bool = False) -> Rows:
+    if source.kind == "spans" or (source.kind is None and has_spans(table)):
+        texts, labels, _ = span_rows(table, source.fields, source.label)[1]
+        return Rows([{"text": text} for (text,) in texts], [JsonText(json.dumps(label)) for label in labels])
     generation = not source.has_classes
     fields, found, label = example_columns(table, _template_fields(source), source.fields, source.label, generation)
     separator, lists = source.label_separator, source.kind in (None, "multi_label")

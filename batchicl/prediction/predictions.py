@@ -1,5 +1,6 @@
 """What a predictor computes for some texts, and the table of answers that is made of it."""
 
+import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
@@ -43,6 +44,8 @@ class Predictions:
     """[texts] Whether a generated answer ended by itself."""
     likelihood: np.ndarray | None = None
     """[texts] The LM's probability of a generated answer."""
+    spans: np.ndarray | None = None
+    """[texts] Lists of dicts with `start`, `end`, `text`, `label` and `score`. For JSON, those of the copied fields."""
     abstained: np.ndarray | None = None  # [texts]
     errors: dict[int, str] = field(default_factory=dict)
     """For each text that has no answer, the reason."""
@@ -86,7 +89,9 @@ class Predictions:
         return replace(self, abstained=rows if self.abstained is None else rows | self.abstained)
 
     def strings(self) -> list[str]:
-        """For generation. A text with no answer has an empty one."""
+        """Generated answers, or spans as JSON. A text with no answer has an empty one."""
+        if self.generated is None and self.spans is not None:
+            return [json.dumps(spans or [], default=str) for spans in self.spans]
         assert self.generated is not None
         return [text or "" for text in self.generated]
 

@@ -15,7 +15,7 @@ from batchicl.prediction.calibration import CalibrationSet
 from batchicl.prediction.passages import PassageSelector
 from batchicl.prediction.predictions import Predictions, Scores
 from batchicl.prediction.rules import ExactMatches, estimate_log_prior
-from batchicl.task.inputs import MAX_FIELD_CHARACTERS, warn_of_empty
+from batchicl.task.inputs import warn_of_empty
 from batchicl.task.prior import stated_shares
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
@@ -53,7 +53,9 @@ class Predictor(ABC):
             PassageSelector([self.support.texts[at] for at in self.support.content_order()]) if passages else None
         )
         self.exact_matches = ExactMatches(
-            zip(self.support.texts, self.support.members, strict=True) if exact_matches and task.classes else ()
+            zip(self.support.texts, self.support.members, strict=True)
+            if exact_matches and task.kind.has_classes
+            else ()
         )
         self.calibration: CalibrationSet | None = None
         self.trained_rows: Collection[str] = ()
@@ -78,7 +80,10 @@ class Predictor(ABC):
         threshold = self._required_threshold() if abstain else None
         errors = self.unreadable(texts, request)
         parts = self.in_batches(
-            partial(self.answer, request=request), texts, errors, "Predicting" if self.task.classes else "Generating"
+            partial(self.answer, request=request),
+            texts,
+            errors,
+            "Generating" if self.task.kind.generates else "Predicting",
         )
         predictions = self.answer([], request).scattered(parts, len(texts))
         predictions = replace(predictions, errors=predictions.errors | errors)
@@ -146,8 +151,9 @@ class Predictor(ABC):
 
     def unreadable(self, texts: Sequence[Fields], request: Request) -> dict[int, str]:
         """For each text that cannot be read whole, the reason."""
-        rows = [row for row, text in enumerate(texts) if max(map(len, text)) > MAX_FIELD_CHARACTERS]
-        return dict.fromkeys(rows, f"The text is too long: it has over {MAX_FIELD_CHARACTERS:,} characters.")
+        limit = self.task.kind.max_characters
+        rows = [row for row, text in enumerate(texts) if max(map(len, text)) > limit]
+        return dict.fromkeys(rows, f"The text is too long: it has over {limit:,} characters.")
 
     def in_batches(
         self, work: Work[Result], texts: Sequence[Fields], errors: dict[int, str], description: str, passes: int = 0

@@ -13,6 +13,21 @@ def fit_dual(kernel: Tensor, targets: Tensor, penalties: Tensor) -> tuple[Tensor
     return dual_coef.float().to(kernel.device), loo_scores.float().to(kernel.device)
 
 
+def fit_folds(kernel: Tensor, targets: Tensor, penalty: float, folds: Tensor, count: int) -> Tensor:
+    """[count + 1, rows, outputs] Dual coefficients without each of the rows' `folds`, and last with all rows."""
+    system = _exact(kernel).clone()
+    system.diagonal().add_(penalty)
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(system))
+    dual_coef, results = inverse @ _exact(targets), []
+    for fold in range(count):
+        held = (folds == fold).nonzero()[:, 0].to(inverse.device)
+        columns = inverse[:, held]
+        results.append(
+            dual_coef - columns @ torch.cholesky_solve(dual_coef[held], torch.linalg.cholesky(columns[held]))
+        )
+    return torch.stack([*results, dual_coef]).float().to(kernel.device)
+
+
 def fit_primal(points: Tensor, targets: Tensor, penalties: Tensor) -> tuple[Tensor, Tensor]:
     """`fit_dual` for the kernel `points @ points.T`, in time linear in the rows. Coefficients are [width, classes]."""
     x, y, diagonal = map(_exact, (points, targets, penalties))

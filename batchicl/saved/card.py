@@ -26,7 +26,7 @@ def model_card(config: Config, name: str) -> str:
     metadata = ModelCardData(
         library_name="batchicl",
         base_model=base.name if is_hub_name(base.name) else None,
-        pipeline_tag="text-classification" if kind.has_classes else "text-generation",
+        pipeline_tag=kind.pipeline,
         tags=["few-shot", "in-context-learning"],
     )
     usage = ["from batchicl import AutoBatchICL", "", f"model = AutoBatchICL.from_pretrained({name!r})"]

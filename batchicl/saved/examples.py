@@ -17,7 +17,7 @@ SELF_TRAINING_CLASSES = 8
 
 def examples_file(task: Task, summarised: bool, calibration: CalibrationRecord | None) -> ExamplesFile:
     """If the unlabelled texts are not `summarised`, the save knows nothing of them."""
-    numeric = all(isinstance(label, np.number | np.bool_) for label in task.classes)
+    numeric = task.kind.has_classes and all(isinstance(label, np.number | np.bool_) for label in task.classes)
     digest = task.unlabelled_summary.digest if task.unlabelled_summary else task.unlabelled_digest()
     prior = None if task.prior == "unlabelled" and not summarised else task.prior
     texts, off_topic = (

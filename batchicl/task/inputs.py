@@ -88,8 +88,9 @@ def field_names(texts: list[Any]) -> list[str]:
     return list(orders.pop()) if len(orders) == 1 else sorted(set().union(*orders))
 
 
-def read_texts(texts: list[Any], fields: Fields, name: str = "texts") -> list[Fields]:
-    return [_read_text(text, fields, f"{name}[{row}]") for row, text in enumerate(texts)]
+def read_texts(texts: list[Any], fields: Fields, name: str = "texts", verbatim: bool = False) -> list[Fields]:
+    read = [_read_text(text, fields, f"{name}[{row}]") for row, text in enumerate(texts)]
+    return read if verbatim else [tuple(composed(tidied(value)) for value in text) for text in read]
 
 
 def check_labels(labels: Sequence[Any], name: str = "labels") -> None:
@@ -124,7 +125,7 @@ def _as_string(value: Any, where: str) -> str:
         raise ValueError(f"{where} is missing ({value!r}). Pass an empty string if there is no text.")
     if type_name(value) is None:
         raise WrongTypeError(f"{where} must be a string, not {type(value).__name__}.")
-    return composed(tidied(as_text(value)))
+    return as_text(value)
 
 
 def is_missing(value: Any) -> bool:

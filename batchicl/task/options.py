@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Kind = Literal["classification", "multi_label", "generation"]
+Kind = Literal["classification", "multi_label", "generation", "spans"]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from batchicl.format.schema import TaskRecord
-from batchicl.task.inputs import as_several, listed, type_name
+from batchicl.task.inputs import listed, type_name
 from batchicl.task.kinds import KINDS
 from batchicl.task.kinds.classification import default_wording
 from batchicl.task.options import TaskOptions
@@ -53,10 +53,10 @@ def other_task(options: TaskOptions, record: TaskRecord, labels: list[Any]) -> s
     for name in ("instruction", "template"):
         if getattr(options, name) not in (None, getattr(record, name)):
             return f"the {name} is another"
-    if not kind.has_classes:
+    if kind.generates:
         return None
     described = saved.descriptions if options.descriptions is None else options.descriptions
-    named = [*(each for label in labels for each in as_several(label)), *(described or ())]
+    named = [*(each for label in labels for each in kind.names_in(label)), *(described or ())]
     named += [label for label in options.label_names or () if label is not None and kind.multilabel]
     # True equals 1, but they are not one label.
     ours, theirs = (

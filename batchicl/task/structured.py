@@ -15,6 +15,8 @@ from batchicl.utils.extras import require
 
 Schema = dict[str, Any]
 
+# An answer that is a list of records is written as an object with this one key.
+RECORDS = "list of records"
 MAX_SCHEMA_CHARACTERS = 200_000
 # llguidance holds a schema's numbers as floats.
 MAX_EXACT_INTEGER = 2**53
@@ -27,6 +29,26 @@ def is_object(label: Any) -> bool:
     return isinstance(label, Mapping) or hasattr(label, "model_dump")
 
 
+def are_records(labels: Sequence[Any]) -> bool:
+    """Whether the answers are lists of objects."""
+    return any(is_object(item) for label in labels if isinstance(label, list | tuple) for item in label)
+
+
+def for_records(schema: Schema | None) -> Schema | None:
+    """From the schema of a list of records, or of one."""
+    if schema is None:
+        return None
+    shared: Schema = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+    rest = {key: part for key, part in schema.items() if key not in shared}
+    records = rest if rest.get("type") == "array" else {"type": "array", "items": rest}
+    return {"type": "object", "properties": {RECORDS: records}, "required": [RECORDS], **shared}
+
+
+def as_answer(value: Any) -> Any:
+    """As the caller has it."""
+    return value[RECORDS] if isinstance(value, dict) and list(value) == [RECORDS] else value
+
+
 def as_schema(given: Any) -> Schema:
     """Convert a JSON Schema or a pydantic model to a plain dict."""
     schema = given.model_json_schema() if hasattr(given, "model_json_schema") else given
@@ -37,10 +59,10 @@ def as_schema(given: Any) -> Schema:
 
 def as_objects(labels: Sequence[Any], name: str = "labels") -> list[dict[str, Any]]:
     """Convert labels (mappings, pydantic models or JSON text) to plain dicts."""
-    objects = []
+    objects, is_list = [], not any(map(is_object, labels))
     for row, label in enumerate(labels):
-        value = label.model_dump(mode="json", by_alias=True) if hasattr(label, "model_dump") else label
-        value = parsed(value) if isinstance(value, str) else value
+        value = parsed(label) if isinstance(label, str) else _dumped(label)
+        value = {RECORDS: list(map(_dumped, value))} if is_list and isinstance(value, list | tuple) else value
         if not isinstance(value, Mapping):
             raise WrongTypeError(f"The answers are JSON objects, so {name}[{row}] must be a dict, not {label!r:.60}.")
         objects.append(_as_data(value, f"{name}[{row}]"))
@@ -121,12 +143,41 @@ def fields_of(schema: Schema) -> list[str]:
     return list(dict.fromkeys(key for option in _options(schema, schema) for key in option.get("properties", ())))
 
 
+def required(schema: Schema, path: Sequence[str | None]) -> set[str]:
+    return {key for option in _at(schema, path) for key in option.get("required", ())}
+
+
+def has_choices(schema: Schema, path: Sequence[str | None]) -> bool:
+    return any("enum" in option or "const" in option for option in _at(schema, path))
+
+
+def with_choices(schema: Schema, choices: Mapping[str, list[Any]]) -> Schema:
+    """An inferred schema in which these keys may have only these values, or null."""
+    parts = {
+        key: {"enum": [*choices[key], None]} if key in choices else part for key, part in schema["properties"].items()
+    }
+    return schema | {"properties": parts}
+
+
+def _at(schema: Schema, path: Sequence[str | None]) -> list[Schema]:
+    """The parts for a value under these keys. None stands for an item of a list."""
+    options = _options(schema, schema)
+    for key in path:
+        parts = (option.get("items") if key is None else option.get("properties", {}).get(key) for option in options)
+        options = [option for part in parts for option in _options(part, schema)]
+    return options
+
+
 def typed_fields(schema: Schema) -> list[str]:
     """For a summary, such as "price (number)"."""
     parts = {key: part for option in _options(schema, schema) for key, part in option.get("properties", {}).items()}
 
     def types(part: Any) -> str:
-        names = [name for option in _options(part, schema) for name in as_several(option.get("type", []))]
+        names = [
+            name
+            for option in _options(part, schema)
+            for name in as_several(option.get("type", ["choice"] * ("enum" in option)))
+        ]
         return " or ".join(name for name in dict.fromkeys(names) if name != "null") or "any"
 
     return [f"{key} ({types(part)})" for key, part in parts.items()]
@@ -164,6 +215,10 @@ def misfits(objects: Sequence[Any], schema: Schema) -> Iterator[tuple[int, str]]
             raise ValueError("This schema is not supported: a $ref in it leads only to itself.") from None
         if error:
             yield row, f"does not fit the schema, at {error.json_path}: {error.message:.200}"
+
+
+def _dumped(label: Any) -> Any:
+    return label.model_dump(mode="json", by_alias=True) if hasattr(label, "model_dump") else label
 
 
 def _finite(text: str) -> float:

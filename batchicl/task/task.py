@@ -8,13 +8,15 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from enum import Enum
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from batchicl.format.schema import TaskRecord
 from batchicl.task import inputs, structured
-from batchicl.task.inputs import Label, WrongTypeError, as_several, as_text
+from batchicl.task.copied import CopiedFields, closed_sets
+from batchicl.task.inputs import Label, WrongTypeError, as_text
 from batchicl.task.kinds import KINDS, kind_named
 from batchicl.task.kinds.classification import check_length, default_wording, respelled
 from batchicl.task.kinds.generation import written_answers
@@ -66,8 +68,6 @@ class Task:
         options = replace(
             kind.checked_options(options), kind=kind.name, label_names=names, descriptions=self.descriptions
         )
-        encoded = kind.encode(labels, options, new_classes)
-        self.labels, self.answers, self.classes, self.wordings, self.members, self.schema = encoded
         instruction = kind.instruction if options.instruction is None else options.instruction
         self.instruction = composed(as_text(instruction or ""))
         source = options.template
@@ -75,7 +75,13 @@ class Task:
             source = default_template(inputs.field_names(texts), kind.answer_title)
         self.template = Template(source)
         self.options = replace(options, template=source)
-        self.texts = inputs.read_texts(texts, self.template.fields)
+        self.texts = self.read_texts(texts)
+        encoded = kind.encode(kind.aligned(self.texts, labels), options, new_classes)
+        self.labels, self.answers, self.classes, self.wordings, self.members, self.schema, self.spans = encoded
+        if self.schema and options.schema is None:
+            self.schema = structured.with_choices(
+                self.schema, closed_sets(self.texts, structured.as_objects(self.labels))
+            )
         self.saved_texts: frozenset[Fields] = frozenset()
         """Those that came from a save, which must open whatever their length."""
         self.shared = SharedSentences()
@@ -148,8 +154,12 @@ class Task:
         """With these examples after the others. A text that is an example already stays, and takes its new label."""
         texts, labels = self.paired(texts, labels)
         if self.classes:
-            labels = respelled(labels, [*new_classes, *self.classes])
-            named = (each for label in labels for each in as_several(label))
+            labels = (
+                self.kind.aligned(texts, labels)
+                if self.kind.has_spans
+                else respelled(labels, [*new_classes, *self.classes])
+            )
+            named = (each for label in labels for each in self.kind.names_in(label))
             check_new_labels(named, self.classes, new_classes, "The label")
         as_read = self.shared_sentences().without  # with or without the examples' footer, it is the same text
         known, label_of = set(map(as_read, self.texts)), dict(zip(map(as_read, texts), labels, strict=True))
@@ -174,7 +184,7 @@ class Task:
 
     def shared_sentences(self) -> SharedSentences:
         task = self.with_stand_ins()
-        return SharedSentences.find(task.texts, task.members) if self.classes else SharedSentences()
+        return SharedSentences.find(task.texts, task.members) if self.kind.has_classes else SharedSentences()
 
     def as_support(self, without_shared: bool = True) -> "Task":
         """What a model learns from: with stand-ins, and without the sentences that all classes share."""
@@ -224,6 +234,11 @@ class Task:
     def __len__(self) -> int:
         return len(self.texts)
 
+    @cached_property
+    def copied_fields(self) -> CopiedFields | None:
+        """For answers in JSON of which some values are always parts of their texts."""
+        return CopiedFields.find(self.texts, structured.as_objects(self.labels), self.schema) if self.schema else None
+
     def check_label_names(self) -> None:
         """For new examples only: later changes may leave none of the named classes."""
         names = self.options.label_names
@@ -245,7 +260,7 @@ class Task:
             warnings.warn(f"The same text has different labels ({unit} {inputs.listed(groups)}).", stacklevel=3)
 
     def read_texts(self, texts: Any, name: str = "texts") -> list[Fields]:
-        return inputs.read_texts(inputs.as_list(texts, name), self.template.fields, name)
+        return inputs.read_texts(inputs.as_list(texts, name), self.template.fields, name, self.kind.has_spans)
 
     def content_order(self) -> list[int]:
         """Example indices, sorted by a hash so that any prefix is a fair sample."""

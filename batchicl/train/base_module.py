@@ -2,6 +2,7 @@
 
 import re
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -115,9 +116,12 @@ class AggregatorModule(LightningModule):
         )
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
+    def loss(self, episode: Any) -> Tensor:
+        return cross_entropy(*self(episode))
+
     @autocast.suspended()
     def training_step(self, episode: Any) -> Tensor:
-        loss = cross_entropy(*self(episode))
+        loss = self.loss(episode)
         self.log("train/log_loss", loss, batch_size=1, on_step=False, on_epoch=True, prog_bar=True, sync_dist=True)
         return loss
 
@@ -134,6 +138,16 @@ class AggregatorModule(LightningModule):
         for name, values, scale in ((f"{of}log_loss", losses, 1), (f"{of}accuracy", right, 100)):
             self.log(f"validation/{name}", values.mean(), batch_size=1, sync_dist=True)
             self._measured.setdefault(re.sub("[_/]", " ", name), []).append(scale * values.cpu().numpy())
+
+    def measure_spans(self, log_likelihoods: Tensor, found: Sequence[Any], wanted: Sequence[Any]) -> None:
+        """Each has an entry for each text."""
+        right, total = (
+            sum(len({*a} & {*b}) for a, b in zip(found, wanted, strict=True)),
+            sum(map(len, [*found, *wanted])),
+        )
+        self.log(LOSS, -log_likelihoods.mean().to(self.device), batch_size=1, sync_dist=True)
+        self._measured.setdefault("log loss", []).append(-log_likelihoods.cpu().numpy())
+        self._measured.setdefault("span F1", []).append(np.array([200 * right / total if total else 100.0]))
 
     def on_train_start(self) -> None:
         # Lightning would train on after a checkpoint at which the run had stopped early.

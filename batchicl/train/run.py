@@ -28,6 +28,7 @@ from batchicl.train import one_task
 from batchicl.train.base_module import LOSS, AggregatorModule
 from batchicl.train.on_latents.data import LatentEpisodes
 from batchicl.train.on_latents.module import ReaderModule
+from batchicl.train.on_latents.tagger import SpanEpisodes, TaggerModule
 from batchicl.train.on_latents.task_scores import TaskScores
 from batchicl.train.outcome import Curves, compared, improved
 from batchicl.train.task_module import TaskModule
@@ -39,7 +40,7 @@ from batchicl.utils import drawing
 from batchicl.utils.files import write_whole, writing
 from batchicl.utils.hashing import digest_of, row_digest
 
-_EPISODES_OF = {ReaderModule: LatentEpisodes, LMModule: TextEpisodes}
+_EPISODES_OF = {ReaderModule: LatentEpisodes, LMModule: TextEpisodes, TaggerModule: SpanEpisodes}
 _START_WON = {
     "best": "the start won, and its weights are what was saved.",
     "last": "the start is the better choice, which leaving out --keep last would save.",
@@ -199,6 +200,9 @@ def _module_and_data(module: Any, data: Any, trained_before: frozenset[str]) -> 
         if isinstance(module, module_class) and not isinstance(data, data_class):
             raise ValueError(f"{module_class.__name__} trains on {data_class.__name__}, not {type(data).__name__}.")
     adapts, tunes = isinstance(module, LMModule) and module.adapts_reader, isinstance(module, ReaderModule)
+    if adapts and all(task.kind.has_spans for task in data.train_tasks):
+        module.aggregator = module.aggregator_for(data.train_tasks[0].kind).train()
+        return module, data
     if not (data.by_rows and (adapts or (tunes and module.start_from))):
         return module, data
     task = one_task.with_held_out(data.train_tasks[0], data.rows_of(data.train_tasks[0]), trained_before)
@@ -210,12 +214,12 @@ def _module_and_data(module: Any, data: Any, trained_before: frozenset[str]) -> 
 
 def _next_step(data: TaskModule, root: Path) -> str:
     """A lone task's rows are written beside the model, and not into it, in a form that needs no flags."""
-    examples, command = "YOUR_EXAMPLES", "predict"
+    examples, command = "YOUR_EXAMPLES", data.train_tasks[0].kind.method if data.train_tasks else "predict"
     if len(data.train_tasks) == 1:
         (task,) = data.train_tasks
         rows = one_task.as_examples(task, data.rows_of(task))
         lines = [text | {"label": label} for text, label in zip(rows.texts, rows.labels, strict=True)]
-        examples, command = str(root / "model_examples.jsonl"), task.kind.method
+        examples = str(root / "model_examples.jsonl")
         if not (data.file and Path(data.file).resolve() == Path(examples).resolve()):
             content = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
             write_whole(Path(examples), content.encode(errors="replace"))

@@ -24,7 +24,7 @@ class TaskModule(LightningDataModule):
         validation_tasks: Others, which only measure. Without any, the training tasks' test rows do.
         text_columns: Of `file`.
         label_column: Of `file`.
-        kind: Of `file`: classification, multi_label or generation.
+        kind: Of `file`: classification, multi_label, generation or spans.
         instruction: For `file`, as in `fit`.
         template: For `file`, as in `fit`.
         seed: Of the episodes.

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from batchicl.protocol import Examples, Query
-from batchicl.task.inputs import MAX_FIELD_CHARACTERS, listed
+from batchicl.task.inputs import listed
 from batchicl.task.kinds.base import indicator_matrix
 from batchicl.task.prior import stated_shares
 from batchicl.task.task import Task
@@ -39,7 +39,7 @@ class BoundTask:
         self._check_lengths(whole_texts)
         texts = [text for text, _ in prompter.shots]
         if whole_texts:
-            texts = [tuple(value[:MAX_FIELD_CHARACTERS] for value in support.texts[index]) for index in order]
+            texts = [tuple(value[: support.kind.max_characters] for value in support.texts[index]) for index in order]
         self.examples = self._examples(order, texts)
         answers = [] if support.classes else prompter.answers.ended([answer for _, answer in prompter.shots])
         self.room_to_answer = max(MIN_NEW_TOKENS, 3 * max(map(len, answers), default=0) // 2)
@@ -53,8 +53,8 @@ class BoundTask:
         task, prompter = self.task, self.lm.prompter
         rows, limit = prompter.overlong, f"half of the model's {prompter.window:,} positions"
         if whole_texts:
-            rows = [row for row, text in enumerate(task.texts) if max(map(len, text)) > MAX_FIELD_CHARACTERS]
-            limit = f"{MAX_FIELD_CHARACTERS:,} characters"
+            rows = [row for row, text in enumerate(task.texts) if max(map(len, text)) > task.kind.max_characters]
+            limit = f"{task.kind.max_characters:,} characters"
         if new := [row for row in rows if task.texts[row] not in task.saved_texts]:
             raise ValueError(f"An example may take {limit}, and some are longer (index {listed(new)}). Leave them out.")
         if rows:
@@ -83,5 +83,6 @@ class BoundTask:
             answers=[task.answers[index] for index in order],
             wordings=task.wordings,
             unlabelled_summary={name: tensor(values) for name, values in summary.items()},
+            spans=[task.spans[index] for index in order] if task.spans else (),
             self_training=task.self_training,
         )

@@ -1,5 +1,6 @@
 """The `LM` protocol: a model bound to one task and its examples."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -23,11 +24,13 @@ from batchicl.wrappers.routes.packed import PackedRoute
 from batchicl.wrappers.routes.parallel import run_parallel
 from batchicl.wrappers.routes.plain import PlainRoute
 from batchicl.wrappers.routes.plan import Plan
-from batchicl.wrappers.routes.route import Batches, Route
+from batchicl.wrappers.routes.route import Batches, Route, batches_by_budget
 from batchicl.wrappers.routes.rules import rope_switch
 from batchicl.wrappers.text.labels import CueScores, LabelTrie
 from batchicl.wrappers.text.prompter import Prompter, Shots
 from batchicl.wrappers.text.rows import DecodeState, TokenRow
+
+_LEAD = "Text:"
 
 
 class _Caching(NamedTuple):
@@ -108,13 +111,41 @@ class TaskLM:
         caches = self.route.as_tensors(self._encoded) if isinstance(self.route, PackedRoute) else {}
         return feature_cache.as_tensors({key: self._fit_cache.rows[key] for key in self._fit_cache.saved}) | caches
 
-    def recalled(self, keys: Sequence[Any], compute: Callable[[list[int]], Sequence[Tensor]]) -> Sequence[Tensor]:
+    def recalled(
+        self, keys: Sequence[Any], compute: Callable[[list[int]], Sequence[Tensor]], bare: bool = False
+    ) -> Sequence[Tensor]:
         if (current := _CACHING.get()) is None or current.lm is not self or torch.is_grad_enabled():
             return compute(list(range(len(keys))))
-        return current.cache.recalled([digest_of(self.prompter.frame, key) for key in keys], compute, current.saved)
+        return current.cache.recalled(
+            [digest_of(bare or self.prompter.frame, key) for key in keys], compute, current.saved
+        )
 
     def example_key(self, example: int) -> Any:
         return self.prompter.shots[example]
+
+    @property
+    def window(self) -> int:
+        return self.prompter.window
+
+    def latents_at(self, texts: Sequence[str], places: Sequence[Sequence[int]], layers: tuple[int, ...]) -> Tensor:
+        self._check_unmoved()
+        # The first token's latents are unlike any other's, so no text starts there.
+        head, encoded = self.engine.tokenizer.encode([_LEAD])[0], self.engine.tokenizer.with_starts(texts)
+        rows, results = [TokenRow(head, (), tokens) for tokens, _ in encoded], [torch.empty(0)] * len(texts)
+        groups = batches_by_budget(
+            range(len(rows)), lambda row: len(rows[row].tokens), self.engine.backbone.batch_tokens
+        )
+        with progress_bar(len(rows), "Reading", "window", enabled=self.engine.progress, leave=False) as bar:
+            for group in groups:
+                plan = Plan(Read(layers, len(rows[group[0]].tokens)))
+                for batch, output in self._routed([rows[row] for row in group], plan):
+                    for row, latents in zip((group[at] for at in batch), output.latents, strict=True):
+                        starts = encoded[row][1]
+                        results[row] = latents[
+                            :, [max(bisect_right(starts, place), 1) - 1 - len(starts) for place in places[row]]
+                        ].transpose(0, 1)
+                    bar.update(len(batch))
+        return torch.cat(results)
 
     def why_not(self, context: Context) -> str | None:
         return self.engine.why_not_parallel if context == "parallel" else None

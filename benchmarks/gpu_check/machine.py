@@ -11,7 +11,7 @@ import torch
 
 project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 names = [re.split(r"[^\w-]", requirement)[0] for requirement in project["dependencies"]]
-names.remove("datasets")  # only for the Hub's data sets
+names += ["lightning", "jsonargparse", "matplotlib"]  # for training
 found, missing = [f"Python {platform.python_version()}"], []
 for name in [*names, "hypothesis", "pytest"]:
     try:

@@ -22,6 +22,7 @@ from batchicl.train.run import train
 ROOT = Path(__file__).parents[2]
 synthetic = runpy.run_path(str(ROOT / "benchmarks/speed/synthetic.py"))
 ROWS = synthetic["task"]("trec").train.first(72)
+SPANS = [(f"Pay {n} now", [(4, 6, "sum")]) for n in range(10, 40)]
 
 
 def write_inputs(folder: Path) -> None:
@@ -34,15 +35,18 @@ def write_inputs(folder: Path) -> None:
         (folder / name / "task.json").write_text('{"kind": "classification"}')
         (folder / name / "train.jsonl").write_text("\n".join(rows[:30]))
         (folder / name / "test.jsonl").write_text("\n".join(rows[30:]))
+    (folder / "spans.jsonl").write_text("\n".join(json.dumps({"text": text, "label": spans}) for text, spans in SPANS))
 
 
 def overrides(config: Path, folder: Path, device: str) -> dict[str, Any]:
     """The config's LMs and tasks give way to those in the folder, and it gets few episodes."""
-    data, episodes = yaml.safe_load(config.read_bytes())["data"]["init_args"], 2 if device == "cpu" else 8
+    data, episodes = yaml.safe_load(config.read_bytes())["data"].get("init_args", {}), 2 if device == "cpu" else 8
     settings = {"trainer.default_root_dir": str(folder / config.stem), "trainer.accelerator": device}
     settings |= {"trainer.max_epochs": 1, "trainer.enable_progress_bar": False, "model.base_model": str(folder / "lm")}
     settings |= {f"data.{name}": episodes for name in data if name.endswith("episodes") and name != "noisy_episodes"}
-    if config.stem in ("lora", "finetune"):  # from the rows of one task
+    if config.stem == "tagger":
+        settings |= {"data.file": str(folder / "spans.jsonl"), "data.cache": str(folder / "latents")}
+    elif config.stem in ("lora", "finetune"):  # from the rows of one task
         settings |= {"data.train_tasks": [str(folder / "seen")], "data.episodes": episodes}
         settings |= {"data.cache": str(folder / "latents")} if config.stem == "finetune" else {}
     elif "episodes" in data:
@@ -58,7 +62,9 @@ def run(config: Path, folder: Path, device: str) -> None:
     settings = overrides(config, folder, device)
     flags = [f"--{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in settings.items()]
     model = AutoBatchICL.from_pretrained(train(["--config", config.stem, *flags]), device=device, progress=False)
-    if not np.isfinite(model.fit(ROWS.texts[:6], ROWS.labels[:6]).predict_proba(ROWS.texts[6:8])).all():
+    if config.stem == "tagger":
+        model.fit(*zip(*SPANS[:6], strict=True)).extract([SPANS[6][0]])
+    elif not np.isfinite(model.fit(ROWS.texts[:6], ROWS.labels[:6]).predict_proba(ROWS.texts[6:8])).all():
         raise FloatingPointError("The trained model's probabilities are not numbers.")
 
 

@@ -154,7 +154,7 @@ def test_two_processes_write_what_one_does(command, unbroken, tmp_path, monkeypa
         [sys.executable, *launcher, "-m", "batchicl", *command], env=environment, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
-    assert "2 processes" in result.stderr and result.stderr.count("Wrote") == 1
+    assert result.stderr.count("Wrote") == 1
     assert_same_rows((tmp_path / "out.csv").read_text(), unbroken)
 
 

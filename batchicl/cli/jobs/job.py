@@ -14,6 +14,7 @@ from huggingface_hub import cached_assets_path
 from batchicl.cli.jobs.journal import Journal
 from batchicl.cli.jobs.processes import ProcessGroup
 from batchicl.cli.output import ERROR, OutputColumns
+from batchicl.data.highlighting import Highlighted
 from batchicl.data.labelled import texts_of
 from batchicl.data.table import Row, Table
 from batchicl.data.writing import batched, unused_names, write_table
@@ -45,6 +46,8 @@ class Job:
     """All that the answers depend on, by names that the user knows."""
     restart: bool
     progress: bool
+    verbatim: bool = False
+    """Whether texts are taken just as the file has them, as offsets need."""
 
     def run(self, group: ProcessGroup, prepare: Callable[[], OutputColumns]) -> None:
         if any(other != self.identity for other in group.gather(self.identity)):
@@ -88,7 +91,7 @@ class Job:
                     bar.update(len(page["answers"]))
 
     def _texts(self, rows: list[Row]) -> list[Fields]:
-        return [tuple(texts_of(row, self.columns, self.table)) for row in rows]
+        return [tuple(texts_of(row, self.columns, self.table, self.verbatim)) for row in rows]
 
     def _digest(self, rows: list[Row]) -> str:
         return digest_of([row.number for row in rows], self._texts(rows))
@@ -112,7 +115,11 @@ class Job:
         names, types = zip(*(column[:2] for column in output.columns), *[(ERROR, None)] * has_errors, strict=True)
         columns = self.table.columns + unused_names(names, self.table.columns)
         known = self.table.types or [None] * len(self.table.columns)
-        write_table(journal.draft, self.format, columns, [*known, *types], rows)
+        if self.format == "html":
+            texts = (text for page in batched(self.table.rows(), PAGE_ROWS) for (text,) in self._texts(page))
+            Highlighted(zip(texts, (cells[len(known)] for cells in rows()), strict=True)).save(journal.draft)
+        else:
+            write_table(journal.draft, self.format, columns, [*known, *types], rows)
         if self.path:
             put_in_place(journal.draft, self.path)
         else:

@@ -6,10 +6,12 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from batchicl.task.inputs import Label
+from batchicl.task.inputs import MAX_FIELD_CHARACTERS, Label, as_several
 from batchicl.task.options import Kind, TaskOptions
 from batchicl.task.prior import Prior
+from batchicl.task.spans import Span
 from batchicl.task.structured import Schema
+from batchicl.task.template import Fields
 
 
 class EncodedLabels(NamedTuple):
@@ -24,6 +26,8 @@ class EncodedLabels(NamedTuple):
     members: Sequence[tuple[int, ...]] = ()
     """For each example, the indices of its labels among the classes."""
     schema: Schema | None = None
+    spans: Sequence[tuple[Span, ...]] = ()
+    """For each example, with the index of a class as each one's label."""
 
 
 class TaskKind(ABC):
@@ -39,6 +43,13 @@ class TaskKind(ABC):
     """The method of `AutoBatchICL`, the command and the server's route that answer."""
     has_classes: ClassVar[bool] = True
     """Whether answers are chosen from a fixed list."""
+    has_spans: ClassVar[bool] = False
+    """If so, texts are kept just as they are given, since offsets count in them."""
+    generates: ClassVar[bool] = False
+    pipeline: ClassVar[str] = "text-classification"
+    """The Hub's name for it."""
+    max_characters: ClassVar[int] = MAX_FIELD_CHARACTERS
+    """In a field that is read whole."""
     single_label: ClassVar[bool] = False
     multilabel: ClassVar[bool] = False
     prompt_cost: ClassVar[int] = 1
@@ -61,6 +72,14 @@ class TaskKind(ABC):
     def check_extras(self, given: Sequence[str], prior: Prior | None) -> None:
         """Refuses those of `descriptions`, `off_topic`, `prior` and `unlabelled` that it has no use for."""
         return
+
+    def aligned(self, texts: Sequence[Fields], labels: list[Any]) -> list[Any]:
+        """Labels that refer to their texts, checked against those."""
+        return labels
+
+    def names_in(self, label: Any) -> list[Any]:
+        """The classes that one example's label names."""
+        return as_several(label)
 
     @abstractmethod
     def encode(self, labels: list[Any], options: TaskOptions, new_classes: Collection[Any] | None) -> EncodedLabels:

@@ -17,10 +17,11 @@ class Generation(TaskKind):
 
     name, instruction, answer_title = "generation", "Give the answer for the text.", "Answer"
     aggregator, method, has_classes, max_held_out = "nearest", "generate", False, 100
+    generates, pipeline = True, "text-generation"
     prompt_cost = 4  # decoding keeps each prompt's keys and values
 
     def recognises(self, labels: list[Any], options: TaskOptions) -> bool:
-        return options.schema is not None or any(map(structured.is_object, labels))
+        return options.schema is not None or any(map(structured.is_object, labels)) or structured.are_records(labels)
 
     def checked_options(self, options: TaskOptions) -> TaskOptions:
         return options if options.schema is None else replace(options, schema=structured.as_schema(options.schema))
@@ -32,10 +33,12 @@ class Generation(TaskKind):
     def encode(self, labels: list[Any], options: TaskOptions, new_classes: Collection[Any] | None) -> EncodedLabels:
         if not self.recognises(labels, options):
             return EncodedLabels(labels, written_answers(labels, None))
-        labels = structured.as_objects(labels)
-        schema = structured.settled(labels, options.schema)
+        objects = structured.as_objects(labels)
+        is_list = structured.are_records(labels)
+        schema = structured.settled(objects, structured.for_records(options.schema) if is_list else options.schema)
+        labels = list(map(structured.as_answer, objects))
         if new_classes is not None:
-            structured.check_enforceable([structured.written(label, schema) for label in labels], schema)
+            structured.check_enforceable([structured.written(label, schema) for label in objects], schema)
         return EncodedLabels(labels, written_answers(labels, schema), schema=schema)
 
 

@@ -52,7 +52,7 @@ class TextEpisodes(TaskModule):
             raise ValueError("There are no tasks. Name them with --data.file, --data.folder or --data.train_tasks.")
         self.by_rows, self.asked = self.has_one_task and shots is None, {"episodes": episodes, "queries": queries}
         episodes, queries = 32 if episodes is None else episodes, 12 if queries is None else queries
-        shots = shots or (2, 3)
+        shots = shots or ((8, 12) if self.train_tasks[0].kind.has_spans else (2, 3))
         if min(episodes, validation_episodes, queries, shots[0], max_classes - 1) < 1 or shots[0] > shots[1]:
             raise ValueError("episodes, validation_episodes, queries and shots start at 1, and max_classes at 2.")
         self.episodes, self.validation_episodes = episodes, validation_episodes
@@ -76,6 +76,9 @@ class TextEpisodes(TaskModule):
         """Examples come from the training rows. Queries are other training rows or, to validate, test rows."""
         chance = random.Random(seed)
         pool, spare = (task.grouped(rows, chance) for rows in (task.pool(), task.test))
+        if task.kind.has_spans:  # the first example must have one
+            first = next(at for at, spans in enumerate(pool[None].given_labels) if spans)
+            pool = {None: pool[None].take([*range(first, len(pool[None])), *range(first)])}
         groups = [label for label, rows in pool.items() if (len(rows) > 1 if training else label in spare)]
         if len(groups) < (2 if task.kind.single_label else 1):
             raise ValueError(f"{task.name} has too few rows to train on: two classes need several each.")
@@ -86,7 +89,7 @@ class TextEpisodes(TaskModule):
         if training:
             spare = {label: pool[label].take(range(count, len(pool[label]))) for label, count in counts.items()}
         queries = Rows.join(spare[label].first(-(-self.queries // len(groups))) for label in groups)
-        if training and chance.random() < self.noisy_episodes:
+        if training and not task.kind.has_spans and chance.random() < self.noisy_episodes:
             examples = examples.mislabelled(self.wrong_labels, chance)
         return TextEpisode(TaskOptions(**task.fit_options), examples, queries)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ from peft import LoraConfig, get_peft_model
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from batchicl.aggregators import Aggregator, NearestAggregator, ReaderAggregator
+from batchicl.aggregators import Aggregator, ReaderAggregator
 from batchicl.aggregators.base import resolve
 from batchicl.aggregators.registry import known
+from batchicl.aggregators.tagger.aggregator import TaggerAggregator
 from batchicl.format.folder import ADAPTER_WEIGHTS
 from batchicl.format.location import Location
 from batchicl.format.schema import TaskRecord
@@ -23,9 +25,11 @@ from batchicl.options import DEFAULT_MODEL, LoadOptions
 from batchicl.protocol import Query
 from batchicl.saved.snapshot import Snapshot, snapshot
 from batchicl.task.kinds.base import TaskKind
+from batchicl.task.spans import Span
 from batchicl.task.task import Task
 from batchicl.train.base_module import AggregatorModule
 from batchicl.train.through_lm.data import TextEpisode
+from batchicl.utils import autocast
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.model import adapters, identity, loading
 from batchicl.wrappers.model.backbone import Backbone, without_cudnn_attention
@@ -60,9 +64,9 @@ class LMModule(AggregatorModule):
         if aggregator not in known():
             raise ValueError(f"Unknown aggregator {aggregator!r}. Choose from {list(known())}.")
         start = self.saved_start()
-        # An adapter for generation is saved with `nearest`, which has no weights to continue from.
-        weightless = start is not None and getattr(start.config.aggregator, "name", None) == "nearest"
-        built = known()[aggregator].default() if weightless else self.build(known()[aggregator])
+        # An adapter for generation or spans is saved with the aggregator for those, which `aggregator_for` gives.
+        is_other = start is not None and getattr(start.config.aggregator, "name", None) in ("nearest", "tagger")
+        built = known()[aggregator].default() if is_other else self.build(known()[aggregator])
         if lora is None and not list(built.parameters()):
             raise ValueError(f"The {aggregator} aggregator has no weights. Choose another, or set model.lora.")
         lora_config = None if lora is None else LoraConfig(task_type="CAUSAL_LM", **lora)
@@ -114,7 +118,7 @@ class LMModule(AggregatorModule):
         """What the start answers with."""
         if kind.name in self.aggregator.kinds:
             return self.aggregator
-        return NearestAggregator.from_pretrained(self.start_from) if self.continues else resolve("auto", kind)
+        return Aggregator.from_pretrained(self.start_from) if self.saved_start() else resolve("auto", kind)
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -158,9 +162,23 @@ class LMModule(AggregatorModule):
 
     def forward(self, episode: TextEpisode) -> tuple[Tensor, Tensor]:
         """Logits and their targets. Nothing is cached between episodes, so gradients reach the examples' keys too."""
-        task = Task(episode.examples.texts, episode.examples.labels, episode.options)
-        logits, targets = self._answer(LMPredictor(self.engine, resolve(self.aggregator, task.kind), task), episode)
+        logits, targets = self._answer(self._fit(episode), episode)
         return logits, torch.tensor(targets, device=logits.device)
+
+    def loss(self, episode: TextEpisode) -> Tensor:
+        if not isinstance(self.aggregator, TaggerAggregator):
+            return super().loss(episode)
+        fit, texts, spans = self._with_spans(episode)
+        return -self.aggregator.log_likelihoods(fit.lm, fit.state, texts, spans).mean().to(self.device)
+
+    @autocast.suspended()
+    def validation_step(self, episode: TextEpisode) -> None:
+        if not isinstance(tagger := self.aggregator, TaggerAggregator):
+            return super().validation_step(episode)
+        fit, texts, spans = self._with_spans(episode)
+        with fit.lm.caching():
+            found = [[span for span, _ in row] for row in tagger.extract(fit.lm, fit.state, texts)]
+            self.measure_spans(tagger.log_likelihoods(fit.lm, fit.state, texts, spans), found, spans)
 
     def fingerprint(self) -> Any:
         return [super().fingerprint(), Learner(self.engine).identity()]
@@ -168,6 +186,17 @@ class LMModule(AggregatorModule):
     def snapshot(self, task: TaskRecord | None) -> Snapshot:
         result = snapshot(self.engine, self.aggregator, task=task)
         return replace(result, settings=result.settings.model_copy(update={"dtype": None, "route": "auto"}))
+
+    def _fit(self, episode: TextEpisode) -> LMPredictor:
+        task = Task(episode.examples.texts, episode.examples.given_labels, episode.options)
+        return LMPredictor(self.engine, resolve(self.aggregator, task.kind), task)
+
+    def _with_spans(self, episode: TextEpisode) -> tuple[LMPredictor, list[str], list[list[Span]]]:
+        """With the queries, and their spans. A class that the examples lack is None."""
+        fit, labels = self._fit(episode), episode.queries.given_labels
+        index_of = dict(zip(fit.task.classes, count()))
+        spans = [[Span(span["start"], span["end"], index_of.get(span["label"])) for span in row] for row in labels]
+        return fit, [text for (text,) in fit.task.read_texts(episode.queries.texts)], spans
 
     def _answer(self, fit: LMPredictor, episode: TextEpisode) -> tuple[Tensor, list[int]]:
         texts = [query.fields for query in fit.bound.excerpts(episode.queries.texts, self.answer_tokens)]

@@ -90,7 +90,8 @@ class HookedForward:
         """[rows, tokens] Flat indices of `count` tokens from the prompt's `last_tokens` on, if in this batch."""
         start = -self.plan.generated - last_tokens
         offsets = range(max(start, -1) if self.resumed else start, start + count)
-        return self.ends[:, None] + torch.tensor(offsets, dtype=torch.long, device=self.ends.device)
+        # A shorter row has no such tokens, and gets those of the row before.
+        return (self.ends[:, None] + torch.tensor(offsets, dtype=torch.long, device=self.ends.device)).clamp_min(0)
 
     def _pooling(self) -> tuple[Tensor, Tensor]:
         """Each query's positions [rows, longest], padded with repeats, and pooling weights [rows, means, longest]."""

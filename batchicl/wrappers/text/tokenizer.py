@@ -69,6 +69,18 @@ class TextTokenizer:
                 encoded[row] = self._encode_literally(text)
         return [tokens if tokens[: len(self.bos)] == self.bos else self.bos + tokens for tokens in encoded]
 
+    def with_starts(self, texts: Sequence[str]) -> list[tuple[Tokens, list[int]]]:
+        """Each text's tokens, with no BOS, and the index of the character at which each starts."""
+        if not self._literal.is_fast:
+            raise ValueError("Spans need a fast tokenizer, since no other tells where its tokens are.")
+        options = {"add_special_tokens": False, "split_special_tokens": True, "return_offsets_mapping": True}
+        encoded = self._literal(list(texts), verbose=False, **options)
+        pairs = zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
+        return [
+            (tuple(tokens) or self.encode(["."])[0], [start for start, _ in offsets] or [0])
+            for tokens, offsets in pairs
+        ]
+
     def count(self, text: str) -> int:
         return len(self.encode([text])[0])
 

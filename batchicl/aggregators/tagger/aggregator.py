@@ -1,0 +1,259 @@
+"""The tagger: words' latents, probes on those, and a small trained network for the boundaries."""
+
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from safetensors.torch import load_file
+from scipy.special import expit
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from batchicl.aggregators.base import Aggregator
+from batchicl.aggregators.registry import register
+from batchicl.aggregators.tagger.boundaries import BoundaryNetwork, best_apart, likely_spans, log_likelihoods
+from batchicl.aggregators.tagger.probes import FOLDS, LabelledWindow, Reading, WordProbes, tags_of
+from batchicl.aggregators.tagger.windows import Window, latents_of, windows_of
+from batchicl.probes.logistic import Batch, fit_logistic
+from batchicl.protocol import LM, Examples, Query
+from batchicl.task.spans import Span, words
+
+SHIPPED = Path(__file__).with_name("boundaries.safetensors")
+# The regressions take time with the cube of this, and memory with its square: about half a minute and 2 GB.
+MAX_WORDS = 8_000
+WORDS_PER_CHUNK = 4_096
+# Where the scale of the classes' scores starts, and the slope and intercept of the final calibration; and the
+# penalties on moving them.
+CLASS_SCALE, CLASS_SCALE_L2 = 7.0, 0.3
+CALIBRATION, CALIBRATION_L2 = (1.0, 0.0), (20.0, 5.0)
+
+
+@dataclass(frozen=True)
+class TaggerConfig:
+    """The tagger's options."""
+
+    threshold: float = 0.25
+    """The score from which a span is given. F1 peaks at about half of its own best value."""
+    width: int = 32
+    """Of the boundary network."""
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.threshold <= 1:
+            raise ValueError(f"threshold is a probability, not {self.threshold!r}.")
+
+
+@dataclass(frozen=True)
+class TaggerState:
+    """What the tagger keeps from a fit."""
+
+    probes: WordProbes
+    example_spans: int
+    class_scale: float = CLASS_SCALE
+    calibration: Sequence[float] = CALIBRATION
+
+
+@register("tagger")
+class TaggerAggregator(Aggregator):
+    """Finds the spans of a text in one pass. At the default width, it has the shipped weights."""
+
+    config_class = TaggerConfig
+    config: TaggerConfig
+    kinds, contexts, portable = ("spans",), (), True
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.network = BoundaryNetwork(self.config.width)
+        if self.config.width == TaggerConfig.width:
+            self.load_state_dict(load_file(SHIPPED))
+
+    @classmethod
+    def untrained(cls, **options: Any) -> Self:
+        tagger = cls(**options)
+        tagger.network = BoundaryNetwork(tagger.config.width)
+        return tagger
+
+    @classmethod
+    def default(cls) -> Self:
+        with torch.random.fork_rng(devices=[]):
+            return cls()
+
+    @property
+    def reads_whole_texts(self) -> bool:
+        return True
+
+    @property
+    def uses_exact_matches(self) -> bool:
+        return True
+
+    def fit(self, lm: LM, examples: Examples) -> TaggerState:
+        labelled = _chosen(lm, list(labelled_windows(lm, examples)))
+        latents = latents_of(lm, [each.window for each in labelled])
+        classes = 1 + max(span.label for spans in examples.spans for span in spans)
+        state = TaggerState(WordProbes.fit(labelled, latents, classes), sum(len(each.spans) for each in labelled))
+        return state if self.training else self._calibrated(state, labelled, latents)
+
+    def forward(self, lm: LM, state: TaggerState, queries: Sequence[Query]) -> Tensor:
+        """[the words of all queries, 3] The nats for each one's starting a span, ending one, and being within one."""
+        readings = self.readings(lm, state, ["\n".join(query.fields) for query in queries])
+        return torch.cat([self.network(reading, state.example_spans) for reading in readings])
+
+    def readings(self, lm: LM, state: TaggerState, texts: Sequence[str]) -> list[Reading]:
+        """For texts that each have a word."""
+        of_texts = [windows_of(text, words(text), lm.window) for text in texts]
+        chunks: dict[int, list[Window]] = {}
+        for window, total in zip(
+            flat := [w for windows in of_texts for w in windows], accumulate(map(len, flat)), strict=True
+        ):
+            chunks.setdefault(total // WORDS_PER_CHUNK, []).append(window)
+        parts = (part for chunk in chunks.values() for part in state.probes.read(chunk, latents_of(lm, chunk)))
+        return [Reading.join([next(parts) for _ in windows]) for windows in of_texts]
+
+    def extract(self, lm: LM, state: TaggerState, texts: Sequence[str]) -> list[list[tuple[Span, float]]]:
+        """Each text's spans in order, with their scores. A span's label is the index of its class."""
+        edges, results = list(map(words, texts)), list[list[tuple[Span, float]]]([] for _ in texts)
+        rows = [row for row, found in enumerate(edges) if found]
+        readings = self.readings(lm, state, [texts[row] for row in rows])
+        for row, candidates in zip(rows, self._candidates(state, readings), strict=True):
+            slope, intercept = state.calibration
+            scores = {span: float(expit(slope * odds + intercept)) for span, odds in candidates.items()}
+            for span in best_apart(scores, self.config.threshold):
+                results[row].append(
+                    (Span(edges[row][span.start][0], edges[row][span.end - 1][1], span.label), scores[span])
+                )
+        return results
+
+    def log_likelihoods(
+        self, lm: LM, state: TaggerState, texts: Sequence[str], spans: Sequence[Sequence[Span]]
+    ) -> Tensor:
+        """[texts] Of just these spans, with their classes. It is what an adapter is trained on."""
+        readings, marked = (
+            self.readings(lm, state, texts),
+            [in_words(words(text), row) for text, row in zip(texts, spans, strict=True)],
+        )
+        potentials = [self.network(reading, state.example_spans).cpu() for reading in readings]
+        totals = log_likelihoods(potentials, list(map(tags_of, map(len, potentials), marked))).unbind()
+        results = []
+        for total, reading, row in zip(totals, readings, marked, strict=True):
+            if known := [span for span in row if span.label is not None]:
+                scores = CLASS_SCALE * state.probes.class_scores(reading, [span[:2] for span in known])
+                total = total - cross_entropy(scores, torch.tensor([span.label for span in known]), reduction="sum")
+            results.append(total)
+        return torch.stack(results)
+
+    def _candidates(
+        self, state: TaggerState, readings: Sequence[Reading], fold: int = -1
+    ) -> Iterator[dict[Span, float]]:
+        """For each text: spans in words, each with its likeliest class, and the log-odds that both are right."""
+        potentials = [self.network(reading, state.example_spans) for reading in readings]
+        for reading, likely in zip(readings, likely_spans(potentials) if readings else (), strict=True):
+            if not likely:
+                yield {}
+                continue
+            best, labels = (
+                (state.class_scale * state.probes.class_scores(reading, list(likely), fold)).softmax(1).max(1)
+            )
+            odds = (best * torch.tensor(list(likely.values()))).logit(1e-3)
+            yield {
+                Span(*span, label): value
+                for span, label, value in zip(likely, labels.tolist(), odds.tolist(), strict=True)
+            }
+
+    @torch.no_grad()
+    def _calibrated(self, state: TaggerState, labelled: Sequence[LabelledWindow], latents: Tensor) -> TaggerState:
+        """On each example as the probes read it without its fold. A class of one fold is left out."""
+        by_window, held = latents.split([len(each.window) + 2 for each in labelled]), {}
+        for fold in range(FOLDS):
+            if rows := [row for row, each in enumerate(labelled) if each.fold == fold]:
+                readings = state.probes.read(
+                    [labelled[row].window for row in rows], torch.cat([by_window[row] for row in rows]), fold
+                )
+                held[fold] = (
+                    readings,
+                    [
+                        [
+                            span
+                            for span in labelled[row].spans
+                            if 0 <= span.start < span.end <= len(labelled[row].window)
+                        ]
+                        for row in rows
+                    ],
+                )
+        folds_with = Counter(
+            label for _, spans in held.values() for label in {span.label for row in spans for span in row}
+        )
+        scores, targets = [], []
+        for fold, (readings, spans) in held.items():
+            for reading, row in zip(readings, spans, strict=True):
+                if row := [span for span in row if folds_with[span.label] > 1]:
+                    scores.append(state.probes.class_scores(reading, [span[:2] for span in row], fold))
+                    targets += [span.label for span in row]
+        if not targets:
+            return state
+        batch = Batch(
+            (inputs := torch.cat(scores))[..., None], torch.tensor(targets), torch.ones(len(targets)), 0 * inputs
+        )
+        state = replace(
+            state, class_scale=max(float(fit_logistic([batch], torch.tensor([CLASS_SCALE]), CLASS_SCALE_L2)), 1.0)
+        )
+        found = [
+            (odds, 1.0, span in row)
+            for fold, (readings, spans) in held.items()
+            for candidates, row in zip(self._candidates(state, readings, fold), spans, strict=True)
+            for span, odds in candidates.items()
+            if folds_with[span.label] > 1
+        ]
+        if not found:
+            return state
+        table = torch.tensor(found)
+        batch = Batch.binary(table[:, :2], table[:, 2], torch.ones(len(table)))
+        return replace(
+            state, calibration=fit_logistic([batch], torch.tensor(CALIBRATION), torch.tensor(CALIBRATION_L2)).tolist()
+        )
+
+
+def in_words(edges: Sequence[tuple[int, int]], spans: Sequence[Span]) -> list[Span]:
+    """Spans of characters, as the words that they touch."""
+    starts, ends = [start for start, _ in edges], [end for _, end in edges]
+    return [Span(bisect_right(ends, start), bisect_left(starts, end), label) for start, end, label in spans]
+
+
+def labelled_windows(lm: LM, examples: Examples) -> Iterator[tuple[Window, list[Span]]]:
+    """Of the distinct examples, in an order that depends on content alone."""
+    weights, order = examples.weights.tolist(), examples.ranks.argsort().tolist()
+    for text, spans in dict.fromkeys(
+        ("\n".join(examples.queries[at].fields), examples.spans[at]) for at in order if weights[at] > 0
+    ):
+        cuts, edges = sorted({edge for span in spans for edge in span[:2]}), list[tuple[int, int]]()
+        for start, end in words(text):  # a span's edge within a word parts it
+            edges += pairwise([start, *cuts[bisect_right(cuts, start) : bisect_left(cuts, end)], end])
+        marked = in_words(edges, spans)
+        for window in windows_of(text, edges, lm.window):
+            near = marked[
+                bisect_right(marked, window.first, key=lambda span: span.end) : bisect_left(
+                    marked, window.first + len(window), key=lambda span: span.start
+                )
+            ]
+            yield window, [Span(start - window.first, end - window.first, label) for start, end, label in near]
+
+
+def _chosen(lm: LM, windows: list[tuple[Window, list[Span]]]) -> list[LabelledWindow]:
+    """As many as `MAX_WORDS` allows. Those with the rarest classes go first, and a share of those without a span."""
+    seen, turns = Counter[Any](), []
+    for _, spans in windows:
+        labels: set[Any] = {span.label for span in spans if span.start >= 0} or {None}
+        turns.append(min(seen[label] for label in labels))
+        seen.update(labels)
+    order = sorted(range(len(windows)), key=turns.__getitem__)
+    kept = sorted(
+        row
+        for row, total in zip(order, accumulate(len(windows[row][0]) for row in order), strict=True)
+        if total <= MAX_WORDS or not turns[row]
+    )
+    if len(kept) < len(windows):
+        lm.warn_once(f"The tagger learns from about {MAX_WORDS:,} of the examples' words, chosen to cover every class.")
+    return [LabelledWindow(*windows[row], number % FOLDS) for number, row in enumerate(kept)]

@@ -1,0 +1,65 @@
+"""Texts with their spans marked, as HTML. Whatever users wrote is escaped, and nothing is loaded."""
+
+import html
+import os
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from batchicl.task.inputs import paired_lists
+
+Spans = Sequence[Mapping[str, Any]] | None
+
+_PAGE = (
+    '<!doctype html>\n<meta charset="utf-8">\n<meta name="color-scheme" content="light dark">\n<title>Spans</title>\n'
+    '<body style="font:16px system-ui,sans-serif;max-width:52em;margin:2em auto;padding:0 1em">\n'
+)
+
+
+class Highlighted:
+    """A notebook shows it, and `save` writes it as a page."""
+
+    def __init__(self, rows: Iterable[tuple[str, Spans]]) -> None:
+        self.rows = rows
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        with Path(path).open("w", encoding="utf-8", errors="replace") as file:
+            file.write(_PAGE)
+            file.writelines(self._paragraphs())
+
+    def _repr_html_(self) -> str:
+        # The classes keep a notebook from reading dollar signs as mathematics.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(self._paragraphs())}</div>'
+
+    def _paragraphs(self) -> Iterator[str]:
+        for text, spans in self.rows:
+            parts, end = [], 0
+            for span in sorted(spans or (), key=lambda span: span["start"]):
+                label, start = str(span["label"]), max(span["start"], end)
+                colour = f"hsl({zlib.crc32(label.encode(errors='replace')) % 360} 75% 55% / 0.3)"
+                title = f' title="score {float(span["score"]):.2f}"' if "score" in span else ""
+                parts += [
+                    html.escape(text[end:start]),
+                    f'<mark style="background:{colour};color:inherit;border-radius:.3em;padding:.1em .3em"{title}>',
+                    html.escape(text[start : (end := max(span["end"], end))]),
+                    f'<small style="margin-left:.5em;font-weight:600;opacity:.75">{html.escape(label)}</small></mark>',
+                ]
+            parts.append(html.escape(text[end:]))
+            yield f'<p dir="auto" style="white-space:pre-wrap;line-height:2">{"".join(parts)}</p>\n'
+
+
+def highlight(texts: Iterable[str], spans: Iterable[Spans]) -> Highlighted:
+    """Mark the spans in their texts.
+
+    Args:
+        texts: Strings.
+        spans: For each, a list as `extract` gives or `fit` takes.
+
+    Returns:
+        An object that a notebook shows, and whose `save(path)` writes an HTML file.
+
+    Example:
+        >>> analysis.highlight(["Fly to Oslo."], [[{"start": 7, "end": 11, "label": "city"}]]).save("spans.html")
+    """
+    return Highlighted(list(zip(*paired_lists(texts, spans), strict=True)))

@@ -1,0 +1,179 @@
+"""Fields of JSON answers whose values are parts of the text. A query's values are then parts of its own, or null."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from batchicl.task import structured
+from batchicl.task.numbers import decimal_mark, number_of
+from batchicl.task.spans import Span, words
+from batchicl.task.spelling import composed
+from batchicl.task.template import Fields
+
+# With fewer examples, the LM's own reading of the task is the better guide, and the tagger only mends its answers.
+MIN_EXAMPLES_TO_TAG = 12
+
+MAX_CHOICES, MAX_NEW_SHARE = 20, 0.1
+
+_NUMBER = re.compile(r"(?:(?<![\w.])[-\u2212])?\d+(?:[.,'\u202f]\d+)*")
+
+Path = tuple[str | None, ...]
+"""The keys that lead to a value. None stands for every item of a list."""
+
+
+class Field(NamedTuple):
+    path: Path
+    is_number: bool
+    is_whole_words: bool
+    """If not, a value may be a word's start, as "latte" is of "lattes"."""
+
+    @property
+    def name(self) -> str:
+        return ".".join(key for key in self.path if key not in (None, structured.RECORDS))
+
+
+@dataclass(frozen=True)
+class CopiedFields:
+    fields: list[Field]
+    spans: list[tuple[Span, ...]]
+    """For each example, with the index of a field as each one's label."""
+    schema: structured.Schema
+    point: str
+    """The examples' decimal mark."""
+    is_tagged: bool
+    """Whether the tagger gives whole answers, so that nothing is generated."""
+
+    @classmethod
+    def find(cls, texts: Sequence[Fields], objects: Sequence[Any], schema: structured.Schema) -> "CopiedFields | None":
+        joined, values = list(map("\n".join, texts)), defaultdict(list)
+        point = decimal_mark(number for text in joined for number in _NUMBER.findall(text))
+        for row, answer in enumerate(objects):
+            for path, value in leaves(answer):
+                values[path].append((row, value))
+        fields = []
+        for path, found in sorted(values.items(), key=lambda item: str(item[0])):
+            kinds = {isinstance(value, str) for _, value in found}
+            if len(kinds) == 1 and not structured.has_choices(schema, path):
+                for is_whole in (True, False):
+                    if all(_places(joined[row], value, is_whole, point) for row, value in found):
+                        fields.append(Field(path, False in kinds, is_whole))
+                        break
+        if not fields:
+            return None
+        labelled = [_spans(text, answer, fields, point) for text, answer in zip(joined, objects, strict=True)]
+        is_flat = all(field.is_whole_words and field.path[1:] in ((), (None,)) for field in fields)
+        # One part of a text can be in only one span.
+        is_apart = sum(map(len, labelled)) >= 0.98 * sum(map(len, values.values()))
+        is_tagged = is_flat and is_apart and len(fields) == len(values) and len(set(joined)) >= MIN_EXAMPLES_TO_TAG
+        return cls(fields, labelled, schema, point, is_tagged)
+
+    def tagged(self, text: str, spans: Sequence[tuple[Span, float]]) -> dict[str, Any]:
+        """The answer that these spans, with their scores, give by themselves."""
+        answer: dict[str, Any] = {}
+        for number, field in enumerate(self.fields):
+            values = self._values(text, spans, number)
+            key, in_order = str(field.path[0]), [value for value, _ in values]
+            if values:
+                answer[key] = in_order if field.path[1:] else max(values, key=lambda pair: pair[1])[0]
+            elif field.path[1:] and key in self.schema.get("required", ()):
+                answer[key] = []
+        keys = [*structured.fields_of(self.schema), *answer]
+        return {key: answer.get(key) for key in keys if key in answer or key in self.schema.get("required", ())}
+
+    def grounded(self, text: str, answer: Any, spans: Sequence[tuple[Span, float]], path: Path = ()) -> Any:
+        """A generated answer, in which each copied value that the text lacks gives way to the tagger's, or to null."""
+        if isinstance(answer, dict):
+            kept = {key: self.grounded(text, value, spans, (*path, key)) for key, value in answer.items()}
+            needed = structured.required(self.schema, path)
+            return {
+                key: value for key, value in kept.items() if value is not None or answer[key] is None or key in needed
+            }
+        if isinstance(answer, list):
+            pairs = ((item, self.grounded(text, item, spans, (*path, None))) for item in answer)
+            return [kept for item, kept in pairs if any(leaves(kept)) or not any(leaves(item))]
+        number = next((at for at, field in enumerate(self.fields) if field.path == path), None)
+        if number is None or not any(leaves(answer)):
+            return answer
+        if places := _places(text, answer, self.fields[number].is_whole_words, self.point, re.IGNORECASE):
+            return text[slice(*places[0])] if isinstance(answer, str) else answer
+        others = [] if None in path else self._values(text, spans, number)  # in a list, they could be another record's
+        return max(others, key=lambda pair: pair[1])[0] if others else None
+
+    def located(
+        self, text: str, answer: Any, spans: Sequence[tuple[Span, float]], score: float
+    ) -> list[tuple[Span, float]]:
+        """Where an answer's copied values are. One that the tagger did not find has this `score`."""
+        scores = dict(spans)
+        return [(span, scores.get(span, score)) for span in _spans(text, answer, self.fields, self.point, scores)]
+
+    def _values(self, text: str, spans: Sequence[tuple[Span, float]], number: int) -> list[tuple[Any, float]]:
+        parts = [(text[span.start : span.end], score) for span, score in spans if span.label == number]
+        if not self.fields[number].is_number:
+            return parts
+        values = []
+        for match in _NUMBER.finditer(text):  # a span may hold only a part of a number, which is then taken whole
+            scores = [
+                s for (start, end, label), s in spans if label == number and start < match.end() and match.start() < end
+            ]
+            if scores and (value := number_of(match[0], self.point)) is not None:
+                values.append((value, max(scores)))
+        return values
+
+
+def closed_sets(texts: Sequence[Fields], objects: Sequence[dict[str, Any]]) -> dict[str, list[str]]:
+    """The keys that are no parts of their texts, and have a few strings again and again; with those strings."""
+    found = {}
+    for key in {key for answer in objects for key in answer}:
+        pairs = {
+            ("\n".join(text), str(answer[key])): answer[key]
+            for text, answer in zip(texts, objects, strict=True)
+            if answer.get(key) is not None
+        }
+        counts = Counter(value for _, value in pairs)
+        # The share of values that were seen once estimates the chance of a new one (Good, 1953).
+        is_closed = (
+            1 < len(counts) <= MAX_CHOICES and (list(counts.values()).count(1) + 1) / len(pairs) <= MAX_NEW_SHARE
+        )
+        if (
+            is_closed
+            and all(isinstance(value, str) for value in pairs.values())
+            and not all(_places(text, value, False, ".") for text, value in pairs)
+        ):
+            found[key] = sorted(counts)
+    return found
+
+
+def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """All but nulls and empty strings."""
+    if isinstance(value, dict | list):
+        for key, part in value.items() if isinstance(value, dict) else ((None, item) for item in value):
+            yield from leaves(part, (*path, key))
+    elif value not in (None, ""):
+        yield path, value
+
+
+def _places(text: str, value: Any, is_whole: bool, point: str, flags: int = 0) -> list[tuple[int, int]]:
+    if isinstance(value, bool):
+        return []
+    if not isinstance(value, str):
+        return [match.span() for match in _NUMBER.finditer(text) if number_of(match[0], point) == value]
+    pattern = r"\s+".join(map(re.escape, composed(value).split()))
+    if not pattern or not (found := [match.span() for match in re.finditer(pattern, text, flags)]):
+        return []
+    starts, ends = map(set, zip(*words(text), strict=True))
+    return [(start, end) for start, end in found if start in starts and (end in ends or not is_whole)]
+
+
+def _spans(text: str, answer: Any, fields: list[Field], point: str, likely: Any = ()) -> tuple[Span, ...]:
+    """Each value at its first free place, or at a `likely` one. The longest go first, since they have fewest."""
+    number_of_path, taken = {field.path: number for number, field in enumerate(fields)}, list[Span]()
+    for path, value in sorted(leaves(answer), key=lambda leaf: (-len(str(leaf[1])), str(leaf))):
+        if (number := number_of_path.get(path)) is not None:
+            places = (Span(*place, number) for place in _places(text, value, fields[number].is_whole_words, point))
+            free = [
+                span for span in places if all(span.end <= other.start or other.end <= span.start for other in taken)
+            ]
+            taken += sorted(free, key=lambda span: span not in likely)[:1]
+    return tuple(sorted(taken))
