@@ -13,6 +13,7 @@ import torch
 from sklearn.exceptions import NotFittedError
 from torch import Tensor
 
+from batchicl import selection
 from batchicl.aggregators.base import Aggregator, check_choice, check_has_scope
 from batchicl.format.location import Location
 from batchicl.learner import Learner
@@ -22,13 +23,14 @@ from batchicl.prediction.calibration import CalibrationSet
 from batchicl.prediction.predictions import Predictions
 from batchicl.protocol import Query, Read, Site
 from batchicl.saved.source import Source
-from batchicl.task.inputs import as_list, example_positions, read_texts, warn_of_errors, warn_of_unfinished
+from batchicl.task.inputs import as_list, example_positions, field_names, read_texts, warn_of_errors, warn_of_unfinished
 from batchicl.task.kinds import LABELLING
 from batchicl.task.options import Kind, TaskOptions
 from batchicl.task.prior import Prior
 from batchicl.task.spans import moved_spans
 from batchicl.task.task import Example
 from batchicl.utils import drawing
+from batchicl.utils.hashing import row_digest
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.model.encoder import SentenceEncoder
@@ -69,6 +71,7 @@ class AutoBatchICL:
         if encoder is not None:
             engine.encoder = SentenceEncoder(Location(os.fspath(encoder)).reached(), engine.backbone.device)
         self._predictor: LMPredictor | None = None
+        self._picked: frozenset[str] = frozenset()  # see `Task.picked`
 
     @classmethod
     def from_pretrained(
@@ -266,6 +269,7 @@ class AutoBatchICL:
         options = TaskOptions(kind, instruction, template, label_names, list_labels, descriptions, schema)
         others = {"unlabelled": unlabelled, "off_topic": off_topic, "prior": prior}
         task = self._learner.task(texts, labels, options, **others, new_classes=as_list(new_classes, "new_classes"))
+        task = task.with_picked(self._picked | (self._predictor.task.picked if self._predictor else set()))
         task.check_label_names()
         task.warn_of_contradictions()
         fit, earlier = self._learner.fit(task), self._predictor
@@ -291,9 +295,31 @@ class AutoBatchICL:
             >>> model.add_examples(["My voucher was not taken off."], ["billing"])
         """
         fit = predictor_of(self)
-        task = fit.task.corrected(texts, labels, as_list(new_classes, "new_classes"))
+        task = fit.task.corrected(texts, labels, as_list(new_classes, "new_classes")).with_picked(self._picked)
         task.warn_of_contradictions(start=len(fit.task))
         return self._refitted(self._learner.fit(task, fit.aggregator, fit))
+
+    def suggest(self, texts: Texts, count: int = 16) -> list[int]:
+        """Choose the next texts to label: those that cover the rest, and after a fit, those that are in doubt.
+
+        A quarter are drawn at random. The model remembers which, so that `analysis.quality` goes by those alone. The
+        first call reads a sample of 600 texts, and caches their features on disk.
+
+        Args:
+            texts: As in `fit`. Pass the same ones each time; examples, copies and near copies are passed over.
+            count: How many.
+
+        Returns:
+            Indices into `texts`.
+
+        Example:
+            >>> model.suggest(texts, 4)
+        """
+        task, texts = self._predictor.task if self._predictor else None, as_list(texts, "texts")
+        read = task.read_texts(texts) if task else read_texts(texts, tuple(field_names(texts)))
+        suggestions = selection.suggest(self._learner, read, operator.index(count), task)
+        self._picked |= {row_digest(read[row]) for row, is_random in suggestions if not is_random}
+        return [row for row, _ in suggestions]
 
     def remove_examples(self, indices: Iterable[int]) -> Self:
         """Drop some examples. The rest keep their order.
@@ -379,7 +405,7 @@ class AutoBatchICL:
             >>> model.calibrate(texts, labels, precision=0.9)
         """
         fit = predictor_of(self, *LABELLING)
-        rows = CalibrationSet.read(fit.task, texts, labels, precision, self._learner.training.rows)
+        rows = CalibrationSet.read(fit.task, texts, labels, precision, self._learner.training.rows | self._picked)
         drawing.check(plot)
         fit = self._learner.calibrated(fit, rows)
         threshold = fit.abstention_threshold(plot)

@@ -110,9 +110,9 @@ class Learner:
     def task(self, texts: Any, labels: Any, options: TaskOptions, **others: Any) -> Task:
         return Task(texts, labels, options, self.saved_task, self.engine.warn_once, **others)
 
-    def bind(self, task: Task, passages: bool) -> BoundTask:
+    def bind(self, task: Task, passages: bool, whole_texts: bool = True) -> BoundTask:
         """The task as the reader would be given it, for those who need only its prompts."""
-        return BoundTask(self.engine, task.as_support(passages), whole_texts=True)
+        return BoundTask(self.engine, task.as_support(passages), whole_texts)
 
     @torch.no_grad()
     def fit(

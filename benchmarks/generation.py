@@ -34,7 +34,7 @@ class SideBySide(NearestAggregator):
 def ours(loaded, task, examples, aggregator, constrained=True):
     labels = examples.given_labels if constrained else list(map(str, examples.labels))
     fit = predictor_of(loaded.with_aggregator(aggregator).fit(examples.texts, labels, **task.fit_options))
-    return lambda texts, tokens: [answer.text for answer in fit.generate(texts, tokens)]
+    return lambda texts, tokens: fit.predict(texts, max_new_tokens=tokens).strings()
 
 
 def stock(loaded, task, examples):

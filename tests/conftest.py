@@ -89,3 +89,11 @@ def labelled_file(tmp_path):
 def hub(tmp_path):
     with StandInHub(tmp_path / "hub_home") as server:
         yield server
+
+
+@pytest.fixture(autouse=True)
+def assets(tmp_path_factory, monkeypatch):
+    """No test reads or fills the user's own cache of features and jobs."""
+    folder = tmp_path_factory.getbasetemp() / "assets"
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", folder)
+    monkeypatch.setenv("HF_ASSETS_CACHE", str(folder))

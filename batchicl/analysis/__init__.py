@@ -1,6 +1,7 @@
 """Measuring methods, and explaining a fitted model. Results are NumPy arrays, or dicts of them."""
 
 from batchicl.analysis.bootstrap import uncertainty
+from batchicl.analysis.estimates import Quality, quality
 from batchicl.analysis.evaluation import evaluate
 from batchicl.analysis.explanations import influence, mislabelled_examples, nearest_examples
 from batchicl.analysis.layers import induction_scores, layer_sweep, meta_gradients
@@ -12,6 +13,7 @@ from batchicl.data.highlighting import highlight
 from batchicl.data.tasks import TaskSource
 
 __all__ = [
+    "Quality",
     "Report",
     "TaskSource",
     "evaluate",
@@ -23,6 +25,7 @@ __all__ = [
     "meta_gradients",
     "mislabelled_examples",
     "nearest_examples",
+    "quality",
     "shots_needed",
     "spectral_shots",
     "uncertainty",

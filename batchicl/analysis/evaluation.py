@@ -30,6 +30,7 @@ from batchicl.task.inputs import WrongTypeError
 from batchicl.task.kinds.base import TaskKind
 from batchicl.task.kinds.classification import default_wording
 from batchicl.task.prior import Prior, checked_prior
+from batchicl.task.spelling import shortened
 from batchicl.utils.hashing import digest_of, row_digest
 from batchicl.utils.progress import progress_bar
 
@@ -111,8 +112,9 @@ def evaluate(
     data = _checked_tasks([tasks] if isinstance(tasks, str | os.PathLike | TaskSource) else tasks)
     for task in data:
         checked_prior(extras.of(task).get("prior"), task.train.classes(), unlabelled > 0)
-        if not everything and (most := task.smallest_class()) < max(shots):
-            part = "a class" if task.kind.single_label else "the pool"
+        smallest, most = task.smallest_class()
+        if not everything and most < max(shots):
+            part = f"the class {shortened(smallest)!r}" if task.kind.single_label else "the pool"
             warnings.warn(
                 f"In {task.name}, {part} has only {most} of the {max(shots)} examples asked for.", stacklevel=2
             )

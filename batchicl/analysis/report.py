@@ -12,6 +12,7 @@ import pandas as pd
 
 from batchicl.analysis import metrics, plots
 from batchicl.analysis.cells import Cell
+from batchicl.analysis.estimates import estimate
 from batchicl.utils import drawing
 
 MEAN_OF_TASKS = "(mean)"
@@ -22,7 +23,8 @@ _PLACES = {"log_loss": 3, "brier": 3, "calibration_error": 3, "query_seconds": 3
 class Report:
     """`rows` has a dict for each task, number of shots and method, with means over draws; `cells` has the answers.
 
-    `accuracy_sd` is the standard deviation over draws. `vs_prompt` is the lead over the plain prompt in points, and
+    `accuracy_low` and `accuracy_high` are a 90% interval, and `accuracy_sd` the spread of any draws that differ.
+    `vs_prompt` is the lead over the plain prompt in points, and
     `vs_prompt_se` its standard error, paired by test row. `order_min` and `order_max` are the plain prompt's extremes
     over orders of the first draw.
     """
@@ -73,7 +75,12 @@ def _summary(
     for name in measured[0]:
         values = [measures[name] for measures in measured]
         row[name] = float(np.mean(values))
-        if name in _SCORES and len(values) > 1:
+        if name == "accuracy":
+            rows = len(metrics.in_scope(first).truth)
+            row["accuracy_low"], row["accuracy_high"] = (
+                100 * edge for edge in estimate(round(rows * row[name] / 100), rows)[1]
+            )
+        if name in _SCORES and len(set(values)) > 1:  # equal figures come of too few rows or examples, not of certainty
             row[f"{name}_sd"] = float(np.std(values, ddof=1))
     if prompt and prompt is not cells and len(first.truth) > 1:
         ours, theirs = (
@@ -100,7 +107,9 @@ def _means_over_tasks(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     for (shots, method), group in groups.items():
         if len(group) == len(tasks) > 1:
             names = [
-                name for name in group[0] if isinstance(group[0][name], float) and not name.endswith(("_sd", "_se"))
+                name
+                for name in group[0]
+                if isinstance(group[0][name], float) and not name.endswith(("_sd", "_se", "_low", "_high"))
             ]
             averages = {name: float(np.mean([row[name] for row in group if name in row])) for name in names}
             means.append({"task": MEAN_OF_TASKS, "shots": shots, "method": method} | averages)

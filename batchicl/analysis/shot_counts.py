@@ -15,15 +15,18 @@ from batchicl.aggregators import Aggregator, ReaderAggregator
 from batchicl.aggregators.reader.aggregator import MAX_EXAMPLES
 from batchicl.analysis import plots, spectral
 from batchicl.analysis.bootstrap import entropy
+from batchicl.analysis.estimates import estimate, quality
 from batchicl.analysis.evaluation import aggregators_for
 from batchicl.auto import AutoBatchICL, learner_of, predictor_of
 from batchicl.data.tasks import Rows, TaskData, TaskSource
 from batchicl.task.kinds import KINDS
+from batchicl.task.spelling import shortened
 from batchicl.utils import autocast, drawing
 from batchicl.utils.progress import progress_bar
 
 DEFAULT_SHOTS = (1, 2, 4, 8, 16, 32)
 SPECTRAL_TEXTS = 200
+MAX_ROWS_TO_FIT = 300
 
 
 @torch.no_grad()
@@ -88,7 +91,10 @@ def shots_needed(
         "stable": next((size for size, share in zip(sizes, agreement, strict=True) if share >= 1 - xi), None),
         "knee": knee(sizes, accuracy),
         "curve": {"shots": list(plan), "examples": sizes, "agreement": agreement, "accuracy": accuracy},
+        "rows": len(test),
+        "interval": [100 * edge for edge in estimate(round(len(test) * accuracy[-1] / 100), len(test))[1]],
         "spectral": _spectral(model, data, xi),
+        "all_labels": _with_all_labels(model, data),
     }
     drawing.draw(plot, plots.shots, result, 1 - xi)
     return result
@@ -121,12 +127,14 @@ def _aggregator(method: str | Aggregator, default: str | Aggregator) -> Aggregat
 def _disjoint_draws(task: TaskData, shots: list[int], draws: int) -> dict[int, list[Rows]]:
     """Draws that share an example would agree too well. A size gets as many as the smallest class can fill."""
     groups = list(task.grouped(task.pool(), random.Random(task.name)).values())
-    smallest = min(map(len, groups))
+    smallest, name = min(map(len, groups)), shortened(min(groups, key=len).labels[0])
     possible = [count for count in shots if 2 * count <= smallest and count * len(groups) <= MAX_EXAMPLES]
     if not possible:
-        raise ValueError(f"Two draws need {2 * shots[0]} training rows a class, but one in {task.name} has {smallest}.")
+        raise ValueError(
+            f"Two draws need {2 * shots[0]} training rows a class, but {name!r} in {task.name} has {smallest}."
+        )
     if possible != shots:
-        warnings.warn(f"Stopping at {possible[-1]} a class: the smallest has {smallest} training rows.", stacklevel=4)
+        warnings.warn(f"Stopping at {possible[-1]} a class: {name!r} has {smallest} training rows.", stacklevel=4)
     return {
         count: [
             Rows.join(group.take(range(draw * count, (draw + 1) * count)) for group in groups)
@@ -157,6 +165,16 @@ def _predictions(model: AutoBatchICL, task: TaskData, plan: dict[int, list[Rows]
             fits = (model.fit(rows.texts, rows.labels, **task.fit_options) for rows in each)
             yield torch.stack([torch.from_numpy(fit.predict_proba(test.texts)) for fit in fits])
             bar.update(len(each))
+
+
+def _with_all_labels(model: AutoBatchICL, task: TaskData) -> list[str] | None:
+    """Draws can use only a part of a small file, so this tells of the whole."""
+    if len(rows := Rows.join([task.train, task.test])) > MAX_ROWS_TO_FIT:
+        return None
+    return [
+        f"With all {len(rows)} labels:",
+        *quality(model.fit(rows.texts, rows.labels, **task.fit_options)).findings()[:2],
+    ]
 
 
 def _spectral(model: AutoBatchICL, task: TaskData, xi: float) -> dict[str, Any] | None:

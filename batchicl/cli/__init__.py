@@ -12,15 +12,11 @@ from argparse import ArgumentParser
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from batchicl.cli import evaluate, extract, generate, predict, serve, shots
+from batchicl.cli import evaluate, extract, fit, generate, label, predict, quality, serve, shots, suggest
 
 COMMANDS = {
-    "predict": predict,
-    "generate": generate,
-    "extract": extract,
-    "serve": serve,
-    "evaluate": evaluate,
-    "shots": shots,
+    module.__name__.rpartition(".")[2]: module
+    for module in (label, suggest, fit, quality, predict, generate, extract, serve, evaluate, shots)
 }
 
 

@@ -1,39 +1,24 @@
-"""What `predict` and `generate` share: the flags for their files, and the way from those to a finished job."""
+"""What `predict`, `generate` and `extract` share: their flags, and the way from those to a finished job."""
 
 import os
 import sys
 from argparse import ArgumentParser, Namespace
-from dataclasses import asdict, replace
-from functools import partial
+from dataclasses import asdict
 from pathlib import Path
 
-from batchicl.cli.flags import add_column_flags
+from batchicl.cli.flags import add_example_flags
 
 
 def add_file_flags(parser: ArgumentParser, *formats: str) -> None:
     """`formats` are those beside the tables'."""
-    of_some = (
-        "instruction",
-        "template",
-        "list_labels",
-        "descriptions",
-        "unlabelled",
-        "off_topic",
-        "prior",
-        "calibration",
-    )
-    parser.set_defaults(**dict.fromkeys((*of_some, "precision")), new_class=[], no_promise=False, formats=formats)
-    parser.add_argument("--examples", help="labelled rows: a file or a data set (default: those saved with --model)")
+    add_example_flags(parser)
+    parser.set_defaults(formats=formats)
     parser.add_argument("--input", required=True, help="rows to answer: a file or a data set")
     parser.add_argument("--output", default="-", help="a .csv, .tsv, .jsonl or .parquet (default: standard output)")
     parser.add_argument(
         "--format", choices=["csv", "tsv", "jsonl", "parquet", *formats], help="(default: by name, else csv)"
     )
     parser.add_argument("--restart", action="store_true", help="discard an unfinished job for this output")
-    parser.add_argument("--aggregator", default="auto", help="a registered name (default: %(default)s)")
-    columns = add_column_flags(parser)
-    columns.add_argument("--input-text-column", action="append", metavar="NAME", help="if the input's differs")
-    columns.add_argument("--encoding", help="of text files, such as cp1250 (default: detected)")
 
 
 def run_job(flags: Namespace) -> None:
@@ -44,41 +29,30 @@ def run_job(flags: Namespace) -> None:
     output, kind = _output(flags)
     inputs = Inputs.read(flags)  # bad files are refused before a model is downloaded
 
-    from batchicl.aggregators.base import check_has_scope, resolve
     from batchicl.cli.jobs.job import Job
     from batchicl.cli.jobs.processes import joined
-    from batchicl.learner import Learner
 
-    task = inputs.task
-    saved_aggregator = inputs.source.aggregator() if flags.aggregator == "auto" else None
-    options.check(task, partial(check_has_scope, resolve(saved_aggregator or flags.aggregator, task.kind, task.extras)))
+    inputs.check(flags, options)
+    assert inputs.table is not None
     with joined(flags.device) as group:
         shown = flags.progress and group.rank == 0
-        source = replace(inputs.source, options=replace(inputs.source.options, device=group.device, progress=shown))
-        learner = Learner.load(source, flags.aggregator)
-        task = source.on_lm(task, learner.engine.backbone, flags.aggregator)
-        calibration = inputs.calibration or (None if flags.no_promise else learner.calibration_for(task))
+        loaded = inputs.load(flags, device=group.device, progress=shown)
+        learner, task, calibration, _ = loaded
         identity = learner.identity(task) | {
             "the input": [inputs.table.digest, inputs.columns],
             "the labels": repr(task.classes),
             "the calibration": calibration and calibration.digest(),
             "the answer options": [asdict(options), learner.saved_choices],
         }
-        if calibration and not calibration.threshold:
-            calibration.usable(task, learner.training.rows)  # which refuses before the examples are read
 
         def prepare() -> OutputColumns:
-            predictor = learner.calibrated(
-                learner.fit(task) if flags.examples else learner.fit_saved(task), calibration
-            )
-            threshold = predictor.abstention_threshold()
+            threshold = (predictor := loaded.fit()).abstention_threshold()
             if shown:
                 print(inputs.summary, *[threshold] * bool(threshold), file=sys.stderr)
             return OutputColumns(predictor, options)
 
-        Job(inputs.table, inputs.columns, output, kind, identity, flags.restart, shown, task.kind.has_spans).run(
-            group, prepare
-        )
+        job = Job(inputs.table, inputs.columns, output, kind, identity, flags.restart, shown, task.kind.has_spans)
+        job.run(group, prepare)
 
 
 def _output(flags: Namespace) -> tuple[Path | None, str]:

@@ -3,6 +3,7 @@
 import re
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any
 
 from batchicl.options import DEFAULT_MODEL, LoadOptions
@@ -31,11 +32,63 @@ def add_column_flags(parser: ArgumentParser) -> Any:
     return group
 
 
+def add_example_flags(parser: ArgumentParser) -> None:
+    """The defaults are for the flags that `Inputs` reads, and that only some commands have."""
+    wording = "kind", "instruction", "template", "list_labels", "descriptions", "schema"
+    files = "input", "unlabelled", "off_topic", "calibration"
+    parser.set_defaults(
+        **dict.fromkeys((*wording, *files, "prior", "precision")), new_class=[], no_promise=False, add=False
+    )
+    parser.add_argument("--examples", help="labelled rows: a file or a data set (default: those saved with --model)")
+    parser.add_argument("--aggregator", default="auto", help="a registered name (default: %(default)s)")
+    columns = add_column_flags(parser)
+    columns.add_argument(
+        "--input-text-column", action="append", metavar="NAME", help="if that of unlabelled rows differs"
+    )
+    columns.add_argument("--encoding", help="of text files, such as cp1250 (default: detected)")
+
+
+def add_any_task_flags(parser: ArgumentParser) -> None:
+    """For a command that takes a task of any kind."""
+    add_example_flags(parser)
+    parser.add_argument(
+        "--kind", choices=["generation", "spans"], help="(default: as saved, or else as the labels show)"
+    )
+    add_classification_flags(parser).add_argument("--schema", type=Path, metavar="FILE", help="for generation")
+
+
+def add_classification_flags(parser: ArgumentParser) -> Any:
+    wording = add_wording_flags(parser)
+    wording.add_argument("--list-labels", action=BooleanOptionalAction, help="list the labels in the instruction")
+    wording.add_argument("--descriptions", metavar="FILE", help="columns label and description; needs no examples")
+    wording.add_argument(
+        "--new-class",
+        action="append",
+        default=[],
+        metavar="LABEL",
+        help="a described class that only looks like another",
+    )
+    traffic = parser.add_argument_group("real traffic")
+    traffic.add_argument("--unlabelled", metavar="FILE", help="rows like those to classify, such as the input itself")
+    traffic.add_argument("--off-topic", metavar="FILE", help="rows that no class fits")
+    add_prior_flag(traffic)
+    traffic.add_argument("--calibration", metavar="FILE", help="labelled real rows; with no label where no class fits")
+    traffic.add_argument("--precision", type=float, metavar="P", help="to promise with --calibration (default: 0.95)")
+    return wording
+
+
 def add_wording_flags(parser: ArgumentParser) -> Any:
     group = parser.add_argument_group("wording")
     group.add_argument("--instruction", help="what the task is, in a sentence")
     group.add_argument("--template", help=r"such as 'Ticket: {text}\nTeam: {label}'; its fields name columns")
     return group
+
+
+def add_labelling_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("input", help="the rows to choose from: a file or a data set. It is never changed.")
+    parser.add_argument("--output", required=True, metavar="FILE", help="the labels so far, which it adds to")
+    parser.add_argument("--text-column", action="append", metavar="NAME", help="repeat it for several fields")
+    parser.add_argument("--encoding", help="of text files, such as cp1250 (default: detected)")
 
 
 def add_prior_flag(group: Any) -> None:

@@ -1,43 +1,41 @@
-"""The task and the table that the flags of `batchicl predict` or `generate` describe."""
+"""The task and the table that a command's flags describe, and the model that they give."""
 
-import re
 import warnings
 from argparse import Namespace
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
+from batchicl.aggregators.base import check_has_scope, resolve
 from batchicl.aggregators.reader.aggregator import check_size
-from batchicl.cli.flags import model_options, prior_of, template_of
+from batchicl.cli.example_files import as_saved, blaming, keyed, sample_from, task_from_file, wording_of
+from batchicl.cli.flags import model_options, prior_of
+from batchicl.cli.output import OutputOptions
 from batchicl.data import columns
-from batchicl.data.answered import answered_rows, are_objects
-from batchicl.data.descriptions import read_descriptions
+from batchicl.data.answered import answered_rows
+from batchicl.data.exports import NONE_FITS, RANDOM, STATUS, is_labels_file
 from batchicl.data.labelled import as_known, labelled_rows, texts_of
 from batchicl.data.reading import read_labelled, read_table
-from batchicl.data.records import parse_json
-from batchicl.data.spans import has_spans, span_rows
-from batchicl.data.table import Table
-from batchicl.format.schema import TaskRecord
+from batchicl.data.spans import span_rows
+from batchicl.data.table import Table, is_blank
+from batchicl.learner import Learner
+from batchicl.lm_predictor import LMPredictor
 from batchicl.options import LoadOptions
 from batchicl.prediction.calibration import HOW_TO_CALIBRATE, CalibrationSet
 from batchicl.saved.source import Source
-from batchicl.task.inputs import as_several, listed
+from batchicl.task.inputs import listed
 from batchicl.task.kinds import KINDS
-from batchicl.task.kinds.classification import default_wording
-from batchicl.task.options import TaskOptions
-from batchicl.task.spelling import check_new_labels, composed, shortened
-from batchicl.task.structured import as_answer, as_objects, as_schema, settled, typed_fields
+from batchicl.task.spelling import check_new_labels, flag_of, shortened
+from batchicl.task.structured import as_answer, as_objects, typed_fields
 from batchicl.task.task import Task
-from batchicl.task.template import Fields, Template, as_given
-from batchicl.task.unlabelled import sample_of
 
 
 @dataclass(frozen=True)
 class Inputs:
     source: Source
     task: Task
-    table: Table
+    table: Table | None
+    """The rows to answer, for a command that has some."""
     columns: list[int]
     """Of the table, for each of the template's fields."""
     calibration: CalibrationSet | None
@@ -46,19 +44,20 @@ class Inputs:
     @property
     def summary(self) -> str:
         """So that a wrong guess at the columns is seen at once."""
-        classes, titles = self.task.classes, [self.table.columns[at] for at in self.columns]
+        classes, titles = self.task.classes, [self.table.columns[at] for at in self.columns if self.table]
+        reading = f" Reading {titles}." * bool(titles)
         learned = f"{len(classes)} {'labels' if self.task.kind.multilabel else 'classes'} ({listed(classes, 6)})"
         if not classes:
             sample = shortened(self.task.answers[0])
             form = f", as JSON with the fields {listed(typed_fields(self.task.schema), 12)}" if self.task.schema else ""
             if copied := self.task.copied_fields:
                 form += f", of which {listed([field.name for field in copied.fields], 12)} are copied from the text"
-            return f"Learned from {len(self.task)} examples, with answers such as {sample!r}. Answering {titles}{form}."
+            return f"Learned from {len(self.task)} examples, with answers such as {sample!r}{form}.{reading}"
         others = " and some unlabelled texts" * bool(self.task.unlabelled)
         if self.task.kind.has_spans:
             spans = sum(map(len, self.task.spans))
-            return f"Learned {learned} from {spans:,} spans in {len(self.task)} examples. Reading {titles}."
-        return f"Learned {learned} from {len(self.task)} examples{others}. Classifying {titles}."
+            return f"Learned {learned} from {spans:,} spans in {len(self.task)} examples.{reading}"
+        return f"Learned {learned} from {len(self.task)} examples{others}.{reading}"
 
     @classmethod
     def read(cls, flags: Namespace) -> "Inputs":
@@ -68,21 +67,38 @@ class Inputs:
         if flags.precision is not None and not flags.calibration:
             raise ValueError("--precision needs labelled rows of real traffic, as --calibration FILE.")
         name = source.saved_task.kind if source.saved_task else ""
-        if name in KINDS and KINDS[name].method != flags.command:
+        methods = {kind.method for kind in KINDS.values()}
+        method = (
+            flags.command
+            if flags.command in methods
+            else KINDS[flags.kind or name].method
+            if flags.kind or name in KINDS
+            else None
+        )
+        if name in KINDS and KINDS[name].method != method:
             remedy = "or give it another task with --no-saved-wording and --examples"
             raise ValueError(f"{flags.model} is saved for {name}. Use batchicl {KINDS[name].method}, {remedy}.")
-        saved = None if flags.examples else source.task()
-        task, titles = _from_file(flags, source.saved_task) if flags.examples else _without_file(flags, source, saved)
-        if task.kind.method != flags.command:
+        saved = source.task() if flags.add or not flags.examples else None
+        if flags.add and not (saved and flags.examples):
+            raise ValueError("--add needs --examples, and a --model that was saved with its own.")
+        task, titles = (
+            task_from_file(flags, source.saved_task, method)
+            if flags.examples and not flags.add
+            else _without_file(flags, source, saved)
+        )
+        task = _with_added(flags, task) if flags.add else task
+        if method not in (None, task.kind.method):
             raise ValueError(f"{flags.model} is saved for {task.kind}. Use batchicl {task.kind.method}.")
-        table, found = _unlabelled_table(flags.input, flags, titles)
-        for row in table.rows():  # a bad cell shows now, not in the night
-            texts_of(row, found, table)
-        traffic: dict[str, Any] = {"prior": _keyed(prior_of(flags), task.classes)} if flags.prior else {}
+        table, found = None, list[int]()
+        if flags.input:
+            table, found = unlabelled_table(flags.input, flags, titles)
+            for row in table.rows():  # a bad cell shows now, not in the night
+                texts_of(row, found, table)
+        traffic: dict[str, Any] = {"prior": keyed(prior_of(flags), task.classes)} if flags.prior else {}
         for key in ("unlabelled", "off_topic"):
             if name := getattr(flags, key):
-                other = (table, found) if name == flags.input else _unlabelled_table(name, flags, titles)
-                traffic[key] = _sample(*other)
+                other = (table, found) if table and name == flags.input else unlabelled_table(name, flags, titles)
+                traffic[key] = sample_from(*other)
                 if not traffic[key]:
                     raise ValueError(f"{name} has no texts. Leave out --{key.replace('_', '-')}, or name another file.")
         if traffic:
@@ -91,6 +107,60 @@ class Inputs:
         if source.calibration() and not (calibration or flags.no_promise):
             _check_same_question(task, saved or source.task(), flags.model)
         return cls(source, task, table, found, calibration)
+
+    def check(self, flags: Namespace, options: OutputOptions) -> None:
+        """Before the LM is loaded."""
+        saved = self.source.aggregator() if flags.aggregator == "auto" else None
+        options.check(
+            self.task, partial(check_has_scope, resolve(saved or flags.aggregator, self.task.kind, self.task.extras))
+        )
+
+    def load(self, flags: Namespace, **options: Any) -> "Loaded":
+        source = replace(self.source, options=replace(self.source.options, **options))
+        learner = Learner.load(source, flags.aggregator)
+        task = source.on_lm(self.task, learner.engine.backbone, flags.aggregator)
+        calibration = self.calibration or (None if flags.no_promise else learner.calibration_for(task))
+        if calibration and not calibration.threshold:
+            calibration.usable(task, learner.training.rows)  # which refuses before the examples are read
+        return Loaded(learner, task, calibration, is_saved=flags.add or not flags.examples)
+
+
+class Loaded(NamedTuple):
+    """An LM with its task, which is not fitted yet."""
+
+    learner: Learner
+    task: Task
+    calibration: CalibrationSet | None
+    is_saved: bool
+
+    def fit(self) -> LMPredictor:
+        learner = self.learner
+        return learner.calibrated(
+            learner.fit_saved(self.task) if self.is_saved else learner.fit(self.task), self.calibration
+        )
+
+
+def _with_added(flags: Namespace, task: Task) -> Task:
+    fields = list(task.template.fields)
+    table = read_labelled(
+        flags.examples, columns.likely_header(flags.text_column or fields, flags.label_column), flags.encoding
+    )
+    if task.kind.has_spans:
+        texts, labels, numbers = span_rows(table, flags.text_column, flags.label_column)[1]
+    else:
+        _, found, label = columns.example_columns(
+            table, fields, flags.text_column, flags.label_column, task.kind.generates
+        )
+        if task.kind.generates:
+            texts, labels, numbers = answered_rows(table, found, label, task.schema)
+            labels = list(map(as_answer, as_objects(labels))) if task.schema else labels
+        else:
+            texts, labels, numbers = labelled_rows(
+                table, found, label, separator=flags.label_separator, lists=task.kind.multilabel
+            )
+            labels = as_saved(labels, list(task.classes))
+    with blaming(table.name, table.unit, numbers):
+        return task.corrected(texts, labels, flags.new_class)
 
 
 def _check_same_question(task: Task, saved: Task | None, name: str) -> None:
@@ -102,11 +172,6 @@ def _check_same_question(task: Task, saved: Task | None, name: str) -> None:
         )
 
 
-def _sample(table: Table, found: list[int], without: Collection[int] = ()) -> list[Fields]:
-    rows = (row for row in table.rows() if row.number not in without)
-    return sample_of(tuple(map(composed, texts_of(row, found, table))) for row in rows)
-
-
 def _calibration(flags: Namespace, task: Task, titles: list[str], trained: frozenset[str]) -> CalibrationSet:
     """Its columns are named as the examples' are, or else as the input's."""
     table = read_labelled(flags.calibration, columns.likely_header(titles, flags.label_column), flags.encoding)
@@ -114,17 +179,27 @@ def _calibration(flags: Namespace, task: Task, titles: list[str], trained: froze
         (names for names in (titles, flags.input_text_column) if names and columns.has_columns(table, names)), None
     )
     _, found, label = columns.example_columns(table, task.template.fields, named, flags.label_column)
-    texts, labels, _ = labelled_rows(table, found, label, True, True, flags.label_separator, task.kind.multilabel)
+    texts, labels, numbers = labelled_rows(table, found, label, True, True, flags.label_separator, task.kind.multilabel)
     given = as_known([table.columns[at].strip() for at in label], task.classes)
     if len(label) > 1 and set(given) < set(task.classes):
         lacking = next(name for name in task.classes if name not in given)
         raise ValueError(f"{table.name} has no column for the label {lacking!r}. Give it one for each label.")
-    with _blaming(table.name):
+    marks = (record for _, record in table.records() if is_labels_file(table))
+    if any(flag_of(record[RANDOM]) is False for record in marks):  # only the rows that were drawn at random are fair
+        fair = {
+            number
+            for number, record in table.records()
+            if flag_of(record[RANDOM]) and (record.get(STATUS) == NONE_FITS or not is_blank(record["label"]))
+        }
+        texts, labels = (
+            [value for value, number in zip(part, numbers, strict=True) if number in fair] for part in (texts, labels)
+        )
+    with blaming(table.name):
         precision = 0.95 if flags.precision is None else flags.precision
         return CalibrationSet.read(task, texts, as_known(labels, task.classes), precision, trained)
 
 
-def _unlabelled_table(name: str, flags: Namespace, titles: list[str]) -> tuple[Table, list[int]]:
+def unlabelled_table(name: str, flags: Namespace, titles: list[str]) -> tuple[Table, list[int]]:
     """With its columns that match the examples' text columns."""
     named = flags.input_text_column or (None if flags.examples else flags.text_column)
     if named and len(named) != len(titles):
@@ -139,122 +214,17 @@ def _unlabelled_table(name: str, flags: Namespace, titles: list[str]) -> tuple[T
 def _without_file(flags: Namespace, source: Source, saved: Task | None) -> tuple[Task, list[str]]:
     """From the saved examples, or from descriptions alone."""
     if saved is not None:
-        given = {name: value for name, value in vars(_wording(flags, saved.classes)).items() if value is not None}
+        given = {
+            name: value
+            for name, value in vars(wording_of(flags, saved.classes, saved.kind.generates)).items()
+            if value is not None
+        }
         check_new_labels(given.get("descriptions", ()), saved.classes, flags.new_class, "The key of descriptions")
         task = saved.changed(options=replace(saved.options, **given))
     elif flags.descriptions or (source.saved_task and source.saved_task.descriptions):
-        options = _wording(flags, source.saved_task.classes if source.saved_task else ())
+        options = wording_of(flags, source.saved_task.classes if source.saved_task else ())
         task = Task([], [], options, source.saved_task, warnings.warn)
     else:
         raise ValueError(f"Name a file of labelled rows with --examples, since {flags.model} holds none.")
     check_size(len(task), len(task.classes) if flags.descriptions else 0)
     return task, list(task.template.fields)
-
-
-def _from_file(flags: Namespace, saved: TaskRecord | None) -> tuple[Task, list[str]]:
-    """The task, and the titles of its text columns."""
-    template = template_of(flags) or (saved.template if saved else None)
-    fields, named = list(Template(template).fields) if template else [], flags.text_column
-    table = read_labelled(flags.examples, columns.likely_header(named or fields, flags.label_column), flags.encoding)
-    if flags.command == "extract":
-        found, (texts, labels, numbers) = span_rows(table, named, flags.label_column)
-        with _blaming(table.name, table.unit, numbers):
-            check_size(len(texts), 0)
-            return Task(texts, labels, TaskOptions("spans"), saved), [table.columns[at] for at in found]
-    if flags.command == "predict" and has_spans(table):
-        raise ValueError(f"The labels of {table.name} are spans. Use batchicl extract.")
-    has_fields = len(named) == len(fields) if named else len(fields) == 1 or columns.has_columns(table, fields)
-    if not (flags.template or has_fields):  # so this is not the saved task
-        fields, saved = [], None
-    fields, found, label = columns.example_columns(
-        table, fields, named, flags.label_column, flags.command == "generate"
-    )
-    if flags.command == "generate":
-        options = _wording(flags, ())
-        texts, labels, numbers = answered_rows(table, found, label, options.schema or (saved and saved.json_schema))
-        with _blaming(table.name, table.unit, numbers):
-            check_size(len(texts), 0)
-            labels = list(map(as_answer, as_objects(labels))) if are_objects(labels) else labels
-            task = Task([as_given(fields, text) for text in texts], labels, options, saved, warnings.warn)
-        return task, [table.columns[at] for at in found]
-    texts, labels, numbers = labelled_rows(table, found, label, separator=flags.label_separator)
-    if saved and saved.classes:
-        labels = _as_saved(labels, saved.classes)
-    titles = [table.columns[at].strip() for at in label]
-    used = list(dict.fromkeys(each for row in labels for each in as_several(row)))
-    are_flags = len(label) > 1 and set(used) <= set(titles)
-    classes = titles if are_flags else used
-    options = _wording(flags, classes)
-    if are_flags:  # a column of nothing but 0s is a label too
-        options = replace(options, label_names={title: default_wording(title) for title in titles})
-    with _blaming(f"{table.name}, with {listed(list(map(repr, titles)), 3)} as the label", table.unit, numbers):
-        check_size(len(texts), len({*classes, *(options.descriptions or ())}))
-        task = Task(
-            [as_given(fields, text) for text in texts],
-            labels,
-            options,
-            saved,
-            warnings.warn,
-            new_classes=flags.new_class,
-            unlabelled=_sample(table, found, set(numbers)),
-        )
-    task.warn_of_contradictions(f"{table.name}, {table.unit}", numbers)
-    return task, [table.columns[at] for at in found]
-
-
-def _as_saved(labels: list[Any], classes: list[Any]) -> list[Any]:
-    """In the type and spelling of a saved model's labels."""
-    given = list({each for row in labels for each in as_several(row)})
-    saved_as = dict(zip(given, as_known(given, classes), strict=True))
-    if any(label in classes for label in saved_as.values()):
-        with suppress(ValueError):
-            saved_as = {label: _typed(known, classes) for label, known in saved_as.items()}
-            if len(set(map(type, saved_as.values()))) == 1:
-                return [
-                    set(map(saved_as.get, label)) if isinstance(label, set) else saved_as[label] for label in labels
-                ]
-    return labels
-
-
-def _typed(label: Any, classes: Sequence[Any]) -> Any:
-    """A new label, in the type of the others."""
-    if not classes or label in classes:
-        return label
-    return (str if isinstance(classes[0], bool) else type(classes[0]))(str(label))
-
-
-def _keyed(values: Any, classes: Sequence[Any]) -> Any:
-    """A dict's keys, which were typed as text, as labels."""
-    if not isinstance(values, dict):
-        return values
-    try:
-        return {
-            _typed(label, classes): values[key] for key, label in zip(values, as_known([*values], classes), strict=True)
-        }
-    except ValueError as error:
-        raise ValueError(f"The labels {listed([*values])} are not of the kind of {listed(classes)}.") from error
-
-
-def _wording(flags: Namespace, classes: Sequence[Any]) -> TaskOptions:
-    if flags.command == "generate":
-        schema = flags.schema and parse_json(flags.schema.read_bytes(), flags.schema)
-        if schema is not None:
-            with _blaming(str(flags.schema)):
-                settled([], as_schema(schema))
-        return TaskOptions("generation", flags.instruction, template_of(flags), schema=schema)
-    descriptions = flags.descriptions and _keyed(read_descriptions(flags.descriptions, flags.encoding), classes)
-    return TaskOptions(None, flags.instruction, template_of(flags), None, flags.list_labels, descriptions)
-
-
-@contextmanager
-def _blaming(place: str, unit: str = "", numbers: Sequence[int] = ()) -> Iterator[None]:
-    """`numbers` are the examples' places in the file."""
-    try:
-        yield
-    except ValueError as error:
-        message = (
-            re.sub(r"labels\[(\d+)\]", lambda at: f"the label in {unit} {numbers[int(at[1])]}", str(error))
-            if numbers
-            else error
-        )
-        raise ValueError(f"In {place}: {message}") from error

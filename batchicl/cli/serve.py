@@ -1,15 +1,22 @@
-"""Answer requests over HTTP, with a saved model."""
+"""Answer requests over HTTP, with a saved model or a file of examples."""
 
 import ipaddress
 import os
 import socket
 import sys
 from argparse import ArgumentParser, Namespace
-from functools import partial
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from batchicl.cli.flags import add_generation_flags, add_label_flags, add_model_flags, model_options
-from batchicl.format.location import is_hub_name
+from batchicl.cli.flags import add_any_task_flags, add_generation_flags, add_label_flags, add_model_flags
 from batchicl.utils.extras import require
+
+if TYPE_CHECKING:
+    from batchicl.cli.inputs import Loaded
+    from batchicl.cli.serving.corrections import Corrections
+    from batchicl.learner import Learner
+    from batchicl.task.task import Task
 
 TOKEN = "BATCHICL_TOKEN"
 
@@ -22,6 +29,10 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--queue", type=int, default=4096, metavar="N", help="most waiting texts (default: %(default)s)"
     )
+    parser.add_argument(
+        "--corrections", type=Path, metavar="FILE", help="take changes to the examples at /examples, and keep them here"
+    )
+    add_any_task_flags(parser)
     add_label_flags(parser.add_argument_group("answers of /predict"))
     add_generation_flags(parser.add_argument_group("answers of /generate"))
     add_model_flags(parser)
@@ -29,39 +40,71 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(flags: Namespace) -> None:
     require("serve")
-    if flags.queue < 1 or not 0 <= flags.port < 2**16:
-        raise ValueError("--queue must be at least 1, and --port from 0 to 65535.")
+    if flags.queue < 1:
+        raise ValueError("--queue must be at least 1.")
     if (token := os.environ.get(TOKEN)) == "":
         raise ValueError(f"{TOKEN} is empty. Give it a value, or unset it to serve without a token.")
+    if flags.corrections and not token:
+        raise ValueError(f"--corrections needs {TOKEN} to be set, since they change the answers.")
     family = socket.AF_INET6 if ":" in flags.host else socket.AF_INET
     address = socket.getaddrinfo(flags.host or None, flags.port, family, flags=socket.AI_PASSIVE)[0][4][0]
     if not (token or flags.open or ipaddress.ip_address(address).is_loopback):
         raise ValueError(f"Anyone who can reach {address} could use this server. Set {TOKEN}, or else pass --open.")
-    import uvicorn
-
-    from batchicl.aggregators.base import check_has_scope, resolve
+    from batchicl.cli.inputs import Inputs
     from batchicl.cli.output import OutputColumns, OutputOptions
-    from batchicl.cli.serving.app import SHUTDOWN_SECONDS, application
-    from batchicl.learner import Learner
-    from batchicl.options import LoadOptions
-    from batchicl.saved.source import Source
+    from batchicl.cli.serving.app import application
+    from batchicl.cli.serving.listening import listening, serve
+    from batchicl.format.location import is_hub_name
 
-    source = Source.find(flags.model, LoadOptions(**model_options(flags)))
-    if (task := source.task()) is None:
-        raise ValueError(f"{flags.model} holds no examples. Fit it, call save_pretrained, and serve that folder.")
-    options = OutputOptions.of(flags)
-    options.check(task, partial(check_has_scope, resolve(source.aggregator() or "auto", task.kind, task.extras)))
-    with socket.create_server((address, flags.port), family=family) as listener:  # a port in use shows at once
-        host, port = listener.getsockname()[:2]
-        # Connections inherit it. Without it, each reply on one that is kept alive waits 40 ms for an acknowledgement.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        learner = Learner.load(source)
-        task = source.on_lm(task, learner.engine.backbone)
-        calibration = None if flags.no_promise else learner.calibration_for(task)
+    inputs, options = Inputs.read(flags), OutputOptions.of(flags)
+    inputs.check(flags, options)
+    with listening(str(address), flags.port) as (listener, url), ExitStack() as locks:
+        loaded, corrections = inputs.load(flags), None
+        if flags.corrections:
+            loaded, corrections = _corrected(loaded, flags.corrections, locks)
         name = flags.model if is_hub_name(flags.model) else os.path.basename(os.path.abspath(flags.model))
-        app = application(
-            OutputColumns(learner.calibrated(learner.fit_saved(task), calibration), options), flags.queue, token, name
-        )
-        print(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}", file=sys.stderr, flush=True)
-        config = uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=SHUTDOWN_SECONDS)
-        uvicorn.Server(config).run([listener])
+        app = application(OutputColumns(loaded.fit(), options), flags.queue, token, name, corrections)
+        if corrections:
+            _follow(corrections, loaded.learner, app.state.batcher, options)
+        print(f"Serving on {url}", file=sys.stderr, flush=True)
+        serve(app, listener)
+
+
+def _corrected(loaded: "Loaded", path: Path, locks: ExitStack) -> "tuple[Loaded, Corrections]":
+    from filelock import FileLock, Timeout
+
+    from batchicl.aggregators.base import resolve
+    from batchicl.aggregators.reader.aggregator import check_size
+    from batchicl.cli.serving.corrections import Corrections
+
+    def check(task: "Task") -> None:
+        check_size(len(task), len(task.classes))
+        learner.bind(
+            task, False, resolve(learner.aggregator, task.kind).reads_whole_texts
+        )  # which refuses an example that is too long
+        if calibration:
+            calibration.usable(task, learner.training.rows)
+
+    learner, task, calibration, _ = loaded
+    try:
+        locks.enter_context(FileLock(f"{path}.lock", blocking=False))
+    except Timeout:
+        raise ValueError(f"Another server keeps its corrections in {path}. Choose another file.") from None
+    corrections = Corrections(path, task, check)
+    if corrections.task is not task:
+        loaded = loaded._replace(task=corrections.task, calibration=calibration and calibration.without_threshold())
+    return loaded, corrections
+
+
+def _follow(corrections: "Corrections", learner: "Learner", batcher: Any, options: Any) -> None:
+    from batchicl.cli.output import OutputColumns
+
+    def fit(task: "Task") -> Any:
+        earlier = batcher.output.predictor
+        calibration = earlier.calibration and earlier.calibration.without_threshold()
+        return learner.calibrated(learner.fit(task, earlier.aggregator, earlier), calibration)
+
+    def serve(predictor: Any) -> None:
+        batcher.output = OutputColumns(predictor, options)  # which sets the threshold first
+
+    corrections.learn_in_background(fit, serve, holds=batcher.output.predictor.aggregator.uses_exact_matches)

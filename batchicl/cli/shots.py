@@ -60,4 +60,8 @@ def _findings(result: dict[str, Any], goal: float) -> list[str]:
         bound = f"asks for {spectral['bound']:,}" if spectral["bound"] else f"gives no answer: {spectral['reason']}"
         lines.append(f"The spectral heuristic, which has done worse than a constant, guesses {spectral['estimate']}.")
         lines.append(f"Its two-stage bound {bound}.")
-    return lines
+    low, high = result["interval"]
+    lines.append(
+        f"Each accuracy rests on {result['rows']} test rows. The last has a 90% interval of {low:.0f}% to {high:.0f}%."
+    )
+    return lines + [" ".join(result["all_labels"] or ())] * bool(result["all_labels"])

@@ -15,13 +15,22 @@ from typing import Any
 
 from batchicl.data.spans import from_tokens
 from batchicl.data.table import Row, Table, failing_as, is_blank
+from batchicl.data.writing import without_guard
 from batchicl.task.inputs import listed
 from batchicl.task.structured import parsed
 
 Record = dict[str, Any]
 
+# The columns that `batchicl label` and `suggest` write beside the text and its label.
+ROW, RANDOM, STATUS = "row", "random", "status"
+SKIPPED, NONE_FITS = "skipped", "none fits"
+
 _FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+?),?(?: ,)?(?!\S) ?")
 _LABEL_STUDIO_COLUMNS = {"annotation_id", "annotator", "created_at", "updated_at", "lead_time", "agreement"}
+
+
+def is_labels_file(table: Table) -> bool:
+    return {ROW, RANDOM, "label"} <= set(table.columns)
 
 
 def is_fasttext(path: Path, encoding: str) -> bool:
@@ -57,6 +66,8 @@ def with_plain_rows(table: Table) -> Table:
 def with_plain_labels(table: Table) -> Table:
     """For a file that is read for its labels."""
     columns = set(table.columns)
+    if is_labels_file(table):  # in a CSV file, we put a mark before whatever a spreadsheet would run
+        return _mapped(table, lambda record: {name: without_guard(cell) for name, cell in record.items()})
     if {"annotation_id", "annotator"} <= columns:
         return _label_studio_min(table)
     if "answer" in columns and columns & {"label", "accept", "spans"}:

@@ -216,10 +216,10 @@ class TaskData:
             task = replace(task, train=train, test=test)
         return task.checked()
 
-    def smallest_class(self) -> int:
-        """Of the pool; for other kinds of task, its size."""
-        pool = self.pool()
-        return min(map(len, _by_class(pool, range(len(pool)), self.kind).values()))
+    def smallest_class(self) -> tuple[Any, int]:
+        """Of the pool, with its size. Other kinds of task have one, which is None."""
+        groups = _by_class(pool := self.pool(), range(len(pool)), self.kind)
+        return min(((label, len(rows)) for label, rows in groups.items()), key=lambda pair: pair[1])
 
     def pool(self) -> Rows:
         """The training rows whose text is not a test row's."""

@@ -132,3 +132,8 @@ def _inert(cell: Any) -> str | None:
     """Prefix an apostrophe to text that a spreadsheet would run as a formula, except for signed numbers."""
     text = _text(cell)
     return "'" + text if text and _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+def without_guard(cell: Any) -> Any:
+    """Undoes `_inert`."""
+    return cell[1:] if isinstance(cell, str) and cell.startswith("'") and _inert(cell[1:]) == cell else cell

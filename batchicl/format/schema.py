@@ -152,6 +152,7 @@ class ExamplesFile(_Record):
     prior: str | list[tuple[SavedLabel, float]] | None = None
     unlabelled_summary: SummaryRecord | None = None
     calibration: CalibrationRecord | None = None
+    picked: list[str] = []
     unlabelled: list[dict[str, Any]] = Field(default=[], exclude=True)
     promise: Format2Promise | None = Field(default=None, exclude=True)
 

@@ -59,7 +59,7 @@ class CalibrationSet:
         if left_out := len(texts) - len(distinct):
             warnings.warn(
                 f"Leaving out {left_out:,} calibration rows that show nothing: they are empty, copies of others, or "
-                "texts that the model has learned from.",
+                "texts that the model has learned from or picked.",
                 stacklevel=3,
             )
         check_rows(len(distinct), precision)

@@ -19,7 +19,7 @@ from batchicl.task.inputs import warn_of_empty
 from batchicl.task.prior import stated_shares
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
-from batchicl.task.unlabelled import to_read
+from batchicl.task.unlabelled import MIN_READ, to_read
 from batchicl.utils import drawing
 from batchicl.utils.chunks import chunks
 from batchicl.utils.progress import progress_bar
@@ -132,9 +132,24 @@ class Predictor(ABC):
         task = self.support
         if task.unlabelled_summary:
             return task.unlabelled_summary.for_classes(task.wordings)["log_prior"]
+        # Unless it is asked for, a few blank rows in a file of examples are no ground for one.
+        logits = self.unlabelled_logits
+        return estimate_log_prior(logits) if len(logits) >= (1 if self.task.prior else MIN_READ) else None
+
+    @cached_property
+    def unlabelled_logits(self) -> np.ndarray:
+        """[texts, classes] Of a sample of the unlabelled texts, before the prior."""
+        task = self.support
         texts = to_read(task.unlabelled, task.texts, len(task.classes) * task.self_training)
         logits = self.balanced_logits(texts, "Reading unlabelled texts")
-        return estimate_log_prior(logits[read]) if (read := ~np.isnan(logits).any(1)).any() else None
+        return logits[~np.isnan(logits).any(1)]
+
+    @property
+    def unlabelled_confidence(self) -> float | None:
+        """The mean probability of the answers to the unlabelled texts, if there are enough."""
+        if len(self.unlabelled_logits) < MIN_READ:
+            return None
+        return float(softmax(self.unlabelled_logits + self.log_prior, 1).max(1).mean())
 
     def with_calibration(self, calibration: CalibrationSet | None, trained_rows: Collection[str] = ()) -> Self:
         """`trained_rows` has the digests of the texts that the weights were trained on."""

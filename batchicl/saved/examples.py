@@ -31,6 +31,7 @@ def examples_file(task: Task, summarised: bool, calibration: CalibrationRecord |
         prior=list(prior.items()) if isinstance(prior, Mapping) else prior,
         unlabelled_summary=SummaryRecord(digest=digest, wordings=list(task.wordings)) if summarised else None,
         calibration=calibration,
+        picked=sorted(task.picked),
     )
 
 
@@ -47,4 +48,4 @@ def restore_task(record: TaskRecord | None, file: ExamplesFile, summary: Unlabel
     task = Task(file.texts, list(map(kind.kept_form, labels)), options_of(record), **traffic, new_classes=None)
     task.saved_texts = frozenset(task.texts)
     task.self_training = bool(task.unlabelled) and kind.single_label and len(task.classes) >= SELF_TRAINING_CLASSES
-    return task
+    return task.with_picked(set(file.picked))

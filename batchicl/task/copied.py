@@ -19,12 +19,12 @@ MAX_CHOICES, MAX_NEW_SHARE = 20, 0.1
 
 _NUMBER = re.compile(r"(?:(?<![\w.])[-\u2212])?\d+(?:[.,'\u202f]\d+)*")
 
-Path = tuple[str | None, ...]
+KeyPath = tuple[str | None, ...]
 """The keys that lead to a value. None stands for every item of a list."""
 
 
 class Field(NamedTuple):
-    path: Path
+    path: KeyPath
     is_number: bool
     is_whole_words: bool
     """If not, a value may be a word's start, as "latte" is of "lattes"."""
@@ -82,7 +82,7 @@ class CopiedFields:
         keys = [*structured.fields_of(self.schema), *answer]
         return {key: answer.get(key) for key in keys if key in answer or key in self.schema.get("required", ())}
 
-    def grounded(self, text: str, answer: Any, spans: Sequence[tuple[Span, float]], path: Path = ()) -> Any:
+    def grounded(self, text: str, answer: Any, spans: Sequence[tuple[Span, float]], path: KeyPath = ()) -> Any:
         """A generated answer, in which each copied value that the text lacks gives way to the tagger's, or to null."""
         if isinstance(answer, dict):
             kept = {key: self.grounded(text, value, spans, (*path, key)) for key, value in answer.items()}
@@ -145,7 +145,7 @@ def closed_sets(texts: Sequence[Fields], objects: Sequence[dict[str, Any]]) -> d
     return found
 
 
-def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def leaves(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     """All but nulls and empty strings."""
     if isinstance(value, dict | list):
         for key, part in value.items() if isinstance(value, dict) else ((None, item) for item in value):

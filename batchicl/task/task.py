@@ -5,7 +5,7 @@ import hashlib
 import json
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from dataclasses import replace
 from enum import Enum
 from functools import cached_property
@@ -28,7 +28,7 @@ from batchicl.task.sentences import SharedSentences
 from batchicl.task.spelling import check_new_labels, composed
 from batchicl.task.template import Fields, Template, as_given, default_template
 from batchicl.task.unlabelled import UnlabelledSummary, sample_of
-from batchicl.utils.hashing import digest_of
+from batchicl.utils.hashing import digest_of, row_digest
 
 
 class Example(NamedTuple):
@@ -84,6 +84,8 @@ class Task:
             )
         self.saved_texts: frozenset[Fields] = frozenset()
         """Those that came from a save, which must open whatever their length."""
+        self.picked: frozenset[str] = frozenset()
+        """Row digests of the examples that were picked for what they teach, and so are no fair sample."""
         self.shared = SharedSentences()
         """The sentences that `as_support` has taken out of its texts."""
         self.unlabelled: list[Fields] = []
@@ -148,7 +150,14 @@ class Task:
         kept: dict[str, Any] = {"texts": texts, "labels": self.labels, "options": self.options, "new_classes": None}
         task = Task(**kept | self.traffic | changes)
         task.saved_texts, task.self_training = self.saved_texts, self.self_training and "unlabelled" not in changes
-        return task
+        return task.with_picked(self.picked)
+
+    def with_picked(self, digests: Set[str]) -> "Task":
+        other = copy.copy(self)
+        other.picked = frozenset(self.picked | digests).intersection(
+            map(row_digest, self.texts if self.picked or digests else ())
+        )
+        return other
 
     def corrected(self, texts: Any, labels: Any, new_classes: Collection[Any]) -> "Task":
         """With these examples after the others. A text that is an example already stays, and takes its new label."""

@@ -11,6 +11,8 @@ import numpy as np
 from batchicl.task.template import Fields
 
 MAX_UNLABELLED = 2_000
+# Of the rows to label, every fourth can be drawn only at random, so that picking among the others leaves those fair.
+RANDOM_ONE_IN = 4
 # The mean of fewer texts shows little.
 MIN_READ = 16
 # Each text that is read costs a pass. A mean needs few; pseudo-labels need some for each class.

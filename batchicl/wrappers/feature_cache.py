@@ -18,6 +18,9 @@ class FeatureCache:
         """The keys of those that a save may hold."""
         self.earlier, self._owner = earlier or {}, owner
 
+    def copy(self) -> "FeatureCache":
+        return FeatureCache(self.rows, self._owner)
+
     def bind(self, owner: object) -> None:
         """Rows hold for one LM with one set of weights. For any other, it starts empty."""
         if owner != self._owner:

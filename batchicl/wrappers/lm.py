@@ -49,7 +49,7 @@ class TaskLM:
     def __init__(self, engine: Engine, prompter: Prompter) -> None:
         self.engine, self.prompter = engine, prompter
         self._placement = _placement(engine.backbone)
-        self._fit_cache, self._is_fitting = FeatureCache(), False
+        self.fit_cache, self._is_fitting = FeatureCache(), False
         self._made_with = ""
         self._encoded: list[TokenRow] = []  # during `fit`
         self._labels = LabelTrie(prompter.answers.labels) if prompter.answers.labels else None
@@ -74,19 +74,19 @@ class TaskLM:
         self._made_with = self._weights_now()
         if isinstance(earlier, TaskLM) and earlier._made_with == self._made_with:
             # Caches of examples that have gone are dropped when this fit has shown which ones it needs.
-            rows, self.route = earlier._fit_cache.rows, earlier.route.reusing(earlier._encoded)
+            rows, self.route = earlier.fit_cache.rows, earlier.route.reusing(earlier._encoded)
         elif isinstance(earlier, Mapping) and earlier:
             rows = feature_cache.from_tensors(earlier, self.device)
             if isinstance(self.route, PackedRoute):
                 self.route.take_tensors(earlier)
-        self._fit_cache, self._is_fitting = FeatureCache(rows, (self.engine, self._made_with)), True
+        self.fit_cache, self._is_fitting = FeatureCache(rows, (self.engine, self._made_with)), True
         try:
-            with self.caching(self._fit_cache, saved=True):
+            with self.caching(self.fit_cache, saved=True):
                 yield
             if earlier is not None:
                 self.route = self.route.reusing([self.prompter.shared(()), *self._encoded])
         finally:
-            self._fit_cache.earlier, self._is_fitting = {}, False
+            self.fit_cache.earlier, self._is_fitting = {}, False
 
     @contextmanager
     def caching(self, cache: FeatureCache | None = None, saved: bool = False) -> Iterator[None]:
@@ -109,7 +109,7 @@ class TaskLM:
         if self.has_changed():
             return {}
         caches = self.route.as_tensors(self._encoded) if isinstance(self.route, PackedRoute) else {}
-        return feature_cache.as_tensors({key: self._fit_cache.rows[key] for key in self._fit_cache.saved}) | caches
+        return feature_cache.as_tensors({key: self.fit_cache.rows[key] for key in self.fit_cache.saved}) | caches
 
     def recalled(
         self, keys: Sequence[Any], compute: Callable[[list[int]], Sequence[Tensor]], bare: bool = False

@@ -3,17 +3,15 @@
 import asyncio
 import http.client
 import json
-import os
 import signal
-import subprocess
-import sys
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import pytest
 from fastapi.testclient import TestClient
+from serving import TOKEN, serving
 from tfidf import TfidfPredictor
 from tiny import coded
 
@@ -25,30 +23,6 @@ from batchicl.cli.serving.batcher import Batcher, QueueFullError
 
 TEXTS, LABELS = coded(9)
 QUERIES = coded(24, start=100)[0]
-TOKEN = {"Authorization": "Bearer sesame"}
-
-
-@contextmanager
-def serving(folder, *flags):
-    command = [sys.executable, "-m", "batchicl", "serve", "--model", str(folder), "--port=0", "--quiet", *flags]
-    with subprocess.Popen(
-        command, stderr=subprocess.PIPE, text=True, env=os.environ | {"BATCHICL_TOKEN": "sesame"}
-    ) as server:
-        try:
-            address = next(line for line in server.stderr if line.startswith("Serving")).split("//")[1].strip()
-            server.address = address
-            assert address.startswith("127.0.0.1:")
-
-            def ask(path, body=None, headers=TOKEN):
-                with closing(http.client.HTTPConnection(address, timeout=120)) as connection:
-                    content = json.dumps(body) if isinstance(body, dict) else body
-                    connection.request("GET" if body is None else "POST", path, content, headers)
-                    response = connection.getresponse()
-                    return response.status, json.loads(response.read())
-
-            yield server, ask
-        finally:
-            server.kill()
 
 
 def test_it_answers_as_the_model_does_refuses_the_rest_and_finishes_on_sigterm(model_folder, tmp_path):
@@ -119,7 +93,7 @@ def test_requests_share_a_batch_and_one_that_fails_spoils_no_other():
 
 def test_a_model_without_examples_is_refused(model_folder, capsys):
     assert main(["serve", "--model", str(model_folder)]) == 2
-    assert "holds no examples" in capsys.readouterr().err
+    assert "holds none" in capsys.readouterr().err
 
 
 def test_a_short_request_waits_for_one_batch_and_a_long_one_is_not_starved():
@@ -173,6 +147,6 @@ def test_the_version_changes_with_the_examples_and_not_with_their_order():
 
 def test_it_does_not_serve_other_machines_without_a_token_unless_told(model_folder, capsys, monkeypatch):
     monkeypatch.delenv("BATCHICL_TOKEN", raising=False)
-    for flags, message in (([], "BATCHICL_TOKEN, or else pass --open"), (["--open"], "holds no examples")):
+    for flags, message in (([], "BATCHICL_TOKEN, or else pass --open"), (["--open"], "holds none")):
         assert main(["serve", "--model", str(model_folder), "--host", "0.0.0.0", *flags]) == 2  # before it binds
         assert message in capsys.readouterr().err

@@ -4,9 +4,10 @@ import asyncio
 import codecs
 import secrets
 from collections.abc import Coroutine
+from functools import lru_cache
 from typing import Any
 
-from fastapi import Depends, FastAPI, HTTPException, Request
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request
 from fastapi.responses import JSONResponse
 from fastapi.security import HTTPBearer
 from pydantic import BaseModel
@@ -15,6 +16,8 @@ from starlette.requests import ClientDisconnect
 
 from batchicl.cli.output import OutputColumns
 from batchicl.cli.serving.batcher import Answers, Batcher, QueueFullError
+from batchicl.cli.serving.corrections import Corrections
+from batchicl.task.task import Task
 from batchicl.utils.hashing import digest_of
 
 MAX_TEXTS, MAX_BYTES = 1_024, 4 * 2**20
@@ -22,8 +25,6 @@ MAX_TEXTS, MAX_BYTES = 1_024, 4 * 2**20
 MAX_BRACKETS = 250_000
 # A client that stalls within its body would hold up a shutdown.
 STALL_SECONDS = 10
-# After SIGTERM, how long accepted requests may still take.
-SHUTDOWN_SECONDS = 600
 
 
 class Body(BaseModel):
@@ -32,10 +33,21 @@ class Body(BaseModel):
     texts: list[str | dict[str, Any] | list[str]]
 
 
-def application(output: OutputColumns, capacity: int, token: str | None, name: str = "") -> FastAPI:
+def application(
+    output: OutputColumns, capacity: int, token: str | None, name: str = "", corrections: Corrections | None = None
+) -> FastAPI:
+    """The model can be replaced through `state.batcher.output`."""
     app, batcher, task = FastAPI(title="batchicl", redoc_url=None), Batcher(output, capacity), output.predictor.task
-    most_texts, classes = min(MAX_TEXTS, capacity), task.class_array().tolist()
-    about = {"model": name, "kind": task.kind.name, "classes": classes, "version": digest_of(task.identity())}
+    most_texts, app.state.batcher = min(MAX_TEXTS, capacity), batcher
+
+    @lru_cache(maxsize=1)
+    def about(task: Task) -> dict[str, Any]:
+        return {
+            "model": name,
+            "kind": task.kind.name,
+            "classes": task.class_array().tolist(),
+            "version": digest_of(task.identity()),
+        }
 
     async def authorised(given: Any = Depends(HTTPBearer())) -> None:  # noqa: B008
         if not secrets.compare_digest(given.credentials.encode(), str(token).encode()):
@@ -43,7 +55,7 @@ def application(output: OutputColumns, capacity: int, token: str | None, name: s
 
     @app.get("/health")
     async def health() -> dict[str, Any]:
-        return {"status": "ok", "waiting": batcher.waiting, **about}
+        return {"status": "ok", "waiting": batcher.waiting, **about(batcher.output.predictor.task)}
 
     # The body is read here, and not by FastAPI, so that the token and the size are checked first.
     @app.post(
@@ -65,14 +77,55 @@ def application(output: OutputColumns, capacity: int, token: str | None, name: s
             texts = task.read_texts(given["texts"])
         except ValueError as error:
             raise HTTPException(422, f"{error!s:.300}") from None
+        pending = corrections.pending if corrections else {}
         try:
-            return JSONResponse({"answers": await _while_connected(request, batcher(texts))})
+            answers = await _while_connected(request, batcher(texts))
+            return JSONResponse({"answers": corrections.overlaid(texts, answers, pending) if corrections else answers})
         except QueueFullError:
             raise HTTPException(503, "The queue is full. Try again.", {"Retry-After": "1"}) from None
         except RuntimeError as error:
             raise HTTPException(500, f"The model failed on this request, with {error}.") from None
 
+    if corrections:
+        app.include_router(_correcting(corrections), dependencies=[Depends(authorised)])
     return app
+
+
+def _correcting(corrections: Corrections) -> APIRouter:
+    router = APIRouter(prefix="/examples")
+
+    async def applied(request: Request, needed: set[str], optional: set[str]) -> dict[str, int]:
+        given = await json_body(request)
+        if not (
+            isinstance(given, dict)
+            and needed <= set(given) <= needed | optional
+            and all(isinstance(part, list) for part in given.values())
+        ):
+            raise HTTPException(422, f"Send an object with a list for each of {sorted(needed)}.")
+        if max(map(len, given.values())) > MAX_TEXTS:
+            raise HTTPException(413, f"A request may have {MAX_TEXTS:,} texts.")
+        try:
+            await asyncio.to_thread(corrections.apply, {"texts": given["texts"]} | given)
+        except ValueError as error:
+            raise HTTPException(422, f"{error!s:.500}") from None
+        return {"examples": len(corrections.task)}
+
+    @router.get("")
+    def examples() -> dict[str, Any]:
+        """Each example's text and label."""
+        return {"examples": corrections.listed()}
+
+    @router.post("")
+    async def add(request: Request) -> dict[str, int]:
+        """Add examples, or relabel them: {"texts": [...], "labels": [...]}, and any "new_classes"."""
+        return await applied(request, {"texts", "labels"}, {"new_classes"})
+
+    @router.delete("")
+    async def remove(request: Request) -> dict[str, int]:
+        """Remove examples: {"texts": [...]}."""
+        return await applied(request, {"texts"}, set())
+
+    return router
 
 
 async def _while_connected(request: Request, work: Coroutine[Any, Any, Answers]) -> Answers:

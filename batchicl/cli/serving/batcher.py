@@ -46,7 +46,6 @@ class _Request:
 class Batcher:
     def __init__(self, output: OutputColumns, capacity: int) -> None:
         self.output, self.capacity = output, capacity
-        *self._names, self._error = unused_names([*(column.name for column in output.columns), ERROR])
         self._requests: list[_Request] = []
         self._thread = ThreadPoolExecutor(1)  # always the same, since torch keeps caches for each thread
         self._worker: asyncio.Task[None] | None = None
@@ -109,9 +108,11 @@ class Batcher:
                 request.result.set_result(request.answers)
 
     def _answer(self, texts: list[Fields]) -> Answers:
+        output = self.output  # which a correction may replace at any time
+        *names, reason = unused_names([*(column.name for column in output.columns), ERROR])
         return [
-            dict(zip(self._names, values, strict=True)) | ({self._error: error} if error else {})
-            for values, _, error in self.output(texts)
+            dict(zip(names, values, strict=True)) | ({reason: error} if error else {})
+            for values, _, error in output(texts)
         ]
 
 

@@ -1,0 +1,37 @@
+"""Fit a model on a file of examples, say how good it is, and save it."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from batchicl.cli import quality
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--save", type=Path, metavar="FOLDER", help="for --model in other commands, and from_pretrained"
+    )
+    parser.add_argument(
+        "--add", action="store_true", help="add the examples to those saved with --model, or relabel them"
+    )
+    parser.add_argument("--push", metavar="REPO", help="upload it to the Hub, as a private repo if that is new")
+    parser.add_argument("--push-examples", action="store_true", help="upload the examples too")
+    parser.add_argument("--no-promise", action="store_true", help="drop the calibration of --model")
+    quality.add_flags(parser)
+
+
+def run(flags: Namespace) -> None:
+    if not (flags.save or flags.push):
+        raise ValueError("Name a folder with --save, or a repo with --push. To keep nothing, use batchicl quality.")
+    if flags.save and flags.save.exists() and not flags.save.is_dir():
+        raise ValueError(f"{flags.save} is a file. --save takes a folder.")
+    inputs = quality.read(flags)
+    learner, predictor = quality.fitted(inputs, flags)
+    if flags.save:
+        learner.snapshot(predictor, include_examples=True, include_state=True).save(flags.save)
+        print(f"Saved in {flags.save}.", file=sys.stderr)
+    if not predictor.task.kind.generates:
+        quality.report(learner, predictor, flags)
+    if flags.push:
+        snapshot = learner.snapshot(predictor, flags.push_examples, include_state=True)
+        print(f"Pushed as {snapshot.push(flags.push, None, None, 'Upload a batchicl model')}", file=sys.stderr)

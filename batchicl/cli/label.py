@@ -1,0 +1,73 @@
+"""Label a file's texts on a local page, while a model learns from them and chooses the next."""
+
+import os
+import shlex
+import sys
+import webbrowser
+from argparse import ArgumentParser, Namespace
+from contextlib import suppress
+
+from batchicl.cli.flags import add_labelling_flags, add_model_flags, model_options
+from batchicl.options import DEFAULT_MODEL
+from batchicl.utils.extras import require
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    add_labelling_flags(parser)
+    parser.add_argument(
+        "--kind",
+        choices=["classification", "multi_label", "spans"],
+        help="(default: as the labels so far, else classification)",
+    )
+    parser.add_argument("--classes", nargs="+", default=[], metavar="NAME", help="those that you know of already")
+    parser.add_argument("--instruction", help="what the task is, in a sentence")
+    parser.add_argument("--port", type=int, default=0, help="(default: a free one)")
+    parser.add_argument("--no-browser", action="store_true", help="only print the address")
+    add_model_flags(parser)
+
+
+def run(flags: Namespace) -> None:
+    require("serve")
+    from filelock import FileLock, Timeout
+
+    from batchicl.cli.labelling.app import application
+    from batchicl.cli.labelling.labels_file import LabelsFile
+    from batchicl.cli.labelling.learning import BackgroundLearner
+    from batchicl.cli.labelling.session import Session
+    from batchicl.cli.serving.listening import listening, serve
+
+    if not flags.output.lower().endswith(".jsonl"):
+        raise ValueError("--output must end in .jsonl. To label in a spreadsheet, use batchicl suggest.")
+    try:
+        lock = FileLock(f"{flags.output}.lock", blocking=False).acquire()
+    except Timeout:
+        raise ValueError(f"Another process is labelling into {flags.output}. Use its page.") from None
+    with lock, listening("127.0.0.1", flags.port) as (listener, url):
+        session = Session(LabelsFile.open(flags, verbatim=True), flags.kind, flags.classes)
+        learner = BackgroundLearner(
+            session, flags.model, lambda: model_options(flags) | {"progress": False}, flags.instruction
+        )
+        learner.start()
+        print(f"Labelling on {url}, into {flags.output}. Ctrl-C ends it.", file=sys.stderr, flush=True)
+        if not flags.no_browser:
+            webbrowser.open(url)
+        with suppress(KeyboardInterrupt):
+            serve(application(session, listener.getsockname()[1]), listener)
+    command = shlex.join(["--examples", flags.output, *_same(flags, session.kind), "--save", "router"])
+    print(f"\nNext: batchicl fit {command}", file=sys.stderr, flush=True)
+    os._exit(0)  # all is on disk, and torch may abort if the interpreter ends under its thread
+
+
+def _same(flags: Namespace, kind: str) -> list[str]:
+    """The flags that give the model which was learning here."""
+    fields = [part for name in flags.text_column or () for part in ("--text-column", name)]
+    unlabelled = [] if kind == "spans" else ["--unlabelled", flags.input]
+    fields = (
+        fields if len(fields) > 2 else [part.replace("--text", "--input-text") for part in fields] * bool(unlabelled)
+    )
+    return [
+        *unlabelled,
+        *fields,
+        *["--instruction", flags.instruction] * bool(flags.instruction),
+        *["--model", flags.model] * (flags.model != DEFAULT_MODEL),
+    ]

@@ -1,0 +1,71 @@
+"""A batch of texts as sparse rows, with no loop over their terms in Python."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+from scipy.sparse import csr_matrix
+from tokenizers import Tokenizer
+
+from batchicl.task.template import Fields
+
+BITS = 18
+CHARACTER_RUNS, TOKEN_RUNS = (3, 4, 5), (1, 2)
+# Of a longer field, the rest adds little but time. Long texts are read by passage before they get here.
+MAX_CHARACTERS = 20_000
+_MIX = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Terms(NamedTuple):
+    """Of one field. Each matrix has an entry for every occurrence, so a term may be in a row twice."""
+
+    characters: csr_matrix  # [texts, 2**BITS]
+    token_runs: csr_matrix  # [texts, 2**BITS]
+    tokens: csr_matrix  # [texts, vocabulary]
+
+
+def terms_of(texts: Sequence[Fields], tokenizer: Tokenizer) -> list[Terms]:
+    """For each field."""
+    fields = []
+    for number, values in enumerate(zip(*texts, strict=True)):
+        spaced = [f" {' '.join(value[:MAX_CHARACTERS].casefold().split())} " for value in values]
+        points = np.frombuffer("".join(spaced).encode("utf-32-le"), np.uint32)
+        encoded = [each.ids for each in tokenizer.encode_batch_fast([text[:-1] for text in spaced], add_special_tokens=False)]
+        tokens, sizes = np.fromiter(chain.from_iterable(encoded), np.uint32), np.fromiter(map(len, encoded), int)
+        bag = np.ones(len(tokens), np.float32), tokens.astype(np.int32), np.append(0, sizes.cumsum())
+        fields.append(
+            Terms(
+                _hashed(points, np.fromiter(map(len, spaced), int), CHARACTER_RUNS, 2 * number),
+                _hashed(tokens, sizes, TOKEN_RUNS, 2 * number + 1),
+                csr_matrix(bag, (len(texts), tokenizer.get_vocab_size())),
+            )
+        )
+    return fields
+
+
+def unit_rows(matrix: csr_matrix, weights: np.ndarray) -> csr_matrix:
+    """After each occurrence is multiplied by its term's weight."""
+    values, sizes = matrix.data * weights[matrix.indices], np.diff(matrix.indptr)
+    squares = np.add.reduceat(np.append(values**2, np.float32(0)), matrix.indptr[:-1])
+    return csr_matrix((values / np.sqrt(squares + 1e-9).repeat(sizes), matrix.indices, matrix.indptr), matrix.shape)
+
+
+def overlaps(fields: Sequence[Terms]) -> np.ndarray:
+    """[texts, pairs of fields + 1] How much of its tokens each field shares with the first; and a constant."""
+    first, *others = (field.tokens for field in fields)
+    shared = [other.copy().sign().multiply(first.copy().sign()).sum(1).A1 for other in others]
+    shares = [count / np.diff(part.indptr).clip(1) for count, other in zip(shared, others, strict=True) for part in (first, other)]
+    return np.column_stack([*shares, np.ones(first.shape[0])]).astype(np.float32)
+
+
+def _hashed(items: np.ndarray, sizes: np.ndarray, runs: Sequence[int], salt: int) -> csr_matrix:
+    """`items` has all the texts' characters or tokens, one after another."""
+    ends, padded = sizes.cumsum(), np.append(items, np.zeros(max(runs), items.dtype)).astype(np.uint64)
+    left, hashes = ends.repeat(sizes) - np.arange(len(items)), np.full(len(items), salt + 1, np.uint64)
+    columns, values = np.empty((len(items), len(runs)), np.int32), np.empty((len(items), len(runs)), np.float32)
+    for size in range(1, max(runs) + 1):
+        hashes = (hashes * _MIX + padded[size - 1 : size - 1 + len(items)] + np.uint64(1)) * _MIX
+        if size in runs:
+            columns[:, runs.index(size)], values[:, runs.index(size)] = hashes >> np.uint64(64 - BITS), left >= size
+    return csr_matrix((values.ravel(), columns.ravel(), np.append(0, ends) * len(runs)), (len(sizes), 2**BITS))

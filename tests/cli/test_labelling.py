@@ -1,0 +1,227 @@
+"""From an unlabelled file to a served model: choosing rows, the page's routes, quality, fit and corrections."""
+
+import csv
+import json
+import random
+import time
+from argparse import Namespace
+from concurrent.futures import ThreadPoolExecutor
+
+import pandas as pd
+import pytest
+from fastapi.testclient import TestClient
+from serving import serving
+from tiny import coded, coded_sets, tagged, words, wrap
+
+from batchicl import AutoBatchICL, analysis
+from batchicl.analysis.estimates import estimate
+from batchicl.cli import main
+from batchicl.cli.labelling.app import application
+from batchicl.cli.labelling.labels_file import LabelsFile
+from batchicl.cli.labelling.session import Session
+from batchicl.cli.serving.corrections import Corrections
+from batchicl.task.options import TaskOptions
+from batchicl.task.task import Task
+
+TEXTS, LABELS = coded(90)
+
+
+def test_suggestions_cover_the_file_skip_copies_and_cost_no_second_pass(lm, inputs_of):
+    rare = [f"{words(n, 1)} ZZZ 12345 67890 ZZZ" for n in range(6)]
+    texts, model = (
+        [*TEXTS, *rare, *(f"{text.upper()} " for text in TEXTS[:9]), *(f"{text}." for text in TEXTS[:30]), ""],
+        wrap(lm, "auto"),
+    )
+    first = model.suggest(texts, 12)
+    assert len({texts[row].lower().strip(" .") for row in first} - {""}) == 12 and set(rare) & {
+        texts[row] for row in first
+    }
+    model.fit([texts[row] for row in first], [texts[row].split()[1].lower() for row in first])
+    with inputs_of(lm) as calls:
+        second = model.suggest(texts, 12)
+    assert not calls and len({*first, *second}) == 24
+
+
+def test_all_rows_come_in_the_end_and_bad_counts_are_refused():
+    assert sorted(wrap().suggest(TEXTS[:5], 9)) == [0, 1, 2, 3, 4] and wrap().suggest([], 3) == []
+    with pytest.raises(ValueError, match="From 1 to"):
+        wrap().suggest(TEXTS, 0)
+
+
+def test_only_the_random_share_of_suggestions_estimates_or_calibrates_also_after_a_save(model_folder, tmp_path):
+    model = AutoBatchICL.from_pretrained(model_folder)
+    rows = model.suggest(TEXTS, 32)
+    with (
+        pytest.warns(UserWarning, match="Leaving out 24 calibration rows"),
+        pytest.raises(ValueError, match="there are 8"),
+    ):
+        model.fit(*coded(3, 500)).calibrate([TEXTS[row] for row in rows], [LABELS[row] for row in rows], 0.9)
+    model.fit([TEXTS[row] for row in rows], [LABELS[row] for row in rows]).save_pretrained(tmp_path)
+    assert analysis.quality(AutoBatchICL.from_pretrained(tmp_path)).rows == analysis.quality(model).rows == 8
+
+
+def test_quality_names_wrong_labels_confusions_and_small_classes_with_no_pass(lm, inputs_of, tmp_path):
+    model = wrap(lm, "auto").fit([*TEXTS[:45], "<b>alone"], ["login", *LABELS[1:45], "<i>"], unlabelled=TEXTS[45:])
+    with inputs_of(lm) as calls:
+        report = analysis.quality(model)
+    assert (calls, report.rows, report.used_unlabelled, report.too_few) == ([], 45, True, ["<i>"])
+    assert report.interval[0] < report.accuracy < report.interval[1] and 0.85 < report.accuracy < 44 / 45
+    assert report.confusions == [("login", "billing", 1)] and report.suspects[0][:4] == (
+        0,
+        TEXTS[0],
+        "login",
+        "billing",
+    )
+    assert report.classes[2] == {"label": "login", "examples": 16, "precision": 1.0, "recall": 15 / 16}
+    assert TEXTS[0] in str(report)
+    report.save(tmp_path / "a.json"), report.save(tmp_path / "a.html")
+    assert json.loads((tmp_path / "a.json").read_text())["accuracy"] == report.accuracy
+    assert "&lt;i&gt;" in (page := (tmp_path / "a.html").read_text()) and "<i>" not in page
+
+
+def test_labels_that_mean_nothing_are_judged_as_chance():
+    chance = random.Random(0)
+    report = analysis.quality(
+        wrap(aggregator="reader:zero_shot").fit([words(n, 3) for n in range(60)], [chance.choice("ab") for _ in range(60)])
+    )
+    assert report.interval[0] < 0.5 < report.interval[1] + 0.1
+
+
+@pytest.mark.parametrize(
+    ("aggregator", "examples", "measure"),
+    [("auto", coded_sets(40), "F1"), ("auto", tagged(20), "F1"), ("bayes", coded(9), "accuracy")],
+)
+def test_other_kinds_and_aggregators(aggregator, examples, measure):
+    report = analysis.quality(wrap(aggregator=aggregator).fit(*examples))
+    assert (report.measure, report.rows) == (measure, len(examples[0]))
+    assert report.accuracy > 0.85 if measure == "F1" else report.accuracy < 0.7  # a random LM knows nothing by itself
+
+
+def test_the_interval_holds_the_truth_nine_times_in_ten():
+    chance = random.Random(0)
+    draws = [(truth := chance.uniform(0.5, 0.97), sum(chance.random() < truth for _ in range(30))) for _ in range(300)]
+    held = [low <= truth <= high for truth, right in draws for low, high in [estimate(right, 30)[1]]]
+    assert 0.85 < sum(held) / 300 < 0.95
+
+
+@pytest.fixture
+def tickets(tmp_path):
+    pd.DataFrame({"text": [f"={TEXTS[0]}", *TEXTS[1:]]}).to_csv(tmp_path / "tickets.csv", index=False)
+    return tmp_path / "tickets.csv"
+
+
+def test_through_a_spreadsheet_to_a_saved_model_and_a_correction(tickets, model_folder, tmp_path, capsys):
+    labels, model = tmp_path / "labels.csv", ["--model", str(model_folder)]
+    for count in (24, 66):
+        assert main(["suggest", str(tickets), f"--output={labels}", f"--count={count}", *model]) == 0
+        rows = pd.read_csv(labels, keep_default_na=False)
+        rows.assign(label=[LABELS[row - 2] for row in rows.row]).to_csv(
+            labels, index=False, sep=";", quoting=csv.QUOTE_ALL
+        )
+    assert sorted(rows.row) == list(range(2, 92)) and f"'={TEXTS[0]}" in set(rows.text)
+    assert main(["fit", f"--examples={labels}", f"--save={tmp_path}/router", *model]) == 0
+    assert f"from {rows.random.sum()} examples by cross-validation" in capsys.readouterr().out
+
+    (tmp_path / "fix.csv").write_text(f"text,label\n={TEXTS[0]},Login\nnew one,billing\n")
+    assert (
+        main(
+            [
+                "fit",
+                f"--model={tmp_path}/router",
+                f"--examples={tmp_path}/fix.csv",
+                "--add",
+                f"--save={tmp_path}/router",
+            ]
+        )
+        == 0
+    )
+    loaded = AutoBatchICL.from_pretrained(tmp_path / "router")
+    assert (len(loaded.examples_), list(loaded.predict([f"={TEXTS[0]}"]))) == (91, ["login"])
+    assert main(["suggest", str(tickets), f"--output={tmp_path}/fix.csv", *model]) == 2
+    assert "not a file of labels" in capsys.readouterr().err
+
+
+@pytest.fixture
+def page(tickets):
+    def client(**headers):
+        flags = Namespace(input=str(tickets), output=tickets.with_name("labels.jsonl"), text_column=None, encoding=None)
+        app = application(Session(LabelsFile.open(flags, verbatim=True), None, ["Billing"]), 80)
+        return TestClient(app, headers={"Host": "localhost:80", "Origin": "http://localhost:80"} | headers)
+
+    return client
+
+
+def test_answers_survive_a_restart_and_a_second_tab_doubles_none(page, tickets):
+    def saved():
+        lines = map(json.loads, tickets.with_name("labels.jsonl").read_text().splitlines())
+        return [(line["row"], line["label"] or line["status"]) for line in lines]
+
+    before, client = tickets.read_bytes(), page()
+    first = client.get("/state").json()["row"]
+    second = client.post("/answer", json={"row": first, "label": "x"}).json()["row"]
+    assert client.post("/answer", json={"row": first, "label": " billing"}).json()["row"] == second != first
+    third = client.post("/answer", json={"row": second, "status": "none fits"}).json()["row"]
+    assert saved() == [(first, "Billing"), (second, "none fits")]
+
+    client = page()
+    client.post("/answer", json={"row": client.get("/state").json()["row"], "label": "Invoices"})
+    assert client.post("/rename", json={"old": "Invoices", "new": "billing"}).json()["classes"] == [["Billing", 2]]
+    assert [client.post("/undo").json()["row"] for _ in range(3)][1:] == [third, second]
+    assert saved() == [(first, "Billing")] and tickets.read_bytes() == before
+    assert client.post("/answer", json={"row": first, "label": " "}).status_code == 422
+
+
+@pytest.mark.parametrize("headers", [{"Host": "other.test"}, {"Origin": "http://other.test"}, {"Origin": ""}])
+def test_only_the_page_itself_may_answer(page, headers, tickets):
+    assert page(**headers).post("/answer", json={"row": 2, "label": "x"}).status_code == 403
+    assert not tickets.with_name("labels.jsonl").exists()
+
+
+def test_corrections_hold_at_once_are_learned_and_survive_a_kill(model_folder, tmp_path):
+    pd.DataFrame({"text": TEXTS[:9], "label": LABELS[:9]}).to_csv(tmp_path / "a.csv", index=False)
+    flags = f"--examples={tmp_path}/a.csv", f"--corrections={tmp_path}/fixes.jsonl", "--dtype=float32"
+
+    def predictions(*texts):
+        return [answer["prediction"] for answer in ask("/predict", {"texts": texts})[1]["answers"]]
+
+    with serving(model_folder, *flags) as (_, ask), ThreadPoolExecutor(4) as pool:
+        change = {"texts": ["hiring now", TEXTS[0]], "labels": ["jobs", "login"]}
+        assert ask("/examples", change, {})[0] == 401
+        assert "'Login' is not a class" in ask("/examples", {"texts": ["a"], "labels": ["Login"]})[1]["detail"]
+        assert ask("/examples", change) == (200, {"examples": 10})
+        assert predictions("hiring now", TEXTS[0]) == ["jobs", "login"]
+        while "jobs" not in ask("/health")[1]["classes"]:
+            time.sleep(0.02)
+        assert predictions("hiring now please", "hiring now") == ["jobs", "jobs"]
+        assert ask("/examples", {"texts": [TEXTS[1]]}, method="DELETE") == (200, {"examples": 9})
+        assert all(
+            status == 200
+            for status, _ in pool.map(lambda n: ask("/examples", {"texts": [f"t{n}"], "labels": ["jobs"]}), range(8))
+        )
+        listed = ask("/examples")[1]["examples"]
+    with (tmp_path / "fixes.jsonl").open("a") as file:  # as a kill within a write leaves it
+        file.write('{"texts": ["tor')
+    replayed = Corrections(tmp_path / "fixes.jsonl", Task(TEXTS[:9], LABELS[:9], TaskOptions()), print)
+    assert replayed.listed() == listed and len(listed) == 17
+    assert (tmp_path / "fixes.jsonl").read_text().endswith("}\n")
+
+
+@pytest.mark.slow
+def test_the_threshold_follows_a_correction(model_folder, tmp_path):
+    texts, labels = coded(30, start=100)
+    model = AutoBatchICL.from_pretrained(model_folder, dtype="float32").fit(TEXTS[:15], LABELS[:15])
+    model.calibrate(texts, labels, 0.9), model.save_pretrained(tmp_path / "model")
+    with serving(tmp_path / "model", f"--corrections={tmp_path}/fixes.jsonl") as (_, ask):
+        version, query = ask("/health")[1]["version"], {"texts": [TEXTS[30]]}
+        assert "promise cannot be kept" in ask("/examples", {"texts": texts[:20], "labels": labels[:20]})[1]["detail"]
+        assert ask("/predict", query)[1]["answers"][0]["prediction"] == LABELS[30]
+        ask("/examples", {"texts": TEXTS[:15], "labels": LABELS[1:16]})
+        while ask("/health")[1]["version"] == version:
+            time.sleep(0.02)
+        assert ask("/predict", query)[1]["answers"][0]["prediction"] is None
+
+
+def test_corrections_are_off_without_a_token(model_folder, capsys, monkeypatch):
+    monkeypatch.delenv("BATCHICL_TOKEN", raising=False)
+    assert main(["serve", f"--model={model_folder}", "--corrections=fixes.jsonl"]) == 2
+    assert "needs BATCHICL_TOKEN" in capsys.readouterr().err
