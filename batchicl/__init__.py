@@ -1,22 +1,25 @@
 """Order-invariant few-shot learning with any Hugging Face causal language model."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from batchicl.auto import AutoBatchICL
+    from batchicl.batches import BatchPredictor
     from batchicl.estimator import BatchICLClassifier
+    from batchicl.student.student import Student
 
-__all__ = ["AutoBatchICL", "BatchICLClassifier"]
+__all__ = ["AutoBatchICL", "BatchICLClassifier", "BatchPredictor", "Student"]
+_MODULES = {
+    "AutoBatchICL": "auto",
+    "BatchICLClassifier": "estimator",
+    "BatchPredictor": "batches",
+    "Student": "student.student",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on demand, so that `batchicl --help` does not wait for torch and transformers.
-    if name == "AutoBatchICL":
-        from batchicl.auto import AutoBatchICL
-
-        return AutoBatchICL
-    if name == "BatchICLClassifier":
-        from batchicl.estimator import BatchICLClassifier
-
-        return BatchICLClassifier
+    # Imported on demand, so that `batchicl --help` and a student do not wait for torch and transformers.
+    if name in _MODULES:
+        return getattr(import_module(f"batchicl.{_MODULES[name]}"), name)
     raise AttributeError(f"module 'batchicl' has no attribute {name!r}")

@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import fields
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 import torch
@@ -18,11 +18,13 @@ from batchicl.aggregators.base import Aggregator, check_choice, check_has_scope
 from batchicl.format.location import Location
 from batchicl.learner import Learner
 from batchicl.lm_predictor import LMPredictor
-from batchicl.options import LoadOptions
+from batchicl.options import NO_ENCODER, LoadOptions
 from batchicl.prediction.calibration import CalibrationSet
 from batchicl.prediction.predictions import Predictions
 from batchicl.protocol import Query, Read, Site
 from batchicl.saved.source import Source
+from batchicl.student import distillation
+from batchicl.student.student import Student, Texts
 from batchicl.task.inputs import as_list, example_positions, field_names, read_texts, warn_of_errors, warn_of_unfinished
 from batchicl.task.kinds import LABELLING
 from batchicl.task.options import Kind, TaskOptions
@@ -36,7 +38,6 @@ from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.model.encoder import SentenceEncoder
 
 Model = TypeVar("Model", bound="AutoBatchICL")
-Texts = Iterable[str | Mapping[str, Any] | Sequence[str]]
 
 
 class AutoBatchICL:
@@ -58,7 +59,7 @@ class AutoBatchICL:
         tokenizer: Any,
         aggregator: str | Aggregator = "auto",
         *,
-        encoder: str | os.PathLike[str] | None = None,
+        encoder: str | os.PathLike[str] | Literal[False] | None = None,
         route: str = "auto",
         chat: bool | None = None,
         batch_tokens: int | None = None,
@@ -68,7 +69,7 @@ class AutoBatchICL:
         self.lm, self.tokenizer = lm, tokenizer
         engine = Engine(Backbone(lm, blocks, batch_tokens), tokenizer, route, chat, progress)
         self._learner = Learner(engine, aggregator)
-        if encoder is not None:
+        if encoder and encoder not in NO_ENCODER:
             engine.encoder = SentenceEncoder(Location(os.fspath(encoder)).reached(), engine.backbone.device)
         self._predictor: LMPredictor | None = None
         self._picked: frozenset[str] = frozenset()  # see `Task.picked`
@@ -81,7 +82,7 @@ class AutoBatchICL:
         *,
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
-        encoder: str | os.PathLike[str] | None = None,
+        encoder: str | os.PathLike[str] | Literal[False] | None = None,
         device_map: Any = None,
         revision: str | None = None,
         token: str | bool | None = None,
@@ -460,6 +461,25 @@ class AutoBatchICL:
             spans and moved_spans("\n".join(read), "\n".join(text), spans)
             for read, text, spans in zip(predictor.task.read_texts(texts), given, predictions.spans, strict=True)
         ]
+
+    def distill(self, texts: Texts, *, answers: int = distillation.ANSWERS) -> Student:
+        """Teach a student that is a thousand times as fast, and needs no LM.
+
+        The LM's answers are cached on disk, so the same call resumes after an interruption.
+
+        Args:
+            texts: Unlabelled texts like those to be classified; thousands, if you have them.
+            answers: The most that the LM is asked. It stops earlier if agreement levels off.
+
+        Returns:
+            A `Student`. It prints its agreement with this model on held-out texts, which is `agreement_`.
+
+        Example:
+            >>> model.distill(texts).predict(["My card was declined."])
+        """
+        fit = predictor_of(self, *LABELLING)
+        pool, teacher = distillation.pool_of(fit.task.read_texts(texts)), distillation.teacher_of(self._learner, fit)
+        return Student(distillation.distill(teacher, self._learner, pool, operator.index(answers)))
 
     def latents(
         self,

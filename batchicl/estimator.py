@@ -11,8 +11,9 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
 from batchicl.aggregators import Aggregator
-from batchicl.auto import AutoBatchICL, Texts, learner_of, predictor_of
+from batchicl.auto import AutoBatchICL, learner_of, predictor_of
 from batchicl.options import DEFAULT_MODEL
+from batchicl.student.student import Texts
 from batchicl.task.inputs import as_list, is_several, refuse_errors
 from batchicl.task.kinds.multi_label import from_indicators
 from batchicl.task.options import Kind

@@ -1,17 +1,20 @@
 """An LM that is ready to learn tasks. With `LMPredictor`, this is all that the layers above use of a model."""
 
-import copy
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
+from tokenizers import Tokenizer
 from torch import Tensor
 
 from batchicl.aggregators.base import Aggregator, check_choice, identity_of, named, resolve
 from batchicl.format.folder import TOKENIZER, SavedFolder
-from batchicl.format.schema import CalibrationRecord, TaskRecord
+from batchicl.format.location import is_hub_name
+from batchicl.format.schema import CalibrationRecord, ModelRecord, TaskRecord
 from batchicl.lm_predictor import LMPredictor, default_prior
+from batchicl.options import ENCODER_CLASSES
 from batchicl.prediction.calibration import CalibrationSet
 from batchicl.saved.calibration import SavedCalibration
 from batchicl.saved.examples import examples_file
@@ -26,6 +29,7 @@ from batchicl.wrappers.binding import BoundTask
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.model import identity
 from batchicl.wrappers.model.backbone import Backbone
+from batchicl.wrappers.model.encoder import fetch
 from batchicl.wrappers.model.induction import induction_scores
 from batchicl.wrappers.model.memory import in_smaller_batches
 
@@ -55,10 +59,14 @@ class Learner:
         """A saved model supplies its aggregator, unless one is given."""
         as_saved, options, training = aggregator == "auto", source.options, source.training()
         chosen = (source.aggregator() if as_saved else None) or aggregator
-        encoder, loaded = source.encoder(), source.load()
+        default_encoder = source.default_encoder() if as_saved else None
+        encoder, loaded = None if default_encoder else source.encoder(), source.load()
+        if default_encoder:
+            fetch(default_encoder)
         backbone = Backbone(loaded.lm, options.blocks, options.batch_tokens)
         engine = Engine(backbone, loaded.tokenizer, options.route, options.chat, options.progress)
         engine.origin, engine.suggested_dtype, engine.encoder = loaded.origin, loaded.suggested_dtype, encoder
+        engine.default_encoder = default_encoder
         engine.has_base_tokenizer = not (source.saved and source.saved.has(TOKENIZER))
         choices, training = (source.choices(backbone), training) if as_saved else ({}, Training(rows=training.rows))
         return cls(engine, chosen, source.saved_task, choices, source.calibration_on(backbone), training, source.saved)
@@ -73,14 +81,17 @@ class Learner:
 
     def frozen(self) -> "Learner":
         """As it was before any training: the same LM with no adapter, and the default aggregator."""
-        engine = copy.copy(self.engine)
-        engine.backbone = engine.backbone.without_adapter()
-        return Learner(engine, saved_task=self.saved_task)
+        return Learner(self.engine.without_adapter(), saved_task=self.saved_task)
 
     def with_aggregator(self, aggregator: str | Aggregator) -> "Learner":
         """The figures of a training run hold only for the aggregator that it gave."""
         training = self.training if aggregator is self.aggregator else Training(rows=self.training.rows)
         return replace(self, aggregator=aggregator, training=training)
+
+    def base_model(self) -> ModelRecord:
+        """By its name alone: a path would tell of the user's machine."""
+        record = self.engine.origin.record()
+        return record if is_hub_name(record.name) else ModelRecord(name="a local folder", revision=None)
 
     def about(self) -> dict[str, Any]:
         """How the LM runs, for a report."""
@@ -91,6 +102,8 @@ class Learner:
             "device": backbone.device.type,
         }
         where["encoder"] = self.engine.encoder and self.engine.encoder.origin.name
+        if default := self.engine.default_encoder:
+            where["encoder"] = f"{default}, from {ENCODER_CLASSES} classes on"
         return where | {"route": self.engine.choice[0], "chat": self.engine.chat, "window": backbone.window}
 
     def identity(self, task: Task | None = None, aggregator: Aggregator | None = None) -> dict[str, Any]:
@@ -102,10 +115,25 @@ class Learner:
             return self.engine.identity()
         aggregator = aggregator or resolve(self.aggregator, task.kind)
         of_task = task.with_prior(default_prior(task, aggregator)).identity()
-        return self.engine.identity() | of_task | {"the aggregator": identity_of(aggregator)}
+        return self.engine_for(task, aggregator).identity() | of_task | {"the aggregator": identity_of(aggregator)}
+
+    def engine_for(self, task: Task, aggregator: Aggregator) -> Engine:
+        return self.engine.for_classes(len(task.classes)) if aggregator.uses_encoder else self.engine
 
     def induction_scores(self, seed: int) -> Tensor:
         return induction_scores(self.engine.backbone, seed)
+
+    def token_embeddings(self) -> tuple[Tokenizer, np.ndarray]:
+        """A copy of the tokenizer, and the input embeddings [its vocabulary, width]."""
+        if (backend := getattr(self.engine.tokenizer.original, "backend_tokenizer", None)) is None:
+            raise ValueError("A student needs a fast tokenizer, and this LM has none.")
+        tokenizer, backbone = Tokenizer.from_str(backend.to_str()), self.engine.backbone
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        layer = backbone.base.get_input_embeddings()
+        tokens = torch.arange(tokenizer.get_vocab_size(), device=backbone.device).clamp_max(len(layer.weight) - 1)
+        with torch.no_grad(), backbone.borrowed():  # called, since its weights may be offloaded or adapted
+            return tokenizer, layer(tokens).float().cpu().numpy()
 
     def task(self, texts: Any, labels: Any, options: TaskOptions, **others: Any) -> Task:
         return Task(texts, labels, options, self.saved_task, self.engine.warn_once, **others)
@@ -127,14 +155,16 @@ class Learner:
         undecided = task.prior is None and default_prior(task, chosen) == "balanced"
         if undecided and (remark := unequal_classes(task.sizes())):
             self.engine.warn_once(remark, topic="unequal classes")
-        predictor = in_smaller_batches(self.engine.backbone, lambda: LMPredictor(self.engine, chosen, task, earlier))
+        engine = self.engine_for(task, chosen)
+        predictor = in_smaller_batches(engine.backbone, lambda: LMPredictor(engine, chosen, task, earlier))
         if predictor is None:
             raise MemoryError("The examples do not fit in memory. Use fewer or shorter ones, or a smaller model.")
         return predictor
 
     def fit_saved(self, task: Task) -> LMPredictor:
         """On other hardware, rounding could tip a choice such as the layer, so the saved ones are kept."""
-        predictor = self.fit(task, earlier=usable_tensors(self.saved, self.engine) if self.saved else None)
+        engine = self.engine_for(task, resolve(self.aggregator, task.kind))
+        predictor = self.fit(task, earlier=usable_tensors(self.saved, engine) if self.saved else None)
         if self.saved_choices and predictor.aggregator.choices(predictor.state) != self.saved_choices:
             predictor = self.fit(task, predictor.aggregator.with_options(**self.saved_choices), predictor)
         return predictor
@@ -151,15 +181,13 @@ class Learner:
         if predictor is None:
             aggregator = choice if isinstance(choice, Aggregator) else None if choice == "auto" else named(choice)
             return snapshot(self.engine, aggregator, task=self.saved_task, training=training)
-        choices = predictor.aggregator.choices(predictor.state)
-        bare = snapshot(
-            self.engine, predictor.aggregator, choices=choices, task=predictor.task.record(), training=training
-        )
+        choices, engine = predictor.aggregator.choices(predictor.state), predictor.lm.engine
+        bare = snapshot(engine, predictor.aggregator, choices=choices, task=predictor.task.record(), training=training)
         if not include_examples:
             return bare
         summary, tensors = predictor.unlabelled_summary, predictor.lm.as_tensors() if include_state else {}
         examples = examples_file(predictor.task, bool(summary), self._calibration_record(predictor))
-        state = State.of(self.engine, tensors) if tensors else None
+        state = State.of(engine, tensors) if tensors else None
         return replace(bare, examples=examples, state=state, unlabelled_summary=summary)
 
     def _calibration_record(self, predictor: LMPredictor) -> CalibrationRecord | None:

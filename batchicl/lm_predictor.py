@@ -16,7 +16,7 @@ from batchicl.prediction.extraction import Extractor
 from batchicl.prediction.predictions import Predictions, Scores
 from batchicl.prediction.predictor import Predictor, Request, Result, Work
 from batchicl.protocol import Query
-from batchicl.task.inputs import refuse_errors
+from batchicl.task.inputs import refuse_errors, warn_of_empty
 from batchicl.task.prior import Prior
 from batchicl.task.structured import as_answer
 from batchicl.task.task import Task
@@ -127,6 +127,7 @@ class LMPredictor(Predictor):
         texts, results = self.task.read_texts(texts), torch.empty(0, *empty)
         if not texts and not empty:
             raise ValueError("There are no texts.")
+        warn_of_empty(texts)
         refuse_errors(errors := self._past_the_window(texts) if passes else self.unreadable(texts, Request()))
         for rows, part in self.in_batches(
             lambda batch: work(list(map(Query, batch))), texts, errors, description, passes

@@ -2,12 +2,15 @@
 
 import os
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     import torch
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M"
+# It is consulted from this many classes on, where it gained on every tuning task. With fewer, it gains next to nothing.
+DEFAULT_ENCODER, ENCODER_CLASSES = "sentence-transformers/all-MiniLM-L6-v2", 8
+NO_ENCODER = (False, "none")
 ROUTES = ("auto", "packed", "cached", "plain")
 
 
@@ -24,8 +27,9 @@ class LoadOptions:
         "of the LM's weights (default: the best for the device)",
         choices=["auto", "float32", "bfloat16", "float16", "int8"],
     )
-    encoder: str | os.PathLike[str] | None = _option(
-        None, "a sentence encoder for the reader to consult too, such as sentence-transformers/all-mpnet-base-v2"
+    encoder: str | os.PathLike[str] | Literal[False] | None = _option(
+        None,
+        f"a sentence encoder for the reader to consult, or none (default: MiniLM from {ENCODER_CLASSES} classes on)",
     )
     device_map: Any = _option(None, "as in transformers, in place of a device", name=None)
     revision: str | None = _option(None, "a branch, tag or commit on the Hub")

@@ -24,7 +24,7 @@ from batchicl.protocol import Query
 from batchicl.task.unlabelled import RANDOM_ONE_IN
 from batchicl.utils.tensors import cached_tensors
 
-POOL, DRAWN, TEST, LABELS, ROUND, FOLDS = 500, 400, 300, 48, 16, 10
+POOL, DRAWN, TEST, LABELS, ROUND, FOLDS = 400, 300, 200, 48, 16, 10
 
 
 class Setting:
@@ -111,7 +111,10 @@ def main():
     parser.add_argument("--no-intervals", action="store_true")
     parser.add_argument("--cache", type=Path, default=Path("runs/labelling"))
     flags = parser.parse_args()
-    model, results = AutoBatchICL.from_pretrained(flags.model, "reader:zero_shot", dtype=flags.dtype, progress=False), []
+    model, results = (
+        AutoBatchICL.from_pretrained(flags.model, "reader:zero_shot", dtype=flags.dtype, progress=False),
+        [],
+    )
     for task in map(TaskData.load, flags.tasks):
         setting = Setting(model, task.in_scope(), flags.cache / Path(flags.model).name)
         for draw in range(flags.draws):

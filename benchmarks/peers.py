@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from scipy.special import softmax
 from sklearn.feature_extraction.text import HashingVectorizer
-from sklearn.linear_model import LogisticRegression, RidgeView
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import f1_score
 from sklearn.model_selection import KFold
 from sklearn.multiclass import OneVsRestClassifier
@@ -77,7 +77,7 @@ def mpnet_ridge(task, examples):
     read = task.task(examples)
     points = np.concatenate([embedded(*joined(examples.texts)), embedded(*read.wordings)])
     targets = [*map(read.classes.index, examples.labels), *range(len(read.classes))]
-    head = RidgeView(RIDGE_PENALTY).fit(points, np.eye(len(read.classes))[targets])
+    head = Ridge(RIDGE_PENALTY).fit(points, np.eye(len(read.classes))[targets])
     return lambda texts: softmax(10 * head.predict(embedded(*joined(texts))).astype(float), 1)
 
 

@@ -45,6 +45,7 @@ def printed_by(page):
 
 
 @pytest.mark.parametrize("page", sorted(name for name, code in PAGES.items() if code))
+@pytest.mark.slow
 def test_the_code_runs_and_prints_real_values(page, clone, monkeypatch):
     monkeypatch.setattr(
         loading, "load", lambda *_, **__: loading.Loaded(tiny_model(num_hidden_layers=24), tiny_tokenizer(), ORIGIN)

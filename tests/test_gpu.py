@@ -6,10 +6,10 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.torch import load_file
-from tiny import LABELS, QUERIES, TEXTS, tagged, tiny_model, trained_attention, wrap
+from tiny import LABELS, QUERIES, TEXTS, coded, tagged, tiny_model, trained_attention, wrap
 from training import train
 
-from batchicl import AutoBatchICL
+from batchicl import AutoBatchICL, analysis
 
 DEVICE = os.environ.get("BATCHICL_DEVICE") or ("cuda" if torch.cuda.is_available() else None)
 
@@ -74,3 +74,14 @@ def test_spans_agree_with_the_cpu():
         [[span["start"], span["score"]] for row in model.extract(tagged(4, 50)[0]) for span in row] for model in models
     )
     assert_allclose(*found, atol=1e-2)
+
+
+def test_suggestions_quality_and_a_student_agree_with_the_cpu(model_folder):
+    def results(device):
+        model = AutoBatchICL.from_pretrained(model_folder, device=device, dtype="float32").fit(*coded(18, start=900))
+        texts = coded(60)[0]
+        assert len(set(model.suggest(texts, 8))) == 8
+        return analysis.quality(model).accuracy, model.distill(texts).predict_proba(coded(9, start=500)[0])
+
+    for found, expected in zip(results(DEVICE), results("cpu"), strict=True):
+        assert_allclose(found, expected, atol=0.06)

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from batchicl.analysis import plots
-from batchicl.auto import AutoBatchICL, Texts, predictor_of
+from batchicl.auto import AutoBatchICL, predictor_of
 from batchicl.lm_predictor import LMPredictor
 from batchicl.prediction.predictions import ENTROPIES
 from batchicl.protocol import Examples
+from batchicl.student.student import Texts
 from batchicl.utils import autocast, drawing
 
 RESAMPLES, CENTRING_STEPS = 32, 30

@@ -17,9 +17,10 @@ from tabulate import tabulate
 
 from batchicl.analysis import plots
 from batchicl.analysis.cross_validation import HeldOut, cross_validate
-from batchicl.auto import AutoBatchICL, Texts, learner_of, predictor_of
+from batchicl.auto import AutoBatchICL, learner_of, predictor_of
 from batchicl.learner import Learner
 from batchicl.lm_predictor import LMPredictor
+from batchicl.student.student import Texts
 from batchicl.task.inputs import listed
 from batchicl.task.kinds import LABELLING
 from batchicl.task.spelling import shortened
@@ -33,8 +34,8 @@ LEVEL = 0.9
 # The mean confidence on unlabelled texts counts as this many labelled rows. It cannot see wrong labels or a missing
 # class, so it is shaded down. Both were chosen on tuning tasks, for the interval's coverage.
 CONFIDENCE_ROWS, CONFIDENCE_BIAS = 15, 0.03
-# The folds share their examples, so their mistakes go together (Bates et al., 2021), and a row counts as this much of an
-# independent one. It was chosen likewise.
+# The folds share their examples, so their mistakes go together (Bates et al., 2021), and a row counts as this much of
+# an independent one. It was chosen likewise.
 ROW_WEIGHT = 0.6
 # Each doubling of the labels gains about this share of what the one before gained.
 NEXT_GAIN = 0.7
@@ -175,7 +176,9 @@ def quality_of(learner: Learner, fit: LMPredictor, unlabelled: Texts | None = No
     if task.kind.single_label and fit.aggregator.calibrated:
         confidence = fit.unlabelled_confidence if unlabelled is None else _confidence(fit, unlabelled)
     if task.kind.single_label:
-        accuracy, interval = estimate(sum(each.given == each.wanted for each in fair), len(fair), confidence, ROW_WEIGHT)
+        accuracy, interval = estimate(
+            sum(each.given == each.wanted for each in fair), len(fair), confidence, ROW_WEIGHT
+        )
     else:
         accuracy, interval = _f1_with_interval(fair)
     right, given, wanted = (
@@ -218,10 +221,14 @@ def quality_of(learner: Learner, fit: LMPredictor, unlabelled: Texts | None = No
     )
 
 
-def estimate(right: int, rows: int, confidence: float | None = None, row_weight: float = 1.0) -> tuple[float, tuple[float, float]]:
+def estimate(
+    right: int, rows: int, confidence: float | None = None, row_weight: float = 1.0
+) -> tuple[float, tuple[float, float]]:
     """The mean and the interval of a beta posterior. Its prior is Jeffreys', with any `confidence` as more rows."""
     weight, share = (0, 0.0) if confidence is None else (CONFIDENCE_ROWS, max(confidence - CONFIDENCE_BIAS, 0))
-    posterior = beta(0.5 + row_weight * right + weight * share, 0.5 + row_weight * (rows - right) + weight * (1 - share))
+    posterior = beta(
+        0.5 + row_weight * right + weight * share, 0.5 + row_weight * (rows - right) + weight * (1 - share)
+    )
     low, high = posterior.interval(LEVEL)
     return float(posterior.mean()), (float(low), float(high))
 

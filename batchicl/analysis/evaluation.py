@@ -16,7 +16,6 @@ from scipy.special import softmax
 
 from batchicl.aggregators import Aggregator
 from batchicl.aggregators.base import identity_of, named, names, resolve
-from batchicl.aggregators.reader.aggregator import MAX_EXAMPLES
 from batchicl.analysis.baselines import ParallelLogits, Prompt, ZeroShot
 from batchicl.analysis.cells import Cell, Method, Predict, run_cell
 from batchicl.analysis.metrics import CALIBRATION_ROWS
@@ -29,6 +28,7 @@ from batchicl.saved.training import Training
 from batchicl.task.inputs import WrongTypeError
 from batchicl.task.kinds.base import TaskKind
 from batchicl.task.kinds.classification import default_wording
+from batchicl.task.limits import MAX_EXAMPLES
 from batchicl.task.prior import Prior, checked_prior
 from batchicl.task.spelling import shortened
 from batchicl.utils.hashing import digest_of, row_digest

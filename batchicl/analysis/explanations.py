@@ -10,9 +10,10 @@ from torch.nn.functional import one_hot
 
 from batchicl.aggregators.reader.aggregator import ReaderAggregator
 from batchicl.analysis import plots
-from batchicl.auto import AutoBatchICL, Texts, learner_of, predictor_of
+from batchicl.auto import AutoBatchICL, learner_of, predictor_of
 from batchicl.lm_predictor import LMPredictor
 from batchicl.protocol import Query
+from batchicl.student.student import Texts
 from batchicl.task.inputs import example_positions, refuse_errors
 from batchicl.task.kinds import LABELLING
 from batchicl.task.options import Kind

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from batchicl.aggregators import MeanAggregator
 from batchicl.analysis import plots
-from batchicl.auto import AutoBatchICL, Texts, learner_of, predictor_of
+from batchicl.auto import AutoBatchICL, learner_of, predictor_of
 from batchicl.lm_predictor import LMPredictor
 from batchicl.protocol import Query, Read
+from batchicl.student.student import Texts
 from batchicl.task.inputs import paired_lists
 from batchicl.utils import autocast, drawing
 

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchicl.analysis.explanations import reader_of
-from batchicl.auto import AutoBatchICL, Texts, predictor_of
+from batchicl.auto import AutoBatchICL, predictor_of
 from batchicl.lm_predictor import LMPredictor
+from batchicl.student.student import Texts
 from batchicl.task.inputs import refuse_errors
 from batchicl.task.kinds import LABELLING
 from batchicl.task.template import Fields

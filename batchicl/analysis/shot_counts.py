@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from batchicl.aggregators import Aggregator, ReaderAggregator
-from batchicl.aggregators.reader.aggregator import MAX_EXAMPLES
 from batchicl.analysis import plots, spectral
 from batchicl.analysis.bootstrap import entropy
 from batchicl.analysis.estimates import estimate, quality
@@ -20,6 +19,7 @@ from batchicl.analysis.evaluation import aggregators_for
 from batchicl.auto import AutoBatchICL, learner_of, predictor_of
 from batchicl.data.tasks import Rows, TaskData, TaskSource
 from batchicl.task.kinds import KINDS
+from batchicl.task.limits import MAX_EXAMPLES
 from batchicl.task.spelling import shortened
 from batchicl.utils import autocast, drawing
 from batchicl.utils.progress import progress_bar

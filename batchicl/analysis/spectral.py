@@ -11,8 +11,9 @@ from torch import Tensor
 
 from batchicl.aggregators.mean import USUAL_DEPTH
 from batchicl.analysis.baselines import ZeroShot
-from batchicl.auto import AutoBatchICL, Texts, predictor_of
+from batchicl.auto import AutoBatchICL, predictor_of
 from batchicl.protocol import Query, Read
+from batchicl.student.student import Texts
 from batchicl.task.inputs import as_list
 
 # As printed, the rule needs more examples than dimensions, so it is applied to this many principal components.

@@ -8,7 +8,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from batchicl.aggregators.reader.aggregator import check_size
 from batchicl.cli.flags import template_of
 from batchicl.data import columns
 from batchicl.data.answered import answered_rows, are_objects
@@ -22,6 +21,7 @@ from batchicl.data.table import Table, is_blank
 from batchicl.format.schema import TaskRecord
 from batchicl.task.inputs import as_several, listed
 from batchicl.task.kinds.classification import default_wording
+from batchicl.task.limits import check_size
 from batchicl.task.options import TaskOptions
 from batchicl.task.spelling import composed, flag_of
 from batchicl.task.structured import as_answer, as_objects, as_schema, settled

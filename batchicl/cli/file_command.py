@@ -3,7 +3,7 @@
 import os
 import sys
 from argparse import ArgumentParser, Namespace
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from batchicl.cli.flags import add_example_flags
@@ -22,37 +22,43 @@ def add_file_flags(parser: ArgumentParser, *formats: str) -> None:
 
 
 def run_job(flags: Namespace) -> None:
-    from batchicl.cli.inputs import Inputs
+    from batchicl.cli.models import read_inputs
     from batchicl.cli.output import OutputColumns, OutputOptions
 
     options = OutputOptions.of(flags)
     output, kind = _output(flags)
-    inputs = Inputs.read(flags)  # bad files are refused before a model is downloaded
+    inputs = read_inputs(flags)  # bad files are refused before a model is downloaded
 
-    from batchicl.cli.jobs.job import Job
+    from batchicl.cli.cascading import Cascading, hint_for
+    from batchicl.cli.jobs.job import PAGE_ROWS, STUDENT_PAGE_ROWS, Job
     from batchicl.cli.jobs.processes import joined
+    from batchicl.cli.student_inputs import StudentInputs
 
     inputs.check(flags, options)
-    assert inputs.table is not None
+    _, table, columns, _ = inputs.traffic
+    assert table is not None
+    is_student = isinstance(inputs, StudentInputs)
+    cascading = Cascading.read(flags, inputs) if getattr(flags, "agreement", None) is not None else None
     with joined(flags.device) as group:
         shown = flags.progress and group.rank == 0
         loaded = inputs.load(flags, device=group.device, progress=shown)
-        learner, task, calibration, _ = loaded
-        identity = learner.identity(task) | {
-            "the input": [inputs.table.digest, inputs.columns],
-            "the labels": repr(task.classes),
-            "the calibration": calibration and calibration.digest(),
-            "the answer options": [asdict(options), learner.saved_choices],
+        identity = loaded.identity() | {
+            "the input": [table.digest, columns],
+            "the labels": repr(loaded.task.classes),
+            "the calibration": loaded.calibration and loaded.calibration.digest(),
+            "the answer options": asdict(options),
+            "the cascade": cascading and cascading.identity(),
         }
 
         def prepare() -> OutputColumns:
             threshold = (predictor := loaded.fit()).abstention_threshold()
             if shown:
                 print(inputs.summary, *[threshold] * bool(threshold), file=sys.stderr)
-            return OutputColumns(predictor, options)
+            return cascading.output(loaded, predictor, options) if cascading else OutputColumns(predictor, options)
 
-        job = Job(inputs.table, inputs.columns, output, kind, identity, flags.restart, shown, task.kind.has_spans)
-        job.run(group, prepare)
+        job = Job(table, columns, output, kind, identity, flags.restart, shown, loaded.task.kind.has_spans)
+        page_rows, hint = (STUDENT_PAGE_ROWS, None) if is_student else (PAGE_ROWS, hint_for(flags))
+        replace(job, page_rows=page_rows, hint=hint).run(group, prepare)
 
 
 def _output(flags: Namespace) -> tuple[Path | None, str]:

@@ -157,4 +157,8 @@ def model_options(flags: Namespace) -> dict[str, Any]:
         from transformers.utils.logging import disable_progress_bar
 
         disable_progress_bar()
+    return load_options(flags)
+
+
+def load_options(flags: Namespace) -> dict[str, Any]:
     return {option.name: getattr(flags, option.name, option.default) for option in fields(LoadOptions)}

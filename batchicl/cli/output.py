@@ -1,21 +1,25 @@
 """From `Predictions` to the columns that a job writes and the server sends."""
 
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, NamedTuple, Self, cast
 
 import numpy as np
 import pyarrow as pa
+from cachetools import LRUCache
 
 from batchicl.prediction.predictions import ENTROPIES, Predictions
 from batchicl.prediction.predictor import Predictor, check_new_tokens
 from batchicl.task.structured import fields_of
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
+from batchicl.utils.hashing import digest_of
 from batchicl.utils.progress import no_bars
 
 DECIMALS = 4
+# The latest answers are kept, up to this many cells, so that a repeated text is computed once.
+KEPT_CELLS = 400_000
 # The column, or the key, that says why a row has no answer. It is there only if some row needs it.
 ERROR = "error"
 
@@ -89,8 +93,23 @@ class OutputColumns:
         self._columns_of = self._span_columns if task.kind.has_spans else self._columns_of
         self.columns = list(self._columns_of(self.predict([])))
         """With no values."""
+        self._kept: LRUCache[str, Answer] = LRUCache(KEPT_CELLS, _cells)
 
     def __call__(self, texts: Sequence[Fields]) -> list[Answer]:
+        keys = list(map(digest_of, texts))
+        known = {key: self._kept[key] for key in keys if key in self._kept}
+        new = {key: text for key, text in zip(keys, texts, strict=True) if key not in known}
+        for key, answer in zip(new, self._answers(list(new.values())), strict=True):
+            known[key] = answer
+            if not answer.error and _cells(answer) < KEPT_CELLS:  # memory may be free next time
+                self._kept[key] = answer
+        return [known[key] for key in keys]
+
+    def summary(self, rows: Iterable[list[Any]]) -> str | None:
+        """What there is to say of a whole job, from its rows' values."""
+        return None
+
+    def _answers(self, texts: Sequence[Fields]) -> list[Answer]:
         asked = [row for row, text in enumerate(texts) if any(text)]
         with no_bars():  # a job has a bar of its own
             predictions = self.predict([texts[row] for row in asked])
@@ -125,6 +144,8 @@ class OutputColumns:
         answer_type = pa.list_(label_type) if task.kind.multilabel else label_type
         yield Column("prediction", answer_type, table.labels(classes))
         yield _numbers("confidence", table.confidence)
+        if table.answered_by is not None:
+            yield Column("answered_by", pa.string(), table.answered_by.tolist())
         if options.in_scope and table.scope is not None:
             yield _numbers("in_scope", table.scope)
         for place, indices in enumerate(np.argsort(-table.probabilities, 1, kind="stable").T[: options.top_k], 1):
@@ -163,6 +184,11 @@ class OutputColumns:
             spans and [each for each in spans if each["score"] >= self.options.min_confidence] for spans in table.spans
         ]
         yield Column("spans", pa.list_(span), kept)
+
+
+def _cells(answer: Answer) -> int:
+    """A long value, such as a list of spans, counts as several."""
+    return 2 + sum(1 if isinstance(value, float) else 1 + len(str(value)) // 32 for value in answer.values)
 
 
 def _numbers(name: str, values: np.ndarray) -> Column:

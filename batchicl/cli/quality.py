@@ -29,7 +29,7 @@ def run(flags: Namespace) -> None:
 
 def read(flags: Namespace) -> "Inputs":
     from batchicl.analysis.estimates import check_report
-    from batchicl.cli.inputs import Inputs
+    from batchicl.cli.models import read_lm_inputs
     from batchicl.cli.output import OutputOptions
 
     for path in flags.report:
@@ -39,7 +39,7 @@ def read(flags: Namespace) -> "Inputs":
             for name in (flags.examples, flags.unlabelled, flags.calibration)
         ):
             raise ValueError(f"The report {path} would overwrite an input file. Choose another name.")
-    (inputs := Inputs.read(flags)).check(flags, OutputOptions())
+    (inputs := read_lm_inputs(flags)).check(flags, OutputOptions())
     return inputs
 
 

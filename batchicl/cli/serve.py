@@ -15,8 +15,9 @@ from batchicl.utils.extras import require
 if TYPE_CHECKING:
     from batchicl.cli.inputs import Loaded
     from batchicl.cli.serving.corrections import Corrections
-    from batchicl.learner import Learner
-    from batchicl.task.task import Task
+    from batchicl.cli.student_inputs import LoadedStudent
+
+    AnyLoaded = Loaded | LoadedStudent
 
 TOKEN = "BATCHICL_TOKEN"
 
@@ -50,13 +51,13 @@ def run(flags: Namespace) -> None:
     address = socket.getaddrinfo(flags.host or None, flags.port, family, flags=socket.AI_PASSIVE)[0][4][0]
     if not (token or flags.open or ipaddress.ip_address(address).is_loopback):
         raise ValueError(f"Anyone who can reach {address} could use this server. Set {TOKEN}, or else pass --open.")
-    from batchicl.cli.inputs import Inputs
+    from batchicl.cli.models import read_inputs
     from batchicl.cli.output import OutputColumns, OutputOptions
     from batchicl.cli.serving.app import application
     from batchicl.cli.serving.listening import listening, serve
     from batchicl.format.location import is_hub_name
 
-    inputs, options = Inputs.read(flags), OutputOptions.of(flags)
+    inputs, options = read_inputs(flags), OutputOptions.of(flags)
     inputs.check(flags, options)
     with listening(str(address), flags.port) as (listener, url), ExitStack() as locks:
         loaded, corrections = inputs.load(flags), None
@@ -65,46 +66,29 @@ def run(flags: Namespace) -> None:
         name = flags.model if is_hub_name(flags.model) else os.path.basename(os.path.abspath(flags.model))
         app = application(OutputColumns(loaded.fit(), options), flags.queue, token, name, corrections)
         if corrections:
-            _follow(corrections, loaded.learner, app.state.batcher, options)
+            _follow(corrections, loaded, app.state.batcher, options)
         print(f"Serving on {url}", file=sys.stderr, flush=True)
         serve(app, listener)
 
 
-def _corrected(loaded: "Loaded", path: Path, locks: ExitStack) -> "tuple[Loaded, Corrections]":
+def _corrected(loaded: "AnyLoaded", path: Path, locks: ExitStack) -> "tuple[AnyLoaded, Corrections]":
     from filelock import FileLock, Timeout
 
-    from batchicl.aggregators.base import resolve
-    from batchicl.aggregators.reader.aggregator import check_size
     from batchicl.cli.serving.corrections import Corrections
 
-    def check(task: "Task") -> None:
-        check_size(len(task), len(task.classes))
-        learner.bind(
-            task, False, resolve(learner.aggregator, task.kind).reads_whole_texts
-        )  # which refuses an example that is too long
-        if calibration:
-            calibration.usable(task, learner.training.rows)
-
-    learner, task, calibration, _ = loaded
     try:
         locks.enter_context(FileLock(f"{path}.lock", blocking=False))
     except Timeout:
         raise ValueError(f"Another server keeps its corrections in {path}. Choose another file.") from None
-    corrections = Corrections(path, task, check)
-    if corrections.task is not task:
-        loaded = loaded._replace(task=corrections.task, calibration=calibration and calibration.without_threshold())
-    return loaded, corrections
+    corrections = Corrections(path, loaded.task, loaded.check)
+    return loaded if corrections.task is loaded.task else loaded.with_task(corrections.task), corrections
 
 
-def _follow(corrections: "Corrections", learner: "Learner", batcher: Any, options: Any) -> None:
+def _follow(corrections: "Corrections", loaded: "AnyLoaded", batcher: Any, options: Any) -> None:
     from batchicl.cli.output import OutputColumns
-
-    def fit(task: "Task") -> Any:
-        earlier = batcher.output.predictor
-        calibration = earlier.calibration and earlier.calibration.without_threshold()
-        return learner.calibrated(learner.fit(task, earlier.aggregator, earlier), calibration)
 
     def serve(predictor: Any) -> None:
         batcher.output = OutputColumns(predictor, options)  # which sets the threshold first
 
-    corrections.learn_in_background(fit, serve, holds=batcher.output.predictor.aggregator.uses_exact_matches)
+    holds = batcher.output.predictor.uses_exact_matches
+    corrections.learn_in_background(lambda task: loaded.refit(task, batcher.output.predictor), serve, holds)

@@ -2,18 +2,18 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file
-from torch import Tensor
+from safetensors import SafetensorError, safe_open
 
 from batchicl.format.location import ADAPTER_CONFIG, CONFIG, Location
 from batchicl.format.schema import Config, Parsed, current_config, validated
+from batchicl.options import LoadOptions
 
 WEIGHTS = "batchicl_aggregator.safetensors"
 EXAMPLES = "batchicl_examples.json"
@@ -22,7 +22,8 @@ TRAINED_ROWS = "batchicl_trained_rows.json"
 UNLABELLED = "batchicl_unlabelled.safetensors"
 TOKENIZER = "batchicl_tokenizer.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-OWN_FILES = (WEIGHTS, EXAMPLES, STATE, TRAINED_ROWS, UNLABELLED, TOKENIZER)
+STUDENT, STUDENT_TOKENIZER = "batchicl_student.safetensors", "batchicl_student_tokenizer.json"
+OWN_FILES = (WEIGHTS, EXAMPLES, STATE, TRAINED_ROWS, UNLABELLED, TOKENIZER, STUDENT, STUDENT_TOKENIZER)
 OPTIONAL_FILES = (*OWN_FILES, ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 # While a save replaces the files, this subfolder holds the earlier ones, and they are what loads.
 PREVIOUS = ".batchicl_previous"
@@ -59,14 +60,17 @@ class SavedFolder:
         self._verify(file, path)
         return data
 
-    def tensors(self, file: str) -> dict[str, Tensor]:
+    def tensors(self, file: str, framework: str = "pt") -> dict[str, Any]:
         path = self.path(file)
-        with self.blaming(file):
-            tensors = load_file(path)
-        # They are views of a mapped file, which Windows would not let a later save replace.
-        tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+        with self.blaming(file), safe_open(path, framework) as opened:
+            # They may be views of a mapped file, which Windows would not let a later save replace.
+            tensors = {name: _copied(opened.get_tensor(name)) for name in opened.offset_keys()}
         self._verify(file, path)
         return tensors
+
+    def text(self, file: str) -> str:
+        self._verify(file, path := self.path(file))
+        return path.read_text(encoding="utf-8")
 
     @contextmanager
     def blaming(self, file: str) -> Iterator[None]:
@@ -82,6 +86,27 @@ class SavedFolder:
                 f"{file} in {self.location} is truncated or damaged, or was edited: its checksum is not the one "
                 f"in {CONFIG}."
             )
+
+
+class Found(NamedTuple):
+    """What a name stands for."""
+
+    location: Location
+    saved: SavedFolder | None
+
+    @classmethod
+    def at(cls, name: str | os.PathLike[str], options: LoadOptions) -> "Found":
+        access = {field.name: getattr(options, field.name) for field in fields(Location)[1:]}
+        location = Location(os.fspath(name), **access).reached()
+        return cls(location, SavedFolder.find(location))
+
+    @property
+    def is_student(self) -> bool:
+        return bool(self.saved and self.saved.config.student)
+
+
+def _copied(tensor: Any) -> Any:
+    return tensor.clone() if hasattr(tensor, "clone") else tensor.copy()
 
 
 def checksum(path: Path) -> str:

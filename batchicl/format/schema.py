@@ -101,6 +101,29 @@ class StateRecord(_Record):
     tried_with: list[str]
 
 
+class PromiseRecord(_Record):
+    """A threshold without the rows that it was set on, as a student and format 2 have it."""
+
+    precision: float
+    threshold: float
+    answered: float
+
+
+class StudentRecord(_Record):
+    """All of a student but its tables. A text appears only as a short hash."""
+
+    agreement: float
+    held_out: int
+    teacher_answers: int
+    log_prior: list[float]
+    class_sizes: list[int]
+    label_threshold: float
+    usual_lengths: list[int]
+    exact_matches: dict[str, tuple[int, ...]]
+    trained_rows: list[str]
+    promise: PromiseRecord | None = None
+
+
 class Config(_Record):
     """batchicl_config.json"""
 
@@ -110,10 +133,13 @@ class Config(_Record):
     settings: Settings
     tokenizer: TokenizerRecord | None
     encoder: ModelRecord | None
+    default_encoder: ModelRecord | None = None
+    """The one that it takes for a task of many classes. `encoder` is that of the saved task."""
     aggregator: AggregatorRecord | None
     task: TaskRecord | None
     training: TrainingRecord | None = None
     state: StateRecord | None = None
+    student: StudentRecord | None = None
     files: list[str]
     checksums: dict[str, str]
 
@@ -129,12 +155,6 @@ class CalibrationRecord(_Record):
     precision: float
     rows: list[tuple[tuple[str, ...], tuple[SavedLabel, ...], float | None]]
     threshold: ThresholdRecord | None
-
-
-class Format2Promise(_Record):
-    precision: float
-    threshold: float
-    answered: float
 
 
 class SummaryRecord(_Record):
@@ -154,7 +174,7 @@ class ExamplesFile(_Record):
     calibration: CalibrationRecord | None = None
     picked: list[str] = []
     unlabelled: list[dict[str, Any]] = Field(default=[], exclude=True)
-    promise: Format2Promise | None = Field(default=None, exclude=True)
+    promise: PromiseRecord | None = Field(default=None, exclude=True)
 
 
 class TokenizerFile(_Record):

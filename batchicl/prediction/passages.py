@@ -67,11 +67,9 @@ class Selection(NamedTuple):
 class PassageSelector:
     """Tells the message from boilerplate by its words. A model that sees more overrides the first four methods."""
 
-    def __init__(self, examples: Sequence[Fields]) -> None:
-        self.splitter, self._examples = (
-            Splitter.like(examples),
-            ["\n".join(text) for text in examples[:REFERENCE_EXAMPLES]],
-        )
+    def __init__(self, examples: Sequence[Fields], splitter: Splitter | None = None) -> None:
+        self.splitter = splitter or Splitter.like(examples)
+        self._examples = ["\n".join(text) for text in examples[:REFERENCE_EXAMPLES]]
 
     def caching(self) -> AbstractContextManager[Any]:
         """A context within which the model reads each distinct text once."""

@@ -1,11 +1,13 @@
 """What a predictor computes for some texts, and the table of answers that is made of it."""
 
+import copy
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import logit
 
 ENTROPIES = ("total_entropy", "expected_entropy", "mutual_information")
 
@@ -47,6 +49,8 @@ class Predictions:
     spans: np.ndarray | None = None
     """[texts] Lists of dicts with `start`, `end`, `text`, `label` and `score`. For JSON, those of the copied fields."""
     abstained: np.ndarray | None = None  # [texts]
+    answered_by: np.ndarray | None = None
+    """[texts] In a cascade, "student" or "lm"."""
     errors: dict[int, str] = field(default_factory=dict)
     """For each text that has no answer, the reason."""
 
@@ -67,6 +71,17 @@ class Predictions:
                 values[list(rows)] = getattr(part, name)
         return replace(self, **columns, errors=errors)  # type: ignore[arg-type]
 
+    def take(self, rows: Sequence[int]) -> "Predictions":
+        """These rows, any of which may be given several times."""
+        columns: dict[str, Any] = {
+            name: values[list(rows)] for name, values in vars(self).items() if isinstance(values, np.ndarray)
+        }
+        for name in (name for name, values in columns.items() if values.dtype == object):
+            columns[name] = np.fromiter(map(copy.deepcopy, columns[name]), object)  # the caller may edit one
+        return replace(
+            self, **columns, errors={at: self.errors[row] for at, row in enumerate(rows) if row in self.errors}
+        )
+
     @property
     def chosen(self) -> np.ndarray:
         """[texts, classes] Boolean."""
@@ -83,6 +98,14 @@ class Predictions:
         if self.threshold is None:
             return self.probabilities.max(1) * (1 if self.scope is None else self.scope)
         return np.where(self.chosen, self.probabilities, 1 - self.probabilities).prod(1)
+
+    @property
+    def margins(self) -> np.ndarray:
+        """[texts] How far each is from getting another answer, in nats. NaN where there is none."""
+        kept = self.probabilities.clip(1e-12, 1 - 1e-12)
+        if self.threshold is not None:
+            return np.abs(logit(kept) - logit(self.threshold)).min(1)
+        return np.diff(np.log(np.sort(kept, 1)[:, -2:]))[:, 0]
 
     def abstaining(self, rows: np.ndarray) -> "Predictions":
         """With no label in these rows too. `rows` is boolean."""

@@ -57,6 +57,7 @@ class Predictor(ABC):
             if exact_matches and task.kind.has_classes
             else ()
         )
+        self.uses_exact_matches = exact_matches
         self.calibration: CalibrationSet | None = None
         self.trained_rows: Collection[str] = ()
 
@@ -78,16 +79,20 @@ class Predictor(ABC):
         texts = self.task.read_texts(texts)
         request = Request(scope or abstain or neighbours > 0, min(neighbours, len(self.task)), max_new_tokens)
         threshold = self._required_threshold() if abstain else None
-        errors = self.unreadable(texts, request)
-        parts = self.in_batches(
-            partial(self.answer, request=request),
-            texts,
-            errors,
+        warn_of_empty(texts)
+        place_of: dict[Fields, int] = {}
+        places = [place_of.setdefault(text, len(place_of)) for text in texts]
+        predictions = self.of_distinct(list(place_of), request).take(places)
+        return threshold.applied(predictions, texts) if threshold else predictions
+
+    def of_distinct(self, texts: Sequence[Fields], request: Request) -> Predictions:
+        errors, description = (
+            self.unreadable(texts, request),
             "Generating" if self.task.kind.generates else "Predicting",
         )
+        parts = self.in_batches(partial(self.answer, request=request), texts, errors, description)
         predictions = self.answer([], request).scattered(parts, len(texts))
-        predictions = replace(predictions, errors=predictions.errors | errors)
-        return threshold.applied(predictions, texts) if threshold else predictions
+        return replace(predictions, errors=predictions.errors | errors)
 
     def answer(self, texts: Sequence[Fields], request: Request) -> Predictions:
         """For one batch."""
@@ -177,7 +182,6 @@ class Predictor(ABC):
 
         It skips the rows that have `errors`, and may add to those. `passes` is the cost of a text, if not the usual.
         """
-        warn_of_empty(texts)
         order = sorted(
             (row for row in range(len(texts)) if row not in errors), key=lambda row: -sum(map(len, texts[row]))
         )

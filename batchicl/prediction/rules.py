@@ -1,7 +1,7 @@
 """Rules over any predictor's logits: the class prior, and exact matches."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import numpy as np
 from scipy.special import expit, logit, softmax
@@ -38,9 +38,11 @@ def estimate_log_prior(logits: np.ndarray) -> np.ndarray:
 class ExactMatches:
     """A text that equals an example gets its labels, unless the examples disagree on it. So corrections hold."""
 
-    def __init__(self, examples: Iterable[tuple[Fields, tuple[int, ...]]]) -> None:
-        """Each example is its text, and the indices of its classes."""
-        self._copies: dict[Fields, dict[int, tuple[int, ...]]] = {}
+    def __init__(
+        self, examples: Iterable[tuple[Hashable, tuple[int, ...]]], key: Callable[[Fields], Hashable] = tuple
+    ) -> None:
+        """Each example is its text's `key`, and the indices of its classes."""
+        self._copies, self._key = dict[Hashable, dict[int, tuple[int, ...]]](), key
         for index, (text, labels) in enumerate(examples):
             self._copies.setdefault(text, {})[index] = labels
 
@@ -48,7 +50,7 @@ class ExactMatches:
         self, scores: Scores, texts: Sequence[Fields], multilabel: bool, kept: np.ndarray | None = None
     ) -> Scores:
         logits, scope = scores.logits.astype(np.float64), None if scores.scope is None else scores.scope.copy()
-        for row, text in enumerate(texts):
+        for row, text in enumerate(map(self._key, texts)):
             found = {labels for index, labels in self._copies.get(text, {}).items() if kept is None or kept[index]}
             if len(found) == 1:
                 mixed = (1 - CERTAINTY) * (expit if multilabel else softmax)(logits[row])

@@ -29,8 +29,9 @@ def model_card(config: Config, name: str) -> str:
         pipeline_tag=kind.pipeline,
         tags=["few-shot", "in-context-learning"],
     )
-    usage = ["from batchicl import AutoBatchICL", "", f"model = AutoBatchICL.from_pretrained({name!r})"]
-    if EXAMPLES not in config.files:
+    loader = "Student" if config.student else "AutoBatchICL"
+    usage = [f"from batchicl import {loader}", "", f"model = {loader}.from_pretrained({name!r})"]
+    if EXAMPLES not in config.files and not config.student:
         usage.append("model.fit(texts, labels)  # your own examples")
     usage.append(f"model.{kind.method}(new_texts)")
     aggregator = config.aggregator
@@ -46,8 +47,7 @@ def model_card(config: Config, name: str) -> str:
         f"---\n{metadata.to_yaml()}\n---",
         MARK,
         "# A batchicl model",
-        "It learns a task from a few examples, in any order. The base model is downloaded separately, under its own "
-        "licence." + _ADAPTER * (ADAPTER_WEIGHTS in config.files),
+        _summary(config),
         f"Its examples, and any off-topic texts or calibration rows, are in `{EXAMPLES}`."
         if EXAMPLES in config.files
         else "It holds no file of examples.",
@@ -59,6 +59,19 @@ def model_card(config: Config, name: str) -> str:
         textwrap.indent(json.dumps(settings, indent=2, ensure_ascii=False), "    "),
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def _summary(config: Config) -> str:
+    if student := config.student:
+        return (
+            "This student is a linear model that needs no LM. It gave its teacher's answer on "
+            f"{student.agreement:.0%} of {student.held_out:,} held-out texts. It has the base model's tokenizer, "
+            "weights that derive from its embeddings, and a short hash of each of the teacher's examples."
+        )
+    return (
+        "It learns a task from a few examples, in any order. The base model is downloaded separately, under its own "
+        "licence." + _ADAPTER * (ADAPTER_WEIGHTS in config.files)
+    )
 
 
 def _named(model: ModelRecord) -> dict[str, Any]:

@@ -2,17 +2,17 @@
 
 import os
 import warnings
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 
 from batchicl.aggregators.base import Aggregator, identity_of, restore
-from batchicl.format.folder import ADAPTER_WEIGHTS, EXAMPLES, TOKENIZER, UNLABELLED, SavedFolder
+from batchicl.format.folder import ADAPTER_WEIGHTS, EXAMPLES, TOKENIZER, UNLABELLED, Found, SavedFolder
 from batchicl.format.location import ADAPTER_CONFIG, Location, is_hub_name
 from batchicl.format.schema import AdapterConfig, ExamplesFile, ModelRecord, TaskRecord
-from batchicl.options import LoadOptions
+from batchicl.options import DEFAULT_ENCODER, NO_ENCODER, LoadOptions
 from batchicl.saved.calibration import SavedCalibration
 from batchicl.saved.examples import restore_task
 from batchicl.saved.tokenizer import saved_tokenizer
@@ -35,10 +35,17 @@ class Source:
 
     @classmethod
     def find(cls, name: str | os.PathLike[str], options: LoadOptions) -> "Source":
+        return cls.of(Found.at(name, options), options)
+
+    @classmethod
+    def of(cls, found: Found, options: LoadOptions) -> "Source":
         """Reads no weights."""
-        access = {field.name: getattr(options, field.name) for field in fields(Location)[1:]}
-        location = Location(os.fspath(name), **access).reached()
-        saved = SavedFolder.find(location)
+        location, saved = found
+        if found.is_student:
+            raise ValueError(
+                f"{location} is a student, which has no LM. Load it with batchicl.Student.from_pretrained, or use "
+                "batchicl predict or serve."
+            )
         if saved is None:
             if options.base_model is not None:
                 raise ValueError(f"base_model= is for a saved batchicl model, and {location} is not one.")
@@ -110,6 +117,8 @@ class Source:
         if self.saved is None:
             return False
         config, encoder = self.saved.config, self.options.encoder and os.fspath(self.options.encoder)
+        if encoder in NO_ENCODER:
+            return not (config.encoder or identity.difference(config.base_model, backbone))
         same_encoder = encoder in (None, config.encoder and config.encoder.name)
         return same_encoder and not identity.difference(config.base_model, backbone)
 
@@ -129,10 +138,24 @@ class Source:
         is_as_saved = all(getattr(self.options, name) == getattr(settings, name) for name in ("chat", "dtype"))
         return known if is_as_saved and self.options.base_model is None else None
 
+    def default_encoder(self) -> Location | None:
+        """For the "auto" aggregator. It goes by the call alone, and never by what is cached.
+
+        An LM in a folder gets none, since that call would otherwise never touch the network.
+        """
+        if self.options.encoder is not None:
+            return None
+        record = ModelRecord(name=DEFAULT_ENCODER, revision=None) if is_hub_name(self.lm.name) else None
+        if record := self.saved.config.default_encoder if self.saved else record:
+            return replace(self.lm, name=record.name, revision=record.revision, subfolder=None)
+        return None
+
     def encoder(self) -> SentenceEncoder | None:
         """The one that was asked for, or else the saved one."""
         options, record = self.options, self.saved.config.encoder if self.saved else None
-        if options.encoder is not None and not (record and record.name == options.encoder):
+        if options.encoder in NO_ENCODER:
+            return None
+        if options.encoder and not (record and record.name == options.encoder):
             record = ModelRecord(name=os.fspath(options.encoder), revision=None)
         if record is None:
             return None

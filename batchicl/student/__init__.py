@@ -1,1 +1,1 @@
-"""A small model that imitates a fitted one, and the cascade of the two. None of it imports torch."""
+"""Distillation into a linear model that needs no LM, and a cascade from it to the LM."""

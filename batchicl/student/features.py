@@ -25,20 +25,22 @@ class Terms(NamedTuple):
     tokens: csr_matrix  # [texts, vocabulary]
 
 
-def terms_of(texts: Sequence[Fields], tokenizer: Tokenizer) -> list[Terms]:
+def terms_of(texts: Sequence[Fields], tokenizer: Tokenizer, vocabulary: int) -> list[Terms]:
     """For each field."""
     fields = []
     for number, values in enumerate(zip(*texts, strict=True)):
         spaced = [f" {' '.join(value[:MAX_CHARACTERS].casefold().split())} " for value in values]
         points = np.frombuffer("".join(spaced).encode("utf-32-le"), np.uint32)
-        encoded = [each.ids for each in tokenizer.encode_batch_fast([text[:-1] for text in spaced], add_special_tokens=False)]
+        encoded = [
+            each.ids for each in tokenizer.encode_batch_fast([text[:-1] for text in spaced], add_special_tokens=False)
+        ]
         tokens, sizes = np.fromiter(chain.from_iterable(encoded), np.uint32), np.fromiter(map(len, encoded), int)
         bag = np.ones(len(tokens), np.float32), tokens.astype(np.int32), np.append(0, sizes.cumsum())
         fields.append(
             Terms(
                 _hashed(points, np.fromiter(map(len, spaced), int), CHARACTER_RUNS, 2 * number),
                 _hashed(tokens, sizes, TOKEN_RUNS, 2 * number + 1),
-                csr_matrix(bag, (len(texts), tokenizer.get_vocab_size())),
+                csr_matrix(bag, (len(texts), vocabulary)),
             )
         )
     return fields
@@ -51,12 +53,15 @@ def unit_rows(matrix: csr_matrix, weights: np.ndarray) -> csr_matrix:
     return csr_matrix((values / np.sqrt(squares + 1e-9).repeat(sizes), matrix.indices, matrix.indptr), matrix.shape)
 
 
-def overlaps(fields: Sequence[Terms]) -> np.ndarray:
-    """[texts, pairs of fields + 1] How much of its tokens each field shares with the first; and a constant."""
-    first, *others = (field.tokens for field in fields)
-    shared = [other.copy().sign().multiply(first.copy().sign()).sum(1).A1 for other in others]
-    shares = [count / np.diff(part.indptr).clip(1) for count, other in zip(shared, others, strict=True) for part in (first, other)]
-    return np.column_stack([*shares, np.ones(first.shape[0])]).astype(np.float32)
+def overlaps(fields: Sequence[Terms]) -> list[np.ndarray]:
+    """Each [texts] The share of the first field's terms that another has, and the reverse."""
+    shares = []
+    for other in fields[1:]:
+        for pair in zip(fields[0], other, strict=True):
+            first, second = (part.copy().sign() for part in pair)
+            shared = first.multiply(second).sum(1).A1
+            shares += [shared / part.sum(1).A1.clip(1) for part in (first, second)]
+    return shares
 
 
 def _hashed(items: np.ndarray, sizes: np.ndarray, runs: Sequence[int], salt: int) -> csr_matrix:

@@ -37,13 +37,13 @@ class UnlabelledSummary:
         return {"log_prior": np.array([log_prior.get(wording, 0.0) for wording in wordings], np.float32)}
 
 
-def sample_of(texts: Iterable[Fields]) -> list[Fields]:
+def sample_of(texts: Iterable[Fields], size: int = MAX_UNLABELLED) -> list[Fields]:
     """Distinct texts, chosen and sorted by a hash, so that their order cannot matter. Memory is bounded."""
     kept: dict[bytes, Fields] = {}
     remaining = iter(texts)
-    while part := list(islice(remaining, 4 * MAX_UNLABELLED)):
+    while part := list(islice(remaining, 4 * size)):
         kept |= {hashlib.sha256(json.dumps(text).encode()).digest(): text for text in part if any(map(str.strip, text))}
-        kept = dict(sorted(kept.items())[:MAX_UNLABELLED])
+        kept = dict(sorted(kept.items())[:size])
     return list(kept.values())
 
 

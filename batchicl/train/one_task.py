@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 import sacrebleu
 
-from batchicl.aggregators.reader.aggregator import MAX_EXAMPLES
 from batchicl.data.tasks import Rows, TaskData
 from batchicl.lm_predictor import LMPredictor
 from batchicl.prediction.metrics import by_row
 from batchicl.task.inputs import as_several
 from batchicl.task.kinds.base import indicator_matrix
+from batchicl.task.limits import MAX_EXAMPLES
 from batchicl.task.task import Task
 from batchicl.train.base_module import Measures
 from batchicl.utils.hashing import row_digest

@@ -4,7 +4,6 @@ from importlib.util import find_spec
 
 _EXTRAS = {
     "datasets": ("Reading a Hugging Face data set", ("datasets",)),
-    "encoder": ("A sentence encoder", ("sentence_transformers",)),
     "json": ("Generating JSON", ("jsonschema", "llguidance")),
     "plots": ("Plotting", ("matplotlib",)),
     "serve": ("The server", ("fastapi", "uvicorn")),

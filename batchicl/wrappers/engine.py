@@ -1,5 +1,6 @@
 """A model and its tokenizer, with the choice of route. It outlives any one task."""
 
+import copy
 import warnings
 from collections.abc import Callable
 from functools import cached_property
@@ -9,7 +10,7 @@ import torch
 
 from batchicl.format.location import Location
 from batchicl.format.schema import Trials
-from batchicl.options import check_route
+from batchicl.options import ENCODER_CLASSES, check_route
 from batchicl.task.template import Template
 from batchicl.utils.hashing import digest_of
 from batchicl.wrappers.chat import knows_its_template
@@ -53,6 +54,30 @@ class Engine:
         """Whether the tokenizer is known to be the one that comes with the base model."""
         self.suggested_dtype: torch.dtype | None = None
         self.encoder: SentenceEncoder | None = None
+        self.default_encoder: Location | None = None
+
+    def without_adapter(self) -> "Engine":
+        other = copy.copy(self)
+        other.backbone = self.backbone.without_adapter()
+        vars(other).pop("_with_encoder", None)
+        return other
+
+    def for_classes(self, count: int) -> "Engine":
+        """With any default encoder, if there are enough classes for it."""
+        return self._with_encoder if self.default_encoder and count >= ENCODER_CLASSES else self
+
+    @cached_property
+    def _with_encoder(self) -> "Engine":
+        assert self.default_encoder is not None
+        other = copy.copy(self)
+        try:
+            other.encoder = SentenceEncoder(self.default_encoder.reached(), self.backbone.device)
+        except OSError as error:
+            raise OSError(
+                f"From {ENCODER_CLASSES} classes on, the reader also consults {self.default_encoder}. {error} Run this "
+                "once online, or do without it: pass encoder=False to from_pretrained, or --encoder none."
+            ) from error
+        return other
 
     @cached_property
     def origin(self) -> Location:

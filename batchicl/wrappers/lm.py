@@ -203,7 +203,8 @@ class TaskLM:
         return CueScores(self.prompter.answers.unterminated)
 
     def _weights_now(self) -> str:
-        return f"{_placement(self.engine.backbone)} {identity.quick_fingerprint(self.engine.backbone)}"
+        encoded = self.engine.encoder is not None
+        return f"{_placement(self.engine.backbone)} {identity.quick_fingerprint(self.engine.backbone)} {encoded}"
 
     def _check_unmoved(self) -> None:
         """Caches and an aggregator's state stay on the device, and in the dtype, that they were made in."""

@@ -80,6 +80,7 @@ def test_automatic_beta_has_the_least_leave_one_out_loss(lm, labels):
     assert wrap(lm, BayesAggregator(calibrate=False)).fit(TEXTS[:6], list(labels)).state_.beta == pytest.approx(best)
 
 
+@pytest.mark.slow
 def test_automatic_layer_has_the_least_leave_one_out_loss(monkeypatch):
     lm, labels = tiny_model(num_hidden_layers=10), ["a", "b"] * 3
 

@@ -160,6 +160,7 @@ def test_divergence_and_knee():
     assert shot_counts.knee([2, 4], [20, 40]) is None
 
 
+@pytest.mark.slow
 def test_shots_on_reused_latents_equal_fresh_fits(task_folder, monkeypatch):
     arguments = task_folder("one"), wrap(), "reader:zero_shot"
     with pytest.warns(UserWarning, match="Stopping at 4"):
@@ -183,6 +184,7 @@ def test_the_shots_command(labelled_file, model_folder, tmp_path, capsys):
 def test_the_shots_command_says_when_early_agreement_does_not_last(agreement, warned, monkeypatch, tmp_path, capsys):
     curve = {"shots": [1, 2, 4], "examples": [2, 4, 8], "agreement": agreement, "accuracy": [60.0, 70.0, 90.0]}
     result = {"stable": 2, "knee": 4, "spectral": None, "curve": curve}
+    result |= {"rows": 50, "interval": [80.0, 95.0], "all_labels": None}
     monkeypatch.setattr("batchicl.analysis.shot_counts.shots_needed", lambda *_, **__: result)
     assert main(["shots", "task.csv", "--output", str(tmp_path)]) == 0
     out = capsys.readouterr().out

@@ -82,7 +82,9 @@ def test_quality_names_wrong_labels_confusions_and_small_classes_with_no_pass(lm
 def test_labels_that_mean_nothing_are_judged_as_chance():
     chance = random.Random(0)
     report = analysis.quality(
-        wrap(aggregator="reader:zero_shot").fit([words(n, 3) for n in range(60)], [chance.choice("ab") for _ in range(60)])
+        wrap(aggregator="reader:zero_shot").fit(
+            [words(n, 3) for n in range(60)], [chance.choice("ab") for _ in range(60)]
+        )
     )
     assert report.interval[0] < 0.5 < report.interval[1] + 0.1
 
@@ -177,6 +179,7 @@ def test_only_the_page_itself_may_answer(page, headers, tickets):
     assert not tickets.with_name("labels.jsonl").exists()
 
 
+@pytest.mark.slow
 def test_corrections_hold_at_once_are_learned_and_survive_a_kill(model_folder, tmp_path):
     pd.DataFrame({"text": TEXTS[:9], "label": LABELS[:9]}).to_csv(tmp_path / "a.csv", index=False)
     flags = f"--examples={tmp_path}/a.csv", f"--corrections={tmp_path}/fixes.jsonl", "--dtype=float32"

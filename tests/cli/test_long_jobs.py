@@ -97,6 +97,7 @@ def test_a_killed_job_resumes(command, unbroken, tmp_path, capsys):
     assert_same_rows((tmp_path / "out.csv").read_text(), unbroken)
 
 
+@pytest.mark.slow
 def test_changes_are_noticed(command, tmp_path, model_folder, labelled_file, monkeypatch, capsys):
     with monkeypatch.context() as patch:
         fail_at(patch, OutputColumns, "__call__", 2, KeyboardInterrupt())
@@ -175,6 +176,7 @@ def test_a_batch_that_runs_out_of_memory_is_tried_smaller(aggregator, error):
     assert learner_of(model).engine.backbone.batch_tokens < 768
 
 
+@pytest.mark.slow
 def test_a_text_too_long_for_memory_alone_has_no_answer(lm):
     model = wrap(lm, ReaderAggregator.from_pretrained(passages=False)).fit(TEXTS, LABELS)
     expected = model.predict_proba(QUERIES)

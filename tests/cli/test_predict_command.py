@@ -141,6 +141,7 @@ def test_help_does_not_wait_for_torch():
     assert not any(name in result.stderr for name in (b"torch", b"lightning", b"datasets", b"matplotlib"))
 
 
+@pytest.mark.slow
 def test_predicting_loads_no_training_or_plotting_library():
     code = "import sys; from batchicl import AutoBatchICL; print(*sys.modules)"
     loaded = set(subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split())

@@ -25,6 +25,7 @@ TEXTS, LABELS = coded(9)
 QUERIES = coded(24, start=100)[0]
 
 
+@pytest.mark.slow
 def test_it_answers_as_the_model_does_refuses_the_rest_and_finishes_on_sigterm(model_folder, tmp_path):
     model = AutoBatchICL.from_pretrained(model_folder, dtype="float32").fit(TEXTS, LABELS)
     model.save_pretrained(tmp_path)
@@ -64,6 +65,7 @@ def test_it_answers_as_the_model_does_refuses_the_rest_and_finishes_on_sigterm(m
         assert "secret" not in server.communicate(timeout=60)[1]
 
 
+@pytest.mark.slow
 def test_it_generates(model_folder, tmp_path):
     model = AutoBatchICL.from_pretrained(model_folder, dtype="float32").fit(TEXTS[:2], [{"a": True}, {"a": False}])
     model.save_pretrained(tmp_path)
@@ -127,6 +129,7 @@ def test_a_short_request_waits_for_one_batch_and_a_long_one_is_not_starved():
         ("1.5", '[{{"a": [{}]}}]', 422),
     ],
 )
+@pytest.mark.slow
 def test_a_large_body_of_the_wrong_type_is_refused_in_little_memory(item, wrap, status):
     body = '{"texts": ' + wrap.format(",".join([item] * ((MAX_BYTES - 99) // (len(item) + 1)))) + "}"
     with TestClient(application(OutputColumns(TfidfPredictor(), OutputOptions()), 4096, None)) as client:

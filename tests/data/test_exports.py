@@ -8,7 +8,7 @@ from argparse import ArgumentParser
 import pytest
 
 from batchicl.cli import COMMANDS
-from batchicl.cli.inputs import Inputs
+from batchicl.cli.models import read_inputs
 
 ONE = {"It broke": "refund", "So good": "praise", "Money back": "refund"}
 SEVERAL = {"It broke": ["late", "refund"], "So good": ["praise"], "Money back": ["refund"], "Where": ["late"]}
@@ -22,7 +22,7 @@ def read(tmp_path, model_folder):
         parser.set_defaults(command=command)
         files = ["--examples", str(tmp_path / name), "--input", str(tmp_path / "in.csv"), "--model", str(model_folder)]
         (tmp_path / "in.csv").write_text("text\nHello\n")
-        return Inputs.read(parser.parse_args([*files, *flags]))
+        return read_inputs(parser.parse_args([*files, *flags]))
 
     return inputs
 

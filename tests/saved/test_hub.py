@@ -34,6 +34,7 @@ assert_array_equal(loaded.predict_proba(QUERIES), model.predict_proba(QUERIES))
 """
 
 
+@pytest.mark.slow
 def test_a_push_leaves_out_the_examples_and_loads_by_name(hub, model_folder):
     commit = hub.serve_folder("team/base", model_folder)
     assert "examples were not uploaded" in hub.python(START + WITHOUT_EXAMPLES).stderr
@@ -162,6 +163,7 @@ def test_an_lm_that_the_caller_loaded_is_saved_with_its_own_commit(hub, model_fo
     assert json.loads((tmp_path / "saved/batchicl_config.json").read_bytes())["base_model"]["revision"] == commit
 
 
+@pytest.mark.slow
 def test_a_new_repo_is_private_unless_told_otherwise(hub, model_folder):
     hub.serve_folder("team/base", model_folder)
     hub.python(

@@ -90,6 +90,7 @@ def test_a_new_class_keeps_the_readers_probability():
 
 
 @pytest.mark.parametrize("config", ["lora", "finetune"])
+@pytest.mark.slow
 def test_the_table_is_true_of_the_saved_model_and_the_next_command_runs(run, capsys, config, model_folder):
     texts, labels = [*TEXTS, *TEXTS[::3]], [*LABELS, *LABELS[::3]]
     texts = [f"{words(n, 2)} {text.split()[n % 2 + 1]}" for n, text in enumerate(texts)]
@@ -150,6 +151,7 @@ def test_a_saved_start_keeps_its_label_names_and_the_input_is_never_overwritten(
     assert "id" in pd.read_json(rows, lines=True)
 
 
+@pytest.mark.slow
 def test_pairs_several_labels_and_generation(run):
     pairs = [{"a": text, "b": words(text, 1)} for text in TEXTS]
     model = load(run(pairs, **{"data.text_columns": ["a", "b"]})).fit(pairs[6:], LABELS[6:])
@@ -165,6 +167,7 @@ def test_pairs_several_labels_and_generation(run):
     assert model.generate(QUERIES[:2]) == ["praise"] * 2
 
 
+@pytest.mark.slow
 def test_gradient_checkpointing_changes_no_weight(run):
     plain, saving = (load_file(run(**{"model.gradient_checkpointing": on}) / ADAPTER) for on in (False, True))
     assert any(weight.any() for name, weight in plain.items() if "lora_B" in name)

@@ -24,6 +24,7 @@ from batchicl.train.on_latents.synthetic import synthetic_bank
 READER = ReaderAggregator.from_pretrained()
 
 
+@pytest.mark.slow
 def test_synthetic_training_needs_no_data_learns_and_repeats(tmp_path, capsys):
     sizes = {"data.synthetic_episodes": 120, "data.validation_episodes": 20, "trainer.accumulate_grad_batches": 2}
     for name in ("a", "b"):
@@ -43,6 +44,7 @@ def test_synthetic_training_needs_no_data_learns_and_repeats(tmp_path, capsys):
     assert wrap(aggregator=first).fit(TEXTS, LABELS).predict_proba(QUERIES).shape == (4, 4)
 
 
+@pytest.mark.slow
 def test_training_on_task_folders_reads_each_latent_once(task_folder, model_folder, tmp_path, monkeypatch, capsys):
     task_folder("one"), task_folder("two")
     settings = {
@@ -73,6 +75,7 @@ def test_a_bank_holds_the_features_that_inference_computes(task_folder, tmp_path
     assert_allclose(probabilities, model.predict_proba(others.texts), atol=0.02)  # banks are in half precision
 
 
+@pytest.mark.slow
 def test_the_hub_config_names_data_sets_that_reach_the_loader(task_folder, model_folder, tmp_path, monkeypatch):
     asked, stand_in = [], TaskData.load(task_folder("one"))
 
@@ -133,6 +136,7 @@ def finetune(tmp_path, model_folder, labelled_file):
     return lambda **more: train("finetune", tmp_path / "run", **settings | more)
 
 
+@pytest.mark.slow
 def test_a_changed_lm_gets_new_latents_and_does_not_resume(finetune, tmp_path, monkeypatch):
     def counts():
         assert finetune() == 0

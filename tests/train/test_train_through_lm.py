@@ -128,6 +128,7 @@ def test_a_killed_run_resumes_to_the_same_weights(settings, tmp_path, config):
     torch.testing.assert_close(weights(tmp_path / "broken"), weights(tmp_path / "whole"), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_changed_file_does_not_resume(settings, labelled_file, tmp_path):
     assert train("attention", tmp_path, **settings) == 0
     before = weights(tmp_path)

@@ -107,6 +107,7 @@ class Counts(Recites):
 
 
 @pytest.mark.parametrize(("period", "steps"), [("14", range(256, 257)), ("999", range(300, 400))])
+@pytest.mark.slow
 def test_an_answer_without_end_stops_when_it_loops_or_fills_the_window(period, steps):
     model = wrap(tiny_model("gpt2"), aggregator := Counts()).fit(TEXTS[:4], LABELS[:4], kind="generation")
     with pytest.warns(UserWarning, match="no sign of ending"):

@@ -62,6 +62,7 @@ def cudnn_flags(monkeypatch):
     return flags
 
 
+@pytest.mark.slow
 def test_cudnn_is_kept_out_of_attention_also_where_blocks_run_again(cudnn_flags, model_folder, labelled_file, tmp_path):
     settings = {"model.base_model": str(model_folder), "data.file": str(labelled_file), "data.episodes": 1}
     assert train("lora", tmp_path, **settings, **{"model.gradient_checkpointing": True}) == 0

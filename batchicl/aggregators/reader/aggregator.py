@@ -27,11 +27,11 @@ from batchicl.format.schema import FORMAT_1_VIEWS, validated
 from batchicl.prediction.passages import PassageSelector
 from batchicl.prediction.predictions import Scores
 from batchicl.protocol import LM, Assessment, Context, Examples, Query
+from batchicl.task.limits import check_size
 from batchicl.task.template import Fields
 from batchicl.task.unlabelled import first_new, to_read
 
 SHIPPED = Path(__file__).with_name("weights")
-MAX_EXAMPLES, MAX_CLASSES = 5_000, 200
 MAX_OFF_TOPIC = 500
 # With more weightings than this, each is fitted again for every chunk of queries, which bounds memory.
 MAX_KEPT_HEADS = 64
@@ -114,7 +114,7 @@ class ReaderAggregator(Aggregator):
     kinds = ("classification", "multi_label")
     extras = ("descriptions", "off_topic")
     contexts = ("parallel", "zero_shot", "one_shot")
-    portable = calibrated = True
+    portable = calibrated = uses_encoder = True
     earlier_options: ClassVar[dict[str, Any]] = {
         "views": FORMAT_1_VIEWS,
         "trust_width": 0,
@@ -292,11 +292,3 @@ def _off_topic(lm: LM, featuriser: Featuriser, passages: PassageSelector | None,
         texts = chain.from_iterable(parts)
     sample = first_new(texts, (query.fields for query in examples.queries), MAX_OFF_TOPIC)
     return featuriser.of_texts(lm, sample) if sample else None
-
-
-def check_size(examples: int, classes: int) -> None:
-    limits = f"The reader takes up to {MAX_EXAMPLES:,} examples in {MAX_CLASSES} classes"
-    if examples > MAX_EXAMPLES:
-        raise ValueError(f"{limits}, not {examples:,} examples. Use a sample; with this much data, try fine-tuning.")
-    if classes > MAX_CLASSES:
-        raise ValueError(f"{limits}, not {classes:,} classes. Check that these are the labels, or merge classes.")

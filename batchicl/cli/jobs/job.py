@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -26,7 +27,8 @@ from batchicl.utils.progress import progress_bar
 
 # A page is what the journal keeps at a time. It is the same on all hardware and for any number of processes,
 # so that a job can resume on others, with equal batches.
-PAGE_ROWS = 128
+PAGE_ROWS, STUDENT_PAGE_ROWS = 128, 4_096
+LONG_SECONDS = 3_600
 _REMARKS = {
     "empty": "had no text, and got no prediction",
     "abstained": "were not sure enough, and got no prediction",
@@ -48,6 +50,9 @@ class Job:
     progress: bool
     verbatim: bool = False
     """Whether texts are taken just as the file has them, as offsets need."""
+    page_rows: int = PAGE_ROWS
+    hint: str | None = None
+    """What to say if the job is going to be long."""
 
     def run(self, group: ProcessGroup, prepare: Callable[[], OutputColumns]) -> None:
         if any(other != self.identity for other in group.gather(self.identity)):
@@ -55,7 +60,7 @@ class Job:
         with Journal(self._folder(), self.identity, self.restart) if group.rank == 0 else nullcontext() as journal:
             done = group.gather(journal and journal.pages)[0]
             if done and journal:
-                print(f"Resuming after {min(done * PAGE_ROWS, self.table.count):,} rows.", file=sys.stderr)
+                print(f"Resuming after {min(done * self.page_rows, self.table.count):,} rows.", file=sys.stderr)
             try:
                 output = prepare()
                 self._answer(group, output, journal, done)
@@ -73,15 +78,16 @@ class Job:
         return cached_assets_path("batchicl", "jobs", digest_of(self.identity))
 
     def _answer(self, group: ProcessGroup, output: OutputColumns, journal: Journal | None, done: int) -> None:
-        pages = islice(batched(self.table.rows(), PAGE_ROWS), done, None)
-        left = max(0, self.table.count - done * PAGE_ROWS)
+        pages = islice(batched(self.table.rows(), self.page_rows), done, None)
+        left = max(0, self.table.count - done * self.page_rows)
+        start, count, hint = time.monotonic(), 0, self.hint if journal else None
         with progress_bar(left, "Predicting", "row", enabled=self.progress and group.rank == 0) as bar:
             for turn in batched(pages, group.size):
                 answered = None
                 if group.rank < len(turn):
                     rows, texts = turn[group.rank], self._texts(turn[group.rank])
                     answered = {
-                        "texts": self._digest(rows),
+                        "texts": self._digest(rows, texts),
                         "numbers": [row.number for row in rows],
                         "answers": output(texts),
                     }
@@ -89,21 +95,25 @@ class Job:
                     if journal:
                         journal.append(page)
                     bar.update(len(page["answers"]))
+                    count += len(page["answers"])
+                if hint and (seconds := (time.monotonic() - start) / count * (left - count)) > LONG_SECONDS:
+                    print(f"\nThis will take about {seconds / 3_600:.1f} hours more. {hint}", file=sys.stderr)
+                    hint = None
 
     def _texts(self, rows: list[Row]) -> list[Fields]:
         return [tuple(texts_of(row, self.columns, self.table, self.verbatim)) for row in rows]
 
-    def _digest(self, rows: list[Row]) -> str:
-        return digest_of([row.number for row in rows], self._texts(rows))
+    def _digest(self, rows: list[Row], texts: list[Fields]) -> str:
+        return digest_of([row.number for row in rows], texts)
 
     def _publish(self, output: OutputColumns, journal: Journal) -> None:
         has_errors = any(error for page in journal.read() for *_, error in page["answers"])
 
         def rows() -> Iterator[list[Any]]:
             answers, count = journal.read(), 0
-            for page in batched(self.table.rows(), PAGE_ROWS):
+            for page in batched(self.table.rows(), self.page_rows):
                 answer: dict[str, Any] = next(answers, {})
-                if answer.get("texts") != self._digest(page):
+                if answer.get("texts") != self._digest(page, self._texts(page)):
                     count = -1
                     break
                 count += len(page)
@@ -116,7 +126,7 @@ class Job:
         columns = self.table.columns + unused_names(names, self.table.columns)
         known = self.table.types or [None] * len(self.table.columns)
         if self.format == "html":
-            texts = (text for page in batched(self.table.rows(), PAGE_ROWS) for (text,) in self._texts(page))
+            texts = (text for page in batched(self.table.rows(), self.page_rows) for (text,) in self._texts(page))
             Highlighted(zip(texts, (cells[len(known)] for cells in rows()), strict=True)).save(journal.draft)
         else:
             write_table(journal.draft, self.format, columns, [*known, *types], rows)
@@ -128,6 +138,8 @@ class Job:
             sys.stdout.flush()
         print(f"Wrote {self.table.count:,} rows to {self.path or 'standard output'}.", file=sys.stderr)
         _remark(journal, self.table.unit)
+        if summary := output.summary(values for page in journal.read() for values, _, _ in page["answers"]):
+            print(summary, file=sys.stderr)
 
 
 def _remark(journal: Journal, unit: str) -> None:

@@ -96,7 +96,10 @@ class LatentEpisodes(TaskModule):
         with progress_bar(len(plan), "Reading latents", "task", enabled=True) as bar:
             for recipe, task in plan:
                 recipe = replace(recipe, model=recipe.model or str(base_model))
-                model, name = partial(load, recipe.model, encoder=recipe.encoder), f"{recipe.model} {recipe.encoder}"
+                model, name = (
+                    partial(load, recipe.model, encoder=recipe.encoder or False),
+                    f"{recipe.model} {recipe.encoder}",
+                )
                 if name not in self._lm_identities:
                     self._lm_identities[name] = learner_of(model()).identity()
                 banks.append(cached_bank(task, recipe, self.cache, self._lm_identities[name], model))

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from batchicl.aggregators import NearestAggregator, ReaderAggregator
-from batchicl.aggregators.reader.aggregator import check_size
 from batchicl.aggregators.reader.combiner import best_threshold
 from batchicl.format.schema import TaskRecord
 from batchicl.learner import Learner
@@ -18,6 +17,7 @@ from batchicl.prediction.metrics import by_row
 from batchicl.prediction.predictions import Predictions
 from batchicl.probes.logistic import Batch, fit_logistic
 from batchicl.saved.snapshot import Snapshot
+from batchicl.task.limits import check_size
 from batchicl.train import one_task
 from batchicl.train.base_module import LOSS, AggregatorModule, Measures
 from batchicl.train.through_lm.module import LMModule

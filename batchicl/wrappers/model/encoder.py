@@ -1,25 +1,34 @@
-"""An optional sentence encoder, which the reader consults beside the LM."""
+"""A sentence encoder, which the reader consults beside the LM."""
 
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 import torch
+from huggingface_hub import snapshot_download
 from torch import Tensor
 
 from batchicl.format.location import LM_CONFIG, Location, is_hub_name
 from batchicl.utils import autocast
-from batchicl.utils.extras import require
 from batchicl.utils.tensors import fingerprint
 
 # Each call sets the tokenizer's padding and truncation, so threads take turns.
 _LOCK = threading.Lock()
 
 
+def fetch(location: Location) -> None:
+    """So that a model that has loaded once works offline for any task. A failure shows if the encoder is needed."""
+    if not location.local_files_only and replace(location, local_files_only=True).folder is None:
+        name, access = location.for_loaders()
+        with suppress(Exception):  # of whichever HTTP library this huggingface_hub uses
+            snapshot_download(name, allow_patterns=["*.json", "vocab.txt", "model.safetensors"], **access)
+
+
 class SentenceEncoder:
     """A sentence-transformers model that embeds texts as unit vectors."""
 
     def __init__(self, location: Location, device: torch.device, trust_remote_code: bool = False) -> None:
-        require("encoder")
         from sentence_transformers import SentenceTransformer
         from sentence_transformers.util import ORIGINAL_TRANSFORMER_MODELS
 

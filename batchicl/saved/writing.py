@@ -1,0 +1,98 @@
+"""Writing a model or a student to a folder or to the Hub."""
+
+import json
+import os
+import warnings
+from collections.abc import Callable, Collection
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+
+from batchicl.format.folder import EXAMPLES, STUDENT, checksum
+from batchicl.format.location import CONFIG
+from batchicl.format.replacing import check_no_other_adapter, listed_in, replacing
+from batchicl.format.schema import FORMAT, Config
+from batchicl.saved.card import CARD, MARK, model_card
+from batchicl.task.inputs import WrongTypeError
+from batchicl.utils.files import writing
+
+Writer = Callable[[Path], dict[str, Any]]
+"""Puts files in an empty folder, and returns the config's fields."""
+
+
+def save(folder: str | os.PathLike[str], write: Writer) -> None:
+    folder = Path(folder)
+    with replacing(folder) as new:
+        _write(new, write, "path/to/this/folder", with_card=not (folder / CARD).exists() or _is_ours(folder / CARD))
+        _check_same_sort(new, listed_in(folder / CONFIG), folder)
+
+
+def push(repo_id: str, write: Writer, private: bool | None, token: str | bool | None, commit_message: str) -> str:
+    """In one commit, which also removes what is left of an earlier push. Returns the commit's URL."""
+    from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi  # which is slow to import
+
+    api = HfApi(token=token)
+    repo_id = api.create_repo(repo_id, private=private is not False, exist_ok=True).repo_id
+    repo = api.model_info(repo_id)
+    if private and not repo.private:  # the flag counts only where the repo is new
+        raise ValueError(
+            f"{repo_id} exists and is public, so nothing was uploaded. Make it private, or choose another name."
+        )
+    there = {file.rfilename for file in repo.siblings or ()}
+    with TemporaryDirectory() as scratch, TemporaryDirectory() as downloads, writing(Path(scratch)):
+
+        def fetch(name: str) -> Path:
+            return Path(api.hf_hub_download(repo_id, name, revision=repo.sha, cache_dir=downloads))
+
+        new, ours = Path(scratch), there & listed_in(fetch(CONFIG) if CONFIG in there else None)
+        _write(new, write, repo_id, with_card=CARD not in there or _is_ours(fetch(CARD)))
+        _check_same_sort(new, ours, repo_id)
+        check_no_other_adapter(new, there - ours, fetch, repo_id)
+        stale = sorted(name for name in ours if not (new / name).exists())
+        if EXAMPLES in stale:
+            warnings.warn(f"Examples from an earlier push stay in the history of {repo_id}.", stacklevel=4)
+        added = [CommitOperationAdd(path.name, path) for path in sorted(new.iterdir())]
+        deleted = [CommitOperationDelete(name) for name in stale]
+        return api.create_commit(repo_id, [*added, *deleted], commit_message=commit_message).commit_url
+
+
+def check_room_for_student(earlier: Collection[str], place: object) -> None:
+    """`earlier` are the files of the save that is there."""
+    if earlier and STUDENT not in earlier:
+        raise FileExistsError(f"{place} holds a model with an LM, which a student would replace. Choose another place.")
+
+
+def _check_same_sort(new: Path, earlier: Collection[str], place: object) -> None:
+    if (new / STUDENT).exists():
+        check_room_for_student(earlier, place)
+
+
+def _write(folder: Path, write: Writer, name: str, with_card: bool) -> None:
+    config = Config(
+        **write(folder),
+        format=FORMAT,
+        written_by=f"batchicl {version('batchicl')}",
+        files=sorted(os.listdir(folder)),
+        checksums={path.name: checksum(path) for path in sorted(folder.iterdir())},
+    )
+    text = as_json(config)
+    (folder / CONFIG).write_text(text, encoding="utf-8")
+    if with_card:
+        (folder / CARD).write_text(model_card(Config(**json.loads(text)), name), encoding="utf-8")
+
+
+def _is_ours(card: Path) -> bool:
+    return MARK.encode() in card.read_bytes()
+
+
+def as_json(record: BaseModel) -> str:
+    def plain(value: Any) -> Any:
+        if isinstance(value, np.generic):
+            return value.item()
+        raise WrongTypeError(f"Cannot save {value!r}: options and labels must be JSON data.")
+
+    return json.dumps(record.model_dump(by_alias=True), indent=1, ensure_ascii=False, default=plain) + "\n"

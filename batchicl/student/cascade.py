@@ -1,0 +1,83 @@
+"""A student answers where it is sure and the LM elsewhere, with a promised agreement (after Zeighami et al., 2025)."""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import bdtr
+
+from batchicl.prediction.abstention import RISK
+from batchicl.prediction.predictions import Predictions, Scores
+from batchicl.prediction.predictor import Predictor, Request
+from batchicl.student.teacher import Teacher, agrees
+from batchicl.task.template import Fields
+
+# The sample is large enough that about this many of its rows may disagree, within the bounds.
+DISAGREEMENTS, MIN_ROWS, MAX_ROWS = 20, 300, 3_000
+
+
+def check_agreement(agreement: float) -> None:
+    if not 0 < agreement <= 0.999:
+        raise ValueError(f"--agreement is a share above 0 and up to 0.999, such as 0.97, not {agreement:g}.")
+
+
+def sample_size(agreement: float) -> int:
+    return min(max(round(DISAGREEMENTS / (1 - agreement)), MIN_ROWS), MAX_ROWS)
+
+
+def drawn(texts: Callable[[], Iterable[Fields]], size: int, seed: str) -> list[Fields]:
+    """Rows with a text, each as likely as any other, with replacement. So neither order nor copies matter."""
+    count = sum(map(any, texts()))
+    times = Counter(random.Random(seed).choices(range(count), k=size) if count else ())
+    return [text for at, text in enumerate(filter(any, texts())) for _ in range(times[at])]
+
+
+def threshold_for(margins: np.ndarray, agreed: np.ndarray, agreement: float) -> float:
+    """The student may answer above this margin. Both arrays are of a random sample of the rows.
+
+    The share of all rows that the student answers wrongly only grows as the threshold falls. So exact binomial tests
+    from the top, up to the first that fails, need no correction for their number.
+    """
+    allowed = int((bdtr(np.arange(len(agreed)), len(agreed), 1 - agreement) <= RISK).sum()) - 1
+    wrong = np.sort(margins[~agreed & ~np.isnan(margins)])[::-1]
+    # A row at the threshold must not pass it through rounding in another batch.
+    return math.inf if allowed < 0 else float(wrong[allowed]) + 1e-4 if allowed < len(wrong) else -math.inf
+
+
+class Cascade(Predictor):
+    """A text that the LM has answered already keeps that answer. With no student, the LM answers all."""
+
+    def __init__(self, student: Predictor | None, teacher: Teacher, sample: Sequence[Fields], agreement: float) -> None:
+        super().__init__(teacher.predictor.task, passages=False, exact_matches=False)
+        self.student, self.teacher, self.label_threshold = student, teacher, teacher.predictor.label_threshold
+        if student is None:
+            return
+        # The student's training rows go to the LM, so they say nothing of the threshold.
+        is_known, guesses = np.array([text in teacher.asked for text in sample], bool), student.predict(sample)
+        self.threshold = threshold_for(guesses.margins, is_known | agrees(guesses, teacher(sample)), agreement)
+
+    def score(self, texts: Sequence[Fields], details: bool = False) -> Scores:
+        return self.teacher.predictor.score(texts, details)
+
+    def of_distinct(self, texts: Sequence[Fields], request: Request) -> Predictions:
+        model = self.teacher.predictor
+        if self.student is None:
+            return replace(model.of_distinct(texts, request), answered_by=np.full(len(texts), "lm"))
+        guesses = self.student.of_distinct(texts, request)
+        is_known = np.array([text in self.teacher.asked for text in texts], bool)
+        is_sure = (guesses.margins > self.threshold) & ~is_known
+        sure, known = np.flatnonzero(is_sure).tolist(), np.flatnonzero(is_known).tolist()
+        answered = self.teacher([texts[row] for row in known])
+        readable = np.flatnonzero(~np.isnan(answered.probabilities).any(1)).tolist()
+        known = [known[at] for at in readable]  # the others are asked again, for the reason
+        rest = sorted(set(range(len(texts))) - {*sure, *known})
+        parts = [
+            (sure, guesses.take(sure)),
+            (known, answered.take(readable)),
+            (rest, model.of_distinct([texts[row] for row in rest], request)),
+        ]
+        table = guesses.scattered(parts, len(texts))
+        return replace(table, answered_by=np.where(is_sure, "student", "lm"))

@@ -1,0 +1,54 @@
+import json
+
+import pytest
+
+from batchicl.options import DEFAULT_ENCODER
+
+SCRIPT = """
+import json, shutil
+import numpy as np
+from huggingface_hub import constants
+from tiny import words
+from batchicl import AutoBatchICL
+
+texts, labels, new = [words(n, 3) for n in range(16)], [f"class {n // 2}" for n in range(16)], [words(99, 3)]
+
+
+def answers(count=16, name="me/lm", **options):
+    model = AutoBatchICL.from_pretrained(name, **options).fit(texts[:count], labels[:count], list_labels=False)
+    return model, model.predict_proba(new)
+
+
+few, _ = answers(14)  # which is all that runs online
+assert np.array_equal(few.predict_proba(new), answers(14, encoder=False, local_files_only=True)[1])
+many, offline = answers(local_files_only=True)
+assert np.array_equal(offline, answers()[1])
+without = answers(encoder=False)[1]
+assert not np.allclose(offline, without, atol=1e-3) and np.array_equal(without, answers(aggregator="reader")[1])
+few.save_pretrained("few"), many.save_pretrained("many")
+assert np.allclose(AutoBatchICL.from_pretrained("many").predict_proba(new), offline, atol=1e-5)
+grown = AutoBatchICL.from_pretrained("few").add_examples(texts[14:], labels[14:], new_classes=labels)
+assert np.allclose(grown.predict_proba(new), offline, atol=1e-4)
+
+shutil.rmtree(f"{constants.HF_HUB_CACHE}/models--sentence-transformers--all-MiniLM-L6-v2")
+answers(14, local_files_only=True)
+try:
+    answers(local_files_only=True)
+except OSError as error:
+    print(error)
+"""
+
+
+@pytest.mark.slow
+def test_many_classes_get_the_encoder_whatever_is_cached(hub, model_folder, encoder_folder, tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    SentenceTransformer(str(encoder_folder)).save(str(tmp_path / "encoder"), create_model_card=False)
+    hub.serve_folder("me/lm", model_folder)
+    commit = hub.serve_folder(DEFAULT_ENCODER, tmp_path / "encoder")
+    assert "encoder=False" in hub.python(SCRIPT, tmp_path).stdout
+    few, many = (json.loads((tmp_path / name / "batchicl_config.json").read_text()) for name in ("few", "many"))
+    assert few["encoder"] is None and (many["encoder"]["name"], many["encoder"]["revision"]) == (
+        DEFAULT_ENCODER,
+        commit,
+    )
