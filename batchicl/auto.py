@@ -228,6 +228,7 @@ class AutoBatchICL:
         instruction: str | None = None,
         template: str | None = None,
         label_names: Mapping[Any, str] | None = None,
+        label_order: Sequence[Any] | None = None,
         list_labels: bool | None = None,
         kind: Kind | None = None,
         descriptions: Mapping[Any, str] | None = None,
@@ -249,6 +250,8 @@ class AutoBatchICL:
             instruction: What the task is, in a sentence.
             template: How an example is written, such as "Review: {text}\\nSentiment: {label}".
             label_names: How labels are worded in the prompt. By default as given, with spaces for underscores.
+            label_order: The labels from lowest to highest, for the reader, as an ordered pandas Categorical has them.
+                Numbers need none: their order is used where the examples bear it out.
             list_labels: Whether the instruction lists the labels. By default, unless they fill half the window.
             kind: "classification", the default; "multi_label", the default if the labels are lists; "generation";
                 or "spans", the default if they are lists of dicts with `start`, `end` and `label`.
@@ -267,7 +270,7 @@ class AutoBatchICL:
         Example:
             >>> model.fit(["I was charged twice.", "The app crashes."], ["billing", "technical"])
         """
-        options = TaskOptions(kind, instruction, template, label_names, list_labels, descriptions, schema)
+        options = TaskOptions(kind, instruction, template, label_names, list_labels, descriptions, schema, label_order)
         others = {"unlabelled": unlabelled, "off_topic": off_topic, "prior": prior}
         task = self._learner.task(texts, labels, options, **others, new_classes=as_list(new_classes, "new_classes"))
         task = task.with_picked(self._picked | (self._predictor.task.picked if self._predictor else set()))

@@ -1,7 +1,7 @@
 """`AutoBatchICL` as a scikit-learn classifier."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from enum import Enum
 from functools import lru_cache
 from typing import Any, Self
@@ -17,6 +17,7 @@ from batchicl.student.student import Texts
 from batchicl.task.inputs import as_list, is_several, refuse_errors
 from batchicl.task.kinds.multi_label import from_indicators
 from batchicl.task.options import Kind
+from batchicl.task.ordering import categories_of
 from batchicl.task.prior import Prior
 
 
@@ -43,6 +44,7 @@ class BatchICLClassifier(ClassifierMixin, BaseEstimator):
         instruction: str | None = None,
         template: str | None = None,
         label_names: Mapping[Any, str] | None = None,
+        label_order: Sequence[Any] | None = None,
         list_labels: bool | None = None,
         descriptions: Mapping[Any, str] | None = None,
         prior: Prior | None = None,
@@ -50,17 +52,17 @@ class BatchICLClassifier(ClassifierMixin, BaseEstimator):
     ) -> None:
         self.model, self.aggregator = model, aggregator
         self.instruction, self.template = instruction, template
-        self.label_names, self.list_labels = label_names, list_labels
+        self.label_names, self.label_order, self.list_labels = label_names, label_order, list_labels
         self.descriptions, self.prior, self.new_classes = descriptions, prior, new_classes
 
     def fit(self, X: Texts, y: Any, unlabelled: Texts | None = None, off_topic: Texts | None = None) -> Self:
         base = self.model
         if not isinstance(base, AutoBatchICL):
             base = _loaded(os.fspath(base), _modified(base))
-        names = "instruction", "template", "label_names", "list_labels", "descriptions", "prior", "new_classes"
-        options = {name: getattr(self, name) for name in names}
+        options = {name: value for name, value in self.get_params(False).items() if name not in ("model", "aggregator")}
         matrix = from_indicators(y)
-        y = y if matrix or hasattr(y, "features") else as_list(y, "labels")  # a data set's column has the labels' names
+        # A data set's column has the labels' names, and a Categorical their order.
+        y = y if matrix or hasattr(y, "features") or categories_of(y) else as_list(y, "labels")
         kind: Kind = "multi_label" if matrix or any(map(is_several, y)) else "classification"
         model = base.with_aggregator(learner_of(base).aggregator if self.aggregator == "auto" else self.aggregator)
         self.model_ = model.fit(X, y, **options, kind=kind, unlabelled=unlabelled, off_topic=off_topic)

@@ -64,6 +64,10 @@ class Examples:
     """In place of `unlabelled` after loading: what `Aggregator.summarise_unlabelled` gave."""
     spans: Sequence[tuple[Any, ...]] = ()
     """For each example, its spans as (start, end, index of the class), in characters of its fields joined by lines."""
+    class_ranks: Tensor | None = None
+    """[classes] Each one's place, from 0, where there are three or more and they may be ordered."""
+    order_is_stated: bool = False
+    """If not, `class_ranks` only says that the labels are numbers, which may be ids."""
     self_training: bool = False
     """Whether `unlabelled` comes from a save of format 2, whose answers rest on guessed labels for those texts."""
 

@@ -26,7 +26,7 @@ from batchicl.analysis.report import Report
 from batchicl.data.tasks import TaskData
 from batchicl.prediction.predictions import Predictions
 
-MPNET = "sentence-transformers/all-mpnet-base-v2"
+MPNET, MINILM = "sentence-transformers/all-mpnet-base-v2", "sentence-transformers/all-MiniLM-L6-v2"
 # The embeddings have unit length, so scikit-learn's default penalty would leave the probabilities almost flat.
 INVERSE_PENALTY = 100
 RIDGE_PENALTY = 1.0
@@ -37,15 +37,15 @@ def joined(texts: list[dict[str, str]]) -> list[str]:
 
 
 @cache
-def encoder():
+def encoder(name):
     from sentence_transformers import SentenceTransformer
 
-    return SentenceTransformer(MPNET)
+    return SentenceTransformer(name)
 
 
 @cache  # all draws have the same test rows, so only the first one's time includes them
-def embedded(*texts: str) -> np.ndarray:
-    return encoder().encode(list(texts))
+def embedded(*texts: str, name: str = MPNET) -> np.ndarray:
+    return encoder(name).encode(list(texts))
 
 
 def mpnet_logistic(task, examples):
@@ -58,6 +58,12 @@ def mpnet_logistic(task, examples):
         return Predictions(head.predict_proba(queries), scope=(queries @ points.T).max(1).clip(0, 1))
 
     return answer
+
+
+def minilm_logistic(task, examples):
+    points = embedded(*joined(examples.texts), name=MINILM)
+    head = LogisticRegression(C=INVERSE_PENALTY, max_iter=1000).fit(points, examples.labels)
+    return lambda texts: head.predict_proba(embedded(*joined(texts), name=MINILM))
 
 
 def mpnet_one_vs_rest(task, examples):
@@ -108,7 +114,9 @@ def setfit(task, examples):
 
 
 def main() -> None:
-    fits = {fit.__name__: fit for fit in (mpnet_logistic, mpnet_ridge, mpnet_one_vs_rest, overlap, setfit)}
+    fits = {
+        fit.__name__: fit for fit in (mpnet_logistic, minilm_logistic, mpnet_ridge, mpnet_one_vs_rest, overlap, setfit)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="+")
     parser.add_argument("--methods", nargs="+", choices=list(fits), default=list(fits))

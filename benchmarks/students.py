@@ -103,7 +103,10 @@ def main():
         "new rows never at the LM": is_sure,
     }
     found = {name: 100 * np.mean(values) for name, values in shares.items()} | {"LM answers": len(taught)}
-    found |= {"teacher, texts/s": 1 / teacher.seconds_per_text, "student, texts/s": rate(student.predict, texts)}
+    found |= {
+        "teacher, texts/s": rate(model.predict, texts[:: len(texts) // 40]),
+        "student, texts/s": rate(student.predict, texts),
+    }
     own, said = [text for (text,) in fit.task.texts], teacher(taught).labels(model.classes_)
     sources = {
         "user's": (own, examples.labels),

@@ -1,4 +1,5 @@
-# Makes the shipped weights: batchicl train --config configs/reader.yaml --data.folder TASK_FOLDERS
+# The first step of the shipped weights; pairs.yaml is the second.
+# batchicl train --config configs/reader.yaml --data.folder TASK_FOLDERS
 seed_everything: 0
 trainer:
   default_root_dir: runs/reader

@@ -141,7 +141,8 @@ def wording_of(flags: Namespace, classes: Sequence[Any], generates: bool = False
                 settled([], as_schema(schema))
         return TaskOptions("generation", flags.instruction, template_of(flags), schema=schema)
     descriptions = flags.descriptions and keyed(read_descriptions(flags.descriptions, flags.encoding), classes)
-    return TaskOptions(None, flags.instruction, template_of(flags), None, flags.list_labels, descriptions)
+    order = flags.label_order and [label for given in flags.label_order for label in keyed({given: None}, classes)]
+    return TaskOptions(None, flags.instruction, template_of(flags), None, flags.list_labels, descriptions, None, order)
 
 
 @contextmanager

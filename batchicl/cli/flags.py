@@ -34,7 +34,7 @@ def add_column_flags(parser: ArgumentParser) -> Any:
 
 def add_example_flags(parser: ArgumentParser) -> None:
     """The defaults are for the flags that `Inputs` reads, and that only some commands have."""
-    wording = "kind", "instruction", "template", "list_labels", "descriptions", "schema"
+    wording = "kind", "instruction", "template", "list_labels", "label_order", "descriptions", "schema"
     files = "input", "unlabelled", "off_topic", "calibration"
     parser.set_defaults(
         **dict.fromkeys((*wording, *files, "prior", "precision")), new_class=[], no_promise=False, add=False
@@ -60,6 +60,7 @@ def add_any_task_flags(parser: ArgumentParser) -> None:
 def add_classification_flags(parser: ArgumentParser) -> Any:
     wording = add_wording_flags(parser)
     wording.add_argument("--list-labels", action=BooleanOptionalAction, help="list the labels in the instruction")
+    add_order_flag(wording)
     wording.add_argument("--descriptions", metavar="FILE", help="columns label and description; needs no examples")
     wording.add_argument(
         "--new-class",
@@ -82,6 +83,10 @@ def add_wording_flags(parser: ArgumentParser) -> Any:
     group.add_argument("--instruction", help="what the task is, in a sentence")
     group.add_argument("--template", help=r"such as 'Ticket: {text}\nTeam: {label}'; its fields name columns")
     return group
+
+
+def add_order_flag(group: Any) -> None:
+    group.add_argument("--label-order", nargs="+", metavar="LABEL", help="of ratings or severities, lowest first")
 
 
 def add_labelling_flags(parser: ArgumentParser) -> None:
@@ -140,14 +145,14 @@ def add_task_flags(parser: ArgumentParser, count: int | str = "+") -> None:
         help="a task folder, a labelled file, or a data set as NAME or NAME:SUBSET",
     )
     add_column_flags(parser)
-    add_wording_flags(parser)
+    add_order_flag(add_wording_flags(parser))
 
 
 def task_sources(flags: Namespace) -> list[Any]:
     from batchicl.data.tasks import TaskSource
 
     given = {"fields": flags.text_column, "label": flags.label_column, "instruction": flags.instruction}
-    given["label_separator"] = flags.label_separator
+    given |= {"label_separator": flags.label_separator, "label_order": flags.label_order}
     return [replace(TaskSource.parse(task), **given, template=template_of(flags)) for task in flags.tasks]
 
 

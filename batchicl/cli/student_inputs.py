@@ -13,7 +13,7 @@ from batchicl.task.inputs import listed
 from batchicl.task.task import Task
 
 _FOR_AN_LM = (
-    *("examples", "instruction", "template", "descriptions", "list_labels", "off_topic", "encoder"),
+    *("examples", "instruction", "template", "descriptions", "list_labels", "label_order", "off_topic", "encoder"),
     *("explain", "uncertainty", "agreement"),
 )
 

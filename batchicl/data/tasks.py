@@ -52,6 +52,8 @@ class TaskSource:
     template: str | None = None
     label_separator: str | None = None
     """What stands between a row's several labels."""
+    label_order: list[Any] | None = None
+    """Of ratings or severities, lowest first."""
 
     @property
     def has_classes(self) -> bool:
@@ -146,6 +148,7 @@ class TaskData:
     descriptions: tuple[tuple[Any, str], ...] = ()
     saved: TaskRecord | None = None
     """A saved model's wording, which supplies the rest."""
+    label_order: tuple[Any, ...] = ()
 
     @classmethod
     def load(cls, source: "str | os.PathLike[str] | TaskSource") -> "TaskData":
@@ -156,7 +159,8 @@ class TaskData:
         about = {}
         if (folder / "task.json").is_file():
             about = _about(folder / "task.json")
-            stated: dict[str, Any] = {key: about.get(key) for key in ("fields", "kind", "instruction", "template")}
+            keys = "fields", "kind", "instruction", "template", "label_order"
+            stated: dict[str, Any] = {key: about.get(key) for key in keys}
             source = TaskSource(**stated | {key: value for key, value in asdict(source).items() if value is not None})
             name = about.get("name") or folder.resolve().name
             parts = [
@@ -176,14 +180,16 @@ class TaskData:
         train, test = parts if len(parts) == 2 else parts[0].split(kind, TEST_SHARE)
         described = about.get("label_descriptions") or {}
         descriptions = tuple(zip(as_known([*described], train.classes()), described.values(), strict=True))
-        return cls(name, kind, source.instruction, source.template, train, test, descriptions)
+        order = tuple(as_known(source.label_order or [], train.classes()))
+        return cls(name, kind, source.instruction, source.template, train, test, descriptions, label_order=order)
 
     def in_scope(self) -> "TaskData":
         return replace(self, test=self.test.in_scope())
 
     @property
     def fit_options(self) -> dict[str, Any]:
-        return {"kind": self.kind.name, "instruction": self.instruction, "template": self.template}
+        options = {"kind": self.kind.name, "instruction": self.instruction, "template": self.template}
+        return options | ({"label_order": self.label_order} if self.label_order else {})
 
     def task(self, rows: Rows) -> Task:
         return Task(rows.texts, rows.given_labels, TaskOptions(**self.fit_options), self.saved)
@@ -254,6 +260,8 @@ def _about(path: Path) -> dict[str, Any]:
         raise ValueError(f'In {path}, "kind" must be {" or ".join(map(json.dumps, sorted(KINDS)))}.')
     if not isinstance(about.get("label_descriptions"), dict | None):
         raise ValueError(f'In {path}, "label_descriptions" must be an object from each label to a sentence.')
+    if not isinstance(about.get("label_order"), list | None):
+        raise ValueError(f'In {path}, "label_order" must be a list of the labels, lowest first.')
     fields = about.get("fields")
     if not isinstance(fields, list | None) or not all(isinstance(field, str) for field in fields or ()):
         raise ValueError(f'In {path}, "fields" must be a list of the names of columns, such as ["text"].')

@@ -74,6 +74,7 @@ class TaskRecord(_Record):
     label_names: list[tuple[SavedLabel | None, str]]
     descriptions: list[tuple[SavedLabel, str]] = []
     json_schema: dict[str, Any] | None = Field(None, alias="schema")
+    label_order: list[SavedLabel] | None = None
 
 
 class TrainingRecord(_Record):

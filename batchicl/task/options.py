@@ -1,6 +1,6 @@
 """How a task is worded."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -18,3 +18,4 @@ class TaskOptions:
     list_labels: bool | None = None
     descriptions: Mapping[Any, str] | None = None
     schema: Any = None
+    label_order: Sequence[Any] | None = None

@@ -16,7 +16,14 @@ def options_of(record: TaskRecord) -> TaskOptions:
     names, descriptions = dict(record.label_names), dict(record.descriptions)
     kind: Any = record.kind  # `Task` checks it
     return TaskOptions(
-        kind, record.instruction, record.template, names, record.list_labels, descriptions, record.json_schema
+        kind,
+        record.instruction,
+        record.template,
+        names,
+        record.list_labels,
+        descriptions,
+        record.json_schema,
+        record.label_order,
     )
 
 
@@ -79,6 +86,8 @@ def _unusual(record: TaskRecord) -> dict[str, str]:
     ]
     if described := [label for label, _ in record.descriptions]:
         unusual["descriptions"] = f"descriptions of {listed(described, 5)}"
+    if record.label_order:
+        unusual["label_order"] = f"the order {listed(record.label_order, 5)}"
     if record.json_schema is not None:
         unusual["schema"] = "its schema"
     return unusual | ({"label_names": f"label {listed(names, 5)}"} if names else {})

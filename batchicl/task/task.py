@@ -22,6 +22,7 @@ from batchicl.task.kinds.classification import check_length, default_wording, re
 from batchicl.task.kinds.generation import written_answers
 from batchicl.task.kinds.multi_label import from_indicators
 from batchicl.task.options import TaskOptions
+from batchicl.task.ordering import categories_of, checked_order, ranks_of
 from batchicl.task.prior import Prior, checked_prior, stated_shares
 from batchicl.task.saved_wording import completed
 from batchicl.task.sentences import SharedSentences
@@ -78,6 +79,10 @@ class Task:
         self.texts = self.read_texts(texts)
         encoded = kind.encode(kind.aligned(self.texts, labels), options, new_classes)
         self.labels, self.answers, self.classes, self.wordings, self.members, self.schema, self.spans = encoded
+        if options.label_order is not None and not kind.single_label:
+            raise ValueError("label_order is for tasks with one label for each text.")
+        self.options = replace(self.options, label_order=checked_order(options.label_order, self.classes))
+        self.class_ranks = ranks_of(self.classes, self.options.label_order) if kind.single_label else []
         if self.schema and options.schema is None:
             self.schema = structured.with_choices(
                 self.schema, closed_sets(self.texts, structured.as_objects(self.labels))
@@ -124,6 +129,7 @@ class Task:
         """All about it that answers depend on, by names that the user knows. The examples' order is no part of it."""
         options, summary = self.options, self.unlabelled_summary
         wording = [options.kind, self.instruction, options.template, options.list_labels, options.schema]
+        wording += self.class_ranks if options.label_order else []
         descriptions = [self.descriptions.get(label) for label in self.classes]
         return {
             "the examples": digest_of(sorted(zip(self.texts, self.answers, strict=True))),
@@ -238,6 +244,7 @@ class Task:
             label_names=[(label, wording) for label, wording in wordings.items() if self.classes],
             descriptions=list(self.descriptions.items()),
             schema=options.schema,
+            label_order=options.label_order and list(options.label_order),
         )
 
     def __len__(self) -> int:
@@ -298,6 +305,8 @@ def _understood(texts: Any, labels: Any, options: TaskOptions) -> tuple[list[Any
         raise WrongTypeError("descriptions must be a dict from a label to a sentence.")
     if options.label_names is None:
         options = replace(options, label_names=inputs.class_label_names(labels))
+    if options.label_order is None and options.kind in (None, "classification"):
+        options = replace(options, label_order=categories_of(labels))
     if options.kind in (None, "multi_label") and (matrix := from_indicators(labels)):
         labels, names = matrix[0], {label: default_wording(label) for label in matrix[1]}
         options = replace(options, label_names={**names, **(options.label_names or {})})

@@ -84,5 +84,7 @@ class BoundTask:
             wordings=task.wordings,
             unlabelled_summary={name: tensor(values) for name, values in summary.items()},
             spans=[task.spans[index] for index in order] if task.spans else (),
+            class_ranks=tensor(task.class_ranks).float() if task.class_ranks else None,
+            order_is_stated=bool(task.options.label_order),
             self_training=task.self_training,
         )

@@ -43,15 +43,11 @@ def loading(bench: Bench) -> None:
     model = fitted(bench, "reader", "reader", task, examples)[1]
     name, dtype, prompt = model.lm.name_or_path, model.lm.dtype, model.prompts(queries[0])["zero_shot"]
 
-    def bare(texts):
-        tokenizer, lm = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-        return lm(**tokenizer(prompt, return_tensors="pt"), logits_to_keep=1).logits.argmax()
-
     with TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         print(f"  saved: {sum(path.stat().st_size for path in Path(folder).iterdir()) / 2**20:.0f} MB")
         saved = (lambda texts: AutoBatchICL.from_pretrained(folder, progress=False).predict(texts), queries[:1])
-        seconds, _ = bench.race({"bare LM": (bare, queries[:1]), "saved model": saved})
+        seconds, _ = bench.race({"bare LM": (lambda _: _bare(name, dtype, prompt), queries[:1]), "saved model": saved})
     ratio(seconds, "saved model", "bare LM")
 
 
@@ -74,6 +70,26 @@ def large_fit(bench: Bench) -> None:
         for n in (500, 5000)
     }
     ratio(seconds, "5000", "500")
+
+
+def large_load(bench: Bench) -> None:
+    """Fitting 5,000 examples on the real LM would take half an hour. What a save holds depends only on its width."""
+    print("\nloading 5,000 examples: a save for one random block of SmolLM2-360M's width, and the bare real LM")
+    small, rows = synthetic.model("wide", "float32", torch.device("cpu")), synthetic.task("trec", 5000).train
+    name, dtype = bench.model.lm.name_or_path, bench.model.lm.dtype
+    with TemporaryDirectory() as base, TemporaryDirectory() as folder:
+        small.lm.save_pretrained(base), small.tokenizer.save_pretrained(base)
+        model = AutoBatchICL.from_pretrained(base, progress=False)
+        bench.once("fit", lambda: model.fit(rows.texts, rows.labels))[1].save_pretrained(folder)
+        methods = {"bare LM": lambda texts: _bare(name, dtype, texts[0]["text"])}
+        methods["the save"] = lambda texts: AutoBatchICL.from_pretrained(folder, progress=False).predict(texts)
+        seconds, _ = bench.race({title: (method, rows.texts[:1]) for title, method in methods.items()})
+    print(f"  => both / bare LM: {1 + seconds['the save'] / seconds['bare LM']:.2f}")
+
+
+def _bare(name: str, dtype: torch.dtype, prompt: str) -> torch.Tensor:
+    tokenizer, lm = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    return lm(**tokenizer(prompt, return_tensors="pt"), logits_to_keep=1).logits.argmax()
 
 
 def server(bench: Bench) -> None:
@@ -138,4 +154,4 @@ def _serving(model: AutoBatchICL):
                 process.terminate()
 
 
-ALL = {scenario.__name__: scenario for scenario in (int8, loading, corrections, large_fit, server, soak)}
+ALL = {scenario.__name__: scenario for scenario in (int8, loading, corrections, large_fit, large_load, server, soak)}

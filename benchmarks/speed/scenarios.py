@@ -31,6 +31,7 @@ def reader(name: str, bench: Bench) -> None:
     zero_shot = stock.prompting(parallel, _prompt(parallel, 0), queries, True)
     methods = {
         "stock zero-shot": (zero_shot, queries),
+        "stock, no instruction": (stock.prompting(parallel, lambda text: text["text"], queries, False), queries),
         "reader": (parallel.predict, queries),
         "reader, zero_shot": (alone.predict, queries),
         "stock, one query a call": (lambda texts: [zero_shot([text]) for text in texts], _part(queries, 4)),
@@ -41,6 +42,7 @@ def reader(name: str, bench: Bench) -> None:
     seconds, _ = bench.race(methods)
     for ours in [name for name in ("reader", "reader, zero_shot", "sentence encoder") if name in seconds]:
         ratio(seconds, ours, "stock zero-shot")
+    ratio(seconds, "reader", "stock, no instruction")
     ratio(seconds, "reader, one query a call", "stock, one query a call")
     rate, useful = bench.product_rate(), _operations(parallel, queries) / seconds["reader"]
     print(f"  => useful arithmetic: {useful / 1e9:.0f} of {rate / 1e9:.0f} GFLOP/s, {useful / rate:.0%}")

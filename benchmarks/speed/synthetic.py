@@ -15,6 +15,7 @@ from batchicl.wrappers.model.loading import best_device, best_dtype
 # Width, MLP width, blocks, heads, key heads, vocabulary.
 SIZES = {
     "tiny": (32, 64, 4, 4, 2, 4096),
+    "wide": (960, 64, 1, 15, 5, 4096),
     "1b": (2048, 8192, 16, 32, 8, 128_256),
     "3b": (3072, 8192, 28, 24, 8, 128_256),
     "8b": (4096, 14336, 32, 32, 8, 128_256),

@@ -188,3 +188,18 @@ def test_frozen_training_gives_the_logits_that_prediction_gives(count):
 def test_a_bad_option_is_no_traceback(finetune, setting, capsys):
     assert finetune(**setting) == 2
     assert capsys.readouterr().err.startswith("error:")
+
+
+def test_training_for_pairs_leaves_the_answers_to_single_texts_as_they_were():
+    torch.manual_seed(0)
+    module = ReaderModule(start_from="shipped", only_pairs=True)
+    shape, targets = (3, len(READER.views)), torch.arange(6) % 3
+    pairs = Episode(torch.randn(6, *shape), targets, torch.randn(6, *shape), targets)
+    applies = torch.tensor([view.name != "relation" for view in READER.views])
+    single = Episode(pairs[0] * applies, targets, pairs[2] * applies, targets)
+    before = [module(episode)[0].detach() for episode in (single, pairs)]
+    cross_entropy(*module(pairs)).backward()
+    module.on_after_backward()
+    torch.optim.Adam(module.parameters(), 0.1).step()
+    assert_allclose(module(single)[0].detach(), before[0], atol=1e-5)
+    assert (module(pairs)[0] - before[1]).abs().max() > 0.1

@@ -1,6 +1,6 @@
 """The reader: features from the LM, and then a head (after Bhatia et al., 2023, and Ding et al., 2024)."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import chain
@@ -17,9 +17,10 @@ from batchicl.aggregators.reader.features import Features, Featuriser, LabelledF
 from batchicl.aggregators.reader.head import AdapterBlend, BlendRecord, Head
 from batchicl.aggregators.reader.network import ReaderNetwork
 from batchicl.aggregators.reader.ood import OODScorer
+from batchicl.aggregators.reader.ordinal import OrdinalScale
 from batchicl.aggregators.reader.relevance import LatentPassageSelector
 from batchicl.aggregators.reader.shift import Adaptation
-from batchicl.aggregators.reader.views import standard_views, view_from
+from batchicl.aggregators.reader.views import Recall, View, standard_views, view_from
 from batchicl.aggregators.registry import register
 from batchicl.format.folder import WEIGHTS, read_json
 from batchicl.format.location import CONFIG
@@ -30,6 +31,7 @@ from batchicl.protocol import LM, Assessment, Context, Examples, Query
 from batchicl.task.limits import check_size
 from batchicl.task.template import Fields
 from batchicl.task.unlabelled import first_new, to_read
+from batchicl.utils.hashing import digest_of
 
 SHIPPED = Path(__file__).with_name("weights")
 MAX_OFF_TOPIC = 500
@@ -55,6 +57,8 @@ class ReaderConfig:
     """Whether the passages that bear on the task decide. If not, all of a text counts alike."""
     exact_matches: bool = True
     """Whether a text that equals an example gets its label."""
+    ordered_numbers: bool = True
+    """Whether labels that are numbers count as ordered, where the examples bear that out."""
     prior: Literal["balanced", "examples"] = "balanced"
     """For a `fit` that names none. Training on one task makes it "examples"."""
     scope_scale: float = 1.5
@@ -120,6 +124,7 @@ class ReaderAggregator(Aggregator):
         "trust_width": 0,
         "passages": False,
         "exact_matches": False,
+        "ordered_numbers": False,
         "scope_scale": 1.0,
         "scope_bias": 0.0,
     }
@@ -166,7 +171,7 @@ class ReaderAggregator(Aggregator):
         check_size(len(examples), len(examples.class_queries))
         featuriser = Featuriser.choose(lm, examples, self._context(lm), self.config.context_tokens)
         labelled = self._labelled(lm, featuriser, examples)
-        head, loo_scores = self.fit_head(labelled)
+        head, loo_scores = Head.fit(self.views, self.network, labelled, _recall(lm, featuriser, labelled))
         passages = LatentPassageSelector(lm, featuriser, head, labelled.features) if self.config.passages else None
         adaptation = _adaptation(lm, featuriser, head, labelled, passages, examples)
         blend = AdapterBlend.of(self.config.taught, examples.wordings, labelled.targets)
@@ -245,7 +250,10 @@ class ReaderAggregator(Aggregator):
         if features.has_embeddings and self.config.views == FORMAT_1_VIEWS:
             lm.warn_once("This saved reader makes no use of an encoder. For one that does, pass aggregator='reader'.")
         targets = examples.targets if examples.label_sets is None else examples.label_sets
-        return LabelledFeatures(features, targets[rows], weights, wordings)
+        scale = None
+        if examples.class_ranks is not None and (examples.order_is_stated or self.config.ordered_numbers):
+            scale = OrdinalScale(examples.class_ranks, examples.order_is_stated)
+        return LabelledFeatures(features, targets[rows], weights, wordings, scale)
 
     def _new_network(self) -> ReaderNetwork:
         config = self.config
@@ -260,6 +268,17 @@ class ReaderAggregator(Aggregator):
             )
             return "zero_shot"
         return "parallel"
+
+
+def _recall(lm: LM, featuriser: Featuriser, labelled: LabelledFeatures) -> Recall:
+    texts = labelled.features.texts, labelled.wordings.texts
+    problem = digest_of(featuriser.key(lm), texts, labelled.targets.tolist(), labelled.weights.tolist())
+
+    def recalled(view: View, solve: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
+        rows = lm.recalled([[problem, repr(view), view.version]], lambda _: [part[None] for part in solve()])
+        return [part[0] for part in rows]
+
+    return recalled
 
 
 def _adaptation(

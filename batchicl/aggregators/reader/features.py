@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from batchicl.aggregators.holdout import balanced_turns, shares
+from batchicl.aggregators.reader.ordinal import OrdinalScale
 from batchicl.protocol import LM, Context, Examples, Query, Read
 from batchicl.task.template import Fields
 from batchicl.utils.chunks import chunks
@@ -83,6 +84,7 @@ class LabelledFeatures(NamedTuple):
     weights: Tensor  # [examples]
     wordings: Features
     """Each class's wording, as if it were a text."""
+    scale: OrdinalScale | None = None
 
     @property
     def multilabel(self) -> bool:
@@ -94,7 +96,7 @@ class LabelledFeatures(NamedTuple):
         return shares(self.weights, None if self.multilabel else self.targets)
 
     def take(self, rows: Tensor | list[int]) -> "LabelledFeatures":
-        return LabelledFeatures(self.features[rows], self.targets[rows], self.weights[rows], self.wordings)
+        return self._replace(features=self.features[rows], targets=self.targets[rows], weights=self.weights[rows])
 
 
 @dataclass(frozen=True)
@@ -130,6 +132,9 @@ class Featuriser:
     def passes(self) -> int:
         return len(self.shown) if self.context == "one_shot" else 1
 
+    def key(self, lm: LM) -> str:
+        return digest_of(self.context, [lm.example_key(at) for at in self.shown])
+
     def of_texts(self, lm: LM, texts: Sequence[Fields]) -> Features:
         return self.of_queries(lm, list(map(Query, texts)))
 
@@ -161,7 +166,7 @@ class Featuriser:
         return self.of_queries(lm, [examples.queries[index] for index in indices], exclude)
 
     def _recalled(self, lm: LM, queries: Sequence[Query], exclude: Tensor) -> Features:
-        context, unseen = digest_of(self.context, [lm.example_key(at) for at in self.shown]), exclude.cpu().numpy()
+        context, unseen = self.key(lm), exclude.cpu().numpy()
         keys = [
             [context, query.fields, mask.nonzero()[0].tolist()] for query, mask in zip(queries, unseen, strict=True)
         ]

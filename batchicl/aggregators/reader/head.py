@@ -12,7 +12,8 @@ from torch.nn.functional import one_hot
 from batchicl.aggregators.reader.combiner import ViewCombiner
 from batchicl.aggregators.reader.features import BROAD, Features, LabelledFeatures
 from batchicl.aggregators.reader.network import ReaderNetwork
-from batchicl.aggregators.reader.views import ScaledFeatures, SupportSet, View
+from batchicl.aggregators.reader.ordinal import OrdinalScale
+from batchicl.aggregators.reader.views import Recall, ScaledFeatures, SupportSet, View, afresh
 from batchicl.probes.scaler import Scaler
 
 # Floors that keep identical examples from turning rounding noise into features.
@@ -32,14 +33,16 @@ class ProbeEnsemble:
     """One row: how real traffic differs from the examples. It is taken off every query."""
 
     @classmethod
-    def fit(cls, views: Sequence[View], examples: LabelledFeatures) -> tuple["ProbeEnsemble", Tensor]:
+    def fit(
+        cls, views: Sequence[View], examples: LabelledFeatures, recalled: Recall = afresh
+    ) -> tuple["ProbeEnsemble", Tensor]:
         """With the examples' leave-one-out scores [examples, classes, views]."""
-        features, targets, weights, wordings = examples
+        features, targets, weights, wordings, _ = examples
         truth = (targets if examples.multilabel else one_hot(targets, len(wordings))).to(weights)
         balanced, states = examples.balanced, features.states.flatten(1, 2)
         scaler = Scaler.fit(states, balanced, _MIN_VARIANCE / states.shape[-1])
         probes = cls(scaler, balanced @ features.embeddings[:, 0], examples.multilabel)
-        support = SupportSet(probes.scaled(features), truth, weights, balanced, probes.scaled(wordings))
+        support = SupportSet(probes.scaled(features), truth, weights, balanced, probes.scaled(wordings), {}, recalled)
         fits = [view.fit(support) if view.applies(features) else None for view in views]
         probes = replace(probes, fitted=[fit and (view, fit[0]) for view, fit in zip(views, fits, strict=True)])
         return probes, probes.stacked([fit and fit[1] for fit in fits], features)
@@ -134,17 +137,27 @@ class Head:
 
     probes: ProbeEnsemble
     combiner: ViewCombiner
+    scale: OrdinalScale | None = None
     blend: AdapterBlend | None = None
 
     @classmethod
-    def fit(cls, views: Sequence[View], network: ReaderNetwork, examples: LabelledFeatures) -> tuple["Head", Tensor]:
+    def fit(
+        cls, views: Sequence[View], network: ReaderNetwork, examples: LabelledFeatures, recalled: Recall = afresh
+    ) -> tuple["Head", Tensor]:
         """With the examples' leave-one-out scores [examples, classes, views]."""
-        probes, loo_scores = ProbeEnsemble.fit(views, examples)
-        return cls(probes, ViewCombiner.fit(network, views, loo_scores, examples.targets, examples.weights)), loo_scores
+        probes, loo_scores = ProbeEnsemble.fit(views, examples, recalled)
+        combiner, scale = (
+            ViewCombiner.fit(network, views, loo_scores, examples.targets, examples.weights),
+            examples.scale,
+        )
+        if scale and not (scale.is_stated or scale.is_borne_out(combiner.fixed(loo_scores), examples.targets)):
+            scale = None
+        return cls(probes, combiner, scale), loo_scores
 
     def logits(self, features: Features, scores: Tensor | None = None) -> Tensor:
         """[texts, classes] `scores` are the views', where the caller has them already."""
         logits = self.combiner(self.probes.score(features) if scores is None else scores)
+        logits = self.scale(logits) if self.scale else logits
         return self.blend(logits, self.probes.shifted(features).label_scores) if self.blend else logits
 
     @property

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import one_hot, scaled_dot_product_attention
+from torch.nn.functional import one_hot, pad, scaled_dot_product_attention
 
 from batchicl.aggregators.holdout import shares
 
@@ -69,6 +69,12 @@ class ReaderNetwork(nn.Module):
         self.view_weights = nn.Linear(width, views + 1)
         nn.init.zeros_(self.view_weights.weight)
         nn.init.zeros_(self.view_weights.bias)
+
+    def masks_for(self, views: Tensor) -> dict[str, Tensor]:
+        """By parameter, the entries that act only where one of these `views` applies. That is boolean [views]."""
+        chosen = pad(views, (1, 0))  # after the overall scale
+        masks = {"embed.0.weight": pad(views.repeat(4), (0, 4)), "trust.identities": views[:, None]}
+        return masks | {"view_weights.weight": chosen[:, None], "view_weights.bias": chosen}
 
     def encode_support(self, scores: Tensor, targets: Tensor, weights: Tensor) -> SupportKV:
         """From the examples' leave-one-out scores [examples, classes, views]. Every prefix must be class-balanced."""

@@ -1,7 +1,7 @@
 """Views: cheap probes that each score a text's classes. They give scores, so they mean the same for every LM."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from itertools import combinations
 from typing import Any, ClassVar, Literal, NamedTuple, Self
@@ -22,6 +22,11 @@ MAX_FIELDS = 6
 LIMIT = 3.0
 
 States = list[int] | Literal["encoder"]
+Recall = Callable[["View", Callable[[], Sequence[Tensor]]], Sequence[Tensor]]
+
+
+def afresh(view: "View", solve: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
+    return solve()
 
 
 class ScaledFeatures(NamedTuple):
@@ -51,6 +56,10 @@ class SupportSet(NamedTuple):
     """[examples] The weights, scaled to sum to 1 with an equal total for each class."""
     wordings: ScaledFeatures
     """Each class's wording, as if it were a text."""
+    indexes: dict[str, ngrams.TfidfIndex]
+    """By kind of term. Views fill it, and share it."""
+    recalled: Recall = afresh
+    """Gives a view's solution from a save, if that has it: solving takes time cubic in the examples."""
 
     @property
     def classes(self) -> int:
@@ -124,13 +133,17 @@ class RidgeView(View):
         return self.states != "encoder" or features.has_embeddings
 
     def fit(self, support: SupportSet) -> tuple[tuple[Tensor, Tensor], Tensor]:
+        coef, intercepts, loo_scores = support.recalled(self, lambda: self._solve(support))
+        return (coef, intercepts), loo_scores[: len(support.truth)]
+
+    def _solve(self, support: SupportSet) -> Sequence[Tensor]:
         points = torch.cat([support.examples.chosen(self.states), support.wordings.chosen(self.states)])
         problem = support.ridge_problem(self.penalty, self.wording_weight)
         if len(points) > 2 * points.shape[1]:
             coef, loo_scores = ridge.fit_primal(pad(points, (0, 1), value=1.0), *problem)
-            return (coef[:-1], coef[-1]), loo_scores[: len(support.truth)]
+            return coef[:-1], coef[-1], loo_scores
         dual_coef, loo_scores = ridge.fit_dual(points @ points.T + 1, *problem)
-        return (points.T @ dual_coef, dual_coef.sum(0)), loo_scores[: len(support.truth)]
+        return points.T @ dual_coef, dual_coef.sum(0), loo_scores
 
     def score(self, state: tuple[Tensor, Tensor], texts: ScaledFeatures) -> Tensor:
         coef, intercepts = state
@@ -201,12 +214,19 @@ class LexicalView(View):
         return [cls("characters"), cls("words"), cls("characters", BROAD, 1.0, 2.0), cls("words", LOWER, 1.0, 1e-3)]
 
     def fit(self, support: SupportSet) -> tuple[tuple[ngrams.TfidfIndex, Tensor, Tensor], Tensor]:
-        texts = [*support.examples.features.texts, *support.wordings.features.texts]
-        index = ngrams.TfidfIndex(texts, ngrams.words if self.terms == "words" else ngrams.characters)
+        if self.terms not in support.indexes:
+            texts = [*support.examples.features.texts, *support.wordings.features.texts]
+            terms = ngrams.words if self.terms == "words" else ngrams.characters
+            support.indexes[self.terms] = ngrams.TfidfIndex(texts, terms)
+        index = support.indexes[self.terms]
+        dual_coef, coef, loo_scores = support.recalled(self, lambda: self._solve(support, index))
+        return (index, dual_coef, coef), loo_scores[: len(support.truth)]
+
+    def _solve(self, support: SupportSet, index: ngrams.TfidfIndex) -> Sequence[Tensor]:
         points = torch.cat([self._points(support.examples), self._points(support.wordings)])
         kernel = points.new_tensor(index.cosines()) + points @ points.T
         dual_coef, loo_scores = ridge.fit_dual(kernel + 1, *support.ridge_problem(self.penalty, self.wording_weight))
-        return (index, dual_coef, points.T @ dual_coef), loo_scores[: len(support.truth)]
+        return dual_coef, points.T @ dual_coef, loo_scores
 
     def score(self, state: tuple[ngrams.TfidfIndex, Tensor, Tensor], texts: ScaledFeatures) -> Tensor:
         index, dual_coef, coef = state

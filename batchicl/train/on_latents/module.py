@@ -8,6 +8,7 @@ from torch import Tensor
 
 from batchicl.aggregators import ReaderAggregator
 from batchicl.aggregators.reader.combiner import ViewCombiner
+from batchicl.aggregators.reader.views import RelationView
 from batchicl.format.folder import ADAPTER_WEIGHTS
 from batchicl.format.location import Location
 from batchicl.format.schema import TaskRecord
@@ -21,17 +22,31 @@ from batchicl.utils.tensors import placed
 
 
 class ReaderModule(AggregatorModule):
-    """Trains the reader on `LatentEpisodes`, without running the LM."""
+    """Trains the reader on `LatentEpisodes`, without running the LM.
+
+    Args:
+        only_pairs: Train only the weights of the views that compare fields, so that answers to single texts stay
+            just as they were. Use it with no weight decay.
+    """
 
     aggregator: ReaderAggregator
     one_task: TaskScores | None = None
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, only_pairs: bool = False, **settings: Any) -> None:
         super().__init__(**settings)
         if (start := self.saved_start()) and start.has(ADAPTER_WEIGHTS):
             raise ValueError(f"{start.location} has an adapter, which this config would drop. Use --config lora.")
         self.encoder = self.saved_encoder()
         self.aggregator = self.build(ReaderAggregator)  # type: ignore[assignment]
+        self.only_pairs = only_pairs
+
+    def on_after_backward(self) -> None:
+        if self.only_pairs:
+            views = torch.tensor([isinstance(view, RelationView) for view in self.aggregator.views], device=self.device)
+            masks = self.aggregator.network.masks_for(views)
+            for name, weight in self.aggregator.network.named_parameters():
+                if weight.grad is not None:
+                    weight.grad *= masks.get(name, 0)
 
     def forward(self, episode: Episode) -> tuple[Tensor, Tensor]:
         weights = torch.ones_like(episode.example_targets, dtype=torch.float32)

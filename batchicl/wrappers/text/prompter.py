@@ -81,7 +81,7 @@ class Prompter:
         room, longest = self._query_room, max(map(len, text))
         if sum(len(value.encode()) + 1 for value in text) <= room or longest < 2:  # no token is less than a byte
             return [text]
-        if longest <= room * MAX_CHARACTERS_PER_TOKEN and self._count(text) <= room:
+        if longest <= room * MAX_CHARACTERS_PER_TOKEN and self._counts([text])[0] <= room:
             return [text]
         halves = zip(*(_halves(value) if 4 * len(value) > longest else (value, value) for value in text), strict=True)
         return [part for half in halves for part in self.pieces(half)]
@@ -98,7 +98,7 @@ class Prompter:
 
     def room_after(self, text: Fields) -> int:
         """How many tokens can follow this query before its longest prompt fills the window."""
-        return self._query_room - self._count(text)
+        return self._query_room - self._counts([text])[0]
 
     def text(self, shots: Shots, text: Fields) -> str:
         """The prompt as the model reads it."""
@@ -203,37 +203,38 @@ class Prompter:
         joined = (self._shortened((*text, answer), limit) for text, answer in pairs)
         return [(fields[:-1], fields[-1]) for fields in joined]
 
-    def _count(self, fields: Fields) -> int:
-        """Tokens that these fields (and a generated answer, if it follows them) add to a prompt."""
-        text, answer = fields[: len(self._blank)], fields[len(self._blank) :]
-        filled, blank = self.tokenizer.encode(
-            [" ".join([self.layout.cue(text), *answer]), self.layout.cue(self._blank)]
-        )
-        return len(filled) - len(blank)
+    def _counts(self, texts: Sequence[Fields]) -> list[int]:
+        """Tokens that each one's fields (and a generated answer, if it follows them) add to a prompt."""
+        width = len(self._blank)
+        filled = [" ".join([self.layout.cue(fields[:width]), *fields[width:]]) for fields in texts]
+        blank, *sizes = map(len, self.tokenizer.encode([self.layout.cue(self._blank), *filled]))
+        return [size - blank for size in sizes]
 
     def _most_tokens(self, texts: Sequence[Fields]) -> int:
         """The largest token count of any text. Those with too few bytes to exceed it are not tokenised."""
-        most = 0
-        for size, text in sorted(
-            ((sum(len(value.encode()) + 2 for value in text), text) for text in texts), reverse=True
-        ):
-            if size > most:
-                most = max(most, self._count(text))
+        most, longest_first = 0, sorted(texts, key=_most_possible, reverse=True)
+        for start in range(0, len(texts), 64):
+            if _most_possible(longest_first[start]) > most:
+                most = max(most, *self._counts(longest_first[start : start + 64]))
         return most
 
     def _shortened(self, text: Fields, limit: int) -> Fields:
         """Caps all fields at the greatest number of characters that fits, so the longest loses most."""
-        if sum(len(value.encode()) + 2 for value in text) <= limit:  # no token is less than a byte
+        if _most_possible(text) <= limit:
             return text
         low, high = 0, limit * MAX_CHARACTERS_PER_TOKEN
         cap = high
         while low < high:
-            if self._count(tuple(value[:cap] for value in text)) <= limit:
+            if self._counts([tuple(value[:cap] for value in text)])[0] <= limit:
                 low = cap
             else:
                 high = cap - 1
             cap = (low + high + 1) // 2
         return tuple(value[:low] for value in text)
+
+
+def _most_possible(text: Fields) -> int:
+    return sum(len(value.encode()) + 2 for value in text)  # no token is less than a byte
 
 
 def _halves(text: str) -> tuple[str, str]:
