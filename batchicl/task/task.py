@@ -244,7 +244,7 @@ class Task:
             label_names=[(label, wording) for label, wording in wordings.items() if self.classes],
             descriptions=list(self.descriptions.items()),
             schema=options.schema,
-            label_order=options.label_order and list(options.label_order),
+            label_order=list(options.label_order) if options.label_order else None,
         )
 
     def __len__(self) -> int:

@@ -16,7 +16,7 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from tiny import LABELS, QUERIES, TEXTS, tiny_model, tiny_tokenizer, trained_attention, with_lora, wrap
 
-from batchicl import AutoBatchICL
+from batchicl import AutoBatchICL, Student
 from batchicl.aggregators import AttentionAggregator, MeanAggregator, ReaderAggregator
 
 FORMAT_1 = Path(__file__).parent.with_name("format_1")
@@ -69,6 +69,30 @@ def test_format_2_still_opens(name):
     if name == "trained":
         assert_allclose(model.in_scope(queries), expected["in_scope"], atol=1e-3)
         assert model.predict([*queries, "qq zz zz"], abstain=True).tolist() == expected["abstaining"]
+
+
+@pytest.mark.filterwarnings("ignore:Fitting again")
+@pytest.mark.parametrize("name", ["calibrated", "several", "student", "spans", "json"])
+def test_format_3_still_opens(name):
+    folder = FORMAT_1.with_name("format_3")
+    model = (
+        Student.from_pretrained(folder / name)
+        if name == "student"
+        else load(folder / name, base_model=FORMAT_1 / "base")
+    )
+    saved = json.loads((folder / "expected.json").read_text())
+    queries, expected = saved["queries"], saved[name]
+    if name == "json":
+        assert model.generate(saved["spans"]["queries"]) == expected["answers"]
+    elif name == "spans":
+        found = model.extract(expected["queries"])
+        assert [[[span["text"], span["label"]] for span in row] for row in found] == expected["spans"]
+    else:
+        assert model.classes_.tolist() == expected["classes"]
+        assert_allclose(model.predict_proba(queries), expected["probabilities"], atol=1e-3)
+    if name == "calibrated":
+        assert_allclose(model.in_scope(queries), expected["in_scope"], atol=1e-3)
+        assert model.predict(queries, abstain=True).tolist() == expected["abstaining"]
 
 
 @pytest.mark.parametrize(

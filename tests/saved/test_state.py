@@ -9,6 +9,7 @@ from tiny import coded, tiny_model, tiny_tokenizer, wrap
 
 from batchicl import AutoBatchICL
 from batchicl.aggregators import ReaderAggregator
+from batchicl.probes import ridge
 from batchicl.wrappers import engine
 from batchicl.wrappers.model.backbone import Backbone
 
@@ -114,3 +115,16 @@ def test_a_state_from_before_the_weights_changed_is_not_saved(lm, tmp_path):
     assert not (tmp_path / STATE).exists()
     expected = wrap(lm, "reader").fit(TEXTS[:7], LABELS[:7]).predict_proba(QUERIES)
     assert_array_equal(model.add_examples(TEXTS[6:7], LABELS[6:7]).predict_proba(QUERIES), expected)
+
+
+def test_loading_solves_no_regression_and_a_changed_label_does(saved, tmp_path, monkeypatch):
+    solved, fit_dual = [], ridge.fit_dual
+    monkeypatch.setattr(ridge, "fit_dual", lambda *problem: solved.append(1) or fit_dual(*problem))
+    loaded = AutoBatchICL.from_pretrained(tmp_path, "reader:zero_shot")
+    loaded.save_pretrained(tmp_path)
+    solved.clear()
+    loaded = AutoBatchICL.from_pretrained(tmp_path)
+    assert not solved
+    changed = loaded.add_examples(TEXTS[:1], LABELS[1:2]).predict_proba(QUERIES)
+    fresh = loaded.with_aggregator("reader:zero_shot").fit(TEXTS[:9], [LABELS[1], *LABELS[1:9]])
+    assert_allclose(changed, fresh.predict_proba(QUERIES), atol=1e-4)

@@ -58,7 +58,7 @@ class OODScorer:
 
     @classmethod
     def fit(cls, head: Head, labelled: LabelledFeatures, loo_scores: Tensor, off_topic: Features | None) -> "OODScorer":
-        probes, (examples, targets, _, wordings) = head.probes, labelled
+        probes, (examples, targets, _, wordings, _) = head.probes, labelled
         classes = torch.cat([targets, torch.arange(len(wordings), device=targets.device)])
         scorer = cls(probes, head.combiner, Features.join([examples, wordings]), classes)
         baseline = shares(torch.ones_like(targets).float(), targets) @ scorer.signals(examples, loo_scores, True)
