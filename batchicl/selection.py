@@ -48,14 +48,19 @@ def shuffled(texts: Sequence[Fields]) -> list[int]:
 
 @torch.no_grad()
 def suggest(
-    learner: Learner, texts: Sequence[Fields], count: int, task: Task | None, skipped: Collection[Fields] = ()
+    learner: Learner,
+    texts: Sequence[Fields],
+    count: int,
+    task: Task | None,
+    skipped: Collection[Fields] = (),
+    sample_rows: int = SAMPLE_ROWS,
 ) -> list[Suggestion]:
     """Rows of the `texts` that are neither the `task`'s examples nor `skipped`."""
     if not 0 < count <= MAX_ROWS // 2:
         raise ValueError(f"From 1 to {MAX_ROWS // 2:,} rows can be suggested at a time, not {count}.")
     examples = [task.texts[at] for at in task.content_order()[:MAX_ROWS]] if task else []
     done, order = set(map(row_digest, [*(task.texts + task.off_topic if task else ()), *skipped])), shuffled(texts)
-    size = SAMPLE_ROWS + 2 * (len(done) + count) // SHARD_ROWS * SHARD_ROWS
+    size = sample_rows + 2 * (len(done) + count) // SHARD_ROWS * SHARD_ROWS
     start = max(size - MAX_ROWS, 0)
     sample, is_open = order[start:size], [row_digest(texts[row]) not in done for row in order[:size]]
     if not sample:

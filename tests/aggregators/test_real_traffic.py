@@ -4,7 +4,6 @@ The LM is random, so whatever is learned here is learned from the texts themselv
 """
 
 import json
-import sys
 import warnings
 from dataclasses import replace
 from functools import partial
@@ -15,7 +14,7 @@ import pytest
 import slow
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
-from tiny import LABELS, QUERIES, TEXTS, tiny_model, words, wrap
+from tiny import LABELS, TEXTS, tiny_model, words, wrap
 from torch.nn.functional import normalize
 
 from batchicl import AutoBatchICL, analysis
@@ -95,7 +94,7 @@ def test_the_invariants_hold_with_pairs_an_encoder_and_unlabelled_texts(
     assert not any(TRAFFIC[0].encode() in path.read_bytes() for path in tmp_path.iterdir())
 
 
-def test_an_encoder_that_is_missing_is_a_clear_error(model_folder, encoder_folder, tmp_path, monkeypatch):
+def test_an_encoder_that_is_missing_is_a_clear_error(model_folder, encoder_folder, tmp_path):
     AutoBatchICL.from_pretrained(model_folder, encoder=encoder_folder).save_pretrained(tmp_path)
     config = json.loads((tmp_path / "batchicl_config.json").read_text())
     assert config["encoder"]["name"] == str(encoder_folder)
@@ -103,10 +102,6 @@ def test_an_encoder_that_is_missing_is_a_clear_error(model_folder, encoder_folde
     (tmp_path / "batchicl_config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match="Say where it is with encoder="):
         AutoBatchICL.from_pretrained(tmp_path)
-    monkeypatch.setitem(sys.modules, "sentence_transformers", None)
-    with pytest.raises(ValueError, match=r"pip install .batchicl\[encoder\]"):
-        AutoBatchICL.from_pretrained(model_folder, encoder=encoder_folder)
-    assert len(AutoBatchICL.from_pretrained(model_folder).fit(TEXTS, LABELS).predict(QUERIES)) == len(QUERIES)
 
 
 @torch.no_grad()

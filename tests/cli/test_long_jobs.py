@@ -51,7 +51,7 @@ def fail_at(patch, owner, name, call, error):
 
 
 def assert_same_rows(ours, theirs):
-    """Another number of threads may move a last decimal."""
+    """Another number of threads, or a repeated text that is read again in another batch, may move a last decimal."""
     ours, theirs = ([line.rsplit(",", 1) for line in text.splitlines()[1:]] for text in (ours, theirs))
     assert [start for start, _ in ours] == [start for start, _ in theirs]
     assert_allclose([float(end) for _, end in ours], [float(end) for _, end in theirs], atol=2e-4)
@@ -77,7 +77,8 @@ def test_a_broken_job_resumes_where_it_was(command, unbroken, tmp_path, monkeypa
         journal.write('{"cells": [["torn')
     calls = fail_at(monkeypatch, OutputColumns, "__call__", None, None)
     assert main(command) == 0
-    assert (len(calls), (tmp_path / "out.csv").read_text()) == (left, unbroken)
+    assert len(calls) == left
+    assert_same_rows((tmp_path / "out.csv").read_text(), unbroken)
     assert not (tmp_path / "out.csv.partial").exists()
 
 
@@ -170,9 +171,10 @@ def with_memory_for(lm, tokens, error=torch.OutOfMemoryError):
 
 @pytest.mark.parametrize(("aggregator", "error"), [("reader", torch.OutOfMemoryError), ("mean", RuntimeError)])
 def test_a_batch_that_runs_out_of_memory_is_tried_smaller(aggregator, error):
-    expected = wrap(tiny_model(), aggregator).fit(TEXTS, LABELS).predict_proba(QUERIES * 9)
+    queries = [f"{text} {n}" for n, text in enumerate(QUERIES * 9)]
+    expected = wrap(tiny_model(), aggregator).fit(TEXTS, LABELS).predict_proba(queries)
     model = wrap(with_memory_for(tiny_model(), 150, error), aggregator).fit(TEXTS, LABELS)
-    assert_allclose(model.predict_proba(QUERIES * 9), expected, atol=1e-4)
+    assert_allclose(model.predict_proba(queries), expected, atol=1e-4)
     assert learner_of(model).engine.backbone.batch_tokens < 768
 
 

@@ -343,7 +343,7 @@ def test_any_missing_or_mistyped_key_is_named(saved, name):
     original = path.read_text()
     for *parents, key in places(json.loads(original)):
         later = "unlabelled_summary", "off_topic", "prior", "calibration", "descriptions", "schema", "training", "state"
-        later += ("subfolder", "sketches", "picked")
+        later += ("subfolder", "sketches", "picked", "default_encoder", "student", "label_order")
         optional = key in ("written_by", "architecture", *later) or parents == ["settings"]
         for missing in () if key == "written_by" else (False,) if optional else (False, True):
             section = data = json.loads(original)

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from batchicl.lm_predictor import LMPredictor
 
 ROWS_AHEAD, UNLABELLED_ROWS = 16, 48
+# The sample to choose from grows by this much each round, so that the first guesses need not wait for all of it.
+SAMPLE_STEP = 200
 
 
 class BackgroundLearner(threading.Thread):
@@ -30,6 +32,7 @@ class BackgroundLearner(threading.Thread):
         super().__init__(daemon=True)
         self._session, self._model, self._options, self._instruction = session, model, options, instruction
         self._predictor: LMPredictor | None = None
+        self._sample_rows = 0
 
     def run(self) -> None:
         from batchicl.learner import Learner  # here, so that the page does not wait for torch
@@ -58,7 +61,8 @@ class BackgroundLearner(threading.Thread):
         session.status = (
             "Choosing rows" if self._predictor else "Reading a sample of the file. You can go on labelling."
         )
-        picks = selection.suggest(learner, texts, ROWS_AHEAD, task, list(map(file.text_of, records)))
+        self._sample_rows = min(self._sample_rows + SAMPLE_STEP, selection.SAMPLE_ROWS)
+        picks = selection.suggest(learner, texts, ROWS_AHEAD, task, list(map(file.text_of, records)), self._sample_rows)
         with session.lock:
             shown = {} if (row := session.current()) is None else {row: session.queue[row]}
             session.queue = shown | {rows[at]: is_random for at, is_random in picks} | shown
