@@ -18,7 +18,7 @@ from batchicl import BatchPredictor
 
 # Ray's API server asks the clouds' metadata addresses where it runs, even with usage statistics off.
 ray._private.node.Node.start_api_server = lambda self, **options: setattr(self, "_webui_url", None)
-ray.init(address="local", num_cpus=4, include_dashboard=False, object_store_memory=2**27)
+ray.init(address="local", num_cpus=4, include_dashboard=False, object_store_memory=2**28)
 
 
 class Noting(BatchPredictor):
@@ -29,7 +29,7 @@ class Noting(BatchPredictor):
 
 ray.data.DataContext.get_current().wait_for_min_actors_s = 120
 for name in ("model", "student"):
-    ray.data.read_parquet("in").map_batches(
+    ray.data.read_parquet("in").repartition(10).materialize().map_batches(
         Noting,
         fn_constructor_args=[os.path.abspath(name), "body"],
         batch_format="pyarrow",
@@ -66,7 +66,7 @@ def test_two_ray_workers_give_the_answers_of_one_process(models, tmp_path):
         rows = range(start, start + 20)
         pd.DataFrame({"id": rows, "body": [TEXTS[row] for row in rows]}).to_parquet(tmp_path / f"in/{start}.parquet")
     # The first of these keeps Ray on loopback.
-    settings = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    settings = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0", "HOME": str(tmp_path)}
     subprocess.run([sys.executable, "-c", ON_RAY], cwd=tmp_path, env=os.environ | settings, check=True, timeout=400)
     for name, model in models.items():
         found = pd.read_parquet(tmp_path / f"{name}_out").sort_values("id")
