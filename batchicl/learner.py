@@ -59,7 +59,8 @@ class Learner:
         """A saved model supplies its aggregator, unless one is given."""
         as_saved, options, training = aggregator == "auto", source.options, source.training()
         chosen = (source.aggregator() if as_saved else None) or aggregator
-        default_encoder = source.default_encoder() if as_saved else None
+        is_named_reader = isinstance(aggregator, str) and aggregator.partition(":")[0] in ("auto", "reader")
+        default_encoder = source.default_encoder() if is_named_reader else None
         encoder, loaded = None if default_encoder else source.encoder(), source.load()
         if default_encoder:
             fetch(default_encoder)

@@ -2,8 +2,8 @@
 
 python benchmarks/labelling.py TASK_FOLDER...
 
-So that each text is read only once, the model is the reader in its zero_shot context, whose prompt lists all classes.
-A class with no label yet is never predicted.
+So that each text is read only once, the model is the reader in its zero_shot context, with no encoder. Its prompt
+lists all classes. A class with no label yet is never predicted.
 """
 
 import argparse
@@ -112,7 +112,7 @@ def main():
     parser.add_argument("--cache", type=Path, default=Path("runs/labelling"))
     flags = parser.parse_args()
     model, results = (
-        AutoBatchICL.from_pretrained(flags.model, "reader:zero_shot", dtype=flags.dtype, progress=False),
+        AutoBatchICL.from_pretrained(flags.model, "reader:zero_shot", dtype=flags.dtype, encoder=False, progress=False),
         [],
     )
     for task in map(TaskData.load, flags.tasks):

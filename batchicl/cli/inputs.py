@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from batchicl.aggregators.base import check_has_scope, resolve
-from batchicl.cli.example_files import as_saved, blaming, task_from_file, wording_of
+from batchicl.cli.example_files import as_saved, blaming, task_from_file, with_marks, wording_of
 from batchicl.cli.output import OutputOptions
 from batchicl.cli.traffic import Traffic
 from batchicl.data import columns
@@ -137,7 +137,7 @@ def _with_added(flags: Namespace, task: Task) -> Task:
         flags.examples, columns.likely_header(flags.text_column or fields, flags.label_column), flags.encoding
     )
     if task.kind.has_spans:
-        texts, labels, numbers = span_rows(table, flags.text_column, flags.label_column)[1]
+        found, (texts, labels, numbers) = span_rows(table, flags.text_column, flags.label_column)
     else:
         _, found, label = columns.example_columns(
             table, fields, flags.text_column, flags.label_column, task.kind.generates
@@ -151,7 +151,7 @@ def _with_added(flags: Namespace, task: Task) -> Task:
             )
             labels = as_saved(labels, list(task.classes))
     with blaming(table.name, table.unit, numbers):
-        return task.corrected(texts, labels, flags.new_class)
+        return with_marks(task.corrected(texts, labels, flags.new_class), table, found, is_new=False)
 
 
 def _check_same_question(task: Task, saved: Task | None, name: str) -> None:

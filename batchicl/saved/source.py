@@ -139,7 +139,7 @@ class Source:
         return known if is_as_saved and self.options.base_model is None else None
 
     def default_encoder(self) -> Location | None:
-        """For the "auto" aggregator. It goes by the call alone, and never by what is cached.
+        """It goes by the call alone, and never by what is cached.
 
         An LM in a folder gets none, since that call would otherwise never touch the network.
         """

@@ -1,10 +1,10 @@
 """The order of classes such as ratings and severities."""
 
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any
 
 from batchicl.task.inputs import Label, as_list, check_labels, listed
+from batchicl.task.numbers import number_of
 from batchicl.task.spelling import label_key
 
 MIN_CLASSES = 3
@@ -38,7 +38,9 @@ def checked_order(order: Any, classes: Sequence[Label]) -> list[Any] | None:
 
 def ranks_of(classes: Sequence[Label], order: Sequence[Any] | None) -> list[int]:
     """Each of the sorted classes' place. Empty unless an order is given or they are numbers."""
-    if len(classes) < MIN_CLASSES or not (order or all(isinstance(label, Real) for label in classes)):
+    # A CSV file has strings.
+    values: dict[Label, Any] = {label: number_of(label) if isinstance(label, str) else label for label in classes}
+    if len(classes) < MIN_CLASSES or not (order or None not in values.values()):
         return []
-    in_order = [label for label in order or classes if label in classes]
+    in_order = [label for label in order or sorted(classes, key=values.__getitem__) if label in classes]
     return list(map(in_order.index, classes))

@@ -16,9 +16,9 @@ from torch.nn.functional import cross_entropy
 from batchicl.aggregators import Aggregator
 from batchicl.aggregators.base import identity_of
 from batchicl.format.folder import SavedFolder
-from batchicl.format.location import Location
+from batchicl.format.location import Location, is_hub_name
 from batchicl.format.schema import TaskRecord
-from batchicl.options import DEFAULT_MODEL
+from batchicl.options import DEFAULT_ENCODER, DEFAULT_MODEL, ENCODER_CLASSES
 from batchicl.saved.snapshot import Snapshot
 from batchicl.utils import autocast
 
@@ -36,6 +36,7 @@ class AggregatorModule(LightningModule):
         options: The aggregator's options.
         learning_rate: The peak of a one-cycle schedule.
         weight_decay: As in AdamW.
+        default_encoder: Whether a lone task of many classes gets the sentence encoder that `fit` would take.
     """
 
     aggregator: Aggregator
@@ -49,10 +50,13 @@ class AggregatorModule(LightningModule):
         options: dict[str, Any] | None = None,
         learning_rate: float = 2e-3,
         weight_decay: float = 0.1,
+        default_encoder: bool = True,
     ) -> None:
         super().__init__()
         self.base_model, self.start_from, self.options = base_model, start_from, options or {}
         self.learning_rate, self.weight_decay = learning_rate, weight_decay
+        self.default_encoder, self.classes = default_encoder, 0
+        """The number of classes is set for a lone task."""
         self.strict_loading = False  # checkpoints leave out the frozen LM
         self._measured: dict[str, list[np.ndarray]] = {}
 
@@ -85,10 +89,13 @@ class AggregatorModule(LightningModule):
             None if self.start_from in (None, "shipped") else SavedFolder.find(Location(str(self.start_from)).reached())
         )
 
-    def saved_encoder(self) -> Location | None:
+    def encoder(self) -> Location | None:
         """That of the start, which the result keeps."""
-        record = start.config.encoder if (start := self.saved_start()) else None
-        return Location(record.name, record.revision).reached() if record else None
+        if start := self.saved_start():
+            record = start.config.encoder
+            return Location(record.name, record.revision).reached() if record else None
+        is_default = self.default_encoder and self.classes >= ENCODER_CLASSES and is_hub_name(self.base_model)
+        return Location(DEFAULT_ENCODER).reached() if is_default else None
 
     def build(self, cls: type[Aggregator]) -> Aggregator:
         if self.start_from is None:

@@ -206,6 +206,7 @@ def _module_and_data(module: Any, data: Any, trained_before: frozenset[str]) -> 
     if not (data.by_rows and (adapts or (tunes and module.start_from))):
         return module, data
     task = one_task.with_held_out(data.train_tasks[0], data.rows_of(data.train_tasks[0]), trained_before)
+    module.classes = len(task.train.classes()) if task.kind.has_classes else 0
     if adapts:
         return AdapterModule(module, batches := RowBatches(data, task)), batches
     module.for_one_task(scores := TaskScores(data, task))

@@ -29,6 +29,7 @@ class TaskModule(LightningDataModule):
         template: For `file`, as in `fit`.
         seed: Of the episodes.
         label_separator: What stands between a row's several labels in `file`.
+        label_order: Its labels from lowest to highest, if they are ratings or severities.
     """
 
     by_rows = False
@@ -47,6 +48,7 @@ class TaskModule(LightningDataModule):
         template: str | None = None,
         seed: int = 0,
         label_separator: str | None = None,
+        label_order: list[Any] | None = None,
     ) -> None:
         super().__init__()
         self.seed = seed
@@ -61,7 +63,7 @@ class TaskModule(LightningDataModule):
         if file:
             template = template and template.replace("\\n", "\n")
             source = TaskSource(file, None, text_columns, label_column, kind, instruction, template, label_separator)  # type: ignore[arg-type]
-            self.train_tasks += _load([source], None)
+            self.train_tasks += _load([replace(source, label_order=label_order)], None)
         if shared := {task.name for task in self.train_tasks} & {task.name for task in self.validation_tasks}:
             raise ValueError(f"Validation needs tasks that training never sees, but both have {sorted(shared)}.")
 

@@ -42,6 +42,7 @@ def test_numbers_are_ordered_only_where_the_examples_bear_it_out():
         return predictor_of(wrap(aggregator=aggregator).fit(*graded(names))).state.head.scale is not None
 
     assert is_ordered([1, 2, 3, 4, 5])
+    assert is_ordered(["-1", "0", "2.5", "9", "10"])
     assert not is_ordered([2, 5, 3, 1, 4])
     assert not is_ordered("abcde")
     assert not is_ordered([1, 2, 3, 4, 5], ReaderAggregator(ordered_numbers=False))

@@ -15,6 +15,7 @@ from tiny import coded, coded_sets, tagged, words, wrap
 
 from batchicl import AutoBatchICL, analysis
 from batchicl.analysis.estimates import estimate
+from batchicl.auto import predictor_of
 from batchicl.cli import main
 from batchicl.cli.labelling.app import application
 from batchicl.cli.labelling.labels_file import LabelsFile
@@ -141,6 +142,27 @@ def test_through_a_spreadsheet_to_a_saved_model_and_a_correction(tickets, model_
     assert (len(loaded.examples_), list(loaded.predict([f"={TEXTS[0]}"]))) == (91, ["login"])
     assert main(["suggest", str(tickets), f"--output={tmp_path}/fix.csv", *model]) == 2
     assert "not a file of labels" in capsys.readouterr().err
+
+
+def test_added_rows_keep_their_marks(model_folder, tmp_path):
+    AutoBatchICL.from_pretrained(model_folder).fit(TEXTS[:6], LABELS[:6], off_topic=["qq"]).save_pretrained(
+        tmp_path / "m"
+    )
+    rows = {"text": [*TEXTS[6:8], "zz"], "label": [*LABELS[6:8], None], "row": [1, 2, 3], "random": [True, False, True]}
+    pd.DataFrame(rows | {"status": [None, None, "none fits"]}).to_csv(tmp_path / "new.csv", index=False)
+    assert (
+        main(["fit", f"--model={tmp_path}/m", f"--examples={tmp_path}/new.csv", "--add", f"--save={tmp_path}/m"]) == 0
+    )
+    task = predictor_of(AutoBatchICL.from_pretrained(tmp_path / "m")).task
+    assert (len(task), len(task.picked), sorted(task.off_topic)) == (8, 1, [("qq",), ("zz",)])
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_last_correction_without_its_line_end_is_kept(tmp_path, count):
+    content = "\n".join(json.dumps({"texts": [f"new {n}"], "labels": ["login"]}) for n in range(count))
+    (path := tmp_path / "fixes.jsonl").write_text(content)
+    assert len(Corrections(path, Task(TEXTS[:9], LABELS[:9], TaskOptions()), print).listed()) == 9 + count
+    assert path.read_text() == content + "\n"
 
 
 @pytest.fixture

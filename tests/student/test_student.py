@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pandas as pd
@@ -214,6 +215,11 @@ def test_it_is_served_and_corrected(student, tmp_path):
         assert ask("/examples", {"texts": NEW[:1], "labels": ["weather"]})[0] == 422
     with serving(tmp_path / "quick", "--corrections", str(tmp_path / "corrections.jsonl")) as (_, ask):
         assert ask("/predict", {"texts": NEW[:1]})[1]["answers"][0]["prediction"] == "login"
+        before = ask("/health")[1]["version"]
+        assert ask("/examples", {"texts": NEW[:1]}, method="DELETE")[0] == 200
+        while ask("/health")[1]["version"] == before:
+            time.sleep(0.02)
+        assert ask("/predict", {"texts": NEW[:1]})[1]["answers"][0]["prediction"] == student.predict(NEW)[0] != "login"
 
 
 def test_copies_are_computed_once(teacher, scored):

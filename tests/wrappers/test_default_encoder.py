@@ -24,11 +24,19 @@ assert np.array_equal(few.predict_proba(new), answers(14, encoder=False, local_f
 many, offline = answers(local_files_only=True)
 assert np.array_equal(offline, answers()[1])
 without = answers(encoder=False)[1]
-assert not np.allclose(offline, without, atol=1e-3) and np.array_equal(without, answers(aggregator="reader")[1])
+assert not np.allclose(offline, without, atol=1e-3) and np.array_equal(offline, answers(aggregator="reader")[1])
 few.save_pretrained("few"), many.save_pretrained("many")
 assert np.allclose(AutoBatchICL.from_pretrained("many").predict_proba(new), offline, atol=1e-5)
 grown = AutoBatchICL.from_pretrained("few").add_examples(texts[14:], labels[14:], new_classes=labels)
 assert np.allclose(grown.predict_proba(new), offline, atol=1e-4)
+
+import pandas as pd
+from batchicl.train import train
+rows = {"text": [f"{text} {n}" for n in range(3) for text in texts], "label": labels * 3}
+pd.DataFrame(rows).to_csv("rows.csv", index=False)
+for config in ("lora", "finetune"):
+    flags = ["--data.file=rows.csv", "--model.base_model=me/lm", "--trainer.max_epochs=1", "--data.episodes=2"]
+    assert "MiniLM" in (train(["--config", config, *flags]) / "batchicl_config.json").read_text()
 
 shutil.rmtree(f"{constants.HF_HUB_CACHE}/models--sentence-transformers--all-MiniLM-L6-v2")
 answers(14, local_files_only=True)

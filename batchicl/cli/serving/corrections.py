@@ -5,6 +5,7 @@ import os
 import threading
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,11 @@ class Corrections:
         self._lock = threading.Condition()
         path.touch(0o600)
         whole, _, torn = path.read_bytes().rpartition(b"\n")
+        with suppress(ValueError):  # an editor may leave a whole last line without its end
+            if isinstance(last := json.loads(torn), dict) and "texts" in last:
+                with path.open("ab") as file:
+                    file.write(b"\n")
+                whole, torn = path.read_bytes()[:-1], b""
         for number, line in enumerate(whole.splitlines(), 1):
             try:
                 self.task = _changed(self.task, json.loads(line), is_new=False)

@@ -36,7 +36,6 @@ class ReaderModule(AggregatorModule):
         super().__init__(**settings)
         if (start := self.saved_start()) and start.has(ADAPTER_WEIGHTS):
             raise ValueError(f"{start.location} has an adapter, which this config would drop. Use --config lora.")
-        self.encoder = self.saved_encoder()
         self.aggregator = self.build(ReaderAggregator)  # type: ignore[assignment]
         self.only_pairs = only_pairs
 
@@ -83,5 +82,5 @@ class ReaderModule(AggregatorModule):
             self.measure(fixed, episode.query_targets, of="fixed_weights/")
 
     def snapshot(self, task: TaskRecord | None) -> Snapshot:
-        encoder = self.encoder.other(self.encoder.name).record() if self.encoder else None
+        encoder = found.other(found.name).record() if (found := self.encoder()) else None
         return Snapshot(Location(self.base_model).record(), self.aggregator, encoder=encoder, task=task)

@@ -39,7 +39,7 @@ class TaskScores(LightningDataModule):
         """All examples, with the held-out rows as queries: just what prediction computes."""
         trainer: Any = self.trainer
         module, device = trainer.lightning_module, trainer.strategy.root_device
-        encoder = module.encoder.name if module.encoder else "none"
+        encoder = found.name if (found := module.encoder()) else "none"
         learner = learner_of(AutoBatchICL.from_pretrained(module.base_model, device=device, encoder=encoder))
         self._identity = [learner.identity(), identity_of(module.aggregator)]  # type: ignore[assignment]
         path = self.source.cache / f"{digest_of(self._identity, asdict(self.task))}.safetensors"

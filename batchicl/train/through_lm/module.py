@@ -126,7 +126,7 @@ class LMModule(AggregatorModule):
 
     def place_frozen(self, device: torch.device) -> None:
         """Only now is the device known."""
-        if self.engine.encoder is None and (encoder := self.saved_encoder()):
+        if self.engine.encoder is None and (encoder := self.encoder()):
             self.engine.encoder = SentenceEncoder(encoder, device)
         if self.dtype_name == "auto" and self.engine.backbone.dtype == torch.float32:
             best = loading.best_dtype(device, self.checkpoint_dtype)
