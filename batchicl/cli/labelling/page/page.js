@@ -206,6 +206,7 @@ function onKey(event) {
     if (key === "Escape") $("search").blur();
     return;
   }
+  noteSelection(); // its own event may come only after this key
   const isSpans = state.kind === "spans" && state.row !== null;
   if (isSpans && key.startsWith("Arrow")) moveSelection(["ArrowLeft", "ArrowUp"].includes(key) ? -1 : 1, event.shiftKey);
   else if (event.repeat) return; // a held key would label texts unseen
