@@ -465,14 +465,15 @@ class AutoBatchICL:
             for read, text, spans in zip(predictor.task.read_texts(texts), given, predictions.spans, strict=True)
         ]
 
-    def distill(self, texts: Texts, *, answers: int = distillation.ANSWERS) -> Student:
-        """Teach a student that is a thousand times as fast, and needs no LM.
+    def distill(self, texts: Texts, *, answers: int = distillation.ANSWERS, fine_tune: bool = True) -> Student:
+        """Teach a student that is a hundred or a thousand times as fast, and needs no LM.
 
         The LM's answers are cached on disk, so the same call resumes after an interruption.
 
         Args:
             texts: Unlabelled texts like those to be classified; thousands, if you have them.
             answers: The most that the LM is asked. It stops earlier if agreement levels off.
+            fine_tune: Whether to fine-tune the default encoder, which is slower, where a linear model is far behind.
 
         Returns:
             A `Student`. It prints its agreement with this model on held-out texts, which is `agreement_`.
@@ -482,7 +483,7 @@ class AutoBatchICL:
         """
         fit = predictor_of(self, *LABELLING)
         pool, teacher = distillation.pool_of(fit.task.read_texts(texts)), distillation.teacher_of(self._learner, fit)
-        return Student(distillation.distill(teacher, self._learner, pool, operator.index(answers)))
+        return Student(distillation.distill(teacher, self._learner, pool, operator.index(answers), fine_tune))
 
     def latents(
         self,

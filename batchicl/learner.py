@@ -1,5 +1,6 @@
 """An LM that is ready to learn tasks. With `LMPredictor`, this is all that the layers above use of a model."""
 
+import copy
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -135,6 +136,15 @@ class Learner:
         tokens = torch.arange(tokenizer.get_vocab_size(), device=backbone.device).clamp_max(len(layer.weight) - 1)
         with torch.no_grad(), backbone.borrowed():  # called, since its weights may be offloaded or adapted
             return tokenizer, layer(tokens).float().cpu().numpy()
+
+    def default_encoder_copy(self) -> tuple[Any, Tokenizer] | None:
+        """Its transformers model and its tokenizer, for the caller to change."""
+        if self.engine.default_encoder is None:
+            return None
+        encoder = self.engine.for_classes(ENCODER_CLASSES).encoder
+        assert encoder is not None
+        tokenizer = Tokenizer.from_str(encoder.model.tokenizer.backend_tokenizer.to_str())
+        return copy.deepcopy(encoder.model[0].auto_model), tokenizer
 
     def task(self, texts: Any, labels: Any, options: TaskOptions, **others: Any) -> Task:
         return Task(texts, labels, options, self.saved_task, self.engine.warn_once, **others)

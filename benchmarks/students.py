@@ -24,6 +24,7 @@ from batchicl.auto import learner_of, predictor_of
 from batchicl.data.tasks import TaskData
 from batchicl.options import DEFAULT_MODEL
 from batchicl.student import cascade, distillation
+from batchicl.student.predictor import StudentPredictor
 
 
 def rate(predict, texts):
@@ -67,7 +68,9 @@ def main():
     parser.add_argument("--rows", type=int, default=300)
     parser.add_argument("--answers", type=int, default=distillation.ANSWERS)
     parser.add_argument("--agreement", type=float, default=0.95)
-    parser.add_argument("--million", action="store_true", help="also time batchicl predict on a million rows")
+    parser.add_argument(
+        "--million", action="store_true", help="also time batchicl predict on a million rows, with the linear student"
+    )
     flags = parser.parse_args()
     task, texts = TaskData.load(flags.task), flags.texts.read_text().splitlines()
     examples, test = task.draw(flags.shots, 0), task.test.first(flags.rows)
@@ -82,6 +85,8 @@ def main():
     )
     student = Student(distillation.distill(teacher, learner, distillation.pool_of(file), flags.answers))
     taught = sorted(teacher.asked)
+    record = student.predictor.record.model_copy(update={"encoder_share": 0.0})
+    linear = Student(StudentPredictor(student.predictor.model, record, student.predictor.task, learner.base_model()))
 
     sample = cascade.drawn(lambda: file, cascade.sample_size(flags.agreement), "")
     threshold = cascade.Cascade(student.predictor, teacher, sample, flags.agreement).threshold
@@ -94,6 +99,7 @@ def main():
     shares = {
         "teacher": slow == truth,
         "student": quick == truth,
+        "linear student": linear.predict(queries) == truth,
         "agreement": quick == slow,
         "cascade": mixed == truth,
     }
@@ -105,7 +111,8 @@ def main():
     found = {name: 100 * np.mean(values) for name, values in shares.items()} | {"LM answers": len(taught)}
     found |= {
         "teacher, texts/s": rate(model.predict, texts[:: len(texts) // 40]),
-        "student, texts/s": rate(student.predict, texts),
+        "student, texts/s": rate(student.predict, texts[:2000]),
+        "linear student, texts/s": rate(linear.predict, texts),
     }
     own, said = [text for (text,) in fit.task.texts], teacher(taught).labels(model.classes_)
     sources = {
@@ -116,7 +123,7 @@ def main():
         for source, rows in sources.items():
             found[f"{name} on the {source}"] = 100 * peer.fit(*rows).score([text for (text,) in queries], truth)
         found[f"{name}, texts/s"] = rate(peer.predict, texts if name == "TF-IDF" else texts[:300])
-    found |= million(student, texts) if flags.million else {}
+    found |= million(linear, texts) if flags.million else {}
     print(pd.Series(found, name=task.name).to_markdown(floatfmt=".1f"))
 
 

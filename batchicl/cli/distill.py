@@ -13,6 +13,7 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--save", type=Path, metavar="FOLDER", help="for --model in predict and serve")
     parser.add_argument("--push", metavar="REPO", help="upload it to the Hub, as a private repo if that is new")
     parser.add_argument("--answers", type=int, default=3_000, metavar="N", help="the most LM answers (default: 3000)")
+    parser.add_argument("--linear", action="store_true", help="never fine-tune an encoder, which is slower")
     parser.add_argument("--no-promise", action="store_true", help="drop the calibration of --model")
     add_classification_flags(parser)
     add_model_flags(parser)
@@ -39,7 +40,7 @@ def run(flags: Namespace) -> None:
     pool, loaded = distillation.pool_of(inputs.traffic.texts()), inputs.load(flags)
     teacher = distillation.teacher_of(loaded.learner, loaded.fit())
     print(inputs.summary, file=sys.stderr)
-    student = Student(distillation.distill(teacher, loaded.learner, pool, flags.answers))
+    student = Student(distillation.distill(teacher, loaded.learner, pool, flags.answers, not flags.linear))
     print(student, *filter(None, [student.predictor.abstention_threshold()]))
     if flags.save:
         student.save_pretrained(flags.save)

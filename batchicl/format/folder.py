@@ -23,7 +23,9 @@ UNLABELLED = "batchicl_unlabelled.safetensors"
 TOKENIZER = "batchicl_tokenizer.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 STUDENT, STUDENT_TOKENIZER = "batchicl_student.safetensors", "batchicl_student_tokenizer.json"
-OWN_FILES = (WEIGHTS, EXAMPLES, STATE, TRAINED_ROWS, UNLABELLED, TOKENIZER, STUDENT, STUDENT_TOKENIZER)
+STUDENT_ENCODER, ENCODER_TOKENIZER = "batchicl_student_encoder.onnx", "batchicl_student_encoder_tokenizer.json"
+STUDENT_FILES = (STUDENT, STUDENT_TOKENIZER, STUDENT_ENCODER, ENCODER_TOKENIZER)
+OWN_FILES = (WEIGHTS, EXAMPLES, STATE, TRAINED_ROWS, UNLABELLED, TOKENIZER, *STUDENT_FILES)
 OPTIONAL_FILES = (*OWN_FILES, ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 # While a save replaces the files, this subfolder holds the earlier ones, and they are what loads.
 PREVIOUS = ".batchicl_previous"
@@ -68,9 +70,9 @@ class SavedFolder:
         self._verify(file, path)
         return tensors
 
-    def text(self, file: str) -> str:
+    def content(self, file: str) -> bytes:
         self._verify(file, path := self.path(file))
-        return path.read_text(encoding="utf-8")
+        return path.read_bytes()
 
     @contextmanager
     def blaming(self, file: str) -> Iterator[None]:

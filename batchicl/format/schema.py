@@ -123,6 +123,8 @@ class StudentRecord(_Record):
     exact_matches: dict[str, tuple[int, ...]]
     trained_rows: list[str]
     promise: PromiseRecord | None = None
+    encoder_share: float = 0.0
+    """The weight of a fine-tuned encoder's logits, beside the tables'."""
 
 
 class Config(_Record):

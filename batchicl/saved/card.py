@@ -64,7 +64,7 @@ def model_card(config: Config, name: str) -> str:
 def _summary(config: Config) -> str:
     if student := config.student:
         return (
-            "This student is a linear model that needs no LM. It gave its teacher's answer on "
+            "This student is a small model that needs no LM. It gave its teacher's answer on "
             f"{student.agreement:.0%} of {student.held_out:,} held-out texts. It has the base model's tokenizer, "
             "weights that derive from its embeddings, and a short hash of each of the teacher's examples."
         )

@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
+from tokenizers import Tokenizer
 
 from batchicl.format.schema import StudentRecord
 from batchicl.learner import Learner
@@ -12,6 +14,7 @@ from batchicl.prediction.passages import PassageSelector
 from batchicl.prediction.predictions import Predictions
 from batchicl.prediction.predictor import Predictor
 from batchicl.prediction.splitting import Splitter
+from batchicl.student.fine_tuning import fine_tuned
 from batchicl.student.predictor import StudentPredictor, bare_record, match_key, task_of
 from batchicl.student.regression import Regression
 from batchicl.student.teacher import Teacher, agrees
@@ -26,6 +29,9 @@ POOL_TEXTS, POOL_CHARACTERS = 20_000, 20_000_000
 HELD_OUT, ROUND = 0.1, 0.15
 # It stops once the agreement is this high, or a round has brought the probabilities less than this much closer.
 ENOUGH, MIN_GAIN = 0.99, 0.003
+# An encoder is some fifty times as slow as the tables. So it is tried only under this agreement, and from this many
+# answers on; and it is kept only if it adds this much.
+FAR_BEHIND, ENCODER_ANSWERS, ENCODER_GAIN = 0.9, 500, 0.03
 
 
 def check_answers(answers: int) -> None:
@@ -47,7 +53,9 @@ def teacher_of(learner: Learner, model: LMPredictor) -> Teacher:
     return Teacher(model, [learner.identity(model.task, model.aggregator), model.aggregator.choices(model.state)])
 
 
-def distill(teacher: Teacher, learner: Learner, pool: Sequence[Fields], answers: int = ANSWERS) -> StudentPredictor:
+def distill(
+    teacher: Teacher, learner: Learner, pool: Sequence[Fields], answers: int = ANSWERS, fine_tune: bool = True
+) -> StudentPredictor:
     check_answers(answers)
     model, calibration = teacher.predictor, teacher.predictor.calibration
     taken = {
@@ -61,6 +69,7 @@ def distill(teacher: Teacher, learner: Learner, pool: Sequence[Fields], answers:
     if answers < MIN_ANSWERS:
         raise ValueError(f"Distilling needs at least {MIN_ANSWERS} texts beside the examples and calibration rows.")
     held_out, rest, size = pool[:held], pool[held:], max(round(ROUND * answers), 100)
+    start = learner.default_encoder_copy() if fine_tune and answers > ENCODER_ANSWERS else None  # before long work
     fit, truth, taught = _Fitting(teacher, learner, pool), teacher(held_out), list[Fields]()
     student, closest = None, np.inf
     while left := answers - held - len(taught):
@@ -73,6 +82,11 @@ def distill(teacher: Teacher, learner: Learner, pool: Sequence[Fields], answers:
             break
         closest = distance
     assert student is not None
+    if start and agreement < FAR_BEHIND and len(taught) >= ENCODER_ANSWERS:
+        options = [(each, each.predict(held_out)) for each in fit.with_encoder(student, taught, start)]
+        for each, guesses in sorted(options, key=lambda option: _distance(option[1], truth))[:1]:
+            if (better := float(agrees(guesses, truth).mean())) >= agreement + ENCODER_GAIN:
+                student, agreement = each, better
     figures = {"agreement": agreement, "held_out": held, "teacher_answers": held + len(taught)}
     student.record, student.progress = student.record.model_copy(update=figures), model.progress
     return student.with_calibration(calibration and calibration.without_threshold(), student.trained_rows)
@@ -111,6 +125,19 @@ class _Fitting:
         )
 
     def __call__(self, taught: list[Fields]) -> StudentPredictor:
+        return StudentPredictor(self.regression.fit(*self._rows(taught)), self.record, self.task, self.base_model)
+
+    def with_encoder(
+        self, student: StudentPredictor, taught: list[Fields], start: tuple[Any, Tokenizer]
+    ) -> list[StudentPredictor]:
+        """With a fine-tuned one beside its tables, and in their place."""
+        texts, probabilities, _ = self._rows(taught)
+        encoder = fine_tuned(*start, texts, probabilities, self.task.kind.multilabel, self.teacher.predictor.progress)
+        records = (self.record.model_copy(update={"encoder_share": share}) for share in (0.5, 1.0))
+        return [StudentPredictor(student.model, record, self.task, self.base_model, encoder) for record in records]
+
+    def _rows(self, taught: list[Fields]) -> tuple[list[Fields], np.ndarray, np.ndarray]:
+        """Texts, probabilities and scopes, of the teacher's answers and the user's examples."""
         support, table = self.teacher.predictor.support, self.teacher(taught)
         assert table.scope is not None
         read, order, off_topic = np.flatnonzero(~np.isnan(table.scope)), support.content_order(), support.off_topic
@@ -119,9 +146,7 @@ class _Fitting:
         even = np.full((len(off_topic), labels.shape[1]), 1 / labels.shape[1])
         probabilities = np.concatenate([table.probabilities[read], labels, even])
         scope = np.concatenate([table.scope[read], np.ones(len(labels)), np.zeros(len(off_topic))])
-        return StudentPredictor(
-            self.regression.fit(texts, probabilities, scope), self.record, self.task, self.base_model
-        )
+        return texts, probabilities, scope
 
     def _message(self, text: Fields) -> Fields:
         """Without its greeting and footer, as the student will read it."""

@@ -11,7 +11,7 @@ from safetensors.numpy import save
 from scipy.special import expit
 from tokenizers import Tokenizer
 
-from batchicl.format.folder import STUDENT, STUDENT_TOKENIZER, Found
+from batchicl.format.folder import ENCODER_TOKENIZER, STUDENT, STUDENT_ENCODER, STUDENT_TOKENIZER, Found
 from batchicl.format.schema import ModelRecord, PromiseRecord, Settings, StudentRecord, TaskRecord
 from batchicl.prediction.abstention import AbstentionThreshold
 from batchicl.prediction.calibration import CalibrationSet
@@ -20,6 +20,7 @@ from batchicl.prediction.predictions import Scores
 from batchicl.prediction.predictor import Predictor
 from batchicl.prediction.rules import ExactMatches
 from batchicl.prediction.splitting import Splitter
+from batchicl.student.encoder import EncoderModel
 from batchicl.student.linear import LinearModel
 from batchicl.task.inputs import listed
 from batchicl.task.options import TaskOptions
@@ -32,9 +33,17 @@ from batchicl.utils.hashing import ROW_DIGITS, digest_of, row_digest
 class StudentPredictor(Predictor):
     """The `task` has no examples but corrections. Those hold for their exact texts, and change no table."""
 
-    def __init__(self, model: LinearModel, record: StudentRecord, task: Task, base_model: ModelRecord) -> None:
+    def __init__(
+        self,
+        model: LinearModel,
+        record: StudentRecord,
+        task: Task,
+        base_model: ModelRecord,
+        encoder: EncoderModel | None = None,
+    ) -> None:
         super().__init__(task, passages=False)
         self.model, self.base_model, self.label_threshold = model, base_model, record.label_threshold
+        self.encoder = encoder
         matches = record.exact_matches | dict(zip(map(match_key, task.texts), task.members, strict=True))
         trained = sorted({*record.trained_rows, *map(row_digest, task.texts)})
         self.record = record.model_copy(update={"exact_matches": matches, "trained_rows": trained})
@@ -50,9 +59,14 @@ class StudentPredictor(Predictor):
         saved = found.saved
         if not (saved and saved.config.student and saved.config.task):
             raise ValueError(f"{found.location} is not a student. Load it with AutoBatchICL, and call distill.")
-        tokenizer = Tokenizer.from_str(saved.text(STUDENT_TOKENIZER))
+        tokenizer = Tokenizer.from_buffer(saved.content(STUDENT_TOKENIZER))
         model = LinearModel(saved.tensors(STUDENT, "numpy"), tokenizer, tokenizer.get_vocab_size())
-        return cls(model, saved.config.student, task_of(saved.config.task), saved.config.base_model)
+        encoder = None
+        if saved.config.student.encoder_share:
+            encoder = EncoderModel(
+                saved.content(STUDENT_ENCODER), Tokenizer.from_buffer(saved.content(ENCODER_TOKENIZER))
+            )
+        return cls(model, saved.config.student, task_of(saved.config.task), saved.config.base_model, encoder)
 
     def write(self, folder: Path) -> dict[str, Any]:
         """See `saved.writing.Writer`."""
@@ -60,6 +74,9 @@ class StudentPredictor(Predictor):
         promise = threshold and PromiseRecord(**asdict(threshold))
         (folder / STUDENT).write_bytes(save({name: np.ascontiguousarray(a) for name, a in self.model.arrays.items()}))
         (folder / STUDENT_TOKENIZER).write_text(self.model.tokenizer.to_str(), encoding="utf-8")
+        if self.encoder:
+            (folder / STUDENT_ENCODER).write_bytes(self.encoder.graph)
+            (folder / ENCODER_TOKENIZER).write_text(self.encoder.tokenizer.to_str(), encoding="utf-8")
         return dict.fromkeys(["tokenizer", "encoder", "aggregator"]) | {
             "base_model": self.base_model,
             "settings": Settings(),
@@ -70,7 +87,7 @@ class StudentPredictor(Predictor):
     def with_task(self, task: Task) -> "StudentPredictor":
         """With other corrections, or another prior."""
         self.check(task)
-        other = StudentPredictor(self.model, self.record, task, self.base_model)
+        other = StudentPredictor(self.model, self.record, task, self.base_model, self.encoder)
         other.progress = self.progress
         return other.with_calibration(self.calibration, other.trained_rows) if task.prior == self.task.prior else other
 
@@ -84,7 +101,10 @@ class StudentPredictor(Predictor):
 
     def score(self, texts: Sequence[Fields], details: bool = False) -> Scores:
         outputs = self.model(texts)
-        return Scores(outputs[:, :-1] - self.record.log_prior, expit(outputs[:, -1]))
+        logits, share = outputs[:, :-1], self.record.encoder_share
+        if self.encoder:
+            logits = (1 - share) * logits + share * self.encoder(texts)
+        return Scores(logits - self.record.log_prior, expit(outputs[:, -1]))
 
     def by_passages(self, texts: Sequence[Fields], score: Callable[[Sequence[Fields]], Scores]) -> Scores:
         logits, scope = np.empty((len(texts), len(self.task.classes))), np.empty(len(texts))

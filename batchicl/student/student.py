@@ -18,7 +18,7 @@ Texts = Iterable[str | Mapping[str, Any] | Sequence[str]]
 
 
 class Student:
-    """A linear model that `AutoBatchICL.distill` has taught. It needs neither torch nor transformers."""
+    """A small model that `AutoBatchICL.distill` has taught. It needs neither torch nor transformers."""
 
     def __init__(self, predictor: StudentPredictor) -> None:
         self.predictor = predictor
@@ -95,8 +95,9 @@ class Student:
 
     def __repr__(self) -> str:
         record = self.predictor.record
+        kind = "fine-tuned" if record.encoder_share else "linear"
         return (
-            f"A student from {record.teacher_answers:,} of the LM's answers. It agrees with the LM on "
+            f"A {kind} student from {record.teacher_answers:,} of the LM's answers. It agrees with the LM on "
             f"{record.agreement:.1%} of {record.held_out:,} held-out texts."
         )
 

@@ -74,8 +74,8 @@ class Engine:
             other.encoder = SentenceEncoder(self.default_encoder.reached(), self.backbone.device)
         except OSError as error:
             raise OSError(
-                f"From {ENCODER_CLASSES} classes on, the reader also consults {self.default_encoder}. {error} Run this "
-                "once online, or do without it: pass encoder=False to from_pretrained, or --encoder none."
+                f"From {ENCODER_CLASSES} classes on, and to distil, batchicl uses {self.default_encoder}. {error} Run "
+                "this once online, or do without it: pass encoder=False to from_pretrained, or --encoder none."
             ) from error
         return other
 

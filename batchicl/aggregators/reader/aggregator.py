@@ -62,7 +62,7 @@ class ReaderConfig:
     prior: Literal["balanced", "examples"] = "balanced"
     """For a `fit` that names none. Training on one task makes it "examples"."""
     scope_scale: float = 1.5
-    scope_bias: float = 2.5
+    scope_bias: float = 3.5
     """Platt scaling of the scope's log-odds, to traffic of which little is off topic. Chosen on tuning tasks, for the
     calibration of `confidence`."""
     taught: dict[str, Any] | None = field(default=None, repr=False)

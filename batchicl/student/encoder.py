@@ -1,0 +1,42 @@
+"""The slower part that a student may have: a fine-tuned sentence encoder, run by ONNX Runtime."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from tokenizers import Encoding, Tokenizer
+
+from batchicl.student.features import MAX_CHARACTERS
+from batchicl.task.template import Fields
+
+
+class EncoderModel:
+    """`graph` is an ONNX model in int8, from one text's `ids` and `types` [1, tokens] to its logits [1, classes]."""
+
+    def __init__(self, graph: bytes, tokenizer: Tokenizer) -> None:
+        import onnxruntime
+
+        self.graph, self.tokenizer = graph, tokenizer
+        onnxruntime.disable_telemetry_events()
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+
+    def __reduce__(self) -> tuple[type, tuple[bytes, Tokenizer]]:
+        return type(self), (self.graph, self.tokenizer)  # a session cannot be copied
+
+    def __call__(self, texts: Sequence[Fields]) -> np.ndarray:
+        """[texts, classes] Each text runs alone, since int8 scales a batch as a whole."""
+        with ThreadPoolExecutor(int(os.environ.get("OMP_NUM_THREADS") or os.cpu_count() or 1)) as pool:
+            return np.concatenate(list(pool.map(self._logits, encoded(texts, self.tokenizer))))
+
+    def _logits(self, tokens: Encoding) -> np.ndarray:
+        inputs = {"ids": np.array([tokens.ids], np.int64), "types": np.array([tokens.type_ids], np.int64)}
+        return self._session.run(None, inputs)[0]
+
+
+def encoded(texts: Sequence[Fields], tokenizer: Tokenizer) -> list[Encoding]:
+    """The fields after the first are the second of a pair."""
+    starts = ([value[:MAX_CHARACTERS] for value in text] for text in texts)
+    return tokenizer.encode_batch([(first, "\n".join(rest)) if rest else first for first, *rest in starts])

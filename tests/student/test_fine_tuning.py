@@ -1,0 +1,62 @@
+import copy
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import softmax
+from tiny import coded
+
+from batchicl import AutoBatchICL, Student
+from batchicl.auto import learner_of
+from batchicl.format.location import Location
+from batchicl.student import distillation, fine_tuning, regression
+from batchicl.student.encoder import encoded
+
+NEW = coded(30, start=900)[0]
+
+
+@pytest.fixture
+def teacher(model_folder, encoder_folder, monkeypatch):
+    model = AutoBatchICL.from_pretrained(model_folder, progress=False).fit(*coded(9))
+    learner_of(model).engine.default_encoder = Location(str(encoder_folder))
+    monkeypatch.setattr(distillation, "ENCODER_ANSWERS", 20)
+    monkeypatch.setattr(fine_tuning, "LEARNING_RATE", 3e-3)
+    monkeypatch.setattr(fine_tuning, "EPOCHS", 12)
+    return model
+
+
+@pytest.mark.parametrize("multilabel", [False, True])
+def test_the_exported_graph_gives_what_torch_gives_for_pairs_of_any_length(teacher, monkeypatch, multilabel):
+    models, export = [], fine_tuning._exported
+    monkeypatch.setattr(fine_tuning, "_exported", lambda model: models.append(model) or export(model))
+    texts = [*zip(NEW, reversed(NEW), strict=True), ("", ""), ("a " * 900, "b")]
+    wanted = np.eye(3)[np.arange(len(texts)) % 3]
+    encoder = fine_tuning.fine_tuned(*learner_of(teacher).default_encoder_copy(), texts, wanted, multilabel, False)
+    with torch.no_grad():
+        rows = encoded(texts, encoder.tokenizer)
+        slow = torch.cat([models[0](torch.tensor([row.ids]), torch.tensor([row.type_ids])) for row in rows])
+    assert_allclose(softmax(encoder(texts), 1), slow.softmax(1), atol=0.06)
+    assert (encoder(texts).argmax(1) == wanted.argmax(1)).mean() > 0.7
+    assert_array_equal(copy.deepcopy(encoder)(texts[3:5]), encoder(texts)[3:5])
+
+
+def test_it_is_fine_tuned_only_where_the_tables_are_far_behind(teacher, monkeypatch, tmp_path):
+    texts = coded(120, start=100)[0]
+    assert teacher.distill(texts).predictor.encoder is None
+    monkeypatch.setattr(regression, "_platt", lambda *_, **__: [0.0, 0.0])  # which silences them
+    assert teacher.distill(texts, fine_tune=False).agreement_ < 0.8
+    student = teacher.distill(texts)
+    assert student.agreement_ > 0.9 and (student.predict(NEW) == teacher.predict(NEW)).mean() > 0.9
+    student.add_examples(["qq"], ["login"]).save_pretrained(tmp_path)
+    assert_array_equal(Student.from_pretrained(tmp_path).predict_proba(NEW), student.predict_proba(NEW))
+    assert (
+        str(tmp_path.parent).encode() not in student.predictor.encoder.graph
+        and b".py" not in student.predictor.encoder.graph
+    )
+    code = (
+        "import sys, batchicl; batchicl.Student.from_pretrained('.').predict(['a']); sys.exit('torch' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
