@@ -466,7 +466,7 @@ class AutoBatchICL:
         ]
 
     def distill(self, texts: Texts, *, answers: int = distillation.ANSWERS, fine_tune: bool = True) -> Student:
-        """Teach a student that is a hundred or a thousand times as fast, and needs no LM.
+        """Teach a student that is fifty to thousands of times as fast, and needs no LM.
 
         The LM's answers are cached on disk, so the same call resumes after an interruption.
 

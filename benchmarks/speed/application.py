@@ -97,10 +97,11 @@ def server(bench: Bench) -> None:
         bench, "sst2", f"the server, with {CLIENTS} clients that each send one text at a time", 32
     )
     model, queries = fitted(bench, "reader", "reader", task, examples)[1], task.test.first(3 * bench.queries).texts
-    with _serving(model) as (_, ask), ThreadPoolExecutor(CLIENTS) as pool:
+    with _serving(model) as (_, ask):
 
         def served(texts):
-            return [reply["answers"][0]["prediction"] for _, reply in pool.map(ask, ([text] for text in texts))]
+            with ThreadPoolExecutor(CLIENTS) as pool:  # new clients, since the server closes idle connections
+                return [reply["answers"][0]["prediction"] for _, reply in pool.map(ask, ([text] for text in texts))]
 
         seconds, answers = bench.race({"predict": (model.predict, queries), "server": (served, queries)})
     ratio(seconds, "predict", "server")
