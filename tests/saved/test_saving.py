@@ -72,7 +72,7 @@ def test_format_2_still_opens(name):
 
 
 @pytest.mark.filterwarnings("ignore:Fitting again")
-@pytest.mark.parametrize("name", ["calibrated", "several", "student", "spans", "json"])
+@pytest.mark.parametrize("name", ["calibrated", "several", "student", "student_with_encoder", "spans", "json"])
 def test_format_3_still_opens(name):
     folder = FORMAT_1.with_name("format_3")
     model = (
@@ -89,7 +89,8 @@ def test_format_3_still_opens(name):
         assert [[[span["text"], span["label"]] for span in row] for row in found] == expected["spans"]
     else:
         assert model.classes_.tolist() == expected["classes"]
-        assert_allclose(model.predict_proba(queries), expected["probabilities"], atol=1e-3)
+        tolerance = 2e-2 if "encoder" in name else 1e-3  # int8 rounds otherwise on another CPU
+        assert_allclose(model.predict_proba(queries), expected["probabilities"], atol=tolerance)
     if name == "calibrated":
         assert_allclose(model.in_scope(queries), expected["in_scope"], atol=1e-3)
         assert model.predict(queries, abstain=True).tolist() == expected["abstaining"]
