@@ -1,6 +1,7 @@
 """What an application sees: loading, corrections, large fits, int8 and the server. These load models by name."""
 
 import http.client
+import itertools
 import json
 import statistics
 import subprocess
@@ -103,9 +104,22 @@ def server(bench: Bench) -> None:
             with ThreadPoolExecutor(CLIENTS) as pool:  # new clients, since the server closes idle connections
                 return [reply["answers"][0]["prediction"] for _, reply in pool.map(ask, ([text] for text in texts))]
 
-        seconds, answers = bench.race({"predict": (model.predict, queries), "server": (served, queries)})
+        seconds, answers = bench.race(
+            {"predict": (_afresh(model.predict), queries), "server": (_afresh(served), queries)}
+        )
     ratio(seconds, "predict", "server")
     print(f"  equal answers: {sum(answers['predict'] == answers['server'])} of {len(queries)}")
+
+
+def _afresh(answer):
+    """Numbers the texts anew in each call, since the server remembers its answers."""
+    calls = itertools.count()
+
+    def numbered(texts):
+        call = next(calls)
+        return answer([{"text": f"{text['text']} {call}"} for text in texts])
+
+    return numbered
 
 
 def soak(bench: Bench) -> None:

@@ -77,7 +77,7 @@ def test_format_3_still_opens(name):
     folder = FORMAT_1.with_name("format_3")
     model = (
         Student.from_pretrained(folder / name)
-        if name == "student"
+        if "student" in name
         else load(folder / name, base_model=FORMAT_1 / "base")
     )
     saved = json.loads((folder / "expected.json").read_text())
