@@ -84,9 +84,9 @@ def distill(
     assert student is not None
     if start and agreement < FAR_BEHIND and len(taught) >= ENCODER_ANSWERS:
         options = [(each, each.predict(held_out)) for each in fit.with_encoder(student, taught, start)]
-        for each, guesses in sorted(options, key=lambda option: _distance(option[1], truth))[:1]:
-            if (better := float(agrees(guesses, truth).mean())) >= agreement + ENCODER_GAIN:
-                student, agreement = each, better
+        tuned, guesses = min(options, key=lambda option: _distance(option[1], truth))
+        if (better := float(agrees(guesses, truth).mean())) >= agreement + ENCODER_GAIN:
+            student, agreement = tuned, better
     figures = {"agreement": agreement, "held_out": held, "teacher_answers": held + len(taught)}
     student.record, student.progress = student.record.model_copy(update=figures), model.progress
     return student.with_calibration(calibration and calibration.without_threshold(), student.trained_rows)

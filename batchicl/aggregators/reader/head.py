@@ -146,10 +146,8 @@ class Head:
     ) -> tuple["Head", Tensor]:
         """With the examples' leave-one-out scores [examples, classes, views]."""
         probes, loo_scores = ProbeEnsemble.fit(views, examples, recalled)
-        combiner, scale = (
-            ViewCombiner.fit(network, views, loo_scores, examples.targets, examples.weights),
-            examples.scale,
-        )
+        combiner = ViewCombiner.fit(network, views, loo_scores, examples.targets, examples.weights)
+        scale = examples.scale
         if scale and not (scale.is_stated or scale.is_borne_out(combiner.fixed(loo_scores), examples.targets)):
             scale = None
         return cls(probes, combiner, scale), loo_scores

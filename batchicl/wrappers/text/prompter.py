@@ -81,7 +81,7 @@ class Prompter:
         room, longest = self._query_room, max(map(len, text))
         if sum(len(value.encode()) + 1 for value in text) <= room or longest < 2:  # no token is less than a byte
             return [text]
-        if longest <= room * MAX_CHARACTERS_PER_TOKEN and self._counts([text])[0] <= room:
+        if longest <= room * MAX_CHARACTERS_PER_TOKEN and self._count(text) <= room:
             return [text]
         halves = zip(*(_halves(value) if 4 * len(value) > longest else (value, value) for value in text), strict=True)
         return [part for half in halves for part in self.pieces(half)]
@@ -98,7 +98,7 @@ class Prompter:
 
     def room_after(self, text: Fields) -> int:
         """How many tokens can follow this query before its longest prompt fills the window."""
-        return self._query_room - self._counts([text])[0]
+        return self._query_room - self._count(text)
 
     def text(self, shots: Shots, text: Fields) -> str:
         """The prompt as the model reads it."""
@@ -203,6 +203,9 @@ class Prompter:
         joined = (self._shortened((*text, answer), limit) for text, answer in pairs)
         return [(fields[:-1], fields[-1]) for fields in joined]
 
+    def _count(self, fields: Fields) -> int:
+        return self._counts([fields])[0]
+
     def _counts(self, texts: Sequence[Fields]) -> list[int]:
         """Tokens that each one's fields (and a generated answer, if it follows them) add to a prompt."""
         width = len(self._blank)
@@ -225,7 +228,7 @@ class Prompter:
         low, high = 0, limit * MAX_CHARACTERS_PER_TOKEN
         cap = high
         while low < high:
-            if self._counts([tuple(value[:cap] for value in text)])[0] <= limit:
+            if self._count(tuple(value[:cap] for value in text)) <= limit:
                 low = cap
             else:
                 high = cap - 1
