@@ -1,6 +1,5 @@
 """An LM that is ready to learn tasks. With `LMPredictor`, this is all that the layers above use of a model."""
 
-import copy
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,7 +14,7 @@ from batchicl.format.folder import TOKENIZER, SavedFolder
 from batchicl.format.location import is_hub_name
 from batchicl.format.schema import CalibrationRecord, ModelRecord, TaskRecord
 from batchicl.lm_predictor import LMPredictor, default_prior
-from batchicl.options import ENCODER_CLASSES
+from batchicl.options import ENCODER_TASKS, takes_default_encoder
 from batchicl.prediction.calibration import CalibrationSet
 from batchicl.saved.calibration import SavedCalibration
 from batchicl.saved.examples import examples_file
@@ -30,7 +29,7 @@ from batchicl.wrappers.binding import BoundTask
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.model import identity
 from batchicl.wrappers.model.backbone import Backbone
-from batchicl.wrappers.model.encoder import fetch
+from batchicl.wrappers.model.encoder import SentenceEncoder, fetch
 from batchicl.wrappers.model.induction import induction_scores
 from batchicl.wrappers.model.memory import in_smaller_batches
 
@@ -105,7 +104,7 @@ class Learner:
         }
         where["encoder"] = self.engine.encoder and self.engine.encoder.origin.name
         if default := self.engine.default_encoder:
-            where["encoder"] = f"{default}, from {ENCODER_CLASSES} classes on"
+            where["encoder"] = f"{default}, {ENCODER_TASKS}"
         return where | {"route": self.engine.choice[0], "chat": self.engine.chat, "window": backbone.window}
 
     def identity(self, task: Task | None = None, aggregator: Aggregator | None = None) -> dict[str, Any]:
@@ -120,7 +119,8 @@ class Learner:
         return self.engine_for(task, aggregator).identity() | of_task | {"the aggregator": identity_of(aggregator)}
 
     def engine_for(self, task: Task, aggregator: Aggregator) -> Engine:
-        return self.engine.for_classes(len(task.classes)) if aggregator.uses_encoder else self.engine
+        takes = aggregator.uses_encoder and takes_default_encoder(len(task.classes), len(task.template.fields))
+        return self.engine.with_default_encoder if takes else self.engine
 
     def induction_scores(self, seed: int) -> Tensor:
         return induction_scores(self.engine.backbone, seed)
@@ -137,14 +137,8 @@ class Learner:
         with torch.no_grad(), backbone.borrowed():  # called, since its weights may be offloaded or adapted
             return tokenizer, layer(tokens).float().cpu().numpy()
 
-    def default_encoder_copy(self) -> tuple[Any, Tokenizer] | None:
-        """Its transformers model and its tokenizer, for the caller to change."""
-        if self.engine.default_encoder is None:
-            return None
-        encoder = self.engine.for_classes(ENCODER_CLASSES).encoder
-        assert encoder is not None
-        tokenizer = Tokenizer.from_str(encoder.model.tokenizer.backend_tokenizer.to_str())
-        return copy.deepcopy(encoder.model[0].auto_model), tokenizer
+    def default_encoder(self) -> SentenceEncoder | None:
+        return self.engine.with_default_encoder.encoder if self.engine.default_encoder else None
 
     def task(self, texts: Any, labels: Any, options: TaskOptions, **others: Any) -> Task:
         return Task(texts, labels, options, self.saved_task, self.engine.warn_once, **others)

@@ -8,8 +8,8 @@ if TYPE_CHECKING:
     import torch
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M"
-# It is consulted from this many classes on, where it gained on every tuning task. With fewer, it gains next to nothing.
 DEFAULT_ENCODER, ENCODER_CLASSES = "sentence-transformers/all-MiniLM-L6-v2", 8
+ENCODER_TASKS = f"for {ENCODER_CLASSES} classes or more, or several fields"
 NO_ENCODER = (False, "none")
 ROUTES = ("auto", "packed", "cached", "plain")
 
@@ -29,7 +29,7 @@ class LoadOptions:
     )
     encoder: str | os.PathLike[str] | Literal[False] | None = _option(
         None,
-        f"a sentence encoder for the reader to consult, or none (default: MiniLM from {ENCODER_CLASSES} classes on)",
+        f"a sentence encoder for the reader to consult, or none (default: MiniLM {ENCODER_TASKS})",
     )
     device_map: Any = _option(None, "as in transformers, in place of a device", name=None)
     revision: str | None = _option(None, "a branch, tag or commit on the Hub")
@@ -56,3 +56,8 @@ class LoadOptions:
 def check_route(route: str) -> None:
     if route not in ROUTES:
         raise ValueError(f"route must be one of {list(ROUTES)}, not {route!r}.")
+
+
+def takes_default_encoder(classes: int, fields: int) -> bool:
+    """On tuning tasks, it gains with many classes, and where fields are compared. Elsewhere it only costs time."""
+    return classes >= ENCODER_CLASSES or fields > 1

@@ -48,7 +48,7 @@ class Aggregator(nn.Module, ABC):
     calibrated: ClassVar[bool] = False
     """Whether its probabilities are good enough that, by default, the prior is estimated from unlabelled texts."""
     uses_encoder: ClassVar[bool] = False
-    """Whether it gets the default sentence encoder, for a task of many classes."""
+    """Whether it gets the default sentence encoder, for a task of many classes or several fields."""
     portable: ClassVar[bool] = False
     """Whether its weights serve any LM. If not, saved weights are refused on another base model."""
     earlier_options: ClassVar[dict[str, Any]] = {}

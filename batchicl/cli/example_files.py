@@ -76,20 +76,19 @@ def task_from_file(flags: Namespace, saved: TaskRecord | None, method: str | Non
             saved,
             warnings.warn,
             new_classes=flags.new_class,
-            unlabelled=sample_from(table, found, set(numbers)),
+            # Rows that were picked, and then left open, are no sample of real texts.
+            unlabelled=None if is_labels_file(table) else sample_from(table, found, set(numbers)),
         )
     task.warn_of_contradictions(f"{table.name}, {table.unit}", numbers)
     return with_marks(task, table, found), [table.columns[at] for at in found]
 
 
-def with_marks(task: Task, table: Table, found: list[int], is_new: bool = True) -> Task:
-    """With what `batchicl label` and `suggest` note beside a row. Unless the task `is_new`, that adds to its own."""
+def with_marks(task: Task, table: Table, found: list[int]) -> Task:
+    """With what `batchicl label` and `suggest` note beside a row. That adds to the task's own."""
     if not is_labels_file(table):
         return task
     rows = [(texts_of(row, found, table), dict(zip(table.columns, row.cells, strict=True))) for row in table.rows()]
     off_topic = [text for text, cells in rows if cells.get(STATUS) == NONE_FITS]
-    # Rows that were picked, and then left open, are no sample of real texts.
-    task = task.changed(unlabelled=None) if is_new else task
     task = task.changed(off_topic=[*task.off_topic, *off_topic]) if task.kind.single_label else task
     return task.with_picked(
         {row_digest(text) for text, cells in rows if flag_of(cells[RANDOM]) is False and not is_blank(cells[RANDOM])}

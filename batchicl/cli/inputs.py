@@ -151,7 +151,7 @@ def _with_added(flags: Namespace, task: Task) -> Task:
             )
             labels = as_saved(labels, list(task.classes))
     with blaming(table.name, table.unit, numbers):
-        return with_marks(task.corrected(texts, labels, flags.new_class), table, found, is_new=False)
+        return with_marks(task.corrected(texts, labels, flags.new_class), table, found)
 
 
 def _check_same_question(task: Task, saved: Task | None, name: str) -> None:

@@ -60,14 +60,13 @@ def run(flags: Namespace) -> None:
     inputs, options = read_inputs(flags), OutputOptions.of(flags)
     inputs.check(flags, options)
     with listening(str(address), flags.port) as (listener, url), ExitStack() as locks:
-        loaded = uncorrected = inputs.load(flags)
-        corrections = None
+        loaded, corrections = inputs.load(flags), None
         if flags.corrections:
             loaded, corrections = _corrected(loaded, flags.corrections, locks)
         name = flags.model if is_hub_name(flags.model) else os.path.basename(os.path.abspath(flags.model))
         app = application(OutputColumns(loaded.fit(), options), flags.queue, token, name, corrections)
         if corrections:
-            _follow(corrections, uncorrected, app.state.batcher, options)
+            _follow(corrections, loaded, app.state.batcher, options)
         print(f"Serving on {url}", file=sys.stderr, flush=True)
         serve(app, listener)
 

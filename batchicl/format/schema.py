@@ -137,7 +137,7 @@ class Config(_Record):
     tokenizer: TokenizerRecord | None
     encoder: ModelRecord | None
     default_encoder: ModelRecord | None = None
-    """The one that it takes for a task of many classes. `encoder` is that of the saved task."""
+    """The one that it takes for a task of many classes or several fields. `encoder` is that of the saved task."""
     aggregator: AggregatorRecord | None
     task: TaskRecord | None
     training: TrainingRecord | None = None

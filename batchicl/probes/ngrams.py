@@ -42,14 +42,18 @@ def unit_rows(matrix: csr_matrix, weights: np.ndarray | None = None) -> csr_matr
     return csr_matrix((values / lengths, matrix.indices, matrix.indptr), matrix.shape)
 
 
+def idf(matrix: csr_matrix, floor: float = 1.0) -> np.ndarray:
+    """[terms] A new term counts as one that a single text has, so that a left-out example looks like a query."""
+    texts_with = np.bincount(matrix.indices, minlength=matrix.shape[1]).clip(1).astype(np.float32)
+    return floor + np.log((1 + matrix.shape[0]) / (1 + texts_with))
+
+
 class TfidfIndex:
     """TF-IDF cosines with some texts."""
 
     def __init__(self, texts: Sequence[Sequence[str]], terms: Callable[[str], list[str]]) -> None:
         self._terms, matrix = terms, counts(map("\n".join, texts), terms)
-        # A new term counts as one that a single text has, so that a left-out example looks like a query.
-        texts_with = np.bincount(matrix.indices, minlength=matrix.shape[1]).clip(1).astype(np.float32)
-        self._idf = 1 + np.log((1 + len(texts)) / (1 + texts_with))
+        self._idf = idf(matrix)
         self._columns = unit_rows(matrix, self._idf).T.tocsr()
 
     def terms_in(self, texts: Sequence[Sequence[str]], rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:

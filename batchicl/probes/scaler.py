@@ -5,6 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+# Thousands of latents fill hundreds of MB, and getting that much fresh memory takes longer than the arithmetic.
+ROWS_AT_ONCE = 128
+
 
 class Scaler(NamedTuple):
     """Each coordinate's variance is shrunk towards their mean, so a few huge coordinates neither rule nor vanish."""
@@ -20,9 +23,12 @@ class Scaler(NamedTuple):
         one scale.
         """
         centre = torch.einsum("n,n...->...", weights, latents)
-        variance = torch.einsum("n,n...->...", weights, (latents - centre).square())
+        parts = zip(weights.split(ROWS_AT_ONCE), latents.split(ROWS_AT_ONCE), strict=True)
+        variance = torch.stack([torch.einsum("n,n...->...", own, (rows - centre).square()) for own, rows in parts]).sum(
+            0
+        )
         variance = variance.sum(0) if pooled else variance
         return cls(centre, (variance + variance.mean(-1, keepdim=True) + floor).rsqrt())
 
     def __call__(self, latents: Tensor) -> Tensor:
-        return (latents - self.centre) * self.scale
+        return (latents - self.centre).mul_(self.scale)

@@ -69,7 +69,7 @@ def distill(
     if answers < MIN_ANSWERS:
         raise ValueError(f"Distilling needs at least {MIN_ANSWERS} texts beside the examples and calibration rows.")
     held_out, rest, size = pool[:held], pool[held:], max(round(ROUND * answers), 100)
-    start = learner.default_encoder_copy() if fine_tune and answers > ENCODER_ANSWERS else None  # before long work
+    start = learner.default_encoder() if fine_tune and answers > ENCODER_ANSWERS else None  # before long work
     fit, truth, taught = _Fitting(teacher, learner, pool), teacher(held_out), list[Fields]()
     student, closest = None, np.inf
     while left := answers - held - len(taught):
@@ -83,7 +83,7 @@ def distill(
         closest = distance
     assert student is not None
     if start and agreement < FAR_BEHIND and len(taught) >= ENCODER_ANSWERS:
-        options = [(each, each.predict(held_out)) for each in fit.with_encoder(student, taught, start)]
+        options = [(each, each.predict(held_out)) for each in fit.with_encoder(student, taught, start.parts())]
         tuned, guesses = min(options, key=lambda option: _distance(option[1], truth))
         if (better := float(agrees(guesses, truth).mean())) >= agreement + ENCODER_GAIN:
             student, agreement = tuned, better

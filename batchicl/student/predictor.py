@@ -44,11 +44,11 @@ class StudentPredictor(Predictor):
         super().__init__(task, passages=False)
         self.model, self.base_model, self.label_threshold = model, base_model, record.label_threshold
         self.encoder = encoder
-        matches = record.exact_matches | dict(zip(map(match_key, task.texts), task.members, strict=True))
-        trained = sorted({*record.trained_rows, *map(row_digest, task.texts)})
-        self.record = record.model_copy(update={"exact_matches": matches, "trained_rows": trained})
+        self.record = record
+        self._matches = record.exact_matches | dict(zip(map(match_key, task.texts), task.members, strict=True))
         self.passages = PassageSelector([], Splitter(tuple(record.usual_lengths)))
-        self.exact_matches, self.trained_rows = ExactMatches(matches.items(), match_key), frozenset(trained)
+        self.exact_matches = ExactMatches(self._matches.items(), match_key)
+        self.trained_rows = frozenset([*record.trained_rows, *map(row_digest, task.texts)])
         if promise := record.promise:
             # The threshold was set under the teacher's prior.
             threshold = AbstentionThreshold(**promise.model_dump()) if task.prior is None else None
@@ -81,7 +81,7 @@ class StudentPredictor(Predictor):
             "base_model": self.base_model,
             "settings": Settings(),
             "task": bare_record(self.task),
-            "student": self.record.model_copy(update={"promise": promise}),
+            "student": self._corrected_record().model_copy(update={"promise": promise}),
         }
 
     def with_task(self, task: Task) -> "StudentPredictor":
@@ -97,7 +97,7 @@ class StudentPredictor(Predictor):
 
     def identity(self) -> dict[str, Any]:
         dense = self.model.arrays["dense"].tolist()
-        return self.task.identity() | {"the model": digest_of(self.record.model_dump(), dense)}
+        return self.task.identity() | {"the model": digest_of(self._corrected_record().model_dump(), dense)}
 
     def score(self, texts: Sequence[Fields], details: bool = False) -> Scores:
         outputs = self.model(texts)
@@ -120,6 +120,10 @@ class StudentPredictor(Predictor):
             sizes = dict(zip(self.task.classes, np.maximum(self.record.class_sizes, 1), strict=True))
             return np.log(np.array(stated_shares("examples", sizes)))
         return super().log_prior if self.task.prior else np.array(self.record.log_prior)
+
+    def _corrected_record(self) -> StudentRecord:
+        corrected = {"exact_matches": self._matches, "trained_rows": sorted(self.trained_rows)}
+        return self.record.model_copy(update=corrected)
 
     def _is_split(self, text: Fields) -> bool:
         """Judging the sentences of one short line would cost ten times as much as scoring it."""

@@ -16,10 +16,11 @@ from torch.nn.functional import cross_entropy
 from batchicl.aggregators import Aggregator
 from batchicl.aggregators.base import identity_of
 from batchicl.format.folder import SavedFolder
-from batchicl.format.location import Location, is_hub_name
+from batchicl.format.location import Location
 from batchicl.format.schema import TaskRecord
-from batchicl.options import DEFAULT_ENCODER, DEFAULT_MODEL, ENCODER_CLASSES
+from batchicl.options import DEFAULT_MODEL, LoadOptions
 from batchicl.saved.snapshot import Snapshot
+from batchicl.saved.source import Source
 from batchicl.utils import autocast
 
 LOSS = "validation/log_loss"
@@ -36,7 +37,7 @@ class AggregatorModule(LightningModule):
         options: The aggregator's options.
         learning_rate: The peak of a one-cycle schedule.
         weight_decay: As in AdamW.
-        default_encoder: Whether a lone task of many classes gets the sentence encoder that `fit` would take.
+        default_encoder: Whether a lone task gets the sentence encoder that `fit` would take.
     """
 
     aggregator: Aggregator
@@ -55,8 +56,8 @@ class AggregatorModule(LightningModule):
         super().__init__()
         self.base_model, self.start_from, self.options = base_model, start_from, options or {}
         self.learning_rate, self.weight_decay = learning_rate, weight_decay
-        self.default_encoder, self.classes = default_encoder, 0
-        """The number of classes is set for a lone task."""
+        self.default_encoder, self.task_takes_encoder = default_encoder, False
+        """The second is set for a lone task."""
         self.strict_loading = False  # checkpoints leave out the frozen LM
         self._measured: dict[str, list[np.ndarray]] = {}
 
@@ -90,12 +91,12 @@ class AggregatorModule(LightningModule):
         )
 
     def encoder(self) -> Location | None:
-        """That of the start, which the result keeps."""
-        if start := self.saved_start():
-            record = start.config.encoder
-            return Location(record.name, record.revision).reached() if record else None
-        is_default = self.default_encoder and self.classes >= ENCODER_CLASSES and is_hub_name(self.base_model)
-        return Location(DEFAULT_ENCODER).reached() if is_default else None
+        """That of the start, or else the one that `fit` would take. The result keeps it."""
+        start = self.saved_start()
+        if start and (record := start.config.encoder):
+            return Location(record.name, record.revision).reached()
+        default = Source(Location(self.base_model), LoadOptions(), start).default_encoder()
+        return default.reached() if default and self.default_encoder and self.task_takes_encoder else None
 
     def build(self, cls: type[Aggregator]) -> Aggregator:
         if self.start_from is None:

@@ -23,6 +23,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from batchicl.format.folder import EXAMPLES, SavedFolder
 from batchicl.format.location import Location
 from batchicl.format.schema import TaskRecord, TrainingRecord
+from batchicl.options import takes_default_encoder
 from batchicl.saved.training import Training, table, training_of
 from batchicl.train import one_task
 from batchicl.train.base_module import LOSS, AggregatorModule
@@ -206,7 +207,8 @@ def _module_and_data(module: Any, data: Any, trained_before: frozenset[str]) -> 
     if not (data.by_rows and (adapts or (tunes and module.start_from))):
         return module, data
     task = one_task.with_held_out(data.train_tasks[0], data.rows_of(data.train_tasks[0]), trained_before)
-    module.classes = len(task.train.classes()) if task.kind.has_classes else 0
+    classes = len(task.train.classes()) if task.kind.has_classes else 0
+    module.task_takes_encoder = bool(classes) and takes_default_encoder(classes, len(task.train.texts[0]))
     if adapts:
         return AdapterModule(module, batches := RowBatches(data, task)), batches
     module.for_one_task(scores := TaskScores(data, task))

@@ -10,7 +10,7 @@ import torch
 
 from batchicl.format.location import Location
 from batchicl.format.schema import Trials
-from batchicl.options import ENCODER_CLASSES, check_route
+from batchicl.options import ENCODER_TASKS, check_route
 from batchicl.task.template import Template
 from batchicl.utils.hashing import digest_of
 from batchicl.wrappers.chat import knows_its_template
@@ -59,22 +59,20 @@ class Engine:
     def without_adapter(self) -> "Engine":
         other = copy.copy(self)
         other.backbone = self.backbone.without_adapter()
-        vars(other).pop("_with_encoder", None)
+        vars(other).pop("with_default_encoder", None)
         return other
 
-    def for_classes(self, count: int) -> "Engine":
-        """With any default encoder, if there are enough classes for it."""
-        return self._with_encoder if self.default_encoder and count >= ENCODER_CLASSES else self
-
     @cached_property
-    def _with_encoder(self) -> "Engine":
-        assert self.default_encoder is not None
+    def with_default_encoder(self) -> "Engine":
+        """Itself, if it has none."""
+        if self.default_encoder is None:
+            return self
         other = copy.copy(self)
         try:
             other.encoder = SentenceEncoder(self.default_encoder.reached(), self.backbone.device)
         except OSError as error:
             raise OSError(
-                f"From {ENCODER_CLASSES} classes on, and to distil, batchicl uses {self.default_encoder}. {error} Run "
+                f"batchicl uses {self.default_encoder} {ENCODER_TASKS}, and to distil. {error} Run "
                 "this once online, or do without it: pass encoder=False to from_pretrained, or --encoder none."
             ) from error
         return other

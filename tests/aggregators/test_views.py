@@ -1,6 +1,7 @@
 """One battery for every view, and the list of views that a saved reader keeps."""
 
 import json
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -82,16 +83,31 @@ def test_views_without_their_input_are_silent():
     assert (state.loo_scores.abs().amax((0, 1)) == 0).tolist() == needy
 
 
-def test_a_relations_leave_one_out_scores_equal_refitting(state):
-    view, targets = RelationView("coverage"), torch.arange(12) % 3
+@pytest.mark.parametrize("measure", ["coverage", "rare_terms"])
+def test_a_relations_leave_one_out_scores_equal_refitting(state, measure):
+    view, targets = RelationView(measure), torch.arange(12) % 3
     probes, left_out = ProbeEnsemble.fit([view], state._replace(targets=targets))
-    of_latents, of_measures, _ = probes.fitted[0][1]
-    points = of_measures(view._measures(state.features, of_latents)).clamp(-3, 3).numpy()
+    reference, of_measures, _ = probes.fitted[0][1]
+    points = of_measures(view._measures(state.features, reference)).clamp(-3, 3).numpy()
     wanted = 3 * 3**0.5 * (np.eye(3)[targets] - 1 / 3)
     for row in range(12):
         others = np.arange(12) != row
         refitted = Ridge(view.penalty, fit_intercept=False).fit(points[others], wanted[others])
         assert_allclose(left_out[row, :, 0], refitted.predict(points[[row]])[0], atol=1e-4)
+
+
+def test_rare_terms_equal_a_plain_count(state):
+    view, texts = RelationView("rare_terms"), state.features.texts
+    probes, _ = ProbeEnsemble.fit([view], state)
+    texts_with = Counter(term for text in texts for term in set(ngrams.characters(" ".join(text))))
+
+    def weight(terms):
+        return sum((0.1 + np.log((1 + len(texts)) / (1 + texts_with[term]))) ** 2 for term in terms)
+
+    for text, measures in zip(texts, view._measures(state.features, probes.fitted[0][1][0]), strict=True):
+        first, second = (set(ngrams.characters(field)) for field in text[:2])
+        shared, sizes = weight(first & second), np.array([weight(first), weight(second)])
+        assert_allclose(measures[:3], [*(shared / sizes), shared / sizes.prod() ** 0.5], atol=0.01)
 
 
 def test_the_index_equals_a_plain_tf_idf():

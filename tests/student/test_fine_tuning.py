@@ -34,7 +34,7 @@ def test_the_exported_graph_gives_what_torch_gives_for_pairs_of_any_length(teach
     monkeypatch.setattr(fine_tuning, "_exported", lambda model: models.append(model) or export(model))
     texts = [*zip(NEW, reversed(NEW), strict=True), ("", ""), ("a " * 900, "b")]
     wanted = np.eye(3)[np.arange(len(texts)) % 3]
-    encoder = fine_tuning.fine_tuned(*learner_of(teacher).default_encoder_copy(), texts, wanted, multilabel, False)
+    encoder = fine_tuning.fine_tuned(*learner_of(teacher).default_encoder().parts(), texts, wanted, multilabel, False)
     with torch.no_grad():
         rows = encoded(texts, encoder.tokenizer)
         slow = torch.cat([models[0](torch.tensor([row.ids]), torch.tensor([row.type_ids])) for row in rows])

@@ -30,6 +30,14 @@ assert np.allclose(AutoBatchICL.from_pretrained("many").predict_proba(new), offl
 grown = AutoBatchICL.from_pretrained("few").add_examples(texts[14:], labels[14:], new_classes=labels)
 assert np.allclose(grown.predict_proba(new), offline, atol=1e-4)
 
+from batchicl.options import DEFAULT_ENCODER
+pairs = [{"first": text, "second": words(n + 20, 3)} for n, text in enumerate(texts[:5])]
+default, named, none = (
+    AutoBatchICL.from_pretrained("me/lm", encoder=encoder).fit(pairs[:4], labels[:4]).predict_proba(pairs[4:])
+    for encoder in (None, DEFAULT_ENCODER, False)
+)
+assert np.array_equal(default, named) and not np.allclose(default, none, atol=1e-3)
+
 import pandas as pd
 from batchicl.train import train
 rows = {"text": [f"{text} {n}" for n in range(3) for text in texts], "label": labels * 3}

@@ -65,7 +65,8 @@ class ProbeEnsemble:
 
     def scaled(self, features: Features) -> ScaledFeatures:
         points = self.standardised(features)
-        points = points * (points.square().sum(-1, keepdim=True) + _MIN_LENGTH**2 * points.shape[-1]).rsqrt()
+        factors = (points.norm(dim=-1, keepdim=True).square() + _MIN_LENGTH**2 * points.shape[-1]).rsqrt()
+        points = points * factors if points.requires_grad else points.mul_(factors)  # they may fill hundreds of MB
         embeddings = features.embeddings[:, 0] - self.embeddings_centre
         return ScaledFeatures(
             features, points, embeddings * (embeddings.square().sum(-1, keepdim=True) + _MIN_LENGTH**2).rsqrt()

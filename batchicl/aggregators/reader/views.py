@@ -42,7 +42,7 @@ class ScaledFeatures(NamedTuple):
         """[texts, width] Side by side, so that a dot product is the mean of their cosines."""
         if states == "encoder":
             return self.embeddings
-        return self.points[:, list(states)].flatten(1) / len(states) ** 0.5
+        return self.points[:, list(states)].flatten(1).div_(len(states) ** 0.5)
 
 
 class SupportSet(NamedTuple):
@@ -241,48 +241,54 @@ class RelationView(View):
     """Ridge regression on a few measures of how alike a text's fields are."""
 
     name = "relation"
-    measure: Literal["overlap", "coverage", "encoder"] | list[int]
-    """The cosine of their characters; how much of each the other has, and their lengths; the encoder's cosine; or
-    the cosine of their latents in these bands."""
+    measure: Literal["overlap", "coverage", "rare_terms", "encoder"] | list[int]
+    """The cosine of their characters; how much of each the other has, and their lengths; those shares and the cosine
+    with terms weighted by IDF; the encoder's cosine; or the cosine of their latents in these bands."""
     penalty: float = 4.0
 
     @classmethod
     def standard(cls) -> list[Self]:
-        return [cls("overlap"), cls("coverage"), cls("encoder"), cls([0, 1, 2]), cls([3, 4, 5, 6])]
+        return [cls("overlap"), cls("rare_terms"), cls("encoder"), cls([0, 1, 2]), cls([3, 4, 5, 6])]
 
     def applies(self, features: Features) -> bool:
         return features.field_states.shape[1] > 1 and (self.measure != "encoder" or features.has_embeddings)
 
-    def fit(self, support: SupportSet) -> tuple[tuple[Scaler, Scaler, Tensor], Tensor]:
+    def fit(self, support: SupportSet) -> tuple[tuple[Any, Scaler, Tensor], Tensor]:
         features, balanced = support.examples.features, support.balanced
-        of_latents = Scaler.fit(features.field_states, balanced, pooled=True)
-        measures = self._measures(features, of_latents)
+        if self.measure == "rare_terms":
+            reference: Any = ngrams.idf(ngrams.counts(map("\n".join, features.texts), ngrams.characters), floor=0.1)
+        else:
+            reference = Scaler.fit(features.field_states, balanced, pooled=True)
+        measures = self._measures(features, reference)
         mean = balanced @ measures
         of_measures = Scaler(mean, (balanced @ (measures - mean).square() + 1e-3).rsqrt())
         problem = (part[: len(measures)] for part in support.ridge_problem(self.penalty, 1.0))
         coef, loo_scores = ridge.fit_primal(of_measures(measures).clamp(-LIMIT, LIMIT), *problem)
-        return (of_latents, of_measures, coef), loo_scores
+        return (reference, of_measures, coef), loo_scores
 
-    def score(self, state: tuple[Scaler, Scaler, Tensor], texts: ScaledFeatures) -> Tensor:
-        of_latents, of_measures, coef = state
-        return of_measures(self._measures(texts.features, of_latents)).clamp(-LIMIT, LIMIT) @ coef
+    def score(self, state: tuple[Any, Scaler, Tensor], texts: ScaledFeatures) -> Tensor:
+        reference, of_measures, coef = state
+        return of_measures(self._measures(texts.features, reference)).clamp(-LIMIT, LIMIT) @ coef
 
-    def _measures(self, features: Features, scaler: Scaler) -> Tensor:
-        """[texts, measures]"""
+    def _measures(self, features: Features, reference: Any) -> Tensor:
+        """[texts, measures] The `reference` is from the examples: each term's IDF, or the latents' scaler."""
         pairs = list(combinations(range(min(features.field_states.shape[1], MAX_FIELDS)), 2))
-        if self.measure in ("overlap", "coverage"):
-            columns = [column for pair in pairs for column in self._of_characters(features.texts, *pair)]
+        if self.measure in ("overlap", "coverage", "rare_terms"):
+            columns = [column for pair in pairs for column in self._of_characters(features.texts, reference, *pair)]
             return torch.from_numpy(np.stack(columns, 1)).to(features.states)
         if isinstance(self.measure, list):
-            vectors = scaler(features.field_states)[:, :, self.measure].flatten(2)
+            vectors = reference(features.field_states)[:, :, self.measure].flatten(2)
         else:
             vectors = features.embeddings[:, 1:]
         return torch.stack([cosine_similarity(vectors[:, a], vectors[:, b], eps=0.1) for a, b in pairs], 1)
 
-    def _of_characters(self, texts: Sequence[Fields], *pair: int) -> list[np.ndarray]:
+    def _of_characters(self, texts: Sequence[Fields], idf: Any, *pair: int) -> list[np.ndarray]:
         first, second = (ngrams.counts((text[at] for text in texts), ngrams.characters) for at in pair)
         if self.measure == "overlap":
             return [ngrams.unit_rows(first).multiply(ngrams.unit_rows(second)).sum(1).A1]
+        if self.measure == "rare_terms":
+            shared, *sizes = (part.sign() @ idf**2 for part in (first.minimum(second), first, second))
+            return [shared / sizes[0], shared / sizes[1], shared / np.sqrt(sizes[0] * sizes[1])]
         shared, *sizes = (part.sum(1).A1 for part in (first.minimum(second), first, second))
         return [shared / sizes[0], shared / sizes[1], np.log(sizes[0] / sizes[1])]
 

@@ -1,12 +1,15 @@
 """A sentence encoder, which the reader consults beside the LM."""
 
+import copy
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
 from torch import Tensor
 
 from batchicl.format.location import LM_CONFIG, Location, is_hub_name
@@ -63,6 +66,11 @@ class SentenceEncoder:
 
     def fingerprint(self) -> str:
         return fingerprint(self.model, *filter(None, [self._prompt, "message" in self.model.modalities]))
+
+    def parts(self) -> tuple[Any, Tokenizer]:
+        """Copies of its transformers model and its tokenizer, for the caller to change."""
+        tokenizer = Tokenizer.from_str(self.model.tokenizer.backend_tokenizer.to_str())
+        return copy.deepcopy(self.model[0].auto_model), tokenizer
 
     @autocast.suspended()
     def embed(self, texts: Sequence[str]) -> Tensor:
