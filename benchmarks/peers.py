@@ -95,8 +95,22 @@ def overlap(task, examples):
         first, second = map(grams.transform, zip(*(text.values() for text in texts), strict=True))
         return np.asarray(first.multiply(second).sum(1))
 
-    head = make_pipeline(StandardScaler(), LogisticRegression()).fit(cosines(examples.texts), examples.labels)
-    return lambda texts: head.predict_proba(cosines(texts))
+    return _on_measure(cosines, examples)
+
+
+def minilm_cosine(task, examples):
+    """Logistic regression on the cosine of two fields' embeddings."""
+
+    def cosines(texts):
+        first, second = (embedded(*field, name=MINILM) for field in zip(*map(dict.values, texts), strict=True))
+        return (first * second).sum(1, keepdims=True)
+
+    return _on_measure(cosines, examples)
+
+
+def _on_measure(measure, examples):
+    head = make_pipeline(StandardScaler(), LogisticRegression()).fit(measure(examples.texts), examples.labels)
+    return lambda texts: head.predict_proba(measure(texts))
 
 
 def setfit(task, examples):
@@ -114,9 +128,8 @@ def setfit(task, examples):
 
 
 def main() -> None:
-    fits = {
-        fit.__name__: fit for fit in (mpnet_logistic, minilm_logistic, mpnet_ridge, mpnet_one_vs_rest, overlap, setfit)
-    }
+    peers = mpnet_logistic, minilm_logistic, mpnet_ridge, mpnet_one_vs_rest, overlap, minilm_cosine, setfit
+    fits = {fit.__name__: fit for fit in peers}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="+")
     parser.add_argument("--methods", nargs="+", choices=list(fits), default=list(fits))
@@ -131,7 +144,7 @@ def main() -> None:
     cells = [
         run_cell(method, task, shots, draw, flags.rows, flags.output)
         for shots, draw, task, method in plan
-        if method.fit is not overlap or len(task.train.texts[0]) == 2
+        if method.fit not in (overlap, minilm_cosine) or len(task.train.texts[0]) == 2
         if (method.fit is mpnet_one_vs_rest) == (task.kind.multilabel)
     ]
     report = Report(cells, about=vars(flags) | {"output": str(flags.output)})

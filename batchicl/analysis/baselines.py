@@ -9,7 +9,6 @@ from torch import Tensor
 
 from batchicl.aggregators.base import Aggregator
 from batchicl.aggregators.holdout import balanced_turns
-from batchicl.aggregators.reader.aggregator import ReaderConfig
 from batchicl.aggregators.reader.features import Featuriser
 from batchicl.protocol import LM, Examples, Query
 
@@ -65,4 +64,4 @@ class ParallelLogits(_OwnLogits):
     contexts = ("parallel",)
 
     def fit(self, lm: LM, examples: Examples) -> list[int]:
-        return Featuriser.choose(lm, examples, "parallel", ReaderConfig.context_tokens).shown
+        return Featuriser.choose(lm, examples, "parallel").shown

@@ -1,6 +1,7 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,7 @@ from batchicl.aggregators import ReaderAggregator
 from batchicl.aggregators.holdout import without_copies
 from batchicl.aggregators.reader import aggregator
 from batchicl.aggregators.reader.combiner import ViewCombiner
-from batchicl.aggregators.reader.features import Features, LabelledFeatures
+from batchicl.aggregators.reader.features import Features, Featuriser, LabelledFeatures
 from batchicl.auto import predictor_of
 from batchicl.probes import ridge
 from batchicl.probes.logistic import Batch, fit_logistic
@@ -180,6 +181,13 @@ def test_the_token_budget_keeps_the_context_balanced_and_the_reader_still_reads_
     before = model.predict_proba(QUERIES)
     unshown = next(index for index, place in enumerate(fit.places) if place not in featuriser.shown)
     assert not np.allclose(model.remove_examples([unshown]).predict_proba(QUERIES), before, atol=1e-5)
+
+
+@pytest.mark.parametrize(("length", "shown"), [(32, 32), (64, 16), (100, 16), (256, 8), (1024, 2), (1025, 0)])
+def test_by_default_only_long_examples_get_more_than_the_usual_tokens(lm, length, shown):
+    examples = wrap(lm, "reader").fit([f"text {n}" for n in range(40)], ["x", "z"] * 20)._predictor.examples
+    sized = SimpleNamespace(example_length=lambda index: length, encode=lambda context, indices: None)
+    assert len(Featuriser.choose(sized, examples, "parallel").shown) == shown
 
 
 def test_a_query_costs_one_pass_over_its_own_tokens_however_many_labels(lm, inputs_of):

@@ -12,11 +12,21 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import Ridge
 from tiny import LABELS, QUERIES, TEXTS, wrap
+from torch.nn.functional import normalize
 
 from batchicl import AutoBatchICL
 from batchicl.aggregators import ReaderAggregator
 from batchicl.aggregators.reader.head import ProbeEnsemble
-from batchicl.aggregators.reader.views import VIEWS, RelationView, View, standard_views, view_from
+from batchicl.aggregators.reader.views import (
+    VIEWS,
+    CentroidView,
+    RelationView,
+    ScaledFeatures,
+    SupportSet,
+    View,
+    standard_views,
+    view_from,
+)
 from batchicl.format.schema import FORMAT_1_VIEWS
 from batchicl.probes import ngrams
 
@@ -79,7 +89,7 @@ def test_the_shipped_weights_are_for_the_standard_views():
 
 def test_views_without_their_input_are_silent():
     state = wrap(aggregator="reader").fit(TEXTS, LABELS).state_
-    needy = [record["view"] == "relation" or "encoder" in record.values() for record in standard_views()]
+    needy = [record["view"] in ("relation", "centroid") or "encoder" in record.values() for record in standard_views()]
     assert (state.loo_scores.abs().amax((0, 1)) == 0).tolist() == needy
 
 
@@ -94,6 +104,24 @@ def test_a_relations_leave_one_out_scores_equal_refitting(state, measure):
         others = np.arange(12) != row
         refitted = Ridge(view.penalty, fit_intercept=False).fit(points[others], wanted[others])
         assert_allclose(left_out[row, :, 0], refitted.predict(points[[row]])[0], atol=1e-4)
+
+
+@pytest.mark.parametrize("several", [False, True])
+def test_centroids_equal_plain_class_means(several):
+    generator, truth = torch.Generator().manual_seed(0), torch.eye(3)[torch.arange(9) % 3]
+    truth[:4, 2] += several * (1 - truth[:4, 2])
+    points, wordings = (normalize(torch.randn(rows, 5, generator=generator)) for rows in (9, 3))
+    weights, view = torch.arange(1.0, 10.0), CentroidView()
+    examples, words = (ScaledFeatures(None, part, part) for part in (points, wordings))
+    coef, left_out = view.fit(SupportSet(examples, truth, weights, weights / 45, words, {}))
+
+    def plain(point, rows):
+        sums = [wordings[c] + sum(weights[r] * points[r] for r in rows if truth[r, c]) for c in range(3)]
+        return [10 * point @ total / total.norm() for total in sums]
+
+    for row, point in enumerate(points):
+        assert_allclose(left_out[row], plain(point, set(range(9)) - {row}), atol=0.03)
+        assert_allclose(view.score(coef, examples)[row], plain(point, range(9)), atol=0.03)
 
 
 def test_rare_terms_equal_a_plain_count(state):

@@ -93,7 +93,9 @@ def test_the_hub_config_names_data_sets_that_reach_the_loader(task_folder, model
 
 def test_the_fixed_weighting_is_the_best_one():
     episodes = [sample_episode(READER.views, synthetic_bank(str(n)), str(n)) for n in range(30)]
-    best = best_fixed_weights(episodes)
+    start, free = torch.ones(len(READER.views)), torch.arange(len(READER.views)) > 0
+    best = best_fixed_weights(episodes, start, free)
+    assert best[0] == 1
 
     def loss(weights):
         return sum(
@@ -101,7 +103,7 @@ def test_the_fixed_weighting_is_the_best_one():
             for episode in episodes
         )
 
-    steps = 0.05 * torch.eye(len(best))[episodes[0].query_scores.std((0, 1)) > 0.05]  # of the views that apply
+    steps = 0.05 * torch.eye(len(best))[episodes[0].query_scores.std((0, 1)) > 0.05][1:]  # of the views that apply
     assert len(steps) > 12
     assert all(loss(best) < loss(best + step) for step in torch.cat([steps, -steps]))
 
@@ -192,10 +194,12 @@ def test_a_bad_option_is_no_traceback(finetune, setting, capsys):
 
 def test_training_for_pairs_leaves_the_answers_to_single_texts_as_they_were():
     torch.manual_seed(0)
-    module = ReaderModule(start_from="shipped", only_pairs=True)
+    module = ReaderModule(start_from="shipped", only_optional_views=True)
     shape, targets = (3, len(READER.views)), torch.arange(6) % 3
     pairs = Episode(torch.randn(6, *shape), targets, torch.randn(6, *shape), targets)
-    applies = torch.tensor([view.name != "relation" for view in READER.views])
+    applies = torch.tensor(
+        [view.name not in ("relation", "centroid") and "encoder" not in repr(view) for view in READER.views]
+    )
     single = Episode(pairs[0] * applies, targets, pairs[2] * applies, targets)
     before = [module(episode)[0].detach() for episode in (single, pairs)]
     cross_entropy(*module(pairs)).backward()

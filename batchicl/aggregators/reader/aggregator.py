@@ -46,8 +46,9 @@ class ReaderConfig:
 
     context: Literal["auto", "parallel", "zero_shot", "one_shot"] = "auto"
     """How latents are made. "auto" is "parallel" where the model supports it, and otherwise "zero_shot"."""
-    context_tokens: int = 2048
-    """The most example tokens that the parallel context shows to the LM."""
+    context_tokens: int | None = None
+    """The most example tokens that the parallel context shows to the LM. By default 1,024, or up to 2,048 where
+    that is needed for 16 examples."""
     width: int = 32
     layers: int = 1
     heads: int = 2
@@ -77,7 +78,7 @@ class ReaderConfig:
             raise ValueError(f"The reader's own prior is 'balanced' or 'examples', not {self.prior!r}.")
         if self.taught is not None:
             validated(BlendRecord, self.taught, "The reader's option 'taught'")
-        if self.context_tokens < 0:
+        if self.context_tokens is not None and self.context_tokens < 0:
             raise ValueError(f"context_tokens must not be negative, but is {self.context_tokens}.")
 
 

@@ -18,7 +18,9 @@ from batchicl.utils.hashing import digest_of
 
 BANDS = 8
 STATE_SHAPE = (2, BANDS + 1)
-ONE_SHOT_EXAMPLES = 16
+# On tuning tasks, showing the LM more than the usual tokens gains nothing, and attending to them takes time. Long
+# examples get up to the most, until there are enough of them. The one_shot context also stops at enough.
+ENOUGH_EXAMPLES, USUAL_TOKENS, MOST_TOKENS = 16, 1_024, 2_048
 # With this many classes or more, one example less hardly unbalances a context.
 MANY_CLASSES = 8
 
@@ -108,18 +110,20 @@ class Featuriser:
     classes: Tensor  # [shown]
 
     @classmethod
-    def choose(cls, lm: LM, examples: Examples, context: Context, max_tokens: int) -> "Featuriser":
+    def choose(cls, lm: LM, examples: Examples, context: Context, max_tokens: int | None = None) -> "Featuriser":
         """A class-balanced choice of distinct examples, which does not depend on their order."""
         shown: list[int] = []
         seen, tokens = set(), 0
+        usual, most = (USUAL_TOKENS, MOST_TOKENS) if max_tokens is None else (max_tokens, max_tokens)
         text_ids, targets = examples.text_ids.tolist(), examples.targets.tolist()
         for index in balanced_turns(examples) if context != "zero_shot" else ():
             if (text_ids[index], targets[index]) in seen:
                 continue
-            if context == "parallel" and lm.example_length(index) > max_tokens // 2:
+            if context == "parallel" and lm.example_length(index) > most // 2:
                 continue  # one long example would push out all others
             tokens += lm.example_length(index)
-            if tokens > max_tokens if context == "parallel" else len(shown) == ONE_SHOT_EXAMPLES:
+            enough = len(shown) >= ENOUGH_EXAMPLES
+            if tokens > (usual if enough else most) if context == "parallel" else enough:
                 break
             seen.add((text_ids[index], targets[index]))
             shown.append(index)

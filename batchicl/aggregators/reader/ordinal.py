@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-# Both were chosen on tuning tasks of 3 to 7 ratings. There, true orders had correlations of 0.36 to 0.62, and nine in
-# ten shuffled ones less than this.
+# Both were chosen on tuning tasks of 3 to 7 ratings. There, true orders had correlations of 0.36 to 0.62, and most
+# shuffled ones less than this.
 PULL, MIN_CORRELATION = 2.0, 0.3
 
 

@@ -20,6 +20,9 @@ from batchicl.task.template import Fields
 MAX_FIELDS = 6
 # Standard deviations, beyond which a measure of two fields says nothing more.
 LIMIT = 3.0
+# Brings cosines to the size of logits.
+CENTROID_GAIN = 10.0
+_MIN_SQUARE = 0.01
 
 States = list[int] | Literal["encoder"]
 Recall = Callable[["View", Callable[[], Sequence[Tensor]]], Sequence[Tensor]]
@@ -127,7 +130,7 @@ class RidgeView(View):
         narrow = at_cue(3, 4), at_cue(5), at_cue(6), at_cue(7, 8), averaged(2, 3, 4), averaged(5, 6, 7)
         # For labels whose wording means nothing, or that are about a text's form rather than its sense.
         plain = [cls(BROAD, wording_weight=1e-3), cls(LOWER, wording_weight=1e-3)]
-        return [*map(cls, narrow), cls(BROAD, penalty=3.0), *plain, cls("encoder")]
+        return [*map(cls, narrow), cls(BROAD, penalty=3.0), *plain]
 
     def applies(self, features: Features) -> bool:
         return self.states != "encoder" or features.has_embeddings
@@ -148,6 +151,32 @@ class RidgeView(View):
     def score(self, state: tuple[Tensor, Tensor], texts: ScaledFeatures) -> Tensor:
         coef, intercepts = state
         return texts.chosen(self.states) @ coef + intercepts
+
+
+@dataclass(frozen=True)
+class CentroidView(View):
+    """The cosine of a text's embedding with each class's mean. With many classes and few examples, it beats ridge."""
+
+    name = "centroid"
+    wording_weight: float = 1.0
+
+    @classmethod
+    def standard(cls) -> list[Self]:
+        return [cls()]
+
+    def applies(self, features: Features) -> bool:
+        return features.has_embeddings
+
+    def fit(self, support: SupportSet) -> tuple[Tensor, Tensor]:
+        points, members = support.examples.embeddings, support.truth * support.weights[:, None]
+        sums = members.T @ points + self.wording_weight * support.wordings.embeddings  # [classes, width]
+        # [examples, classes] The products and squared lengths, with the example taken out of its classes' sums.
+        dots, own, squares = points @ sums.T, members * points.square().sum(1, keepdim=True), sums.square().sum(1)
+        lengths = (squares - members * (2 * dots - own) + _MIN_SQUARE).sqrt()
+        return CENTROID_GAIN * sums.T * (squares + _MIN_SQUARE).rsqrt(), CENTROID_GAIN * (dots - own) / lengths
+
+    def score(self, state: Tensor, texts: ScaledFeatures) -> Tensor:
+        return texts.embeddings @ state
 
 
 @dataclass(frozen=True)
@@ -293,7 +322,7 @@ class RelationView(View):
         return [shared / sizes[0], shared / sizes[1], np.log(sizes[0] / sizes[1])]
 
 
-VIEWS: list[type[View]] = [RidgeView, LabelSimilarityView, LabelLogProbView, LexicalView, RelationView]
+VIEWS: list[type[View]] = [RidgeView, CentroidView, LabelSimilarityView, LabelLogProbView, LexicalView, RelationView]
 
 
 def standard_views() -> list[dict[str, Any]]:

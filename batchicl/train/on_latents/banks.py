@@ -2,14 +2,13 @@
 
 import random
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from batchicl.aggregators.reader.aggregator import ReaderConfig
 from batchicl.aggregators.reader.features import Features, Featuriser
 from batchicl.auto import AutoBatchICL, learner_of
 from batchicl.data.tasks import Rows, TaskData
@@ -53,7 +52,8 @@ def cached_bank(
     task: TaskData, recipe: BankRecipe, folder: Path, lm_identity: Any, load_model: Callable[[], AutoBatchICL]
 ) -> Bank:
     examples, others = _sample(task, recipe)
-    key = digest_of(lm_identity, asdict(recipe), task.fit_options, asdict(examples), asdict(others))
+    settings = asdict(replace(recipe, pairs=0.0))  # which adds other tasks, and changes nothing in this one
+    key = digest_of(lm_identity, settings, task.fit_options, asdict(examples), asdict(others))
     path = folder / f"{key}.safetensors"
     read = task.task(examples)
     texts = [*(read.texts[index] for index in read.canonical_order()), *read.read_texts(others.texts)]
@@ -91,7 +91,7 @@ def _extract(loaded: AutoBatchICL, task: TaskData, recipe: BankRecipe, shown: Ro
     bound = learner.bind(learner.task(shown.texts, shown.labels, TaskOptions(**task.fit_options)), passages=False)
     lm, examples = bound.lm, bound.examples
     context = "zero_shot" if lm.why_not(recipe.context) else recipe.context
-    featuriser = Featuriser.choose(lm, examples, context, ReaderConfig.context_tokens)
+    featuriser = Featuriser.choose(lm, examples, context)
     queries = [Query(text) for text in bound.task.read_texts(others.texts)]
     new = featuriser.of_queries(lm, [*queries, *examples.class_queries])
     features = Features.join([featuriser.of_examples(lm, examples, list(range(len(examples)))), new])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from batchicl.aggregators import ReaderAggregator
 from batchicl.aggregators.reader.combiner import ViewCombiner
-from batchicl.aggregators.reader.views import RelationView
+from batchicl.aggregators.reader.features import Features
 from batchicl.format.folder import ADAPTER_WEIGHTS
 from batchicl.format.location import Location
 from batchicl.format.schema import TaskRecord
@@ -20,29 +20,31 @@ from batchicl.train.on_latents.task_scores import TaskScores
 from batchicl.utils import autocast
 from batchicl.utils.tensors import placed
 
+# No texts, of one field and with no encoder.
+_BARE = Features([], torch.empty(0), torch.empty(0), torch.empty(0, 0), torch.empty(0, 1, 0))
+
 
 class ReaderModule(AggregatorModule):
     """Trains the reader on `LatentEpisodes`, without running the LM.
 
     Args:
-        only_pairs: Train only the weights of the views that compare fields, so that answers to single texts stay
-            just as they were. Use it with no weight decay.
+        only_optional_views: Train only the weights of the views that need an encoder or a second field, so that
+            answers without either stay just as they were. Use it with no weight decay.
     """
 
     aggregator: ReaderAggregator
     one_task: TaskScores | None = None
 
-    def __init__(self, only_pairs: bool = False, **settings: Any) -> None:
+    def __init__(self, only_optional_views: bool = False, **settings: Any) -> None:
         super().__init__(**settings)
         if (start := self.saved_start()) and start.has(ADAPTER_WEIGHTS):
             raise ValueError(f"{start.location} has an adapter, which this config would drop. Use --config lora.")
         self.aggregator = self.build(ReaderAggregator)  # type: ignore[assignment]
-        self.only_pairs = only_pairs
+        self.only_optional_views = only_optional_views
 
     def on_after_backward(self) -> None:
-        if self.only_pairs:
-            views = torch.tensor([isinstance(view, RelationView) for view in self.aggregator.views], device=self.device)
-            masks = self.aggregator.network.masks_for(views)
+        if self.only_optional_views:
+            masks = self.aggregator.network.masks_for(self._trained_views().to(self.device))
             for name, weight in self.aggregator.network.named_parameters():
                 if weight.grad is not None:
                     weight.grad *= masks.get(name, 0)
@@ -70,9 +72,13 @@ class ReaderModule(AggregatorModule):
     def on_fit_start(self) -> None:
         if self.one_task:
             self.aggregator.config = replace(self.aggregator.config, prior="examples")
-        if self.start_from is None:
-            episodes = self.trainer.datamodule.training  # type: ignore[attr-defined]
-            self.aggregator.network.fixed_weights.copy_(best_fixed_weights(episodes))
+        if self.start_from is None or self.only_optional_views:
+            episodes, weights = self.trainer.datamodule.training, self.aggregator.network.fixed_weights  # type: ignore[attr-defined]
+            weights.copy_(best_fixed_weights(episodes, weights.cpu(), self._trained_views()))
+
+    def _trained_views(self) -> Tensor:
+        """[views] Boolean."""
+        return torch.tensor([not (self.only_optional_views and view.applies(_BARE)) for view in self.aggregator.views])
 
     @autocast.suspended()
     def validation_step(self, episode: Episode) -> None:
