@@ -72,16 +72,16 @@ def test_format_2_still_opens(name):
 
 
 @pytest.mark.filterwarnings("ignore:Fitting again")
-@pytest.mark.parametrize("name", ["calibrated", "several", "student", "student_with_encoder", "spans", "json"])
+@pytest.mark.parametrize("name", ["calibrated", "several", "pairs", "student", "student_with_encoder", "spans", "json"])
 def test_format_3_still_opens(name):
     folder = FORMAT_1.with_name("format_3")
     model = (
         Student.from_pretrained(folder / name)
         if "student" in name
-        else load(folder / name, base_model=FORMAT_1 / "base")
+        else load(folder / name, base_model=FORMAT_1 / "base", encoder=folder / "encoder" if name == "pairs" else None)
     )
     saved = json.loads((folder / "expected.json").read_text())
-    queries, expected = saved["queries"], saved[name]
+    queries, expected = saved[name].get("queries", saved["queries"]), saved[name]
     if name == "json":
         assert model.generate(saved["spans"]["queries"]) == expected["answers"]
     elif name == "spans":
