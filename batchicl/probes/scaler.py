@@ -24,9 +24,8 @@ class Scaler(NamedTuple):
         """
         centre = torch.einsum("n,n...->...", weights, latents)
         parts = zip(weights.split(ROWS_AT_ONCE), latents.split(ROWS_AT_ONCE), strict=True)
-        variance = torch.stack([torch.einsum("n,n...->...", own, (rows - centre).square()) for own, rows in parts]).sum(
-            0
-        )
+        by_part = [torch.einsum("n,n...->...", own, (rows - centre).square()) for own, rows in parts]
+        variance = torch.stack(by_part).sum(0)
         variance = variance.sum(0) if pooled else variance
         return cls(centre, (variance + variance.mean(-1, keepdim=True) + floor).rsqrt())
 

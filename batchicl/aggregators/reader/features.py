@@ -123,7 +123,8 @@ class Featuriser:
                 continue  # one long example would push out all others
             tokens += lm.example_length(index)
             enough = len(shown) >= ENOUGH_EXAMPLES
-            if tokens > (usual if enough else most) if context == "parallel" else enough:
+            budget = usual if enough else most
+            if (tokens > budget) if context == "parallel" else enough:
                 break
             seen.add((text_ids[index], targets[index]))
             shown.append(index)

@@ -284,9 +284,10 @@ class RelationView(View):
 
     def fit(self, support: SupportSet) -> tuple[tuple[Any, Scaler, Tensor], Tensor]:
         features, balanced = support.examples.features, support.balanced
+        reference: Any = None
         if self.measure == "rare_terms":
-            reference: Any = ngrams.idf(ngrams.counts(map("\n".join, features.texts), ngrams.characters), floor=0.1)
-        else:
+            reference = ngrams.idf(ngrams.counts(map("\n".join, features.texts), ngrams.characters), floor=0.1) ** 2
+        elif isinstance(self.measure, list):
             reference = Scaler.fit(features.field_states, balanced, pooled=True)
         measures = self._measures(features, reference)
         mean = balanced @ measures
@@ -300,7 +301,7 @@ class RelationView(View):
         return of_measures(self._measures(texts.features, reference)).clamp(-LIMIT, LIMIT) @ coef
 
     def _measures(self, features: Features, reference: Any) -> Tensor:
-        """[texts, measures] The `reference` is from the examples: each term's IDF, or the latents' scaler."""
+        """[texts, measures] The `reference` is from the examples: each term's weight, or the latents' scaler."""
         pairs = list(combinations(range(min(features.field_states.shape[1], MAX_FIELDS)), 2))
         if self.measure in ("overlap", "coverage", "rare_terms"):
             columns = [column for pair in pairs for column in self._of_characters(features.texts, reference, *pair)]
@@ -311,12 +312,12 @@ class RelationView(View):
             vectors = features.embeddings[:, 1:]
         return torch.stack([cosine_similarity(vectors[:, a], vectors[:, b], eps=0.1) for a, b in pairs], 1)
 
-    def _of_characters(self, texts: Sequence[Fields], idf: Any, *pair: int) -> list[np.ndarray]:
+    def _of_characters(self, texts: Sequence[Fields], term_weights: Any, *pair: int) -> list[np.ndarray]:
         first, second = (ngrams.counts((text[at] for text in texts), ngrams.characters) for at in pair)
         if self.measure == "overlap":
             return [ngrams.unit_rows(first).multiply(ngrams.unit_rows(second)).sum(1).A1]
         if self.measure == "rare_terms":
-            shared, *sizes = (part.sign() @ idf**2 for part in (first.minimum(second), first, second))
+            shared, *sizes = (part.sign() @ term_weights for part in (first.minimum(second), first, second))
             return [shared / sizes[0], shared / sizes[1], shared / np.sqrt(sizes[0] * sizes[1])]
         shared, *sizes = (part.sum(1).A1 for part in (first.minimum(second), first, second))
         return [shared / sizes[0], shared / sizes[1], np.log(sizes[0] / sizes[1])]

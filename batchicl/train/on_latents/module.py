@@ -72,7 +72,7 @@ class ReaderModule(AggregatorModule):
     def on_fit_start(self) -> None:
         if self.one_task:
             self.aggregator.config = replace(self.aggregator.config, prior="examples")
-        if self.start_from is None or self.only_optional_views:
+        elif self.start_from is None or self.only_optional_views:
             episodes, weights = self.trainer.datamodule.training, self.aggregator.network.fixed_weights  # type: ignore[attr-defined]
             weights.copy_(best_fixed_weights(episodes, weights.cpu(), self._trained_views()))
 
