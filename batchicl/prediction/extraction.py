@@ -1,7 +1,6 @@
 """Answers that are taken from the text: spans, and the copied fields of JSON."""
 
 import json
-import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,11 +9,11 @@ import numpy as np
 
 from batchicl.prediction.predictions import Predictions
 from batchicl.task import structured
+from batchicl.task.copied import Scored
 from batchicl.task.spans import Span
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
 
-Scored = list[tuple[Span, float]]
 Tag = Callable[[Sequence[str]], list[Scored]]
 
 
@@ -36,20 +35,24 @@ class Extractor:
         """For JSON: from the tagger alone, or from what was `generated`."""
         assert self.copied is not None
         copied, joined = self.copied, list(map("\n".join, texts))
-        scored = self._scored(joined)
-        if generated is None or generated.answers is None:
-            objects = list(map(copied.tagged, joined, scored))
-            scored = [copied.located(*row, 1.0) for row in zip(joined, objects, scored, strict=True)]
-            likelihood = np.array([math.prod(score for _, score in spans) for spans in scored], float)
-            generated = Predictions(
-                np.zeros((len(texts), 0)), finished=np.ones(len(texts), bool), likelihood=likelihood
-            )
-        else:
-            objects = [
-                answer and copied.grounded(text, answer, spans)
-                for text, answer, spans in zip(joined, generated.answers, scored, strict=True)
-            ]
-            scored = list(map(copied.located, joined, objects, scored, generated.confidence.tolist()))
+        if generated is None:
+            generated = Predictions(np.zeros((len(texts), 0)), finished=np.ones(len(texts), bool))
+        objects, scored, chances = [], [], []
+        for row, (text, found) in enumerate(zip(joined, self._scored(joined), strict=True)):
+            spans = copied.whole_values(text, found)
+            if generated.answers is None:
+                answer = copied.tagged(text, spans)
+                spans = copied.located(text, answer, spans, 0.0)
+                chance = 1.0 if self._is_example(text) else copied.chance_right(spans, found)
+            else:
+                written, chance = generated.answers[row], float(generated.confidence[row])
+                answer = written and copied.grounded(text, written, spans)
+                spans = copied.located(text, answer, spans, chance)
+                if answer != written:  # the LM's likelihood was of another answer
+                    chance = min(chance, copied.chance_right(spans, found))
+            objects.append(answer)
+            scored.append(spans)
+            chances.append(chance)
         misfits = structured.misfits(objects, copied.schema)
         errors = {
             row: f"With its values taken from the text, the answer {problem}"
@@ -57,12 +60,20 @@ class Extractor:
             if objects[row] is not None
         }
         kept = [None if row in errors else answer for row, answer in enumerate(objects)]
-        written = ("" if answer is None else json.dumps(answer, ensure_ascii=False) for answer in kept)
-        columns = {"generated": _objects(written), "answers": _objects(kept), "spans": self._column(joined, scored)}
-        return replace(generated, **columns, errors=generated.errors | errors)  # type: ignore[arg-type]
+        return replace(
+            generated,
+            generated=_objects("" if answer is None else json.dumps(answer, ensure_ascii=False) for answer in kept),
+            answers=_objects(kept),
+            spans=self._column(joined, scored),
+            likelihood=np.array(chances),
+            errors=generated.errors | errors,
+        )
+
+    def _is_example(self, text: str) -> bool:
+        return len(self._known.get(text, ())) == 1
 
     def _scored(self, texts: Sequence[str]) -> list[Scored]:
-        new = [text for text in texts if len(self._known.get(text, ())) != 1]
+        new = [text for text in texts if not self._is_example(text)]
         found = dict(zip(new, self._tag(new), strict=True))
         return [found[text] if text in found else [(span, 1.0) for span in min(self._known[text])] for text in texts]
 

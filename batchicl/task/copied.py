@@ -1,13 +1,15 @@
 """Fields of JSON answers whose values are parts of the text. A query's values are then parts of its own, or null."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, NamedTuple
 
 from batchicl.task import structured
-from batchicl.task.numbers import decimal_mark, number_of
+from batchicl.task.numbers import Notation, Number, decimal_mark
 from batchicl.task.spans import Span, words
 from batchicl.task.spelling import composed
 from batchicl.task.template import Fields
@@ -17,8 +19,10 @@ MIN_EXAMPLES_TO_TAG = 12
 
 MAX_CHOICES, MAX_NEW_SHARE = 20, 0.1
 
-_NUMBER = re.compile(r"(?:(?<![\w.])[-\u2212])?\d+(?:[.,'\u202f]\d+)*")
+# The share of the values in texts that the tagger overlooks, as on the tuning tasks.
+MISSED_SHARE = 0.3
 
+Scored = list[tuple[Span, float]]
 KeyPath = tuple[str | None, ...]
 """The keys that lead to a value. None stands for every item of a list."""
 
@@ -40,37 +44,47 @@ class CopiedFields:
     spans: list[tuple[Span, ...]]
     """For each example, with the index of a field as each one's label."""
     schema: structured.Schema
-    point: str
-    """The examples' decimal mark."""
+    notation: Notation
     is_tagged: bool
     """Whether the tagger gives whole answers, so that nothing is generated."""
 
     @classmethod
     def find(cls, texts: Sequence[Fields], objects: Sequence[Any], schema: structured.Schema) -> "CopiedFields | None":
         joined, values = list(map("\n".join, texts)), defaultdict(list)
-        point = decimal_mark(number for text in joined for number in _NUMBER.findall(text))
         for row, answer in enumerate(objects):
             for path, value in leaves(answer):
                 values[path].append((row, value))
+        notation = _choose_notation(joined, objects)
         fields = []
         for path, found in sorted(values.items(), key=lambda item: str(item[0])):
             kinds = {isinstance(value, str) for _, value in found}
             if len(kinds) == 1 and not structured.has_choices(schema, path):
                 for is_whole in (True, False):
-                    if all(_places(joined[row], value, is_whole, point) for row, value in found):
+                    if all(_places(joined[row], value, is_whole, notation) for row, value in found):
                         fields.append(Field(path, False in kinds, is_whole))
                         break
         if not fields:
             return None
-        labelled = [_spans(text, answer, fields, point) for text, answer in zip(joined, objects, strict=True)]
+        labelled = [_spans(text, answer, fields, notation) for text, answer in zip(joined, objects, strict=True)]
         is_flat = all(field.is_whole_words and field.path[1:] in ((), (None,)) for field in fields)
         # One part of a text can be in only one span.
         is_apart = sum(map(len, labelled)) >= 0.98 * sum(map(len, values.values()))
         is_tagged = is_flat and is_apart and len(fields) == len(values) and len(set(joined)) >= MIN_EXAMPLES_TO_TAG
-        return cls(fields, labelled, schema, point, is_tagged)
+        return cls(fields, labelled, schema, notation, is_tagged)
 
-    def tagged(self, text: str, spans: Sequence[tuple[Span, float]]) -> dict[str, Any]:
-        """The answer that these spans, with their scores, give by themselves."""
+    def whole_values(self, text: str, spans: Scored) -> Scored:
+        """The tagger's spans, with each of a numeric field on its whole number. One that is not one number is gone."""
+        kept = {span: score for span, score in spans if not self.fields[span.label].is_number}
+        numbers = self.notation.find_numbers(text) if len(kept) < len(spans) else []
+        for span, score in spans:
+            touched = [number for number in numbers if _overlap(span, number)]
+            if self.fields[span.label].is_number and len(touched) == 1 and self._is_meant(text, touched[0], spans):
+                whole = Span(*touched[0][:2], span.label)
+                kept[whole] = max(score, kept.get(whole, 0.0))
+        return sorted(kept.items())
+
+    def tagged(self, text: str, spans: Scored) -> dict[str, Any]:
+        """The answer that these `whole_values` give by themselves."""
         answer: dict[str, Any] = {}
         for number, field in enumerate(self.fields):
             values = self._values(text, spans, number)
@@ -82,7 +96,7 @@ class CopiedFields:
         keys = [*structured.fields_of(self.schema), *answer]
         return {key: answer.get(key) for key in keys if key in answer or key in self.schema.get("required", ())}
 
-    def grounded(self, text: str, answer: Any, spans: Sequence[tuple[Span, float]], path: KeyPath = ()) -> Any:
+    def grounded(self, text: str, answer: Any, spans: Scored, path: KeyPath = ()) -> Any:
         """A generated answer, in which each copied value that the text lacks gives way to the tagger's, or to null."""
         if isinstance(answer, dict):
             kept = {key: self.grounded(text, value, spans, (*path, key)) for key, value in answer.items()}
@@ -96,30 +110,63 @@ class CopiedFields:
         number = next((at for at, field in enumerate(self.fields) if field.path == path), None)
         if number is None or not any(leaves(answer)):
             return answer
-        if places := _places(text, answer, self.fields[number].is_whole_words, self.point, re.IGNORECASE):
+        if places := _places(text, answer, self.fields[number].is_whole_words, self.notation, re.IGNORECASE):
             return text[slice(*places[0])] if isinstance(answer, str) else answer
         others = [] if None in path else self._values(text, spans, number)  # in a list, they could be another record's
         return max(others, key=lambda pair: pair[1])[0] if others else None
 
-    def located(
-        self, text: str, answer: Any, spans: Sequence[tuple[Span, float]], score: float
-    ) -> list[tuple[Span, float]]:
-        """Where an answer's copied values are. One that the tagger did not find has this `score`."""
+    def located(self, text: str, answer: Any, spans: Scored, likelihood: float) -> Scored:
+        """Where an answer's copied values are. One that the tagger did not find has the LM's `likelihood`."""
         scores = dict(spans)
-        return [(span, scores.get(span, score)) for span in _spans(text, answer, self.fields, self.point, scores)]
+        return [
+            (span, scores.get(span, likelihood)) for span in _spans(text, answer, self.fields, self.notation, scores)
+        ]
 
-    def _values(self, text: str, spans: Sequence[tuple[Span, float]], number: int) -> list[tuple[Any, float]]:
-        parts = [(text[span.start : span.end], score) for span, score in spans if span.label == number]
+    def chance_right(self, given: Scored, found: Scored) -> float:
+        """That the values at the `given` spans are right, and the other fields empty. `found` are all the tagger's."""
+        chance = math.prod(score for _, score in given)
+        for number in set(range(len(self.fields))) - {span.label for span, _ in given}:
+            lacking = sum(all(span.label != number for span in row) for row in self.spans)
+            absent = (lacking + 1) / (len(self.spans) + 2)
+            chance *= absent / (absent + (1 - absent) * MISSED_SHARE)
+            chance *= math.prod(1 - score for span, score in found if span.label == number)
+        return chance
+
+    def _values(self, text: str, spans: Scored, number: int) -> list[tuple[Any, float]]:
+        own = [(span, score) for span, score in spans if span.label == number]
         if not self.fields[number].is_number:
-            return parts
-        values = []
-        for match in _NUMBER.finditer(text):  # a span may hold only a part of a number, which is then taken whole
-            scores = [
-                s for (start, end, label), s in spans if label == number and start < match.end() and match.start() < end
-            ]
-            if scores and (value := number_of(match[0], self.point)) is not None:
-                values.append((value, max(scores)))
-        return values
+            return [(text[span.start : span.end], score) for span, score in own]
+        value_at = {each[:2]: each.value for each in self.notation.find_numbers(text)}
+        return [(value_at[span[:2]], score) for span, score in own]
+
+    def _is_meant(self, text: str, number: Number, spans: Scored) -> bool:
+        """Whether spans within a number stand for all of it. Groups that a space parts may be two numbers."""
+        within = [span for span, _ in spans if _overlap(span, number)]
+        if number.value is None or len({span.label for span in within}) > 1:
+            return False
+        written = text[number.start : number.end]
+        gaps = [number.start + gap.start() for gap in re.finditer(r"(?<=\d) (?=[1-9])", written)]
+        is_spanned = all(within[0].start < gap < within[-1].end - 1 for gap in gaps)
+        return is_spanned or self.notation.point == "," or "," in written  # which is where spaces are the usual way
+
+
+def _overlap(span: Span, number: Number) -> bool:
+    return span.start < number.end and number.start < span.end
+
+
+def _choose_notation(texts: Sequence[str], objects: Sequence[Any]) -> Notation:
+    """The one in which the texts hold most of their answers' numbers."""
+    wanted = [{value for _, value in leaves(answer) if not isinstance(value, str)} for answer in objects]
+
+    def count_found(notation: Notation) -> int:
+        return sum(
+            len(values.intersection(number.value for number in notation.find_numbers(text)))
+            for text, values in zip(texts, wanted, strict=True)
+            if values
+        )
+
+    points = sorted(".,", key=decimal_mark(texts).__ne__)
+    return max((Notation(*each) for each in product(points, (True, False), (True, False))), key=count_found)
 
 
 def closed_sets(texts: Sequence[Fields], objects: Sequence[dict[str, Any]]) -> dict[str, list[str]]:
@@ -139,7 +186,7 @@ def closed_sets(texts: Sequence[Fields], objects: Sequence[dict[str, Any]]) -> d
         if (
             is_closed
             and all(isinstance(value, str) for value in pairs.values())
-            and not all(_places(text, value, False, ".") for text, value in pairs)
+            and not all(_places(text, value, False, Notation()) for text, value in pairs)
         ):
             found[key] = sorted(counts)
     return found
@@ -154,11 +201,11 @@ def leaves(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
         yield path, value
 
 
-def _places(text: str, value: Any, is_whole: bool, point: str, flags: int = 0) -> list[tuple[int, int]]:
+def _places(text: str, value: Any, is_whole: bool, notation: Notation, flags: int = 0) -> list[tuple[int, int]]:
     if isinstance(value, bool):
         return []
     if not isinstance(value, str):
-        return [match.span() for match in _NUMBER.finditer(text) if number_of(match[0], point) == value]
+        return [number[:2] for number in notation.find_numbers(text) if number.value == value]
     pattern = r"\s+".join(map(re.escape, composed(value).split()))
     if not pattern or not (found := [match.span() for match in re.finditer(pattern, text, flags)]):
         return []
@@ -166,12 +213,12 @@ def _places(text: str, value: Any, is_whole: bool, point: str, flags: int = 0) -
     return [(start, end) for start, end in found if start in starts and (end in ends or not is_whole)]
 
 
-def _spans(text: str, answer: Any, fields: list[Field], point: str, likely: Any = ()) -> tuple[Span, ...]:
+def _spans(text: str, answer: Any, fields: list[Field], notation: Notation, likely: Any = ()) -> tuple[Span, ...]:
     """Each value at its first free place, or at a `likely` one. The longest go first, since they have fewest."""
     number_of_path, taken = {field.path: number for number, field in enumerate(fields)}, list[Span]()
     for path, value in sorted(leaves(answer), key=lambda leaf: (-len(str(leaf[1])), str(leaf))):
         if (number := number_of_path.get(path)) is not None:
-            places = (Span(*place, number) for place in _places(text, value, fields[number].is_whole_words, point))
+            places = (Span(*place, number) for place in _places(text, value, fields[number].is_whole_words, notation))
             free = [
                 span for span in places if all(span.end <= other.start or other.end <= span.start for other in taken)
             ]
