@@ -212,3 +212,6 @@ def tagged(count, start=0):
             ]
         )
     return texts, spans
+
+
+HEADINGS = ["--- Details ---", "On my last invoice:", "From: London\nTo: Paris", "-" * 10, "## Problem", "Description:"]

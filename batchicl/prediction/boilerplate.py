@@ -14,9 +14,18 @@ from batchicl.probes import ngrams
 
 WEIGHTS_FILE = Path(__file__).with_name("relevance.safetensors")
 HASHED_TERMS = 2**15
-# Mail programs mark each quoted line, or put a heading above all the rest.
-_QUOTE = re.compile(
-    r"(?m)^>.*|^(?:-{2,} ?\w[^\n]{0,40}-{2,}|From: [^\n]*\n\w+: [^\n]*|On [^\n]{0,200}:)$(?!\s*>)[\s\S]*"
+# Only what a mail client writes counts: a mark on each quoted line, or one of these headings above all the rest.
+_HEADINGS = (
+    r"-{2,} ?(?i:Original Message) ?-{2,}",
+    r"On (?=.*(?:\d:\d\d|\b(?:19|20)\d\d\b|@)).{1,200}(?<!\bI)(?<!\bwe)(?<!\byou) wrote:",
+    r"From: .*\n(?:Sent|Date): .*\d.*\n(?:(?:To|Cc): .*\n)+Subject:.*",
+)
+# At the very start of a text, such a heading is the message's own.
+_QUOTE = re.compile(rf"(?m)^>.*|(?<=\n)(?:{'|'.join(_HEADINGS)})$(?!\s*>)[\s\S]*")
+
+# A line that ends in a colon, a title between signs, a rule of dashes, or a field such as "Order: 1182".
+_HEADING = re.compile(
+    r"(?m)^(?:.{1,60}[:\uff1a]|[-=*_\[~]+ ?\w.{0,60}[-=*_\]~]|#+ .{1,60}|[^\w\n]{3,}|_{3,}|\w[\w ]{0,20}: .{1,30}) *$"
 )
 
 
@@ -38,6 +47,14 @@ def word_odds(split: Split) -> np.ndarray:
     """[passages that are read alone] The log-odds that each is no English boilerplate, by its words alone."""
     weights, texts = relevance_weights(), [split[at][split.field] for at in split.read_alone]
     return term_rows(texts) @ weights["words.weight"] + weights["words.bias"]
+
+
+def in_headings(split: Split) -> np.ndarray:
+    """[passages] Boolean."""
+    starts, found = np.array([start for start, _ in split.spans]), np.zeros(len(split), bool)
+    for heading in _HEADING.finditer(split.value):
+        found[slice(*np.searchsorted(starts, heading.span()))] = True
+    return found
 
 
 def layout_features(split: Split) -> np.ndarray:

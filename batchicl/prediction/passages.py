@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import logsumexp, softmax
 
-from batchicl.prediction.boilerplate import layout_features, word_odds
+from batchicl.prediction.boilerplate import in_headings, layout_features, word_odds
 from batchicl.prediction.predictions import Scores
 from batchicl.prediction.splitting import Split, Splitter
 from batchicl.task.sentences import sentences
@@ -23,6 +23,8 @@ MAX_PASSAGES = 512
 KEPT = 0.3
 # Nats for a passage that must be kept, and against one that is quoted.
 CERTAIN, QUOTED = 20.0, 9.0
+# Nats against a heading, and for the section that one introduces. Chosen on tuning tasks.
+HEADING, INTRODUCED = 4.0, 1.0
 # Of many examples, this many show what is usual.
 REFERENCE_EXAMPLES = 500
 _WORD = re.compile(r"\w+")
@@ -31,7 +33,7 @@ Scorer = Callable[[Sequence[Fields]], Scores]
 
 
 class Selection(NamedTuple):
-    """What decides for each of some texts: one stretch of it, or if that is long, each of its passages."""
+    """What decides for each of some texts: one stretch of it, its sections, or if it is long, each of its passages."""
 
     parts: list[Fields]
     counts: list[int]
@@ -85,7 +87,7 @@ class PassageSelector:
         return [np.pad(within[:, None], [(0, 0), (0, 2)]) for within in odds]
 
     def typicality(self, passages: Sequence[Fields]) -> np.ndarray:
-        """[passages] In nats, for those of long texts: high for one that resembles the examples."""
+        """[passages] In nats, for sections and those of long texts: high for one that resembles the examples."""
         return np.zeros(len(passages))
 
     def scores(self, texts: Sequence[Fields], score: Scorer, multilabel: bool) -> Scores:
@@ -127,17 +129,35 @@ class PassageSelector:
     def _select(self, splits: list[Split]) -> Selection:
         parts: list[list[Fields]] = [[split.text] for split in splits]
         log_weights = [np.zeros(1)] * len(splits)
-        for row, within in self._log_within(splits).items():
-            split, kept = splits[row], np.flatnonzero(within >= min(math.log(KEPT), within.max()))
+        for row, potentials in self._potentials_in_doubt(splits).items():
+            split, within = splits[row], log_within(potentials)
             # The stretch is read as one text, which keeps any negation or contrast within it.
-            stretch = range(kept[0], kept[-1] + 1)
+            stretch = _likely_stretch(within)
             parts[row] = [split.text if len(stretch) == len(split) else split[stretch]]
             if self.splitter.is_long(parts[row][0]):
                 parts[row] = [split[at] for at in range(len(split))]
                 log_weights[row] = within + self.typicality(parts[row])
+            elif sections := self._sections(split, potentials):
+                parts[row] = [split[section] for section in sections]
+                log_weights[row] = np.array([*sections.values()]) + self.typicality(parts[row])
         return Selection([part for text in parts for part in text], list(map(len, parts)), np.concatenate(log_weights))
 
-    def _log_within(self, splits: list[Split]) -> dict[int, np.ndarray]:
+    def _sections(self, split: Split, potentials: np.ndarray) -> dict[range, float]:
+        """Where a text has headings, the message may stand on either side. So each side counts, by its log-weight."""
+        is_heading = in_headings(split) & [split[at][split.field] not in self._sentences for at in range(len(split))]
+        if not is_heading.any():
+            return {}
+        is_quoted, sections = np.zeros(len(split), bool), {}
+        is_quoted[split.read_alone] = layout_features(split)[:, 0]
+        is_quoted[:-1] |= is_heading[:-1] & is_quoted[1:]  # the line that says who wrote it
+        for rows in np.split(np.arange(len(split)), np.flatnonzero(np.diff(is_heading)) + 1):
+            if not is_quoted[rows].all():
+                stretch = _likely_stretch(log_within(potentials[rows]))
+                lead = -HEADING if is_heading[rows[0]] else INTRODUCED * bool(rows[0])
+                sections[range(rows[stretch[0]], rows[stretch[-1]] + 1)] = lead + potentials[rows, 0].max()
+        return sections
+
+    def _potentials_in_doubt(self, splits: list[Split]) -> dict[int, np.ndarray]:
         """For the texts that are in doubt."""
         if all(len(split) == 1 for split in splits):
             return {}
@@ -147,7 +167,7 @@ class PassageSelector:
             potentials = np.zeros((len(splits[row]), 3))
             potentials[splits[row].read_alone] = of_read
             potentials[self._is_certain(splits[row]), 0] = CERTAIN
-            found[row] = log_within(potentials)
+            found[row] = potentials
         return found
 
     def _is_certain(self, split: Split) -> np.ndarray:
@@ -161,6 +181,11 @@ class PassageSelector:
             is_familiar = bool(words) and all(map(self.word_counts.get, words))
             certain[at] = text in self._sentences or (ordinary and (split.is_long or is_familiar))
         return certain
+
+
+def _likely_stretch(within: np.ndarray) -> range:
+    kept = np.flatnonzero(within >= min(math.log(KEPT), within.max()))
+    return range(kept[0], kept[-1] + 1)
 
 
 def words_of(text: str) -> list[str]:

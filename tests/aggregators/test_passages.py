@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
-from tiny import LABELS, QUERIES, TEXTS, coded, words, wrap
+from tiny import HEADINGS, LABELS, QUERIES, TEXTS, coded, words, wrap
 
 from batchicl import AutoBatchICL
 from batchicl.prediction import passages
@@ -84,6 +84,22 @@ def test_a_texts_passages_do_not_depend_on_other_texts_or_on_saving(model_folder
     assert abs(model.predict_proba(queries[:5]) - expected[:5]).max() > 0.01, "all were read whole"
 
 
+@pytest.mark.parametrize(
+    ("heading", "is_quote"),
+    [
+        *((heading, False) for heading in [*HEADINGS, "On 3 May 2024 I wrote:", "On the form you wrote:"]),
+        ("-----Original Message-----", True),
+        ("On Tue, 4 May 2021 at 09:12, Jo <jo@example.org> wrote:", True),
+        ("From: Jo\nSent: Monday 10:41\nTo: Help\nSubject: Hello", True),
+    ],
+)
+def test_only_a_mail_clients_heading_takes_what_follows_out(heading, is_quote):
+    message, selector = "I was charged twice for the same order.", passages.PassageSelector([], Splitter((80,)))
+    for start, is_read in (("I need some help please.\n", not is_quote), ("", True)):
+        parts = selector._select([selector.splitter.split((f"{start}{heading}\n{message}",))]).parts
+        assert any(message in part for (part,) in parts) == is_read
+
+
 @pytest.fixture(scope="module")
 def real():
     return AutoBatchICL.from_pretrained("HuggingFaceTB/SmolLM2-135M", progress=False)
@@ -148,6 +164,7 @@ def test_on_a_real_model_a_later_sentence_turns_an_earlier_one(real):
     "form",
     [
         "{}" + FOOTER,
+        *(f"I need some help please.\n{heading}\n{{}}" for heading in HEADINGS[:4]),
         "Good day to the whole help desk! {}",
         "{}\nWith thanks,\nNoor Haddad\nOffice manager",
         "{}\n\nOn 2 June, the shop wrote:\n> Your parcel has been handed to the courier.\n> It is due on Friday.",
@@ -159,4 +176,4 @@ def test_on_a_real_model_boilerplate_costs_next_to_nothing(real, form):
     clean, full = (
         np.mean(real.predict(texts) == tickets.label) for texts in (tickets.text, map(form.format, tickets.text))
     )
-    assert full >= clean - 0.035
+    assert full >= clean - 0.03
