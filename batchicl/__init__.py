@@ -1,5 +1,6 @@
 """Order-invariant few-shot learning with any Hugging Face causal language model."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +9,9 @@ if TYPE_CHECKING:
     from batchicl.batches import BatchPredictor
     from batchicl.estimator import BatchICLClassifier
     from batchicl.student.student import Student
+
+# ONNX Runtime reads this when it is imported, and otherwise reports to its makers.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __all__ = ["AutoBatchICL", "BatchICLClassifier", "BatchPredictor", "Student"]
 _MODULES = {

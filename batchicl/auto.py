@@ -32,6 +32,7 @@ from batchicl.task.prior import Prior
 from batchicl.task.spans import moved_spans
 from batchicl.task.task import Example
 from batchicl.utils import drawing
+from batchicl.utils.disk_cache import DiskCache
 from batchicl.utils.hashing import row_digest
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.model.backbone import Backbone
@@ -65,12 +66,17 @@ class AutoBatchICL:
         batch_tokens: int | None = None,
         blocks: str | None = None,
         progress: bool = True,
+        cache_dir: str | os.PathLike[str] | None = None,
+        disk_cache: bool = True,
     ) -> None:
         self.lm, self.tokenizer = lm, tokenizer
         engine = Engine(Backbone(lm, blocks, batch_tokens), tokenizer, route, chat, progress)
+        engine.disk_cache = DiskCache(cache_dir, disk_cache)
         self._learner = Learner(engine, aggregator)
         if encoder and encoder not in NO_ENCODER:
-            engine.encoder = SentenceEncoder(Location(os.fspath(encoder)).reached(), engine.backbone.device)
+            engine.encoder = SentenceEncoder(
+                Location(os.fspath(encoder), cache_dir=cache_dir).reached(), engine.backbone.device
+            )
         self._predictor: LMPredictor | None = None
         self._picked: frozenset[str] = frozenset()  # see `Task.picked`
 
@@ -87,6 +93,7 @@ class AutoBatchICL:
         revision: str | None = None,
         token: str | bool | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
+        disk_cache: bool = True,
         subfolder: str | None = None,
         local_files_only: bool = False,
         trust_remote_code: bool = False,
@@ -155,7 +162,7 @@ class AutoBatchICL:
             repo_id: Such as "your-name/router".
             include_examples: Unless this is set, the examples stay with you.
             include_state: As in `save_pretrained`.
-            private: A new repo is private, unless this is False.
+            private: A new repo is private, and examples go to no public one, unless this is False.
             token: By default, that of `hf auth login` or HF_TOKEN.
             commit_message: For the repo's history.
 
@@ -307,7 +314,7 @@ class AutoBatchICL:
         """Choose the next texts to label: those that cover the rest, and after a fit, those that are in doubt.
 
         A quarter are drawn at random. The model remembers which, so that `analysis.quality` goes by those alone. The
-        first call reads a sample of 600 texts, and caches their features on disk.
+        first call reads a sample of 600 texts, and keeps their features in the disk cache.
 
         Args:
             texts: As in `fit`. Pass the same ones each time; examples, copies and near copies are passed over.
@@ -468,7 +475,7 @@ class AutoBatchICL:
     def distill(self, texts: Texts, *, answers: int = distillation.ANSWERS, fine_tune: bool = True) -> Student:
         """Teach a student that is fifty to thousands of times as fast, and needs no LM.
 
-        The LM's answers are cached on disk, so the same call resumes after an interruption.
+        The LM's answers are kept in the disk cache, so the same call resumes after an interruption.
 
         Args:
             texts: Unlabelled texts like those to be classified; thousands, if you have them.

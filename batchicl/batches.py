@@ -20,8 +20,8 @@ from batchicl.student.predictor import StudentPredictor
 class BatchPredictor:
     """Adds the columns of `batchicl predict`, and `error`, to a batch. Each process loads the model once.
 
-    A batch is a dict of columns, a pandas DataFrame or an Arrow table, and comes back as the same. Only Arrow keeps a
-    column's type where it is empty throughout a batch.
+    A batch is a dict of columns, a pandas DataFrame or an Arrow table, and comes back as the same. That of
+    `datasets.map` comes back as an Arrow table, in which a column has its type even where it is empty.
 
     Args:
         model: A saved model with its examples, or a student: a Hub name, or a folder that every worker has.
@@ -39,6 +39,8 @@ class BatchPredictor:
         return {name: value for name, value in vars(self).items() if name != "_output"}
 
     def __call__(self, batch: Any) -> Any:
+        # `datasets` hands over a view of a table, and would type each new column by its first batch.
+        batch = getattr(batch, "pa_table", batch)
         output, is_arrow = self._output, isinstance(batch, pa.Table)
         titles, task = batch.column_names if is_arrow else list(batch.keys()), output.predictor.task
         wanted = self.columns or list(task.template.fields)
@@ -54,7 +56,7 @@ class BatchPredictor:
         if not is_arrow:
             return batch.assign(**added) if hasattr(batch, "assign") else dict(batch) | added
         for name, kind in zip(names, [*(column.type for column in output.columns), pa.string()], strict=True):
-            batch = batch.append_column(name, pa.array(added[name], None if output.predictor.task.schema else kind))
+            batch = batch.append_column(name, pa.array(added[name], None if task.schema and name == names[0] else kind))
         return batch
 
     @cached_property

@@ -1,5 +1,6 @@
 """An LM that is ready to learn tasks. With `LMPredictor`, this is all that the layers above use of a model."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,7 +15,7 @@ from batchicl.format.folder import TOKENIZER, SavedFolder
 from batchicl.format.location import is_hub_name
 from batchicl.format.schema import CalibrationRecord, ModelRecord, TaskRecord
 from batchicl.lm_predictor import LMPredictor, default_prior
-from batchicl.options import ENCODER_TASKS, takes_default_encoder
+from batchicl.options import ENCODER_TASKS, MULTILINGUAL_ENCODER, takes_default_encoder
 from batchicl.prediction.calibration import CalibrationSet
 from batchicl.saved.calibration import SavedCalibration
 from batchicl.saved.examples import examples_file
@@ -25,6 +26,9 @@ from batchicl.saved.training import Training
 from batchicl.task.options import TaskOptions
 from batchicl.task.prior import unequal_classes
 from batchicl.task.task import Task
+from batchicl.task.template import Fields
+from batchicl.utils.disk_cache import DiskCache
+from batchicl.utils.hashing import package_digest
 from batchicl.wrappers.binding import BoundTask
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.model import identity
@@ -63,11 +67,11 @@ class Learner:
         default_encoder = source.default_encoder() if is_named_reader else None
         encoder, loaded = None if default_encoder else source.encoder(), source.load()
         if default_encoder:
-            fetch(default_encoder)
+            fetch(default_encoder, options.progress)
         backbone = Backbone(loaded.lm, options.blocks, options.batch_tokens)
         engine = Engine(backbone, loaded.tokenizer, options.route, options.chat, options.progress)
         engine.origin, engine.suggested_dtype, engine.encoder = loaded.origin, loaded.suggested_dtype, encoder
-        engine.default_encoder = default_encoder
+        engine.default_encoder, engine.disk_cache = default_encoder, DiskCache(options.cache_dir, options.disk_cache)
         engine.has_base_tokenizer = not (source.saved and source.saved.has(TOKENIZER))
         choices, training = (source.choices(backbone), training) if as_saved else ({}, Training(rows=training.rows))
         return cls(engine, chosen, source.saved_task, choices, source.calibration_on(backbone), training, source.saved)
@@ -105,7 +109,8 @@ class Learner:
         where["encoder"] = self.engine.encoder and self.engine.encoder.origin.name
         if default := self.engine.default_encoder:
             where["encoder"] = f"{default}, {ENCODER_TASKS}"
-        return where | {"route": self.engine.choice[0], "chat": self.engine.chat, "window": backbone.window}
+        chat = self.engine.chat and (self.engine.is_chat_stated or "except for the reader")
+        return where | {"route": self.engine.choice[0], "chat": chat, "window": backbone.window}
 
     def identity(self, task: Task | None = None, aggregator: Aggregator | None = None) -> dict[str, Any]:
         """All that answers depend on, by names that the user knows. Without a task, all about the LM.
@@ -116,11 +121,23 @@ class Learner:
             return self.engine.identity()
         aggregator = aggregator or resolve(self.aggregator, task.kind)
         of_task = task.with_prior(default_prior(task, aggregator)).identity()
-        return self.engine_for(task, aggregator).identity() | of_task | {"the aggregator": identity_of(aggregator)}
+        of_code = {"the aggregator": identity_of(aggregator), "the version of batchicl": package_digest()}
+        return self.engine_for(task, aggregator).identity() | of_task | of_code
 
     def engine_for(self, task: Task, aggregator: Aggregator) -> Engine:
-        takes = aggregator.uses_encoder and takes_default_encoder(len(task.classes), len(task.template.fields))
-        return self.engine.with_default_encoder if takes else self.engine
+        """With the prompts and the encoder that suit them."""
+        engine = self.engine.with_plain_prompts if aggregator.prefers_plain_prompts else self.engine
+        if not aggregator.uses_encoder:
+            return engine
+        if takes_default_encoder(len(task.classes), len(task.template.fields)):
+            engine = engine.with_default_encoder
+        if engine.encoder and not engine.encoder.can_read([task.texts[at] for at in task.content_order()]):
+            engine.warn_once(
+                f"The encoder {engine.encoder.origin} is not used, since it does not know the examples' script. For "
+                f"a better in_scope, pass encoder={MULTILINGUAL_ENCODER!r} (--encoder)."
+            )
+            return engine.without_encoder
+        return engine
 
     def induction_scores(self, seed: int) -> Tensor:
         return induction_scores(self.engine.backbone, seed)
@@ -137,8 +154,9 @@ class Learner:
         with torch.no_grad(), backbone.borrowed():  # called, since its weights may be offloaded or adapted
             return tokenizer, layer(tokens).float().cpu().numpy()
 
-    def default_encoder(self) -> SentenceEncoder | None:
-        return self.engine.with_default_encoder.encoder if self.engine.default_encoder else None
+    def default_encoder(self, texts: Sequence[Fields]) -> SentenceEncoder | None:
+        encoder = self.engine.with_default_encoder.encoder if self.engine.default_encoder else None
+        return encoder if encoder and encoder.can_read(texts) else None
 
     def task(self, texts: Any, labels: Any, options: TaskOptions, **others: Any) -> Task:
         return Task(texts, labels, options, self.saved_task, self.engine.warn_once, **others)
@@ -157,6 +175,8 @@ class Learner:
                 f"This {type(chosen).__name__} has no trained weights. Train them with batchicl train and load the "
                 "result, or choose an aggregator that needs none, such as 'auto' or 'mean'."
             )
+        if not chosen.is_trained:
+            self.engine.warn_once(f"This {type(chosen).__name__} has its initial weights: training taught it nothing.")
         undecided = task.prior is None and default_prior(task, chosen) == "balanced"
         if undecided and (remark := unequal_classes(task.sizes())):
             self.engine.warn_once(remark, topic="unequal classes")
@@ -185,7 +205,10 @@ class Learner:
         training, choice = self.training if include_examples else Training(self.training.figures), self.aggregator
         if predictor is None:
             aggregator = choice if isinstance(choice, Aggregator) else None if choice == "auto" else named(choice)
-            return snapshot(self.engine, aggregator, task=self.saved_task, training=training)
+            bare = snapshot(self.engine, aggregator, task=self.saved_task, training=training)
+            if self.engine.is_chat_stated:
+                return bare
+            return replace(bare, settings=bare.settings.model_copy(update={"chat": None}))  # the task decides
         choices, engine = predictor.aggregator.choices(predictor.state), predictor.lm.engine
         bare = snapshot(engine, predictor.aggregator, choices=choices, task=predictor.task.record(), training=training)
         if not include_examples:

@@ -9,6 +9,8 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M"
 DEFAULT_ENCODER, ENCODER_CLASSES = "sentence-transformers/all-MiniLM-L6-v2", 8
+ENCODER_REVISION = "1110a243fdf4706b3f48f1d95db1a4f5529b4d41"
+MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 ENCODER_TASKS = f"for {ENCODER_CLASSES} classes or more, or several fields"
 NO_ENCODER = (False, "none")
 ROUTES = ("auto", "packed", "cached", "plain")
@@ -35,7 +37,8 @@ class LoadOptions:
     revision: str | None = _option(None, "a branch, tag or commit on the Hub")
     # It has no flag, because other users can see a command line.
     token: str | bool | None = _option(None, "for the Hub (default: that of `hf auth login` or HF_TOKEN)", name=None)
-    cache_dir: str | os.PathLike[str] | None = _option(None, "where downloads are kept")
+    cache_dir: str | os.PathLike[str] | None = _option(None, "where downloads and the disk cache are kept")
+    disk_cache: bool = _option(True, "keeping features and answers of your texts on disk", name="--no-disk-cache")
     subfolder: str | None = _option(None, "the model's folder within its repo")
     local_files_only: bool = _option(False, "use the cache, and never ask the Hub")
     trust_remote_code: bool = _option(False, "run the code that comes with an LM")
@@ -44,7 +47,9 @@ class LoadOptions:
     )
     base_model: str | os.PathLike[str] | None = _option(None, "where a saved model's LM is now")
     route: str = _option("auto", "how the LM is run (default: the fastest exact way)", choices=ROUTES)
-    chat: bool | None = _option(None, "use the chat template (default: if the LM has learned one)")
+    chat: bool | None = _option(
+        None, "use the chat template (default: if the LM has learned one, except for the reader)"
+    )
     batch_tokens: int | None = _option(None, "the most tokens in a batch; lower it to save memory", type=int)
     blocks: str | None = _option(None, "the path of the LM's list of blocks, such as model.layers, if it is not found")
     progress: bool = _option(True, "progress bars for long work", name="--quiet")

@@ -6,8 +6,8 @@ A share is drawn at random, since only such rows can tell how good the model is.
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
-from huggingface_hub import cached_assets_path
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -20,7 +20,7 @@ from batchicl.task.options import TaskOptions
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
 from batchicl.task.unlabelled import RANDOM_ONE_IN
-from batchicl.utils.hashing import digest_of, row_digest
+from batchicl.utils.hashing import digest_of, package_digest, text_digest
 from batchicl.utils.progress import progress_bar
 from batchicl.utils.tensors import cached_tensors
 
@@ -42,7 +42,7 @@ class Suggestion(NamedTuple):
 
 def shuffled(texts: Sequence[Fields]) -> list[int]:
     """The first row of each distinct text, in an order that depends on content alone."""
-    first = {row_digest(texts[row]): row for row in reversed(range(len(texts))) if any(map(str.strip, texts[row]))}
+    first = {text_digest(texts[row]): row for row in reversed(range(len(texts))) if any(map(str.strip, texts[row]))}
     return [first[digest] for digest in sorted(first)]
 
 
@@ -59,25 +59,25 @@ def suggest(
     if not 0 < count <= MAX_ROWS // 2:
         raise ValueError(f"From 1 to {MAX_ROWS // 2:,} rows can be suggested at a time, not {count}.")
     examples = [task.texts[at] for at in task.content_order()[:MAX_ROWS]] if task else []
-    done, order = set(map(row_digest, [*(task.texts + task.off_topic if task else ()), *skipped])), shuffled(texts)
+    done, order = set(map(text_digest, [*(task.texts + task.off_topic if task else ()), *skipped])), shuffled(texts)
     size = sample_rows + 2 * (len(done) + count) // SHARD_ROWS * SHARD_ROWS
     start = max(size - MAX_ROWS, 0)
-    sample, is_open = order[start:size], [row_digest(texts[row]) not in done for row in order[:size]]
+    sample, is_open = order[start:size], [text_digest(texts[row]) not in done for row in order[:size]]
     if not sample:
         sample, start = order[-MAX_ROWS:], max(len(order) - MAX_ROWS, 0)
     at_random = [row for at, row in enumerate(order[:size]) if is_open[at] and not at % RANDOM_ONE_IN]
     choices = [at - start for at in range(start, start + len(sample)) if is_open[at] and at % RANDOM_ONE_IN]
-    place_of = {row_digest(texts[row]): at for at, row in enumerate(sample)}
-    read = [texts[row] for row in sample] + [text for text in examples if row_digest(text) not in place_of]
-    place_of |= {row_digest(text): at for at, text in enumerate(read)}
+    place_of = {text_digest(texts[row]): at for at, row in enumerate(sample)}
+    read = [texts[row] for row in sample] + [text for text in examples if text_digest(text) not in place_of]
+    place_of |= {text_digest(text): at for at, text in enumerate(read)}
     drawn = at_random[: (len(done) + count) // RANDOM_ONE_IN - len(done) // RANDOM_ONE_IN]
     if not choices:
         return [Suggestion(row, True) for row in at_random[:count]]
     states = torch.cat([_states(learner, read[: len(sample)]), _states(learner, read[len(sample) :])])
-    labelled = [place_of[row_digest(text)] for text in examples]
+    labelled = [place_of[text_digest(text)] for text in examples]
     labels = [task.members[at] for at in task.content_order()[:MAX_ROWS]] if task and task.classes else []
-    others = [at for at, text in enumerate(read) if row_digest(text) in done] + [
-        place_of[key] for row in drawn if (key := row_digest(texts[row])) in place_of
+    others = [at for at, text in enumerate(read) if text_digest(text) in done] + [
+        place_of[key] for row in drawn if (key := text_digest(texts[row])) in place_of
     ]
     picks = choose(states, read, choices, labelled, labels, others, count - len(drawn))
     drawn = at_random[: count - len(picks)]
@@ -105,7 +105,10 @@ def choose(
     """
     scaler = Scaler.fit(states, torch.full((len(states),), 1 / len(states)))
     points = normalize(scaler(states), dim=-1).flatten(1) / states.shape[1] ** 0.5
-    kernel, characters = points @ points.T, torch.from_numpy(ngrams.TfidfIndex(texts, ngrams.characters).cosines())
+    by_field = [
+        ngrams.TfidfIndex(list(zip(values)), ngrams.characters).cosines() for values in zip(*texts, strict=True)
+    ]
+    kernel, characters = points @ points.T, torch.from_numpy(np.min(by_field, 0))
     values, vectors = torch.linalg.eigh(kernel.double())
     reduced = normalize((vectors * values.clamp_min(0).sqrt())[:, -COMPONENTS:].float())
     similarity, weights, is_open = (
@@ -144,8 +147,8 @@ def _states(learner: Learner, texts: Sequence[Fields]) -> Tensor:
         return torch.empty(0)
     texts = [tuple(value[:MAX_CHARACTERS] for value in text) for text in texts]
     lm = learner.bind(Task([("a",) * len(texts[0])] * 2, ["a", "b"], TaskOptions(list_labels=False)), passages=False).lm
-    featuriser, identity = Featuriser("zero_shot", [], torch.empty(0)), digest_of(learner.identity(), STATES)
-    (folder := cached_assets_path("batchicl", "features")).chmod(0o700)  # they could give the texts away
+    featuriser, identity = Featuriser("zero_shot", [], torch.empty(0)), digest_of(learner.identity(), package_digest())
+    folder = learner.engine.disk_cache.open_folder("features")
 
     def read(shard: Sequence[Fields]) -> Callable[[], dict[str, Tensor]]:
         return lambda: {"states": featuriser.of_texts(lm, shard).states.flatten(1, 2)[:, STATES].half().cpu()}
@@ -153,6 +156,7 @@ def _states(learner: Learner, texts: Sequence[Fields]) -> Tensor:
     parts = []
     with progress_bar(len(texts), "Reading a sample", "text", enabled=learner.progress) as bar:
         for shard in (texts[at : at + SHARD_ROWS] for at in range(0, len(texts), SHARD_ROWS)):
-            parts.append(cached_tensors(folder / f"{digest_of(identity, shard)}.safetensors", read(shard))["states"])
+            path = folder and folder / f"{digest_of(identity, shard)}.safetensors"
+            parts.append(cached_tensors(path, read(shard))["states"])
             bar.update(len(shard))
     return torch.cat(parts).float()

@@ -1,4 +1,4 @@
-"""What `suggest` gains over random rows, and how often the interval of `quality` holds the test accuracy.
+"""What `suggest` gains over random rows.
 
 python benchmarks/labelling.py TASK_FOLDER...
 
@@ -17,14 +17,13 @@ from sklearn.metrics import f1_score
 
 from batchicl import AutoBatchICL, selection
 from batchicl.aggregators.reader.features import Features, LabelledFeatures
-from batchicl.analysis.estimates import ROW_WEIGHT, estimate
 from batchicl.auto import learner_of, predictor_of
 from batchicl.data.tasks import TaskData
 from batchicl.protocol import Query
 from batchicl.task.unlabelled import RANDOM_ONE_IN
 from batchicl.utils.tensors import cached_tensors
 
-POOL, DRAWN, TEST, LABELS, ROUND, FOLDS = 400, 300, 200, 48, 16, 10
+POOL, DRAWN, TEST, LABELS, ROUND = 400, 300, 200, 48, 16
 
 
 class Setting:
@@ -63,8 +62,7 @@ class Setting:
         )
 
     def suggested(self, rows):
-        """The labelled rows, and those of them that were drawn at random."""
-        fair, labelled, states, texts = rows[::RANDOM_ONE_IN], [], self.states[rows], [self.texts[row] for row in rows]
+        labelled, states, texts = [], self.states[rows], [self.texts[row] for row in rows]
         for done in range(0, LABELS, ROUND):
             drawn = list(range(done, done + ROUND, RANDOM_ONE_IN))
             choices = [at for at in range(len(rows)) if at % RANDOM_ONE_IN and at not in labelled]
@@ -72,33 +70,15 @@ class Setting:
             labelled += drawn + selection.choose(
                 states, texts, choices, labelled, labels, labelled + drawn, ROUND - len(drawn)
             )
-        return [rows[at] for at in labelled], fair[: LABELS // RANDOM_ONE_IN]
+        return [rows[at] for at in labelled]
 
-    def judged(self, examples, fair, unlabelled, intervals):
+    def judged(self, examples):
         test = list(range(self.size, len(self.texts)))
         answers, truth = self.probabilities(examples, test).argmax(1), self.targets[test]
-        found = {
+        return {
             "macro-F1": 100 * f1_score(truth, answers, average="macro"),
             "accuracy": 100 * float((answers == truth).double().mean()),
         }
-        if not intervals:
-            return found
-        sizes = self.targets[examples].bincount()
-        judged, right = (
-            sorted((row for row in examples if sizes[self.targets[row]] > 1), key=lambda row: self.targets[row]),
-            [],
-        )
-        for held in (judged[fold::FOLDS] for fold in range(FOLDS)):
-            if counted := [row for row in held if row in fair]:
-                right += (
-                    self.probabilities([row for row in examples if row not in held], counted).argmax(1)
-                    == self.targets[counted]
-                ).tolist()
-        confidence = float(self.probabilities(examples, unlabelled).amax(1).mean())
-        for name, given in (("", confidence), (", no unlabelled", None)):
-            _, (low, high) = estimate(sum(right), len(right), given, ROW_WEIGHT)
-            found |= {f"held{name}": 100 * (low <= found["accuracy"] / 100 <= high), f"width{name}": 100 * (high - low)}
-        return found | {"right": sum(right), "rows": len(right), "confidence": confidence}
 
 
 @torch.no_grad()
@@ -108,7 +88,6 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--dtype")
     parser.add_argument("--draws", type=int, default=5)
-    parser.add_argument("--no-intervals", action="store_true")
     parser.add_argument("--cache", type=Path, default=Path("runs/labelling"))
     flags = parser.parse_args()
     model, results = (
@@ -119,15 +98,8 @@ def main():
         setting = Setting(model, task.in_scope(), flags.cache / Path(flags.model).name)
         for draw in range(flags.draws):
             rows = random.Random(draw).sample(range(setting.size), min(DRAWN, setting.size))
-            for name, (examples, fair) in {
-                "random": (rows[:LABELS],) * 2,
-                "suggested": setting.suggested(rows),
-            }.items():
-                unlabelled = [row for row in rows if row not in examples][-128:]
-                results.append(
-                    {"task": task.name, "labels": name}
-                    | setting.judged(examples, fair, unlabelled, not flags.no_intervals)
-                )
+            for name, examples in {"random": rows[:LABELS], "suggested": setting.suggested(rows)}.items():
+                results.append({"task": task.name, "labels": name} | setting.judged(examples))
     table = pd.DataFrame(results)
     table.to_json(flags.cache / "draws.json")
     print(table.pivot_table("macro-F1", "labels", "task", margins=True).to_markdown(floatfmt=".1f"))

@@ -17,6 +17,7 @@ settings.register_profile(
 settings.load_profile("quick")
 
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # or `datasets` calls home even for a local folder
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"  # for the commands that tests start
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -95,5 +96,5 @@ def hub(tmp_path):
 def assets(tmp_path_factory, monkeypatch):
     """No test reads or fills the user's own cache of features and jobs."""
     folder = tmp_path_factory.getbasetemp() / "assets"
-    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", folder)
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", folder)
     monkeypatch.setenv("HF_ASSETS_CACHE", str(folder))

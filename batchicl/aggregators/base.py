@@ -49,6 +49,8 @@ class Aggregator(nn.Module, ABC):
     """Whether its probabilities are good enough that, by default, the prior is estimated from unlabelled texts."""
     uses_encoder: ClassVar[bool] = False
     """Whether it gets the default sentence encoder, for a task of many classes or several fields."""
+    prefers_plain_prompts: ClassVar[bool] = False
+    """Whether it does without a chat template, unless the caller asks for one."""
     portable: ClassVar[bool] = False
     """Whether its weights serve any LM. If not, saved weights are refused on another base model."""
     earlier_options: ClassVar[dict[str, Any]] = {}

@@ -1,22 +1,30 @@
 """Each example's answer from a model that was fitted without it. Leave-one-out scores would leak through the head."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from scipy.sparse import csr_matrix
+from scipy.sparse.csgraph import connected_components
 from scipy.special import expit, softmax
 
 from batchicl.aggregators import ReaderAggregator
 from batchicl.aggregators.holdout import distinct_rows
+from batchicl.aggregators.reader.features import Features
 from batchicl.learner import Learner
 from batchicl.lm_predictor import LMPredictor
+from batchicl.prediction.passages import words_of
 from batchicl.prediction.predictions import Predictions
+from batchicl.probes import ngrams
 from batchicl.utils.hashing import row_digest
 
 # The reader refits only its head. Other aggregators, and many examples, cost more.
 FOLDS, FEWER_FOLDS, MANY_EXAMPLES = 10, 5, 500
+# Texts whose characters have this cosine share a fold. A word more, or another, leaves about this much of a short one.
+SAME_FOLD = 0.7
 
 Items = frozenset[tuple[int, ...]]
 """Each is the index of a class, after the start and the end if it is a span's."""
@@ -30,21 +38,53 @@ class HeldOut(NamedTuple):
 
 
 def cross_validate(learner: Learner, fit: LMPredictor) -> tuple[list[HeldOut], list[HeldOut]]:
-    """From all the other folds, and from half of the examples. A class's only example is never held out."""
+    """From all the other folds, and from half of the examples. Near copies count once, and share a fold."""
     task, is_reader = fit.task, isinstance(fit.aggregator, ReaderAggregator)
-    groups: dict[str, list[int]] = {}
-    for example in task.content_order():
-        groups.setdefault(row_digest(task.texts[example]), []).append(example)
-    sizes = Counter(label for first, *_ in groups.values() for label in task.members[first])
-    judged = [
-        copies for copies in groups.values() if not task.kind.single_label or sizes[task.members[copies[0]][0]] > 1
-    ]
+    groups = near_copies(fit)
+    sizes = Counter(label for copies in groups for label in {label for at in copies for label in task.members[at]})
+    judged = [copies for copies in groups if not task.kind.single_label or sizes[task.members[copies[0]][0]] > 1]
     judged.sort(key=lambda copies: min(task.members[copies[0]], key=sizes.__getitem__, default=-1))  # which stratifies
-    answer = partial(_by_head, fit) if is_reader else partial(_by_refitting, learner, fit)
+    answer = partial(_by_head, fit, _features_apart(fit, groups)) if is_reader else partial(_by_refitting, learner, fit)
+    # A class with one example shows how often a text is of a class that the model has not seen (Good, 1953).
+    alone = [
+        HeldOut(first, frozenset(zip(task.members[first])), frozenset(), 0.0)
+        for first, *_ in groups
+        if judged and task.kind.single_label and sizes[task.members[first][0]] == 1
+    ]
     results = []
     for count in (FOLDS if is_reader and len(task) <= MANY_EXAMPLES else FEWER_FOLDS, 2):
         results.append([each for fold in range(count) for each in _fold(fit, judged[fold::count], answer)])
-    return results[0], results[1]
+    return results[0] + alone, results[1] + alone
+
+
+def near_copies(fit: LMPredictor) -> list[list[int]]:
+    """The examples in groups, of which each starts with one that was drawn at random, if it has any."""
+    task = fit.task
+    order = sorted(task.content_order(), key=lambda at: row_digest(task.texts[at]) in task.picked)
+    words = [[" ".join(words_of(value)) or value for value in fit.support.texts[at]] for at in order]
+    groups = defaultdict(list)
+    if order:
+        is_near = ngrams.TfidfIndex(words, ngrams.characters).cosines() >= SAME_FOLD
+        for example, group in zip(order, connected_components(csr_matrix(is_near), directed=False)[1], strict=True):
+            groups[group].append(example)
+    return list(groups.values())
+
+
+def _features_apart(fit: LMPredictor, groups: list[list[int]]) -> dict[int, Features]:
+    """Of each example that the LM read with a near copy, and so its label, in view: read again without that."""
+    featuriser, ids = fit.state.featuriser, fit.examples.text_ids.tolist()
+    shown, again = set(featuriser.shown), {}
+    for copies in groups:
+        first, *others = map(fit.places.__getitem__, copies)
+        if any(other in shown and ids[other] != ids[first] for other in others):
+            again[copies[0]] = first
+        for other in others:
+            ids[other] = ids[first]
+    if not again:
+        return {}
+    examples = replace(fit.examples, text_ids=fit.examples.text_ids.new_tensor(ids))
+    features = featuriser.of_examples(fit.lm, examples, list(again.values()))
+    return {example: features[[row]] for row, example in enumerate(again)}
 
 
 def _fold(
@@ -70,7 +110,7 @@ def _fold(
             )
 
 
-def _by_head(fit: LMPredictor, kept: list[int], held: list[int]) -> Predictions:
+def _by_head(fit: LMPredictor, apart: dict[int, Features], kept: list[int], held: list[int]) -> Predictions:
     reader, row_of = fit.aggregator, distinct_rows(fit.examples)
     assert isinstance(reader, ReaderAggregator)
     labelled, stand_ins = reader.labelled_features(fit.state), fit.bound.places[len(fit.task) :]
@@ -79,7 +119,8 @@ def _by_head(fit: LMPredictor, kept: list[int], held: list[int]) -> Predictions:
         targets = labelled.targets.tolist()
         rows = sorted({*rows, *(targets.index(label) for label in set(targets) - {targets[row] for row in rows})})
     head = reader.fit_head(labelled.take(rows))[0]
-    logits = head.logits(labelled.features[[row_of[fit.places[example]] for example in held]]).cpu().double().numpy()
+    features = [apart.get(example) or labelled.features[[row_of[fit.places[example]]]] for example in held]
+    logits = head.logits(Features.join(features)).cpu().double().numpy()
     return (
         Predictions(expit(logits), head.threshold)
         if fit.task.kind.multilabel

@@ -31,17 +31,17 @@ from batchicl.utils.files import write_whole
 from batchicl.utils.hashing import row_digest
 
 LEVEL = 0.9
-# The mean confidence on unlabelled texts counts as this many labelled rows. It cannot see wrong labels or a missing
-# class, so it is shaded down. Both were chosen on tuning tasks, for the interval's coverage.
-CONFIDENCE_ROWS, CONFIDENCE_BIAS = 15, 0.03
 # The folds share their examples, so their mistakes go together (Bates et al., 2021), and a row counts as this much of
-# an independent one. It was chosen likewise.
+# an independent one. It was chosen on tuning tasks, for the interval's coverage.
 ROW_WEIGHT = 0.6
 # Each doubling of the labels gains about this share of what the one before gained.
 NEXT_GAIN = 0.7
 FEW_EXAMPLES, SHOWN = 3, 5
+# It is too early to tell from an interval wider than this, and for a class, from fewer rows than this.
+WIDEST, FEW_ROWS = 0.35, 10
 # A label is suspect if the other examples give another one at least this probability.
 SUSPECT = 0.8
+CLASS_TITLES = ["label", "examples", "precision", "recall"]
 
 
 class Suspect(NamedTuple):
@@ -65,29 +65,37 @@ class Quality:
     rows: int
     """How many examples it rests on. Those that `suggest` picked, or an adapter was trained on, do not count."""
     used_unlabelled: bool
+    """Whether the model is less sure of unlabelled texts than of the examples, which has lowered the figures."""
     classes: list[dict[str, Any]]
-    """Each one's `label`, `examples`, `precision` and `recall`, over all the examples."""
+    """Each one's `label`, `examples`, `precision` and `recall`, over all the examples. Those two are shares of the
+    `precision_rows` that were given the label, and of the `recall_rows` that have it."""
     confusions: list[tuple[Any, Any, int]]
     """A label, what it was taken for, and how often."""
     suspects: list[Suspect]
     too_few: list[Any]
-    """The classes with under three examples. Those with one cannot be judged."""
+    """The classes with under three examples. The only example of a class counts as a mistake."""
     gain: float
     """What twice the labels would likely add."""
 
+    @property
+    def is_too_early(self) -> bool:
+        return self.interval[1] - self.interval[0] > WIDEST
+
     def findings(self) -> list[str]:
-        source = (
-            f"{self.rows} examples by cross-validation"
-            + ", and the confidence on unlabelled texts" * self.used_unlabelled
-        )
         low, high = (f"{edge:.0%}" for edge in self.interval)
-        lines = [f"The {self.measure} is about {self.accuracy:.0%} (90% interval {low} to {high}), from {source}."]
-        if not (self.rows or self.used_unlabelled):
+        source = f"from {self.rows} examples by cross-validation"
+        if not self.rows:
             lines = ["No example can judge this model. Label some rows at random, with at least two of a class."]
-        elif self.gain >= 0.01:
-            lines.append(f"Twice the labels would likely add about {100 * self.gain:.0f} points.")
+        elif self.is_too_early:
+            lines = [f"It is too early to tell: the {self.measure} is {low} to {high} (90% interval), {source}."]
         else:
-            lines.append("Twice the labels would likely add little.")
+            lines = [f"The {self.measure} is about {self.accuracy:.0%} (90% interval {low} to {high}), {source}."]
+            gain = f"about {100 * self.gain:.0f} points" if self.gain >= 0.01 else "little"
+            lines.append(f"Twice the labels would likely add {gain}.")
+        if self.rows < sum(row["examples"] for row in self.classes) and self.measure == "accuracy":
+            lines.append("Near copies count once, and picked or trained rows count only in the table.")
+        if self.used_unlabelled:
+            lines.append("The model is less sure of the unlabelled texts, which lowers these figures.")
         if self.confusions:
             lines.append("Confused: " + "; ".join(f"{a!r} as {b!r} ({n})" for a, b, n in self.confusions[:SHOWN]) + ".")
         if self.too_few:
@@ -98,13 +106,8 @@ class Quality:
         ]
 
     def __repr__(self) -> str:
-        worst = sorted(self._class_rows(), key=lambda row: (row[3] is None, row[3]))[:12]
-        table = tabulate(
-            [[shortened(repr(row[0])), *row[1:]] for row in worst],
-            list(self.classes[0]),
-            floatfmt=".2f",
-            missingval="-",
-        )
+        worst = [[shortened(repr(row[0])), *row[1:]] for row in self._class_rows()[:12]]
+        table = tabulate(worst, CLASS_TITLES)
         more = f"\n... and {len(self.classes) - len(worst)} classes with a better recall" * (
             len(self.classes) > len(worst)
         )
@@ -118,13 +121,22 @@ class Quality:
         write_whole(Path(path), content.encode())
 
     def _class_rows(self) -> list[list[Any]]:
-        return [list(row.values()) for row in self.classes]
+        """The worst recall first."""
+
+        def shown(share: float | None, rows: int) -> str:
+            counts = f"{round((share or 0) * rows)} of {rows}"
+            return f"{counts}, too early to tell" if rows < FEW_ROWS else f"{counts}, {share:.0%}"
+
+        return [
+            [row["label"], row["examples"], *(shown(row[name], row[f"{name}_rows"]) for name in CLASS_TITLES[2:])]
+            for row in sorted(self.classes, key=lambda row: (row["recall"] is None, row["recall"]))
+        ]
 
     def _page(self) -> str:
         summary = "".join(f"<p>{html.escape(line)}</p>" for line in self.findings() if not line.startswith("Check"))
         picture = base64.b64encode(drawing.as_png(plots.quality, self.classes, self.confusions)).decode()
         tables = {
-            "Classes": (self._class_rows(), list(self.classes[0])),
+            "Classes": (self._class_rows(), CLASS_TITLES),
             "Labels to check": (self.suspects, list(Suspect._fields)),
         }
         sections = (
@@ -154,7 +166,7 @@ def quality(model: AutoBatchICL, unlabelled: Texts | None = None) -> Quality:
 
     Args:
         model: A model that is fitted for labels or spans.
-        unlabelled: Real texts, of which 128 are read. They narrow the interval. By default, those given to `fit`.
+        unlabelled: Real texts, of which 128 are read. They can only lower the estimate. By default, those given to `fit`.
 
     Returns:
         A `Quality`, which prints as a short summary.
@@ -172,13 +184,12 @@ def quality_of(learner: Learner, fit: LMPredictor, unlabelled: Texts | None = No
     held, halved = cross_validate(learner, fit)
     unfair = task.picked | learner.training.rows
     fair = [each for each in held if row_digest(task.texts[each.example]) not in unfair]
-    confidence = None
-    if task.kind.single_label and fit.aggregator.calibrated:
-        confidence = fit.unlabelled_confidence if unlabelled is None else _confidence(fit, unlabelled)
+    drop = 0.0
     if task.kind.single_label:
-        accuracy, interval = estimate(
-            sum(each.given == each.wanted for each in fair), len(fair), confidence, ROW_WEIGHT
-        )
+        if fit.aggregator.calibrated:
+            drop = _drop(fair, fit.unlabelled_confidence if unlabelled is None else _confidence(fit, unlabelled))
+        right_rows = max(sum(each.given == each.wanted for each in fair) - drop * len(fair), 0)
+        accuracy, interval = estimate(right_rows, len(fair), ROW_WEIGHT)
     else:
         accuracy, interval = _f1_with_interval(fair)
     right, given, wanted = (
@@ -192,6 +203,8 @@ def quality_of(learner: Learner, fit: LMPredictor, unlabelled: Texts | None = No
             "examples": sizes[at],
             "precision": _share(right[at], given[at]),
             "recall": _share(right[at], wanted[at]),
+            "precision_rows": given[at],
+            "recall_rows": wanted[at],
         }
         for at, name in enumerate(names)
     ]
@@ -212,7 +225,7 @@ def quality_of(learner: Learner, fit: LMPredictor, unlabelled: Texts | None = No
         accuracy,
         interval,
         len(fair),
-        confidence is not None,
+        drop > 0,
         classes,
         [(*pair, count) for pair, count in Counter(mistake[1:] for mistake in mistakes).most_common()],
         suspects,
@@ -221,16 +234,19 @@ def quality_of(learner: Learner, fit: LMPredictor, unlabelled: Texts | None = No
     )
 
 
-def estimate(
-    right: int, rows: int, confidence: float | None = None, row_weight: float = 1.0
-) -> tuple[float, tuple[float, float]]:
-    """The mean and the interval of a beta posterior. Its prior is Jeffreys', with any `confidence` as more rows."""
-    weight, share = (0, 0.0) if confidence is None else (CONFIDENCE_ROWS, max(confidence - CONFIDENCE_BIAS, 0))
-    posterior = beta(
-        0.5 + row_weight * right + weight * share, 0.5 + row_weight * (rows - right) + weight * (1 - share)
-    )
+def estimate(right: float, rows: int, row_weight: float = 1.0) -> tuple[float, tuple[float, float]]:
+    """Jeffreys' interval, and its posterior's mean where that is not above the share that was right."""
+    posterior, seen = beta(0.5 + row_weight * right, 0.5 + row_weight * (rows - right)), right / max(rows, 1)
     low, high = posterior.interval(LEVEL)
-    return float(posterior.mean()), (float(low), float(high))
+    return min(float(posterior.mean()), seen), (min(float(low), seen), float(high))
+
+
+def _drop(held: Sequence[HeldOut], confidence: float | None) -> float:
+    """How much less sure the model is of unlabelled texts than of held-out examples, beyond a standard error."""
+    own = [each.confidence for each in held if each.given]
+    if confidence is None or len(own) < 2:
+        return 0.0
+    return max(float(np.mean(own) - np.std(own, ddof=1) / len(own) ** 0.5) - confidence, 0.0)
 
 
 def _confidence(fit: LMPredictor, texts: Texts) -> float | None:
@@ -259,4 +275,4 @@ def _f1_with_interval(held: Sequence[HeldOut]) -> tuple[float, tuple[float, floa
     counts = np.concatenate([_counts(held), [(2, 2), (0, 2)]])
     right, total = (np.random.default_rng(0).dirichlet([ROW_WEIGHT] * len(held) + [0.5] * 2, 2_000) @ counts).T
     low, high = np.quantile(right / total, [(1 - LEVEL) / 2, (1 + LEVEL) / 2])
-    return float(np.mean(right / total)), (float(low), float(high))
+    return min(float(np.mean(right / total)), _f1(held)), (min(float(low), _f1(held)), float(high))

@@ -12,11 +12,37 @@ from argparse import ArgumentParser
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from batchicl.cli import distill, evaluate, extract, fit, generate, label, predict, quality, serve, shots, suggest
+from batchicl.cli import (
+    clear_cache,
+    distill,
+    evaluate,
+    extract,
+    fit,
+    generate,
+    label,
+    predict,
+    quality,
+    serve,
+    shots,
+    suggest,
+)
 
 COMMANDS = {
-    module.__name__.rpartition(".")[2]: module
-    for module in (label, suggest, fit, quality, predict, distill, generate, extract, serve, evaluate, shots)
+    module.__name__.rpartition(".")[2].replace("_", "-"): module
+    for module in (
+        label,
+        suggest,
+        fit,
+        quality,
+        predict,
+        distill,
+        generate,
+        extract,
+        serve,
+        evaluate,
+        shots,
+        clear_cache,
+    )
 }
 
 

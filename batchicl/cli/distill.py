@@ -4,14 +4,14 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from batchicl.cli.flags import add_classification_flags, add_example_flags, add_model_flags
+from batchicl.cli.flags import add_classification_flags, add_example_flags, add_model_flags, add_push_flags
 
 
 def add_flags(parser: ArgumentParser) -> None:
     add_example_flags(parser)
-    parser.add_argument("--input", required=True, help="unlabelled rows: a file or a data set")
+    parser.add_argument("--input", required=True, nargs="+", help="unlabelled rows: files or a data set")
     parser.add_argument("--save", type=Path, metavar="FOLDER", help="for --model in predict and serve")
-    parser.add_argument("--push", metavar="REPO", help="upload it to the Hub, as a private repo if that is new")
+    add_push_flags(parser)
     parser.add_argument("--answers", type=int, default=3_000, metavar="N", help="the most LM answers (default: 3000)")
     parser.add_argument("--linear", action="store_true", help="never fine-tune an encoder, which is slower")
     parser.add_argument("--no-promise", action="store_true", help="drop the calibration of --model")
@@ -29,7 +29,7 @@ def run(flags: Namespace) -> None:
     from batchicl.cli.output import OutputOptions
     from batchicl.format.location import CONFIG
     from batchicl.format.replacing import listed_in
-    from batchicl.saved.writing import check_room_for_student
+    from batchicl.saved.writing import check_room_for_student, open_repo
     from batchicl.student import distillation
     from batchicl.student.student import Student
 
@@ -37,6 +37,8 @@ def run(flags: Namespace) -> None:
     if flags.save:
         check_room_for_student(listed_in(flags.save / CONFIG), flags.save)
     (inputs := read_lm_inputs(flags)).check(flags, OutputOptions())
+    if flags.push:
+        open_repo(flags.push, flags.private, None, is_personal=True)
     pool, loaded = distillation.pool_of(inputs.traffic.texts()), inputs.load(flags)
     teacher = distillation.teacher_of(loaded.learner, loaded.fit())
     print(inputs.summary, file=sys.stderr)
@@ -46,4 +48,5 @@ def run(flags: Namespace) -> None:
         student.save_pretrained(flags.save)
         print(f"Saved in {flags.save}.", file=sys.stderr)
     if flags.push:
-        print(f"Pushed as {student.push_to_hub(flags.push)}", file=sys.stderr)
+        url = student.push_to_hub(flags.push, include_examples=flags.push_examples, private=flags.private)
+        print(f"Pushed as {url}", file=sys.stderr)

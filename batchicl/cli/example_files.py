@@ -12,18 +12,18 @@ from batchicl.cli.flags import template_of
 from batchicl.data import columns
 from batchicl.data.answered import answered_rows, are_objects
 from batchicl.data.descriptions import read_descriptions
-from batchicl.data.exports import NONE_FITS, RANDOM, STATUS, is_labels_file
 from batchicl.data.labelled import as_known, labelled_rows, texts_of
+from batchicl.data.labels_sheet import NONE_FITS, RANDOM, STATUS, is_labels_file
 from batchicl.data.reading import read_labelled
 from batchicl.data.records import parse_json
 from batchicl.data.spans import has_spans, span_rows
-from batchicl.data.table import Table, is_blank
+from batchicl.data.table import Table
 from batchicl.format.schema import TaskRecord
 from batchicl.task.inputs import as_several, listed
 from batchicl.task.kinds.classification import default_wording
 from batchicl.task.limits import check_size
 from batchicl.task.options import TaskOptions
-from batchicl.task.spelling import composed, flag_of
+from batchicl.task.spelling import composed
 from batchicl.task.structured import as_answer, as_objects, as_schema, settled
 from batchicl.task.task import Task
 from batchicl.task.template import Fields, Template, as_given
@@ -79,6 +79,11 @@ def task_from_file(flags: Namespace, saved: TaskRecord | None, method: str | Non
             # Rows that were picked, and then left open, are no sample of real texts.
             unlabelled=None if is_labels_file(table) else sample_from(table, found, set(numbers)),
         )
+        if rows := [row for row, text in enumerate(texts) if max(map(len, text)) > task.kind.max_characters]:
+            where = f"{table.unit} {listed([numbers[row] for row in rows], 5)}"
+            raise ValueError(
+                f"An example may take {task.kind.max_characters:,} characters, and some are longer ({where})."
+            )
     task.warn_of_contradictions(f"{table.name}, {table.unit}", numbers)
     return with_marks(task, table, found), [table.columns[at] for at in found]
 
@@ -90,9 +95,7 @@ def with_marks(task: Task, table: Table, found: list[int]) -> Task:
     rows = [(texts_of(row, found, table), dict(zip(table.columns, row.cells, strict=True))) for row in table.rows()]
     off_topic = [text for text, cells in rows if cells.get(STATUS) == NONE_FITS]
     task = task.changed(off_topic=[*task.off_topic, *off_topic]) if task.kind.single_label else task
-    return task.with_picked(
-        {row_digest(text) for text, cells in rows if flag_of(cells[RANDOM]) is False and not is_blank(cells[RANDOM])}
-    )
+    return task.with_picked({row_digest(text) for text, cells in rows if cells[RANDOM] is False})
 
 
 def sample_from(table: Table, found: list[int], without: Collection[int] = ()) -> list[Fields]:

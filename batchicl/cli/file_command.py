@@ -13,10 +13,10 @@ def add_file_flags(parser: ArgumentParser, *formats: str) -> None:
     """`formats` are those beside the tables'."""
     add_example_flags(parser)
     parser.set_defaults(formats=formats)
-    parser.add_argument("--input", required=True, help="rows to answer: a file or a data set")
-    parser.add_argument("--output", default="-", help="a .csv, .tsv, .jsonl or .parquet (default: standard output)")
+    parser.add_argument("--input", required=True, nargs="+", help="files, a folder of documents or a data set")
+    parser.add_argument("--output", default="-", help="a .csv, .tsv, .xlsx, .jsonl or .parquet (default: stdout)")
     parser.add_argument(
-        "--format", choices=["csv", "tsv", "jsonl", "parquet", *formats], help="(default: by name, else csv)"
+        "--format", choices=["csv", "tsv", "xlsx", "jsonl", "parquet", *formats], help="(default: by name, else csv)"
     )
     parser.add_argument("--restart", action="store_true", help="discard an unfinished job for this output")
 
@@ -33,10 +33,14 @@ def run_job(flags: Namespace) -> None:
     from batchicl.cli.jobs.job import PAGE_ROWS, STUDENT_PAGE_ROWS, Job
     from batchicl.cli.jobs.processes import joined
     from batchicl.cli.student_inputs import StudentInputs
+    from batchicl.data.writing import check_fits_sheet
+    from batchicl.utils.disk_cache import DiskCache
 
     inputs.check(flags, options)
     _, table, columns, _ = inputs.traffic
     assert table is not None
+    if kind == "xlsx" and not inputs.task.kind.has_spans:
+        check_fits_sheet(row.cells for row in table.rows())
     is_student = isinstance(inputs, StudentInputs)
     cascading = Cascading.read(flags, inputs) if getattr(flags, "agreement", None) is not None else None
     with joined(flags.device) as group:
@@ -58,7 +62,9 @@ def run_job(flags: Namespace) -> None:
 
         job = Job(table, columns, output, kind, identity, flags.restart, shown, loaded.task.kind.has_spans)
         page_rows, hint = (STUDENT_PAGE_ROWS, None) if is_student else (PAGE_ROWS, hint_for(flags))
-        replace(job, page_rows=page_rows, hint=hint).run(group, prepare)
+        replace(job, page_rows=page_rows, hint=hint, cache=DiskCache(flags.cache_dir, flags.disk_cache)).run(
+            group, prepare
+        )
 
 
 def _output(flags: Namespace) -> tuple[Path | None, str]:
@@ -74,7 +80,7 @@ def _output(flags: Namespace) -> tuple[Path | None, str]:
     if os.environ.get("RANK", "0") == "0":  # other nodes write nothing
         if (path.exists() and not path.is_file()) or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
             raise ValueError(f"Cannot write {path}: it must be a file in an existing, writable folder.")
-        named = flags.examples, flags.input, flags.unlabelled, flags.off_topic, flags.calibration, flags.descriptions
+        named = flags.examples, *flags.input, flags.unlabelled, flags.off_topic, flags.calibration, flags.descriptions
         sources = [split_source(str(source))[0] for source in (*named, getattr(flags, "schema", None)) if source]
         places = [path, *path.resolve().parents] if path.exists() else []  # a source may be a data set's folder
         if any(os.path.exists(source) and place.samefile(source) for source in sources for place in places):

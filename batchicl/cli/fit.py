@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from batchicl.cli import quality
+from batchicl.cli.flags import add_push_flags
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -14,8 +15,7 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--add", action="store_true", help="add the examples to those saved with --model, or relabel them"
     )
-    parser.add_argument("--push", metavar="REPO", help="upload it to the Hub, as a private repo if that is new")
-    parser.add_argument("--push-examples", action="store_true", help="upload the examples too")
+    add_push_flags(parser)
     parser.add_argument("--no-promise", action="store_true", help="drop the calibration of --model")
     quality.add_flags(parser)
 
@@ -26,6 +26,10 @@ def run(flags: Namespace) -> None:
     if flags.save and flags.save.exists() and not flags.save.is_dir():
         raise ValueError(f"{flags.save} is a file. --save takes a folder.")
     inputs = quality.read(flags)
+    if flags.push:
+        from batchicl.saved.writing import open_repo
+
+        open_repo(flags.push, flags.private, None, flags.push_examples)
     learner, predictor = quality.fitted(inputs, flags)
     if flags.save:
         learner.snapshot(predictor, include_examples=True, include_state=True).save(flags.save)
@@ -34,4 +38,4 @@ def run(flags: Namespace) -> None:
         quality.report(learner, predictor, flags)
     if flags.push:
         snapshot = learner.snapshot(predictor, flags.push_examples, include_state=True)
-        print(f"Pushed as {snapshot.push(flags.push, None, None, 'Upload a batchicl model')}", file=sys.stderr)
+        print(f"Pushed as {snapshot.push(flags.push, flags.private, None, 'Upload a batchicl model')}", file=sys.stderr)

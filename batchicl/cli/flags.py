@@ -92,8 +92,16 @@ def add_order_flag(group: Any) -> None:
 def add_labelling_flags(parser: ArgumentParser) -> None:
     parser.add_argument("input", help="the rows to choose from: a file or a data set. It is never changed.")
     parser.add_argument("--output", required=True, metavar="FILE", help="the labels so far, which it adds to")
+    kinds = ["classification", "multi_label", "spans"]
+    parser.add_argument("--kind", choices=kinds, help="which the file then states (default: as the labels show)")
     parser.add_argument("--text-column", action="append", metavar="NAME", help="repeat it for several fields")
     parser.add_argument("--encoding", help="of text files, such as cp1250 (default: detected)")
+
+
+def add_push_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--push", metavar="REPO", help="upload it to the Hub, as a private repo if that is new")
+    parser.add_argument("--push-examples", action="store_true", help="upload the examples too, or a student's hashes")
+    parser.add_argument("--public", dest="private", action="store_false", default=None, help="allow a public repo")
 
 
 def add_prior_flag(group: Any) -> None:

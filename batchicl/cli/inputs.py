@@ -4,11 +4,13 @@ import warnings
 from argparse import Namespace
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from batchicl.aggregators.base import check_has_scope, resolve
 from batchicl.cli.example_files import as_saved, blaming, task_from_file, with_marks, wording_of
 from batchicl.cli.output import OutputOptions
+from batchicl.cli.serving.corrections_file import CorrectionsFile, is_corrections_file
 from batchicl.cli.traffic import Traffic
 from batchicl.data import columns
 from batchicl.data.answered import answered_rows
@@ -106,6 +108,8 @@ class Loaded(NamedTuple):
     task: Task
     calibration: CalibrationSet | None
     is_saved: bool
+    saved_labels: None = None
+    """They are those of the task's examples."""
 
     def identity(self) -> dict[str, Any]:
         return self.learner.identity(self.task) | {"the saved choices": self.learner.saved_choices}
@@ -132,6 +136,8 @@ class Loaded(NamedTuple):
 
 
 def _with_added(flags: Namespace, task: Task) -> Task:
+    if is_corrections_file(Path(flags.examples)):
+        return CorrectionsFile(Path(flags.examples), task).read()
     fields = list(task.template.fields)
     table = read_labelled(
         flags.examples, columns.likely_header(flags.text_column or fields, flags.label_column), flags.encoding

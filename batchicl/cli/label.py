@@ -5,7 +5,7 @@ import shlex
 import sys
 import webbrowser
 from argparse import ArgumentParser, Namespace
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from batchicl.cli.flags import add_labelling_flags, add_model_flags, model_options
 from batchicl.options import DEFAULT_MODEL
@@ -14,11 +14,6 @@ from batchicl.utils.extras import require
 
 def add_flags(parser: ArgumentParser) -> None:
     add_labelling_flags(parser)
-    parser.add_argument(
-        "--kind",
-        choices=["classification", "multi_label", "spans"],
-        help="(default: as the labels so far, else classification)",
-    )
     parser.add_argument("--classes", nargs="+", default=[], metavar="NAME", help="those that you know of already")
     parser.add_argument("--instruction", help="what the task is, in a sentence")
     parser.add_argument("--port", type=int, default=0, help="(default: a free one)")
@@ -28,22 +23,19 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(flags: Namespace) -> None:
     require("serve")
-    from filelock import FileLock, Timeout
 
     from batchicl.cli.labelling.app import application
-    from batchicl.cli.labelling.labels_file import LabelsFile
+    from batchicl.cli.labelling.labels_file import LabelsFile, lock_labels
     from batchicl.cli.labelling.learning import BackgroundLearner
     from batchicl.cli.labelling.session import Session
     from batchicl.cli.serving.listening import listening, serve
 
     if not flags.output.lower().endswith(".jsonl"):
         raise ValueError("--output must end in .jsonl. To label in a spreadsheet, use batchicl suggest.")
-    try:
-        lock = FileLock(f"{flags.output}.lock", blocking=False).acquire()
-    except Timeout:
-        raise ValueError(f"Another process is labelling into {flags.output}. Use its page.") from None
-    with lock, listening("127.0.0.1", flags.port) as (listener, url):
-        session = Session(LabelsFile.open(flags, verbatim=True), flags.kind, flags.classes)
+    with ExitStack() as stack:
+        stack.enter_context(lock_labels(flags.output))
+        listener, url = stack.enter_context(listening("127.0.0.1", flags.port))
+        session = Session(LabelsFile.open(flags, verbatim=True), flags.classes)
         learner = BackgroundLearner(
             session, flags.model, lambda: model_options(flags) | {"progress": False}, flags.instruction
         )

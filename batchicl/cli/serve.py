@@ -72,15 +72,13 @@ def run(flags: Namespace) -> None:
 
 
 def _corrected(loaded: "AnyLoaded", path: Path, locks: ExitStack) -> "tuple[AnyLoaded, Corrections]":
-    from filelock import FileLock, Timeout
-
     from batchicl.cli.serving.corrections import Corrections
+    from batchicl.cli.serving.corrections_file import CorrectionsFile
+    from batchicl.utils.files import locked
 
-    try:
-        locks.enter_context(FileLock(f"{path}.lock", blocking=False))
-    except Timeout:
-        raise ValueError(f"Another server keeps its corrections in {path}. Choose another file.") from None
-    corrections = Corrections(path, loaded.task, loaded.check)
+    refusal = f"Another server keeps its corrections in {path}. Choose another file."
+    locks.enter_context(locked(Path(f"{path}.lock"), refusal))
+    corrections = Corrections(CorrectionsFile(path, loaded.task, loaded.saved_labels), loaded.check)
     return loaded if corrections.task is loaded.task else loaded.with_task(corrections.task), corrections
 
 

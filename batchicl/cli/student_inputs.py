@@ -11,6 +11,7 @@ from batchicl.prediction.calibration import CalibrationSet
 from batchicl.student.predictor import StudentPredictor
 from batchicl.task.inputs import listed
 from batchicl.task.task import Task
+from batchicl.task.template import Fields
 
 _FOR_AN_LM = (
     *("examples", "instruction", "template", "descriptions", "list_labels", "label_order", "off_topic", "encoder"),
@@ -67,6 +68,9 @@ class LoadedStudent:
 
     def identity(self) -> dict[str, Any]:
         return self.student.identity()
+
+    def saved_labels(self, text: Fields) -> Any:
+        return self.student.saved_labels(text)
 
     def check(self, task: Task) -> None:
         self.student.check(task)

@@ -2,8 +2,12 @@
 
 import sys
 from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING
 
 from batchicl.cli.flags import add_labelling_flags, add_model_flags, model_options
+
+if TYPE_CHECKING:
+    from batchicl.cli.labelling.labels_file import LabelsFile
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -14,11 +18,15 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(flags: Namespace) -> None:
-    from batchicl.cli.labelling.labels_file import LabelsFile, records_in
+    from batchicl.cli.labelling.labels_file import LabelsFile, lock_labels
 
-    file = LabelsFile.open(flags)
+    with lock_labels(flags.output):
+        _add_rows(LabelsFile.open(flags), flags)
 
+
+def _add_rows(file: "LabelsFile", flags: Namespace) -> None:
     from batchicl import selection
+    from batchicl.cli.labelling.labels_file import read_records
     from batchicl.data import columns
     from batchicl.data.labelled import labelled_rows
     from batchicl.data.reading import read_labelled
@@ -30,7 +38,7 @@ def run(flags: Namespace) -> None:
     from batchicl.task.task import Task
 
     task = None
-    if file.records:
+    if file.records and file.kind != "spans":
         table = read_labelled(file.path, ["label"])
         found = columns.example_columns(table, file.fields, file.fields, "label")[1:]
         texts, labels, _ = labelled_rows(table, *found, separator=flags.label_separator)
@@ -41,9 +49,9 @@ def run(flags: Namespace) -> None:
         )
     learner, rows = Learner.load(Source.find(flags.model, LoadOptions(**model_options(flags)))), list(file.texts)
     picks = selection.suggest(
-        learner, list(file.texts.values()), flags.count, task, list(map(file.text_of, file.records))
+        learner, list(file.texts.values()), flags.count, task, list(map(file.original_text, file.records))
     )
-    if records_in(file.path, file.fields) != file.records:
+    if read_records(file.path, file.fields)[0] != file.records:
         raise ValueError(f"{file.path} changed while the rows were chosen. Run the command again.")
     file.write([*file.records, *(file.new_record(rows[at], is_random) for at, is_random in picks)])
     print(

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from batchicl.cli.example_files import blaming, keyed, sample_from
 from batchicl.cli.flags import prior_of
 from batchicl.data import columns
-from batchicl.data.exports import NONE_FITS, RANDOM, STATUS, is_labels_file
+from batchicl.data.documents import join_tables
 from batchicl.data.labelled import as_known, labelled_rows, texts_of
+from batchicl.data.labels_sheet import NONE_FITS, RANDOM, STATUS, is_labels_file
 from batchicl.data.reading import read_labelled, read_table
 from batchicl.data.table import Table, is_blank
 from batchicl.prediction.calibration import CalibrationSet
@@ -33,13 +34,15 @@ class Traffic(NamedTuple):
         """`titles` are the examples' text columns, and `trained` has the digests of the texts that were trained on."""
         table, found = None, list[int]()
         if flags.input:
-            table, found = unlabelled_table(flags.input, flags, titles)
-            for row in table.rows():  # a bad cell shows now, not in the night
-                texts_of(row, found, table)
+            parts = [unlabelled_table(name, flags, titles) for name in flags.input]
+            for table, found in parts:
+                for row in table.rows():  # a bad cell shows now, not in the night
+                    texts_of(row, found, table)
+            table, found = join_tables(parts)
         traffic: dict[str, Any] = {"prior": keyed(prior_of(flags), task.classes)} if flags.prior else {}
         for key in ("unlabelled", "off_topic"):
             if name := getattr(flags, key):
-                other = (table, found) if table and name == flags.input else unlabelled_table(name, flags, titles)
+                other = (table, found) if table and [name] == flags.input else unlabelled_table(name, flags, titles)
                 traffic[key] = sample_from(*other)
                 if not traffic[key]:
                     raise ValueError(f"{name} has no texts. Leave out --{key.replace('_', '-')}, or name another file.")

@@ -136,6 +136,14 @@ def names_text(title: Any) -> bool:
     return plain(title).removesuffix("s") in TEXT_NAMES + _OTHER_TEXT_NAMES
 
 
+def naming_columns(table: Table) -> list[int]:
+    """Those that tell which row is which: any that name its file, and the first of ids. Empty if they do not."""
+    ids = [at for at, title in enumerate(table.columns) if _is_identifier(title, _cells(table, at))]
+    found = _matching(table, ["file", "file 2", "filename", "document"]) + ids[:1]
+    names = [str([row.cells[at] for at in found]) for row in islice(table.rows(), _SAMPLE_ROWS)]
+    return found if ids or len(set(names)) == len(names) else []
+
+
 def has_columns(table: Table, names: Sequence[str]) -> bool:
     return all(_matching(table, [name]) for name in names)
 

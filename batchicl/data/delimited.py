@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from batchicl.data.columns import is_familiar, names_text
 from batchicl.data.header import SAMPLE_ROWS, find_header, header_row
 from batchicl.data.table import Row, Table, is_blank
 from batchicl.task.spelling import shortened
@@ -60,6 +61,25 @@ def read_delimited(path: Path, encoding: str, likely_names: Collection[str]) -> 
             return scan()
         return scan(quoting=csv.QUOTE_NONE)
     return scan()
+
+
+def starts_with_header(path: Path, encoding: str, likely_names: Collection[str]) -> bool:
+    """Whether a text file is a table, and not a document."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
+    for separator in SEPARATORS:
+        if not (sample := _sample(path, encoding, delimiter=separator, skipinitialspace=True)):
+            return False
+        header = find_header(sample, likely_names)
+        titles, below = sample[header.position].cells, sample[header.position + 1 :]
+        is_named = header.has_likely_name or any(is_familiar(title, ()) or names_text(title) for title in titles)
+        if len(titles) > 1:
+            is_regular = bool(below) and all(len(row.cells) == len(titles) for row in below)
+            if (is_named and header.regular_share > 0.5) or (is_regular and separator == "\t"):
+                return True
+        # A document may be titled "Complaint", too. It has blank lines between its paragraphs.
+        elif is_named and not header.position and (header.has_likely_name or sample[-1].number < 1.3 * len(sample)):
+            return True
+    return False
 
 
 def _sample(path: Path, encoding: str, **dialect: Any) -> list[Row]:

@@ -7,30 +7,22 @@ import json
 import re
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
-from batchicl.data.spans import from_tokens
+from batchicl.data.labels_sheet import is_labels_file, read_labels_sheet
+from batchicl.data.spans import as_data, from_tokens
 from batchicl.data.table import Row, Table, failing_as, is_blank
-from batchicl.data.writing import without_guard
-from batchicl.task.inputs import listed
-from batchicl.task.structured import parsed
+from batchicl.task.inputs import as_several, listed
 
 Record = dict[str, Any]
 
-# The columns that `batchicl label` and `suggest` write beside the text and its label.
-ROW, RANDOM, STATUS = "row", "random", "status"
-SKIPPED, NONE_FITS = "skipped", "none fits"
-
 _FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+?),?(?: ,)?(?!\S) ?")
+_CHOICES, _SAMPLE_ROWS = re.compile(r"""\{\s*["']choices["']\s*:"""), 5_000
 _LABEL_STUDIO_COLUMNS = {"annotation_id", "annotator", "created_at", "updated_at", "lead_time", "agreement"}
-
-
-def is_labels_file(table: Table) -> bool:
-    return {ROW, RANDOM, "label"} <= set(table.columns)
 
 
 def is_fasttext(path: Path, encoding: str) -> bool:
@@ -56,6 +48,10 @@ def with_plain_rows(table: Table) -> Table:
     for count, row in enumerate(first, 1):  # Qualtrics has the questions, and then their ids, under the header
         if any(isinstance(cell, str) and cell.startswith(('{"ImportId":', "{'ImportId':")) for cell in row.cells):
             return replace(table, rows=lambda count=count: islice(table.rows(), count, None), count=table.count - count)  # type: ignore[misc]
+    if first and {"fields", "responses"} <= set(table.columns):
+        return (
+            _mapped(table, _flat_argilla) if isinstance(first[0].cells[table.columns.index("fields")], dict) else table
+        )
     if first and "tokens" in table.columns and "text" not in table.columns:
         return from_tokens(table) if isinstance(first[0].cells[table.columns.index("tokens")], list) else table
     if first and "data" in table.columns and {"annotations", "completions"} & set(table.columns):
@@ -66,9 +62,14 @@ def with_plain_rows(table: Table) -> Table:
 def with_plain_labels(table: Table) -> Table:
     """For a file that is read for its labels."""
     columns = set(table.columns)
-    if is_labels_file(table):  # in a CSV file, we put a mark before whatever a spreadsheet would run
-        return _mapped(table, lambda record: {name: without_guard(cell) for name, cell in record.items()})
-    if {"annotation_id", "annotator"} <= columns:
+    if is_labels_file(table):
+        return read_labels_sheet(table)
+    if any(title.endswith(".responses") for title in columns):
+        return _argilla(table)
+    sample = (cell for row in islice(table.rows(), _SAMPLE_ROWS) for cell in row.cells)
+    if {"annotation_id", "annotator"} <= columns or any(
+        isinstance(cell, str) and _CHOICES.match(cell) for cell in sample
+    ):
         return _label_studio_min(table)
     if "answer" in columns and columns & {"label", "accept", "spans"}:
         answers = {str(record["answer"]) for _, record in table.records() if not is_blank(record["answer"])}
@@ -91,7 +92,7 @@ def _label_studio(table: Table) -> Table:
             votes = [_results(each["result"]) for each in [each for each in done if each.get("ground_truth")] or done]
             tasks.append((number, {"id": task.get("id"), **task["data"]}, votes))
             controls.update(dict.fromkeys(name for vote in votes for name in vote))
-    return _by_majority(table, tasks, list(controls))
+    return _by_majority(table, [(*task[:2], _by_control(task[2], controls)) for task in tasks], list(controls))
 
 
 def _results(results: list[Record]) -> Record:
@@ -118,8 +119,7 @@ def _label_studio_min(table: Table) -> Table:
     for number, record in table.records():
         record = {name: cell for name, cell in record.items() if name not in _LABEL_STUDIO_COLUMNS}
         for name, cell in record.items():
-            value = parsed(f'{{"": {cell}}}') if isinstance(cell, str) and cell.startswith(("{", "[{")) else {"": cell}
-            values = [] if value is None else value[""] if isinstance(value[""], list) else [value[""]]
+            values = as_several(as_data(cell))
             if values and all(
                 isinstance(each, dict) and {"choices", "labels", "taxonomy", "rating"} & set(each) for each in values
             ):
@@ -137,29 +137,51 @@ def _label_studio_min(table: Table) -> Table:
         if any(other[name] != cell for _, other in task)
     )
     controls = list(dict.fromkeys([*nested, *differing]))
-    tasks = [
-        (
-            *task[0],
-            [
-                vote
-                for _, record in task
-                if (vote := {name: record[name] for name in controls if not is_blank(record[name])})
-            ],
-        )
-        for task in by_task.values()
-    ]
+    tasks = []
+    for task in by_task.values():
+        given = ({name: record[name] for name in controls if not is_blank(record[name])} for _, record in task)
+        tasks.append((*task[0], _by_control(list(filter(None, given)), controls)))
     return _by_majority(table, tasks, controls)
 
 
-def _by_majority(table: Table, tasks: list[tuple[int, Record, list[Record]]], controls: list[str]) -> Table:
+def _flat_argilla(record: Record) -> Record:
+    """As Argilla itself flattens a record."""
+    flat = {"id": record.get("id"), **(record["fields"] or {}), **(record.get("metadata") or {})}
+    for question, responses in (record["responses"] or {}).items():
+        flat[f"{question}.responses"] = [each.get("value") for each in responses]
+        flat[f"{question}.responses.status"] = [each.get("status") for each in responses]
+    return flat
+
+
+def _argilla(table: Table) -> Table:
+    """A question's column lists the responses, and another their statuses. Only those that were submitted vote."""
+    questions, tasks = [title for title in table.columns if title.endswith(".responses")], []
+    for number, record in table.records():
+        votes = {}
+        for name in questions:
+            given, statuses = (as_data(record.get(title)) for title in (name, f"{name}.status"))
+            pairs = zip_longest(*([] if is_blank(cell) else as_several(cell) for cell in (given, statuses)))
+            votes[name] = [vote for vote, status in pairs if vote is not None and status in (None, "submitted")]
+        fields = {name: cell for name, cell in record.items() if not re.search(r"\.(responses|suggestion)\b", name)}
+        tasks.append((number, fields, votes))
+    return _by_majority(table, tasks, questions)
+
+
+def _by_control(annotations: list[Record], controls: Iterable[str]) -> dict[str, list[Any]]:
+    return {name: [annotation.get(name, []) for annotation in annotations] for name in controls}
+
+
+def _by_majority(table: Table, tasks: list[tuple[int, Record, dict[str, list[Any]]]], controls: list[str]) -> Table:
+    """Each task has its number, its fields, and the votes for each control."""
+
     def as_set(labels: Any) -> str:
         return json.dumps(sorted(labels, key=str) if isinstance(labels, list) else [labels])
 
     rows, tied = [], []
     for number, fields, votes in tasks:
         labels = dict.fromkeys(controls)
-        for name in controls if votes else ():
-            (winner, most), *others = Counter(as_set(vote.get(name, [])) for vote in votes).most_common(2)
+        for name in filter(votes.get, controls):
+            (winner, most), *others = Counter(map(as_set, votes[name])).most_common(2)
             if others and others[0][1] == most:
                 tied.append(number)
             else:

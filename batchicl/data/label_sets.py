@@ -19,7 +19,7 @@ _LONGEST_LIST = 20_000
 
 
 _SEPARATORS = r"[;|\r\n]|(?<=\S)#(?=\w)"
-# These also stand within the names of classes.
+# These also stand within the names of classes. In a sheet of our own, a slash always does.
 _WEAK_SEPARATORS = r",|/"
 _BRACKETS = re.compile(r"(?s)\[(.*)\]|\{(.*)\}")
 _VECTOR = re.compile(r"[\[(]\s*[01](\.0?)?([,;\s]+[01](\.0?)?)+\s*[\])]|[01]([,;\s]+[01]){2,}")
@@ -40,7 +40,7 @@ def label_sets(table: Table, columns: Sequence[int], separator: str | None) -> l
         sets, can_say_none = vectors, True
     else:
         lists = _lists(table, [row for row in rows for _ in columns], cells, separator)
-        if lists is None and len(columns) == 1:
+        if lists is None and len(columns) == 1 and table.kind != "multi_label":
             return None
         parts = batched(lists or ([cell] for cell in cells), len(columns))
         sets = [_checked(table, row, list(chain(*part))) for row, part in zip(rows, parts, strict=True)]
@@ -71,7 +71,7 @@ def _lists(table: Table, rows: list[Row], cells: list[Any], separator: str | Non
     # A class may be named for a range, such as "[0, 10]".
     if all(len(items) == 2 and not isinstance(items[0], str) for items in written) and list not in map(type, cells):
         texts = {cell.strip() for cell in cells if isinstance(cell, str) and not is_blank(cell)}
-        parts = {} if written and not separator else _parts(texts, separator)
+        parts = {} if written and not separator else _parts(texts, separator, "," if table.kind else _WEAK_SEPARATORS)
         if doubtful := {text for text, labels in parts.items() if labels is None}:
             row, cell = next(pair for pair in zip(rows, cells, strict=True) if str(pair[1]).strip() in doubtful)
             raise ValueError(
@@ -84,7 +84,7 @@ def _lists(table: Table, rows: list[Row], cells: list[Any], separator: str | Non
     return [_split(cell, separator) if items is None else items for cell, items in zip(cells, lists, strict=True)]
 
 
-def _parts(texts: set[str], separator: str | None) -> dict[str, list[str] | None]:
+def _parts(texts: set[str], separator: str | None, weak: str) -> dict[str, list[str] | None]:
     """A cell is split if its parts are labels elsewhere in the file. One that is in doubt gets None."""
     inner = {text: match[1] or match[2] or "" for text in texts if (match := _BRACKETS.fullmatch(text))}
     if separator:
@@ -99,7 +99,7 @@ def _parts(texts: set[str], separator: str | None) -> dict[str, list[str] | None
             part.strip() for part in re.split(pattern, inner.get(text, text) if "," in text else text) if part.strip()
         ]
 
-    finest = {text: pieces(text, f"{_SEPARATORS}|{_WEAK_SEPARATORS}") for text in texts}
+    finest = {text: pieces(text, f"{_SEPARATORS}|{weak}") for text in texts}
     coarse = {text: pieces(text, _SEPARATORS) for text in texts}
     whole = set(map(label_key, texts))
     cells_with = Counter(

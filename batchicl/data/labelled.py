@@ -37,7 +37,7 @@ def labelled_rows(
 ) -> Labelled:
     """The rows that have a text and a label. With `keep_blank`, those without a label too, which then is None."""
     label, sets = label_columns[0], None
-    if lists or separator or len(label_columns) > 1:
+    if (lists and table.kind != "classification") or separator or len(label_columns) > 1:
         sets = label_sets(table, label_columns, separator)
 
     def single(row: Row) -> Any:

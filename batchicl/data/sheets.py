@@ -1,6 +1,7 @@
 """Excel workbooks."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager, suppress
 from itertools import islice, takewhile
@@ -8,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from openpyxl.reader.excel import ExcelReader
+from openpyxl.utils.cell import range_boundaries
 from openpyxl.utils.escape import unescape
+from openpyxl.xml.functions import iterparse
 
 from batchicl.data.columns import TEXT_NAMES
 from batchicl.data.header import SAMPLE_ROWS, find_header, header_row
@@ -36,9 +39,21 @@ def read_sheet(path: Path, sheet: str | None, likely_names: Collection[str]) -> 
     (title,) = likely
     position, titles = headers[title].position, header_row(samples[title], headers[title], str(path), "row").cells
 
+    with _workbook(path) as book:
+        merged, uncomputed = _hidden_cells(book[title])
+    if uncomputed:
+        raise ValueError(
+            f"In {path}, the formula in {uncomputed} has never been computed. Open the workbook, and save it again."
+        )
+
     def rows() -> Iterator[Row]:
+        above: dict[int, tuple[int, Any]] = {}  # for each column, a merged value and the last row that it covers
         with _workbook(path) as book:
-            yield from islice(_rows(book[title]), position + 1, None)
+            for number, cells in islice(_rows(book[title]), position + 1, None):
+                above |= {at: (last, cells[at]) for at, last in merged.get(number, ()) if at < len(cells)}
+                above = {at: pair for at, pair in above.items() if pair[0] >= number}
+                cells += [None] * (max(above, default=-1) + 1 - len(cells))
+                yield Row(number, [above[at][1] if at in above else cell for at, cell in enumerate(cells)])
 
     return Table.scan(str(path), "row", ["" if cell is None else str(cell) for cell in titles], rows)
 
@@ -54,6 +69,26 @@ def _workbook(path: Path) -> Iterator[Any]:
                 if part.target not in reader.valid_files:  # which `load_workbook` passes over in silence
                     raise ValueError(f"The sheet {sheet.name!r} is missing.")
             yield reader.wb
+
+
+def _hidden_cells(sheet: Any) -> tuple[dict[int, list[tuple[int, int]]], str | None]:
+    """Cells that look filled, and that openpyxl's streaming reader gives as empty.
+
+    For each row, the column and the last row of the merges that start in it; and the first formula with no value.
+    """
+    merged = defaultdict(list)
+    with sheet._get_source() as source:  # noqa: SLF001
+        for _, element in iterparse(source):
+            tag = element.tag.rpartition("}")[2]
+            if tag == "mergeCell":
+                column, first, _, last = range_boundaries(element.get("ref"))
+                merged[first].append((column - 1, last))
+            elif tag == "c" and element.find("{*}f") is not None:
+                if not element.findtext("{*}v") and element.get("t") not in ("str", "inlineStr"):
+                    return {}, element.get("r", "a cell")
+            elif tag == "row":
+                element.clear()
+    return merged, None
 
 
 def _rows(sheet: Any) -> Iterator[Row]:

@@ -38,6 +38,8 @@ class Table:
     """The columns' types, where the format has them."""
     label_titles: tuple[str, ...] = ()
     """The columns that hold labels, where the format tells."""
+    kind: str | None = None
+    """Only for a labels file of our own: the kind of task, or "unstated"."""
 
     def place(self, number: int) -> str:
         """To begin a message."""
@@ -66,9 +68,10 @@ class Table:
         header: Sequence[str],
         rows: Callable[[], Iterator[Row]],
         types: "list[pa.DataType] | None" = None,
+        keep_all: bool = False,
     ) -> "Table":
         """Build a table in one pass over rows that may be ragged, dropping columns with no name and no content."""
-        used, count, digest = {at for at, title in enumerate(header) if title.strip()}, 0, hashlib.sha256()
+        used, count, digest = {at for at, title in enumerate(header) if title.strip() or keep_all}, 0, hashlib.sha256()
         for row in rows():
             used.update(at for at, cell in enumerate(row.cells) if at not in used and not is_blank(cell))
             digest.update(ascii(tuple(row)).encode())  # with its number, by which a job's journal knows it

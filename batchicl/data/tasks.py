@@ -317,7 +317,7 @@ def _template_fields(source: TaskSource) -> list[str]:
 
 
 def _dataset_rows(source: TaskSource) -> list[Rows]:
-    check_dataset_name(source.path)
+    check_dataset_name(source.path, source.subset)
     from batchicl.data.arrow import load_splits, read_dataset
 
     splits = load_splits(source.path, source.subset)

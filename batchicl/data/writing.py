@@ -5,7 +5,8 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import count, islice
+from datetime import date, time
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,7 +15,9 @@ import pyarrow.parquet as pq
 
 from batchicl.task.spelling import plain
 
-FORMATS = {".csv": "csv", ".tsv": "tsv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
+FORMATS = {".csv": "csv", ".tsv": "tsv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet", ".xlsx": "xlsx"}
+# Excel's limits.
+SHEET_ROWS, CELL_CHARACTERS = 1_048_575, 32_767
 ROW_GROUP = 4096
 # Readers of Parquet refuse a schema that is nested very deep.
 MAX_LIST_DEPTH = 16
@@ -30,6 +33,7 @@ _TYPES: list[tuple[set[str], pa.DataType]] = [
     ({"time"}, pa.time64("us")),
     ({"timedelta"}, pa.duration("us")),
 ]
+_NOT_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"\s*[+-]?[\d.,]*\d([eE][+-]?\d+)?%?\s*")
 
@@ -38,9 +42,20 @@ CellRows = Callable[[], Iterable[list[Any]]]
 
 
 def write_table(
-    path: Path, kind: str, columns: Sequence[str], types: Sequence[pa.DataType | None], rows: CellRows
+    path: Path,
+    kind: str,
+    columns: Sequence[str],
+    types: Sequence[pa.DataType | None],
+    rows: CellRows,
+    bom: bool = False,
 ) -> None:
-    """Write rows in the format `kind`. `types` are for Parquet, where None means to infer one from the cells."""
+    """Write rows in the format `kind`. `types` are for Parquet, where None means to infer one from the cells.
+
+    With a `bom`, Excel opens a CSV file as UTF-8.
+    """
+    if kind == "xlsx":
+        _write_sheet(path, columns, rows)
+        return
     if kind == "parquet":
         _write_parquet(path, unused_names(list(map(_encodable, columns))), types, rows)
         return
@@ -50,6 +65,7 @@ def write_table(
             keys = unused_names(columns)
             file.writelines(_json(dict(zip(keys, cells, strict=True))) + "\n" for cells in rows())
         else:
+            file.write("\ufeff" * bom)
             writer = csv.writer(file, delimiter="\t" if kind == "tsv" else ",")
             writer.writerow(map(_inert, columns))
             writer.writerows(map(_inert, cells) for cells in rows())
@@ -68,6 +84,44 @@ def unused_names(names: Sequence[str], taken: Sequence[str] = ()) -> list[str]:
 def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     remaining = iter(items)
     return iter(lambda: list(islice(remaining, size)), [])
+
+
+def check_fits_sheet(rows: Iterable[list[Any]]) -> None:
+    for number, cells in enumerate(rows, 1):
+        if number > SHEET_ROWS or any(len(_sheet_text(cell) or "") > CELL_CHARACTERS for cell in cells):
+            raise ValueError(
+                f"An Excel sheet holds {SHEET_ROWS:,} rows and {CELL_CHARACTERS:,} characters a cell, and row "
+                f"{number:,} is past that. Write a .csv."
+            )
+
+
+def _write_sheet(path: Path, columns: Sequence[str], rows: CellRows) -> None:
+    from openpyxl import Workbook
+    from openpyxl.cell import WriteOnlyCell
+
+    check_fits_sheet(rows())
+    book = Workbook(write_only=True)
+    sheet = book.create_sheet()
+
+    def as_cell(value: Any) -> Any:
+        is_number = isinstance(value, int | float) and abs(value) < 1e15  # Excel keeps 15 digits
+        if is_number or (isinstance(value, date | time) and not getattr(value, "tzinfo", None)):
+            return value
+        if value is None or value != value:
+            return None
+        cell = WriteOnlyCell(sheet, _sheet_text(value))
+        cell.data_type = "s"  # and never a formula
+        return cell
+
+    for cells in chain([columns], rows()):
+        sheet.append(list(map(as_cell, cells)))
+    book.save(path)
+
+
+def _sheet_text(cell: Any) -> str | None:
+    """With Excel's escapes for what XML cannot hold."""
+    text = _text(cell)
+    return text and _NOT_XML.sub(lambda sign: f"_x{ord(sign[0]):04X}_", text)
 
 
 def _write_parquet(path: Path, names: list[str], known: Sequence[pa.DataType | None], rows: CellRows) -> None:

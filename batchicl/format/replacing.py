@@ -17,20 +17,24 @@ from batchicl.format.folder import (
     read_json,
 )
 from batchicl.format.location import ADAPTER_CONFIG, CONFIG
-from batchicl.utils.files import put_in_place, writing
+from batchicl.utils.files import locked, put_in_place, writing
 
-SCRATCH = ".batchicl_partial"
+SCRATCH, LOCK = ".batchicl_partial", ".batchicl_lock"
 # Lists what a save is putting in place, so that the next can clear up after one that was killed.
 PENDING = ".batchicl_pending"
 
 
 @contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
-    """Yields an empty folder to fill. Its files then take the place of any earlier save, and other files stay."""
+    """Yields an empty folder to fill. Its files then take the place of any earlier save, and other files stay.
+
+    It waits for any other save to this folder.
+    """
     folder.mkdir(parents=True, exist_ok=True)
-    for abandoned in folder.glob(f"{SCRATCH}*"):  # it may hold examples
-        shutil.rmtree(abandoned)
-    with writing(folder), TemporaryDirectory(dir=folder, prefix=SCRATCH) as scratch:
+    with writing(folder), locked(folder / LOCK), TemporaryDirectory(dir=folder, prefix=SCRATCH) as scratch:
+        for abandoned in folder.glob(f"{SCRATCH}*"):  # it may hold examples
+            if not abandoned.samefile(scratch):
+                shutil.rmtree(abandoned)
         new, backup, previous = Path(scratch, "new"), Path(scratch, "backup"), folder / PREVIOUS
         new.mkdir()
         yield new

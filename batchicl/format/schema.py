@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self, TypeVar
 import numpy as np
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
-FORMAT = 3
+FORMAT = 4
 
 Parsed = TypeVar("Parsed")
 
@@ -218,6 +218,18 @@ def current_config(data: Any, path: Path) -> Config:
     if version == 1:
         data = data | {"tokenizer": None, "encoder": None, "checksums": {}}
     return validated(Config, data, path)
+
+
+def current_tables(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """A student of format 3 lists the `terms` that it knows, and has one more row for all others."""
+    arrays = dict(arrays)
+    for part in range(sum(name.endswith(".terms") for name in arrays)):
+        terms = arrays.pop(f"{part}.terms")
+        is_hashed = part % 3 < 2  # each field's third table has every token
+        rows = np.full(2**18 if is_hashed else len(terms), len(terms))
+        rows[terms] = np.arange(len(terms))
+        arrays |= {name: arrays[name][rows] for name in (f"{part}.idf", f"{part}.coef")}
+    return arrays
 
 
 def validated(kind: type[Parsed], data: Any, source: Path | str) -> Parsed:

@@ -46,6 +46,9 @@ class ExactMatches:
         for index, (text, labels) in enumerate(examples):
             self._copies.setdefault(text, {})[index] = labels
 
+    def __contains__(self, text: Fields) -> bool:
+        return self._key(text) in self._copies
+
     def applied(
         self, scores: Scores, texts: Sequence[Fields], multilabel: bool, kept: np.ndarray | None = None
     ) -> Scores:

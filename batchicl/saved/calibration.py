@@ -34,5 +34,7 @@ class SavedCalibration:
 
     def for_model(self, identity: dict[str, Any]) -> CalibrationSet:
         """It keeps its threshold only if that was set for this very model."""
-        holds = self.identity is not None and self.identity.items() <= identity.items()
+        holds = self.identity == identity
+        if self.identity and not self.calibration.rows:  # it cannot be set again, and tells less of its model
+            holds = self.identity.items() <= identity.items()
         return self.calibration if holds else self.calibration.without_threshold()

@@ -65,8 +65,10 @@ def _summary(config: Config) -> str:
     if student := config.student:
         return (
             "This student is a small model that needs no LM. It gave its teacher's answer on "
-            f"{student.agreement:.0%} of {student.held_out:,} held-out texts. It has the base model's tokenizer, "
-            "weights that derive from its embeddings, and a short hash of each of the teacher's examples."
+            f"{student.agreement:.0%} of {student.held_out:,} held-out texts. It has the base model's tokenizer "
+            "and weights that derive from its embeddings."
+            + " It also has a short hash of each of the teacher's examples."
+            * bool(student.trained_rows)
         )
     return (
         "It learns a task from a few examples, in any order. The base model is downloaded separately, under its own "

@@ -61,7 +61,8 @@ class Snapshot:
             if named and not is_hub_name(named.name):
                 what = f"The {option.replace('_', ' ')} {named.name!r}"
                 warnings.warn(f"{what} is not on the Hub, so others must pass {option}=.", stacklevel=3)
-        return writing.push(repo_id, self._write, private, token, commit_message)
+        is_personal = bool(self.examples or self.training.rows)
+        return writing.push(repo_id, self._write, private, token, commit_message, is_personal)
 
     def _write(self, folder: Path) -> dict[str, Any]:
         record = self._aggregator_record()

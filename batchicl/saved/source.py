@@ -12,7 +12,7 @@ from batchicl.aggregators.base import Aggregator, identity_of, restore
 from batchicl.format.folder import ADAPTER_WEIGHTS, EXAMPLES, TOKENIZER, UNLABELLED, Found, SavedFolder
 from batchicl.format.location import ADAPTER_CONFIG, Location, is_hub_name
 from batchicl.format.schema import AdapterConfig, ExamplesFile, ModelRecord, TaskRecord
-from batchicl.options import DEFAULT_ENCODER, NO_ENCODER, LoadOptions
+from batchicl.options import DEFAULT_ENCODER, ENCODER_REVISION, NO_ENCODER, LoadOptions
 from batchicl.saved.calibration import SavedCalibration
 from batchicl.saved.examples import restore_task
 from batchicl.saved.tokenizer import saved_tokenizer
@@ -145,7 +145,7 @@ class Source:
         """
         if self.options.encoder is not None:
             return None
-        record = ModelRecord(name=DEFAULT_ENCODER, revision=None) if is_hub_name(self.lm.name) else None
+        record = ModelRecord(name=DEFAULT_ENCODER, revision=ENCODER_REVISION) if is_hub_name(self.lm.name) else None
         if record := self.saved.config.default_encoder if self.saved else record:
             return replace(self.lm, name=record.name, revision=record.revision, subfolder=None)
         return None

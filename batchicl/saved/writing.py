@@ -31,17 +31,28 @@ def save(folder: str | os.PathLike[str], write: Writer) -> None:
         _check_same_sort(new, listed_in(folder / CONFIG), folder)
 
 
-def push(repo_id: str, write: Writer, private: bool | None, token: str | bool | None, commit_message: str) -> str:
-    """In one commit, which also removes what is left of an earlier push. Returns the commit's URL."""
-    from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi  # which is slow to import
+def open_repo(repo_id: str, private: bool | None, token: str | bool | None, is_personal: bool) -> Any:
+    """Its `ModelInfo`, after making it if need be. `is_personal` is for an upload that derives from users' texts."""
+    from huggingface_hub import HfApi  # which is slow to import
 
     api = HfApi(token=token)
-    repo_id = api.create_repo(repo_id, private=private is not False, exist_ok=True).repo_id
-    repo = api.model_info(repo_id)
-    if private and not repo.private:  # the flag counts only where the repo is new
+    repo = api.model_info(api.create_repo(repo_id, private=private is not False, exist_ok=True).repo_id)
+    if not repo.private and (private or (private is None and is_personal)):  # the flag counts only for a new repo
         raise ValueError(
-            f"{repo_id} exists and is public, so nothing was uploaded. Make it private, or choose another name."
+            f"{repo.id} exists and is public, so nothing was uploaded. Make it private, choose another name, or to "
+            "publish this, pass private=False (--public)."
         )
+    return repo
+
+
+def push(
+    repo_id: str, write: Writer, private: bool | None, token: str | bool | None, commit_message: str, is_personal: bool
+) -> str:
+    """In one commit, which also removes what is left of an earlier push. Returns the commit's URL."""
+    from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+
+    api, repo = HfApi(token=token), open_repo(repo_id, private, token, is_personal)
+    repo_id = repo.id
     there = {file.rfilename for file in repo.siblings or ()}
     with TemporaryDirectory() as scratch, TemporaryDirectory() as downloads, writing(Path(scratch)):
 

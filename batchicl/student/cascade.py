@@ -68,7 +68,9 @@ class Cascade(Predictor):
             return replace(model.of_distinct(texts, request), answered_by=np.full(len(texts), "lm"))
         guesses = self.student.of_distinct(texts, request)
         is_known = np.array([text in self.teacher.asked for text in texts], bool)
-        is_sure = (guesses.margins > self.threshold) & ~is_known
+        # The student may be older than a correction.
+        is_example = np.array([model.support.shared.without(text) in model.exact_matches for text in texts], bool)
+        is_sure = (guesses.margins > self.threshold) & ~is_known & ~is_example
         sure, known = np.flatnonzero(is_sure).tolist(), np.flatnonzero(is_known).tolist()
         answered = self.teacher([texts[row] for row in known])
         readable = np.flatnonzero(~np.isnan(answered.probabilities).any(1)).tolist()

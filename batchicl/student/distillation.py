@@ -1,5 +1,6 @@
 """Distillation in rounds: the LM answers the texts that the student is least sure of, until agreement levels off."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -50,7 +51,8 @@ def pool_of(texts: Iterable[Fields]) -> list[Fields]:
 
 
 def teacher_of(learner: Learner, model: LMPredictor) -> Teacher:
-    return Teacher(model, [learner.identity(model.task, model.aggregator), model.aggregator.choices(model.state)])
+    identity = [learner.identity(model.task, model.aggregator), model.aggregator.choices(model.state)]
+    return Teacher(model, identity, learner.engine.disk_cache)
 
 
 def distill(
@@ -69,7 +71,7 @@ def distill(
     if answers < MIN_ANSWERS:
         raise ValueError(f"Distilling needs at least {MIN_ANSWERS} texts beside the examples and calibration rows.")
     held_out, rest, size = pool[:held], pool[held:], max(round(ROUND * answers), 100)
-    start = learner.default_encoder() if fine_tune and answers > ENCODER_ANSWERS else None  # before long work
+    start = learner.default_encoder(pool) if fine_tune and answers > ENCODER_ANSWERS else None  # before long work
     fit, truth, taught = _Fitting(teacher, learner, pool), teacher(held_out), list[Fields]()
     student, closest = None, np.inf
     while left := answers - held - len(taught):
@@ -132,7 +134,13 @@ class _Fitting:
     ) -> list[StudentPredictor]:
         """With a fine-tuned one beside its tables, and in their place."""
         texts, probabilities, _ = self._rows(taught)
-        encoder = fine_tuned(*start, texts, probabilities, self.task.kind.multilabel, self.teacher.predictor.progress)
+        try:
+            encoder = fine_tuned(
+                *start, texts, probabilities, self.task.kind.multilabel, self.teacher.predictor.progress
+            )
+        except Exception as error:  # whatever the exporter raises, the finished student must not be lost
+            warnings.warn(f"The student stays linear, since fine-tuning failed: {error!r:.200}", stacklevel=2)
+            return [student]
         records = (self.record.model_copy(update={"encoder_share": share}) for share in (0.5, 1.0))
         return [StudentPredictor(student.model, record, self.task, self.base_model, encoder) for record in records]
 

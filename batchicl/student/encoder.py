@@ -18,7 +18,7 @@ class EncoderModel:
         import onnxruntime
 
         self.graph, self.tokenizer = graph, tokenizer
-        onnxruntime.disable_telemetry_events()
+        onnxruntime.disable_telemetry_events()  # for a process that imported it before batchicl
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
@@ -28,7 +28,7 @@ class EncoderModel:
 
     def __call__(self, texts: Sequence[Fields]) -> np.ndarray:
         """[texts, classes] Each text runs alone, since int8 scales a batch as a whole."""
-        with ThreadPoolExecutor(int(os.environ.get("OMP_NUM_THREADS") or os.cpu_count() or 1)) as pool:
+        with ThreadPoolExecutor(count_threads()) as pool:
             return np.concatenate(list(pool.map(self._logits, encoded(texts, self.tokenizer))))
 
     def _logits(self, tokens: Encoding) -> np.ndarray:
@@ -36,7 +36,16 @@ class EncoderModel:
         return self._session.run(None, inputs)[0]
 
 
+def count_threads() -> int:
+    """OpenMP's variable may list a number for each level of nesting. joblib heeds a container's limits."""
+    from joblib import cpu_count
+
+    first = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return int(first) if first.isdigit() and int(first) else cpu_count()
+
+
 def encoded(texts: Sequence[Fields], tokenizer: Tokenizer) -> list[Encoding]:
     """The fields after the first are the second of a pair."""
+    tokenizer.encode_special_tokens = True  # a "[SEP]" in a text stays text, and no copy of a tokenizer keeps this
     starts = ([value[:MAX_CHARACTERS] for value in text] for text in texts)
     return tokenizer.encode_batch([(first, "\n".join(rest)) if rest else first for first, *rest in starts])

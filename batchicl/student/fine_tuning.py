@@ -54,6 +54,7 @@ def fine_tuned(
     tokenizer.enable_truncation(min(MAX_TOKENS, body.config.max_position_embeddings))
     device, tokens = body.device, encoded(texts, tokenizer)
     model = _Classifier(body, probabilities.shape[1]).to(device).eval().requires_grad_()
+    body.get_input_embeddings().requires_grad_(False)  # the rows that moved would list the users' words
     order = sorted(range(len(texts)), key=lambda row: len(tokens[row]))
     batches = [order[start : start + BATCH_TEXTS] for start in range(0, len(order), BATCH_TEXTS)]
     steps = [rows for epoch in range(EPOCHS) for rows in random.Random(epoch).sample(batches, len(batches))]

@@ -12,7 +12,7 @@ from scipy.special import expit
 from tokenizers import Tokenizer
 
 from batchicl.format.folder import ENCODER_TOKENIZER, STUDENT, STUDENT_ENCODER, STUDENT_TOKENIZER, Found
-from batchicl.format.schema import ModelRecord, PromiseRecord, Settings, StudentRecord, TaskRecord
+from batchicl.format.schema import ModelRecord, PromiseRecord, Settings, StudentRecord, TaskRecord, current_tables
 from batchicl.prediction.abstention import AbstentionThreshold
 from batchicl.prediction.calibration import CalibrationSet
 from batchicl.prediction.passages import PassageSelector
@@ -60,7 +60,7 @@ class StudentPredictor(Predictor):
         if not (saved and saved.config.student and saved.config.task):
             raise ValueError(f"{found.location} is not a student. Load it with AutoBatchICL, and call distill.")
         tokenizer = Tokenizer.from_buffer(saved.content(STUDENT_TOKENIZER))
-        model = LinearModel(saved.tensors(STUDENT, "numpy"), tokenizer, tokenizer.get_vocab_size())
+        model = LinearModel(current_tables(saved.tensors(STUDENT, "numpy")), tokenizer, tokenizer.get_vocab_size())
         encoder = None
         if saved.config.student.encoder_share:
             encoder = EncoderModel(
@@ -68,7 +68,7 @@ class StudentPredictor(Predictor):
             )
         return cls(model, saved.config.student, task_of(saved.config.task), saved.config.base_model, encoder)
 
-    def write(self, folder: Path) -> dict[str, Any]:
+    def write(self, folder: Path, include_examples: bool) -> dict[str, Any]:
         """See `saved.writing.Writer`."""
         threshold = self.abstention_threshold()
         promise = threshold and PromiseRecord(**asdict(threshold))
@@ -77,11 +77,14 @@ class StudentPredictor(Predictor):
         if self.encoder:
             (folder / STUDENT_ENCODER).write_bytes(self.encoder.graph)
             (folder / ENCODER_TOKENIZER).write_text(self.encoder.tokenizer.to_str(), encoding="utf-8")
+        changes: dict[str, Any] = {"promise": promise}
+        if not include_examples:
+            changes |= {"exact_matches": {}, "trained_rows": []}
         return dict.fromkeys(["tokenizer", "encoder", "aggregator"]) | {
             "base_model": self.base_model,
             "settings": Settings(),
             "task": bare_record(self.task),
-            "student": self._corrected_record().model_copy(update={"promise": promise}),
+            "student": self._corrected_record().model_copy(update=changes),
         }
 
     def with_task(self, task: Task) -> "StudentPredictor":
@@ -94,6 +97,9 @@ class StudentPredictor(Predictor):
     def check(self, task: Task) -> None:
         if new := [label for label in task.classes if label not in self.task.classes]:
             raise ValueError(f"A student cannot learn a new class ({listed(new)}). Add it to the teacher, and distill.")
+
+    def saved_labels(self, text: Fields) -> Any:
+        return self.record.exact_matches.get(match_key(text))
 
     def identity(self) -> dict[str, Any]:
         dense = self.model.arrays["dense"].tolist()

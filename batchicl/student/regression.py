@@ -1,6 +1,7 @@
 """Fits a student's tables to a teacher's probabilities, by kernel ridge regression."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 from itertools import chain
 
 import numpy as np
@@ -12,13 +13,16 @@ from tokenizers import Tokenizer
 
 from batchicl.probes import ridge
 from batchicl.student.features import Terms, terms_of, unit_rows
-from batchicl.student.linear import LinearModel, dense_features, rarity
+from batchicl.student.linear import LinearModel, dense_features, fold, rarity
 from batchicl.task.template import Fields
 
 # Chosen by agreement on tuning tasks. In the kernel, hashed characters, hashed tokens and token vectors have these
 # weights. The targets are probabilities at this temperature.
-KERNEL_WEIGHTS, PENALTY, TEMPERATURE = (1.0, 0.5, 1.0), 0.5, 2.0
+KERNEL_WEIGHTS, PENALTY, TEMPERATURE = (1.0, 0.25, 2.0), 0.5, 2.0
 RARITY_WEIGHT, OVERLAP_WEIGHT, FLOOR = 0.1, 0.5, 1e-4
+# A student must not list the users' words. So each row of a table is shared by this many of their terms, and a term
+# needs this many texts to count. Token vectors are cut to fewer dimensions than there are tokens to solve for.
+TERMS_A_ROW, MIN_TEXTS, TOKENS_A_DIMENSION = 4, 3, 2
 
 
 class Regression:
@@ -29,6 +33,8 @@ class Regression:
         self.vectors = embeddings - embeddings.mean(0)
         self.vectors /= self.vectors.std(0) + 1e-6
         self.vectors /= np.linalg.norm(self.vectors, axis=1, keepdims=True) + 1e-6
+        self.vectors = self.vectors @ np.linalg.eigh(self.vectors.T @ self.vectors)[1][:, ::-1]  # principal axes first
+        self._idfs = cache(partial(_public_idfs, tokenizer, len(self.vectors)))
 
     def fit(self, texts: Sequence[Fields], probabilities: np.ndarray, scope: np.ndarray) -> LinearModel:
         """The model gives the logits of `probabilities` [texts, classes], and then that of `scope` [texts]."""
@@ -36,28 +42,32 @@ class Regression:
         kernel, arrays, parts, rarities = np.zeros((len(texts),) * 2, np.float32), dict[str, np.ndarray](), [], []
         for part, counts in enumerate(chain.from_iterable(fields)):
             kind = part % len(Terms._fields)
-            has_vectors = Terms._fields[kind] == "tokens"
-            terms, idf, known = _known_terms(counts, has_vectors)
-            rows = unit_rows(known, idf)[:, :-1]
-            rows.sum_duplicates()
-            points = rows @ self.vectors if has_vectors else rows
+            idf = self._idfs(len(fields))[part]
+            rows = unit_rows(counts, idf)
+            vectors = self._cut_vectors(counts) if Terms._fields[kind] == "tokens" else None
+            points = _anonymise(rows) if vectors is None else rows @ vectors
             products = points @ points.T
-            kernel += KERNEL_WEIGHTS[kind] * (products if has_vectors else products.toarray())
-            arrays |= {f"{part}.terms": terms, f"{part}.idf": idf}
-            parts.append((KERNEL_WEIGHTS[kind] * points, has_vectors))
-            rarities.append(rarity(known, idf))
+            kernel += KERNEL_WEIGHTS[kind] * (products.toarray() if vectors is None else products)
+            arrays[f"{part}.idf"] = idf.astype(np.float16)
+            parts.append((KERNEL_WEIGHTS[kind] * points, vectors))
+            rarities.append(rarity(counts, idf))
         dense = dense_features(fields, rarities)
         mean = np.append(dense[:, :-1].mean(0), 0)
         weights = np.where(np.arange(len(mean) - 1) < len(rarities), RARITY_WEIGHT, OVERLAP_WEIGHT)
         scale = np.append(weights / (dense[:, :-1].std(0) + 0.01), 1)
         dense = (dense - mean) * scale
         dual_coef, intercepts = self._solve(kernel + dense @ dense.T, probabilities, scope)
-        for part, (points, has_vectors) in enumerate(parts):
-            coef = self.vectors @ (points.T @ dual_coef) if has_vectors else points.T @ dual_coef
-            arrays[f"{part}.coef"] = np.pad(coef, [(0, 1), (0, 0)]).astype(np.float16)
+        for part, (points, vectors) in enumerate(parts):
+            coef = points.T @ dual_coef if vectors is None else vectors @ (points.T @ dual_coef)
+            arrays[f"{part}.coef"] = coef.astype(np.float16)
         coef = scale[:, None] * (dense.T @ dual_coef)
         coef[-1] += intercepts - mean @ coef
         return LinearModel(arrays | {"dense": coef.astype(np.float32)}, self.tokenizer, len(self.vectors))
+
+    def _cut_vectors(self, counts: csr_matrix) -> np.ndarray:
+        """[vocabulary, dimensions] Of unit length."""
+        vectors = self.vectors[:, : len(np.unique(counts.indices)) // TOKENS_A_DIMENSION + 1]
+        return vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-6)
 
     def _solve(self, kernel: np.ndarray, probabilities: np.ndarray, scope: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Dual coefficients and intercepts, scaled so that leave-one-out scores are calibrated to the teacher's."""
@@ -72,18 +82,29 @@ class Regression:
         return (dual_coef * slopes).astype(np.float32), slopes * targets.mean(0) + biases
 
 
-def _known_terms(counts: csr_matrix, all_terms: bool) -> tuple[np.ndarray, np.ndarray, csr_matrix]:
-    """The terms, their idf, and the counts with a column for each. The last of those two is for any other term."""
-    present = counts.copy()
-    present.sum_duplicates()
-    texts_with = np.bincount(present.indices[present.data > 0], minlength=counts.shape[1])
-    terms = np.flatnonzero(texts_with + all_terms).astype(np.int32)
-    # A new term counts as one that a single text has, so that a left-out text looks like a new one.
-    idf = 1 + np.log((1 + counts.shape[0]) / (1 + np.append(texts_with[terms], 0).clip(1)))
-    columns = np.full(counts.shape[1], len(terms), np.int32)
-    columns[terms] = np.arange(len(terms))
-    known = csr_matrix((counts.data, columns[counts.indices], counts.indptr), (counts.shape[0], len(idf)))
-    return terms, idf.astype(np.float32), known
+def _anonymise(rows: csr_matrix) -> csr_matrix:
+    """Folds hashed terms into few columns. A rare one goes to a random column, and so leaves no trace in its own."""
+    rows = rows.copy()
+    rows.sum_duplicates()
+    rows.eliminate_zeros()
+    texts_with = np.bincount(rows.indices)
+    is_rare = texts_with[rows.indices] < MIN_TEXTS
+    rows.indices[is_rare] = np.random.default_rng(0).integers(rows.shape[1], size=is_rare.sum())
+    folded = fold(rows, int(np.count_nonzero(texts_with)) // TERMS_A_ROW + 1)
+    folded.sum_duplicates()
+    return folded
+
+
+def _public_idfs(tokenizer: Tokenizer, vocabulary: int, fields: int) -> list[np.ndarray]:
+    """For each field and kind of term. The users' texts have no part in them, since they would list their words.
+
+    Tokenizers number their tokens about by frequency, so Zipf's law gives the share of short texts that have each.
+    """
+    tokens = tokenizer.decode_batch([[token] for token in range(vocabulary)])
+    shares = 1 / (np.arange(vocabulary) + 100)
+    parts = chain.from_iterable(terms_of([(token,) * fields for token in tokens], tokenizer, vocabulary))
+    idfs = (1 - np.log((shares @ counts).clip(1e-4, 1)) for counts in parts)
+    return [idf.astype(np.float16).astype(np.float32) for idf in idfs]  # as a save holds them
 
 
 def _platt(scores: np.ndarray, probabilities: np.ndarray, binary: bool) -> np.ndarray:

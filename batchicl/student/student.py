@@ -1,7 +1,9 @@
 """`Student`, the entry point that needs no LM."""
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -40,20 +42,32 @@ class Student:
         )
         return cls(StudentPredictor.load(Found.at(name, options)))
 
-    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Save it, with no text in its files. An earlier student in the folder is replaced."""
-        writing.save(folder, self.predictor.write)
+    def save_pretrained(self, folder: str | os.PathLike[str], *, include_examples: bool = True) -> None:
+        """Save it, with no text in its files. An earlier student in the folder is replaced.
+
+        `include_examples` keeps a hash of each example and correction, by which those texts get their labels.
+        """
+        writing.save(folder, partial(self.predictor.write, include_examples=include_examples))
 
     def push_to_hub(
         self,
         repo_id: str,
         *,
+        include_examples: bool = False,
         private: bool | None = None,
         token: str | bool | None = None,
         commit_message: str = "Upload a batchicl student",
     ) -> str:
-        """Upload what `save_pretrained` writes, and return the commit's URL. A new repo is private by default."""
-        return writing.push(repo_id, self.predictor.write, private, token, commit_message)
+        """Upload what `save_pretrained` writes, and return the commit's URL. A public repo needs `private=False`."""
+        write = partial(self.predictor.write, include_examples=include_examples)
+        url = writing.push(repo_id, write, private, token, commit_message, is_personal=True)
+        if not include_examples:
+            warnings.warn(
+                "The hashes of the examples and corrections were not uploaded, so those texts are answered like any "
+                "other. To keep their labels, pass include_examples=True (--push-examples).",
+                stacklevel=2,
+            )
+        return url
 
     @property
     def classes_(self) -> np.ndarray:

@@ -7,11 +7,12 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from huggingface_hub import cached_assets_path
 
 from batchicl.prediction.predictions import Predictions
 from batchicl.prediction.predictor import Predictor
 from batchicl.task.template import Fields
+from batchicl.utils.disk_cache import DiskCache
+from batchicl.utils.files import writing
 from batchicl.utils.hashing import digest_of
 from batchicl.utils.progress import progress_bar
 
@@ -21,18 +22,16 @@ BATCH_TEXTS = 50
 class Teacher:
     """`identity` is all that the predictor's answers depend on. The file has their hashes, and no text."""
 
-    def __init__(self, predictor: Predictor, identity: Any) -> None:
+    def __init__(self, predictor: Predictor, identity: Any, cache: DiskCache) -> None:
         self.predictor = predictor
         self.asked: set[Fields] = set()
         """In this run, so the same whatever was on disk."""
-        (folder := cached_assets_path("batchicl", "answers")).chmod(0o700)
-        self._path = folder / f"{digest_of(identity, repr(predictor.task.classes))}.jsonl"
+        folder = cache.open_folder("answers")
+        self._path = folder and folder / f"{digest_of(identity, repr(predictor.task.classes))}.jsonl"
         self._rows: dict[str, list[float]] = {}  # the probabilities, the scope and the seconds
-        self._path.touch()
-        with self._path.open("rb") as file:
-            for line in file:
-                with suppress(ValueError):  # a kill tore it
-                    self._rows |= json.loads(line)
+        for line in self._path.read_bytes().splitlines() if self._path and self._path.exists() else ():
+            with suppress(ValueError):  # a kill tore it
+                self._rows |= json.loads(line)
 
     @property
     def seconds_per_text(self) -> float:
@@ -50,8 +49,10 @@ class Teacher:
                 rows = dict(
                     zip(batch, np.column_stack([table.probabilities, table.scope, seconds]).tolist(), strict=True)
                 )
-                with self._path.open("a") as file:
-                    file.write("\n" + json.dumps(rows))  # the break comes first, to end any torn line
+                if self._path:  # a text that failed, as for lack of memory, may not fail next time
+                    answered = {key: row for key, row in rows.items() if not np.isnan(row).any()}
+                    with writing(self._path), self._path.open("a") as file:
+                        file.write("\n" + json.dumps(answered))  # the break comes first, to end any torn line
                 self._rows |= rows
                 bar.update(len(batch))
         self.asked.update(texts)

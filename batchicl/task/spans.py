@@ -2,19 +2,20 @@
 
 import operator
 import re
+import warnings
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Mapping, Sequence, Set
+from itertools import accumulate, pairwise, product
 from typing import Any, NamedTuple
 
 import regex
 
 from batchicl.task.inputs import WrongTypeError, is_missing, is_several
-from batchicl.task.spelling import shortened
+from batchicl.task.spelling import shortened, tidied
 
 # Scripts that put no spaces between words, or join particles to them. There, each character is a word.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
-_LETTER = rf"[\p{{L}}--[{_UNSPACED}]]\p{{M}}*"
+_LETTER = rf"[\p{{L}}--[{_UNSPACED}]][\p{{M}}\u00ad\u200c\u200d\u2060]*"  # with any soft hyphen or joiner
 _WORD = regex.compile(rf"(?V1)(?:{_LETTER}){{1,40}}|\d{{1,40}}(?!\p{{M}})|(?=\S)\X")
 _KEYS = {"start": ("start", "start_offset"), "end": ("end", "end_offset"), "label": ("label", "labels")}
 
@@ -27,9 +28,19 @@ class Span(NamedTuple):
     label: Any
 
 
-def words(text: str) -> list[tuple[int, int]]:
-    """Where each run of letters or of digits starts and ends, and each other sign. "$19.99" has four."""
-    return [match.span() for match in _WORD.finditer(text)]
+def words(text: str, parts: Set[str] = frozenset()) -> list[tuple[int, int]]:
+    """Where each run of letters or of digits starts and ends, and each other sign. "$19.99" has four.
+
+    A word is cut after the longest of the `parts` that it starts with, and before the longest that it ends with.
+    """
+    if not parts:
+        return [match.span() for match in _WORD.finditer(text)]
+    found: list[tuple[int, int]] = []
+    for start, end in words(text):
+        first = max((at for at in range(start + 1, end + 1) if text[start:at].lower() in parts), default=start)
+        last = min((at for at in range(first, end) if text[at:end].lower() in parts), default=end)
+        found += pairwise(sorted({start, first, last, end}))
+    return found
 
 
 def moved_spans(read: str, given: str, spans: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -50,17 +61,12 @@ def moved_spans(read: str, given: str, spans: list[dict[str, Any]]) -> list[dict
 def is_span(item: Any) -> bool:
     if isinstance(item, Mapping):
         return all(not set(names).isdisjoint(item) for names in _KEYS.values())
-    return isinstance(item, list | tuple) and len(item) == 3 and all(hasattr(edge, "__index__") for edge in item[:2])
+    return isinstance(item, list | tuple) and len(item) == 3 and all(map(_is_offset, item[:2]))
 
 
 def checked_spans(text: str, given: Any, where: str) -> list[Span]:
     """Sorted, without copies or outer spaces, and in code points where another unit is certain."""
-    items: Any = given.get("entities") if isinstance(given, Mapping) else given  # as in spaCy's training data
-    if not is_several(items) or not all(map(is_span, items)):
-        raise WrongTypeError(
-            f'{where} must be a list like [{{"start": 0, "end": 4, "label": "city"}}], not {given!r:.60}.'
-        )
-    found = [_read(item, where) for item in items]
+    found = [_read(item, where) for item in _items(given, where)]
     spans = set()
     for start, end, label in _in_code_points(text, found, where):
         part = text[start:end]
@@ -89,48 +95,136 @@ def check_not_word_numbers(texts: Sequence[str], spans: Sequence[Sequence[Span]]
         )
 
 
+def _items(given: Any, where: str) -> Any:
+    items: Any = given.get("entities") if isinstance(given, Mapping) else given  # as in spaCy's training data
+    if not is_several(items) or not all(map(is_span, items)):
+        raise WrongTypeError(
+            f'{where} must be a list like [{{"start": 0, "end": 4, "label": "city"}}], not {given!r:.60}.'
+        )
+    return items
+
+
 def _read(item: Any, where: str) -> tuple[Span, str | None]:
     quoted = item.get("text") if isinstance(item, Mapping) else None
     if isinstance(item, Mapping):
         item = [next(item[name] for name in names if name in item) for names in _KEYS.values()]
     label = item[2][0] if is_several(item[2]) and len(item[2]) == 1 else item[2]
     try:
-        return Span(operator.index(item[0]), operator.index(item[1]), label), None if is_missing(quoted) else quoted
-    except TypeError:
+        return Span(_whole(item[0]), _whole(item[1]), label), None if is_missing(quoted) else quoted
+    except (TypeError, ValueError):
         raise WrongTypeError(f"In {where}, start and end must be whole numbers, not {item[:2]!r:.60}.") from None
 
 
+def _is_offset(edge: Any) -> bool:
+    return hasattr(edge, "__index__") or (isinstance(edge, float | str) and bool(re.fullmatch(r"\d+(\.0)?", str(edge))))
+
+
+def _whole(edge: Any) -> int:
+    """Tables write 7 as 7.0 or "7"."""
+    number: Any = float(edge) if isinstance(edge, str) else edge
+    return int(number) if isinstance(number, float) and number.is_integer() else operator.index(number)
+
+
+class _Counting(NamedTuple):
+    """A way in which tools count offsets."""
+
+    is_inclusive: bool = False
+    line_end: int = 0
+    """How many units each takes, where that is not as the text has it."""
+    encoding: str | None = None
+
+    def __str__(self) -> str:
+        ways = {
+            "include their end": self.is_inclusive,
+            f"count each line end as {self.line_end}": self.line_end,
+            f"count units of {self.encoding}": self.encoding,
+        }
+        return " and ".join(way for way, holds in ways.items() if holds)
+
+    def convert(self, text: str, spans: Sequence[Span]) -> list[Span]:
+        """To code points. An edge that falls within a character is -1."""
+        sizes = [1] * len(text)
+        for sign in re.finditer(r"[^\x00-\x7f]", text) if self.encoding else ():
+            sizes[sign.start()] = len(sign[0].encode()) if self.encoding == "UTF-8" else 1 + (sign[0] > "\uffff")
+        for line_end in re.finditer(r"\r?\n", text) if self.line_end else ():
+            sizes[line_end.start()] += self.line_end - len(line_end[0])
+        totals = [0, *accumulate(sizes)]
+
+        def place(offset: int) -> int:
+            at = bisect_left(totals, offset)
+            return at if at < len(totals) and totals[at] == offset else -1
+
+        return [Span(place(start), place(end + self.is_inclusive), label) for start, end, label in spans]
+
+
+_COUNTINGS = [_Counting(*each) for each in product((False, True), (0, 1, 2), (None, "UTF-16", "UTF-8"))]
+
+
+def recount(texts: Sequence[str], labels: Sequence[Any], place: str) -> list[Any]:
+    """Converts offsets that were counted in another way, where the edges of the words in all rows show that."""
+    try:
+        rows = [[_read(item, place) for item in _items(label, place)] for label in labels]
+    except WrongTypeError:
+        return list(labels)  # `checked_spans` names the row
+    if any(quoted for row in rows for _, quoted in row):
+        return list(labels)  # which settles each row by itself
+    given, bounds = [[span for span, _ in row] for row in rows], list(map(words, texts))
+
+    def count_misfits(rows: list[list[Span]]) -> int:
+        count = 0
+        for spans, edges in zip(rows, bounds, strict=True):
+            starts, ends = {start for start, _ in edges}, {end for _, end in edges}
+            count += sum(start not in starts or end not in ends or start >= end for start, end, _ in spans)
+        return count
+
+    if (misfits := count_misfits(given)) < 2:
+        _warn_of_lost_signs(texts, given, place)
+        return list(labels)
+    readings = {way: list(map(way.convert, texts, given)) for way in _COUNTINGS}
+    fitting = [way for way, spans in readings.items() if count_misfits(spans) <= misfits // 10]
+    if not fitting:
+        return list(labels)
+    if rival := next((way for way in fitting if readings[way] != readings[fitting[0]]), None):
+        raise ValueError(
+            f"In {place}, {misfits} spans cut a word. Their offsets may {fitting[0]}, or {rival}. Count characters "
+            'and leave out the end, or give each span its "text".'
+        )
+    warnings.warn(f"In {place}, taking the offsets to {fitting[0]}, or {misfits} spans would cut a word.", stacklevel=2)
+    return [[span._asdict() for span in spans] for spans in readings[fitting[0]]]
+
+
+def _warn_of_lost_signs(texts: Sequence[str], rows: Sequence[Sequence[Span]], place: str) -> None:
+    """Both readings fit where every span stops before a sign, as "5" does in "5%"."""
+    longer = [text[start : end + 1] for text, spans in zip(texts, rows, strict=True) for start, end, _ in spans]
+    if len(longer) > 2 and all(regex.search(r"[\p{S}%#]$", part) for part in longer):
+        warnings.warn(
+            f"In {place}, every span stops before a sign, as in {shortened(longer[0])!r}. If the offsets include "
+            "their end, add 1 to each end.",
+            stacklevel=2,
+        )
+
+
 def _in_code_points(text: str, found: list[tuple[Span, str | None]], where: str) -> list[Span]:
-    """A row's offsets are all in one unit. Their `text` settles which, or else the edges of the words do."""
+    """A row's offsets are all counted in one way. Their `text` settles which, or for UTF-16 the words' edges do."""
 
     def is_right(span: Span, quoted: str | None) -> bool:
         part = text[span.start : span.end]
-        return 0 <= span.start < span.end <= len(text) and not part.isspace() and quoted in (None, part)
+        is_quoted_part = quoted is None or tidied(str(quoted)) == tidied(part)
+        return 0 <= span.start < span.end <= len(text) and not part.isspace() and is_quoted_part
 
     def fits(spans: list[Span]) -> bool:
         return all(map(is_right, spans, (quoted for _, quoted in found)))
 
-    def converted(edge_of: Callable[[int, bool], int]) -> list[Span]:
-        return [Span(edge_of(start, False), edge_of(end, True), label) for (start, end, label), _ in found]
-
-    def by_size(size: Callable[[str], int]) -> list[Span]:
-        totals = [0, *accumulate(map(size, text))]
-        return converted(
-            lambda at, _: place if (place := bisect_left(totals, at)) < len(totals) and totals[place] == at else -1
-        )
-
     def by_word(last: int) -> list[Span]:
         spaced = dict(enumerate(match.span() for match in re.finditer(r"\S+", text)))
-        return converted(lambda at, is_end: spaced.get(at - last * is_end, (-1, -1))[is_end])
+        return [Span(spaced.get(s, (-1, -1))[0], spaced.get(e - last, (-1, -1))[1], label) for s, e, label in given]
 
     given, is_quoted = [span for span, _ in found], all(quoted for _, quoted in found)
     if fits(given) and (is_quoted or max(text, default="") <= "\uffff"):
         return given
-    others = [by_size(lambda letter: 1 + (letter > "\uffff"))]  # UTF-16, as JavaScript counts
-    if is_quoted:
-        others += [by_size(lambda letter: len(letter.encode())), by_word(1), by_word(0)]
+    readings = [way.convert(text, given) for way in (_COUNTINGS if is_quoted else _COUNTINGS[:2])]
     edges = {edge for word in words(text) for edge in word}
-    fitting = list(filter(fits, [given, *others]))
+    fitting = list(filter(fits, [*readings, by_word(1), by_word(0)] if is_quoted else readings))
     if aligned := [spans for spans in fitting if is_quoted or all(edges.issuperset(span[:2]) for span in spans)]:
         return aligned[0]
     if fits(given):

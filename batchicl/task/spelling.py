@@ -11,17 +11,12 @@ from typing import Any
 
 # Far above any column's title or class's label.
 _LONGEST_NAME = 10_000
-_YES = {
-    "1",
-    "1.0",
-    "true",
-    "yes",
-    "y",
-    "x",
-    "\N{CHECK MARK}",
-    *"\N{HEAVY CHECK MARK}\N{BALLOT BOX WITH CHECK}\N{WHITE HEAVY CHECK MARK}\N{SQUARE ROOT}",
-}
-_NO = {"", "0", "0.0", "false", "no", "n", *"\N{BALLOT X}\N{HEAVY BALLOT X}\N{BALLOT BOX}\N{CROSS MARK}"}
+# As people type them, and as spreadsheets in other languages spell true and false.
+_TRUE = "true wahr vrai verdadero vero verdadeiro waar prawda pravda sant sand sann tosi igaz doğru истина"
+_FALSE = "false falsch faux falso onwaar fałsz nepravda falskt falsk usann epätosi hamis yanlış yanliş ложь"  # noqa: RUF001
+_TICKS = "\N{CHECK MARK}\N{HEAVY CHECK MARK}\N{BALLOT BOX WITH CHECK}\N{WHITE HEAVY CHECK MARK}\N{SQUARE ROOT}"
+_YES = {"1", "1.0", "yes", "y", "x", *_TRUE.split(), *_TICKS}
+_NO = {"", "0", "0.0", "no", "n", *_FALSE.split(), *"\N{BALLOT X}\N{HEAVY BALLOT X}\N{BALLOT BOX}\N{CROSS MARK}"}
 # Shorter words often differ in one letter on purpose, and so do numbers of any length.
 _MIN_LETTERS = 4
 # In a label this long, two slips are likelier than another meaning.

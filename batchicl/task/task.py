@@ -26,6 +26,7 @@ from batchicl.task.ordering import categories_of, checked_order, ranks_of
 from batchicl.task.prior import Prior, checked_prior, stated_shares
 from batchicl.task.saved_wording import completed
 from batchicl.task.sentences import SharedSentences
+from batchicl.task.spans import recount
 from batchicl.task.spelling import check_new_labels, composed
 from batchicl.task.template import Fields, Template, as_given, default_template
 from batchicl.task.unlabelled import UnlabelledSummary, sample_of
@@ -77,6 +78,8 @@ class Task:
         self.template = Template(source)
         self.options = replace(options, template=source)
         self.texts = self.read_texts(texts)
+        if kind.has_spans and new_classes is not None:
+            labels = recount([text[0] for text in self.texts], labels, "labels")
         encoded = kind.encode(kind.aligned(self.texts, labels), options, new_classes)
         self.labels, self.answers, self.classes, self.wordings, self.members, self.schema, self.spans = encoded
         if options.label_order is not None and not kind.single_label:
@@ -170,11 +173,11 @@ class Task:
         texts, labels = self.paired(texts, labels)
         if self.classes:
             labels = (
-                self.kind.aligned(texts, labels)
+                self.kind.aligned(texts, recount([text[0] for text in texts], labels, "labels"))
                 if self.kind.has_spans
                 else respelled(labels, [*new_classes, *self.classes])
             )
-            named = (each for label in labels for each in self.kind.names_in(label))
+            named = (each for label in labels for each in self.kind.names_in(label) if isinstance(each, str))
             check_new_labels(named, self.classes, new_classes, "The label")
         as_read = self.shared_sentences().without  # with or without the examples' footer, it is the same text
         known, label_of = set(map(as_read, self.texts)), dict(zip(map(as_read, texts), labels, strict=True))
@@ -184,6 +187,10 @@ class Task:
         if task.schema is not None:
             structured.check_enforceable(task.answers_for(labels), task.schema)
         return task
+
+    def without(self, texts: Set[Fields]) -> "Task":
+        kept = [at for at, text in enumerate(self.texts) if text not in texts]
+        return self.with_examples([self.texts[at] for at in kept], [self.labels[at] for at in kept])
 
     def listed(self) -> list[Example]:
         pairs = zip(self.texts, copy.deepcopy(self.plain_labels()), strict=True)

@@ -20,15 +20,40 @@ def put_in_place(draft: Path, target: Path) -> None:
     draft.replace(target)
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
+@contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """Yields a file to write, which then takes the place of this one. A failure leaves nothing behind."""
     draft = path.with_name(f"{path.name}.{os.getpid()}.partial")
     try:
         with writing(path):
-            draft.write_bytes(content)
+            draft.touch(0o600 if path.exists() else 0o666)
+            yield draft
             put_in_place(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with drafting(path) as draft:
+        draft.write_bytes(content)
+
+
+@contextmanager
+def locked(path: Path, refusal: str | None = None) -> Iterator[None]:
+    """Holds a lock file, and then removes it. If another process has it, this waits, or else raises the `refusal`."""
+    from filelock import FileLock, Timeout
+
+    try:
+        lock = FileLock(path, blocking=refusal is None).acquire()
+    except Timeout:
+        raise ValueError(refusal) from None
+    with lock:
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # Windows removes no open file, and there the library does it
+                path.unlink()
 
 
 @contextmanager

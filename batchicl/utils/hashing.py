@@ -3,6 +3,8 @@
 import hashlib
 import json
 from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 # Enough that a chance match among a million rows is rare, and far too little to hold a text.
@@ -15,8 +17,20 @@ def digest_of(*data: Any) -> str:
 
 
 def row_digest(fields: Iterable[str]) -> str:
-    """The same for copies of a text that differ in case or spacing."""
+    """The same for copies of a text that differ in case, spacing or the order of the fields. Saves hold it."""
     return digest_of(sorted(" ".join(field.casefold().split()) for field in fields))[:ROW_DIGITS]
+
+
+def text_digest(fields: Iterable[str]) -> str:
+    """Likewise, but the fields' order counts, as a premise and a hypothesis need."""
+    return digest_of([" ".join(field.casefold().split()) for field in fields])[:ROW_DIGITS]
+
+
+@cache
+def package_digest() -> str:
+    """Of the code and the shipped weights, so that no stored result outlives a change to either."""
+    files = sorted(path for path in Path(__file__).parents[1].rglob("*") if path.suffix in (".py", ".safetensors"))
+    return digest_of([hashlib.sha256(path.read_bytes()).hexdigest() for path in files])
 
 
 def _as_data(value: Any) -> Any:

@@ -39,8 +39,10 @@ def tensor_bytes(tensors: dict[str, Tensor]) -> bytes:
     return save(copies, {"format": "pt"})
 
 
-def cached_tensors(path: Path, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+def cached_tensors(path: Path | None, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
     """The tensors in this file. If it is missing or damaged, they are computed and written to it."""
+    if path is None:
+        return compute()
     with suppress(FileNotFoundError, SafetensorError):
         return load_file(path)
     write_whole(path, tensor_bytes(tensors := compute()))

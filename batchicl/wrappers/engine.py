@@ -12,6 +12,7 @@ from batchicl.format.location import Location
 from batchicl.format.schema import Trials
 from batchicl.options import ENCODER_TASKS, check_route
 from batchicl.task.template import Template
+from batchicl.utils.disk_cache import DiskCache
 from batchicl.utils.hashing import digest_of
 from batchicl.wrappers.chat import knows_its_template
 from batchicl.wrappers.model import identity
@@ -55,27 +56,39 @@ class Engine:
         self.suggested_dtype: torch.dtype | None = None
         self.encoder: SentenceEncoder | None = None
         self.default_encoder: Location | None = None
+        self.disk_cache = DiskCache()
+
+    def _copy(self, **changes: Any) -> "Engine":
+        other = copy.copy(self)
+        for derived in ("with_default_encoder", "without_encoder", "with_plain_prompts"):
+            vars(other).pop(derived, None)
+        vars(other).update(changes)
+        return other
 
     def without_adapter(self) -> "Engine":
-        other = copy.copy(self)
-        other.backbone = self.backbone.without_adapter()
-        vars(other).pop("with_default_encoder", None)
-        return other
+        return self._copy(backbone=self.backbone.without_adapter())
+
+    @cached_property
+    def with_plain_prompts(self) -> "Engine":
+        """Itself, if the caller or a save has said whether prompts are chats."""
+        return self._copy(_chat=False, chat=False) if self._chat is None and self.tokenizer.has_chat_template else self
+
+    @cached_property
+    def without_encoder(self) -> "Engine":
+        return self._copy(encoder=None)
 
     @cached_property
     def with_default_encoder(self) -> "Engine":
         """Itself, if it has none."""
         if self.default_encoder is None:
             return self
-        other = copy.copy(self)
         try:
-            other.encoder = SentenceEncoder(self.default_encoder.reached(), self.backbone.device)
+            return self._copy(encoder=SentenceEncoder(self.default_encoder.reached(), self.backbone.device))
         except OSError as error:
             raise OSError(
                 f"batchicl uses {self.default_encoder} {ENCODER_TASKS}, and to distil. {error} Run "
                 "this once online, or do without it: pass encoder=False to from_pretrained, or --encoder none."
             ) from error
-        return other
 
     @cached_property
     def origin(self) -> Location:
@@ -92,6 +105,10 @@ class Engine:
     @property
     def settings(self) -> dict[str, Any]:
         return self.backbone.settings | {"route": self._wanted, "chat": self.chat}
+
+    @property
+    def is_chat_stated(self) -> bool:
+        return self._chat is not None
 
     def identity(self) -> dict[str, Any]:
         """All about the LM that results depend on, by names that the user knows."""

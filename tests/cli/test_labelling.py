@@ -1,11 +1,14 @@
 """From an unlabelled file to a served model: choosing rows, the page's routes, quality, fit and corrections."""
 
+import codecs
 import csv
 import json
+import mimetypes
 import random
 import time
 from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pandas as pd
 import pytest
@@ -14,6 +17,8 @@ from serving import serving
 from tiny import coded, coded_sets, tagged, words, wrap
 
 from batchicl import AutoBatchICL, analysis
+from batchicl.aggregators.holdout import distinct_rows
+from batchicl.analysis.cross_validation import _features_apart, near_copies
 from batchicl.analysis.estimates import estimate
 from batchicl.auto import predictor_of
 from batchicl.cli import main
@@ -21,6 +26,9 @@ from batchicl.cli.labelling.app import application
 from batchicl.cli.labelling.labels_file import LabelsFile
 from batchicl.cli.labelling.session import Session
 from batchicl.cli.serving.corrections import Corrections
+from batchicl.cli.serving.corrections_file import CorrectionsFile
+from batchicl.data.labelled import labelled_rows
+from batchicl.data.reading import read_labelled
 from batchicl.task.options import TaskOptions
 from batchicl.task.task import Task
 
@@ -65,7 +73,7 @@ def test_quality_names_wrong_labels_confusions_and_small_classes_with_no_pass(lm
     model = wrap(lm, "auto").fit([*TEXTS[:45], "<b>alone"], ["login", *LABELS[1:45], "<i>"], unlabelled=TEXTS[45:])
     with inputs_of(lm) as calls:
         report = analysis.quality(model)
-    assert (calls, report.rows, report.used_unlabelled, report.too_few) == ([], 45, True, ["<i>"])
+    assert (calls, report.rows, report.too_few) == ([], 46, ["<i>"])
     assert report.interval[0] < report.accuracy < report.interval[1] and 0.85 < report.accuracy < 44 / 45
     assert report.confusions == [("login", "billing", 1)] and report.suspects[0][:4] == (
         0,
@@ -73,7 +81,11 @@ def test_quality_names_wrong_labels_confusions_and_small_classes_with_no_pass(lm
         "login",
         "billing",
     )
-    assert report.classes[2] == {"label": "login", "examples": 16, "precision": 1.0, "recall": 15 / 16}
+    assert report.classes[2] == {"label": "login", "examples": 16, "precision": 1.0, "recall": 15 / 16} | {
+        "precision_rows": 15,
+        "recall_rows": 16,
+    }
+    assert "15 of 16, 94%" in str(report) and "0 of 1, too early to tell" in str(report)
     assert TEXTS[0] in str(report)
     report.save(tmp_path / "a.json"), report.save(tmp_path / "a.html")
     assert json.loads((tmp_path / "a.json").read_text())["accuracy"] == report.accuracy
@@ -88,6 +100,35 @@ def test_labels_that_mean_nothing_are_judged_as_chance():
         )
     )
     assert report.interval[0] < 0.5 < report.interval[1] + 0.1
+
+
+@pytest.mark.parametrize("form", ["{}.", "Hi, {} thanks", "{} #4417", "RE: {}!!"])
+def test_near_copies_of_arbitrary_labels_are_judged_as_chance(form):
+    texts, labels = [words(n, 6) for n in range(20)], list("abcd" * 5)
+    report = analysis.quality(wrap(aggregator="reader").fit([*texts, *map(form.format, texts)], labels * 2))
+    assert report.rows == 20 and report.accuracy < 0.5 and report.interval[0] < 0.25
+
+
+def test_a_few_rows_are_too_early_to_tell():
+    report = str(analysis.quality(wrap(aggregator="reader").fit([words(n, 3) for n in range(8)], list("ab" * 4))))
+    assert report.startswith("It is too early to tell") and "Twice the labels" not in report
+
+
+def test_a_held_out_example_is_read_without_its_near_copy_in_view():
+    fit = predictor_of(wrap(aggregator="reader").fit([*TEXTS[:9], TEXTS[0] + "."], [*LABELS[:9], LABELS[0]]))
+    ((example, apart),) = _features_apart(fit, groups := near_copies(fit)).items()
+    assert sorted(max(groups, key=len)) == [0, 9]
+    fitted = fit.state.labelled.features.states[distinct_rows(fit.examples)[fit.places[example]]]
+    assert (apart.states - fitted).abs().max() > 1e-3
+
+
+def test_confidence_on_unlabelled_texts_can_lower_the_estimate_and_never_lifts_it():
+    model = wrap(aggregator="reader").fit(TEXTS[:30], LABELS[:30])
+    alone, alike, unlike = (
+        analysis.quality(model, texts) for texts in (None, TEXTS[30:], [words(n, 4) for n in range(30)])
+    )
+    assert unlike.accuracy + 0.1 < alike.accuracy <= alone.accuracy and unlike.used_unlabelled
+    assert estimate(2, 12, 0.6)[0] <= 2 / 12
 
 
 @pytest.mark.parametrize(
@@ -144,6 +185,65 @@ def test_through_a_spreadsheet_to_a_saved_model_and_a_correction(tickets, model_
     assert "not a file of labels" in capsys.readouterr().err
 
 
+@pytest.fixture
+def suggest(tickets, model_folder, tmp_path):
+    def run(*flags, source=tickets):
+        assert main(["suggest", str(source), f"--output={tmp_path}/l.csv", f"--model={model_folder}", *flags]) == 0
+        return list(csv.reader((tmp_path / "l.csv").read_text("utf-8-sig").splitlines()))
+
+    return run
+
+
+def test_suggest_keeps_the_users_columns_and_the_marks_in_any_language(suggest, tmp_path):
+    rows = [["2", "card lost", "a", "WAHR", "keep A", "B", "C", "D"], ["3", "'=fee", "b", "Faux", "", "F", "G", "H"]]
+    (tmp_path / "l.csv").write_text("Row,Text, Label,RANDOM,,,note,note\n" + "\n".join(map(",".join, rows)))
+    header, first, second, _ = suggest("--count=1")
+    assert header[:8] == ["row", "text", "label", "random", "", "", "note", "note"]
+    assert [first[:8], second[:8]] == [
+        [*row[:3], mark, *row[4:]] for row, mark in zip(rows, ("True", "False"), strict=True)
+    ]
+    (tmp_path / "l.csv").write_text("row,text,label,random\n2,card lost,a,perhaps")
+    with pytest.raises(ValueError, match=r"Line 2 of .* 'perhaps' as random"):
+        read_labelled(tmp_path / "l.csv")
+
+
+def test_texts_that_a_spreadsheet_changed_are_named_and_not_suggested_again(suggest, tmp_path):
+    texts = ["Le café était fermé", "'=quoted", "=1+1 is it", "007 a"]
+    pd.DataFrame({"text": texts}).to_csv(source := tmp_path / "in.csv", index=False)
+    suggest("--count=4", source=source)
+    content = (tmp_path / "l.csv").read_bytes()
+    assert content.startswith(codecs.BOM_UTF8)
+    assert sorted(record["text"] for _, record in read_labelled(tmp_path / "l.csv").records()) == sorted(texts)
+    (tmp_path / "l.csv").write_text(content[3:].decode("cp1252").replace("007 a", "7 a"), "utf-8")
+    with pytest.warns(UserWarning, match="2 texts are not as they were written"):
+        read_labelled(tmp_path / "l.csv")
+    assert len(suggest("--count=4", source=source)) == 5
+
+
+def test_a_pair_and_its_reverse_are_two_rows():
+    assert sorted(wrap().suggest([("A dog runs", "An animal runs"), ("An animal runs", "A dog runs")], 4)) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "both", "expected"),
+    [
+        ("l.jsonl", None, "tea/coffee", "tea/coffee"),
+        ("l.jsonl", None, "tea, coffee", "tea, coffee"),
+        ("l.csv", None, "tea/coffee", "tea/coffee"),
+        ("l.csv", None, "tea;coffee", ["coffee", "tea"]),
+        ("l.csv", "classification", "tea, coffee", "tea, coffee"),
+        ("l.csv", "multi_label", "tea", ["tea"]),
+    ],
+)
+def test_a_labels_file_is_read_as_its_kind(tmp_path, name, kind, both, expected):
+    rows = pd.DataFrame(
+        {"row": [2, 3, 4], "text": list("abc"), "label": ["tea", "coffee", both], "random": True, "kind": kind}
+    )
+    rows.to_csv(tmp_path / "l.csv", index=False), rows.to_json(tmp_path / "l.jsonl", orient="records", lines=True)
+    label = labelled_rows(read_labelled(tmp_path / name), [1], [2]).labels[2]
+    assert (sorted(label) if isinstance(label, set) else label) == expected
+
+
 def test_added_rows_keep_their_marks(model_folder, tmp_path):
     AutoBatchICL.from_pretrained(model_folder).fit(TEXTS[:6], LABELS[:6], off_topic=["qq"]).save_pretrained(
         tmp_path / "m"
@@ -161,15 +261,59 @@ def test_added_rows_keep_their_marks(model_folder, tmp_path):
 def test_a_last_correction_without_its_line_end_is_kept(tmp_path, count):
     content = "\n".join(json.dumps({"texts": [f"new {n}"], "labels": ["login"]}) for n in range(count))
     (path := tmp_path / "fixes.jsonl").write_text(content)
-    assert len(Corrections(path, Task(TEXTS[:9], LABELS[:9], TaskOptions()), print).listed()) == 9 + count
-    assert path.read_text() == content + "\n"
+    assert len(corrections_in(path).listed()) == 9 + count
+    assert len(corrections_in(path).listed()) == 9 + count
+
+
+def corrections_in(path, texts=TEXTS[:9], labels=LABELS[:9]):
+    return Corrections(CorrectionsFile(path, Task(texts, labels, TaskOptions())), len)
+
+
+def test_a_deleted_example_leaves_the_file_and_stays_deleted(tmp_path):
+    corrections = corrections_in(path := tmp_path / "fixes.jsonl")
+    corrections.apply({"texts": ["my secret", TEXTS[0]], "labels": ["login", "login"]})
+    corrections.apply({"texts": ["my secret", TEXTS[0]]})
+    assert "secret" not in path.read_text() and TEXTS[0] not in path.read_text()
+    assert [each["text"] for each in corrections_in(path).listed()] == TEXTS[1:9]
+
+
+def test_a_later_save_has_the_last_word_on_the_texts_that_it_changes(tmp_path):
+    corrections = corrections_in(path := tmp_path / "fixes.jsonl")
+    corrections.apply({"texts": [TEXTS[0], TEXTS[3], "new"], "labels": ["login"] * 3})
+    corrections.apply({"texts": [TEXTS[6]]})
+    later = ["shipping", *LABELS[1:6], "login", *LABELS[7:9], "shipping"]
+    for _ in range(2):
+        label_of = dict(map(dict.values, corrections_in(path, [*TEXTS[:9], "new"], later).listed()))
+        assert [label_of[text] for text in (TEXTS[0], TEXTS[3], TEXTS[6], "new")] == [
+            "shipping",
+            "login",
+            "login",
+            "shipping",
+        ]
+
+
+@pytest.mark.parametrize("labels", [[{}, {}], ["billing", "login"], [["billing"]] * 2, [None] * 2])
+def test_a_bad_correction_is_refused_and_not_kept(tmp_path, labels):
+    with pytest.raises(ValueError, match="label"):
+        corrections_in(path := tmp_path / "fixes.jsonl").apply({"texts": ["e", "e"], "labels": labels})
+    assert not path.read_text()
+
+
+def test_a_file_of_corrections_is_folded_into_a_save(model_folder, tmp_path):
+    AutoBatchICL.from_pretrained(model_folder).fit(TEXTS[:9], LABELS[:9]).save_pretrained(folder := tmp_path / "m")
+    corrections = corrections_in(path := tmp_path / "fixes.jsonl")
+    corrections.apply({"texts": [TEXTS[1]]})
+    corrections.apply({"texts": [TEXTS[0], "new"], "labels": ["login"] * 2})
+    assert main(["fit", f"--model={folder}", f"--examples={path}", "--add", f"--save={folder}"]) == 0
+    assert [each._asdict() for each in AutoBatchICL.from_pretrained(folder).examples_] == corrections.listed()
 
 
 @pytest.fixture
 def page(tickets):
     def client(**headers):
-        flags = Namespace(input=str(tickets), output=tickets.with_name("labels.jsonl"), text_column=None, encoding=None)
-        app = application(Session(LabelsFile.open(flags, verbatim=True), None, ["Billing"]), 80)
+        output = tickets.with_name("labels.jsonl")
+        flags = Namespace(input=str(tickets), output=output, text_column=None, encoding=None, kind=None)
+        app = application(Session(LabelsFile.open(flags, verbatim=True), ["Billing"]), 80)
         return TestClient(app, headers={"Host": "localhost:80", "Origin": "http://localhost:80"} | headers)
 
     return client
@@ -193,6 +337,17 @@ def test_answers_survive_a_restart_and_a_second_tab_doubles_none(page, tickets):
     assert [client.post("/undo").json()["row"] for _ in range(3)][1:] == [third, second]
     assert saved() == [(first, "Billing")] and tickets.read_bytes() == before
     assert client.post("/answer", json={"row": first, "label": " "}).status_code == 422
+
+
+def test_the_page_offers_open_rows_first_states_the_kind_and_types_its_script(page, tickets):
+    open_row = {"row": 7, "text": TEXTS[5], "label": None, "random": False}
+    (path := tickets.with_name("labels.jsonl")).write_text(json.dumps(open_row))
+    client = page()
+    assert client.get("/state").json()["row"] == 7
+    client.post("/answer", json={"row": 7, "label": "a/b"})
+    assert json.loads(path.read_text()).items() >= (open_row | {"label": "a/b", "kind": "classification"}).items()
+    with mock.patch.dict(mimetypes.types_map, {".js": "text/plain"}):
+        assert client.get("/page.js").headers["content-type"].startswith("text/javascript")
 
 
 @pytest.mark.parametrize("headers", [{"Host": "other.test"}, {"Origin": "http://other.test"}, {"Origin": ""}])
@@ -226,7 +381,7 @@ def test_corrections_hold_at_once_are_learned_and_survive_a_kill(model_folder, t
         listed = ask("/examples")[1]["examples"]
     with (tmp_path / "fixes.jsonl").open("a") as file:  # as a kill within a write leaves it
         file.write('{"texts": ["tor')
-    replayed = Corrections(tmp_path / "fixes.jsonl", Task(TEXTS[:9], LABELS[:9], TaskOptions()), print)
+    replayed = corrections_in(tmp_path / "fixes.jsonl")
     assert replayed.listed() == listed and len(listed) == 17
     assert (tmp_path / "fixes.jsonl").read_text().endswith("}\n")
 

@@ -82,6 +82,43 @@ def label_studio_csv(examples):
     )
 
 
+def label_studio_few_columns(examples):
+    cells = (
+        [row["text"], json.dumps(row["team"]) if isinstance(row["team"], dict) else row["team"]]
+        for row in label_studio_rows(examples)
+    )
+    return "a.csv", table(["text", "team"], *cells)
+
+
+def argilla_rows(examples):
+    for n, (text, label) in enumerate(examples.items()):
+        statuses = ["submitted"] * 3 + ["discarded", "draft"]
+        responses = {"topic.responses": [label, label, "x", "x", "x"], "topic.responses.status": statuses}
+        yield {"id": n, "status": "completed", "text": text, "topic.suggestion": "x"} | responses
+    yield {"id": 9, "status": "pending", "text": "Open", "topic.suggestion": "x"} | {
+        "topic.responses": ["x"],
+        "topic.responses.status": ["discarded"],
+    }
+
+
+def argilla(examples):
+    return "a.jsonl", lines(argilla_rows(examples))
+
+
+def argilla_csv(examples):
+    rows = list(argilla_rows(examples))
+    return "a.csv", table(rows[0], *(row.values() for row in rows))
+
+
+def argilla_nested(examples):
+    def nested(row):
+        pairs = zip(row["topic.responses"], row["topic.responses.status"], strict=True)
+        responses = {"topic": [{"value": value, "status": status, "user_id": "u"} for value, status in pairs]}
+        return {"id": row["id"], "fields": {"text": row["text"]}, "responses": responses, "suggestions": {}}
+
+    return "a.json", json.dumps(list(map(nested, argilla_rows(examples))))
+
+
 def doccano(examples):
     pairs = enumerate([*examples.items(), ("Open", [])])
     return "a.jsonl", lines(
@@ -119,7 +156,18 @@ def fasttext(examples):
 @pytest.mark.parametrize("examples", [ONE, SEVERAL], ids=["one", "several"])
 @pytest.mark.parametrize(
     "export",
-    [label_studio, label_studio_min, label_studio_csv, doccano, doccano_csv, prodigy, prodigy_choice, fasttext],
+    [
+        *(
+            label_studio,
+            label_studio_min,
+            label_studio_csv,
+            label_studio_few_columns,
+            argilla,
+            argilla_csv,
+            argilla_nested,
+        ),
+        *(doccano, doccano_csv, prodigy, prodigy_choice, fasttext),
+    ],
 )
 def test_a_tools_export_gives_its_examples_and_its_unlabelled_text(read, export, examples):
     task = read(*export(examples)).task

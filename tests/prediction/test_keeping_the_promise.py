@@ -78,7 +78,7 @@ def edit_the_instruction(folder):
         retrain_the_encoder,
         edit_the_instruction,
         {"dtype": "bfloat16"},
-        {"chat": False},
+        {"chat": True},
         {"aggregator": "bayes"},
     ],
     ids=lambda change: getattr(change, "__name__", str(change)),

@@ -4,7 +4,8 @@ import os
 import shutil
 import stat
 import warnings
-from itertools import count
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count, product
 from pathlib import Path
 
 import numpy as np
@@ -72,9 +73,15 @@ def test_format_2_still_opens(name):
 
 
 @pytest.mark.filterwarnings("ignore:Fitting again")
-@pytest.mark.parametrize("name", ["calibrated", "several", "pairs", "student", "student_with_encoder", "spans", "json"])
-def test_format_3_still_opens(name):
-    folder = FORMAT_1.with_name("format_3")
+@pytest.mark.parametrize(
+    ("number", "name"),
+    [
+        *product([3], ["calibrated", "several", "pairs", "student", "student_with_encoder", "spans", "json"]),
+        *product([4], ["student", "spans"]),
+    ],
+)
+def test_formats_3_and_4_still_open(number, name):
+    folder = FORMAT_1.with_name(f"format_{number}")
     model = (
         Student.from_pretrained(folder / name)
         if "student" in name
@@ -195,7 +202,7 @@ def test_a_truncated_or_missing_file_is_named(saved):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda config: config.update(format=4), "format 4.*Upgrade"),
+        (lambda config: config.update(format=99), "format 99.*Upgrade"),
         (lambda config: config["aggregator"].update(name="os.system"), "unknown aggregator 'os.system'"),
         (lambda config: config["aggregator"]["options"].update(rank=3), "do not fit"),
         (lambda config: config["base_model"].update(name="/gone/away"), "base_model="),
@@ -406,3 +413,10 @@ def test_in_half_precision_changed_examples_save_and_load_bitwise(model_folder, 
     model = load(model_folder, aggregator, dtype="bfloat16").fit(TEXTS[:5], LABELS[:5])
     model.add_examples(TEXTS[5:], LABELS[5:]).save_pretrained(tmp_path)
     assert_array_equal(load(tmp_path).predict_proba(QUERIES), model.predict_proba(QUERIES))
+
+
+def test_saves_to_one_folder_take_turns(model_folder, tmp_path):
+    models = [load(model_folder).fit(TEXTS[:count], LABELS[:count]) for count in (5, 6, 7)]
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda model: model.save_pretrained(tmp_path), models * 4))
+    assert len(load(tmp_path).examples_) in (5, 6, 7) and not list(tmp_path.glob(".*"))

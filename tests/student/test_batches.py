@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import datasets
 import pandas as pd
@@ -71,3 +72,10 @@ def test_two_ray_workers_give_the_answers_of_one_process(models, tmp_path):
     for name, model in models.items():
         found = pd.read_parquet(tmp_path / f"{name}_out").sort_values("id")
         assert list(found.prediction) == list(model.predict(TEXTS)) and found.worker.nunique() == 2
+
+
+def test_datasets_takes_an_error_that_first_comes_in_a_late_batch():
+    student = BatchPredictor(Path(__file__).parents[1] / "format_3/student", "text")
+    rows = datasets.Dataset.from_dict({"text": ["a"] * 30 + ["x " * 60_000]})
+    answered = rows.map(student, batched=True, batch_size=10, writer_batch_size=10)
+    assert answered[0]["error"] is None and "too long" in answered[30]["error"]

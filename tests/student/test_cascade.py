@@ -1,12 +1,13 @@
 import numpy as np
 import pandas as pd
 import pytest
-from tiny import coded, words
+from tiny import coded, words, wrap
 
+from batchicl.auto import learner_of, predictor_of
 from batchicl.cli import main
 from batchicl.cli.jobs import job, journal
 from batchicl.lm_predictor import LMPredictor
-from batchicl.student import cascade
+from batchicl.student import cascade, distillation
 
 # The chance that the student agrees, by the rank of its margin from 0 to 1.
 STUDENTS = {
@@ -83,3 +84,12 @@ def test_a_small_file_goes_to_the_lm_and_its_copies_once(command, monkeypatch):
 )
 def test_bad_flags_are_refused(command, flags, cause, capsys):
     assert main([*command, *flags.split()]) == 2 and cause in capsys.readouterr().err
+
+
+def test_a_correction_holds_with_a_student_from_before_it():
+    model, (query,) = wrap(aggregator="reader").fit(*coded(9, start=9_000)), coded(1, start=7_000)[0]
+    student = model.distill(coded(90)[0]).predictor
+    teacher = distillation.teacher_of(learner_of(model.add_examples([query], ["login"])), predictor_of(model))
+    both = cascade.Cascade(student, teacher, model._predictor.task.read_texts(coded(60, start=300)[0]), 0.9)
+    table = both.predict([query, *coded(1, start=8_000)[0]])
+    assert list(table.labels(model.classes_)) == ["login", "billing"] and list(table.answered_by) == ["lm", "student"]

@@ -34,11 +34,14 @@ def test_the_exported_graph_gives_what_torch_gives_for_pairs_of_any_length(teach
     monkeypatch.setattr(fine_tuning, "_exported", lambda model: models.append(model) or export(model))
     texts = [*zip(NEW, reversed(NEW), strict=True), ("", ""), ("a " * 900, "b")]
     wanted = np.eye(3)[np.arange(len(texts)) % 3]
-    encoder = fine_tuning.fine_tuned(*learner_of(teacher).default_encoder().parts(), texts, wanted, multilabel, False)
+    encoder = fine_tuning.fine_tuned(*learner_of(teacher).default_encoder([]).parts(), texts, wanted, multilabel, False)
     with torch.no_grad():
         rows = encoded(texts, encoder.tokenizer)
         slow = torch.cat([models[0](torch.tensor([row.ids]), torch.tensor([row.type_ids])) for row in rows])
     assert_allclose(softmax(encoder(texts), 1), slow.softmax(1), atol=0.06)
+    start = learner_of(teacher).default_encoder([]).parts()[0]
+    assert torch.equal(models[0].body.get_input_embeddings().weight, start.get_input_embeddings().weight)
+    assert encoded([("a [SEP] b",)], copy.deepcopy(encoder).tokenizer)[0].tokens.count("[SEP]") == 1
     assert (encoder(texts).argmax(1) == wanted.argmax(1)).mean() > 0.7
     assert_array_equal(copy.deepcopy(encoder)(texts[3:5]), encoder(texts)[3:5])
 
@@ -60,3 +63,11 @@ def test_it_is_fine_tuned_only_where_the_tables_are_far_behind(teacher, monkeypa
         "import sys, batchicl; batchicl.Student.from_pretrained('.').predict(['a']); sys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+
+
+def test_a_failed_export_leaves_the_linear_student(teacher, monkeypatch):
+    monkeypatch.setattr(distillation, "FAR_BEHIND", 2)
+    monkeypatch.setattr(fine_tuning, "EPOCHS", 1)
+    monkeypatch.delattr(fine_tuning, "_exported")
+    with pytest.warns(UserWarning, match="stays linear"):
+        assert teacher.distill(coded(60, start=100)[0]).agreement_ > 0.8

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from serving import serving
-from tiny import CODES, coded, coded_sets, tiny_tokenizer, words, wrap
+from tiny import CODES, HEADINGS, coded, coded_sets, tiny_tokenizer, words, wrap
 from tokenizers import Tokenizer
 
 from batchicl import AutoBatchICL, Student
@@ -64,6 +64,7 @@ def test_hashed_runs_equal_those_of_a_loop():
 
 
 def test_the_tables_equal_the_kernel_regression_that_they_come_from(monkeypatch):
+    monkeypatch.setattr(regression, "MIN_TEXTS", 1)  # or rare terms are learned in other columns than their own
     seen, solve = {}, regression.Regression._solve
 
     def recorded(self, kernel, *targets):
@@ -224,3 +225,11 @@ def test_it_is_served_and_corrected(student, tmp_path):
 
 def test_copies_are_computed_once(teacher, scored):
     assert np.array_equal(*teacher.predict_proba(NEW[:2] * 75)[[0, 148]]) and len(scored) == 2
+
+
+@pytest.mark.parametrize("heading", HEADINGS)
+def test_a_message_after_a_heading_is_read(student, heading):
+    clean, headed = (
+        student.predict(texts) for texts in (NEW, [f"I need some help please.\n{heading}\n{text}" for text in NEW])
+    )
+    assert (clean == headed).mean() >= 0.97

@@ -1,8 +1,10 @@
 import json
 
+import numpy as np
 import pytest
+from tiny import coded, wrap
 
-from batchicl.options import DEFAULT_ENCODER
+from batchicl.options import DEFAULT_ENCODER, ENCODER_REVISION
 
 SCRIPT = """
 import json, shutil
@@ -61,10 +63,20 @@ def test_many_classes_get_the_encoder_whatever_is_cached(hub, model_folder, enco
 
     SentenceTransformer(str(encoder_folder)).save(str(tmp_path / "encoder"), create_model_card=False)
     hub.serve_folder("me/lm", model_folder)
-    commit = hub.serve_folder(DEFAULT_ENCODER, tmp_path / "encoder")
-    assert "encoder=False" in hub.python(SCRIPT, tmp_path).stdout
+    hub.serve_folder(DEFAULT_ENCODER, tmp_path / "encoder")
+    hub.history[DEFAULT_ENCODER] = {(commit := ENCODER_REVISION): hub.files(DEFAULT_ENCODER)}
+    result = hub.python(SCRIPT, tmp_path)
+    assert "encoder=False" in result.stdout and result.stderr.count(f"Downloading {DEFAULT_ENCODER}") == 1
     few, many = (json.loads((tmp_path / name / "batchicl_config.json").read_text()) for name in ("few", "many"))
     assert few["encoder"] is None and (many["encoder"]["name"], many["encoder"]["revision"]) == (
         DEFAULT_ENCODER,
         commit,
     )
+
+
+def test_an_encoder_that_does_not_know_the_script_is_not_used(encoder_folder):
+    texts, labels = ["พัสดุยังมาไม่ถึง", "ขอคืนเงิน", "ลืมรหัสผ่าน", "ส่งของช้า 2"], ["a", "b"] * 2
+    model, without = wrap(aggregator="reader", encoder=encoder_folder), wrap(aggregator="reader")
+    with pytest.warns(UserWarning, match="does not know the examples' script"):
+        assert np.array_equal(*(each.fit(texts, labels).in_scope(["ฝนตก"]) for each in (model, without)))
+    assert not np.array_equal(*(each.fit(*coded(6)).in_scope(["rain"]) for each in (model, without)))

@@ -119,7 +119,7 @@ class ReaderAggregator(Aggregator):
     kinds = ("classification", "multi_label")
     extras = ("descriptions", "off_topic")
     contexts = ("parallel", "zero_shot", "one_shot")
-    portable = calibrated = uses_encoder = True
+    portable = calibrated = uses_encoder = prefers_plain_prompts = True
     earlier_options: ClassVar[dict[str, Any]] = {
         "views": FORMAT_1_VIEWS,
         "trust_width": 0,

@@ -14,7 +14,7 @@ from scipy.special import expit
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from batchicl.aggregators.base import Aggregator
+from batchicl.aggregators.base import Aggregator, identity_of
 from batchicl.aggregators.registry import register
 from batchicl.aggregators.tagger.boundaries import BoundaryNetwork, best_apart, likely_spans, log_likelihoods
 from batchicl.aggregators.tagger.probes import FOLDS, LabelledWindow, Reading, WordProbes, tags_of
@@ -27,6 +27,8 @@ SHIPPED = Path(__file__).with_name("boundaries.safetensors")
 # The regressions take time with the cube of this, and memory with its square: about half a minute and 2 GB.
 MAX_WORDS = 8_000
 WORDS_PER_CHUNK = 4_096
+# New texts' words are parted only if this share of the examples' spans cut a word. Fewer are slips of the mouse.
+MIN_CUTTING_SHARE, MIN_PART_LETTERS = 0.2, 3
 # Where the scale of the classes' scores starts, and the slope and intercept of the final calibration; and the
 # penalties on moving them.
 CLASS_SCALE, CLASS_SCALE_L2 = 7.0, 0.3
@@ -53,6 +55,8 @@ class TaggerState:
 
     probes: WordProbes
     example_spans: int
+    parts: frozenset[str] = frozenset()
+    """See `word_parts`."""
     class_scale: float = CLASS_SCALE
     calibration: Sequence[float] = CALIBRATION
 
@@ -91,11 +95,24 @@ class TaggerAggregator(Aggregator):
         return True
 
     def fit(self, lm: LM, examples: Examples) -> TaggerState:
-        labelled = _chosen(lm, list(labelled_windows(lm, examples)))
+        labelled, parts = _chosen(lm, list(labelled_windows(lm, examples))), word_parts(examples)
         latents = latents_of(lm, [each.window for each in labelled])
         classes = 1 + max(span.label for spans in examples.spans for span in spans)
-        state = TaggerState(WordProbes.fit(labelled, latents, classes), sum(len(each.spans) for each in labelled))
-        return state if self.training else self._calibrated(state, labelled, latents)
+        count = sum(len(each.spans) for each in labelled)
+        if self.training:
+            return TaggerState(WordProbes.fit(labelled, latents, classes), count, parts)
+
+        def solve(rows: list[int]) -> list[Tensor]:
+            state = TaggerState(WordProbes.fit(labelled, latents, classes), count, parts)
+            state = self._calibrated(state, labelled, latents)
+            numbers = torch.tensor([state.class_scale, *state.calibration])
+            return [tensor[None] for tensor in (numbers, *state.probes.tensors())]
+
+        # Through the cache, so that a save holds the solution.
+        key = [[[each.window.pieces, each.window.context, each.spans] for each in labelled], classes, identity_of(self)]
+        numbers, *tensors = (rows[0] for rows in lm.recalled([key], solve, bare=True))
+        class_scale, *calibration = numbers.tolist()
+        return TaggerState(WordProbes.restore(labelled, tensors), count, parts, class_scale, calibration)
 
     def forward(self, lm: LM, state: TaggerState, queries: Sequence[Query]) -> Tensor:
         """[the words of all queries, 3] The nats for each one's starting a span, ending one, and being within one."""
@@ -104,7 +121,7 @@ class TaggerAggregator(Aggregator):
 
     def readings(self, lm: LM, state: TaggerState, texts: Sequence[str]) -> list[Reading]:
         """For texts that each have a word."""
-        of_texts = [windows_of(text, words(text), lm.window) for text in texts]
+        of_texts = [windows_of(text, words(text, state.parts), lm.window) for text in texts]
         chunks: dict[int, list[Window]] = {}
         for window, total in zip(
             flat := [w for windows in of_texts for w in windows], accumulate(map(len, flat)), strict=True
@@ -115,7 +132,8 @@ class TaggerAggregator(Aggregator):
 
     def extract(self, lm: LM, state: TaggerState, texts: Sequence[str]) -> list[list[tuple[Span, float]]]:
         """Each text's spans in order, with their scores. A span's label is the index of its class."""
-        edges, results = list(map(words, texts)), list[list[tuple[Span, float]]]([] for _ in texts)
+        edges = [words(text, state.parts) for text in texts]
+        results = list[list[tuple[Span, float]]]([] for _ in texts)
         rows = [row for row, found in enumerate(edges) if found]
         readings = self.readings(lm, state, [texts[row] for row in rows])
         for row, candidates in zip(rows, self._candidates(state, readings), strict=True):
@@ -133,7 +151,7 @@ class TaggerAggregator(Aggregator):
         """[texts] Of just these spans, with their classes. It is what an adapter is trained on."""
         readings, marked = (
             self.readings(lm, state, texts),
-            [in_words(words(text), row) for text, row in zip(texts, spans, strict=True)],
+            [in_words(words(text, state.parts), row) for text, row in zip(texts, spans, strict=True)],
         )
         potentials = [self.network(reading, state.example_spans).cpu() for reading in readings]
         totals = log_likelihoods(potentials, list(map(tags_of, map(len, potentials), marked))).unbind()
@@ -222,14 +240,27 @@ def in_words(edges: Sequence[tuple[int, int]], spans: Sequence[Span]) -> list[Sp
     return [Span(bisect_right(ends, start), bisect_left(starts, end), label) for start, end, label in spans]
 
 
+def word_parts(examples: Examples) -> frozenset[str]:
+    """Where spans lie within words, as in compounds: the pieces of those words, in lower case."""
+    parts, cutting = set[str](), 0
+    for query, spans in zip(examples.queries, examples.spans, strict=True):
+        text, cuts = "\n".join(query.fields), sorted({edge for span in spans for edge in span[:2]})
+        for start, end in words(text):
+            if inner := cuts[bisect_right(cuts, start) : bisect_left(cuts, end)]:
+                parts.update(text[first:last].lower() for first, last in pairwise([start, *inner, end]))
+                cutting += len(inner)
+    is_meant = cutting >= MIN_CUTTING_SHARE * sum(map(len, examples.spans))
+    return frozenset(part for part in parts if is_meant and len(part) >= MIN_PART_LETTERS and part.isalpha())
+
+
 def labelled_windows(lm: LM, examples: Examples) -> Iterator[tuple[Window, list[Span]]]:
     """Of the distinct examples, in an order that depends on content alone."""
-    weights, order = examples.weights.tolist(), examples.ranks.argsort().tolist()
+    weights, order, parts = examples.weights.tolist(), examples.ranks.argsort().tolist(), word_parts(examples)
     for text, spans in dict.fromkeys(
         ("\n".join(examples.queries[at].fields), examples.spans[at]) for at in order if weights[at] > 0
     ):
         cuts, edges = sorted({edge for span in spans for edge in span[:2]}), list[tuple[int, int]]()
-        for start, end in words(text):  # a span's edge within a word parts it
+        for start, end in words(text, parts):  # a span's edge within a word parts it
             edges += pairwise([start, *cuts[bisect_right(cuts, start) : bisect_left(cuts, end)], end])
         marked = in_words(edges, spans)
         for window in windows_of(text, edges, lm.window):

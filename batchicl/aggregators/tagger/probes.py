@@ -75,9 +75,22 @@ class WordProbes:
         )
         scaler = Scaler.fit(latents[rows], latents.new_full((len(rows),), 1 / len(rows)))
         points = _points(scaler, latents)
-        word_terms, word_coef, word_terms_coef = _fit_boundaries(examples, points, rows)
-        span_terms, span_coef, span_terms_coef = _fit_classes(examples, points, starts, classes)
+        of_words, of_spans = _term_rows(examples)
+        word_terms, word_coef, word_terms_coef = _fit_boundaries(examples, of_words, points, rows)
+        span_terms, span_coef, span_terms_coef = _fit_classes(examples, of_spans, points, starts, classes)
         return cls(scaler, word_terms, span_terms, word_coef, word_terms_coef, span_coef, span_terms_coef)
+
+    def tensors(self) -> list[Tensor]:
+        """What `restore` takes. The folds are left out."""
+        coefs = self.word_coef, self.word_terms_coef, self.span_coef, self.span_terms_coef
+        return [*self.scaler, *(coef[-1:].clone() for coef in coefs)]
+
+    @classmethod
+    def restore(cls, examples: Sequence[LabelledWindow], tensors: Sequence[Tensor]) -> "WordProbes":
+        centre, scale, word_coef, word_terms_coef, span_coef, span_terms_coef = tensors
+        word_terms, span_terms = (_vocabulary().fit(rows) for rows in _term_rows(examples))
+        scaler = Scaler(centre, scale)
+        return cls(scaler, word_terms, span_terms, word_coef, word_terms_coef.cpu(), span_coef, span_terms_coef.cpu())
 
     def read(self, windows: Sequence[Window], latents: Tensor, fold: int = -1) -> list[Reading]:
         points, sizes = _points(self.scaler, latents), list(map(len, windows))
@@ -107,11 +120,11 @@ class WordProbes:
 
 
 def _fit_boundaries(
-    examples: Sequence[LabelledWindow], points: Tensor, rows: Tensor
+    examples: Sequence[LabelledWindow], lexical: list[list[str]], points: Tensor, rows: Tensor
 ) -> tuple[CountVectorizer, Tensor, Tensor]:
     targets = torch.cat([tags_of(len(window), spans) for window, spans, _ in examples]).to(points)
     folds = torch.tensor([fold for window, _, fold in examples for _ in range(len(window))])
-    vocabulary, terms, by_terms = _terms([each for window, *_ in examples for each in window.terms])
+    vocabulary, terms, by_terms = _terms(lexical)
     gram, by_terms = points @ points.T, by_terms.to(points)
     kernel = WORD_TERMS * by_terms + 1
     for step, share in WORD_SHARES.items():
@@ -123,9 +136,9 @@ def _fit_boundaries(
 
 
 def _fit_classes(
-    examples: Sequence[LabelledWindow], points: Tensor, starts: list[int], classes: int
+    examples: Sequence[LabelledWindow], lexical: list[list[str]], points: Tensor, starts: list[int], classes: int
 ) -> tuple[CountVectorizer, Tensor, Tensor]:
-    features, lexical, labels, folds = [], [], [], []
+    features, labels, folds = [], [], []
     for offset, (window, spans, fold) in zip(starts, examples, strict=False):
         for start, end, label in (span for span in spans if span.start >= 0):
             end = min(end, len(window))
@@ -133,7 +146,6 @@ def _fit_classes(
             features.append(
                 torch.stack([part[0], part[1:-1].sum(0) / (end - start) ** LENGTH_POWER, part[-2], part[-1]])
             )
-            lexical.append(_span_terms(window.words, start, end))
             labels.append(label)
             folds.append(fold)
     stacked, (vocabulary, terms, by_terms) = torch.stack(features), _terms(lexical)  # [spans, 4, width]
@@ -169,9 +181,24 @@ def _points(scaler: Scaler, latents: Tensor) -> Tensor:
     return points.flatten(1) / latents.shape[1] ** 0.5
 
 
+def _term_rows(examples: Sequence[LabelledWindow]) -> tuple[list[list[str]], list[list[str]]]:
+    """The terms of each word, and of each span."""
+    of_spans = [
+        _span_terms(window.words, start, min(end, len(window)))
+        for window, spans, _ in examples
+        for start, end, _ in spans
+        if start >= 0
+    ]
+    return [terms for window, *_ in examples for terms in window.terms], of_spans
+
+
+def _vocabulary() -> CountVectorizer:
+    return CountVectorizer(analyzer=list, dtype="float32")
+
+
 def _terms(rows: list[list[str]]) -> tuple[CountVectorizer, csr_matrix, Tensor]:
     """Their vocabulary, their counts, and their kernel."""
-    vocabulary = CountVectorizer(analyzer=list, dtype="float32")
+    vocabulary = _vocabulary()
     counts = vocabulary.fit_transform(rows)
     return vocabulary, counts, torch.from_numpy((counts @ counts.T).toarray())
 

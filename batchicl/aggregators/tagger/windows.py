@@ -66,7 +66,7 @@ def windows_of(text: str, edges: Sequence[tuple[int, int]], positions: int) -> l
     spaces = ["\n" if re.search("[\r\n]", gap) else " " * bool(gap) for gap in gaps]
     longest = min(MAX_WORD_CHARACTERS, budget // 12)
     pieces = [
-        space + composed(text[start:end])[:longest]
+        space + composed(text[start:end]).replace("\N{SOFT HYPHEN}", "")[:longest]
         for space, (start, end) in zip([" ", *spaces[1:]], edges, strict=False)
     ]
     totals = [0, *accumulate(len(piece.encode()) for piece in [*pieces, "\n"])]

@@ -4,23 +4,24 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
-
-from huggingface_hub import cached_assets_path
 
 from batchicl.cli.jobs.journal import Journal
 from batchicl.cli.jobs.processes import ProcessGroup
 from batchicl.cli.output import ERROR, OutputColumns
+from batchicl.data.columns import naming_columns
 from batchicl.data.highlighting import Highlighted
 from batchicl.data.labelled import texts_of
-from batchicl.data.table import Row, Table
+from batchicl.data.table import Row, Table, is_blank
 from batchicl.data.writing import batched, unused_names, write_table
 from batchicl.task.inputs import listed
 from batchicl.task.template import Fields
+from batchicl.utils.disk_cache import DiskCache
 from batchicl.utils.files import put_in_place
 from batchicl.utils.hashing import digest_of
 from batchicl.utils.progress import progress_bar
@@ -29,6 +30,7 @@ from batchicl.utils.progress import progress_bar
 # so that a job can resume on others, with equal batches.
 PAGE_ROWS, STUDENT_PAGE_ROWS = 128, 4_096
 LONG_SECONDS = 3_600
+SPAN_COLUMNS = ("document", "text", "label", "start", "end", "score")
 _REMARKS = {
     "empty": "had no text, and got no prediction",
     "abstained": "were not sure enough, and got no prediction",
@@ -53,11 +55,13 @@ class Job:
     page_rows: int = PAGE_ROWS
     hint: str | None = None
     """What to say if the job is going to be long."""
+    cache: DiskCache = field(default_factory=DiskCache)
+    """For the journal of a job that has no output file."""
 
     def run(self, group: ProcessGroup, prepare: Callable[[], OutputColumns]) -> None:
         if any(other != self.identity for other in group.gather(self.identity)):
             raise ValueError("The processes have different files, settings or models. Give each node the same.")
-        with Journal(self._folder(), self.identity, self.restart) if group.rank == 0 else nullcontext() as journal:
+        with self._open_journal() if group.rank == 0 else nullcontext() as journal:
             done = group.gather(journal and journal.pages)[0]
             if done and journal:
                 print(f"Resuming after {min(done * self.page_rows, self.table.count):,} rows.", file=sys.stderr)
@@ -67,15 +71,20 @@ class Job:
                 if journal:
                     self._publish(output, journal)
             except OSError as error:
-                if isinstance(error, BrokenPipeError):
+                if isinstance(error, BrokenPipeError) or not journal:
                     raise
-                remedy = f"Finished rows are kept in {self._folder()}; run the command again to resume."
+                remedy = f"Finished rows are kept in {journal.folder}; run the command again to resume."
                 raise OSError(f"{error}. {remedy}") from error
 
-    def _folder(self) -> Path:
-        if self.path:
-            return self.path.with_name(self.path.name + ".partial")
-        return cached_assets_path("batchicl", "jobs", digest_of(self.identity))
+    @contextmanager
+    def _open_journal(self) -> Iterator[Journal]:
+        with ExitStack() as stack:
+            if self.path:
+                folder = self.path.with_name(self.path.name + ".partial")
+            else:
+                jobs = self.cache.open_folder("jobs") or Path(stack.enter_context(TemporaryDirectory()))
+                folder = jobs / digest_of(self.identity)
+            yield stack.enter_context(Journal(folder, self.identity, self.restart))
 
     def _answer(self, group: ProcessGroup, output: OutputColumns, journal: Journal | None, done: int) -> None:
         pages = islice(batched(self.table.rows(), self.page_rows), done, None)
@@ -106,6 +115,15 @@ class Job:
     def _digest(self, rows: list[Row], texts: list[Fields]) -> str:
         return digest_of([row.number for row in rows], texts)
 
+    def _span_rows(self, answered: Iterator[list[Any]]) -> Iterator[list[Any]]:
+        """A row for each span, and one for each document that has an error."""
+        named_at, width = naming_columns(self.table), len(self.table.columns)
+        for row, cells in zip(self.table.rows(), answered, strict=True):
+            names = [cells[at] for at in named_at if not is_blank(cells[at])] or [row.number]
+            document, (spans, *error) = names[0] if len(names) == 1 else ": ".join(map(str, names)), cells[width:]
+            for span in [{}] if any(error) else spans or ():
+                yield [document, *map(span.get, SPAN_COLUMNS[1:]), *error]
+
     def _publish(self, output: OutputColumns, journal: Journal) -> None:
         has_errors = any(error for page in journal.read() for *_, error in page["answers"])
 
@@ -128,6 +146,9 @@ class Job:
         if self.format == "html":
             texts = (text for page in batched(self.table.rows(), self.page_rows) for (text,) in self._texts(page))
             Highlighted(zip(texts, (cells[len(known)] for cells in rows()), strict=True)).save(journal.draft)
+        elif self.verbatim and self.format in ("csv", "tsv", "xlsx"):
+            header = [*SPAN_COLUMNS, *[ERROR] * has_errors]
+            write_table(journal.draft, self.format, header, [], lambda: self._span_rows(rows()))
         else:
             write_table(journal.draft, self.format, columns, [*known, *types], rows)
         if self.path:
@@ -136,7 +157,8 @@ class Job:
             with journal.draft.open("rb") as draft:
                 shutil.copyfileobj(draft, sys.stdout.buffer)
             sys.stdout.flush()
-        print(f"Wrote {self.table.count:,} rows to {self.path or 'standard output'}.", file=sys.stderr)
+        what = "the spans of " * self.verbatim
+        print(f"Wrote {what}{self.table.count:,} rows to {self.path or 'standard output'}.", file=sys.stderr)
         _remark(journal, self.table.unit)
         if summary := output.summary(values for page in journal.read() for values, _, _ in page["answers"]):
             print(summary, file=sys.stderr)

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
-FORMAT = 3
+from batchicl.utils.hashing import package_digest
 
 
 class Journal:
@@ -17,7 +17,7 @@ class Journal:
 
     def __init__(self, folder: Path, job: dict[str, Any], restart: bool) -> None:
         self.folder, self.path, self.draft = folder, folder / "journal.jsonl", folder / "draft"
-        self._job, self._restart = json.loads(json.dumps({"the version of batchicl": FORMAT} | job)), restart
+        self._job, self._restart = json.loads(json.dumps({"the version of batchicl": package_digest()} | job)), restart
         self._lock = FileLock(folder / "lock", blocking=False)
         self.pages = 0
 

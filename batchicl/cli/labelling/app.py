@@ -6,11 +6,12 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
-from fastapi.staticfiles import StaticFiles
 from pydantic import BaseModel
 
 from batchicl.cli.labelling.session import Session
 
+# Stated, since on Windows a guess goes by the registry, which may call a script plain text.
+_MEDIA_TYPES = {"index.html": "text/html", "page.js": "text/javascript", "page.css": "text/css"}
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -66,5 +67,10 @@ def application(session: Session, port: int) -> FastAPI:
         session.undo()
         return session.state()
 
-    app.mount("/", StaticFiles(directory=Path(__file__).with_name("page"), html=True))
+    @app.get("/{name:path}")
+    def page(name: str) -> Response:
+        if (name := name or "index.html") not in _MEDIA_TYPES:
+            return JSONResponse({"detail": "Not Found"}, 404)
+        return Response(Path(__file__).with_name("page").joinpath(name).read_bytes(), media_type=_MEDIA_TYPES[name])
+
     return app

@@ -2,18 +2,20 @@
 
 import os
 from argparse import Namespace
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from batchicl.data import columns
-from batchicl.data.exports import RANDOM, ROW, is_labels_file
 from batchicl.data.labelled import texts_of
+from batchicl.data.labels_sheet import CHECKSUM, KIND, LABEL, LABEL_KINDS, RANDOM, ROW, checksum_of, is_labels_file
 from batchicl.data.reading import read_labelled, read_table, split_source
-from batchicl.data.writing import FORMATS, batched, write_table
+from batchicl.data.table import is_blank
+from batchicl.data.writing import FORMATS, batched, unused_names, write_table
 from batchicl.task.template import Fields
-from batchicl.utils.files import put_in_place
-from batchicl.utils.hashing import row_digest
+from batchicl.utils.files import drafting, locked
+from batchicl.utils.hashing import text_digest
 
 # More than a model takes as examples, with room to choose among.
 MAX_ROWS = 16_000
@@ -30,48 +32,75 @@ class LabelsFile:
     texts: dict[int, Fields]
     """A sample of the input by its row numbers, in an order that depends on content alone."""
     records: list[Record]
+    titles: dict[str, str]
+    """By the records' keys, since the user's own columns may have blank or repeated titles."""
+    kind: str | None
 
     @classmethod
     def open(cls, flags: Namespace, verbatim: bool = False) -> "LabelsFile":
         path, source = Path(flags.output), split_source(flags.input)[0]
-        if FORMATS.get(path.suffix.lower()) not in ("csv", "tsv", "jsonl") or not path.parent.is_dir():
-            raise ValueError(f"Cannot write {path}: it must be a .jsonl, .csv or .tsv in an existing folder.")
         if path.exists() and os.path.exists(source) and path.samefile(source):
             raise ValueError(f"The output {path} would overwrite the input. Choose another name.")
         table = read_table(flags.input, flags.text_column or columns.TEXT_NAMES[:1], flags.encoding)
         found, kept = columns.text_columns(table, flags.text_column), dict[str, tuple[int, Fields]]()
         for part in batched(table.rows(), MAX_ROWS):
             pairs = ((row.number, tuple(texts_of(row, found, table, verbatim))) for row in reversed(part))
-            kept = {row_digest(text): (number, text) for number, text in pairs if any(map(str.strip, text))} | kept
+            kept = {text_digest(text): (number, text) for number, text in pairs if any(map(str.strip, text))} | kept
             kept = dict(sorted(kept.items())[:MAX_ROWS])
         if not kept:
             raise ValueError(f"{table.name} has no texts.")
         fields = [table.columns[at] for at in found] if len(found) > 1 else ["text"]
-        return cls(path, fields, dict(kept.values()), records_in(path, fields))
+        records, titles, kind = read_records(path, fields)
+        if flags.kind and kind not in (None, flags.kind) and any(record[LABEL] for record in records):
+            raise ValueError(f"{path} has labels for {kind}. Leave out --kind, or choose another --output.")
+        return cls(path, fields, dict(kept.values()), records, titles, flags.kind or kind)
 
     def text_of(self, record: Record) -> Fields:
         return tuple(str(record.get(name) or "") for name in self.fields)
 
+    def original_text(self, record: Record) -> Fields:
+        """As the input has it, where a spreadsheet has changed it since."""
+        row = str(record[ROW]).strip()
+        text = self.texts.get(int(row)) if row.isdigit() else None
+        return text if text and checksum_of(text) == record.get(CHECKSUM) else self.text_of(record)
+
     def new_record(self, row: int, is_random: bool) -> Record:
-        return {ROW: row, **dict(zip(self.fields, self.texts[row], strict=True)), "label": None, RANDOM: is_random}
+        text = dict(zip(self.fields, self.texts[row], strict=True))
+        return {ROW: row, **text, LABEL: None, RANDOM: is_random, CHECKSUM: checksum_of(self.texts[row])}
 
     def write(self, records: list[Record]) -> None:
         """They are on disk when this returns."""
-        titles = list(
-            dict.fromkeys([ROW, *self.fields, "label", RANDOM, *(key for record in records for key in record)])
-        )
-        draft, kind = self.path.with_name(f"{self.path.name}.partial"), FORMATS[self.path.suffix.lower()]
-        write_table(draft, kind, titles, [], lambda: (list(map(record.get, titles)) for record in records))
-        put_in_place(draft, self.path)
+        if self.kind:
+            records = [record | {KIND: self.kind} if _is_ours(record.get(KIND)) else record for record in records]
+        keys = [*self.titles, ROW, *self.fields, LABEL, RANDOM, *(key for record in records for key in record)]
+        keys = list(dict.fromkeys(keys))
+        header, kind = list(map(self.titles.get, keys, keys)), FORMATS[self.path.suffix.lower()]
+        with drafting(self.path) as draft:
+            write_table(draft, kind, header, [], lambda: (list(map(record.get, keys)) for record in records), bom=True)
         self.records = records
 
 
-def records_in(path: Path, fields: list[str]) -> list[Record]:
+def _is_ours(kind: Any) -> bool:
+    """Rather than a note in a column of the user's that has this title."""
+    return is_blank(kind) or kind in LABEL_KINDS
+
+
+def lock_labels(output: str) -> AbstractContextManager[None]:
+    path = Path(output)
+    if FORMATS.get(path.suffix.lower()) not in ("csv", "tsv", "jsonl") or not path.parent.is_dir():
+        raise ValueError(f"Cannot write {path}: it must be a .jsonl, .csv or .tsv in an existing folder.")
+    return locked(Path(f"{path}.lock"), f"Another process is labelling into {path}. End that first.")
+
+
+def read_records(path: Path, fields: list[str]) -> tuple[list[Record], dict[str, str], str | None]:
+    """With the titles, and any kind that the file states."""
     if not path.exists() or not path.stat().st_size:
-        return []
-    table = read_labelled(path, [ROW, "label"])
+        return [], {}, None
+    table = read_labelled(path, [ROW, LABEL])
     if not is_labels_file(table) or not set(fields) <= set(table.columns):
         raise ValueError(
             f"{path} is not a file of labels for these texts, so it is left alone. Choose another --output."
         )
-    return [record for _, record in table.records()]
+    keys = unused_names(table.columns)
+    records = [dict(zip(keys, row.cells, strict=True)) for row in table.rows()]
+    return records, dict(zip(keys, table.columns, strict=True)), table.kind if table.kind in LABEL_KINDS else None

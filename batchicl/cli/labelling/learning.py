@@ -9,7 +9,7 @@ import numpy as np
 
 from batchicl.cli.labelling.labels_file import Record
 from batchicl.cli.labelling.session import Session
-from batchicl.data.exports import RANDOM
+from batchicl.data.labels_sheet import RANDOM
 from batchicl.task.kinds import KINDS
 from batchicl.task.options import TaskOptions
 from batchicl.task.task import Task
@@ -80,9 +80,10 @@ class BackgroundLearner(threading.Thread):
         )
         session.guesses = dict(zip(ahead, guesses, strict=True))
         found = quality_of(learner, predictor, texts[-UNLABELLED_ROWS:])
-        if found.rows or found.used_unlabelled:
+        if found.rows:
             session.quality = {
-                name: getattr(found, name) for name in ("measure", "accuracy", "interval", "rows", "gain")
+                name: getattr(found, name)
+                for name in ("measure", "accuracy", "interval", "rows", "gain", "is_too_early")
             }
         session.status = f"Learned from {len(task)} labels"
 

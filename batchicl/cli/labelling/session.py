@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from batchicl.cli.labelling.labels_file import LabelsFile, Record
-from batchicl.data.exports import NONE_FITS, RANDOM, ROW, SKIPPED, STATUS
+from batchicl.data.labels_sheet import NONE_FITS, RANDOM, ROW, SKIPPED, STATUS
 from batchicl.task.kinds import KINDS
 from batchicl.task.kinds.classification import check_length
-from batchicl.task.options import TaskOptions
 from batchicl.task.spans import checked_spans
 from batchicl.task.spelling import label_key
 from batchicl.task.unlabelled import RANDOM_ONE_IN
-from batchicl.utils.hashing import row_digest
+from batchicl.utils.hashing import text_digest
 
 MAX_UNDO = 200
 
@@ -21,22 +20,18 @@ MAX_UNDO = 200
 class Session:
     """`lock` guards all of it, and is notified when the labels change."""
 
-    def __init__(self, file: LabelsFile, kind: str | None, classes: Sequence[str]) -> None:
-        labels = [record["label"] for record in file.records if record["label"] is not None]
-        found = next(
-            (name for name in ("spans", "multi_label") if KINDS[name].recognises(labels, TaskOptions())),
-            "classification",
-        )
-        if kind and any(labels) and kind != found:
-            raise ValueError(f"{file.path} has labels for {found}. Leave out --kind, or choose another --output.")
-        self.file, self.kind, self.lock = file, kind or found, threading.Condition()
+    def __init__(self, file: LabelsFile, classes: Sequence[str]) -> None:
+        file.kind = file.kind or "classification"
+        self.file, self.kind, self.lock = file, file.kind, threading.Condition()
         if self.kind == "spans" and len(file.fields) > 1:
             raise ValueError("Spans are offsets into one text. Name one --text-column.")
         self.version, self._classes = 0, list(classes)
-        self._digests = {row: row_digest(text) for row, text in file.texts.items()}
-        self._done = {row_digest(file.text_of(record)) for record in file.records}
+        self._digests = {row: text_digest(text) for row, text in file.texts.items()}
+        self._done = self._answered(file.records)
         self._history: list[tuple[list[Record], list[str]]] = []
-        self.queue: dict[int, bool] = {}
+        row_of = {digest: row for row, digest in self._digests.items()}
+        listed = ((row_of.get(text_digest(file.text_of(record))), record[RANDOM]) for record in file.records)
+        self.queue: dict[int, bool] = {row: bool(is_random) for row, is_random in listed if row is not None}
         """The next rows, and whether each was drawn at random. The first is the one that is shown."""
         self.guesses: dict[int, Any] = {}
         """For some of those: the probability of each class, or the spans."""
@@ -76,7 +71,7 @@ class Session:
                 raise ValueError("There is no such row, or no such status.")
             if status == NONE_FITS and self.kind != "classification":
                 label, status = [], None
-            records = [r for r in self.file.records if row_digest(self.file.text_of(r)) != self._digests[row]]
+            records = [r for r in self.file.records if text_digest(self.file.text_of(r)) != self._digests[row]]
             earlier = next((r[RANDOM] for r in self.file.records if r[ROW] == row), False)
             record = self.file.new_record(row, self.queue.get(row, earlier))
             record |= {STATUS: status} if status else {"label": self._checked(label, self.file.texts[row][0])}
@@ -111,7 +106,7 @@ class Session:
             self._write(records, classes)
             del self._history[-1:]
             row_of = {digest: row for row, digest in self._digests.items()}
-            reopened = ((row_digest(self.file.text_of(record)), record[RANDOM]) for record in before)
+            reopened = ((text_digest(self.file.text_of(record)), record[RANDOM]) for record in before)
             self.queue = {
                 row_of[key]: bool(is_random) for key, is_random in reopened if key in row_of and key not in self._done
             } | self.queue
@@ -123,12 +118,14 @@ class Session:
 
     def _write(self, records: list[Record], classes: list[str]) -> None:
         self.file.write(records)
-        self._classes, self._done = (
-            list(dict.fromkeys(classes)),
-            {row_digest(self.file.text_of(record)) for record in records},
-        )
+        self._classes, self._done = list(dict.fromkeys(classes)), self._answered(records)
         self.version += 1
         self.lock.notify_all()
+
+    def _answered(self, records: list[Record]) -> set[str]:
+        """A row that `suggest` has added is still open."""
+        done = (record for record in records if record["label"] is not None or record.get(STATUS))
+        return {text_digest(self.file.text_of(record)) for record in done}
 
     def _names(self, label: Any) -> list[Any]:
         return [] if label is None else KINDS[self.kind].names_in(label)

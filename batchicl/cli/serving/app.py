@@ -108,6 +108,10 @@ def _correcting(corrections: Corrections) -> APIRouter:
             await asyncio.to_thread(corrections.apply, {"texts": given["texts"]} | given)
         except ValueError as error:
             raise HTTPException(422, f"{error!s:.500}") from None
+        except OSError as error:
+            raise HTTPException(
+                507, f"The change was not made, since it could not be kept: {error.strerror}."
+            ) from None
         return {"examples": len(corrections.task)}
 
     @router.get("")

@@ -1,14 +1,12 @@
 """Changes to the examples while they are served. Each is on disk at once, and is learned in the background."""
 
 import json
-import os
 import threading
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
+from batchicl.cli.serving.corrections_file import CorrectionsFile, as_json
 from batchicl.prediction.predictor import Predictor
 from batchicl.prediction.rules import CERTAINTY
 from batchicl.task.task import Task
@@ -19,39 +17,21 @@ Change = dict[str, Any]
 
 
 class Corrections:
-    """The file has a line of JSON for each change. It is applied to the saved examples at every start."""
+    """The task as it is now. The file is applied to the saved examples at every start."""
 
-    def __init__(self, path: Path, task: Task, check: Callable[[Task], Any]) -> None:
+    def __init__(self, file: CorrectionsFile, check: Callable[[Task], Any]) -> None:
         """`check` refuses a task that could not be served."""
-        self.path, self.task, self._check = path, task, check
+        file.path.touch(0o600)
+        self._file, self.task, self._check = file, file.read(), check
+        file.write(self.task)
         self.pending: dict[Fields, Any] = {}
         """The labels of the texts that have been corrected, and not yet learned."""
         self._lock = threading.Condition()
-        path.touch(0o600)
-        whole, _, torn = path.read_bytes().rpartition(b"\n")
-        with suppress(ValueError):  # an editor may leave a whole last line without its end
-            if isinstance(last := json.loads(torn), dict) and "texts" in last:
-                with path.open("ab") as file:
-                    file.write(b"\n")
-                whole, torn = path.read_bytes()[:-1], b""
-        for number, line in enumerate(whole.splitlines(), 1):
-            try:
-                self.task = _changed(self.task, json.loads(line), is_new=False)
-            except (ValueError, KeyError, TypeError) as error:
-                raise ValueError(f"Line {number} of {path} is no correction for this model: {error}") from error
-        if torn and not b'{"texts"'.startswith(torn[:8]):
-            raise ValueError(f"{path} is not a file of corrections. Choose another name.")
-        os.truncate(path, len(whole) + bool(whole))  # a torn line was never acknowledged
 
     def apply(self, change: Change) -> None:
         with self._lock:
-            self._check(task := _changed(self.task, change, is_new=True))
-            with self.path.open("ab", buffering=0) as file:
-                line, size = json.dumps(change).encode() + b"\n", file.tell()
-                if file.write(line) < len(line):
-                    file.truncate(size)
-                    raise OSError(f"There is no room for {self.path}.")
-                os.fsync(file.fileno())
+            self._check(task := _changed(self.task, change))
+            self._file.write(task)
             label_of, touched = (
                 dict(zip(task.texts, task.plain_labels(), strict=True)),
                 task.read_texts(change["texts"]),
@@ -105,15 +85,16 @@ class Corrections:
         threading.Thread(target=work, args=[self.task], daemon=True).start()
 
 
-def _changed(task: Task, change: Change, is_new: bool) -> Task:
-    if "labels" in change:
-        return task.corrected(change["texts"], change["labels"], change.get("new_classes", ()))
-    gone = set(task.read_texts(change["texts"]))
-    if is_new and not gone <= set(task.texts):
-        raise ValueError("One of these texts is not an example.")
-    kept = [at for at, text in enumerate(task.texts) if text not in gone]
-    return task.with_examples([task.texts[at] for at in kept], [task.labels[at] for at in kept])
+def _changed(task: Task, change: Change) -> Task:
+    texts = task.read_texts(change["texts"])
+    if "labels" not in change:
+        if not set(texts) <= set(task.texts):
+            raise ValueError("One of these texts is not an example.")
+        return task.without(set(texts))
+    if len(set(zip(texts, map(as_json, change["labels"]), strict=False))) > len(set(texts)):
+        raise ValueError("One text has two different labels. Send one of them.")
+    return task.corrected(texts, change["labels"], change.get("new_classes", ()))
 
 
 def _plain(label: Any) -> Any:
-    return json.loads(json.dumps(label, default=lambda number: number.item()))
+    return json.loads(as_json(label))

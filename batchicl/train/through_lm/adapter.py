@@ -35,10 +35,12 @@ class AdapterModule(AggregatorModule):
 
     def __init__(self, source: LMModule, data: RowBatches) -> None:
         super().__init__(source.base_model, source.start_from, weight_decay=source.weight_decay)
-        self.source, self.data, self.engine, self.task = source, data, source.engine, data.task
+        self.source, self.data, self.task = source, data, data.task
         self.generates = not self.task.kind.has_classes
         self.start = self.aggregator = source.aggregator_for(self.task.kind).requires_grad_(False)
         source.aggregator.requires_grad_(False)
+        source.word_prompts_for(self.start)
+        self.engine = source.engine
         self.examples = one_task.as_examples(self.task, self.task.train)
         check_size(0, 0 if self.generates else len(self.examples.classes()))
         self.measured_on = f"{len(self.task.test):,} held-out rows"

@@ -45,7 +45,7 @@ class LMModule(AggregatorModule):
         lora_learning_rate: The adapter's peak.
         dtype: Of the frozen weights; "auto" is bfloat16 where the device has it. Trained ones are float32.
         answer_tokens: In generation, how many of each answer's first tokens are trained on.
-        chat: Whether to use the chat template. By default, if the LM has learned one.
+        chat: Whether to use the chat template. By default, as in `from_pretrained`.
         gradient_checkpointing: Run each block again in the backward pass, which saves most of the memory.
     """
 
@@ -122,7 +122,13 @@ class LMModule(AggregatorModule):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
+        self.word_prompts_for(self.aggregator)
         self.place_frozen(self.trainer.strategy.root_device)
+
+    def word_prompts_for(self, aggregator: Aggregator) -> None:
+        """As `fit` would."""
+        if aggregator.prefers_plain_prompts:
+            self.engine = self.engine.with_plain_prompts
 
     def place_frozen(self, device: torch.device) -> None:
         """Only now is the device known."""

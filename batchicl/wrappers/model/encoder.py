@@ -1,6 +1,7 @@
 """A sentence encoder, which the reader consults beside the LM."""
 
 import copy
+import sys
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,6 +14,8 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from batchicl.format.location import LM_CONFIG, Location, is_hub_name
+from batchicl.options import ENCODER_TASKS
+from batchicl.task.template import Fields
 from batchicl.utils import autocast
 from batchicl.utils.tensors import fingerprint
 
@@ -20,12 +23,21 @@ from batchicl.utils.tensors import fingerprint
 _LOCK = threading.Lock()
 
 
-def fetch(location: Location) -> None:
+# An encoder is of no use where it has no token for this share of the letters, in so many of the texts.
+MAX_UNKNOWN_SHARE, SAMPLE_TEXTS = 0.3, 100
+_NEEDED = ("modules.json", "1_Pooling/config.json", LM_CONFIG, "tokenizer.json", "model.safetensors")
+
+
+def fetch(location: Location, progress: bool) -> None:
     """So that a model that has loaded once works offline for any task. A failure shows if the encoder is needed."""
-    if not location.local_files_only and replace(location, local_files_only=True).folder is None:
-        name, access = location.for_loaders()
-        with suppress(Exception):  # of whichever HTTP library this huggingface_hub uses
-            snapshot_download(name, allow_patterns=["*.json", "vocab.txt", "model.safetensors"], **access)
+    folder = replace(location, local_files_only=True).folder
+    if location.local_files_only or (folder and all((folder / name).exists() for name in _NEEDED)):
+        return
+    if progress:
+        print(f"Downloading {location} (90 MB), {ENCODER_TASKS}. To do without, pass encoder=False.", file=sys.stderr)
+    name, access = location.for_loaders()
+    with suppress(Exception):  # of whichever HTTP library this huggingface_hub uses
+        snapshot_download(name, allow_patterns=["*.json", "vocab.txt", "model.safetensors"], **access)
 
 
 class SentenceEncoder:
@@ -66,6 +78,21 @@ class SentenceEncoder:
 
     def fingerprint(self) -> str:
         return fingerprint(self.model, *filter(None, [self._prompt, "message" in self.model.modalities]))
+
+    def can_read(self, texts: Sequence[Fields]) -> bool:
+        """Whether it knows their script."""
+        if (unknown := getattr(self.model.tokenizer, "unk_token_id", None)) is None:
+            return True
+        sample = ["\n".join(text)[:1_000] for text in texts[:SAMPLE_TEXTS]]
+        with _LOCK:
+            found = self.model.tokenizer(sample or [""], return_offsets_mapping=True, verbose=False)
+        lost = (
+            text[slice(*span)]
+            for text, tokens, spans in zip(sample, found["input_ids"], found.get("offset_mapping", ()), strict=False)
+            for token, span in zip(tokens, spans, strict=True)
+            if token == unknown
+        )
+        return sum(map(str.isalpha, "".join(lost))) <= MAX_UNKNOWN_SHARE * sum(map(str.isalpha, "".join(sample)))
 
     def parts(self) -> tuple[Any, Tokenizer]:
         """Copies of its transformers model and its tokenizer, for the caller to change."""

@@ -134,7 +134,7 @@ function showProgress() {
   $("estimate").replaceChildren(percent(accuracy), element("small", interval.map(percent).join(" to ")));
   Object.assign($("interval").style, { left: percent(interval[0]), width: percent(interval[1] - interval[0]) });
   $("point").style.left = percent(accuracy);
-  const early = state.labelled < 5 * state.classes.length;
+  const early = state.quality.is_too_early || state.labelled < 5 * state.classes.length;
   const trend = gain >= 0.01 ? `More labels still help: twice as many would add about ${Math.round(100 * gain)} points.` : early ? "It is too early to tell what more labels would add." : "More labels are adding little.";
   $("advice").textContent = `${trend} The 90% interval rests on the ${rows} rows that were drawn at random.`;
 }

@@ -1,0 +1,15 @@
+"""Delete the cached features, answers and unfinished jobs, which derive from your texts. Models stay."""
+
+from argparse import ArgumentParser, Namespace
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--cache-dir", help="as it was given to other commands")
+
+
+def run(flags: Namespace) -> None:
+    from batchicl.utils.disk_cache import DiskCache
+
+    cache = DiskCache(flags.cache_dir)
+    cache.clear()
+    print(f"Cleared {cache.root}.")

@@ -1,0 +1,69 @@
+"""Whole documents as rows, and several tables as one."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from batchicl.data.table import Row, Table
+from batchicl.data.writing import unused_names
+from batchicl.task.inputs import listed
+from batchicl.task.spelling import plain
+
+FILE = "file"
+DOCUMENT_SUFFIXES = (".txt", ".text", ".md")
+# Files with these endings make a folder a data set, if they are no fewer than its documents.
+_TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".arrow")
+
+
+def find_documents(folder: Path) -> list[Path]:
+    """In it and its subfolders, by name. None, if it is a data set."""
+    paths = (path for path in sorted(folder.rglob("*")) if path.is_file())
+    files = [path for path in paths if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
+    documents = [path for path in files if path.suffix.lower() in DOCUMENT_SUFFIXES]
+    tables = sum(path.suffix.lower() in _TABLE_SUFFIXES for path in files)
+    if tables >= sum(path.stem.lower() not in ("readme", "license") for path in documents):
+        return []
+    if others := sorted(path.name for path in {*files} - {*documents}):
+        warnings.warn(
+            f"In {folder}, leaving out {len(others)} files that are not text ({listed(others, 3)}).", stacklevel=2
+        )
+    return documents
+
+
+def read_documents(source: Path, paths: Sequence[Path], encoding_of: Callable[[Path], str]) -> Table:
+    """A row for each, with its line ends as they are, so that offsets count in the file's own text."""
+    encodings, root = list(map(encoding_of, paths)), source if source.is_dir() else source.parent
+
+    def rows() -> Iterator[Row]:
+        for number, (path, encoding) in enumerate(zip(paths, encodings, strict=True), 1):
+            try:
+                yield Row(number, [path.relative_to(root).as_posix(), path.read_bytes().decode(encoding)])
+            except UnicodeError as error:
+                raise ValueError(f"Cannot read {path} as {encoding} text. Save it as UTF-8.") from error
+
+    return Table.scan(str(source), "row", [FILE, "text"], rows)
+
+
+def join_tables(tables: Sequence[tuple[Table, list[int]]]) -> tuple[Table, list[int]]:
+    """One after another, behind a column that names each row's file. Each comes with its text columns."""
+    if len(tables) == 1:
+        return tables[0]
+    titles, keyed = dict[Any, str](), []
+    for table, found in tables:
+        names = unused_names(list(map(plain, table.columns)))
+        keyed.append(keys := [found.index(at) if at in found else name for at, name in enumerate(names)])
+        titles |= {key: title for key, title in zip(keys, table.columns, strict=True) if key not in titles}
+
+    def cells() -> Iterator[list[object]]:
+        for (table, _), keys in zip(tables, keyed, strict=True):
+            for row in table.rows():
+                cell_of = dict(zip(keys, row.cells, strict=True))
+                yield [table.name, *(cell_of.get(key) for key in titles)]
+
+    def rows() -> Iterator[Row]:
+        return (Row(number, row) for number, row in enumerate(cells(), 1))
+
+    header = [*unused_names([FILE], list(titles.values())), *titles.values()]
+    joined = Table.scan(" + ".join(table.name for table, _ in tables), "row", header, rows, keep_all=True)
+    return joined, [1 + list(titles).index(field) for field in range(len(tables[0][1]))]

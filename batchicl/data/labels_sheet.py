@@ -1,0 +1,75 @@
+"""The file of labels that `batchicl label` and `suggest` write, as it comes back from an editor or a spreadsheet."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from batchicl.data.table import Row, Table, is_blank
+from batchicl.data.writing import without_guard
+from batchicl.task.inputs import listed
+from batchicl.task.spelling import composed, flag_of, plain, shortened
+from batchicl.utils.hashing import ROW_DIGITS, text_digest
+
+ROW, LABEL, RANDOM, STATUS, KIND, CHECKSUM = OWN_COLUMNS = "row", "label", "random", "status", "kind", "checksum"
+SKIPPED, NONE_FITS = "skipped", "none fits"
+LABEL_KINDS = ("classification", "multi_label", "spans")
+
+
+def is_labels_file(table: Table) -> bool:
+    return {ROW, RANDOM, LABEL} <= set(map(plain, table.columns))
+
+
+def checksum_of(fields: Iterable[Any]) -> str:
+    """Its first letter keeps a spreadsheet from taking it for a number."""
+    return "x" + "".join(text_digest([composed(str(field))]) for field in fields)
+
+
+def read_labels_sheet(table: Table) -> Table:
+    """With our own spelling of the titles and the marks, and the kind of task that the file states."""
+    titles = [plain(title) if plain(title) in (*OWN_COLUMNS, "text") else title for title in table.columns]
+
+    def rows() -> Iterator[Row]:
+        for number, cells in table.rows():
+            # In a CSV file, we put a mark before whatever a spreadsheet would run.
+            if not _has_its_text(titles, cells):
+                cells = list(map(without_guard, cells))
+            if not is_blank(mark := cells[titles.index(RANDOM)]):
+                if flag_of(mark) is None:
+                    raise ValueError(f"{table.place(number)} has {shortened(mark)!r} as {RANDOM}. Write true or false.")
+                cells[titles.index(RANDOM)] = flag_of(mark)
+            yield Row(number, cells)
+
+    sheet = replace(table, columns=titles, rows=rows)
+    if altered := [row.number for row in rows() if _has_its_text(titles, row.cells) is False]:
+        warnings.warn(
+            f"In {table.name}, {len(altered)} texts are not as they were written ({table.unit} {listed(altered, 5)}). "
+            f"A spreadsheet may have changed their letters, numbers or dates. Mend them, or clear their {CHECKSUM}.",
+            stacklevel=2,
+        )
+    kind = _stated_kind(sheet)
+    return replace(sheet, kind=kind or "unstated", label_titles=(LABEL,) if kind else ())
+
+
+def _has_its_text(titles: list[str], cells: list[Any]) -> bool | None:
+    """None if the row has no checksum."""
+    if CHECKSUM not in titles or is_blank(checksum := cells[titles.index(CHECKSUM)]):
+        return None
+    present, wanted = checksum_of("" if cell is None else cell for cell in cells), plain(checksum)
+    return all(wanted[at : at + ROW_DIGITS] in present for at in range(1, len(wanted), ROW_DIGITS))
+
+
+def _stated_kind(sheet: Table) -> str | None:
+    """JSON needs no column for it, since several labels are a list there."""
+    records = [record for _, record in sheet.records()]
+    kinds = {plain(record[KIND]) for record in records if not is_blank(record.get(KIND))}.intersection(LABEL_KINDS)
+    if len(kinds) > 1:
+        raise ValueError(f"{sheet.name} has rows of the kinds {listed(sorted(kinds))}. Keep one in a file.")
+    if kinds or not sheet.name.lower().endswith((".jsonl", ".ndjson")):
+        return next(iter(kinds), None)
+    items = [record[LABEL] for record in records if isinstance(record[LABEL], list)]
+    if any(isinstance(item, dict) for row in items for item in row):
+        return "spans"
+    if items:
+        return "multi_label"
+    return "classification" if any(not is_blank(record[LABEL]) for record in records) else None
