@@ -166,7 +166,7 @@ def quality(model: AutoBatchICL, unlabelled: Texts | None = None) -> Quality:
 
     Args:
         model: A model that is fitted for labels or spans.
-        unlabelled: Real texts, of which 128 are read. They can only lower the estimate. By default, those given to `fit`.
+        unlabelled: Real texts, of which 128 are read. They can only lower the estimate. By default, `fit`'s.
 
     Returns:
         A `Quality`, which prints as a short summary.

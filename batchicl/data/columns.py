@@ -24,7 +24,7 @@ _OTHER_TEXT_NAMES = (
     "remark",
     "response",
 )
-_IDENTIFIER = re.compile(r"|(.*[ _-])?(id|idx|index|uuid|no\.?|#)|unnamed: \d+|__index_level_\d+__")
+_IDENTIFIER = re.compile(r"|(.*[ _-])?(id|idx|index|uuid|checksum|no\.?|#)|unnamed: \d+|__index_level_\d+__")
 _NUMBER = re.compile(r"[ .-]?\d+$")
 _SAMPLE_ROWS = 200
 

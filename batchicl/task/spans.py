@@ -183,6 +183,9 @@ def recount(texts: Sequence[str], labels: Sequence[Any], place: str) -> list[Any
     readings = {way: list(map(way.convert, texts, given)) for way in _COUNTINGS}
     fitting = [way for way, spans in readings.items() if count_misfits(spans) <= misfits // 10]
     if not fitting:
+        if 5 * misfits > sum(map(len, given)):
+            advice = "Unless they are parts of compounds, check their offsets."
+            warnings.warn(f"In {place}, {misfits} spans start or end within a word. {advice}", stacklevel=2)
         return list(labels)
     if rival := next((way for way in fitting if readings[way] != readings[fitting[0]]), None):
         raise ValueError(
