@@ -4,44 +4,58 @@ import copy
 import operator
 import os
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import fields
-from typing import Any, Literal, Self, TypeVar
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, Self, cast
 
 import numpy as np
 import torch
-from sklearn.exceptions import NotFittedError
 from torch import Tensor
 
 from batchicl import selection
-from batchicl.aggregators.base import Aggregator, check_choice, check_has_scope
-from batchicl.format.location import Location
-from batchicl.learner import Learner
-from batchicl.lm_predictor import LMPredictor
+from batchicl.aggregators.base import Aggregator, build_named, check_choice, import_choice, resolve
+from batchicl.lm_predictor import LMPredictor, choose_engine, fit_predictor, identify
 from batchicl.options import NO_ENCODER, LoadOptions
-from batchicl.prediction.calibration import CalibrationSet
-from batchicl.prediction.predictions import Predictions
+from batchicl.prediction.model import Model, Texts
+from batchicl.prediction.predictor import Predictor
 from batchicl.protocol import Query, Read, Site
-from batchicl.saved.source import Source
+from batchicl.saved import writing
+from batchicl.saved.folder import TOKENIZER, SavedFolder, locate
+from batchicl.saved.load import (
+    find_base,
+    find_default_encoder,
+    has_saved_models,
+    load_encoder,
+    load_lm,
+    load_state,
+    restore_aggregator,
+)
+from batchicl.saved.save import write_aggregator, write_engine, write_examples, write_trained_rows
+from batchicl.saved.schema import TrainingRecord
 from batchicl.student import distillation
-from batchicl.student.student import Student, Texts
+from batchicl.student.student import Student
+from batchicl.student.teacher import Teacher
 from batchicl.task.inputs import as_list, example_positions, field_names, read_texts, warn_of_errors, warn_of_unfinished
 from batchicl.task.kinds import LABELLING
-from batchicl.task.options import Kind, TaskOptions
 from batchicl.task.prior import Prior
 from batchicl.task.spans import moved_spans
-from batchicl.task.task import Example
-from batchicl.utils import drawing
+from batchicl.task.spec import Kind, TaskSpec
+from batchicl.task.task import Example, Task
+from batchicl.task.template import Fields
 from batchicl.utils.disk_cache import DiskCache
 from batchicl.utils.hashing import row_digest
+from batchicl.utils.location import Location
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.model.backbone import Backbone
-from batchicl.wrappers.model.encoder import SentenceEncoder
+from batchicl.wrappers.model.encoder import SentenceEncoder, fetch
+from batchicl.wrappers.model.identity import check_same
 
-Model = TypeVar("Model", bound="AutoBatchICL")
+_ENGINE_OPTIONS = ("route", "chat", "batch_tokens", "blocks", "progress", "cache_dir", "disk_cache")
 
 
-class AutoBatchICL:
+class AutoBatchICL(Model):
     """A causal language model that learns a task from labelled examples, whatever their order.
 
     Args:
@@ -69,16 +83,21 @@ class AutoBatchICL:
         cache_dir: str | os.PathLike[str] | None = None,
         disk_cache: bool = True,
     ) -> None:
-        self.lm, self.tokenizer = lm, tokenizer
-        engine = Engine(Backbone(lm, blocks, batch_tokens), tokenizer, route, chat, progress)
-        engine.disk_cache = DiskCache(cache_dir, disk_cache)
-        self._learner = Learner(engine, aggregator)
+        super().__init__()
+        self.lm = lm
+        self.tokenizer = tokenizer
+        self.engine = Engine(Backbone(lm, blocks, batch_tokens), tokenizer, route, chat, progress)
+        self.engine.disk_cache = DiskCache(cache_dir, disk_cache)
+        self.aggregator = self._checked(aggregator)
         if encoder and encoder not in NO_ENCODER:
-            engine.encoder = SentenceEncoder(
-                Location(os.fspath(encoder), cache_dir=cache_dir).reached(), engine.backbone.device
-            )
-        self._predictor: LMPredictor | None = None
-        self._picked: frozenset[str] = frozenset()  # see `Task.picked`
+            location = Location(os.fspath(encoder), cache_dir=cache_dir).resolve()
+            self.engine.encoder = SentenceEncoder(location, self.engine.backbone.device)
+        # A save supplies these: the default wording, and what it tells of the run that trained it.
+        self.saved_spec: TaskSpec | None = None
+        self.training: TrainingRecord | None = None
+        self.trained_rows: frozenset[str] = frozenset()
+        self._saved: SavedFolder | None = None
+        self._is_as_saved = False
 
     @classmethod
     def from_pretrained(
@@ -98,6 +117,7 @@ class AutoBatchICL:
         local_files_only: bool = False,
         trust_remote_code: bool = False,
         saved_wording: bool = True,
+        saved_examples: bool = True,
         base_model: str | os.PathLike[str] | None = None,
         route: str = "auto",
         chat: bool | None = None,
@@ -109,7 +129,7 @@ class AutoBatchICL:
 
         Args:
             name: A Hub name or a folder.
-            aggregator: An `Aggregator`, a registered name such as "mean" or "reader:zero_shot", or "auto".
+            aggregator: An `Aggregator`, a name such as "mean" or "reader:zero_shot", "module:Class", or "auto".
 
         Returns:
             A model. It is fitted if it was saved with its examples.
@@ -117,17 +137,50 @@ class AutoBatchICL:
         Example:
             >>> model = AutoBatchICL.from_pretrained("HuggingFaceTB/SmolLM2-360M", device="cpu")
         """
-        given = locals()
         check_choice(aggregator)
-        source = Source.find(name, LoadOptions(**{option.name: given[option.name] for option in fields(LoadOptions)}))
-        task = source.task()  # damage is reported before the LM is loaded
-        learner = Learner.load(source, aggregator)
-        backbone = learner.engine.backbone
-        model = cls(backbone.model, learner.engine.tokenizer.original, blocks=source.options.blocks)
-        model._learner = learner
-        if task is not None:
-            task = source.on_lm(task, backbone, aggregator)
-            model._predictor = learner.calibrated(learner.fit_saved(task), learner.calibration_for(task))
+        options = LoadOptions(
+            device=device,
+            dtype=dtype,
+            encoder=encoder,
+            device_map=device_map,
+            revision=revision,
+            token=token,
+            cache_dir=cache_dir,
+            disk_cache=disk_cache,
+            subfolder=subfolder,
+            local_files_only=local_files_only,
+            trust_remote_code=trust_remote_code,
+            saved_wording=saved_wording,
+            saved_examples=saved_examples,
+            base_model=base_model,
+            route=route,
+            chat=chat,
+            batch_tokens=batch_tokens,
+            blocks=blocks,
+            progress=progress,
+        )
+        location = locate(name, options)
+        saved = SavedFolder.find(location)
+        base, options = find_base(location, saved, options)
+        if saved:
+            _ = saved.task, saved.trained_rows  # damage is reported before the LM is loaded
+        is_as_saved = aggregator == "auto" or (saved is not None and _names_saved_class(aggregator, saved))
+        chosen = (restore_aggregator(saved) if saved and is_as_saved else None) or aggregator
+        is_named_reader = isinstance(aggregator, str) and aggregator.partition(":")[0] in ("auto", "reader")
+        default_encoder = find_default_encoder(base, saved) if is_named_reader and encoder is None else None
+        own_encoder = None if default_encoder else load_encoder(base, saved, options)
+        loaded = load_lm(base, saved, options)
+        if default_encoder:
+            fetch(default_encoder, progress)
+        settings = {key: getattr(options, key) for key in _ENGINE_OPTIONS}
+        model = cls(loaded.lm, loaded.tokenizer, chosen, **settings)
+        model.engine.origin = loaded.origin
+        model.engine.suggested_dtype = loaded.suggested_dtype
+        model.engine.has_base_tokenizer = not (saved and saved.has(TOKENIZER))
+        model.engine.encoder = own_encoder
+        model.engine.default_encoder = default_encoder
+        if saved:
+            model._restore(saved, options, is_as_saved)
         return model
 
     def save_pretrained(
@@ -144,7 +197,7 @@ class AutoBatchICL:
         Example:
             >>> model.save_pretrained("router")
         """
-        self._learner.snapshot(self._predictor, include_examples, include_state).save(folder)
+        writing.save(folder, partial(self._write, include_examples=include_examples, include_state=include_state))
 
     def push_to_hub(
         self,
@@ -172,9 +225,8 @@ class AutoBatchICL:
         Example:
             >>> model.push_to_hub("your-name/router")  # doctest: +SKIP
         """
-        url = self._learner.snapshot(self._predictor, include_examples, include_state).push(
-            repo_id, private, token, commit_message
-        )
+        write = partial(self._write, include_examples=include_examples, include_state=include_state)
+        url = writing.push(repo_id, write, private, token, commit_message)
         if self._predictor and not include_examples:
             warnings.warn(
                 "The examples were not uploaded, so whoever loads this model calls fit first. "
@@ -195,37 +247,49 @@ class AutoBatchICL:
         Example:
             >>> model.with_aggregator("mean").fit(texts, labels)
         """
-        return with_learner(self, self._learner.with_aggregator(aggregator))
+        other = copy.copy(self)
+        other.aggregator = self._checked(aggregator)
+        other._predictor = other._saved = None
+        if aggregator is not self.aggregator:  # the figures of a run hold only for the aggregator that it gave
+            other.training = None
+        return other
+
+    def without_training(self) -> Self:
+        """An unfitted model with the default aggregator, on the same LM with no adapter."""
+        other = self.with_aggregator("auto")
+        other.engine = self.engine.without_adapter()
+        other.trained_rows = frozenset()
+        return other
+
+    @property
+    def predictor_(self) -> LMPredictor:
+        """As for any `Model`."""
+        return cast(LMPredictor, super().predictor_)
 
     @property
     def route(self) -> str:
         """How the LM is run: "packed" or "cached", which both encode each example once, or "plain"."""
-        return self._learner.engine.choice[0]
+        return self.engine.choice[0]
 
     @property
     def route_reason(self) -> str:
         """Why no faster route is taken."""
-        return self._learner.engine.choice[1]
-
-    @property
-    def classes_(self) -> np.ndarray:
-        """The caller's own label values, sorted."""
-        return predictor_of(self, *LABELLING, "spans").task.class_array()
+        return self.engine.choice[1]
 
     @property
     def examples_(self) -> list[Example]:
         """Each example's `text` and `label`, in the caller's order, which `remove_examples` counts by."""
-        return predictor_of(self).task.listed()
+        return self.predictor_.task.listed()
 
     @property
     def aggregator_(self) -> Aggregator:
         """The aggregator of the current fit."""
-        return predictor_of(self).aggregator
+        return self.predictor_.aggregator
 
     @property
     def state_(self) -> Any:
         """What that aggregator made of the examples, such as `state_.layer` for `mean`."""
-        return predictor_of(self).state
+        return self.predictor_.state
 
     def fit(
         self,
@@ -277,38 +341,36 @@ class AutoBatchICL:
         Example:
             >>> model.fit(["I was charged twice.", "The app crashes."], ["billing", "technical"])
         """
-        options = TaskOptions(kind, instruction, template, label_names, list_labels, descriptions, schema, label_order)
-        others = {"unlabelled": unlabelled, "off_topic": off_topic, "prior": prior}
-        task = self._learner.task(texts, labels, options, **others, new_classes=as_list(new_classes, "new_classes"))
-        task = task.with_picked(self._picked | (self._predictor.task.picked if self._predictor else set()))
+        spec = TaskSpec(kind, instruction, template, label_names, list_labels, descriptions, schema, label_order)
+        traffic = {"unlabelled": unlabelled, "off_topic": off_topic, "prior": prior}
+        new_classes = as_list(new_classes, "new_classes")
+        task = Task.parse(
+            texts, labels, spec, self.saved_spec, self.engine.warn_once, new_classes=new_classes, **traffic
+        )
+        earlier = self._predictor
+        task = task.with_picked(self._picked | (earlier.task.picked if earlier else set()))
         task.check_label_names()
         task.warn_of_contradictions()
-        fit, earlier = self._learner.fit(task), self._predictor
-        if earlier and earlier.calibration and not task.is_like(earlier.task):
-            self._predictor = None
-            warnings.warn("This is another task than was calibrated, so it has no promise yet.", stacklevel=2)
-        return self._refitted(fit)
+        fit = fit_predictor(self.engine, self.aggregator, task)
+        if earlier and earlier.calibration:
+            if task.is_like(earlier.task):
+                return self._keep(fit.with_calibration(earlier.calibration.without_threshold()))
+            warnings.warn("This is another task than was calibrated, so it has no threshold yet.", stacklevel=2)
+        return self._keep(fit)
 
-    def add_examples(self, texts: Texts, labels: Iterable[Any], *, new_classes: Collection[Any] = ()) -> Self:
-        """Append examples. A text that is an example already keeps its place, and takes the new label.
+    def fit_task(self, task: Task) -> Self:
+        """As for any `Model`. An unfitted one takes what it can from the save that it was loaded from."""
+        if self._predictor:
+            return super().fit_task(task)
+        if self._saved and self._saved.task is not None:
+            return self._keep(self._fit_from_save(task, self._saved, self._saved.task))
+        return self._keep(fit_predictor(self.engine, self.aggregator, task))
 
-        The LM reads only what has changed, which with a new class is everything.
-
-        Args:
-            texts: As in `fit`.
-            labels: Likewise. One that differs from a class only by case, spacing or a likely typo is refused.
-            new_classes: Such labels that are meant as classes of their own.
-
-        Returns:
-            This model.
-
-        Example:
-            >>> model.add_examples(["My voucher was not taken off."], ["billing"])
-        """
-        fit = predictor_of(self)
-        task = fit.task.corrected(texts, labels, as_list(new_classes, "new_classes")).with_picked(self._picked)
-        task.warn_of_contradictions(start=len(fit.task))
-        return self._refitted(self._learner.fit(task, fit.aggregator, fit))
+    def identity(self, task: Task | None = None) -> dict[str, Any]:
+        """As for any `Model`. It needs no fit."""
+        if task is None:
+            return self.predictor_.identity()
+        return identify(self.engine, resolve(self.aggregator, task.kind), task)
 
     def suggest(self, texts: Texts, count: int = 16) -> list[int]:
         """Choose the next texts to label: those that cover the rest, and after a fit, those that are in doubt.
@@ -326,11 +388,23 @@ class AutoBatchICL:
         Example:
             >>> model.suggest(texts, 4)
         """
-        task, texts = self._predictor.task if self._predictor else None, as_list(texts, "texts")
+        task = self._predictor.task if self._predictor else None
+        texts = as_list(texts, "texts")
         read = task.read_texts(texts) if task else read_texts(texts, tuple(field_names(texts)))
-        suggestions = selection.suggest(self._learner, read, operator.index(count), task)
+        suggestions = self.choose_rows(read, operator.index(count), task)
         self._picked |= {row_digest(read[row]) for row, is_random in suggestions if not is_random}
         return [row for row, _ in suggestions]
+
+    def choose_rows(
+        self,
+        texts: Sequence[Fields],
+        count: int,
+        task: Task | None,
+        skipped: Collection[Fields] = (),
+        sample_rows: int = selection.SAMPLE_ROWS,
+    ) -> list[selection.Suggestion]:
+        """`suggest`, for labels that are kept elsewhere: each row with whether it was drawn at random."""
+        return selection.suggest(self.engine, texts, count, task, skipped, sample_rows)
 
     def remove_examples(self, indices: Iterable[int]) -> Self:
         """Drop some examples. The rest keep their order.
@@ -344,85 +418,11 @@ class AutoBatchICL:
         Example:
             >>> model.remove_examples([0])
         """
-        fit = predictor_of(self)
+        fit = self.predictor_
         removed = set(example_positions(indices, len(fit.task)))
         kept = [index for index in range(len(fit.task)) if index not in removed]
         task = fit.task.with_examples([fit.task.texts[i] for i in kept], [fit.task.labels[i] for i in kept])
-        return self._refitted(self._learner.fit(task, fit.aggregator, fit))
-
-    def predict(self, texts: Texts, *, abstain: bool = False) -> Any:
-        """Label each text.
-
-        Args:
-            texts: As in `fit`.
-            abstain: Give None where the confidence is under the threshold of `calibrate`.
-
-        Returns:
-            An array of labels; for a multi-label task, a list of lists. A text that is too long to be read whole
-            gets None, and a warning says so.
-
-        Example:
-            >>> model.predict(["My card was declined."])
-        """
-        return self._predictions(texts, abstain=abstain).labels(self.classes_)
-
-    def predict_proba(self, texts: Texts) -> np.ndarray:
-        """Give each class's probability, assuming that some class fits.
-
-        Args:
-            texts: As in `fit`.
-
-        Returns:
-            [texts, classes], in the order of `classes_`. In a multi-label task, each label stands by itself. A text
-            that is too long to be read whole has NaN.
-
-        Example:
-            >>> model.predict_proba(["My card was declined."])
-        """
-        return self._predictions(texts).probabilities
-
-    def in_scope(self, texts: Texts) -> np.ndarray:
-        """Detect out-of-distribution texts.
-
-        Args:
-            texts: As in `fit`.
-
-        Returns:
-            [texts] The probability that any class fits.
-
-        Example:
-            >>> model.in_scope(["Will it rain tomorrow?"])
-        """
-        check_has_scope(predictor_of(self, *LABELLING).aggregator, "in_scope")
-        return np.asarray(self._predictions(texts, scope=True).scope)
-
-    def calibrate(
-        self, texts: Texts, labels: Iterable[Any], precision: float = 0.95, *, plot: drawing.Target = None
-    ) -> float:
-        """Set the threshold of `predict(abstain=True)`.
-
-        With 90% confidence, at least `precision` of those answers are right. The rows are kept with the examples.
-
-        Args:
-            texts: A random sample of real traffic, apart from the examples.
-            labels: Their labels, with None where no class fits.
-            precision: The share of the answers that must be right.
-            plot: A picture file for precision against the share answered.
-
-        Returns:
-            The share of texts that will be answered.
-
-        Example:
-            >>> model.calibrate(texts, labels, precision=0.9)
-        """
-        fit = predictor_of(self, *LABELLING)
-        rows = CalibrationSet.read(fit.task, texts, labels, precision, self._learner.training.rows | self._picked)
-        drawing.check(plot)
-        fit = self._learner.calibrated(fit, rows)
-        threshold = fit.abstention_threshold(plot)
-        assert threshold is not None
-        self._predictor = fit
-        return threshold.answered
+        return self.fit_task(task)
 
     def generate(self, texts: Texts, max_new_tokens: int | None = None, *, return_confidence: bool = False) -> Any:
         """Write an answer for each text, by greedy decoding.
@@ -441,7 +441,7 @@ class AutoBatchICL:
         Example:
             >>> model.fit(["hot", "early"], ["cold", "late"], kind="generation").generate(["heavy"], 8)
         """
-        predictions = predictor_of(self, "generation").predict(texts, max_new_tokens=max_new_tokens)
+        predictions = self.require("generation").predictor_.predict(texts, max_new_tokens=max_new_tokens)
         assert predictions.answers is not None and predictions.finished is not None
         warn_of_errors(predictions.errors, len(predictions))
         warn_of_unfinished(predictions.finished, predictions.errors, max_new_tokens)
@@ -460,7 +460,8 @@ class AutoBatchICL:
         Example:
             >>> model.fit(["Fly to Oslo."], [[{"start": 7, "end": 11, "label": "city"}]]).extract(["Fly to Rome."])
         """
-        predictor, texts = predictor_of(self, "spans", "generation"), as_list(texts, "texts")
+        predictor = self.require("spans", "generation").predictor_
+        texts = as_list(texts, "texts")
         if predictor.extractor is None:
             raise ValueError("No field of this model's answers is always a part of its text. Call generate.")
         predictions = predictor.predict(texts)
@@ -488,9 +489,14 @@ class AutoBatchICL:
         Example:
             >>> model.distill(texts).predict(["My card was declined."])
         """
-        fit = predictor_of(self, *LABELLING)
-        pool, teacher = distillation.pool_of(fit.task.read_texts(texts)), distillation.teacher_of(self._learner, fit)
-        return Student(distillation.distill(teacher, self._learner, pool, operator.index(answers), fine_tune))
+        fit = self.require(*LABELLING).predictor_
+        pool = distillation.pool_of(fit.task.read_texts(texts))
+        return Student(distillation.distill(Teacher(fit), pool, operator.index(answers), fine_tune))
+
+    def cascade(self, rows: Callable[[], Iterable[Fields]], agreement: float, student: Student | None = None) -> Model:
+        """A model for a file's `rows`, in which a student answers where it is sure. By default it is taught on them."""
+        teacher = Teacher(self.require(*LABELLING).predictor_)
+        return Model(distillation.build_cascade(teacher, rows, agreement, student.predictor_ if student else None))
 
     def latents(
         self,
@@ -514,7 +520,7 @@ class AutoBatchICL:
         Example:
             >>> model.latents(["My card was declined."], layers=[2])
         """
-        fit = predictor_of(self)
+        fit = self.predictor_
         read = Read(
             tuple(range(fit.lm.depth) if layers is None else map(operator.index, layers)),
             getattr(fit.aggregator.config, "last_tokens", 2) if last_tokens is None else last_tokens,
@@ -539,41 +545,71 @@ class AutoBatchICL:
         Example:
             >>> print(model.prompts("My card was declined.")["zero_shot"])
         """
-        return predictor_of(self, *LABELLING, "generation").prompts(text)
+        return self.require(*LABELLING, "generation").predictor_.prompts(text)
 
     def __sklearn_clone__(self) -> Self:
         return self  # as an estimator's parameter it is only read, and a copy of the LM could fill the memory
 
-    def _predictions(self, texts: Any, **wanted: Any) -> Predictions:
-        predictions = predictor_of(self, *LABELLING).predict(texts, **wanted)
-        warn_of_errors(predictions.errors, len(predictions))
-        return predictions
+    def _checked(self, aggregator: str | Aggregator) -> str | Aggregator:
+        check_choice(aggregator)
+        if isinstance(aggregator, Aggregator):
+            check_same(aggregator.saved_for, self.engine.backbone)
+        return aggregator
 
-    def _refitted(self, fit: LMPredictor) -> Self:
-        calibration = self._predictor.calibration if self._predictor else None
-        self._predictor = self._learner.calibrated(fit, calibration and calibration.without_threshold())
+    def _write(self, folder: Path, include_examples: bool, include_state: bool) -> dict[str, Any]:
+        """See `saved.writing.Writer`."""
+        if include_examples:
+            write_trained_rows(folder, self.trained_rows)
+        if self._predictor is None:
+            # Unless the caller has said, the task decides whether prompts are chats.
+            fields = write_engine(folder, self.engine, chat=self.engine.chat if self.engine.is_chat_stated else None)
+            if self.aggregator != "auto":
+                fields |= write_aggregator(
+                    folder, build_named(self.aggregator) if isinstance(self.aggregator, str) else self.aggregator
+                )
+            return fields | {"task": self.saved_spec, "training": self.training}
+        fit = self.predictor_
+        fields = write_aggregator(folder, fit.aggregator, fit.aggregator.choices(fit.state))
+        fields |= write_engine(folder, fit.lm.engine) | {"task": fit.task.saved_spec(), "training": self.training}
+        return fields | (write_examples(folder, fit, include_state) if include_examples else {})
+
+    def _restore(self, saved: SavedFolder, options: LoadOptions, is_as_saved: bool) -> None:
+        """`is_as_saved` tells whether the aggregator is the saved one."""
+        self._saved = saved
+        self._is_as_saved = is_as_saved
+        self.saved_spec = saved.config.task if options.saved_wording else None
+        self.trained_rows = saved.trained_rows
+        self.training = saved.config.training if is_as_saved else None
+        if saved.task is not None and options.saved_examples:
+            self.fit_task(saved.task)
+
+    def _fit_from_save(self, task: Task, saved: SavedFolder, saved_task: Task) -> LMPredictor:
+        """With as much of the saved state, choices and calibration as holds for this task and these models."""
+        aggregator = resolve(self.aggregator, task.kind, task.extras)
+        engine = choose_engine(self.engine, aggregator, task)
+        is_same_model = self._is_as_saved and has_saved_models(saved, engine)
+        if (summary := task.unlabelled_summary) and not (is_same_model and task.is_like(saved_task)):
+            # Of what unlabelled texts showed, only the class shares mean the same with other models or prompts.
+            task = task.with_traffic(replace(summary, arrays={"log_prior": summary.arrays["log_prior"]}))
+        accepted = set(saved_task.texts)
+        is_edited = not accepted.isdisjoint(task.texts) or task is saved_task
+        fit = fit_predictor(self.engine, aggregator, task, load_state(saved, engine) if is_edited else None, accepted)
+        # On other hardware, rounding could tip a choice such as the layer.
+        choices = saved.config.aggregator.choices if saved.config.aggregator else {}
+        if choices and is_same_model and is_edited and aggregator.choices(fit.state) != choices:
+            fit = fit.refit(task, aggregator.with_options(**choices))
+        if not (saved.calibration() and task.is_like(saved_task)):
+            return fit
+        is_unchanged = is_same_model and task.identity() == saved_task.identity()
+        return fit.with_calibration(saved.calibration(fit.identity() if is_unchanged else None))
+
+    def _keep(self, fit: Predictor) -> Self:
+        fit.trained_rows = self.trained_rows
+        self._predictor = fit
         return self
 
 
-# The layers above reach into a model through these alone.
-
-
-def learner_of(model: AutoBatchICL) -> Learner:
-    return model._learner
-
-
-def with_learner(model: Model, learner: Learner) -> Model:
-    other = copy.copy(model)
-    other._learner, other._predictor = learner, None
-    return other
-
-
-def predictor_of(model: AutoBatchICL, *kinds: Kind) -> LMPredictor:
-    if (fit := model._predictor) is None:
-        raise NotFittedError("This model has no examples yet. Call fit(texts, labels) first.")
-    if kinds and fit.task.kind.name not in kinds:
-        if fit.task.kind.multilabel and "classification" in kinds:
-            raise NotFittedError("This needs a task with one label for each text, and the model's has several.")
-        method = fit.task.kind.method
-        raise NotFittedError(f"This model is fitted for {fit.task.kind}. Call {method}, or fit with kind={kinds[0]!r}.")
-    return fit
+def _names_saved_class(choice: str | Aggregator, saved: SavedFolder) -> bool:
+    """Whether it is "module:Class" for the saved aggregator, which then keeps its weights."""
+    name = saved.config.aggregator and saved.config.aggregator.name
+    return isinstance(choice, str) and choice != name and import_choice(choice) == name

@@ -8,13 +8,13 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from batchicl.cli.output import ERROR, OutputColumns, OutputOptions
 from batchicl.data.table import is_blank
 from batchicl.data.writing import unused_names
-from batchicl.format.folder import Found
 from batchicl.options import LoadOptions
-from batchicl.prediction.predictor import Predictor
-from batchicl.student.predictor import StudentPredictor
+from batchicl.prediction.model import Model
+from batchicl.prediction.output import ERROR, OutputColumns, OutputOptions
+from batchicl.saved.folder import SavedFolder, locate
+from batchicl.student.student import StudentPredictor
 
 
 class BatchPredictor:
@@ -30,9 +30,12 @@ class BatchPredictor:
     """
 
     def __init__(self, model: str | os.PathLike[str], columns: str | Sequence[str] = (), **options: Any) -> None:
-        self.model, self.columns = os.fspath(model), [columns] if isinstance(columns, str) else list(columns)
+        self.model = os.fspath(model)
+        self.columns = [columns] if isinstance(columns, str) else list(columns)
         self.options: dict[str, Any] = {"progress": False} | options
-        self._found = Found.at(model, LoadOptions(**self.options))  # so that a wrong name is refused at once
+        self._saved = SavedFolder.find(
+            locate(model, LoadOptions(**self.options))
+        )  # so that a wrong name is refused at once
 
     def __getstate__(self) -> dict[str, Any]:
         """`datasets` keys its cache by this, so it has the config with its checksums, and not what was loaded."""
@@ -41,8 +44,10 @@ class BatchPredictor:
     def __call__(self, batch: Any) -> Any:
         # `datasets` hands over a view of a table, and would type each new column by its first batch.
         batch = getattr(batch, "pa_table", batch)
-        output, is_arrow = self._output, isinstance(batch, pa.Table)
-        titles, task = batch.column_names if is_arrow else list(batch.keys()), output.predictor.task
+        output = self._output
+        is_arrow = isinstance(batch, pa.Table)
+        titles = batch.column_names if is_arrow else list(batch.keys())
+        task = output.predictor.task
         wanted = self.columns or list(task.template.fields)
         if not set(wanted) <= set(titles) or len(wanted) != len(task.template.fields):
             raise ValueError(f"The model reads {list(task.template.fields)}. Name as many of {titles} with columns=.")
@@ -61,11 +66,8 @@ class BatchPredictor:
 
     @cached_property
     def _output(self) -> OutputColumns:
-        predictor: Predictor
-        if self._found.is_student:
-            predictor = StudentPredictor.load(self._found)
-        else:
-            from batchicl.auto import AutoBatchICL, predictor_of
+        if self._saved and self._saved.is_student:
+            return OutputColumns(Model(StudentPredictor.load(self._saved)), OutputOptions())
+        from batchicl.auto import AutoBatchICL
 
-            predictor = predictor_of(AutoBatchICL.from_pretrained(self.model, **self.options))
-        return OutputColumns(predictor, OutputOptions())
+        return OutputColumns(AutoBatchICL.from_pretrained(self.model, **self.options), OutputOptions())

@@ -11,14 +11,14 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
 from batchicl.aggregators import Aggregator
-from batchicl.auto import AutoBatchICL, learner_of, predictor_of
+from batchicl.auto import AutoBatchICL
 from batchicl.options import DEFAULT_MODEL
-from batchicl.student.student import Texts
+from batchicl.prediction.model import Texts
 from batchicl.task.inputs import as_list, is_several, refuse_errors
-from batchicl.task.kinds.multi_label import from_indicators
-from batchicl.task.options import Kind
+from batchicl.task.kinds import from_indicators
 from batchicl.task.ordering import categories_of
 from batchicl.task.prior import Prior
+from batchicl.task.spec import Kind
 
 
 class BatchICLClassifier(ClassifierMixin, BaseEstimator):
@@ -50,21 +50,27 @@ class BatchICLClassifier(ClassifierMixin, BaseEstimator):
         prior: Prior | None = None,
         new_classes: Collection[Any] = (),
     ) -> None:
-        self.model, self.aggregator = model, aggregator
-        self.instruction, self.template = instruction, template
-        self.label_names, self.label_order, self.list_labels = label_names, label_order, list_labels
-        self.descriptions, self.prior, self.new_classes = descriptions, prior, new_classes
+        self.model = model
+        self.aggregator = aggregator
+        self.instruction = instruction
+        self.template = template
+        self.label_names = label_names
+        self.label_order = label_order
+        self.list_labels = list_labels
+        self.descriptions = descriptions
+        self.prior = prior
+        self.new_classes = new_classes
 
     def fit(self, X: Texts, y: Any, unlabelled: Texts | None = None, off_topic: Texts | None = None) -> Self:
         base = self.model
         if not isinstance(base, AutoBatchICL):
-            base = _loaded(os.fspath(base), _modified(base))
+            base = _load(os.fspath(base), _last_change(base))
         options = {name: value for name, value in self.get_params(False).items() if name not in ("model", "aggregator")}
         matrix = from_indicators(y)
         # A data set's column has the labels' names, and a Categorical their order.
         y = y if matrix or hasattr(y, "features") or categories_of(y) else as_list(y, "labels")
         kind: Kind = "multi_label" if matrix or any(map(is_several, y)) else "classification"
-        model = base.with_aggregator(learner_of(base).aggregator if self.aggregator == "auto" else self.aggregator)
+        model = base.with_aggregator(base.aggregator if self.aggregator == "auto" else self.aggregator)
         self.model_ = model.fit(X, y, **options, kind=kind, unlabelled=unlabelled, off_topic=off_topic)
         classes = self.model_.classes_
         self._columns = matrix and [list(classes).index(label) for label in matrix[1]]
@@ -77,7 +83,7 @@ class BatchICLClassifier(ClassifierMixin, BaseEstimator):
 
     def predict(self, X: Texts) -> Any:
         check_is_fitted(self)
-        predictions = predictor_of(self.model_).predict(X)
+        predictions = self.model_.predictor_.predict(X)
         refuse_errors(predictions.errors)
         return predictions.chosen[:, self._columns].astype(int) if self._columns else predictions.labels(self.classes_)
 
@@ -92,11 +98,11 @@ class BatchICLClassifier(ClassifierMixin, BaseEstimator):
         return tags
 
 
-def _modified(name: str | os.PathLike[str]) -> int:
+def _last_change(name: str | os.PathLike[str]) -> int:
     """So that a folder that was saved again is loaded again."""
     return os.stat(name).st_mtime_ns if os.path.isdir(name) else 0
 
 
 @lru_cache(maxsize=2)
-def _loaded(name: str, modified: int) -> AutoBatchICL:
+def _load(name: str, modified: int) -> AutoBatchICL:
     return AutoBatchICL.from_pretrained(name)

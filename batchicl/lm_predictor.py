@@ -1,27 +1,29 @@
 """The predictor that scores with an LM and an aggregator. It is the outcome of one `fit`."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from batchicl.aggregators.base import Aggregator
+from batchicl.aggregators.base import Aggregator, check_has_scope, identity_of, resolve
 from batchicl.aggregators.tagger.aggregator import TaggerAggregator
-from batchicl.prediction.abstention import AbstentionThreshold
+from batchicl.options import MULTILINGUAL_ENCODER, takes_default_encoder
+from batchicl.prediction.calibration import AbstentionThreshold
 from batchicl.prediction.extraction import Extractor
 from batchicl.prediction.predictions import Predictions, Scores
 from batchicl.prediction.predictor import Predictor, Request, Result, Work
 from batchicl.protocol import Query
 from batchicl.task.inputs import refuse_errors, warn_of_empty
-from batchicl.task.prior import Prior
+from batchicl.task.prior import Prior, unequal_classes
 from batchicl.task.structured import as_answer
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
 from batchicl.utils import autocast, drawing
+from batchicl.utils.hashing import package_digest
 from batchicl.wrappers.binding import MIN_NEW_TOKENS, BoundTask
 from batchicl.wrappers.decoding import decode
 from batchicl.wrappers.engine import Engine
@@ -33,7 +35,7 @@ MIN_CHARACTERS = 200
 
 
 class LMPredictor(Predictor):
-    """Get a model's with `auto.predictor_of`.
+    """An LM and an aggregator on one task. Making one runs no example through the LM; `fit` does.
 
     Attributes:
         lm, examples: What the aggregator was given, as in `protocol`.
@@ -43,32 +45,52 @@ class LMPredictor(Predictor):
 
     lm: TaskLM
 
-    @autocast.suspended()
-    def __init__(
-        self,
-        engine: Engine,
-        aggregator: Aggregator,
-        task: Task,
-        earlier: "LMPredictor | Mapping[str, Tensor] | None" = None,
-    ) -> None:
-        """An `earlier` fit, or its saved state, lends what it got from the LM."""
+    def __init__(self, engine: Engine, aggregator: Aggregator, task: Task, accepted: Container[Fields] = ()) -> None:
+        """Examples that were `accepted` before are never refused for their length."""
         super().__init__(task, passages=aggregator.uses_passages, exact_matches=aggregator.uses_exact_matches)
-        self.support.prior = default_prior(task, aggregator)
-        self.aggregator, self.progress = aggregator, engine.progress
-        self.bound = BoundTask(engine, self.support, aggregator.reads_whole_texts)
-        self.lm, self.examples, self.places = self.bound.lm, self.bound.examples, self.bound.places[: len(task)]
-        with self.lm.fitting_after(earlier if isinstance(earlier, Mapping) or earlier is None else earlier.lm):
-            self.state = aggregator.to(self.lm.device).fit(self.lm, self.examples)
+        self.support = replace(self.support, prior=default_prior(task, aggregator))
+        self.base_engine = engine
+        self.aggregator = aggregator
+        self.progress = engine.progress
+        rows = {row for row, text in enumerate(task.texts) if text in accepted}
+        self.bound = BoundTask(
+            choose_engine(engine, aggregator, task), self.support, aggregator.reads_whole_texts, rows
+        )
+        self.lm = self.bound.lm
+        self.examples = self.bound.examples
+        self.places = self.bound.places[: len(task)]
+
+    @autocast.suspend()
+    def fit(self, earlier: TaskLM | Mapping[str, Tensor] | None = None) -> Self:
+        """An `earlier` fit, or its saved state, lends what it got from the LM."""
+        with self.lm.fitting_after(earlier):
+            self.state = self.aggregator.to(self.lm.device).fit(self.lm, self.examples)
             self.extractor = self._extractor()
-            self.passages = aggregator.passage_selector(self.state) or self.passages
-            self.label_threshold = aggregator.threshold(self.state)
-            if "prior" in aggregator.extras:
-                self.log_prior = np.zeros(len(task.classes))
+            self.passages = self.aggregator.passage_selector(self.state) or self.passages
+            self.label_threshold = self.aggregator.threshold(self.state)
+            if "prior" in self.aggregator.extras:
+                self.log_prior = np.zeros(len(self.task.classes))
             with self.lm.caching():  # the aggregator may have read the unlabelled texts already
                 self.unlabelled_summary = self._summary()
+        return self
+
+    def refit(self, task: Task, aggregator: Aggregator | None = None) -> "LMPredictor":
+        other = fit_predictor(self.base_engine, aggregator or self.aggregator, task, self.lm, set(self.task.texts))
+        other.trained_rows = self.trained_rows
+        return other
+
+    def check_task(self, task: Task) -> None:
+        super().check_task(task)
+        LMPredictor(self.base_engine, self.aggregator, task, set(self.task.texts))  # which refuses an overlong example
+
+    def check_has_scope(self, what: str) -> None:
+        check_has_scope(self.aggregator, what)
+
+    def identity(self) -> dict[str, Any]:
+        return identify(self.base_engine, self.aggregator, self.task)
 
     @torch.no_grad()
-    @autocast.suspended()
+    @autocast.suspend()
     def score(self, texts: Sequence[Fields], details: bool = False) -> Scores:
         queries = list(map(Query, texts))
         if not details:
@@ -76,19 +98,20 @@ class LMPredictor(Predictor):
         logits, scope, similarity = map(_array, self.aggregator.assess(self.lm, self.state, queries))
         return Scores(logits, scope, similarity[:, self.bound.places] if similarity.shape[1] else None)
 
-    @autocast.suspended()
+    @autocast.suspend()
     def logits(self, queries: Sequence[Query]) -> Tensor:
         """The aggregator's own [queries, candidates], with gradients if those are enabled."""
-        return _checked(self.aggregator(self.lm, self.state, queries))
+        return _check_finite(self.aggregator(self.lm, self.state, queries))
 
     @torch.no_grad()
-    @autocast.suspended()
+    @autocast.suspend()
     def answer(self, texts: Sequence[Fields], request: Request) -> Predictions:
         if self.task.kind.has_classes:
             return super().answer(texts, request)
         if self.extractor and self.task.kind.has_spans:
             return self.extractor.spans(texts)
-        reserved, table = request.max_new_tokens or self.bound.room_to_answer, None
+        reserved = request.max_new_tokens or self.bound.room_to_answer
+        table = None
         if self._decodes:
             table = decode(self.lm, self.logits, reserved, request.max_new_tokens, texts)
         table = self.extractor.answers(texts, table) if self.extractor else table
@@ -110,7 +133,7 @@ class LMPredictor(Predictor):
         return logits
 
     @torch.no_grad()
-    @autocast.suspended()
+    @autocast.suspend()
     def collect(
         self,
         work: Callable[[Sequence[Query]], Tensor],
@@ -124,7 +147,8 @@ class LMPredictor(Predictor):
         Work that runs the LM by itself, and not through the aggregator, gives the `passes` that a query takes.
         With no texts, the other axes are `empty`, if that is given.
         """
-        texts, results = self.task.read_texts(texts), torch.empty(0, *empty)
+        texts = self.task.read_texts(texts)
+        results = torch.empty(0, *empty)
         if not texts and not empty:
             raise ValueError("There are no texts.")
         warn_of_empty(texts)
@@ -138,7 +162,8 @@ class LMPredictor(Predictor):
         return results
 
     def prompts(self, text: Any) -> dict[str, Any]:
-        (query,), prompter = map(self.support.shared.without, self.task.read_texts([text])), self.lm.prompter
+        (query,) = map(self.support.shared.without, self.task.read_texts([text]))
+        prompter = self.lm.prompter
         return {"zero_shot": prompter.text((), query), "one_shot": [prompter.text((at,), query) for at in self.places]}
 
     def abstention_threshold(self, plot: drawing.Target = None) -> AbstentionThreshold | None:
@@ -163,10 +188,8 @@ class LMPredictor(Predictor):
         self, work: Work[Result], batch: dict[int, Fields], errors: dict[int, str]
     ) -> Iterator[tuple[list[int], Result]]:
         """Out of memory, it gives up the routes' batch size first, then its own, and last the one text."""
-        result, items = (
-            in_smaller_batches(self.lm.engine.backbone, lambda: work(list(batch.values()))),
-            list(batch.items()),
-        )
+        result = in_smaller_batches(self.lm.engine.backbone, lambda: work(list(batch.values())))
+        items = list(batch.items())
         if result is not None:
             yield list(batch), result
         elif half := len(items) // 2:
@@ -188,8 +211,10 @@ class LMPredictor(Predictor):
             return Extractor(self.task, partial(self.aggregator.extract, self.lm, self.state))
         if not self.aggregator.copies_fields or torch.is_grad_enabled() or not (copied := self.task.copied_fields):
             return None
-        order, tagger = np.argsort(self.bound.places), TaggerAggregator.default().to(self.lm.device).eval()
-        queries, spans = [Query(self.task.texts[at]) for at in order], [copied.spans[at] for at in order]
+        order = np.argsort(self.bound.places)
+        tagger = TaggerAggregator.default().to(self.lm.device).eval()
+        queries = [Query(self.task.texts[at]) for at in order]
+        spans = [copied.spans[at] for at in order]
         return Extractor(
             self.task,
             partial(tagger.extract, self.lm, tagger.fit(self.lm, replace(self.examples, queries=queries, spans=spans))),
@@ -202,11 +227,64 @@ class LMPredictor(Predictor):
 
     def _summary(self) -> dict[str, Tensor]:
         """What a save keeps in place of the unlabelled texts."""
-        summary, task = self.aggregator.summarise_unlabelled(self.state), self.support
+        summary = self.aggregator.summarise_unlabelled(self.state)
+        task = self.support
         if not task.has_unlabelled or not (summary or self.aggregator.calibrated or task.prior == "unlabelled"):
             return {}
         log_prior = self.estimated_log_prior if task.kind.single_label else None
         return {"log_prior": torch.zeros(len(task.classes)) if log_prior is None else torch.tensor(log_prior)} | summary
+
+
+@torch.no_grad()
+def fit_predictor(
+    engine: Engine,
+    choice: str | Aggregator,
+    task: Task,
+    earlier: TaskLM | Mapping[str, Tensor] | None = None,
+    accepted: Container[Fields] = (),
+) -> LMPredictor:
+    """For answering. Training calls `LMPredictor.fit` itself, with gradients."""
+    aggregator = resolve(choice, task.kind, task.extras).eval()
+    if not aggregator.is_trained:
+        if not aggregator.was_saved:
+            raise ValueError(
+                f"This {type(aggregator).__name__} has no trained weights. Train them with batchicl train and load the "
+                "result, or choose an aggregator that needs none, such as 'auto' or 'mean'."
+            )
+        engine.warn_once(f"This {type(aggregator).__name__} has its initial weights: training taught it nothing.")
+    is_undecided = task.prior is None and default_prior(task, aggregator) == "balanced"
+    if is_undecided and (remark := unequal_classes(task.sizes())):
+        engine.warn_once(remark, topic="unequal classes")
+    predictor = in_smaller_batches(
+        engine.backbone, lambda: LMPredictor(engine, aggregator, task, accepted).fit(earlier)
+    )
+    if predictor is None:
+        raise MemoryError("The examples do not fit in memory. Use fewer or shorter ones, or a smaller model.")
+    return predictor
+
+
+def choose_engine(engine: Engine, aggregator: Aggregator, task: Task) -> Engine:
+    """With the prompts and the encoder that suit the aggregator and the task."""
+    if aggregator.prefers_plain_prompts:
+        engine = engine.with_plain_prompts
+    if not aggregator.uses_encoder:
+        return engine
+    if takes_default_encoder(len(task.classes), len(task.template.fields)):
+        engine = engine.with_default_encoder
+    if engine.encoder and not engine.encoder.can_read([task.texts[at] for at in task.content_order()]):
+        engine.warn_once(
+            f"The encoder {engine.encoder.origin} is not used, since it does not know the examples' script. For "
+            f"a better in_scope, pass encoder={MULTILINGUAL_ENCODER!r} (--encoder)."
+        )
+        return engine.without_encoder
+    return engine
+
+
+def identify(engine: Engine, aggregator: Aggregator, task: Task) -> dict[str, Any]:
+    """All that answers depend on. A threshold, cached answers and an unfinished job hold only while it is the same."""
+    of_task = replace(task, prior=default_prior(task, aggregator)).identity()
+    of_code = {"the aggregator": identity_of(aggregator), "the version of batchicl": package_digest()}
+    return choose_engine(engine, aggregator, task).identity() | of_task | of_code
 
 
 def default_prior(task: Task, aggregator: Aggregator) -> Prior | None:
@@ -221,11 +299,11 @@ def default_prior(task: Task, aggregator: Aggregator) -> Prior | None:
     return "unlabelled" if task.has_unlabelled and all(task.sizes().values()) else aggregator.prior or "balanced"
 
 
-def _checked(values: Tensor) -> Tensor:
+def _check_finite(values: Tensor) -> Tensor:
     if values.isnan().any():
         raise FloatingPointError("The model's scores are not numbers. If it runs in float16, use another dtype.")
     return values
 
 
 def _array(values: Tensor) -> np.ndarray:
-    return _checked(values.float().cpu()).numpy()
+    return _check_finite(values.float().cpu()).numpy()

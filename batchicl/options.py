@@ -38,13 +38,14 @@ class LoadOptions:
     # It has no flag, because other users can see a command line.
     token: str | bool | None = _option(None, "for the Hub (default: that of `hf auth login` or HF_TOKEN)", name=None)
     cache_dir: str | os.PathLike[str] | None = _option(None, "where downloads and the disk cache are kept")
-    disk_cache: bool = _option(True, "keeping features and answers of your texts on disk", name="--no-disk-cache")
+    disk_cache: bool = _option(True, "the disk cache of your texts' features and answers", name="--no-disk-cache")
     subfolder: str | None = _option(None, "the model's folder within its repo")
     local_files_only: bool = _option(False, "use the cache, and never ask the Hub")
     trust_remote_code: bool = _option(False, "run the code that comes with an LM")
     saved_wording: bool = _option(
         True, "a saved task's wording as the default for new examples", name="--no-saved-wording"
     )
+    saved_examples: bool = _option(True, "fit the saved examples, if there are any", name=None)
     base_model: str | os.PathLike[str] | None = _option(None, "where a saved model's LM is now")
     route: str = _option("auto", "how the LM is run (default: the fastest exact way)", choices=ROUTES)
     chat: bool | None = _option(

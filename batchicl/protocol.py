@@ -68,8 +68,6 @@ class Examples:
     """[classes] Each one's place, from 0, where there are three or more and they may be ordered."""
     order_is_stated: bool = False
     """If not, `class_ranks` only says that the labels are numbers, which may be ids."""
-    self_training: bool = False
-    """Whether `unlabelled` comes from a save of format 2, whose answers rest on guessed labels for those texts."""
 
     def __len__(self) -> int:
         return len(self.queries)
@@ -164,7 +162,7 @@ class LM(Protocol):
     def example_key(self, example: int) -> Any:
         """JSON data that is the same for an example in any fit."""
 
-    def recalled(
+    def cached(
         self, keys: Sequence[Any], compute: Callable[[list[int]], Sequence[Tensor]], bare: bool = False
     ) -> Sequence[Tensor]:
         """Tensors with a row for each key. In `fit`, rows that an earlier fit or a save had are not computed again.
@@ -174,7 +172,7 @@ class LM(Protocol):
         """
 
     def caching(self) -> AbstractContextManager[None]:
-        """A context in which `recalled` computes each row once, and no save gets it. Read unlabelled texts in it."""
+        """A context in which `cached` computes each row once, and no save gets it. Read unlabelled texts in it."""
 
     def encode(self, context: Context, examples: Sequence[int] | None = None) -> None:
         """Cache these examples (default: all) now, rather than in the first `run` that needs them."""

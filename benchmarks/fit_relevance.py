@@ -28,7 +28,6 @@ from batchicl import AutoBatchICL
 from batchicl.aggregators.reader import relevance
 from batchicl.aggregators.reader.features import Features
 from batchicl.aggregators.reader.relevance import LatentPassageSelector
-from batchicl.auto import learner_of
 from batchicl.data.tasks import Rows, TaskData
 from batchicl.prediction.boilerplate import WEIGHTS_FILE, relevance_weights, term_rows
 from batchicl.task.sentences import sentences
@@ -146,7 +145,7 @@ def messages(rows, chance):
 
 @cache
 def loaded(size):
-    return learner_of(AutoBatchICL.from_pretrained(f"HuggingFaceTB/SmolLM2-{size}", dtype="float32", progress=False))
+    return AutoBatchICL.from_pretrained(f"HuggingFaceTB/SmolLM2-{size}", dtype="float32", progress=False)
 
 
 class Setting:

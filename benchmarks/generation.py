@@ -13,9 +13,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 from batchicl import AutoBatchICL
 from batchicl.aggregators import NearestAggregator
-from batchicl.analysis.cells import Cell
-from batchicl.analysis.metrics import measures
-from batchicl.auto import predictor_of
+from batchicl.analysis.cells import RunResult, measures
 from batchicl.data.tasks import TaskData
 
 SHOTS, STOCK_BATCH, MEAN_EXAMPLES = 6, 16, 6
@@ -33,7 +31,7 @@ class SideBySide(NearestAggregator):
 
 def ours(loaded, task, examples, aggregator, constrained=True):
     labels = examples.given_labels if constrained else list(map(str, examples.labels))
-    fit = predictor_of(loaded.with_aggregator(aggregator).fit(examples.texts, labels, **task.fit_options))
+    fit = loaded.with_aggregator(aggregator).fit(examples.texts, labels, **task.fit_options).predictor_
     return lambda texts, tokens: fit.predict(texts, max_new_tokens=tokens).strings()
 
 
@@ -98,7 +96,7 @@ def main() -> None:
             generate, start = METHODS[name](loaded, task, examples), time.perf_counter()
             answers = generate(test.texts, tokens)
             milliseconds = 1000 * (time.perf_counter() - start)
-            results[name] = measures(Cell(task.name, name, 0, 0, [], test.labels, answers, 0, 0))
+            results[name] = measures(RunResult(task.name, name, 0, 0, [], test.labels, answers, 0, 0))
             written = sum(map(len, loaded.tokenizer(answers).input_ids))
             results[name] |= {"ms a query": milliseconds / len(test), "ms a token": milliseconds / max(written, 1)}
         print(pd.DataFrame(results).T.rename_axis(task.name).to_markdown(floatfmt=".1f"), end="\n\n", flush=True)

@@ -17,7 +17,6 @@ from sklearn.metrics import f1_score
 
 from batchicl import AutoBatchICL, selection
 from batchicl.aggregators.reader.features import Features, LabelledFeatures
-from batchicl.auto import learner_of, predictor_of
 from batchicl.data.tasks import TaskData
 from batchicl.protocol import Query
 from batchicl.task.unlabelled import RANDOM_ONE_IN
@@ -30,7 +29,7 @@ class Setting:
     def __init__(self, model, task, cache):
         pool, test = task.pool().first(POOL), task.test.first(TEST)
         examples = task.draw(1, 0)
-        fit = predictor_of(model.fit(examples.texts, examples.labels, **task.fit_options))
+        fit = model.fit(examples.texts, examples.labels, **task.fit_options).predictor_
         self.reader, self.wordings = fit.aggregator, fit.aggregator.labelled_features(fit.state).wordings
         self.texts, self.size = fit.task.read_texts(pool.texts + test.texts), len(pool)
         self.targets = torch.tensor([fit.task.classes.index(label) for label in pool.labels + test.labels])
@@ -42,7 +41,7 @@ class Setting:
 
         tensors = cached_tensors(cache / f"{task.name}.safetensors", read)
         self.features = Features(self.texts, *map(tensors.get, "abcd"))
-        self.states = selection._states(learner_of(model), self.texts[: self.size])
+        self.states = selection._states(model, self.texts[: self.size])
 
     def probabilities(self, examples, queries):
         """[queries, all classes]"""
@@ -72,7 +71,7 @@ class Setting:
             )
         return [rows[at] for at in labelled]
 
-    def judged(self, examples):
+    def measure(self, examples):
         test = list(range(self.size, len(self.texts)))
         answers, truth = self.probabilities(examples, test).argmax(1), self.targets[test]
         return {
@@ -99,7 +98,7 @@ def main():
         for draw in range(flags.draws):
             rows = random.Random(draw).sample(range(setting.size), min(DRAWN, setting.size))
             for name, examples in {"random": rows[:LABELS], "suggested": setting.suggested(rows)}.items():
-                results.append({"task": task.name, "labels": name} | setting.judged(examples))
+                results.append({"task": task.name, "labels": name} | setting.measure(examples))
     table = pd.DataFrame(results)
     table.to_json(flags.cache / "draws.json")
     print(table.pivot_table("macro-F1", "labels", "task", margins=True).to_markdown(floatfmt=".1f"))

@@ -20,7 +20,6 @@ from transformers import AutoModelForTokenClassification, AutoTokenizer, get_lin
 
 from batchicl import AutoBatchICL
 from batchicl.aggregators.tagger.aggregator import in_words
-from batchicl.auto import predictor_of
 from batchicl.data.spans import tagged_spans
 from batchicl.data.tasks import TaskData
 from batchicl.prediction.metrics import calibration_error
@@ -50,7 +49,7 @@ def accuracy(task, draws, flags):
         task.test.given_labels,
     )
     for name, examples in draws:
-        with predictor_of(model.fit(texts_of(examples), examples.given_labels)).lm.caching(cache):
+        with model.fit(texts_of(examples), examples.given_labels).predictor_.lm.caching(cache):
             found = model.extract(texts_of(task.test))
         right = as_set(truth)
         scores, hits = np.array(

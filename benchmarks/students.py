@@ -20,11 +20,11 @@ from sklearn.pipeline import make_pipeline, make_union
 from sklearn.preprocessing import FunctionTransformer
 
 from batchicl import AutoBatchICL, Student
-from batchicl.auto import learner_of, predictor_of
 from batchicl.data.tasks import TaskData
 from batchicl.options import DEFAULT_MODEL
 from batchicl.student import cascade, distillation
-from batchicl.student.predictor import StudentPredictor
+from batchicl.student.student import StudentPredictor
+from batchicl.student.teacher import Teacher
 
 
 def rate(predict, texts):
@@ -77,24 +77,24 @@ def main():
     model = AutoBatchICL.from_pretrained(flags.model, progress=False).fit(
         examples.texts, examples.labels, **task.fit_options
     )
-    learner, fit, truth = learner_of(model), predictor_of(model), np.array(test.labels)
+    learner, fit, truth = model, model.predictor_, np.array(test.labels)
     teacher, file, queries = (
-        distillation.teacher_of(learner, fit),
+        Teacher(fit),
         fit.task.read_texts(texts),
         fit.task.read_texts(test.texts),
     )
     student = Student(distillation.distill(teacher, learner, distillation.pool_of(file), flags.answers))
     taught = sorted(teacher.asked)
-    record = student.predictor.record.model_copy(update={"encoder_share": 0.0})
-    linear = Student(StudentPredictor(student.predictor.model, record, student.predictor.task, learner.base_model()))
+    record = student.predictor_.record.model_copy(update={"encoder_share": 0.0})
+    linear = Student(StudentPredictor(student.predictor_.model, record, student.predictor_.task, learner.base_model()))
 
     sample = cascade.drawn(lambda: file, cascade.sample_size(flags.agreement), "")
-    threshold = cascade.Cascade(student.predictor, teacher, sample, flags.agreement).threshold
-    is_sure = student.predictor.predict(file).margins > threshold
+    threshold = cascade.Cascade(student.predictor_, teacher, sample, flags.agreement).threshold
+    is_sure = student.predictor_.predict(file).margins > threshold
     spared = np.mean([sure and text not in teacher.asked for sure, text in zip(is_sure, file, strict=True)])
     # The cascade's answers follow from the two models', so the LM reads each test row once.
     slow, quick = teacher(queries).labels(model.classes_), student.predict(queries)
-    is_sure = student.predictor.predict(queries).margins > threshold
+    is_sure = student.predictor_.predict(queries).margins > threshold
     mixed = np.where(is_sure, quick, slow)
     shares = {
         "teacher": slow == truth,

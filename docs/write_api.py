@@ -10,28 +10,13 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from batchicl import AutoBatchICL, protocol
+from batchicl.aggregators import Aggregator
 from batchicl.options import LoadOptions
+from batchicl.prediction.model import Model
 
 # Members that only the package's own aggregators and saves need.
-INTERNAL = {
-    "earlier_options",
-    "passage_selector",
-    "summarise_unlabelled",
-    "unlabelled_summary",
-    "self_training",
-    "taught",
-    "copies_fields",
-}
-INTERNAL |= {
-    "scope_scale",
-    "scope_bias",
-    "views",
-    "decode_states",
-    "runs_this_step",
-    "example_key",
-    "recalled",
-    "caching",
-}
+INTERNAL = {"passage_selector", "summarise_unlabelled", "unlabelled_summary", "adapter_blend", "copies_fields", "views"}
+INTERNAL |= {"scope_scale", "scope_bias", "decode_states", "runs_this_step", "example_key", "cached", "caching"}
 PACKAGES = ["batchicl", "batchicl.aggregators", "batchicl.analysis", "batchicl.train"]
 
 
@@ -58,7 +43,7 @@ def attributes(cls) -> str:
             if (
                 isinstance(node, ast.AnnAssign)
                 and node.target.id not in INTERNAL
-                and (base is cls or dataclasses.is_dataclass(cls))
+                and (base is cls or dataclasses.is_dataclass(cls) or cls is Aggregator)
             ):
                 default = f" = `{ast.unparse(node.value)}`" if isinstance(node.value, ast.Constant) else ""
                 text = ": " + " ".join(after.value.value.split()) if isinstance(after, ast.Expr) else ""
@@ -77,7 +62,10 @@ def describe(name: str, thing) -> Iterator[str]:
     if hasattr(thing, "config_class") and (options := attributes(thing.config_class)):
         yield from ("Options:", options)
         return  # its methods are those of Aggregator
-    for title, member in vars(thing).items():
+    inherited = vars(Model) if thing is AutoBatchICL else {}
+    for title, member in (
+        vars(thing) | {key: value for key, value in inherited.items() if key not in vars(thing)}
+    ).items():
         if title in INTERNAL:
             continue
         if not title.startswith("_") and isinstance(member, property) and member.__doc__:
@@ -89,7 +77,13 @@ def describe(name: str, thing) -> Iterator[str]:
 
 
 def is_documented(method) -> bool:
-    return bool(method.__doc__) and method.__module__.startswith("batchicl")
+    """Of a model's methods, those without an example are for the package's own commands."""
+    is_of_model = method.__qualname__.partition(".")[0] in ("AutoBatchICL", "Model") or method.__name__ == "fit_task"
+    return (
+        bool(method.__doc__)
+        and method.__module__.startswith("batchicl")
+        and (not is_of_model or "Example:" in method.__doc__)
+    )
 
 
 def page() -> str:

@@ -17,7 +17,6 @@ from batchicl.train.on_latents.synthetic import synthetic_bank
 from batchicl.train.through_lm.adapter import AdapterModule
 from batchicl.train.through_lm.data import TextEpisodes
 from batchicl.train.through_lm.module import LMModule
-from batchicl.train.through_lm.rows import RowBatches
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.routes.packed import PackedRoute
 
@@ -108,16 +107,16 @@ def test_a_training_step_agrees_with_the_host(small_folder, labelled_file, tmp_p
         module.engine.choice = route, "the trials have run in the other cases"
         gradients.append(gradient(module, data.draw(data.train_tasks[0], "", True)))
     assert 0 <= (gradients[1] - gradients[0]).norm() < 1e-2 * gradients[0].norm()
-    module.snapshot(None).save(tmp_path / "saved")
-    assert (tmp_path / "saved/adapter_model.safetensors").exists()
+    module.write(tmp_path)
+    assert (tmp_path / "adapter_model.safetensors").exists()
 
 
 @pytest.mark.parametrize("kind", ["classification", "generation"])
 def test_a_step_on_rows_agrees_with_the_host_and_never_waits_for_the_device(small_folder, labelled_file, kind):
     data, losses = TextEpisodes(file=str(labelled_file), kind=kind, shots=None), []
     for device in ("cpu", DEVICE):
-        source = LMModule("reader", {"r": 2}, base_model=small_folder, start_from="shipped")
-        objective = AdapterModule(source, RowBatches(data, data.train_tasks[0])).to(device).objective
+        settings = {"aggregator": "reader", "lora": {"r": 2}, "base_model": small_folder, "start_from": "shipped"}
+        objective = AdapterModule(data.train_tasks[0], **settings).to(device).objective
         objective.loss([0])  # which runs the routes' trials
         stand_in.downloads.clear()
         losses.append(objective.loss([0, 1, 2]))

@@ -9,7 +9,6 @@ from sklearn.model_selection import cross_val_predict
 from tiny import LABELS, QUERIES, TEXTS, trained_attention, with_lora, wrap
 
 from batchicl import BatchICLClassifier, analysis
-from batchicl.auto import learner_of
 
 COPIERS = [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))]
 
@@ -31,8 +30,8 @@ def test_a_copy_runs_and_locks_its_own_lm(lm, inputs_of, copier):
     with inputs_of(lm) as calls:
         assert other.generate(QUERIES, 3) == expected
     assert not calls
-    assert learner_of(other).engine.backbone.lock is learner_of(wrap(other.lm)).engine.backbone.lock
-    assert learner_of(other).engine.backbone.lock is not learner_of(model).engine.backbone.lock
+    assert other.engine.backbone.lock is wrap(other.lm).engine.backbone.lock
+    assert other.engine.backbone.lock is not model.engine.backbone.lock
 
 
 def test_induction_scores_leave_a_model_that_can_be_pickled(lm):

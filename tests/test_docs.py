@@ -1,5 +1,6 @@
 """The Python in the docs runs, with a tiny model in place of each real one."""
 
+import dataclasses
 import doctest
 import inspect
 import re
@@ -12,9 +13,10 @@ import pytest
 from tiny import coded, tiny_model, tiny_tokenizer
 
 from batchicl import AutoBatchICL, BatchICLClassifier, analysis
-from batchicl.aggregators import registry
+from batchicl.aggregators import base
 from batchicl.cli import main
-from batchicl.format.location import Location
+from batchicl.options import LoadOptions
+from batchicl.utils.location import Location
 from batchicl.wrappers.model import loading
 
 ROOT = Path(__file__).parents[1]
@@ -40,7 +42,7 @@ def printed_by(page):
     try:
         exec(PAGES[page], names | {"print": lambda *parts: lines.append(" ".join(map(str, parts)))})
     finally:
-        registry.REGISTRY.pop("vote", None)
+        base.REGISTRY.pop("vote", None)
     return lines
 
 
@@ -50,7 +52,7 @@ def test_the_code_runs_and_prints_real_values(page, clone, monkeypatch):
     monkeypatch.setattr(
         loading, "load", lambda *_, **__: loading.Loaded(tiny_model(num_hidden_layers=24), tiny_tokenizer(), ORIGIN)
     )
-    monkeypatch.delitem(registry.REGISTRY, "vote", raising=False)
+    monkeypatch.delitem(base.REGISTRY, "vote", raising=False)
     lines = printed_by(page)
     assert len(lines) >= PAGES[page].count("print(") > 0
     assert not re.search(r"\b(nan|inf|None)\b|\[\]", "\n".join(lines))
@@ -95,7 +97,8 @@ def test_the_sharing_tutorial_ends_with_the_same_answers(clone, hub, model_folde
 
 
 def documented():
-    members = [getattr(AutoBatchICL, name) for name in vars(AutoBatchICL) if not name.startswith("_")]
+    shown = re.findall(r"(?m)^AutoBatchICL\.(\w+)\(", (ROOT / "docs/api.md").read_text())
+    members = [getattr(AutoBatchICL, name) for name in shown]
     functions = [*members, *(getattr(analysis, name) for name in analysis.__all__)]
     return [AutoBatchICL, BatchICLClassifier, *filter(inspect.isroutine, functions)]
 
@@ -104,7 +107,14 @@ def documented():
 def test_a_public_function_lists_its_arguments_and_its_example_runs(function, clone, monkeypatch):
     monkeypatch.setattr(loading, "load", lambda *_, **__: loading.Loaded(tiny_model(), tiny_tokenizer(), ORIGIN))
     listed = set(re.findall(r"(?m)^    (\w+):", inspect.getdoc(function)))
-    assert listed and listed <= set(inspect.signature(function).parameters)
+    taken = set(inspect.signature(function).parameters) - {"self", "model_options"}
+    options = {option.name for option in dataclasses.fields(LoadOptions)}
+    described_elsewhere = {
+        "from_pretrained": options,
+        "AutoBatchICL": options,
+        "BatchICLClassifier": set(inspect.signature(AutoBatchICL.fit).parameters),
+    }
+    assert listed <= taken <= listed | described_elsewhere.get(function.__name__, set())
     model, (texts, labels) = AutoBatchICL.from_pretrained("examples", progress=False), coded(48)
     model.fit(*coded(6, start=100))
     names = globals() | {"model": model, "texts": texts, "labels": labels, "lm": model.lm, "tokenizer": model.tokenizer}

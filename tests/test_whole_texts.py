@@ -8,10 +8,9 @@ from numpy.testing import assert_allclose
 from tiny import LABELS, QUERIES, TEXTS, words, wrap
 
 from batchicl import AutoBatchICL, BatchICLClassifier, analysis
-from batchicl.auto import predictor_of
 from batchicl.cli import main
-from batchicl.cli.output import OutputColumns, OutputOptions
 from batchicl.cli.serving.app import application
+from batchicl.prediction.output import OutputColumns, OutputOptions
 
 HUGE, PAST_THE_WINDOW = "word " * 20_001, words(0, 300)
 
@@ -62,7 +61,7 @@ def test_the_command_and_the_server_give_the_reason(model_folder, tmp_path, caps
     reason = "The text is too long: it has over 100,000 characters."
     assert out[["prediction", "error"]].to_numpy().tolist() == [[LABELS[0], ""], *[["", reason]] * 7]
     assert "7 of them got no answer" in capsys.readouterr().err
-    with TestClient(application(OutputColumns(predictor_of(model), OutputOptions()), 8, None)) as client:
+    with TestClient(application(OutputColumns(model, OutputOptions()), 8, None)) as client:
         answers = client.post("/predict", json={"texts": [HUGE, TEXTS[0] + "\n"]}).json()["answers"]
     assert answers[0] == {"prediction": None, "confidence": None, "error": reason}
     assert answers[1]["prediction"] == LABELS[0] and "error" not in answers[1]

@@ -9,14 +9,13 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
-from batchicl.cli.jobs.job import Job
-from batchicl.cli.jobs.processes import ProcessGroup
-from batchicl.cli.output import OutputColumns, OutputOptions
+from batchicl.cli.jobs import Job, ProcessGroup
 from batchicl.cli.serving.app import application
 from batchicl.data.reading import read_table
+from batchicl.prediction.model import Model
+from batchicl.prediction.output import OutputColumns, OutputOptions
 from batchicl.prediction.predictions import Scores
 from batchicl.prediction.predictor import Predictor
-from batchicl.task.options import TaskOptions
 from batchicl.task.task import Task
 
 TEXTS = ["my invoice is wrong", "the invoice was charged twice", "my password fails", "reset the password please"]
@@ -24,10 +23,13 @@ LABELS = ["billing", "billing", "login", "login"]
 
 
 class TfidfPredictor(Predictor):
-    def __init__(self, texts=TEXTS, labels=LABELS, **traffic):
-        super().__init__(Task(texts, labels, TaskOptions(), **traffic))
+    def __init__(self, texts=TEXTS, labels=LABELS, task=None, **traffic):
+        super().__init__(task or Task.parse(texts, labels, **traffic))
         self.model = make_pipeline(TfidfVectorizer(), LogisticRegression(C=30, class_weight="balanced"))
         self.model.fit(list(map(" ".join, self.support.texts)), self.support.labels)
+
+    def refit(self, task):
+        return TfidfPredictor(task=task)
 
     def score(self, texts, details=False):
         return Scores(self.model.predict_log_proba(list(map(" ".join, texts))))
@@ -35,7 +37,7 @@ class TfidfPredictor(Predictor):
 
 if __name__ == "__main__":
     source, target = map(Path, sys.argv[1:])
-    output = OutputColumns(TfidfPredictor(), OutputOptions())
+    output = OutputColumns(Model(TfidfPredictor()), OutputOptions())
     Job(read_table(source), [0], target, "jsonl", {}, False, False).run(ProcessGroup(None), lambda: output)
     with TestClient(application(output, 16, None)) as client:
         served = client.post("/predict", json={"texts": source.read_text().splitlines()[1:]}).json()["answers"]

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, normalize
 
+from batchicl.aggregators.base import register
 from batchicl.aggregators.holdout import HELD_OUT, example_shares
 from batchicl.aggregators.mean import MeanAggregator, MeanConfig, MeanState
-from batchicl.aggregators.registry import register
-from batchicl.probes.scaler import Scaler
+from batchicl.aggregators.probes import Scaler
 from batchicl.protocol import LM, Examples, Query, Read
 from batchicl.utils.chunks import chunks
 
@@ -49,7 +49,7 @@ class ExampleStats:
     scaler: Scaler  # [2, hidden]: at the cue, and averaged over the text
     points: Tensor  # [examples, 2 * hidden]
     targets: Tensor  # [examples]
-    trust: Tensor  # [examples, 2] how well a label suits its text: by the LM, and by the other examples
+    label_fit: Tensor  # [examples, 2] how well a label suits its text: by the LM, and by the other examples
     strength: float = 1.0
 
 
@@ -59,7 +59,6 @@ class AttentionAggregator(MeanAggregator):
 
     config_class = AttentionConfig
     config: AttentionConfig
-    earlier_options: ClassVar[dict[str, Any]] = {"strength": 1.0}
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -82,10 +81,12 @@ class AttentionAggregator(MeanAggregator):
         return super().choices(state) | ({"strength": strength} if self.config.strength == "auto" else {})
 
     def fit(self, lm: LM, examples: Examples) -> MeanState:
-        layers, strength = self._candidate_layers(lm.depth), self.config.strength
+        layers = self._candidate_layers(lm.depth)
+        strength = self.config.strength
         # The weights are learned at the first layer. The mean competes with them at each of its own.
         plain = [] if self.training or (strength != "auto" and strength) else layers
-        strengths = [1.0] if self.training else STRENGTHS if strength == "auto" else [strength] * bool(strength)
+        strengths = STRENGTHS if strength == "auto" else [strength]
+        strengths = [1.0] if self.training else [each for each in strengths if each]
         stats = [
             replace(layer_stats, strength=each)
             for layer_stats in self._example_stats(lm, examples, layers[:1])
@@ -138,7 +139,8 @@ class AttentionAggregator(MeanAggregator):
         last_tokens = self.config.last_tokens
         read = Read(layers, last_tokens, self.config.site, generated=self.config.every_step, pooled=True)
         states = lm.run(queries, context="zero_shot", read=read).latents
-        zero_shot, summaries = states[:, :, :-1], normalize(states[:, :, [last_tokens - 1, -1]], dim=-1)
+        zero_shot = states[:, :, :-1]
+        summaries = normalize(states[:, :, [last_tokens - 1, -1]], dim=-1)
         chosen = slice(None) if examples is None else list(examples)
         corrections = []
         for index, layer_stats in enumerate(stats):
@@ -150,7 +152,12 @@ class AttentionAggregator(MeanAggregator):
             )  # [queries, tokens, examples, hidden]
             likeness = _points(summaries[:, index], layer_stats.scaler) @ layer_stats.points[chosen].T
             weights = self._weights(
-                zero_shot[:, index], gradients, likeness, layer_stats.targets[chosen], layer_stats.trust[chosen], shares
+                zero_shot[:, index],
+                gradients,
+                likeness,
+                layer_stats.targets[chosen],
+                layer_stats.label_fit[chosen],
+                shares,
             )
             corrections.append(
                 layer_stats.strength * torch.einsum("qte,qteh->qth", weights * shares[:, None], gradients)
@@ -158,7 +165,7 @@ class AttentionAggregator(MeanAggregator):
         return torch.stack(corrections, 1)
 
     def _weights(
-        self, zero_shot: Tensor, gradients: Tensor, likeness: Tensor, targets: Tensor, trust: Tensor, shares: Tensor
+        self, zero_shot: Tensor, gradients: Tensor, likeness: Tensor, targets: Tensor, label_fit: Tensor, shares: Tensor
     ) -> Tensor:
         """[queries, tokens, examples] How many more times than in the mean each meta-gradient counts."""
         alike = (targets[:, None] == targets).to(shares)
@@ -167,19 +174,20 @@ class AttentionAggregator(MeanAggregator):
             return (values * weights) @ alike / (weights @ alike).clamp_min(1e-9)
 
         shares, likeness = shares[:, None], _standard(likeness, shares)[:, None]
-        trusted = shares * (2 * trust.sum(-1)).sigmoid()
+        trusted = shares * (2 * label_fit.sum(-1)).sigmoid()
         mean = torch.einsum("qte,qteh->qth", shares.expand(gradients.shape[:3]), gradients)[:, :, None]
         cues = [
             likeness,
             within_label(likeness, shares),
             within_label(likeness, trusted),
-            *trust.unbind(-1),
+            *label_fit.unbind(-1),
             _standard((normalize(gradients, dim=-1) * normalize(mean, dim=-1)).sum(-1), shares),
             _standard((gradients.norm(dim=-1) + 1e-6).log(), shares),
         ]
         if self.query and self.key:
             width = zero_shot.shape[-1:]
-            query, keys = self.query(layer_norm(zero_shot, width)), self.key(layer_norm(gradients, width))
+            query = self.query(layer_norm(zero_shot, width))
+            keys = self.key(layer_norm(gradients, width))
             cues.append((torch.einsum("qtr,qter->qte", query, keys) / self.config.rank).tanh())
         else:
             cues.append(torch.zeros_like(likeness))

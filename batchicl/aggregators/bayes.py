@@ -8,9 +8,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from batchicl.aggregators.base import Aggregator, Reweighted
+from batchicl.aggregators.base import Aggregator, Reweighted, register
 from batchicl.aggregators.holdout import Holdout, example_shares
-from batchicl.aggregators.registry import register
 from batchicl.protocol import LM, Examples, Query
 
 CANDIDATE_BETAS = 9

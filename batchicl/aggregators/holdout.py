@@ -15,7 +15,8 @@ MIN_PARTNERS = 4
 
 def balanced_turns(examples: Examples) -> dict[int, int]:
     """The examples with weight, each with its place in its class. Every prefix of the keys is class-balanced."""
-    groups, weights = _groups(examples).tolist(), examples.weights.tolist()
+    groups = _groups(examples).tolist()
+    weights = examples.weights.tolist()
     seen: Counter[int] = Counter()
     turns = {}
     for index in examples.ranks.argsort().tolist():
@@ -62,7 +63,8 @@ class Holdout:
         # With many classes, each example takes its own short run of the partners.
         distance = (torch.arange(len(pool)) - torch.arange(len(held))[:, None]).to(allowed.device) % len(pool)
         allowed &= distance <= max(MIN_PARTNERS, PAIRS // len(held))
-        held, allowed = held[allowed.any(1)], allowed[allowed.any(1)]
+        held = held[allowed.any(1)]
+        allowed = allowed[allowed.any(1)]
         if not len(held):
             return None
         return cls(

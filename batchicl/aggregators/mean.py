@@ -8,9 +8,8 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
-from batchicl.aggregators.base import Aggregator, Reweighted
+from batchicl.aggregators.base import Aggregator, Reweighted, register
 from batchicl.aggregators.holdout import Holdout, example_shares
-from batchicl.aggregators.registry import register
 from batchicl.protocol import LM, Examples, Query, Read, Site, Write
 
 # As shares of the model's depth. Around half depth, the write does more harm than good.
@@ -101,19 +100,22 @@ class MeanAggregator(Aggregator):
 
     def forward_layers(self, lm: LM, states: Sequence[MeanState], queries: Sequence[Query]) -> Tensor:
         """Logits [queries, states, candidates], from one run of the 1-shot prompts."""
-        layers, stats = tuple(state.layer for state in states), [state.stats for state in states]
+        layers = tuple(state.layer for state in states)
+        stats = [state.stats for state in states]
         means = self._means(lm, queries, layers, stats, states[0].shares.expand(len(queries), -1)).split(1, dim=1)
         pairs = zip(states, means, strict=True)
         return torch.stack([self._finish(lm, queries, state.layer, mean) - state.bias for state, mean in pairs], 1)
 
     def reweighted(self, lm: LM, state: MeanState, examples: Examples, weights: Tensor) -> Reweighted:
         """With the fit's layer and label bias. Each weighting costs a zero-shot pass; with more epochs, all passes."""
-        all_shares, layers = example_shares(examples, self.config.calibrate, weights), (state.layer,)
+        all_shares = example_shares(examples, self.config.calibrate, weights)
+        layers = (state.layer,)
 
         def logits(queries: Sequence[Query]) -> Tensor:
             if self.config.epochs > 1:
                 return torch.stack([self(lm, replace(state, shares=row), queries) for row in all_shares], 1)
-            latents, results = lm.run(queries, context="one_shot", read=self._read(layers)).latents, []
+            latents = lm.run(queries, context="one_shot", read=self._read(layers)).latents
+            results = []
             for row in all_shares:
                 shares = row.expand(len(queries), -1)
                 means = torch.einsum("qe,qelth->qlth", shares, latents)

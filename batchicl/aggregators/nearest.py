@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-from batchicl.aggregators.base import Aggregator
-from batchicl.aggregators.registry import register
-from batchicl.probes import ngrams
-from batchicl.probes.scaler import Scaler
+from batchicl.aggregators.base import Aggregator, register
+from batchicl.aggregators.probes import Scaler
 from batchicl.protocol import LM, Examples, Query, Read
+from batchicl.utils import ngrams
 from batchicl.utils.chunks import chunks
 
 # As a share of the model's depth.
@@ -69,18 +68,20 @@ class NearestAggregator(Aggregator):
     kinds = ("generation",)
     contexts = ("sequential",)
 
-    @property
-    def copies_fields(self) -> bool:
-        return self.config.copy_fields
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.copies_fields = self.config.copy_fields
 
     def fit(self, lm: LM, examples: Examples) -> NearestState:
         layer = max(round(USUAL_DEPTH * lm.depth) - 1, 0) if self.config.layer == "auto" else int(self.config.layer)
-        weights, order = examples.weights.tolist(), examples.ranks.argsort().tolist()
+        weights = examples.weights.tolist()
+        order = examples.ranks.argsort().tolist()
         keys = {(examples.queries[at].fields, examples.answers[at]): at for at in order if weights[at] > 0}
         queries = [examples.queries[at] for at in keys.values()]
         lm.encode("zero_shot")
         states, embeddings = _features(lm, queries, layer)
-        scaler, hidden = Scaler.fit(states, torch.full_like(states[:, 0], 1 / len(states))), states.shape[1]
+        scaler = Scaler.fit(states, torch.full_like(states[:, 0], 1 / len(states)))
+        hidden = states.shape[1]
         scaler = Scaler(
             torch.cat([scaler.centre, embeddings.mean(0)]), pad(scaler.scale, (0, embeddings.shape[1]), value=1)
         )
@@ -99,7 +100,8 @@ class NearestAggregator(Aggregator):
         self, lm: LM, state: NearestState, queries: Sequence[Query], exclude: Tensor | None = None
     ) -> list[tuple[int, ...]]:
         """Each query's examples, in the order of its prompt. `exclude` [queries, all examples] rules some out."""
-        texts, features = [query.fields for query in queries], torch.cat(_features(lm, queries, state.layer), 1)
+        texts = [query.fields for query in queries]
+        features = torch.cat(_features(lm, queries, state.layer), 1)
         similarity = (_points(state.scaler(features), state.hidden) @ state.points.T).cpu()
         similarity = similarity + torch.from_numpy(state.characters.cosines(texts))
         if exclude is not None:
@@ -140,11 +142,12 @@ def _features(lm: LM, queries: Sequence[Query], layer: int) -> tuple[Tensor, Ten
     """Each text's mean latent, and its embedding."""
 
     def compute(rows: list[int]) -> tuple[Tensor, Tensor]:
-        fresh, read = [Query(queries[row].fields) for row in rows], Read((layer,), pooled=True)  # not being decoded
+        fresh = [Query(queries[row].fields) for row in rows]
+        read = Read((layer,), pooled=True)  # not being decoded
         states = [lm.run(fresh[at], context="zero_shot", read=read).latents[:, 0, -1] for at in chunks(len(fresh))]
         return torch.cat(states), lm.embed(["\n".join(query.fields) for query in fresh])
 
-    states, embeddings = lm.recalled([["nearest", layer, query.fields] for query in queries], compute)
+    states, embeddings = lm.cached([["nearest", layer, query.fields] for query in queries], compute)
     return states, embeddings
 
 

@@ -3,9 +3,8 @@
 from batchicl.analysis.bootstrap import uncertainty
 from batchicl.analysis.estimates import Quality, quality
 from batchicl.analysis.evaluation import evaluate
-from batchicl.analysis.explanations import influence, mislabelled_examples, nearest_examples
+from batchicl.analysis.explanations import explain, influence, mislabelled_examples, nearest_examples
 from batchicl.analysis.layers import induction_scores, layer_sweep, meta_gradients
-from batchicl.analysis.reasons import explain
 from batchicl.analysis.report import Report
 from batchicl.analysis.shot_counts import shots_needed
 from batchicl.analysis.spectral import spectral_shots

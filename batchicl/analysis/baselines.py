@@ -16,10 +16,8 @@ from batchicl.protocol import LM, Examples, Query
 class _OwnLogits(Aggregator):
     """The LM's label scores in one context. The state lists the examples that it shows."""
 
-    @property
-    def reads_whole_texts(self) -> bool:
-        """A prompt shows the start of an overlong example, as prompts do. A query is the mean of its pieces."""
-        return True
+    # A prompt shows the start of an overlong example, as prompts do. A query is the mean of its pieces.
+    reads_whole_texts = True
 
     def forward(self, lm: LM, state: list[int], queries: Sequence[Query]) -> Tensor:
         if any(query.decode_states is not None for query in queries):  # they are being decoded, and so they fit

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from batchicl.analysis import plots
-from batchicl.auto import AutoBatchICL, predictor_of
+from batchicl.auto import AutoBatchICL
 from batchicl.lm_predictor import LMPredictor
+from batchicl.prediction.model import Texts
 from batchicl.prediction.predictions import ENTROPIES
 from batchicl.protocol import Examples
-from batchicl.student.student import Texts
 from batchicl.utils import autocast, drawing
 
 RESAMPLES, CENTRING_STEPS = 32, 30
@@ -37,7 +37,7 @@ def uncertainty(
     Example:
         >>> analysis.uncertainty(model, ["My card was declined."])["mutual_information"]
     """
-    probabilities, entropies = Bootstrap(predictor_of(model, "classification"), resamples, seed)(texts)
+    probabilities, entropies = Bootstrap(model.require("classification").predictor_, resamples, seed)(texts)
     result = {"prediction": model.classes_[probabilities.argmax(1)], "confidence": probabilities.max(1)}
     result |= dict(zip(ENTROPIES, entropies.T, strict=True))
     drawing.draw(plot, plots.uncertainty, result)
@@ -48,7 +48,7 @@ class Bootstrap:
     """The resamples are drawn once, so a text's result does not depend on the other texts."""
 
     @torch.no_grad()
-    @autocast.suspended()
+    @autocast.suspend()
     def __init__(self, fit: LMPredictor, resamples: int = RESAMPLES, seed: int = 0) -> None:
         if resamples < 2:
             raise ValueError(f"resamples must be at least 2, not {resamples}.")
@@ -85,8 +85,10 @@ def resampled_weights(examples: Examples, resamples: int, seed: int) -> Tensor:
 
     A class of n draws n - 1 and scales them up (Rao and Wu, 1988). Drawing n would understate a small class's variance.
     """
-    chance, weights = np.random.default_rng(seed), np.ones((resamples, len(examples)))
-    order, targets = examples.ranks.argsort().cpu().numpy(), examples.targets.cpu().numpy()
+    chance = np.random.default_rng(seed)
+    weights = np.ones((resamples, len(examples)))
+    order = examples.ranks.argsort().cpu().numpy()
+    targets = examples.targets.cpu().numpy()
     for label in np.unique(targets):
         members = order[targets[order] == label]
         if (size := len(members)) > 1:

@@ -1,10 +1,11 @@
 """Each example's answer from a model that was fitted without it. Leave-one-out scores would leak through the head."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_matrix
@@ -14,11 +15,11 @@ from scipy.special import expit, softmax
 from batchicl.aggregators import ReaderAggregator
 from batchicl.aggregators.holdout import distinct_rows
 from batchicl.aggregators.reader.features import Features
-from batchicl.learner import Learner
 from batchicl.lm_predictor import LMPredictor
 from batchicl.prediction.passages import words_of
 from batchicl.prediction.predictions import Predictions
-from batchicl.probes import ngrams
+from batchicl.prediction.predictor import Predictor
+from batchicl.utils import ngrams
 from batchicl.utils.hashing import row_digest
 
 # The reader refits only its head. Other aggregators, and many examples, cost more.
@@ -37,14 +38,18 @@ class HeldOut(NamedTuple):
     confidence: float
 
 
-def cross_validate(learner: Learner, fit: LMPredictor) -> tuple[list[HeldOut], list[HeldOut]]:
+def cross_validate(fit: Predictor) -> tuple[list[HeldOut], list[HeldOut]]:
     """From all the other folds, and from half of the examples. Near copies count once, and share a fold."""
-    task, is_reader = fit.task, isinstance(fit.aggregator, ReaderAggregator)
+    task = fit.task
     groups = near_copies(fit)
     sizes = Counter(label for copies in groups for label in {label for at in copies for label in task.members[at]})
     judged = [copies for copies in groups if not task.kind.single_label or sizes[task.members[copies[0]][0]] > 1]
     judged.sort(key=lambda copies: min(task.members[copies[0]], key=sizes.__getitem__, default=-1))  # which stratifies
-    answer = partial(_by_head, fit, _features_apart(fit, groups)) if is_reader else partial(_by_refitting, learner, fit)
+    answer = partial(_by_refitting, fit)
+    folds = FEWER_FOLDS
+    if isinstance(fit, LMPredictor) and isinstance(fit.aggregator, ReaderAggregator):
+        answer = partial(_by_head, fit, _features_apart(fit, groups))
+        folds = FOLDS if len(task) <= MANY_EXAMPLES else FEWER_FOLDS
     # A class with one example shows how often a text is of a class that the model has not seen (Good, 1953).
     alone = [
         HeldOut(first, frozenset(zip(task.members[first])), frozenset(), 0.0)
@@ -52,12 +57,12 @@ def cross_validate(learner: Learner, fit: LMPredictor) -> tuple[list[HeldOut], l
         if judged and task.kind.single_label and sizes[task.members[first][0]] == 1
     ]
     results = []
-    for count in (FOLDS if is_reader and len(task) <= MANY_EXAMPLES else FEWER_FOLDS, 2):
+    for count in (folds, 2):
         results.append([each for fold in range(count) for each in _fold(fit, judged[fold::count], answer)])
     return results[0] + alone, results[1] + alone
 
 
-def near_copies(fit: LMPredictor) -> list[list[int]]:
+def near_copies(fit: Predictor) -> list[list[int]]:
     """The examples in groups, of which each starts with one that was drawn at random, if it has any."""
     task = fit.task
     order = sorted(task.content_order(), key=lambda at: row_digest(task.texts[at]) in task.picked)
@@ -72,8 +77,10 @@ def near_copies(fit: LMPredictor) -> list[list[int]]:
 
 def _features_apart(fit: LMPredictor, groups: list[list[int]]) -> dict[int, Features]:
     """Of each example that the LM read with a near copy, and so its label, in view: read again without that."""
-    featuriser, ids = fit.state.featuriser, fit.examples.text_ids.tolist()
-    shown, again = set(featuriser.shown), {}
+    featuriser = fit.state.featuriser
+    ids = fit.examples.text_ids.tolist()
+    shown = set(featuriser.shown)
+    again = {}
     for copies in groups:
         first, *others = map(fit.places.__getitem__, copies)
         if any(other in shown and ids[other] != ids[first] for other in others):
@@ -88,9 +95,10 @@ def _features_apart(fit: LMPredictor, groups: list[list[int]]) -> dict[int, Feat
 
 
 def _fold(
-    fit: LMPredictor, held: list[list[int]], answer: Callable[[list[int], list[int]], Predictions]
+    fit: Predictor, held: list[list[int]], answer: Callable[[list[int], list[int]], Predictions]
 ) -> Iterator[HeldOut]:
-    task, out = fit.task, {example for copies in held for example in copies}
+    task = fit.task
+    out = {example for copies in held for example in copies}
     kept = [example for example in range(len(task)) if example not in out]
     if not held or not any(task.members[example] for example in kept):
         return
@@ -111,9 +119,11 @@ def _fold(
 
 
 def _by_head(fit: LMPredictor, apart: dict[int, Features], kept: list[int], held: list[int]) -> Predictions:
-    reader, row_of = fit.aggregator, distinct_rows(fit.examples)
+    reader = fit.aggregator
+    row_of = distinct_rows(fit.examples)
     assert isinstance(reader, ReaderAggregator)
-    labelled, stand_ins = reader.labelled_features(fit.state), fit.bound.places[len(fit.task) :]
+    labelled = reader.labelled_features(fit.state)
+    stand_ins = fit.bound.places[len(fit.task) :]
     rows = sorted({row_of[place] for place in [*map(fit.places.__getitem__, kept), *stand_ins]})
     if fit.task.kind.single_label:  # contradictory copies may take a class's last example with them
         targets = labelled.targets.tolist()
@@ -128,10 +138,8 @@ def _by_head(fit: LMPredictor, apart: dict[int, Features], kept: list[int], held
     )
 
 
-def _by_refitting(learner: Learner, fit: LMPredictor, kept: Sequence[int], held: Sequence[int]) -> Predictions:
+def _by_refitting(fit: Predictor, kept: list[int], held: list[int]) -> Predictions:
     task = fit.task
-    other = learner.fit(
-        task.with_examples([task.texts[at] for at in kept], [task.labels[at] for at in kept]), fit.aggregator, fit
-    )
-    with other.lm.caching(fit.lm.fit_cache.copy()):
+    other: Any = fit.refit(task.with_examples([task.texts[at] for at in kept], [task.labels[at] for at in kept]))
+    with other.lm.caching(fit.lm.fit_cache.copy()) if isinstance(fit, LMPredictor) else nullcontext():
         return other.predict([task.texts[at] for at in held])

@@ -17,13 +17,13 @@ from tabulate import tabulate
 
 from batchicl.analysis import plots
 from batchicl.analysis.cross_validation import HeldOut, cross_validate
-from batchicl.auto import AutoBatchICL, learner_of, predictor_of
-from batchicl.learner import Learner
 from batchicl.lm_predictor import LMPredictor
-from batchicl.student.student import Texts
-from batchicl.task.inputs import listed
+from batchicl.prediction.model import Model, Texts
+from batchicl.prediction.predictor import Predictor
+from batchicl.student.student import Student
+from batchicl.task.inputs import format_list
 from batchicl.task.kinds import LABELLING
-from batchicl.task.spelling import shortened
+from batchicl.task.spelling import shorten
 from batchicl.task.unlabelled import MIN_READ, sample_of, to_read
 from batchicl.utils import autocast, drawing
 from batchicl.utils.extras import require
@@ -99,17 +99,19 @@ class Quality:
         if self.confusions:
             lines.append("Confused: " + "; ".join(f"{a!r} as {b!r} ({n})" for a, b, n in self.confusions[:SHOWN]) + ".")
         if self.too_few:
-            lines.append(f"Too few examples: {listed(list(map(repr, self.too_few)))}.")
+            lines.append(f"Too few examples: {format_list(list(map(repr, self.too_few)))}.")
         return lines + [
-            f"Check example {number}, {shortened(text, 70)!r}: it is labelled {label!r}, but looks like {likelier!r}."
+            f"Check example {number}, {shorten(text, 70)!r}: it is labelled {label!r}, but looks like {likelier!r}."
             for number, text, label, likelier, _ in self.suspects[:SHOWN]
         ]
 
     def __repr__(self) -> str:
-        worst = [[shortened(repr(row[0])), *row[1:]] for row in self._class_rows()[:12]]
+        worst = [[shorten(repr(row[0])), *row[1:]] for row in self._class_rows()[:12]]
         table = tabulate(worst, CLASS_TITLES)
-        more = f"\n... and {len(self.classes) - len(worst)} classes with a better recall" * (
-            len(self.classes) > len(worst)
+        more = (
+            f"\n... and {len(self.classes) - len(worst)} classes with a better recall"
+            if len(self.classes) > len(worst)
+            else ""
         )
         return "\n".join(self.findings()) + f"\n\n{table}{more}"
 
@@ -159,7 +161,9 @@ def check_report(path: str | os.PathLike[str]) -> None:
         require("plots")
 
 
-def quality(model: AutoBatchICL, unlabelled: Texts | None = None) -> Quality:
+@torch.no_grad()
+@autocast.suspend()
+def quality(model: Model, unlabelled: Texts | None = None) -> Quality:
     """Estimate how well a model does on new texts, by refitting it without each tenth of its examples.
 
     The examples must be a random sample of real texts, or come from `suggest`.
@@ -174,19 +178,17 @@ def quality(model: AutoBatchICL, unlabelled: Texts | None = None) -> Quality:
     Example:
         >>> print(analysis.quality(model))
     """
-    return quality_of(learner_of(model), predictor_of(model, *LABELLING, "spans"), unlabelled)
-
-
-@torch.no_grad()
-@autocast.suspended()
-def quality_of(learner: Learner, fit: LMPredictor, unlabelled: Texts | None = None) -> Quality:
-    task, names = fit.task, fit.task.class_array().tolist()
-    held, halved = cross_validate(learner, fit)
-    unfair = task.picked | learner.training.rows
+    fit = model.require(*LABELLING, "spans").predictor_
+    if not len(fit.task) and isinstance(model, Student):
+        raise ValueError("A student has no examples to be judged on. See its agreement_, and its teacher's quality.")
+    task = fit.task
+    names = fit.task.class_array().tolist()
+    held, halved = cross_validate(fit)
+    unfair = task.picked | fit.trained_rows
     fair = [each for each in held if row_digest(task.texts[each.example]) not in unfair]
     drop = 0.0
     if task.kind.single_label:
-        if fit.aggregator.calibrated:
+        if not isinstance(fit, LMPredictor) or fit.aggregator.calibrated:
             drop = _drop(fair, fit.unlabelled_confidence if unlabelled is None else _confidence(fit, unlabelled))
         right_rows = max(sum(each.given == each.wanted for each in fair) - drop * len(fair), 0)
         accuracy, interval = estimate(right_rows, len(fair), ROW_WEIGHT)
@@ -236,7 +238,8 @@ def quality_of(learner: Learner, fit: LMPredictor, unlabelled: Texts | None = No
 
 def estimate(right: float, rows: int, row_weight: float = 1.0) -> tuple[float, tuple[float, float]]:
     """Jeffreys' interval, and its posterior's mean where that is not above the share that was right."""
-    posterior, seen = beta(0.5 + row_weight * right, 0.5 + row_weight * (rows - right)), right / max(rows, 1)
+    posterior = beta(0.5 + row_weight * right, 0.5 + row_weight * (rows - right))
+    seen = right / max(rows, 1)
     low, high = posterior.interval(LEVEL)
     return min(float(posterior.mean()), seen), (min(float(low), seen), float(high))
 
@@ -249,7 +252,7 @@ def _drop(held: Sequence[HeldOut], confidence: float | None) -> float:
     return max(float(np.mean(own) - np.std(own, ddof=1) / len(own) ** 0.5) - confidence, 0.0)
 
 
-def _confidence(fit: LMPredictor, texts: Texts) -> float | None:
+def _confidence(fit: Predictor, texts: Texts) -> float | None:
     sample = to_read(sample_of(fit.task.read_texts(texts, "unlabelled")), fit.task.texts)
     return float(np.nanmean(fit.predict(sample).confidence)) if len(sample) >= MIN_READ else None
 

@@ -3,7 +3,7 @@
 import operator
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from importlib.metadata import version
@@ -15,22 +15,18 @@ import numpy as np
 from scipy.special import softmax
 
 from batchicl.aggregators import Aggregator
-from batchicl.aggregators.base import identity_of, named, names, resolve
+from batchicl.aggregators.base import build_named, identity_of, names, resolve
 from batchicl.analysis.baselines import ParallelLogits, Prompt, ZeroShot
-from batchicl.analysis.cells import Cell, Method, Predict, run_cell
-from batchicl.analysis.metrics import CALIBRATION_ROWS
+from batchicl.analysis.cells import CALIBRATION_ROWS, Method, Predict, RunResult, run_cell
 from batchicl.analysis.report import Report
-from batchicl.auto import AutoBatchICL, learner_of, predictor_of, with_learner
+from batchicl.auto import AutoBatchICL
 from batchicl.data.labelled import as_known
 from batchicl.data.tasks import Rows, TaskData, TaskSource
-from batchicl.prediction.abstention import check_rows
-from batchicl.saved.training import Training
-from batchicl.task.inputs import WrongTypeError
-from batchicl.task.kinds.base import TaskKind
-from batchicl.task.kinds.classification import default_wording
-from batchicl.task.limits import MAX_EXAMPLES
+from batchicl.prediction.calibration import check_rows
+from batchicl.task.inputs import MAX_EXAMPLES, WrongTypeError
+from batchicl.task.kinds import TaskKind, default_wording
 from batchicl.task.prior import Prior, checked_prior
-from batchicl.task.spelling import shortened
+from batchicl.task.spelling import shorten
 from batchicl.utils.hashing import digest_of, row_digest
 from batchicl.utils.progress import progress_bar
 
@@ -94,7 +90,8 @@ def evaluate(
         >>> print(analysis.evaluate("examples/tickets_training.csv", model, ["auto"], shots=2, draws=1).table())
     """
     if everything := shots == "all":
-        shots, draws = MAX_EXAMPLES, 1
+        shots = MAX_EXAMPLES
+        draws = 1
     shots = [shots] if isinstance(shots, int) else list(map(operator.index, shots))
     if (
         not shots
@@ -114,7 +111,7 @@ def evaluate(
         checked_prior(extras.of(task).get("prior"), task.train.classes(), unlabelled > 0)
         smallest, most = task.smallest_class()
         if not everything and most < max(shots):
-            part = f"the class {shortened(smallest)!r}" if task.kind.single_label else "the pool"
+            part = f"the class {shorten(smallest)!r}" if task.kind.single_label else "the pool"
             warnings.warn(
                 f"In {task.name}, {part} has only {most} of the {max(shots)} examples asked for.", stacklevel=2
             )
@@ -127,17 +124,17 @@ def evaluate(
         model = AutoBatchICL.from_pretrained(model, **model_options)
     elif model_options:
         raise WrongTypeError(f"{list(model_options)} cannot apply to a model that is already loaded.")
-    learner = learner_of(model)
-    data = [_untrained(task.for_saved(learner.saved_task), learner.training) for task in data]
-    aggregators = {kind: aggregators_for(choices, kind, learner.aggregator) for kind in kinds}
+    data = [_drop_trained_rows(task.for_saved(model.saved_spec), model.trained_rows) for task in data]
+    aggregators = {kind: aggregators_for(choices, kind, model.aggregator) for kind in kinds}
     runner_of = cache(lambda variant: _Runner(variant, max_new_tokens, rows, folder, wrong_labels, extras))
-    runner, frozen = runner_of(model), "frozen" in choices.values() and with_learner(model, learner.frozen())
+    runner = runner_of(model)
+    frozen = "frozen" in choices.values() and model.without_training()
 
     plan = [
         (task, count, draw, title, aggregator, shuffled)
         for task, count, draw in product(data, shots, range(draws))
         for title, aggregator in aggregators[task.kind].items()
-        if not (isinstance(aggregator, ParallelLogits) and not learner.has_parallel_context)
+        if not (isinstance(aggregator, ParallelLogits) and model.engine.why_not_parallel)
         if count or isinstance(aggregator, ZeroShot) or "descriptions" in aggregator.extras
         if count or task.kind.has_classes
         for shuffled in (False, True)
@@ -146,12 +143,14 @@ def evaluate(
     if not plan:
         raise ValueError("None of the methods can run these tasks on this model.")
     cells, reordered = [], []
-    with progress_bar(len(plan), "Evaluating", "cell", enabled=learner.progress) as bar:
+    with progress_bar(len(plan), "Evaluating", "cell", enabled=model.engine.progress) as bar:
         for task, count, draw, title, aggregator, shuffled in plan:
             chosen = runner_of(frozen) if choices.get(title) == "frozen" else runner
-            cell = chosen.run(title + ", shuffled labels" * shuffled, aggregator, task, count, draw, shuffled)
+            cell = chosen.run(
+                title + (", shuffled labels" if shuffled else ""), aggregator, task, count, draw, shuffled
+            )
             cell = replace(cell, shots=len(task.pool())) if everything else cell
-            cells.append(_calibrated(cell) if choices.get(title) == "prompt_calibrated" else cell)
+            cells.append(_remove_label_bias(cell) if choices.get(title) == "prompt_calibrated" else cell)
             if choices.get(title) == "prompt" and draw == 0 and not shuffled:
                 reordered += [
                     replace(runner.run(title, Prompt(order=order), task, count, 0), shots=cell.shots)
@@ -201,25 +200,29 @@ class _Runner:
         wrong_labels: float,
         extras: _Extras,
     ) -> None:
-        self.model, self.rows, self.folder, self.wrong_labels = model, rows, folder, wrong_labels
-        learner = learner_of(model)
-        about, identity = learner.about(), learner.identity()
+        self.model = model
+        self.rows = rows
+        self.folder = folder
+        self.wrong_labels = wrong_labels
+        about = model.engine.about()
+        identity = model.engine.identity()
         # The sequential context keeps an eighth of the window for the answer.
         self.most_tokens = about.pop("window") // 8
         self.max_new_tokens = max_new_tokens and min(max_new_tokens, self.most_tokens)
         self.about = {"batchicl": version("batchicl"), **about, "weights": identity["the model"]}
         self.about["max_new_tokens"] = self.max_new_tokens
-        self.identity, self.extras = digest_of(self.about, identity, learner.saved_task), extras
+        self.identity = digest_of(self.about, identity, model.saved_spec)
+        self.extras = extras
         self.about |= {name: value for name, value in vars(extras).items() if name != "rows"}
-        self._done: dict[Any, Cell] = {}
+        self._done: dict[Any, RunResult] = {}
 
     def run(
         self, title: str, aggregator: Aggregator, task: TaskData, shots: int, draw: int, shuffled: bool = False
-    ) -> Cell:
+    ) -> RunResult:
         taken = [
             "unlabelled",
             *aggregator.extras,
-            *["prior"] * (not isinstance(aggregator, tuple(_BASELINES.values()))),
+            *(["prior"] if not isinstance(aggregator, tuple(_BASELINES.values())) else []),
         ]
         extras = {name: value for name, value in self.extras.of(task).items() if name in taken}
 
@@ -227,15 +230,15 @@ class _Runner:
             model = self.model.with_aggregator(aggregator)
             options = task.fit_options
             if not examples:  # which would have shown the fields
-                options["template"] = task.task(task.train).options.template
+                options["template"] = task.task(task.train).spec.template
             model.fit(examples.texts, examples.given_labels, **options, **extras)
             if not task.kind.has_classes:
-                predictor = predictor_of(model)
+                predictor = model.predictor_
                 tokens = self.max_new_tokens or min(
                     max(predictor.bound.room_to_answer, MIN_NEW_TOKENS), self.most_tokens
                 )
                 return lambda texts: predictor.predict(texts, max_new_tokens=tokens).strings()
-            return partial(predictor_of(model).predict, scope="off_topic" in aggregator.extras)
+            return partial(model.predictor_.predict, scope="off_topic" in aggregator.extras)
 
         identity = self.identity, identity_of(aggregator), digest_of(repr(extras))
         key = identity, task.name, shots, draw, shuffled
@@ -254,10 +257,10 @@ def _checked_tasks(sources: Iterable[str | os.PathLike[str] | TaskSource]) -> li
     return [task.checked() for task in tasks]
 
 
-def _untrained(task: TaskData, training: Training) -> TaskData:
+def _drop_trained_rows(task: TaskData, trained_rows: Collection[str]) -> TaskData:
     """Without the test rows that the model was trained on. They stay out of the examples too."""
-    digests = [row_digest(text.values()) for text in task.test.texts] if training.rows else []
-    seen = [row for row, digest in enumerate(digests) if digest in training.rows]
+    digests = [row_digest(text.values()) for text in task.test.texts] if trained_rows else []
+    seen = [row for row, digest in enumerate(digests) if digest in trained_rows]
     if not seen:
         return task
     if len(seen) == len(task.test):
@@ -283,7 +286,7 @@ def aggregators_for(
         elif choice in _BASELINES:
             aggregator = _BASELINES[choice]()
         elif choice in names():
-            aggregator = named(choice)
+            aggregator = build_named(choice)
         else:
             raise ValueError(f"Unknown method {choice!r}. Choose from {[*names(), 'frozen', *_BASELINES]}.")
         if kind.name in aggregator.kinds and (choice != "prompt_calibrated" or kind.has_classes):
@@ -291,7 +294,7 @@ def aggregators_for(
     return chosen
 
 
-def _calibrated(cell: Cell) -> Cell:
+def _remove_label_bias(cell: RunResult) -> RunResult:
     """Removes each label's mean log-probability over the unlabelled test rows, which no other method gets to see."""
     logits = np.log(np.clip(cell.predictions, 1e-300, None))
     return replace(cell, predictions=softmax(logits - logits.mean(0), 1).tolist())

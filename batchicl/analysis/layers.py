@@ -12,10 +12,10 @@ from torch import Tensor
 
 from batchicl.aggregators import MeanAggregator
 from batchicl.analysis import plots
-from batchicl.auto import AutoBatchICL, learner_of, predictor_of
+from batchicl.auto import AutoBatchICL
 from batchicl.lm_predictor import LMPredictor
+from batchicl.prediction.model import Texts
 from batchicl.protocol import Query, Read
-from batchicl.student.student import Texts
 from batchicl.task.inputs import paired_lists
 from batchicl.utils import autocast, drawing
 
@@ -39,7 +39,7 @@ def meta_gradients(
     Example:
         >>> analysis.meta_gradients(model, ["My card was declined."], layers=[2])
     """
-    fit = predictor_of(model)
+    fit = model.predictor_
     read = Read(_layers(fit, layers))
 
     def latents(queries: Sequence[Query]) -> Tensor:
@@ -68,11 +68,11 @@ def induction_scores(model: AutoBatchICL, *, seed: int = 0) -> np.ndarray:
     Example:
         >>> analysis.induction_scores(model).max(1)
     """
-    return learner_of(model).induction_scores(seed).numpy()
+    return model.engine.induction_scores(seed).numpy()
 
 
 @torch.no_grad()
-@autocast.suspended()
+@autocast.suspend()
 def layer_sweep(
     model: AutoBatchICL,
     texts: Texts,
@@ -96,11 +96,13 @@ def layer_sweep(
     Example:
         >>> analysis.layer_sweep(model, texts, labels, layers=[1, 2])
     """
-    fit, (texts, labels) = predictor_of(model, "classification"), paired_lists(texts, labels)
+    fit = model.require("classification").predictor_
+    (texts, labels) = paired_lists(texts, labels)
     if unknown := [label for label in labels if label not in fit.task.classes]:
         raise ValueError(f"The label {unknown[0]!r} is not one of the model's classes, {list(fit.task.classes)}.")
     fit.task.read_texts(texts)
-    chosen, mean = _layers(fit, layers), fit.aggregator if type(fit.aggregator) is MeanAggregator else MeanAggregator()
+    chosen = _layers(fit, layers)
+    mean = fit.aggregator if type(fit.aggregator) is MeanAggregator else MeanAggregator()
     states, _ = mean.fit_layers(fit.lm, fit.examples, chosen)
     logits = fit.collect(partial(mean.forward_layers, fit.lm, states), texts, "Sweeping", len(fit.task))
     targets = torch.tensor([fit.task.classes.index(label) for label in labels])

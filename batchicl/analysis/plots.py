@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from batchicl.task.spelling import shortened
+from batchicl.task.spelling import shorten
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -48,9 +48,11 @@ def scores(figure: "Figure", rows: Sequence[dict[str, Any]]) -> None:
         axes.set_xticks(range(len(tasks)), tasks)
         axes.set_ylabel(_MEASURES[name])
         axes.set_ylim(0, None if name == "bleu" else 105)
-        whiskers = "; whiskers: standard deviation over draws" * any(f"{name}_sd" in row for row in panel)
+        whiskers = "; whiskers: standard deviation over draws" if any(f"{name}_sd" in row for row in panel) else ""
         axes.set_title(
-            f"{shots} examples{' a class' * (name in ('accuracy', 'scope_auroc'))}{whiskers}", fontsize=10, loc="left"
+            f"{shots} examples{(' a class' if name in ('accuracy', 'scope_auroc') else '')}{whiskers}",
+            fontsize=10,
+            loc="left",
         )
     handles = [Patch(color=f"C{index}", label=method) for index, method in enumerate(methods)]
     figure.legend(handles=handles, loc="outside right upper")
@@ -77,7 +79,8 @@ def examples(figure: "Figure", captions: Sequence[str], values: np.ndarray, meas
 
 
 def meta_gradients(figure: "Figure", result: dict[str, np.ndarray]) -> None:
-    axes, norms = figure.subplots(), result["relative_norm"].mean(0)
+    axes = figure.subplots()
+    norms = result["relative_norm"].mean(0)
     axes.plot(result["layer"], norms.T, color="0.75", linewidth=0.8)[0].set_label("one example")
     axes.plot(result["layer"], norms.mean(0), label="mean over examples")
     axes.set(xlabel="block", ylabel="length of the meta-gradient / length of the latent", ylim=(0, None))
@@ -93,7 +96,8 @@ def layer_sweep(figure: "Figure", result: dict[str, np.ndarray]) -> None:
 
 
 def shots(figure: "Figure", result: dict[str, Any], goal: float) -> None:
-    curve, (upper, lower) = result["curve"], figure.subplots(2, sharex=True)
+    curve = result["curve"]
+    (upper, lower) = figure.subplots(2, sharex=True)
     upper.plot(curve["examples"], 100 * np.array(curve["agreement"]), marker=".")
     upper.axhline(100 * goal, color="0.5", linestyle=":", label="goal")
     upper.set(ylabel="draws agree (% of rows)", title=result["task"])
@@ -115,10 +119,10 @@ def quality(figure: "Figure", classes: Sequence[dict[str, Any]], confusions: Seq
     left, right = figure.subplots(1, 2)
     for shift, measure in ((-0.2, "precision"), (0.2, "recall")):
         left.barh(np.arange(len(shown)) + shift, [100 * (row[measure] or 0) for row in shown], 0.4, label=measure)
-    left.set_yticks(range(len(shown)), [shortened(str(row["label"]), 28) for row in shown])
+    left.set_yticks(range(len(shown)), [shorten(str(row["label"]), 28) for row in shown])
     left.set(xlim=(0, 100), xlabel="% on held-out examples", ylim=(len(shown) - 0.5, -0.5))
     left.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
-    pairs = [" as ".join(shortened(str(label), 24) for label in pair) for *pair, _ in confusions[:MAX_BARS]]
+    pairs = [" as ".join(shorten(str(label), 24) for label in pair) for *pair, _ in confusions[:MAX_BARS]]
     right.barh(
         range(len(pairs)), [count for *_, count in confusions[:MAX_BARS]], 0.6, color="0.55", tick_label=pairs or None
     )

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from batchicl.analysis import metrics, plots
-from batchicl.analysis.cells import Cell
+from batchicl.analysis import plots
+from batchicl.analysis.cells import RunResult, correct, in_scope, measures
 from batchicl.analysis.estimates import estimate
 from batchicl.utils import drawing
 
@@ -30,11 +30,16 @@ class Report:
     """
 
     def __init__(
-        self, cells: Sequence[Cell], reordered: Sequence[Cell] = (), about: Any = None, precision: float | None = None
+        self,
+        cells: Sequence[RunResult],
+        reordered: Sequence[RunResult] = (),
+        about: Any = None,
+        precision: float | None = None,
     ) -> None:
-        self.cells, self.about = list(cells), about
-        groups = _grouped(cells)
-        orders = _grouped(reordered)
+        self.cells = list(cells)
+        self.about = about
+        groups = _group(cells)
+        orders = _group(reordered)
         self.rows = [
             _summary(group, groups.get((task, shots, "prompt")), orders.get((task, shots, method)), precision)
             for (task, shots, method), group in groups.items()
@@ -59,7 +64,7 @@ class Report:
         drawing.draw(drawing.if_possible(folder / "results.png"), plots.scores, self.rows)
 
 
-def _grouped(cells: Sequence[Cell]) -> dict[tuple[str, int, str], list[Cell]]:
+def _group(cells: Sequence[RunResult]) -> dict[tuple[str, int, str], list[RunResult]]:
     groups = defaultdict(list)
     for cell in cells:
         groups[cell.task, cell.shots, cell.method].append(cell)
@@ -67,29 +72,27 @@ def _grouped(cells: Sequence[Cell]) -> dict[tuple[str, int, str], list[Cell]]:
 
 
 def _summary(
-    cells: list[Cell], prompt: list[Cell] | None, reordered: list[Cell] | None, precision: float | None
+    cells: list[RunResult], prompt: list[RunResult] | None, reordered: list[RunResult] | None, precision: float | None
 ) -> dict[str, Any]:
     first = cells[0]
     row: dict[str, Any] = {"task": first.task, "shots": first.shots, "method": first.method}
-    measured = [metrics.measures(cell, precision) for cell in cells]
+    measured = [measures(cell, precision) for cell in cells]
     for name in measured[0]:
-        values = [measures[name] for measures in measured]
+        values = [each[name] for each in measured]
         row[name] = float(np.mean(values))
         if name == "accuracy":
-            rows = len(metrics.in_scope(first).truth)
+            rows = len(in_scope(first).truth)
             row["accuracy_low"], row["accuracy_high"] = (
                 100 * edge for edge in estimate(round(rows * row[name] / 100), rows)[1]
             )
         if name in _SCORES and len(set(values)) > 1:  # equal figures come of too few rows or examples, not of certainty
             row[f"{name}_sd"] = float(np.std(values, ddof=1))
     if prompt and prompt is not cells and len(first.truth) > 1:
-        ours, theirs = (
-            np.mean([metrics.correct(metrics.in_scope(cell)) for cell in group], 0) for group in (cells, prompt)
-        )
+        ours, theirs = (np.mean([correct(in_scope(cell)) for cell in group], 0) for group in (cells, prompt))
         lead = 100 * (ours - theirs)
         row |= {"vs_prompt": float(lead.mean()), "vs_prompt_se": float(lead.std(ddof=1) / len(lead) ** 0.5)}
     if reordered:
-        scores = [float(100 * metrics.correct(metrics.in_scope(cell)).mean()) for cell in (first, *reordered)]
+        scores = [float(100 * correct(in_scope(cell)).mean()) for cell in (first, *reordered)]
         row |= {"order_min": min(scores), "order_max": max(scores)}
     for name in ("fit_seconds", "query_seconds"):
         row[name] = float(np.mean([getattr(cell, name) for cell in cells]))

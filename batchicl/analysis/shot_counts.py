@@ -16,11 +16,11 @@ from batchicl.analysis import plots, spectral
 from batchicl.analysis.bootstrap import entropy
 from batchicl.analysis.estimates import estimate, quality
 from batchicl.analysis.evaluation import aggregators_for
-from batchicl.auto import AutoBatchICL, learner_of, predictor_of
+from batchicl.auto import AutoBatchICL
 from batchicl.data.tasks import Rows, TaskData, TaskSource
+from batchicl.task.inputs import MAX_EXAMPLES
 from batchicl.task.kinds import KINDS
-from batchicl.task.limits import MAX_EXAMPLES
-from batchicl.task.spelling import shortened
+from batchicl.task.spelling import shorten
 from batchicl.utils import autocast, drawing
 from batchicl.utils.progress import progress_bar
 
@@ -30,7 +30,7 @@ MAX_ROWS_TO_FIT = 300
 
 
 @torch.no_grad()
-@autocast.suspended()
+@autocast.suspend()
 def shots_needed(
     task: str | os.PathLike[str] | TaskSource,
     model: str | os.PathLike[str] | AutoBatchICL,
@@ -73,9 +73,10 @@ def shots_needed(
     _aggregator(method, "auto")  # an unknown name is refused before the model is loaded
     if not isinstance(model, AutoBatchICL):
         model = AutoBatchICL.from_pretrained(model, **model_options)
-    model = model.with_aggregator(_aggregator(method, learner_of(model).aggregator))
-    if (worded := data.for_saved(learner_of(model).saved_task)) is not data:  # its template may rename the text field
-        data, plan = worded, _disjoint_draws(worded, list(plan), draws)
+    model = model.with_aggregator(_aggregator(method, model.aggregator))
+    if (worded := data.for_saved(model.saved_spec)) is not data:  # its template may rename the text field
+        data = worded
+        plan = _disjoint_draws(worded, list(plan), draws)
     test = data.test.first(rows)
 
     classes = sorted(set(data.pool().labels))
@@ -127,7 +128,8 @@ def _aggregator(method: str | Aggregator, default: str | Aggregator) -> Aggregat
 def _disjoint_draws(task: TaskData, shots: list[int], draws: int) -> dict[int, list[Rows]]:
     """Draws that share an example would agree too well. A size gets as many as the smallest class can fill."""
     groups = list(task.grouped(task.pool(), random.Random(task.name)).values())
-    smallest, name = min(map(len, groups)), shortened(min(groups, key=len).labels[0])
+    smallest = min(map(len, groups))
+    name = shorten(min(groups, key=len).labels[0])
     possible = [count for count in shots if 2 * count <= smallest and count * len(groups) <= MAX_EXAMPLES]
     if not possible:
         raise ValueError(
@@ -146,21 +148,23 @@ def _disjoint_draws(task: TaskData, shots: list[int], draws: int) -> dict[int, l
 
 def _predictions(model: AutoBatchICL, task: TaskData, plan: dict[int, list[Rows]], test: Rows) -> Iterator[Tensor]:
     """For each size, probabilities [draws, test rows, classes]."""
-    aggregator, drawn = learner_of(model).aggregator, [rows for each in plan.values() for rows in each]
+    aggregator = model.aggregator
+    drawn = [rows for each in plan.values() for rows in each]
     everything = Rows.join(drawn)
     index_of = {tuple(text.values()): index for index, text in enumerate(everything.texts)}
     reusable = isinstance(aggregator, ReaderAggregator) and aggregator.config.context == "zero_shot"
     if reusable and len(index_of) <= MAX_EXAMPLES:  # no latent depends on the draw, so each text is read once
         pool = everything.take(index_of.values())
-        fit = predictor_of(model.fit(pool.texts, pool.labels, **task.fit_options))
-        place_of, weights = dict(zip(index_of, fit.places, strict=True)), torch.zeros(len(drawn), len(pool))
+        fit = model.fit(pool.texts, pool.labels, **task.fit_options).predictor_
+        place_of = dict(zip(index_of, fit.places, strict=True))
+        weights = torch.zeros(len(drawn), len(pool))
         for row, rows in enumerate(drawn):
             weights[row, [place_of[tuple(text.values())] for text in rows.texts]] = 1
         logits = fit.reweighted(weights.to(fit.lm.device))
         probabilities = fit.collect(logits, test.texts, "Predicting").double().softmax(-1).transpose(0, 1)
         yield from probabilities.split([len(each) for each in plan.values()])
         return
-    with progress_bar(len(drawn), "Drawing", "draw", enabled=learner_of(model).progress) as bar:
+    with progress_bar(len(drawn), "Drawing", "draw", enabled=model.engine.progress) as bar:
         for each in plan.values():
             fits = (model.fit(rows.texts, rows.labels, **task.fit_options) for rows in each)
             yield torch.stack([torch.from_numpy(fit.predict_proba(test.texts)) for fit in fits])

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from batchicl.aggregators.mean import USUAL_DEPTH
 from batchicl.analysis.baselines import ZeroShot
-from batchicl.auto import AutoBatchICL, predictor_of
+from batchicl.auto import AutoBatchICL
+from batchicl.prediction.model import Texts
 from batchicl.protocol import Query, Read
-from batchicl.student.student import Texts
 from batchicl.task.inputs import as_list
 
 # As printed, the rule needs more examples than dimensions, so it is applied to this many principal components.
@@ -51,18 +51,20 @@ def spectral_shots(
     if len(texts) < 2 * DIMENSIONS:
         raise ValueError(f"The spectral rule needs at least {2 * DIMENSIONS} texts, not {len(texts)}.")
     wording: dict[str, Any] = {"instruction": instruction, "template": template, "kind": "generation"}
-    fit = predictor_of(model.with_aggregator(ZeroShot()).fit(texts[:1], ["unseen"], **wording))
+    fit = model.with_aggregator(ZeroShot()).fit(texts[:1], ["unseen"], **wording).predictor_
     read = Read((max(round(USUAL_DEPTH * fit.lm.depth) - 1, 0),))
 
     def latents(queries: Sequence[Query]) -> Tensor:
         return fit.lm.run(queries, context="zero_shot", read=read).latents[:, 0, 0]
 
-    points = reduced(torch.nn.functional.normalize(fit.collect(latents, texts, "Reading latents", 1)).double().numpy())
+    points = reduce_latents(
+        torch.nn.functional.normalize(fit.collect(latents, texts, "Reading latents", 1)).double().numpy()
+    )
     raw = raw_count(points, xi)
     return {"estimate": math.ceil(SCALE * raw), "raw": raw} | two_stage(points, xi)
 
 
-def reduced(latents: np.ndarray) -> np.ndarray:
+def reduce_latents(latents: np.ndarray) -> np.ndarray:
     centred = latents - latents.mean(0)
     _, lengths, directions = np.linalg.svd(centred, full_matrices=False)
     if len(lengths) < DIMENSIONS or lengths[DIMENSIONS - 1] < 1e-4:
@@ -94,8 +96,11 @@ def two_stage(
         if size > len(points):
             return {"bound": None, "reason": f"its pilot needs at least {size:,} texts"}
         eigenvalues = spectrum(points[:size])
-        norm, trace, delta = eigenvalues[-1], eigenvalues.sum(), delta_share * eigenvalues[0]
-        rho, rank = min(1e-6 * trace / len(eigenvalues), delta / 2), trace / norm
+        norm = eigenvalues[-1]
+        trace = eigenvalues.sum()
+        delta = delta_share * eigenvalues[0]
+        rho = min(1e-6 * trace / len(eigenvalues), delta / 2)
+        rank = trace / norm
         t = rank * math.log(2 / (xi / 2 ** (attempt + 2))) / size
         if (lower := eigenvalues[0] + rho - first_constant * norm * (math.sqrt(t) + t)) > 0:
             break

@@ -1,48 +1,30 @@
-"""The `batchicl` command. Each subcommand is a module in `COMMANDS`, with `add_flags` and `run`.
-
-Heavy imports wait until it runs, so that `--help` is instant.
-"""
+"""The `batchicl` command."""
 
 import os
 import signal
 import sys
 import threading
 import warnings
-from argparse import ArgumentParser
+from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from batchicl.cli import (
-    clear_cache,
-    distill,
-    evaluate,
-    extract,
-    fit,
-    generate,
-    label,
-    predict,
-    quality,
-    serve,
-    shots,
-    suggest,
-)
+from batchicl.cli import answer, clear_cache, distill, evaluate, fit, label, serve, shots, suggest
+from batchicl.cli.flags import Command
 
 COMMANDS = {
-    module.__name__.rpartition(".")[2].replace("_", "-"): module
-    for module in (
-        label,
-        suggest,
-        fit,
-        quality,
-        predict,
-        distill,
-        generate,
-        extract,
-        serve,
-        evaluate,
-        shots,
-        clear_cache,
-    )
+    "label": label.LABEL_COMMAND,
+    "suggest": suggest.SUGGEST,
+    "fit": fit.FIT,
+    "quality": fit.QUALITY,
+    "predict": answer.PREDICT,
+    "distill": distill.DISTILL,
+    "generate": answer.GENERATE,
+    "extract": answer.EXTRACT,
+    "serve": serve.SERVE,
+    "evaluate": evaluate.EVALUATE,
+    "shots": shots.SHOTS_COMMAND,
+    "clear-cache": clear_cache.CLEAR_CACHE,
 }
 
 
@@ -89,7 +71,24 @@ def _run(arguments: list[str]) -> None:
     )
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in COMMANDS.items():
-        command.add_flags(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
+        description = f"{command.summary}\n\nexample:\n  batchicl {name} {command.example}"
+        own = subparsers.add_parser(
+            name, help=command.summary, description=description, formatter_class=RawDescriptionHelpFormatter
+        )
+        own.usage = f"batchicl {name} [options]"
+        command.add_flags(own)
+        own.add_argument("--help-all", action="help", help="show every option")
+        if "--help-all" not in arguments:
+            _show_main_flags(own, command)
     subparsers.add_parser("train", help="Train an aggregator, from a config.")
     flags = parser.parse_args(arguments)
     COMMANDS[flags.command].run(flags)
+
+
+def _show_main_flags(parser: ArgumentParser, command: Command) -> None:
+    """In one list. argparse has no public way to hide or to order flags that are added already."""
+    actions = {action.dest: action for action in parser._actions}
+    for group in parser._action_groups:
+        group._group_actions.clear()
+    shown = parser.add_argument_group("main options")._group_actions
+    shown += [actions[name] for name in [*command.main_flags.split(), "help_all"]]

@@ -2,6 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
+from batchicl.cli.flags import Command
+
 
 def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--cache-dir", help="as it was given to other commands")
@@ -13,3 +15,12 @@ def run(flags: Namespace) -> None:
     cache = DiskCache(flags.cache_dir)
     cache.clear()
     print(f"Cleared {cache.root}.")
+
+
+CLEAR_CACHE = Command(
+    "Delete the cached features, answers and unfinished jobs, which derive from your texts. Models stay.",
+    "",
+    "cache_dir",
+    add_flags,
+    run,
+)

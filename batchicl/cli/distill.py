@@ -4,7 +4,15 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from batchicl.cli.flags import add_classification_flags, add_example_flags, add_model_flags, add_push_flags
+from batchicl.cli.flags import (
+    Command,
+    add_classification_flags,
+    add_example_flags,
+    add_model_flags,
+    add_push_flags,
+    check_destination,
+    output_options,
+)
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -17,36 +25,41 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--no-promise", action="store_true", help="drop the calibration of --model")
     add_classification_flags(parser)
     add_model_flags(parser)
-    parser.set_defaults(kind="classification")
 
 
 def run(flags: Namespace) -> None:
-    if not (flags.save or flags.push):
-        raise ValueError("Name a folder with --save, or a repo with --push.")
-    if flags.save and flags.save.exists() and not flags.save.is_dir():
-        raise ValueError(f"{flags.save} is a file. --save takes a folder.")
-    from batchicl.cli.models import read_lm_inputs
-    from batchicl.cli.output import OutputOptions
-    from batchicl.format.location import CONFIG
-    from batchicl.format.replacing import listed_in
+    from batchicl.cli.inputs import InputFiles
+    from batchicl.saved.replacing import listed_in
     from batchicl.saved.writing import check_room_for_student, open_repo
-    from batchicl.student import distillation
-    from batchicl.student.student import Student
+    from batchicl.utils.location import CONFIG
 
-    distillation.check_answers(flags.answers)
+    check_destination(flags)
     if flags.save:
         check_room_for_student(listed_in(flags.save / CONFIG), flags.save)
-    (inputs := read_lm_inputs(flags)).check(flags, OutputOptions())
+    inputs = InputFiles.read(flags, "predict")
+
+    from batchicl.student.distillation import check_answers, pool_of
+
+    check_answers(flags.answers)
+    inputs.check(output_options(flags))
+    pool = pool_of(inputs.texts())
     if flags.push:
         open_repo(flags.push, flags.private, None, is_personal=True)
-    pool, loaded = distillation.pool_of(inputs.traffic.texts()), inputs.load(flags)
-    teacher = distillation.teacher_of(loaded.learner, loaded.fit())
-    print(inputs.summary, file=sys.stderr)
-    student = Student(distillation.distill(teacher, loaded.learner, pool, flags.answers, not flags.linear))
-    print(student, *filter(None, [student.predictor.abstention_threshold()]))
+    inputs.announce(model := inputs.fit(inputs.load_model()))
+    student = model.distill(pool, answers=flags.answers, fine_tune=not flags.linear)
+    print(student, *filter(None, [student.predictor_.abstention_threshold()]))
     if flags.save:
         student.save_pretrained(flags.save)
         print(f"Saved in {flags.save}.", file=sys.stderr)
     if flags.push:
         url = student.push_to_hub(flags.push, include_examples=flags.push_examples, private=flags.private)
         print(f"Pushed as {url}", file=sys.stderr)
+
+
+DISTILL = Command(
+    "Teach a quick student that needs no LM, on the rows of a file.",
+    "--model router --input big.csv --save student",
+    "model input save answers linear text_column push",
+    add_flags,
+    run,
+)

@@ -4,7 +4,15 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from batchicl.cli.flags import add_model_flags, add_prior_flag, add_task_flags, model_options, prior_of, task_sources
+from batchicl.cli.flags import (
+    Command,
+    add_model_flags,
+    add_prior_flag,
+    add_task_flags,
+    model_options,
+    prior_of,
+    task_sources,
+)
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -55,3 +63,12 @@ def run(flags: Namespace) -> None:
     methods = flags.methods or DEFAULT_METHODS
     print(evaluate(task_sources(flags), flags.model, methods, **settings, **model_options(flags)).table())
     print(f"\nThe results are in {flags.output}.", file=sys.stderr)
+
+
+EVALUATE = Command(
+    "Compare aggregators and plain prompting on labelled tasks.",
+    "labelled.csv --methods auto prompt --shots 2 8",
+    "tasks methods shots draws rows model text_column label_column output",
+    add_flags,
+    run,
+)

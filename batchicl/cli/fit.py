@@ -1,14 +1,24 @@
-"""Fit a model on a file of examples, say how good it is, and save it."""
+"""`fit` and `quality`: learn from a file of examples, and say how good the model is."""
 
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from batchicl.cli import quality
-from batchicl.cli.flags import add_push_flags
+from batchicl.cli.flags import (
+    Command,
+    add_any_task_flags,
+    add_model_flags,
+    add_push_flags,
+    check_destination,
+    output_options,
+)
+
+if TYPE_CHECKING:
+    from batchicl.cli.inputs import InputFiles
 
 
-def add_flags(parser: ArgumentParser) -> None:
+def add_fit_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--save", type=Path, metavar="FOLDER", help="for --model in other commands, and from_pretrained"
     )
@@ -17,25 +27,78 @@ def add_flags(parser: ArgumentParser) -> None:
     )
     add_push_flags(parser)
     parser.add_argument("--no-promise", action="store_true", help="drop the calibration of --model")
-    quality.add_flags(parser)
+    add_quality_flags(parser)
 
 
-def run(flags: Namespace) -> None:
-    if not (flags.save or flags.push):
-        raise ValueError("Name a folder with --save, or a repo with --push. To keep nothing, use batchicl quality.")
-    if flags.save and flags.save.exists() and not flags.save.is_dir():
-        raise ValueError(f"{flags.save} is a file. --save takes a folder.")
-    inputs = quality.read(flags)
+def add_quality_flags(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--report", type=Path, action="append", default=[], metavar="FILE", help="also write a .json or an .html"
+    )
+    add_any_task_flags(parser)
+    add_model_flags(parser)
+
+
+def run_fit(flags: Namespace) -> None:
+    from batchicl.saved.writing import open_repo
+
+    check_destination(flags)
+    inputs = _read(flags)
     if flags.push:
-        from batchicl.saved.writing import open_repo
-
         open_repo(flags.push, flags.private, None, flags.push_examples)
-    learner, predictor = quality.fitted(inputs, flags)
+    inputs.announce(model := inputs.fit(inputs.load_model()))
     if flags.save:
-        learner.snapshot(predictor, include_examples=True, include_state=True).save(flags.save)
+        model.save_pretrained(flags.save)
         print(f"Saved in {flags.save}.", file=sys.stderr)
-    if not predictor.task.kind.generates:
-        quality.report(learner, predictor, flags)
+    if not inputs.task.kind.generates:
+        _report(model, flags)
     if flags.push:
-        snapshot = learner.snapshot(predictor, flags.push_examples, include_state=True)
-        print(f"Pushed as {snapshot.push(flags.push, flags.private, None, 'Upload a batchicl model')}", file=sys.stderr)
+        url = model.push_to_hub(flags.push, include_examples=flags.push_examples, private=flags.private)
+        print(f"Pushed as {url}", file=sys.stderr)
+
+
+def run_quality(flags: Namespace) -> None:
+    inputs = _read(flags)
+    if inputs.task.kind.generates:
+        raise ValueError("quality is for labels and spans. For generation, use batchicl evaluate.")
+    inputs.announce(model := inputs.fit(inputs.load_model()))
+    _report(model, flags)
+
+
+def _read(flags: Namespace) -> "InputFiles":
+    from batchicl.cli.inputs import InputFiles
+
+    inputs = InputFiles.read(flags)
+
+    from batchicl.analysis.estimates import check_report
+
+    sources = [Path(name).resolve() for name in (flags.examples, flags.unlabelled, flags.calibration) if name]
+    for path in flags.report:
+        check_report(path)
+        if path.resolve() in sources:
+            raise ValueError(f"The report {path} would overwrite an input file. Choose another name.")
+    inputs.check(output_options(flags))
+    return inputs
+
+
+def _report(model: Any, flags: Namespace) -> None:
+    from batchicl.analysis import quality
+
+    print(report := quality(model))
+    for path in flags.report:
+        report.save(path)
+
+
+FIT = Command(
+    "Fit a model on a file of examples, say how good it is, and save it.",
+    "--examples labels.jsonl --unlabelled tickets.csv --save router",
+    "examples save model unlabelled text_column label_column instruction report add push",
+    add_fit_flags,
+    run_fit,
+)
+QUALITY = Command(
+    "Estimate how good a model is, from its own examples.",
+    "--model router --report quality.html",
+    "model examples unlabelled text_column label_column report",
+    add_quality_flags,
+    run_quality,
+)

@@ -2,11 +2,23 @@
 
 import re
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from collections.abc import Callable
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from batchicl.options import DEFAULT_MODEL, LoadOptions
+
+
+class Command(NamedTuple):
+    """Heavy imports wait until it runs, so that `--help` is instant."""
+
+    summary: str
+    example: str
+    main_flags: str
+    """The names of those that `--help` shows, in order."""
+    add_flags: Callable[[ArgumentParser], None]
+    run: Callable[[Namespace], None]
 
 
 def add_model_flags(parser: ArgumentParser) -> None:
@@ -18,7 +30,7 @@ def add_model_flags(parser: ArgumentParser) -> None:
             if option.type == bool | None:
                 keywords["action"] = BooleanOptionalAction
             elif option.default is True:
-                keywords |= {"action": "store_false", "help": f"switch off: {keywords['help']}"}
+                keywords |= {"action": "store_false", "help": f"do without {keywords['help']}"}
             elif option.default is False:
                 keywords["action"] = "store_true"
             group.add_argument(flag, dest=option.name, default=option.default, **keywords)
@@ -33,14 +45,16 @@ def add_column_flags(parser: ArgumentParser) -> Any:
 
 
 def add_example_flags(parser: ArgumentParser) -> None:
-    """The defaults are for the flags that `Inputs` reads, and that only some commands have."""
+    """The defaults are for the flags that `InputFiles` reads, and that only some commands have."""
     wording = "kind", "instruction", "template", "list_labels", "label_order", "descriptions", "schema"
     files = "input", "unlabelled", "off_topic", "calibration"
     parser.set_defaults(
         **dict.fromkeys((*wording, *files, "prior", "precision")), new_class=[], no_promise=False, add=False
     )
     parser.add_argument("--examples", help="labelled rows: a file or a data set (default: those saved with --model)")
-    parser.add_argument("--aggregator", default="auto", help="a registered name (default: %(default)s)")
+    parser.add_argument(
+        "--aggregator", default="auto", help="a registered name, or module:Class (default: %(default)s)"
+    )
     columns = add_column_flags(parser)
     columns.add_argument(
         "--input-text-column", action="append", metavar="NAME", help="if that of unlabelled rows differs"
@@ -139,6 +153,21 @@ def prior_of(flags: Namespace) -> Any:
         return {label: float(share) for label, share in (pair.rsplit("=", 1) for pair in pairs)}
     except ValueError as error:
         raise ValueError(f"Write --prior as one name, or like spam=0.05 ordinary=0.95, not {flags.prior}.") from error
+
+
+def check_destination(flags: Namespace) -> None:
+    if not (flags.save or flags.push):
+        raise ValueError("Name a folder with --save, or a repo with --push.")
+    if flags.save and flags.save.exists() and not flags.save.is_dir():
+        raise ValueError(f"{flags.save} is a file. --save takes a folder.")
+
+
+def output_options(flags: Namespace) -> Any:
+    from batchicl.prediction.output import OutputOptions
+
+    return OutputOptions(
+        **{option.name: getattr(flags, option.name) for option in fields(OutputOptions) if option.name in flags}
+    )
 
 
 def template_of(flags: Namespace) -> str | None:

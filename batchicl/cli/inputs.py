@@ -1,188 +1,295 @@
-"""The task and the table that a command's flags describe, and the model that they give."""
+"""The files that a command's flags name, and the model that they give. torch is imported only for one with an LM."""
 
+import sys
 import warnings
 from argparse import Namespace
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from batchicl.aggregators.base import check_has_scope, resolve
-from batchicl.cli.example_files import as_saved, blaming, task_from_file, with_marks, wording_of
-from batchicl.cli.output import OutputOptions
-from batchicl.cli.serving.corrections_file import CorrectionsFile, is_corrections_file
-from batchicl.cli.traffic import Traffic
+from batchicl.cli.flags import load_options, model_options, prior_of, template_of
+from batchicl.cli.serving.corrections import CorrectionsFile, is_corrections_file
 from batchicl.data import columns
-from batchicl.data.answered import answered_rows
-from batchicl.data.labelled import labelled_rows
-from batchicl.data.reading import read_labelled
-from batchicl.data.spans import span_rows
-from batchicl.learner import Learner
-from batchicl.lm_predictor import LMPredictor
+from batchicl.data.documents import join_tables
+from batchicl.data.examples import (
+    ColumnChoice,
+    naming_rows,
+    read_calibration,
+    read_corrections,
+    read_descriptions,
+    read_examples,
+    sample_from,
+    with_typed_keys,
+    with_typed_labels,
+)
+from batchicl.data.labelled import texts_of
+from batchicl.data.reading import read_labelled, read_table
+from batchicl.data.records import parse_json
+from batchicl.data.spans import has_spans
+from batchicl.data.table import Table
+from batchicl.options import LoadOptions
 from batchicl.prediction.calibration import HOW_TO_CALIBRATE, CalibrationSet
-from batchicl.saved.source import Source
-from batchicl.task.inputs import listed
+from batchicl.prediction.model import Model
+from batchicl.prediction.output import OutputOptions
+from batchicl.saved.folder import SavedFolder, locate
+from batchicl.student.student import Student
+from batchicl.task.inputs import as_text, check_size, format_list
 from batchicl.task.kinds import KINDS
-from batchicl.task.limits import check_size
-from batchicl.task.spelling import check_new_labels, shortened
-from batchicl.task.structured import as_answer, as_objects, typed_fields
+from batchicl.task.spec import TaskSpec
+from batchicl.task.spelling import check_new_labels, compose, shorten
+from batchicl.task.structured import as_schema, resolve_schema, typed_fields
 from batchicl.task.task import Task
+from batchicl.task.template import Fields, Template
+
+_FOR_AN_LM = (
+    *("examples", "instruction", "template", "descriptions", "list_labels", "label_order", "off_topic", "encoder"),
+    *("explain", "uncertainty", "agreement"),
+)
 
 
 @dataclass(frozen=True)
-class Inputs:
-    source: Source
-    traffic: Traffic
+class InputFiles:
+    """All are read and checked before a model is loaded."""
+
+    flags: Namespace
+    saved: SavedFolder | None
+    task: Task
+    """With any unlabelled texts, off-topic texts and prior."""
+    table: Table | None
+    """The rows to answer, for a command that has some."""
+    columns: list[int]
+    """Of the table, for each of the template's fields."""
+    calibration: CalibrationSet | None
+    """Of the flag. A saved model's own is not in here."""
+
+    @classmethod
+    def read(cls, flags: Namespace, method: str | None = None, takes_student: bool = False) -> "InputFiles":
+        """`method` is that of the kinds of task that the command serves. None is any."""
+        if flags.calibration and flags.no_promise:
+            raise ValueError("Pass --calibration or --no-promise, not both.")
+        if flags.precision is not None and not flags.calibration:
+            raise ValueError("--precision needs labelled rows of real traffic, as --calibration FILE.")
+        saved = SavedFolder.find(locate(flags.model, LoadOptions(**load_options(flags))))
+        if saved and saved.is_student:
+            _check_student_flags(flags, takes_student)
+        task = _read_task(flags, saved, method)
+        table, found = _read_input(flags, task) if flags.input else (None, [])
+        task = _with_traffic(task, flags, saved, table, found)
+        calibration = _read_calibration(flags, task, saved) if flags.calibration else None
+        inputs = cls(flags, saved, task, table, found, calibration)
+        if inputs.saved_calibration and saved and saved.task is not None and not task.is_like(saved.task):
+            # Under another instruction or other classes, the labels of the saved rows may mean nothing.
+            raise ValueError(
+                f"{flags.model} promises a precision for other classes or another wording, so that promise cannot be "
+                f"kept. {HOW_TO_CALIBRATE} To answer every row with no promise, pass --no-promise."
+            )
+        return inputs
 
     @property
-    def task(self) -> Task:
-        return self.traffic.task
+    def is_student(self) -> bool:
+        return bool(self.saved and self.saved.is_student)
 
     @property
-    def summary(self) -> str:
-        classes, reading = self.task.classes, self.traffic.reading
-        learned = f"{len(classes)} {'labels' if self.task.kind.multilabel else 'classes'} ({listed(classes, 6)})"
+    def saved_calibration(self) -> CalibrationSet | None:
+        """Unless a flag replaces or drops it."""
+        return self.saved.calibration() if self.saved and not (self.calibration or self.flags.no_promise) else None
+
+    def check(self, options: OutputOptions) -> None:
+        """That the aggregator can serve the task and the options."""
+        if self.is_student:
+            return options.check(self.task, lambda flag: None)
+        from batchicl.aggregators.base import check_has_scope, resolve
+        from batchicl.saved.load import restore_aggregator
+
+        saved = restore_aggregator(self.saved) if self.saved and self.flags.aggregator == "auto" else None
+        aggregator = resolve(saved or self.flags.aggregator, self.task.kind, self.task.extras)
+        options.check(self.task, partial(check_has_scope, aggregator))
+
+    def load_model(self, **options: Any) -> Any:
+        """A `Student`, or an `AutoBatchICL` that has not been fitted."""
+        if self.is_student:
+            return load_student(
+                self.flags.model, self.flags, revision=self.flags.revision, subfolder=self.flags.subfolder
+            )
+        return load_lm_model(self.flags, self.flags.aggregator, **options)
+
+    def fit(self, model: Model) -> Any:
+        """With its calibration, whose threshold is set."""
+        model.fit_task(self.task)
+        if self.calibration or self.flags.no_promise:
+            model.set_calibration(self.calibration)
+        model.predictor_.abstention_threshold()
+        return model
+
+    def texts(self) -> Iterator[Fields]:
+        """Of the table, as a predictor reads them."""
+        assert self.table is not None
+        rows = (texts_of(row, self.columns, self.table) for row in self.table.rows())
+        return (tuple(compose(as_text(text)) for text in row) for row in rows)
+
+    def announce(self, model: Model) -> None:
+        print(self.describe(), *filter(None, [model.predictor_.abstention_threshold()]), file=sys.stderr)
+
+    def describe(self) -> str:
+        classes = self.task.classes
+        reading = self._describe_columns()
+        if self.saved and (student := self.saved.config.student):
+            shown = format_list(classes, 6)
+            return f"A student for {shown}, which agreed with its LM on {student.agreement:.0%}.{reading}"
+        learned = f"{len(classes)} {'labels' if self.task.kind.multilabel else 'classes'} ({format_list(classes, 6)})"
         if not classes:
-            sample = shortened(self.task.answers[0])
-            form = f", as JSON with the fields {listed(typed_fields(self.task.schema), 12)}" if self.task.schema else ""
+            sample = shorten(self.task.answers[0])
+            form = (
+                f", as JSON with the fields {format_list(typed_fields(self.task.schema), 12)}"
+                if self.task.schema
+                else ""
+            )
             if copied := self.task.copied_fields:
-                form += f", of which {listed([field.name for field in copied.fields], 12)} are copied from the text"
+                form += (
+                    f", of which {format_list([field.name for field in copied.fields], 12)} are copied from the text"
+                )
             return f"Learned from {len(self.task)} examples, with answers such as {sample!r}{form}.{reading}"
-        others = " and some unlabelled texts" * bool(self.task.unlabelled)
+        others = " and some unlabelled texts" if self.task.unlabelled else ""
         if self.task.kind.has_spans:
             spans = sum(map(len, self.task.spans))
             return f"Learned {learned} from {spans:,} spans in {len(self.task)} examples.{reading}"
         return f"Learned {learned} from {len(self.task)} examples{others}.{reading}"
 
-    @classmethod
-    def read(cls, flags: Namespace, source: Source) -> "Inputs":
-        name = source.saved_task.kind if source.saved_task else ""
-        methods = {kind.method for kind in KINDS.values()}
-        method = (
-            flags.command
-            if flags.command in methods
-            else KINDS[flags.kind or name].method
-            if flags.kind or name in KINDS
-            else None
-        )
-        if name in KINDS and KINDS[name].method != method:
-            remedy = "or give it another task with --no-saved-wording and --examples"
-            raise ValueError(f"{flags.model} is saved for {name}. Use batchicl {KINDS[name].method}, {remedy}.")
-        saved = source.task() if flags.add or not flags.examples else None
-        if flags.add and not (saved and flags.examples):
-            raise ValueError("--add needs --examples, and a --model that was saved with its own.")
-        task, titles = (
-            task_from_file(flags, source.saved_task, method)
-            if flags.examples and not flags.add
-            else _without_file(flags, source, saved)
-        )
-        task = _with_added(flags, task) if flags.add else task
-        if method not in (None, task.kind.method):
-            raise ValueError(f"{flags.model} is saved for {task.kind}. Use batchicl {task.kind.method}.")
-        traffic = Traffic.read(flags, task, titles, source.training().rows)
-        if source.calibration() and not (traffic.calibration or flags.no_promise):
-            _check_same_question(traffic.task, saved or source.task(), flags.model)
-        return cls(source, traffic)
-
-    def check(self, flags: Namespace, options: OutputOptions) -> None:
-        """Before the LM is loaded."""
-        saved = self.source.aggregator() if flags.aggregator == "auto" else None
-        options.check(
-            self.task, partial(check_has_scope, resolve(saved or flags.aggregator, self.task.kind, self.task.extras))
-        )
-
-    def load(self, flags: Namespace, **options: Any) -> "Loaded":
-        source = replace(self.source, options=replace(self.source.options, **options))
-        learner = Learner.load(source, flags.aggregator)
-        task = source.on_lm(self.task, learner.engine.backbone, flags.aggregator)
-        calibration = self.traffic.calibration or (None if flags.no_promise else learner.calibration_for(task))
-        if calibration and not calibration.threshold:
-            calibration.usable(task, learner.training.rows)  # which refuses before the examples are read
-        return Loaded(learner, task, calibration, is_saved=flags.add or not flags.examples)
+    def _describe_columns(self) -> str:
+        """So that a wrong guess is seen at once."""
+        return f" Reading {[self.table.columns[at] for at in self.columns]}." if self.table else ""
 
 
-class Loaded(NamedTuple):
-    """An LM with its task, which is not fitted yet."""
+def load_lm_model(flags: Namespace, aggregator: str = "auto", **options: Any) -> Any:
+    from batchicl.auto import AutoBatchICL
 
-    learner: Learner
-    task: Task
-    calibration: CalibrationSet | None
-    is_saved: bool
-    saved_labels: None = None
-    """They are those of the task's examples."""
-
-    def identity(self) -> dict[str, Any]:
-        return self.learner.identity(self.task) | {"the saved choices": self.learner.saved_choices}
-
-    def check(self, task: Task) -> None:
-        """Refuses corrections that could not be served."""
-        check_size(len(task), len(task.classes))
-        self.learner.bind(task, False, resolve(self.learner.aggregator, task.kind).reads_whole_texts)  # if too long
-        if self.calibration:
-            self.calibration.usable(task, self.learner.training.rows)
-
-    def with_task(self, task: Task) -> "Loaded":
-        return self._replace(task=task, calibration=self.calibration and self.calibration.without_threshold())
-
-    def refit(self, task: Task, earlier: Any) -> LMPredictor:
-        calibration = earlier.calibration and earlier.calibration.without_threshold()
-        return self.learner.calibrated(self.learner.fit(task, earlier.aggregator, earlier), calibration)
-
-    def fit(self) -> LMPredictor:
-        learner = self.learner
-        return learner.calibrated(
-            learner.fit_saved(self.task) if self.is_saved else learner.fit(self.task), self.calibration
-        )
+    options = model_options(flags) | options | {"saved_examples": False}
+    return AutoBatchICL.from_pretrained(flags.model, aggregator, **options)
 
 
-def _with_added(flags: Namespace, task: Task) -> Task:
-    if is_corrections_file(Path(flags.examples)):
-        return CorrectionsFile(Path(flags.examples), task).read()
-    fields = list(task.template.fields)
-    table = read_labelled(
-        flags.examples, columns.likely_header(flags.text_column or fields, flags.label_column), flags.encoding
-    )
-    if task.kind.has_spans:
-        found, (texts, labels, numbers) = span_rows(table, flags.text_column, flags.label_column)
-    else:
-        _, found, label = columns.example_columns(
-            table, fields, flags.text_column, flags.label_column, task.kind.generates
-        )
-        if task.kind.generates:
-            texts, labels, numbers = answered_rows(table, found, label, task.schema)
-            labels = list(map(as_answer, as_objects(labels))) if task.schema else labels
-        else:
-            texts, labels, numbers = labelled_rows(
-                table, found, label, separator=flags.label_separator, lists=task.kind.multilabel
-            )
-            labels = as_saved(labels, list(task.classes))
-    with blaming(table.name, table.unit, numbers):
-        return with_marks(task.corrected(texts, labels, flags.new_class), table, found)
+def load_student(name: str, flags: Namespace, **options: Any) -> Student:
+    return Student.from_pretrained(name, cache_dir=flags.cache_dir, local_files_only=flags.local_files_only, **options)
 
 
-def _check_same_question(task: Task, saved: Task | None, name: str) -> None:
-    """Under another instruction or other classes, the labels of the saved calibration rows may mean nothing."""
-    if saved is None or not task.is_like(saved):
+def _check_student_flags(flags: Namespace, takes_student: bool) -> None:
+    if not takes_student:
+        raise ValueError(f"{flags.model} is a student, which has no LM. Use it with batchicl predict or serve.")
+    if given := [name for name in _FOR_AN_LM if getattr(flags, name, None) not in (None, False)]:
         raise ValueError(
-            f"{name} promises a precision for other classes or another wording, so that promise cannot be kept. "
-            f"{HOW_TO_CALIBRATE} To answer every row with no promise, pass --no-promise."
+            f"{flags.model} is a student, and --{given[0].replace('_', '-')} needs its teacher as --model."
         )
 
 
-def _without_file(flags: Namespace, source: Source, saved: Task | None) -> tuple[Task, list[str]]:
+def _read_task(flags: Namespace, saved: SavedFolder | None, method: str | None) -> Task:
+    wording = saved.config.task if saved and flags.saved_wording else None
+    saved_method = KINDS[str(wording.kind)].method if wording else None
+    method = method or (KINDS[flags.kind].method if flags.kind else saved_method)
+    if wording and saved_method != method:
+        remedy = "or give it another task with --no-saved-wording and --examples"
+        raise ValueError(f"{flags.model} is saved for {wording.kind}. Use batchicl {saved_method}, {remedy}.")
+    task = saved.task if saved and (flags.add or not flags.examples) else None
+    if flags.add and (task is None or not flags.examples):
+        raise ValueError("--add needs --examples, and a --model that was saved with its own.")
+    if task is not None and method not in (None, task.kind.method):
+        raise ValueError(f"{flags.model} is saved for {task.kind}. Use batchicl {task.kind.method}.")
+    spec = _spec_of(flags, method)
+    choice = ColumnChoice(flags.text_column, flags.label_column, flags.label_separator)
+    if task is not None or not flags.examples:
+        task = _without_file(flags, spec, task, wording)
+        if not flags.add:
+            return task
+        if is_corrections_file(Path(flags.examples)):
+            return CorrectionsFile(Path(flags.examples), task).read()
+    template = task.spec.template if task is not None else spec.template or (wording and wording.template)
+    names = flags.text_column or (Template(template).fields if template else [])
+    table = read_labelled(flags.examples, columns.likely_header(names, flags.label_column), flags.encoding)
+    if task is not None:
+        return read_corrections(table, task, choice, flags.new_class)
+    if method == "predict" and has_spans(table):
+        raise ValueError(f"The labels of {table.name} are spans. Use batchicl extract.")
+    return read_examples(table, spec, choice, wording, flags.new_class)
+
+
+def _spec_of(flags: Namespace, method: str | None) -> TaskSpec:
+    if method == "extract":
+        return TaskSpec("spans")
+    if method == "generate":
+        schema = flags.schema and parse_json(flags.schema.read_bytes(), flags.schema)
+        if schema is not None:
+            with naming_rows(str(flags.schema)):
+                resolve_schema([], as_schema(schema))
+        return TaskSpec("generation", flags.instruction, template_of(flags), schema=schema)
+    descriptions = flags.descriptions and read_descriptions(flags.descriptions, flags.encoding)
+    return TaskSpec(
+        None, flags.instruction, template_of(flags), None, flags.list_labels, descriptions, None, flags.label_order
+    )
+
+
+def _without_file(flags: Namespace, spec: TaskSpec, saved: Task | None, wording: TaskSpec | None) -> Task:
     """From the saved examples, or from descriptions alone."""
     if saved is not None:
-        given = {
-            name: value
-            for name, value in vars(wording_of(flags, saved.classes, saved.kind.generates)).items()
-            if value is not None
-        }
-        check_new_labels(given.get("descriptions", ()), saved.classes, flags.new_class, "The key of descriptions")
-        task = saved.changed(options=replace(saved.options, **given))
-    elif flags.descriptions or (source.saved_task and source.saved_task.descriptions):
-        options = wording_of(flags, source.saved_task.classes if source.saved_task else ())
-        task = Task([], [], options, source.saved_task, warnings.warn)
+        spec = replace(with_typed_labels(spec, saved.classes), kind=None)
+        check_new_labels(spec.descriptions or (), saved.classes, flags.new_class, "The key of descriptions")
+        task = (
+            saved.with_examples(saved.texts, saved.labels, replace(saved.spec, **spec.given()))
+            if spec.given()
+            else saved
+        )
+    elif flags.descriptions or (wording and wording.descriptions):
+        task = Task.parse([], [], with_typed_labels(spec, (wording and wording.classes) or ()), wording, warnings.warn)
     else:
         raise ValueError(f"Name a file of labelled rows with --examples, since {flags.model} holds none.")
     check_size(len(task), len(task.classes) if flags.descriptions else 0)
-    return task, list(task.template.fields)
+    return task
+
+
+def _read_input(flags: Namespace, task: Task) -> tuple[Table, list[int]]:
+    parts = [_read_texts(name, flags, task) for name in flags.input]
+    for table, found in parts:
+        for row in table.rows():  # a bad cell shows now, not in the night
+            texts_of(row, found, table)
+    return join_tables(parts)
+
+
+def _with_traffic(
+    task: Task, flags: Namespace, saved: SavedFolder | None, table: Table | None, found: list[int]
+) -> Task:
+    traffic: dict[str, Any] = {"prior": with_typed_keys(prior_of(flags), task.classes)} if flags.prior else {}
+    if saved and saved.is_student and flags.unlabelled and task.kind.single_label:
+        traffic.setdefault("prior", "unlabelled")
+    for key in ("unlabelled", "off_topic"):
+        if name := getattr(flags, key):
+            traffic[key] = sample_from(
+                *((table, found) if table and [name] == flags.input else _read_texts(name, flags, task))
+            )
+            if not traffic[key]:
+                raise ValueError(f"{name} has no texts. Leave out --{key.replace('_', '-')}, or name another file.")
+    return task.with_traffic(**traffic) if traffic else task
+
+
+def _read_calibration(flags: Namespace, task: Task, saved: SavedFolder | None) -> CalibrationSet:
+    """Its columns are named as the examples' are, or else as the input's."""
+    known = [task.spec.columns, task.template.fields, flags.input_text_column]
+    wanted = columns.likely_header([name for names in known for name in names or ()], flags.label_column)
+    table = read_labelled(flags.calibration, wanted, flags.encoding)
+    named = next((names for names in known if names and columns.has_columns(table, names)), None)
+    choice = ColumnChoice(named, flags.label_column, flags.label_separator)
+    precision = 0.95 if flags.precision is None else flags.precision
+    return read_calibration(table, task, choice, precision, saved.trained_rows if saved else ())
+
+
+def _read_texts(name: str, flags: Namespace, task: Task) -> tuple[Table, list[int]]:
+    """A table of unlabelled rows, with its columns that match the examples' text columns."""
+    titles = list(task.spec.columns or task.template.fields)
+    fields = list(task.template.fields)
+    named = flags.input_text_column or (None if flags.examples else flags.text_column)
+    if named and len(named) != len(titles):
+        raise ValueError(f"Give one --input-text-column for each of {titles}.")
+    table = read_table(
+        name, named or [*titles, *fields, columns.TEXT_NAMES[0]], flags.encoding, ("test", "validation", "train")
+    )
+    known = (names for names in (titles, fields) if columns.has_columns(table, names))
+    named = named or next(known, titles if len(titles) > 1 else None)
+    return table, columns.text_columns(table, named, flag="--input-text-column")

@@ -6,8 +6,9 @@ import sys
 import webbrowser
 from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack, suppress
+from functools import partial
 
-from batchicl.cli.flags import add_labelling_flags, add_model_flags, model_options
+from batchicl.cli.flags import Command, add_labelling_flags, add_model_flags
 from batchicl.options import DEFAULT_MODEL
 from batchicl.utils.extras import require
 
@@ -24,6 +25,7 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(flags: Namespace) -> None:
     require("serve")
 
+    from batchicl.cli.inputs import load_lm_model
     from batchicl.cli.labelling.app import application
     from batchicl.cli.labelling.labels_file import LabelsFile, lock_labels
     from batchicl.cli.labelling.learning import BackgroundLearner
@@ -36,9 +38,7 @@ def run(flags: Namespace) -> None:
         stack.enter_context(lock_labels(flags.output))
         listener, url = stack.enter_context(listening("127.0.0.1", flags.port))
         session = Session(LabelsFile.open(flags, verbatim=True), flags.classes)
-        learner = BackgroundLearner(
-            session, flags.model, lambda: model_options(flags) | {"progress": False}, flags.instruction
-        )
+        learner = BackgroundLearner(session, partial(load_lm_model, flags, progress=False), flags.instruction)
         learner.start()
         print(f"Labelling on {url}, into {flags.output}. Ctrl-C ends it.", file=sys.stderr, flush=True)
         if not flags.no_browser:
@@ -52,14 +52,22 @@ def run(flags: Namespace) -> None:
 
 def _same(flags: Namespace, kind: str) -> list[str]:
     """The flags that give the model which was learning here."""
-    fields = [part for name in flags.text_column or () for part in ("--text-column", name)]
+    fields = [
+        part for name in flags.text_column or () for part in ("--text-column", name) if len(flags.text_column) > 1
+    ]
     unlabelled = [] if kind == "spans" else ["--unlabelled", flags.input]
-    fields = (
-        fields if len(fields) > 2 else [part.replace("--text", "--input-text") for part in fields] * bool(unlabelled)
-    )
     return [
         *unlabelled,
         *fields,
-        *["--instruction", flags.instruction] * bool(flags.instruction),
-        *["--model", flags.model] * (flags.model != DEFAULT_MODEL),
+        *(["--instruction", flags.instruction] if flags.instruction else []),
+        *(["--model", flags.model] if flags.model != DEFAULT_MODEL else []),
     ]
+
+
+LABEL_COMMAND = Command(
+    "Label a file's texts on a local page, while a model learns from them and chooses the next.",
+    "tickets.csv --output labels.jsonl --classes billing login",
+    "input output classes kind text_column instruction model",
+    add_flags,
+    run,
+)

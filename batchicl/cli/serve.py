@@ -6,18 +6,18 @@ import socket
 import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from batchicl.cli.flags import add_any_task_flags, add_generation_flags, add_label_flags, add_model_flags
+from batchicl.cli.flags import (
+    Command,
+    add_any_task_flags,
+    add_generation_flags,
+    add_label_flags,
+    add_model_flags,
+    output_options,
+)
 from batchicl.utils.extras import require
-
-if TYPE_CHECKING:
-    from batchicl.cli.inputs import Loaded
-    from batchicl.cli.serving.corrections import Corrections
-    from batchicl.cli.student_inputs import LoadedStudent
-
-    AnyLoaded = Loaded | LoadedStudent
 
 TOKEN = "BATCHICL_TOKEN"
 
@@ -51,42 +51,37 @@ def run(flags: Namespace) -> None:
     address = socket.getaddrinfo(flags.host or None, flags.port, family, flags=socket.AI_PASSIVE)[0][4][0]
     if not (token or flags.open or ipaddress.ip_address(address).is_loopback):
         raise ValueError(f"Anyone who can reach {address} could use this server. Set {TOKEN}, or else pass --open.")
-    from batchicl.cli.models import read_inputs
-    from batchicl.cli.output import OutputColumns, OutputOptions
+    from batchicl.cli.inputs import InputFiles
     from batchicl.cli.serving.app import application
+    from batchicl.cli.serving.corrections import Corrections, CorrectionsFile
     from batchicl.cli.serving.listening import listening, serve
-    from batchicl.format.location import is_hub_name
+    from batchicl.prediction.output import OutputColumns
+    from batchicl.utils.files import hold_lock
+    from batchicl.utils.location import is_hub_name
 
-    inputs, options = read_inputs(flags), OutputOptions.of(flags)
-    inputs.check(flags, options)
+    options = output_options(flags)
+    inputs = InputFiles.read(flags, takes_student=True)
+    inputs.check(options)
     with listening(str(address), flags.port) as (listener, url), ExitStack() as locks:
-        loaded, corrections = inputs.load(flags), None
-        if flags.corrections:
-            loaded, corrections = _corrected(loaded, flags.corrections, locks)
+        file = None
+        if path := flags.corrections:
+            refusal = f"Another server keeps its corrections in {path}. Choose another file."
+            locks.enter_context(hold_lock(Path(f"{path}.lock"), refusal))
+            file = CorrectionsFile(path, inputs.task, inputs.saved.config.student if inputs.saved else None)
+            inputs = replace(inputs, task=file.read())
+        model = inputs.fit(inputs.load_model())
         name = flags.model if is_hub_name(flags.model) else os.path.basename(os.path.abspath(flags.model))
-        app = application(OutputColumns(loaded.fit(), options), flags.queue, token, name, corrections)
-        if corrections:
-            _follow(corrections, loaded, app.state.batcher, options)
+        app = application(
+            OutputColumns(model, options), flags.queue, token, name, Corrections(file, model) if file else None
+        )
         print(f"Serving on {url}", file=sys.stderr, flush=True)
         serve(app, listener)
 
 
-def _corrected(loaded: "AnyLoaded", path: Path, locks: ExitStack) -> "tuple[AnyLoaded, Corrections]":
-    from batchicl.cli.serving.corrections import Corrections
-    from batchicl.cli.serving.corrections_file import CorrectionsFile
-    from batchicl.utils.files import locked
-
-    refusal = f"Another server keeps its corrections in {path}. Choose another file."
-    locks.enter_context(locked(Path(f"{path}.lock"), refusal))
-    corrections = Corrections(CorrectionsFile(path, loaded.task, loaded.saved_labels), loaded.check)
-    return loaded if corrections.task is loaded.task else loaded.with_task(corrections.task), corrections
-
-
-def _follow(corrections: "Corrections", loaded: "AnyLoaded", batcher: Any, options: Any) -> None:
-    from batchicl.cli.output import OutputColumns
-
-    def serve(predictor: Any) -> None:
-        batcher.output = OutputColumns(predictor, options)  # which sets the threshold first
-
-    holds = batcher.output.predictor.uses_exact_matches
-    corrections.learn_in_background(lambda task: loaded.refit(task, batcher.output.predictor), serve, holds)
+SERVE = Command(
+    "Answer requests over HTTP, with a saved model or a file of examples.",
+    "--model router --port 8000",
+    "model host port corrections probabilities min_confidence",
+    add_flags,
+    run,
+)

@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
-from batchicl.cli.flags import add_model_flags, add_task_flags, model_options, task_sources
+from batchicl.cli.flags import Command, add_model_flags, add_task_flags, model_options, task_sources
 from batchicl.utils import drawing
 
 
@@ -64,4 +64,13 @@ def _findings(result: dict[str, Any], goal: float) -> list[str]:
     lines.append(
         f"Each accuracy rests on {result['rows']} test rows. The last has a 90% interval of {low:.0f}% to {high:.0f}%."
     )
-    return lines + [" ".join(result["all_labels"] or ())] * bool(result["all_labels"])
+    return lines + ([" ".join(result["all_labels"] or ())] if result["all_labels"] else [])
+
+
+SHOTS_COMMAND = Command(
+    "Measure how many examples a task needs.",
+    "labelled.csv",
+    "tasks shots draws rows model text_column label_column output",
+    add_flags,
+    run,
+)

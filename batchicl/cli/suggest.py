@@ -4,7 +4,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
-from batchicl.cli.flags import add_labelling_flags, add_model_flags, model_options
+from batchicl.cli.flags import Command, add_labelling_flags, add_model_flags
 
 if TYPE_CHECKING:
     from batchicl.cli.labelling.labels_file import LabelsFile
@@ -25,32 +25,13 @@ def run(flags: Namespace) -> None:
 
 
 def _add_rows(file: "LabelsFile", flags: Namespace) -> None:
-    from batchicl import selection
+    from batchicl.cli.inputs import load_lm_model
     from batchicl.cli.labelling.labels_file import read_records
-    from batchicl.data import columns
-    from batchicl.data.labelled import labelled_rows
-    from batchicl.data.reading import read_labelled
-    from batchicl.learner import Learner
-    from batchicl.options import LoadOptions
-    from batchicl.saved.source import Source
-    from batchicl.task.inputs import as_several
-    from batchicl.task.options import TaskOptions
-    from batchicl.task.task import Task
 
-    task = None
-    if file.records and file.kind != "spans":
-        table = read_labelled(file.path, ["label"])
-        found = columns.example_columns(table, file.fields, file.fields, "label")[1:]
-        texts, labels, _ = labelled_rows(table, *found, separator=flags.label_separator)
-        task = (
-            Task(texts, labels, TaskOptions())
-            if len({each for row in labels for each in as_several(row)}) > 1
-            else None
-        )
-    learner, rows = Learner.load(Source.find(flags.model, LoadOptions(**model_options(flags)))), list(file.texts)
-    picks = selection.suggest(
-        learner, list(file.texts.values()), flags.count, task, list(map(file.original_text, file.records))
-    )
+    task = file.read_task(separator=flags.label_separator)
+    rows = list(file.texts)
+    skipped = list(map(file.original_text, file.records))
+    picks = load_lm_model(flags).choose_rows(list(file.texts.values()), flags.count, task, skipped)
     if read_records(file.path, file.fields)[0] != file.records:
         raise ValueError(f"{file.path} changed while the rows were chosen. Run the command again.")
     file.write([*file.records, *(file.new_record(rows[at], is_random) for at, is_random in picks)])
@@ -58,3 +39,12 @@ def _add_rows(file: "LabelsFile", flags: Namespace) -> None:
         f"Added {len(picks)} rows to {file.path}. Fill in their labels, and run this again or batchicl fit.",
         file=sys.stderr,
     )
+
+
+SUGGEST = Command(
+    "Add the rows that are best to label next to a file, for a spreadsheet or another tool.",
+    "tickets.csv --output labels.csv",
+    "input output count kind text_column model",
+    add_flags,
+    run,
+)

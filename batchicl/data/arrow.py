@@ -71,7 +71,7 @@ def _table(name: str, schema: pa.Schema, labels: dict[str, Any], batches: Callab
             columns = list(map(cells_of, schema.names, batch.columns))
             # A withheld label is -1, which has no name.
             named = (
-                map(partial(_named, names), cells) if names else cells
+                map(partial(_name_classes, names), cells) if names else cells
                 for names, cells in zip(class_names, columns, strict=True)
             )
             for cells in zip(*named, strict=True):
@@ -85,5 +85,5 @@ def _table(name: str, schema: pa.Schema, labels: dict[str, Any], batches: Callab
     return Table.scan(name, "row", schema.names, rows, types)
 
 
-def _named(names: dict[int, str], cell: Any) -> Any:
+def _name_classes(names: dict[int, str], cell: Any) -> Any:
     return list(map(names.get, cell)) if isinstance(cell, list) else names.get(cell)

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from batchicl.data.table import Table, is_blank
-from batchicl.task.spelling import flag_of, plain, shortened
+from batchicl.task.spelling import flag_of, plain, shorten
 
 # The first of each beats all others. Any other must be the only one of its list in the table.
 TEXT_NAMES = ("text", "sentence", "message", "review", "comment", "content", "body", "tweet", "utterance", "input")
@@ -179,7 +179,7 @@ def _sample(table: Table, column: int) -> list[Any]:
 
 
 def _is_identifier(title: Any, below: Iterable[Any]) -> bool:
-    if is_blank(title) or not _IDENTIFIER.fullmatch(name := plain(shortened(title, 200))):
+    if is_blank(title) or not _IDENTIFIER.fullmatch(name := plain(shorten(title, 200))):
         return False
     if " " not in name and name.removesuffix(".") != "no":
         return True
@@ -206,7 +206,7 @@ def _without_spills(table: Table, found: list[int]) -> list[int]:
         for number, cells in table.rows():
             if _has_words(cells[at + 1]):
                 raise ValueError(
-                    f"{table.place(number)} has {shortened(cells[at + 1])!r} in a column with no name. If that is the "
+                    f"{table.place(number)} has {shorten(cells[at + 1])!r} in a column with no name. If that is the "
                     "end of the text, join them again. If not, give the column a name."
                 )
     return found
@@ -217,7 +217,7 @@ def _has_words(cell: Any) -> bool:
 
 
 def _unclear(table: Table, problem: str, flag: str) -> ValueError:
-    shown = list(map(shortened, table.columns))
+    shown = list(map(shorten, table.columns))
     header = (
         "" if any(is_familiar(title, ()) or names_text(title) for title in table.columns) else ", or add a header row"
     )

@@ -12,7 +12,7 @@ from typing import Any
 from batchicl.data.columns import is_familiar, names_text
 from batchicl.data.header import SAMPLE_ROWS, find_header, header_row
 from batchicl.data.table import Row, Table, is_blank
-from batchicl.task.spelling import shortened
+from batchicl.task.spelling import shorten
 
 SEPARATORS = ",;\t|"
 MAX_CELL_CHARACTERS = 100_000_000
@@ -70,7 +70,8 @@ def starts_with_header(path: Path, encoding: str, likely_names: Collection[str])
         if not (sample := _sample(path, encoding, delimiter=separator, skipinitialspace=True)):
             return False
         header = find_header(sample, likely_names)
-        titles, below = sample[header.position].cells, sample[header.position + 1 :]
+        titles = sample[header.position].cells
+        below = sample[header.position + 1 :]
         is_named = header.has_likely_name or any(is_familiar(title, ()) or names_text(title) for title in titles)
         if len(titles) > 1:
             is_regular = bool(below) and all(len(row.cells) == len(titles) for row in below)
@@ -93,10 +94,8 @@ def _is_prose(row: Row) -> bool:
 
 def _check_no_joined_rows(table: Table, separator: str) -> None:
     """Two stray quotes make one cell of all the rows between them. Its lines then have the other columns' cells."""
-    width, known = (
-        len(table.columns),
-        {pair for row in islice(table.rows(), SAMPLE_ROWS) for pair in enumerate(row.cells)},
-    )
+    width = len(table.columns)
+    known = {pair for row in islice(table.rows(), SAMPLE_ROWS) for pair in enumerate(row.cells)}
     for number, cells in table.rows() if width > 1 else ():
         for at in (at for at, cell in enumerate(cells) if cell and "\n" in cell):
             lines = [line.split(separator) for line in cells[at].splitlines()]
@@ -120,7 +119,8 @@ def _has_content(row: Row) -> bool:
 
 def _records(path: Path, encoding: str, first_line: int = 1, **dialect: Any) -> Iterator[Row]:
     with path.open(encoding=encoding, newline="") as file:
-        reader, line = csv.reader(islice(file, first_line - 1, None), **dialect), first_line
+        reader = csv.reader(islice(file, first_line - 1, None), **dialect)
+        line = first_line
         try:
             for cells in reader:
                 yield Row(line, cells)
@@ -144,7 +144,7 @@ def _rows(
             yield Row(row.number, [separator.join(row.cells)])
         elif len(row.cells) > fewest and (parted := next(filter(_CONTINUED.match, row.cells[1:]), None)):
             raise ValueError(
-                f"Line {row.number} of {path} has more cells than others, and {shortened(parted)!r} seems to continue "
+                f"Line {row.number} of {path} has more cells than others, and {shorten(parted)!r} seems to continue "
                 f"a text. Put quotes around text that contains {separator!r}."
             )
         elif all(map(is_blank, row.cells[width:])):

@@ -7,7 +7,7 @@ from typing import Any
 
 from batchicl.data.table import Row, Table
 from batchicl.data.writing import unused_names
-from batchicl.task.inputs import listed
+from batchicl.task.inputs import format_list
 from batchicl.task.spelling import plain
 
 FILE = "file"
@@ -26,14 +26,15 @@ def find_documents(folder: Path) -> list[Path]:
         return []
     if others := sorted(path.name for path in {*files} - {*documents}):
         warnings.warn(
-            f"In {folder}, leaving out {len(others)} files that are not text ({listed(others, 3)}).", stacklevel=2
+            f"In {folder}, leaving out {len(others)} files that are not text ({format_list(others, 3)}).", stacklevel=2
         )
     return documents
 
 
 def read_documents(source: Path, paths: Sequence[Path], encoding_of: Callable[[Path], str]) -> Table:
     """A row for each, with its line ends as they are, so that offsets count in the file's own text."""
-    encodings, root = list(map(encoding_of, paths)), source if source.is_dir() else source.parent
+    encodings = list(map(encoding_of, paths))
+    root = source if source.is_dir() else source.parent
 
     def rows() -> Iterator[Row]:
         for number, (path, encoding) in enumerate(zip(paths, encodings, strict=True), 1):
@@ -49,7 +50,8 @@ def join_tables(tables: Sequence[tuple[Table, list[int]]]) -> tuple[Table, list[
     """One after another, behind a column that names each row's file. Each comes with its text columns."""
     if len(tables) == 1:
         return tables[0]
-    titles, keyed = dict[Any, str](), []
+    titles = dict[Any, str]()
+    keyed = []
     for table, found in tables:
         names = unused_names(list(map(plain, table.columns)))
         keyed.append(keys := [found.index(at) if at in found else name for at, name in enumerate(names)])

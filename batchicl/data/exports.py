@@ -16,12 +16,13 @@ from typing import Any
 from batchicl.data.labels_sheet import is_labels_file, read_labels_sheet
 from batchicl.data.spans import as_data, from_tokens
 from batchicl.data.table import Row, Table, failing_as, is_blank
-from batchicl.task.inputs import as_several, listed
+from batchicl.task.inputs import as_several, format_list
 
 Record = dict[str, Any]
 
 _FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+?),?(?: ,)?(?!\S) ?")
-_CHOICES, _SAMPLE_ROWS = re.compile(r"""\{\s*["']choices["']\s*:"""), 5_000
+_CHOICES = re.compile(r"""\{\s*["']choices["']\s*:""")
+_SAMPLE_ROWS = 5_000
 _LABEL_STUDIO_COLUMNS = {"annotation_id", "annotator", "created_at", "updated_at", "lead_time", "agreement"}
 
 
@@ -39,7 +40,7 @@ def read_fasttext(path: Path, encoding: str) -> Table:
                     labels = _FASTTEXT_LABEL.findall(line) or None
                     yield number, {"text": _FASTTEXT_LABEL.sub("", line).strip(), "label": labels}
 
-    return _labelled(Table.of_records(str(path), "line", records), ["label"])
+    return _unwrap_single_labels(Table.of_records(str(path), "line", records), ["label"])
 
 
 def with_plain_rows(table: Table) -> Table:
@@ -50,7 +51,9 @@ def with_plain_rows(table: Table) -> Table:
             return replace(table, rows=lambda count=count: islice(table.rows(), count, None), count=table.count - count)  # type: ignore[misc]
     if first and {"fields", "responses"} <= set(table.columns):
         return (
-            _mapped(table, _flat_argilla) if isinstance(first[0].cells[table.columns.index("fields")], dict) else table
+            _map_rows(table, _flat_argilla)
+            if isinstance(first[0].cells[table.columns.index("fields")], dict)
+            else table
         )
     if first and "tokens" in table.columns and "text" not in table.columns:
         return from_tokens(table) if isinstance(first[0].cells[table.columns.index("tokens")], list) else table
@@ -81,7 +84,8 @@ def with_plain_labels(table: Table) -> Table:
 
 def _label_studio(table: Table) -> Table:
     """Its JSON has each task's fields under `data`, and the results of each annotation by their control's name."""
-    tasks, controls = [], dict[str, None]()
+    tasks = []
+    controls = dict[str, None]()
     for number, task in table.records():
         with failing_as(f"{table.place(number)} is not a task as Label Studio exports it."):
             done = [
@@ -115,7 +119,8 @@ def _value(value: Record) -> list[Any]:
 
 def _label_studio_min(table: Table) -> Table:
     """Its CSV and JSON-MIN have a row for each annotation, with the fields and the controls side by side."""
-    rows, nested = [], dict[str, None]()
+    rows = []
+    nested = dict[str, None]()
     for number, record in table.records():
         record = {name: cell for name, cell in record.items() if name not in _LABEL_STUDIO_COLUMNS}
         for name, cell in record.items():
@@ -124,7 +129,8 @@ def _label_studio_min(table: Table) -> Table:
                 isinstance(each, dict) and {"choices", "labels", "taxonomy", "rating"} & set(each) for each in values
             ):
                 with failing_as(f"{table.place(number)} is not an annotation as Label Studio exports it."):
-                    record[name], nested[name] = [label for each in values for label in _value(each)], None
+                    record[name] = [label for each in values for label in _value(each)]
+                    nested[name] = None
         rows.append((number, record))
     by_task = defaultdict(list)
     for number, record in rows:
@@ -155,7 +161,8 @@ def _flat_argilla(record: Record) -> Record:
 
 def _argilla(table: Table) -> Table:
     """A question's column lists the responses, and another their statuses. Only those that were submitted vote."""
-    questions, tasks = [title for title in table.columns if title.endswith(".responses")], []
+    questions = [title for title in table.columns if title.endswith(".responses")]
+    tasks = []
     for number, record in table.records():
         votes = {}
         for name in questions:
@@ -188,11 +195,11 @@ def _by_majority(table: Table, tasks: list[tuple[int, Record, dict[str, list[Any
                 labels[name] = json.loads(winner)
         rows.append((number, fields | labels))
     if tied:
-        where = f"{table.unit} {listed(tied, 5)}"
+        where = f"{table.unit} {format_list(tied, 5)}"
         warnings.warn(
             f"In {table.name}, {len(tied)} rows count as unlabelled: their votes tie ({where}).", stacklevel=2
         )
-    return _labelled(Table.of_records(table.name, table.unit, lambda: iter(rows)), controls)
+    return _unwrap_single_labels(Table.of_records(table.name, table.unit, lambda: iter(rows)), controls)
 
 
 def _doccano(table: Table) -> Table:
@@ -215,7 +222,7 @@ def _doccano(table: Table) -> Table:
         }
         return kept | {"label": re.split(r"#(?=[^#])", labels) if isinstance(labels, str) else labels or empty}
 
-    return _labelled(_mapped(table, row), ["label"])
+    return _unwrap_single_labels(_map_rows(table, row), ["label"])
 
 
 def _prodigy(table: Table) -> Table:
@@ -234,7 +241,7 @@ def _prodigy(table: Table) -> Table:
             row["label"] = [*(row["label"] or ()), *([record.get("label")] if given is None else given)]
         elif record["answer"] == "reject" and is_binary:
             row["label"] = [f"not {record['label']}"]
-    return _labelled(Table.of_records(table.name, table.unit, lambda: iter(rows.values())), ["label"])
+    return _unwrap_single_labels(Table.of_records(table.name, table.unit, lambda: iter(rows.values())), ["label"])
 
 
 def _fields(record: Record) -> Record:
@@ -246,13 +253,13 @@ def _fields(record: Record) -> Record:
     }
 
 
-def _mapped(table: Table, change: Callable[[Record], Record]) -> Table:
+def _map_rows(table: Table, change: Callable[[Record], Record]) -> Table:
     return Table.of_records(
         table.name, table.unit, lambda: ((number, change(record)) for number, record in table.records())
     )
 
 
-def _labelled(table: Table, names: Sequence[str]) -> Table:
+def _unwrap_single_labels(table: Table, names: Sequence[str]) -> Table:
     """These tools write lists whatever the task. Where no row has two labels, each text has one."""
     single = {table.columns.index(name) for name in names}
     for row in table.rows():

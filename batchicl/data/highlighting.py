@@ -34,9 +34,11 @@ class Highlighted:
 
     def _paragraphs(self) -> Iterator[str]:
         for text, spans in self.rows:
-            parts, end = [], 0
+            parts = []
+            end = 0
             for span in sorted(spans or (), key=lambda span: span["start"]):
-                label, start = str(span["label"]), max(span["start"], end)
+                label = str(span["label"])
+                start = max(span["start"], end)
                 colour = f"hsl({zlib.crc32(label.encode(errors='replace')) % 360} 75% 55% / 0.3)"
                 title = f' title="score {float(span["score"]):.2f}"' if "score" in span else ""
                 parts += [

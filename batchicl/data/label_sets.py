@@ -12,7 +12,7 @@ from typing import Any
 from batchicl.data.table import Row, Table, is_blank
 from batchicl.data.writing import batched
 from batchicl.task.inputs import type_name
-from batchicl.task.spelling import flag_of, label_key, shortened
+from batchicl.task.spelling import flag_of, label_key, shorten
 
 # Far above any row's labels. It bounds the work of parsing.
 _LONGEST_LIST = 20_000
@@ -35,15 +35,17 @@ def label_sets(table: Table, columns: Sequence[int], separator: str | None) -> l
     flags = [flag_of(cell) for cell in cells if not is_blank(cell)]
     titles = {table.columns[at].strip() for at in columns}
     if len(titles) == len(columns) > 1 and 2 * flags.count(None) < len(flags):
-        sets, can_say_none = [_flagged(table, row, columns) for row in rows], False in flags
+        sets = [_read_flags(table, row, columns) for row in rows]
+        can_say_none = False in flags
     elif len(columns) == 1 and (vectors := _vectors(cells)):
-        sets, can_say_none = vectors, True
+        sets = vectors
+        can_say_none = True
     else:
         lists = _lists(table, [row for row in rows for _ in columns], cells, separator)
         if lists is None and len(columns) == 1 and table.kind != "multi_label":
             return None
         parts = batched(lists or ([cell] for cell in cells), len(columns))
-        sets = [_checked(table, row, list(chain(*part))) for row, part in zip(rows, parts, strict=True)]
+        sets = [_check_items(table, row, list(chain(*part))) for row, part in zip(rows, parts, strict=True)]
         can_say_none = set() in sets
     # Where a blank is the only way to give a text no label, it means that, unless most of the file is blank.
     is_unlabelled = can_say_none or bool(table.label_titles) or 2 * len(rows) < table.count
@@ -75,7 +77,7 @@ def _lists(table: Table, rows: list[Row], cells: list[Any], separator: str | Non
         if doubtful := {text for text, labels in parts.items() if labels is None}:
             row, cell = next(pair for pair in zip(rows, cells, strict=True) if str(pair[1]).strip() in doubtful)
             raise ValueError(
-                f"{table.place(row.number)} has the label {shortened(cell)!r}, which may be several. Name what "
+                f"{table.place(row.number)} has the label {shorten(cell)!r}, which may be several. Name what "
                 "separates them with --label-separator, or if it is one class, pass --label-separator none."
             )
         if separator == "none" or not (separator or any(labels != [text] for text, labels in parts.items())):
@@ -129,21 +131,22 @@ def _split(cell: Any, separator: str | None) -> list[Any]:
     return [part.strip() for part in cell.split(str(separator).replace("\\n", "\n").replace("\\t", "\t"))]
 
 
-def _checked(table: Table, row: Row, items: list[Any]) -> set[Any]:
+def _check_items(table: Table, row: Row, items: list[Any]) -> set[Any]:
     labels = [label.strip() if isinstance(label, str) else label for label in items if not is_blank(label)]
     for label in labels:
         if type_name(label) is None or _is_broken_list(label):
             raise ValueError(
-                f'{table.place(row.number)} has {shortened(str(label))!r} for its labels. Write a list like ["a", "b"].'
+                f'{table.place(row.number)} has {shorten(str(label))!r} for its labels. Write a list like ["a", "b"].'
             )
     return set(labels)
 
 
-def _flagged(table: Table, row: Row, columns: Sequence[int]) -> set[Any]:
+def _read_flags(table: Table, row: Row, columns: Sequence[int]) -> set[Any]:
     flags = {at: flag_of(row.cells[at]) for at in columns}
     for at, flag in flags.items():
         if flag is None:
-            cell, title = shortened(str(row.cells[at])), shortened(table.columns[at])
+            cell = shorten(str(row.cells[at]))
+            title = shorten(table.columns[at])
             raise ValueError(f"{table.place(row.number)} has {cell!r} for the label {title!r}. Write 1 or 0.")
     return {table.columns[at].strip() for at, flag in flags.items() if flag}
 

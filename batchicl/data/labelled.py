@@ -1,19 +1,25 @@
-"""From a table's cells to texts and labels."""
+"""From a table's cells to texts, and their labels or answers."""
 
+import ast
+import json
+import re
 import warnings
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from batchicl.data.label_sets import label_sets
 from batchicl.data.table import Row, Table, is_blank
-from batchicl.task.inputs import listed
-from batchicl.task.spelling import label_key, shortened, tidied, usual_spellings
+from batchicl.task.inputs import format_list
+from batchicl.task.numbers import decimal_mark, number_of
+from batchicl.task.spelling import label_key, plain, shorten, tidy, usual_spellings
+from batchicl.task.structured import RECORDS, are_records, as_answer, parse_object
 
 
 def texts_of(row: Row, columns: Sequence[int], table: Table, verbatim: bool = False) -> list[str]:
     """A row's cells in these columns as text, normalised to be the same whichever program saved the file."""
     cells = (_single(row, column, table) for column in columns)
-    return ["" if is_blank(cell) else str(cell) if verbatim else tidied(str(cell)) for cell in cells]
+    return ["" if is_blank(cell) else str(cell) if verbatim else tidy(str(cell)) for cell in cells]
 
 
 class Labelled(NamedTuple):
@@ -36,7 +42,8 @@ def labelled_rows(
     lists: bool = True,
 ) -> Labelled:
     """The rows that have a text and a label. With `keep_blank`, those without a label too, which then is None."""
-    label, sets = label_columns[0], None
+    label = label_columns[0]
+    sets = None
     if (lists and table.kind != "classification") or separator or len(label_columns) > 1:
         sets = label_sets(table, label_columns, separator)
 
@@ -45,13 +52,14 @@ def labelled_rows(
         return None if is_blank(cell) else cell if isinstance(cell, int | float) else texts_of(row, [label], table)[0]
 
     found = with_texts(table, columns, map(single, table.rows()) if sets is None else sets, keep_blank)
-    place = f"the column {shortened(table.columns[label])!r} of {table.name}"
+    place = f"the column {shorten(table.columns[label])!r} of {table.name}"
     return found._replace(labels=consistent_labels(found.labels, place, classes))
 
 
 def with_texts(table: Table, columns: Sequence[int], labels: Iterable[Any], keep_blank: bool = False) -> Labelled:
     """`labels` has an entry for every row, which is None where it has none."""
-    found, empty = Labelled([], [], []), []
+    found = Labelled([], [], [])
+    empty = []
     for row, label in zip(table.rows(), labels, strict=True):
         if (label is not None or keep_blank) and any(text := texts_of(row, columns, table)):
             found.texts.append(text)
@@ -60,7 +68,7 @@ def with_texts(table: Table, columns: Sequence[int], labels: Iterable[Any], keep
         elif label is not None:
             empty.append(row.number)
     if empty:
-        where = f"{table.unit} {listed(empty, 5)}"
+        where = f"{table.unit} {format_list(empty, 5)}"
         warnings.warn(f"In {table.name}, leaving out {len(empty)} rows that have no text ({where}).", stacklevel=2)
     return found
 
@@ -105,3 +113,78 @@ def _single(row: Row, column: int, table: Table) -> Any:
             "It must be one piece of text or one number."
         )
     return cell
+
+
+_MISSING = ("", "-", "n/a", "na", "null", "none", "nan")
+
+
+def answered_rows(table: Table, columns: Sequence[int], answer_columns: Sequence[int], schema: Any = None) -> Labelled:
+    """The rows that have a text and an answer. An object, or several answer columns, become JSON text."""
+    rows = [row for row in table.rows() if not all(is_blank(row.cells[at]) for at in answer_columns)]
+    if len(answer_columns) > 1:
+        names = [table.columns[at].strip() for at in answer_columns]
+        known = {}
+        with suppress(TypeError, KeyError):
+            known = dict(schema["properties"])
+        values = [
+            _convert_column([row.cells[at] for row in rows], known.get(name))
+            for name, at in zip(names, answer_columns, strict=True)
+        ]
+        answers = [
+            {name: cell for name, cell in zip(names, cells, strict=True) if not is_blank(cell)}
+            for cells in zip(*values, strict=True)
+        ]
+    else:
+        answers = [_as_object(row.cells[answer_columns[0]]) for row in rows]
+        if are_records(answers):
+            answers = [{RECORDS: answer} if isinstance(answer, list) else answer for answer in answers]
+    objects = sum(isinstance(answer, dict) for answer in answers)
+    broken = sum(isinstance(answer, str) and re.match(r"""\s*\{\s*["']""", answer) is not None for answer in answers)
+    if not objects or 2 * (objects + broken) <= len(answers):
+        return labelled_rows(table, columns, answer_columns, classes=False, lists=False)
+    written = {}
+    for row, answer in zip(rows, answers, strict=True):
+        written[row.number] = json.dumps(answer, ensure_ascii=False, default=str)
+        if parse_object(written[row.number]) is None:
+            raise ValueError(
+                f"{table.place(row.number)} has no valid JSON object as its answer, as other rows do, but "
+                f"{shorten(str(answer))!r}. Mend it, or delete the row."
+            )
+    # Among fields that may be missing, a row with none is an example, unless most of the file is blank.
+    blank = "{}" if len(answer_columns) > 1 and 2 * len(rows) >= table.count else None
+    return with_texts(table, columns, (written.get(row.number, blank) for row in table.rows()))
+
+
+def are_objects(answers: Sequence[Any]) -> bool:
+    return bool(answers) and None not in map(parse_object, answers)
+
+
+def _as_object(cell: Any) -> Any:
+    """Parse a cell that holds JSON, or a dict's repr as pandas writes it to CSV. Other cells are returned unchanged."""
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        if isinstance(cell, str) and cell.lstrip().startswith(("{", "[{", "[]")):
+            return (
+                parse_object(cell)
+                or as_answer(parse_object(f'{{"{RECORDS}": {cell}}}'))
+                or ast.literal_eval(cell.strip())
+            )
+    return cell
+
+
+def _convert_column(cells: list[Any], schema: Any) -> list[Any]:
+    """Read a column as numbers or booleans, unless its schema has strings or, without one, it looks like codes."""
+    texts = {cell for cell in cells if isinstance(cell, str) and plain(cell) not in _MISSING}
+    point = decimal_mark(texts)
+    values = {text: {"true": True, "false": False}.get(plain(text), number_of(text, point)) for text in texts}
+    if None in values.values() or (
+        _are_codes(list(map(str.strip, texts))) if schema is None else '"string"' in json.dumps(schema)
+    ):
+        return [str(cell) if texts and isinstance(cell, int | float) and not is_blank(cell) else cell for cell in cells]
+    return [values.get(cell) if isinstance(cell, str) else cell for cell in cells]
+
+
+def _are_codes(texts: list[str]) -> bool:
+    """Postcodes, phone numbers and ids. As numbers, later ones would lose their leading zeros."""
+    has_one_width = len(set(map(len, texts))) == 1 and all(text.isdigit() and len(text) >= 5 for text in texts)
+    is_round = all(text.endswith("00") for text in texts)
+    return any(re.match(r"0\d|\+\d{6}", text) for text in texts) or (has_one_width and not is_round)

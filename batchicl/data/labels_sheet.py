@@ -7,11 +7,12 @@ from typing import Any
 
 from batchicl.data.table import Row, Table, is_blank
 from batchicl.data.writing import without_guard
-from batchicl.task.inputs import listed
-from batchicl.task.spelling import composed, flag_of, plain, shortened
+from batchicl.task.inputs import format_list
+from batchicl.task.spelling import compose, flag_of, plain, shorten
 from batchicl.utils.hashing import ROW_DIGITS, text_digest
 
-ROW, LABEL, RANDOM, STATUS, KIND, CHECKSUM = OWN_COLUMNS = "row", "label", "random", "status", "kind", "checksum"
+OWN_COLUMNS = "row", "label", "random", "status", "kind", "checksum", "column"
+ROW, LABEL, RANDOM, STATUS, KIND, CHECKSUM, COLUMN = OWN_COLUMNS
 SKIPPED, NONE_FITS = "skipped", "none fits"
 LABEL_KINDS = ("classification", "multi_label", "spans")
 
@@ -22,7 +23,7 @@ def is_labels_file(table: Table) -> bool:
 
 def checksum_of(fields: Iterable[Any]) -> str:
     """Its first letter keeps a spreadsheet from taking it for a number."""
-    return "x" + "".join(text_digest([composed(str(field))]) for field in fields)
+    return "x" + "".join(text_digest([compose(str(field))]) for field in fields)
 
 
 def read_labels_sheet(table: Table) -> Table:
@@ -36,14 +37,14 @@ def read_labels_sheet(table: Table) -> Table:
                 cells = list(map(without_guard, cells))
             if not is_blank(mark := cells[titles.index(RANDOM)]):
                 if flag_of(mark) is None:
-                    raise ValueError(f"{table.place(number)} has {shortened(mark)!r} as {RANDOM}. Write true or false.")
+                    raise ValueError(f"{table.place(number)} has {shorten(mark)!r} as {RANDOM}. Write true or false.")
                 cells[titles.index(RANDOM)] = flag_of(mark)
             yield Row(number, cells)
 
     sheet = replace(table, columns=titles, rows=rows)
     if altered := [row.number for row in rows() if _has_its_text(titles, row.cells) is False]:
         warnings.warn(
-            f"In {table.name}, {len(altered)} texts are not as they were written ({table.unit} {listed(altered, 5)}). "
+            f"In {table.name}, {len(altered)} texts are not as they were ({table.unit} {format_list(altered, 5)}). "
             f"A spreadsheet may have changed their letters, numbers or dates. Mend them, or clear their {CHECKSUM}.",
             stacklevel=2,
         )
@@ -55,7 +56,8 @@ def _has_its_text(titles: list[str], cells: list[Any]) -> bool | None:
     """None if the row has no checksum."""
     if CHECKSUM not in titles or is_blank(checksum := cells[titles.index(CHECKSUM)]):
         return None
-    present, wanted = checksum_of("" if cell is None else cell for cell in cells), plain(checksum)
+    present = checksum_of("" if cell is None else cell for cell in cells)
+    wanted = plain(checksum)
     return all(wanted[at : at + ROW_DIGITS] in present for at in range(1, len(wanted), ROW_DIGITS))
 
 
@@ -64,7 +66,7 @@ def _stated_kind(sheet: Table) -> str | None:
     records = [record for _, record in sheet.records()]
     kinds = {plain(record[KIND]) for record in records if not is_blank(record.get(KIND))}.intersection(LABEL_KINDS)
     if len(kinds) > 1:
-        raise ValueError(f"{sheet.name} has rows of the kinds {listed(sorted(kinds))}. Keep one in a file.")
+        raise ValueError(f"{sheet.name} has rows of the kinds {format_list(sorted(kinds))}. Keep one in a file.")
     if kinds or not sheet.name.lower().endswith((".jsonl", ".ndjson")):
         return next(iter(kinds), None)
     items = [record[LABEL] for record in records if isinstance(record[LABEL], list)]

@@ -14,9 +14,11 @@ from batchicl.data.delimited import read_delimited, starts_with_header
 from batchicl.data.documents import DOCUMENT_SUFFIXES, find_documents, read_documents
 from batchicl.data.records import read_json
 from batchicl.data.table import Table
-from batchicl.task.inputs import listed
+from batchicl.task.inputs import format_list
 
-_JSON, _PARQUET, _EXCEL = (".json", ".jsonl", ".ndjson"), (".parquet", ".pq"), (".xlsx", ".xlsm")
+_JSON = (".json", ".jsonl", ".ndjson")
+_PARQUET = (".parquet", ".pq")
+_EXCEL = (".xlsx", ".xlsm")
 _UNREAD = (".xls", ".xlsb", ".ods", ".numbers", ".pdf", ".zip", ".gz", ".bz2", ".xz", ".zst")
 _FILE_SUFFIXES = (".csv", ".tsv", ".txt", *_JSON, *_PARQUET, *_EXCEL, *_UNREAD)
 
@@ -43,7 +45,8 @@ def _read(
     source: str | os.PathLike[str], wanted: Collection[str], encoding: str | None, splits: Sequence[str]
 ) -> Table:
     name, part = split_source(os.fspath(source))
-    path, suffix = Path(name), Path(name).suffix.lower()
+    path = Path(name)
+    suffix = Path(name).suffix.lower()
     if name and path.is_dir() and not part and (documents := find_documents(path)):
         return read_documents(path, documents, lambda each: _codec(each, encoding))
     if not path.is_file():
@@ -121,7 +124,8 @@ def _detect_encoding(path: Path) -> str:
     content = path.read_bytes().replace(b"\x1b[", b" [")  # a log's colour codes would pass for binary data
     # A few words are too little evidence to tell these from the far commoner cp1252.
     unlikely = ["cp1250", "cp1251"] if len(content) < 256 else None
-    era, size = chardet.EncodingEra.MODERN_WEB, max(1, len(content))
+    era = chardet.EncodingEra.MODERN_WEB
+    size = max(1, len(content))
     found = chardet.detect(content, encoding_era=era, max_bytes=size, compat_names=False, exclude_encodings=unlikely)
     if (encoding := found["encoding"]) is None:
         raise ValueError(f"{path} is not a text file. If it is a workbook or Parquet, give it that ending.")
@@ -137,5 +141,5 @@ def _refuse_mixed_encodings(path: Path, content: bytes) -> None:
     strays = [number for number, line in lines.items() if line.decode(errors="ignore").encode() != line]
     if strays and 2 * len(strays) <= len(lines):
         raise ValueError(
-            f"{path} is UTF-8, but for a byte in line {listed(strays, 5)}. Type its accented letters again."
+            f"{path} is UTF-8, but for a byte in line {format_list(strays, 5)}. Type its accented letters again."
         )

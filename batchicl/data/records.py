@@ -50,7 +50,8 @@ def parse_json(text: str | bytes, path: Path, line: int | None = None) -> Any:
 def _is_lines(path: Path, encoding: str) -> bool:
     with path.open(encoding=encoding) as file:
         lines = filter(str.strip, file)
-        first, second = next(lines, "").strip(), next(lines, None)
+        first = next(lines, "").strip()
+        second = next(lines, None)
     if not first:
         raise ValueError(f"{path} is empty.")
     is_row = first[0] + first[-1] == "{}" or (first.startswith('["') and first.endswith("}]"))
@@ -69,11 +70,11 @@ def _document(path: Path, encoding: str) -> Records:
         raise ValueError(f"{path} is over {MAX_JSON_BYTES // 10**6} MB of JSON. Save it as JSON Lines or Parquet.")
     data = parse_json(path.read_text(encoding=encoding), path)
     if isinstance(data, dict):
-        data = _unwrapped(data, path)
+        data = _unwrap(data, path)
     return lambda: enumerate(data if isinstance(data, list) else [data], 1)
 
 
-def _unwrapped(data: dict[str, Any], path: Path) -> list[Any]:
+def _unwrap(data: dict[str, Any], path: Path) -> list[Any]:
     """The rows of an object that holds a list of them, or that holds columns as pandas writes them."""
     values = list(data.values())
     lists = [key for key, value in data.items() if isinstance(value, list) and value and isinstance(value[0], dict)]

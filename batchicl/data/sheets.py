@@ -37,7 +37,8 @@ def read_sheet(path: Path, sheet: str | None, likely_names: Collection[str]) -> 
     if len(likely) > 1 or likely[0] not in headers:
         raise ValueError(f"{path} has the sheets {list(headers)}. Choose one, as in '{path}@{next(iter(headers))}'.")
     (title,) = likely
-    position, titles = headers[title].position, header_row(samples[title], headers[title], str(path), "row").cells
+    position = headers[title].position
+    titles = header_row(samples[title], headers[title], str(path), "row").cells
 
     with _workbook(path) as book:
         merged, uncomputed = _hidden_cells(book[title])
@@ -116,5 +117,6 @@ def _as_code(number: int, number_format: str) -> str | None:
     digits = str(abs(number))
     for at in reversed(slots):
         taken = digits if at == slots[0] else digits[-1:]
-        shown[at], digits = taken or shown[at], digits.removesuffix(taken)
-    return "-" * (number < 0) + "".join(shown)
+        shown[at] = taken or shown[at]
+        digits = digits.removesuffix(taken)
+    return ("-" if number < 0 else "") + "".join(shown)

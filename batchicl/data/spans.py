@@ -13,8 +13,8 @@ from batchicl.data import columns
 from batchicl.data.labelled import Labelled, texts_of
 from batchicl.data.table import Table, is_blank
 from batchicl.task.kinds import KINDS
-from batchicl.task.options import TaskOptions
 from batchicl.task.spans import checked_spans, recount
+from batchicl.task.spec import TaskSpec
 
 _TITLES = ("spans", "entities", "label", "labels")
 _TAG = re.compile(r"O|([BIMESLUW])[-_](.+)")
@@ -61,7 +61,8 @@ def from_tokens(table: Table) -> Table:
     title = next((title for title in ("ner_tags", "tags") if title in table.columns), None)
 
     def row(number: int, record: dict[str, Any]) -> dict[str, Any]:
-        tokens, tags = list(map(str, record.pop("tokens") or ())), record.pop(title) if title else None
+        tokens = list(map(str, record.pop("tokens") or ()))
+        tags = record.pop(title) if title else None
         if tags is None:
             return record | {"text": " ".join(tokens)}
         if not isinstance(tags, list) or len(tags) != len(tokens) or not all(_TAG.fullmatch(str(tag)) for tag in tags):
@@ -99,7 +100,7 @@ def span_rows(
 def has_spans(table: Table) -> bool:
     titles = [at for at, title in enumerate(table.columns) if title in (*table.label_titles, *_TITLES)]
     cells = (as_data(row.cells[at]) for row in islice(table.rows(), _SAMPLE_LINES) for at in titles)
-    return any(KINDS["spans"].recognises([cell], TaskOptions()) for cell in cells)
+    return any(KINDS["spans"].recognises([cell], TaskSpec()) for cell in cells)
 
 
 def as_data(cell: Any) -> Any:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from batchicl.task.spelling import shortened
+from batchicl.task.spelling import shorten
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -71,7 +71,9 @@ class Table:
         keep_all: bool = False,
     ) -> "Table":
         """Build a table in one pass over rows that may be ragged, dropping columns with no name and no content."""
-        used, count, digest = {at for at, title in enumerate(header) if title.strip() or keep_all}, 0, hashlib.sha256()
+        used = {at for at, title in enumerate(header) if title.strip() or keep_all}
+        count = 0
+        digest = hashlib.sha256()
         for row in rows():
             used.update(at for at, cell in enumerate(row.cells) if at not in used and not is_blank(cell))
             digest.update(ascii(tuple(row)).encode())  # with its number, by which a job's journal knows it
@@ -99,6 +101,6 @@ def failing_as(problem: str) -> Iterator[None]:
     except MemoryError:
         raise
     except Exception as error:
-        said = (shortened(str(each), 300) or type(each).__name__ for each in (error, error.__cause__) if each)
+        said = (shorten(str(each), 300) or type(each).__name__ for each in (error, error.__cause__) if each)
         causes = "".join(letter if letter.isprintable() else " " for letter in " ".join(said))
         raise ValueError(f"{problem} ({' '.join(causes.split())})") from error

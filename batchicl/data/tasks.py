@@ -11,20 +11,17 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from batchicl.data.answered import answered_rows, are_objects
-from batchicl.data.columns import example_columns, likely_header
-from batchicl.data.labelled import as_known, consistent_labels, labelled_rows
+from batchicl.data.columns import likely_header
+from batchicl.data.examples import ColumnChoice, read_rows
+from batchicl.data.labelled import are_objects, as_known, consistent_labels
 from batchicl.data.reading import check_dataset_name, read_labelled, split_source
 from batchicl.data.records import parse_json
-from batchicl.data.spans import has_spans, span_rows
 from batchicl.data.table import Table, failing_as
-from batchicl.format.schema import TaskRecord
 from batchicl.task.inputs import as_several
-from batchicl.task.kinds import KINDS, kind_named
-from batchicl.task.kinds.base import TaskKind
-from batchicl.task.options import Kind, TaskOptions
-from batchicl.task.saved_wording import completed
-from batchicl.task.spelling import shortened
+from batchicl.task.kinds import KINDS, TaskKind, kind_named
+from batchicl.task.saved_wording import apply_saved_wording
+from batchicl.task.spec import Kind, TaskSpec
+from batchicl.task.spelling import shorten
 from batchicl.task.task import Task
 from batchicl.task.template import Template
 from batchicl.utils.extras import missing
@@ -102,11 +99,16 @@ class Rows:
 
         `never_held` has the digests of texts that must be among the rest. Both parts are shuffled.
         """
-        digests, groups = [row_digest(text.values()) for text in self.texts], list(map(kind.stratum, self.labels))
+        digests = [row_digest(text.values()) for text in self.texts]
+        groups = list(map(kind.stratum, self.labels))
         order = sorted(range(len(self)), key=lambda row: (digests[row], str(self.texts[row]), str(self.labels[row])))
-        sizes, copies, taken, held = Counter(groups), Counter(digests), Counter[object](), set[str]()
+        sizes = Counter(groups)
+        copies = Counter(digests)
+        taken = Counter[object]()
+        held = set[str]()
         for row in order:
-            digest, group = digests[row], groups[row]
+            digest = digests[row]
+            group = groups[row]
             fits = taken[group] + copies[digest] <= min(share * sizes[group] + 0.5, sizes[group] - 1)
             if fits and digest not in held and digest not in never_held:
                 held.add(digest)
@@ -118,8 +120,10 @@ class Rows:
 
     def mislabelled(self, share: float, chance: random.Random) -> "Rows":
         """With this share of the rows given another label. A label's last row keeps it, so no class is lost."""
-        labels, classes = list(self.labels), list(dict.fromkeys(self.labels))
-        sizes, left = Counter(labels), round(share * len(labels))
+        labels = list(self.labels)
+        classes = list(dict.fromkeys(self.labels))
+        sizes = Counter(labels)
+        left = round(share * len(labels))
         for index in chance.sample(range(len(labels)), len(labels)):
             if left and sizes[old := labels[index]] > 1 and len(classes) > 1:
                 labels[index] = chance.choice([label for label in classes if label != old])
@@ -146,7 +150,7 @@ class TaskData:
     test: Rows
     """A row that no class fits has the label None. With several labels, each row has a sorted tuple."""
     descriptions: tuple[tuple[Any, str], ...] = ()
-    saved: TaskRecord | None = None
+    saved: TaskSpec | None = None
     """A saved model's wording, which supplies the rest."""
     label_order: tuple[Any, ...] = ()
 
@@ -155,7 +159,8 @@ class TaskData:
         """From a folder with task.json, train.jsonl and test.jsonl, or a data set, written `name` or `name:subset`."""
         if not isinstance(source, TaskSource):
             source = TaskSource.parse(os.fspath(source))
-        folder, file = Path(source.path), Path(split_source(source.path)[0])
+        folder = Path(source.path)
+        file = Path(split_source(source.path)[0])
         about = {}
         if (folder / "task.json").is_file():
             about = _about(folder / "task.json")
@@ -168,9 +173,11 @@ class TaskData:
                 _file_rows(folder / "test.jsonl", source, source.has_classes),
             ]
         elif file.is_file():
-            name, parts = file.stem, [_file_rows(source.path, source)]
+            name = file.stem
+            parts = [_file_rows(source.path, source)]
         else:
-            name, parts = ":".join(filter(None, [folder.name, source.subset])), _dataset_rows(source)
+            name = ":".join(filter(None, [folder.name, source.subset]))
+            parts = _dataset_rows(source)
         several = any(isinstance(label, set) for part in parts for label in part.labels)
         if several and source.kind not in (None, "multi_label"):
             raise ValueError(f"The labels of {name} are lists, but it is a {source.kind} task.")
@@ -188,11 +195,16 @@ class TaskData:
 
     @property
     def fit_options(self) -> dict[str, Any]:
+        """Keywords for `AutoBatchICL.fit`."""
         options = {"kind": self.kind.name, "instruction": self.instruction, "template": self.template}
         return options | ({"label_order": self.label_order} if self.label_order else {})
 
+    @property
+    def spec(self) -> TaskSpec:
+        return TaskSpec(**self.fit_options)
+
     def task(self, rows: Rows) -> Task:
-        return Task(rows.texts, rows.given_labels, TaskOptions(**self.fit_options), self.saved)
+        return Task.parse(rows.texts, rows.given_labels, self.spec, self.saved)
 
     def checked(self) -> "TaskData":
         try:
@@ -203,13 +215,13 @@ class TaskData:
         if not self.test:
             raise ValueError(f"The task {self.name} has no test rows. One file needs at least two rows a class.")
         if self.kind.has_classes and (unseen := sorted(set(self.test.classes()) - set(drawn.classes))):
-            shown = list(map(shortened, unseen[:8]))
+            shown = list(map(shorten, unseen[:8]))
             warnings.warn(f"In {self.name}, no example has the test labels {shown}.", stacklevel=2)
         return self
 
-    def for_saved(self, record: TaskRecord | None) -> "TaskData":
+    def for_saved(self, record: TaskSpec | None) -> "TaskData":
         """With the wording that a saved model would use on it. A lone text column fills a lone field of any name."""
-        options = completed(TaskOptions(**self.fit_options), record, self.train.labels)
+        options = apply_saved_wording(self.spec, record, self.train.labels)
         if record is None or options.template is None:
             return self
         task = replace(self, template=options.template, instruction=options.instruction, saved=record)
@@ -240,7 +252,8 @@ class TaskData:
 
     def draw(self, shots: int, seed: int) -> Rows:
         """`shots` examples of each class, or else in all, in random order. None has a test row's text."""
-        pool, shuffler = self.pool(), random.Random(f"{self.name} {seed}")
+        pool = self.pool()
+        shuffler = random.Random(f"{self.name} {seed}")
         order = list(range(len(pool)))
         shuffler.shuffle(order)
         chosen = [index for members in _by_class(pool, order, self.kind).values() for index in members[:shots]]
@@ -299,17 +312,11 @@ def _file_rows(path: str | Path, source: TaskSource, keep_blank: bool = False) -
 
 
 def _rows(table: Table, source: TaskSource, keep_blank: bool = False) -> Rows:
-    if source.kind == "spans" or (source.kind is None and has_spans(table)):
-        texts, labels, _ = span_rows(table, source.fields, source.label)[1]
-        return Rows([{"text": text} for (text,) in texts], [JsonText(json.dumps(label)) for label in labels])
-    generation = not source.has_classes
-    fields, found, label = example_columns(table, _template_fields(source), source.fields, source.label, generation)
-    separator, lists = source.label_separator, source.kind in (None, "multi_label")
-    if generation:
-        texts, labels, _ = answered_rows(table, found, label)
-    else:
-        texts, labels, _ = labelled_rows(table, found, label, False, keep_blank, separator, lists)
-    return Rows([dict(zip(fields, text, strict=True)) for text in texts], labels)
+    spec = TaskSpec(source.kind, template=source.template)
+    choice = ColumnChoice(source.fields, source.label, source.label_separator)
+    (texts, labels, _), found = read_rows(table, spec, choice, merge_spellings=False, keep_blank=keep_blank)
+    labels = labels if found.labels else [JsonText(json.dumps(spans)) for spans in labels]
+    return Rows([dict(zip(found.fields, text, strict=True)) for text in texts], labels)
 
 
 def _template_fields(source: TaskSource) -> list[str]:

@@ -65,7 +65,8 @@ def write_table(
             keys = unused_names(columns)
             file.writelines(_json(dict(zip(keys, cells, strict=True))) + "\n" for cells in rows())
         else:
-            file.write("\ufeff" * bom)
+            if bom:
+                file.write("\ufeff")
             writer = csv.writer(file, delimiter="\t" if kind == "tsv" else ",")
             writer.writerow(map(_inert, columns))
             writer.writerows(map(_inert, cells) for cells in rows())

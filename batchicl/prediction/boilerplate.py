@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 from scipy.sparse import csr_matrix
 
 from batchicl.prediction.splitting import Split
-from batchicl.probes import ngrams
+from batchicl.utils import ngrams
 
 WEIGHTS_FILE = Path(__file__).with_name("relevance.safetensors")
 HASHED_TERMS = 2**15
@@ -45,13 +45,15 @@ def term_rows(texts: list[str]) -> csr_matrix:
 
 def word_odds(split: Split) -> np.ndarray:
     """[passages that are read alone] The log-odds that each is no English boilerplate, by its words alone."""
-    weights, texts = relevance_weights(), [split[at][split.field] for at in split.read_alone]
+    weights = relevance_weights()
+    texts = [split[at][split.field] for at in split.read_alone]
     return term_rows(texts) @ weights["words.weight"] + weights["words.bias"]
 
 
 def in_headings(split: Split) -> np.ndarray:
     """[passages] Boolean."""
-    starts, found = np.array([start for start, _ in split.spans]), np.zeros(len(split), bool)
+    starts = np.array([start for start, _ in split.spans])
+    found = np.zeros(len(split), bool)
     for heading in _HEADING.finditer(split.value):
         found[slice(*np.searchsorted(starts, heading.span()))] = True
     return found
@@ -59,11 +61,14 @@ def in_headings(split: Split) -> np.ndarray:
 
 def layout_features(split: Split) -> np.ndarray:
     """[passages that are read alone, 12] Whether each is quoted, where it stands, and the logarithm of its length."""
-    text, quotes = split.value, [match.span() for match in _QUOTE.finditer(split.value)]
+    text = split.value
+    quotes = [match.span() for match in _QUOTE.finditer(split.value)]
     quoted = bytearray(len(text) + 1)
     for start, end in quotes:
         quoted[start:end] = b"\1" * (end - start)
-    first_break, last_break, rows = text.find("\n"), text.rfind("\n"), []
+    first_break = text.find("\n")
+    last_break = text.rfind("\n")
+    rows = []
     for at in split.read_alone:
         start, end = split.spans[at]
         place = at == 0, at == len(split) - 1, at in split.guessed, at + 1 in split.guessed

@@ -21,7 +21,8 @@ class Extractor:
     """The rules around any model that tags texts. A text that equals an example gets its spans, so corrections hold."""
 
     def __init__(self, task: Task, tag: Tag) -> None:
-        self._tag, self.copied = tag, task.copied_fields
+        self._tag = tag
+        self.copied = task.copied_fields
         self._names = [field.name for field in self.copied.fields] if self.copied else task.class_array().tolist()
         self._known: dict[str, set[tuple[Span, ...]]] = {}
         for text, spans in zip(task.texts, self.copied.spans if self.copied else task.spans, strict=True):
@@ -34,7 +35,8 @@ class Extractor:
     def answers(self, texts: Sequence[Fields], generated: Predictions | None) -> Predictions:
         """For JSON: from the tagger alone, or from what was `generated`."""
         assert self.copied is not None
-        copied, joined = self.copied, list(map("\n".join, texts))
+        copied = self.copied
+        joined = list(map("\n".join, texts))
         if generated is None:
             generated = Predictions(np.zeros((len(texts), 0)), finished=np.ones(len(texts), bool))
         objects, scored, chances = [], [], []
@@ -45,7 +47,8 @@ class Extractor:
                 spans = copied.located(text, answer, spans, 0.0)
                 chance = 1.0 if self._is_example(text) else copied.chance_right(spans, found)
             else:
-                written, chance = generated.answers[row], float(generated.confidence[row])
+                written = generated.answers[row]
+                chance = float(generated.confidence[row])
                 answer = written and copied.grounded(text, written, spans)
                 spans = copied.located(text, answer, spans, chance)
                 if answer != written:  # the LM's likelihood was of another answer

@@ -23,7 +23,9 @@ def log_loss(predictions: Predictions, truth: np.ndarray) -> np.ndarray:
 
 def by_row(predictions: Predictions, truth: np.ndarray) -> dict[str, np.ndarray]:
     """The log loss, and then the main scores, which are out of 100."""
-    losses, right, chosen = log_loss(predictions, truth), 100.0 * correct(predictions, truth), predictions.chosen
+    losses = log_loss(predictions, truth)
+    right = 100.0 * correct(predictions, truth)
+    chosen = predictions.chosen
     if predictions.threshold is None:
         return {"log loss": losses, "accuracy": right}
     sizes = chosen.sum(1) + truth.sum(1)

@@ -55,7 +55,8 @@ class Selection(NamedTuple):
     def best(self, score: Scorer) -> list[Fields]:
         if len(self.counts) == len(self.parts):
             return self.parts
-        merits, rows = self._merits(score(self.parts).logits), np.arange(len(self.parts))
+        merits = self._merits(score(self.parts).logits)
+        rows = np.arange(len(self.parts))
         return [self.parts[part[merits[part].argmax()]] for part in self._by_text(rows)]
 
     def _merits(self, logits: np.ndarray) -> np.ndarray:
@@ -114,7 +115,8 @@ class PassageSelector:
     def _selecting(self, texts: Sequence[Fields], use: Callable[[Selection], Any]) -> list[Any]:
         """Its results for consecutive groups of the texts."""
         groups: list[list[Split]] = []
-        size, results = 0, []
+        size = 0
+        results = []
         for split in map(self.splitter.split, texts):
             if not groups or size + len(split.read_alone) > MAX_PASSAGES:
                 groups.append([])
@@ -130,7 +132,8 @@ class PassageSelector:
         parts: list[list[Fields]] = [[split.text] for split in splits]
         log_weights = [np.zeros(1)] * len(splits)
         for row, potentials in self._potentials_in_doubt(splits).items():
-            split, within = splits[row], log_within(potentials)
+            split = splits[row]
+            within = log_within(potentials)
             # The stretch is read as one text, which keeps any negation or contrast within it.
             stretch = _likely_stretch(within)
             parts[row] = [split.text if len(stretch) == len(split) else split[stretch]]
@@ -147,7 +150,8 @@ class PassageSelector:
         is_heading = in_headings(split) & [split[at][split.field] not in self._sentences for at in range(len(split))]
         if not is_heading.any():
             return {}
-        is_quoted, sections = np.zeros(len(split), bool), {}
+        is_quoted = np.zeros(len(split), bool)
+        sections = {}
         is_quoted[split.read_alone] = layout_features(split)[:, 0]
         is_quoted[:-1] |= is_heading[:-1] & is_quoted[1:]  # the line that says who wrote it
         for rows in np.split(np.arange(len(split)), np.flatnonzero(np.diff(is_heading)) + 1):
@@ -200,5 +204,6 @@ def log_within(potentials: np.ndarray) -> np.ndarray:
     """
     within, first, last = potentials.T
     totals = within.cumsum()
-    starts, ends = np.logaddexp.accumulate(first - totals + within), last + totals
+    starts = np.logaddexp.accumulate(first - totals + within)
+    ends = last + totals
     return starts + np.logaddexp.accumulate(ends[::-1])[::-1] - logsumexp(starts + ends)

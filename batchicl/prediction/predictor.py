@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Self, TypeVar
@@ -10,12 +10,11 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 from scipy.special import expit, softmax
 
-from batchicl.prediction.abstention import AbstentionThreshold
-from batchicl.prediction.calibration import CalibrationSet
+from batchicl.prediction.calibration import AbstentionThreshold, CalibrationSet
 from batchicl.prediction.passages import PassageSelector
 from batchicl.prediction.predictions import Predictions, Scores
 from batchicl.prediction.rules import ExactMatches, estimate_log_prior
-from batchicl.task.inputs import warn_of_empty
+from batchicl.task.inputs import check_size, warn_of_empty
 from batchicl.task.prior import stated_shares
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
@@ -47,7 +46,8 @@ class Predictor(ABC):
     """For multi-label tasks, the probability from which a label is given."""
 
     def __init__(self, task: Task, *, passages: bool = True, exact_matches: bool = True) -> None:
-        self.task, self.support = task, task.as_support(without_shared=passages)
+        self.task = task
+        self.support = task.as_support(without_shared=passages)
         """The task as the caller gave it, and as the model is to see it."""
         self.passages = (
             PassageSelector([self.support.texts[at] for at in self.support.content_order()]) if passages else None
@@ -59,11 +59,30 @@ class Predictor(ABC):
         )
         self.uses_exact_matches = exact_matches
         self.calibration: CalibrationSet | None = None
-        self.trained_rows: Collection[str] = ()
+        self.trained_rows: frozenset[str] = frozenset()
+        """Digests of the texts that its weights were trained on."""
 
     @abstractmethod
     def score(self, texts: Sequence[Fields], details: bool = False) -> Scores:
         """The model's own scores for at least one text. With `details`, also any scope and similarity that it has."""
+
+    def refit(self, task: Task) -> "Predictor":
+        """For a changed task, with what it can reuse. It has no calibration yet."""
+        return type(self)(task)
+
+    def check_task(self, task: Task) -> None:
+        """Refuses, with no long work, a task that `refit` could not learn."""
+        check_size(len(task), len(task.classes))
+        if self.calibration:
+            self.calibration.usable(task, self.trained_rows)
+
+    def check_has_scope(self, what: str) -> None:
+        """Refuses `what`, if the model cannot tell whether any class fits."""
+        return
+
+    def identity(self) -> dict[str, Any]:
+        """All that its answers depend on, by names that the user knows."""
+        return self.task.identity() | {"the model": type(self).__qualname__}
 
     def predict(
         self,
@@ -86,10 +105,8 @@ class Predictor(ABC):
         return threshold.applied(predictions, texts) if threshold else predictions
 
     def of_distinct(self, texts: Sequence[Fields], request: Request) -> Predictions:
-        errors, description = (
-            self.unreadable(texts, request),
-            "Generating" if self.task.kind.generates else "Predicting",
-        )
+        errors = self.unreadable(texts, request)
+        description = "Generating" if self.task.kind.generates else "Predicting"
         parts = self.in_batches(partial(self.answer, request=request), texts, errors, description)
         predictions = self.answer([], request).scattered(parts, len(texts))
         return replace(predictions, errors=predictions.errors | errors)
@@ -118,7 +135,8 @@ class Predictor(ABC):
 
     def balanced_logits(self, texts: Sequence[Fields], description: str) -> np.ndarray:
         """[texts, classes] Before the prior and exact matches. A text that cannot be read has NaN."""
-        logits, errors = np.full((len(texts), len(self.task.classes)), np.nan), self.unreadable(texts, Request())
+        logits = np.full((len(texts), len(self.task.classes)), np.nan)
+        errors = self.unreadable(texts, Request())
         for rows, scores in self.in_batches(partial(self.by_passages, score=self.score), texts, errors, description):
             logits[rows] = scores.logits
         return logits
@@ -145,7 +163,7 @@ class Predictor(ABC):
     def unlabelled_logits(self) -> np.ndarray:
         """[texts, classes] Of a sample of the unlabelled texts, before the prior."""
         task = self.support
-        texts = to_read(task.unlabelled, task.texts, len(task.classes) * task.self_training)
+        texts = to_read(task.unlabelled, task.texts)
         logits = self.balanced_logits(texts, "Reading unlabelled texts")
         return logits[~np.isnan(logits).any(1)]
 
@@ -156,10 +174,9 @@ class Predictor(ABC):
             return None
         return float(softmax(self.unlabelled_logits + self.log_prior, 1).max(1).mean())
 
-    def with_calibration(self, calibration: CalibrationSet | None, trained_rows: Collection[str] = ()) -> Self:
-        """`trained_rows` has the digests of the texts that the weights were trained on."""
+    def with_calibration(self, calibration: CalibrationSet | None) -> Self:
         other = copy.copy(self)
-        other.calibration, other.trained_rows = calibration, trained_rows
+        other.calibration = calibration
         return other
 
     def abstention_threshold(self, plot: drawing.Target = None) -> AbstentionThreshold | None:
@@ -209,12 +226,11 @@ class Predictor(ABC):
     def _table(self, scores: Scores, request: Request) -> Predictions:
         logits = scores.logits.astype(np.float64)
         if self.task.kind.multilabel:
-            table, scope = Predictions(expit(logits), self.label_threshold), 1 - expit(-logits).prod(1)
+            table = Predictions(expit(logits), self.label_threshold)
+            scope = 1 - expit(-logits).prod(1)
         else:
-            table, scope = (
-                Predictions(softmax(logits, 1)),
-                np.ones(len(logits)) if scores.scope is None else scores.scope,
-            )
+            table = Predictions(softmax(logits, 1))
+            scope = np.ones(len(logits)) if scores.scope is None else scores.scope
         table = replace(table, scope=scope.astype(np.float64)) if request.scope else table
         if not request.neighbours:
             return table

@@ -42,7 +42,8 @@ class ExactMatches:
         self, examples: Iterable[tuple[Hashable, tuple[int, ...]]], key: Callable[[Fields], Hashable] = tuple
     ) -> None:
         """Each example is its text's `key`, and the indices of its classes."""
-        self._copies, self._key = dict[Hashable, dict[int, tuple[int, ...]]](), key
+        self._copies = dict[Hashable, dict[int, tuple[int, ...]]]()
+        self._key = key
         for index, (text, labels) in enumerate(examples):
             self._copies.setdefault(text, {})[index] = labels
 
@@ -52,7 +53,8 @@ class ExactMatches:
     def applied(
         self, scores: Scores, texts: Sequence[Fields], multilabel: bool, kept: np.ndarray | None = None
     ) -> Scores:
-        logits, scope = scores.logits.astype(np.float64), None if scores.scope is None else scores.scope.copy()
+        logits = scores.logits.astype(np.float64)
+        scope = None if scores.scope is None else scores.scope.copy()
         for row, text in enumerate(map(self._key, texts)):
             found = {labels for index, labels in self._copies.get(text, {}).items() if kept is None or kept[index]}
             if len(found) == 1:

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from batchicl.task.sentences import Span, sentences
+from batchicl.task.sentences import Edges, sentences
 from batchicl.task.template import Fields
 
 # A field is long beyond this many times the examples' median length, and this many characters.
@@ -25,7 +25,7 @@ class Split:
     text: Fields
     field: int
     """The one that is split. The others stand in every passage."""
-    spans: list[Span]
+    spans: list[Edges]
     guessed: frozenset[int] = frozenset()
     """The passages that begin within a sentence, where a full stop may have been left out."""
     is_long: bool = False
@@ -80,7 +80,7 @@ class Splitter:
         return max(LONG_FACTOR * self.usual[field], LONG_CHARACTERS)
 
 
-def _clauses(text: str, sentence: Span) -> Iterator[Span]:
+def _clauses(text: str, sentence: Edges) -> Iterator[Edges]:
     """Parted after what may be a salutation, and before the last word that may begin a sentence."""
     start, end = sentence
     if start == 0 and (salutation := _SALUTATION.match(text, 0, end)):
@@ -96,9 +96,9 @@ def _clauses(text: str, sentence: Span) -> Iterator[Span]:
     yield words[0].start() if words else start, end
 
 
-def _runs(text: str, spans: list[Span], length: int, longest: int) -> list[Span]:
+def _runs(text: str, spans: list[Edges], length: int, longest: int) -> list[Edges]:
     """Short sentences are joined up to about `length`, and one over the `longest` is parted between words."""
-    runs: list[Span] = []
+    runs: list[Edges] = []
     wrapped = re.compile(rf"(?s)\S.{{0,{2 * length - 2}}}\S(?!\S)|\S{{1,{2 * length}}}")
     for span in spans:
         parts = [match.span() for match in wrapped.finditer(text, *span)] if span[1] - span[0] > longest else [span]

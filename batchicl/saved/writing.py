@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
-from batchicl.format.folder import EXAMPLES, STUDENT, checksum
-from batchicl.format.location import CONFIG
-from batchicl.format.replacing import check_no_other_adapter, listed_in, replacing
-from batchicl.format.schema import FORMAT, Config
 from batchicl.saved.card import CARD, MARK, model_card
+from batchicl.saved.folder import EXAMPLES, STUDENT, TRAINED_ROWS, checksum
+from batchicl.saved.migrate import FORMAT
+from batchicl.saved.replacing import check_no_other_adapter, listed_in, replacing
+from batchicl.saved.schema import Config, Settings
 from batchicl.task.inputs import WrongTypeError
 from batchicl.utils.files import writing
+from batchicl.utils.location import CONFIG, is_hub_name
 
 Writer = Callable[[Path], dict[str, Any]]
 """Puts files in an empty folder, and returns the config's fields."""
@@ -27,7 +28,9 @@ Writer = Callable[[Path], dict[str, Any]]
 def save(folder: str | os.PathLike[str], write: Writer) -> None:
     folder = Path(folder)
     with replacing(folder) as new:
-        _write(new, write, "path/to/this/folder", with_card=not (folder / CARD).exists() or _is_ours(folder / CARD))
+        _finish(
+            new, write(new), "path/to/this/folder", with_card=not (folder / CARD).exists() or _is_ours(folder / CARD)
+        )
         _check_same_sort(new, listed_in(folder / CONFIG), folder)
 
 
@@ -45,22 +48,29 @@ def open_repo(repo_id: str, private: bool | None, token: str | bool | None, is_p
     return repo
 
 
-def push(
-    repo_id: str, write: Writer, private: bool | None, token: str | bool | None, commit_message: str, is_personal: bool
-) -> str:
+def push(repo_id: str, write: Writer, private: bool | None, token: str | bool | None, commit_message: str) -> str:
     """In one commit, which also removes what is left of an earlier push. Returns the commit's URL."""
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
-    api, repo = HfApi(token=token), open_repo(repo_id, private, token, is_personal)
-    repo_id = repo.id
-    there = {file.rfilename for file in repo.siblings or ()}
+    api = HfApi(token=token)
     with TemporaryDirectory() as scratch, TemporaryDirectory() as downloads, writing(Path(scratch)):
+        new = Path(scratch)
+        fields = write(new)  # what cannot be saved is refused before a repo is made
+        for option in ("base_model", "encoder"):
+            if (named := fields.get(option)) and not is_hub_name(named.name) and "student" not in fields:
+                what = f"The {option.replace('_', ' ')} {named.name!r}"
+                warnings.warn(f"{what} is not on the Hub, so others must pass {option}=.", stacklevel=3)
+        repo = open_repo(
+            repo_id, private, token, any((new / name).exists() for name in (EXAMPLES, TRAINED_ROWS, STUDENT))
+        )
+        repo_id = repo.id
+        there = {file.rfilename for file in repo.siblings or ()}
 
         def fetch(name: str) -> Path:
             return Path(api.hf_hub_download(repo_id, name, revision=repo.sha, cache_dir=downloads))
 
-        new, ours = Path(scratch), there & listed_in(fetch(CONFIG) if CONFIG in there else None)
-        _write(new, write, repo_id, with_card=CARD not in there or _is_ours(fetch(CARD)))
+        ours = there & listed_in(fetch(CONFIG) if CONFIG in there else None)
+        _finish(new, fields, repo_id, with_card=CARD not in there or _is_ours(fetch(CARD)))
         _check_same_sort(new, ours, repo_id)
         check_no_other_adapter(new, there - ours, fetch, repo_id)
         stale = sorted(name for name in ours if not (new / name).exists())
@@ -82,9 +92,11 @@ def _check_same_sort(new: Path, earlier: Collection[str], place: object) -> None
         check_room_for_student(earlier, place)
 
 
-def _write(folder: Path, write: Writer, name: str, with_card: bool) -> None:
+def _finish(folder: Path, fields: dict[str, Any], name: str, with_card: bool) -> None:
+    """Adds the config and the card."""
+    fields = {"settings": Settings(), **dict.fromkeys(["tokenizer", "encoder", "aggregator", "task"]), **fields}
     config = Config(
-        **write(folder),
+        **fields,
         format=FORMAT,
         written_by=f"batchicl {version('batchicl')}",
         files=sorted(os.listdir(folder)),

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import bdtr
 
-from batchicl.prediction.abstention import RISK
+from batchicl.prediction.calibration import RISK
 from batchicl.prediction.predictions import Predictions, Scores
 from batchicl.prediction.predictor import Predictor, Request
 from batchicl.student.teacher import Teacher, agrees
@@ -52,15 +52,23 @@ class Cascade(Predictor):
 
     def __init__(self, student: Predictor | None, teacher: Teacher, sample: Sequence[Fields], agreement: float) -> None:
         super().__init__(teacher.predictor.task, passages=False, exact_matches=False)
-        self.student, self.teacher, self.label_threshold = student, teacher, teacher.predictor.label_threshold
+        self.student = student
+        self.teacher = teacher
+        self.label_threshold = teacher.predictor.label_threshold
         if student is None:
             return
         # The student's training rows go to the LM, so they say nothing of the threshold.
-        is_known, guesses = np.array([text in teacher.asked for text in sample], bool), student.predict(sample)
+        is_known = np.array([text in teacher.asked for text in sample], bool)
+        guesses = student.predict(sample)
         self.threshold = threshold_for(guesses.margins, is_known | agrees(guesses, teacher(sample)), agreement)
 
     def score(self, texts: Sequence[Fields], details: bool = False) -> Scores:
         return self.teacher.predictor.score(texts, details)
+
+    def describe_saving(self, by_lm: int, by_student: int) -> str:
+        minutes = by_student * self.teacher.seconds_per_text / 60
+        share = by_lm / max(by_lm + by_student, 1)
+        return f"The LM answered {share:.1%} of them. The student saved about {minutes:,.0f} minutes."
 
     def of_distinct(self, texts: Sequence[Fields], request: Request) -> Predictions:
         model = self.teacher.predictor
@@ -71,7 +79,8 @@ class Cascade(Predictor):
         # The student may be older than a correction.
         is_example = np.array([model.support.shared.without(text) in model.exact_matches for text in texts], bool)
         is_sure = (guesses.margins > self.threshold) & ~is_known & ~is_example
-        sure, known = np.flatnonzero(is_sure).tolist(), np.flatnonzero(is_known).tolist()
+        sure = np.flatnonzero(is_sure).tolist()
+        known = np.flatnonzero(is_known).tolist()
         answered = self.teacher([texts[row] for row in known])
         readable = np.flatnonzero(~np.isnan(answered.probabilities).any(1)).tolist()
         known = [known[at] for at in readable]  # the others are asked again, for the reason

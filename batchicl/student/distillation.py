@@ -2,27 +2,28 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
 
-from batchicl.format.schema import StudentRecord
-from batchicl.learner import Learner
-from batchicl.lm_predictor import LMPredictor
 from batchicl.prediction.passages import PassageSelector
 from batchicl.prediction.predictions import Predictions
 from batchicl.prediction.predictor import Predictor
 from batchicl.prediction.splitting import Splitter
+from batchicl.saved.folder import bare_task
+from batchicl.saved.schema import StudentRecord
+from batchicl.student.cascade import Cascade, drawn, sample_size
 from batchicl.student.fine_tuning import fine_tuned
-from batchicl.student.predictor import StudentPredictor, bare_record, match_key, task_of
 from batchicl.student.regression import Regression
+from batchicl.student.student import StudentPredictor, bare_spec, match_key
 from batchicl.student.teacher import Teacher, agrees
-from batchicl.task.kinds.base import indicator_matrix
+from batchicl.task.kinds import indicator_matrix
 from batchicl.task.template import Fields
 from batchicl.task.unlabelled import sample_of
-from batchicl.utils.hashing import row_digest
+from batchicl.utils.hashing import digest_of, row_digest
+from batchicl.utils.location import ModelRecord, is_hub_name
 
 ANSWERS, MIN_ANSWERS, MAX_ANSWERS = 3_000, 20, 10_000
 POOL_TEXTS, POOL_CHARACTERS = 20_000, 20_000_000
@@ -33,6 +34,8 @@ ENOUGH, MIN_GAIN = 0.99, 0.003
 # An encoder is some fifty times as slow as the tables. So it is tried only under this agreement, and from this many
 # answers on; and it is kept only if it adds this much.
 FAR_BEHIND, ENCODER_ANSWERS, ENCODER_GAIN = 0.9, 500, 0.03
+# With fewer distinct texts than this, beside a cascade's sample, teaching would cost about as much as it saves.
+MIN_CASCADE_TEXTS = 600
 
 
 def check_answers(answers: int) -> None:
@@ -50,16 +53,24 @@ def pool_of(texts: Iterable[Fields]) -> list[Fields]:
     return sample
 
 
-def teacher_of(learner: Learner, model: LMPredictor) -> Teacher:
-    identity = [learner.identity(model.task, model.aggregator), model.aggregator.choices(model.state)]
-    return Teacher(model, identity, learner.engine.disk_cache)
+def build_cascade(
+    teacher: Teacher, rows: Callable[[], Iterable[Fields]], agreement: float, student: StudentPredictor | None
+) -> Cascade:
+    size = sample_size(agreement)
+    if student is None:
+        pool = sample_of(rows(), POOL_TEXTS)
+        if len(pool) < size + MIN_CASCADE_TEXTS:
+            return Cascade(None, teacher, [], agreement)
+        student = distill(teacher, pool, min(ANSWERS, max(sum(1 for _ in rows()) // 4, MIN_CASCADE_TEXTS // 2)))
+    return Cascade(student, teacher, drawn(rows, size, digest_of(teacher.predictor.task.identity())), agreement)
 
 
 def distill(
-    teacher: Teacher, learner: Learner, pool: Sequence[Fields], answers: int = ANSWERS, fine_tune: bool = True
+    teacher: Teacher, pool: Sequence[Fields], answers: int = ANSWERS, fine_tune: bool = True
 ) -> StudentPredictor:
     check_answers(answers)
-    model, calibration = teacher.predictor, teacher.predictor.calibration
+    model = teacher.predictor
+    calibration = teacher.predictor.calibration
     taken = {
         *map(row_digest, model.task.texts),
         *(row_digest(row.text) for row in (calibration.rows if calibration else ())),
@@ -70,16 +81,25 @@ def distill(
     held = max(round(HELD_OUT * answers), min(answers // 4, 100))
     if answers < MIN_ANSWERS:
         raise ValueError(f"Distilling needs at least {MIN_ANSWERS} texts beside the examples and calibration rows.")
-    held_out, rest, size = pool[:held], pool[held:], max(round(ROUND * answers), 100)
-    start = learner.default_encoder(pool) if fine_tune and answers > ENCODER_ANSWERS else None  # before long work
-    fit, truth, taught = _Fitting(teacher, learner, pool), teacher(held_out), list[Fields]()
-    student, closest = None, np.inf
+    held_out = pool[:held]
+    rest = pool[held:]
+    size = max(round(ROUND * answers), 100)
+    start = (
+        teacher.predictor.base_engine.encoder_to_tune(pool) if fine_tune and answers > ENCODER_ANSWERS else None
+    )  # before long work
+    fit = _Fitting(teacher, pool)
+    truth = teacher(held_out)
+    taught = list[Fields]()
+    student = None
+    closest = np.inf
     while left := answers - held - len(taught):
         chosen = dict.fromkeys(rest[at] for at in _next_round(student, rest, min(size, left)))
-        taught, rest = [*taught, *chosen], [text for text in rest if text not in chosen]
+        taught = [*taught, *chosen]
+        rest = [text for text in rest if text not in chosen]
         student = fit(taught)
         guesses = student.predict(held_out)
-        agreement, distance = float(agrees(guesses, truth).mean()), _distance(guesses, truth)
+        agreement = float(agrees(guesses, truth).mean())
+        distance = _distance(guesses, truth)
         if agreement >= ENOUGH or distance > closest - MIN_GAIN:
             break
         closest = distance
@@ -88,10 +108,12 @@ def distill(
         options = [(each, each.predict(held_out)) for each in fit.with_encoder(student, taught, start.parts())]
         tuned, guesses = min(options, key=lambda option: _distance(option[1], truth))
         if (better := float(agrees(guesses, truth).mean())) >= agreement + ENCODER_GAIN:
-            student, agreement = tuned, better
+            student = tuned
+            agreement = better
     figures = {"agreement": agreement, "held_out": held, "teacher_answers": held + len(taught)}
-    student.record, student.progress = student.record.model_copy(update=figures), model.progress
-    return student.with_calibration(calibration and calibration.without_threshold(), student.trained_rows)
+    student.record = student.record.model_copy(update=figures)
+    student.progress = model.progress
+    return student.with_calibration(calibration and calibration.without_threshold())
 
 
 def _next_round(student: StudentPredictor | None, texts: list[Fields], count: int) -> list[int]:
@@ -110,10 +132,15 @@ def _distance(first: Predictions, second: Predictions) -> float:
 
 
 class _Fitting:
-    def __init__(self, teacher: Teacher, learner: Learner, pool: Sequence[Fields]) -> None:
-        self.teacher, self.base_model, model = teacher, learner.base_model(), teacher.predictor
-        self.regression = Regression(*learner.token_embeddings(), model.task.kind.multilabel)
-        self.passages, self.task = PassageSelector([], Splitter.like(pool)), task_of(bare_record(model.task))
+    def __init__(self, teacher: Teacher, pool: Sequence[Fields]) -> None:
+        self.teacher = teacher
+        model = teacher.predictor
+        self.base_model = teacher.predictor.base_engine.origin.record()
+        if not is_hub_name(self.base_model.name):  # a path would tell of the user's machine
+            self.base_model = ModelRecord(name="a local folder", revision=None)
+        self.regression = Regression(*teacher.predictor.base_engine.token_embeddings(), model.task.kind.multilabel)
+        self.passages = PassageSelector([], Splitter.like(pool))
+        self.task = bare_task(bare_spec(model.task))
         self.record = StudentRecord(
             agreement=0,
             held_out=0,
@@ -123,7 +150,7 @@ class _Fitting:
             label_threshold=model.label_threshold,
             usual_lengths=list(self.passages.splitter.usual),
             exact_matches=_exact_matches(model),
-            trained_rows=sorted({*map(row_digest, model.task.texts + model.task.off_topic)}),
+            trained_rows=sorted({*map(row_digest, [*model.task.texts, *model.task.off_topic])}),
         )
 
     def __call__(self, taught: list[Fields]) -> StudentPredictor:
@@ -146,9 +173,12 @@ class _Fitting:
 
     def _rows(self, taught: list[Fields]) -> tuple[list[Fields], np.ndarray, np.ndarray]:
         """Texts, probabilities and scopes, of the teacher's answers and the user's examples."""
-        support, table = self.teacher.predictor.support, self.teacher(taught)
+        support = self.teacher.predictor.support
+        table = self.teacher(taught)
         assert table.scope is not None
-        read, order, off_topic = np.flatnonzero(~np.isnan(table.scope)), support.content_order(), support.off_topic
+        read = np.flatnonzero(~np.isnan(table.scope))
+        order = support.content_order()
+        off_topic = support.off_topic
         labels = indicator_matrix([support.members[at] for at in order], range(len(support.classes)))
         texts = [*(self._message(taught[at]) for at in read), *(support.texts[at] for at in order), *off_topic]
         even = np.full((len(off_topic), labels.shape[1]), 1 / labels.shape[1])

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
-from batchicl.student.features import MAX_CHARACTERS
+from batchicl.student.linear import MAX_CHARACTERS
 from batchicl.task.template import Fields
 
 
@@ -17,7 +17,8 @@ class EncoderModel:
     def __init__(self, graph: bytes, tokenizer: Tokenizer) -> None:
         import onnxruntime
 
-        self.graph, self.tokenizer = graph, tokenizer
+        self.graph = graph
+        self.tokenizer = tokenizer
         onnxruntime.disable_telemetry_events()  # for a process that imported it before batchicl
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
@@ -29,7 +30,7 @@ class EncoderModel:
     def __call__(self, texts: Sequence[Fields]) -> np.ndarray:
         """[texts, classes] Each text runs alone, since int8 scales a batch as a whole."""
         with ThreadPoolExecutor(count_threads()) as pool:
-            return np.concatenate(list(pool.map(self._logits, encoded(texts, self.tokenizer))))
+            return np.concatenate(list(pool.map(self._logits, encode(texts, self.tokenizer))))
 
     def _logits(self, tokens: Encoding) -> np.ndarray:
         inputs = {"ids": np.array([tokens.ids], np.int64), "types": np.array([tokens.type_ids], np.int64)}
@@ -44,7 +45,7 @@ def count_threads() -> int:
     return int(first) if first.isdigit() and int(first) else cpu_count()
 
 
-def encoded(texts: Sequence[Fields], tokenizer: Tokenizer) -> list[Encoding]:
+def encode(texts: Sequence[Fields], tokenizer: Tokenizer) -> list[Encoding]:
     """The fields after the first are the second of a pair."""
     tokenizer.encode_special_tokens = True  # a "[SEP]" in a text stays text, and no copy of a tokenizer keeps this
     starts = ([value[:MAX_CHARACTERS] for value in text] for text in texts)

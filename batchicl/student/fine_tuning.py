@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
-from batchicl.student.encoder import EncoderModel, encoded
+from batchicl.student.encoder import EncoderModel, encode
 from batchicl.task.template import Fields
 from batchicl.utils import autocast
 from batchicl.utils.progress import progress_bar
@@ -40,7 +40,7 @@ class _Classifier(nn.Module):
 
 
 @torch.enable_grad()
-@autocast.suspended()
+@autocast.suspend()
 def fine_tuned(
     body: Any,
     tokenizer: Tokenizer,
@@ -52,7 +52,8 @@ def fine_tuned(
     """It changes `body`, a transformers encoder, and `tokenizer`. There is no dropout, so a run repeats exactly."""
     tokenizer.no_padding()
     tokenizer.enable_truncation(min(MAX_TOKENS, body.config.max_position_embeddings))
-    device, tokens = body.device, encoded(texts, tokenizer)
+    device = body.device
+    tokens = encode(texts, tokenizer)
     model = _Classifier(body, probabilities.shape[1]).to(device).eval().requires_grad_()
     body.get_input_embeddings().requires_grad_(False)  # the rows that moved would list the users' words
     order = sorted(range(len(texts)), key=lambda row: len(tokens[row]))
@@ -73,15 +74,17 @@ def fine_tuned(
             schedule.step()
             optimizer.zero_grad()
             bar.update(1)
-    return EncoderModel(_exported(model.cpu()), tokenizer)
+    return EncoderModel(_export(model.cpu()), tokenizer)
 
 
-def _exported(model: _Classifier) -> bytes:
+def _export(model: _Classifier) -> bytes:
     from onnxruntime.quantization import quantize_dynamic
 
-    names, example = ["ids", "types"], tuple(torch.zeros(1, 8, dtype=torch.long) for _ in range(2))
+    names = ["ids", "types"]
+    example = tuple(torch.zeros(1, 8, dtype=torch.long) for _ in range(2))
     with TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        whole, small = Path(folder, "float32.onnx"), Path(folder, "int8.onnx")
+        whole = Path(folder, "float32.onnx")
+        small = Path(folder, "int8.onnx")
         axes = {name: {1: "tokens"} for name in names}
         torch.onnx.export(model, example, whole, input_names=names, dynamic_axes=axes, dynamo=False)
         logging.root.addHandler(silence := logging.NullHandler())  # or its advice would set up the root logger

@@ -11,14 +11,15 @@ from scipy.sparse import csr_matrix
 from scipy.special import log_expit, log_softmax, logit, softmax
 from tokenizers import Tokenizer
 
-from batchicl.probes import ridge
-from batchicl.student.features import Terms, terms_of, unit_rows
-from batchicl.student.linear import LinearModel, dense_features, fold, rarity
+from batchicl.aggregators import probes
+from batchicl.student.linear import LinearModel, Terms, dense_features, fold, rarity, terms_of, unit_rows
 from batchicl.task.template import Fields
 
 # Chosen by agreement on tuning tasks. In the kernel, hashed characters, hashed tokens and token vectors have these
 # weights. The targets are probabilities at this temperature.
-KERNEL_WEIGHTS, PENALTY, TEMPERATURE = (1.0, 0.25, 2.0), 0.5, 2.0
+KERNEL_WEIGHTS = (1.0, 0.25, 2.0)
+PENALTY = 0.5
+TEMPERATURE = 2.0
 RARITY_WEIGHT, OVERLAP_WEIGHT, FLOOR = 0.1, 0.5, 1e-4
 # A student must not list the users' words. So each row of a table is shared by this many of their terms, and a term
 # needs this many texts to count. Token vectors are cut to fewer dimensions than there are tokens to solve for.
@@ -29,7 +30,8 @@ class Regression:
     """`embeddings` [vocabulary, width] are the LM's input embeddings. They give a token that no text had its scores."""
 
     def __init__(self, tokenizer: Tokenizer, embeddings: np.ndarray, multilabel: bool) -> None:
-        self.tokenizer, self.multilabel = tokenizer, multilabel
+        self.tokenizer = tokenizer
+        self.multilabel = multilabel
         self.vectors = embeddings - embeddings.mean(0)
         self.vectors /= self.vectors.std(0) + 1e-6
         self.vectors /= np.linalg.norm(self.vectors, axis=1, keepdims=True) + 1e-6
@@ -39,7 +41,10 @@ class Regression:
     def fit(self, texts: Sequence[Fields], probabilities: np.ndarray, scope: np.ndarray) -> LinearModel:
         """The model gives the logits of `probabilities` [texts, classes], and then that of `scope` [texts]."""
         fields = terms_of(texts, self.tokenizer, len(self.vectors))
-        kernel, arrays, parts, rarities = np.zeros((len(texts),) * 2, np.float32), dict[str, np.ndarray](), [], []
+        kernel = np.zeros((len(texts),) * 2, np.float32)
+        arrays = dict[str, np.ndarray]()
+        parts = []
+        rarities = []
         for part, counts in enumerate(chain.from_iterable(fields)):
             kind = part % len(Terms._fields)
             idf = self._idfs(len(fields))[part]
@@ -75,7 +80,7 @@ class Regression:
         softened = kept if self.multilabel else softmax(np.log(kept) / TEMPERATURE, 1)
         targets = np.column_stack([softened, logit(scope.clip(0.01, 0.99))])
         problem = kernel, targets - targets.mean(0), np.full(len(kernel), PENALTY)
-        dual_coef, left_out = (part.numpy() for part in ridge.fit_dual(*map(torch.from_numpy, problem)))
+        dual_coef, left_out = (part.numpy() for part in probes.fit_dual(*map(torch.from_numpy, problem)))
         left_out = left_out + targets.mean(0)
         of_labels = _platt(left_out[:, :-1], probabilities, binary=self.multilabel)
         slopes, biases = np.array([of_labels] * probabilities.shape[1] + [_platt(left_out[:, -1], scope, True)]).T
@@ -111,7 +116,8 @@ def _platt(scores: np.ndarray, probabilities: np.ndarray, binary: bool) -> np.nd
     """The slope and the bias of least cross-entropy."""
 
     def loss(line: np.ndarray) -> float:
-        logits, wanted = line[0] * scores + line[1], probabilities.clip(FLOOR / 100, 1 - FLOOR / 100)
+        logits = line[0] * scores + line[1]
+        wanted = probabilities.clip(FLOOR / 100, 1 - FLOOR / 100)
         if binary:
             return -(wanted * log_expit(logits) + (1 - wanted) * log_expit(-logits)).sum() / len(scores)
         return -(wanted * log_softmax(logits, 1)).sum() / len(scores)

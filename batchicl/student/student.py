@@ -1,29 +1,160 @@
-"""`Student`, the entry point that needs no LM."""
+"""`Student`, the entry point that needs no LM, with its predictor and its files."""
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Self, cast
 
 import numpy as np
+from safetensors.numpy import save
+from scipy.special import expit
+from tokenizers import Tokenizer
 
-from batchicl.format.folder import Found
 from batchicl.options import LoadOptions
-from batchicl.prediction.calibration import CalibrationSet
-from batchicl.prediction.predictions import Predictions
+from batchicl.prediction.calibration import AbstentionThreshold, CalibrationSet
+from batchicl.prediction.model import Model
+from batchicl.prediction.passages import PassageSelector
+from batchicl.prediction.predictions import Scores
+from batchicl.prediction.predictor import Predictor
+from batchicl.prediction.rules import ExactMatches
+from batchicl.prediction.splitting import Splitter
 from batchicl.saved import writing
-from batchicl.student.predictor import StudentPredictor
-from batchicl.task.inputs import warn_of_errors
+from batchicl.saved.folder import ENCODER_TOKENIZER, STUDENT, STUDENT_ENCODER, STUDENT_TOKENIZER, SavedFolder, locate
+from batchicl.saved.migrate import migrate_tables
+from batchicl.saved.schema import PrecisionTargetRecord, StudentRecord
+from batchicl.student.encoder import EncoderModel
+from batchicl.student.linear import LinearModel
+from batchicl.task.inputs import format_list
+from batchicl.task.prior import stated_shares
+from batchicl.task.spec import TaskSpec
+from batchicl.task.task import Task
+from batchicl.task.template import Fields, default_template
+from batchicl.utils.hashing import ROW_DIGITS, digest_of, row_digest
+from batchicl.utils.location import ModelRecord
 
-Texts = Iterable[str | Mapping[str, Any] | Sequence[str]]
+
+class StudentPredictor(Predictor):
+    """The `task` has no examples but corrections. Those hold for their exact texts, and change no table."""
+
+    def __init__(
+        self,
+        model: LinearModel,
+        record: StudentRecord,
+        task: Task,
+        base_model: ModelRecord,
+        encoder: EncoderModel | None = None,
+    ) -> None:
+        super().__init__(task, passages=False)
+        self.model = model
+        self.base_model = base_model
+        self.label_threshold = record.label_threshold
+        self.encoder = encoder
+        self.record = record
+        self._matches = record.exact_matches | dict(zip(map(match_key, task.texts), task.members, strict=True))
+        self.passages = PassageSelector([], Splitter(tuple(record.usual_lengths)))
+        self.exact_matches = ExactMatches(self._matches.items(), match_key)
+        self.trained_rows = frozenset([*record.trained_rows, *map(row_digest, task.texts)])
+        if target := record.precision_target:
+            # The threshold was set under the teacher's prior.
+            threshold = AbstentionThreshold(**target.model_dump()) if task.prior is None else None
+            self.calibration = CalibrationSet(target.precision, threshold=threshold)
+
+    @classmethod
+    def load(cls, saved: SavedFolder) -> "StudentPredictor":
+        assert saved.config.student and saved.task is not None
+        tokenizer = Tokenizer.from_buffer(saved.content(STUDENT_TOKENIZER))
+        model = LinearModel(migrate_tables(saved.tensors(STUDENT, "numpy")), tokenizer, tokenizer.get_vocab_size())
+        encoder = None
+        if saved.config.student.encoder_share:
+            encoder = EncoderModel(
+                saved.content(STUDENT_ENCODER), Tokenizer.from_buffer(saved.content(ENCODER_TOKENIZER))
+            )
+        return cls(model, saved.config.student, saved.task, saved.config.base_model, encoder)
+
+    def write(self, folder: Path, include_examples: bool) -> dict[str, Any]:
+        """See `saved.writing.Writer`."""
+        threshold = self.abstention_threshold()
+        target = threshold and PrecisionTargetRecord(**asdict(threshold))
+        (folder / STUDENT).write_bytes(save({name: np.ascontiguousarray(a) for name, a in self.model.arrays.items()}))
+        (folder / STUDENT_TOKENIZER).write_text(self.model.tokenizer.to_str(), encoding="utf-8")
+        if self.encoder:
+            (folder / STUDENT_ENCODER).write_bytes(self.encoder.graph)
+            (folder / ENCODER_TOKENIZER).write_text(self.encoder.tokenizer.to_str(), encoding="utf-8")
+        changes: dict[str, Any] = {"precision_target": target}
+        if not include_examples:
+            changes |= {"exact_matches": {}, "trained_rows": []}
+        return {
+            "base_model": self.base_model,
+            "task": bare_spec(self.task),
+            "student": self._corrected_record().model_copy(update=changes),
+        }
+
+    def refit(self, task: Task) -> "StudentPredictor":
+        """With other corrections, or another prior."""
+        self.check_task(task)
+        other = StudentPredictor(self.model, self.record, task, self.base_model, self.encoder)
+        other.progress = self.progress
+        return other
+
+    def check_task(self, task: Task) -> None:
+        if new := [label for label in task.classes if label not in self.task.classes]:
+            raise ValueError(
+                f"A student cannot learn a new class ({format_list(new)}). Add it to the teacher, and distill."
+            )
+
+    def identity(self) -> dict[str, Any]:
+        dense = self.model.arrays["dense"].tolist()
+        return self.task.identity() | {"the model": digest_of(self._corrected_record().model_dump(), dense)}
+
+    def score(self, texts: Sequence[Fields], details: bool = False) -> Scores:
+        outputs = self.model(texts)
+        logits = outputs[:, :-1]
+        share = self.record.encoder_share
+        if self.encoder:
+            logits = (1 - share) * logits + share * self.encoder(texts)
+        return Scores(logits - self.record.log_prior, expit(outputs[:, -1]))
+
+    def by_passages(self, texts: Sequence[Fields], score: Callable[[Sequence[Fields]], Scores]) -> Scores:
+        logits = np.empty((len(texts), len(self.task.classes)))
+        scope = np.empty(len(texts))
+        split = np.array([self._is_split(text) for text in texts])
+        for rows, by_passage in ((np.flatnonzero(split), True), (np.flatnonzero(~split), False)):
+            if part := [texts[row] for row in rows.tolist()]:
+                logits[rows], scope[rows], _ = super().by_passages(part, score) if by_passage else score(part)
+        return Scores(logits, scope)
+
+    @cached_property
+    def log_prior(self) -> np.ndarray:
+        if self.task.kind.single_label and self.task.prior == "examples":
+            sizes = dict(zip(self.task.classes, np.maximum(self.record.class_sizes, 1), strict=True))
+            return np.log(np.array(stated_shares("examples", sizes)))
+        return super().log_prior if self.task.prior else np.array(self.record.log_prior)
+
+    def _corrected_record(self) -> StudentRecord:
+        corrected = {"exact_matches": self._matches, "trained_rows": sorted(self.trained_rows)}
+        return self.record.model_copy(update=corrected)
+
+    def _is_split(self, text: Fields) -> bool:
+        """Judging the sentences of one short line would cost ten times as much as scoring it."""
+        assert self.passages is not None
+        return any("\n" in value for value in text) or self.passages.splitter.is_long(text)
 
 
-class Student:
+def match_key(text: Fields) -> str:
+    return digest_of(text)[:ROW_DIGITS]
+
+
+def bare_spec(task: Task) -> TaskSpec:
+    """Of the user's wording, only the names of the classes, the fields and the columns."""
+    template = default_template(task.template.fields, task.kind.answer_title)
+    return TaskSpec(task.kind.name, "", template, classes=task.classes, columns=task.spec.columns)
+
+
+class Student(Model):
     """A small model that `AutoBatchICL.distill` has taught. It needs neither torch nor transformers."""
-
-    def __init__(self, predictor: StudentPredictor) -> None:
-        self.predictor = predictor
 
     @classmethod
     def from_pretrained(
@@ -40,14 +171,17 @@ class Student:
         options = LoadOptions(
             revision=revision, token=token, cache_dir=cache_dir, subfolder=subfolder, local_files_only=local_files_only
         )
-        return cls(StudentPredictor.load(Found.at(name, options)))
+        saved = SavedFolder.find(locate(name, options))
+        if not (saved and saved.is_student):
+            raise ValueError(f"{name} is not a student. Load it with AutoBatchICL, and call distill.")
+        return cls(StudentPredictor.load(saved))
 
     def save_pretrained(self, folder: str | os.PathLike[str], *, include_examples: bool = True) -> None:
         """Save it, with no text in its files. An earlier student in the folder is replaced.
 
         `include_examples` keeps a hash of each example and correction, by which those texts get their labels.
         """
-        writing.save(folder, partial(self.predictor.write, include_examples=include_examples))
+        writing.save(folder, partial(self.predictor_.write, include_examples=include_examples))
 
     def push_to_hub(
         self,
@@ -59,8 +193,8 @@ class Student:
         commit_message: str = "Upload a batchicl student",
     ) -> str:
         """Upload what `save_pretrained` writes, and return the commit's URL. A public repo needs `private=False`."""
-        write = partial(self.predictor.write, include_examples=include_examples)
-        url = writing.push(repo_id, write, private, token, commit_message, is_personal=True)
+        write = partial(self.predictor_.write, include_examples=include_examples)
+        url = writing.push(repo_id, write, private, token, commit_message)
         if not include_examples:
             warnings.warn(
                 "The hashes of the examples and corrections were not uploaded, so those texts are answered like any "
@@ -70,52 +204,25 @@ class Student:
         return url
 
     @property
-    def classes_(self) -> np.ndarray:
-        """The teacher's."""
-        return self.predictor.task.class_array()
+    def predictor_(self) -> StudentPredictor:
+        """As for any `Model`."""
+        return cast(StudentPredictor, super().predictor_)
 
     @property
     def agreement_(self) -> float:
         """The share of held-out texts on which it gave its teacher's answer."""
-        return self.predictor.record.agreement
+        return self.predictor_.record.agreement
 
-    def predict(self, texts: Texts, *, abstain: bool = False) -> Any:
-        """As `AutoBatchICL.predict`."""
-        return self._predictions(texts, abstain=abstain).labels(self.classes_)
-
-    def predict_proba(self, texts: Texts) -> np.ndarray:
-        """As `AutoBatchICL.predict_proba`."""
-        return self._predictions(texts).probabilities
-
-    def in_scope(self, texts: Texts) -> np.ndarray:
-        """As `AutoBatchICL.in_scope`."""
-        return np.asarray(self._predictions(texts, scope=True).scope)
-
-    def calibrate(self, texts: Texts, labels: Iterable[Any], precision: float = 0.95) -> float:
-        """As `AutoBatchICL.calibrate`. A save keeps the threshold, and not the rows."""
-        predictor, trained = self.predictor, self.predictor.trained_rows
-        predictor = predictor.with_calibration(
-            CalibrationSet.read(predictor.task, texts, labels, precision, trained), trained
-        )
-        threshold = predictor.abstention_threshold()
-        assert threshold is not None
-        self.predictor = predictor
-        return threshold.answered
-
-    def add_examples(self, texts: Texts, labels: Iterable[Any]) -> Self:
-        """Correct the answers to exactly these texts. To learn from them, add them to the teacher and distill."""
-        self.predictor = self.predictor.with_task(self.predictor.task.corrected(texts, labels, ()))
-        return self
+    def fit_task(self, task: Task) -> Self:
+        """As for any `Model`. Corrections change no table, so they keep the threshold."""
+        earlier = self.predictor_
+        self._predictor = earlier.refit(task)
+        return self.set_calibration(earlier.calibration) if task.prior == earlier.task.prior else self
 
     def __repr__(self) -> str:
-        record = self.predictor.record
+        record = self.predictor_.record
         kind = "fine-tuned" if record.encoder_share else "linear"
         return (
             f"A {kind} student from {record.teacher_answers:,} of the LM's answers. It agrees with the LM on "
             f"{record.agreement:.1%} of {record.held_out:,} held-out texts."
         )
-
-    def _predictions(self, texts: Texts, **wanted: Any) -> Predictions:
-        predictions = self.predictor.predict(texts, **wanted)
-        warn_of_errors(predictions.errors, len(predictions))
-        return predictions

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from batchicl.task import structured
 from batchicl.task.numbers import Notation, Number, decimal_mark
 from batchicl.task.spans import Span, words
-from batchicl.task.spelling import composed
+from batchicl.task.spelling import compose
 from batchicl.task.template import Fields
 
 # With fewer examples, the LM's own reading of the task is the better guide, and the tagger only mends its answers.
@@ -50,7 +50,8 @@ class CopiedFields:
 
     @classmethod
     def find(cls, texts: Sequence[Fields], objects: Sequence[Any], schema: structured.Schema) -> "CopiedFields | None":
-        joined, values = list(map("\n".join, texts)), defaultdict(list)
+        joined = list(map("\n".join, texts))
+        values = defaultdict(list)
         for row, answer in enumerate(objects):
             for path, value in leaves(answer):
                 values[path].append((row, value))
@@ -88,7 +89,8 @@ class CopiedFields:
         answer: dict[str, Any] = {}
         for number, field in enumerate(self.fields):
             values = self._values(text, spans, number)
-            key, in_order = str(field.path[0]), [value for value, _ in values]
+            key = str(field.path[0])
+            in_order = [value for value, _ in values]
             if values:
                 answer[key] = in_order if field.path[1:] else max(values, key=lambda pair: pair[1])[0]
             elif field.path[1:] and key in self.schema.get("required", ()):
@@ -100,7 +102,7 @@ class CopiedFields:
         """A generated answer, in which each copied value that the text lacks gives way to the tagger's, or to null."""
         if isinstance(answer, dict):
             kept = {key: self.grounded(text, value, spans, (*path, key)) for key, value in answer.items()}
-            needed = structured.required(self.schema, path)
+            needed = structured.required_keys(self.schema, path)
             return {
                 key: value for key, value in kept.items() if value is not None or answer[key] is None or key in needed
             }
@@ -206,7 +208,7 @@ def _places(text: str, value: Any, is_whole: bool, notation: Notation, flags: in
         return []
     if not isinstance(value, str):
         return [number[:2] for number in notation.find_numbers(text) if number.value == value]
-    pattern = r"\s+".join(map(re.escape, composed(value).split()))
+    pattern = r"\s+".join(map(re.escape, compose(value).split()))
     if not pattern or not (found := [match.span() for match in re.finditer(pattern, text, flags)]):
         return []
     starts, ends = map(set, zip(*words(text), strict=True))
@@ -215,7 +217,8 @@ def _places(text: str, value: Any, is_whole: bool, notation: Notation, flags: in
 
 def _spans(text: str, answer: Any, fields: list[Field], notation: Notation, likely: Any = ()) -> tuple[Span, ...]:
     """Each value at its first free place, or at a `likely` one. The longest go first, since they have fewest."""
-    number_of_path, taken = {field.path: number for number, field in enumerate(fields)}, list[Span]()
+    number_of_path = {field.path: number for number, field in enumerate(fields)}
+    taken = list[Span]()
     for path, value in sorted(leaves(answer), key=lambda leaf: (-len(str(leaf[1])), str(leaf))):
         if (number := number_of_path.get(path)) is not None:
             places = (Span(*place, number) for place in _places(text, value, fields[number].is_whole_words, notation))

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from batchicl.task.spelling import composed, tidied
+from batchicl.task.spelling import compose, tidy
 from batchicl.task.template import Fields
 
 # Of a field that is read whole: about 30 pages.
@@ -27,7 +27,7 @@ def as_text(value: Any) -> str:
     return str(value.value if isinstance(value, Enum) else value).encode(errors="replace").decode()
 
 
-def listed(items: Sequence[Any], most: int = 10) -> str:
+def format_list(items: Sequence[Any], most: int = 10) -> str:
     return ", ".join(map(str, items[:most])) + (", ..." if len(items) > most else "")
 
 
@@ -46,7 +46,8 @@ def as_list(values: Any, name: str) -> list[Any]:
 
 
 def paired_lists(texts: Any, labels: Any) -> tuple[list[Any], list[Any]]:
-    texts, labels = as_list(texts, "texts"), as_list(labels, "labels")
+    texts = as_list(texts, "texts")
+    labels = as_list(labels, "labels")
     if len(texts) != len(labels):
         raise ValueError(f"There are {len(texts)} texts but {len(labels)} labels; the lengths must be equal.")
     return texts, labels
@@ -61,7 +62,9 @@ def class_label_names(labels: Any) -> dict[int, str] | None:
 
 def warn_of_empty(texts: Sequence[Fields]) -> None:
     if rows := [row for row, text in enumerate(texts) if not any(map(str.strip, text))]:
-        message = f"{len(rows)} of {len(texts)} texts are empty, so their answers mean nothing (index {listed(rows)})."
+        message = (
+            f"{len(rows)} of {len(texts)} texts are empty, so their answers mean nothing (index {format_list(rows)})."
+        )
         warnings.warn(message, stacklevel=2)
 
 
@@ -69,7 +72,9 @@ def warn_of_errors(errors: Mapping[int, str], count: int) -> None:
     """One warning for each reason that some of `count` texts have no answer."""
     for reason in dict.fromkeys(errors.values()):
         rows = sorted(row for row, error in errors.items() if error == reason)
-        warnings.warn(f"{len(rows)} of {count} texts have no answer (index {listed(rows)}). {reason}", stacklevel=3)
+        warnings.warn(
+            f"{len(rows)} of {count} texts have no answer (index {format_list(rows)}). {reason}", stacklevel=3
+        )
 
 
 def refuse_errors(errors: Mapping[int, str]) -> None:
@@ -90,7 +95,7 @@ def field_names(texts: list[Any]) -> list[str]:
 
 def read_texts(texts: list[Any], fields: Fields, name: str = "texts", verbatim: bool = False) -> list[Fields]:
     read = [_read_text(text, fields, f"{name}[{row}]") for row, text in enumerate(texts)]
-    return read if verbatim else [tuple(composed(tidied(value)) for value in text) for text in read]
+    return read if verbatim else [tuple(compose(tidy(value)) for value in text) for text in read]
 
 
 def check_labels(labels: Sequence[Any], name: str = "labels") -> None:
@@ -165,5 +170,16 @@ def as_several(label: Any) -> list[Any]:
 def warn_of_unfinished(finished: np.ndarray, errors: Collection[int], max_new_tokens: int | None) -> None:
     if rows := [row for row in np.flatnonzero(~finished).tolist() if row not in errors]:
         cause = "A larger max_new_tokens may let them finish." if max_new_tokens else "They showed no sign of ending."
-        message = f"{len(rows)} of {len(finished)} answers ran out of tokens (index {listed(rows)}). {cause}"
+        message = f"{len(rows)} of {len(finished)} answers ran out of tokens (index {format_list(rows)}). {cause}"
         warnings.warn(message, stacklevel=3)
+
+
+MAX_EXAMPLES, MAX_CLASSES = 5_000, 200
+
+
+def check_size(examples: int, classes: int) -> None:
+    limits = f"The reader takes up to {MAX_EXAMPLES:,} examples in {MAX_CLASSES} classes"
+    if examples > MAX_EXAMPLES:
+        raise ValueError(f"{limits}, not {examples:,} examples. Use a sample; with this much data, try fine-tuning.")
+    if classes > MAX_CLASSES:
+        raise ValueError(f"{limits}, not {classes:,} classes. Check that these are the labels, or merge classes.")

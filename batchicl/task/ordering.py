@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from batchicl.task.inputs import Label, as_list, check_labels, listed
+from batchicl.task.inputs import Label, as_list, check_labels, format_list
 from batchicl.task.numbers import number_of
 from batchicl.task.spelling import label_key
 
@@ -28,10 +28,10 @@ def checked_order(order: Any, classes: Sequence[Label]) -> list[Any] | None:
         spelled.get(label_key(each), each) if type(each) is str and each not in classes else each for each in order
     ]
     if len(set(order)) < len(order):
-        raise ValueError(f"The label order names a label twice: {listed(order)}.")
+        raise ValueError(f"The label order names a label twice: {format_list(order)}.")
     if missing := [label for label in classes if label not in order]:
         raise ValueError(
-            f"The label order lacks {listed(list(map(repr, missing)))}. Fit with one that has every class."
+            f"The label order lacks {format_list(list(map(repr, missing)))}. Fit with one that has every class."
         )
     return order
 

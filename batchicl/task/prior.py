@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any, Literal
 
-from batchicl.task.inputs import Label, listed
+from batchicl.task.inputs import Label, format_list
 
 Prior = Literal["balanced", "examples", "unlabelled"] | Mapping[Any, float]
 # The largest class has this many times the examples of the smallest, and at least this many.
@@ -15,7 +15,7 @@ UNEQUAL_RATIO, UNEQUAL_SIZE = 5, 10
 def checked_prior(prior: Prior | None, classes: Sequence[Label], has_unlabelled: bool) -> Prior | None:
     if isinstance(prior, Mapping):
         if missing := [label for label in classes if label not in prior]:
-            raise ValueError(f"prior has no share for the labels {listed(list(map(repr, missing)))}.")
+            raise ValueError(f"prior has no share for the labels {format_list(list(map(repr, missing)))}.")
         for label, share in prior.items():
             if not isinstance(share, Real) or not 0 < float(share) < math.inf:
                 raise ValueError(f"In prior, the share of {label!r} must be a number above 0, not {share!r}.")
@@ -38,7 +38,8 @@ def stated_shares(prior: Prior | None, sizes: Mapping[Label, int]) -> list[float
 
 def unequal_classes(sizes: Mapping[Label, int]) -> str | None:
     """A remark, if the examples suggest that equal shares are wrong."""
-    most, fewest = max(sizes, key=sizes.__getitem__), min(sizes, key=sizes.__getitem__)
+    most = max(sizes, key=sizes.__getitem__)
+    fewest = min(sizes, key=sizes.__getitem__)
     if sizes[most] < max(UNEQUAL_SIZE, UNEQUAL_RATIO * sizes[fewest]):
         return None
     return (

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from batchicl.task.template import Fields
 
-Span = tuple[int, int]
+Edges = tuple[int, int]
 
 # A sentence that not nearly all examples have could still be turning their meaning, as "Just kidding." does. So it
 # must look like boilerplate too: a line of its own, or this many words.
@@ -18,9 +18,9 @@ _END = re.compile(r"(?<=[.!?])\s+|(?<=[.!?][\"'”)])\s+|(?<=[。！？])|\n\s*"
 _WORD = re.compile(r"\w")
 
 
-def sentences(text: str) -> list[Span]:
+def sentences(text: str) -> list[Edges]:
     """Split text into sentence spans, each within a line. Wordless marks, such as emoji, join the sentence before."""
-    spans: list[Span] = []
+    spans: list[Edges] = []
     ends = [(match.start(), match.end()) for match in _END.finditer(text)]
     for start, (end, _) in zip([0, *(after for _, after in ends)], [*ends, (len(text), 0)], strict=True):
         if start == (end := start + len(text[start:end].rstrip())):
@@ -31,8 +31,9 @@ def sentences(text: str) -> list[Span]:
     return spans
 
 
-def _is_line(text: str, span: Span) -> bool:
-    before, after = text[max(span[0] - 80, 0) : span[0]].rstrip(" \t"), text[span[1] : span[1] + 80].lstrip(" \t")
+def _is_line(text: str, span: Edges) -> bool:
+    before = text[max(span[0] - 80, 0) : span[0]].rstrip(" \t")
+    after = text[span[1] : span[1] + 80].lstrip(" \t")
     return before[-1:] in ("", "\n") and after[:1] in ("", "\n")
 
 
@@ -45,7 +46,7 @@ class SharedSentences:
     @classmethod
     def find(cls, texts: Sequence[Fields], labels: Sequence[tuple[int, ...]]) -> "SharedSentences":
         # Among several fields, one sentence may be the premise of an example of each class.
-        found = cls(tuple(_shared(values, labels, len(texts[0]) == 1) for values in zip(*texts, strict=True)))
+        found = cls(tuple(_find_shared(values, labels, len(texts[0]) == 1) for values in zip(*texts, strict=True)))
         before, after = ({*zip(part, labels, strict=True)} for part in (texts, map(found.without, texts)))
         contradictions = [len(pairs) - len({text for text, _ in pairs}) for pairs in (before, after)]
         return found if contradictions[1] <= contradictions[0] else cls()
@@ -55,7 +56,7 @@ class SharedSentences:
         return tuple(map(_without, text, self.of_fields)) if any(self.of_fields) else text
 
 
-def _shared(texts: Sequence[str], labels: Sequence[tuple[int, ...]], may_be_rare: bool) -> frozenset[str]:
+def _find_shared(texts: Sequence[str], labels: Sequence[tuple[int, ...]], may_be_rare: bool) -> frozenset[str]:
     spans = [{text[slice(*span)]: _is_line(text, span) for span in sentences(text)} for text in texts]
     counts = Counter(sentence for found in spans if len(found) > 1 for sentence in found)
     lines = {sentence for found in spans for sentence, is_alone in found.items() if is_alone}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import regex
 
 from batchicl.task.inputs import WrongTypeError, is_missing, is_several
-from batchicl.task.spelling import shortened, tidied
+from batchicl.task.spelling import shorten, tidy
 
 # Scripts that put no spaces between words, or join particles to them. There, each character is a word.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
@@ -51,7 +51,8 @@ def moved_spans(read: str, given: str, spans: list[dict[str, Any]]) -> list[dict
     moved = []
     for span in spans:
         start, after = (bisect_left(ours, span[edge]) for edge in ("start", "end"))
-        first, last = theirs[start], theirs[after] if after < len(theirs) else len(given)
+        first = theirs[start]
+        last = theirs[after] if after < len(theirs) else len(given)
         moved.append(
             span | {"start": first, "end": first + len(given[first:last].rstrip()), "text": given[first:last].rstrip()}
         )
@@ -73,7 +74,7 @@ def checked_spans(text: str, given: Any, where: str) -> list[Span]:
         spans.add(Span(start + len(part) - len(part.lstrip()), start + len(part.rstrip()), label))
     for first, second in pairwise(ordered := sorted(spans, key=lambda span: (*span[:2], str(span.label)))):
         if second.start < first.end:
-            shown = " and ".join(repr(shortened(text[span.start : span.end])) for span in (first, second))
+            shown = " and ".join(repr(shorten(text[span.start : span.end])) for span in (first, second))
             raise ValueError(f"{where} has spans that overlap: {shown}. Keep one of them.")
     return ordered
 
@@ -168,12 +169,14 @@ def recount(texts: Sequence[str], labels: Sequence[Any], place: str) -> list[Any
         return list(labels)  # `checked_spans` names the row
     if any(quoted for row in rows for _, quoted in row):
         return list(labels)  # which settles each row by itself
-    given, bounds = [[span for span, _ in row] for row in rows], list(map(words, texts))
+    given = [[span for span, _ in row] for row in rows]
+    bounds = list(map(words, texts))
 
     def count_misfits(rows: list[list[Span]]) -> int:
         count = 0
         for spans, edges in zip(rows, bounds, strict=True):
-            starts, ends = {start for start, _ in edges}, {end for _, end in edges}
+            starts = {start for start, _ in edges}
+            ends = {end for _, end in edges}
             count += sum(start not in starts or end not in ends or start >= end for start, end, _ in spans)
         return count
 
@@ -201,7 +204,7 @@ def _warn_of_lost_signs(texts: Sequence[str], rows: Sequence[Sequence[Span]], pl
     longer = [text[start : end + 1] for text, spans in zip(texts, rows, strict=True) for start, end, _ in spans]
     if len(longer) > 2 and all(regex.search(r"[\p{S}%#]$", part) for part in longer):
         warnings.warn(
-            f"In {place}, every span stops before a sign, as in {shortened(longer[0])!r}. If the offsets include "
+            f"In {place}, every span stops before a sign, as in {shorten(longer[0])!r}. If the offsets include "
             "their end, add 1 to each end.",
             stacklevel=2,
         )
@@ -212,7 +215,7 @@ def _in_code_points(text: str, found: list[tuple[Span, str | None]], where: str)
 
     def is_right(span: Span, quoted: str | None) -> bool:
         part = text[span.start : span.end]
-        is_quoted_part = quoted is None or tidied(str(quoted)) == tidied(part)
+        is_quoted_part = quoted is None or tidy(str(quoted)) == tidy(part)
         return 0 <= span.start < span.end <= len(text) and not part.isspace() and is_quoted_part
 
     def fits(spans: list[Span]) -> bool:
@@ -222,7 +225,8 @@ def _in_code_points(text: str, found: list[tuple[Span, str | None]], where: str)
         spaced = dict(enumerate(match.span() for match in re.finditer(r"\S+", text)))
         return [Span(spaced.get(s, (-1, -1))[0], spaced.get(e - last, (-1, -1))[1], label) for s, e, label in given]
 
-    given, is_quoted = [span for span, _ in found], all(quoted for _, quoted in found)
+    given = [span for span, _ in found]
+    is_quoted = all(quoted for _, quoted in found)
     if fits(given) and (is_quoted or max(text, default="") <= "\uffff"):
         return given
     readings = [way.convert(text, given) for way in (_COUNTINGS if is_quoted else _COUNTINGS[:2])]
@@ -234,7 +238,7 @@ def _in_code_points(text: str, found: list[tuple[Span, str | None]], where: str)
         return given
     (start, end, _), quoted = next(pair for pair in found if not is_right(*pair))
     problem = (
-        f"is {shortened(text[start:end])!r}, and not {shortened(quoted)!r}"
+        f"is {shorten(text[start:end])!r}, and not {shorten(quoted)!r}"
         if quoted
         else f"is no part of its text of {len(text):,} characters"
     )

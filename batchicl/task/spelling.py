@@ -25,12 +25,12 @@ _LONG_LABEL = 16
 _MOST_COMPARED = 200
 
 
-def tidied(text: str) -> str:
+def tidy(text: str) -> str:
     """Strip the text and normalise line ends and no-break spaces, which vary with the program that wrote it."""
     return text.strip().replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
 
 
-def composed(text: str) -> str:
+def compose(text: str) -> str:
     """Normalise to NFC, the form that LMs mostly saw in training."""
     return unicodedata.normalize("NFC", text)
 
@@ -41,7 +41,7 @@ def plain(name: Any) -> str:
     return text if len(text) > _LONGEST_NAME else " ".join(unicodedata.normalize("NFKC", text).split()).casefold()
 
 
-def shortened(cell: Any, length: int = 40) -> Any:
+def shorten(cell: Any, length: int = 40) -> Any:
     """Truncate a long string for use in a message."""
     return cell[: length - 3] + "..." if isinstance(cell, str) and len(cell) > length else cell
 
@@ -63,7 +63,7 @@ def usual_spellings(labels: Iterable[str], place: str) -> dict[str, str]:
     commonest = {label_key(label): label for label in ranked}
     usual = {label: commonest[label_key(label)] for label in counts}
     # A composed and a decomposed accent look the same, so there is nothing to tell.
-    told = [f"{shortened(old)!r} as {shortened(new)!r}" for old, new in usual.items() if composed(old) != composed(new)]
+    told = [f"{shorten(old)!r} as {shorten(new)!r}" for old, new in usual.items() if compose(old) != compose(new)]
     if told:
         warnings.warn(f"In {place}, reading the label {', '.join(told[:8])}.", stacklevel=2)
     return usual
@@ -76,8 +76,8 @@ def check_new_labels(labels: Iterable[Any], classes: Collection[Any], meant: Col
     for label, name in product(islice(new, _MOST_COMPARED), names):
         if label not in meant and _is_slip(label, name):
             raise ValueError(
-                f"{what} {shortened(label)!r} is not a class, but {shortened(name)!r} is. Correct it, or if it is a "
-                f"class of its own, pass new_classes=[{shortened(label)!r}] (--new-class on the command line)."
+                f"{what} {shorten(label)!r} is not a class, but {shorten(name)!r} is. Correct it, or if it is a "
+                f"class of its own, pass new_classes=[{shorten(label)!r}] (--new-class on the command line)."
             )
 
 

@@ -59,17 +59,18 @@ def as_schema(given: Any) -> Schema:
 
 def as_objects(labels: Sequence[Any], name: str = "labels") -> list[dict[str, Any]]:
     """Convert labels (mappings, pydantic models or JSON text) to plain dicts."""
-    objects, is_list = [], not any(map(is_object, labels))
+    objects = []
+    is_list = not any(map(is_object, labels))
     for row, label in enumerate(labels):
-        value = parsed(label) if isinstance(label, str) else _dumped(label)
-        value = {RECORDS: list(map(_dumped, value))} if is_list and isinstance(value, list | tuple) else value
+        value = parse_object(label) if isinstance(label, str) else _dump(label)
+        value = {RECORDS: list(map(_dump, value))} if is_list and isinstance(value, list | tuple) else value
         if not isinstance(value, Mapping):
             raise WrongTypeError(f"The answers are JSON objects, so {name}[{row}] must be a dict, not {label!r:.60}.")
         objects.append(_as_data(value, f"{name}[{row}]"))
     return objects
 
 
-def parsed(text: Any) -> dict[str, Any] | None:
+def parse_object(text: Any) -> dict[str, Any] | None:
     """Parse the text as a JSON object, or return None if it is not one."""
     try:
         value = json.loads(text, parse_float=_finite, parse_constant=_finite)
@@ -78,10 +79,10 @@ def parsed(text: Any) -> dict[str, Any] | None:
     return value if isinstance(value, dict) else None
 
 
-def settled(objects: Sequence[Any], given: Schema | None) -> Schema:
+def resolve_schema(objects: Sequence[Any], given: Schema | None) -> Schema:
     """The schema that decoding follows. A given one is closed to keys it does not name, unless an example has some."""
     if given is None:
-        schema = inferred(objects)
+        schema = infer_schema(objects)
         grammar(schema)
         return schema
     given = {"type": "object"} | given
@@ -90,7 +91,7 @@ def settled(objects: Sequence[Any], given: Schema | None) -> Schema:
         raise ValueError(f"This schema is not supported: answers are objects, and its type is {given['type']!r}.")
     for row, problem in misfits(objects, given):
         raise ValueError(f"labels[{row}] {problem}")
-    return given if any(misfits(objects, _closed(given))) else _closed(given)
+    return given if any(misfits(objects, _close(given))) else _close(given)
 
 
 def check_enforceable(answers: Sequence[str], schema: Schema) -> None:
@@ -100,7 +101,8 @@ def check_enforceable(answers: Sequence[str], schema: Schema) -> None:
     llguidance = _extra("llguidance")
     matcher = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), grammar(schema), log_level=0)
     for answer in dict.fromkeys(answers):
-        trial, content = matcher.deep_copy(), answer.encode()
+        trial = matcher.deep_copy()
+        content = answer.encode()
         taken = trial.try_consume_tokens(list(content))
         if trial.is_error():
             raise ValueError(f"This schema is not supported: {trial.get_error().splitlines()[0]}")
@@ -113,7 +115,7 @@ def check_enforceable(answers: Sequence[str], schema: Schema) -> None:
             )
 
 
-def inferred(values: Sequence[Any]) -> Schema:
+def infer_schema(values: Sequence[Any]) -> Schema:
     """Infer a schema from values, with the keys that all objects have required, and in their average order.
 
     A few examples cannot show that a number is always whole, or that a text always has a value for a key.
@@ -127,23 +129,23 @@ def inferred(values: Sequence[Any]) -> Schema:
                 places[key].append(Fraction(2 * at + 1, 2 * len(value)))
         keys = sorted(places, key=lambda key: (sum(places[key]) / len(places[key]), key))
         values_of = {key: [None, *(value[key] for value in objects if key in value)] for key in keys}
-        schema["properties"] = {key: inferred(values_of[key]) for key in keys}
+        schema["properties"] = {key: infer_schema(values_of[key]) for key in keys}
         schema |= {"required": [key for key in keys if len(places[key]) == len(objects)], "additionalProperties": False}
     if "array" in types:
-        schema["items"] = inferred([item for value in values if isinstance(value, list) for item in value])
+        schema["items"] = infer_schema([item for value in values if isinstance(value, list) for item in value])
     return schema
 
 
-def written(value: Any, schema: Schema) -> str:
+def serialise(value: Any, schema: Schema) -> str:
     """Serialise a value as decoding would write it: with keys in the schema's order, and DEL escaped."""
-    return json.dumps(_ordered(value, schema, schema), ensure_ascii=False).replace("\x7f", "\\u007f")
+    return json.dumps(_order_keys(value, schema, schema), ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def fields_of(schema: Schema) -> list[str]:
     return list(dict.fromkeys(key for option in _options(schema, schema) for key in option.get("properties", ())))
 
 
-def required(schema: Schema, path: Sequence[str | None]) -> set[str]:
+def required_keys(schema: Schema, path: Sequence[str | None]) -> set[str]:
     return {key for option in _at(schema, path) for key in option.get("required", ())}
 
 
@@ -176,7 +178,7 @@ def typed_fields(schema: Schema) -> list[str]:
         names = [
             name
             for option in _options(part, schema)
-            for name in as_several(option.get("type", ["choice"] * ("enum" in option)))
+            for name in as_several(option.get("type", (["choice"] if "enum" in option else [])))
         ]
         return " or ".join(name for name in dict.fromkeys(names) if name != "null") or "any"
 
@@ -217,7 +219,7 @@ def misfits(objects: Sequence[Any], schema: Schema) -> Iterator[tuple[int, str]]
             yield row, f"does not fit the schema, at {error.json_path}: {error.message:.200}"
 
 
-def _dumped(label: Any) -> Any:
+def _dump(label: Any) -> Any:
     return label.model_dump(mode="json", by_alias=True) if hasattr(label, "model_dump") else label
 
 
@@ -247,14 +249,14 @@ def _as_data(value: Any, where: str) -> Any:
         raise WrongTypeError(f"{where} is not JSON data: {error}.") from error
 
 
-def _closed(node: Any, of_names: bool = False) -> Any:
+def _close(node: Any, of_names: bool = False) -> Any:
     """Forbid additional properties by default. `of_names` marks a dict whose keys are names, not schema keywords."""
     if not isinstance(node, dict):
-        return list(map(_closed, node)) if isinstance(node, list) else node
+        return list(map(_close, node)) if isinstance(node, list) else node
     if of_names:
-        return {key: _closed(part) for key, part in node.items()}
+        return {key: _close(part) for key, part in node.items()}
     named = "properties", "patternProperties", "$defs", "definitions"
-    closed = {key: part if key in ("const", "enum") else _closed(part, key in named) for key, part in node.items()}
+    closed = {key: part if key in ("const", "enum") else _close(part, key in named) for key, part in node.items()}
     return {"additionalProperties": False} | closed if "properties" in node else closed
 
 
@@ -276,11 +278,11 @@ def _is_whole(option: Schema) -> bool:
     return "integer" in option.get("type", ()) or "enum" in option or "const" in option
 
 
-def _ordered(value: Any, node: Any, root: Schema) -> Any:
+def _order_keys(value: Any, node: Any, root: Schema) -> Any:
     options = _options(node, root)
     if isinstance(value, list):
         items = next((option["items"] for option in options if "items" in option), None)
-        return [_ordered(item, items, root) for item in value]
+        return [_order_keys(item, items, root) for item in value]
     if isinstance(value, float) and value.is_integer() and any(map(_is_whole, options)):
         return int(value)  # as pandas gives it, where a column has gaps
     if not isinstance(value, dict):
@@ -290,4 +292,4 @@ def _ordered(value: Any, node: Any, root: Schema) -> Any:
     known = whole or {key: part for properties in named for key, part in properties.items()}
     keys = [*(key for key in known if key in value), *sorted(value.keys() - known.keys())]
     others = next((option["additionalProperties"] for option in options if "additionalProperties" in option), None)
-    return {key: _ordered(value[key], known.get(key, others), root) for key in keys}
+    return {key: _order_keys(value[key], known.get(key, others), root) for key in keys}

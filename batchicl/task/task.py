@@ -6,28 +6,33 @@ import json
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchicl.format.schema import TaskRecord
 from batchicl.task import inputs, structured
 from batchicl.task.copied import CopiedFields, closed_sets
 from batchicl.task.inputs import Label, WrongTypeError, as_text
-from batchicl.task.kinds import KINDS, kind_named
-from batchicl.task.kinds.classification import check_length, default_wording, respelled
-from batchicl.task.kinds.generation import written_answers
-from batchicl.task.kinds.multi_label import from_indicators
-from batchicl.task.options import TaskOptions
+from batchicl.task.kinds import (
+    KINDS,
+    TaskKind,
+    check_length,
+    default_wording,
+    from_indicators,
+    kind_named,
+    respell,
+    written_answers,
+)
 from batchicl.task.ordering import categories_of, checked_order, ranks_of
 from batchicl.task.prior import Prior, checked_prior, stated_shares
-from batchicl.task.saved_wording import completed
+from batchicl.task.saved_wording import apply_saved_wording
 from batchicl.task.sentences import SharedSentences
-from batchicl.task.spans import recount
-from batchicl.task.spelling import check_new_labels, composed
+from batchicl.task.spans import Span, recount
+from batchicl.task.spec import TaskSpec
+from batchicl.task.spelling import check_new_labels, compose
 from batchicl.task.template import Fields, Template, as_given, default_template
 from batchicl.task.unlabelled import UnlabelledSummary, sample_of
 from batchicl.utils.hashing import digest_of, row_digest
@@ -40,104 +45,128 @@ class Example(NamedTuple):
     label: Any
 
 
+@dataclass(frozen=True, eq=False)
 class Task:
-    """Examples in the caller's order, with the wording of their labels. Every source of examples ends here.
+    """Examples in the caller's order, with the wording of their labels. Every source of examples ends in `parse`."""
 
-    A `saved` task supplies the options that are left out, and `say` is told which. `new_classes` are labels that are
-    meant as they are spelled, and None takes all labels, and any schema, as they are.
-    """
+    spec: TaskSpec
+    """With its kind, template and classes filled in."""
+    texts: list[Fields]
+    labels: list[Any]
+    answers: list[str]
+    classes: tuple[Label, ...]
+    wordings: tuple[str, ...]
+    members: Sequence[tuple[int, ...]]
+    schema: structured.Schema | None
+    spans: Sequence[tuple[Span, ...]]
+    unlabelled: Sequence[Fields] = ()
+    unlabelled_summary: UnlabelledSummary | None = None
+    off_topic: Sequence[Fields] = ()
+    prior: Prior | None = None
+    picked: frozenset[str] = frozenset()
+    """Row digests of the examples that were picked for what they teach, and so are no fair sample."""
+    shared: SharedSentences = field(default_factory=SharedSentences)
+    """The sentences that `as_support` has taken out of its texts."""
 
-    def __init__(
-        self,
+    @classmethod
+    def parse(
+        cls,
         texts: Any,
         labels: Any,
-        options: TaskOptions,
-        saved: TaskRecord | None = None,
+        spec: TaskSpec | None = None,
+        saved: TaskSpec | None = None,
         say: Callable[[str], None] | None = None,
         *,
-        unlabelled: Any = None,
-        off_topic: Any = None,
-        prior: Prior | None = None,
         new_classes: Collection[Any] | None = (),
-    ) -> None:
-        texts, labels, options = _understood(texts, labels, options)
-        options = completed(options, saved, labels, say)
-        self.kind = kind = kind_named(options.kind or "classification")
-        self.descriptions = _checked_descriptions(options.descriptions or {})
-        if not texts and not self.descriptions:
-            raise ValueError("There are no examples. At least one is needed, and two classes for classification.")
-        names = {label: as_text(wording) for label, wording in (options.label_names or {}).items()}
-        options = replace(
-            kind.checked_options(options), kind=kind.name, label_names=names, descriptions=self.descriptions
-        )
-        instruction = kind.instruction if options.instruction is None else options.instruction
-        self.instruction = composed(as_text(instruction or ""))
-        source = options.template
-        if source is None:
-            source = default_template(inputs.field_names(texts), kind.answer_title)
-        self.template = Template(source)
-        self.options = replace(options, template=source)
-        self.texts = self.read_texts(texts)
+        **traffic: Any,
+    ) -> "Task":
+        """Check what the caller gave, and complete it with defaults.
+
+        A `saved` spec supplies what is left out, and `say` is told what. `new_classes` are labels that are meant as
+        they are spelled, and None takes all labels, and any schema, as they are. `traffic` is for `with_traffic`.
+        """
+        texts, labels, spec = _infer_from_labels(texts, labels, spec or TaskSpec())
+        spec = _fill_defaults(apply_saved_wording(spec, saved, labels, say), texts)
+        task = cls._encode(texts, labels, spec, new_classes)
+        return task.with_traffic(**traffic)
+
+    @classmethod
+    def _encode(
+        cls, texts: list[Any], labels: list[Any], spec: TaskSpec, new_classes: Collection[Any] | None
+    ) -> "Task":
+        kind = kind_named(str(spec.kind))
+        texts = inputs.read_texts(texts, Template(str(spec.template)).fields, verbatim=kind.has_spans)
         if kind.has_spans and new_classes is not None:
-            labels = recount([text[0] for text in self.texts], labels, "labels")
-        encoded = kind.encode(kind.aligned(self.texts, labels), options, new_classes)
-        self.labels, self.answers, self.classes, self.wordings, self.members, self.schema, self.spans = encoded
-        if options.label_order is not None and not kind.single_label:
+            labels = recount([text[0] for text in texts], labels, "labels")
+        encoded = kind.encode(kind.aligned(texts, labels), spec, new_classes)
+        if spec.label_order is not None and not kind.single_label:
             raise ValueError("label_order is for tasks with one label for each text.")
-        self.options = replace(self.options, label_order=checked_order(options.label_order, self.classes))
-        self.class_ranks = ranks_of(self.classes, self.options.label_order) if kind.single_label else []
-        if self.schema and options.schema is None:
-            self.schema = structured.with_choices(
-                self.schema, closed_sets(self.texts, structured.as_objects(self.labels))
-            )
-        self.saved_texts: frozenset[Fields] = frozenset()
-        """Those that came from a save, which must open whatever their length."""
-        self.picked: frozenset[str] = frozenset()
-        """Row digests of the examples that were picked for what they teach, and so are no fair sample."""
-        self.shared = SharedSentences()
-        """The sentences that `as_support` has taken out of its texts."""
-        self.unlabelled: list[Fields] = []
-        self.self_training = False
-        """See `Examples`."""
-        self.unlabelled_summary: UnlabelledSummary | None = None
+        if encoded.schema and spec.schema is None:
+            choices = closed_sets(texts, structured.as_objects(encoded.labels))
+            encoded = encoded._replace(schema=structured.with_choices(encoded.schema, choices))
+        spec = replace(spec, classes=encoded.classes, label_order=checked_order(spec.label_order, encoded.classes))
+        return cls(spec, texts, *encoded)
+
+    def with_traffic(self, unlabelled: Any = None, off_topic: Any = None, prior: Prior | None = None) -> "Task":
+        """With what is known of real texts. None keeps what it has. `unlabelled` may be a summary of such texts."""
+        task = self
         if isinstance(unlabelled, UnlabelledSummary):
-            self.unlabelled_summary = unlabelled
+            task = replace(task, unlabelled=(), unlabelled_summary=unlabelled)
         elif unlabelled is not None:
-            self.unlabelled = sample_of(self.read_texts(unlabelled, "unlabelled"))
-        self.off_topic = [] if off_topic is None else sample_of(self.read_texts(off_topic, "off_topic"))
-        self.prior = checked_prior(prior, self.classes, self.has_unlabelled)
-        kind.check_extras([*self.extras, *["unlabelled"] * self.has_unlabelled], self.prior)
+            task = replace(
+                task, unlabelled=sample_of(self.read_texts(unlabelled, "unlabelled")), unlabelled_summary=None
+            )
+        if off_topic is not None:
+            task = replace(task, off_topic=sample_of(self.read_texts(off_topic, "off_topic")))
+        task = replace(
+            task, prior=checked_prior(self.prior if prior is None else prior, self.classes, task.has_unlabelled)
+        )
+        self.kind.check_extras([*task.extras, *(["unlabelled"] if task.has_unlabelled else [])], task.prior)
+        return task
+
+    @property
+    def kind(self) -> TaskKind:
+        return KINDS[str(self.spec.kind)]
+
+    @cached_property
+    def template(self) -> Template:
+        return Template(str(self.spec.template))
+
+    @cached_property
+    def instruction(self) -> str:
+        return compose(as_text(self.kind.instruction if self.spec.instruction is None else self.spec.instruction))
+
+    @property
+    def descriptions(self) -> Mapping[Label, str]:
+        return self.spec.descriptions or {}
+
+    @cached_property
+    def class_ranks(self) -> list[int]:
+        return ranks_of(self.classes, self.spec.label_order) if self.kind.single_label else []
 
     @property
     def has_unlabelled(self) -> bool:
         return bool(self.unlabelled or self.unlabelled_summary)
 
-    @property
-    def traffic(self) -> dict[str, Any]:
-        """What it knows of real texts, as keywords."""
-        unlabelled = self.unlabelled_summary or self.unlabelled
-        return {"unlabelled": unlabelled, "off_topic": self.off_topic, "prior": self.prior}
-
     def is_like(self, other: "Task") -> bool:
         """Whether it asks the same question, whatever its examples."""
-        ours, theirs = (
-            (task.kind.name, task.classes, task.instruction, task.options.template) for task in (self, other)
-        )
+        ours, theirs = ((task.kind.name, task.classes, task.instruction, task.spec.template) for task in (self, other))
         return ours == theirs
 
-    def unlabelled_digest(self, self_training: bool = False) -> str:
-        return digest_of(self.unlabelled, self_training)
+    @property
+    def unlabelled_digest(self) -> str:
+        return self.unlabelled_summary.digest if self.unlabelled_summary else digest_of(self.unlabelled)
 
     def identity(self) -> dict[str, str]:
         """All about it that answers depend on, by names that the user knows. The examples' order is no part of it."""
-        options, summary = self.options, self.unlabelled_summary
+        options = self.spec
         wording = [options.kind, self.instruction, options.template, options.list_labels, options.schema]
         wording += self.class_ranks if options.label_order else []
         descriptions = [self.descriptions.get(label) for label in self.classes]
         return {
             "the examples": digest_of(sorted(zip(self.texts, self.answers, strict=True))),
             "the wording": digest_of(wording, self.wordings, descriptions),
-            "the unlabelled texts": summary.digest if summary else self.unlabelled_digest(self.self_training),
+            "the unlabelled texts": self.unlabelled_digest,
             "the off-topic texts": digest_of(self.off_topic),
             "the prior": digest_of(stated_shares(self.prior, self.sizes()), self.prior == "unlabelled"),
         }
@@ -149,24 +178,15 @@ class Task:
         given = {"descriptions": self.descriptions, "off_topic": self.off_topic, "prior": prior}
         return [name for name, value in given.items() if value]
 
-    def with_examples(self, texts: Any, labels: Any) -> "Task":
+    def with_examples(self, texts: Any, labels: Any, spec: TaskSpec | None = None) -> "Task":
         """Their labels are taken as they are."""
-        return self.changed(texts=texts, labels=labels)
-
-    def changed(self, **changes: Any) -> "Task":
-        """With other arguments of the constructor."""
-        texts = [as_given(self.template.fields, text) for text in self.texts]
-        kept: dict[str, Any] = {"texts": texts, "labels": self.labels, "options": self.options, "new_classes": None}
-        task = Task(**kept | self.traffic | changes)
-        task.saved_texts, task.self_training = self.saved_texts, self.self_training and "unlabelled" not in changes
-        return task.with_picked(self.picked)
+        unlabelled = self.unlabelled_summary or self.unlabelled
+        traffic: dict[str, Any] = {"unlabelled": unlabelled, "off_topic": self.off_topic, "prior": self.prior}
+        return Task.parse(texts, labels, spec or self.spec, new_classes=None, **traffic).with_picked(self.picked)
 
     def with_picked(self, digests: Set[str]) -> "Task":
-        other = copy.copy(self)
-        other.picked = frozenset(self.picked | digests).intersection(
-            map(row_digest, self.texts if self.picked or digests else ())
-        )
-        return other
+        picked = self.picked | digests
+        return replace(self, picked=frozenset(picked).intersection(map(row_digest, self.texts))) if picked else self
 
     def corrected(self, texts: Any, labels: Any, new_classes: Collection[Any]) -> "Task":
         """With these examples after the others. A text that is an example already stays, and takes its new label."""
@@ -175,12 +195,13 @@ class Task:
             labels = (
                 self.kind.aligned(texts, recount([text[0] for text in texts], labels, "labels"))
                 if self.kind.has_spans
-                else respelled(labels, [*new_classes, *self.classes])
+                else respell(labels, [*new_classes, *self.classes])
             )
             named = (each for label in labels for each in self.kind.names_in(label) if isinstance(each, str))
             check_new_labels(named, self.classes, new_classes, "The label")
         as_read = self.shared_sentences().without  # with or without the examples' footer, it is the same text
-        known, label_of = set(map(as_read, self.texts)), dict(zip(map(as_read, texts), labels, strict=True))
+        known = set(map(as_read, self.texts))
+        label_of = dict(zip(map(as_read, texts), labels, strict=True))
         new = [row for row, text in enumerate(texts) if as_read(text) not in known]
         kept = [label_of.get(as_read(text), label) for text, label in zip(self.texts, self.labels, strict=True)]
         task = self.with_examples(self.texts + [texts[row] for row in new], kept + [labels[row] for row in new])
@@ -210,17 +231,12 @@ class Task:
 
     def as_support(self, without_shared: bool = True) -> "Task":
         """What a model learns from: with stand-ins, and without the sentences that all classes share."""
-        other = copy.copy(self.with_stand_ins())
-        other.shared = shared = self.shared_sentences() if without_shared else SharedSentences()
-        parts = other.texts, other.unlabelled, other.off_topic, other.saved_texts
-        other.texts, other.unlabelled, other.off_topic, saved = (list(map(shared.without, part)) for part in parts)
-        other.saved_texts = frozenset(saved)
-        return other
-
-    def with_prior(self, prior: Prior | None) -> "Task":
-        other = copy.copy(self)
-        other.prior = prior
-        return other
+        task = self.with_stand_ins()
+        shared = self.shared_sentences() if without_shared else SharedSentences()
+        texts, unlabelled, off_topic = (
+            list(map(shared.without, part)) for part in (task.texts, task.unlabelled, task.off_topic)
+        )
+        return replace(task, texts=texts, unlabelled=unlabelled, off_topic=off_topic, shared=shared)
 
     def answers_for(self, labels: list[Any]) -> list[str]:
         """For generation: as other examples with these labels would be written."""
@@ -238,21 +254,10 @@ class Task:
         counts = Counter(place for indices in self.members for place in indices)
         return {label: counts[place] for place, label in enumerate(self.classes)}
 
-    def record(self) -> TaskRecord:
-        """All but the examples."""
-        options = self.options
-        wordings = {**(options.label_names or {}), **dict(zip(self.classes, self.wordings, strict=True))}
-        return TaskRecord(
-            kind=self.kind.name,
-            instruction=self.instruction,
-            template=str(options.template),
-            list_labels=options.list_labels,
-            classes=list(self.classes),
-            label_names=[(label, wording) for label, wording in wordings.items() if self.classes],
-            descriptions=list(self.descriptions.items()),
-            schema=options.schema,
-            label_order=list(options.label_order) if options.label_order else None,
-        )
+    def saved_spec(self) -> TaskSpec:
+        """With the default wording written out, so that a later release cannot change it."""
+        wordings = {**(self.spec.label_names or {}), **dict(zip(self.classes, self.wordings, strict=True))}
+        return replace(self.spec, instruction=self.instruction, label_names=wordings if self.classes else {})
 
     def __len__(self) -> int:
         return len(self.texts)
@@ -264,7 +269,7 @@ class Task:
 
     def check_label_names(self) -> None:
         """For new examples only: later changes may leave none of the named classes."""
-        names = self.options.label_names
+        names = self.spec.label_names
         used = [label for label, size in self.sizes().items() if size or label in self.descriptions]
         if names and used and not any(label in names for label in used):
             raise ValueError(f"No key of label_names ({list(names)}) is one of the labels ({used}).")
@@ -280,7 +285,7 @@ class Task:
             if indices[-1] >= start and len({self.answers[index] for index in indices}) > 1
         ]
         if groups:
-            warnings.warn(f"The same text has different labels ({unit} {inputs.listed(groups)}).", stacklevel=3)
+            warnings.warn(f"The same text has different labels ({unit} {inputs.format_list(groups)}).", stacklevel=3)
 
     def read_texts(self, texts: Any, name: str = "texts") -> list[Fields]:
         return inputs.read_texts(inputs.as_list(texts, name), self.template.fields, name, self.kind.has_spans)
@@ -304,7 +309,7 @@ class Task:
         return np.array(self.classes, dtype=object)
 
 
-def _understood(texts: Any, labels: Any, options: TaskOptions) -> tuple[list[Any], list[Any], TaskOptions]:
+def _infer_from_labels(texts: Any, labels: Any, options: TaskSpec) -> tuple[list[Any], list[Any], TaskSpec]:
     """Plain lists, and the options with what the form of the labels tells."""
     if not isinstance(options.label_names, Mapping | None):
         raise WrongTypeError("label_names must be a dict from each label to its wording.")
@@ -315,11 +320,25 @@ def _understood(texts: Any, labels: Any, options: TaskOptions) -> tuple[list[Any
     if options.label_order is None and options.kind in (None, "classification"):
         options = replace(options, label_order=categories_of(labels))
     if options.kind in (None, "multi_label") and (matrix := from_indicators(labels)):
-        labels, names = matrix[0], {label: default_wording(label) for label in matrix[1]}
+        labels = matrix[0]
+        names = {label: default_wording(label) for label in matrix[1]}
         options = replace(options, label_names={**names, **(options.label_names or {})})
     texts, labels = inputs.paired_lists(texts, labels)
     recognised = (kind.name for kind in KINDS.values() if kind.recognises(labels, options))
     return texts, labels, replace(options, kind=options.kind or next(recognised, None))
+
+
+def _fill_defaults(spec: TaskSpec, texts: list[Any]) -> TaskSpec:
+    kind = kind_named(spec.kind or "classification")
+    descriptions = _checked_descriptions(spec.descriptions or {})
+    if not texts and not descriptions:
+        raise ValueError("There are no examples. At least one is needed, and two classes for classification.")
+    names = {label: as_text(wording) for label, wording in (spec.label_names or {}).items()}
+    template = spec.template
+    if template is None:
+        template = default_template(inputs.field_names(texts), kind.answer_title)
+    spec = kind.checked_options(spec)
+    return replace(spec, kind=kind.name, label_names=names, descriptions=descriptions, template=template)
 
 
 def _checked_descriptions(descriptions: Mapping[Any, str]) -> dict[Label, str]:
@@ -329,4 +348,4 @@ def _checked_descriptions(descriptions: Mapping[Any, str]) -> dict[Label, str]:
         if not isinstance(text, str) or not text.strip():
             raise ValueError(f"The description of {label!r} must be a sentence, not {text!r:.60}.")
         check_length(text, f"The description of {label!r:.30}")
-    return {label: composed(as_text(text)).strip() for label, text in descriptions.items()}
+    return {label: compose(as_text(text)).strip() for label, text in descriptions.items()}

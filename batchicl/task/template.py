@@ -61,7 +61,8 @@ def _parse(source: str) -> tuple[list[str], list[str]]:
         parts = list(Formatter().parse(source))
     except ValueError as error:
         raise ValueError(f"Cannot read the template {source!r}: {error}. Write a literal brace twice.") from error
-    literals, names = [""], []
+    literals = [""]
+    names = []
     for literal, name, format_spec, conversion in parts:
         literals[-1] += unicodedata.normalize("NFC", literal)
         if name is None:

@@ -15,8 +15,8 @@ MAX_UNLABELLED = 2_000
 RANDOM_ONE_IN = 4
 # The mean of fewer texts shows little.
 MIN_READ = 16
-# Each text that is read costs a pass. A mean needs few; pseudo-labels need some for each class.
-READ_FOR_A_MEAN, READ_A_CLASS, MAX_READ, MAX_READ_CHARACTERS = 128, 12, 1_000, 200_000
+# Each text that is read costs a pass.
+MAX_READ, MAX_READ_CHARACTERS = 128, 200_000
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,10 @@ def sample_of(texts: Iterable[Fields], size: int = MAX_UNLABELLED) -> list[Field
     return list(kept.values())
 
 
-def to_read(unlabelled: Iterable[Fields], examples: Iterable[Fields], pseudo_classes: int = 0) -> list[Fields]:
-    """The part of the sample that a model reads. `pseudo_classes` counts the classes that get pseudo-labels."""
+def to_read(unlabelled: Iterable[Fields], examples: Iterable[Fields]) -> list[Fields]:
+    """The part of the sample that a model reads."""
     starts = (tuple(value[: MAX_READ_CHARACTERS // MIN_READ] for value in text) for text in unlabelled)
-    return first_new(starts, examples, min(max(READ_FOR_A_MEAN, READ_A_CLASS * pseudo_classes), MAX_READ))
+    return first_new(starts, examples, MAX_READ)
 
 
 def first_new(texts: Iterable[Fields], examples: Iterable[Fields], count: int) -> list[Fields]:

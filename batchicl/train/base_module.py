@@ -1,8 +1,8 @@
 """What every training module does: the optimiser, the measures, small checkpoints and the result."""
 
 import re
-from abc import abstractmethod
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,14 +14,13 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from batchicl.aggregators import Aggregator
-from batchicl.aggregators.base import identity_of
-from batchicl.format.folder import SavedFolder
-from batchicl.format.location import Location
-from batchicl.format.schema import TaskRecord
-from batchicl.options import DEFAULT_MODEL, LoadOptions
-from batchicl.saved.snapshot import Snapshot
-from batchicl.saved.source import Source
+from batchicl.data.tasks import TaskData
+from batchicl.options import DEFAULT_MODEL, takes_default_encoder
+from batchicl.saved.folder import SavedFolder
+from batchicl.saved.load import find_default_encoder
+from batchicl.saved.save import write_aggregator
 from batchicl.utils import autocast
+from batchicl.utils.location import Location
 
 LOSS = "validation/log_loss"
 Measures = dict[str, np.ndarray]
@@ -42,7 +41,8 @@ class AggregatorModule(LightningModule):
 
     aggregator: Aggregator
     keeps_best_epoch = True
-    measured_on = "validation episodes"
+    lone_task: TaskData | None = None
+    """See `TaskModule`."""
 
     def __init__(
         self,
@@ -54,20 +54,26 @@ class AggregatorModule(LightningModule):
         default_encoder: bool = True,
     ) -> None:
         super().__init__()
-        self.base_model, self.start_from, self.options = base_model, start_from, options or {}
-        self.learning_rate, self.weight_decay = learning_rate, weight_decay
-        self.default_encoder, self.task_takes_encoder = default_encoder, False
-        """The second is set for a lone task."""
+        self.base_model = base_model
+        self.start_from = start_from
+        self.options = options or {}
+        self.learning_rate = learning_rate
+        self.weight_decay = weight_decay
+        self.default_encoder = default_encoder
         self.strict_loading = False  # checkpoints leave out the frozen LM
         self._measured: dict[str, list[np.ndarray]] = {}
 
-    @abstractmethod
-    def snapshot(self, task: TaskRecord | None) -> Snapshot:
-        """The result of training."""
+    @property
+    def data(self) -> Any:
+        return self.trainer.datamodule  # type: ignore[attr-defined]
 
-    def fingerprint(self) -> Any:
-        """Of the weights that training starts from."""
-        return identity_of(self.aggregator)
+    def write(self, folder: Path) -> dict[str, Any]:
+        """The result of training. See `saved.writing.Writer`."""
+        encoder = found.other(found.name).record() if (found := self.encoder()) else None
+        return write_aggregator(folder, self.aggregator) | {
+            "base_model": Location(self.base_model).record(),
+            "encoder": encoder,
+        }
 
     def trained_state(self) -> dict[str, Tensor]:
         """A copy of all that training changes."""
@@ -77,7 +83,7 @@ class AggregatorModule(LightningModule):
     def restore(self, start: dict[str, Tensor]) -> None:
         self.load_state_dict(start, strict=False)
 
-    def judged(self, trained: bool) -> Measures:
+    def measure(self, trained: bool) -> Measures:
         """Of each episode in the last validation, on all ranks."""
         means = {name: [part.mean() for part in parts] for name, parts in self._measured.items()}
         ranks: list[Any] = [means] * self.trainer.world_size
@@ -86,17 +92,18 @@ class AggregatorModule(LightningModule):
         return {name: np.concatenate([rank[name] for rank in ranks]) for name in means}
 
     def saved_start(self) -> SavedFolder | None:
-        return (
-            None if self.start_from in (None, "shipped") else SavedFolder.find(Location(str(self.start_from)).reached())
-        )
+        return find_start(self.start_from)
 
     def encoder(self) -> Location | None:
         """That of the start, or else the one that `fit` would take. The result keeps it."""
         start = self.saved_start()
         if start and (record := start.config.encoder):
-            return Location(record.name, record.revision).reached()
-        default = Source(Location(self.base_model), LoadOptions(), start).default_encoder()
-        return default.reached() if default and self.default_encoder and self.task_takes_encoder else None
+            return Location(record.name, record.revision).resolve()
+        default = find_default_encoder(Location(self.base_model), start)
+        task = self.lone_task
+        if not (default and self.default_encoder and task and task.kind.has_classes):
+            return None
+        return default.resolve() if takes_default_encoder(len(task.train.classes()), len(task.train.texts[0])) else None
 
     def build(self, cls: type[Aggregator]) -> Aggregator:
         if self.start_from is None:
@@ -127,32 +134,30 @@ class AggregatorModule(LightningModule):
     def loss(self, episode: Any) -> Tensor:
         return cross_entropy(*self(episode))
 
-    @autocast.suspended()
+    @autocast.suspend()
     def training_step(self, episode: Any) -> Tensor:
         loss = self.loss(episode)
         self.log("train/log_loss", loss, batch_size=1, on_step=False, on_epoch=True, prog_bar=True, sync_dist=True)
         return loss
 
-    @autocast.suspended()
+    @autocast.suspend()
     def validation_step(self, episode: Any) -> None:
-        self.measure(*self(episode))
+        self.record(*self(episode))
 
     def on_validation_start(self) -> None:
         self._measured = {}
 
-    def measure(self, logits: Tensor, targets: Tensor, of: str = "") -> None:
+    def record(self, logits: Tensor, targets: Tensor, of: str = "") -> None:
         right = (logits.argmax(1) == targets).float()
         losses = cross_entropy(logits, targets, reduction="none")
         for name, values, scale in ((f"{of}log_loss", losses, 1), (f"{of}accuracy", right, 100)):
             self.log(f"validation/{name}", values.mean(), batch_size=1, sync_dist=True)
             self._measured.setdefault(re.sub("[_/]", " ", name), []).append(scale * values.cpu().numpy())
 
-    def measure_spans(self, log_likelihoods: Tensor, found: Sequence[Any], wanted: Sequence[Any]) -> None:
+    def record_spans(self, log_likelihoods: Tensor, found: Sequence[Any], wanted: Sequence[Any]) -> None:
         """Each has an entry for each text."""
-        right, total = (
-            sum(len({*a} & {*b}) for a, b in zip(found, wanted, strict=True)),
-            sum(map(len, [*found, *wanted])),
-        )
+        right = sum(len({*a} & {*b}) for a, b in zip(found, wanted, strict=True))
+        total = sum(map(len, [*found, *wanted]))
         self.log(LOSS, -log_likelihoods.mean().to(self.device), batch_size=1, sync_dist=True)
         self._measured.setdefault("log loss", []).append(-log_likelihoods.cpu().numpy())
         self._measured.setdefault("span F1", []).append(np.array([200 * right / total if total else 100.0]))
@@ -164,3 +169,7 @@ class AggregatorModule(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["state_dict"] = self.trained_state()
+
+
+def find_start(start_from: str | None) -> SavedFolder | None:
+    return None if start_from in (None, "shipped") else SavedFolder.find(Location(str(start_from)).resolve())

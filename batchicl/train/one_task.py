@@ -9,9 +9,8 @@ import sacrebleu
 from batchicl.data.tasks import Rows, TaskData
 from batchicl.lm_predictor import LMPredictor
 from batchicl.prediction.metrics import by_row
-from batchicl.task.inputs import as_several
-from batchicl.task.kinds.base import indicator_matrix
-from batchicl.task.limits import MAX_EXAMPLES
+from batchicl.task.inputs import MAX_EXAMPLES, as_several
+from batchicl.task.kinds import indicator_matrix
 from batchicl.task.task import Task
 from batchicl.train.base_module import Measures
 from batchicl.utils.hashing import row_digest
@@ -45,7 +44,7 @@ def as_examples(task: TaskData, rows: Rows) -> Rows:
     return rows.take(sorted(list(dict.fromkeys([*needed, *range(len(rows))]))[:MAX_EXAMPLES]))
 
 
-def judged(fit: LMPredictor, rows: Rows) -> Measures:
+def measure(fit: LMPredictor, rows: Rows) -> Measures:
     if fit.task.kind.has_classes:
         return by_row(fit.predict(rows.texts), truth_of(fit.task, rows))
     answers = fit.predict(rows.texts, max_new_tokens=fit.bound.room_to_answer).strings()

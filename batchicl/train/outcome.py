@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 MIN_GAIN = 1.0
 
 
-def compared(before: Measures, after: Measures) -> list[tuple[str, float, float, float]]:
+def compare(before: Measures, after: Measures) -> list[tuple[str, float, float, float]]:
     """For each measure: its name, both means, and half the width of a 95% interval for their paired difference."""
     rows = []
     for name, values in after.items():
@@ -27,7 +27,7 @@ def compared(before: Measures, after: Measures) -> list[tuple[str, float, float,
     return rows
 
 
-def improved(before: Measures, after: Measures) -> bool:
+def has_improved(before: Measures, after: Measures) -> bool:
     """Whether neither of the first two measures is worse, and together they gain more than chance would easily give.
 
     On few rows, either alone misleads. Each counts in units of its own standard error.
@@ -57,10 +57,12 @@ class Curves(Callback):
         return {"training": self.training, "validation": self.validation}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.training, self.validation = state_dict["training"], state_dict["validation"]
+        self.training = state_dict["training"]
+        self.validation = state_dict["validation"]
 
     def paint(self, figure: "Figure") -> None:
-        axes, losses = figure.subplots(), np.array(self.state_dict()["training"])
+        axes = figure.subplots()
+        losses = np.array(self.state_dict()["training"])
         parts = np.array_split(np.arange(len(losses)), max(1, min(25, len(losses) // 4))) if len(losses) else []
         axes.plot([part.mean() + 1 for part in parts], [losses[part].mean() for part in parts], label="training")
         axes.plot(list(self.validation), list(self.validation.values()), "o-", label="held out")

@@ -9,9 +9,11 @@ import time
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, Literal
 from zipfile import BadZipFile, ZipFile
 
@@ -19,27 +21,29 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import SIGTERMException
+from torch import Tensor
 
-from batchicl.format.folder import EXAMPLES, SavedFolder
-from batchicl.format.location import Location
-from batchicl.format.schema import TaskRecord, TrainingRecord
-from batchicl.options import takes_default_encoder
-from batchicl.saved.training import Training, table, training_of
+from batchicl.saved.card import training_table
+from batchicl.saved.folder import EXAMPLES, SavedFolder
+from batchicl.saved.save import write_trained_rows
+from batchicl.saved.schema import TrainingRecord
+from batchicl.saved.writing import save
+from batchicl.task.spec import TaskSpec
 from batchicl.train import one_task
-from batchicl.train.base_module import LOSS, AggregatorModule
+from batchicl.train.base_module import LOSS, AggregatorModule, Measures, find_start
 from batchicl.train.on_latents.data import LatentEpisodes
 from batchicl.train.on_latents.module import ReaderModule
 from batchicl.train.on_latents.tagger import SpanEpisodes, TaggerModule
-from batchicl.train.on_latents.task_scores import TaskScores
-from batchicl.train.outcome import Curves, compared, improved
+from batchicl.train.outcome import Curves, compare, has_improved
 from batchicl.train.task_module import TaskModule
 from batchicl.train.through_lm.adapter import AdapterModule
 from batchicl.train.through_lm.data import TextEpisodes
 from batchicl.train.through_lm.module import LMModule
-from batchicl.train.through_lm.rows import RowBatches
 from batchicl.utils import drawing
 from batchicl.utils.files import write_whole, writing
 from batchicl.utils.hashing import digest_of, row_digest
+from batchicl.utils.location import Location
+from batchicl.utils.tensors import fingerprint
 
 _EPISODES_OF = {ReaderModule: LatentEpisodes, LMModule: TextEpisodes, TaggerModule: SpanEpisodes}
 _START_WON = {
@@ -70,9 +74,23 @@ class _CLI(LightningCLI):
             help="The best of the start and all epochs on held-out data, or the last epoch's weights come what may.",
         )
 
-    def before_instantiate_classes(self) -> None:
+    def instantiate_classes(self) -> None:
+        """The data come first, since they decide which module trains on them."""
         if self.config.data is None:
             raise ValueError("The config has no data section. Start from a stock one, such as --config finetune.")
+        others = self.config.clone()
+        model = others.pop("model")
+        try:
+            self.config_init = self.parser.instantiate(others)
+        except ValueError as error:  # the parser buries a fault of the user's file in a list of the types that it tried
+            raise error.__cause__ or error from None
+        self.datamodule = self.config_init["data"]
+        try:
+            self.model = _build_module(resolve_name(model.class_path), dict(model.init_args), self.datamodule)
+        except TypeError as error:  # `options` and `lora` are dicts, whose entries the parser cannot check
+            raise ValueError(f"A setting of the model is wrong: {error}") from error
+        self._add_configure_optimizers_method_to_model(None)
+        self.trainer = self.instantiate_trainer()
 
 
 def train(arguments: Sequence[str]) -> Path:
@@ -141,46 +159,94 @@ def _quietly() -> Iterator[None]:
                 log.setLevel(level)
 
 
-def _run(cli: LightningCLI) -> Path:
-    trainer: Any = cli.trainer
-    began, root, curves, source = time.monotonic(), Path(trainer.default_root_dir), Curves(), cli.datamodule
-    earlier = cli.model.saved_start()
-    trained_before = training_of(earlier) if earlier else Training()
-    if earlier and source.has_one_task:
-        source.train_tasks = [source.train_tasks[0].for_saved(earlier.config.task)]
-    run = [digest_of(cli.parser.dump(cli.config), TaskModule.fingerprint(source))]  # which needs no LM
+def _build_module(cls: type[AggregatorModule], settings: dict[str, Any], data: Any) -> AggregatorModule:
+    """A lone task is learned from all of its rows where the config allows it, and anything else from episodes."""
+    for module_class, data_class in _EPISODES_OF.items():
+        if issubclass(cls, module_class) and not isinstance(data, data_class):
+            raise ValueError(f"{module_class.__name__} trains on {data_class.__name__}, not {type(data).__name__}.")
+    start = find_start(settings["start_from"])
+    if start and data.has_one_task:
+        data.train_tasks = [data.train_tasks[0].for_saved(start.config.task)]
+    adapts = cls is LMModule and _adapts_reader(settings)
+    if adapts and all(task.kind.has_spans for task in data.train_tasks):
+        module = LMModule(**settings)
+        module.aggregator = module.aggregator_for(data.train_tasks[0].kind).train()
+        return module
+    if not (data.by_rows and (adapts or (issubclass(cls, ReaderModule) and settings["start_from"]))):
+        return cls(**settings)
+    (task,) = data.train_tasks
+    hold_out = partial(one_task.with_held_out, task, data.rows_of(task), start.trained_rows if start else ())
+    lone = AdapterModule(hold_out(), **settings) if adapts else cls(**settings)
+    lone.lone_task = data.lone_task = lone.task if isinstance(lone, AdapterModule) else hold_out()
+    return lone
+
+
+def _adapts_reader(settings: dict[str, Any]) -> bool:
+    """Whether the reader may be left as it is, on the prompts that an adapter for one task is trained on."""
+    is_ready = settings["start_from"] and (settings["options"] or {}).get("context", "zero_shot") == "zero_shot"
+    return bool(is_ready) and settings["lora"] is not None and settings["aggregator"] == "reader"
+
+
+def _run(cli: Any) -> Path:
+    trainer, module, data = cli.trainer, cli.model, cli.datamodule
+    began = time.monotonic()
+    root = Path(trainer.default_root_dir)
+    run = [digest_of(cli.parser.dump(cli.config), digest_of(*map(asdict, data.train_tasks + data.validation_tasks)))]
     _check_free(root / "model", run)
-    module, data = _module_and_data(cli.model, source, trained_before.rows)
     root.mkdir(parents=True, exist_ok=True)
-    trainer.callbacks.append(curves)
+    trainer.callbacks.append(curves := Curves())
+
     trainer.validate(module, data, verbose=False)
-    before, start = module.judged(trained=False), module.trained_state()
+    before = module.measure(trained=False)
+    start = module.trained_state()
     # Other settings, weights or data get other checkpoints, so a run resumes only itself.
-    run.append(key := digest_of(run, module.fingerprint(), data.fingerprint()))
+    run.append(fingerprint(module, run, data.lm_identities, repr(module.aggregator.config)))
     _check_free(root / "model", run)
-    best = _fit(trainer, module, data, root / "checkpoints" / key[:12])
+
+    best = _fit(trainer, module, data, root / "checkpoints" / run[-1][:12])
+    after, kept = _keep_if_better(cli, best, before, start)
+
+    if trainer.is_global_zero:
+        measured_on = f"{len(data.lone_task.test):,} held-out rows" if data.lone_task else "validation episodes"
+        minutes = round((time.monotonic() - began) / 60, 1)
+        figures = TrainingRecord(
+            measured_on=measured_on, measures=compare(before, after), minutes=minutes, kept=kept, run=run
+        )
+        _check_free(root / "model", run)
+        _save(module, data, figures, root / "model")
+        drawing.draw(root / "curves.png", curves.paint)
+        print("", training_table(figures), sep="\n")
+        if not has_improved(before, after):
+            print("Training did not help on the held-out data:", _START_WON["last" if kept else "best"])
+        print(f"The curves are in {root / 'curves.png'}.", _next_step(module, data, root), sep="\n")
+    return root / "model"
+
+
+def _keep_if_better(cli: Any, best: str, before: Measures, start: dict[str, Tensor]) -> tuple[Measures, bool]:
+    """The trained model's measures, and whether the module still has its weights."""
+    module = cli.model
     if cli.config.keep == "best" and best and module.keeps_best_epoch:
         module.load_state_dict(torch.load(best, "cpu", weights_only=True)["state_dict"], strict=False)
-    if diverged := not math.isfinite(trainer.validate(module, data, verbose=False)[0][LOSS]):
+    if diverged := not math.isfinite(cli.trainer.validate(module, cli.datamodule, verbose=False)[0][LOSS]):
         warnings.warn("Training diverged, so its weights are of no use. Lower the learning rate.", stacklevel=2)
-    after = before if diverged else module.judged(trained=True)
-    kept = improved(before, after) or (cli.config.keep == "last" and not diverged)
+    after = before if diverged else module.measure(trained=True)
+    kept = has_improved(before, after) or (cli.config.keep == "last" and not diverged)
     if not kept:
         module.restore(start)
-    if trainer.is_global_zero:
-        minutes, measures = round((time.monotonic() - began) / 60, 1), compared(before, after)
-        figures = TrainingRecord(measured_on=module.measured_on, measures=measures, minutes=minutes, kept=kept, run=run)
-        # Held-out rows have settled the last weights, so they count too.
-        seen = [task.train if data is source else source.rows_of(task) for task in source.train_tasks] * kept
-        rows = trained_before.rows | {row_digest(text.values()) for part in seen for text in part.texts}
-        _check_free(root / "model", run)
-        replace(module.snapshot(_only_task(source)), training=Training(figures, rows)).save(root / "model")
-        drawing.draw(root / "curves.png", curves.paint)
-        print("", table(figures), sep="\n")
-        if not improved(before, after):
-            print("Training did not help on the held-out data:", _START_WON["last" if kept else "best"])
-        print(f"The curves are in {root / 'curves.png'}.", _next_step(source, root), sep="\n")
-    return root / "model"
+    return after, kept
+
+
+def _save(module: AggregatorModule, data: TaskModule, figures: TrainingRecord, target: Path) -> None:
+    rows = set(start.trained_rows if (start := module.saved_start()) else ())
+    for task in data.train_tasks if figures.kept else ():
+        # A lone task's held-out rows have settled the last weights, so they count too.
+        rows.update(row_digest(text.values()) for text in (data.rows_of(task) if data.lone_task else task.train).texts)
+
+    def write(folder: Path) -> dict[str, Any]:
+        write_trained_rows(folder, rows)
+        return module.write(folder) | {"task": _only_task(data), "training": figures}
+
+    save(target, write)
 
 
 def _check_free(folder: Path, run: list[str]) -> None:
@@ -195,29 +261,10 @@ def _check_free(folder: Path, run: list[str]) -> None:
         )
 
 
-def _module_and_data(module: Any, data: Any, trained_before: frozenset[str]) -> tuple[AggregatorModule, Any]:
-    """A lone task is learned from all of its rows where the config allows it, and anything else from episodes."""
-    for module_class, data_class in _EPISODES_OF.items():
-        if isinstance(module, module_class) and not isinstance(data, data_class):
-            raise ValueError(f"{module_class.__name__} trains on {data_class.__name__}, not {type(data).__name__}.")
-    adapts, tunes = isinstance(module, LMModule) and module.adapts_reader, isinstance(module, ReaderModule)
-    if adapts and all(task.kind.has_spans for task in data.train_tasks):
-        module.aggregator = module.aggregator_for(data.train_tasks[0].kind).train()
-        return module, data
-    if not (data.by_rows and (adapts or (tunes and module.start_from))):
-        return module, data
-    task = one_task.with_held_out(data.train_tasks[0], data.rows_of(data.train_tasks[0]), trained_before)
-    classes = len(task.train.classes()) if task.kind.has_classes else 0
-    module.task_takes_encoder = bool(classes) and takes_default_encoder(classes, len(task.train.texts[0]))
-    if adapts:
-        return AdapterModule(module, batches := RowBatches(data, task)), batches
-    module.for_one_task(scores := TaskScores(data, task))
-    return module, scores
-
-
-def _next_step(data: TaskModule, root: Path) -> str:
+def _next_step(module: AggregatorModule, data: TaskModule, root: Path) -> str:
     """A lone task's rows are written beside the model, and not into it, in a form that needs no flags."""
-    examples, command = "YOUR_EXAMPLES", data.train_tasks[0].kind.method if data.train_tasks else "predict"
+    examples = "YOUR_EXAMPLES"
+    command = data.train_tasks[0].kind.method if data.train_tasks else "predict"
     if len(data.train_tasks) == 1:
         (task,) = data.train_tasks
         rows = one_task.as_examples(task, data.rows_of(task))
@@ -227,13 +274,16 @@ def _next_step(data: TaskModule, root: Path) -> str:
             content = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
             write_whole(Path(examples), content.encode(errors="replace"))
     flags = ["--model", str(root / "model"), "--examples", examples, "--input", "YOUR_FILE", "--output", "answers.csv"]
+    if not (cls := type(module.aggregator)).__module__.startswith("batchicl."):
+        flags += ["--aggregator", f"{cls.__module__.replace('__main__', 'YOUR_MODULE')}:{cls.__name__}"]
     return f"Next: batchicl {command} {shlex.join(flags)}"
 
 
 def _fit(trainer: Any, module: AggregatorModule, data: Any, checkpoints: Path) -> str:
     """Trains, from where any earlier run ended. Returns the best epoch's checkpoint, if there is one."""
     common: dict[str, Any] = {"enable_version_counter": False, "save_on_train_epoch_end": True}
-    best, last = ModelCheckpoint(checkpoints, "best", LOSS, **common), ModelCheckpoint(checkpoints, "last", **common)
+    best = ModelCheckpoint(checkpoints, "best", LOSS, **common)
+    last = ModelCheckpoint(checkpoints, "last", **common)
     if trainer.checkpoint_callback:
         others = [
             callback for callback in trainer.callbacks if type(callback) is not ModelCheckpoint or callback.dirpath
@@ -255,12 +305,12 @@ def _is_whole(checkpoint: Path) -> bool:
         return False
 
 
-def _only_task(data: TaskModule) -> TaskRecord | None:
+def _only_task(data: TaskModule) -> TaskSpec | None:
     """Weights trained on a single task come with its wording."""
     if len(data.train_tasks) != 1:
         return None
     (task,) = data.train_tasks
-    return task.task(task.train).record()
+    return task.task(task.train).saved_spec()
 
 
 def _stock() -> list[str]:

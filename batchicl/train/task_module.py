@@ -1,7 +1,7 @@
 """What both kinds of episodes share: the tasks, and an order that ranks and resumed runs agree on."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,6 @@ from lightning import LightningDataModule
 from torch.utils.data import DataLoader, DistributedSampler
 
 from batchicl.data.tasks import Rows, TaskData, TaskSource
-from batchicl.utils.hashing import digest_of
 
 ONE_TASK_IN = 4
 
@@ -34,6 +33,8 @@ class TaskModule(LightningDataModule):
 
     by_rows = False
     """Whether its one task may be trained on as a whole, rather than in few-shot episodes."""
+    lone_task: TaskData | None = None
+    """That task, with its held-out rows as the test rows, if the run does so."""
 
     def __init__(
         self,
@@ -52,6 +53,8 @@ class TaskModule(LightningDataModule):
     ) -> None:
         super().__init__()
         self.seed = seed
+        self.lm_identities: dict[str, Any] = {}
+        """Of the LMs whose latents it reads, once it is set up."""
         if folder is not None and not Path(folder).is_dir():
             raise ValueError(f"There is no folder {folder}. Name the one with the tasks with --data.folder.")
         if folder and not train_tasks:
@@ -75,13 +78,9 @@ class TaskModule(LightningDataModule):
         """Those that may be trained on when it is the only task. A file has no test rows of its own."""
         return Rows.join([task.train, task.test]) if self.file else task.pool()
 
-    def fingerprint(self) -> Any:
-        """JSON data that changes with the episodes."""
-        return digest_of(*map(asdict, self.train_tasks + self.validation_tasks))
-
-    def loader(self, episodes: Any, epochs: int = 1, shuffle: bool = False, trainer: Any = None) -> DataLoader:
+    def loader(self, episodes: Any, epochs: int = 1, shuffle: bool = False) -> DataLoader:
         """`episodes` holds those of `epochs` epochs, one after the other."""
-        trainer = trainer or self.trainer
+        trainer = self.trainer
         ranks: tuple[int, int] = (trainer.world_size, trainer.global_rank) if trainer else (1, 0)
         sampler = _EpochSampler(len(episodes) // epochs, epochs, *ranks, shuffle, self.seed)
         return DataLoader(episodes, batch_size=None, sampler=sampler)
@@ -92,7 +91,8 @@ class _EpochSampler(DistributedSampler):
 
     def __init__(self, size: int, epochs: int, ranks: int, rank: int, shuffle: bool, seed: int) -> None:
         super().__init__(range(size), ranks, rank, shuffle, seed)  # type: ignore[arg-type]
-        self.size, self.epochs = size, epochs
+        self.size = size
+        self.epochs = epochs
 
     def __iter__(self) -> Iterator[int]:
         # A generator, because on resuming Lightning makes the iterator before it sets the epoch.

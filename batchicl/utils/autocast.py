@@ -13,8 +13,8 @@ _ASKED: ContextVar[dict[str, torch.dtype] | None] = ContextVar("autocast", defau
 
 
 @contextmanager
-def suspended(for_lm_too: bool = False) -> Iterator[None]:
-    """Switches autocast off, and remembers it for `resumed`. It also serves as a decorator."""
+def suspend(for_lm_too: bool = False) -> Iterator[None]:
+    """Switches autocast off, and remembers it for `resume`. It also serves as a decorator."""
     active = {kind: torch.get_autocast_dtype(kind) for kind in _DEVICE_TYPES if torch.is_autocast_enabled(kind)}
     with ExitStack() as undo:
         undo.callback(_ASKED.reset, _ASKED.set(None if for_lm_too else (_ASKED.get() or {}) | active))
@@ -28,7 +28,7 @@ def asked_dtype(device: torch.device) -> torch.dtype | None:
     return (_ASKED.get() or {}).get(device.type)
 
 
-def resumed(device: torch.device, weights: torch.dtype) -> AbstractContextManager[Any]:
+def resume(device: torch.device, weights: torch.dtype) -> AbstractContextManager[Any]:
     """Not for weights in the other half precision: the two would meet in the residual stream, and fail."""
     dtype = asked_dtype(device)
     return torch.autocast(device.type, dtype) if dtype and weights in (dtype, torch.float32) else nullcontext()

@@ -40,7 +40,7 @@ def write_whole(path: Path, content: bytes) -> None:
 
 
 @contextmanager
-def locked(path: Path, refusal: str | None = None) -> Iterator[None]:
+def hold_lock(path: Path, refusal: str | None = None) -> Iterator[None]:
     """Holds a lock file, and then removes it. If another process has it, this waits, or else raises the `refusal`."""
     from filelock import FileLock, Timeout
 

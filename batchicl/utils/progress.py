@@ -17,7 +17,10 @@ class _Within:
     """Work within other work is a note on the outer bar, so that there is only ever one."""
 
     def __init__(self, outer: tqdm, total: int, description: str) -> None:
-        self._outer, self._total, self._description, self._done = outer, total, description, 0
+        self._outer = outer
+        self._total = total
+        self._description = description
+        self._done = 0
 
     def update(self, count: int = 1) -> None:
         self._done += count

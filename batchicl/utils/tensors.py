@@ -15,7 +15,7 @@ from batchicl.utils.files import write_whole
 from batchicl.utils.hashing import digest_of
 
 
-def placed(tensor: Tensor, device: torch.device) -> Tensor:
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """For a tensor on the host. A plain copy to CUDA would first wait for all queued work."""
     return tensor.to(device, non_blocking=device.type == "cuda")
 

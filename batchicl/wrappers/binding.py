@@ -1,7 +1,7 @@
 """A task in the forms that the LM and an aggregator take."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from batchicl.protocol import Examples, Query
-from batchicl.task.inputs import listed
-from batchicl.task.kinds.base import indicator_matrix
+from batchicl.task.inputs import format_list
+from batchicl.task.kinds import indicator_matrix
 from batchicl.task.prior import stated_shares
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
@@ -30,13 +30,17 @@ class BoundTask:
         room_to_answer: For generation, the tokens that an answer is expected to need at most.
     """
 
-    def __init__(self, engine: Engine, support: Task, whole_texts: bool) -> None:
-        """`support` is from `Task.as_support`. Without `whole_texts`, an example must fit half the window."""
-        self.task, order = support, support.canonical_order()
+    def __init__(self, engine: Engine, support: Task, whole_texts: bool = True, accepted: Container[int] = ()) -> None:
+        """`support` is from `Task.as_support`. Without `whole_texts`, an example must fit half the window.
+
+        The `accepted` examples, such as a save's, are cut where any other would be refused.
+        """
+        self.task = support
+        order = support.canonical_order()
         self.places: list[int] = np.argsort(order).tolist()
         prompter = Prompter(engine.tokenizer, engine.backbone.window, engine.chat, support, order)
         self.lm = TaskLM(engine, prompter)
-        self._check_lengths(whole_texts)
+        self._check_lengths(whole_texts, accepted)
         texts = [text for text, _ in prompter.shots]
         if whole_texts:
             texts = [tuple(value[: support.kind.max_characters] for value in support.texts[index]) for index in order]
@@ -49,21 +53,28 @@ class BoundTask:
         texts = map(self.task.shared.without, self.task.read_texts(texts))
         return [Query(self.lm.prompter.cut(text, new_tokens)) for text in texts]
 
-    def _check_lengths(self, whole_texts: bool) -> None:
-        task, prompter = self.task, self.lm.prompter
-        rows, limit = prompter.overlong, f"half of the model's {prompter.window:,} positions"
+    def _check_lengths(self, whole_texts: bool, accepted: Container[int]) -> None:
+        task = self.task
+        prompter = self.lm.prompter
+        rows = prompter.overlong
+        limit = f"half of the model's {prompter.window:,} positions"
         if whole_texts:
             rows = [row for row, text in enumerate(task.texts) if max(map(len, text)) > task.kind.max_characters]
             limit = f"{task.kind.max_characters:,} characters"
-        if new := [row for row in rows if task.texts[row] not in task.saved_texts]:
-            raise ValueError(f"An example may take {limit}, and some are longer (index {listed(new)}). Leave them out.")
+        if new := [row for row in rows if row not in accepted]:
+            raise ValueError(
+                f"An example may take {limit}, and some are longer (index {format_list(new)}). Leave them out."
+            )
         if rows:
-            warnings.warn(f"Some saved examples are cut to {limit} (index {listed(rows)}).", stacklevel=2)
+            warnings.warn(f"Some saved examples are cut to {limit} (index {format_list(rows)}).", stacklevel=2)
 
     def _examples(self, order: Sequence[int], texts: Sequence[Fields]) -> Examples:
-        task, tensor = self.task, partial(torch.tensor, device=self.lm.device)
-        rank_of, text_ids = {index: rank for rank, index in enumerate(task.content_order())}, dict[Fields, int]()
-        shares, label_sets = stated_shares(task.prior, task.sizes()), None
+        task = self.task
+        tensor = partial(torch.tensor, device=self.lm.device)
+        rank_of = {index: rank for rank, index in enumerate(task.content_order())}
+        text_ids = dict[Fields, int]()
+        shares = stated_shares(task.prior, task.sizes())
+        label_sets = None
         if task.kind.multilabel:
             label_sets = tensor(indicator_matrix([task.members[index] for index in order], range(len(task.classes))))
         summary = task.unlabelled_summary.for_classes(task.wordings) if task.unlabelled_summary else {}
@@ -85,6 +96,5 @@ class BoundTask:
             unlabelled_summary={name: tensor(values) for name, values in summary.items()},
             spans=[task.spans[index] for index in order] if task.spans else (),
             class_ranks=tensor(task.class_ranks).float() if task.class_ranks else None,
-            order_is_stated=bool(task.options.label_order),
-            self_training=task.self_training,
+            order_is_stated=bool(task.spec.label_order),
         )

@@ -8,12 +8,13 @@ from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.text.layout import ChatLayout
 from batchicl.wrappers.text.tokenizer import TextTokenizer
 
-_QUESTION, _REPLY = ("What is the capital of France? Answer in one sentence.",), ("The capital of France is", " Paris.")
+_QUESTION = ("What is the capital of France? Answer in one sentence.",)
+_REPLY = ("The capital of France is", " Paris.")
 _MIN_TO_KNOW, _MIN_TO_END = 0.01, 0.001
 
 
 @torch.no_grad()
-@autocast.suspended()
+@autocast.suspend()
 def knows_its_template(backbone: Backbone, tokenizer: TextTokenizer) -> bool:
     """Whether the LM knows its chat template. False only if it can finish an easy reply but would not end its turn."""
     layout = ChatLayout("", Template("{text}\n{label}"), tokenizer)

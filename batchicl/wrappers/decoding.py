@@ -65,7 +65,8 @@ class _Stops:
     """The tokens, strings and limits that end an answer."""
 
     def __init__(self, lm: TaskLM) -> None:
-        prompter, self.tokenizer = lm.prompter, lm.prompter.tokenizer
+        prompter = lm.prompter
+        self.tokenizer = lm.prompter.tokenizer
         self.ids = lm.engine.backbone.eos_ids | {self.tokenizer.eos_id}
         if self.tokenizer.is_control(prompter.answers.terminator):  # a chat's end of turn, which need not be an EOS
             self.ids.add(prompter.answers.terminator)
@@ -74,7 +75,8 @@ class _Stops:
         answers = prompter.task.answers
         self.separator = next((text for text in breaks if not any(text in answer for answer in answers)), None)
         self.ending = prompter.task.template.ending.rstrip()
-        self.window, self.schema = prompter.window, prompter.task.schema
+        self.window = prompter.window
+        self.schema = prompter.task.schema
 
 
 class _Row:
@@ -83,16 +85,19 @@ class _Row:
     def __init__(self, lm: TaskLM, text: Fields, reserved: int, max_new_tokens: int | None) -> None:
         room = lm.prompter.room_after(text)
         self.query = Query(text, room=min(reserved, room), decode_states={})
-        self.limit, self.watches_for_loops = min(max_new_tokens or room, room), max_new_tokens is None
+        self.limit = min(max_new_tokens or room, room)
+        self.watches_for_loops = max_new_tokens is None
         self.grammar = lm.prompter.grammar and lm.prompter.grammar.fresh()
-        self.confidence, self.finished = 1.0, False
+        self.confidence = 1.0
+        self.finished = False
 
     def add(self, token: int, stops: _Stops) -> None:
         query = self.query
         query.runs_this_step = 0
         if self.grammar:
             query.generated += (token,)
-            ended, self.finished = self.grammar.stopped, self.grammar.whole
+            ended = self.grammar.stopped
+            self.finished = self.grammar.whole
         elif token in stops.ids:
             ended = self.finished = True
         else:
@@ -109,7 +114,8 @@ class _Row:
     def result(self, stops: _Stops) -> _Decoded:
         text = stops.tokenizer.decode(self.query.generated)
         if self.grammar:
-            answer, error = structured.parsed(text) if self.finished else None, self.grammar.error
+            answer = structured.parse_object(text) if self.finished else None
+            error = self.grammar.error
             if error:
                 error = f"Decoding under the schema failed: {error}"
             elif self.finished and answer is None:

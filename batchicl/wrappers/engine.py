@@ -2,29 +2,29 @@
 
 import copy
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
+from tokenizers import Tokenizer
+from torch import Tensor
 
-from batchicl.format.location import Location
-from batchicl.format.schema import Trials
 from batchicl.options import ENCODER_TASKS, check_route
-from batchicl.task.template import Template
+from batchicl.task.template import Fields
 from batchicl.utils.disk_cache import DiskCache
 from batchicl.utils.hashing import digest_of
+from batchicl.utils.location import Location
 from batchicl.wrappers.chat import knows_its_template
 from batchicl.wrappers.model import identity
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.model.encoder import SentenceEncoder
-from batchicl.wrappers.model.origin import find_origin
-from batchicl.wrappers.routes import probes, rules
-from batchicl.wrappers.routes.cached import CachedRoute
+from batchicl.wrappers.model.identity import find_origin
+from batchicl.wrappers.model.induction import induction_scores
+from batchicl.wrappers.routes import rules, trials
 from batchicl.wrappers.routes.packed import PackedRoute
-from batchicl.wrappers.routes.plain import PlainRoute
-from batchicl.wrappers.routes.route import Route
-from batchicl.wrappers.text.layout import ChatLayout
+from batchicl.wrappers.routes.route import CachedRoute, PlainRoute, Route
 from batchicl.wrappers.text.tokenizer import TextTokenizer
 
 # Raise it when prompts, latents or the reader's features change.
@@ -44,7 +44,8 @@ class Engine:
         progress: bool = True,
     ) -> None:
         check_route(route)
-        self.backbone, self.progress = backbone, progress
+        self.backbone = backbone
+        self.progress = progress
         self.tokenizer = TextTokenizer(tokenizer)
         if chat and not self.tokenizer.has_chat_template:
             raise ValueError("chat=True, but the tokenizer has no chat template.")
@@ -83,7 +84,7 @@ class Engine:
         if self.default_encoder is None:
             return self
         try:
-            return self._copy(encoder=SentenceEncoder(self.default_encoder.reached(), self.backbone.device))
+            return self._copy(encoder=SentenceEncoder(self.default_encoder.resolve(), self.backbone.device))
         except OSError as error:
             raise OSError(
                 f"batchicl uses {self.default_encoder} {ENCODER_TASKS}, and to distil. {error} Run "
@@ -117,25 +118,58 @@ class Engine:
             "the dtype": self.backbone.dtype_name,
             "the model": identity.lm_fingerprint(self.backbone),
             "the tokenizer": self.tokenizer.digest(),
-            "the chat template": self.chat and self._chat_digest(),
+            "the chat template": self.chat and digest_of(self.tokenizer.original.chat_template),
             "the encoder": self.encoder and self.encoder.fingerprint(),
             # Under SDPA, transformers leaves soft-capping out.
             "the attention kernel": getattr(config, "attn_logit_softcapping", None) and config._attn_implementation,
             "the reader's version": FEATURES_VERSION,
         }
 
-    def trials(self) -> Trials:
-        """What the probes found, which a save keeps."""
+    def trials(self) -> dict[str, Any]:
+        """What the trials of the routes found, which a save keeps."""
         segmented = self.choice[0] == "packed" and self.segmented
-        return Trials(choice=self.choice, why_not_parallel=self.why_not_parallel, segmented=segmented)
+        return {"choice": self.choice, "why_not_parallel": self.why_not_parallel, "segmented": segmented}
 
-    def take_trials(self, trials: Trials) -> None:
-        if trials.choice[0] in _ROUTES:
-            self.choice, self.why_not_parallel, self.segmented = (
-                trials.choice,
-                trials.why_not_parallel,
-                trials.segmented,
-            )
+    def take_trials(self, choice: tuple[str, str], why_not_parallel: str | None, segmented: bool) -> None:
+        if choice[0] in _ROUTES:
+            self.choice = choice
+            self.why_not_parallel = why_not_parallel
+            self.segmented = segmented
+
+    def about(self) -> dict[str, Any]:
+        """How the LM runs, for a report."""
+        backbone = self.backbone
+        where = {
+            "model": backbone.base.config.name_or_path,
+            "dtype": f"torch.{backbone.dtype_name}",
+            "device": backbone.device.type,
+        }
+        where["encoder"] = self.encoder and self.encoder.origin.name
+        if default := self.default_encoder:
+            where["encoder"] = f"{default}, {ENCODER_TASKS}"
+        chat = self.chat and (self.is_chat_stated or "except for the reader")
+        return where | {"route": self.choice[0], "chat": chat, "window": backbone.window}
+
+    def token_embeddings(self) -> tuple[Tokenizer, np.ndarray]:
+        """A copy of the tokenizer, and the input embeddings [its vocabulary, width]."""
+        if (backend := getattr(self.tokenizer.original, "backend_tokenizer", None)) is None:
+            raise ValueError("A student needs a fast tokenizer, and this LM has none.")
+        tokenizer = Tokenizer.from_str(backend.to_str())
+        backbone = self.backbone
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        layer = backbone.base.get_input_embeddings()
+        tokens = torch.arange(tokenizer.get_vocab_size(), device=backbone.device).clamp_max(len(layer.weight) - 1)
+        with torch.no_grad(), backbone.borrowed():  # called, since its weights may be offloaded or adapted
+            return tokenizer, layer(tokens).float().cpu().numpy()
+
+    def encoder_to_tune(self, texts: Sequence[Fields]) -> SentenceEncoder | None:
+        """The default one, if it can read these texts."""
+        encoder = self.with_default_encoder.encoder if self.default_encoder else None
+        return encoder if encoder and encoder.can_read(texts) else None
+
+    def induction_scores(self, seed: int) -> Tensor:
+        return induction_scores(self.backbone, seed)
 
     def warn_once(self, message: str, topic: str = "") -> None:
         if (topic or message) not in self.warnings_given:
@@ -145,7 +179,7 @@ class Engine:
     @cached_property
     def choice(self) -> tuple[str, str]:
         """The route's name and the reason for it. Made on first use, so that bad input is refused before it."""
-        probes.check_causal(self.backbone)
+        trials.check_causal(self.backbone)
         if self._wanted != "auto":
             if self._wanted != "plain" and (reason := self._why_not(self._wanted)):
                 raise ValueError(f"route={self._wanted!r} cannot serve this model: {reason}.")
@@ -170,7 +204,7 @@ class Engine:
         """Whether the packed route can compute this model's attention in segments."""
         if self.backbone.device.type != "cpu" or self.backbone.config._attn_implementation != "sdpa":
             return False
-        return probes.why_route_fails(self.backbone, PackedRoute(self.backbone, segmented=True)) is None
+        return trials.why_route_fails(self.backbone, PackedRoute(self.backbone, segmented=True)) is None
 
     def new_route(self) -> Route:
         name = self.choice[0]
@@ -178,13 +212,7 @@ class Engine:
 
     def locate_post_attention(self) -> None:
         if self.backbone.post_attention_modules is None:
-            self.backbone.post_attention_modules = probes.find_post_attention(self.backbone)
-
-    def _chat_digest(self) -> str:
-        """A template that is not rendered just as it is written has another digest than its text."""
-        template = self.tokenizer.original.chat_template
-        layout = ChatLayout("", Template("{text}\n{label}"), self.tokenizer)
-        return digest_of(template, *["amended"] * (layout.skips_thinking or "strftime_now" in str(template)))
+            self.backbone.post_attention_modules = trials.find_post_attention(self.backbone)
 
     def _why_not(self, name: str) -> str | None:
-        return _RULES[name](self.backbone) or probes.why_route_fails(self.backbone, _ROUTES[name](self.backbone))
+        return _RULES[name](self.backbone) or trials.why_route_fails(self.backbone, _ROUTES[name](self.backbone))

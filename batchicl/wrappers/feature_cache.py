@@ -5,18 +5,19 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-Row = tuple[Tensor, ...]
+Entry = tuple[Tensor, ...]
 
 
 class FeatureCache:
     """Rows of tensors, keyed by content. `TaskLM.caching` puts one to use."""
 
-    def __init__(self, earlier: Mapping[str, Row] | None = None, owner: object = None) -> None:
-        self.rows: dict[str, Row] = {}
+    def __init__(self, earlier: Mapping[str, Entry] | None = None, owner: object = None) -> None:
+        self.rows: dict[str, Entry] = {}
         """Only those that were asked for, so nothing stays of an example that was removed."""
         self.saved: set[str] = set()
         """The keys of those that a save may hold."""
-        self.earlier, self._owner = earlier or {}, owner
+        self.earlier = earlier or {}
+        self._owner = owner
 
     def copy(self) -> "FeatureCache":
         return FeatureCache(self.rows, self._owner)
@@ -24,9 +25,12 @@ class FeatureCache:
     def bind(self, owner: object) -> None:
         """Rows hold for one LM with one set of weights. For any other, it starts empty."""
         if owner != self._owner:
-            self.rows, self.saved, self.earlier, self._owner = {}, set(), {}, owner
+            self.rows = {}
+            self.saved = set()
+            self.earlier = {}
+            self._owner = owner
 
-    def recalled(
+    def cached(
         self, keys: Sequence[str], compute: Callable[[list[int]], Sequence[Tensor]], saved: bool
     ) -> list[Tensor]:
         self.saved.update(keys if saved else ())
@@ -36,7 +40,7 @@ class FeatureCache:
         return [torch.stack(part) for part in zip(*(self.rows[key] for key in keys), strict=True)]
 
 
-def as_tensors(rows: Mapping[str, Row]) -> dict[str, Tensor]:
+def as_tensors(rows: Mapping[str, Entry]) -> dict[str, Tensor]:
     """Rows of the same shapes are stacked, beside their keys, which are hexadecimal."""
     groups: dict[tuple[torch.Size, ...], list[str]] = {}
     for key in sorted(rows):
@@ -49,8 +53,8 @@ def as_tensors(rows: Mapping[str, Row]) -> dict[str, Tensor]:
     return tensors
 
 
-def from_tensors(tensors: Mapping[str, Tensor], device: torch.device) -> dict[str, Row]:
-    rows: dict[str, Row] = {}
+def from_tensors(tensors: Mapping[str, Tensor], device: torch.device) -> dict[str, Entry]:
+    rows: dict[str, Entry] = {}
     for group in (name.removesuffix("keys") for name in tensors if name.startswith("memo.") and name.endswith("keys")):
         count = sum(name.startswith(group) for name in tensors) - 1
         parts = zip(*(tensors[f"{group}{number}"].to(device) for number in range(count)), strict=True)

@@ -14,7 +14,7 @@ from torch import Tensor
 from batchicl.protocol import Context, Output, Query, Read, Score, Write
 from batchicl.utils.hashing import digest_of
 from batchicl.utils.progress import progress_bar
-from batchicl.utils.tensors import placed
+from batchicl.utils.tensors import to_device
 from batchicl.wrappers import feature_cache
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.feature_cache import FeatureCache
@@ -22,9 +22,8 @@ from batchicl.wrappers.model import identity
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.routes.packed import PackedRoute
 from batchicl.wrappers.routes.parallel import run_parallel
-from batchicl.wrappers.routes.plain import PlainRoute
 from batchicl.wrappers.routes.plan import Plan
-from batchicl.wrappers.routes.route import Batches, Route, batches_by_budget
+from batchicl.wrappers.routes.route import Batches, PlainRoute, Route, batches_by_budget
 from batchicl.wrappers.routes.rules import rope_switch
 from batchicl.wrappers.text.labels import CueScores, LabelTrie
 from batchicl.wrappers.text.prompter import Prompter, Shots
@@ -47,9 +46,11 @@ class TaskLM:
     """The one implementation of `protocol.LM`."""
 
     def __init__(self, engine: Engine, prompter: Prompter) -> None:
-        self.engine, self.prompter = engine, prompter
+        self.engine = engine
+        self.prompter = prompter
         self._placement = _placement(engine.backbone)
-        self.fit_cache, self._is_fitting = FeatureCache(), False
+        self.fit_cache = FeatureCache()
+        self._is_fitting = False
         self._made_with = ""
         self._encoded: list[TokenRow] = []  # during `fit`
         self._labels = LabelTrie(prompter.answers.labels) if prompter.answers.labels else None
@@ -70,23 +71,26 @@ class TaskLM:
     @contextmanager
     def fitting_after(self, earlier: "TaskLM | Mapping[str, Tensor] | None") -> Iterator[None]:
         """For `fit`, which takes what it can from an earlier one or from a save. All of it is keyed by content."""
-        rows: Mapping[str, feature_cache.Row] = {}
+        rows: Mapping[str, feature_cache.Entry] = {}
         self._made_with = self._weights_now()
         if isinstance(earlier, TaskLM) and earlier._made_with == self._made_with:
             # Caches of examples that have gone are dropped when this fit has shown which ones it needs.
-            rows, self.route = earlier.fit_cache.rows, earlier.route.reusing(earlier._encoded)
+            rows = earlier.fit_cache.rows
+            self.route = earlier.route.reusing(earlier._encoded)
         elif isinstance(earlier, Mapping) and earlier:
             rows = feature_cache.from_tensors(earlier, self.device)
             if isinstance(self.route, PackedRoute):
                 self.route.take_tensors(earlier)
-        self.fit_cache, self._is_fitting = FeatureCache(rows, (self.engine, self._made_with)), True
+        self.fit_cache = FeatureCache(rows, (self.engine, self._made_with))
+        self._is_fitting = True
         try:
             with self.caching(self.fit_cache, saved=True):
                 yield
             if earlier is not None:
                 self.route = self.route.reusing([self.prompter.shared(()), *self._encoded])
         finally:
-            self.fit_cache.earlier, self._is_fitting = {}, False
+            self.fit_cache.earlier = {}
+            self._is_fitting = False
 
     @contextmanager
     def caching(self, cache: FeatureCache | None = None, saved: bool = False) -> Iterator[None]:
@@ -111,12 +115,12 @@ class TaskLM:
         caches = self.route.as_tensors(self._encoded) if isinstance(self.route, PackedRoute) else {}
         return feature_cache.as_tensors({key: self.fit_cache.rows[key] for key in self.fit_cache.saved}) | caches
 
-    def recalled(
+    def cached(
         self, keys: Sequence[Any], compute: Callable[[list[int]], Sequence[Tensor]], bare: bool = False
     ) -> Sequence[Tensor]:
         if (current := _CACHING.get()) is None or current.lm is not self or torch.is_grad_enabled():
             return compute(list(range(len(keys))))
-        return current.cache.recalled(
+        return current.cache.cached(
             [digest_of(bare or self.prompter.frame, key) for key in keys], compute, current.saved
         )
 
@@ -130,8 +134,10 @@ class TaskLM:
     def latents_at(self, texts: Sequence[str], places: Sequence[Sequence[int]], layers: tuple[int, ...]) -> Tensor:
         self._check_unmoved()
         # The first token's latents are unlike any other's, so no text starts there.
-        head, encoded = self.engine.tokenizer.encode([_LEAD])[0], self.engine.tokenizer.with_starts(texts)
-        rows, results = [TokenRow(head, (), tokens) for tokens, _ in encoded], [torch.empty(0)] * len(texts)
+        head = self.engine.tokenizer.encode([_LEAD])[0]
+        encoded = self.engine.tokenizer.with_starts(texts)
+        rows = [TokenRow(head, (), tokens) for tokens, _ in encoded]
+        results = [torch.empty(0)] * len(texts)
         groups = batches_by_budget(
             range(len(rows)), lambda row: len(rows[row].tokens), self.engine.backbone.batch_tokens
         )
@@ -309,7 +315,7 @@ class TaskLM:
         grids: dict[str, Tensor] = {}
         with progress_bar(len(cells), "Running", "prompt", enabled=self.engine.progress, leave=False) as bar:
             for batch, output in batches:
-                at = placed(torch.tensor([cells[index] for index in batch]), output.scores.device)
+                at = to_device(torch.tensor([cells[index] for index in batch]), output.scores.device)
                 for part in fields(output):
                     values = getattr(output, part.name)
                     if part.name not in grids:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from batchicl.protocol import Query
-from batchicl.utils.tensors import placed
+from batchicl.utils.tensors import to_device
 from batchicl.wrappers.lm import TaskLM
 from batchicl.wrappers.routes.hooks import HookedForward
 from batchicl.wrappers.routes.packing import PackedBatch, PackedSequence, model_mask
@@ -21,7 +21,8 @@ def cue_scores(lm: TaskLM, queries: Sequence[Query]) -> Tensor:
 
     The instruction and the queries share one pass where they can, since a separate pass for the instruction is slow.
     """
-    backbone, head = lm.engine.backbone, lm.prompter.head
+    backbone = lm.engine.backbone
+    head = lm.prompter.head
     rows = lm.prompter.rows([((), query.fields) for query in queries], 1)
     if not head or lm.why_not("parallel") or any(row.head != head for row in rows):
         return TaskLM(lm.engine, lm.prompter).run(queries, context="zero_shot", score="at_cue").scores
@@ -31,13 +32,14 @@ def cue_scores(lm: TaskLM, queries: Sequence[Query]) -> Tensor:
     sees[:, len(head) :, : len(head)] = True
     mask = model_mask(backbone, torch.where(sees, 0.0, -torch.inf), batch.positions)
     forward = HookedForward(backbone, Plan(labels=lm.cue_scores.trie), batch.input_ids, batch.ends[1:])
-    output = forward.run(attention_mask=mask, position_ids=placed(batch.positions, backbone.device))
+    output = forward.run(attention_mask=mask, position_ids=to_device(batch.positions, backbone.device))
     return lm.cue_scores.of_labels(output.scores)
 
 
 def answer_losses(lm: TaskLM, queries: Sequence[Query], answers: Sequence[Tokens]) -> Tensor:
     """[all answers' tokens] The loss in nats of each token, given its query's examples, in no particular order."""
-    backbone, losses = lm.engine.backbone, []
+    backbone = lm.engine.backbone
+    losses = []
     prompts = [row.prefix + row.tokens for row in lm.prompter.own_rows(queries)]
     tokens = [(prompt + answer)[: lm.prompter.window] for prompt, answer in zip(prompts, answers, strict=True)]
     for batch in batches_by_budget(range(len(tokens)), lambda row: len(tokens[row]), backbone.batch_tokens):
@@ -49,14 +51,15 @@ def answer_losses(lm: TaskLM, queries: Sequence[Query], answers: Sequence[Tokens
         ]
         forward = HookedForward(backbone, Plan(next_token=True), input_ids, ends)
         scores = forward.run(attention_mask=mask).scores
-        losses.append(-scores.gather(1, placed(input_ids.flatten()[ends, None], scores.device))[:, 0])
+        losses.append(-scores.gather(1, to_device(input_ids.flatten()[ends, None], scores.device))[:, 0])
     return torch.cat(losses)
 
 
 def _causal_mask(lm: TaskLM, lengths: list[int]) -> Any:
     """Build a 4D causal mask if the model takes one, as transformers waits for the device to inspect a 2D mask."""
-    backbone, places = lm.engine.backbone, torch.arange(max(lengths))
+    backbone = lm.engine.backbone
+    places = torch.arange(max(lengths))
     if lm.why_not("parallel"):
-        return placed((places < torch.tensor(lengths)[:, None]).long(), backbone.device)
+        return to_device((places < torch.tensor(lengths)[:, None]).long(), backbone.device)
     later = torch.full((len(places), len(places)), -torch.inf, device=backbone.device).triu(1)
     return model_mask(backbone, later.expand(len(lengths), -1, -1), places.expand(len(lengths), -1))

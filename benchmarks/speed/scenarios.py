@@ -13,11 +13,9 @@ from timing import Bench
 
 from batchicl import AutoBatchICL
 from batchicl.aggregators import MeanAggregator, ReaderAggregator
-from batchicl.auto import learner_of
 from batchicl.data.tasks import Rows, TaskData
 from batchicl.lm_predictor import LMPredictor
 from batchicl.protocol import Query
-from batchicl.task.options import TaskOptions
 from batchicl.task.task import Task
 from batchicl.wrappers.text.tokenizer import common_prefix
 
@@ -120,10 +118,10 @@ def training(bench: Bench) -> None:
     task, examples, queries = start(bench, "sst2", "a training step of the reader with LoRA", 8)
     lm = get_peft_model(bench.model.lm, LoraConfig(task_type="CAUSAL_LM", r=8, target_modules="all-linear"))
     engine, aggregator = (
-        learner_of(AutoBatchICL(lm, bench.model.tokenizer, progress=False)).engine,
+        AutoBatchICL(lm, bench.model.tokenizer, progress=False).engine,
         ReaderAggregator.default(),
     )
-    episode, queries = Task(examples.texts, examples.labels, TaskOptions(**task.fit_options)), queries[:8]
+    episode, queries = Task.parse(examples.texts, examples.labels, task.spec), queries[:8]
     optimizer = torch.optim.AdamW([*aggregator.parameters(), *(w for w in lm.parameters() if w.requires_grad)])
     targets = torch.tensor([episode.classes.index(y) for y in task.test.labels[: len(queries)]], device=lm.device)
 
@@ -161,7 +159,7 @@ def _part(queries: list, share: int) -> list:
 
 def fitted(bench: Bench, title: str, aggregator, task: TaskData, examples: Rows) -> tuple[float, AutoBatchICL]:
     model = bench.model.with_aggregator(aggregator)
-    learner_of(model).engine.new_route()  # the trial of the routes happens once for an LM, not at every fit
+    model.engine.new_route()  # the trial of the routes happens once for an LM, not at every fit
     return bench.once(f"fit, {title}", lambda: model.fit(examples.texts, examples.labels, **task.fit_options))
 
 

@@ -4,14 +4,13 @@ import torch
 from numpy.testing import assert_allclose
 from tiny import QUERIES, coded, wrap
 
-from batchicl.auto import predictor_of
 from batchicl.protocol import Query
 from batchicl.wrappers.feature_cache import FeatureCache
 
 
 @torch.no_grad()
 def test_a_fold_costs_no_pass_and_equals_a_fit_on_its_examples(lm, inputs_of):
-    fit = predictor_of(wrap(lm, "reader:zero_shot").fit(*coded(18)))
+    fit = wrap(lm, "reader:zero_shot").fit(*coded(18)).predictor_
     labelled = fit.aggregator.labelled_features(fit.state)
     kept, held = labelled.take(list(range(12))), labelled.features[12:]
     with inputs_of(lm) as calls:
@@ -26,7 +25,7 @@ def test_a_fold_costs_no_pass_and_equals_a_fit_on_its_examples(lm, inputs_of):
 def test_a_feature_cache_serves_a_later_fit(lm, inputs_of):
     model, cache, passes = wrap(lm, "reader:zero_shot").fit(*coded(6)), FeatureCache(), []
     for _ in range(2):
-        fit = predictor_of(model.add_examples(*coded(3, start=10 + len(passes) * 3)))
+        fit = model.add_examples(*coded(3, start=10 + len(passes) * 3)).predictor_
         with fit.lm.caching(cache), inputs_of(lm) as calls:
             logits = fit.logits([Query((text,)) for text in QUERIES])
         passes.append(len(calls))

@@ -6,13 +6,12 @@ from tiny import CODES, LABELS, QUERIES, TEXTS, coded, tiny_model, tiny_tokenize
 from batchicl import AutoBatchICL, analysis
 from batchicl.aggregators import NearestAggregator
 from batchicl.aggregators.nearest import covering
-from batchicl.auto import predictor_of
 from batchicl.protocol import Query
 from batchicl.wrappers.routes import static_cache
 
 
 def prompt(model, text):
-    fit = predictor_of(model)
+    fit = model.predictor_
     (shots,) = fit.aggregator.choose(fit.lm, fit.state, [Query((text,))])
     return fit.lm.prompter.text(shots, (text,))
 
@@ -21,7 +20,7 @@ def slow_answer(model, text, tokens):
     """With its probability, from whole uncached prompts."""
     tokenizer, start = (
         tiny_tokenizer(),
-        predictor_of(model).lm.prompter.answers.encode_prompts([prompt(model, text)])[0],
+        model.predictor_.lm.prompter.answers.encode_prompts([prompt(model, text)])[0],
     )
     ids, probability = list(start), 1.0
     while len(ids) < len(start) + tokens and "\n" not in tokenizer.decode(ids[len(start) :]):
@@ -87,8 +86,8 @@ def test_what_worked_on_an_automatic_model_still_does():
 
 def test_there_is_room_for_the_longest_answer_and_a_cut_one_is_named():
     model = wrap(aggregator="nearest")
-    assert predictor_of(model.fit(TEXTS, LABELS, kind="generation")).bound.room_to_answer == 32
+    assert model.fit(TEXTS, LABELS, kind="generation").predictor_.bound.room_to_answer == 32
     model.fit(["a", "b"], ["c", words(0, 12)], kind="generation")
-    assert predictor_of(model).bound.room_to_answer > len(tiny_tokenizer().encode(words(0, 12))) > 32
+    assert model.predictor_.bound.room_to_answer > len(tiny_tokenizer().encode(words(0, 12))) > 32
     with pytest.warns(UserWarning, match=r"1 of 1 answers ran out of tokens \(index 0\)"):
         model.generate(["a"], 1)

@@ -8,7 +8,6 @@ from tiny import CODES, coded, coded_sets, words, wrap
 from batchicl import AutoBatchICL, BatchICLClassifier
 from batchicl.aggregators import ReaderAggregator
 from batchicl.aggregators.reader.ordinal import OrdinalScale
-from batchicl.auto import predictor_of
 from batchicl.cli import main
 from batchicl.data.tasks import TaskData, TaskSource
 
@@ -39,7 +38,7 @@ def test_a_text_between_two_ranks_goes_to_the_one_between_and_a_sure_answer_stay
 
 def test_numbers_are_ordered_only_where_the_examples_bear_it_out():
     def is_ordered(names, aggregator="reader"):
-        return predictor_of(wrap(aggregator=aggregator).fit(*graded(names))).state.head.scale is not None
+        return wrap(aggregator=aggregator).fit(*graded(names)).predictor_.state.head.scale is not None
 
     assert is_ordered([1, 2, 3, 4, 5])
     assert is_ordered(["-1", "0", "2.5", "9", "10"])
@@ -50,12 +49,12 @@ def test_numbers_are_ordered_only_where_the_examples_bear_it_out():
 
 def test_a_stated_order_is_used_saved_and_part_of_the_identity(model_folder, tmp_path):
     model = AutoBatchICL.from_pretrained(model_folder, progress=False)
-    plain, identity = model.fit(TEXTS, LABELS).predict_proba(QUERIES), predictor_of(model).task.identity()
+    plain, identity = model.fit(TEXTS, LABELS).predict_proba(QUERIES), model.predictor_.task.identity()
     ranks = np.array([2, 0, 1])
     expected = plain * np.exp(-2 / 3 * (ranks - (plain @ ranks)[:, None]) ** 2)
     expected /= expected.sum(1, keepdims=True)
     model.fit(TEXTS, LABELS, label_order=["Login", "shipping", "no example yet", "billing"]).save_pretrained(tmp_path)
-    assert predictor_of(model).task.identity() != identity
+    assert model.predictor_.task.identity() != identity
     categorical = pd.Series(pd.Categorical(LABELS, ORDER, ordered=True))
     for each in (model, AutoBatchICL.from_pretrained(tmp_path), BatchICLClassifier(model).fit(TEXTS, categorical)):
         assert_allclose(each.predict_proba(QUERIES), expected, atol=1e-4)
@@ -73,6 +72,6 @@ def test_commands_and_tasks_take_an_order(model_folder, tmp_path):
     pd.DataFrame({"text": TEXTS, "label": LABELS}).to_csv(file := tmp_path / "rows.csv", index=False)
     flags = ["--model", str(model_folder), "--examples", str(file), "--save", str(tmp_path / "m"), "--quiet"]
     assert main(["fit", *flags, "--label-order", *map(str.upper, ORDER)]) == 0
-    assert predictor_of(AutoBatchICL.from_pretrained(tmp_path / "m")).task.class_ranks == [2, 0, 1]
+    assert AutoBatchICL.from_pretrained(tmp_path / "m").predictor_.task.class_ranks == [2, 0, 1]
     task = TaskData.load(TaskSource(str(file), label_order=ORDER))
     assert task.task(task.train).class_ranks == [2, 0, 1]

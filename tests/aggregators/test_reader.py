@@ -12,14 +12,12 @@ from tiny import LABELS, QUERIES, TEXTS, wrap
 from torch.nn.functional import one_hot
 
 from batchicl import AutoBatchICL
-from batchicl.aggregators import ReaderAggregator
+from batchicl.aggregators import ReaderAggregator, probes
 from batchicl.aggregators.holdout import without_copies
+from batchicl.aggregators.probes import Batch, fit_logistic
 from batchicl.aggregators.reader import aggregator
 from batchicl.aggregators.reader.combiner import ViewCombiner
 from batchicl.aggregators.reader.features import Features, Featuriser, LabelledFeatures
-from batchicl.auto import predictor_of
-from batchicl.probes import ridge
-from batchicl.probes.logistic import Batch, fit_logistic
 from batchicl.train.on_latents.episodes import sample_episode
 from batchicl.train.on_latents.synthetic import synthetic_bank
 
@@ -35,7 +33,7 @@ def test_closed_form_leave_one_out_equals_refitting():
         x, weights = points[rows], 1 / penalties[rows, None]
         return torch.linalg.solve(x.T @ (weights * x) + torch.eye(5), x.T @ (weights * targets[rows]))
 
-    coefficients, left_out = ridge.fit_dual(points @ points.T, targets, penalties)
+    coefficients, left_out = probes.fit_dual(points @ points.T, targets, penalties)
     assert_allclose(points.T @ coefficients.double(), slope(list(range(9))), atol=1e-5)
     assert_allclose(
         left_out, torch.stack([points[i] @ slope([j for j in range(9) if j != i]) for i in range(9)]), atol=1e-5
@@ -232,7 +230,7 @@ def test_on_a_real_model_the_network_beats_the_fixed_weighting_and_that_beats_eq
     examples, tickets = (pd.read_csv(folder / name) for name in ("tickets_labelled.csv", "tickets_training.csv"))
     lm = AutoBatchICL.from_pretrained("HuggingFaceTB/SmolLM2-135M", progress=False)
     model = lm.fit(examples.text, examples.label)
-    fit, truth = predictor_of(model), torch.tensor([list(model.classes_).index(label) for label in tickets.label])
+    fit, truth = model.predictor_, torch.tensor([list(model.classes_).index(label) for label in tickets.label])
     state, targets = fit.state, fit.examples.targets[without_copies(fit.examples)[0]]
     scores = fit.collect(
         lambda queries: state.head.probes.score(state.featuriser.of_queries(fit.lm, queries)), tickets.text, ""

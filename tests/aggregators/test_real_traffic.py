@@ -20,8 +20,7 @@ from torch.nn.functional import normalize
 from batchicl import AutoBatchICL, analysis
 from batchicl.aggregators import ReaderAggregator
 from batchicl.aggregators.reader.features import LabelledFeatures
-from batchicl.aggregators.reader.shift import estimate_shift, pseudo_labels
-from batchicl.auto import predictor_of
+from batchicl.aggregators.reader.shift import estimate_shift
 from batchicl.protocol import Query, Read
 from batchicl.train.on_latents.synthetic import synthetic_bank
 
@@ -57,7 +56,7 @@ def test_tuples_lists_and_arrays_are_texts_of_several_fields():
 @pytest.mark.parametrize("route", ["packed", "cached", "plain"])
 def test_a_fields_state_is_the_mean_over_its_own_tokens(lm, route):
     model = wrap(lm, route=route).fit([("a", "b"), ("c", "d")], [0, 1], template="A:{first}\nB:{second}\nC: {label}")
-    fit, text = predictor_of(model), ("Hi there", "The app is down")
+    fit, text = model.predictor_, ("Hi there", "The app is down")
     prompt = model.prompts(text)["zero_shot"]
     encode = fit.lm.prompter.tokenizer.encode
     states = normalize(slow.run(lm, encode([prompt])[0])[1][1], dim=-1)
@@ -120,13 +119,6 @@ def test_a_shift_is_undone_but_other_class_shares_are_not_taken_for_one():
     assert after < before / 3
 
 
-def test_guessed_labels_cannot_swamp_a_class():
-    logits = torch.tensor([[9.0, 0, 0]] * 100 + [[0, 9.0, 0], [0, 0, 0.1]])
-    labels, weights = pseudo_labels(logits, torch.ones(12))
-    assert labels[-3:].tolist() == [0, 1, 2]
-    assert_allclose([weights[:100].sum(), *weights[100:]], [4, 0.5, 0.01], atol=0.01)
-
-
 def test_a_correction_sticks_unless_the_examples_disagree_and_is_still_doubted():
     texts, labels = [f"{words(n, 1)} {'aaaaaa' if n % 2 else 'zzzzzz'}" for n in range(25)], [n % 2 for n in range(25)]
     model = wrap(aggregator="reader").fit(texts[:24], labels[:24])
@@ -145,4 +137,4 @@ def test_the_end_of_a_text_past_the_window_counts_in_queries_and_examples():
             first, second = model.fit(texts, [0, 1]).predict_proba([f"{long}. aaaa aaaa", f"{long}. zzzz zzzz"])
             assert first[0] > second[0]
     assert model.state_.labelled.features.states.diff(dim=0).abs().max() > 1e-4
-    assert len(predictor_of(model).lm.pieces(Query((long,)))) > 1
+    assert len(model.predictor_.lm.pieces(Query((long,)))) > 1

@@ -13,7 +13,6 @@ from sklearn.metrics import roc_auc_score
 from tiny import CODES, coded, words, wrap
 
 from batchicl import AutoBatchICL, BatchICLClassifier, analysis
-from batchicl.auto import predictor_of
 from batchicl.cli import main
 from batchicl.prediction.rules import estimate_log_prior
 
@@ -96,7 +95,7 @@ def test_unlabelled_texts_of_one_class_make_it_likelier():
 
 def test_long_unlabelled_texts_show_the_shares_too_and_doubts_count_them():
     long = [f"{words(n, 40)}. {text}. {words(-n - 1, 40)}" for n, text in enumerate(coded(60, start=300)[0][1::3])]
-    billing, login, shipping = predictor_of(reader().fit(TEXTS, LABELS, unlabelled=long)).log_prior
+    billing, login, shipping = reader().fit(TEXTS, LABELS, unlabelled=long).predictor_.log_prior
     assert login > max(billing, shipping) + 1
     skewed = reader().fit(TEXTS, LABELS, prior={"billing": 1e-9, "login": 1, "shipping": 1e-9})
     assert set(analysis.mislabelled_examples(skewed)["likeliest_label"]) == {"login"}

@@ -13,8 +13,8 @@ from sklearn.model_selection import cross_val_score
 from tiny import CODES, coded_sets, words, wrap
 
 from batchicl import AutoBatchICL, BatchICLClassifier, analysis
+from batchicl.aggregators.probes import Batch, fit_logistic
 from batchicl.aggregators.reader.combiner import best_threshold
-from batchicl.probes.logistic import Batch, fit_logistic
 
 TEXTS, LABELS = coded_sets(24)
 QUERIES, TRUTH = coded_sets(16, start=100)

@@ -17,15 +17,13 @@ from tiny import tagged, tiny_model, wrap
 from training import train
 
 from batchicl import AutoBatchICL, analysis
-from batchicl.aggregators import NearestAggregator, TaggerAggregator
+from batchicl.aggregators import NearestAggregator, TaggerAggregator, probes
 from batchicl.aggregators.tagger import aggregator, boundaries
 from batchicl.aggregators.tagger.probes import tags_of
 from batchicl.aggregators.tagger.windows import latents_of, windows_of
-from batchicl.auto import predictor_of
-from batchicl.probes import ridge
 from batchicl.task.copied import leaves
-from batchicl.task.options import TaskOptions
 from batchicl.task.spans import Span, words
+from batchicl.task.spec import TaskSpec
 from batchicl.task.structured import RECORDS
 from batchicl.task.task import Task
 
@@ -89,7 +87,7 @@ def test_neither_order_nor_other_queries_nor_the_route_matter(model, monkeypatch
 @torch.no_grad()
 def test_a_words_latents_are_those_of_a_plain_pass_at_its_last_token(name):
     model = wrap(tiny_model(name), "auto").fit(TEXTS[:2], SPANS[:2])
-    lm, texts = predictor_of(model).lm, ["Where is Oslo", "Hi"]
+    lm, texts = model.predictor_.lm, ["Where is Oslo", "Hi"]
     ours = latents_of(lm, [windows_of(text, words(text), 512)[0] for text in texts])
     for row, start in ((1, " Where"), (3, " Where is Oslo"), (6, " Hi"), (7, " Hi\n")):
         theirs = slow.run(model.lm, model.tokenizer.encode("Text:") + model.tokenizer.encode(start))[1][
@@ -173,8 +171,8 @@ def test_span_probabilities_equal_a_sum_over_every_tagging():
 def test_leaving_out_a_fold_in_closed_form_equals_refitting():
     torch.manual_seed(0)
     points, targets, folds = torch.randn(9, 4), torch.randn(9, 2), torch.arange(9) % 3
-    dual_coef, kept = ridge.fit_folds(points @ points.T, targets, 0.5, folds, 3), folds != 1
-    refitted = ridge.fit_dual(points[kept] @ points[kept].T, targets[kept], torch.full((6,), 0.5))[0]
+    dual_coef, kept = probes.fit_folds(points @ points.T, targets, 0.5, folds, 3), folds != 1
+    refitted = probes.fit_dual(points[kept] @ points[kept].T, targets[kept], torch.full((6,), 0.5))[0]
     assert_allclose(points.T @ dual_coef[1], points[kept].T @ refitted, atol=1e-4)
 
 
@@ -190,7 +188,7 @@ def test_leaving_out_a_fold_in_closed_form_equals_refitting():
 )
 def test_other_forms_and_units_are_converted(span):
     text = "\N{AIRPLANE DEPARTURE} to Oslo now"
-    assert Task([text], [[span, span]], TaskOptions("spans")).labels == [[{"start": 5, "end": 9, "label": "city"}]]
+    assert Task.parse([text], [[span, span]], TaskSpec("spans")).labels == [[{"start": 5, "end": 9, "label": "city"}]]
 
 
 @pytest.mark.parametrize(
@@ -231,7 +229,7 @@ def test_with_enough_examples_copied_fields_are_tagged_and_nothing_is_generated(
 def parroting(model, answer):
     """An LM that gives an example's answer, whatever the query."""
     tokens = model.tokenizer.encode(json.dumps(answer))
-    fit = predictor_of(model)
+    fit = model.predictor_
     fit.logits = lambda queries: (
         99 * torch.eye(384)[[[*tokens, 0][min(len(query.generated), len(tokens))] for query in queries]]
     )
@@ -278,7 +276,7 @@ def test_a_required_value_that_the_text_lacks_is_no_answer():
 
 def test_a_field_with_a_few_values_is_a_choice_among_them():
     answers = [{"mood": ("glad", "sad")[n % 2], "note": f"n{n}"} for n in range(24)]
-    fit = predictor_of(wrap(aggregator="auto").fit(TEXTS, answers))
+    fit = wrap(aggregator="auto").fit(TEXTS, answers).predictor_
     assert fit.task.schema["properties"] == {
         "mood": {"enum": ["glad", "sad", None]},
         "note": {"type": ["null", "string"]},

@@ -27,8 +27,8 @@ from batchicl.aggregators.reader.views import (
     standard_views,
     view_from,
 )
-from batchicl.format.schema import FORMAT_1_VIEWS
-from batchicl.probes import ngrams
+from batchicl.saved import migrate
+from batchicl.utils import ngrams
 
 FORMAT_1 = Path(__file__).parents[1] / "format_1"
 
@@ -72,8 +72,10 @@ def test_a_new_view_changes_new_readers_and_no_saved_one(monkeypatch, model_fold
 
     monkeypatch.setattr("batchicl.aggregators.reader.views.VIEWS", [Flat, *VIEWS])
     assert_array_equal(wrap(aggregator="reader").fit(TEXTS, LABELS).predict_proba(QUERIES), before)
-    assert ReaderAggregator.from_pretrained(FORMAT_1 / "reader").config.views == FORMAT_1_VIEWS
-    wrap(aggregator=ReaderAggregator()).save_pretrained(tmp_path)
+    assert ReaderAggregator.from_pretrained(FORMAT_1 / "reader").config.views == migrate._FORMAT_1_VIEWS
+    reader = ReaderAggregator()
+    reader.was_saved = True  # or its untrained weights would be refused
+    wrap(aggregator=reader).save_pretrained(tmp_path)
     assert (
         AutoBatchICL.from_pretrained(tmp_path, base_model=model_folder).fit(TEXTS, LABELS).aggregator_.views[0]
         == Flat()

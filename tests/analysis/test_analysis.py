@@ -12,7 +12,6 @@ from batchicl import analysis
 from batchicl.aggregators import Aggregator, BayesAggregator, MeanAggregator, ReaderAggregator
 from batchicl.analysis import shot_counts, spectral
 from batchicl.analysis.bootstrap import resampled_weights
-from batchicl.auto import predictor_of
 from batchicl.cli import main
 from batchicl.protocol import Query
 
@@ -50,7 +49,7 @@ def test_a_class_cannot_lose_its_only_example(tmp_path):
 @torch.no_grad()
 def test_uncertainty_is_that_of_fresh_fits_on_the_resamples(name):
     model = wrap(aggregator=EXACT[name]()).fit(X, Y)
-    fit, ours = predictor_of(model), analysis.uncertainty(model, QUERIES, resamples=3)
+    fit, ours = model.predictor_, analysis.uncertainty(model, QUERIES, resamples=3)
     slow = Aggregator.reweighted(fit.aggregator, fit.lm, fit.state, fit.examples, resampled_weights(fit.examples, 3, 0))
     own = model.predict_proba(QUERIES)
     each = slow([Query((text,)) for text in QUERIES]).softmax(-1).numpy()

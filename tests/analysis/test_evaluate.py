@@ -11,9 +11,9 @@ from tiny import LABELS, QUERIES, TEXTS, tiny_model, tiny_tokenizer, wrap
 
 from batchicl import AutoBatchICL
 from batchicl.aggregators import MeanAggregator
-from batchicl.analysis import Report, TaskSource, evaluate, metrics, shots_needed
+from batchicl.analysis import Report, TaskSource, cells, evaluate, shots_needed
 from batchicl.analysis.baselines import Prompt
-from batchicl.analysis.cells import Cell
+from batchicl.analysis.cells import RunResult
 from batchicl.cli import main
 from batchicl.data.tasks import TaskData
 
@@ -21,12 +21,12 @@ SMALL = {"shots": 2, "draws": 2, "rows": 6}
 
 
 def cell(predictions, truth, method="m", classes=("a", "b", "c"), draw=0):
-    return Cell("t", method, 1, draw, list(classes), truth, predictions, 1.0, 0.1)
+    return RunResult("t", method, 1, draw, list(classes), truth, predictions, 1.0, 0.1)
 
 
 def test_classification_measures():
     probabilities, truth = [[0.75, 0.15, 0.1], [0.72, 0.08, 0.2], [0.2, 0.55, 0.25], [0.0, 0.0, 1.0]], list("abbc")
-    assert metrics.measures(cell(probabilities, truth)) == pytest.approx(
+    assert cells.measures(cell(probabilities, truth)) == pytest.approx(
         {
             "accuracy": 75,
             "macro_f1": 100 * (2 / 3 + 2 / 3 + 1) / 3,
@@ -38,16 +38,16 @@ def test_classification_measures():
 
 
 def test_a_test_label_that_no_example_has_counts_as_wrong():
-    measured = metrics.measures(cell([[1.0, 0.0, 0.0]], ["d"]))
+    measured = cells.measures(cell([[1.0, 0.0, 0.0]], ["d"]))
     assert (measured["accuracy"], measured["brier"]) == (0, 2)
 
 
 def test_generation_measures():
     same = "the cat sat on the mat"
-    assert metrics.measures(cell([same + " "], [same], classes=())) == pytest.approx(
+    assert cells.measures(cell([same + " "], [same], classes=())) == pytest.approx(
         dict.fromkeys(["exact_match", "bleu", "chrf"], 100)
     )
-    measured = metrics.measures(cell([same, "no"], [same, "yes it is"], classes=()))
+    measured = cells.measures(cell([same, "no"], [same, "yes it is"], classes=()))
     assert measured["exact_match"] == 50
     assert 0 < measured["bleu"] < 100
 

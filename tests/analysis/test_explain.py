@@ -7,7 +7,6 @@ from tiny import coded, coded_sets, words, wrap
 
 from batchicl import analysis
 from batchicl.analysis import bootstrap
-from batchicl.auto import predictor_of
 
 TEXTS, LABELS = coded(12)
 
@@ -48,7 +47,7 @@ def test_uncertainty_agrees_with_the_confidence_beside_it():
     model, texts = wrap(aggregator="reader").fit(TEXTS, LABELS), [*coded(3, start=50)[0], "hm", "password courier"]
     found = analysis.uncertainty(model, texts)
     assert_allclose(found["total_entropy"], entr(model.predict_proba(texts)).sum(1), atol=1e-4)
-    fit = predictor_of(model)
+    fit = model.predictor_
     weights = torch.cat([fit.examples.weights[None], bootstrap.resampled_weights(fit.examples, 32, seed=0)])
     with torch.no_grad():
         logits = fit.collect(fit.aggregator.reweighted(fit.lm, fit.state, fit.examples, weights), texts, "").double()

@@ -11,7 +11,7 @@ from tiny import CODES, coded, coded_sets, words
 from batchicl import AutoBatchICL, analysis
 from batchicl.cli import main
 from batchicl.data.columns import example_columns
-from batchicl.data.descriptions import read_descriptions
+from batchicl.data.examples import read_descriptions
 from batchicl.data.labelled import labelled_rows
 from batchicl.data.reading import read_table
 

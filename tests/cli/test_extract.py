@@ -11,13 +11,11 @@ from fastapi.testclient import TestClient
 from tiny import tagged, wrap
 
 from batchicl import AutoBatchICL
-from batchicl.auto import predictor_of
 from batchicl.cli import main
-from batchicl.cli.output import OutputColumns, OutputOptions
 from batchicl.cli.serving.app import application
 from batchicl.data.reading import read_labelled
 from batchicl.data.spans import span_rows
-from batchicl.task.options import TaskOptions
+from batchicl.prediction.output import OutputColumns, OutputOptions
 from batchicl.task.spans import words
 from batchicl.task.task import Task
 
@@ -101,14 +99,14 @@ def test_offsets_that_count_line_ends_or_their_own_end_otherwise(line_end, count
         )
         labels.append(list(spans))
     with nullcontext() if quoted else pytest.warns(UserWarning, match="taking the offsets to"):
-        task = Task(texts, labels, TaskOptions())
+        task = Task.parse(texts, labels)
     for text, spans in zip(texts, task.spans, strict=True):
         assert [text[start:end] for start, end, _ in spans] == ["5%", "11 B", "tonight"]
 
 
 def test_where_both_readings_of_the_ends_fit_the_cause_is_named():
     with pytest.warns(UserWarning, match="stops before a sign, as in '5%'"):
-        task = Task([f"{n}% off" for n in (5, 6, 7)], [[(0, 1, "rate")]] * 3, TaskOptions())
+        task = Task.parse([f"{n}% off" for n in (5, 6, 7)], [[(0, 1, "rate")]] * 3)
     assert task.spans[0] == ((0, 1, 0),)
 
 
@@ -172,7 +170,7 @@ def test_python_the_command_and_the_server_agree(model_folder, tmp_path, capsys)
         assert main(["extract", *flags, f"--output={tmp_path}/out.{suffix}"]) == 0
 
     expected = (model := wrap(aggregator="auto").fit(texts, spans)).extract(queries)
-    client = TestClient(application(OutputColumns(predictor_of(model), OutputOptions()), 9, None))
+    client = TestClient(application(OutputColumns(model, OutputOptions()), 9, None))
     assert [row["spans"] for row in client.post("/extract", json={"texts": queries}).json()["answers"]] == expected
     assert [json.loads(line)["spans"] for line in (tmp_path / "out.jsonl").read_text().splitlines()] == expected
     assert list(map(list, pd.read_parquet(tmp_path / "out.parquet").spans)) == expected

@@ -14,22 +14,21 @@ import pandas as pd
 import pytest
 from fastapi.testclient import TestClient
 from serving import serving
+from tfidf import TfidfPredictor
 from tiny import coded, coded_sets, tagged, words, wrap
 
 from batchicl import AutoBatchICL, analysis
 from batchicl.aggregators.holdout import distinct_rows
 from batchicl.analysis.cross_validation import _features_apart, near_copies
 from batchicl.analysis.estimates import estimate
-from batchicl.auto import predictor_of
 from batchicl.cli import main
 from batchicl.cli.labelling.app import application
 from batchicl.cli.labelling.labels_file import LabelsFile
 from batchicl.cli.labelling.session import Session
-from batchicl.cli.serving.corrections import Corrections
-from batchicl.cli.serving.corrections_file import CorrectionsFile
+from batchicl.cli.serving.corrections import Corrections, CorrectionsFile
 from batchicl.data.labelled import labelled_rows
 from batchicl.data.reading import read_labelled
-from batchicl.task.options import TaskOptions
+from batchicl.prediction.model import Model
 from batchicl.task.task import Task
 
 TEXTS, LABELS = coded(90)
@@ -115,7 +114,7 @@ def test_a_few_rows_are_too_early_to_tell():
 
 
 def test_a_held_out_example_is_read_without_its_near_copy_in_view():
-    fit = predictor_of(wrap(aggregator="reader").fit([*TEXTS[:9], TEXTS[0] + "."], [*LABELS[:9], LABELS[0]]))
+    fit = wrap(aggregator="reader").fit([*TEXTS[:9], TEXTS[0] + "."], [*LABELS[:9], LABELS[0]]).predictor_
     ((example, apart),) = _features_apart(fit, groups := near_copies(fit)).items()
     assert sorted(max(groups, key=len)) == [0, 9]
     fitted = fit.state.labelled.features.states[distinct_rows(fit.examples)[fit.places[example]]]
@@ -253,7 +252,7 @@ def test_added_rows_keep_their_marks(model_folder, tmp_path):
     assert (
         main(["fit", f"--model={tmp_path}/m", f"--examples={tmp_path}/new.csv", "--add", f"--save={tmp_path}/m"]) == 0
     )
-    task = predictor_of(AutoBatchICL.from_pretrained(tmp_path / "m")).task
+    task = AutoBatchICL.from_pretrained(tmp_path / "m").predictor_.task
     assert (len(task), len(task.picked), sorted(task.off_topic)) == (8, 1, [("qq",), ("zz",)])
 
 
@@ -266,7 +265,8 @@ def test_a_last_correction_without_its_line_end_is_kept(tmp_path, count):
 
 
 def corrections_in(path, texts=TEXTS[:9], labels=LABELS[:9]):
-    return Corrections(CorrectionsFile(path, Task(texts, labels, TaskOptions())), len)
+    file = CorrectionsFile(path, Task.parse(texts, labels))
+    return Corrections(file, Model(TfidfPredictor(task=file.read())))
 
 
 def test_a_deleted_example_leaves_the_file_and_stays_deleted(tmp_path):

@@ -13,14 +13,12 @@ from numpy.testing import assert_allclose
 from tiny import LABELS, QUERIES, TEXTS, tiny_model, tiny_tokenizer, wrap
 
 from batchicl.aggregators import ReaderAggregator
-from batchicl.auto import learner_of
-from batchicl.cli import main
-from batchicl.cli.jobs import job
-from batchicl.cli.jobs.journal import Journal
-from batchicl.cli.output import OutputColumns
+from batchicl.cli import jobs, main
+from batchicl.cli.jobs import Journal
+from batchicl.prediction.output import OutputColumns
 
 CHAT = "{% for m in messages %}<|turn|>{{ m.content }}<|end|>{% endfor %}"
-ROWS = 5 * job.PAGE_ROWS - 3
+ROWS = 5 * jobs.PAGE_ROWS - 3
 
 
 @pytest.fixture
@@ -65,7 +63,7 @@ FULL_DISK = OSError(errno.ENOSPC, "No space left on device")
     [
         (OutputColumns, "__call__", 3, KeyboardInterrupt(), 3),
         (Journal, "append", 4, FULL_DISK, 2),
-        (job, "write_table", 1, FULL_DISK, 0),
+        (jobs, "write_table", 1, FULL_DISK, 0),
     ],
 )
 def test_a_broken_job_resumes_where_it_was(command, unbroken, tmp_path, monkeypatch, owner, name, call, error, left):
@@ -74,7 +72,7 @@ def test_a_broken_job_resumes_where_it_was(command, unbroken, tmp_path, monkeypa
         assert main(command) != 0
     assert not (tmp_path / "out.csv").exists()
     with (tmp_path / "out.csv.partial/journal.jsonl").open("a") as journal:
-        journal.write('{"cells": [["torn')
+        journal.write('\n{"answers": [["torn')
     calls = fail_at(monkeypatch, OutputColumns, "__call__", None, None)
     assert main(command) == 0
     assert len(calls) == left
@@ -84,9 +82,7 @@ def test_a_broken_job_resumes_where_it_was(command, unbroken, tmp_path, monkeypa
 
 @pytest.mark.slow
 def test_a_killed_job_resumes(command, unbroken, tmp_path, capsys):
-    stall = (
-        "import time, batchicl.cli.jobs.job as job; job.write_table = lambda path, *_: [path.touch(), time.sleep(600)]"
-    )
+    stall = "import time; from batchicl.cli import jobs; jobs.write_table = lambda p, *_: [p.touch(), time.sleep(600)]"
     code = f"{stall}; from batchicl.cli import main; main({command!r})"
     with subprocess.Popen([sys.executable, "-c", code]) as process:
         while process.poll() is None and not (tmp_path / "out.csv.partial/draft").exists():
@@ -129,9 +125,9 @@ def test_changes_are_noticed(command, tmp_path, model_folder, labelled_file, mon
 
 
 def test_an_input_that_changes_under_a_job_gives_no_output(command, tmp_path, monkeypatch, capsys):
-    write, rows = job.write_table, tmp_path / "input.csv"
+    write, rows = jobs.write_table, tmp_path / "input.csv"
     edited = rows.read_text().replace("late", "early")
-    monkeypatch.setattr(job, "write_table", lambda *arguments: [rows.write_text(edited), write(*arguments)])
+    monkeypatch.setattr(jobs, "write_table", lambda *arguments: [rows.write_text(edited), write(*arguments)])
     assert main(command) == 2
     assert "changed while the job ran" in capsys.readouterr().err
     assert not (tmp_path / "out.csv").exists()
@@ -175,7 +171,7 @@ def test_a_batch_that_runs_out_of_memory_is_tried_smaller(aggregator, error):
     expected = wrap(tiny_model(), aggregator).fit(TEXTS, LABELS).predict_proba(queries)
     model = wrap(with_memory_for(tiny_model(), 150, error), aggregator).fit(TEXTS, LABELS)
     assert_allclose(model.predict_proba(queries), expected, atol=1e-4)
-    assert learner_of(model).engine.backbone.batch_tokens < 768
+    assert model.engine.backbone.batch_tokens < 768
 
 
 @pytest.mark.slow

@@ -17,9 +17,10 @@ from tiny import coded
 
 from batchicl import AutoBatchICL
 from batchicl.cli import main
-from batchicl.cli.output import Answer, Column, OutputColumns, OutputOptions
 from batchicl.cli.serving.app import MAX_BYTES, application
 from batchicl.cli.serving.batcher import Batcher, QueueFullError
+from batchicl.prediction.model import Model
+from batchicl.prediction.output import Answer, Column, OutputColumns, OutputOptions
 
 TEXTS, LABELS = coded(9)
 QUERIES = coded(24, start=100)[0]
@@ -142,7 +143,7 @@ def test_a_large_body_of_the_wrong_type_is_refused_in_little_memory(item, wrap, 
 
 def test_the_version_changes_with_the_examples_and_not_with_their_order():
     def version(texts, labels):
-        output = OutputColumns(TfidfPredictor(texts, labels), OutputOptions())
+        output = OutputColumns(Model(TfidfPredictor(texts, labels)), OutputOptions())
         return TestClient(application(output, 1, None)).get("/health").json()["version"]
 
     assert version(TEXTS, LABELS) == version(TEXTS[::-1], LABELS[::-1]) != version(TEXTS[1:], LABELS[1:])

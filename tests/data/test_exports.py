@@ -8,7 +8,7 @@ from argparse import ArgumentParser
 import pytest
 
 from batchicl.cli import COMMANDS
-from batchicl.cli.models import read_inputs
+from batchicl.cli.inputs import InputFiles
 
 ONE = {"It broke": "refund", "So good": "praise", "Money back": "refund"}
 SEVERAL = {"It broke": ["late", "refund"], "So good": ["praise"], "Money back": ["refund"], "Where": ["late"]}
@@ -22,7 +22,7 @@ def read(tmp_path, model_folder):
         parser.set_defaults(command=command)
         files = ["--examples", str(tmp_path / name), "--input", str(tmp_path / "in.csv"), "--model", str(model_folder)]
         (tmp_path / "in.csv").write_text("text\nHello\n")
-        return read_inputs(parser.parse_args([*files, *flags]))
+        return InputFiles.read(parser.parse_args([*files, *flags]), command)
 
     return inputs
 
@@ -293,7 +293,7 @@ def test_answers_from_columns_keep_their_meaning(read, cells, values):
     content = table(["text", "item", "value"], *([n, "tea", cell] for n, cell in enumerate(cells)))
     inputs = read("a.csv", content, "--label-column=item", "--label-column=value", command="generate")
     assert repr([label.get("value") for label in inputs.task.labels]) == repr(values)
-    assert f"value ({ {str: 'string', bool: 'boolean'}.get(type(values[0]), 'number') })" in inputs.summary
+    assert f"value ({ {str: 'string', bool: 'boolean'}.get(type(values[0]), 'number') })" in inputs.describe()
 
 
 @pytest.mark.parametrize(

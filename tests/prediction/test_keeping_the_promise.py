@@ -10,9 +10,7 @@ import torch
 from tiny import coded, tiny_model, tiny_tokenizer, with_lora, words, wrap
 
 from batchicl import AutoBatchICL
-from batchicl.auto import learner_of, predictor_of, with_learner
 from batchicl.cli import main
-from batchicl.saved.training import Training
 from batchicl.utils.hashing import row_digest
 
 TEXTS, LABELS = coded(9)
@@ -25,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Fitting again", "ignore:These .*
 
 
 def threshold(model):
-    return predictor_of(model).abstention_threshold().threshold
+    return model.predictor_.abstention_threshold().threshold
 
 
 def calibrated(model):
@@ -157,10 +155,9 @@ def test_another_task_has_no_promise_and_an_lm_that_changed_in_place_is_refused(
 
 @pytest.mark.filterwarnings("ignore:Leaving out")
 def test_copies_and_rows_that_were_learned_from_are_no_evidence():
-    base = wrap(aggregator="reader")
-    learner = learner_of(base)
-    trained = Training(rows=frozenset(row_digest([text]) for text in ROWS[:40]))
-    model = with_learner(base, type(learner)(learner.engine, training=trained)).fit(TEXTS, LABELS, off_topic=ROWS[40:])
+    model = wrap(aggregator="reader")
+    model.trained_rows = frozenset(row_digest([text]) for text in ROWS[:40])
+    model.fit(TEXTS, LABELS, off_topic=ROWS[40:])
     respelled = [form(text) for text in TEXTS for form in (str.upper, "{} ".format, "{}!".format)]
     for texts, labels, left in (
         (["one row"] * 49 + ["One  row"], ["login"] * 50, 1),
@@ -170,7 +167,7 @@ def test_copies_and_rows_that_were_learned_from_are_no_evidence():
         with pytest.raises(ValueError, match=f"there are {left}\\."):
             model.calibrate(texts, labels, 0.8)
     with pytest.raises(ValueError, match=r"there are 0\."):
-        base.fit([f"{text}\nSent by the shop" for text in TEXTS], LABELS).calibrate(TEXTS, LABELS, 0.5)
+        model.fit([f"{text}\nSent by the shop" for text in TEXTS], LABELS).calibrate(TEXTS, LABELS, 0.5)
 
 
 def test_switching_the_adapter_off_is_a_change():
@@ -185,7 +182,7 @@ def test_mistakes_that_become_examples_still_count_against_the_promise():
     labels[::4] = ["login" if label == "billing" else "billing" for label in labels[::4]]
     model = wrap(aggregator="reader").fit(*coded(60))
     assert model.calibrate(texts, labels, 0.9) == 0
-    assert predictor_of(model.add_examples(texts[::4], labels[::4])).abstention_threshold().answered < 0.6
+    assert model.add_examples(texts[::4], labels[::4]).predictor_.abstention_threshold().answered < 0.6
     with pytest.warns(UserWarning, match="Leaving out 10"):
         assert model.calibrate(texts, labels, 0.9) == 1  # which is what the rest alone would suggest
 

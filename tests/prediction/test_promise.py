@@ -9,7 +9,7 @@ from scipy.stats import binomtest
 from tiny import coded, wrap
 
 from batchicl import AutoBatchICL
-from batchicl.prediction.abstention import RISK, AbstentionThreshold, rows_needed, why_none
+from batchicl.prediction.calibration import RISK, AbstentionThreshold, rows_needed, why_none
 
 TEXTS, LABELS = coded(12)
 TRAFFIC, TRUTH = coded(60, start=100)

@@ -13,8 +13,7 @@ from tiny import coded, words, wrap
 from batchicl import Student
 from batchicl.cli import main
 from batchicl.student.encoder import count_threads
-from batchicl.student.features import terms_of
-from batchicl.student.linear import fold
+from batchicl.student.linear import fold, terms_of
 from batchicl.utils.disk_cache import DiskCache
 
 
@@ -32,7 +31,7 @@ def test_a_students_tables_do_not_tell_the_words_that_it_saw_from_others(teacher
         tables.append(load_file(tmp_path / "batchicl_student.safetensors"))
     assert all(np.array_equal(tables[0][name], tables[1][name]) for name in tables[0] if ".idf" in name)
     assert {name.split(".")[-1] for name in tables[0]} == {"idf", "coef", "dense"}
-    model = student.predictor.model
+    model = student.predictor_.model
     for part, counts in enumerate(terms_of([(name,) for name in names], model.tokenizer, model.vocabulary)[0]):
         coef = tables[0][f"{part}.coef"].astype(np.float32)
         rows = fold(counts, len(coef))
@@ -56,7 +55,7 @@ except ValueError as error:
     print(error)
 student.push_to_hub("me/told", private=False)
 student.push_to_hub("me/own", include_examples=True)
-print([len(Student.from_pretrained(name).predictor.record.exact_matches) for name in ("me/told", "me/own")])
+print([len(Student.from_pretrained(name).predictor_.record.exact_matches) for name in ("me/told", "me/own")])
 open("a.csv", "w").write("text,label\\\\nhello there,a\\\\ngood bye,b")
 print(main("fit --model {model_folder} --examples a.csv --push me/open --push-examples".split()))"""
     refusal, counts, status = hub.python(code, tmp_path).stdout.splitlines()
@@ -65,7 +64,7 @@ print(main("fit --model {model_folder} --examples a.csv --push me/open --push-ex
 
 def test_a_student_saved_without_its_examples_has_none_of_their_hashes(teacher, tmp_path):
     teacher.distill(coded(30)[0]).save_pretrained(tmp_path, include_examples=False)
-    record = Student.from_pretrained(tmp_path).predictor.record
+    record = Student.from_pretrained(tmp_path).predictor_.record
     assert not record.exact_matches and not record.trained_rows
 
 
@@ -83,7 +82,7 @@ def test_cached_answers_are_of_this_version_and_hold_no_failure(tmp_path, monkey
     model = wrap(aggregator="reader", cache_dir=tmp_path).fit(*coded(9, start=900))
     model.distill(texts := [*coded(30)[0], "x " * 60_000])
     assert "NaN" not in next(tmp_path.rglob("*.jsonl")).read_text()
-    monkeypatch.setattr("batchicl.learner.package_digest", lambda: "later")
+    monkeypatch.setattr("batchicl.lm_predictor.package_digest", lambda: "later")
     model.distill(texts)
     assert len(list(tmp_path.rglob("*.jsonl"))) == 2
 

@@ -11,7 +11,6 @@ from safetensors.torch import load_file
 from tiny import CODES, LABELS, QUERIES, TEXTS, coded, tiny_tokenizer, words
 
 from batchicl import AutoBatchICL
-from batchicl.auto import predictor_of
 from batchicl.wrappers.model import int8
 
 FORMAT_1 = Path(__file__).parents[1] / "format_1"
@@ -47,18 +46,18 @@ def test_a_save_has_what_unlabelled_texts_showed_and_none_of_them(base, tmp_path
 
 def test_the_shares_outlast_a_new_class_and_another_lm(base, tmp_path):
     base.fit(*coded(9), unlabelled=SKEWED).save_pretrained(tmp_path)
-    billing, login, shipping = predictor_of(base).log_prior.tolist()
+    billing, login, shipping = base.predictor_.log_prior.tolist()
     assert login > billing + 1
     grown = AutoBatchICL.from_pretrained(tmp_path).add_examples(["hello"], ["greeting"])
     assert len(AutoBatchICL.from_pretrained(tmp_path, "bayes").examples_) == 9  # the user asked for no prior
-    assert_allclose(predictor_of(grown).log_prior, [billing, 0, login, shipping])
+    assert_allclose(grown.predictor_.log_prior, [billing, 0, login, shipping])
     base.fit(*coded(9), unlabelled=SHIFTED).save_pretrained(tmp_path, include_state=False)
     assert base.state_.head.probes.shift
     assert AutoBatchICL.from_pretrained(tmp_path, "reader").state_.head.probes.shift is None
     assert AutoBatchICL.from_pretrained(tmp_path, base_model=FORMAT_1 / "base").state_.head.probes.shift is None
 
 
-def test_a_format_2_save_keeps_its_self_training(base, tmp_path):
+def test_a_format_2_save_with_unlabelled_texts_answers_as_a_fit_on_them(base, tmp_path):
     texts, labels = [words(n, 2) for n in range(16)], list(range(8)) * 2
     unlabelled = [f"{text} x" for text in texts]
     today = base.fit(texts, labels, unlabelled=unlabelled, prior="balanced").predict_proba(unlabelled)
@@ -70,8 +69,7 @@ def test_a_format_2_save_keeps_its_self_training(base, tmp_path):
         path = tmp_path / f"batchicl_{name}.json"
         path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     loaded = AutoBatchICL.from_pretrained(tmp_path)
-    assert len(loaded.state_.adaptation.pseudo_labelled.features) == 16
-    assert abs(loaded.predict_proba(unlabelled) - today).max() > 0.01
+    assert_allclose(loaded.predict_proba(unlabelled), today, atol=1e-5)
 
 
 def test_the_card_has_no_local_path(model_folder, encoder_folder, tmp_path):

@@ -348,10 +348,12 @@ def places(data, path=()):
 @pytest.mark.parametrize("name", ["batchicl_config.json", "batchicl_examples.json"])
 def test_any_missing_or_mistyped_key_is_named(saved, name):
     path = saved[1] / name
+    config = saved[1] / "batchicl_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"checksums": {}}))
     original = path.read_text()
     for *parents, key in places(json.loads(original)):
         later = "unlabelled_summary", "off_topic", "prior", "calibration", "descriptions", "schema", "training", "state"
-        later += ("subfolder", "sketches", "picked", "default_encoder", "student", "label_order")
+        later += ("subfolder", "sketches", "picked", "default_encoder", "student", "label_order", "columns", "list_labels")
         optional = key in ("written_by", "architecture", *later) or parents == ["settings"]
         for missing in () if key == "written_by" else (False,) if optional else (False, True):
             section = data = json.loads(original)

@@ -8,8 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tiny import coded, tiny_model, tiny_tokenizer, wrap
 
 from batchicl import AutoBatchICL
-from batchicl.aggregators import ReaderAggregator
-from batchicl.probes import ridge
+from batchicl.aggregators import ReaderAggregator, probes
 from batchicl.wrappers import engine
 from batchicl.wrappers.model.backbone import Backbone
 
@@ -118,8 +117,8 @@ def test_a_state_from_before_the_weights_changed_is_not_saved(lm, tmp_path):
 
 
 def test_loading_solves_no_regression_and_a_changed_label_does(saved, tmp_path, monkeypatch):
-    solved, fit_dual = [], ridge.fit_dual
-    monkeypatch.setattr(ridge, "fit_dual", lambda *problem: solved.append(1) or fit_dual(*problem))
+    solved, fit_dual = [], probes.fit_dual
+    monkeypatch.setattr(probes, "fit_dual", lambda *problem: solved.append(1) or fit_dual(*problem))
     loaded = AutoBatchICL.from_pretrained(tmp_path, "reader:zero_shot")
     loaded.save_pretrained(tmp_path)
     solved.clear()

@@ -3,11 +3,10 @@ import pandas as pd
 import pytest
 from tiny import coded, words, wrap
 
-from batchicl.auto import learner_of, predictor_of
-from batchicl.cli import main
-from batchicl.cli.jobs import job, journal
+from batchicl.cli import jobs, main
 from batchicl.lm_predictor import LMPredictor
-from batchicl.student import cascade, distillation
+from batchicl.student import cascade
+from batchicl.student.teacher import Teacher
 
 # The chance that the student agrees, by the rank of its margin from 0 to 1.
 STUDENTS = {
@@ -53,11 +52,11 @@ def command(model_folder, tmp_path, monkeypatch):
 
 
 def test_a_job_keeps_the_agreement_and_resumes(command, monkeypatch, capsys):
-    monkeypatch.setattr(job, "LONG_SECONDS", 0)
+    monkeypatch.setattr(jobs, "LONG_SECONDS", 0)
     assert main(command) == 0 and capsys.readouterr().err.count("--agreement") == 1
-    alone, append, command = pd.read_csv("out.csv"), journal.Journal.append, [*command, "--agreement=0.93"]
+    alone, append, command = pd.read_csv("out.csv"), jobs.Journal.append, [*command, "--agreement=0.93"]
     with monkeypatch.context() as patched:
-        patched.setattr(journal.Journal, "append", lambda self, page: append(self, page) if self.pages < 5 else 1 / 0)
+        patched.setattr(jobs.Journal, "append", lambda self, page: append(self, page) if self.pages < 5 else 1 / 0)
         with pytest.raises(ZeroDivisionError):
             main(command)
     assert main(command) == 0
@@ -88,8 +87,8 @@ def test_bad_flags_are_refused(command, flags, cause, capsys):
 
 def test_a_correction_holds_with_a_student_from_before_it():
     model, (query,) = wrap(aggregator="reader").fit(*coded(9, start=9_000)), coded(1, start=7_000)[0]
-    student = model.distill(coded(90)[0]).predictor
-    teacher = distillation.teacher_of(learner_of(model.add_examples([query], ["login"])), predictor_of(model))
+    student = model.distill(coded(90)[0]).predictor_
+    teacher = Teacher(model.add_examples([query], ["login"]).predictor_)
     both = cascade.Cascade(student, teacher, model._predictor.task.read_texts(coded(60, start=300)[0]), 0.9)
     table = both.predict([query, *coded(1, start=8_000)[0]])
     assert list(table.labels(model.classes_)) == ["login", "billing"] and list(table.answered_by) == ["lm", "student"]

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from batchicl import AutoBatchICL, Student
 from batchicl.cli import main
 from batchicl.lm_predictor import LMPredictor
-from batchicl.student import features, regression
+from batchicl.student import linear, regression
 
 SECRET = "Zyxqwv Plumbingham owes 4417"
 NEW, TRUTH = coded(60, start=5_000)
@@ -56,9 +56,9 @@ def test_answers_depend_on_neither_the_order_of_the_texts_nor_the_batch(teacher,
 def test_hashed_runs_equal_those_of_a_loop():
     texts = ["The cat", "", "the  CAT sat", "日本 🙂", "a"]
     tokenizer = Tokenizer.from_str(tiny_tokenizer().backend_tokenizer.to_str())
-    ((characters, _, _),) = features.terms_of([(text,) for text in texts], tokenizer, 384)
+    ((characters, _, _),) = linear.terms_of([(text,) for text in texts], tokenizer, 384)
     spaced = [f" {' '.join(text.casefold().split())} " for text in texts]
-    runs = [[text[at : at + n] for n in features.CHARACTER_RUNS for at in range(len(text) - n + 1)] for text in spaced]
+    runs = [[text[at : at + n] for n in linear.CHARACTER_RUNS for at in range(len(text) - n + 1)] for text in spaced]
     slow = [[sum(map(first.count, second)) for second in runs] for first in runs]
     assert (characters @ characters.T).toarray().tolist() == slow
 

@@ -6,7 +6,6 @@ import pytest
 from batchicl.prediction.extraction import Extractor
 from batchicl.prediction.predictions import Predictions
 from batchicl.task.numbers import Notation, number_of
-from batchicl.task.options import TaskOptions
 from batchicl.task.spans import Span
 from batchicl.task.task import Task
 
@@ -39,7 +38,7 @@ WRITTEN = {
 def extractor(marked, texts=None, answers=None):
     """Its tagger marks these parts of a text, for the first field."""
     texts = texts or [f"Total {n}.50 paid" for n in range(10, 24)]
-    task = Task(texts, answers or [{"total": n + 0.5} for n in range(10, 24)], TaskOptions())
+    task = Task.parse(texts, answers or [{"total": n + 0.5} for n in range(10, 24)])
 
     def tag(texts):
         return [[(Span(text.index(part), text.index(part) + len(part), 0), 0.8) for part in marked] for text in texts]

@@ -16,11 +16,10 @@ from tiny import QUERIES, TEXTS, VOCABULARY, tiny_tokenizer, wrap
 
 from batchicl import AutoBatchICL
 from batchicl.aggregators import Aggregator
-from batchicl.analysis.cells import Cell
-from batchicl.analysis.metrics import measures
+from batchicl.analysis.cells import RunResult, measures
 from batchicl.cli import main
-from batchicl.data.answered import answered_rows
 from batchicl.data.columns import example_columns
+from batchicl.data.labelled import answered_rows
 from batchicl.data.reading import read_table
 from batchicl.task import structured
 
@@ -80,10 +79,10 @@ def test_an_inferred_schema_ignores_order_is_saved_and_grows(model_folder, tmp_p
 
 @given(st.lists(st.dictionaries(st.sampled_from("abc"), VALUES), min_size=1, max_size=4))
 def test_the_examples_fit_what_is_inferred_from_them(objects):
-    schema = structured.inferred(objects)
-    assert json.dumps(schema) == json.dumps(structured.inferred(objects[::-1]))
-    assert structured.settled(objects, schema) == schema
-    assert [json.loads(structured.written(value, schema)) for value in objects] == objects
+    schema = structured.infer_schema(objects)
+    assert json.dumps(schema) == json.dumps(structured.infer_schema(objects[::-1]))
+    assert structured.resolve_schema(objects, schema) == schema
+    assert [json.loads(structured.serialise(value, schema)) for value in objects] == objects
 
 
 def test_a_number_may_have_decimals_and_any_field_may_be_null_or_filled():
@@ -147,7 +146,7 @@ def test_without_the_extra_the_error_names_it(monkeypatch):
 
 def test_fields_are_scored_whatever_their_order():
     truth, given = ['{"a": 1, "b": 2}'] * 3, ['{"b":2,"a":1}', '{"a": 1, "c": 2}', '{"a": 1']
-    found = measures(Cell("", "", 0, 0, [], truth, given, 0, 0))
+    found = measures(RunResult("", "", 0, 0, [], truth, given, 0, 0))
     assert [found[name] for name in ("exact_match", "field_f1", "valid")] == pytest.approx([100 / 3, 60, 200 / 3])
 
 

@@ -16,14 +16,13 @@ from training import train
 from batchicl import AutoBatchICL, analysis
 from batchicl.aggregators import NearestAggregator
 from batchicl.aggregators.reader.head import AdapterBlend
-from batchicl.auto import predictor_of
 from batchicl.cli import main
 from batchicl.data.tasks import Rows, TaskData
 from batchicl.protocol import Query
 from batchicl.task.kinds import KINDS
 from batchicl.train.one_task import with_held_out
-from batchicl.train.outcome import improved
-from batchicl.train.through_lm.rows import _Shuffled
+from batchicl.train.outcome import has_improved
+from batchicl.train.through_lm.data import _Shuffled
 from batchicl.wrappers.training import answer_losses, cue_scores
 
 TEXTS, LABELS = coded(48)
@@ -80,7 +79,7 @@ def test_the_result_keeps_the_invariants_and_takes_a_new_class(trained, tmp_path
 
 
 def test_a_new_class_keeps_the_readers_probability():
-    record = {"biases": [["a", 1.0], ["b", 0.0]], "reader": 0.3, "own": 0.9, "threshold": None}
+    record = {"biases": [["a", 1.0], ["b", 0.0]], "reader": 0.3, "lm": 0.9, "threshold": None}
     reader, own = torch.randn(5, 3), torch.randn(5, 2, 3)
     joined = AdapterBlend.of(record, ["a", "new", "b"], torch.zeros(2))(reader, own).softmax(1)
     torch.testing.assert_close(joined[:, 1], reader.softmax(1)[:, 1])
@@ -147,7 +146,7 @@ def test_a_saved_start_keeps_its_label_names_and_the_input_is_never_overwritten(
     rows = write(tmp_path / "model_examples.jsonl", [{"text": text, "id": text} for text in TEXTS], numbers)
     settings = {"model.start_from": str(tmp_path / "start"), "model.base_model": str(model_folder), "data.file": rows}
     assert train("lora", tmp_path, **settings, **{"data.episodes": 1}, keep="last") == 0
-    assert predictor_of(load(tmp_path).fit(TEXTS, numbers)).task.wordings == tuple(CODES)
+    assert load(tmp_path).fit(TEXTS, numbers).predictor_.task.wordings == tuple(CODES)
     assert "id" in pd.read_json(rows, lines=True)
 
 
@@ -213,11 +212,11 @@ def test_an_epoch_has_each_row_once_in_steps_of_about_equal_size():
 @torch.no_grad()
 def test_the_training_passes_give_what_prediction_gives(name):
     model = wrap(tiny_model(name), "reader").fit(TEXTS[:3], LABELS[:3])
-    lm, queries = predictor_of(model).lm, [Query((text,)) for text in QUERIES[:3]]
+    lm, queries = model.predictor_.lm, [Query((text,)) for text in QUERIES[:3]]
     expected = lm.run(queries, context="zero_shot", score="at_cue").scores
     torch.testing.assert_close(cue_scores(lm, queries), expected, atol=1e-4, rtol=0)
 
-    fit = predictor_of(model.with_aggregator(NearestAggregator(shots=2)).fit(TEXTS[:3], LABELS[:3], kind="generation"))
+    fit = model.with_aggregator(NearestAggregator(shots=2)).fit(TEXTS[:3], LABELS[:3], kind="generation").predictor_
     answers, slow = fit.lm.prompter.answers.ended(["a b", "login", "c"]), 0
     for query, answer in zip(queries, answers, strict=True):
         for at, token in enumerate(answer):
@@ -257,7 +256,7 @@ def test_a_run_replaces_only_its_own_model(model_folder, tmp_path, capsys):
 )
 def test_new_weights_must_do_better_than_chance_and_no_worse_by_either_measure(loss_gains, accuracy_gains, is_kept):
     before = {"log loss": np.ones(4), "accuracy": np.zeros(4)}
-    assert improved(before, {"log loss": 1 - np.array(loss_gains), "accuracy": np.array(accuracy_gains)}) == is_kept
+    assert has_improved(before, {"log loss": 1 - np.array(loss_gains), "accuracy": np.array(accuracy_gains)}) == is_kept
 
 
 @pytest.mark.parametrize("config", ["lora", "finetune"])

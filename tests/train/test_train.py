@@ -17,8 +17,7 @@ from batchicl.data.tasks import TaskData, TaskSource
 from batchicl.protocol import Query
 from batchicl.train.on_latents import banks
 from batchicl.train.on_latents.episodes import Episode, sample_episode
-from batchicl.train.on_latents.fixed_weights import best_fixed_weights
-from batchicl.train.on_latents.module import ReaderModule
+from batchicl.train.on_latents.module import ReaderModule, best_fixed_weights
 from batchicl.train.on_latents.synthetic import synthetic_bank
 
 READER = ReaderAggregator.from_pretrained()
@@ -189,7 +188,7 @@ def test_frozen_training_gives_the_logits_that_prediction_gives(count):
 @pytest.mark.parametrize("setting", [{"model.options": {"width": "wide"}}, {"model.options": {"speed": 1}}])
 def test_a_bad_option_is_no_traceback(finetune, setting, capsys):
     assert finetune(**setting) == 2
-    assert capsys.readouterr().err.startswith("error:")
+    assert "error: A setting of the model is wrong" in capsys.readouterr().err
 
 
 def test_training_for_pairs_leaves_the_answers_to_single_texts_as_they_were():

@@ -12,7 +12,7 @@ from training import arguments, train
 from batchicl import AutoBatchICL
 from batchicl.train.through_lm.data import TextEpisodes
 from batchicl.train.through_lm.module import LMModule
-from batchicl.wrappers.routes.keyvalues import Span, Store
+from batchicl.wrappers.routes.keyvalues import Store, Stretch
 
 LORA = {"r": 2, "target_modules": ["q_proj", "v_proj"]}
 # A callback that notes each rank's episodes, and can kill the run.
@@ -95,11 +95,11 @@ def test_gradients_reach_the_adapter_through_the_examples_caches(settings, aggre
 
     def detached(span):
         layers = {layer: (k.detach(), v.detach()) for layer, (k, v) in span.store.layers.items()}
-        return Span(Store(layers, span.store.size), span.slots, span.position)
+        return Stretch(Store(layers, span.store.size), span.slots, span.position)
 
     uncached = gradient("plain")
     assert (gradient("packed") - uncached).norm() < 1e-3 * uncached.norm()
-    monkeypatch.setattr(Span, "detached_from_batch", detached)
+    monkeypatch.setattr(Stretch, "detached_from_batch", detached)
     assert (gradient("packed") - uncached).norm() > 0.05 * uncached.norm()
 
 

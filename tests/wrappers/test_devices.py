@@ -12,7 +12,6 @@ from numpy.testing import assert_array_equal
 from tiny import LABELS, QUERIES, TEXTS, tiny_model, wrap
 from torch.utils import backend_registration
 
-from batchicl.auto import learner_of
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.routes.packed import PackedRoute
 from batchicl.wrappers.routes.packing import PackedBatch, PackedSequence
@@ -71,7 +70,7 @@ def test_a_lack_of_memory_in_a_trial_does_not_demote_the_route(monkeypatch, erro
 
     monkeypatch.setattr(PackedRoute, "run", failing_once)
     model = wrap().fit(TEXTS[:2], LABELS[:2])
-    assert (errors, model.route, learner_of(model).engine.segmented) == ([], "packed", True)
+    assert (errors, model.route, model.engine.segmented) == ([], "packed", True)
 
 
 @pytest.mark.parametrize("route", ["packed", "cached", "plain"])

@@ -11,7 +11,7 @@ from tiny import LABELS, QUERIES, TEXTS, coded, tiny_model, with_lora, wrap
 from torch.nn.functional import linear, scaled_dot_product_attention
 
 from batchicl import AutoBatchICL
-from batchicl.probes.ridge import fit_dual, fit_primal
+from batchicl.aggregators.probes import fit_dual, fit_primal
 from batchicl.wrappers.model.int8 import Int8Linear
 from batchicl.wrappers.routes import kernels
 

@@ -14,9 +14,9 @@ from sentence_transformers import SentenceTransformer
 from tiny import LABELS, QUERIES, TEXTS, tiny_model, tiny_tokenizer, wrap
 from training import train
 
-from batchicl.auto import AutoBatchICL, learner_of
-from batchicl.format.location import Location
+from batchicl.auto import AutoBatchICL
 from batchicl.train.through_lm.adapter import AdapterModule
+from batchicl.utils.location import Location
 from batchicl.wrappers.model import int8
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.model.encoder import SentenceEncoder
@@ -120,7 +120,7 @@ def test_soft_capping_makes_the_attention_kernel_part_of_a_models_identity():
     def identities(name):
         models = [tiny_model(name), tiny_model(name)]
         models[0].config._attn_implementation_internal, models[1].config._attn_implementation_internal = "eager", "sdpa"
-        return {json.dumps(learner_of(wrap(model)).identity()) for model in models}
+        return {json.dumps(wrap(model).engine.identity()) for model in models}
 
     assert (len(identities("gemma2")), len(identities("llama"))) == (2, 1)
 

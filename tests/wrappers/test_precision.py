@@ -17,7 +17,6 @@ from training import train
 
 from batchicl import AutoBatchICL, analysis
 from batchicl.aggregators import MeanAggregator
-from batchicl.auto import learner_of
 
 AGGREGATORS = ["mean", "bayes", "attention", "reader"]
 PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.bmm, torch.ops.aten.addmm, torch.ops.aten.mv, torch.ops.aten.dot)
@@ -56,7 +55,7 @@ def test_a_callers_autocast_reaches_only_the_lm(name):
             analysis.layer_sweep(model, QUERIES[:1], ["a"], [1]), model.latents(QUERIES[:1])
         assert torch.is_autocast_enabled("cpu")
     assert (torch.bfloat16 in products.of_lm, products.others) == (True, {torch.float32})
-    assert (model.route, learner_of(model).engine.segmented) == ("packed", True)
+    assert (model.route, model.engine.segmented) == ("packed", True)
     assert abs(model.predict_proba(QUERIES) - inside).mean() < 0.05
 
 

@@ -5,7 +5,6 @@ import torch
 from numpy.testing import assert_allclose
 from tiny import LABELS, QUERIES, TEXTS, tiny_model, wrap
 
-from batchicl.auto import learner_of
 from batchicl.wrappers.routes import segments
 from batchicl.wrappers.routes.route import batches_in_order
 
@@ -16,8 +15,8 @@ def test_segments_of_any_length_equal_the_dense_mask(monkeypatch, aggregator, le
     monkeypatch.setattr(segments, "SEGMENT_TOKENS", length)
     monkeypatch.setattr(segments, "MAX_FOLDED_TOKENS", folded)
     fast, dense = wrap(aggregator=aggregator), wrap(aggregator=aggregator)
-    learner_of(dense).engine.segmented = False
-    assert learner_of(fast).engine.segmented
+    dense.engine.segmented = False
+    assert fast.engine.segmented
     assert_allclose(*(model.fit(TEXTS, LABELS).predict_proba(QUERIES) for model in (fast, dense)), atol=1e-4)
 
 
@@ -47,7 +46,7 @@ def test_a_model_that_attends_in_its_own_way_keeps_the_dense_mask(monkeypatch, f
 
     monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._global_mapping, "sdpa", attend)
     model = wrap(tiny_model())
-    assert (model.route, learner_of(model).engine.segmented) == ("packed", False)
+    assert (model.route, model.engine.segmented) == ("packed", False)
 
 
 def test_batches_are_in_order_within_budget_and_about_equal():

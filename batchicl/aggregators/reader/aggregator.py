@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import chain
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from batchicl.aggregators.base import Aggregator, Reweighted
+from batchicl.aggregators.base import Aggregator, Reweighted, build_aggregator, register
 from batchicl.aggregators.holdout import distinct_rows, without_copies
 from batchicl.aggregators.reader.features import Features, Featuriser, LabelledFeatures
 from batchicl.aggregators.reader.head import AdapterBlend, BlendRecord, Head
@@ -19,25 +19,27 @@ from batchicl.aggregators.reader.network import ReaderNetwork
 from batchicl.aggregators.reader.ood import OODScorer
 from batchicl.aggregators.reader.ordinal import OrdinalScale
 from batchicl.aggregators.reader.relevance import LatentPassageSelector
-from batchicl.aggregators.reader.shift import Adaptation
+from batchicl.aggregators.reader.shift import estimate_shift
 from batchicl.aggregators.reader.views import Recall, View, standard_views, view_from
-from batchicl.aggregators.registry import register
-from batchicl.format.folder import WEIGHTS, read_json
-from batchicl.format.location import CONFIG
-from batchicl.format.schema import FORMAT_1_VIEWS, validated
 from batchicl.prediction.passages import PassageSelector
 from batchicl.prediction.predictions import Scores
 from batchicl.protocol import LM, Assessment, Context, Examples, Query
-from batchicl.task.limits import check_size
+from batchicl.task.inputs import check_size
 from batchicl.task.template import Fields
 from batchicl.task.unlabelled import first_new, to_read
 from batchicl.utils.hashing import digest_of
+from batchicl.utils.location import CONFIG, WEIGHTS
+from batchicl.utils.records import read_json, validate
 
 SHIPPED = Path(__file__).with_name("weights")
 MAX_OFF_TOPIC = 500
 # With more weightings than this, each is fitted again for every chunk of queries, which bounds memory.
 MAX_KEPT_HEADS = 64
-_SIZES = ("width", "layers", "heads", "trust_width", "views")
+
+
+def _shipped_sizes() -> dict[str, Any]:
+    options = read_json(SHIPPED / CONFIG)["aggregator"]["options"]
+    return {name: options[name] for name in ("width", "layers", "heads", "trust_width", "views")}
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class ReaderConfig:
     scope_bias: float = 3.5
     """Platt scaling of the scope's log-odds, to traffic of which little is off topic. Chosen on tuning tasks, for the
     calibration of `confidence`."""
-    taught: dict[str, Any] | None = field(default=None, repr=False)
+    adapter_blend: dict[str, Any] | None = field(default=None, repr=False)
     """Set by training an adapter: how its label scores are blended with the reader's logits."""
     views: list[dict[str, Any]] = field(default_factory=standard_views, repr=False)
     """What the weights were trained on: each view's name, version and options."""
@@ -76,8 +78,8 @@ class ReaderConfig:
             raise ValueError(f"context must be one of {choices}, not {self.context!r}.")
         if self.prior not in ("balanced", "examples"):
             raise ValueError(f"The reader's own prior is 'balanced' or 'examples', not {self.prior!r}.")
-        if self.taught is not None:
-            validated(BlendRecord, self.taught, "The reader's option 'taught'")
+        if self.adapter_blend is not None:
+            validate(BlendRecord, self.adapter_blend, "The reader's option 'adapter_blend'")
         if self.context_tokens is not None and self.context_tokens < 0:
             raise ValueError(f"context_tokens must not be negative, but is {self.context_tokens}.")
 
@@ -93,7 +95,6 @@ class ReaderState:
     rows: list[int]
     """Where each example is among the distinct ones."""
     passages: LatentPassageSelector | None
-    adaptation: Adaptation
     off_topic: Features | None
 
     @property
@@ -119,24 +120,21 @@ class ReaderAggregator(Aggregator):
     kinds = ("classification", "multi_label")
     extras = ("descriptions", "off_topic")
     contexts = ("parallel", "zero_shot", "one_shot")
-    portable = calibrated = uses_encoder = prefers_plain_prompts = True
-    earlier_options: ClassVar[dict[str, Any]] = {
-        "views": FORMAT_1_VIEWS,
-        "trust_width": 0,
-        "passages": False,
-        "exact_matches": False,
-        "ordered_numbers": False,
-        "scope_scale": 1.0,
-        "scope_bias": 0.0,
-    }
+    portable = calibrated = reads_whole_texts = uses_encoder = prefers_plain_prompts = True
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
+        self.uses_passages = self.config.passages
+        self.uses_exact_matches = self.config.exact_matches
+        self.prior = "examples" if self.config.prior == "examples" else None
         self.views = list(map(view_from, self.config.views))
         self.network = self._new_network()
-        shipped = read_json(SHIPPED / CONFIG)["aggregator"]["options"]
-        if all(getattr(self.config, name) == shipped[name] for name in _SIZES):
+        if all(getattr(self.config, name) == size for name, size in _shipped_sizes().items()):
             self.load_state_dict(load_file(SHIPPED / WEIGHTS))
+
+    @classmethod
+    def default(cls) -> Self:
+        return build_aggregator(cls, _shipped_sizes()).eval()
 
     @classmethod
     def untrained(cls, **options: Any) -> Self:
@@ -148,39 +146,17 @@ class ReaderAggregator(Aggregator):
     def is_trained(self) -> bool:
         return bool(self.network.view_weights.weight.any())
 
-    @property
-    def reads_whole_texts(self) -> bool:
-        return True
-
-    @property
-    def uses_passages(self) -> bool:
-        return self.config.passages
-
-    @property
-    def uses_exact_matches(self) -> bool:
-        return self.config.exact_matches
-
-    @property
-    def prior(self) -> Literal["examples"] | None:
-        return "examples" if self.config.prior == "examples" else None
-
-    @classmethod
-    def default(cls) -> Self:
-        return cls.from_pretrained(SHIPPED)
-
     def fit(self, lm: LM, examples: Examples) -> ReaderState:
         check_size(len(examples), len(examples.class_queries))
         featuriser = Featuriser.choose(lm, examples, self._context(lm), self.config.context_tokens)
         labelled = self._labelled(lm, featuriser, examples)
         head, loo_scores = Head.fit(self.views, self.network, labelled, _recall(lm, featuriser, labelled))
         passages = LatentPassageSelector(lm, featuriser, head, labelled.features) if self.config.passages else None
-        adaptation = _adaptation(lm, featuriser, head, labelled, passages, examples)
-        blend = AdapterBlend.of(self.config.taught, examples.wordings, labelled.targets)
-        head = replace(adaptation.applied(head, self.views, labelled), blend=blend)
+        shift = _find_shift(lm, featuriser, head, labelled, passages, examples)
+        blend = AdapterBlend.of(self.config.adapter_blend, examples.wordings, labelled.targets)
+        head = head.adapted(shift, blend)
         off_topic = _off_topic(lm, featuriser, passages, examples)
-        return ReaderState(
-            featuriser, head, labelled, loo_scores, distinct_rows(examples), passages, adaptation, off_topic
-        )
+        return ReaderState(featuriser, head, labelled, loo_scores, distinct_rows(examples), passages, off_topic)
 
     def fit_head(self, labelled: LabelledFeatures) -> tuple[Head, Tensor]:
         """`Head.fit` with this reader's views and weights."""
@@ -190,7 +166,8 @@ class ReaderAggregator(Aggregator):
         return state.head.logits(self.features(lm, state, queries))
 
     def assess(self, lm: LM, state: ReaderState, queries: Sequence[Query]) -> Assessment:
-        features, probes = self.features(lm, state, queries), state.head.probes
+        features = self.features(lm, state, queries)
+        probes = state.head.probes
         logits = state.head.logits(features, scores := probes.score(features))
         if probes.multilabel:
             scope = 1 - (-logits).sigmoid().prod(1)
@@ -216,8 +193,7 @@ class ReaderAggregator(Aggregator):
         def refit(index: int) -> Head:
             rows, merged = without_copies(replace(examples, weights=weights[index]))
             labelled = state.labelled.take([state.rows[row] for row in rows])._replace(weights=merged)
-            head = state.adaptation.applied(self.fit_head(labelled)[0], self.views, labelled)
-            return replace(head, blend=state.head.blend)
+            return self.fit_head(labelled)[0].adapted(state.head.probes.shift, state.head.blend)
 
         def logits(queries: Sequence[Query]) -> Tensor:
             features = self.features(lm, state, queries)
@@ -229,7 +205,9 @@ class ReaderAggregator(Aggregator):
         return state.passages
 
     def summarise_unlabelled(self, state: ReaderState) -> dict[str, Tensor]:
-        return state.adaptation.summary()
+        """Means over the texts, from which none of them can be recovered."""
+        shift = state.head.probes.shift
+        return {f"shift.{number}": part for number, part in enumerate(shift.tensors if shift else ())}
 
     def threshold(self, state: ReaderState) -> float:
         return state.head.threshold
@@ -244,11 +222,9 @@ class ReaderAggregator(Aggregator):
         rows, weights = without_copies(examples)
         if len(examples.targets[rows].unique()) < len(examples.targets.unique()):
             raise ValueError("Every class needs an example with a weight above 0.")
-        wordings, features = (
-            featuriser.of_queries(lm, examples.class_queries),
-            featuriser.of_examples(lm, examples, rows),
-        )
-        if features.has_embeddings and self.config.views == FORMAT_1_VIEWS:
+        wordings = featuriser.of_queries(lm, examples.class_queries)
+        features = featuriser.of_examples(lm, examples, rows)
+        if features.has_embeddings and "encoder" not in str(self.config.views):
             lm.warn_once("This saved reader makes no use of an encoder. For one that does, pass aggregator='reader'.")
         targets = examples.targets if examples.label_sets is None else examples.label_sets
         scale = None
@@ -275,32 +251,33 @@ def _recall(lm: LM, featuriser: Featuriser, labelled: LabelledFeatures) -> Recal
     texts = labelled.features.texts, labelled.wordings.texts
     problem = digest_of(featuriser.key(lm), texts, labelled.targets.tolist(), labelled.weights.tolist())
 
-    def recalled(view: View, solve: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
-        rows = lm.recalled([[problem, repr(view), view.version]], lambda _: [part[None] for part in solve()])
+    def cached(view: View, solve: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
+        rows = lm.cached([[problem, repr(view), view.version]], lambda _: [part[None] for part in solve()])
         return [part[0] for part in rows]
 
-    return recalled
+    return cached
 
 
-def _adaptation(
+def _find_shift(
     lm: LM,
     featuriser: Featuriser,
     head: Head,
     labelled: LabelledFeatures,
     passages: PassageSelector | None,
     examples: Examples,
-) -> Adaptation:
+) -> Features | None:
     """From the unlabelled texts, or from what a save kept of them."""
     unlabelled, taken = ([query.fields for query in part] for part in (examples.unlabelled, examples.queries))
-    if not (texts := to_read(unlabelled, taken, len(labelled.wordings) * examples.self_training)):
-        return Adaptation.restore(examples.unlabelled_summary)
+    if not (texts := to_read(unlabelled, taken)):
+        parts = [part for name, part in sorted(examples.unlabelled_summary.items()) if name.startswith("shift.")]
+        return Features([()], *parts) if parts else None
 
     def score(parts: Sequence[Fields]) -> Scores:
         return Scores(head.logits(featuriser.of_texts(lm, parts)).detach().cpu().numpy())
 
     with lm.caching():  # which keeps their features out of any save
         features = featuriser.of_texts(lm, passages.best(texts, score) if passages else texts)
-    return Adaptation.fit(head, labelled, features, examples)
+    return estimate_shift(head.probes, labelled, features)
 
 
 def _off_topic(lm: LM, featuriser: Featuriser, passages: PassageSelector | None, examples: Examples) -> Features | None:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from batchicl.aggregators.holdout import shares
+from batchicl.aggregators.probes import Batch, fit_logistic
 from batchicl.aggregators.reader.network import ReaderNetwork, SupportKV
 from batchicl.aggregators.reader.views import View
-from batchicl.probes.logistic import Batch, fit_logistic
 
 # With fewer examples than the least, the networks decide alone. The regressions read no more than the most.
 MIN_EXAMPLES, MAX_EXAMPLES = 50, 1_000
@@ -86,7 +86,8 @@ def best_threshold(probabilities: Tensor, truth: Tensor, counts: Tensor) -> floa
     That is far steadier than the place of the peak among a few examples.
     """
     order = probabilities.argsort(descending=True, stable=True)
-    right, given = (counts * truth)[order].cumsum(0), counts[order].cumsum(0)
+    right = (counts * truth)[order].cumsum(0)
+    given = counts[order].cumsum(0)
     return float((right / (given + right[-1])).max().clamp(LOWEST_THRESHOLD, HIGHEST_THRESHOLD))
 
 
@@ -94,8 +95,10 @@ def _multilabel_weights(
     views: Sequence[View], loo_scores: Tensor, label_sets: Tensor, weights: Tensor
 ) -> tuple[Tensor, Tensor, float]:
     """The views' weights, each label's intercept, and the threshold."""
-    truth, total = label_sets.to(weights), weights.sum()
-    counts, weights = weights @ truth, weights[:, None]
+    truth = label_sets.to(weights)
+    total = weights.sum()
+    counts = weights @ truth
+    weights = weights[:, None]
     frequency = ((counts - weights * truth + 0.5) / (total - weights + 1)).logit()  # [examples, classes], left out
     inputs = torch.cat([loo_scores, torch.stack([frequency, torch.ones_like(frequency)], -1)], -1)
     inputs, truth, weights = (part[:MAX_EXAMPLES].flatten(0, 1) for part in (inputs, truth, weights.expand_as(truth)))

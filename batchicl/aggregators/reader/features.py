@@ -30,12 +30,12 @@ def at_cue(*bands: int) -> list[int]:
     return list(bands)
 
 
-def averaged(*bands: int) -> list[int]:
+def over_text(*bands: int) -> list[int]:
     return [BANDS + 1 + band for band in bands]
 
 
-BROAD = at_cue(5, 6, 6, 7, 7) + averaged(2, 4, 6, 7)
-LOWER = at_cue(3, 4, 5, 5) + averaged(1, 2, 3, 4)
+BROAD = at_cue(5, 6, 6, 7, 7) + over_text(2, 4, 6, 7)
+LOWER = at_cue(3, 4, 5, 5) + over_text(1, 2, 3, 4)
 
 
 @dataclass(frozen=True)
@@ -113,9 +113,11 @@ class Featuriser:
     def choose(cls, lm: LM, examples: Examples, context: Context, max_tokens: int | None = None) -> "Featuriser":
         """A class-balanced choice of distinct examples, which does not depend on their order."""
         shown: list[int] = []
-        seen, tokens = set(), 0
+        seen = set()
+        tokens = 0
         usual, most = (USUAL_TOKENS, MOST_TOKENS) if max_tokens is None else (max_tokens, max_tokens)
-        text_ids, targets = examples.text_ids.tolist(), examples.targets.tolist()
+        text_ids = examples.text_ids.tolist()
+        targets = examples.targets.tolist()
         for index in balanced_turns(examples) if context != "zero_shot" else ():
             if (text_ids[index], targets[index]) in seen:
                 continue
@@ -129,7 +131,8 @@ class Featuriser:
             seen.add((text_ids[index], targets[index]))
             shown.append(index)
         if context == "one_shot" and len({text_ids[index] for index in shown}) < 2:
-            context, shown = "zero_shot", []  # an example would have no other to stand behind
+            context = "zero_shot"
+            shown = []  # an example would have no other to stand behind
         lm.encode(context, shown)
         return cls(context, shown, examples.targets[shown])
 
@@ -151,7 +154,7 @@ class Featuriser:
         flat = [piece for parts in pieces for piece in parts]
         owners = [row for row, parts in enumerate(pieces) for _ in parts]
         features = Features.join(
-            [self._recalled(lm, flat[at], exclude[owners[at]]) for at in chunks(len(flat), self.passes)]
+            [self._cached_rows(lm, flat[at], exclude[owners[at]]) for at in chunks(len(flat), self.passes)]
         )
         if len(flat) == len(queries):
             return features
@@ -170,12 +173,13 @@ class Featuriser:
             exclude = torch.where(wider.all(1, keepdim=True), exclude, wider)
         return self.of_queries(lm, [examples.queries[index] for index in indices], exclude)
 
-    def _recalled(self, lm: LM, queries: Sequence[Query], exclude: Tensor) -> Features:
-        context, unseen = self.key(lm), exclude.cpu().numpy()
+    def _cached_rows(self, lm: LM, queries: Sequence[Query], exclude: Tensor) -> Features:
+        context = self.key(lm)
+        unseen = exclude.cpu().numpy()
         keys = [
             [context, query.fields, mask.nonzero()[0].tolist()] for query, mask in zip(queries, unseen, strict=True)
         ]
-        tensors = lm.recalled(keys, lambda rows: self._run(lm, [queries[row] for row in rows], exclude[rows]).tensors)
+        tensors = lm.cached(keys, lambda rows: self._run(lm, [queries[row] for row in rows], exclude[rows]).tensors)
         return Features([query.fields for query in queries], *tensors)
 
     def _run(self, lm: LM, queries: Sequence[Query], exclude: Tensor) -> Features:
@@ -188,7 +192,8 @@ class Featuriser:
         units = normalize(latents, dim=-1)  # [queries, blocks, poolings, hidden]
         edges = [band * lm.depth // BANDS for band in range(BANDS + 1)]
         bands = [units[:, start : max(end, start + 1)].mean(1) for start, end in pairwise(edges)]
-        states, texts = torch.stack([*bands, units[:, -1]], 2), [query.fields for query in queries]
+        states = torch.stack([*bands, units[:, -1]], 2)
+        texts = [query.fields for query in queries]
         parts = [part for text in texts for part in (("\n".join(text), *text) if len(text) > 1 else text)]
         embeddings = lm.embed(parts).unflatten(0, (len(texts), -1))
         return Features(texts, states[:, :2], label_scores, states[:, 2:], embeddings)

@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from batchicl.aggregators.probes import Scaler
 from batchicl.aggregators.reader.combiner import ViewCombiner
 from batchicl.aggregators.reader.features import BROAD, Features, LabelledFeatures
 from batchicl.aggregators.reader.network import ReaderNetwork
 from batchicl.aggregators.reader.ordinal import OrdinalScale
 from batchicl.aggregators.reader.views import Recall, ScaledFeatures, SupportSet, View, afresh
-from batchicl.probes.scaler import Scaler
 
 # Floors that keep identical examples from turning rounding noise into features.
 _MIN_VARIANCE, _MIN_LENGTH = 1e-5, 0.1
@@ -34,15 +34,16 @@ class ProbeEnsemble:
 
     @classmethod
     def fit(
-        cls, views: Sequence[View], examples: LabelledFeatures, recalled: Recall = afresh
+        cls, views: Sequence[View], examples: LabelledFeatures, cached: Recall = afresh
     ) -> tuple["ProbeEnsemble", Tensor]:
         """With the examples' leave-one-out scores [examples, classes, views]."""
         features, targets, weights, wordings, _ = examples
         truth = (targets if examples.multilabel else one_hot(targets, len(wordings))).to(weights)
-        balanced, states = examples.balanced, features.states.flatten(1, 2)
+        balanced = examples.balanced
+        states = features.states.flatten(1, 2)
         scaler = Scaler.fit(states, balanced, _MIN_VARIANCE / states.shape[-1])
         probes = cls(scaler, balanced @ features.embeddings[:, 0], examples.multilabel)
-        support = SupportSet(probes.scaled(features), truth, weights, balanced, probes.scaled(wordings), {}, recalled)
+        support = SupportSet(probes.scaled(features), truth, weights, balanced, probes.scaled(wordings), {}, cached)
         fits = [view.fit(support) if view.applies(features) else None for view in views]
         probes = replace(probes, fitted=[fit and (view, fit[0]) for view, fit in zip(views, fits, strict=True)])
         return probes, probes.stacked([fit and fit[1] for fit in fits], features)
@@ -83,12 +84,12 @@ class ProbeEnsemble:
 
 
 class BlendRecord(BaseModel):
-    """The reader's option `taught`."""
+    """The reader's option `adapter_blend`."""
 
     biases: list[tuple[str, float]]
     """For each wording that the adapter was trained on."""
     reader: float
-    lm: float = Field(alias="own")
+    lm: float
     """The weight of the LM's own label scores."""
     threshold: float | None
     """Only for multi-label tasks."""
@@ -143,15 +144,18 @@ class Head:
 
     @classmethod
     def fit(
-        cls, views: Sequence[View], network: ReaderNetwork, examples: LabelledFeatures, recalled: Recall = afresh
+        cls, views: Sequence[View], network: ReaderNetwork, examples: LabelledFeatures, cached: Recall = afresh
     ) -> tuple["Head", Tensor]:
         """With the examples' leave-one-out scores [examples, classes, views]."""
-        probes, loo_scores = ProbeEnsemble.fit(views, examples, recalled)
+        probes, loo_scores = ProbeEnsemble.fit(views, examples, cached)
         combiner = ViewCombiner.fit(network, views, loo_scores, examples.targets, examples.weights)
         scale = examples.scale
         if scale and not (scale.is_stated or scale.is_borne_out(combiner.fixed(loo_scores), examples.targets)):
             scale = None
         return cls(probes, combiner, scale), loo_scores
+
+    def adapted(self, shift: Features | None, blend: AdapterBlend | None) -> "Head":
+        return replace(self, probes=replace(self.probes, shift=shift), blend=blend)
 
     def logits(self, features: Features, scores: Tensor | None = None) -> Tensor:
         """[texts, classes] `scores` are the views', where the caller has them already."""

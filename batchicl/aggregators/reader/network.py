@@ -32,11 +32,14 @@ class Layer(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.query, self.key_value = nn.Linear(width, width), nn.Linear(width, 2 * width)
+        self.attention_norm = nn.LayerNorm(width)
+        self.mlp_norm = nn.LayerNorm(width)
+        self.query = nn.Linear(width, width)
+        self.key_value = nn.Linear(width, 2 * width)
         self.output = nn.Linear(width, width)
         self.across_classes = nn.Linear(width, 2 * width, bias=False)
-        self.mlp_in, self.mlp_out = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
+        self.mlp_in = nn.Linear(width, 2 * width)
+        self.mlp_out = nn.Linear(2 * width, width)
 
     def keys_values(self, cells: Tensor) -> tuple[Tensor, Tensor]:
         keys, values = self.key_value(self.attention_norm(cells)).chunk(2, -1)
@@ -78,7 +81,8 @@ class ReaderNetwork(nn.Module):
 
     def encode_support(self, scores: Tensor, targets: Tensor, weights: Tensor) -> SupportKV:
         """From the examples' leave-one-out scores [examples, classes, views]. Every prefix must be class-balanced."""
-        classes, view_weights = scores.shape[1], self.fixed_weights
+        classes = scores.shape[1]
+        view_weights = self.fixed_weights
         if self.trust:
             view_weights = self.trust(view_weights, scores, targets, weights)
         scores, targets, weights = (part[: max(MAX_SUPPORT, 2 * classes)] for part in (scores, targets, weights))
@@ -151,7 +155,8 @@ class ViewGate(nn.Module):
         sizes = sizes.clamp_max(LARGEST_SIZE)
         evidence = (sizes.prod() / 16).sqrt()
         spread = scores.square().mean((0, 1)).add(1e-8).sqrt()  # [views]
-        present, units = (spread > 1e-3).to(scores), scores / (spread + 0.05)
+        present = (spread > 1e-3).to(scores)
+        units = scores / (spread + 0.05)
         merits = _merits(units, truth, counted, evidence, spread)
         current = start
         for _ in range(ROUNDS):

@@ -8,16 +8,18 @@ import torch
 from torch import Tensor
 
 from batchicl.aggregators.holdout import shares
+from batchicl.aggregators.probes import fit_dual
 from batchicl.aggregators.reader.combiner import ViewCombiner
 from batchicl.aggregators.reader.features import Features, LabelledFeatures, at_cue
 from batchicl.aggregators.reader.head import Head, ProbeEnsemble
-from batchicl.probes import ngrams
-from batchicl.probes.ridge import fit_dual
+from batchicl.utils import ngrams
 
 # Nats for each of `OODScorer.signals`, and the log-odds of a text that is just like the examples. They were fitted on
 # two tasks with real off-topic rows, and on six whose off-topic rows were hidden classes or other tasks' texts.
-WEIGHTS, ODDS = (0.32, 5.2, 3.8, 0.0), 1.7
-WEIGHTS_WITH_ENCODER, ODDS_WITH_ENCODER = (0.15, 4.6, 3.2, 5.3), 1.9
+WEIGHTS = (0.32, 5.2, 3.8, 0.0)
+ODDS = 1.7
+WEIGHTS_WITH_ENCODER = (0.15, 4.6, 3.2, 5.3)
+ODDS_WITH_ENCODER = 1.9
 # With this few classes, any text suits one of them, and how far it stands out says most. With more, that signal fades.
 FEW_CLASSES = 4
 # Nats for the regression between the examples, at 1, and any off-topic texts, at -1.
@@ -34,9 +36,11 @@ class OffTopicProbe(NamedTuple):
     @classmethod
     def fit(cls, probes: ProbeEnsemble, examples: Features, off_topic: Features) -> "OffTopicProbe":
         both = Features.join([examples, off_topic])
-        texts, points = ngrams.TfidfIndex(both.texts, ngrams.characters), _points(probes, both)
+        texts = ngrams.TfidfIndex(both.texts, ngrams.characters)
+        points = _points(probes, both)
         inside = torch.arange(len(both), device=points.device) < len(examples)
-        kernel, targets = points.new_tensor(texts.cosines()) + points @ points.T + 1, 2.0 * inside[:, None] - 1
+        kernel = points.new_tensor(texts.cosines()) + points @ points.T + 1
+        targets = 2.0 * inside[:, None] - 1
         return cls(texts, points, fit_dual(kernel, targets, torch.full_like(targets[:, 0], PROBE_PENALTY))[0][:, 0])
 
     def __call__(self, probes: ProbeEnsemble, texts: Features) -> Tensor:
@@ -58,7 +62,8 @@ class OODScorer:
 
     @classmethod
     def fit(cls, head: Head, labelled: LabelledFeatures, loo_scores: Tensor, off_topic: Features | None) -> "OODScorer":
-        probes, (examples, targets, _, wordings, _) = head.probes, labelled
+        probes = head.probes
+        (examples, targets, _, wordings, _) = labelled
         classes = torch.cat([targets, torch.arange(len(wordings), device=targets.device)])
         scorer = cls(probes, head.combiner, Features.join([examples, wordings]), classes)
         baseline = shares(torch.ones_like(targets).float(), targets) @ scorer.signals(examples, loo_scores, True)

@@ -9,22 +9,22 @@ import statistics
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
-from batchicl.aggregators.reader.features import Features, Featuriser, at_cue, averaged
+from batchicl.aggregators.probes import Scaler
+from batchicl.aggregators.reader.features import Features, Featuriser, at_cue, over_text
 from batchicl.aggregators.reader.head import Head
 from batchicl.prediction.boilerplate import layout_features, relevance_weights, word_odds
 from batchicl.prediction.passages import QUOTED, REFERENCE_EXAMPLES, PassageSelector, words_of
 from batchicl.prediction.splitting import Split
-from batchicl.probes import ngrams
-from batchicl.probes.scaler import Scaler
 from batchicl.protocol import LM
 from batchicl.task.template import Fields
+from batchicl.utils import ngrams
 
 # A passage's likeness to these is one of its signals. They are read in the task's own prompt.
 BOILERPLATE = (
@@ -49,6 +49,20 @@ BOILERPLATE = (
 DOUBT = 0.5
 # In a long text. Chosen on sentences of three tasks, each hidden among sentences from news articles.
 NEAREST_WEIGHT, CUE_WEIGHT, MEAN_WEIGHT = 10.0, 3.0, 6.0
+# The log of the length in characters of a usual example and of a usual passage, which centre the networks' inputs.
+EXAMPLE_LOG_LENGTH, PASSAGE_LOG_LENGTH = 4.5, 3.5
+
+
+class Signals(NamedTuple):
+    """How texts compare with the examples. Each is [texts]."""
+
+    nearest_cosine: Tensor
+    cue_distance: Tensor
+    mean_distance: Tensor
+    boilerplate_cosine: Tensor
+    character_cosine: Tensor
+    known_word_share: Tensor
+    log_length: Tensor
 
 
 class LatentPassageSelector(PassageSelector):
@@ -56,7 +70,10 @@ class LatentPassageSelector(PassageSelector):
 
     def __init__(self, lm: LM, featuriser: Featuriser, head: Head, examples: Features) -> None:
         super().__init__(examples.texts)
-        self._lm, self._featuriser, self._head, self._features = lm, featuriser, head, examples
+        self._lm = lm
+        self._featuriser = featuriser
+        self._head = head
+        self._features = examples
 
     def caching(self) -> AbstractContextManager[Any]:
         return self._lm.caching()
@@ -76,7 +93,8 @@ class LatentPassageSelector(PassageSelector):
 
     @torch.no_grad()
     def typicality(self, passages: Sequence[Fields]) -> np.ndarray:
-        features, probes = self.read(passages), self._head.probes
+        features = self.read(passages)
+        probes = self._head.probes
         nearest = (probes.points(features) @ self._points.T).amax(1)
         cue, mean = _log_distances(probes.standardised(features).square().mean(-1).add(1e-6))
         return (NEAREST_WEIGHT * nearest - CUE_WEIGHT * cue - MEAN_WEIGHT * mean).cpu().numpy()
@@ -86,9 +104,11 @@ class LatentPassageSelector(PassageSelector):
 
     def whole_inputs(self, splits: Sequence[Split]) -> Tensor:
         """[texts, inputs] on the CPU, for the network that tells whether a text has anything beside the point."""
-        usual_lines, rows = statistics.median_high(text.count("\n") + 1 for text in self._examples), []
+        usual_lines = statistics.median_high(text.count("\n") + 1 for text in self._examples)
+        rows = []
         for split in splits:
-            odds, lines = word_odds(split), "\n".join(split.text).count("\n") + 1
+            odds = word_odds(split)
+            lines = "\n".join(split.text).count("\n") + 1
             shape = (
                 math.log(len(split) - len(split.guessed)),
                 bool(split.guessed),
@@ -104,14 +124,19 @@ class LatentPassageSelector(PassageSelector):
         logits = self._head.logits(passages)
         lead = (logits.amax(1) - logits.mean(1)).log1p() - math.log(math.log(logits.shape[1] + 1))
         of_all = torch.cat([self._baseline(self._signals(passages)), lead[:, None]], 1).cpu()
-        inputs, length = [], float(self._baseline.centre[-1]) - 4.5  # about 0 for examples of one sentence
+        example_length = float(Signals(*self._baseline.centre).log_length) - EXAMPLE_LOG_LENGTH
+        inputs = []
         for split, signals in zip(splits, of_all.split([len(split.read_alone) for split in splits]), strict=True):
-            layout, odds = torch.from_numpy(layout_features(split)), torch.from_numpy(word_odds(split)).float()
-            share, ones = layout[:, -1].softmax(0), torch.ones_like(odds)  # by length
-            best = odds.max() * ones, (odds - QUOTED * layout[:, 0]).max() * ones
-            others = torch.stack([share, layout[:, -1] - 3.5, length * ones, odds, *best], 1)
-            marks = torch.stack([odds, signals[:, 3]], 1)  # of boilerplate, by words and by latents
-            neighbours = [pad(marks[:-1], (0, 0, 1, 0)), pad(marks[1:], (0, 0, 0, 1))]
+            layout = torch.from_numpy(layout_features(split))
+            is_quoted, log_length = layout[:, 0], layout[:, -1]
+            odds = torch.from_numpy(word_odds(split)).float()
+            share = log_length.softmax(0)
+            of_text = torch.tensor([example_length, odds.max(), (odds - QUOTED * is_quoted).max()]).expand(
+                len(odds), -1
+            )
+            others = torch.column_stack([share, log_length - PASSAGE_LOG_LENGTH, of_text[:, 0], odds, of_text[:, 1:]])
+            boilerplate = torch.stack([odds, Signals(*signals.T[:-1]).boilerplate_cosine], 1)
+            neighbours = [pad(boilerplate[:-1], (0, 0, 1, 0)), pad(boilerplate[1:], (0, 0, 0, 1))]
             inputs.append(torch.cat([signals, signals - share @ signals, layout[:, :-1], others, *neighbours], 1))
         return inputs
 
@@ -137,9 +162,9 @@ class LatentPassageSelector(PassageSelector):
         return Scaler(signals.mean(0), scale)
 
     def _signals(self, texts: Features, are_examples: bool = False) -> Tensor:
-        """[texts, 7] The cosine with the nearest examples; how far the latents stand out, at the cue and on average;
-        the cosine with boilerplate; that of the characters; the share of the words that examples have; the length."""
-        points, count = self._head.probes.points(texts), len(self._points)
+        """[texts, signals]"""
+        points = self._head.probes.points(texts)
+        count = len(self._points)
         cosines = torch.stack([points @ self._points.T, points.new_tensor(self._characters.cosines(texts.texts))])
         distances = self._head.probes.standardised(texts).square().mean(-1).add(1e-6)
         if are_examples:
@@ -149,13 +174,14 @@ class LatentPassageSelector(PassageSelector):
         for text in map("\n".join, texts.texts):
             known = [self.word_counts[word] > are_examples for word in words_of(text)]
             lexical.append([sum(known) / (len(known) + 1), math.log(len(text) + 5)])
-        columns = [
+        signals = Signals(
             cosines[0].topk(min(2, max(count - 1, 1))).values.mean(1),
             *_log_distances(distances),
             (points @ self._boilerplate.T).topk(2).values.mean(1),
             cosines[1].amax(1),
-        ]
-        return torch.cat([torch.stack(columns, 1), points.new_tensor(lexical)], 1)
+            *points.new_tensor(lexical).T,
+        )
+        return torch.stack(signals, 1)
 
 
 def network(name: str, inputs: Tensor) -> Tensor:
@@ -165,6 +191,6 @@ def network(name: str, inputs: Tensor) -> Tensor:
     return linear(hidden, weights[f"{name}.2.weight"], weights[f"{name}.2.bias"])
 
 
-def _log_distances(distances: Tensor) -> list[Tensor]:
+def _log_distances(distances: Tensor) -> tuple[Tensor, Tensor]:
     """From [texts, states]: at the cue, and averaged over the text."""
-    return [distances[:, states].mean(1).log() for states in (at_cue(5, 6, 7, 8), averaged(2, 3, 4, 5, 6))]
+    return distances[:, at_cue(5, 6, 7, 8)].mean(1).log(), distances[:, over_text(2, 3, 4, 5, 6)].mean(1).log()

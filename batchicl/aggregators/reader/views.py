@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, pad
 
-from batchicl.aggregators.reader.features import BROAD, LOWER, Features, at_cue, averaged
-from batchicl.probes import ngrams, ridge
-from batchicl.probes.scaler import Scaler
+from batchicl.aggregators import probes
+from batchicl.aggregators.probes import Scaler
+from batchicl.aggregators.reader.features import BROAD, LOWER, Features, at_cue, over_text
 from batchicl.task.template import Fields
+from batchicl.utils import ngrams
 
 # Of more fields, the first this many are compared, each with each.
 MAX_FIELDS = 6
@@ -61,7 +62,7 @@ class SupportSet(NamedTuple):
     """Each class's wording, as if it were a text."""
     indexes: dict[str, ngrams.TfidfIndex]
     """By kind of term. Views fill it, and share it."""
-    recalled: Recall = afresh
+    cached: Recall = afresh
     """Gives a view's solution from a save, if that has it: solving takes time cubic in the examples."""
 
     @property
@@ -127,7 +128,7 @@ class RidgeView(View):
 
     @classmethod
     def standard(cls) -> list[Self]:
-        narrow = at_cue(3, 4), at_cue(5), at_cue(6), at_cue(7, 8), averaged(2, 3, 4), averaged(5, 6, 7)
+        narrow = at_cue(3, 4), at_cue(5), at_cue(6), at_cue(7, 8), over_text(2, 3, 4), over_text(5, 6, 7)
         # For labels whose wording means nothing, or that are about a text's form rather than its sense.
         plain = [cls(BROAD, wording_weight=1e-3), cls(LOWER, wording_weight=1e-3)]
         return [*map(cls, narrow), cls(BROAD, penalty=3.0), *plain]
@@ -136,16 +137,16 @@ class RidgeView(View):
         return self.states != "encoder" or features.has_embeddings
 
     def fit(self, support: SupportSet) -> tuple[tuple[Tensor, Tensor], Tensor]:
-        coef, intercepts, loo_scores = support.recalled(self, lambda: self._solve(support))
+        coef, intercepts, loo_scores = support.cached(self, lambda: self._solve(support))
         return (coef, intercepts), loo_scores[: len(support.truth)]
 
     def _solve(self, support: SupportSet) -> Sequence[Tensor]:
         points = torch.cat([support.examples.chosen(self.states), support.wordings.chosen(self.states)])
         problem = support.ridge_problem(self.penalty, self.wording_weight)
         if len(points) > 2 * points.shape[1]:
-            coef, loo_scores = ridge.fit_primal(pad(points, (0, 1), value=1.0), *problem)
+            coef, loo_scores = probes.fit_primal(pad(points, (0, 1), value=1.0), *problem)
             return coef[:-1], coef[-1], loo_scores
-        dual_coef, loo_scores = ridge.fit_dual(points @ points.T + 1, *problem)
+        dual_coef, loo_scores = probes.fit_dual(points @ points.T + 1, *problem)
         return points.T @ dual_coef, dual_coef.sum(0), loo_scores
 
     def score(self, state: tuple[Tensor, Tensor], texts: ScaledFeatures) -> Tensor:
@@ -168,10 +169,13 @@ class CentroidView(View):
         return features.has_embeddings
 
     def fit(self, support: SupportSet) -> tuple[Tensor, Tensor]:
-        points, members = support.examples.embeddings, support.truth * support.weights[:, None]
+        points = support.examples.embeddings
+        members = support.truth * support.weights[:, None]
         sums = members.T @ points + self.wording_weight * support.wordings.embeddings  # [classes, width]
         # [examples, classes] The products and squared lengths, with the example taken out of its classes' sums.
-        dots, own, squares = points @ sums.T, members * points.square().sum(1, keepdim=True), sums.square().sum(1)
+        dots = points @ sums.T
+        own = members * points.square().sum(1, keepdim=True)
+        squares = sums.square().sum(1)
         lengths = (squares - members * (2 * dots - own) + _MIN_SQUARE).sqrt()
         return CENTROID_GAIN * sums.T * (squares + _MIN_SQUARE).rsqrt(), CENTROID_GAIN * (dots - own) / lengths
 
@@ -188,7 +192,7 @@ class LabelSimilarityView(View):
 
     @classmethod
     def standard(cls) -> list[Self]:
-        return [cls(at_cue(6, 7)), cls(averaged(4, 5, 6, 7)), cls("encoder")]
+        return [cls(at_cue(6, 7)), cls(over_text(4, 5, 6, 7)), cls("encoder")]
 
     def applies(self, features: Features) -> bool:
         return self.states != "encoder" or features.has_embeddings
@@ -248,13 +252,13 @@ class LexicalView(View):
             terms = ngrams.words if self.terms == "words" else ngrams.characters
             support.indexes[self.terms] = ngrams.TfidfIndex(texts, terms)
         index = support.indexes[self.terms]
-        dual_coef, coef, loo_scores = support.recalled(self, lambda: self._solve(support, index))
+        dual_coef, coef, loo_scores = support.cached(self, lambda: self._solve(support, index))
         return (index, dual_coef, coef), loo_scores[: len(support.truth)]
 
     def _solve(self, support: SupportSet, index: ngrams.TfidfIndex) -> Sequence[Tensor]:
         points = torch.cat([self._points(support.examples), self._points(support.wordings)])
         kernel = points.new_tensor(index.cosines()) + points @ points.T
-        dual_coef, loo_scores = ridge.fit_dual(kernel + 1, *support.ridge_problem(self.penalty, self.wording_weight))
+        dual_coef, loo_scores = probes.fit_dual(kernel + 1, *support.ridge_problem(self.penalty, self.wording_weight))
         return dual_coef, points.T @ dual_coef, loo_scores
 
     def score(self, state: tuple[ngrams.TfidfIndex, Tensor, Tensor], texts: ScaledFeatures) -> Tensor:
@@ -283,7 +287,8 @@ class RelationView(View):
         return features.field_states.shape[1] > 1 and (self.measure != "encoder" or features.has_embeddings)
 
     def fit(self, support: SupportSet) -> tuple[tuple[Any, Scaler, Tensor], Tensor]:
-        features, balanced = support.examples.features, support.balanced
+        features = support.examples.features
+        balanced = support.balanced
         reference: Any = None
         if self.measure == "rare_terms":
             reference = ngrams.idf(ngrams.counts(map("\n".join, features.texts), ngrams.characters), floor=0.1) ** 2
@@ -293,7 +298,7 @@ class RelationView(View):
         mean = balanced @ measures
         of_measures = Scaler(mean, (balanced @ (measures - mean).square() + 1e-3).rsqrt())
         problem = (part[: len(measures)] for part in support.ridge_problem(self.penalty, 1.0))
-        coef, loo_scores = ridge.fit_primal(of_measures(measures).clamp(-LIMIT, LIMIT), *problem)
+        coef, loo_scores = probes.fit_primal(of_measures(measures).clamp(-LIMIT, LIMIT), *problem)
         return (reference, of_measures, coef), loo_scores
 
     def score(self, state: tuple[Any, Scaler, Tensor], texts: ScaledFeatures) -> Tensor:
@@ -333,7 +338,8 @@ def standard_views() -> list[dict[str, Any]]:
 
 def view_from(record: dict[str, Any]) -> View:
     options = dict(record)
-    name, version = options.pop("view", None), options.pop("version", None)
+    name = options.pop("view", None)
+    version = options.pop("version", None)
     for cls in VIEWS:
         if (cls.name, cls.version) == (name, version):
             return cls(**options)

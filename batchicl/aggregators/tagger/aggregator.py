@@ -4,9 +4,9 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from safetensors.torch import load_file
@@ -14,12 +14,11 @@ from scipy.special import expit
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from batchicl.aggregators.base import Aggregator, identity_of
-from batchicl.aggregators.registry import register
+from batchicl.aggregators.base import Aggregator, identity_of, register
+from batchicl.aggregators.probes import Batch, fit_logistic
 from batchicl.aggregators.tagger.boundaries import BoundaryNetwork, best_apart, likely_spans, log_likelihoods
-from batchicl.aggregators.tagger.probes import FOLDS, LabelledWindow, Reading, WordProbes, tags_of
+from batchicl.aggregators.tagger.probes import FOLDS, LabelledWindow, WordProbes, WordScores, tags_of
 from batchicl.aggregators.tagger.windows import Window, latents_of, windows_of
-from batchicl.probes.logistic import Batch, fit_logistic
 from batchicl.protocol import LM, Examples, Query
 from batchicl.task.spans import Span, words
 
@@ -32,7 +31,8 @@ MIN_CUTTING_SHARE, MIN_PART_LETTERS = 0.2, 3
 # Where the scale of the classes' scores starts, and the slope and intercept of the final calibration; and the
 # penalties on moving them.
 CLASS_SCALE, CLASS_SCALE_L2 = 7.0, 0.3
-CALIBRATION, CALIBRATION_L2 = (1.0, 0.0), (20.0, 5.0)
+CALIBRATION = (1.0, 0.0)
+CALIBRATION_L2 = (20.0, 5.0)
 
 
 @dataclass(frozen=True)
@@ -61,13 +61,24 @@ class TaggerState:
     calibration: Sequence[float] = CALIBRATION
 
 
+class HeldOut(NamedTuple):
+    """The examples of one fold, as the other folds' probes score them."""
+
+    number: int
+    readings: list[WordScores]
+    spans: list[list[Span]]
+
+
 @register("tagger")
 class TaggerAggregator(Aggregator):
     """Finds the spans of a text in one pass. At the default width, it has the shipped weights."""
 
     config_class = TaggerConfig
     config: TaggerConfig
-    kinds, contexts, portable = ("spans",), (), True
+    kinds = ("spans",)
+    contexts = ()
+    portable = True
+    reads_whole_texts = uses_exact_matches = True
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -81,21 +92,9 @@ class TaggerAggregator(Aggregator):
         tagger.network = BoundaryNetwork(tagger.config.width)
         return tagger
 
-    @classmethod
-    def default(cls) -> Self:
-        with torch.random.fork_rng(devices=[]):
-            return cls()
-
-    @property
-    def reads_whole_texts(self) -> bool:
-        return True
-
-    @property
-    def uses_exact_matches(self) -> bool:
-        return True
-
     def fit(self, lm: LM, examples: Examples) -> TaggerState:
-        labelled, parts = _chosen(lm, list(labelled_windows(lm, examples))), word_parts(examples)
+        labelled = _choose_windows(lm, list(labelled_windows(lm, examples)))
+        parts = word_parts(examples)
         latents = latents_of(lm, [each.window for each in labelled])
         classes = 1 + max(span.label for spans in examples.spans for span in spans)
         count = sum(len(each.spans) for each in labelled)
@@ -104,13 +103,13 @@ class TaggerAggregator(Aggregator):
 
         def solve(rows: list[int]) -> list[Tensor]:
             state = TaggerState(WordProbes.fit(labelled, latents, classes), count, parts)
-            state = self._calibrated(state, labelled, latents)
+            state = self._calibrate(state, labelled, latents)
             numbers = torch.tensor([state.class_scale, *state.calibration])
             return [tensor[None] for tensor in (numbers, *state.probes.tensors())]
 
         # Through the cache, so that a save holds the solution.
         key = [[[each.window.pieces, each.window.context, each.spans] for each in labelled], classes, identity_of(self)]
-        numbers, *tensors = (rows[0] for rows in lm.recalled([key], solve, bare=True))
+        numbers, *tensors = (rows[0] for rows in lm.cached([key], solve, bare=True))
         class_scale, *calibration = numbers.tolist()
         return TaggerState(WordProbes.restore(labelled, tensors), count, parts, class_scale, calibration)
 
@@ -119,16 +118,15 @@ class TaggerAggregator(Aggregator):
         readings = self.readings(lm, state, ["\n".join(query.fields) for query in queries])
         return torch.cat([self.network(reading, state.example_spans) for reading in readings])
 
-    def readings(self, lm: LM, state: TaggerState, texts: Sequence[str]) -> list[Reading]:
+    def readings(self, lm: LM, state: TaggerState, texts: Sequence[str]) -> list[WordScores]:
         """For texts that each have a word."""
         of_texts = [windows_of(text, words(text, state.parts), lm.window) for text in texts]
         chunks: dict[int, list[Window]] = {}
-        for window, total in zip(
-            flat := [w for windows in of_texts for w in windows], accumulate(map(len, flat)), strict=True
-        ):
+        flat = list(chain.from_iterable(of_texts))
+        for window, total in zip(flat, accumulate(map(len, flat)), strict=True):
             chunks.setdefault(total // WORDS_PER_CHUNK, []).append(window)
         parts = (part for chunk in chunks.values() for part in state.probes.read(chunk, latents_of(lm, chunk)))
-        return [Reading.join([next(parts) for _ in windows]) for windows in of_texts]
+        return [WordScores.join([next(parts) for _ in windows]) for windows in of_texts]
 
     def extract(self, lm: LM, state: TaggerState, texts: Sequence[str]) -> list[list[tuple[Span, float]]]:
         """Each text's spans in order, with their scores. A span's label is the index of its class."""
@@ -149,10 +147,8 @@ class TaggerAggregator(Aggregator):
         self, lm: LM, state: TaggerState, texts: Sequence[str], spans: Sequence[Sequence[Span]]
     ) -> Tensor:
         """[texts] Of just these spans, with their classes. It is what an adapter is trained on."""
-        readings, marked = (
-            self.readings(lm, state, texts),
-            [in_words(words(text, state.parts), row) for text, row in zip(texts, spans, strict=True)],
-        )
+        readings = self.readings(lm, state, texts)
+        marked = [in_words(words(text, state.parts), row) for text, row in zip(texts, spans, strict=True)]
         potentials = [self.network(reading, state.example_spans).cpu() for reading in readings]
         totals = log_likelihoods(potentials, list(map(tags_of, map(len, potentials), marked))).unbind()
         results = []
@@ -164,7 +160,7 @@ class TaggerAggregator(Aggregator):
         return torch.stack(results)
 
     def _candidates(
-        self, state: TaggerState, readings: Sequence[Reading], fold: int = -1
+        self, state: TaggerState, readings: Sequence[WordScores], fold: int = -1
     ) -> Iterator[dict[Span, float]]:
         """For each text: spans in words, each with its likeliest class, and the log-odds that both are right."""
         potentials = [self.network(reading, state.example_spans) for reading in readings]
@@ -182,69 +178,67 @@ class TaggerAggregator(Aggregator):
             }
 
     @torch.no_grad()
-    def _calibrated(self, state: TaggerState, labelled: Sequence[LabelledWindow], latents: Tensor) -> TaggerState:
+    def _calibrate(self, state: TaggerState, labelled: Sequence[LabelledWindow], latents: Tensor) -> TaggerState:
         """On each example as the probes read it without its fold. A class of one fold is left out."""
-        by_window, held = latents.split([len(each.window) + 2 for each in labelled]), {}
-        for fold in range(FOLDS):
-            if rows := [row for row, each in enumerate(labelled) if each.fold == fold]:
-                readings = state.probes.read(
-                    [labelled[row].window for row in rows], torch.cat([by_window[row] for row in rows]), fold
-                )
-                held[fold] = (
-                    readings,
-                    [
-                        [
-                            span
-                            for span in labelled[row].spans
-                            if 0 <= span.start < span.end <= len(labelled[row].window)
-                        ]
-                        for row in rows
-                    ],
-                )
-        folds_with = Counter(
-            label for _, spans in held.values() for label in {span.label for row in spans for span in row}
-        )
-        scores, targets = [], []
-        for fold, (readings, spans) in held.items():
-            for reading, row in zip(readings, spans, strict=True):
-                if row := [span for span in row if folds_with[span.label] > 1]:
-                    scores.append(state.probes.class_scores(reading, [span[:2] for span in row], fold))
-                    targets += [span.label for span in row]
-        if not targets:
+        folds = list(_out_of_fold(state.probes, labelled, latents))
+        counts = Counter(label for fold in folds for label in {span.label for row in fold.spans for span in row})
+        classes = {label for label, count in counts.items() if count > 1}
+        if not classes:
             return state
-        batch = Batch(
-            (inputs := torch.cat(scores))[..., None], torch.tensor(targets), torch.ones(len(targets)), 0 * inputs
-        )
-        state = replace(
-            state, class_scale=max(float(fit_logistic([batch], torch.tensor([CLASS_SCALE]), CLASS_SCALE_L2)), 1.0)
-        )
-        found = [
-            (odds, 1.0, span in row)
-            for fold, (readings, spans) in held.items()
-            for candidates, row in zip(self._candidates(state, readings, fold), spans, strict=True)
-            for span, odds in candidates.items()
-            if folds_with[span.label] > 1
-        ]
+        state = replace(state, class_scale=_fit_class_scale(state.probes, folds, classes))
+        return replace(state, calibration=self._fit_platt(state, folds, classes))
+
+    def _fit_platt(self, state: TaggerState, folds: list[HeldOut], classes: set[int]) -> Sequence[float]:
+        """The slope and intercept that turn a candidate's log-odds into those of its being right."""
+        found = []
+        for fold in folds:
+            for candidates, truth in zip(self._candidates(state, fold.readings, fold.number), fold.spans, strict=True):
+                found += [(odds, 1.0, span in truth) for span, odds in candidates.items() if span.label in classes]
         if not found:
-            return state
+            return CALIBRATION
         table = torch.tensor(found)
         batch = Batch.binary(table[:, :2], table[:, 2], torch.ones(len(table)))
-        return replace(
-            state, calibration=fit_logistic([batch], torch.tensor(CALIBRATION), torch.tensor(CALIBRATION_L2)).tolist()
-        )
+        return fit_logistic([batch], torch.tensor(CALIBRATION), torch.tensor(CALIBRATION_L2)).tolist()
+
+
+def _out_of_fold(probes: WordProbes, labelled: Sequence[LabelledWindow], latents: Tensor) -> Iterator[HeldOut]:
+    by_window = latents.split([len(each.window) + 2 for each in labelled])
+    for fold in sorted({each.fold for each in labelled}):
+        rows = [row for row, each in enumerate(labelled) if each.fold == fold]
+        windows = [labelled[row].window for row in rows]
+        whole_spans = [
+            [span for span in labelled[row].spans if 0 <= span.start < span.end <= len(labelled[row].window)]
+            for row in rows
+        ]
+        yield HeldOut(fold, probes.read(windows, torch.cat([by_window[row] for row in rows]), fold), whole_spans)
+
+
+def _fit_class_scale(probes: WordProbes, folds: list[HeldOut], classes: set[int]) -> float:
+    scores, targets = [], []
+    for fold in folds:
+        for reading, spans in zip(fold.readings, fold.spans, strict=True):
+            if known := [span for span in spans if span.label in classes]:
+                scores.append(probes.class_scores(reading, [span[:2] for span in known], fold.number))
+                targets += [span.label for span in known]
+    inputs = torch.cat(scores)
+    batch = Batch(inputs[..., None], torch.tensor(targets), torch.ones(len(targets)), torch.zeros_like(inputs))
+    return max(float(fit_logistic([batch], torch.tensor([CLASS_SCALE]), CLASS_SCALE_L2)), 1.0)
 
 
 def in_words(edges: Sequence[tuple[int, int]], spans: Sequence[Span]) -> list[Span]:
     """Spans of characters, as the words that they touch."""
-    starts, ends = [start for start, _ in edges], [end for _, end in edges]
+    starts = [start for start, _ in edges]
+    ends = [end for _, end in edges]
     return [Span(bisect_right(ends, start), bisect_left(starts, end), label) for start, end, label in spans]
 
 
 def word_parts(examples: Examples) -> frozenset[str]:
     """Where spans lie within words, as in compounds: the pieces of those words, in lower case."""
-    parts, cutting = set[str](), 0
+    parts = set[str]()
+    cutting = 0
     for query, spans in zip(examples.queries, examples.spans, strict=True):
-        text, cuts = "\n".join(query.fields), sorted({edge for span in spans for edge in span[:2]})
+        text = "\n".join(query.fields)
+        cuts = sorted({edge for span in spans for edge in span[:2]})
         for start, end in words(text):
             if inner := cuts[bisect_right(cuts, start) : bisect_left(cuts, end)]:
                 parts.update(text[first:last].lower() for first, last in pairwise([start, *inner, end]))
@@ -255,11 +249,14 @@ def word_parts(examples: Examples) -> frozenset[str]:
 
 def labelled_windows(lm: LM, examples: Examples) -> Iterator[tuple[Window, list[Span]]]:
     """Of the distinct examples, in an order that depends on content alone."""
-    weights, order, parts = examples.weights.tolist(), examples.ranks.argsort().tolist(), word_parts(examples)
+    weights = examples.weights.tolist()
+    order = examples.ranks.argsort().tolist()
+    parts = word_parts(examples)
     for text, spans in dict.fromkeys(
         ("\n".join(examples.queries[at].fields), examples.spans[at]) for at in order if weights[at] > 0
     ):
-        cuts, edges = sorted({edge for span in spans for edge in span[:2]}), list[tuple[int, int]]()
+        cuts = sorted({edge for span in spans for edge in span[:2]})
+        edges = list[tuple[int, int]]()
         for start, end in words(text, parts):  # a span's edge within a word parts it
             edges += pairwise([start, *cuts[bisect_right(cuts, start) : bisect_left(cuts, end)], end])
         marked = in_words(edges, spans)
@@ -272,9 +269,10 @@ def labelled_windows(lm: LM, examples: Examples) -> Iterator[tuple[Window, list[
             yield window, [Span(start - window.first, end - window.first, label) for start, end, label in near]
 
 
-def _chosen(lm: LM, windows: list[tuple[Window, list[Span]]]) -> list[LabelledWindow]:
+def _choose_windows(lm: LM, windows: list[tuple[Window, list[Span]]]) -> list[LabelledWindow]:
     """As many as `MAX_WORDS` allows. Those with the rarest classes go first, and a share of those without a span."""
-    seen, turns = Counter[Any](), []
+    seen = Counter[Any]()
+    turns = []
     for _, spans in windows:
         labels: set[Any] = {span.label for span in spans if span.start >= 0} or {None}
         turns.append(min(seen[label] for label in labels))

@@ -14,15 +14,18 @@ from sklearn.feature_extraction.text import CountVectorizer
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
+from batchicl.aggregators.probes import Scaler, fit_folds
 from batchicl.aggregators.tagger.windows import Window
-from batchicl.probes.ridge import fit_folds
-from batchicl.probes.scaler import Scaler
 from batchicl.task.spans import Span
 
 FOLDS = 10
 # Shares of the kernels, chosen on tuning tasks. A causal LM has no right context, so the next word counts much.
-WORD_SHARES, WORD_TERMS, WORD_PENALTY = {-1: 0.14, 0: 0.29, 1: 0.29}, 0.029, 0.1
-SPAN_SHARES, SPAN_TERMS, SPAN_PENALTY = {"before": 0.17, "mean": 0.33, "last": 0.33, "after": 0.17}, 0.04, 0.05
+WORD_SHARES = {-1: 0.14, 0: 0.29, 1: 0.29}
+WORD_TERMS = 0.029
+WORD_PENALTY = 0.1
+SPAN_SHARES = {"before": 0.17, "mean": 0.33, "last": 0.33, "after": 0.17}
+SPAN_TERMS = 0.04
+SPAN_PENALTY = 0.05
 # A span's sum of latents is divided by this power of its length, which keeps it near unit length.
 LENGTH_POWER = 0.75
 TERMS_PENALTY = 0.3
@@ -36,7 +39,7 @@ class LabelledWindow(NamedTuple):
     fold: int
 
 
-class Reading(NamedTuple):
+class WordScores(NamedTuple):
     """What the probes make of a text's words."""
 
     scores: Tensor
@@ -48,10 +51,10 @@ class Reading(NamedTuple):
     """With the two before and the two after."""
 
     @staticmethod
-    def join(parts: Sequence["Reading"]) -> "Reading":
+    def join(parts: Sequence["WordScores"]) -> "WordScores":
         words = [*parts[0].words[:2], *(word for part in parts for word in part.words[2:-2]), *parts[-1].words[-2:]]
         scores, shapes, votes = (torch.cat([part[at] for part in parts]) for at in range(3))  # type: ignore[misc]
-        return Reading(scores, shapes, votes, words)
+        return WordScores(scores, shapes, votes, words)
 
 
 @dataclass(frozen=True)
@@ -92,8 +95,9 @@ class WordProbes:
         scaler = Scaler(centre, scale)
         return cls(scaler, word_terms, span_terms, word_coef, word_terms_coef.cpu(), span_coef, span_terms_coef.cpu())
 
-    def read(self, windows: Sequence[Window], latents: Tensor, fold: int = -1) -> list[Reading]:
-        points, sizes = _points(self.scaler, latents), list(map(len, windows))
+    def read(self, windows: Sequence[Window], latents: Tensor, fold: int = -1) -> list[WordScores]:
+        points = _points(self.scaler, latents)
+        sizes = list(map(len, windows))
         of_words, of_spans = (
             torch.tensordot(points, coef[fold], 1).cpu().split([size + 2 for size in sizes])
             for coef in (self.word_coef, self.span_coef)
@@ -105,10 +109,10 @@ class WordProbes:
         ):
             joint = scores[:, :3] + by_word[:-2, 0] + by_word[1:-1, 1] + by_word[2:, 2]
             votes = torch.stack([by_span[:-2, 0], by_span[1:-1, 1], by_span[1:-1, 2], by_span[2:, 3]], 1)
-            readings.append(Reading(torch.cat([joint, scores[:, 3:]], 1), window.shapes, votes, window.words))
+            readings.append(WordScores(torch.cat([joint, scores[:, 3:]], 1), window.shapes, votes, window.words))
         return readings
 
-    def class_scores(self, reading: Reading, spans: Sequence[tuple[int, int]], fold: int = -1) -> Tensor:
+    def class_scores(self, reading: WordScores, spans: Sequence[tuple[int, int]], fold: int = -1) -> Tensor:
         """[spans, classes]"""
         votes = reading.votes
         by_latents = [
@@ -125,7 +129,8 @@ def _fit_boundaries(
     targets = torch.cat([tags_of(len(window), spans) for window, spans, _ in examples]).to(points)
     folds = torch.tensor([fold for window, _, fold in examples for _ in range(len(window))])
     vocabulary, terms, by_terms = _terms(lexical)
-    gram, by_terms = points @ points.T, by_terms.to(points)
+    gram = points @ points.T
+    by_terms = by_terms.to(points)
     kernel = WORD_TERMS * by_terms + 1
     for step, share in WORD_SHARES.items():
         kernel = kernel + share * gram[rows + step][:, rows + step]
@@ -148,7 +153,8 @@ def _fit_classes(
             )
             labels.append(label)
             folds.append(fold)
-    stacked, (vocabulary, terms, by_terms) = torch.stack(features), _terms(lexical)  # [spans, 4, width]
+    stacked = torch.stack(features)
+    (vocabulary, terms, by_terms) = _terms(lexical)  # [spans, 4, width]
     weighted = stacked * stacked.new_tensor(list(SPAN_SHARES.values()))[:, None]
     kernel = weighted.flatten(1) @ stacked.flatten(1).T + SPAN_TERMS * by_terms.to(points) + 1
     targets = one_hot(torch.tensor(labels), classes).to(points)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from batchicl.protocol import LM
-from batchicl.task.spelling import composed
+from batchicl.task.spelling import compose
 from batchicl.utils.hashing import digest_of
 
 # The blocks that are read, as shares of the depth. Earlier ones did worse, and a pass stops at the last.
@@ -43,7 +43,8 @@ class Window:
     @cached_property
     def terms(self) -> list[list[str]]:
         """For each word: its own and its neighbours' spelling and shape."""
-        lower, shapes = [word.lower() for word in self.words], list(map(_shape, self.words))
+        lower = [word.lower() for word in self.words]
+        shapes = list(map(_shape, self.words))
         return [
             [f"w{step} {lower[at + step]}" for step in (-1, 0, 1)]
             + [f"s{step} {shapes[at + step]}" for step in (-2, -1, 0, 1, 2)]
@@ -63,14 +64,16 @@ def windows_of(text: str, edges: Sequence[tuple[int, int]], positions: int) -> l
     """`edges` are those of the text's words. Line ends, runs of spaces and the form of accents make no difference."""
     budget = min(MAX_WINDOW_BYTES, positions - 16)
     gaps = (text[end:start] for (_, end), (start, _) in zip([(0, 0), *edges], edges, strict=False))
-    spaces = ["\n" if re.search("[\r\n]", gap) else " " * bool(gap) for gap in gaps]
+    spaces = ["\n" if re.search("[\r\n]", gap) else (" " if gap else "") for gap in gaps]
     longest = min(MAX_WORD_CHARACTERS, budget // 12)
     pieces = [
-        space + composed(text[start:end]).replace("\N{SOFT HYPHEN}", "")[:longest]
+        space + compose(text[start:end]).replace("\N{SOFT HYPHEN}", "")[:longest]
         for space, (start, end) in zip([" ", *spaces[1:]], edges, strict=False)
     ]
     totals = [0, *accumulate(len(piece.encode()) for piece in [*pieces, "\n"])]
-    windows, start, first = [], 0, 0
+    windows = []
+    start = 0
+    first = 0
     while first < len(pieces):
         while start < first - 1 and totals[first] - totals[start] > CONTEXT_SHARE * budget:
             start += 1
@@ -101,7 +104,7 @@ def latents_of(lm: LM, windows: Sequence[Window]) -> Tensor:
         return (latents * latents.new_tensor([rows[row][1] >= 0 for row in wanted])[:, None, None],)
 
     digests = [digest_of(window.pieces, layers) for window in windows]
-    return lm.recalled([("word", digests[number], at) for number, at in rows], compute, bare=True)[0]
+    return lm.cached([("word", digests[number], at) for number, at in rows], compute, bare=True)[0]
 
 
 @lru_cache(maxsize=2**14)

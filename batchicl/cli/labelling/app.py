@@ -19,7 +19,7 @@ _HEADERS = {
 }
 
 
-class Answer(BaseModel):
+class AnswerRequest(BaseModel):
     row: int
     label: Any = None
     status: str | None = None
@@ -31,12 +31,14 @@ class Renaming(BaseModel):
 
 
 def application(session: Session, port: int) -> FastAPI:
-    app, hosts = FastAPI(openapi_url=None), [f"{name}:{port}" for name in ("127.0.0.1", "localhost")]
+    app = FastAPI(openapi_url=None)
+    hosts = [f"{name}:{port}" for name in ("127.0.0.1", "localhost")]
 
     @app.middleware("http")
     async def guard(request: Request, respond: Callable[[Request], Awaitable[Response]]) -> Response:
         # Another site's page can send requests here, and under its own name for this address could read the replies.
-        host, origin = request.headers.get("host"), request.headers.get("origin")
+        host = request.headers.get("host")
+        origin = request.headers.get("origin")
         if host not in hosts or (origin != f"http://{host}" and (origin or request.method != "GET")):
             return JSONResponse({"detail": "Only the labelling page may ask this."}, 403)
         response = await respond(request)
@@ -53,7 +55,7 @@ def application(session: Session, port: int) -> FastAPI:
         return session.state()
 
     @app.post("/answer")
-    def answer(given: Answer) -> dict[str, Any]:
+    def answer(given: AnswerRequest) -> dict[str, Any]:
         session.answer(given.row, given.label, given.status)
         return session.state()
 

@@ -7,8 +7,7 @@ from typing import Any
 
 from batchicl.cli.labelling.labels_file import LabelsFile, Record
 from batchicl.data.labels_sheet import NONE_FITS, RANDOM, ROW, SKIPPED, STATUS
-from batchicl.task.kinds import KINDS
-from batchicl.task.kinds.classification import check_length
+from batchicl.task.kinds import KINDS, check_length
 from batchicl.task.spans import checked_spans
 from batchicl.task.spelling import label_key
 from batchicl.task.unlabelled import RANDOM_ONE_IN
@@ -22,10 +21,13 @@ class Session:
 
     def __init__(self, file: LabelsFile, classes: Sequence[str]) -> None:
         file.kind = file.kind or "classification"
-        self.file, self.kind, self.lock = file, file.kind, threading.Condition()
+        self.file = file
+        self.kind = file.kind
+        self.lock = threading.Condition()
         if self.kind == "spans" and len(file.fields) > 1:
             raise ValueError("Spans are offsets into one text. Name one --text-column.")
-        self.version, self._classes = 0, list(classes)
+        self.version = 0
+        self._classes = list(classes)
         self._digests = {row: text_digest(text) for row, text in file.texts.items()}
         self._done = self._answered(file.records)
         self._history: list[tuple[list[Record], list[str]]] = []
@@ -35,7 +37,8 @@ class Session:
         """The next rows, and whether each was drawn at random. The first is the one that is shown."""
         self.guesses: dict[int, Any] = {}
         """For some of those: the probability of each class, or the spans."""
-        self.status, self.quality = "Loading the model. You can start already.", dict[str, Any]()
+        self.status = "Loading the model. You can start already."
+        self.quality = dict[str, Any]()
 
     def state(self) -> dict[str, Any]:
         with self.lock:
@@ -70,7 +73,8 @@ class Session:
             if row not in self._digests or status not in (None, SKIPPED, NONE_FITS):
                 raise ValueError("There is no such row, or no such status.")
             if status == NONE_FITS and self.kind != "classification":
-                label, status = [], None
+                label = []
+                status = None
             records = [r for r in self.file.records if text_digest(self.file.text_of(r)) != self._digests[row]]
             earlier = next((r[RANDOM] for r in self.file.records if r[ROW] == row), False)
             record = self.file.new_record(row, self.queue.get(row, earlier))

@@ -14,13 +14,15 @@ from pydantic import BaseModel
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect
 
-from batchicl.cli.output import OutputColumns
 from batchicl.cli.serving.batcher import Answers, Batcher, QueueFullError
 from batchicl.cli.serving.corrections import Corrections
+from batchicl.prediction.model import Model
+from batchicl.prediction.output import OutputColumns
 from batchicl.task.task import Task
 from batchicl.utils.hashing import digest_of
 
-MAX_TEXTS, MAX_BYTES = 1_024, 4 * 2**20
+MAX_TEXTS = 1_024
+MAX_BYTES = 4 * 2**20
 # Each takes 60 bytes once it is parsed, from 3 in the body.
 MAX_BRACKETS = 250_000
 # A client that stalls within its body would hold up a shutdown.
@@ -36,9 +38,10 @@ class Body(BaseModel):
 def application(
     output: OutputColumns, capacity: int, token: str | None, name: str = "", corrections: Corrections | None = None
 ) -> FastAPI:
-    """The model can be replaced through `state.batcher.output`."""
-    app, batcher, task = FastAPI(title="batchicl", redoc_url=None), Batcher(output, capacity), output.predictor.task
-    most_texts, app.state.batcher = min(MAX_TEXTS, capacity), batcher
+    app = FastAPI(title="batchicl", redoc_url=None)
+    batcher = Batcher(output, capacity)
+    task = output.predictor.task
+    most_texts = min(MAX_TEXTS, capacity)
 
     @lru_cache(maxsize=1)
     def about(task: Task) -> dict[str, Any]:
@@ -86,7 +89,11 @@ def application(
         except RuntimeError as error:
             raise HTTPException(500, f"The model failed on this request, with {error}.") from None
 
+    def replace_model(model: Model) -> None:
+        batcher.output = OutputColumns(model, output.options)  # which sets the threshold first
+
     if corrections:
+        corrections.learn_in_background(replace_model)
         app.include_router(_correcting(corrections), dependencies=[Depends(authorised)])
     return app
 
@@ -134,7 +141,8 @@ def _correcting(corrections: Corrections) -> APIRouter:
 
 async def _while_connected(request: Request, work: Coroutine[Any, Any, Answers]) -> Answers:
     """Starlette does not cancel a handler whose client has left. After the body, the only message is that it has."""
-    answers, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
+    answers = asyncio.ensure_future(work)
+    leaving = asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait([answers, leaving], return_when=asyncio.FIRST_COMPLETED)
         if not answers.done():
@@ -146,7 +154,8 @@ async def _while_connected(request: Request, work: Coroutine[Any, Any, Answers])
 
 
 async def json_body(request: Request) -> Any:
-    body, too_large = bytearray(), HTTPException(413, f"A request may have {MAX_BYTES:,} bytes.")
+    body = bytearray()
+    too_large = HTTPException(413, f"A request may have {MAX_BYTES:,} bytes.")
     if int(request.headers.get("content-length", 0)) > MAX_BYTES:
         raise too_large
     try:

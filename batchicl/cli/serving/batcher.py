@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-from batchicl.cli.output import ERROR, OutputColumns
 from batchicl.data.writing import unused_names
+from batchicl.prediction.output import ERROR, OutputColumns
 from batchicl.task.template import Fields
 
 # A longer text is a batch of its own.
@@ -39,13 +39,15 @@ class _Request:
     passed_over: int = 0
 
     def take(self) -> Fields:
-        self.tokens, self.passed_over = self.tokens - _tokens(self.texts[0]), 0
+        self.tokens = self.tokens - _tokens(self.texts[0])
+        self.passed_over = 0
         return self.texts.popleft()
 
 
 class Batcher:
     def __init__(self, output: OutputColumns, capacity: int) -> None:
-        self.output, self.capacity = output, capacity
+        self.output = output
+        self.capacity = capacity
         self._requests: list[_Request] = []
         self._thread = ThreadPoolExecutor(1)  # always the same, since torch keeps caches for each thread
         self._worker: asyncio.Task[None] | None = None
@@ -78,7 +80,8 @@ class Batcher:
 
     def _next_batch(self) -> dict[_Request, list[Fields]]:
         batch: dict[_Request, list[Fields]] = {}
-        waiting, room = [request for request in self._requests if not request.result.done()], BATCH_TOKENS
+        waiting = [request for request in self._requests if not request.result.done()]
+        room = BATCH_TOKENS
         for request in sorted(waiting, key=lambda request: request.tokens):
             request.passed_over += 1
             while request.texts and (not batch or _tokens(request.texts[0]) <= room):

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from batchicl.aggregators.reader.features import Features, Featuriser
-from batchicl.auto import AutoBatchICL, learner_of
+from batchicl.auto import AutoBatchICL
 from batchicl.data.tasks import Rows, TaskData
 from batchicl.protocol import Context, Query
-from batchicl.task.options import TaskOptions
+from batchicl.task.task import Task
 from batchicl.task.template import Fields
 from batchicl.utils.hashing import digest_of
 from batchicl.utils.tensors import cached_tensors
+from batchicl.wrappers.binding import BoundTask
 
 _TENSORS = [field.name for field in fields(Features)[1:]]
 
@@ -41,7 +42,7 @@ class BankRecipe:
 
 
 @dataclass(frozen=True)
-class Bank:
+class FeatureSet:
     features: Features
     targets: Tensor  # [rows]
     shown: Tensor  # [rows] whether the row is one of the context's examples, read leave-one-out
@@ -50,7 +51,7 @@ class Bank:
 
 def cached_bank(
     task: TaskData, recipe: BankRecipe, folder: Path, lm_identity: Any, load_model: Callable[[], AutoBatchICL]
-) -> Bank:
+) -> FeatureSet:
     examples, others = _sample(task, recipe)
     settings = asdict(replace(recipe, pairs=0.0))  # which adds other tasks, and changes nothing in this one
     key = digest_of(lm_identity, settings, task.fit_options, asdict(examples), asdict(others))
@@ -61,10 +62,11 @@ def cached_bank(
     return _bank(texts, cached_tensors(path, lambda: _extract(load_model(), task, recipe, examples, others)))
 
 
-def _bank(texts: list[Fields], saved: dict[str, Tensor]) -> Bank:
+def _bank(texts: list[Fields], saved: dict[str, Tensor]) -> FeatureSet:
     """The rows' features are followed by the wordings'."""
-    features, rows = Features(texts, *(saved[name] for name in _TENSORS)), len(saved["targets"])
-    return Bank(features[:rows], saved["targets"], saved["shown"], features[rows:])
+    features = Features(texts, *(saved[name] for name in _TENSORS))
+    rows = len(saved["targets"])
+    return FeatureSet(features[:rows], saved["targets"], saved["shown"], features[rows:])
 
 
 def _sample(task: TaskData, recipe: BankRecipe) -> tuple[Rows, Rows]:
@@ -87,8 +89,7 @@ def _sample(task: TaskData, recipe: BankRecipe) -> tuple[Rows, Rows]:
 
 @torch.no_grad()
 def _extract(loaded: AutoBatchICL, task: TaskData, recipe: BankRecipe, shown: Rows, others: Rows) -> dict[str, Tensor]:
-    learner = learner_of(loaded)
-    bound = learner.bind(learner.task(shown.texts, shown.labels, TaskOptions(**task.fit_options)), passages=False)
+    bound = BoundTask(loaded.engine.with_plain_prompts, Task.parse(shown.texts, shown.labels, task.spec))
     lm, examples = bound.lm, bound.examples
     context = "zero_shot" if lm.why_not(recipe.context) else recipe.context
     featuriser = Featuriser.choose(lm, examples, context)

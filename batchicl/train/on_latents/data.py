@@ -2,23 +2,28 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from batchicl.auto import AutoBatchICL, learner_of
+from batchicl.aggregators.base import identity_of
+from batchicl.auto import AutoBatchICL
 from batchicl.data.tasks import TaskData
-from batchicl.train.on_latents.banks import Bank, BankRecipe, cached_bank
+from batchicl.train.on_latents.banks import BankRecipe, FeatureSet, cached_bank
 from batchicl.train.on_latents.episodes import Episode, Varied, sample_episode
-from batchicl.train.on_latents.pairs import derived_pairs
-from batchicl.train.on_latents.synthetic import synthetic_bank
+from batchicl.train.on_latents.one_fit import Splits, read_whole_task
+from batchicl.train.on_latents.synthetic import derived_pairs, synthetic_bank
 from batchicl.train.task_module import TaskModule
+from batchicl.utils.hashing import digest_of
 from batchicl.utils.progress import progress_bar
+from batchicl.utils.tensors import cached_tensors
 
-EPISODES, RECIPE = 320, BankRecipe(shots=2, rows=256)
+EPISODES = 320
+LONE_TASK_EPISODES = 48
+RECIPE = BankRecipe(shots=2, rows=256)
 
 
 class LatentEpisodes(TaskModule):
@@ -44,8 +49,10 @@ class LatentEpisodes(TaskModule):
         **tasks: Any,
     ) -> None:
         super().__init__(**tasks)
-        self.by_rows, self.asked_episodes = self.has_one_task and not recipes and not synthetic_episodes, episodes
-        episodes, recipes = episodes or EPISODES * bool(self.train_tasks), recipes or [RECIPE]
+        self.by_rows = self.has_one_task and not recipes and not synthetic_episodes
+        self.asked_episodes = episodes
+        episodes = episodes or EPISODES * bool(self.train_tasks)
+        recipes = recipes or [RECIPE]
         if min(episodes, synthetic_episodes) < 0 or validation_episodes < 1:
             raise ValueError("episodes and synthetic_episodes start at 0, and validation_episodes at 1.")
         if not self.train_tasks and (episodes or not synthetic_episodes):
@@ -58,58 +65,71 @@ class LatentEpisodes(TaskModule):
         self.validation_tasks = self.validation_tasks or [
             replace(task, train=task.test, test=task.test.first(0)) for task in self.train_tasks
         ]
-        self.recipes, self.cache, self.varied = recipes, Path(cache), varied
-        self.episodes, self.synthetic_episodes = episodes, synthetic_episodes
+        self.recipes = recipes
+        self.cache = Path(cache)
+        self.varied = varied
+        self.episodes = episodes
+        self.synthetic_episodes = synthetic_episodes
         self.validation_episodes = validation_episodes
-        self._lm_identities: dict[str, Any] = {}
         self.training: list[Episode] = []
         self.validation: list[Episode] = []
 
     def prepare_data(self) -> None:
-        if not self.training:
+        if not self.training and not self.lone_task:
             self._banks(self.validation_tasks)
             self._banks(self.train_tasks, derive=True)
 
     def setup(self, stage: str) -> None:
-        if not self.training:
+        if self.lone_task:
+            self.validation = self.validation or [self._read_lone_task(self.lone_task)]
+        elif not self.training:
             self.training = self._draw(self._banks(self.train_tasks, derive=True), self.episodes, "training")
             self.training += self._draw([], self.synthetic_episodes, "synthetic")
             self.validation = self._draw(self._banks(self.validation_tasks), self.validation_episodes, "validation")
 
-    def fingerprint(self) -> Any:
-        self.prepare_data()
-        return [super().fingerprint(), self._lm_identities]
-
     def train_dataloader(self) -> DataLoader:
         epochs = max(1, (self.trainer and self.trainer.max_epochs) or 1)
+        if self.lone_task:
+            size = epochs * (self.asked_episodes or LONE_TASK_EPISODES)
+            return self.loader(Splits(self.validation[0], size, self.seed), epochs)
         return self.loader(Varied(self.training, epochs, self.varied, self.seed), epochs, shuffle=True)
 
     def val_dataloader(self) -> DataLoader:
         return self.loader(self.validation)
 
-    def _banks(self, tasks: Sequence[TaskData], derive: bool = False) -> list[Bank]:
+    def _read_lone_task(self, task: TaskData) -> Episode:
+        trainer: Any = self.trainer
+        module = trainer.lightning_module
+        encoder = found.name if (found := module.encoder()) else "none"
+        model = AutoBatchICL.from_pretrained(module.base_model, device=trainer.strategy.root_device, encoder=encoder)
+        self.lm_identities[module.base_model] = identity = model.engine.identity()
+        path = self.cache / f"{digest_of(identity, identity_of(module.aggregator), asdict(task))}.safetensors"
+        reader = module.aggregator.with_options()
+        return Episode(**cached_tensors(path, lambda: read_whole_task(model, task, reader)._asdict()))
+
+    def _banks(self, tasks: Sequence[TaskData], derive: bool = False) -> list[FeatureSet]:
         assert self.trainer is not None
-        base_model, device = self.trainer.lightning_module.base_model, self.trainer.strategy.root_device
+        base_model = self.trainer.lightning_module.base_model
+        device = self.trainer.strategy.root_device
         load = lru_cache(maxsize=1)(partial(AutoBatchICL.from_pretrained, device=device, progress=False))
         plan = [(recipe, task) for recipe in self.recipes for task in [*tasks, *_pairs(tasks, recipe) * derive]]
         banks = []
         with progress_bar(len(plan), "Reading latents", "task", enabled=True) as bar:
             for recipe, task in plan:
                 recipe = replace(recipe, model=recipe.model or str(base_model))
-                model, name = (
-                    partial(load, recipe.model, encoder=recipe.encoder or False),
-                    f"{recipe.model} {recipe.encoder}",
-                )
-                if name not in self._lm_identities:
-                    self._lm_identities[name] = learner_of(model()).identity()
-                banks.append(cached_bank(task, recipe, self.cache, self._lm_identities[name], model))
+                model = partial(load, recipe.model, encoder=recipe.encoder or False)
+                name = f"{recipe.model} {recipe.encoder}"
+                if name not in self.lm_identities:
+                    self.lm_identities[name] = model().engine.identity()
+                banks.append(cached_bank(task, recipe, self.cache, self.lm_identities[name], model))
                 bar.update()
         return banks
 
-    def _draw(self, banks: Sequence[Bank], count: int, purpose: str) -> list[Episode]:
+    def _draw(self, banks: Sequence[FeatureSet], count: int, purpose: str) -> list[Episode]:
         """From the banks in turn, or, without any, each from a new synthetic task."""
         trainer: Any = self.trainer
-        views, episodes = trainer.lightning_module.aggregator.views, []
+        views = trainer.lightning_module.aggregator.views
+        episodes = []
         with progress_bar(count, f"Drawing {purpose} episodes", "episode", enabled=True) as bar:
             for number in range(count):
                 seed = f"{purpose} {self.seed} {number}"

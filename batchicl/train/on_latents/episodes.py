@@ -14,8 +14,8 @@ from batchicl.aggregators.reader.combiner import size_bias
 from batchicl.aggregators.reader.features import Features, LabelledFeatures
 from batchicl.aggregators.reader.head import ProbeEnsemble
 from batchicl.aggregators.reader.views import View
-from batchicl.train.on_latents import variations
-from batchicl.train.on_latents.banks import Bank
+from batchicl.train.on_latents import synthetic
+from batchicl.train.on_latents.banks import FeatureSet
 
 MAX_SHOTS = 16
 MAX_QUERIES = 48
@@ -38,7 +38,7 @@ class Episode(NamedTuple):
         return size_bias(self.example_targets, torch.ones_like(self.example_targets, dtype=torch.float32))
 
 
-def sample_episode(views: Sequence[View], bank: Bank, seed: str, complications: bool = True) -> Episode:
+def sample_episode(views: Sequence[View], bank: FeatureSet, seed: str, complications: bool = True) -> Episode:
     chance = random.Random(seed)
 
     def happens(share: float) -> bool:
@@ -48,7 +48,9 @@ def sample_episode(views: Sequence[View], bank: Bank, seed: str, complications: 
     if happens(FEWER_CLASSES):
         classes = chance.sample(classes, _log_uniform(chance, 2, min(len(classes), 8)))
     most = _log_uniform(chance, 1 if complications else 2, MAX_SHOTS)
-    unequal, shown_first, shown = happens(UNEQUAL_CLASSES), chance.random() < SHOWN_FIRST, bank.shown.tolist()
+    unequal = happens(UNEQUAL_CLASSES)
+    shown_first = chance.random() < SHOWN_FIRST
+    shown = bank.shown.tolist()
     examples, queries = [], []  # of (turn, row, class)
     for target, label in enumerate(classes):
         rows = (bank.targets == label).nonzero()[:, 0].tolist()
@@ -67,34 +69,32 @@ def sample_episode(views: Sequence[View], bank: Bank, seed: str, complications: 
         for index in chance.sample(range(len(classes), len(targets)), (len(targets) - len(classes)) // 5):
             targets[index] = chance.randrange(len(classes))  # each class keeps its first example
     features, wordings = (
-        _narrowed(part, classes)
+        _keep_classes(part, classes)
         for part in (bank.features[torch.cat([example_rows, query_rows])], bank.wordings[classes])
     )
     noise = torch.Generator().manual_seed(chance.getrandbits(32))
     if chance.random() < NO_ENCODER:
-        features, wordings = map(variations.without_encoder, (features, wordings))
+        features, wordings = map(synthetic.without_encoder, (features, wordings))
     if code := happens(PLANTED_CODE):
-        features = variations.planted(features, torch.cat([targets, query_targets]), chance)
+        features = synthetic.plant_codes(features, torch.cat([targets, query_targets]), chance)
     if code or happens(BLURRED):
-        features = variations.blurred(features, chance, noise, whole_lm=code)
+        features = synthetic.blur(features, chance, noise, whole_lm=code)
     if merged := len(classes) > 3 and happens(MERGED_CLASSES):
         count = chance.randint(2, min(4, len(classes) // 2))
-        targets, query_targets, wordings = (
-            targets % count,
-            query_targets % count,
-            _narrowed(wordings[:count], list(range(count))),
-        )
+        targets = targets % count
+        query_targets = query_targets % count
+        wordings = _keep_classes(wordings[:count], list(range(count)))
     if merged or happens(MEANINGLESS_WORDING):
-        features, wordings = variations.meaningless(features, wordings, noise)
+        features, wordings = synthetic.meaningless(features, wordings, noise)
     elif len(classes) > 2 and happens(MISLEADING_WORDING):
-        features, wordings = variations.misleading(features, wordings, chance)
+        features, wordings = synthetic.misleading(features, wordings, chance)
     probes, scores = ProbeEnsemble.fit(
         views, LabelledFeatures(features[: len(targets)], targets, torch.ones(len(targets)), wordings)
     )
     return Episode(scores, targets, probes.score(features[len(targets) :]), query_targets)
 
 
-def _narrowed(features: Features, classes: list[int]) -> Features:
+def _keep_classes(features: Features, classes: list[int]) -> Features:
     features = Features(features.texts, *(tensor.float() for tensor in features.tensors))
     return replace(features, label_scores=features.label_scores[..., classes])
 
@@ -108,7 +108,8 @@ def with_other_reliability(episode: Episode, chance: random.Random) -> Episode:
     noise = torch.Generator().manual_seed(chance.getrandbits(32))
     scores = torch.cat([episode.example_scores, episode.query_scores])
     spread = scores.square().mean((0, 1)).sqrt() + 1e-6  # [views]
-    units, view = (scores / spread).flatten(0, 1), chance.choice((spread > 1e-3).nonzero()[:, 0].tolist() or [0])
+    units = (scores / spread).flatten(0, 1)
+    view = chance.choice((spread > 1e-3).nonzero()[:, 0].tolist() or [0])
     kinship = (units[:, view] @ units / len(units)).clamp(0, 1) ** chance.uniform(1, 6)
     if chance.random() < 0.5:
         truth = one_hot(torch.cat([episode.example_targets, episode.query_targets]), scores.shape[1])
@@ -126,11 +127,15 @@ class Varied:
     """Episodes for several epochs, of which a share is varied anew in each."""
 
     def __init__(self, episodes: Sequence[Episode], epochs: int, share: float, seed: int) -> None:
-        self.episodes, self.epochs, self.share, self.seed = episodes, epochs, share, seed
+        self.episodes = episodes
+        self.epochs = epochs
+        self.share = share
+        self.seed = seed
 
     def __len__(self) -> int:
         return self.epochs * len(self.episodes)
 
     def __getitem__(self, index: int) -> Episode:
-        episode, chance = self.episodes[index % len(self.episodes)], random.Random(f"{self.seed} {index}")
+        episode = self.episodes[index % len(self.episodes)]
+        chance = random.Random(f"{self.seed} {index}")
         return with_other_reliability(episode, chance) if chance.random() < self.share else episode

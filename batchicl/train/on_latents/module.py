@@ -1,5 +1,7 @@
-"""Trains the reader on cached latents."""
+"""Trains the reader on cached latents, from the best single weighting of its views."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -7,18 +9,14 @@ import torch
 from torch import Tensor
 
 from batchicl.aggregators import ReaderAggregator
+from batchicl.aggregators.probes import Batch, fit_logistic
 from batchicl.aggregators.reader.combiner import ViewCombiner
 from batchicl.aggregators.reader.features import Features
-from batchicl.format.folder import ADAPTER_WEIGHTS
-from batchicl.format.location import Location
-from batchicl.format.schema import TaskRecord
-from batchicl.saved.snapshot import Snapshot
 from batchicl.train.base_module import AggregatorModule, Measures
 from batchicl.train.on_latents.episodes import Episode
-from batchicl.train.on_latents.fixed_weights import best_fixed_weights
-from batchicl.train.on_latents.task_scores import TaskScores
 from batchicl.utils import autocast
-from batchicl.utils.tensors import placed
+from batchicl.utils.location import ADAPTER_WEIGHTS
+from batchicl.utils.tensors import to_device
 
 # No texts, of one field and with no encoder.
 _BARE = Features([], torch.empty(0), torch.empty(0), torch.empty(0, 0), torch.empty(0, 1, 0))
@@ -33,7 +31,6 @@ class ReaderModule(AggregatorModule):
     """
 
     aggregator: ReaderAggregator
-    one_task: TaskScores | None = None
 
     def __init__(self, only_optional_views: bool = False, **settings: Any) -> None:
         super().__init__(**settings)
@@ -41,6 +38,7 @@ class ReaderModule(AggregatorModule):
             raise ValueError(f"{start.location} has an adapter, which this config would drop. Use --config lora.")
         self.aggregator = self.build(ReaderAggregator)  # type: ignore[assignment]
         self.only_optional_views = only_optional_views
+        self._first_prior = self.aggregator.config.prior
 
     def on_after_backward(self) -> None:
         if self.only_optional_views:
@@ -51,42 +49,56 @@ class ReaderModule(AggregatorModule):
 
     def forward(self, episode: Episode) -> tuple[Tensor, Tensor]:
         weights = torch.ones_like(episode.example_targets, dtype=torch.float32)
-        reader, (scores, targets, query_scores, _) = self.aggregator, episode
+        reader = self.aggregator
+        (scores, targets, query_scores, _) = episode
         logits = ViewCombiner.fit(reader.network, reader.views, scores, targets, weights)(query_scores)
-        if self.one_task and self.aggregator.prior:
-            logits = logits + placed(self.one_task.log_prior, logits.device)
+        if self.lone_task and reader.config.prior == "examples":
+            logits = logits + to_device(self.data.validation[0].example_targets.bincount().log(), logits.device)
         return logits, episode.query_targets
 
-    def for_one_task(self, data: TaskScores) -> None:
-        self.one_task, self._start = data, self.aggregator.config
-        self.measured_on = f"{len(data.task.test):,} held-out rows"
-
-    def judged(self, trained: bool) -> Measures:
-        return {name: rows for name, (rows,) in self._measured.items()} if self.one_task else super().judged(trained)
+    def measure(self, trained: bool) -> Measures:
+        return {name: rows for name, (rows,) in self._measured.items()} if self.lone_task else super().measure(trained)
 
     def restore(self, start: dict[str, Tensor]) -> None:
         super().restore(start)
-        if self.one_task:
-            self.aggregator.config = self._start
+        self._set_prior(self._first_prior)
 
     def on_fit_start(self) -> None:
-        if self.one_task:
-            self.aggregator.config = replace(self.aggregator.config, prior="examples")
+        if self.lone_task:
+            self._set_prior("examples")
         elif self.start_from is None or self.only_optional_views:
-            episodes, weights = self.trainer.datamodule.training, self.aggregator.network.fixed_weights  # type: ignore[attr-defined]
+            episodes = self.data.training
+            weights = self.aggregator.network.fixed_weights
             weights.copy_(best_fixed_weights(episodes, weights.cpu(), self._trained_views()))
+
+    def _set_prior(self, prior: Any) -> None:
+        self.aggregator.config = replace(self.aggregator.config, prior=prior)
 
     def _trained_views(self) -> Tensor:
         """[views] Boolean."""
         return torch.tensor([not (self.only_optional_views and view.applies(_BARE)) for view in self.aggregator.views])
 
-    @autocast.suspended()
+    @autocast.suspend()
     def validation_step(self, episode: Episode) -> None:
         super().validation_step(episode)
         if self.start_from is None:
             fixed = episode.query_scores @ self.aggregator.network.fixed_weights - episode.size_bias
-            self.measure(fixed, episode.query_targets, of="fixed_weights/")
+            self.record(fixed, episode.query_targets, of="fixed_weights/")
 
-    def snapshot(self, task: TaskRecord | None) -> Snapshot:
-        encoder = found.other(found.name).record() if (found := self.encoder()) else None
-        return Snapshot(Location(self.base_model).record(), self.aggregator, encoder=encoder, task=task)
+
+def best_fixed_weights(episodes: Sequence[Episode], start: Tensor, free: Tensor) -> Tensor:
+    """[views] The weights of least mean log loss. The problem is convex, so this is the optimum.
+
+    Only the `free` ones, which is boolean [views], move from the `start`.
+    """
+    held = start * ~free
+    by_classes = defaultdict(list)
+    for episode in episodes:
+        scores = episode.query_scores
+        count = len(episode.query_targets)
+        shares = torch.full((count,), 1 / count / len(episodes))
+        offsets = scores @ held - episode.size_bias
+        by_classes[scores.shape[1]].append(Batch(scores[..., free], episode.query_targets, shares, offsets))
+    batches = [Batch(*map(torch.cat, zip(*group, strict=True))) for group in by_classes.values()]
+    # The slight penalty settles the weight of a view that is silent in every episode.
+    return held.masked_scatter(free, fit_logistic(batches, torch.zeros(int(free.sum())), l2=1e-6))

@@ -16,19 +16,17 @@ from batchicl.aggregators.tagger.aggregator import TaggerAggregator, labelled_wi
 from batchicl.aggregators.tagger.boundaries import best_apart, inputs_of, likely_spans, log_likelihoods
 from batchicl.aggregators.tagger.probes import LabelledWindow, WordProbes, tags_of
 from batchicl.aggregators.tagger.windows import DEPTHS, SHAPES, Window, latents_of
-from batchicl.auto import AutoBatchICL, learner_of
+from batchicl.auto import AutoBatchICL
 from batchicl.data.tasks import Rows, TaskData
-from batchicl.format.folder import ADAPTER_WEIGHTS
-from batchicl.format.location import Location
-from batchicl.format.schema import TaskRecord
-from batchicl.learner import Learner
-from batchicl.saved.snapshot import Snapshot
 from batchicl.task.spans import Span
 from batchicl.train.base_module import AggregatorModule
 from batchicl.train.task_module import TaskModule
 from batchicl.utils import autocast
 from batchicl.utils.hashing import digest_of
+from batchicl.utils.location import ADAPTER_WEIGHTS
 from batchicl.utils.tensors import cached_tensors
+from batchicl.wrappers.binding import BoundTask
+from batchicl.wrappers.engine import Engine
 
 QUERY_WORDS = 500
 # The share of a family's episodes that mark only some of the classes, as most users' tasks do.
@@ -72,14 +70,13 @@ class SpanEpisodes(TaskModule):
             raise ValueError("This config needs tasks of spans. Name them with --data.file or --data.folder.")
         if min(episodes, validation_episodes, words, *example_words) < 1:
             raise ValueError("episodes, validation_episodes, example_words and words start at 1.")
-        self.counts, self.example_words = {True: episodes, False: validation_episodes}, example_words
-        self.words, self.cache = words, Path(cache)
+        self.counts = {True: episodes, False: validation_episodes}
+        self.example_words = example_words
+        self.words = words
+        self.cache = Path(cache)
 
     def setup(self, stage: str) -> None:
         _ = self.episodes  # outside of Lightning's inference mode
-
-    def fingerprint(self) -> Any:
-        return [super().fingerprint(), self._learner.identity()]
 
     def train_dataloader(self) -> DataLoader:
         return self.loader(self.episodes[True], shuffle=True)
@@ -96,15 +93,16 @@ class SpanEpisodes(TaskModule):
         }
 
     @cached_property
-    def _learner(self) -> Learner:
+    def _engine(self) -> Engine:
         trainer: Any = self.trainer
-        return learner_of(
-            AutoBatchICL.from_pretrained(trainer.lightning_module.base_model, device=trainer.strategy.root_device)
-        )
+        name = trainer.lightning_module.base_model
+        engine = AutoBatchICL.from_pretrained(name, device=trainer.strategy.root_device).engine
+        self.lm_identities[name] = engine.identity()
+        return engine
 
     @torch.no_grad()
     def _episodes(self, task: TaskData, training: bool) -> list[SpanEpisode]:
-        key = digest_of(self._learner.identity(), DEPTHS, asdict(task), self.words)
+        key = digest_of(self._engine.identity(), DEPTHS, asdict(task), self.words)
         train, test = (
             self._read(task, rows, self.words // (1 + n), f"{key}-{n}")
             for n, rows in enumerate([task.pool(), task.test])
@@ -122,7 +120,7 @@ class SpanEpisodes(TaskModule):
 
     def _read(self, task: TaskData, rows: Rows, words: int, key: str) -> list[_Read]:
         everything = task.task(Rows.join([task.train, task.test]))  # so that the classes have the same numbers
-        bound = self._learner.bind(everything, passages=False)
+        bound = BoundTask(self._engine, everything)
         wanted = {value for text in rows.texts for value in text.values()}
         weights = torch.tensor([float(query.fields[0] in wanted) for query in bound.examples.queries])
         windows = _within(list(labelled_windows(bound.lm, replace(bound.examples, weights=weights))), words)
@@ -142,7 +140,8 @@ class SpanEpisodes(TaskModule):
             train, test = (
                 [e._replace(spans=[s for s in e.spans if s.label in kept]) for e in part] for part in (train, test)
             )
-        train, (least, most) = chance.sample(train, len(train)), self.example_words
+        train = chance.sample(train, len(train))
+        (least, most) = self.example_words
         train.insert(0, train.pop(next(at for at, each in enumerate(train) if any(s.start >= 0 for s in each.spans))))
         examples = _within(
             train if test else train[: max(1, 4 * len(train) // 5)], least * (most / least) ** chance.random()
@@ -151,12 +150,14 @@ class SpanEpisodes(TaskModule):
         labelled = [LabelledWindow(each.window, each.spans, 0) for each in examples]
         probes = WordProbes.fit(labelled, torch.cat([each.latents for each in examples]).float(), classes[-1] + 1)
         readings = probes.read([each.window for each in queries], torch.cat([each.latents for each in queries]).float())
-        count, lengths = sum(len(each.spans) for each in examples), [len(each.window) for each in queries]
+        count = sum(len(each.spans) for each in examples)
+        lengths = [len(each.window) for each in queries]
         clipped = (
             [Span(max(start, 0), min(end, size), 0) for start, end, _ in each.spans]
             for each, size in zip(queries, lengths, strict=True)
         )
-        inputs, tags = [inputs_of(reading, count) for reading in readings], list(map(tags_of, lengths, clipped))
+        inputs = [inputs_of(reading, count) for reading in readings]
+        tags = list(map(tags_of, lengths, clipped))
         return SpanEpisode(torch.cat(inputs), torch.cat(tags), torch.tensor(lengths))._asdict()
 
 
@@ -179,15 +180,12 @@ class TaggerModule(AggregatorModule):
     def loss(self, episode: SpanEpisode) -> Tensor:
         return -log_likelihoods(*self(episode)).mean().to(self.device)
 
-    @autocast.suspended()
+    @autocast.suspend()
     def validation_step(self, episode: SpanEpisode) -> None:
         potentials, tags = self(episode)
         found = [best_apart(likely, self.aggregator.config.threshold) for likely in likely_spans(potentials)]
         edges = ((part[:, 0].nonzero()[:, 0].tolist(), (part[:, 1].nonzero()[:, 0] + 1).tolist()) for part in tags)
-        self.measure_spans(log_likelihoods(potentials, tags), found, [list(zip(*pair, strict=True)) for pair in edges])
-
-    def snapshot(self, task: TaskRecord | None) -> Snapshot:
-        return Snapshot(Location(self.base_model).record(), self.aggregator, task=task)
+        self.record_spans(log_likelihoods(potentials, tags), found, [list(zip(*pair, strict=True)) for pair in edges])
 
 
 def _within(rows: Sequence[Any], words: float) -> list[Any]:

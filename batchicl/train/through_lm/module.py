@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,26 +12,22 @@ from peft import LoraConfig, get_peft_model
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from batchicl.aggregators import Aggregator, ReaderAggregator
-from batchicl.aggregators.base import resolve
-from batchicl.aggregators.registry import known
+from batchicl.aggregators import Aggregator
+from batchicl.aggregators.base import import_choice, known, resolve
 from batchicl.aggregators.tagger.aggregator import TaggerAggregator
-from batchicl.format.folder import ADAPTER_WEIGHTS
-from batchicl.format.location import Location
-from batchicl.format.schema import TaskRecord
-from batchicl.learner import Learner
 from batchicl.lm_predictor import LMPredictor
 from batchicl.options import DEFAULT_MODEL, LoadOptions
 from batchicl.protocol import Query
-from batchicl.saved.snapshot import Snapshot, snapshot
-from batchicl.task.kinds.base import TaskKind
+from batchicl.saved.save import write_aggregator, write_engine
+from batchicl.task.kinds import TaskKind
 from batchicl.task.spans import Span
 from batchicl.task.task import Task
 from batchicl.train.base_module import AggregatorModule
 from batchicl.train.through_lm.data import TextEpisode
 from batchicl.utils import autocast
+from batchicl.utils.location import ADAPTER_WEIGHTS, Location
 from batchicl.wrappers.engine import Engine
-from batchicl.wrappers.model import adapters, identity, loading
+from batchicl.wrappers.model import identity, loading
 from batchicl.wrappers.model.backbone import Backbone, without_cudnn_attention
 from batchicl.wrappers.model.encoder import SentenceEncoder
 
@@ -40,7 +36,7 @@ class LMModule(AggregatorModule):
     """Trains on `TextEpisodes`, through the same `fit` and `forward` that predict.
 
     Args:
-        aggregator: A registered name.
+        aggregator: A registered name, or module:Class.
         lora: Keywords for PEFT's LoraConfig. Without them the LM stays as it is.
         lora_learning_rate: The adapter's peak.
         dtype: Of the frozen weights; "auto" is bfloat16 where the device has it. Trained ones are float32.
@@ -61,6 +57,7 @@ class LMModule(AggregatorModule):
         **settings: Any,
     ) -> None:
         super().__init__(**settings)
+        aggregator = import_choice(aggregator)
         if aggregator not in known():
             raise ValueError(f"Unknown aggregator {aggregator!r}. Choose from {list(known())}.")
         start = self.saved_start()
@@ -82,37 +79,34 @@ class LMModule(AggregatorModule):
             raise ValueError("gradient_checkpointing needs site='block'.")
         if dtype == "int8":
             raise ValueError("An LM in int8 cannot be trained through. Train in another dtype, then load in int8.")
-        self.dtype_name, self.gradient_checkpointing = dtype, gradient_checkpointing
-        self.lora_learning_rate, self.answer_tokens = lora_learning_rate, answer_tokens
+        self.dtype_name = dtype
+        self.gradient_checkpointing = gradient_checkpointing
+        self.lora_learning_rate = lora_learning_rate
+        self.answer_tokens = answer_tokens
 
         base = Location(self.base_model)
         if start and self.continues and self.base_model == DEFAULT_MODEL:  # an adapter knows its own LM
             record = start.config.base_model
             base = base.other(record.name, record.revision, record.subfolder)
         options = LoadOptions("cpu", "float32" if dtype == "auto" else dtype)
-        lm, tokenizer, origin, _, self.checkpoint_dtype = loading.load(base.reached(), options)
+        lm, tokenizer, origin, _, self.checkpoint_dtype = loading.load(base.resolve(), options)
         lm.requires_grad_(False)
         if start and self.continues:
             identity.check_same(start.config.base_model, Backbone(lm))
             start.tensors(ADAPTER_WEIGHTS)  # which checks them
-            lm = adapters.attach(lm, Location(str(start.path(ADAPTER_WEIGHTS).parent)), trainable=lora is not None)
+            lm = loading.attach(lm, Location(str(start.path(ADAPTER_WEIGHTS).parent)), trainable=lora is not None)
             chat = start.config.settings.chat if chat is None else chat
         elif lora_config is not None:
             lm = get_peft_model(lm, lora_config)
-        self.lm, self.has_lora = lm.eval(), lora is not None
+        self.lm = lm.eval()
         # A cache that a block has filled would not be there when the block runs again.
         route = "plain" if gradient_checkpointing else "auto"
         self.engine = Engine(Backbone(self.lm), tokenizer, route, chat, progress=False)
-        self.engine.origin, backbone = origin, self.engine.backbone
+        self.engine.origin = origin
+        backbone = self.engine.backbone
         self.engine.has_base_tokenizer = True
         identity.check_same(built.saved_for, backbone)
         self.aggregator = built.with_options(**built.options_for_training(len(backbone.blocks), backbone.hidden_size))
-
-    @property
-    def adapts_reader(self) -> bool:
-        """Whether the reader may be left as it is, on the prompts that an adapter for one task is trained on."""
-        ready = self.start_from is not None and self.options.get("context", "zero_shot") == "zero_shot"
-        return self.has_lora and ready and isinstance(self.aggregator, ReaderAggregator)
 
     def aggregator_for(self, kind: TaskKind) -> Aggregator:
         """What the start answers with."""
@@ -122,13 +116,7 @@ class LMModule(AggregatorModule):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        self.word_prompts_for(self.aggregator)
         self.place_frozen(self.trainer.strategy.root_device)
-
-    def word_prompts_for(self, aggregator: Aggregator) -> None:
-        """As `fit` would."""
-        if aggregator.prefers_plain_prompts:
-            self.engine = self.engine.with_plain_prompts
 
     def place_frozen(self, device: torch.device) -> None:
         """Only now is the device known."""
@@ -177,29 +165,29 @@ class LMModule(AggregatorModule):
         fit, texts, spans = self._with_spans(episode)
         return -self.aggregator.log_likelihoods(fit.lm, fit.state, texts, spans).mean().to(self.device)
 
-    @autocast.suspended()
+    @autocast.suspend()
     def validation_step(self, episode: TextEpisode) -> None:
         if not isinstance(tagger := self.aggregator, TaggerAggregator):
             return super().validation_step(episode)
         fit, texts, spans = self._with_spans(episode)
         with fit.lm.caching():
             found = [[span for span, _ in row] for row in tagger.extract(fit.lm, fit.state, texts)]
-            self.measure_spans(tagger.log_likelihoods(fit.lm, fit.state, texts, spans), found, spans)
+            self.record_spans(tagger.log_likelihoods(fit.lm, fit.state, texts, spans), found, spans)
 
-    def fingerprint(self) -> Any:
-        return [super().fingerprint(), Learner(self.engine).identity()]
-
-    def snapshot(self, task: TaskRecord | None) -> Snapshot:
-        result = snapshot(self.engine, self.aggregator, task=task)
-        return replace(result, settings=result.settings.model_copy(update={"dtype": None, "route": "auto"}))
+    def write(self, folder: Path, with_adapter: bool = True) -> dict[str, Any]:
+        engine = self.engine.with_plain_prompts if self.aggregator.prefers_plain_prompts else self.engine
+        return write_aggregator(folder, self.aggregator) | write_engine(
+            folder, engine, with_adapter, dtype=None, route="auto"
+        )
 
     def _fit(self, episode: TextEpisode) -> LMPredictor:
-        task = Task(episode.examples.texts, episode.examples.given_labels, episode.options)
-        return LMPredictor(self.engine, resolve(self.aggregator, task.kind), task)
+        task = Task.parse(episode.examples.texts, episode.examples.given_labels, episode.options)
+        return LMPredictor(self.engine, resolve(self.aggregator, task.kind), task).fit()
 
     def _with_spans(self, episode: TextEpisode) -> tuple[LMPredictor, list[str], list[list[Span]]]:
         """With the queries, and their spans. A class that the examples lack is None."""
-        fit, labels = self._fit(episode), episode.queries.given_labels
+        fit = self._fit(episode)
+        labels = episode.queries.given_labels
         index_of = dict(zip(fit.task.classes, count()))
         spans = [[Span(span["start"], span["end"], index_of.get(span["label"])) for span in row] for row in labels]
         return fit, [text for (text,) in fit.task.read_texts(episode.queries.texts)], spans

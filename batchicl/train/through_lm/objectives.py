@@ -9,12 +9,11 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 from batchicl.aggregators import NearestAggregator
 from batchicl.aggregators.reader.head import label_logits
 from batchicl.data.tasks import Rows, TaskData
-from batchicl.learner import Learner
 from batchicl.lm_predictor import LMPredictor
 from batchicl.task.task import Task
 from batchicl.train import one_task
 from batchicl.utils import autocast
-from batchicl.utils.tensors import placed
+from batchicl.utils.tensors import to_device
 from batchicl.wrappers.binding import BoundTask
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.routes.route import batches_in_order
@@ -47,8 +46,9 @@ class Objective(ABC):
 
 class LabelLoss(Objective):
     def __init__(self, engine: Engine, task: TaskData, earlier_biases: dict[str, float]) -> None:
-        super().__init__(Learner(engine).bind(_with_examples(task), passages=True), task)
-        lm, trained = self.bound.lm, len(task.train)
+        super().__init__(BoundTask(engine.with_plain_prompts, _with_examples(task).as_support()), task)
+        lm = self.bound.lm
+        trained = len(task.train)
         self.several = self.bound.task.kind.multilabel
         self.tokens = [len(row.tokens) for row in lm.prompter.rows([((), query.fields) for query in self.queries], 1)]
         self.truth = torch.from_numpy(one_task.truth_of(self.bound.task, self.rows)).float()
@@ -60,16 +60,17 @@ class LabelLoss(Objective):
         fresh = (shares.logit() * self.several - usual).tolist()
         self.biases = shares.new_tensor(list(map(earlier_biases.get, self.bound.task.wordings, fresh)))
 
-    @autocast.suspended()
+    @autocast.suspend()
     def logits(self, rows: list[int]) -> Tensor:
         budget = min(self.bound.lm.engine.backbone.batch_tokens, MAX_LANE_TOKENS)
         lanes = batches_in_order(rows, self.tokens.__getitem__, budget)
         scores = [cue_scores(self.bound.lm, [self.queries[row] for row in lane]) for lane in lanes]
         return label_logits(torch.cat(scores), self.biases)
 
-    @autocast.suspended()
+    @autocast.suspend()
     def loss(self, rows: list[int]) -> Tensor:
-        logits, truth = self.logits(rows), placed(self.truth[rows], self.biases.device)
+        logits = self.logits(rows)
+        truth = to_device(self.truth[rows], self.biases.device)
         if self.several:
             return binary_cross_entropy_with_logits(logits, truth, reduction="sum") / len(rows)
         return cross_entropy(logits + self.log_prior, truth)
@@ -78,7 +79,7 @@ class LabelLoss(Objective):
 class AnswerLoss(Objective):
     def __init__(self, engine: Engine, task: TaskData) -> None:
         nearest = NearestAggregator(shots=SHOTS)
-        fit = LMPredictor(engine, nearest.eval(), _with_examples(task))
+        fit = LMPredictor(engine, nearest.eval(), _with_examples(task)).fit()
         super().__init__(fit.bound, task)
         lm = fit.lm
         self.answers = lm.prompter.answers.ended(fit.task.answers_for(self.rows.given_labels))
@@ -90,12 +91,13 @@ class AnswerLoss(Objective):
             text_ids = torch.tensor([number_of.get(query.fields, -1) for query in queries])
             chosen = nearest.choose(lm, fit.state, queries, text_ids[:, None] == fit.examples.text_ids.cpu())
             for query, shots, answer in zip(queries, chosen, self.answers[start:], strict=False):
-                query.shots, query.room = shots, len(answer)
+                query.shots = shots
+                query.room = len(answer)
         self.tokens = [
             len(row) + query.room for row, query in zip(lm.prompter.own_rows(self.queries), self.queries, strict=True)
         ]
 
-    @autocast.suspended()
+    @autocast.suspend()
     def loss(self, rows: list[int]) -> Tensor:
         return answer_losses(
             self.bound.lm, [self.queries[row] for row in rows], [self.answers[row] for row in rows]

@@ -124,7 +124,7 @@ class Backbone:
         if cache is not None and self.cache_keyword:
             others[self.cache_keyword] = cache
         others |= {"use_cache": cache is not None, "return_dict": True}
-        with autocast.resumed(self.device, self.dtype), without_cudnn_attention():
+        with autocast.resume(self.device, self.dtype), without_cudnn_attention():
             return self.model(input_ids=input_ids, attention_mask=attention_mask, **others)
 
 

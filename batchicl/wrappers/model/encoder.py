@@ -13,10 +13,10 @@ from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from batchicl.format.location import LM_CONFIG, Location, is_hub_name
 from batchicl.options import ENCODER_TASKS
 from batchicl.task.template import Fields
 from batchicl.utils import autocast
+from batchicl.utils.location import LM_CONFIG, Location, is_hub_name
 from batchicl.utils.tensors import fingerprint
 
 # Each call sets the tokenizer's padding and truncation, so threads take turns.
@@ -99,7 +99,7 @@ class SentenceEncoder:
         tokenizer = Tokenizer.from_str(self.model.tokenizer.backend_tokenizer.to_str())
         return copy.deepcopy(self.model[0].auto_model), tokenizer
 
-    @autocast.suspended()
+    @autocast.suspend()
     def embed(self, texts: Sequence[str]) -> Tensor:
         with _LOCK:
             embeddings = self.model.encode(

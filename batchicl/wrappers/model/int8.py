@@ -17,7 +17,9 @@ class Int8Linear(nn.Module):
 
     def __init__(self, linear: nn.Linear, limit: int) -> None:
         super().__init__()
-        self.in_features, self.out_features, self.bias = linear.in_features, linear.out_features, linear.bias
+        self.in_features = linear.in_features
+        self.out_features = linear.out_features
+        self.bias = linear.bias
         width = min(BLOCK, self.in_features & -self.in_features)
         self.rotation = nn.Buffer(torch.from_numpy(hadamard(width)).to(linear.weight.dtype), persistent=False)
         weight = (linear.weight.detach().float().view(-1, width) @ self.rotation.float()).view_as(linear.weight) / width
@@ -61,7 +63,8 @@ def quantise(blocks: list[nn.Module]) -> None:
     features = torch.cpu.get_capabilities()
     # Without VNNI, pairs of products are summed in 16 bits, which larger weights would overflow.
     limit = 127 if features.get("avx512_vnni") or features.get("avx_vnni") else 63
-    before, left = sum(weight.numel() for block in blocks for weight in block.parameters()), 0
+    before = sum(weight.numel() for block in blocks for weight in block.parameters())
+    left = 0
     for block in blocks:
         for name, module in list(block.named_modules()):
             # These read a layer's weight themselves.

@@ -1,8 +1,10 @@
-"""Loads a model and its tokenizer onto the best hardware at hand."""
+"""Loading an LM and its tokenizer, and PEFT adapters in PEFT's own format."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from json import JSONDecodeError
+from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any, NamedTuple
 
@@ -10,11 +12,10 @@ import torch
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from batchicl.format.folder import read_json
-from batchicl.format.location import ADAPTER_CONFIG, LM_CONFIG, Location, is_hub_name
-from batchicl.format.schema import AdapterConfig, validated
 from batchicl.options import LoadOptions
-from batchicl.wrappers.model import adapters
+from batchicl.utils.location import ADAPTER_CONFIG, ADAPTER_WEIGHTS, LM_CONFIG, Location, ModelRecord, is_hub_name
+from batchicl.utils.records import Record, read_json, validate
+from batchicl.utils.tensors import tensor_bytes
 from batchicl.wrappers.model.backbone import check_causal_config
 
 _DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
@@ -41,6 +42,14 @@ def best_dtype(device: torch.device, checkpoint: torch.dtype | None = None) -> t
     return torch.bfloat16 if fast else torch.float32
 
 
+class AdapterConfig(Record):
+    """As much of PEFT's adapter_config.json as shows that it is one."""
+
+    peft_type: str
+    base_model_name_or_path: str | None = None
+    revision: str | None = None
+
+
 class Loaded(NamedTuple):
     """A loaded LM and its tokenizer, with their origin and dtypes."""
 
@@ -61,7 +70,9 @@ def device_for(options: LoadOptions) -> torch.device:
 
 
 def load(location: Location, options: LoadOptions) -> Loaded:
-    place, dtype, device_map = device_for(options), options.dtype, options.device_map
+    place = device_for(options)
+    dtype = options.dtype
+    device_map = options.device_map
     if dtype not in (None, "auto", *_DTYPES, *_DTYPES.values()):
         raise ValueError(f"dtype must be one of {['auto', *_DTYPES, 'int8']}, not {dtype!r}.")
 
@@ -86,7 +97,7 @@ def load(location: Location, options: LoadOptions) -> Loaded:
     if is_hub_name(base.name):  # rather than its path in the cache
         lm.name_or_path = lm.config.name_or_path = base.name
     if base is not location:
-        lm = adapters.attach(lm, location)
+        lm = attach(lm, location)
     return Loaded(lm, tokenizer, base.pinned(), suggested, config.dtype)
 
 
@@ -95,7 +106,7 @@ def _base_of(location: Location) -> Location:
     path = location.file(ADAPTER_CONFIG)
     if path is None or (not is_hub_name(location.name) and location.file(LM_CONFIG)):
         return location
-    adapter = validated(AdapterConfig, read_json(path), path)
+    adapter = validate(AdapterConfig, read_json(path), path)
     if not adapter.base_model_name_or_path:
         raise ValueError(f"{path} is damaged: it lacks base_model_name_or_path.")
     return location.other(adapter.base_model_name_or_path, adapter.revision)
@@ -116,3 +127,43 @@ def _resolve_device(device: str | torch.device | None) -> torch.device:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError) as error:  # a build of torch without CUDA raises the latter
         raise ValueError(f"The device {device!r} is not available: {str(error).splitlines()[0]}") from error
+
+
+def attach(lm: Any, location: Location, trainable: bool = False) -> Any:
+    """Return the LM with the adapter of a folder or Hub repo. Unmatched weights raise, where PEFT would only warn."""
+    from peft import PeftConfig, get_peft_model
+
+    name, hub_options = location.for_loaders()
+    config = PeftConfig.from_pretrained(name, **hub_options)
+    config.inference_mode = not trainable
+    config.base_model_name_or_path = lm.name_or_path
+    with torch.random.fork_rng(devices=[]):
+        model = get_peft_model(lm, config)
+    try:
+        result = model.load_adapter(name, "default", trainable, torch_device="cpu", **hub_options)
+    except SafetensorError as error:
+        raise ValueError(f"The adapter in {name} is truncated or damaged: {error}") from error
+    except RuntimeError as error:
+        raise ValueError(f"The adapter in {name} does not fit this base model: {str(error)[:300]}") from error
+    if unplaced := [] if config.is_prompt_learning else result.unexpected_keys:
+        raise ValueError(f"{len(unplaced)} LoRA keys in {name} match nothing in the base model, such as {unplaced[0]}.")
+    if missing := [] if config.is_prompt_learning else result.missing_keys:
+        raise ValueError(f"The adapter in {name} lacks {len(missing)} of its weights, such as {missing[0]}.")
+    return model.eval()
+
+
+def write(lm: Any, base_model: ModelRecord, folder: Path) -> None:
+    from peft import PeftModel, get_peft_model_state_dict
+
+    wrapped = isinstance(lm, PeftModel)  # or else transformers loaded the adapter into the LM itself
+    active = lm.active_adapters if wrapped else lm.active_adapters()
+    if len(active) != 1:
+        raise ValueError(f"One adapter can be saved, but {active} are active. Merge them, or activate one.")
+    weights = get_peft_model_state_dict(lm, adapter_name=active[0], save_embedding_layers=False)
+    prefix = "" if wrapped else "base_model.model."
+    (folder / ADAPTER_WEIGHTS).write_bytes(tensor_bytes({prefix + key: value for key, value in weights.items()}))
+    config = copy.deepcopy(lm.peft_config[active[0]])
+    config.base_model_name_or_path = base_model.name
+    config.revision = base_model.revision
+    config.inference_mode = True
+    config.save_pretrained(folder)

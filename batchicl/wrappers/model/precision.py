@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from batchicl.utils.autocast import asked_dtype
-from batchicl.utils.tensors import placed
+from batchicl.utils.tensors import to_device
 
 LIKELIEST_TOKENS = 16
 
@@ -26,7 +26,7 @@ def refined_logits(label_tokens: Sequence[int], head: nn.Linear, args: tuple[Ten
     hidden = args[0].to(head.weight.device, torch.float32)  # [1, positions, hidden]
     logits = logits.float()
     likeliest = logits.topk(min(LIKELIEST_TOKENS, logits.shape[-1])).indices  # [1, positions, tokens]
-    labels = placed(torch.tensor(label_tokens, dtype=torch.long), logits.device)
+    labels = to_device(torch.tensor(label_tokens, dtype=torch.long), logits.device)
     for tokens, formula in ((likeliest, "bph,bpth->bpt"), (labels, "bph,th->bpt")):
         exact = torch.einsum(formula, hidden, head.weight[tokens].float())
         if head.bias is not None:

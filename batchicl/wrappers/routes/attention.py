@@ -19,7 +19,9 @@ class AttentionOverride(TorchFunctionMode):
 
     def __init__(self, input_ids: Tensor, positions: Tensor, ends: list[int], dtype: torch.dtype) -> None:
         super().__init__()
-        self.input_ids, self.positions, self.ends = input_ids, positions, ends
+        self.input_ids = input_ids
+        self.positions = positions
+        self.ends = ends
         self._unread_mask = torch.zeros((), dtype=dtype).expand(1, 1, input_ids.numel(), input_ids.numel())
         self._waiting: list[tuple[int, Tensor]] = []  # the running layer's keys, then its values
 

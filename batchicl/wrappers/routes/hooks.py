@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from batchicl.protocol import Output, Site
 from batchicl.utils import autocast
-from batchicl.utils.tensors import placed
+from batchicl.utils.tensors import to_device
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.model.precision import can_refine, refined_logits
 from batchicl.wrappers.routes.plan import Plan
@@ -26,7 +26,7 @@ class HookedForward:
     """One forward pass over a batch, with the hooks that carry out a plan.
 
     `ends` locates each row in `input_ids.flatten()`: one past its last token, where its label tokens start.
-    In a `resumed` pass a row has only its newest token in the batch.
+    In a `resume` pass a row has only its newest token in the batch.
     """
 
     def __init__(
@@ -38,17 +38,20 @@ class HookedForward:
         rows: Sequence[TokenRow] = (),
         resumed: bool = False,
     ) -> None:
-        self.backbone, self.plan, self.resumed = backbone, plan, resumed
-        self.input_ids = placed(input_ids, backbone.device)
-        self.ends = placed(torch.tensor(ends), backbone.device)
+        self.backbone = backbone
+        self.plan = plan
+        self.resumed = resumed
+        self.input_ids = to_device(input_ids, backbone.device)
+        self.ends = to_device(torch.tensor(ends), backbone.device)
         self.rows = rows
         self._latents: dict[int, Tensor] = {}
         self._logits_picked = False
         self._thread = threading.get_ident()
 
-    @autocast.suspended()
+    @autocast.suspend()
     def run(self, **model_arguments: Any) -> Output:
-        plan, logits = self.plan, None
+        plan = self.plan
+        logits = None
         with self.backbone.borrowed(), ExitStack() as self._hooks:
             self._add_hooks()
             with suppress(_StopEarly):
@@ -123,7 +126,7 @@ class HookedForward:
     def _on_this_thread(self, hook: Callable[..., Any]) -> Callable[..., Any]:
         """Make a hook ignore other threads, from which the model's owner may be calling it outside our lock."""
         if autocast.asked_dtype(self.backbone.device):  # hooks run inside the model, and so inside its autocast
-            hook = autocast.suspended()(hook)
+            hook = autocast.suspend()(hook)
         return lambda *args: hook(*args) if threading.get_ident() == self._thread else None
 
     def _by_token(self, hidden: Tensor, positions: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:

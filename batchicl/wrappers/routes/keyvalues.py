@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, DynamicLayer
 
-from batchicl.utils.tensors import placed
+from batchicl.utils.tensors import to_device
 
 
 @dataclass(eq=False)
@@ -20,7 +20,7 @@ class Store:
 
 
 @dataclass(frozen=True)
-class Span:
+class Stretch:
     """Consecutive tokens in a store."""
 
     store: Store
@@ -28,17 +28,17 @@ class Span:
     position: int
     """The position id of the first token."""
 
-    def detached_from_batch(self) -> "Span":
+    def detached_from_batch(self) -> "Stretch":
         """Copy the span into a new store, so that the rest of the batch can be freed."""
         part = slice(self.slots.start, self.slots.stop)
         layers = {layer: (k[part].clone(), v[part].clone()) for layer, (k, v) in self.store.layers.items()}
-        return Span(Store(layers, len(self.slots)), range(len(self.slots)), self.position)
+        return Stretch(Store(layers, len(self.slots)), range(len(self.slots)), self.position)
 
 
 class Past:
     """The cached spans that each batch row attends to, padded to one length."""
 
-    def __init__(self, batch_rows: Sequence[Sequence[Span]], device: torch.device) -> None:
+    def __init__(self, batch_rows: Sequence[Sequence[Stretch]], device: torch.device) -> None:
         self._batch_rows = batch_rows
         self._offsets: dict[Store, int] = {}
         total = 0
@@ -56,7 +56,7 @@ class Past:
                 row_positions += range(span.position, span.position + len(span.slots))
             slots.append(row_slots + [0] * (self.length - len(row_slots)))
             positions.append(row_positions + [-1] * (self.length - len(row_slots)))
-        self._slots = placed(torch.tensor(slots, dtype=torch.long), device)
+        self._slots = to_device(torch.tensor(slots, dtype=torch.long), device)
         self.positions = torch.tensor(positions, dtype=torch.long)  # [batch, length], with -1 for padding
 
     def before(self, layer: int, part: int, states: Tensor) -> Tensor:
@@ -84,7 +84,9 @@ class _SharingLayer(DynamicLayer):
 
     def __init__(self, past: PastSource, index: int, kept: Store | None) -> None:
         super().__init__()
-        self._past, self._index, self._kept = past, index, kept
+        self._past = past
+        self._index = index
+        self._kept = kept
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         if self._kept is not None:
@@ -111,8 +113,10 @@ class PrefixKVBuffer:
     That room is written by every pass, so only one that holds the model's lock may use it.
     """
 
-    def __init__(self, spans: Sequence[Span], room: int) -> None:
-        self.spans, self.room, self.length = list(spans), room, sum(len(span.slots) for span in spans)
+    def __init__(self, spans: Sequence[Stretch], room: int) -> None:
+        self.spans = list(spans)
+        self.room = room
+        self.length = sum(len(span.slots) for span in spans)
         self._layers: dict[tuple[int, int], Tensor] = {}  # by layer and part: [heads, length + room, head width]
 
     def before(self, layer: int, part: int, states: Tensor, total: int) -> Tensor:
@@ -122,6 +126,8 @@ class PrefixKVBuffer:
             with torch.inference_mode(False):  # or a later pass outside of that mode could not write to it
                 self._layers[layer, part] = states.new_empty(len(states), self.length + self.room, states.shape[-1])
             self._layers[layer, part][:, : self.length] = torch.cat(past).transpose(0, 1)
-        buffer, end = self._layers[layer, part], self.length + states.shape[1]
-        buffer[:, self.length : end], buffer[:, end:total] = states, 0
+        buffer = self._layers[layer, part]
+        end = self.length + states.shape[1]
+        buffer[:, self.length : end] = states
+        buffer[:, end:total] = 0
         return buffer[:, :total]

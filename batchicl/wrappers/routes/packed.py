@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from batchicl.protocol import Output
-from batchicl.utils.tensors import placed
+from batchicl.utils.tensors import to_device
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.routes.attention import AttentionOverride
 from batchicl.wrappers.routes.hooks import HookedForward
-from batchicl.wrappers.routes.keyvalues import PrefixKVBuffer, Span, Store, sharing_cache
+from batchicl.wrappers.routes.keyvalues import PrefixKVBuffer, Store, Stretch, sharing_cache
 from batchicl.wrappers.routes.packing import PackedBatch, PackedSequence
 from batchicl.wrappers.routes.plan import Plan
 from batchicl.wrappers.routes.route import Batches, batches_by_budget, batches_in_order
@@ -43,8 +43,9 @@ class PackedRoute:
     name = "packed"
 
     def __init__(self, backbone: Backbone, segmented: bool = False) -> None:
-        self.backbone, self.segmented = backbone, segmented
-        self._spans: dict[tuple[Tokens, Tokens], Span] = {}  # by (the tokens before the span, the span's tokens)
+        self.backbone = backbone
+        self.segmented = segmented
+        self._spans: dict[tuple[Tokens, Tokens], Stretch] = {}  # by (the tokens before the span, the span's tokens)
         self._prefix_buffer: PrefixKVBuffer | None = None
 
     def encode(self, rows: Sequence[TokenRow]) -> None:
@@ -76,7 +77,9 @@ class PackedRoute:
         if "cache.tokens" not in tensors:
             return
         layers = [int(name.split(".")[1]) for name in tensors if name.startswith("cache.") and name.endswith(".0")]
-        lengths, tokens, start = tensors["cache.lengths"].tolist(), iter(tensors["cache.tokens"].tolist()), 0
+        lengths = tensors["cache.lengths"].tolist()
+        tokens = iter(tensors["cache.tokens"].tolist())
+        start = 0
         pairs = {}
         for layer in sorted(layers):
             device = self.backbone.block_device(layer)  # accelerate moves a block's inputs, but not its cache
@@ -84,7 +87,7 @@ class PackedRoute:
         store = Store(pairs, sum(length for _, length in lengths))
         for before, length in lengths:
             key = tuple(islice(tokens, before)), tuple(islice(tokens, length))
-            self._spans[key] = Span(store, range(start, start + length), before).detached_from_batch()
+            self._spans[key] = Stretch(store, range(start, start + length), before).detached_from_batch()
             start += length
 
     def run(self, rows: Sequence[TokenRow], plan: Plan) -> Batches:
@@ -123,14 +126,15 @@ class PackedRoute:
 
         budget = int(self.backbone.batch_tokens * (PACKED_BUDGET_SHARE if together and not unpadded else 1))
         for batch in (batches_in_order if together or unpadded else batches_by_budget)(indices, cost, budget):
-            rows_in_batch, sequences_in_batch = [rows[i] for i in batch], [sequences[i] for i in batch]
+            rows_in_batch = [rows[i] for i in batch]
+            sequences_in_batch = [sequences[i] for i in batch]
             decoding = any(row.decode_state for row in rows_in_batch)
             output, spans = self._forward(sequences_in_batch, plan, rows_in_batch, decoding, together, resumed)
             if decoding:
                 _update_decode_states(rows_in_batch, plan, sequences_in_batch, spans, output, resumed)
             yield batch, output
 
-    def spans(self, row: TokenRow) -> list[Span]:
+    def spans(self, row: TokenRow) -> list[Stretch]:
         """The cached head and block of a row that has been encoded, less any that is empty."""
         return [self._spans[key] for key in _keys(row)]
 
@@ -145,7 +149,8 @@ class PackedRoute:
 
     def _prefix_buffer_for(self, sequences: Sequence[PackedSequence]) -> PrefixKVBuffer | None:
         """The prefix buffer, if all sequences have the same long past. Only the latest buffer is kept."""
-        past, buffer = sequences[0].past, self._prefix_buffer
+        past = sequences[0].past
+        buffer = self._prefix_buffer
         if torch.is_grad_enabled() or sum(len(span.slots) for span in past) < LONG_PAST:
             return None
         if any(sequence.past != past for sequence in sequences):
@@ -156,7 +161,8 @@ class PackedRoute:
 
     def _suits_static_cache(self, rows: Sequence[TokenRow], plan: Plan) -> bool:
         """Whether to decode with a static KV cache. Not with cached examples, which it would copy for each row."""
-        backbone, window = self.backbone, sliding_window(self.backbone.config)
+        backbone = self.backbone
+        window = sliding_window(self.backbone.config)
         overridable = (
             self.segmented and backbone.device.type == "cpu" and (window or backbone.window) >= backbone.window
         )
@@ -194,7 +200,7 @@ class PackedRoute:
         keep: bool,
         together: bool = False,
         resumed: bool = False,
-    ) -> tuple[Output, list[Span]]:
+    ) -> tuple[Output, list[Stretch]]:
         """Run one batch. Return its output and the sequences' keys and values, which are filled in only if `keep`."""
         unpadded = self._in_segments(sequences, plan)
         segments = (
@@ -205,7 +211,7 @@ class PackedRoute:
         with segments or nullcontext():
             output = self._pass(batch, plan, rows, store if keep else None, resumed)
         ended = zip(sequences, batch.ends, strict=True)
-        return output, [Span(store, range(end - len(s.tokens), end), s.position) for s, end in ended]
+        return output, [Stretch(store, range(end - len(s.tokens), end), s.position) for s, end in ended]
 
     def _pass(
         self,
@@ -217,7 +223,7 @@ class PackedRoute:
     ) -> Output:
         return HookedForward(self.backbone, plan, batch.input_ids, batch.ends, rows, resumed).run(
             attention_mask=batch.attention_mask(),
-            position_ids=placed(batch.positions, self.backbone.device),
+            position_ids=to_device(batch.positions, self.backbone.device),
             cache=sharing_cache(self.backbone.base.config, batch.past, kept),
         )
 
@@ -243,7 +249,7 @@ def _update_decode_states(
     rows: Sequence[TokenRow],
     plan: Plan,
     sequences: Sequence[PackedSequence],
-    spans: Sequence[Span],
+    spans: Sequence[Stretch],
     output: Output,
     resumed: bool,
 ) -> None:
@@ -257,6 +263,8 @@ def _update_decode_states(
         output.latents = torch.cat([before[:, :, :end], output.latents, before[:, :, end:]], 2)
     for row, sequence, span, latents in zip(rows, sequences, spans, output.latents, strict=True):
         if state := row.decode_state:
-            state.length, state.spans, state.latents = len(row), [*sequence.past, span], latents
+            state.length = len(row)
+            state.spans = [*sequence.past, span]
+            state.latents = latents
             state.static_cache = None
             state.written = plan.write.values[row.query] if plan.write else None

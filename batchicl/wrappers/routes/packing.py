@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchicl.utils.tensors import placed
+from batchicl.utils.tensors import to_device
 from batchicl.wrappers.model.backbone import Backbone
-from batchicl.wrappers.routes.keyvalues import Past, Span
+from batchicl.wrappers.routes.keyvalues import Past, Stretch
 from batchicl.wrappers.routes.rules import sliding_window
 from batchicl.wrappers.text.labels import LabelTrie
 from batchicl.wrappers.text.tokenizer import Tokens
@@ -21,7 +21,7 @@ from batchicl.wrappers.text.tokenizer import Tokens
 class PackedSequence:
     """Tokens to run, starting at `position`, that attend to `past` and to each other."""
 
-    past: Sequence[Span]
+    past: Sequence[Stretch]
     tokens: Tokens
     position: int
     bias: Tensor | None = None
@@ -72,18 +72,21 @@ class PackedBatch:
 
     def sees(self) -> Tensor:
         """[batch, width, width] Whether the row's token attends to the column's."""
-        reaches = placed(self._reaches, self._backbone.device)
+        reaches = to_device(self._reaches, self._backbone.device)
         places = torch.arange(reaches.shape[1], device=reaches.device)
         return (places[:, None] < reaches[:, None]).tril_()
 
     def attention_mask(self) -> Any:
-        device, (batch_size, width) = self._backbone.device, self.input_ids.shape
+        device = self._backbone.device
+        (batch_size, width) = self.input_ids.shape
         # What a batch row's tokens add to their scores for its past: [batch, width, past]
         if self._biases:
-            past = torch.stack(self._biases).index_select(0, placed(self._owners.flatten(), device))
+            past = torch.stack(self._biases).index_select(0, to_device(self._owners.flatten(), device))
             past = past.unflatten(0, (batch_size, width))
         else:
-            past = torch.where(placed(self.past.positions, device) >= 0, 0.0, -torch.inf)[:, None].expand(-1, width, -1)
+            past = torch.where(to_device(self.past.positions, device) >= 0, 0.0, -torch.inf)[:, None].expand(
+                -1, width, -1
+            )
         bias = torch.cat([past, torch.where(self.sees(), 0.0, -torch.inf)], -1)
         return model_mask(self._backbone, bias, torch.cat([self.past.positions, self.positions], 1))
 
@@ -102,7 +105,7 @@ def model_mask(backbone: Backbone, bias: Tensor, positions: Tensor) -> Any:
     window = sliding_window(backbone.config)
     if window is None or positions.max() < window:
         return additive(bias)
-    positions = placed(positions, bias.device)
+    positions = to_device(positions, bias.device)
     beyond = positions[:, None, :] <= positions[:, -bias.shape[1] :, None] - window
     sliding = additive(bias.masked_fill(beyond, -torch.inf))
     if getattr(backbone.config, "layer_types", None) is None:

@@ -1,11 +1,21 @@
-"""What every route does, and how rows are put into batches."""
+"""What a route is, and the two that need nothing of a model but its own forward pass."""
 
+import copy
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
+from dataclasses import replace
+from typing import Any, Protocol
+
+import torch
+from transformers import DynamicCache
 
 from batchicl.protocol import Output
+from batchicl.utils.tensors import to_device
+from batchicl.wrappers.model.backbone import Backbone
+from batchicl.wrappers.routes.hooks import HookedForward
 from batchicl.wrappers.routes.plan import Plan
 from batchicl.wrappers.text.rows import TokenRow
+from batchicl.wrappers.text.tokenizer import Tokens
 
 Batches = Iterator[tuple[list[int], Output]]
 """Yields each batch's row indices and its output."""
@@ -27,7 +37,8 @@ class Route(Protocol):
 
 def batches_by_budget(indices: Sequence[int], cost: Callable[[int], int], budget: int) -> Iterator[list[int]]:
     """Batch rows that will be padded, longest first, so that padding is small and a lack of memory shows at once."""
-    order, start = sorted(indices, key=cost, reverse=True), 0
+    order = sorted(indices, key=cost, reverse=True)
+    start = 0
     while start < len(order):
         size = max(1, budget // max(1, cost(order[start])))
         yield order[start : start + size]
@@ -47,3 +58,98 @@ def batches_in_order(indices: Sequence[int], cost: Callable[[int], int], budget:
         used += cost(index)
     if batch:
         yield batch
+
+
+class PlainRoute:
+    """Runs whole right-padded prompts without a cache. The other routes are checked against it."""
+
+    name = "plain"
+
+    def __init__(self, backbone: Backbone, min_width: int = 0) -> None:
+        self.backbone = backbone
+        self.min_width = min_width
+
+    def encode(self, rows: Sequence[TokenRow]) -> None:
+        """There is nothing to cache."""
+
+    def reusing(self, rows: Sequence[TokenRow]) -> "PlainRoute":
+        return self
+
+    def run(self, rows: Sequence[TokenRow], plan: Plan) -> Batches:
+        for batch in batches_by_budget(range(len(rows)), lambda i: plan.length(rows[i]), self.backbone.batch_tokens):
+            yield batch, self.run_batch([rows[index] for index in batch], plan)
+
+    def run_batch(self, rows: Sequence[TokenRow], plan: Plan, cached: Tokens = ()) -> Output:
+        """Run one batch, with a pass for each unbranched path through the label trie."""
+        if plan.labels is None:
+            return self._forward(rows, plan, cached)
+        chains = plan.labels.chains
+        outputs = [self._forward(rows, replace(plan, labels=chain), cached) for chain, _ in chains]
+        scores = torch.cat([output.scores for output in outputs], 1)
+        columns = torch.tensor([index for _, indices in chains for index in indices]).argsort()
+        return replace(outputs[0], scores=scores[:, columns])
+
+    def cache_for(self, prefix: Tokens, rows: int) -> Any:
+        return None
+
+    def _forward(self, rows: Sequence[TokenRow], plan: Plan, cached: Tokens) -> Output:
+        prompts = [(row.prefix + row.tokens)[len(cached) :] for row in rows]
+        batch_rows = [prompt + plan.label_tokens for prompt in prompts]
+        width = max(self.min_width, *map(len, batch_rows))
+        # The mask comes from the lengths, so any token will do as padding.
+        input_ids = torch.tensor([ids + ids[-1:] * (width - len(ids)) for ids in batch_rows])
+        lengths = torch.tensor([len(cached) + len(ids) for ids in batch_rows])
+        mask = to_device((torch.arange(len(cached) + width) < lengths[:, None]).long(), self.backbone.device)
+        ends = [index * width + len(prompt) for index, prompt in enumerate(prompts)]
+        forward = HookedForward(self.backbone, plan, input_ids, ends, rows)
+        return forward.run(attention_mask=mask, cache=self.cache_for(cached, len(rows)))
+
+
+class CachedRoute(PlainRoute):
+    """Runs right-padded queries after a copy of their prefix's KV cache."""
+
+    name = "cached"
+
+    def __init__(self, backbone: Backbone) -> None:
+        super().__init__(backbone)
+        self._caches: dict[Tokens, DynamicCache] = {}
+
+    def encode(self, rows: Sequence[TokenRow]) -> None:
+        if torch.is_grad_enabled():
+            return
+        for row in rows:
+            if row.prefix and row.prefix not in self._caches:
+                cache = DynamicCache(config=self.backbone.base.config)
+                input_ids = torch.tensor([row.prefix], device=self.backbone.device)
+                forward = HookedForward(self.backbone, Plan(), input_ids, [len(row.prefix)])
+                forward.run(attention_mask=torch.ones_like(input_ids), cache=cache)
+                self._caches[row.prefix] = cache
+
+    def reusing(self, rows: Sequence[TokenRow]) -> "CachedRoute":
+        route = CachedRoute(self.backbone)
+        route._caches = {row.prefix: self._caches[row.prefix] for row in rows if row.prefix in self._caches}
+        return route
+
+    def run(self, rows: Sequence[TokenRow], plan: Plan) -> Batches:
+        if torch.is_grad_enabled():  # these caches are updated in place, which autograd cannot follow
+            yield from super().run(rows, plan)
+            return
+        self.encode(rows)
+        groups = defaultdict(list)
+        for index, row in enumerate(rows):
+            groups[row.prefix].append(index)
+        for prefix, indices in groups.items():
+            for batch in batches_by_budget(indices, lambda i: _cost(rows[i], plan), self.backbone.batch_tokens):
+                yield batch, self.run_batch([rows[index] for index in batch], plan, prefix)
+
+    def cache_for(self, prefix: Tokens, rows: int) -> Any:
+        if not prefix:
+            return None
+        cache = copy.deepcopy(self._caches[prefix])  # a cache grows with every pass that uses it
+        cache.reorder_cache(torch.zeros(rows, dtype=torch.long))  # type: ignore[arg-type]
+        return cache
+
+
+def _cost(row: TokenRow, plan: Plan) -> int:
+    """A row's cost in tokens. A cached token is only copied, so it counts as an eighth."""
+    return plan.length(row) - len(row.prefix) * 7 // 8

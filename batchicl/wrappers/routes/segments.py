@@ -58,7 +58,8 @@ class Segments(AttentionOverride):
                 mask = part.attention_mask()
                 padding = -mask.shape[-1] % KEYS_MULTIPLE if buffer else 0
                 self._masks[part, fold] = pad(mask, (0, padding), value=-torch.inf).repeat(1, 1, fold, 1)
-            mask, folded = self._masks[part, fold], part_query.reshape(1, heads // fold, fold * tokens, -1)
+            mask = self._masks[part, fold]
+            folded = part_query.reshape(1, heads // fold, fold * tokens, -1)
             if buffer:
                 past = [buffer.before(layer, at, states[0], mask.shape[-1]) for at, states in enumerate(keys_values)]
                 attended = kernels.attention(folded[0], past[0], past[1], mask[0, 0], scale)

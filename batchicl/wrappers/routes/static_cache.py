@@ -30,7 +30,8 @@ class StaticKVCache:
                         tokens = cached[span.slots.start : span.slots.stop].transpose(0, 1)
                         buffer[row, :, span.position : span.position + len(span.slots)] = tokens
         for state in states:
-            state.spans, state.static_cache = [], self
+            state.spans = []
+            state.static_cache = self
 
     def arrange(self, states: Sequence[DecodeState]) -> list[int]:
         """Move the last batch rows into those that have finished, and return each one's index in `states`."""
@@ -57,12 +58,14 @@ class Step(AttentionOverride):
     def __init__(self, cache: StaticKVCache, rows: Sequence[TokenRow], dtype: torch.dtype) -> None:
         input_ids, positions = torch.tensor([(row.tokens[-1], len(row) - 1) for row in rows]).T[:, None].contiguous()
         super().__init__(input_ids, positions, list(range(1, len(rows) + 1)), dtype)
-        self._cache, self._batch_rows = cache, torch.arange(len(rows))
+        self._cache = cache
+        self._batch_rows = torch.arange(len(rows))
         unseen = torch.arange(max(map(len, rows))) > positions[0, :, None]
         self._mask = torch.zeros(unseen.shape, dtype=dtype).masked_fill(unseen, -torch.inf)[:, None, None]
 
     def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
-        rows, past = len(self._batch_rows), []
+        rows = len(self._batch_rows)
+        past = []
         for buffer, new in zip(self._cache.layers[layer], (keys, values), strict=True):
             buffer[self._batch_rows, :, self.positions[0]] = new[0].transpose(0, 1)
             past.append(buffer[:rows, :, : self._mask.shape[-1]])

@@ -14,7 +14,8 @@ class Grammar:
     """An llguidance matcher that constrains the decoding of one answer to a JSON schema."""
 
     def __init__(self, matcher: Any, vocabulary: int) -> None:
-        self._matcher, self._vocabulary = matcher, vocabulary
+        self._matcher = matcher
+        self._vocabulary = vocabulary
 
     @classmethod
     def of(cls, schema: structured.Schema, tokenizer: TextTokenizer) -> "Grammar":

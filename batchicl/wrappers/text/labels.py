@@ -1,14 +1,88 @@
-"""Scoring whole labels, with their common prefixes run once."""
+"""The tokens of labels and answers, and how labels are scored."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from batchicl.utils.tensors import placed
-from batchicl.wrappers.text.tokenizer import Tokens
+from batchicl.utils.tensors import to_device
+from batchicl.wrappers.text.layout import DocumentLayout
+from batchicl.wrappers.text.tokenizer import TextTokenizer, Tokens, common_prefix
+
+_STAND_IN_ANSWERS = ("a", "The")
+
+
+class AnswerTokens:
+    """Tokenises answers as they stand in an example: after the cue, not alone."""
+
+    def __init__(self, tokenizer: TextTokenizer, layout: DocumentLayout, wordings: Sequence[str]) -> None:
+        self._tokenizer = tokenizer
+        self._layout = layout
+        self._cue = layout.cue(("text",) * len(layout.template.fields)) + layout.after_cue
+        answers = wordings or _STAND_IN_ANSWERS
+        wholes = self._after_cue(answers)
+        # Tokens that all labels start with, such as the space before a digit, join the prompt: its last token,
+        # where latents are read and written, is then the one that decides.
+        self._start = min(len(common_prefix(wholes)), min(map(len, wholes)) - 1)
+        cue_text, start_text = map(tokenizer.decode, (tokenizer.encode([self._cue])[0], wholes[0][: self._start]))
+        self.shared_start = start_text[len(cue_text) :]
+        self._anchor = layout.gap + answers[0]
+        self._anchor_tokens = wholes[0][self._start :]
+        if not wordings and len(start_text) < len(cue_text):
+            # The cue's end merges with an answer. Labels then include that end, but generation must not repeat it.
+            self._anchor = ""
+            self._anchor_tokens = ()
+        self.labels: list[Tokens] = self._label_tokens(wordings, wholes) if wordings else []
+        self.unterminated = [whole[self._start :] for whole in wholes]
+        self.terminator = self._terminated(answers[:1], wholes[:1])[0][-1]
+
+    def encode_prompts(self, prompts: Sequence[str]) -> list[Tokens]:
+        """Each prompt's tokens as they are when an answer follows."""
+        encoded = self._tokenizer.encode([prompt + self._anchor for prompt in prompts])
+        for row, whole in enumerate(encoded):
+            end = len(whole) - len(self._anchor_tokens)
+            merged = whole[end:] != self._anchor_tokens  # the query's last characters joined the answer's first
+            encoded[row] = self._tokenizer.encode([prompts[row]])[0] if merged else whole[:end]
+        return encoded
+
+    def first_tokens(self, answers: Sequence[str]) -> list[int]:
+        return [whole[min(self._start, len(whole) - 1)] for whole in self._after_cue(answers)]
+
+    def ended(self, answers: Sequence[str]) -> list[Tokens]:
+        """The tokens that generation should give for each answer, with the one that ends it."""
+        return [whole[self._start :] for whole in self._terminated(answers, self._after_cue(answers))]
+
+    def _after_cue(self, answers: Sequence[str], closing: str = "") -> list[Tokens]:
+        return self._tokenizer.encode([self._cue + self._layout.gap + answer + closing for answer in answers])
+
+    def _terminated(self, answers: Sequence[str], wholes: Sequence[Tokens]) -> list[Tokens]:
+        """Each answer's tokens, up to and including the first one that marks its end."""
+        closed = self._after_cue(answers, self._layout.closing + "A")
+        return [tokens[: len(common_prefix([whole, tokens])) + 1] for whole, tokens in zip(wholes, closed, strict=True)]
+
+    def _label_tokens(self, wordings: Sequence[str], wholes: list[Tokens]) -> list[Tokens]:
+        unlabelled = self._after_cue([""])[0]
+        for wording, whole in zip(wordings, wholes, strict=True):
+            if whole == unlabelled:
+                raise ValueError(f"The tokenizer has no tokens for the label {wording!r}. Reword it with label_names.")
+        if _nested_pair(wholes):
+            # "refund" would always beat "refund status". All labels get the terminator, so that none alone pays for it.
+            wholes = self._terminated(wordings, wholes)
+        if pair := _nested_pair(wholes):
+            raise ValueError(
+                f"The tokenizer cannot tell the labels {wordings[pair[0]]!r} and {wordings[pair[1]]!r} apart. "
+                "Reword them with label_names."
+            )
+        return [whole[self._start :] for whole in wholes]
+
+
+def _nested_pair(sequences: Sequence[Tokens]) -> tuple[int, int] | None:
+    """Find indices (a, b) such that sequence a is a prefix of sequence b, or equal to it."""
+    order = sorted(range(len(sequences)), key=sequences.__getitem__)
+    return next(((a, b) for a, b in pairwise(order) if sequences[b][: len(sequences[a])] == sequences[a]), None)
 
 
 class LabelTrie:
@@ -52,7 +126,7 @@ class LabelTrie:
 
     def score(self, logits: Tensor) -> Tensor:
         """Sum log-probabilities, from [rows, nodes, vocabulary] to [rows, labels]. A mean would favour long labels."""
-        node, token, real = placed(self._steps, logits.device).unbind(-1)
+        node, token, real = to_device(self._steps, logits.device).unbind(-1)
         return torch.where(real.bool(), logits.float().log_softmax(-1)[:, node, token], 0).sum(-1)
 
 
@@ -71,5 +145,5 @@ class CueScores:
 
     def of_labels(self, token_scores: Tensor) -> Tensor:
         """[..., tokens] to [..., 2, labels]: a label's first token, and the mean over its tokens."""
-        mixture = placed(self._mixture.to(token_scores.dtype), token_scores.device)
+        mixture = to_device(self._mixture.to(token_scores.dtype), token_scores.device)
         return torch.einsum("...t,tkl->...kl", token_scores.clamp_min(-1e4), mixture)

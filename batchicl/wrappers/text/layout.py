@@ -20,8 +20,10 @@ class DocumentLayout:
     """Writes a prompt as the instruction, the examples and the cue, with blank lines between them."""
 
     def __init__(self, instruction: str, template: Template) -> None:
-        self.instruction, self.template = instruction, template
-        self.lead, self.gap = template.lead, template.gap
+        self.instruction = instruction
+        self.template = template
+        self.lead = template.lead
+        self.gap = template.gap
         self.closing = template.ending + SEPARATOR + template.lead
         self.after_cue = ""
 
@@ -64,7 +66,8 @@ class ChatLayout(DocumentLayout):
         stops_short = before_reply != self.after_cue and before_reply.startswith(self.after_cue)
         self.skips_thinking = stops_short or bool(_OPEN_THOUGHT.search(tokenizer.unmark(self.after_cue)))
         self.after_cue = before_reply if self.skips_thinking else self.after_cue
-        self.lead, self.gap = template.lead.lstrip(), ""
+        self.lead = template.lead.lstrip()
+        self.gap = ""
         self.closing = template.ending.rstrip() + after_reply
 
     def cue(self, text: Fields) -> str:
@@ -88,7 +91,7 @@ class ChatLayout(DocumentLayout):
                 turns[0] = ("user", f"SLOT0X{SEPARATOR}SLOT1X")
             parts = _SLOT.split(self._tokenizer.render_chat(turns))
             found = [int(slot) for slot in parts[1::2]]
-            if sorted(found) != [0] * bool(self.instruction) + list(slots) or found[-1] != slots[-1]:
+            if sorted(found) != ([0] if self.instruction else []) + list(slots) or found[-1] != slots[-1]:
                 raise ValueError("The tokenizer's chat template drops or repeats turns. Pass chat=False.")
             self._skeletons[shots] = parts
         return self._skeletons[shots]

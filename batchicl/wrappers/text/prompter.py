@@ -10,8 +10,8 @@ from batchicl.protocol import Query
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
 from batchicl.utils.hashing import digest_of
-from batchicl.wrappers.text.answer_tokens import AnswerTokens
 from batchicl.wrappers.text.grammar import Grammar
+from batchicl.wrappers.text.labels import AnswerTokens
 from batchicl.wrappers.text.layout import ChatLayout, DocumentLayout, Shot
 from batchicl.wrappers.text.rows import TokenRow
 from batchicl.wrappers.text.tokenizer import TextTokenizer, Tokens, common_prefix
@@ -29,9 +29,11 @@ class Prompter:
     """Builds and tokenises a task's prompts, truncating texts to fit the context window."""
 
     def __init__(self, tokenizer: TextTokenizer, window: int, chat: bool, task: Task, order: Sequence[int]) -> None:
-        self.tokenizer, self.window, self.task = tokenizer, window, task
+        self.tokenizer = tokenizer
+        self.window = window
+        self.task = task
         self._blank: Fields = ("",) * len(task.template.fields)
-        if len(task.instruction) + len(task.options.template or "") > self.window * MAX_CHARACTERS_PER_TOKEN:
+        if len(task.instruction) + len(task.spec.template or "") > self.window * MAX_CHARACTERS_PER_TOKEN:
             raise self._no_room()  # without waiting for the tokenizer
         self.layout = self._layout(chat)
         self.answers = AnswerTokens(self.tokenizer, self.layout, task.wordings)
@@ -78,7 +80,8 @@ class Prompter:
 
     def pieces(self, text: Fields) -> list[Fields]:
         """Split a text by halving its long fields until the parts fit. Short fields are repeated in every part."""
-        room, longest = self._query_room, max(map(len, text))
+        room = self._query_room
+        longest = max(map(len, text))
         if sum(len(value.encode()) + 1 for value in text) <= room or longest < 2:  # no token is less than a byte
             return [text]
         if longest <= room * MAX_CHARACTERS_PER_TOKEN and self._count(text) <= room:
@@ -88,7 +91,9 @@ class Prompter:
 
     def field_tokens(self, shots: Shots, text: Fields, row: TokenRow) -> tuple[range, ...]:
         """Each field's token range, for `TokenRow.fields`. An empty field gets the token that follows it."""
-        prompt, whole, spans = self._prompt(shots, text), row.prefix + row.tokens, []
+        prompt = self._prompt(shots, text)
+        whole = row.prefix + row.tokens
+        spans = []
         for start, stop in self.layout.spans(text):
             befores = self.tokenizer.encode([prompt[: len(prompt) + edge] for edge in (start, stop)])
             first, after = (len(whole) - len(common_prefix([whole, before])) for before in befores)
@@ -187,10 +192,11 @@ class Prompter:
         return common_prefix(self.tokenizer.encode([*(start + word for word in ("A", "z", "the")), *whole]))
 
     def _layout(self, chat: bool) -> DocumentLayout:
-        task, instruction = self.task, self.task.instruction
-        if task.wordings and task.options.list_labels is not False:
+        task = self.task
+        instruction = self.task.instruction
+        if task.wordings and task.spec.list_labels is not False:
             with_labels = f"{instruction} Options: {', '.join(sorted(task.wordings))}.".lstrip(" ")
-            if task.options.list_labels or self.tokenizer.count(with_labels) <= self.window // 2:
+            if task.spec.list_labels or self.tokenizer.count(with_labels) <= self.window // 2:
                 instruction = with_labels
         if chat:
             return ChatLayout(instruction, task.template, self.tokenizer)
@@ -215,7 +221,8 @@ class Prompter:
 
     def _most_tokens(self, texts: Sequence[Fields]) -> int:
         """The largest token count of any text. Those with too few bytes to exceed it are not tokenised."""
-        most, longest_first = 0, sorted(texts, key=_most_possible, reverse=True)
+        most = 0
+        longest_first = sorted(texts, key=_most_possible, reverse=True)
         for start in range(0, len(texts), 64):
             if _most_possible(longest_first[start]) > most:
                 most = max(most, *self._counts(longest_first[start : start + 64]))
@@ -225,7 +232,8 @@ class Prompter:
         """Caps all fields at the greatest number of characters that fits, so the longest loses most."""
         if _most_possible(text) <= limit:
             return text
-        low, high = 0, limit * MAX_CHARACTERS_PER_TOKEN
+        low = 0
+        high = limit * MAX_CHARACTERS_PER_TOKEN
         cap = high
         while low < high:
             if self._count(tuple(value[:cap] for value in text)) <= limit:

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
-from batchicl.format.schema import TokenizerRecord
 from batchicl.utils.hashing import digest_of
 
 Tokens = tuple[int, ...]
@@ -50,11 +49,9 @@ class TextTokenizer:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "for_grammars"}  # which cannot be pickled
 
-    def record(self) -> TokenizerRecord:
+    def record(self) -> dict[str, Any]:
         """The facts about the tokenizer that a saved model keeps."""
-        return TokenizerRecord(
-            sample=sample_tokens(self.original), chat_template=getattr(self.original, "chat_template", None)
-        )
+        return {"sample": sample_tokens(self.original), "chat_template": getattr(self.original, "chat_template", None)}
 
     def digest(self) -> str:
         backend = getattr(self.original, "backend_tokenizer", None)

@@ -1,1 +1,0 @@
-"""Classifying a whole table, in a way that survives interruption and spreads over processes."""

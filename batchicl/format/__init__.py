@@ -1,1 +1,0 @@
-"""The saved files, which docs/saving.md describes, as plain data and tensors."""

@@ -1,0 +1,167 @@
+"""What the commands, jobs, the server and analysis ask of any model. It needs no LM."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from batchicl.prediction.calibration import CalibrationSet
+from batchicl.prediction.predictions import Predictions
+from batchicl.prediction.predictor import Predictor
+from batchicl.task.inputs import as_list, warn_of_errors
+from batchicl.task.kinds import LABELLING
+from batchicl.task.spec import Kind
+from batchicl.task.task import Task
+from batchicl.utils import drawing
+
+Texts = Iterable[str | Mapping[str, Any] | Sequence[str]]
+
+
+class Model:
+    """A `Predictor` that can be corrected and calibrated. `AutoBatchICL` and `Student` are such models."""
+
+    def __init__(self, predictor: Predictor | None = None) -> None:
+        self._predictor = predictor
+        self._picked: frozenset[str] = frozenset()  # see `Task.picked`
+
+    @property
+    def predictor_(self) -> Predictor:
+        """The current fit, which never changes. Its `predict` gives all that is known of each text."""
+        if self._predictor is None:
+            from sklearn.exceptions import NotFittedError  # which takes a second
+
+            raise NotFittedError("This model has no examples yet. Call fit(texts, labels) first.")
+        return self._predictor
+
+    @property
+    def classes_(self) -> np.ndarray:
+        """The caller's own label values, sorted."""
+        return self.require(*LABELLING, "spans").predictor_.task.class_array()
+
+    def require(self, *kinds: Kind) -> Self:
+        """This model, if it is fitted for one of these kinds of task."""
+        kind = self.predictor_.task.kind
+        if kind.name in kinds:
+            return self
+        from sklearn.exceptions import NotFittedError
+
+        if kind.multilabel and "classification" in kinds:
+            raise NotFittedError("This needs a task with one label for each text, and the model's has several.")
+        raise NotFittedError(f"This model is fitted for {kind}. Call {kind.method}, or fit with kind={kinds[0]!r}.")
+
+    def fit_task(self, task: Task) -> Self:
+        """Learn a changed `Task`, with what can be reused. A calibration stays, and its threshold is set again."""
+        calibration = self.predictor_.calibration
+        self._predictor = self.predictor_.refit(task).with_calibration(calibration and calibration.without_threshold())
+        return self
+
+    def set_calibration(self, calibration: CalibrationSet | None) -> Self:
+        """As `calibrate`, from rows that are read already. None drops the calibration."""
+        self._predictor = self.predictor_.with_calibration(calibration)
+        return self
+
+    def identity(self, task: Task | None = None) -> dict[str, Any]:
+        """All that its answers depend on, for its own task or once it has learned this one."""
+        return (self.predictor_.refit(task) if task is not None else self.predictor_).identity()
+
+    def add_examples(self, texts: Texts, labels: Iterable[Any], *, new_classes: Collection[Any] = ()) -> Self:
+        """Append examples. A text that is an example already keeps its place, and takes the new label.
+
+        The LM reads only what has changed, which with a new class is everything. A student learns nothing, and
+        gives just these texts their labels.
+
+        Args:
+            texts: As in `fit`.
+            labels: Likewise. One that differs from a class only by case, spacing or a likely typo is refused.
+            new_classes: Such labels that are meant as classes of their own.
+
+        Returns:
+            This model.
+
+        Example:
+            >>> model.add_examples(["My voucher was not taken off."], ["billing"])
+        """
+        earlier = self.predictor_.task
+        task = earlier.corrected(texts, labels, as_list(new_classes, "new_classes")).with_picked(self._picked)
+        task.warn_of_contradictions(start=len(earlier))
+        return self.fit_task(task)
+
+    def predict(self, texts: Texts, *, abstain: bool = False) -> Any:
+        """Label each text.
+
+        Args:
+            texts: As in `fit`.
+            abstain: Give None where the confidence is under the threshold of `calibrate`.
+
+        Returns:
+            An array of labels; for a multi-label task, a list of lists. A text that is too long to be read whole
+            gets None, and a warning says so.
+
+        Example:
+            >>> model.predict(["My card was declined."])
+        """
+        return self._predictions(texts, abstain=abstain).labels(self.classes_)
+
+    def predict_proba(self, texts: Texts) -> np.ndarray:
+        """Give each class's probability, assuming that some class fits.
+
+        Args:
+            texts: As in `fit`.
+
+        Returns:
+            [texts, classes], in the order of `classes_`. In a multi-label task, each label stands by itself. A text
+            that is too long to be read whole has NaN.
+
+        Example:
+            >>> model.predict_proba(["My card was declined."])
+        """
+        return self._predictions(texts).probabilities
+
+    def in_scope(self, texts: Texts) -> np.ndarray:
+        """Detect out-of-distribution texts.
+
+        Args:
+            texts: As in `fit`.
+
+        Returns:
+            [texts] The probability that any class fits.
+
+        Example:
+            >>> model.in_scope(["Will it rain tomorrow?"])
+        """
+        self.require(*LABELLING).predictor_.check_has_scope("in_scope")
+        return np.asarray(self._predictions(texts, scope=True).scope)
+
+    def calibrate(
+        self, texts: Texts, labels: Iterable[Any], precision: float = 0.95, *, plot: drawing.Target = None
+    ) -> float:
+        """Set the threshold of `predict(abstain=True)`.
+
+        With 90% confidence, at least `precision` of those answers are right. The rows are kept with the examples; a
+        student's save keeps only the threshold.
+
+        Args:
+            texts: A random sample of real traffic, apart from the examples.
+            labels: Their labels, with None where no class fits.
+            precision: The share of the answers that must be right.
+            plot: A picture file for precision against the share answered.
+
+        Returns:
+            The share of texts that will be answered.
+
+        Example:
+            >>> model.calibrate(texts, labels, precision=0.9)
+        """
+        fit = self.require(*LABELLING).predictor_
+        rows = CalibrationSet.read(fit.task, texts, labels, precision, fit.trained_rows | self._picked)
+        drawing.check(plot)
+        fit = fit.with_calibration(rows)
+        threshold = fit.abstention_threshold(plot)
+        assert threshold is not None
+        self._predictor = fit
+        return threshold.answered
+
+    def _predictions(self, texts: Any, **wanted: Any) -> Predictions:
+        predictions = self.require(*LABELLING).predictor_.predict(texts, **wanted)
+        warn_of_errors(predictions.errors, len(predictions))
+        return predictions

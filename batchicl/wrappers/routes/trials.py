@@ -1,0 +1,175 @@
+"""Short experiments on the model itself, for what its configuration does not tell."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from batchicl.protocol import Output, Read
+from batchicl.utils import autocast
+from batchicl.wrappers.model import memory
+from batchicl.wrappers.model.backbone import Backbone
+from batchicl.wrappers.routes.plan import Plan
+from batchicl.wrappers.routes.route import PlainRoute, Route
+from batchicl.wrappers.text.labels import LabelTrie
+from batchicl.wrappers.text.rows import TokenRow
+from batchicl.wrappers.text.tokenizer import Tokens
+
+Others = ParamSpec("Others")
+Verdict = TypeVar("Verdict")
+
+
+def _probe(probe: Callable[Concatenate[Backbone, Others], Verdict]) -> Callable[Concatenate[Backbone, Others], Verdict]:
+    """Make a probe run with no rounding but that of the model's dtype, which `_tolerance` allows for."""
+
+    @wraps(probe)
+    def run(backbone: Backbone, /, *args: Others.args, **kwargs: Others.kwargs) -> Verdict:
+        with torch.no_grad(), autocast.suspend(for_lm_too=True), _unrounded_inputs(backbone):
+            return probe(backbone, *args, **kwargs)
+
+    return run
+
+
+@contextmanager
+def _unrounded_inputs(backbone: Backbone) -> Iterator[None]:
+    """Make torch's dynamically quantised linear layers multiply in float32, on this thread.
+
+    They scale their input by its range over the whole batch, so one token's result depends on another's. That rounding
+    is as large as the faults that the probes look for, so no tolerance could tell the two apart.
+    """
+    thread = threading.get_ident()
+
+    def exact(layer: Any, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        if threading.get_ident() != thread:
+            return output
+        return nn.functional.linear(args[0], layer.weight().dequantize(), layer.bias())
+
+    with backbone.lock, ExitStack() as hooks:
+        for module in backbone.model.modules():
+            # By name, because torch has deprecated the package.
+            if f"{type(module).__module__}.{type(module).__name__}".endswith("quantized.dynamic.modules.linear.Linear"):
+                hooks.enter_context(module.register_forward_hook(exact))
+        yield
+
+
+def _tokens(backbone: Backbone, count: int, seed: int) -> Tokens:
+    """Ids from the middle of the vocabulary, away from the control tokens at both ends."""
+    size = backbone.base.get_input_embeddings().weight.shape[0]
+    generator = torch.Generator().manual_seed(seed)
+    return tuple(torch.randint(size // 8, size // 2, (count,), generator=generator).tolist())
+
+
+def _tolerance(backbone: Backbone) -> float:
+    """The relative error that rounding alone stays under."""
+    full = torch.finfo(backbone.dtype).bits >= 32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
+    return 2e-4 if full and not backbone.is_int8 else 0.1
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    return float((actual - expected).norm() / expected.norm().clamp_min(1e-12))
+
+
+def _run(route: Route, rows: Sequence[TokenRow], plan: Plan) -> Output:
+    batches = list(route.run(rows, plan))
+    order = torch.tensor([index for indices, _ in batches for index in indices]).argsort()
+    return Output(
+        latents=torch.cat([output.latents for _, output in batches])[order],
+        scores=torch.cat([output.scores for _, output in batches])[order],
+    )
+
+
+@_probe
+def check_causal(backbone: Backbone) -> None:
+    """Raise if later tokens change the states of earlier ones."""
+    row = TokenRow((), (), _tokens(backbone, 3, seed=0))
+    read = Read((len(backbone.blocks) - 1,), last_tokens=3)
+    first, second = (
+        _run(PlainRoute(backbone), [row], Plan(read, labels=LabelTrie([_tokens(backbone, 7, seed)]))).latents
+        for seed in (1, 2)
+    )
+    if _error(first, second) > _tolerance(backbone):
+        raise ValueError(f"{type(backbone.base).__name__} is not a causal language model: it attends to later tokens.")
+
+
+@_probe
+def why_route_fails(backbone: Backbone, route: Route) -> str | None:
+    """Why a route differs from the plain one, or None. The trial has uneven lengths and branching labels."""
+    head = _tokens(backbone, 3, seed=0)
+    shapes = [(1, 4), (1, 2), (14, 2)]  # example and query lengths: the short example gets much padding
+    rows = [
+        TokenRow(head, _tokens(backbone, block, block), _tokens(backbone, query, query + 20)) for block, query in shapes
+    ]
+    labels = LabelTrie([_tokens(backbone, 3, seed=30), _tokens(backbone, 2, seed=31)])
+    plan = Plan(Read((len(backbone.blocks) // 2,), last_tokens=2), labels=labels)
+    expected = _run(PlainRoute(backbone), rows, plan)
+    try:
+        actual = _run(route, rows, plan)
+    except Exception as error:  # a model may reject an unfamiliar cache or mask in any way
+        if memory.ran_out(error):  # which says nothing of the route, and a refusal would be remembered
+            raise
+        return f"a trial raised {type(error).__name__}: {error}"
+    pairs = [*zip(actual.latents, expected.latents, strict=True), (actual.scores, expected.scores)]
+    if not all(_error(*pair) <= _tolerance(backbone) for pair in pairs):
+        return "a trial differed from the plain route"
+    return None
+
+
+@_probe
+def find_post_attention(backbone: Backbone) -> list[nn.Module]:
+    """For each block, the child whose input is the residual stream between attention and the MLP.
+
+    Its name varies, so we transplant each child's input at the last token from one prompt to another. Only at the
+    right child does that make the block's output there the donor's.
+    """
+    donor = _tokens(backbone, 8, seed=0)
+    host = _tokens(backbone, 8, seed=1)
+    blocks = backbone.blocks
+    children = [dict(block.named_children()) for block in blocks]
+    donated = _last_token_states(backbone, donor, [child for named in children for child in named.values()], {})
+    best: dict[int, tuple[float, nn.Module]] = {}
+    for name in dict.fromkeys(name for named in children for name in named):
+        sites = {layer: named[name] for layer, named in enumerate(children) if named.get(name) in donated}
+        sites = {layer: site for layer, site in sites.items() if donated[site].shape == donated[blocks[layer]].shape}
+        states = _last_token_states(backbone, host, [], {site: donated[site] for site in sites.values()})
+        for layer, site in sites.items():
+            error = _error(states[blocks[layer]] - donated[site], donated[blocks[layer]] - donated[site])
+            if error < best.get(layer, (_tolerance(backbone) / 5,))[0]:
+                best[layer] = error, site
+    if len(best) < len(blocks):
+        raise ValueError(
+            f"site='post_attention' does not exist in {type(backbone.base).__name__}: its blocks have no point "
+            "between attention and the MLP where the residual stream can be written. Use site='block'."
+        )
+    return [best[layer][1] for layer in range(len(blocks))]
+
+
+def _last_token_states(
+    backbone: Backbone, tokens: Tokens, watched: Sequence[nn.Module], transplants: dict[nn.Module, Tensor]
+) -> dict[nn.Module | None, Tensor]:
+    """Every block's output and the watched modules' inputs, with `transplants` written into inputs in place."""
+    states: dict[nn.Module | None, Tensor] = {}
+
+    def record(module: nn.Module, hidden: Any) -> None:
+        if isinstance(hidden, Tensor) and hidden.is_floating_point() and hidden.shape[-2:-1] == (len(tokens),):
+            states[module] = hidden[..., -1, :].flatten().to(torch.float32, copy=True)
+
+    def transplant(state: Tensor, module: nn.Module, args: tuple[Tensor, ...]) -> None:
+        args[0][..., -1, :] = state.view_as(args[0][..., -1, :])
+
+    def after_block(block: nn.Module, args: Any, output: Any) -> None:
+        record(block, output if isinstance(output, Tensor) else output[0])
+
+    with backbone.borrowed(), ExitStack() as hooks:
+        for block in backbone.blocks:
+            hooks.enter_context(block.register_forward_hook(after_block))
+        for module in watched:
+            hooks.enter_context(module.register_forward_pre_hook(lambda m, args: record(m, args[0] if args else None)))
+        for module, state in transplants.items():
+            hooks.enter_context(module.register_forward_pre_hook(partial(transplant, state)))
+        input_ids = torch.tensor([tokens], device=backbone.device)
+        backbone.forward(input_ids, torch.ones_like(input_ids))
+    return states
