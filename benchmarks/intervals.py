@@ -62,12 +62,15 @@ def main():
     parser.add_argument("--labels", type=int, default=48)
     parser.add_argument("--rows", type=int, default=200)
     parser.add_argument("--unlabelled", type=int, default=0)
+    parser.add_argument("--output", help="a CSV with a row for each draw")
     flags = parser.parse_args()
     warnings.simplefilter("ignore")
     loaded, results = AutoBatchICL.from_pretrained(flags.model, progress=False), []
     for draw in range(flags.draws):
         for task in map(TaskData.load, flags.tasks):
             results += draws(loaded, task.in_scope(), draw, flags)
+        if flags.output:
+            pd.DataFrame(results).to_csv(flags.output, index=False)
         print(f"After {draw + 1} draws of each task:")
         print(pd.DataFrame(results).groupby("labels").mean(numeric_only=True).to_markdown(floatfmt=".1f"), flush=True)
 

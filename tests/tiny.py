@@ -161,7 +161,16 @@ def tiny_tokenizer(bos=False, chat_template=None):
 
 
 def wrap(lm=None, aggregator="mean", tokenizer=None, **options):
-    return AutoBatchICL(lm or tiny_model(), tokenizer or tiny_tokenizer(), aggregator, progress=False, **options)
+    model = AutoBatchICL(lm or tiny_model(), tokenizer or tiny_tokenizer(), aggregator, progress=False, **options)
+    if lm is None and not options:
+        model.engine.take_trials(**usual_trials())
+    return model
+
+
+@cache
+def usual_trials():
+    """The routes' trials take as long as a small test, and give the same for every copy of the usual model."""
+    return wrap(tiny_model()).engine.trials()
 
 
 def trained_attention(**options):

@@ -15,7 +15,7 @@ import numpy as np
 from scipy.special import softmax
 
 from batchicl.aggregators import Aggregator
-from batchicl.aggregators.base import build_named, identity_of, names, resolve
+from batchicl.aggregators.base import build_named, identity_of, import_choice, names, resolve
 from batchicl.analysis.baselines import ParallelLogits, Prompt, ZeroShot
 from batchicl.analysis.cells import CALIBRATION_ROWS, Method, Predict, RunResult, run_cell
 from batchicl.analysis.report import Report
@@ -280,13 +280,16 @@ def aggregators_for(
             aggregator = choice
         elif choice == "auto":
             aggregator = default if isinstance(default, Aggregator) else resolve(default, kind)
-            title = getattr(aggregator, "name", title) if title == "auto" and default == "auto" else title
+            is_users_own = not type(aggregator).__module__.startswith("batchicl.")
+            name = getattr(aggregator, "name", title)
+            if title == "auto" and (default == "auto" or (is_users_own and name not in choices)):
+                title = name
         elif choice == "frozen":
             aggregator = resolve("auto", kind)
         elif choice in _BASELINES:
             aggregator = _BASELINES[choice]()
-        elif choice in names():
-            aggregator = build_named(choice)
+        elif (name := import_choice(choice)) in names():
+            aggregator = build_named(name)
         else:
             raise ValueError(f"Unknown method {choice!r}. Choose from {[*names(), 'frozen', *_BASELINES]}.")
         if kind.name in aggregator.kinds and (choice != "prompt_calibrated" or kind.has_classes):

@@ -150,7 +150,7 @@ def match_key(text: Fields) -> str:
 def bare_spec(task: Task) -> TaskSpec:
     """Of the user's wording, only the names of the classes, the fields and the columns."""
     template = default_template(task.template.fields, task.kind.answer_title)
-    return TaskSpec(task.kind.name, "", template, classes=task.classes, columns=task.spec.columns)
+    return TaskSpec(task.kind.name, "", template, {}, classes=task.classes, columns=task.spec.columns)
 
 
 class Student(Model):

@@ -42,6 +42,7 @@ def test_a_labels_index_does_not_matter():
     assert_allclose(probabilities([2, 0, 3, 1])[:, [2, 0, 3, 1]], probabilities([0, 1, 2, 3]), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_it_leaves_the_mean_only_where_the_left_out_examples_gain():
     def fitted(aggregator):
         return wrap(aggregator=aggregator).fit(TEXTS, LABELS)

@@ -55,8 +55,18 @@ AGGREGATORS = {name: cls.default() for name, cls in REGISTRY.items() if name != 
     "nearest, two": NearestAggregator(shots=2),
     "bayes, uncalibrated": BayesAggregator(calibrate=False),
 }
-every_aggregator = pytest.mark.parametrize("name", [n for n, a in AGGREGATORS.items() if "classification" in a.kinds])
-every_generator = pytest.mark.parametrize("name", [n for n, a in AGGREGATORS.items() if "generation" in a.kinds])
+QUICK = ("mean", "bayes", "reader", "nearest", "attention, trained")
+
+
+def every(kind):
+    names = [name for name, aggregator in AGGREGATORS.items() if kind in aggregator.kinds]
+    return pytest.mark.parametrize(
+        "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in names]
+    )
+
+
+every_aggregator = every("classification")
+every_generator = every("generation")
 two_orders = pytest.mark.parametrize("order", [[6, 5, 4, 3, 2, 1, 0], [3, 0, 5, 1, 6, 2, 4]], ids=["reversed", "mixed"])
 shared_lm = cache(tiny_model)
 

@@ -36,6 +36,7 @@ def test_a_text_between_two_ranks_goes_to_the_one_between_and_a_sure_answer_stay
     assert probabilities[1, 0] > 0.98
 
 
+@pytest.mark.slow
 def test_numbers_are_ordered_only_where_the_examples_bear_it_out():
     def is_ordered(names, aggregator="reader"):
         return wrap(aggregator=aggregator).fit(*graded(names)).predictor_.state.head.scale is not None

@@ -71,6 +71,7 @@ def test_a_fields_state_is_the_mean_over_its_own_tokens(lm, route):
 
 
 @pytest.mark.parametrize("classes", [2, 8])
+@pytest.mark.slow
 def test_the_invariants_hold_with_pairs_an_encoder_and_unlabelled_texts(
     model_folder, encoder_folder, tmp_path, classes
 ):

@@ -41,6 +41,7 @@ def test_scope_needs_no_off_topic_texts_and_improves_with_them():
     assert_array_equal(taught.predict_proba(QUERIES), model.predict_proba(QUERIES))
 
 
+@pytest.mark.slow
 def test_the_invariants_hold_with_everything_at_once(model_folder, encoder_folder, tmp_path):
     model = AutoBatchICL.from_pretrained(model_folder, encoder=encoder_folder, dtype="float32")
     queries, described = [*QUERIES[:2], NOISE[0], words(0, 90)], {"login": "No way in.", "spam": "Buy {cheap} pills."}
@@ -93,6 +94,7 @@ def test_unlabelled_texts_of_one_class_make_it_likelier():
     assert_array_equal(default, skewed)
 
 
+@pytest.mark.slow
 def test_long_unlabelled_texts_show_the_shares_too_and_doubts_count_them():
     long = [f"{words(n, 40)}. {text}. {words(-n - 1, 40)}" for n, text in enumerate(coded(60, start=300)[0][1::3])]
     billing, login, shipping = reader().fit(TEXTS, LABELS, unlabelled=long).predictor_.log_prior

@@ -50,6 +50,7 @@ def test_the_invariants_hold(model_folder, tmp_path):
     assert_allclose(model.predict_proba(queries), expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_every_form_of_labels_gives_the_same_model():
     expected, names = reader().fit(TEXTS, LABELS).predict_proba(QUERIES[:3]), dict(enumerate(CODES))
     numbers = [list(np.flatnonzero(row)) for row in MATRIX]

@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
@@ -8,7 +9,7 @@ from scipy.spatial.distance import jensenshannon
 from scipy.stats import entropy
 from tiny import LABELS, QUERIES, TEXTS, tiny_model, trained_attention, wrap
 
-from batchicl import analysis
+from batchicl import AutoBatchICL, analysis
 from batchicl.aggregators import Aggregator, BayesAggregator, MeanAggregator, ReaderAggregator
 from batchicl.analysis import shot_counts, spectral
 from batchicl.analysis.bootstrap import resampled_weights
@@ -82,13 +83,19 @@ def test_the_reader_resamples_with_one_pass_of_the_queries(lm, inputs_of):
     assert [ids.tolist() for ids in resampling] == [ids.tolist() for ids in predicting]
 
 
+@pytest.mark.slow
 def test_predict_offers_uncertainty(model_folder, labelled_file, tmp_path):
     (tmp_path / "in.csv").write_text("id,text\n1,\n2,Is it late?\n")
     files = ["--examples", labelled_file, "--input", tmp_path / "in.csv", "--output", tmp_path / "out.jsonl"]
     assert main(["predict", "--uncertainty", "--model", *map(str, [model_folder, *files])]) == 0
     empty, row = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
     assert empty["mutual_information"] is None
-    assert 0 < row["mutual_information"] == pytest.approx(row["total_entropy"] - row["expected_entropy"], abs=2e-4)
+    rows = pd.read_csv(labelled_file)
+    model = AutoBatchICL.from_pretrained(model_folder).fit(rows.text, rows.label)
+    probabilities = model.predict_proba(["Is it late?"])[0]
+    assert row["total_entropy"] == pytest.approx(-probabilities @ np.log(probabilities), abs=2e-4)
+    information = analysis.uncertainty(model, ["Is it late?"])["mutual_information"][0]
+    assert 0 < row["mutual_information"] == pytest.approx(information, abs=2e-4)
 
 
 @pytest.mark.parametrize("aggregator", ["reader", "mean"])
@@ -171,11 +178,18 @@ def test_shots_on_reused_latents_equal_fresh_fits(task_folder, monkeypatch):
     assert analysis.shots_needed(*arguments, shots=[1, 2], tau=1e-9)["stable"] is None
 
 
-def test_the_shots_command(labelled_file, model_folder, tmp_path, capsys):
+@pytest.mark.slow
+def test_the_shots_command(labelled_file, model_folder, tmp_path, capsys, monkeypatch):
+    estimates = []
+    measure = analysis.spectral_shots
+    monkeypatch.setattr(
+        shot_counts.spectral, "spectral_shots", lambda *a, **k: estimates.append(measure(*a, **k)) or estimates[0]
+    )
     flags = ["--model", model_folder, "--shots", 1, 2, 3, "--rows", 6, "--output", tmp_path]
     assert main(["shots", *map(str, [labelled_file, *flags])]) == 0
-    assert "bends at 8" in capsys.readouterr().out
-    assert json.loads((tmp_path / "shots.json").read_text())["spectral"]["estimate"] > 0
+    out = capsys.readouterr().out
+    assert "bends at 8" in out and f"guesses {estimates[0]['estimate']}." in out
+    assert json.loads((tmp_path / "shots.json").read_text())["spectral"] == estimates[0]
     assert is_picture(tmp_path / "shots.png")
 
 

@@ -127,6 +127,7 @@ def test_an_interrupted_run_resumes_and_changes_are_noticed(task_folder, tmp_pat
     assert run()[0] > 0
 
 
+@pytest.mark.slow
 def test_the_command_writes_a_table_json_and_a_plot(task_folder, model_folder, tmp_path, capsys):
     tasks = [str(task_folder("one")), str(task_folder("words", "generation"))]
     flags = ["--shots", "1", "2", "--draws", "2", "--rows", "3", "--max-new-tokens", "3", "--dtype", "float32"]
@@ -175,6 +176,7 @@ def test_a_data_set_gives_its_class_names_and_withheld_labels_are_skipped(tmp_pa
     assert TaskSource.parse("nyu-mll/glue:cola") == TaskSource("nyu-mll/glue", "cola")
 
 
+@pytest.mark.slow
 def test_a_saved_models_wording_is_used_and_a_change_is_noticed(labelled_file, model_folder, tmp_path):
     train, losses = TaskData.load(labelled_file).train, []
     model = AutoBatchICL.from_pretrained(model_folder, dtype="float32")

@@ -32,6 +32,7 @@ def test_with_several_labels_each_word_names_the_label_that_it_moved():
 
 
 @pytest.mark.parametrize("aggregator", ["reader", "bayes"])
+@pytest.mark.slow
 def test_users_text_is_escaped_and_a_long_one_costs_few_passes(aggregator):
     nasty = "<script>x</script> \x1b[2J \u202e $a$\nnext"
     model = wrap(aggregator=aggregator).fit([nasty + "!", "fine"], ["<b>\x07", "ok"])
@@ -43,6 +44,7 @@ def test_users_text_is_escaped_and_a_long_one_costs_few_passes(aggregator):
     assert len(found[0].examples) == 2 and 16 < len(found[1].words) <= 32
 
 
+@pytest.mark.slow
 def test_uncertainty_agrees_with_the_confidence_beside_it():
     model, texts = wrap(aggregator="reader").fit(TEXTS, LABELS), [*coded(3, start=50)[0], "hm", "password courier"]
     found = analysis.uncertainty(model, texts)

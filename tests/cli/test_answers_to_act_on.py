@@ -69,6 +69,7 @@ def test_what_only_looks_like_a_list_stays_a_class_and_a_broken_one_is_named(tmp
         labels_in(tmp_path / "a.csv", "text,a,b\nOne,1,0\nTwo,0,2", named=["a", "b"])
 
 
+@pytest.mark.slow
 def test_several_labels_come_out_as_lists(predict, model_folder):
     texts, labels = coded_sets(16)
     pd.DataFrame({"text": texts, "label": map(";".join, labels)}).to_csv("examples.csv", index=False)
@@ -145,6 +146,7 @@ def write_task(folder, train, test, **about):
     return str(folder)
 
 
+@pytest.mark.slow
 def test_evaluate_measures_each_of_them(model_folder, tmp_path):
     model = AutoBatchICL.from_pretrained(model_folder)
     several = write_task(tmp_path / "several", coded_sets(24), coded_sets(8, 100), kind="multi_label")

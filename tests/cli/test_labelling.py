@@ -56,6 +56,7 @@ def test_all_rows_come_in_the_end_and_bad_counts_are_refused():
         wrap().suggest(TEXTS, 0)
 
 
+@pytest.mark.slow
 def test_only_the_random_share_of_suggestions_estimates_or_calibrates_also_after_a_save(model_folder, tmp_path):
     model = AutoBatchICL.from_pretrained(model_folder)
     rows = model.suggest(TEXTS, 32)

@@ -81,16 +81,30 @@ def test_a_broken_job_resumes_where_it_was(command, unbroken, tmp_path, monkeypa
 
 
 @pytest.mark.slow
-def test_a_killed_job_resumes(command, unbroken, tmp_path, capsys):
-    stall = "import time; from batchicl.cli import jobs; jobs.write_table = lambda p, *_: [p.touch(), time.sleep(600)]"
-    code = f"{stall}; from batchicl.cli import main; main({command!r})"
+def test_a_killed_job_resumes(command, unbroken, tmp_path, capsys, monkeypatch):
+    code = f"""
+import pathlib, time
+from batchicl.cli import jobs, main
+append = jobs.Journal.append
+
+def stalling(journal, page):
+    if journal.pages == 2:
+        pathlib.Path({str(tmp_path / "stalled")!r}).touch()
+        time.sleep(600)
+    append(journal, page)
+
+jobs.Journal.append = stalling
+main({command!r})
+"""
     with subprocess.Popen([sys.executable, "-c", code]) as process:
-        while process.poll() is None and not (tmp_path / "out.csv.partial/draft").exists():
+        while process.poll() is None and not (tmp_path / "stalled").exists():
             time.sleep(0.1)
         process.kill()
     assert not (tmp_path / "out.csv").exists()
+    calls = fail_at(monkeypatch, OutputColumns, "__call__", None, None)
     assert main(command) == 0
-    assert f"Resuming after {ROWS} rows" in capsys.readouterr().err
+    assert f"Resuming after {2 * jobs.PAGE_ROWS} rows" in capsys.readouterr().err
+    assert len(calls) == 3
     assert_same_rows((tmp_path / "out.csv").read_text(), unbroken)
 
 
@@ -166,6 +180,7 @@ def with_memory_for(lm, tokens, error=torch.OutOfMemoryError):
 
 
 @pytest.mark.parametrize(("aggregator", "error"), [("reader", torch.OutOfMemoryError), ("mean", RuntimeError)])
+@pytest.mark.slow
 def test_a_batch_that_runs_out_of_memory_is_tried_smaller(aggregator, error):
     queries = [f"{text} {n}" for n, text in enumerate(QUERIES * 9)]
     expected = wrap(tiny_model(), aggregator).fit(TEXTS, LABELS).predict_proba(queries)

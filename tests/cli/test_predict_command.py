@@ -160,6 +160,7 @@ def test_contradictions_are_named_by_their_lines(predict, capsys):
     assert "examples.csv, line 2 and 7)" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_saved_wording_is_announced_and_can_be_dropped(predict, model_folder, tmp_path, capsys):
     model = AutoBatchICL.from_pretrained(model_folder).fit(["a", "b"], ["praise", "refund"], instruction="Judge it.")
     model.save_pretrained(tmp_path / "saved")

@@ -316,6 +316,7 @@ class Refusing(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
 
+@pytest.mark.slow
 def test_a_missing_or_gated_data_set_is_refused(hub):
     hub.RequestHandlerClass = Refusing
     code = (

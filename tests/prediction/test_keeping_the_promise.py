@@ -81,6 +81,7 @@ def edit_the_instruction(folder):
     ],
     ids=lambda change: getattr(change, "__name__", str(change)),
 )
+@pytest.mark.slow
 def test_loading_another_model_sets_the_threshold_again(saved, change):
     folder, before = saved
     options = change if isinstance(change, dict) else change(folder) or {}

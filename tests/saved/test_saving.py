@@ -16,6 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from tiny import LABELS, QUERIES, TEXTS, tiny_model, tiny_tokenizer, trained_attention, with_lora, wrap
+from torch.testing import assert_close
 
 from batchicl import AutoBatchICL, Student
 from batchicl.aggregators import AttentionAggregator, MeanAggregator, ReaderAggregator
@@ -353,7 +354,16 @@ def test_any_missing_or_mistyped_key_is_named(saved, name):
     original = path.read_text()
     for *parents, key in places(json.loads(original)):
         later = "unlabelled_summary", "off_topic", "prior", "calibration", "descriptions", "schema", "training", "state"
-        later += ("subfolder", "sketches", "picked", "default_encoder", "student", "label_order", "columns", "list_labels")
+        later += (
+            "subfolder",
+            "sketches",
+            "picked",
+            "default_encoder",
+            "student",
+            "label_order",
+            "columns",
+            "list_labels",
+        )
         optional = key in ("written_by", "architecture", *later) or parents == ["settings"]
         for missing in () if key == "written_by" else (False,) if optional else (False, True):
             section = data = json.loads(original)
@@ -422,3 +432,24 @@ def test_saves_to_one_folder_take_turns(model_folder, tmp_path):
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda model: model.save_pretrained(tmp_path), models * 4))
     assert len(load(tmp_path).examples_) in (5, 6, 7) and not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.filterwarnings("ignore:Fitting again")
+@pytest.mark.parametrize(
+    "path",
+    sorted(FORMAT_1.parent.glob("format_[123]/*/batchicl_examples.json")),
+    ids=lambda path: "/".join(path.parts[-3:-1]),
+)
+def test_a_released_save_opens_with_all_of_its_examples_wording_and_weights(path):
+    folder = path.parent
+    encoder = folder.with_name("encoder") if folder.name == "pairs" else None
+    model = load(folder, base_model=FORMAT_1 / "base", encoder=encoder)
+    task, examples = model.predictor_.task, json.loads(path.read_text())
+    wording = json.loads((folder / "batchicl_config.json").read_text())["task"]
+    assert list(task.texts) == [tuple(text.values()) for text in examples["texts"]]
+    assert json.loads(json.dumps(task.plain_labels())) == examples["labels"]
+    assert list(task.off_topic) == [tuple(text.values()) for text in examples.get("off_topic", [])]
+    assert (task.instruction, task.spec.template) == (wording["instruction"], wording["template"])
+    assert dict(zip(task.classes, task.wordings, strict=True)).items() <= dict(wording["label_names"]).items()
+    weights = folder / "batchicl_aggregator.safetensors"
+    assert_close(dict(model.aggregator_.state_dict()), load_file(weights) if weights.exists() else {})

@@ -51,6 +51,7 @@ def command(model_folder, tmp_path, monkeypatch):
     return f"predict --model {model_folder} --examples examples.csv --input new.csv --output out.csv".split()
 
 
+@pytest.mark.slow
 def test_a_job_keeps_the_agreement_and_resumes(command, monkeypatch, capsys):
     monkeypatch.setattr(jobs, "LONG_SECONDS", 0)
     assert main(command) == 0 and capsys.readouterr().err.count("--agreement") == 1

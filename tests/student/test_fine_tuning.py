@@ -45,6 +45,7 @@ def test_the_exported_graph_gives_what_torch_gives_for_pairs_of_any_length(teach
     assert_array_equal(copy.deepcopy(encoder)(texts[3:5]), encoder(texts)[3:5])
 
 
+@pytest.mark.slow
 def test_it_is_fine_tuned_only_where_the_tables_are_far_behind(teacher, monkeypatch, tmp_path):
     texts = coded(120, start=100)[0]
     assert teacher.distill(texts).predictor_.encoder is None

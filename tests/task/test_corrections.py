@@ -141,6 +141,7 @@ def test_further_rows_of_flags_need_a_column_for_each_label(model):
 
 
 @pytest.mark.filterwarnings("ignore:.*sing the wording")
+@pytest.mark.slow
 def test_a_save_lends_its_wording_only_to_its_own_task(model_folder, tmp_path):
     model, names = AutoBatchICL.from_pretrained(model_folder), {0: "awful", 1: "fair", 2: "superb"}
     model.fit(TEXTS, [0, 1, 2] * 3, instruction="Rate it.", label_names=names).save_pretrained(tmp_path)

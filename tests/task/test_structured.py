@@ -151,6 +151,7 @@ def test_fields_are_scored_whatever_their_order():
 
 
 @pytest.mark.parametrize("form", ["objects.jsonl", "text.csv"])
+@pytest.mark.slow
 def test_the_command_gives_what_python_gives(model_folder, tmp_path, monkeypatch, capsys, form):
     monkeypatch.chdir(tmp_path)
     pd.DataFrame({"text": TEXTS[:3], "answer": FLAGS}).to_json("objects.jsonl", orient="records", lines=True)

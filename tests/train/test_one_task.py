@@ -115,6 +115,7 @@ def test_the_table_is_true_of_the_saved_model_and_the_next_command_runs(run, cap
     assert abs(found - untrained.predict_proba(queries)).max() > 2e-3
 
 
+@pytest.mark.slow
 def test_if_training_harms_the_start_is_saved(run, capsys, model_folder):
     folder = run(keep="best", **{"model.lora_learning_rate": 0.5})
     assert "the start won" in capsys.readouterr().out and not (folder / ADAPTER).exists()
@@ -122,6 +123,7 @@ def test_if_training_harms_the_start_is_saved(run, capsys, model_folder):
     assert_array_equal(*(model.fit(TEXTS, LABELS).predict_proba(QUERIES) for model in (load(folder), frozen)))
 
 
+@pytest.mark.slow
 def test_training_continues_from_a_result_and_holds_out_only_new_rows(trained, run, tmp_path, capsys):
     start = {"model.start_from": str(trained / "model"), "model.lora_learning_rate": 1e-6}
     folder = run(*coded(72), **start)
@@ -139,6 +141,7 @@ def test_training_continues_from_a_result_and_holds_out_only_new_rows(trained, r
     assert "has an adapter" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_saved_start_keeps_its_label_names_and_the_input_is_never_overwritten(model_folder, tmp_path):
     numbers, names = [n % 3 for n in range(48)], dict(enumerate(CODES))
     start = AutoBatchICL.from_pretrained(model_folder).fit(TEXTS[:3], numbers[:3], label_names=names)
@@ -153,8 +156,10 @@ def test_a_saved_start_keeps_its_label_names_and_the_input_is_never_overwritten(
 @pytest.mark.slow
 def test_pairs_several_labels_and_generation(run):
     pairs = [{"a": text, "b": words(text, 1)} for text in TEXTS]
-    model = load(run(pairs, **{"data.text_columns": ["a", "b"]})).fit(pairs[6:], LABELS[6:])
-    assert model.predict(pairs[:6]).tolist() == LABELS[:6]
+    trained = run(pairs, **{"data.text_columns": ["a", "b"], "data.episodes": 60, "model.lora_learning_rate": 1e-2})
+    # The examples say nothing of their classes, so only the adapter can know.
+    model = load(trained).fit([{"a": words(n, 3), "b": words(n + 3, 1)} for n in range(3)], list(CODES))
+    assert np.mean(model.predict(pairs[:18]) == np.array(LABELS[:18], dtype=object)) > 0.8
 
     texts, labels = coded_sets(48)
     model = load(run(texts, labels)).fit(texts[8:], labels[8:])
@@ -225,6 +230,7 @@ def test_the_training_passes_give_what_prediction_gives(name):
     torch.testing.assert_close(answer_losses(fit.lm, queries, answers).sum(), slow, atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_run_replaces_only_its_own_model(model_folder, tmp_path, capsys):
     def run(texts, labels):
         settings = {"model.base_model": str(model_folder), "data.cache": str(tmp_path / "cache"), "data.episodes": 2}

@@ -155,6 +155,7 @@ def test_a_changed_lm_gets_new_latents_and_does_not_resume(finetune, tmp_path, m
     assert counts() == (4, 4)
 
 
+@pytest.mark.slow
 def test_a_truncated_cache_is_rebuilt_and_a_truncated_checkpoint_is_named(finetune, tmp_path, capsys):
     assert finetune() == 0
     for pattern, status in (("cache/*", 0), ("run/checkpoints/*/last.ckpt", 2)):

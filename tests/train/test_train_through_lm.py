@@ -103,6 +103,7 @@ def test_gradients_reach_the_adapter_through_the_examples_caches(settings, aggre
     assert (gradient("packed") - uncached).norm() > 0.05 * uncached.norm()
 
 
+@pytest.mark.slow
 def test_lora_in_mixed_precision_gives_small_checkpoints_and_a_folder_that_loads(settings, tmp_path):
     assert train("lora", tmp_path, **settings, **{"trainer.precision": "bf16-mixed"}) == 0
     state = torch.load(next(tmp_path.glob("checkpoints/*/last.ckpt")), weights_only=True)["state_dict"]

@@ -67,6 +67,7 @@ def test_an_int8_layer_is_close_despite_outliers_and_scales_each_token_alone():
 
 
 @x86
+@pytest.mark.slow
 def test_without_vnni_the_sums_do_not_overflow():
     code = """
 import torch

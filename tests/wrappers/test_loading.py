@@ -88,10 +88,11 @@ def test_blocks_can_be_named_where_they_are_ambiguous(lm):
     assert_allclose(probabilities(wrap(lm, blocks="model.layers")), probabilities(wrap(tiny_model())))
 
 
-@pytest.mark.skipif("BATCHICL_REFERENCE" not in os.environ, reason="BATCHICL_REFERENCE names no file of outputs")
 @pytest.mark.slow
 def test_the_batch_icl_authors_outputs_are_reproduced():
-    reference = json.loads(Path(os.environ["BATCHICL_REFERENCE"]).read_bytes())
+    """Or else ours, recorded by code that reproduced theirs."""
+    path = os.environ.get("BATCHICL_REFERENCE", Path(__file__).with_name("batch_icl.json"))
+    reference = json.loads(Path(path).read_bytes())
     loaded = AutoBatchICL.from_pretrained(reference["model"], dtype="float32")
     wording = {name: reference[name] for name in ("instruction", "template")}
     assert reference["runs"]

@@ -88,6 +88,7 @@ class Watcher(Callback):
 
 @pytest.mark.parametrize("precision", ["bf16-true", "16-true", "bf16-mixed"])
 @pytest.mark.parametrize("config", ["attention", "lora", "finetune", "reader_synthetic"])
+@pytest.mark.slow
 def test_training_in_half_precision_rounds_only_the_lm(
     model_folder, labelled_file, tmp_path, monkeypatch, config, precision
 ):
