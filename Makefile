@@ -18,7 +18,7 @@ demo: install
 	$(BIN)/python examples/demo.py
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 --quiet -m "not slow"
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --quiet -m "not slow"
 
 test-all: test
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --quiet -m slow

@@ -71,7 +71,7 @@ def test_on_a_real_model_the_first_example_prints_what_the_page_shows(page, patt
 @pytest.mark.slow
 def test_on_a_real_model_the_readmes_json_example_gives_what_it_shows():
     first, second = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
-    exec(first.partition("model.fit(")[0] + second, names := {})
+    exec(first.partition("print(")[0] + second, names := {})
     assert second.rstrip().endswith(f"# {names['orders']}")
 
 
