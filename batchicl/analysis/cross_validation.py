@@ -27,15 +27,17 @@ FOLDS, FEWER_FOLDS, MANY_EXAMPLES = 10, 5, 500
 # Texts whose characters have this cosine share a fold. A word more, or another, leaves about this much of a short one.
 SAME_FOLD = 0.7
 
-Items = frozenset[tuple[int, ...]]
-"""Each is the index of a class, after the start and the end if it is a span's."""
+Item = tuple[int, ...]
+"""The index of a class, after the start and the end if it is a span's."""
 
 
 class HeldOut(NamedTuple):
     example: int
-    wanted: Items
-    given: Items
+    wanted: frozenset[Item]
+    given: frozenset[Item]
     confidence: float
+    scores: dict[Item, float]
+    """The probability of each class, or of each span that was given."""
 
 
 def cross_validate(fit: Predictor) -> tuple[list[HeldOut], list[HeldOut]]:
@@ -52,7 +54,7 @@ def cross_validate(fit: Predictor) -> tuple[list[HeldOut], list[HeldOut]]:
         folds = FOLDS if len(task) <= MANY_EXAMPLES else FEWER_FOLDS
     # A class with one example shows how often a text is of a class that the model has not seen (Good, 1953).
     alone = [
-        HeldOut(first, frozenset(zip(task.members[first])), frozenset(), 0.0)
+        HeldOut(first, frozenset(zip(task.members[first])), frozenset(), 0.0, {})
         for first, *_ in groups
         if judged and task.kind.single_label and sizes[task.members[first][0]] == 1
     ]
@@ -106,16 +108,15 @@ def _fold(
     for at, example in enumerate(rows):
         if table.spans is None:
             given = frozenset((label,) for label in np.flatnonzero(table.chosen[at]).tolist())
-            yield HeldOut(example, frozenset(zip(task.members[example])), given, float(table.confidence[at]))
+            scores: dict[Item, float] = {(label,): float(each) for label, each in enumerate(table.probabilities[at])}
+            yield HeldOut(example, frozenset(zip(task.members[example])), given, float(table.confidence[at]), scores)
         else:
-            spans = {
+            scores = {
                 (span["start"], span["end"], task.classes.index(span["label"])): span["score"]
                 for span in table.spans[at]
             }
             wanted = frozenset(map(tuple, task.spans[example]))
-            yield HeldOut(
-                example, wanted, frozenset(spans), max((spans[span] for span in spans.keys() - wanted), default=0.0)
-            )
+            yield HeldOut(example, wanted, frozenset(scores), 0.0, scores)
 
 
 def _by_head(fit: LMPredictor, apart: dict[int, Features], kept: list[int], held: list[int]) -> Predictions:

@@ -1,34 +1,23 @@
 """How good a fitted model is, from its own examples and any unlabelled texts."""
 
-import base64
-import html
-import json
-import os
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from scipy.stats import beta
-from tabulate import tabulate
 
-from batchicl.analysis import plots
-from batchicl.analysis.cross_validation import HeldOut, cross_validate
+from batchicl.analysis.cross_validation import HeldOut, Item, cross_validate
+from batchicl.analysis.quality_report import Quality, Suspect
 from batchicl.lm_predictor import LMPredictor
 from batchicl.prediction.model import Model, Texts
 from batchicl.prediction.predictor import Predictor
 from batchicl.student.student import Student
-from batchicl.task.inputs import format_list
 from batchicl.task.kinds import LABELLING
-from batchicl.task.spelling import shorten
+from batchicl.task.task import Task
 from batchicl.task.unlabelled import MIN_READ, sample_of, to_read
-from batchicl.utils import autocast, drawing
-from batchicl.utils.extras import require
-from batchicl.utils.files import write_whole
-from batchicl.utils.hashing import row_digest
+from batchicl.utils import autocast
+from batchicl.utils.hashing import row_digest, text_digest
 
 LEVEL = 0.9
 # The folds share their examples, so their mistakes go together (Bates et al., 2021), and a row counts as this much of
@@ -36,129 +25,11 @@ LEVEL = 0.9
 ROW_WEIGHT = 0.6
 # Each doubling of the labels gains about this share of what the one before gained.
 NEXT_GAIN = 0.7
-FEW_EXAMPLES, SHOWN = 3, 5
-# It is too early to tell from an interval wider than this, and for a class, from fewer rows than this.
-WIDEST, FEW_ROWS = 0.35, 10
-# A label is suspect if the other examples give another one at least this probability.
+# Labelling may stop once twice the labels would, with 90% confidence, add less than this.
+LITTLE_GAIN, Z_90 = 0.02, 1.28
+FEW_EXAMPLES, ENOUGH_EXAMPLES = 3, 5
+# A label is suspect if the other examples contradict it with at least this probability.
 SUSPECT = 0.8
-CLASS_TITLES = ["label", "examples", "precision", "recall"]
-
-
-class Suspect(NamedTuple):
-    example: int
-    text: str
-    label: Any
-    likelier: Any
-    probability: float
-
-
-@dataclass(frozen=True, repr=False)
-class Quality:
-    """What `quality` finds. It prints as a short summary."""
-
-    measure: str
-    """It is "accuracy"; or F1, for multi-label tasks and spans."""
-    accuracy: float
-    """That measure on new texts, as a fraction."""
-    interval: tuple[float, float]
-    """It holds the true figure about 9 times in 10."""
-    rows: int
-    """How many examples it rests on. Those that `suggest` picked, or an adapter was trained on, do not count."""
-    used_unlabelled: bool
-    """Whether the model is less sure of unlabelled texts than of the examples, which has lowered the figures."""
-    classes: list[dict[str, Any]]
-    """Each one's `label`, `examples`, `precision` and `recall`, over all the examples. Those two are shares of the
-    `precision_rows` that were given the label, and of the `recall_rows` that have it."""
-    confusions: list[tuple[Any, Any, int]]
-    """A label, what it was taken for, and how often."""
-    suspects: list[Suspect]
-    too_few: list[Any]
-    """The classes with under three examples. The only example of a class counts as a mistake."""
-    gain: float
-    """What twice the labels would likely add."""
-
-    @property
-    def is_too_early(self) -> bool:
-        return self.interval[1] - self.interval[0] > WIDEST
-
-    def findings(self) -> list[str]:
-        low, high = (f"{edge:.0%}" for edge in self.interval)
-        source = f"from {self.rows} examples by cross-validation"
-        if not self.rows:
-            lines = ["No example can judge this model. Label some rows at random, with at least two of a class."]
-        elif self.is_too_early:
-            lines = [f"It is too early to tell: the {self.measure} is {low} to {high} (90% interval), {source}."]
-        else:
-            lines = [f"The {self.measure} is about {self.accuracy:.0%} (90% interval {low} to {high}), {source}."]
-            gain = f"about {100 * self.gain:.0f} points" if self.gain >= 0.01 else "little"
-            lines.append(f"Twice the labels would likely add {gain}.")
-        if self.rows < sum(row["examples"] for row in self.classes) and self.measure == "accuracy":
-            lines.append("Near copies count once, and picked or trained rows count only in the table.")
-        if self.used_unlabelled:
-            lines.append("The model is less sure of the unlabelled texts, which lowers these figures.")
-        if self.confusions:
-            lines.append("Confused: " + "; ".join(f"{a!r} as {b!r} ({n})" for a, b, n in self.confusions[:SHOWN]) + ".")
-        if self.too_few:
-            lines.append(f"Too few examples: {format_list(list(map(repr, self.too_few)))}.")
-        return lines + [
-            f"Check example {number}, {shorten(text, 70)!r}: it is labelled {label!r}, but looks like {likelier!r}."
-            for number, text, label, likelier, _ in self.suspects[:SHOWN]
-        ]
-
-    def __repr__(self) -> str:
-        worst = [[shorten(repr(row[0])), *row[1:]] for row in self._class_rows()[:12]]
-        table = tabulate(worst, CLASS_TITLES)
-        more = (
-            f"\n... and {len(self.classes) - len(worst)} classes with a better recall"
-            if len(self.classes) > len(worst)
-            else ""
-        )
-        return "\n".join(self.findings()) + f"\n\n{table}{more}"
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write it as JSON, or as a page with plots, by the ending of the name."""
-        check_report(path)
-        data = asdict(self) | {"suspects": [each._asdict() for each in self.suspects]}
-        content = json.dumps(data, indent=1, ensure_ascii=False) if Path(path).suffix == ".json" else self._page()
-        write_whole(Path(path), content.encode())
-
-    def _class_rows(self) -> list[list[Any]]:
-        """The worst recall first."""
-
-        def shown(share: float | None, rows: int) -> str:
-            counts = f"{round((share or 0) * rows)} of {rows}"
-            return f"{counts}, too early to tell" if rows < FEW_ROWS else f"{counts}, {share:.0%}"
-
-        return [
-            [row["label"], row["examples"], *(shown(row[name], row[f"{name}_rows"]) for name in CLASS_TITLES[2:])]
-            for row in sorted(self.classes, key=lambda row: (row["recall"] is None, row["recall"]))
-        ]
-
-    def _page(self) -> str:
-        summary = "".join(f"<p>{html.escape(line)}</p>" for line in self.findings() if not line.startswith("Check"))
-        picture = base64.b64encode(drawing.as_png(plots.quality, self.classes, self.confusions)).decode()
-        tables = {
-            "Classes": (self._class_rows(), CLASS_TITLES),
-            "Labels to check": (self.suspects, list(Suspect._fields)),
-        }
-        sections = (
-            f"<h2>{title}</h2>{tabulate(*table, 'html', '.2f', missingval='-')}"
-            for title, table in tables.items()
-            if table[0]
-        )
-        return (
-            '<!doctype html><meta charset="utf-8"><title>Quality</title><style>body{font:16px system-ui,sans-serif;'
-            "max-width:62em;margin:2em auto;padding:0 1em}img{max-width:100%}td,th{padding:.2em .8em;text-align:left}"
-            f'tr:nth-child(even){{background:#8882}}</style><h1>Quality</h1>{summary}<img alt="Precision and recall by '
-            f'class, and the confusions" src="data:image/png;base64,{picture}">{"".join(sections)}'
-        )
-
-
-def check_report(path: str | os.PathLike[str]) -> None:
-    if Path(path).suffix not in (".json", ".html") or not Path(path).parent.is_dir():
-        raise ValueError(f"Cannot write {path}: it must be a .json or an .html file, in an existing folder.")
-    if Path(path).suffix == ".html":
-        require("plots")
 
 
 @torch.no_grad()
@@ -211,17 +82,13 @@ def quality(model: Model, unlabelled: Texts | None = None) -> Quality:
         for at, name in enumerate(names)
     ]
     mistakes = [
-        (each, names[truth[-1]], names[answer[-1]])
+        (names[truth[-1]], names[answer[-1]])
         for each in held
         for truth in sorted(each.wanted - each.given)
         for answer in sorted(each.given - each.wanted)
         if truth[:-1] == answer[:-1]
     ]
-    suspects = [
-        Suspect(each.example, " / ".join(task.texts[each.example]), label, likelier, round(each.confidence, 3))
-        for each, label, likelier in sorted(mistakes, key=lambda mistake: -mistake[0].confidence)
-        if each.confidence >= SUSPECT
-    ]
+    gain, most_gain = _gain(held, halved)
     return Quality(
         "accuracy" if task.kind.single_label else "F1",
         accuracy,
@@ -229,11 +96,55 @@ def quality(model: Model, unlabelled: Texts | None = None) -> Quality:
         len(fair),
         drop > 0,
         classes,
-        [(*pair, count) for pair, count in Counter(mistake[1:] for mistake in mistakes).most_common()],
-        suspects,
+        [(*pair, count) for pair, count in Counter(mistakes).most_common()],
+        sorted(_find_suspects(task, held), key=lambda suspect: -suspect.probability),
         [name for name, size in zip(names, sizes, strict=True) if size < FEW_EXAMPLES],
-        min(max(NEXT_GAIN * (_f1(held) - _f1(halved)), 0.0), (1 - accuracy) / 2),
+        min(gain, (1 - accuracy) / 2),
+        most_gain < LITTLE_GAIN and min(sizes) >= ENOUGH_EXAMPLES,
+        fit.lm.engine.about()["model"] if isinstance(fit, LMPredictor) else type(fit).__name__,
     )
+
+
+def _gain(held: Sequence[HeldOut], halved: Sequence[HeldOut]) -> tuple[float, float]:
+    """What twice the labels would add, going by what the last doubling did; and an upper bound on that."""
+    gain = _f1(held) - _f1(halved)
+    with_half = {each.example: _f1([each]) for each in halved}
+    differences = np.array([_f1([each]) - with_half.get(each.example, 0.0) for each in held])
+    error = np.sqrt(differences @ differences + 1) / max(len(held), 1)  # the 1 keeps a few equal rows from seeming sure
+    return max(NEXT_GAIN * gain, 0.0), float(NEXT_GAIN * (max(gain, 0.0) + Z_90 * error))
+
+
+def _find_suspects(task: Task, held: Sequence[HeldOut]) -> Iterator[Suspect]:
+    """A class with few examples is often missed, so that casts no doubt on them."""
+    names = task.class_array().tolist()
+    is_known = [size >= FEW_EXAMPLES for size in task.sizes().values()]
+    for each in held:
+        text = " / ".join(task.texts[each.example])
+        place = task.places.get(text_digest(task.texts[each.example]), f"examples_[{each.example}]")
+        pairs: list[tuple[Item | None, Item | None]] = []  # what the user gave, and what is likelier
+        for likelier in sorted(item for item in each.given - each.wanted if each.scores[item] >= SUSPECT):
+            rivals = [] if task.kind.multilabel else [item for item in each.wanted if _overlap(item, likelier)]
+            if all(item[:-1] == likelier[:-1] and is_known[item[-1]] for item in rivals):
+                pairs.append((rivals[0] if rivals else None, likelier))
+        if task.kind.multilabel:
+            doubted = (item for item in each.wanted - each.given if each.scores[item] <= 1 - SUSPECT)
+            pairs += [(item, None) for item in sorted(doubted) if is_known[item[-1]]]
+        for label, other in pairs:
+            item = other or label or ()
+            yield Suspect(
+                each.example,
+                text,
+                names[label[-1]] if label else None,
+                names[other[-1]] if other else None,
+                round(each.scores[item] if other else 1 - each.scores[item], 3),
+                place,
+                text[item[0] : item[1]] if task.kind.has_spans else None,
+            )
+
+
+def _overlap(one: Item, other: Item) -> bool:
+    """Labels of a whole text always do."""
+    return len(one) == 1 or (one[0] < other[1] and other[0] < one[1])
 
 
 def estimate(right: float, rows: int, row_weight: float = 1.0) -> tuple[float, tuple[float, float]]:

@@ -6,8 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from batchicl.task.spelling import shorten
-
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
@@ -110,21 +108,3 @@ def shots(figure: "Figure", result: dict[str, Any], goal: float) -> None:
             axes.axvline(result[name], color="C1", label=f"{name}: {result[name]}")
         if result[name] or axes is upper:
             axes.legend()
-
-
-def quality(figure: "Figure", classes: Sequence[dict[str, Any]], confusions: Sequence[tuple[Any, Any, int]]) -> None:
-    """The classes with the least recall, and the commonest confusions."""
-    shown = sorted(classes, key=lambda row: row["recall"] or 0)[: 2 * MAX_BARS]
-    figure.set_size_inches(11, 1.4 + 0.33 * max(len(shown), min(len(confusions), MAX_BARS)))
-    left, right = figure.subplots(1, 2)
-    for shift, measure in ((-0.2, "precision"), (0.2, "recall")):
-        left.barh(np.arange(len(shown)) + shift, [100 * (row[measure] or 0) for row in shown], 0.4, label=measure)
-    left.set_yticks(range(len(shown)), [shorten(str(row["label"]), 28) for row in shown])
-    left.set(xlim=(0, 100), xlabel="% on held-out examples", ylim=(len(shown) - 0.5, -0.5))
-    left.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
-    pairs = [" as ".join(shorten(str(label), 24) for label in pair) for *pair, _ in confusions[:MAX_BARS]]
-    right.barh(
-        range(len(pairs)), [count for *_, count in confusions[:MAX_BARS]], 0.6, color="0.55", tick_label=pairs or None
-    )
-    right.set(xlabel="examples that were confused", ylim=(max(len(pairs), len(shown)) - 0.5, -0.5))
-    right.xaxis.get_major_locator().set_params(integer=True)

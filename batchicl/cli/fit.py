@@ -1,7 +1,9 @@
 """`fit` and `quality`: learn from a file of examples, and say how good the model is."""
 
+import shlex
 import sys
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +17,7 @@ from batchicl.cli.flags import (
 )
 
 if TYPE_CHECKING:
+    from batchicl.analysis import Quality
     from batchicl.cli.inputs import InputFiles
 
 
@@ -69,7 +72,7 @@ def _read(flags: Namespace) -> "InputFiles":
 
     inputs = InputFiles.read(flags)
 
-    from batchicl.analysis.estimates import check_report
+    from batchicl.analysis.quality_report import check_report
 
     sources = [Path(name).resolve() for name in (flags.examples, flags.unlabelled, flags.calibration) if name]
     for path in flags.report:
@@ -83,9 +86,27 @@ def _read(flags: Namespace) -> "InputFiles":
 def _report(model: Any, flags: Namespace) -> None:
     from batchicl.analysis import quality
 
-    print(report := quality(model))
+    report = quality(model)
+    report = replace(report, source=flags.examples or flags.model, next_step=_next_step(report, model, flags))
+    print(report)
     for path in flags.report:
         report.save(path)
+
+
+def _next_step(report: "Quality", model: Any, flags: Namespace) -> str:
+    """To go on labelling while that is needed, and otherwise to answer the file."""
+    from batchicl.data.examples import find_input
+
+    task = model.predictor_.task
+    source = find_input(flags.examples) if flags.examples else None
+    if source and (report.suspects or report.too_few or report.is_too_early):
+        command = "label" if flags.examples.lower().endswith(".jsonl") else "suggest"
+        return shlex.join(["batchicl", command, source, "--output", flags.examples])
+    folder = getattr(flags, "save", None) or getattr(flags, "push", None) or (not flags.examples and flags.model)
+    if not folder:
+        return shlex.join(["batchicl", "fit", "--examples", flags.examples, "--model", flags.model, "--save", "router"])
+    files = ["--input", source or flags.unlabelled or "YOUR_FILE", "--output", "answers.csv"]
+    return shlex.join(["batchicl", task.kind.method, "--model", str(folder), *files])
 
 
 FIT = Command(

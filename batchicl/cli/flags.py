@@ -66,7 +66,9 @@ def add_any_task_flags(parser: ArgumentParser) -> None:
     """For a command that takes a task of any kind."""
     add_example_flags(parser)
     parser.add_argument(
-        "--kind", choices=["generation", "spans"], help="(default: as saved, or else as the labels show)"
+        "--kind",
+        choices=["classification", "multi_label", "spans", "generation"],
+        help="(default: as saved, or else as the labels show)",
     )
     add_classification_flags(parser).add_argument("--schema", type=Path, metavar="FILE", help="for generation")
 

@@ -223,7 +223,14 @@ def _spec_of(flags: Namespace, method: str | None) -> TaskSpec:
         return TaskSpec("generation", flags.instruction, template_of(flags), schema=schema)
     descriptions = flags.descriptions and read_descriptions(flags.descriptions, flags.encoding)
     return TaskSpec(
-        None, flags.instruction, template_of(flags), None, flags.list_labels, descriptions, None, flags.label_order
+        flags.kind,
+        flags.instruction,
+        template_of(flags),
+        None,
+        flags.list_labels,
+        descriptions,
+        None,
+        flags.label_order,
     )
 
 

@@ -1,6 +1,7 @@
 """Label a file's texts on a local page, while a model learns from them and chooses the next."""
 
 import os
+import secrets
 import shlex
 import sys
 import webbrowser
@@ -40,25 +41,23 @@ def run(flags: Namespace) -> None:
         session = Session(LabelsFile.open(flags, verbatim=True), flags.classes)
         learner = BackgroundLearner(session, partial(load_lm_model, flags, progress=False), flags.instruction)
         learner.start()
-        print(f"Labelling on {url}, into {flags.output}. Ctrl-C ends it.", file=sys.stderr, flush=True)
+        token = secrets.token_urlsafe(16)
+        url = f"{url}/{token}/"
+        print(f"Labelling on {url} into {flags.output}. Ctrl-C ends it.", file=sys.stderr, flush=True)
         if not flags.no_browser:
             webbrowser.open(url)
         with suppress(KeyboardInterrupt):
-            serve(application(session, listener.getsockname()[1]), listener)
-    command = shlex.join(["--examples", flags.output, *_same(flags, session.kind), "--save", "router"])
+            serve(application(session, token), listener)
+    command = shlex.join(["--examples", flags.output, *_same(flags, session.kind.name), "--save", "router"])
     print(f"\nNext: batchicl fit {command}", file=sys.stderr, flush=True)
     os._exit(0)  # all is on disk, and torch may abort if the interpreter ends under its thread
 
 
 def _same(flags: Namespace, kind: str) -> list[str]:
     """The flags that give the model which was learning here."""
-    fields = [
-        part for name in flags.text_column or () for part in ("--text-column", name) if len(flags.text_column) > 1
-    ]
     unlabelled = [] if kind == "spans" else ["--unlabelled", flags.input]
     return [
         *unlabelled,
-        *fields,
         *(["--instruction", flags.instruction] if flags.instruction else []),
         *(["--model", flags.model] if flags.model != DEFAULT_MODEL else []),
     ]

@@ -26,15 +26,13 @@ def run(flags: Namespace) -> None:
 
 def _add_rows(file: "LabelsFile", flags: Namespace) -> None:
     from batchicl.cli.inputs import load_lm_model
-    from batchicl.cli.labelling.labels_file import read_records
 
     task = file.read_task(separator=flags.label_separator)
-    rows = list(file.texts)
+    keys = list(file.rows)
     skipped = list(map(file.original_text, file.records))
-    picks = load_lm_model(flags).choose_rows(list(file.texts.values()), flags.count, task, skipped)
-    if read_records(file.path, file.fields)[0] != file.records:
-        raise ValueError(f"{file.path} changed while the rows were chosen. Run the command again.")
-    file.write([*file.records, *(file.new_record(rows[at], is_random) for at, is_random in picks)])
+    picks = load_lm_model(flags).choose_rows([row.text for row in file.rows.values()], flags.count, task, skipped)
+    file.reload()  # it may have been edited meanwhile
+    file.write([*file.records, *(file.new_record(keys[at], is_random) for at, is_random in picks)])
     print(
         f"Added {len(picks)} rows to {file.path}. Fill in their labels, and run this again or batchicl fit.",
         file=sys.stderr,

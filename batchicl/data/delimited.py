@@ -37,12 +37,12 @@ def read_delimited(path: Path, encoding: str, likely_names: Collection[str]) -> 
     if not layouts:
         raise ValueError(f"{path} is empty.")
     header, separator, sample = max(layouts, key=lambda layout: layout[0][:3])
-    start = header_row(sample, header, str(path), "line").number
+    start = header_row(sample, header, str(path), "row").number
     if header.width == 1:
         separator = _NO_SEPARATOR
         if splitting:
             advice = f"If {splitting[0]!r} separates its columns, start it with a header that names them all."
-            warnings.warn(f"Reading {path} as one column, since line {start} has one name. {advice}", stacklevel=2)
+            warnings.warn(f"Reading {path} as one column, since row {start} has one name. {advice}", stacklevel=2)
     as_typed = next(_records(path, encoding, start, delimiter=separator)).cells
     spaced = len(as_typed) > 1 and all(cell.startswith(" ") for cell in as_typed[1:])
     dialect = {"delimiter": separator, "skipinitialspace": spaced, "strict": True}
@@ -51,7 +51,7 @@ def read_delimited(path: Path, encoding: str, likely_names: Collection[str]) -> 
 
     def scan(**quoting: Any) -> Table:
         table = Table.scan(
-            str(path), "line", titles, lambda: _rows(path, encoding, start, len(titles), fewest, dialect | quoting)
+            str(path), "row", titles, lambda: _rows(path, encoding, start, len(titles), fewest, dialect | quoting)
         )
         _check_no_joined_rows(table, separator)
         return table
@@ -136,7 +136,9 @@ def _rows(
     path: Path, encoding: str, header_line: int, width: int, fewest: int, dialect: dict[str, Any]
 ) -> Iterator[Row]:
     separator = dialect["delimiter"]
-    for row in islice(_records(path, encoding, header_line, **dialect), 1, None):
+    records = islice(_records(path, encoding, header_line, **dialect), 1, None)
+    for number, (_, cells) in enumerate(records, header_line + 1):  # as in a spreadsheet, however many lines each has
+        row = Row(number, cells)
         if not _has_content(row):
             if width == 1 and row.cells == [""]:  # written "", so it is an empty text rather than an empty line
                 yield row
@@ -144,13 +146,13 @@ def _rows(
             yield Row(row.number, [separator.join(row.cells)])
         elif len(row.cells) > fewest and (parted := next(filter(_CONTINUED.match, row.cells[1:]), None)):
             raise ValueError(
-                f"Line {row.number} of {path} has more cells than others, and {shorten(parted)!r} seems to continue "
+                f"Row {row.number} of {path} has more cells than others, and {shorten(parted)!r} seems to continue "
                 f"a text. Put quotes around text that contains {separator!r}."
             )
         elif all(map(is_blank, row.cells[width:])):
             yield Row(row.number, row.cells + [""] * (width - len(row.cells)))
         else:
             raise ValueError(
-                f"Line {row.number} of {path} has {len(row.cells)} cells, but the header has {width}. "
+                f"Row {row.number} of {path} has {len(row.cells)} cells, but the header has {width}. "
                 f"Put quotes around text that contains {separator!r}."
             )

@@ -1,5 +1,6 @@
 """From a table of labelled rows to a task. Every command, and evaluation and training, read examples here."""
 
+import os
 import re
 import warnings
 from collections.abc import Collection, Iterator, Sequence
@@ -10,20 +11,31 @@ from typing import Any, NamedTuple
 from batchicl.data import columns
 from batchicl.data.columns import LABEL_NAMES, has_columns, label_columns, named_column
 from batchicl.data.labelled import Labelled, answered_rows, are_objects, as_known, labelled_rows, texts_of
-from batchicl.data.labels_sheet import COLUMN, NONE_FITS, RANDOM, STATUS
-from batchicl.data.reading import read_table
+from batchicl.data.labels_sheet import (
+    FILE,
+    LABEL,
+    NONE_FITS,
+    RANDOM,
+    ROW,
+    STATUS,
+    field_columns,
+    input_columns,
+    is_labels_file,
+    name_row,
+)
+from batchicl.data.reading import read_table, split_source
 from batchicl.data.spans import has_spans, span_rows
 from batchicl.data.table import Table, is_blank
 from batchicl.prediction.calibration import CalibrationSet
 from batchicl.task.inputs import as_several, check_size, format_list
-from batchicl.task.kinds import default_wording
+from batchicl.task.kinds import LABELLING, default_wording
 from batchicl.task.spec import TaskSpec
 from batchicl.task.spelling import compose, plain, shorten
 from batchicl.task.structured import as_answer, as_objects
 from batchicl.task.task import Task
 from batchicl.task.template import Fields, Template, as_given
 from batchicl.task.unlabelled import sample_of
-from batchicl.utils.hashing import row_digest
+from batchicl.utils.hashing import row_digest, text_digest
 
 
 class ColumnChoice(NamedTuple):
@@ -48,6 +60,8 @@ def read_rows(
         found, rows = span_rows(table, choice.texts, choice.labels)
         return rows, FoundColumns(["text"], found, [])
     fields = Template(spec.template).fields if spec.template else ()
+    if table.kind and not (choice.texts or fields):
+        choice = choice._replace(texts=field_columns(table))
     at = FoundColumns(*columns.example_columns(table, fields, choice.texts, choice.labels, spec.kind == "generation"))
     if spec.kind == "generation":
         return answered_rows(table, at.texts, at.labels, spec.schema), at
@@ -69,7 +83,9 @@ def read_examples(
     place = table.name
     classes = []
     unlabelled = None
-    if spec.kind is None:
+    if spec.kind == "multi_label":
+        labels = [set(as_several(label)) for label in labels]
+    if spec.kind in (None, *LABELLING):
         place = f"{table.name}, with {format_list(list(map(repr, titles)), 3)} as the label"
         classes = list(dict.fromkeys(each for row in labels for each in as_several(row)))
         if len(titles) > 1 and set(classes) <= set(titles):  # a column of nothing but 0s is a label too
@@ -135,8 +151,8 @@ def _has_fields_of(table: Table, saved: TaskSpec, choice: ColumnChoice) -> bool:
 
 def _text_titles(table: Table, found: FoundColumns) -> list[str]:
     """A labels file tells the title that its texts have in the user's own file."""
-    stated = (record.get(COLUMN) for _, record in table.records()) if table.kind and len(found.texts) == 1 else ()
-    return [str(title) for title in stated if title][-1:] or [table.columns[at] for at in found.texts]
+    stated = input_columns(table) if table.kind else []
+    return stated if len(stated) == len(found.texts) else [table.columns[at] for at in found.texts]
 
 
 def _typed_labels(labels: list[Any], spec: TaskSpec, classes: Sequence[Any] | None) -> list[Any]:
@@ -150,13 +166,26 @@ def _is_fair(record: dict[str, Any]) -> bool:
 
 
 def _with_marks(task: Task, table: Table, found: list[int]) -> Task:
-    """With what `batchicl label` and `suggest` note beside a row. That adds to the task's own."""
+    """With the rows' names, and what `batchicl label` and `suggest` note beside a row. That adds to the task's own."""
     if not table.kind:
-        return task
+        return replace(task, places=_name_rows(table, found, task))
     rows = [(texts_of(row, found, table), dict(zip(table.columns, row.cells, strict=True))) for row in table.rows()]
     off_topic = [text for text, cells in rows if cells.get(STATUS) == NONE_FITS]
     task = task.with_traffic(off_topic=[*task.off_topic, *off_topic]) if task.kind.single_label else task
-    return task.with_picked({row_digest(text) for text, cells in rows if cells[RANDOM] is False})
+    task = task.with_picked({row_digest(text) for text, cells in rows if cells[RANDOM] is False})
+    return replace(task, places={text_digest(map(compose, text)): name_row(cells) for text, cells in rows})
+
+
+def _name_rows(table: Table, found: list[int], task: Task) -> dict[str, str]:
+    """By the digests of the examples' texts."""
+    ids = [at for at in columns.naming_columns(table) if at not in found]
+    wanted = set(map(text_digest, task.texts))
+    places: dict[str, str] = {}
+    for row in table.rows():
+        if (key := text_digest(map(compose, texts_of(row, found, table)))) in wanted:
+            cells = {table.columns[at]: row.cells[at] for at in ids}
+            places.setdefault(key, name_row({RANDOM: None, **cells, ROW: row.number, FILE: table.name}))
+    return places
 
 
 def sample_from(table: Table, found: list[int], without: Collection[int] = ()) -> list[Fields]:
@@ -236,3 +265,14 @@ def read_descriptions(source: str, encoding: str | None) -> dict[Any, str]:
     if not described:
         raise ValueError(f"{table.name} has no descriptions.")
     return dict(described.values())
+
+
+def find_input(source: str) -> str | None:
+    """The file that a labels file's last rows were chosen from, if it is still there."""
+    if not os.path.isfile(source):
+        return None
+    with warnings.catch_warnings(action="ignore"):  # it has been read before
+        table = read_table(source, [ROW, LABEL])
+    names = [str(record[FILE]) for _, record in table.records() if record.get(FILE)] if is_labels_file(table) else []
+    path = os.path.normpath(os.path.join(os.path.dirname(source), names[-1])) if names else ""
+    return path if os.path.exists(split_source(path)[0]) else None

@@ -1,8 +1,9 @@
 """The file of labels that `batchicl label` and `suggest` write, as it comes back from an editor or a spreadsheet."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from pathlib import PurePath
 from typing import Any
 
 from batchicl.data.table import Row, Table, is_blank
@@ -11,8 +12,8 @@ from batchicl.task.inputs import format_list
 from batchicl.task.spelling import compose, flag_of, plain, shorten
 from batchicl.utils.hashing import ROW_DIGITS, text_digest
 
-OWN_COLUMNS = "row", "label", "random", "status", "kind", "checksum", "column"
-ROW, LABEL, RANDOM, STATUS, KIND, CHECKSUM, COLUMN = OWN_COLUMNS
+OWN_COLUMNS = "row", "label", "random", "status", "kind", "checksum", "column", "file"
+ROW, LABEL, RANDOM, STATUS, KIND, CHECKSUM, COLUMN, FILE = OWN_COLUMNS
 SKIPPED, NONE_FITS = "skipped", "none fits"
 LABEL_KINDS = ("classification", "multi_label", "spans")
 
@@ -24,6 +25,29 @@ def is_labels_file(table: Table) -> bool:
 def checksum_of(fields: Iterable[Any]) -> str:
     """Its first letter keeps a spreadsheet from taking it for a number."""
     return "x" + "".join(text_digest([compose(str(field))]) for field in fields)
+
+
+def field_columns(sheet: Table) -> list[str]:
+    """The titles of its texts, if they have several fields."""
+    titles = sheet.columns[sheet.columns.index(ROW) + 1 : sheet.columns.index(LABEL)]
+    return titles if len(titles) > 1 and "text" not in titles else []
+
+
+def input_columns(sheet: Table) -> list[str]:
+    """The titles that those have in the user's own file."""
+    stated = [str(record[COLUMN]) for _, record in sheet.records() if record.get(COLUMN)]
+    return stated[-1].split("\t") if stated else field_columns(sheet)
+
+
+def name_row(record: Mapping[str, Any]) -> str:
+    """The one way to name a row: as a spreadsheet shows it, with its file and any of the user's ids."""
+    titles = list(record)
+    ids = titles[titles.index(RANDOM) + 1 : titles.index(FILE)] if RANDOM in record and FILE in record else []
+    cells = [
+        f"{title} {shorten(str(record[title]), 40)}" for title in ids if title not in OWN_COLUMNS and record[title]
+    ]
+    place = f"row {record[ROW]} of {PurePath(str(record[FILE])).name}" if record.get(FILE) else f"row {record[ROW]}"
+    return f"{place} ({', '.join(cells)})" if cells else place
 
 
 def read_labels_sheet(table: Table) -> Table:

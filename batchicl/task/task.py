@@ -65,6 +65,8 @@ class Task:
     prior: Prior | None = None
     picked: frozenset[str] = frozenset()
     """Row digests of the examples that were picked for what they teach, and so are no fair sample."""
+    places: Mapping[str, str] = field(default_factory=dict)
+    """Where the examples are in the user's file, by their texts' digests."""
     shared: SharedSentences = field(default_factory=SharedSentences)
     """The sentences that `as_support` has taken out of its texts."""
 

@@ -1,6 +1,5 @@
 """Figures, drawn without pyplot so that they need no display and leave no global state."""
 
-import io
 import os
 import warnings
 from collections.abc import Callable
@@ -35,12 +34,7 @@ def if_possible(target: Path) -> Target:
     return None if message else target
 
 
-def as_png(painter: Callable[..., None], *data: Any) -> bytes:
-    draw(buffer := io.BytesIO(), painter, *data)
-    return buffer.getvalue()
-
-
-def draw(target: Target | io.BytesIO, painter: Callable[..., None], *data: Any) -> None:
+def draw(target: Target, painter: Callable[..., None], *data: Any) -> None:
     if target is None:
         return
     require("plots")

@@ -21,12 +21,17 @@ def put_in_place(draft: Path, target: Path) -> None:
 
 
 @contextmanager
-def drafting(path: Path) -> Iterator[Path]:
-    """Yields a file to write, which then takes the place of this one. A failure leaves nothing behind."""
+def drafting(path: Path, mode: int = 0o666) -> Iterator[Path]:
+    """Yields a file to write, which then takes the place of this one. A failure leaves nothing behind.
+
+    The result has at most the permissions of `mode`.
+    """
     draft = path.with_name(f"{path.name}.{os.getpid()}.partial")
     try:
         with writing(path):
-            draft.touch(0o600 if path.exists() else 0o666)
+            if path.exists() and (earlier := path.stat().st_mode) & 0o666 & ~mode:
+                path.chmod(earlier & mode)
+            draft.touch(0o600 if path.exists() else mode)
             yield draft
             put_in_place(draft, path)
     finally:

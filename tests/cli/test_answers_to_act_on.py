@@ -63,9 +63,9 @@ def test_every_way_to_write_several_labels_is_read_alike(tmp_path, name, text, o
 def test_what_only_looks_like_a_list_stays_a_class_and_a_broken_one_is_named(tmp_path):
     assert labels_in(tmp_path / "a.csv", 'text,label\nOne,"[0, 5]"\nTwo,[spam]') == ["[0, 5]", "[spam]"]
     assert labels_in(tmp_path / "a.csv", "text,label\nOne,[3 5]\nTwo,[7]") == [{3, 5}, {7}]
-    with pytest.raises(ValueError, match=r"Line 3 .* Write a list"):
+    with pytest.raises(ValueError, match=r"Row 3 .* Write a list"):
         labels_in(tmp_path / "a.csv", "text,label\nOne,['a']\nTwo,['b'")
-    with pytest.raises(ValueError, match=r"Line 3 .* '2' for the label 'b'"):
+    with pytest.raises(ValueError, match=r"Row 3 .* '2' for the label 'b'"):
         labels_in(tmp_path / "a.csv", "text,a,b\nOne,1,0\nTwo,0,2", named=["a", "b"])
 
 

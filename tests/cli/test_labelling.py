@@ -3,16 +3,12 @@
 import codecs
 import csv
 import json
-import mimetypes
 import random
 import time
-from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import pandas as pd
 import pytest
-from fastapi.testclient import TestClient
 from serving import serving
 from tfidf import TfidfPredictor
 from tiny import coded, coded_sets, tagged, words, wrap
@@ -22,9 +18,6 @@ from batchicl.aggregators.holdout import distinct_rows
 from batchicl.analysis.cross_validation import _features_apart, near_copies
 from batchicl.analysis.estimates import estimate
 from batchicl.cli import main
-from batchicl.cli.labelling.app import application
-from batchicl.cli.labelling.labels_file import LabelsFile
-from batchicl.cli.labelling.session import Session
 from batchicl.cli.serving.corrections import Corrections, CorrectionsFile
 from batchicl.data.labelled import labelled_rows
 from batchicl.data.reading import read_labelled
@@ -203,7 +196,7 @@ def test_suggest_keeps_the_users_columns_and_the_marks_in_any_language(suggest, 
         [*row[:3], mark, *row[4:]] for row, mark in zip(rows, ("True", "False"), strict=True)
     ]
     (tmp_path / "l.csv").write_text("row,text,label,random\n2,card lost,a,perhaps")
-    with pytest.raises(ValueError, match=r"Line 2 of .* 'perhaps' as random"):
+    with pytest.raises(ValueError, match=r"Row 2 of .* 'perhaps' as random"):
         read_labelled(tmp_path / "l.csv")
 
 
@@ -307,54 +300,6 @@ def test_a_file_of_corrections_is_folded_into_a_save(model_folder, tmp_path):
     corrections.apply({"texts": [TEXTS[0], "new"], "labels": ["login"] * 2})
     assert main(["fit", f"--model={folder}", f"--examples={path}", "--add", f"--save={folder}"]) == 0
     assert [each._asdict() for each in AutoBatchICL.from_pretrained(folder).examples_] == corrections.listed()
-
-
-@pytest.fixture
-def page(tickets):
-    def client(**headers):
-        output = tickets.with_name("labels.jsonl")
-        flags = Namespace(input=str(tickets), output=output, text_column=None, encoding=None, kind=None)
-        app = application(Session(LabelsFile.open(flags, verbatim=True), ["Billing"]), 80)
-        return TestClient(app, headers={"Host": "localhost:80", "Origin": "http://localhost:80"} | headers)
-
-    return client
-
-
-def test_answers_survive_a_restart_and_a_second_tab_doubles_none(page, tickets):
-    def saved():
-        lines = map(json.loads, tickets.with_name("labels.jsonl").read_text().splitlines())
-        return [(line["row"], line["label"] or line["status"]) for line in lines]
-
-    before, client = tickets.read_bytes(), page()
-    first = client.get("/state").json()["row"]
-    second = client.post("/answer", json={"row": first, "label": "x"}).json()["row"]
-    assert client.post("/answer", json={"row": first, "label": " billing"}).json()["row"] == second != first
-    third = client.post("/answer", json={"row": second, "status": "none fits"}).json()["row"]
-    assert saved() == [(first, "Billing"), (second, "none fits")]
-
-    client = page()
-    client.post("/answer", json={"row": client.get("/state").json()["row"], "label": "Invoices"})
-    assert client.post("/rename", json={"old": "Invoices", "new": "billing"}).json()["classes"] == [["Billing", 2]]
-    assert [client.post("/undo").json()["row"] for _ in range(3)][1:] == [third, second]
-    assert saved() == [(first, "Billing")] and tickets.read_bytes() == before
-    assert client.post("/answer", json={"row": first, "label": " "}).status_code == 422
-
-
-def test_the_page_offers_open_rows_first_states_the_kind_and_types_its_script(page, tickets):
-    open_row = {"row": 7, "text": TEXTS[5], "label": None, "random": False}
-    (path := tickets.with_name("labels.jsonl")).write_text(json.dumps(open_row))
-    client = page()
-    assert client.get("/state").json()["row"] == 7
-    client.post("/answer", json={"row": 7, "label": "a/b"})
-    assert json.loads(path.read_text()).items() >= (open_row | {"label": "a/b", "kind": "classification"}).items()
-    with mock.patch.dict(mimetypes.types_map, {".js": "text/plain"}):
-        assert client.get("/page.js").headers["content-type"].startswith("text/javascript")
-
-
-@pytest.mark.parametrize("headers", [{"Host": "other.test"}, {"Origin": "http://other.test"}, {"Origin": ""}])
-def test_only_the_page_itself_may_answer(page, headers, tickets):
-    assert page(**headers).post("/answer", json={"row": 2, "label": "x"}).status_code == 403
-    assert not tickets.with_name("labels.jsonl").exists()
 
 
 @pytest.mark.slow

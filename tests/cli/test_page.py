@@ -1,22 +1,30 @@
-"""The labelling page, in a real Chromium, against the real command."""
+"""The labelling page, in a real Chromium."""
 
 import json
 import os
+import random
+import re
 import shutil
 import subprocess
 import sys
-from contextlib import contextmanager
 
 import pandas as pd
 import pytest
+from page import User, records
 from playwright.sync_api import expect, sync_playwright
-from tiny import CODES, coded
+from tfidf import TfidfPredictor
+from tiny import coded
+
+from batchicl.cli.labelling.learning import BackgroundLearner
+from batchicl.prediction.model import Model
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not CHROMIUM and "CI" not in os.environ, reason="needs chromium on PATH"),
 ]
+TEXTS = [f"<img src=x> Ana Ruiz left Oslo on day {n}" for n in range(40)]
+MANY = [f"class {letter}{n}" for letter in "abcd" for n in range(10)]
 
 
 @pytest.fixture(scope="module")
@@ -26,103 +34,215 @@ def browser():
 
 
 @pytest.fixture
-def labelling(browser, model_folder, tmp_path):
-    @contextmanager
-    def start(texts, *flags):
+def start(browser, tmp_path):
+    user = User(browser.new_page(), tmp_path)
+
+    def begin(classes=(), texts=TEXTS, **flags):
         pd.DataFrame({"text": texts}).to_csv(tmp_path / "in.csv", index=False)
-        command = [
-            sys.executable,
-            "-m",
-            "batchicl",
-            "label",
-            "in.csv",
-            "--output=labels.jsonl",
-            "--no-browser",
-            f"--model={model_folder}",
-        ]
-        environment = os.environ | {"HF_ASSETS_CACHE": str(tmp_path / "assets")}
-        with subprocess.Popen(
-            [*command, *flags], cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True
-        ) as process:
-            try:
-                url, page, faults = process.stderr.readline().split()[2].rstrip(","), browser.new_page(), []
-                page.on("pageerror", lambda error: faults.append(error))
-                page.on("request", lambda request: request.url.startswith(url) or faults.append(request.url))
-                page.goto(url)
-                expect(page.locator("#place")).to_contain_text("Row")
-                yield page
-                assert faults == []
-            finally:
-                process.kill()
+        return user.start(classes, **flags)
 
-    return start
+    yield begin
+    user.page.close()
+    user.running.close()
+    assert user.faults == []
 
 
-def saved(folder):
-    return [json.loads(line) for line in (folder / "labels.jsonl").read_text().splitlines()]
+def rename(user, old, new):
+    user.click(f"#classes button:has(span:text-is('{old}'))")
+    user.type(new)
 
 
-def type_class(page, name):
-    page.keyboard.press("/")
-    page.keyboard.type(name)
-    page.keyboard.press("Enter")
+def keys(user):
+    return [" ".join(text.split()) for text in user.sees("#choices button")]
 
 
-def test_labelling_by_keyboard_alone_until_the_model_helps(labelling, tmp_path):
-    texts, labels = coded(80)
-    label_of = {f"<img src=x> {text}": label for text, label in zip(texts, labels, strict=True)}
-    with labelling(list(label_of)) as page:
-        for count in range(1, 16):
-            type_class(page, label_of[page.locator("#text").inner_text().strip()])
-            expect(page.locator("#total")).to_contain_text(f"{count} labelled")
-        expect(page.locator("#status")).to_have_text("Learned from 15 labels", timeout=120_000)
-        expect(page.locator("#estimate")).to_contain_text("% to ")
-        skipped = page.locator("#place").inner_text()
-        page.keyboard.press("s")
-        expect(page.locator("#place")).not_to_have_text(skipped)
-        expect(page.locator("#choices button").first).to_contain_text(
-            label_of[page.locator("#text").inner_text().strip()]
-        )
-        page.keyboard.press("1")
-        expect(page.locator("#total")).to_contain_text("16 labelled")
-        page.reload()
-        expect(page.locator("#total")).to_contain_text("16 labelled")
-        page.keyboard.press("u")
-        expect(page.locator("#total")).to_contain_text("15 labelled")
-        page.locator("#classes button", has_text="login").press("Enter")
-        page.keyboard.type("Billing")
-        page.keyboard.press("Enter")
-        expect(page.locator("#classes button")).to_have_count(len(CODES) - 1)
-    *records, last = saved(tmp_path)
-    assert [record["label"] for record in records] == [
-        label_of[record["text"]].replace("login", "billing") for record in records
+class WithoutLM(Model):
+    def choose_rows(self, texts, count, task, skipped, sample_rows):
+        return [(row, True) for row, text in enumerate(texts) if text not in skipped][:count]
+
+
+def test_the_guess_is_a_highlight_and_a_wrong_label_is_found_and_corrected(start):
+    texts, labels = coded(60)
+    label_of = dict(zip(texts, labels, strict=True))
+    user = start(["shipping", "login", "billing"], texts)
+    wrong = user.text
+    user.type("login" if label_of[wrong] != "login" else "billing")
+    for _ in range(29):
+        user.type(label_of[user.text])
+    BackgroundLearner(user.session, lambda: WithoutLM(TfidfPredictor()), None).start()
+    expect(user.page.locator("#status")).to_have_text("Learned from 30 labels", timeout=60_000)
+    assert user.sees("#choices .guessed span") == [label_of[user.text]] and not user.sees("[aria-pressed=true]")
+    assert user.sees("#choices span") == ["shipping", "login", "billing"]
+    user.press("=")
+    user.page.select_option("#filter", "contradicted")
+    expect(user.page.locator("#answers span")).to_have_text([wrong])
+    user.click("#answers button")
+    user.type(label_of[wrong])
+    user.press(" ")
+    assert len(user.saved) == 31 and user.saved.items() <= label_of.items()
+
+
+def test_keys_outlast_renames_merges_and_restarts(start):
+    user = start(["a", "b", "c"])
+    user.type("refund")
+    user.press("1", "2")
+    rename(user, "a", "first")
+    rename(user, "b", "C")
+    for classes in (["a", "b", "c"], []):
+        assert keys(user) == ["1 first", "3 c", "4 refund"]
+        user.start(classes)
+    assert list(user.saved.values()) == ["refund", "first", "c"]
+
+
+def test_typing_only_searches_and_gives_what_was_offered(start):
+    user = start(["Lost card", "card"])
+    user.press("1", "/", "Enter")
+    user.type("issue 0-2")
+    user.type("card", "Shift+Enter")
+    user.type("lost")
+    user.type("los", "Shift+Enter")
+    assert list(user.saved.values()) == ["Lost card", "issue 0-2", "card", "Lost card", "los"]
+
+
+def test_nothing_is_answered_unseen_and_input_during_a_save_waits(start):
+    user = start(["a", "b"])
+    user.page.locator("#choices button").first.dblclick(delay=60)
+    user.page.keyboard.press("2")
+    assert list(user.read().saved.values()) == ["a"] and "only just appeared" in user.message
+    held = []
+    user.page.route("**/answer", lambda route: held.append(route))
+    shown = user.text
+    for key in ("2", "Control+z"):
+        user.page.keyboard.press(key)
+    user.page.keyboard.type("billing")
+    while not held:
+        user.page.wait_for_timeout(20)
+    held[0].continue_()
+    expect(user.page.locator("#message")).to_contain_text("Undid row")
+    assert (user.text, len(user.saved), user.page.input_value("#search")) == (shown, 1, "billing")
+
+
+def test_undo_brings_back_the_marks_and_enter_presses_no_clicked_button(start):
+    user = start(["a", "b", "c"], kind="multi_label")
+    user.press("1", "Enter", "1", "2", "Enter")
+    user.click("#undo")
+    assert user.sees("#chosen .own") == ["a ×", "b ×"]  # noqa: RUF001
+    user.press("Control+y", "Control+z", "0")
+    assert "lose your marks" in user.message
+    user.press("2", "3")
+    rename(user, "c", "d")
+    user.press("Enter")
+    user.click("#skip")
+    user.press("2", "Enter", "0")
+    assert list(user.saved.values()) == [["a"], ["a", "d"], "skipped", ["b"], []]
+
+
+def test_spans_snap_to_words_and_the_one_that_is_clicked_changes(start):
+    text = "\n\n\N{AIRPLANE DEPARTURE} Ana Ruiz\r\nleft Oslo for Lima"
+    user = start(["name", "city"], [text], kind="spans")
+
+    def drag(word, first, last):
+        box = user.page.locator(f"#text span:text-is('{word}')").bounding_box()
+        user.page.mouse.move(box["x"] + first * box["width"], box["y"] + 9)
+        user.page.mouse.down()
+        user.page.mouse.move(box["x"] + last * box["width"], box["y"] + 9, steps=3)
+        user.page.mouse.up()
+
+    user.press("ArrowRight", "ArrowRight", "ArrowRight", "Shift+ArrowLeft", "1")
+    drag("Oslo", 0.35, 0.7)
+    user.press("2")
+    user.page.keyboard.down("Alt")
+    drag("Lima", 0.01, 0.68)
+    user.page.keyboard.up("Alt")
+    user.type("part")
+    assert user.sees("mark") == ["Ana Ruiz", "Oslo", "Lim"]
+    user.click("mark span:text-is('Oslo')")
+    user.press("Delete")
+    user.click("mark span:text-is('Ana')")
+    user.press("2")
+    user.click("mark button[data-label=part]")
+    user.press("Enter")
+    assert [(text[s["start"] : s["end"]], s["label"]) for s in records(user.folder)[0]["label"]] == [
+        ("Ana Ruiz", "city")
     ]
-    assert (len(records), last["status"]) == (15, "skipped")
 
 
-def test_several_labels(labelling, tmp_path):
-    with labelling(["one", "two"], "--kind=multi_label", "--classes", "a", "b", "c") as page:
-        for key in ("1", "2", "3", "2", "Enter"):
-            page.keyboard.press(key)
-        expect(page.locator("#total")).to_contain_text("1 labelled")
-        page.keyboard.press("0")
-        expect(page.locator("#text")).to_have_text("Every text has been labelled.")
-    assert [record["label"] for record in saved(tmp_path)] == [["a", "c"], []]
+def test_on_a_phone_with_many_classes_all_is_in_view_and_each_text_opens_at_its_start(start):
+    user = start(MANY, [f"Subject: {n}\n" + "שלום, הכרטיס לא הגיע.\n" * 90 for n in range(3)], kind="multi_label")
+    user.page.set_viewport_size({"width": 390, "height": 720})
+    user.page.locator("#text").evaluate("node => node.scrollTo(0, 9999)")
+    user.click("#choices button:has-text('d9')")
+    user.type("c3")
+    for selector in ("#place", "#chosen .own >> nth=0", "#chosen .own >> nth=1", "#skip", "#undo", "#message"):
+        expect(user.page.locator(selector)).to_be_in_viewport(ratio=0.99)
+    user.click("#accept")
+    assert user.page.evaluate("[document.documentElement.scrollWidth, scrollY, text.scrollTop]") == [390, 0, 0]
+    assert list(user.saved.values()) == [["class c3", "class d9"]]
 
 
-def test_spans_by_mouse_and_keyboard_count_characters_as_python_does(labelling, tmp_path):
-    text = "\N{AIRPLANE DEPARTURE} Ana Ruiz\r\nleft Oslo"
-    with labelling([text], "--kind=spans", "--classes", "name") as page:
-        for key in ("ArrowRight", "ArrowRight", "Shift+ArrowRight", "1"):
-            page.keyboard.press(key)
-        expect(page.locator("mark")).to_have_text("Ana Ruiz")
-        box = page.locator("#text p").bounding_box()
-        page.mouse.dblclick(box["x"] + 65, box["y"] + box["height"] - 12)
-        type_class(page, "city")
-        expect(page.locator("mark")).to_have_count(2)
-        page.keyboard.press("Enter")
-        expect(page.locator("#total")).to_contain_text("1 labelled")
-    assert [(text[span["start"] : span["end"]], span["label"]) for span in saved(tmp_path)[0]["label"]] == [
-        ("Ana Ruiz", "name"),
-        ("Oslo", "city"),
+@pytest.mark.parametrize("kind", ["classification", "multi_label", "spans"])
+def test_after_any_input_the_file_has_what_the_page_showed_as_saved(start, kind):
+    """The expected answers come from the page's own messages, and nothing else."""
+    chance, user = random.Random(0), start(["a", "b", "c"], kind=kind)
+    presses = [*"112230-", "Enter", "Enter", "Enter", "Control+z", "Control+y", "ArrowRight", "ArrowRight", "Delete"]
+    said = []
+    user.page.expose_function("said", said.append)
+    user.page.add_init_script("""addEventListener("DOMContentLoaded", () => new MutationObserver(() => {
+        if (document.body.ariaBusy === "false" && window.wasBusy) said(message.textContent);
+        window.wasBusy = document.body.ariaBusy === "true";
+    }).observe(document.body, {attributeFilter: ["aria-busy"]}))""")
+    user.page.reload()
+    user.read()
+    expected, before = {}, {}
+
+    def correct():
+        user.press("=")
+        expect(user.page.locator("#answers > small")).to_have_text(f"{len(expected)} found")
+        user.press(*["ArrowDown"] * chance.randrange(3), "Enter", "Escape")
+
+    moves = [
+        lambda: user.click(chance.choice(["#choices button", "#skip", "#none", "#text"])),
+        lambda: user.type(chance.choice(["a", "new", "sue"])),
+        lambda: user.page.reload() and user.read(),
+        lambda: user.start(["a", "b", "c"]),
+        correct,
+        lambda: user.press(chance.choice(presses)),
     ]
+    for _ in range(150):
+        chance.choices(moves, [3, 2, 0.5, 0.3, 1, 20])[0]()
+        for line in said:
+            if found := re.fullmatch(r"(Saved:|Redid|Undid) row (\d+) of in.csv: (.*?)(?:, in place of (.*))?\.", line):
+                verb, row, answer, earlier = found.groups()
+                before[row] = expected.pop(row, None)
+                assert before[row] == (answer if verb == "Undid" else earlier)
+                expected |= {row: new} if (new := earlier if verb == "Undid" else answer) else {}
+        said.clear()
+        assert dict(filter(all, map(in_words, records(user.folder)))) == expected
+    assert len(before) > 5
+
+
+def in_words(record):
+    label = record["label"]
+    marks = [
+        mark if isinstance(mark, str) else f"{record['text'][mark['start'] : mark['end']]} as {mark['label']}"
+        for mark in ([label] if isinstance(label, str) else label or ())
+    ]
+    return str(record["row"]), ", ".join(marks) or record["status"] or (label == [] and "none fits")
+
+
+def test_the_command_serves_the_page_and_its_model_learns(browser, model_folder, tmp_path):
+    texts, labels = coded(40)
+    pd.DataFrame({"text": texts}).to_csv(tmp_path / "in.csv", index=False)
+    command = ["-m", "batchicl", "label", "in.csv", "--output=labels.jsonl", "--no-browser", f"--model={model_folder}"]
+    with subprocess.Popen([sys.executable, *command], cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            user = User(browser.new_page(), tmp_path)
+            user.page.goto(process.stderr.readline().split()[2])
+            for _ in range(12):
+                user.read().type(labels[texts.index(user.read().text)])
+            expect(user.page.locator("#status")).to_have_text("Learned from 12 labels", timeout=120_000)
+            assert user.sees("#choices .guessed span") == [labels[texts.index(user.text)]]
+        finally:
+            process.terminate()
+    assert json.loads((tmp_path / "labels.classes.json").read_text())["kind"] == "classification"
+    assert not (tmp_path / "labels.jsonl.lock").exists()

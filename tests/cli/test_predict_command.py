@@ -32,7 +32,7 @@ def test_output_is_the_input_with_the_librarys_predictions(predict, capsys):
     rows = predict()
     texts = ["None", 'Two\nlines, "quoted"']
     assert rows.pop(1) == {"id": "008", "text": "", "prediction": "", "confidence": ""}
-    assert "1 of them had no text, and got no prediction (line 3)" in capsys.readouterr().err
+    assert "1 of them had no text, and got no prediction (row 3)" in capsys.readouterr().err
     model = wrap(aggregator="auto").fit(["Lovely", "Late, again", "NA", "Broken"], ["praise", "refund"] * 2)
     assert [(row["id"], row["text"]) for row in rows] == list(zip(["007", "009"], texts, strict=True))
     assert [row["prediction"] for row in rows] == list(model.predict(texts))
@@ -118,7 +118,7 @@ def test_no_column_is_overwritten_and_no_formula_runs(predict):
     ("files", "message"),
     [
         ({"examples": "ask,reply,label\nHi,Yes,x\nBye,No,y\n"}, "['ask', 'reply', 'label']"),
-        ({"examples": "text,label\na,x\nb, c,y\n"}, "Line 3 of"),
+        ({"examples": "text,label\na,x\nb, c,y\n"}, "Row 3 of"),
         ({"examples": "Lovely,praise\nBroken,refund\nFine,praise\n"}, "header row"),
         ({"examples": "text,label\n" + "a,x\nb,y\n" * 2501}, "5,002 examples"),
         ({"examples": "text,label\n" + "".join(f"a,{n % 201}\n" for n in range(402))}, "201 classes"),
@@ -157,7 +157,7 @@ def test_a_replaced_output_keeps_its_mode(predict, tmp_path):
 
 def test_contradictions_are_named_by_their_lines(predict, capsys):
     assert predict(examples=EXAMPLES + "\nLovely,refund\n")
-    assert "examples.csv, line 2 and 7)" in capsys.readouterr().err
+    assert "examples.csv, row 2 and 7)" in capsys.readouterr().err
 
 
 @pytest.mark.slow

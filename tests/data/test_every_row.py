@@ -115,7 +115,7 @@ def test_a_narrow_title_is_named(title, header, tmp_path):
 
 @pytest.mark.parametrize("title", ["Tickets\n", "Feedback\n\n", "Tickets\nMay 2024\n\n"])
 def test_a_title_that_could_be_a_header_is_named(title, tmp_path):
-    with pytest.warns(UserWarning, match=r"skipping line 1 \('(Tickets|Feedback)'\)"):
+    with pytest.warns(UserWarning, match=r"skipping row 1 \('(Tickets|Feedback)'\)"):
         assert cells_in(text_file(tmp_path / "a.csv", f"{title}text\nHi\nBye\n")) == [["Hi"], ["Bye"]]
 
 
@@ -125,12 +125,12 @@ def test_a_lone_header_needs_no_rows(tmp_path):
 
 def test_texts_that_a_spreadsheet_has_split_are_said(tmp_path):
     table = read_table(text_file(tmp_path / "a.csv", "message,\nNo, it broke\nHi, you\n"), ["text"])
-    assert re.match("Line 2 .* ' it broke' in a column with no name", refusal(text_columns, table, None))
+    assert re.match("Row 2 .* ' it broke' in a column with no name", refusal(text_columns, table, None))
 
 
 def test_unquoted_commas_in_every_row_do_not_make_the_header_a_title(tmp_path):
     path = text_file(tmp_path / "a.csv", "id,message\n1,Hi, you\n2,Oh, well\n3,Thanks, bye\n")
-    assert "Line 2 of" in refusal(cells_in, path)
+    assert "Row 2 of" in refusal(cells_in, path)
 
 
 @pytest.mark.parametrize(
@@ -194,7 +194,7 @@ def test_a_code_in_a_sheet_keeps_its_zeros(value, number_format, read, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("kind", "place"), list(zip(FORMATS, ["Line 4", "Line 4", "Line 2", "Row 2", "Row 3", "Row 2"], strict=True))
+    ("kind", "place"), list(zip(FORMATS, ["Row 3", "Row 3", "Line 2", "Row 2", "Row 3", "Row 2"], strict=True))
 )
 def test_messages_tell_lines_from_rows(kind, place, tmp_path):
     table = labelled_as(kind, tmp_path, ["x", "y;z"])

@@ -179,7 +179,7 @@ def test_annotators_are_outvoted_and_a_tie_is_no_example(read):
     content = table(
         ["id", "text", "team", "annotator", "annotation_id"], *([*vote, n, n] for n, vote in enumerate(votes))
     )
-    with pytest.warns(UserWarning, match=r"votes tie \(line 6"):
+    with pytest.warns(UserWarning, match=r"votes tie \(row 6"):
         assert dict(read("a.csv", content).task.listed()) == {"a": "y", "b": "x"}
 
 
@@ -231,7 +231,7 @@ def test_a_cell_is_split_if_its_parts_are_labels_elsewhere(read, written):
 )
 def test_otherwise_it_is_named_and_the_advice_works(read, cell, separator):
     content = table(["text", "label"], ["one", "c"], ["two", cell], ["three", "d"], ["four", "d"])
-    with pytest.raises(ValueError, match=r"Line 3 of .*a.csv has the label .*--label-separator none"):
+    with pytest.raises(ValueError, match=r"Row 3 of .*a.csv has the label .*--label-separator none"):
         read("a.csv", content)
     assert cell in read("a.csv", content, "--label-separator", "none").task.classes
     assert "a" in read("a.csv", content, "--label-separator", separator).task.classes
@@ -299,13 +299,13 @@ def test_answers_from_columns_keep_their_meaning(read, cells, values):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('text,label\nok,x\n"Great,x\nA 27",y\n', "Line 3 of .* opens a quote"),
-        ('id\ttext\tlabel\n1\t"Great\tx\n2\tA 27"\ty\n', "Line 2 of .* opens a quote"),
-        ("text,label,note\nFine,x\nI love it, but it broke,y\n", "Line 3 of .* seems to continue"),
-        ("text,label\nFine,x\nI love it, but it broke,\n", "Line 3 of .* seems to continue"),
-        ("hello there\nit broke\n\nreview\nbye now\n", "line 4 .* may be the header"),
+        ('text,label\nok,x\n"Great,x\nA 27",y\n', "Row 3 of .* opens a quote"),
+        ('id\ttext\tlabel\n1\t"Great\tx\n2\tA 27"\ty\n', "Row 2 of .* opens a quote"),
+        ("text,label,note\nFine,x\nI love it, but it broke,y\n", "Row 3 of .* seems to continue"),
+        ("text,label\nFine,x\nI love it, but it broke,\n", "Row 3 of .* seems to continue"),
+        ("hello there\nit broke\n\nreview\nbye now\n", "row 4 .* may be the header"),
         ("text,billing,login,category\na,1,0,0\nb,0,1,1\n", "several columns of 0s and 1s.*--label-column"),
-        ("text,billing,login\na,1,0\nb,0,1\nc,n/a,1\n", "Line 4 of .* 'n/a' for the label 'billing'"),
+        ("text,billing,login\na,1,0\nb,0,1\nc,n/a,1\n", "Row 4 of .* 'n/a' for the label 'billing'"),
     ],
 )
 def test_no_row_or_column_is_lost_in_silence(read, content, message):

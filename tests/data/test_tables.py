@@ -138,7 +138,7 @@ def test_a_sheet_that_describes_the_columns_is_not_taken_for_the_data(tmp_path):
 
 def test_quotes_that_may_have_joined_rows_are_named(tmp_path):
     (tmp_path / "a.tsv").write_text('id\ttext\n1\t"Great\n2\tA 27"\n3\tFine\n')
-    with pytest.raises(ValueError, match=r"Line 2 of .* opens a quote"):
+    with pytest.raises(ValueError, match=r"Row 2 of .* opens a quote"):
         read_table(tmp_path / "a.tsv", ["text"])
 
 

@@ -1,17 +1,18 @@
-"""The page's routes. Only the page itself, on loopback, may call them."""
+"""The page's routes. They are on loopback, behind a secret that only the command's user has seen."""
 
+import secrets
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
-from pydantic import BaseModel
 
 from batchicl.cli.labelling.session import Session
 
+_PAGE = Path(__file__).with_name("page")
 # Stated, since on Windows a guess goes by the registry, which may call a script plain text.
-_MEDIA_TYPES = {"index.html": "text/html", "page.js": "text/javascript", "page.css": "text/css"}
+_MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -19,60 +20,40 @@ _HEADERS = {
 }
 
 
-class AnswerRequest(BaseModel):
-    row: int
-    label: Any = None
-    status: str | None = None
-
-
-class Renaming(BaseModel):
-    old: str
-    new: str
-
-
-def application(session: Session, port: int) -> FastAPI:
+def application(session: Session, token: str) -> FastAPI:
+    """The page is at /TOKEN/."""
     app = FastAPI(openapi_url=None)
-    hosts = [f"{name}:{port}" for name in ("127.0.0.1", "localhost")]
+    files = {path.name: Response(path.read_bytes(), media_type=_MEDIA_TYPES[path.suffix]) for path in _PAGE.iterdir()}
 
     @app.middleware("http")
     async def guard(request: Request, respond: Callable[[Request], Awaitable[Response]]) -> Response:
-        # Another site's page can send requests here, and under its own name for this address could read the replies.
-        host = request.headers.get("host")
-        origin = request.headers.get("origin")
-        if host not in hosts or (origin != f"http://{host}" and (origin or request.method != "GET")):
-            return JSONResponse({"detail": "Only the labelling page may ask this."}, 403)
+        if not secrets.compare_digest(request.scope["path"].split("/")[1].encode(), token.encode()):
+            return JSONResponse({"detail": "Open the address that batchicl label has printed."}, 403)
         response = await respond(request)
         response.headers.update(_HEADERS)
         return response
 
     @app.exception_handler(ValueError)
     @app.exception_handler(OSError)
-    def refused(request: Request, error: Exception) -> Response:
+    def refuse(request: Request, error: Exception) -> Response:
         return JSONResponse({"detail": str(error)}, 422)
 
-    @app.get("/state")
-    def state() -> dict[str, Any]:
-        return session.state()
+    # These are coroutines, since each change of thread would have to wait for the learner to let go of the GIL.
+    @app.get("/{token}/state")
+    async def state(review: bool = False) -> Response:
+        return JSONResponse(session.state() | {"answers": session.list_answers() if review else None})
 
-    @app.post("/answer")
-    def answer(given: AnswerRequest) -> dict[str, Any]:
-        session.answer(given.row, given.label, given.status)
-        return session.state()
+    @app.post("/{token}/{action}")
+    async def act(
+        action: Literal["answer", "open", "add", "rename", "undo", "redo"], given: dict[str, Any]
+    ) -> Response:
+        with session.lock:
+            session.refresh()
+            message = getattr(session, action)(**given)
+            return JSONResponse(session.state() | {"message": message})
 
-    @app.post("/rename")
-    def rename(given: Renaming) -> dict[str, Any]:
-        session.rename(given.old, given.new)
-        return session.state()
-
-    @app.post("/undo")
-    def undo() -> dict[str, Any]:
-        session.undo()
-        return session.state()
-
-    @app.get("/{name:path}")
-    def page(name: str) -> Response:
-        if (name := name or "index.html") not in _MEDIA_TYPES:
-            return JSONResponse({"detail": "Not Found"}, 404)
-        return Response(Path(__file__).with_name("page").joinpath(name).read_bytes(), media_type=_MEDIA_TYPES[name])
+    @app.get("/{token}/{name:path}")
+    async def page(name: str) -> Response:
+        return files.get(name or "index.html") or JSONResponse({"detail": "Not Found"}, 404)
 
     return app

@@ -1,41 +1,55 @@
 """The rows of a file that may be labelled, and the labels so far."""
 
+import json
 import os
 import warnings
 from argparse import Namespace
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from batchicl.cli.labelling.classes import Classes
 from batchicl.data import columns
 from batchicl.data.examples import ColumnChoice, read_examples, read_rows
 from batchicl.data.labelled import texts_of
 from batchicl.data.labels_sheet import (
     CHECKSUM,
     COLUMN,
+    FILE,
     KIND,
     LABEL,
     LABEL_KINDS,
+    OWN_COLUMNS,
     RANDOM,
     ROW,
     checksum_of,
+    input_columns,
     is_labels_file,
 )
 from batchicl.data.reading import read_labelled, read_table, split_source
-from batchicl.data.table import is_blank
+from batchicl.data.table import Table, is_blank
 from batchicl.data.writing import FORMATS, batched, unused_names, write_table
 from batchicl.task.kinds import KINDS
 from batchicl.task.spec import TaskSpec
+from batchicl.task.spelling import compose
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
 from batchicl.utils.files import drafting, hold_lock
 from batchicl.utils.hashing import text_digest
+from batchicl.utils.records import read_json, validate
 
 # More than a model takes as examples, with room to choose among.
 MAX_ROWS = 16_000
 
 Record = dict[str, Any]
+
+
+class InputRow(NamedTuple):
+    text: Fields
+    naming: Record
+    """The cells that tell which row it is."""
 
 
 @dataclass
@@ -44,52 +58,78 @@ class LabelsFile:
 
     path: Path
     fields: list[str]
-    texts: dict[int, Fields]
-    """A sample of the input by its row numbers, in an order that depends on content alone."""
-    records: list[Record]
-    titles: dict[str, str]
+    rows: dict[str, InputRow]
+    """A sample of the input by its texts' digests, in an order that depends on content alone."""
+    mode: int
+    """The most permissions that it may have, since it holds the input's texts."""
+    kind: str | None = None
+    classes: Classes = field(default_factory=Classes)
+    records: list[Record] = field(default_factory=list)
+    titles: dict[str, str] = field(default_factory=dict)
     """By the records' keys, since the user's own columns may have blank or repeated titles."""
-    kind: str | None
-    column: str | None
-    """The title of a lone text column in the input, unless that is `text`."""
+    content: bytes = b""
+    """As it was last read or written."""
 
     @classmethod
     def open(cls, flags: Namespace, verbatim: bool = False) -> "LabelsFile":
         path = Path(flags.output)
         source = split_source(flags.input)[0]
-        if path.exists() and os.path.exists(source) and path.samefile(source):
+        is_local = os.path.exists(source)
+        if path.exists() and is_local and path.samefile(source):
             raise ValueError(f"The output {path} would overwrite the input. Choose another name.")
         named = flags.text_column or _remembered_columns(path)
         table = read_table(flags.input, named or columns.TEXT_NAMES[:1], flags.encoding)
         named = flags.text_column or (named if columns.has_columns(table, named) else None)
         found = columns.text_columns(table, named)
-        kept = dict[str, tuple[int, Fields]]()
-        for part in batched(table.rows(), MAX_ROWS):
-            pairs = ((row.number, tuple(texts_of(row, found, table, verbatim))) for row in reversed(part))
-            kept = {text_digest(text): (number, text) for number, text in pairs if any(map(str.strip, text))} | kept
-            kept = dict(sorted(kept.items())[:MAX_ROWS])
-        if not kept:
-            raise ValueError(f"{table.name} has no texts.")
-        fields = [table.columns[at] for at in found] if len(found) > 1 else ["text"]
-        records, titles, kind = read_records(path, fields)
-        if flags.kind and kind not in (None, flags.kind) and any(record[LABEL] for record in records):
-            raise ValueError(f"{path} has labels for {kind}. Leave out --kind, or choose another --output.")
-        column = table.columns[found[0]] if len(found) == 1 and table.columns[found[0]] != "text" else None
-        return cls(path, fields, dict(kept.values()), records, titles, flags.kind or kind, column)
+        titles = [table.columns[at] for at in found]
+        fields = unused_names(titles, OWN_COLUMNS) if len(found) > 1 else ["text"]
+        origin = {FILE: os.path.relpath(flags.input, path.parent) if is_local else flags.input}
+        if titles != fields:
+            origin[COLUMN] = "\t".join(titles)
+        mode = os.stat(source).st_mode & 0o666 | 0o600 if is_local else 0o666
+        file = cls(path, fields, _sample_rows(table, found, verbatim, origin), mode)
+        file.reload()
+        if file.classes_path.exists():
+            file.classes = validate(Classes, read_json(file.classes_path), file.classes_path)
+        if flags.kind and file.kind not in (None, flags.kind) and any(record[LABEL] for record in file.records):
+            raise ValueError(f"{path} has labels for {file.kind}. Leave out --kind, or choose another --output.")
+        file.kind = flags.kind or file.kind or file.classes.kind
+        return file
+
+    @property
+    def classes_path(self) -> Path:
+        return self.path.with_name(f"{self.path.stem}.classes.json")
+
+    def reload(self) -> bool:
+        """Takes in what another program has written, and tells whether one has."""
+        content = self.path.read_bytes() if self.path.exists() else b""
+        if content == self.content:
+            return False
+        if not content:  # as for a moment while an editor saves it
+            raise ValueError(f"{self.path} is gone, or empty.")
+        self.records, self.titles, kind = read_records(self.path, self.fields)
+        self.kind = self.kind or kind
+        self.content = content
+        return True
 
     def text_of(self, record: Record) -> Fields:
         return tuple(str(record.get(name) or "") for name in self.fields)
 
+    def key_of(self, record: Record) -> str:
+        return _digest(self.text_of(record))
+
     def original_text(self, record: Record) -> Fields:
         """As the input has it, where a spreadsheet has changed it since."""
-        row = str(record[ROW]).strip()
-        text = self.texts.get(int(row)) if row.isdigit() else None
-        return text if text and checksum_of(text) == record.get(CHECKSUM) else self.text_of(record)
+        return self._by_checksum.get(record.get(CHECKSUM)) or self.text_of(record)
 
-    def new_record(self, row: int, is_random: bool) -> Record:
-        text = dict(zip(self.fields, self.texts[row], strict=True))
-        record = {ROW: row, **text, LABEL: None, RANDOM: is_random, CHECKSUM: checksum_of(self.texts[row])}
-        return record | ({COLUMN: self.column} if self.column else {})
+    @cached_property
+    def _by_checksum(self) -> dict[str | None, Fields]:
+        return {checksum_of(row.text): row.text for row in self.rows.values()}
+
+    def new_record(self, key: str, is_random: bool) -> Record:
+        text, naming = self.rows[key]
+        fields = dict(zip(self.fields, text, strict=True))
+        return {ROW: None, **fields, LABEL: None, RANDOM: is_random, **naming, CHECKSUM: checksum_of(text)}
 
     def read_task(self, instruction: str | None = None, separator: str | None = None) -> Task | None:
         """None until there are two classes, or one of spans."""
@@ -112,16 +152,45 @@ class LabelsFile:
         keys = list(dict.fromkeys(keys))
         header = list(map(self.titles.get, keys, keys))
         kind = FORMATS[self.path.suffix.lower()]
-        with drafting(self.path) as draft:
+        with drafting(self.path, self.mode) as draft:
             write_table(draft, kind, header, [], lambda: (list(map(record.get, keys)) for record in records), bom=True)
+            content = draft.read_bytes()
         self.records = records
+        self.content = content
+
+    def write_classes(self, classes: Classes) -> None:
+        if classes != self.classes:
+            with drafting(self.classes_path, self.mode) as draft:
+                draft.write_text(json.dumps(asdict(classes), indent=1))
+            self.classes = classes
+
+
+@lru_cache(maxsize=2 * MAX_ROWS)  # every record's is needed at every answer
+def _digest(text: Fields) -> str:
+    return text_digest(map(compose, text))
+
+
+def _sample_rows(table: Table, found: list[int], verbatim: bool, origin: Record) -> dict[str, InputRow]:
+    """The first row of each distinct text."""
+    ids = [at for at in columns.naming_columns(table) if at not in found]
+    titles = unused_names([table.columns[at] for at in ids], (*OWN_COLUMNS, "text"))
+    kept: dict[str, InputRow] = {}
+    for part in batched(table.rows(), MAX_ROWS):
+        for row in part:
+            if any(map(str.strip, text := tuple(texts_of(row, found, table, verbatim)))):
+                naming = {ROW: row.number, **dict(zip(titles, texts_of(row, ids, table), strict=True)), **origin}
+                kept.setdefault(text_digest(map(compose, text)), InputRow(text, naming))
+        kept = dict(sorted(kept.items())[:MAX_ROWS])
+    if not kept:
+        raise ValueError(f"{table.name} has no texts.")
+    return kept
 
 
 def _remembered_columns(path: Path) -> list[str]:
     with warnings.catch_warnings(action="ignore"):  # it is read again
-        records, titles, _ = read_records(path, [])
-    fields = list(titles.values())[1 : list(titles).index(LABEL)] if titles else []
-    return fields if len(fields) > 1 else [str(record[COLUMN]) for record in records if record.get(COLUMN)][-1:]
+        if not read_records(path, [])[0]:
+            return []
+        return input_columns(read_labelled(path, [ROW, LABEL]))
 
 
 def _is_ours(kind: Any) -> bool:

@@ -9,12 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from batchicl.cli.labelling.labels_file import Record
 from batchicl.cli.labelling.session import Session
+from batchicl.prediction.predictions import Predictions
+from batchicl.task.spans import moved_spans
+from batchicl.task.task import Task
+from batchicl.utils.hashing import text_digest
 
 ROWS_AHEAD, UNLABELLED_ROWS = 16, 48
 # The sample to choose from grows by this much each round, so that the first guesses need not wait for all of it.
 SAMPLE_STEP = 200
+_SHOWN_OF_QUALITY = ("measure", "accuracy", "interval", "rows", "is_too_early", "advice")
 
 
 class BackgroundLearner(threading.Thread):
@@ -33,32 +37,27 @@ class BackgroundLearner(threading.Thread):
             with session.lock:
                 session.lock.wait_for(lambda learned=learned: session.version != learned)  # type: ignore[misc]
                 learned = session.version
-                records = session.file.records
             try:
-                self._learn(self._load_model(), records)
+                self._learn(self._load_model())
             except Exception as error:  # labelling can go on without a model
                 session.status = f"The model has stopped, so rows come at random: {error}"
                 if not isinstance(error, ValueError | OSError | MemoryError):
                     traceback.print_exc()
 
-    def _learn(self, model: Any, records: list[Record]) -> None:
+    def _learn(self, model: Any) -> None:
         from batchicl import analysis, selection
 
         session = self._session
-        file = self._session.file
+        file = session.file
+        records = file.records
         with warnings.catch_warnings(action="ignore"):  # each would be given again at every answer
             task = file.read_task(self._instruction)
-        rows = list(file.texts)
-        texts = list(file.texts.values())
-        session.status = (
-            "Choosing rows" if self._sample_rows else "Reading a sample of the file. You can go on labelling."
-        )
+        keys = list(file.rows)
+        texts = [row.text for row in file.rows.values()]
+        session.status = "Choosing rows" if self._sample_rows else "Reading a sample of the file. You can go on."
         self._sample_rows = min(self._sample_rows + SAMPLE_STEP, selection.SAMPLE_ROWS)
         picks = model.choose_rows(texts, ROWS_AHEAD, task, list(map(file.text_of, records)), self._sample_rows)
-        with session.lock:
-            shown = {} if (row := session.current()) is None else {row: session.queue[row]}
-            session.queue = shown | {rows[at]: is_random for at, is_random in picks} | shown
-            ahead = list(session.queue)
+        ahead = session.take_picks({keys[at]: is_random for at, is_random in picks})
         if task is None:
             session.status = "The model starts to learn once there are two classes."
             session.quality = {}
@@ -66,18 +65,20 @@ class BackgroundLearner(threading.Thread):
         session.status = f"Learning from {len(task)} labels"
         # Picked rows say nothing of the classes' shares.
         predictor = model.fit_task(task.with_traffic(prior="balanced" if task.kind.single_label else None)).predictor_
-        table = predictor.predict([file.texts[row] for row in ahead])
-        names = task.class_array().tolist()
-        guesses = (
-            table.spans
-            if table.spans is not None
-            else [dict(zip(names, row.tolist(), strict=True)) for row in np.nan_to_num(table.probabilities)]
-        )
-        session.guesses = dict(zip(ahead, guesses, strict=True))
+        guesses = _guesses(predictor.predict([file.rows[key].text for key in ahead]), task)
+        for at, key in enumerate(ahead if task.kind.has_spans else ()):  # the model reads a text stripped
+            guesses[at] = moved_spans(task.read_texts([text := file.rows[key].text])[0][0], text[0], guesses[at])
+        session.take_guesses(dict(zip(ahead, guesses, strict=True)))
         found = analysis.quality(model, texts[-UNLABELLED_ROWS:])
-        if found.rows:
-            session.quality = {
-                name: getattr(found, name)
-                for name in ("measure", "accuracy", "interval", "rows", "gain", "is_too_early")
-            }
+        session.quality = {name: getattr(found, name) for name in _SHOWN_OF_QUALITY} if found.rows else {}
+        session.doubts = {text_digest(task.texts[suspect.example]): suspect.reason for suspect in found.suspects}
         session.status = f"Learned from {len(task)} labels"
+
+
+def _guesses(table: Predictions, task: Task) -> list[list[dict[str, Any]]]:
+    if table.spans is not None:
+        return [list(spans or ()) for spans in table.spans]
+    return [
+        [{"label": str(task.classes[at]), "score": float(probabilities[at])} for at in np.flatnonzero(chosen)]
+        for probabilities, chosen in zip(table.probabilities, table.chosen, strict=True)
+    ]

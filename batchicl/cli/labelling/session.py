@@ -1,155 +1,312 @@
-"""What the page shows and changes. It never waits for the model."""
+"""What the page shows and changes. The labels file is the truth, and nothing here waits for the model."""
 
 import threading
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
 
+from batchicl.cli.labelling.classes import Classes
 from batchicl.cli.labelling.labels_file import LabelsFile, Record
-from batchicl.data.labels_sheet import NONE_FITS, RANDOM, ROW, SKIPPED, STATUS
-from batchicl.task.kinds import KINDS, check_length
-from batchicl.task.spans import checked_spans
-from batchicl.task.spelling import label_key
+from batchicl.data.labels_sheet import KIND, LABEL, NONE_FITS, RANDOM, SKIPPED, STATUS, name_row
+from batchicl.data.table import is_blank
+from batchicl.task.inputs import as_several
+from batchicl.task.kinds import KINDS
+from batchicl.task.spans import checked_spans, words
+from batchicl.task.spelling import shorten
 from batchicl.task.unlabelled import RANDOM_ONE_IN
-from batchicl.utils.hashing import text_digest
 
-MAX_UNDO = 200
+MAX_UNDO, LISTED_CHARACTERS = 200, 2_000
+
+
+class Change(NamedTuple):
+    """One action. It is kept by row, so that undoing it leaves other changes to the file alone."""
+
+    description: str
+    rows: dict[str, tuple[Record | None, Record | None]]
+    """By the text's digest: its record before and after."""
+    classes: tuple[Classes, Classes] | None = None
+    renamed: tuple[str, str] | None = None
+
+    def reverse(self) -> "Change":
+        rows = {key: (after, before) for key, (before, after) in self.rows.items()}
+        return Change(self.description, rows, self.classes and self.classes[::-1], self.renamed and self.renamed[::-1])
 
 
 class Session:
-    """`lock` guards all of it, and is notified when the labels change."""
+    """`lock` guards all of it, and is notified when the labels change. An action returns a line on what it did."""
 
     def __init__(self, file: LabelsFile, classes: Sequence[str]) -> None:
-        file.kind = file.kind or "classification"
         self.file = file
-        self.kind = file.kind
-        self.lock = threading.Condition()
-        if self.kind == "spans" and len(file.fields) > 1:
+        self.kind = KINDS[file.kind or "classification"]
+        file.kind = self.kind.name
+        if self.kind.has_spans and len(file.fields) > 1:
             raise ValueError("Spans are offsets into one text. Name one --text-column.")
+        self.lock = threading.Condition()
         self.version = 0
-        self._classes = list(classes)
-        self._digests = {row: text_digest(text) for row, text in file.texts.items()}
-        self._done = self._answered(file.records)
-        self._history: list[tuple[list[Record], list[str]]] = []
-        row_of = {digest: row for row, digest in self._digests.items()}
-        listed = ((row_of.get(text_digest(file.text_of(record))), record[RANDOM]) for record in file.records)
-        self.queue: dict[int, bool] = {row: bool(is_random) for row, is_random in listed if row is not None}
-        """The next rows, and whether each was drawn at random. The first is the one that is shown."""
-        self.guesses: dict[int, Any] = {}
-        """For some of those: the probability of each class, or the spans."""
+        self.queue: dict[str, bool] = {}
+        """The digests of the next texts, and whether each was drawn at random."""
+        self.guesses: dict[str, list[dict[str, Any]]] = {}
+        """For some of those: the likely labels or spans, each with its `score`."""
+        self.doubts: dict[str, str] = {}
+        """For the answers that the others contradict: why."""
         self.status = "Loading the model. You can start already."
-        self.quality = dict[str, Any]()
+        self.quality: dict[str, Any] = {}
+        self.notice = ""
+        self._done: list[Change] = []
+        self._undone: list[Change] = []
+        self._renamed: tuple[int, tuple[str, str] | None] = 0, None
+        self._turn = 0
+        self._shown: tuple[str, Record] | None = None
+        self.classes = replace(file.classes, kind=file.kind).add_unless_former(classes)
+        self._take_in()
+        self._show_next()
 
     def state(self) -> dict[str, Any]:
         with self.lock:
-            counts = Counter(name for record in self.file.records for name in self._names(record["label"]))
-            row = self.current()
+            problem = ""
+            try:
+                self.refresh()
+            except (ValueError, OSError) as error:  # as while it is being edited
+                problem = f"{error} Nothing is saved until that is mended."
+            answers = list(self._answers.values())
+            counts = Counter(name for record in answers for name in self._names(record[LABEL]))
             return {
-                "kind": self.kind,
+                "kind": self.kind.name,
                 "version": self.version,
                 "file": self.file.path.name,
-                "row": row,
-                "fields": [] if row is None else list(zip(self.file.fields, self.file.texts[row], strict=True)),
-                "guess": self.guesses.get(row) if row is not None else None,
-                "classes": [(name, counts[name]) for name in dict.fromkeys([*self._classes, *counts])],
-                "labelled": sum(record["label"] is not None for record in self.file.records),
+                "turn": self._turn,
+                "item": self._shown and self._describe(*self._shown),
+                "classes": [
+                    {"name": name, "key": key, "count": counts[name]}
+                    for key, name in enumerate(self.classes.by_key, 1)
+                    if name is not None
+                ],
+                "counts": Counter(map(self._status_of, answers)),
+                "renamed": self._renamed,
                 "status": self.status,
+                "problem": problem,
+                "notice": self.notice,
                 "quality": self.quality,
-                "can_undo": bool(self._history or self.file.records),
+                "doubts": self.doubts,
+                "can_undo": bool(self._done or answers),
+                "can_redo": bool(self._undone),
             }
 
-    def current(self) -> int | None:
-        """Until the model has chosen some, rows come at random."""
-        self.queue = {row: is_random for row, is_random in self.queue.items() if self._digests[row] not in self._done}
-        if not self.queue:
-            rows = list(self._digests)
-            row = next((row for row in [*rows[::RANDOM_ONE_IN], *rows] if self._digests[row] not in self._done), None)
-            self.queue = {} if row is None else {row: True}
-        return next(iter(self.queue), None)
-
-    def answer(self, row: int, label: Any, status: str | None) -> None:
-        """A second answer for one row, as from another tab, takes the place of the first."""
+    def list_answers(self) -> list[dict[str, Any]]:
+        """The latest first."""
         with self.lock:
-            if row not in self._digests or status not in (None, SKIPPED, NONE_FITS):
-                raise ValueError("There is no such row, or no such status.")
-            if status == NONE_FITS and self.kind != "classification":
-                label = []
-                status = None
-            records = [r for r in self.file.records if text_digest(self.file.text_of(r)) != self._digests[row]]
-            earlier = next((r[RANDOM] for r in self.file.records if r[ROW] == row), False)
-            record = self.file.new_record(row, self.queue.get(row, earlier))
-            record |= {STATUS: status} if status else {"label": self._checked(label, self.file.texts[row][0])}
-            self._change([*records, record], [*self._classes, *self._names(record["label"])])
+            return [
+                {
+                    "key": key,
+                    "place": name_row(record),
+                    "text": shorten(" / ".join(self.file.text_of(record)).strip(), LISTED_CHARACTERS),
+                    "names": self._names(record[LABEL]),
+                    "status": self._status_of(record),
+                    "answer": self._say(record),
+                }
+                for key, record in reversed(self._answers.items())
+            ]
 
-    def rename(self, old: str, new: str) -> None:
-        """To the name of another class, it merges the two."""
-        with self.lock:
-            new = self._known(new, [name for name, _ in self.state()["classes"] if name != old])
+    def refresh(self) -> None:
+        if self.file.reload():
+            self._take_in()
+            self.notice = f"Took in changes that were made to {self.file.path.name} from outside."
+            if self._shown is None:
+                self._show_next()
 
-            def renamed(label: Any) -> Any:
-                if isinstance(label, list):
-                    return list(map(renamed, label)) if self.kind == "spans" else sorted(set(map(renamed, label)))
-                return (
-                    label | {"label": renamed(label["label"])}
-                    if isinstance(label, dict)
-                    else new
-                    if label == old
-                    else label
-                )
+    def answer(self, key: str, label: Any = None, status: str | None = None) -> str:
+        """A second answer for one text takes the place of the first."""
+        if status not in (None, SKIPPED, NONE_FITS):
+            raise ValueError(f"There is no status {status!r}.")
+        if status == NONE_FITS and not self.kind.single_label:
+            label, status = [], None
+        earlier = self._record_of(key)
+        label = None if status else self._check(label, self.file.text_of(earlier)[0])
+        record = earlier | {LABEL: label, STATUS: status}
+        was = f", in place of {self._say(earlier)}" if key in self._answers else ""
+        change = Change(f"{name_row(record)}: {self._say(record)}{was}", {key: (self._records.get(key), record)})
+        return self._do(change)
 
-            self.guesses = {}
-            self._change(
-                [record | {"label": renamed(record["label"])} for record in self.file.records],
-                list(map(renamed, self._classes)),
-            )
+    def open(self, key: str) -> str:
+        self._show(key, self._record_of(key))
+        return f"Opened {name_row(self._record_of(key))}."
 
-    def undo(self) -> None:
-        with self.lock:
-            before = self.file.records
-            records, classes = self._history[-1] if self._history else (before[:-1], self._classes)
-            self._write(records, classes)
-            del self._history[-1:]
-            row_of = {digest: row for row, digest in self._digests.items()}
-            reopened = ((text_digest(self.file.text_of(record)), record[RANDOM]) for record in before)
-            self.queue = {
-                row_of[key]: bool(is_random) for key, is_random in reopened if key in row_of and key not in self._done
-            } | self.queue
+    def add(self, name: str) -> str:
+        self.classes = self.classes.add([name])
+        self.file.write_classes(self.classes)
+        return f"Added the class {self.classes.spell(name)}."
 
-    def _change(self, records: list[Record], classes: list[str]) -> None:
-        before = self.file.records, self._classes
-        self._write(records, classes)
-        self._history = [*self._history[-MAX_UNDO:], before]
+    def rename(self, old: str, new: str) -> str:
+        classes, new = self.classes.rename(old, new)
+        rows: dict[str, tuple[Record | None, Record | None]] = {
+            key: (record, record | {LABEL: self._rename_in(record, old, new)})
+            for key, record in self._answers.items()
+            if old in self._names(record[LABEL])
+        }
+        verb = f"merged {old} into {new}" if new in self.classes.names and new != old else f"renamed {old} to {new}"
+        return self._do(Change(verb, rows, (self.classes, classes), (old, new)))
 
-    def _write(self, records: list[Record], classes: list[str]) -> None:
+    def undo(self) -> str:
+        if not self._done and self._answers:  # an answer of an earlier run
+            key, record = list(self._answers.items())[-1]
+            opened = record | {LABEL: None, STATUS: None}
+            self._done.append(Change(f"{name_row(record)}: {self._say(record)}", {key: (opened, record)}))
+        return self._move(self._done, self._undone, "undo", "Undid")
+
+    def redo(self) -> str:
+        return self._move(self._undone, self._done, "redo", "Redid")
+
+    def _do(self, change: Change) -> str:
+        self._apply(change)
+        self._done = [*self._done[-MAX_UNDO:], change]
+        self._undone = []
+        if not change.renamed:
+            self._show_next()
+        return f"Saved: {change.description}."
+
+    def _move(self, source: list[Change], target: list[Change], verb: str, past: str) -> str:
+        if not source:
+            return f"There is nothing to {verb}."
+        change = source[-1].reverse() if verb == "undo" else source[-1]
+        if any(
+            self._answer_in(self._records.get(key)) != self._answer_in(was) for key, (was, _) in change.rows.items()
+        ):
+            return f"Cannot {verb} {source.pop().description}, since that was changed in the file."
+        self._apply(change)
+        target.append(source.pop())
+        if not change.renamed and verb == "undo":
+            ((key, (undone, _)),) = change.rows.items()
+            assert undone is not None
+            self.queue = {key: bool(undone[RANDOM])} | self.queue
+            self._show(key, undone)
+        elif not change.renamed:
+            self._show_next()
+        return f"{past} {change.description}."
+
+    def _apply(self, change: Change) -> None:
+        records = []
+        for record in self.file.records:
+            before, after = change.rows.get(self.file.key_of(record), (record, record))
+            has_notes = any(cell for title, cell in record.items() if title not in (*(before or ()), KIND))
+            if after or has_notes:  # the user's own cells stay as they are now
+                answer = {} if after is record else {name: (after or {}).get(name) for name in (LABEL, STATUS)}
+                records.append(record | answer)
+        records += [after for key, (_, after) in change.rows.items() if after and key not in self._records]
         self.file.write(records)
-        self._classes, self._done = list(dict.fromkeys(classes)), self._answered(records)
+        if change.classes and change.renamed:
+            old, new = change.classes
+            self.classes = replace(new, by_key=new.by_key + self.classes.by_key[len(old.by_key) :])
+            if change.renamed[0] not in self.classes.names:
+                self._rename_guesses(*change.renamed)
+        for key in change.rows:
+            self.doubts.pop(key, None)
+        self.notice = ""
+        self._take_in()
+
+    def _rename_guesses(self, old: str, new: str) -> None:
+        self._renamed = self._renamed[0] + 1, (old, new)
+        for guess in (guess for guesses in self.guesses.values() for guess in guesses if guess[LABEL] == old):
+            guess[LABEL] = new
+        if self._shown and not is_blank(self._shown[1][LABEL]):
+            key, record = self._shown
+            self._shown = key, record | {LABEL: self._rename_in(record, old, new)}
+
+    def _take_in(self) -> None:
+        self._records = {self.file.key_of(record): record for record in self.file.records}
+        self._answers = {key: record for key, record in self._records.items() if any(self._answer_in(record))}
+        labels = (record[LABEL] for record in self._answers.values() if not is_blank(record[LABEL]))
+        self.classes = self.classes.add(name for label in labels for name in self.kind.names_in(label))
+        self.file.write_classes(self.classes)
+        # Rows that `suggest` has added come first.
+        listed = {key: bool(record[RANDOM]) for key, record in self._records.items() if key not in self._answers}
+        self.queue = listed | self.queue | listed
         self.version += 1
-        self.lock.notify_all()
+        with self.lock:
+            self.lock.notify_all()
 
-    def _answered(self, records: list[Record]) -> set[str]:
-        """A row that `suggest` has added is still open."""
-        done = (record for record in records if record["label"] is not None or record.get(STATUS))
-        return {text_digest(self.file.text_of(record)) for record in done}
+    def _show_next(self) -> None:
+        """Until the model has chosen some, rows come at random."""
+        self.queue = {key: is_random for key, is_random in self.queue.items() if key not in self._answers}
+        self.queue = {key: mark for key, mark in self.queue.items() if key in self._records or key in self.file.rows}
+        if not self.queue:
+            keys = list(self.file.rows)
+            with suppress(StopIteration):
+                self.queue[next(key for key in [*keys[::RANDOM_ONE_IN], *keys] if key not in self._answers)] = True
+        self._turn += 1
+        self._shown = next(((key, self._record_of(key)) for key in self.queue), None)
 
-    def _names(self, label: Any) -> list[Any]:
-        return [] if label is None else KINDS[self.kind].names_in(label)
+    def _show(self, key: str, record: Record) -> None:
+        self._turn += 1
+        self._shown = key, record
 
-    def _checked(self, label: Any, text: str) -> Any:
-        classes = [name for name, _ in self.state()["classes"]]
-        if self.kind == "classification":
-            return self._known(label, classes)
-        if not isinstance(label, list):
-            raise ValueError("The answer must be a list.")
-        if self.kind == "multi_label":
-            return sorted({self._known(name, classes) for name in label})
-        return [
-            span._replace(label=self._known(span.label, classes))._asdict()
-            for span in checked_spans(text, label, "The answer")
+    def take_picks(self, picks: dict[str, bool]) -> list[str]:
+        """They follow the text that is shown, which keeps its mark. Returns the texts to come."""
+        with self.lock:
+            kept = {key: mark for at, (key, mark) in enumerate(self.queue.items()) if not at or key in self._records}
+            self.queue = kept | picks | kept
+            return [key for key in self.queue if key in self.file.rows]
+
+    def take_guesses(self, guesses: dict[str, list[dict[str, Any]]]) -> None:
+        """The guess for the text that is shown never changes under the user's hand."""
+        with self.lock:
+            shown = {key: old for key, old in self.guesses.items() if self._shown and key == self._shown[0]}
+            self.guesses = guesses | shown
+
+    def _record_of(self, key: str) -> Record:
+        if key not in self._records and key not in self.file.rows:
+            raise ValueError("That text is no longer in the file.")
+        return self._records.get(key) or self.file.new_record(key, self.queue.get(key, False))
+
+    def _describe(self, key: str, record: Record) -> dict[str, Any]:
+        text = self.file.text_of(record)
+        return {
+            "key": key,
+            "place": name_row(record),
+            "fields": list(zip(self.file.fields, text, strict=True)),
+            "words": words(text[0]) if self.kind.has_spans else [],
+            "marks": self._marks(record),
+            "saved": self._say(self._answers[key]) if key in self._answers else None,
+            "guess": [guess for guess in self.guesses.get(key, ()) if guess[LABEL] in self.classes.names],
+        }
+
+    def _marks(self, record: Record) -> list[dict[str, Any]]:
+        """Each has a `label`, and a span's has its `start` and `end`."""
+        if not self.kind.has_spans or is_blank(record[LABEL]):
+            return [{LABEL: name} for name in self._names(record[LABEL])]
+        return self._check(record[LABEL], self.file.text_of(record)[0])
+
+    def _say(self, record: Record) -> str:
+        text = self.file.text_of(record)[0]
+        marks = [
+            f"{shorten(text[mark['start'] : mark['end']], 30)} as {mark[LABEL]}" if "start" in mark else mark[LABEL]
+            for mark in self._marks(record)
         ]
+        return ", ".join(marks) or self._status_of(record)
 
-    def _known(self, name: Any, classes: list[str]) -> str:
-        """In the spelling of the class that it names, if there is one."""
-        if not isinstance(name, str) or not name.strip():
-            raise ValueError("A class needs a name.")
-        check_length(name, "The name")
-        return next((known for known in classes if label_key(known) == label_key(name)), " ".join(name.split()))
+    def _status_of(self, record: Record) -> str:
+        if self._names(record[LABEL]):
+            return "labelled"
+        return SKIPPED if is_blank(record[LABEL]) and record.get(STATUS) != NONE_FITS else NONE_FITS
+
+    @staticmethod
+    def _answer_in(record: Record | None) -> tuple[Any, ...]:
+        cells = [(record or {}).get(name) for name in (LABEL, STATUS)]
+        return tuple(None if is_blank(cell) else [cell] for cell in cells)
+
+    def _names(self, label: Any) -> list[str]:
+        return [] if is_blank(label) else list(map(self.classes.spell, self.kind.names_in(label)))
+
+    def _rename_in(self, record: Record, old: str, new: str) -> Any:
+        marks = [mark | {LABEL: new} if mark[LABEL] == old else mark for mark in self._marks(record)]
+        names = sorted({mark[LABEL] for mark in marks})
+        return marks if self.kind.has_spans else names[0] if self.kind.single_label else names
+
+    def _check(self, label: Any, text: str) -> Any:
+        if self.kind.has_spans:
+            spans = checked_spans(text, label, "The answer")
+            return [span._replace(label=self.classes.spell(span.label))._asdict() for span in spans]
+        if not all(isinstance(name, str) for name in ([label] if self.kind.single_label else as_several(label))):
+            raise ValueError("A label must be the name of a class.")
+        return self.classes.spell(label) if self.kind.single_label else sorted(set(self._names(label)))

@@ -1,231 +1,131 @@
-// Users' text reaches the page only through textContent and attributes, never as markup.
-const $ = (id) => document.getElementById(id);
-const percent = (share) => `${Math.round(100 * share)}%`;
-const KEYS = 9;
+// Turns keys, clicks and the server's replies into actions, one at a time.
+import { IMMEDIATE, actions, initial, listed, searched } from "./state.js";
+import { $, draw } from "./view.js";
 
-let state = null;
-let guess = null; // fixed while a text is shown, so that no key changes under the hand
-let picked = new Set(); // the labels of a multi-label answer
-let spans = []; // in UTF-16 units, as the browser counts
-let marked = null; // the selection that the next class is for
-let shown = [];
-let busy = false;
-let requests = 0;
+const POLL_MS = 700;
+let state = initial;
+let latest = 0; // a poll's reply is stale once a later request has gone out
+const waiting = [];
 
-function element(tag, text, ...children) {
-  const node = document.createElement(tag);
-  node.append(text ?? "", ...children);
-  return node;
+function dispatch(name, payload = {}) {
+  const given = { at: performance.now(), ...payload };
+  if (state.request && !IMMEDIATE.has(name)) return waiting.push([name, given]);
+  const before = state;
+  state = { ...state, ...actions[name](state, given) };
+  draw(state);
+  if (state.request && state.request !== before.request) send(state.request);
+  while (!state.request && waiting.length) dispatch(...waiting.shift());
+  if (state.view !== before.view) poll();
 }
 
-async function ask(path, body) {
-  if (busy) return;
-  const number = ++requests;
-  busy = body !== undefined;
+async function send({ action, body }) {
+  const number = ++latest;
   try {
-    const options = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
-    const response = await fetch(path, busy ? options : {});
+    const post = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
+    const response = await fetch(action, body && post);
     const reply = await response.json();
-    if (number !== requests) return;
     if (!response.ok) throw new Error(reply.detail);
-    if (body || $("error").dataset.offline) $("error").textContent = $("error").dataset.offline = "";
-    update(reply);
+    if (number === latest) dispatch("receive", { reply });
   } catch (error) {
-    const offline = error instanceof TypeError;
-    $("error").dataset.offline = offline ? "yes" : "";
-    $("error").textContent = offline ? "The command has stopped. All earlier answers are saved." : `Not saved: ${error.message}`;
-  } finally {
-    if (number === requests) busy = false;
+    const reason = error instanceof TypeError ? "The command has stopped. All earlier answers are saved." : error.message;
+    if (body) waiting.length = 0; // they were meant to follow it
+    dispatch(body ? "fail" : "disconnect", { reason });
   }
 }
 
-function update(next) {
-  const moved = next.row !== state?.row;
-  const relabelled = next.version !== state?.version;
-  state = next;
-  if (moved) {
-    guess = state.guess;
-    picked = new Set(state.kind === "multi_label" ? Object.keys(guess ?? {}).filter((name) => guess[name] >= 0.5) : []);
-    const units = (points) => [...state.fields[0][1]].slice(0, points).join("").length;
-    spans = state.kind === "spans" ? (guess ?? []).map((s) => ({ start: units(s.start), end: units(s.end), label: s.label })) : [];
-    marked = null;
-    $("search").value = "";
-    showText();
+const poll = () => state.request || send({ action: `state?review=${state.view === "review"}` });
+
+function keyAction(event) {
+  const { key, shiftKey, target } = event;
+  const isTyping = state.isSearching && (state.query || state.view === "label");
+  if ((event.ctrlKey || event.metaKey) && !event.altKey) {
+    const name = { z: shiftKey ? "redo" : "undo", y: "redo" }[key.toLowerCase()];
+    return name && !state.query && [name];
   }
-  if (moved || relabelled) {
-    showChoices();
-    showClasses();
+  if (target.matches("button, select") && ["Enter", " ", "ArrowUp", "ArrowDown"].includes(key)) return; // reached by Tab
+  if (key === "F2") return ["startRenaming"];
+  if (key === "Escape") return isTyping ? ["endSearch"] : ["show", { view: "label" }];
+  if (state.view === "review") {
+    const answer = listed(state)[state.cursor];
+    return { ArrowUp: ["point", { step: -1 }], ArrowDown: ["point", { step: 1 }], Enter: answer && ["open", { key: answer.key }] }[key];
   }
-  showProgress();
-}
-
-function showText() {
-  $("place").textContent = state.row === null ? "" : `Row ${state.row}`;
-  const parts = state.fields.flatMap(([name, text]) => {
-    const paragraph = element("p");
-    let end = 0;
-    for (const span of spans.sort((a, b) => a.start - b.start)) {
-      const mark = element("mark", text.slice(span.start, span.end));
-      mark.dataset.label = span.label;
-      paragraph.append(text.slice(end, span.start), mark);
-      end = span.end;
-    }
-    paragraph.append(text.slice(end));
-    paragraph.dir = "auto";
-    return state.fields.length > 1 ? [element("small", name), paragraph] : [paragraph];
-  });
-  $("text").replaceChildren(...(parts.length ? parts : [element("p", "Every text has been labelled.")]));
-}
-
-function showChoices() {
-  const typed = $("search").value.trim();
-  const odds = (name) => (state.kind !== "spans" && guess && Object.hasOwn(guess, name) ? guess[name] : 0);
-  const all = [...new Set([...state.classes.map(([name]) => name), ...picked, ...spans.map((span) => span.label)])];
-  const isTyped = (name) => name.toLowerCase() === typed.toLowerCase();
-  shown = all.filter((name) => name.toLowerCase().includes(typed.toLowerCase()));
-  shown.sort((a, b) => isTyped(b) - isTyped(a) || odds(b) - odds(a));
-  const isNew = typed && !shown.some(isTyped);
-  shown = [...shown.slice(0, 2 * KEYS), ...(isNew ? [typed] : [])];
-  const buttons = shown.map((name, at) => {
-    const label = element("span", isNew && at === shown.length - 1 ? `New class: ${name}` : name);
-    const key = typed ? (at ? (isNew && at === shown.length - 1 ? "Shift+Enter" : "") : "Enter") : at < KEYS ? at + 1 : "";
-    const button = element("button", key ? element("kbd", String(key)) : "", label, element("small", odds(name) ? percent(odds(name)) : ""));
-    button.style.setProperty("--share", percent(odds(name)));
-    if (state.kind === "multi_label") button.setAttribute("aria-pressed", picked.has(name));
-    button.onmousedown = (event) => event.preventDefault(); // which would drop the selection
-    button.onclick = () => choose(name);
-    return button;
-  });
-  $("choices").replaceChildren(...buttons);
-  $("accept").hidden = state.kind === "classification";
-  $("undo").disabled = !state.can_undo;
-  $("hint").textContent =
-    state.kind === "spans" ? "Select words with the mouse, or with ← → and Shift. Then choose their class, or press Delete to clear them." : "";
-}
-
-function showClasses() {
-  const most = Math.max(1, ...state.classes.map(([, count]) => count));
-  const buttons = state.classes.map(([name, count]) => {
-    const button = element("button", element("span", name), element("small", String(count)));
-    button.style.setProperty("--share", percent(count / most));
-    button.title = "Rename or merge";
-    button.onclick = () => {
-      $("renaming").dataset.old = $("name").value = name;
-      $("renaming").returnValue = "";
-      $("renaming").showModal();
-      $("name").select();
-    };
-    return button;
-  });
-  $("total").textContent = `${state.labelled} labelled, in ${state.file}`;
-  $("classes").replaceChildren(...buttons);
-}
-
-function showProgress() {
-  const { measure, accuracy, interval, rows, gain } = state.quality;
-  $("status").textContent = state.status;
-  $("gauge").hidden = !measure;
-  if (!measure) {
-    $("estimate").textContent = "–";
-    $("advice").textContent = "It appears after a few labels.";
-    return;
+  if (state.view !== "label") return;
+  if (isTyping) return key === "Enter" && (state.query.trim() ? ["choose", { name: searched(state, shiftKey) }] : ["endSearch"]);
+  if (/^[1-9]$/.test(key)) {
+    const found = state.server.classes.find((each) => String(each.key) === key);
+    return found ? ["choose", { name: found.name }] : ["complain", { reason: `No class has the key ${key}.` }];
   }
-  $("measure").textContent = `Estimated ${measure}`;
-  $("estimate").replaceChildren(percent(accuracy), element("small", interval.map(percent).join(" to ")));
-  Object.assign($("interval").style, { left: percent(interval[0]), width: percent(interval[1] - interval[0]) });
-  $("point").style.left = percent(accuracy);
-  const early = state.quality.is_too_early || state.labelled < 5 * state.classes.length;
-  const trend = gain >= 0.01 ? `More labels still help: twice as many would add about ${Math.round(100 * gain)} points.` : early ? "It is too early to tell what more labels would add." : "More labels are adding little.";
-  $("advice").textContent = `${trend} The 90% interval rests on the ${rows} rows that were drawn at random.`;
-}
-
-function choose(name) {
-  if (state.row === null) return;
-  $("search").blur();
-  if (state.kind === "classification") return answer({ label: name });
-  if (state.kind === "multi_label" && !picked.delete(name)) picked.add(name);
-  if (state.kind === "spans") mark(name);
-  $("search").value = "";
-  showChoices();
-}
-
-function mark(label) {
-  if (!marked) return;
-  spans = spans.filter((span) => span.end <= marked.start || marked.end <= span.start);
-  if (label) spans.push({ ...marked, label });
-  const after = marked;
-  showText();
-  marked = after;
-}
-
-function answer(fields) {
-  if (state.row !== null) ask("answer", { row: state.row, ...fields });
-}
-
-function accept() {
-  const text = state.fields[0]?.[1] ?? "";
-  const points = (units) => [...text.slice(0, units)].length;
-  const found = spans.map(({ start, end, label }) => ({ start: points(start), end: points(end), label, text: text.slice(start, end) }));
-  answer({ label: state.kind === "spans" ? found : [...picked] });
-}
-
-function moveSelection(step, extend) {
-  const words = [...new Intl.Segmenter(undefined, { granularity: "word" }).segment(state.fields[0][1])].filter((word) => word.segment.trim());
-  const last = marked ? words.findLastIndex((word) => word.index < marked.end) : -1;
-  const word = words[Math.max(0, Math.min(words.length - 1, last + step))];
-  const start = extend && marked ? Math.min(marked.start, word.index) : word.index;
-  marked = { start, end: word.index + word.segment.length };
-  getSelection().setBaseAndExtent(...pointAt(marked.start), ...pointAt(marked.end));
-}
-
-function pointAt(offset) {
-  const nodes = document.createTreeWalker($("text"), NodeFilter.SHOW_TEXT);
-  while (nodes.nextNode() && offset > nodes.currentNode.length) offset -= nodes.currentNode.length;
-  return [nodes.currentNode, offset];
-}
-
-function noteSelection() {
-  const selection = getSelection();
-  if (state?.kind !== "spans" || selection.isCollapsed) return;
-  const range = selection.getRangeAt(0);
-  if (!range.intersectsNode($("text"))) return;
-  const before = (node, offset) => {
-    const part = new Range();
-    part.selectNodeContents($("text"));
-    if (part.comparePoint(node, offset) <= 0) part.setEnd(node, offset);
-    return part.toString().length;
+  const forSpans = state.server.kind === "spans" && {
+    ArrowLeft: ["move", { step: -1, extend: shiftKey }],
+    ArrowRight: ["move", { step: 1, extend: shiftKey }],
+    Delete: ["clear"],
+    Backspace: ["clear"],
   };
-  marked = { start: before(range.startContainer, range.startOffset), end: before(range.endContainer, range.endOffset) };
+  return {
+    0: ["dismiss", { status: "none fits" }],
+    "-": ["dismiss", { status: "skipped" }],
+    "=": ["show", { view: "review" }],
+    "/": ["search"],
+    " ": ["takeGuess"],
+    Enter: ["accept"],
+    ...forSpans,
+  }[key];
 }
 
-function onKey(event) {
-  if (!state || event.ctrlKey || event.metaKey || event.altKey || event.isComposing || $("renaming").open) return;
-  const { key } = event;
-  if (event.target === $("search")) {
-    if (key === "Enter" && shown.length) choose(shown.at(event.shiftKey ? -1 : 0));
-    if (key === "Escape") $("search").blur();
-    return;
+function perform(name, payload) {
+  if (name === "choose") dispatch("endSearch");
+  dispatch(name, payload);
+}
+
+document.addEventListener("keydown", (event) => {
+  if (!state.server || event.isComposing || state.renaming !== null) return;
+  const action = keyAction(event);
+  if (action) {
+    event.preventDefault();
+    if (!event.repeat || ["move", "point"].includes(action[0])) perform(...action); // a held key would answer texts unseen
+  } else if (/^(\S|Dead|Process)$/u.test(event.key) && !event.metaKey && (!event.ctrlKey || event.altKey) && !event.target.matches("select")) {
+    $("search").focus(); // so the letter lands there
   }
-  noteSelection(); // its own event may come only after this key
-  const isSpans = state.kind === "spans" && state.row !== null;
-  if (isSpans && key.startsWith("Arrow")) moveSelection(["ArrowLeft", "ArrowUp"].includes(key) ? -1 : 1, event.shiftKey);
-  else if (event.repeat) return; // a held key would label texts unseen
-  else if (/^[1-9]$/.test(key) && shown[key - 1]) choose(shown[key - 1]);
-  else if (key === "/") $("search").focus();
-  else if (key === "Enter" && state.kind !== "classification" && event.target.tagName !== "BUTTON") accept();
-  else if (isSpans && ["Delete", "Backspace"].includes(key)) mark(null);
-  else if (["0", "s", "u"].includes(key.toLowerCase())) $({ 0: "none", s: "skip", u: "undo" }[key.toLowerCase()]).click();
-  else return;
-  event.preventDefault();
+});
+
+// A clicked button takes no focus, or Enter would press it again.
+document.addEventListener("mousedown", (event) => event.target.closest("[data-action]") && event.preventDefault());
+document.addEventListener("click", (event) => {
+  const { action, payload = "{}" } = event.target.closest("[data-action]")?.dataset ?? {};
+  if (action && state.server && (event.detail < 2 || ["undo", "redo"].includes(action))) perform(action, JSON.parse(payload));
+});
+
+function offsetOf(node, offset, fallback) {
+  const piece = node.parentElement?.closest("[data-start]");
+  return piece ? Number(piece.dataset.start) + [...node.data.slice(0, offset)].length : fallback;
 }
 
-$("accept").onclick = accept;
-$("none").onclick = () => answer({ status: "none fits" });
-$("skip").onclick = () => answer({ status: "skipped" });
-$("undo").onclick = () => ask("undo", {});
-$("search").oninput = showChoices;
-$("renaming").onclose = () => $("renaming").returnValue && ask("rename", { old: $("renaming").dataset.old, new: $("name").value });
-document.addEventListener("keydown", onKey);
-document.addEventListener("selectionchange", noteSelection);
-setInterval(() => ask("state"), 700);
-ask("state");
+document.addEventListener("pointerup", (event) => {
+  if (state.server?.kind !== "spans" || event.target.closest("button")) return;
+  const native = getSelection();
+  const piece = event.target.closest("[data-start]");
+  const dragged = native.isCollapsed ? [] : [...$("text").querySelectorAll("[data-start]")].filter((each) => native.containsNode(each, true));
+  if (dragged.length && !event.shiftKey) {
+    const { startContainer, startOffset, endContainer, endOffset } = native.getRangeAt(0);
+    const start = offsetOf(startContainer, startOffset, Number(dragged[0].dataset.start));
+    dispatch("select", { start, end: offsetOf(endContainer, endOffset, Number(dragged.at(-1).dataset.end)), exact: event.altKey });
+  } else if (piece) {
+    // A finger has no Shift, so its second tap extends a selection that has no class yet.
+    const isOpen = state.selection && !state.marks.some((mark) => mark.start <= state.selection.anchor[0] && state.selection.anchor[0] < mark.end);
+    const extend = event.shiftKey || (event.pointerType === "touch" && isOpen);
+    dispatch("select", { start: Number(piece.dataset.start), end: Number(piece.dataset.end), isClick: true, extend });
+  } else return;
+  native.removeAllRanges();
+});
+
+$("search").onfocus = () => state.isSearching || dispatch("search");
+$("search").oninput = () => dispatch("search", { query: $("search").value });
+$("text").onfocus = () => state.isSearching && dispatch("endSearch");
+$("filter").onchange = () => dispatch("filter", { filter: $("filter").value });
+$("renaming").oncancel = () => dispatch("endRenaming");
+$("renaming").onsubmit = (event) => {
+  event.preventDefault();
+  dispatch("endRenaming", { from: $("from").value, to: $("to").value });
+};
+setInterval(poll, POLL_MS);
+poll();

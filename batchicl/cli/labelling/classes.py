@@ -1,0 +1,49 @@
+"""The classes of a labels file and their keys, which are kept in a small file beside it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Self
+
+from batchicl.task.kinds import check_length
+from batchicl.task.spelling import label_key
+
+
+@dataclass(frozen=True)
+class Classes:
+    kind: str | None = None
+    """Of the task, which a file with no answer yet could not show."""
+    by_key: tuple[str | None, ...] = ()
+    """The first has the key 1. One that was merged away leaves a gap, so that no other key moves."""
+    former: tuple[str, ...] = ()
+    """Names that were given up, which `--classes` must not bring back."""
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in self.by_key if name is not None]
+
+    def spell(self, name: object) -> str:
+        """As the class that it names is spelled, if there is one."""
+        if not (name := " ".join(str(name).split())):
+            raise ValueError("A class needs a name.")
+        check_length(name, "The name")
+        return next((known for known in self.names if label_key(known) == label_key(name)), name)
+
+    def add(self, names: Iterable[object]) -> Self:
+        classes = self
+        for name in dict.fromkeys(names):
+            if (spelled := classes.spell(name)) not in classes.by_key:
+                classes = replace(classes, by_key=(*classes.by_key, spelled))
+        return classes
+
+    def add_unless_former(self, names: Iterable[str]) -> Self:
+        former = set(map(label_key, self.former))
+        return self.add(name for name in names if label_key(name) not in former)
+
+    def rename(self, old: str, new: str) -> tuple[Self, str]:
+        """With the spelling of the new name. If that is another class's, the two merge."""
+        if old not in self.by_key:
+            raise ValueError(f"There is no class {old!r}.")
+        others = replace(self, by_key=tuple(None if name == old else name for name in self.by_key))
+        new = others.spell(new)
+        by_key = others.by_key if new in others.by_key else [new if name == old else name for name in self.by_key]
+        return replace(self, by_key=tuple(by_key), former=(*self.former, old)), new

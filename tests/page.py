@@ -1,0 +1,82 @@
+"""The labelling page on loopback, with no LM, and a user at it in a real Chromium."""
+
+import json
+import threading
+from argparse import Namespace
+from contextlib import ExitStack
+
+import uvicorn
+from playwright.sync_api import expect
+
+from batchicl.cli.labelling.app import application
+from batchicl.cli.labelling.labels_file import LabelsFile
+from batchicl.cli.labelling.session import Session
+from batchicl.cli.serving.listening import listening
+
+# The page refuses an answer that comes too soon to have read the text. Here its clock moves only when it is told to.
+STOPPED_CLOCK = "window.now = 0; performance.now = () => window.now"
+
+
+def open_session(folder, classes=(), **flags):
+    defaults = {"input": str(folder / "in.csv"), "output": folder / "labels.jsonl"}
+    flags = Namespace(**dict.fromkeys(["text_column", "encoding", "kind"]) | defaults | flags)
+    return Session(LabelsFile.open(flags, verbatim=True), classes)
+
+
+def records(folder):
+    path = folder / "labels.jsonl"
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+class User:
+    def __init__(self, page, folder):
+        self.page, self.folder, self.running, self.faults = page, folder, ExitStack(), []
+        page.add_init_script(STOPPED_CLOCK)
+        page.on("pageerror", lambda error: self.faults.append(error))
+        page.on("request", lambda request: "//127.0.0.1:" in request.url or self.faults.append(request.url))
+
+    def start(self, classes=(), **flags):
+        """Or start again."""
+        self.running.close()
+        self.session = open_session(self.folder, classes, **flags)
+        listener, url = self.running.enter_context(listening("127.0.0.1", 0))
+        server = uvicorn.Server(uvicorn.Config(application(self.session, "secret"), log_level="warning"))
+        thread = threading.Thread(target=server.run, args=[[listener]])
+        thread.start()
+        self.running.callback(thread.join)
+        self.running.callback(setattr, server, "should_exit", True)
+        self.page.goto(f"{url}/secret/")
+        return self.read()
+
+    def read(self):
+        expect(self.page.locator("body")).to_have_attribute("aria-busy", "false")
+        self.page.evaluate("window.now += 1000")
+        return self
+
+    def press(self, *keys):
+        for key in keys:
+            self.page.keyboard.press(key)
+            self.read()
+
+    def type(self, name, key="Enter"):
+        self.page.keyboard.type(name)
+        self.press(key)
+
+    def click(self, selector, **options):
+        self.page.locator(selector).first.click(**options)
+        self.read()
+
+    def sees(self, selector):
+        return self.page.locator(selector).all_inner_texts()
+
+    @property
+    def text(self):
+        return self.page.locator("#text").inner_text().strip()
+
+    @property
+    def message(self):
+        return self.page.locator("#message").inner_text()
+
+    @property
+    def saved(self):
+        return {row["text"].strip(): row["status"] or row["label"] for row in records(self.folder)}
