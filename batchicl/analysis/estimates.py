@@ -115,8 +115,10 @@ def _gain(held: Sequence[HeldOut], halved: Sequence[HeldOut]) -> tuple[float, fl
 
 
 def _find_suspects(task: Task, held: Sequence[HeldOut]) -> Iterator[Suspect]:
-    """A class with few examples is often missed, so that casts no doubt on them."""
+    """A class that has few examples, or is often missed, casts no doubt on an example by missing it too."""
     names = task.class_array().tolist()
+    due = Counter(item for each in held for item in each.wanted)
+    found = Counter(item for each in held for item in each.wanted & each.given)
     is_known = [size >= FEW_EXAMPLES for size in task.sizes().values()]
     for each in held:
         text = " / ".join(task.texts[each.example])
@@ -128,7 +130,7 @@ def _find_suspects(task: Task, held: Sequence[HeldOut]) -> Iterator[Suspect]:
                 pairs.append((rivals[0] if rivals else None, likelier))
         if task.kind.multilabel:
             doubted = (item for item in each.wanted - each.given if each.scores[item] <= 1 - SUSPECT)
-            pairs += [(item, None) for item in sorted(doubted) if is_known[item[-1]]]
+            pairs += [(item, None) for item in sorted(doubted) if found[item] >= max(SUSPECT * (due[item] - 1), 2)]
         for label, other in pairs:
             item = other or label or ()
             yield Suspect(

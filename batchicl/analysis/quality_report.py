@@ -95,6 +95,8 @@ class Quality:
     def advice(self) -> str:
         if self.has_enough and not self.is_too_early:
             return "Twice the labels would likely add little."
+        if self.too_few:
+            return "More labels are needed: some classes have under three examples."
         if self.gain >= 0.015 and not self.is_too_early:
             return f"Twice the labels would likely add about {100 * self.gain:.0f} points."
         return "It is too early to tell what more labels would add."
@@ -143,7 +145,7 @@ class Quality:
         return f"This is for {self.model}, on the examples{f' of {self.source}' if self.source else ''}."
 
     def _explanations(self) -> list[str]:
-        return [f"{name[0].upper()}{name[1:]} is {_MEASURES[name]}" for name in (self.measure, "precision", "recall")]
+        return [f"{name[0].upper()}{name[1:]}: {_MEASURES[name]}" for name in (self.measure, "precision", "recall")]
 
     def _worst_first(self) -> list[dict[str, Any]]:
         return sorted(self.classes, key=lambda row: (row["recall_rows"] < 2, row["recall"] or 0))

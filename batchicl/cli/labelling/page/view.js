@@ -102,7 +102,7 @@ function drawChoices(state) {
     const key = element("kbd", {}, buttons.length ? "Shift+Enter" : "Enter");
     return isNew ? [...buttons, button("choose", { name: typed }, {}, key, element("span", {}, `New class: ${typed}`))] : buttons;
   });
-  $("search").placeholder = state.view === "review" ? "Search the answers" : `Type to find one of ${server.classes.length} classes, or to add one`;
+  $("search").placeholder = state.view === "review" ? "Search the answers" : `Type to find or add a class (${server.classes.length} so far)`;
   $("accept").hidden = kind === "classification";
   $("undo").disabled = !server.can_undo;
   $("redo").disabled = !server.can_redo;
