@@ -44,6 +44,7 @@ from batchicl.task.spans import moved_spans
 from batchicl.task.spec import Kind, TaskSpec
 from batchicl.task.task import Example, Task
 from batchicl.task.template import Fields
+from batchicl.task.unlabelled import READING_TIME
 from batchicl.utils.disk_cache import DiskCache
 from batchicl.utils.hashing import row_digest
 from batchicl.utils.location import Location
@@ -305,6 +306,7 @@ class AutoBatchICL(Model):
         descriptions: Mapping[Any, str] | None = None,
         schema: Any = None,
         unlabelled: Texts | None = None,
+        reading_time: float = READING_TIME,
         off_topic: Texts | None = None,
         prior: Prior | None = None,
         new_classes: Collection[Any] = (),
@@ -328,8 +330,9 @@ class AutoBatchICL(Model):
                 or "spans", the default if they are lists of dicts with `start`, `end` and `label`.
             descriptions: A sentence on what a label means. A label that has one needs no example.
             schema: For answers that are dicts, a JSON Schema or a pydantic model. By default, it is inferred from them.
-            unlabelled: Texts like those to be classified, which may be those very texts. A sample of them shows how
-                common the classes are, and how real texts differ from the examples. They are never saved.
+            unlabelled: Texts like those to be classified, which may be those very texts. From a sample of them, the
+                reader learns where the classes lie and how common they are. They are never saved.
+            reading_time: About how many seconds two CPU cores may spend on that sample. It has 128 to 2,000 texts.
             off_topic: Texts that no class fits, which sharpen `in_scope`. They are saved with the examples.
             prior: How common the classes are in real texts: "balanced"; as in the "examples"; as estimated on the
                 "unlabelled" texts; or a dict of shares. By default "unlabelled" if there are any, else "balanced".
@@ -342,7 +345,7 @@ class AutoBatchICL(Model):
             >>> model.fit(["I was charged twice.", "The app crashes."], ["billing", "technical"])
         """
         spec = TaskSpec(kind, instruction, template, label_names, list_labels, descriptions, schema, label_order)
-        traffic = {"unlabelled": unlabelled, "off_topic": off_topic, "prior": prior}
+        traffic = {"unlabelled": unlabelled, "off_topic": off_topic, "prior": prior, "reading_time": reading_time}
         new_classes = as_list(new_classes, "new_classes")
         task = Task.parse(
             texts, labels, spec, self.saved_spec, self.engine.warn_once, new_classes=new_classes, **traffic

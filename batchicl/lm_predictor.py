@@ -1,6 +1,7 @@
 """The predictor that scores with an LM and an aggregator. It is the outcome of one `fit`."""
 
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -22,6 +23,7 @@ from batchicl.task.prior import Prior, unequal_classes
 from batchicl.task.structured import as_answer
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
+from batchicl.task.unlabelled import count_for
 from batchicl.utils import autocast, drawing
 from batchicl.utils.hashing import package_digest
 from batchicl.wrappers.binding import MIN_NEW_TOKENS, BoundTask
@@ -93,9 +95,10 @@ class LMPredictor(Predictor):
     @autocast.suspend()
     def score(self, texts: Sequence[Fields], details: bool = False) -> Scores:
         queries = list(map(Query, texts))
-        if not details:
-            return Scores(_array(self.logits(queries)))
-        logits, scope, similarity = map(_array, self.aggregator.assess(self.lm, self.state, queries))
+        with self.lm.reusing_fit() if self.examples.unlabelled else nullcontext():
+            if not details:
+                return Scores(_array(self.logits(queries)))
+            logits, scope, similarity = map(_array, self.aggregator.assess(self.lm, self.state, queries))
         return Scores(logits, scope, similarity[:, self.bound.places] if similarity.shape[1] else None)
 
     @autocast.suspend()
@@ -183,6 +186,11 @@ class LMPredictor(Predictor):
     @property
     def passes_per_text(self) -> int:
         return self.aggregator.passes_per_query(self.state, len(self.examples))
+
+    @property
+    def unlabelled_texts(self) -> list[Fields]:
+        queries = self.examples.unlabelled
+        return [query.fields for query in queries[: count_for(len(queries), self.passes_per_text)]]
 
     def run_batch(
         self, work: Work[Result], batch: dict[int, Fields], errors: dict[int, str]

@@ -49,7 +49,7 @@ class Examples:
     class_queries: Sequence[Query] = ()
     """Each class's description, or else its wording, as if it were a text."""
     unlabelled: Sequence[Query] = ()
-    """Distinct texts of real traffic, in an order that depends on content alone. Any prefix is a fair sample."""
+    """Distinct texts of real traffic, as many as there is time to read once. Any prefix is a fair sample."""
     off_topic: Sequence[Query] = ()
     """Likewise, texts that no class fits."""
     prior: Tensor | Literal["unlabelled"] | None = None
@@ -130,6 +130,10 @@ class LM(Protocol):
     @property
     def device(self) -> torch.device:
         """Where results are returned."""
+
+    @property
+    def progress(self) -> bool:
+        """Whether long work shows a bar."""
 
     @property
     def window(self) -> int:

@@ -111,7 +111,7 @@ def _next_step(report: "Quality", model: Any, flags: Namespace) -> str:
 
 FIT = Command(
     "Fit a model on a file of examples, say how good it is, and save it.",
-    "--examples labels.jsonl --unlabelled tickets.csv --save router",
+    "--examples labels.jsonl --save router",
     "examples save model unlabelled text_column label_column instruction report add push",
     add_fit_flags,
     run_fit,

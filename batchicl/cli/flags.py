@@ -49,7 +49,10 @@ def add_example_flags(parser: ArgumentParser) -> None:
     wording = "kind", "instruction", "template", "list_labels", "label_order", "descriptions", "schema"
     files = "input", "unlabelled", "off_topic", "calibration"
     parser.set_defaults(
-        **dict.fromkeys((*wording, *files, "prior", "precision")), new_class=[], no_promise=False, add=False
+        **dict.fromkeys((*wording, *files, "prior", "precision", "reading_time")),
+        new_class=[],
+        no_promise=False,
+        add=False,
     )
     parser.add_argument("--examples", help="labelled rows: a file or a data set (default: those saved with --model)")
     parser.add_argument(
@@ -86,7 +89,12 @@ def add_classification_flags(parser: ArgumentParser) -> Any:
         help="a described class that only looks like another",
     )
     traffic = parser.add_argument_group("real traffic")
-    traffic.add_argument("--unlabelled", metavar="FILE", help="rows like those to classify, such as the input itself")
+    traffic.add_argument(
+        "--unlabelled",
+        metavar="FILE",
+        help="rows to learn from, or none (default: the input, or the file that --examples were chosen from)",
+    )
+    traffic.add_argument("--reading-time", type=float, metavar="SECONDS", help="to spend on those (default: 180)")
     traffic.add_argument("--off-topic", metavar="FILE", help="rows that no class fits")
     add_prior_flag(traffic)
     traffic.add_argument("--calibration", metavar="FILE", help="labelled real rows; with no label where no class fits")

@@ -15,6 +15,7 @@ from batchicl.data import columns
 from batchicl.data.documents import join_tables
 from batchicl.data.examples import (
     ColumnChoice,
+    find_input,
     naming_rows,
     read_calibration,
     read_corrections,
@@ -42,6 +43,7 @@ from batchicl.task.spelling import check_new_labels, compose, shorten
 from batchicl.task.structured import as_schema, resolve_schema, typed_fields
 from batchicl.task.task import Task
 from batchicl.task.template import Fields, Template
+from batchicl.task.unlabelled import FEW_TEXTS
 
 _FOR_AN_LM = (
     *("examples", "instruction", "template", "descriptions", "list_labels", "label_order", "off_topic", "encoder"),
@@ -264,16 +266,32 @@ def _with_traffic(
     task: Task, flags: Namespace, saved: SavedFolder | None, table: Table | None, found: list[int]
 ) -> Task:
     traffic: dict[str, Any] = {"prior": with_typed_keys(prior_of(flags), task.classes)} if flags.prior else {}
-    if saved and saved.is_student and flags.unlabelled and task.kind.single_label:
+    names = {"unlabelled": None if flags.unlabelled == "none" else flags.unlabelled, "off_topic": flags.off_topic}
+    if saved and saved.is_student and names["unlabelled"] and task.kind.single_label:
         traffic.setdefault("prior", "unlabelled")
-    for key in ("unlabelled", "off_topic"):
-        if name := getattr(flags, key):
+    for key, name in names.items():
+        if name:
             traffic[key] = sample_from(
                 *((table, found) if table and [name] == flags.input else _read_texts(name, flags, task))
             )
             if not traffic[key]:
                 raise ValueError(f"{name} has no texts. Leave out --{key.replace('_', '-')}, or name another file.")
-    return task.with_traffic(**traffic) if traffic else task
+    if flags.unlabelled == "none":
+        task = replace(task, unlabelled=(), unlabelled_summary=None)
+    elif not flags.unlabelled and (texts := _default_unlabelled(task, flags, table, found)):
+        traffic["unlabelled"] = texts
+    return task.with_traffic(**traffic, reading_time=flags.reading_time)
+
+
+def _default_unlabelled(task: Task, flags: Namespace, table: Table | None, found: list[int]) -> list[Fields]:
+    """For new examples: the rows to answer, or else the file that the examples were chosen from."""
+    if not (flags.examples and task.kind.single_label) or task.has_unlabelled:
+        return []
+    source = None if table else find_input(flags.examples)
+    if source:
+        table, found = _read_texts(source, flags, task)
+    texts = sample_from(table, found) if table else []
+    return texts if len(texts) >= FEW_TEXTS else []
 
 
 def _read_calibration(flags: Namespace, task: Task, saved: SavedFolder | None) -> CalibrationSet:

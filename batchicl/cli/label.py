@@ -48,16 +48,14 @@ def run(flags: Namespace) -> None:
             webbrowser.open(url)
         with suppress(KeyboardInterrupt):
             serve(application(session, token), listener)
-    command = shlex.join(["--examples", flags.output, *_same(flags, session.kind.name), "--save", "router"])
+    command = shlex.join(["--examples", flags.output, *_same(flags), "--save", "router"])
     print(f"\nNext: batchicl fit {command}", file=sys.stderr, flush=True)
     os._exit(0)  # all is on disk, and torch may abort if the interpreter ends under its thread
 
 
-def _same(flags: Namespace, kind: str) -> list[str]:
+def _same(flags: Namespace) -> list[str]:
     """The flags that give the model which was learning here."""
-    unlabelled = [] if kind == "spans" else ["--unlabelled", flags.input]
     return [
-        *unlabelled,
         *(["--instruction", flags.instruction] if flags.instruction else []),
         *(["--model", flags.model] if flags.model != DEFAULT_MODEL else []),
     ]

@@ -162,10 +162,13 @@ class Predictor(ABC):
     @cached_property
     def unlabelled_logits(self) -> np.ndarray:
         """[texts, classes] Of a sample of the unlabelled texts, before the prior."""
-        task = self.support
-        texts = to_read(task.unlabelled, task.texts)
-        logits = self.balanced_logits(texts, "Reading unlabelled texts")
+        logits = self.balanced_logits(self.unlabelled_texts, "Estimating the classes' shares")
         return logits[~np.isnan(logits).any(1)]
+
+    @property
+    def unlabelled_texts(self) -> list[Fields]:
+        """Those that it reads."""
+        return to_read(self.support.unlabelled, self.support.texts)
 
     @property
     def unlabelled_confidence(self) -> float | None:

@@ -34,7 +34,7 @@ from batchicl.task.spans import Span, recount
 from batchicl.task.spec import TaskSpec
 from batchicl.task.spelling import check_new_labels, compose
 from batchicl.task.template import Fields, Template, as_given, default_template
-from batchicl.task.unlabelled import UnlabelledSummary, sample_of
+from batchicl.task.unlabelled import READING_TIME, UnlabelledSummary, sample_of
 from batchicl.utils.hashing import digest_of, row_digest
 
 
@@ -61,6 +61,8 @@ class Task:
     spans: Sequence[tuple[Span, ...]]
     unlabelled: Sequence[Fields] = ()
     unlabelled_summary: UnlabelledSummary | None = None
+    reading_time: float = READING_TIME
+    """About how many seconds an LM may spend on the unlabelled texts."""
     off_topic: Sequence[Fields] = ()
     prior: Prior | None = None
     picked: frozenset[str] = frozenset()
@@ -109,9 +111,17 @@ class Task:
         spec = replace(spec, classes=encoded.classes, label_order=checked_order(spec.label_order, encoded.classes))
         return cls(spec, texts, *encoded)
 
-    def with_traffic(self, unlabelled: Any = None, off_topic: Any = None, prior: Prior | None = None) -> "Task":
+    def with_traffic(
+        self,
+        unlabelled: Any = None,
+        off_topic: Any = None,
+        prior: Prior | None = None,
+        reading_time: float | None = None,
+    ) -> "Task":
         """With what is known of real texts. None keeps what it has. `unlabelled` may be a summary of such texts."""
-        task = self
+        if reading_time is not None and not reading_time >= 0:
+            raise ValueError(f"reading_time is a number of seconds, not {reading_time!r}.")
+        task = self if reading_time is None else replace(self, reading_time=float(reading_time))
         if isinstance(unlabelled, UnlabelledSummary):
             task = replace(task, unlabelled=(), unlabelled_summary=unlabelled)
         elif unlabelled is not None:
@@ -157,7 +167,9 @@ class Task:
 
     @property
     def unlabelled_digest(self) -> str:
-        return self.unlabelled_summary.digest if self.unlabelled_summary else digest_of(self.unlabelled)
+        if self.unlabelled_summary:
+            return self.unlabelled_summary.digest
+        return digest_of(self.unlabelled, str(self.reading_time)) if self.unlabelled else digest_of(())
 
     def identity(self) -> dict[str, str]:
         """All about it that answers depend on, by names that the user knows. The examples' order is no part of it."""
@@ -184,6 +196,7 @@ class Task:
         """Their labels are taken as they are."""
         unlabelled = self.unlabelled_summary or self.unlabelled
         traffic: dict[str, Any] = {"unlabelled": unlabelled, "off_topic": self.off_topic, "prior": self.prior}
+        traffic["reading_time"] = self.reading_time
         return Task.parse(texts, labels, spec or self.spec, new_classes=None, **traffic).with_picked(self.picked)
 
     def with_picked(self, digests: Set[str]) -> "Task":

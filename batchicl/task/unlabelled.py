@@ -15,8 +15,11 @@ MAX_UNLABELLED = 2_000
 RANDOM_ONE_IN = 4
 # The mean of fewer texts shows little.
 MIN_READ = 16
-# Each text that is read costs a pass.
-MAX_READ, MAX_READ_CHARACTERS = 128, 200_000
+# This many are read however little time there is.
+FEW_TEXTS, FEW_TEXTS_CHARACTERS = 128, 200_000
+READING_TIME = 180.0
+# Weights times characters in a second, as on two cores of a recent CPU. A clock would make no two fits the same.
+READING_SPEED, PROMPT_CHARACTERS = 5e11, 30
 
 
 @dataclass(frozen=True)
@@ -47,10 +50,21 @@ def sample_of(texts: Iterable[Fields], size: int = MAX_UNLABELLED) -> list[Field
     return list(kept.values())
 
 
-def to_read(unlabelled: Iterable[Fields], examples: Iterable[Fields]) -> list[Fields]:
-    """The part of the sample that a model reads."""
-    starts = (tuple(value[: MAX_READ_CHARACTERS // MIN_READ] for value in text) for text in unlabelled)
-    return first_new(starts, examples, MAX_READ)
+def to_read(
+    unlabelled: Sequence[Fields], examples: Sequence[Fields], seconds: float = 0.0, weights: int = 1
+) -> list[Fields]:
+    """The part of the sample that an LM with this many `weights` reads in about that time."""
+    taken = set(examples)
+    limit = FEW_TEXTS_CHARACTERS // MIN_READ
+    texts = [tuple(value[:limit] for value in text) for text in unlabelled if text not in taken]
+    totals = accumulate(PROMPT_CHARACTERS + sum(map(len, text)) for text in texts)
+    count = sum(total * weights <= seconds * READING_SPEED for total in totals)
+    return texts[: max(count, len(first_new(texts, (), FEW_TEXTS)))]
+
+
+def count_for(texts: int, passes: int) -> int:
+    """How many of the texts to read are left where each takes several passes."""
+    return max(FEW_TEXTS, texts // max(passes, 1))
 
 
 def first_new(texts: Iterable[Fields], examples: Iterable[Fields], count: int) -> list[Fields]:
@@ -58,4 +72,4 @@ def first_new(texts: Iterable[Fields], examples: Iterable[Fields], count: int) -
     taken = set(examples)
     new = list(islice((text for text in texts if text not in taken), count))
     totals = accumulate(sum(map(len, text)) for text in new)
-    return new[: max(MIN_READ, sum(total <= MAX_READ_CHARACTERS for total in totals))]
+    return new[: max(MIN_READ, sum(total <= FEW_TEXTS_CHARACTERS for total in totals))]

@@ -14,6 +14,7 @@ from batchicl.task.kinds import indicator_matrix
 from batchicl.task.prior import stated_shares
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
+from batchicl.task.unlabelled import to_read
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.lm import TaskLM
 from batchicl.wrappers.text.prompter import Prompter
@@ -78,6 +79,8 @@ class BoundTask:
         if task.kind.multilabel:
             label_sets = tensor(indicator_matrix([task.members[index] for index in order], range(len(task.classes))))
         summary = task.unlabelled_summary.for_classes(task.wordings) if task.unlabelled_summary else {}
+        weights = 12 * self.lm.depth * self.lm.engine.backbone.hidden_size**2  # as in a usual transformer
+        seconds = task.reading_time if task.kind.single_label else 0
         described = map(task.descriptions.get, task.classes, task.wordings)
         return Examples(
             queries=list(map(Query, texts)),
@@ -87,7 +90,7 @@ class BoundTask:
             ranks=tensor([rank_of[index] for index in order]),
             num_classes=len(task.classes) or None,
             class_queries=[Query((text,) * len(task.template.fields)) for text in described],
-            unlabelled=list(map(Query, task.unlabelled)),
+            unlabelled=list(map(Query, to_read(task.unlabelled, task.texts, seconds, weights))),
             off_topic=list(map(Query, task.off_topic)),
             prior="unlabelled" if task.prior == "unlabelled" else tensor(shares) if shares else None,
             label_sets=label_sets,

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import fields, replace
 from functools import cached_property
@@ -64,6 +64,10 @@ class TaskLM:
         self._check_unmoved()
         return self.engine.backbone.device
 
+    @property
+    def progress(self) -> bool:
+        return self.engine.progress
+
     @cached_property
     def route(self) -> Route:
         return self.engine.new_route()
@@ -103,6 +107,11 @@ class TaskLM:
             yield
         finally:
             _CACHING.reset(token)
+
+    def reusing_fit(self) -> AbstractContextManager[None]:
+        """A context in which texts that `fit` read are not read again. It keeps no others."""
+        current = _CACHING.get()
+        return nullcontext() if current and current.lm is self else self.caching(self.fit_cache.copy())
 
     def has_changed(self) -> bool:
         """Whether the LM has moved, or got other weights, since `fit`."""

@@ -107,8 +107,8 @@ def test_a_single_column_that_could_be_a_table_is_said(tmp_path):
 def test_a_narrow_title_is_named(title, header, tmp_path):
     rows = [[title], ["Draft"], header.split(","), ["1", "Hi"], ["2", "Bye"]]
     lines = text_file(tmp_path / "a.csv", "\n".join(map(",".join, rows)))
-    for unit, path in {"line": lines, "row": workbook(tmp_path / "a.xlsx", rows)}.items():
-        with pytest.warns(UserWarning, match=rf"{unit} 1 \('{title}'\), {unit} 2 \('Draft'\) as a title"):
+    for path in lines, workbook(tmp_path / "a.xlsx", rows):
+        with pytest.warns(UserWarning, match=rf"row 1 \('{title}'\), row 2 \('Draft'\) as a title"):
             table = read_table(path, ["text"])
         assert ([row.cells for row in table.rows()], text_columns(table, None)) == (rows[3:], [1])
 

@@ -69,7 +69,7 @@ def test_a_lack_of_memory_in_a_trial_does_not_demote_the_route(monkeypatch, erro
         return run(route, rows, job)
 
     monkeypatch.setattr(PackedRoute, "run", failing_once)
-    model = wrap().fit(TEXTS[:2], LABELS[:2])
+    model = wrap(tiny_model()).fit(TEXTS[:2], LABELS[:2])
     assert (errors, model.route, model.engine.segmented) == ([], "packed", True)
 
 

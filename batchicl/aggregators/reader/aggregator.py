@@ -1,6 +1,6 @@
 """The reader: features from the LM, and then a head (after Bhatia et al., 2023, and Ding et al., 2024)."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import chain
@@ -15,6 +15,7 @@ from batchicl.aggregators.base import Aggregator, Reweighted, build_aggregator, 
 from batchicl.aggregators.holdout import distinct_rows, without_copies
 from batchicl.aggregators.reader.features import Features, Featuriser, LabelledFeatures
 from batchicl.aggregators.reader.head import AdapterBlend, BlendRecord, Head
+from batchicl.aggregators.reader.mixture import MIN_TEXTS, Mixture
 from batchicl.aggregators.reader.network import ReaderNetwork
 from batchicl.aggregators.reader.ood import OODScorer
 from batchicl.aggregators.reader.ordinal import OrdinalScale
@@ -26,13 +27,15 @@ from batchicl.prediction.predictions import Scores
 from batchicl.protocol import LM, Assessment, Context, Examples, Query
 from batchicl.task.inputs import check_size
 from batchicl.task.template import Fields
-from batchicl.task.unlabelled import first_new, to_read
+from batchicl.task.unlabelled import count_for, first_new
 from batchicl.utils.hashing import digest_of
 from batchicl.utils.location import CONFIG, WEIGHTS
+from batchicl.utils.progress import progress_bar
 from batchicl.utils.records import read_json, validate
 
 SHIPPED = Path(__file__).with_name("weights")
 MAX_OFF_TOPIC = 500
+TEXTS_AT_ONCE = 128
 # With more weightings than this, each is fitted again for every chunk of queries, which bounds memory.
 MAX_KEPT_HEADS = 64
 
@@ -152,9 +155,9 @@ class ReaderAggregator(Aggregator):
         labelled = self._labelled(lm, featuriser, examples)
         head, loo_scores = Head.fit(self.views, self.network, labelled, _recall(lm, featuriser, labelled))
         passages = LatentPassageSelector(lm, featuriser, head, labelled.features) if self.config.passages else None
-        shift = _find_shift(lm, featuriser, head, labelled, passages, examples)
-        blend = AdapterBlend.of(self.config.adapter_blend, examples.wordings, labelled.targets)
-        head = head.adapted(shift, blend)
+        head = replace(head, blend=AdapterBlend.of(self.config.adapter_blend, examples.wordings, labelled.targets))
+        texts = _read_unlabelled(lm, featuriser, head, passages, examples)
+        head = _learn_unlabelled(head, labelled, loo_scores, texts, examples.unlabelled_summary)
         off_topic = _off_topic(lm, featuriser, passages, examples)
         return ReaderState(featuriser, head, labelled, loo_scores, distinct_rows(examples), passages, off_topic)
 
@@ -193,7 +196,7 @@ class ReaderAggregator(Aggregator):
         def refit(index: int) -> Head:
             rows, merged = without_copies(replace(examples, weights=weights[index]))
             labelled = state.labelled.take([state.rows[row] for row in rows])._replace(weights=merged)
-            return self.fit_head(labelled)[0].adapted(state.head.probes.shift, state.head.blend)
+            return state.head.refitted(self.fit_head(labelled)[0])
 
         def logits(queries: Sequence[Query]) -> Tensor:
             features = self.features(lm, state, queries)
@@ -205,9 +208,9 @@ class ReaderAggregator(Aggregator):
         return state.passages
 
     def summarise_unlabelled(self, state: ReaderState) -> dict[str, Tensor]:
-        """Means over the texts, from which none of them can be recovered."""
         shift = state.head.probes.shift
-        return {f"shift.{number}": part for number, part in enumerate(shift.tensors if shift else ())}
+        kept = {"shift": shift.tensors if shift else (), "mixture": state.head.mixture or ()}
+        return {f"{name}.{number}": part for name, parts in kept.items() for number, part in enumerate(parts)}
 
     def threshold(self, state: ReaderState) -> float:
         return state.head.threshold
@@ -258,26 +261,42 @@ def _recall(lm: LM, featuriser: Featuriser, labelled: LabelledFeatures) -> Recal
     return cached
 
 
-def _find_shift(
-    lm: LM,
-    featuriser: Featuriser,
-    head: Head,
-    labelled: LabelledFeatures,
-    passages: PassageSelector | None,
-    examples: Examples,
+def _read_unlabelled(
+    lm: LM, featuriser: Featuriser, head: Head, passages: PassageSelector | None, examples: Examples
 ) -> Features | None:
-    """From the unlabelled texts, or from what a save kept of them."""
-    unlabelled, taken = ([query.fields for query in part] for part in (examples.unlabelled, examples.queries))
-    if not (texts := to_read(unlabelled, taken)):
-        parts = [part for name, part in sorted(examples.unlabelled_summary.items()) if name.startswith("shift.")]
-        return Features([()], *parts) if parts else None
-
     def score(parts: Sequence[Fields]) -> Scores:
         return Scores(head.logits(featuriser.of_texts(lm, parts)).detach().cpu().numpy())
 
-    with lm.caching():  # which keeps their features out of any save
-        features = featuriser.of_texts(lm, passages.best(texts, score) if passages else texts)
-    return estimate_shift(head.probes, labelled, features)
+    texts = [query.fields for query in examples.unlabelled]
+    texts = texts[: count_for(len(texts), featuriser.passes)]
+    parts = []
+    # The cache of this context keeps their features out of any save.
+    with lm.caching(), progress_bar(len(texts), "Reading unlabelled texts", "text", enabled=lm.progress) as bar:
+        for batch in (texts[at : at + TEXTS_AT_ONCE] for at in range(0, len(texts), TEXTS_AT_ONCE)):
+            parts.append(featuriser.of_texts(lm, passages.best(batch, score) if passages else batch))
+            bar.update(len(batch))
+    return Features.join(parts) if parts else None
+
+
+def _learn_unlabelled(
+    head: Head, labelled: LabelledFeatures, loo_scores: Tensor, texts: Features | None, saved: Mapping[str, Tensor]
+) -> Head:
+    """From the texts, or from what a save kept of them."""
+
+    def restore(name: str) -> list[Tensor]:
+        return [part for key, part in sorted(saved.items()) if key.startswith(name)]
+
+    if texts:
+        head = head.shifted(estimate_shift(head.probes, labelled, texts))
+    elif parts := restore("shift."):
+        head = head.shifted(Features([()], *parts))
+    if labelled.multilabel or head.blend:
+        return head
+    if texts and len(texts) >= MIN_TEXTS:
+        mixture = Mixture.fit(head.probes.shifted(texts), head.logits(texts), labelled)
+    elif not (parts := restore("mixture.")) or not (mixture := Mixture(*parts)).serves(labelled.features):
+        return head
+    return replace(head, mixture=mixture, mixture_weight=mixture.choose_weight(labelled, head.combiner(loo_scores)))
 
 
 def _off_topic(lm: LM, featuriser: Featuriser, passages: PassageSelector | None, examples: Examples) -> Features | None:

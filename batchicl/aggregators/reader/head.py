@@ -12,6 +12,7 @@ from torch.nn.functional import one_hot
 from batchicl.aggregators.probes import Scaler
 from batchicl.aggregators.reader.combiner import ViewCombiner
 from batchicl.aggregators.reader.features import BROAD, Features, LabelledFeatures
+from batchicl.aggregators.reader.mixture import Mixture
 from batchicl.aggregators.reader.network import ReaderNetwork
 from batchicl.aggregators.reader.ordinal import OrdinalScale
 from batchicl.aggregators.reader.views import Recall, ScaledFeatures, SupportSet, View, afresh
@@ -135,12 +136,14 @@ def label_logits(label_scores: Tensor, biases: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Head:
-    """The views score a text, the combiner weighs them, and any adapter's own scores join the result."""
+    """The views score a text, the combiner weighs them, and any mixture's or adapter's scores join the result."""
 
     probes: ProbeEnsemble
     combiner: ViewCombiner
     scale: OrdinalScale | None = None
     blend: AdapterBlend | None = None
+    mixture: Mixture | None = None
+    mixture_weight: float = 0.0
 
     @classmethod
     def fit(
@@ -154,13 +157,19 @@ class Head:
             scale = None
         return cls(probes, combiner, scale), loo_scores
 
-    def adapted(self, shift: Features | None, blend: AdapterBlend | None) -> "Head":
-        return replace(self, probes=replace(self.probes, shift=shift), blend=blend)
+    def shifted(self, shift: Features | None) -> "Head":
+        return replace(self, probes=replace(self.probes, shift=shift))
+
+    def refitted(self, other: "Head") -> "Head":
+        """With the `other`'s probes and combiner, and all that came from unlabelled texts or from an adapter."""
+        return replace(self, probes=other.probes, combiner=other.combiner, scale=other.scale).shifted(self.probes.shift)
 
     def logits(self, features: Features, scores: Tensor | None = None) -> Tensor:
         """[texts, classes] `scores` are the views', where the caller has them already."""
         logits = self.combiner(self.probes.score(features) if scores is None else scores)
         logits = self.scale(logits) if self.scale else logits
+        if self.mixture:
+            logits = self.mixture.blend(logits, self.mixture.scores(self.probes.shifted(features)), self.mixture_weight)
         return self.blend(logits, self.probes.shifted(features).label_scores) if self.blend else logits
 
     @property
