@@ -205,6 +205,7 @@ def _run(cli: Any) -> Path:
 
     best = _fit(trainer, module, data, root / "checkpoints" / run[-1][:12])
     after, kept = _keep_if_better(cli, best, before, start)
+    is_usable = kept or module.start_from is not None
 
     if trainer.is_global_zero:
         measured_on = f"{len(data.lone_task.test):,} held-out rows" if data.lone_task else "validation episodes"
@@ -213,9 +214,15 @@ def _run(cli: Any) -> Path:
             measured_on=measured_on, measures=compare(before, after), minutes=minutes, kept=kept, run=run
         )
         _check_free(root / "model", run)
-        _save(module, data, figures, root / "model")
+        if is_usable:
+            _save(module, data, figures, root / "model")
         drawing.draw(root / "curves.png", curves.paint)
         print("", training_table(figures), sep="\n")
+        if not is_usable:
+            raise ValueError(
+                f"Training did not improve on the initial weights, so no model is saved. See {root / 'curves.png'}, "
+                "and try more episodes or another learning rate. --keep last saves the weights come what may."
+            )
         if not has_improved(before, after):
             print("Training did not help on the held-out data:", _START_WON["last" if kept else "best"])
         print(f"The curves are in {root / 'curves.png'}.", _next_step(module, data, root), sep="\n")

@@ -9,6 +9,7 @@ from lightning import LightningDataModule
 from torch.utils.data import DataLoader, DistributedSampler
 
 from batchicl.data.tasks import Rows, TaskData, TaskSource
+from batchicl.train.synthetic_tasks import synthetic_tasks
 
 ONE_TASK_IN = 4
 
@@ -29,6 +30,7 @@ class TaskModule(LightningDataModule):
         seed: Of the episodes.
         label_separator: What stands between a row's several labels in `file`.
         label_order: Its labels from lowest to highest, if they are ratings or severities.
+        synthetic: How many made-up topic tasks to train on, which need no data. As many others validate.
     """
 
     by_rows = False
@@ -50,6 +52,7 @@ class TaskModule(LightningDataModule):
         seed: int = 0,
         label_separator: str | None = None,
         label_order: list[Any] | None = None,
+        synthetic: int = 0,
     ) -> None:
         super().__init__()
         self.seed = seed
@@ -62,6 +65,8 @@ class TaskModule(LightningDataModule):
             validation_tasks = validation_tasks or names[ONE_TASK_IN - 1 :: ONE_TASK_IN]
             train_tasks = [name for name in names if name not in validation_tasks]
         self.train_tasks, self.validation_tasks = (_load(tasks, folder) for tasks in (train_tasks, validation_tasks))
+        self.train_tasks += synthetic_tasks(synthetic, validation=False)
+        self.validation_tasks += synthetic_tasks(synthetic, validation=True)
         self.file = file
         if file:
             template = template and template.replace("\\n", "\n")
