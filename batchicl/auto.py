@@ -375,7 +375,7 @@ class AutoBatchICL(Model):
             return self.predictor_.identity()
         return identify(self.engine, resolve(self.aggregator, task.kind), task)
 
-    def suggest(self, texts: Texts, count: int = 16) -> list[int]:
+    def suggest(self, texts: Texts, count: int = 16, *, like: Any = None) -> list[int]:
         """Choose the next texts to label: those that cover the rest, and after a fit, those that are in doubt.
 
         A quarter are drawn at random. The model remembers which, so that `analysis.quality` goes by those alone. The
@@ -384,6 +384,7 @@ class AutoBatchICL(Model):
         Args:
             texts: As in `fit`. Pass the same ones each time; examples, copies and near copies are passed over.
             count: How many.
+            like: A class. All the texts are then searched for the likeliest to be of it, and none is drawn at random.
 
         Returns:
             Indices into `texts`.
@@ -394,7 +395,10 @@ class AutoBatchICL(Model):
         task = self._predictor.task if self._predictor else None
         texts = as_list(texts, "texts")
         read = task.read_texts(texts) if task else read_texts(texts, tuple(field_names(texts)))
-        suggestions = self.choose_rows(read, operator.index(count), task)
+        if like is None:
+            suggestions = self.choose_rows(read, operator.index(count), task)
+        else:
+            suggestions = self.search_rows(read, like, operator.index(count))
         self._picked |= {row_digest(read[row]) for row, is_random in suggestions if not is_random}
         return [row for row, _ in suggestions]
 
@@ -408,6 +412,17 @@ class AutoBatchICL(Model):
     ) -> list[selection.Suggestion]:
         """`suggest`, for labels that are kept elsewhere: each row with whether it was drawn at random."""
         return selection.suggest(self.engine, texts, count, task, skipped, sample_rows)
+
+    def search_rows(
+        self, texts: Sequence[Fields], label: Any, count: int, skipped: Collection[Fields] = ()
+    ) -> list[selection.Suggestion]:
+        """`choose_rows`, for the rows that are likeliest to have a label."""
+        rows = selection.search(self.require(*LABELLING).predictor_, texts, label, count, skipped)
+        return [selection.Suggestion(row, False) for row in rows]
+
+    def embed_sample(self, texts: Sequence[Fields]) -> np.ndarray:
+        """[texts, width] In which to look for topics. It needs no fit, and shares the disk cache of `suggest`."""
+        return selection.embed(self.engine, texts)
 
     def remove_examples(self, indices: Iterable[int]) -> Self:
         """Drop some examples. The rest keep their order.

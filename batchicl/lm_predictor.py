@@ -98,8 +98,10 @@ class LMPredictor(Predictor):
         with self.lm.reusing_fit() if self.examples.unlabelled else nullcontext():
             if not details:
                 return Scores(_array(self.logits(queries)))
-            logits, scope, similarity = map(_array, self.aggregator.assess(self.lm, self.state, queries))
-        return Scores(logits, scope, similarity[:, self.bound.places] if similarity.shape[1] else None)
+            found = self.aggregator.assess(self.lm, self.state, queries)
+        similarity = _array(found.similarity)[:, self.bound.places] if found.similarity.shape[1] else None
+        points = None if found.points is None else _array(found.points)
+        return Scores(_array(found.logits), _array(found.scope), similarity, points)
 
     @autocast.suspend()
     def logits(self, queries: Sequence[Query]) -> Tensor:

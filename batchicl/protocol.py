@@ -81,6 +81,8 @@ class Assessment(NamedTuple):
     """[queries] The probability that any class fits."""
     similarity: Tensor
     """[queries, examples]"""
+    points: Tensor | None = None
+    """[queries, width] Latents, or the like, in which to look for topics that no class fits."""
 
 
 @dataclass(frozen=True)

@@ -4,22 +4,28 @@ A share is drawn at random, since only such rows can tell how good the model is.
 """
 
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from scipy.special import logsumexp
+from scipy.stats import rankdata
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from batchicl.aggregators import probes
 from batchicl.aggregators.probes import Scaler
 from batchicl.aggregators.reader.features import Featuriser, at_cue, over_text
+from batchicl.lm_predictor import LMPredictor
+from batchicl.task.inputs import format_list
 from batchicl.task.kinds import indicator_matrix
 from batchicl.task.spec import TaskSpec
+from batchicl.task.spelling import label_key
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
-from batchicl.task.unlabelled import RANDOM_ONE_IN
+from batchicl.task.unlabelled import RANDOM_ONE_IN, shuffle_rows
 from batchicl.utils import ngrams
+from batchicl.utils.chunks import chunks
 from batchicl.utils.hashing import digest_of, package_digest, text_digest
 from batchicl.utils.progress import progress_bar
 from batchicl.utils.tensors import cached_tensors
@@ -35,17 +41,14 @@ COVERING_LABELS = 16
 COMPONENTS, PENALTY, UNSURE_SHARE = 48, 0.3, 0.25
 # The cosine of the characters from which two texts are near copies.
 NEAR_COPY = 0.9
+ENCODER_WEIGHT = 1.0
+# A search starts from this many examples. The encoder reads so many rows, and the LM so many.
+SEEDS, ENCODER_ROWS, LM_ROWS = 64, 4_000, 256
 
 
 class Suggestion(NamedTuple):
     row: int
     is_random: bool
-
-
-def shuffle_rows(texts: Sequence[Fields]) -> list[int]:
-    """The first row of each distinct text, in an order that depends on content alone."""
-    first = {text_digest(texts[row]): row for row in reversed(range(len(texts))) if any(map(str.strip, texts[row]))}
-    return [first[digest] for digest in sorted(first)]
 
 
 class Pool:
@@ -54,6 +57,7 @@ class Pool:
     def __init__(self, texts: Sequence[Fields], done: Collection[str], size: int) -> None:
         self.texts = texts
         self.done = done  # digests
+        self.digests = set(map(text_digest, texts))
         order = shuffle_rows(texts)
         is_open = [text_digest(texts[row]) not in done for row in order[:size]]
         start = max(min(size, len(order)) - MAX_ROWS, 0)
@@ -80,7 +84,9 @@ class Pool:
         taken = {*self.done, *(text_digest(self.texts[row]) for row in drawn)}
         covered = [at for digest, at in place_of.items() if digest in taken]
         states = torch.cat([_read_states(engine, sample), _read_states(engine, others)])
-        return [self.sample[at] for at in choose(states, texts, self.choices, labelled, labels, covered, count)]
+        is_new_file = 2 * sum(text_digest(text) in self.digests for text in examples) < len(examples)
+        picks = choose(states, texts, self.choices, labelled, labels, covered, count, is_new_file)
+        return [self.sample[at] for at in picks]
 
 
 @torch.no_grad()
@@ -93,8 +99,7 @@ def suggest(
     sample_rows: int = SAMPLE_ROWS,
 ) -> list[Suggestion]:
     """Rows of the `texts` that are neither the `task`'s examples nor `skipped`."""
-    if not 0 < count <= MAX_ROWS // 2:
-        raise ValueError(f"From 1 to {MAX_ROWS // 2:,} rows can be suggested at a time, not {count}.")
+    _check_count(count)
     known = (*task.texts, *task.off_topic) if task else ()
     done = set(map(text_digest, [*known, *skipped]))
     total = len(done) + count
@@ -119,13 +124,14 @@ def choose(
     labels: Sequence[tuple[int, ...]],
     covered: list[int],
     count: int,
+    is_new_file: bool = False,
 ) -> list[int]:
     """Greedy facility location: each pick is the most like the texts that nothing labelled is like yet.
 
-    `states` is [texts, states, hidden]. With enough `labels`, only the texts with the smallest margins count.
+    `states` is [texts, states, hidden]. With enough `labels`, only the texts with the smallest margins count; and
+    in another file than the examples are from, those that are least like them, as a new topic's are.
     """
-    scaler = Scaler.fit(states, torch.full((len(states),), 1 / len(states)))
-    points = normalize(scaler(states), dim=-1).flatten(1) / states.shape[1] ** 0.5
+    points = _standardise(states)
     by_field = [
         ngrams.TfidfIndex(list(zip(values)), ngrams.characters).cosines() for values in zip(*texts, strict=True)
     ]
@@ -141,6 +147,8 @@ def choose(
         margins = _margins(kernel + characters / 2 + 1, labelled, labels)
         weights = (margins <= margins[choices].quantile(min(max(UNSURE_SHARE, 3 * count / len(choices)), 1))).float()
     cover = similarity[covered].amax(0).clamp_min(0) if covered else torch.zeros(len(texts))
+    if is_new_file:
+        weights[cover <= cover[choices].quantile(UNSURE_SHARE)] = 1
     is_open &= (characters[covered] < NEAR_COPY).all(0)
     picks: list[int] = []
     while len(picks) < count and is_open.any():
@@ -149,6 +157,62 @@ def choose(
         cover = cover.maximum(similarity[picks[-1]])
         is_open &= characters[picks[-1]] < NEAR_COPY
     return picks
+
+
+def _standardise(states: Tensor) -> Tensor:
+    """[texts, width] Of unit length."""
+    scaler = Scaler.fit(states, torch.full((len(states),), 1 / len(states)))
+    return normalize(scaler(states), dim=-1).flatten(1) / states.shape[1] ** 0.5
+
+
+@torch.no_grad()
+def embed(engine: Engine, texts: Sequence[Fields]) -> np.ndarray:
+    """[texts, width] The LM's latents, beside the embeddings of any encoder that can read the texts."""
+    parts = [_standardise(_read_states(engine, texts))]
+    if encoder := engine.encoder_for(texts):
+        embeddings = encoder.embed(["\n".join(text) for text in texts]).cpu()
+        parts.append(ENCODER_WEIGHT * normalize(embeddings - embeddings.mean(0)))
+    return torch.cat(parts, 1).numpy()
+
+
+@torch.no_grad()
+def search(fit: LMPredictor, texts: Sequence[Fields], label: Any, count: int, skipped: Collection[Fields]) -> list[int]:
+    """The rows likeliest to be of a class. Characters narrow the whole file, an encoder those, and the LM the rest."""
+    task = fit.task
+    _check_count(count)
+    if (
+        wanted := next((at for at, name in enumerate(task.classes) if label_key(name) == label_key(label)), None)
+    ) is None:
+        raise ValueError(f"There is no class {label!r}, but {format_list(task.classes)}. Give it an example first.")
+    done = set(map(text_digest, [*task.texts, *task.off_topic, *skipped]))
+    rows = np.array([row for row in shuffle_rows(texts) if text_digest(texts[row]) not in done], int)
+    if not len(rows):
+        return []
+    seeds = [task.texts[at] for at in task.content_order() if wanted in task.members[at]][:SEEDS]
+    seeds.append((task.descriptions.get(task.classes[wanted], task.wordings[wanted]),))
+    weights = ngrams.idf(ngrams.counts(("\n".join(texts[row]) for row in rows[:MAX_ROWS]), ngrams.characters))
+
+    def vectors(part: Sequence[Fields]) -> Any:
+        return ngrams.unit_rows(ngrams.counts(map("\n".join, part), ngrams.characters), weights)
+
+    def best(scores: np.ndarray, size: int) -> np.ndarray:
+        return np.argsort(-scores, kind="stable")[:size]
+
+    centre = vectors(seeds).mean(0).A1
+    scores = np.concatenate([vectors([texts[row] for row in rows[at]]) @ centre for at in chunks(len(rows))])
+    rows, scores = (part[best(scores, ENCODER_ROWS)] for part in (rows, scores))
+    if encoder := fit.base_engine.encoder_for(seeds):
+        points = encoder.embed(list(map("\n".join, [*seeds, *(texts[row] for row in rows)]))).cpu().numpy()
+        scores = points[len(seeds) :] @ points[: len(seeds)].mean(0)
+    rows, scores = (part[best(scores, max(LM_ROWS, 4 * count))] for part in (rows, scores))
+    logits = fit.balanced_logits([texts[row] for row in rows], "Searching")
+    leads = logits[:, wanted] - (0 if task.kind.multilabel else logsumexp(np.delete(logits, wanted, 1), 1))
+    return rows[best(rankdata(np.nan_to_num(leads, nan=-np.inf)) + rankdata(scores), count)].tolist()
+
+
+def _check_count(count: int) -> None:
+    if not 0 < count <= MAX_ROWS // 2:
+        raise ValueError(f"From 1 to {MAX_ROWS // 2:,} rows can be suggested at a time, not {count}.")
 
 
 def _margins(kernel: Tensor, labelled: list[int], labels: Sequence[tuple[int, ...]]) -> Tensor:

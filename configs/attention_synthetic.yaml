@@ -2,20 +2,21 @@
 seed_everything: 0
 trainer:
   default_root_dir: runs/attention_synthetic
-  max_epochs: 4
+  max_epochs: 3
   gradient_clip_val: 1.0
 model:
   class_path: LMModule
   init_args:
     base_model: HuggingFaceTB/SmolLM2-135M
     aggregator: attention
-    learning_rate: 4.0e-2
+    options: {layer: 28}  # so late that a 1-shot run has copied its example's label
+    learning_rate: 0.15
     weight_decay: 0.01
 data:
   class_path: TextEpisodes
   init_args:
     synthetic: 16
-    episodes: 10
-    validation_episodes: 8
-    shots: [3, 3]
-    queries: 9
+    episodes: 14
+    validation_episodes: 12
+    shots: [2, 2]
+    queries: 6

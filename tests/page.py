@@ -19,7 +19,7 @@ STOPPED_CLOCK = "window.now = 0; performance.now = () => window.now"
 
 def open_session(folder, classes=(), **flags):
     defaults = {"input": str(folder / "in.csv"), "output": folder / "labels.jsonl"}
-    flags = Namespace(**dict.fromkeys(["text_column", "encoding", "kind"]) | defaults | flags)
+    flags = Namespace(**dict.fromkeys(["text_column", "encoding", "kind"]) | {"check": False} | defaults | flags)
     return Session(LabelsFile.open(flags, verbatim=True), classes)
 
 

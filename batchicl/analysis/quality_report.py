@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
+from batchicl.analysis.pages import as_page, tag
 from batchicl.task.inputs import format_list
 from batchicl.task.spelling import shorten
 from batchicl.utils.files import write_whole
@@ -23,14 +24,6 @@ _MEASURES = {
     "precision": "of the times that a label was given, how many were right.",
     "recall": "of the times that a label was due, how many it was given.",
 }
-_STYLE = """
-body { font: 16px/1.45 system-ui, sans-serif; max-width: 52em; margin: 1em auto; padding: 0 1em }
-body { overflow-wrap: anywhere }
-table { width: 100%; border-collapse: collapse }
-td, th { padding: .3em .4em; text-align: start; vertical-align: top; border-bottom: 1px solid #8884 }
-th { overflow-wrap: normal } meter { display: block; width: 100%; max-width: 9em } small { opacity: .7 }
-li { margin-bottom: .6em } q { display: block; opacity: .8 } code { background: #8882; padding: .1em .3em }
-"""
 
 
 class Suspect(NamedTuple):
@@ -155,22 +148,21 @@ class Quality:
             bar = f'<meter value="{row[name]:.3f}"></meter>' if row[f"{name}_rows"] >= FEW_ROWS else ""
             return f"<td>{_share(row, name)}{bar}</td>"
 
-        parts = [_tag("h1", "Quality"), _tag("small", self._subject()), *(_tag("p", line) for line in self.findings())]
+        parts = [tag("h1", "Quality"), tag("small", self._subject()), *(tag("p", line) for line in self.findings())]
         if self.suspects:
             items = (
-                f"<li>{_tag('b', s.place)}: {html.escape(s.reason)}.{_tag('q', shorten(s.text, 400))}"
+                f"<li>{tag('b', s.place)}: {html.escape(s.reason)}.{tag('q', shorten(s.text, 400))}"
                 for s in self.suspects
             )
-            parts += [_tag("h2", "Labels to check"), "<ul>", *items, "</ul>"]
-        parts += [_tag("h2", "Classes"), "<table><tr>", *(_tag("th", title) for title in CLASS_TITLES)]
+            parts += [tag("h2", "Labels to check"), "<ul>", *items, "</ul>"]
+        parts += [tag("h2", "Classes"), "<table><tr>", *(tag("th", title) for title in CLASS_TITLES)]
         for row in self._worst_first():
-            parts += ["<tr>", _tag("td", row["label"]), _tag("td", row["examples"])]
+            parts += ["<tr>", tag("td", row["label"]), tag("td", row["examples"])]
             parts += [cell(row, "precision"), cell(row, "recall")]
-        parts += ["</table>", *(f"<p>{_tag('small', line)}" for line in self._explanations())]
+        parts += ["</table>", *(f"<p>{tag('small', line)}" for line in self._explanations())]
         if self.next_step:
-            parts += [_tag("h2", "Next"), _tag("code", self.next_step)]
-        head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
-        return f'<!doctype html><html lang="en">{head}<title>Quality</title><style>{_STYLE}</style>{"".join(parts)}'
+            parts += [tag("h2", "Next"), tag("code", self.next_step)]
+        return as_page("Quality", parts)
 
 
 def check_report(path: str | os.PathLike[str]) -> None:
@@ -182,7 +174,3 @@ def _share(row: dict[str, Any], name: str) -> str:
     share, rows = row[name], row[f"{name}_rows"]
     counts = f"{round((share or 0) * rows)} of {rows}"
     return f"{counts}, too early to tell" if rows < FEW_ROWS else f"{counts}, {share:.0%}"
-
-
-def _tag(name: str, text: object) -> str:
-    return f'<{name} dir="auto">{html.escape(str(text))}</{name}>'

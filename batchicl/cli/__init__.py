@@ -9,7 +9,7 @@ from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from batchicl.cli import answer, clear_cache, distill, evaluate, fit, label, serve, shots, suggest
+from batchicl.cli import answer, clear_cache, distill, evaluate, fit, label, serve, shots, suggest, summarise
 from batchicl.cli.flags import Command
 
 COMMANDS = {
@@ -18,6 +18,7 @@ COMMANDS = {
     "fit": fit.FIT,
     "quality": fit.QUALITY,
     "predict": answer.PREDICT,
+    "summarise": summarise.SUMMARISE,
     "distill": distill.DISTILL,
     "generate": answer.GENERATE,
     "extract": answer.EXTRACT,

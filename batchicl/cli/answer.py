@@ -77,6 +77,7 @@ def run_job(flags: Namespace, method: str) -> None:
     from batchicl.cli.jobs import PAGE_ROWS, STUDENT_PAGE_ROWS, Job, join_processes
     from batchicl.data.writing import check_fits_sheet
     from batchicl.prediction.output import OutputColumns
+    from batchicl.prediction.topics import RunningSample
     from batchicl.utils.disk_cache import DiskCache
 
     options = output_options(flags)
@@ -105,9 +106,8 @@ def run_job(flags: Namespace, method: str) -> None:
             inputs.fit(model)
             if is_shown:
                 inputs.announce(model)
-            return OutputColumns(
-                model if flags.agreement is None else model.cascade(inputs.texts, flags.agreement, student), options
-            )
+            answering = model if flags.agreement is None else model.cascade(inputs.texts, flags.agreement, student)
+            return OutputColumns(answering, options, RunningSample() if method == "predict" else None)
 
         job = Job(table, inputs.columns, path, file_format, identity, flags.restart, is_shown, has_spans)
         is_slow = method == "predict" and flags.agreement is None and not inputs.is_student

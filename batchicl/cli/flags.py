@@ -116,6 +116,7 @@ def add_order_flag(group: Any) -> None:
 def add_labelling_flags(parser: ArgumentParser) -> None:
     parser.add_argument("input", help="the rows to choose from: a file or a data set. It is never changed.")
     parser.add_argument("--output", required=True, metavar="FILE", help="the labels so far, which it adds to")
+    parser.add_argument("--check", action="store_true", help="draw rows at random, for the intervals of summarise")
     kinds = ["classification", "multi_label", "spans"]
     parser.add_argument("--kind", choices=kinds, help="which the file then states (default: as the labels show)")
     parser.add_argument("--text-column", action="append", metavar="NAME", help="repeat it for several fields")

@@ -30,7 +30,7 @@ from batchicl.data.reading import read_labelled, read_table
 from batchicl.data.records import parse_json
 from batchicl.data.spans import has_spans
 from batchicl.data.table import Table
-from batchicl.options import LoadOptions
+from batchicl.options import DEFAULT_MODEL, LoadOptions
 from batchicl.prediction.calibration import HOW_TO_CALIBRATE, CalibrationSet
 from batchicl.prediction.model import Model
 from batchicl.prediction.output import OutputOptions
@@ -73,11 +73,11 @@ class InputFiles:
             raise ValueError("Pass --calibration or --no-promise, not both.")
         if flags.precision is not None and not flags.calibration:
             raise ValueError("--precision needs labelled rows of real traffic, as --calibration FILE.")
-        saved = SavedFolder.find(locate(flags.model, LoadOptions(**load_options(flags))))
+        saved = find_saved(flags)
         if saved and saved.is_student:
             _check_student_flags(flags, takes_student)
         task = _read_task(flags, saved, method)
-        table, found = _read_input(flags, task) if flags.input else (None, [])
+        table, found = read_input(flags, task) if flags.input else (None, [])
         task = _with_traffic(task, flags, saved, table, found)
         calibration = _read_calibration(flags, task, saved) if flags.calibration else None
         inputs = cls(flags, saved, task, table, found, calibration)
@@ -128,8 +128,7 @@ class InputFiles:
     def texts(self) -> Iterator[Fields]:
         """Of the table, as a predictor reads them."""
         assert self.table is not None
-        rows = (texts_of(row, self.columns, self.table) for row in self.table.rows())
-        return (tuple(compose(as_text(text)) for text in row) for row in rows)
+        return stream_texts(self.table, self.columns)
 
     def announce(self, model: Model) -> None:
         print(self.describe(), *filter(None, [model.predictor_.abstention_threshold()]), file=sys.stderr)
@@ -162,6 +161,20 @@ class InputFiles:
     def _describe_columns(self) -> str:
         """So that a wrong guess is seen at once."""
         return f" Reading {[self.table.columns[at] for at in self.columns]}." if self.table else ""
+
+
+def stream_texts(table: Table, found: list[int]) -> Iterator[Fields]:
+    return (tuple(compose(as_text(text)) for text in texts_of(row, found, table)) for row in table.rows())
+
+
+def find_saved(flags: Namespace) -> SavedFolder | None:
+    return SavedFolder.find(locate(flags.model, LoadOptions(**load_options(flags))))
+
+
+def find_saved_task(flags: Namespace) -> Task | None:
+    """That of --model, for labels that are to check it or to add to it."""
+    saved = None if flags.model == DEFAULT_MODEL else find_saved(flags)
+    return saved.task if saved else None
 
 
 def load_lm_model(flags: Namespace, aggregator: str = "auto", **options: Any) -> Any:
@@ -254,7 +267,7 @@ def _without_file(flags: Namespace, spec: TaskSpec, saved: Task | None, wording:
     return task
 
 
-def _read_input(flags: Namespace, task: Task) -> tuple[Table, list[int]]:
+def read_input(flags: Namespace, task: Task | None) -> tuple[Table, list[int]]:
     parts = [_read_texts(name, flags, task) for name in flags.input]
     for table, found in parts:
         for row in table.rows():  # a bad cell shows now, not in the night
@@ -305,10 +318,10 @@ def _read_calibration(flags: Namespace, task: Task, saved: SavedFolder | None) -
     return read_calibration(table, task, choice, precision, saved.trained_rows if saved else ())
 
 
-def _read_texts(name: str, flags: Namespace, task: Task) -> tuple[Table, list[int]]:
+def _read_texts(name: str, flags: Namespace, task: Task | None) -> tuple[Table, list[int]]:
     """A table of unlabelled rows, with its columns that match the examples' text columns."""
-    titles = list(task.spec.columns or task.template.fields)
-    fields = list(task.template.fields)
+    fields = list(task.template.fields) if task is not None else flags.text_column or ["text"]
+    titles = list(task.spec.columns or fields) if task is not None else fields
     named = flags.input_text_column or (None if flags.examples else flags.text_column)
     if named and len(named) != len(titles):
         raise ValueError(f"Give one --input-text-column for each of {titles}.")

@@ -20,8 +20,10 @@ from batchicl.data.labelled import texts_of
 from batchicl.data.table import Row, Table, is_blank
 from batchicl.data.writing import batched, unused_names, write_table
 from batchicl.prediction.output import ERROR, OutputColumns
+from batchicl.prediction.topics import RunningSample
 from batchicl.student.cascade import Cascade
-from batchicl.task.inputs import format_list
+from batchicl.task.inputs import as_several, format_list
+from batchicl.task.spelling import shorten
 from batchicl.task.template import Fields
 from batchicl.utils.disk_cache import DiskCache
 from batchicl.utils.files import hold_lock, put_in_place
@@ -257,10 +259,21 @@ class Job:
         what = "the spans of " if self.verbatim else ""
         print(f"Wrote {what}{self.table.count:,} rows to {self.path or 'standard output'}.", file=sys.stderr)
         _remark(journal, self.table.unit)
+        if output.sample:
+            _report_counts(journal, output.sample)
         if isinstance(cascade := output.predictor, Cascade):
             at = [column.name for column in output.columns].index("answered_by")
             counts = Counter(values[at] for page in journal.read() for values, _, _ in page["answers"])
             print(cascade.describe_saving(counts["lm"], counts["student"]), file=sys.stderr)
+
+
+def _report_counts(journal: Journal, sample: RunningSample) -> None:
+    answers = (values[0] for page in journal.read() for values, _, _ in page["answers"] if values[0] is not None)
+    counts = Counter(label for answer in answers for label in as_several(answer))
+    listed = format_list([f"{shorten(str(label))} {count:,}" for label, count in counts.most_common()])
+    print(f"Answers: {listed or 'none'}. For shares with intervals, see batchicl summarise.", file=sys.stderr)
+    if remark := sample.describe_unfamiliar():
+        print(f"{remark} batchicl summarise shows them.", file=sys.stderr)
 
 
 def _remark(journal: Journal, unit: str) -> None:

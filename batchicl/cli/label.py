@@ -26,7 +26,7 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(flags: Namespace) -> None:
     require("serve")
 
-    from batchicl.cli.inputs import load_lm_model
+    from batchicl.cli.inputs import find_saved_task, load_lm_model
     from batchicl.cli.labelling.app import application
     from batchicl.cli.labelling.labels_file import LabelsFile, lock_labels
     from batchicl.cli.labelling.learning import BackgroundLearner
@@ -38,9 +38,11 @@ def run(flags: Namespace) -> None:
     with ExitStack() as stack:
         stack.enter_context(lock_labels(flags.output))
         listener, url = stack.enter_context(listening("127.0.0.1", flags.port))
-        session = Session(LabelsFile.open(flags, verbatim=True), flags.classes)
-        learner = BackgroundLearner(session, partial(load_lm_model, flags, progress=False), flags.instruction)
-        learner.start()
+        known = find_saved_task(flags) if flags.check else None
+        classes = [*(() if known is None else map(str, known.classes)), *flags.classes]
+        session = Session(LabelsFile.open(flags, verbatim=True, known=known), classes)
+        if not flags.check:
+            BackgroundLearner(session, partial(load_lm_model, flags, progress=False), flags.instruction).start()
         token = secrets.token_urlsafe(16)
         url = f"{url}/{token}/"
         print(f"Labelling on {url} into {flags.output}. Ctrl-C ends it.", file=sys.stderr, flush=True)
@@ -48,23 +50,23 @@ def run(flags: Namespace) -> None:
             webbrowser.open(url)
         with suppress(KeyboardInterrupt):
             serve(application(session, token), listener)
-    command = shlex.join(["--examples", flags.output, *_same(flags), "--save", "router"])
-    print(f"\nNext: batchicl fit {command}", file=sys.stderr, flush=True)
+    print(f"\nNext: {next_command(flags)}", file=sys.stderr, flush=True)
     os._exit(0)  # all is on disk, and torch may abort if the interpreter ends under its thread
 
 
-def _same(flags: Namespace) -> list[str]:
-    """The flags that give the model which was learning here."""
-    return [
-        *(["--instruction", flags.instruction] if flags.instruction else []),
-        *(["--model", flags.model] if flags.model != DEFAULT_MODEL else []),
-    ]
+def next_command(flags: Namespace) -> str:
+    """With the flags that give the same model."""
+    model = ["--model", flags.model] if flags.model != DEFAULT_MODEL else []
+    if flags.check:
+        return shlex.join(["batchicl", "summarise", flags.input, *model, "--checked", flags.output])
+    instruction = ["--instruction", flags.instruction] if flags.instruction else []
+    return shlex.join(["batchicl", "fit", "--examples", flags.output, *instruction, *model, "--save", "router"])
 
 
 LABEL_COMMAND = Command(
     "Label a file's texts on a local page, while a model learns from them and chooses the next.",
     "tickets.csv --output labels.jsonl --classes billing login",
-    "input output classes kind text_column instruction model",
+    "input output classes check kind text_column instruction model",
     add_flags,
     run,
 )

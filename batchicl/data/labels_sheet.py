@@ -12,9 +12,11 @@ from batchicl.task.inputs import format_list
 from batchicl.task.spelling import compose, flag_of, plain, shorten
 from batchicl.utils.hashing import ROW_DIGITS, text_digest
 
-OWN_COLUMNS = "row", "label", "random", "status", "kind", "checksum", "column", "file"
-ROW, LABEL, RANDOM, STATUS, KIND, CHECKSUM, COLUMN, FILE = OWN_COLUMNS
+OWN_COLUMNS = "row", "label", "random", "status", "kind", "checksum", "column", "file", "drawn"
+ROW, LABEL, RANDOM, STATUS, KIND, CHECKSUM, COLUMN, FILE, DRAWN = OWN_COLUMNS
 SKIPPED, NONE_FITS = "skipped", "none fits"
+CHECK = "check"
+"""How a row was drawn: from all rows alike, to correct a summary."""
 LABEL_KINDS = ("classification", "multi_label", "spans")
 
 

@@ -13,6 +13,7 @@ from batchicl.task.kinds import LABELLING
 from batchicl.task.spec import Kind
 from batchicl.task.task import Task
 from batchicl.utils import drawing
+from batchicl.utils.hashing import row_digest
 
 Texts = Iterable[str | Mapping[str, Any] | Sequence[str]]
 
@@ -32,6 +33,16 @@ class Model:
 
             raise NotFittedError("This model has no examples yet. Call fit(texts, labels) first.")
         return self._predictor
+
+    @property
+    def is_fitted(self) -> bool:
+        """Whether it has learned a task."""
+        return self._predictor is not None
+
+    def known_rows(self) -> frozenset[str]:
+        """Digests of the texts that it has learned from or picked, and which so cannot judge it."""
+        fit = self.predictor_
+        return fit.trained_rows | self._picked | {*map(row_digest, [*fit.task.texts, *fit.task.off_topic])}
 
     @property
     def classes_(self) -> np.ndarray:

@@ -11,6 +11,7 @@ from cachetools import LRUCache
 from batchicl.prediction.model import Model
 from batchicl.prediction.predictions import ENTROPIES, Predictions
 from batchicl.prediction.predictor import check_new_tokens
+from batchicl.prediction.topics import RunningSample
 from batchicl.task.structured import fields_of
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
@@ -78,7 +79,8 @@ class Answer(NamedTuple):
 class OutputColumns:
     """Asks any model for what the options need."""
 
-    def __init__(self, model: Model, options: OutputOptions) -> None:
+    def __init__(self, model: Model, options: OutputOptions, sample: RunningSample | None = None) -> None:
+        self.sample = sample
         predictor = model.predictor_
         self.predictor = predictor
         self.options = options
@@ -99,16 +101,18 @@ class OutputColumns:
         keys = list(map(digest_of, texts))
         known = {key: self._kept[key] for key in keys if key in self._kept}
         new = {key: text for key, text in zip(keys, texts, strict=True) if key not in known}
-        for key, answer in zip(new, self._answers(list(new.values())), strict=True):
+        for key, answer in zip(new, self._answers(list(new), list(new.values())), strict=True):
             known[key] = answer
             if not answer.error and _cells(answer) < KEPT_CELLS:  # memory may be free next time
                 self._kept[key] = answer
         return [known[key] for key in keys]
 
-    def _answers(self, texts: Sequence[Fields]) -> list[Answer]:
+    def _answers(self, keys: Sequence[str], texts: Sequence[Fields]) -> list[Answer]:
         asked = [row for row, text in enumerate(texts) if any(text)]
         with no_bars():  # a job has a bar of its own
             predictions = self.predict([texts[row] for row in asked])
+        if self.sample:
+            self.sample.add([keys[row] for row in asked], [texts[row] for row in asked], predictions)
         answers = [blank := Answer([None] * len(self.columns), "empty")] * len(texts)
         by_row = zip(*(column.values for column in self._columns_of(predictions)), strict=True)
         for at, (row, values) in enumerate(zip(asked, by_row, strict=True)):
@@ -124,7 +128,12 @@ class OutputColumns:
         options = self.options
         if not self.predictor.task.kind.has_classes:
             return self.predictor.predict(texts, max_new_tokens=options.max_new_tokens)
-        table = self.predictor.predict(texts, scope=True, neighbours=int(options.explain), abstain=self._abstains)
+        wanted: dict[str, Any] = {
+            "neighbours": int(options.explain),
+            "abstain": self._abstains,
+            "points": bool(self.sample),
+        }
+        table = self.predictor.predict(texts, scope=True, **wanted)
         table = table.abstaining(table.confidence.round(DECIMALS) < options.min_confidence)
         if self._bootstrap is None:
             return table

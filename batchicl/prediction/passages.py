@@ -46,11 +46,11 @@ class Selection(NamedTuple):
         pairs = zip(self._by_text(scores.logits), self._by_text(self._merits(scores.logits)), strict=True)
         # Each of several labels may stand in another passage.
         logits = [part.max(0) if multilabel else (part * softmax(merits, 0)).sum(0) for part, merits in pairs]
-        scope, similarity = (
+        details = (
             None if values is None else np.stack([part.max(0) for part in self._by_text(values)])
             for values in scores[1:]
         )
-        return Scores(np.stack(logits), scope, similarity)
+        return Scores(np.stack(logits), *details)
 
     def best(self, score: Scorer) -> list[Fields]:
         if len(self.counts) == len(self.parts):
@@ -93,11 +93,9 @@ class PassageSelector:
 
     def scores(self, texts: Sequence[Fields], score: Scorer, multilabel: bool) -> Scores:
         groups = self._selecting(texts, lambda selection: selection.combined(score(selection.parts), multilabel))
-        logits, scope, similarity = (
-            None if parts[0] is None else np.concatenate(parts) for parts in zip(*groups, strict=True)
-        )
+        logits, *details = (None if parts[0] is None else np.concatenate(parts) for parts in zip(*groups, strict=True))
         assert logits is not None
-        return Scores(logits, scope, similarity)
+        return Scores(logits, *details)
 
     def best(self, texts: Sequence[Fields], score: Scorer) -> list[Fields]:
         """Of each text, the part that counts most."""

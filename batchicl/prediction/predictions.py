@@ -21,6 +21,8 @@ class Scores(NamedTuple):
     """[texts] The probability that any class fits."""
     similarity: np.ndarray | None = None
     """[texts, examples]"""
+    points: np.ndarray | None = None
+    """[texts, width] Where texts on one topic lie close together."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Predictions:
     neighbours: np.ndarray | None = None
     """[texts, count] The most similar examples, in the caller's numbering."""
     similarity: np.ndarray | None = None  # [texts, count]
+    points: np.ndarray | None = None
+    """[texts, width] See `Scores`."""
     entropies: np.ndarray | None = None
     """[texts, 3] Those of `ENTROPIES`: see `analysis.uncertainty`."""
     generated: np.ndarray | None = None
@@ -59,9 +63,11 @@ class Predictions:
 
     def scattered(self, parts: Iterable[tuple[Sequence[int], "Predictions"]], count: int) -> "Predictions":
         """A table of `count` rows with these columns, and each part in its rows. Others have NaN, None, 0 or False."""
+        parts = list(parts)
         columns = {}
         for name in (column.name for column in fields(self)):
-            if isinstance(values := getattr(self, name), np.ndarray):
+            # Only a table with rows knows the width of its points.
+            if isinstance(values := getattr(parts[0][1] if parts and name == "points" else self, name), np.ndarray):
                 blank = {"f": np.nan, "O": None}.get(values.dtype.kind, 0)
                 columns[name] = np.full((count, *values.shape[1:]), blank, values.dtype)
         errors: dict[int, str] = {}

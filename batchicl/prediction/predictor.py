@@ -33,6 +33,7 @@ class Request(NamedTuple):
     scope: bool = False
     neighbours: int = 0
     max_new_tokens: int | None = None
+    points: bool = False
 
 
 class Predictor(ABC):
@@ -92,11 +93,13 @@ class Predictor(ABC):
         neighbours: int = 0,
         abstain: bool = False,
         max_new_tokens: int | None = None,
+        points: bool = False,
     ) -> Predictions:
-        """With `scope`, confidence counts it; `neighbours` and `abstain` imply that."""
+        """With `scope`, confidence counts it; `neighbours`, `abstain` and `points` imply that."""
         check_new_tokens(max_new_tokens)
         texts = self.task.read_texts(texts)
-        request = Request(scope or abstain or neighbours > 0, min(neighbours, len(self.task)), max_new_tokens)
+        scope = scope or abstain or points or neighbours > 0
+        request = Request(scope, min(neighbours, len(self.task)), max_new_tokens, points)
         threshold = self._required_threshold() if abstain else None
         warn_of_empty(texts)
         place_of: dict[Fields, int] = {}
@@ -235,6 +238,7 @@ class Predictor(ABC):
             table = Predictions(softmax(logits, 1))
             scope = np.ones(len(logits)) if scores.scope is None else scores.scope
         table = replace(table, scope=scope.astype(np.float64)) if request.scope else table
+        table = replace(table, points=scores.points) if request.points else table
         if not request.neighbours:
             return table
         if scores.similarity is None:

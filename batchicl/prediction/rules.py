@@ -63,4 +63,4 @@ class ExactMatches:
                 logits[row] = (logit if multilabel else np.log)(mixed.clip(1e-30, 1 - 1e-6))
                 if scope is not None:
                     scope[row] = 1
-        return Scores(logits, scope, scores.similarity)
+        return scores._replace(logits=logits, scope=scope)

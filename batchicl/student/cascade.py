@@ -72,6 +72,7 @@ class Cascade(Predictor):
 
     def of_distinct(self, texts: Sequence[Fields], request: Request) -> Predictions:
         model = self.teacher.predictor
+        request = request._replace(points=False)  # the two models' are not alike
         if self.student is None:
             return replace(model.of_distinct(texts, request), answered_by=np.full(len(texts), "lm"))
         guesses = self.student.of_distinct(texts, request)

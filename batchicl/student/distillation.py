@@ -84,9 +84,9 @@ def distill(
     held_out = pool[:held]
     rest = pool[held:]
     size = max(round(ROUND * answers), 100)
-    start = (
-        teacher.predictor.base_engine.encoder_to_tune(pool) if fine_tune and answers > ENCODER_ANSWERS else None
-    )  # before long work
+    engine = teacher.predictor.base_engine
+    is_tunable = fine_tune and answers > ENCODER_ANSWERS and engine.default_encoder
+    start = engine.encoder_for(pool) if is_tunable else None  # before long work
     fit = _Fitting(teacher, pool)
     truth = teacher(held_out)
     taught = list[Fields]()

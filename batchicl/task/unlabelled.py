@@ -9,6 +9,7 @@ from itertools import accumulate, islice
 import numpy as np
 
 from batchicl.task.template import Fields
+from batchicl.utils.hashing import text_digest
 
 MAX_UNLABELLED = 2_000
 # Of the rows to label, every fourth can be drawn only at random, so that picking among the others leaves those fair.
@@ -73,3 +74,9 @@ def first_new(texts: Iterable[Fields], examples: Iterable[Fields], count: int) -
     new = list(islice((text for text in texts if text not in taken), count))
     totals = accumulate(sum(map(len, text)) for text in new)
     return new[: max(MIN_READ, sum(total <= FEW_TEXTS_CHARACTERS for total in totals))]
+
+
+def shuffle_rows(texts: Sequence[Fields]) -> list[int]:
+    """The first row of each distinct text, in an order that depends on content alone."""
+    first = {text_digest(texts[row]): row for row in reversed(range(len(texts))) if any(map(str.strip, texts[row]))}
+    return [first[digest] for digest in sorted(first)]

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 from scipy.sparse import csr_matrix
 
-_TOKEN = re.compile(r"\w+|[^\w\s]")  # an emoji or a punctuation mark is a word
+TOKEN = re.compile(r"\w+|[^\w\s]")  # an emoji or a punctuation mark is a word
 # Of a longer text, the rest adds little but time.
 MAX_CHARACTERS = 20_000
 
@@ -21,7 +21,7 @@ def characters(text: str) -> list[str]:
 
 def words(text: str) -> list[str]:
     """Words and pairs of them. The first also counts as the start, and so do the first two."""
-    tokens = _TOKEN.findall(text)
+    tokens = TOKEN.findall(text)
     return [*tokens, *map(" ".join, pairwise(tokens)), *("^ " + " ".join(tokens[:size]) for size in (1, 2))]
 
 

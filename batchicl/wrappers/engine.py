@@ -163,9 +163,9 @@ class Engine:
         with torch.no_grad(), backbone.borrowed():  # called, since its weights may be offloaded or adapted
             return tokenizer, layer(tokens).float().cpu().numpy()
 
-    def encoder_to_tune(self, texts: Sequence[Fields]) -> SentenceEncoder | None:
-        """The default one, if it can read these texts."""
-        encoder = self.with_default_encoder.encoder if self.default_encoder else None
+    def encoder_for(self, texts: Sequence[Fields]) -> SentenceEncoder | None:
+        """Its own or the default one, if that can read these texts."""
+        encoder = self.with_default_encoder.encoder
         return encoder if encoder and encoder.can_read(texts) else None
 
     def induction_scores(self, seed: int) -> Tensor:

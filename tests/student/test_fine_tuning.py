@@ -33,12 +33,12 @@ def test_the_exported_graph_gives_what_torch_gives_for_pairs_of_any_length(teach
     monkeypatch.setattr(fine_tuning, "_export", lambda model: models.append(model) or export(model))
     texts = [*zip(NEW, reversed(NEW), strict=True), ("", ""), ("a " * 900, "b")]
     wanted = np.eye(3)[np.arange(len(texts)) % 3]
-    encoder = fine_tuning.fine_tuned(*teacher.engine.encoder_to_tune([]).parts(), texts, wanted, multilabel, False)
+    encoder = fine_tuning.fine_tuned(*teacher.engine.encoder_for([]).parts(), texts, wanted, multilabel, False)
     with torch.no_grad():
         rows = encode(texts, encoder.tokenizer)
         slow = torch.cat([models[0](torch.tensor([row.ids]), torch.tensor([row.type_ids])) for row in rows])
     assert_allclose(softmax(encoder(texts), 1), slow.softmax(1), atol=0.06)
-    start = teacher.engine.encoder_to_tune([]).parts()[0]
+    start = teacher.engine.encoder_for([]).parts()[0]
     assert torch.equal(models[0].body.get_input_embeddings().weight, start.get_input_embeddings().weight)
     assert encode([("a [SEP] b",)], copy.deepcopy(encoder).tokenizer)[0].tokens.count("[SEP]") == 1
     assert (encoder(texts).argmax(1) == wanted.argmax(1)).mean() > 0.7

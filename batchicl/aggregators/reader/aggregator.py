@@ -176,7 +176,8 @@ class ReaderAggregator(Aggregator):
             scope = 1 - (-logits).sigmoid().prod(1)
         else:
             scope = (self.config.scope_scale * state.ood(features, scores) + self.config.scope_bias).sigmoid()
-        return Assessment(logits, scope, probes.points(probes.shifted(features)) @ state.points.T)
+        points = probes.points(probes.shifted(features))
+        return Assessment(logits, scope, points @ state.points.T, points)
 
     def features(self, lm: LM, state: ReaderState, queries: Sequence[Query]) -> Features:
         return state.featuriser.of_queries(lm, queries)

@@ -45,7 +45,7 @@ def application(session: Session, token: str) -> FastAPI:
 
     @app.post("/{token}/{action}")
     async def act(
-        action: Literal["answer", "open", "add", "rename", "undo", "redo"], given: dict[str, Any]
+        action: Literal["answer", "name_topic", "open", "add", "rename", "undo", "redo"], given: dict[str, Any]
     ) -> Response:
         with session.lock:
             session.refresh()

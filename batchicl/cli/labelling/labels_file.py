@@ -10,13 +10,18 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from batchicl.cli.labelling.classes import Classes
 from batchicl.data import columns
-from batchicl.data.examples import ColumnChoice, read_examples, read_rows
+from batchicl.data.checks import draw_order, key_of
+from batchicl.data.examples import ColumnChoice, read_corrections, read_examples, read_rows
 from batchicl.data.labelled import texts_of
 from batchicl.data.labels_sheet import (
+    CHECK,
     CHECKSUM,
     COLUMN,
+    DRAWN,
     FILE,
     KIND,
     LABEL,
@@ -42,6 +47,7 @@ from batchicl.utils.records import read_json, validate
 
 # More than a model takes as examples, with room to choose among.
 MAX_ROWS = 16_000
+MAX_CHECKS = 5_000
 
 Record = dict[str, Any]
 
@@ -62,6 +68,8 @@ class LabelsFile:
     """A sample of the input by its texts' digests, in an order that depends on content alone."""
     mode: int
     """The most permissions that it may have, since it holds the input's texts."""
+    draws: list[str] | None = None
+    """For a file of checks: the digests of the rows in the order of drawing, in which a text's copies come again."""
     kind: str | None = None
     classes: Classes = field(default_factory=Classes)
     records: list[Record] = field(default_factory=list)
@@ -71,13 +79,16 @@ class LabelsFile:
     """As it was last read or written."""
 
     @classmethod
-    def open(cls, flags: Namespace, verbatim: bool = False) -> "LabelsFile":
+    def open(cls, flags: Namespace, verbatim: bool = False, known: Task | None = None) -> "LabelsFile":
+        """`known` is the task of a saved model that the labels are for."""
         path = Path(flags.output)
         source = split_source(flags.input)[0]
         is_local = os.path.exists(source)
         if path.exists() and is_local and path.samefile(source):
             raise ValueError(f"The output {path} would overwrite the input. Choose another name.")
-        named = flags.text_column or _remembered_columns(path)
+        named = (
+            flags.text_column or _remembered_columns(path) or list(() if known is None else known.spec.columns or ())
+        )
         table = read_table(flags.input, named or columns.TEXT_NAMES[:1], flags.encoding)
         named = flags.text_column or (named if columns.has_columns(table, named) else None)
         found = columns.text_columns(table, named)
@@ -87,13 +98,22 @@ class LabelsFile:
         if titles != fields:
             origin[COLUMN] = "\t".join(titles)
         mode = os.stat(source).st_mode & 0o666 | 0o600 if is_local else 0o666
-        file = cls(path, fields, _sample_rows(table, found, verbatim, origin), mode)
+        drawn = _draw_checks(table, found) if flags.check else None
+        size = table.count if getattr(flags, "like", None) else MAX_ROWS
+        file = cls(path, fields, _sample_rows(table, found, verbatim, origin, size, drawn), mode, drawn)
         file.reload()
+        if any((record.get(DRAWN) == CHECK) != bool(flags.check) for record in file.records):
+            remedy = "Choose another --output" if flags.check else "Add --check, or choose another --output"
+            raise ValueError(f"Checks are kept apart from other labels, and {path} has the other sort. {remedy}.")
         if file.classes_path.exists():
             file.classes = validate(Classes, read_json(file.classes_path), file.classes_path)
         if flags.kind and file.kind not in (None, flags.kind) and any(record[LABEL] for record in file.records):
             raise ValueError(f"{path} has labels for {file.kind}. Leave out --kind, or choose another --output.")
-        file.kind = flags.kind or file.kind or file.classes.kind
+        file.kind = flags.kind or file.kind or file.classes.kind or (known.kind.name if known is not None else None)
+        if known is not None and (file.kind, len(fields)) != (known.kind.name, len(known.template.fields)):
+            raise ValueError(f"{flags.model} is for {known.kind} of {list(known.template.fields)}, and {path} is not.")
+        if flags.check and file.kind == "spans":
+            raise ValueError("--check is for one label or several, and not for spans.")
         return file
 
     @property
@@ -129,18 +149,24 @@ class LabelsFile:
     def new_record(self, key: str, is_random: bool) -> Record:
         text, naming = self.rows[key]
         fields = dict(zip(self.fields, text, strict=True))
-        return {ROW: None, **fields, LABEL: None, RANDOM: is_random, **naming, CHECKSUM: checksum_of(text)}
+        record = {ROW: None, **fields, LABEL: None, RANDOM: is_random, **naming, CHECKSUM: checksum_of(text)}
+        return record | {RANDOM: True, DRAWN: CHECK} if self.draws else record
 
-    def read_task(self, instruction: str | None = None, separator: str | None = None) -> Task | None:
-        """None until there are two classes, or one of spans."""
-        if not self.records:
-            return None
+    def read_task(
+        self, instruction: str | None = None, separator: str | None = None, known: Task | None = None
+    ) -> Task | None:
+        """With the examples of a `known` task. Without one, None until there are two classes, or one of spans."""
+        if all(is_blank(record[LABEL]) for record in self.records):
+            return known
         table = read_labelled(self.path, [ROW, LABEL])
         spec = TaskSpec("spans" if self.kind == "spans" else None, instruction)
         choice = ColumnChoice(self.fields, LABEL, separator)
         labels = read_rows(table, spec, choice)[0].labels
         kind = KINDS[self.kind or "classification"]
-        if len({name for label in labels for name in kind.names_in(label)}) < 2 - kind.has_spans:
+        names = {name for label in labels for name in kind.names_in(label)}
+        if known is not None:
+            return read_corrections(table, known, choice, names)
+        if len(names) < 2 - kind.has_spans:
             return None
         return read_examples(table, spec, choice)
 
@@ -170,17 +196,26 @@ def _digest(text: Fields) -> str:
     return text_digest(map(compose, text))
 
 
-def _sample_rows(table: Table, found: list[int], verbatim: bool, origin: Record) -> dict[str, InputRow]:
-    """The first row of each distinct text."""
+def _draw_checks(table: Table, found: list[int]) -> list[str]:
+    keys = np.fromiter((key_of(tuple(texts_of(row, found, table))) for row in table.rows()), np.uint64)
+    place_of = {row: place for place, row in enumerate(draw_order(keys)[:MAX_CHECKS].tolist())}
+    rows = sorted((place_of[at], row) for at, row in enumerate(table.rows()) if at in place_of)
+    return [_digest(tuple(texts_of(row, found, table))) for _, row in rows]
+
+
+def _sample_rows(
+    table: Table, found: list[int], verbatim: bool, origin: Record, size: int, drawn: list[str] | None
+) -> dict[str, InputRow]:
+    """The first row of each distinct text, or of each that was `drawn`."""
     ids = [at for at in columns.naming_columns(table) if at not in found]
     titles = unused_names([table.columns[at] for at in ids], (*OWN_COLUMNS, "text"))
     kept: dict[str, InputRow] = {}
-    for part in batched(table.rows(), MAX_ROWS):
+    for part in batched(table.rows(), max(size, 1)):
         for row in part:
             if any(map(str.strip, text := tuple(texts_of(row, found, table, verbatim)))):
                 naming = {ROW: row.number, **dict(zip(titles, texts_of(row, ids, table), strict=True)), **origin}
                 kept.setdefault(text_digest(map(compose, text)), InputRow(text, naming))
-        kept = dict(sorted(kept.items())[:MAX_ROWS])
+        kept = {key: kept[key] for key in drawn or sorted(kept)[:size] if key in kept}
     if not kept:
         raise ValueError(f"{table.name} has no texts.")
     return kept

@@ -3,6 +3,7 @@
 import threading
 import traceback
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -10,14 +11,17 @@ from typing import Any
 import numpy as np
 
 from batchicl.cli.labelling.session import Session
+from batchicl.prediction import topics
 from batchicl.prediction.predictions import Predictions
 from batchicl.task.spans import moved_spans
 from batchicl.task.task import Task
+from batchicl.task.template import Fields
+from batchicl.task.unlabelled import RANDOM_ONE_IN
 from batchicl.utils.hashing import text_digest
 
 ROWS_AHEAD, UNLABELLED_ROWS = 16, 48
 # The sample to choose from grows by this much each round, so that the first guesses need not wait for all of it.
-SAMPLE_STEP = 200
+SAMPLE_STEP, TOPIC_ROWS = 200, 400
 _SHOWN_OF_QUALITY = ("measure", "accuracy", "interval", "rows", "is_too_early", "advice")
 
 
@@ -55,9 +59,13 @@ class BackgroundLearner(threading.Thread):
         keys = list(file.rows)
         texts = [row.text for row in file.rows.values()]
         session.status = "Choosing rows" if self._sample_rows else "Reading a sample of the file. You can go on."
+        is_first = not self._sample_rows and task is None
         self._sample_rows = min(self._sample_rows + SAMPLE_STEP, selection.SAMPLE_ROWS)
         picks = model.choose_rows(texts, ROWS_AHEAD, task, list(map(file.text_of, records)), self._sample_rows)
         ahead = session.take_picks({keys[at]: is_random for at, is_random in picks})
+        if is_first and session.kind.single_label:
+            session.status = "Looking for topics. You can go on."
+            session.topics = _find_topics(model, keys[:TOPIC_ROWS], texts[:TOPIC_ROWS])
         if task is None:
             session.status = "The model starts to learn once there are two classes."
             session.quality = {}
@@ -73,6 +81,18 @@ class BackgroundLearner(threading.Thread):
         session.quality = {name: getattr(found, name) for name in _SHOWN_OF_QUALITY} if found.rows else {}
         session.doubts = {text_digest(task.texts[suspect.example]): suspect.reason for suspect in found.suspects}
         session.status = f"Learned from {len(task)} labels"
+
+
+def _find_topics(model: Any, keys: list[str], texts: list[Fields]) -> list[tuple[list[str], float, list[str]]]:
+    """See `Session.topics`. The rows that are kept for drawing at random are never among the typical ones."""
+    if len(texts) < topics.MIN_ROWS:
+        return []
+    found = topics.cluster(texts, model.embed_sample(texts))
+    return [
+        (found.find_words(topic), size / len(texts), typical[: topics.TYPICAL_TEXTS])
+        for topic, size in Counter(found.members.tolist()).most_common()
+        if (typical := [keys[at] for at in found.rank_typical(topic) if at % RANDOM_ONE_IN])
+    ]
 
 
 def _guesses(table: Predictions, task: Task) -> list[list[dict[str, Any]]]:

@@ -2,11 +2,13 @@
 
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any, NamedTuple
 
+from batchicl.analysis.shares import proportion
 from batchicl.cli.labelling.classes import Classes
 from batchicl.cli.labelling.labels_file import LabelsFile, Record
 from batchicl.data.labels_sheet import KIND, LABEL, NONE_FITS, RANDOM, SKIPPED, STATUS, name_row
@@ -24,7 +26,7 @@ class Change(NamedTuple):
     """One action. It is kept by row, so that undoing it leaves other changes to the file alone."""
 
     description: str
-    rows: dict[str, tuple[Record | None, Record | None]]
+    rows: Mapping[str, tuple[Record | None, Record | None]]
     """By the text's digest: its record before and after."""
     classes: tuple[Classes, Classes] | None = None
     renamed: tuple[str, str] | None = None
@@ -51,7 +53,9 @@ class Session:
         """For some of those: the likely labels or spans, each with its `score`."""
         self.doubts: dict[str, str] = {}
         """For the answers that the others contradict: why."""
-        self.status = "Loading the model. You can start already."
+        self.topics: list[tuple[list[str], float, list[str]]] = []
+        """Each one's words, its share of the file, and the digests of its typical texts."""
+        self.status = "" if file.draws else "Loading the model. You can start already."
         self.quality: dict[str, Any] = {}
         self.notice = ""
         self._done: list[Change] = []
@@ -89,6 +93,8 @@ class Session:
                 "problem": problem,
                 "notice": self.notice,
                 "quality": self.quality,
+                "shares": self._estimate_shares() if self.file.draws else None,
+                "topics": self._describe_topics(),
                 "doubts": self.doubts,
                 "can_undo": bool(self._done or answers),
                 "can_redo": bool(self._undone),
@@ -129,6 +135,14 @@ class Session:
         change = Change(f"{name_row(record)}: {self._say(record)}{was}", {key: (self._records.get(key), record)})
         return self._do(change)
 
+    def name_topic(self, keys: list[str], name: str) -> str:
+        """Labels those of a topic's typical texts that the user has seen and left ticked."""
+        if not self.kind.single_label or not (keys := [key for key in keys if key not in self._answers]):
+            raise ValueError("No text without an answer is ticked.")
+        answer = {LABEL: self._check(name, ""), STATUS: None}
+        rows = {key: (self._records.get(key), self._record_of(key) | answer) for key in keys}
+        return self._do(Change(f"{len(keys)} texts of a topic as {answer[LABEL]}", rows))
+
     def open(self, key: str) -> str:
         self._show(key, self._record_of(key))
         return f"Opened {name_row(self._record_of(key))}."
@@ -140,7 +154,7 @@ class Session:
 
     def rename(self, old: str, new: str) -> str:
         classes, new = self.classes.rename(old, new)
-        rows: dict[str, tuple[Record | None, Record | None]] = {
+        rows = {
             key: (record, record | {LABEL: self._rename_in(record, old, new)})
             for key, record in self._answers.items()
             if old in self._names(record[LABEL])
@@ -177,7 +191,7 @@ class Session:
         self._apply(change)
         target.append(source.pop())
         if not change.renamed and verb == "undo":
-            ((key, (undone, _)),) = change.rows.items()
+            key, (undone, _) = next(iter(change.rows.items()))
             assert undone is not None
             self.queue = {key: bool(undone[RANDOM])} | self.queue
             self._show(key, undone)
@@ -232,8 +246,9 @@ class Session:
         self.queue = {key: mark for key, mark in self.queue.items() if key in self._records or key in self.file.rows}
         if not self.queue:
             keys = list(self.file.rows)
+            order = keys if self.file.draws else [*keys[::RANDOM_ONE_IN], *keys]
             with suppress(StopIteration):
-                self.queue[next(key for key in [*keys[::RANDOM_ONE_IN], *keys] if key not in self._answers)] = True
+                self.queue[next(key for key in order if key not in self._answers)] = True
         self._turn += 1
         self._shown = next(((key, self._record_of(key)) for key in self.queue), None)
 
@@ -270,6 +285,21 @@ class Session:
             "saved": self._say(self._answers[key]) if key in self._answers else None,
             "guess": [guess for guess in self.guesses.get(key, ()) if guess[LABEL] in self.classes.names],
         }
+
+    def _describe_topics(self) -> list[dict[str, Any]]:
+        """Those that have no class yet."""
+        return [
+            {"words": words, "share": share, "texts": {key: " / ".join(self.file.rows[key].text) for key in unseen}}
+            for words, share, keys in self.topics
+            if 2 * len(unseen := [key for key in keys if key not in self._answers]) > len(keys)
+        ]
+
+    def _estimate_shares(self) -> dict[str, tuple[float, float, float]]:
+        """From the checks alone, since the model's answers are not to be seen here."""
+        records = [self._answers[key] for key in takewhile(self._answers.__contains__, self.file.draws or ())]
+        labels = [self._names(record[LABEL]) for record in records if self._status_of(record) != SKIPPED]
+        counts = Counter(name for names in labels for name in names)
+        return {name: proportion(counts[name], len(labels)) for name in self.classes.names} if labels else {}
 
     def _marks(self, record: Record) -> list[dict[str, Any]]:
         """Each has a `label`, and a span's has its `start` and `end`."""

@@ -78,7 +78,7 @@ function perform(name, payload) {
 }
 
 document.addEventListener("keydown", (event) => {
-  if (!state.server || event.isComposing || state.renaming !== null) return;
+  if (!state.server || event.isComposing || state.renaming !== null || event.target.closest("#topics")) return;
   const action = keyAction(event);
   if (action) {
     event.preventDefault();
@@ -126,6 +126,11 @@ $("renaming").oncancel = () => dispatch("endRenaming");
 $("renaming").onsubmit = (event) => {
   event.preventDefault();
   dispatch("endRenaming", { from: $("from").value, to: $("to").value });
+};
+$("topics").onsubmit = (event) => {
+  event.preventDefault();
+  const form = new FormData(event.target);
+  dispatch("nameTopic", { keys: form.getAll("keys"), name: form.get("name") });
 };
 setInterval(poll, POLL_MS);
 poll();

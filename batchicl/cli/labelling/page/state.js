@@ -10,7 +10,7 @@ export const initial = {
   shownAt: 0,
   marks: [], // the user's own choice so far: {label}, and for spans {start, end, label}
   selection: null, // {anchor, focus}, each a [start, end]
-  view: "label", // or "review", or "classes" on a narrow screen
+  view: "label", // or "review", "topics", or "classes" on a narrow screen
   isSearching: false,
   query: "",
   answers: [],
@@ -142,6 +142,7 @@ export const actions = {
   filter: (state, { filter }) => ({ filter, cursor: 0 }),
   point: (state, { step }) => ({ cursor: Math.max(0, Math.min(listed(state).length - 1, state.cursor + step)) }),
   open: (state, { key }) => ({ ...SEARCH_ENDED, ...ask("open", { key }), view: "label" }),
+  nameTopic: (state, { keys, name }) => ask("name_topic", { keys, name }),
   startRenaming: ({ server }, { name = server.classes[0]?.name ?? null }) => ({ renaming: name }),
   endRenaming: (state, { from, to }) => ({ renaming: null, ...(to ? ask("rename", { old: from, new: to }) : {}) }),
 };

@@ -42,7 +42,9 @@ export function draw(state) {
   drawText(state);
   drawChoices(state);
   drawReview(state);
+  drawTopics(state);
   drawProgress(server);
+  if (server.shares) drawShares(server);
   drawFocus(state);
 }
 
@@ -141,6 +143,30 @@ function drawProgress({ classes, counts, file, quality, status }) {
     ? `${interval.map(percent).join(" to ")} (90% interval), from the ${rows} rows that were drawn at random. ${advice}`
     : "It appears after a few labels.";
   fill("classes", classes, () => classes.map(({ name, count }) => button("startRenaming", { name }, { title: "Rename or merge" }, element("span", {}, name), element("small", {}, String(count)))));
+}
+
+function drawShares({ shares }) {
+  $("measure").textContent = "Shares, with 90% intervals";
+  $("estimate").hidden = true;
+  $("advice").textContent = "These come from your checks alone. batchicl summarise narrows them with the model's answers.";
+  fill("shares", shares, () =>
+    Object.entries(shares).flatMap(([name, [, low, high]]) => {
+      const interval = element("div", {});
+      Object.assign(interval.style, { left: percent(low), width: percent(high - low) });
+      return [element("span", {}, `${name} `), element("small", {}, `${percent(low)} to ${percent(high)}`), element("div", { class: "gauge" }, interval)];
+    }),
+  );
+}
+
+function drawTopics({ server: { topics }, view }) {
+  $("topics-tab").hidden = !topics.length && view !== "topics";
+  const card = ({ words, share, texts }) =>
+    element("form", {}, element("b", {}, words.join(", ")), element("small", {}, ` about ${percent(share)} of the file`),
+      ...Object.entries(texts).map(([key, text]) => element("label", {}, element("input", { type: "checkbox", name: "keys", value: key, checked: "" }), element("span", {}, text))),
+      element("input", { name: "name", required: "", autocomplete: "off", placeholder: "Name of the class", "aria-label": "Name of the class" }),
+      element("button", {}, "Label the ticked texts"),
+    );
+  fill("topics", topics, () => (topics.length ? topics.map(card) : [element("p", {}, "Every topic has a class. Go on under Label.")]));
 }
 
 function drawFocus({ server, view, isSearching, query, renaming }) {

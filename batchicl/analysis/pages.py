@@ -1,0 +1,22 @@
+"""Reports as single pages that load nothing. Users' text gets into one only through `tag`, or escaped."""
+
+import html
+from collections.abc import Iterable
+
+_STYLE = """
+body { font: 16px/1.45 system-ui, sans-serif; max-width: 52em; margin: 1em auto; padding: 0 1em }
+body { overflow-wrap: anywhere }
+table { width: 100%; border-collapse: collapse }
+td, th { padding: .3em .4em; text-align: start; vertical-align: top; border-bottom: 1px solid #8884 }
+th { overflow-wrap: normal } meter { display: block; width: 100%; max-width: 9em } small { opacity: .7 }
+li { margin-bottom: .6em } q { display: block; opacity: .8 } code { background: #8882; padding: .1em .3em }
+"""
+
+
+def tag(name: str, text: object) -> str:
+    return f'<{name} dir="auto">{html.escape(str(text))}</{name}>'
+
+
+def as_page(title: str, parts: Iterable[str], style: str = "") -> str:
+    head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+    return f'<!doctype html><html lang="en">{head}<title>{title}</title><style>{_STYLE}{style}</style>{"".join(parts)}'
