@@ -21,7 +21,7 @@ def main() -> None:
     parser.add_argument("--format", choices=["csv", "parquet"], default="csv")
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        folder, model, task = Path(name), synthetic.model("tiny"), synthetic.task("trec")
+        folder, model, task = Path(name), synthetic.model("tiny", "float32"), synthetic.task("trec")
         for part in (model.lm, model.tokenizer):
             part.save_pretrained(folder / "model")
         examples = task.draw(2, 0)

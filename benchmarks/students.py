@@ -77,16 +77,18 @@ def main():
     model = AutoBatchICL.from_pretrained(flags.model, progress=False).fit(
         examples.texts, examples.labels, **task.fit_options
     )
-    learner, fit, truth = model, model.predictor_, np.array(test.labels)
+    fit, truth = model.predictor_, np.array(test.labels)
     teacher, file, queries = (
         Teacher(fit),
         fit.task.read_texts(texts),
         fit.task.read_texts(test.texts),
     )
-    student = Student(distillation.distill(teacher, learner, distillation.pool_of(file), flags.answers))
+    student = Student(distillation.distill(teacher, distillation.pool_of(file), flags.answers))
     taught = sorted(teacher.asked)
     record = student.predictor_.record.model_copy(update={"encoder_share": 0.0})
-    linear = Student(StudentPredictor(student.predictor_.model, record, student.predictor_.task, learner.base_model()))
+    linear = Student(
+        StudentPredictor(student.predictor_.model, record, student.predictor_.task, student.predictor_.base_model)
+    )
 
     sample = cascade.drawn(lambda: file, cascade.sample_size(flags.agreement), "")
     threshold = cascade.Cascade(student.predictor_, teacher, sample, flags.agreement).threshold

@@ -52,6 +52,7 @@ def test_the_code_runs_and_prints_real_values(page, clone, monkeypatch):
     monkeypatch.setattr(
         loading, "load", lambda *_, **__: loading.Loaded(tiny_model(num_hidden_layers=24), tiny_tokenizer(), ORIGIN)
     )
+    monkeypatch.setattr("batchicl.train.run.has_improved", lambda *_: True)  # a random LM has nothing to teach
     monkeypatch.delitem(base.REGISTRY, "vote", raising=False)
     lines = printed_by(page)
     assert len(lines) >= PAGES[page].count("print(") > 0

@@ -20,7 +20,7 @@ DRAWS = 4_000
 RULED_OUT, POSSIBLE, GIVEN, SURE, UNFAMILIAR = STRATA = range(5)
 POSSIBLE_FROM, SURE_FROM = 0.05, 0.85
 # The prior, in rows: at the model's own mean probability, and on each side. Chosen for coverage on tuning tasks.
-MODEL_ROWS, EVEN_ROWS = 0.5, 0.08
+MODEL_ROWS, EVEN_ROWS = 0.3, 0.25
 FALSE_DISCOVERIES = 0.1
 
 

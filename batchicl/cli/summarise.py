@@ -123,7 +123,7 @@ def _read_predictions(table: "Table") -> Any:
     answers = pd.DataFrame(cells, columns=names, dtype=object)
     labels = answers["prediction"].dropna()
     if all(isinstance(label, str) and label.startswith(('["', "[]")) for label in labels):
-        answers["prediction"] = labels.map(lambda label: parse_json(label.encode(), table.name))
+        answers["prediction"] = labels.map(lambda label: parse_json(label, Path(table.name)))
     if "confidence" in answers:
         answers["confidence"] = pd.to_numeric(answers["confidence"].astype(str).str.replace(",", "."), "coerce")
     return answers

@@ -123,7 +123,7 @@ class StudentPredictor(Predictor):
         split = np.array([self._is_split(text) for text in texts])
         for rows, by_passage in ((np.flatnonzero(split), True), (np.flatnonzero(~split), False)):
             if part := [texts[row] for row in rows.tolist()]:
-                logits[rows], scope[rows], _ = super().by_passages(part, score) if by_passage else score(part)
+                logits[rows], scope[rows], *_ = super().by_passages(part, score) if by_passage else score(part)
         return Scores(logits, scope)
 
     @cached_property

@@ -1,7 +1,7 @@
 """Topic tasks whose labels are arbitrary tags, so that only the examples can tell what a label means."""
 
 import random
-from itertools import product
+from itertools import permutations
 
 from batchicl.data.tasks import Rows, TaskData
 from batchicl.task.kinds import KINDS
@@ -33,8 +33,9 @@ def synthetic_tasks(count: int, validation: bool) -> list[TaskData]:
         chance = random.Random(name := f"synthetic {'validation' if validation else 'training'} {number}")
         classes = list(zip(chance.sample(topics, CLASSES), chance.sample(tags, CLASSES), strict=True))
         parts = []
-        for words in slice(4), slice(4, None):  # the test rows have other words
-            rows = [(f.format(word), tag) for own, tag in classes for word, f in product(own.split()[words], _FRAMES)]
+        for half in slice(3), slice(3, None):  # the test rows have other words
+            lists = [(words, tag) for topic, tag in classes for words in permutations(topic.split()[half])]
+            rows = [(chance.choice(_FRAMES).format("{}, {} and {}".format(*words)), tag) for words, tag in lists]
             parts.append(Rows([{"text": text} for text, _ in rows], [tag for _, tag in rows]))
-        tasks.append(TaskData(name, KINDS["classification"], None, None, *parts))
+        tasks.append(TaskData(name, KINDS["classification"], None, None, train=parts[0], test=parts[1]))
     return tasks

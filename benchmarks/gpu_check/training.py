@@ -44,7 +44,10 @@ def overrides(config: Path, folder: Path, device: str) -> dict[str, Any]:
     settings = {"trainer.default_root_dir": str(folder / config.stem), "trainer.accelerator": device}
     settings |= {"trainer.max_epochs": 1, "trainer.enable_progress_bar": False, "model.base_model": str(folder / "lm")}
     settings |= {f"data.{name}": episodes for name in data if name.endswith("episodes") and name != "noisy_episodes"}
-    if config.stem == "tagger":
+    settings["keep"] = "last"  # a random LM has little to teach
+    if "synthetic" in data:
+        settings |= {"data.synthetic": 2, "model.options": {"layer": 0}}
+    elif config.stem == "tagger":
         settings |= {"data.file": str(folder / "spans.jsonl"), "data.cache": str(folder / "latents")}
     elif config.stem in ("lora", "finetune"):  # from the rows of one task
         settings |= {"data.train_tasks": [str(folder / "seen")], "data.episodes": episodes}

@@ -126,7 +126,9 @@ def training(bench: Bench) -> None:
     targets = torch.tensor([episode.classes.index(y) for y in task.test.labels[: len(queries)]], device=lm.device)
 
     def forward(texts):
-        return LMPredictor(engine, aggregator, episode).logits([Query(text) for text in episode.read_texts(texts)])
+        return (
+            LMPredictor(engine, aggregator, episode).fit().logits([Query(text) for text in episode.read_texts(texts)])
+        )
 
     @torch.enable_grad()
     def step(texts):

@@ -124,7 +124,7 @@ def test_changes_are_noticed(command, tmp_path, model_folder, labelled_file, mon
         "the wording": ["--instruction", "Sort it."],
         "the model": ["--model", str(tmp_path / "other")],
         "the tokenizer": ["--model", str(tmp_path / "bos")],
-        "the chat template": ["--model", str(tmp_path / "chat")],
+        "the chat template": ["--model", str(tmp_path / "chat"), "--chat"],
         "the aggregator": ["--aggregator", "mean"],
         "the answer options": ["--top-k", "2"],
     }

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pandas as pd
 import pytest
 from page import User, records
@@ -16,6 +17,7 @@ from tfidf import TfidfPredictor
 from tiny import coded
 
 from batchicl.cli.labelling.learning import BackgroundLearner
+from batchicl.data.checks import key_of, match_checks, read_checks
 from batchicl.prediction.model import Model
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -246,3 +248,30 @@ def test_the_command_serves_the_page_and_its_model_learns(browser, model_folder,
             process.terminate()
     assert json.loads((tmp_path / "labels.classes.json").read_text())["kind"] == "classification"
     assert not (tmp_path / "labels.jsonl.lock").exists()
+
+
+def test_a_topic_is_named_after_its_texts_were_seen_and_undone_as_one(start):
+    user = start()
+    keys = list(user.session.file.rows)[1:4]
+    user.session.topics = [(["oslo"], 0.3, keys)]
+    user.click("#topics-tab")
+    assert user.sees("#topics label") == [user.session.file.rows[key].text[0] for key in keys]
+    user.click("#topics label")
+    user.page.locator("#topics [name=name]").press_sequentially("travel 1")
+    user.press("Enter")
+    assert [(row["label"], row["random"]) for row in records(user.folder)] == [("travel 1", False)] * 2
+    user.click("#tabs button")
+    user.click("#undo")
+    assert not user.saved
+
+
+def test_checks_show_no_guess_narrow_the_intervals_and_are_a_sample_for_a_summary(start):
+    user = start(["a", "b"], check=True)
+    widths = []
+    for _ in range(2):
+        user.press(*"1122", "0")
+        widths.append(user.page.locator("#shares .gauge div").first.bounding_box()["width"])
+    assert widths[1] < 0.85 * widths[0] and not user.sees(".guessed")
+    keys = np.array([key_of((text,)) for text in TEXTS], np.uint64)
+    checked = match_checks(keys, read_checks([str(user.folder / "labels.jsonl")]), "in.csv")
+    assert {TEXTS[row]: label or "none fits" for row, label in checked.items()} == user.saved and len(checked) == 10

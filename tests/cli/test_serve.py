@@ -133,7 +133,7 @@ def test_a_short_request_waits_for_one_batch_and_a_long_one_is_not_starved():
 @pytest.mark.slow
 def test_a_large_body_of_the_wrong_type_is_refused_in_little_memory(item, wrap, status):
     body = '{"texts": ' + wrap.format(",".join([item] * ((MAX_BYTES - 99) // (len(item) + 1)))) + "}"
-    with TestClient(application(OutputColumns(TfidfPredictor(), OutputOptions()), 4096, None)) as client:
+    with TestClient(application(OutputColumns(Model(TfidfPredictor()), OutputOptions()), 4096, None)) as client:
         tracemalloc.start()
         reply = client.post("/predict", content=body)
         peak = tracemalloc.get_traced_memory()[1]

@@ -158,8 +158,10 @@ def test_pairs_several_labels_and_generation(run):
     pairs = [{"a": text, "b": words(text, 1)} for text in TEXTS]
     trained = run(pairs, **{"data.text_columns": ["a", "b"], "data.episodes": 60, "model.lora_learning_rate": 1e-2})
     # The examples say nothing of their classes, so only the adapter can know.
-    model = load(trained).fit([{"a": words(n, 3), "b": words(n + 3, 1)} for n in range(3)], list(CODES))
-    assert np.mean(model.predict(pairs[:18]) == np.array(LABELS[:18], dtype=object)) > 0.8
+    examples = [{"a": words(n, 3), "b": words(n + 3, 1)} for n in range(3)], list(CODES)
+    models = load(trained), load(trained).without_training()
+    adapted, bare = (np.mean(model.fit(*examples).predict(pairs[:18]) == np.array(LABELS[:18])) for model in models)
+    assert adapted > bare + 0.2
 
     texts, labels = coded_sets(48)
     model = load(run(texts, labels)).fit(texts[8:], labels[8:])

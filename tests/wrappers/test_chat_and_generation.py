@@ -118,5 +118,5 @@ def test_an_answer_without_end_stops_when_it_loops_or_fills_the_window(period, s
 @pytest.mark.slow
 def test_a_real_model_gets_its_chat_template_only_if_it_has_learned_it():
     tuned, base = (AutoBatchICL.from_pretrained(f"HuggingFaceTB/SmolLM2-135M{end}") for end in ("-Instruct", ""))
-    for model, is_chat in ((tuned, True), (wrap(base.lm, "auto", tuned.tokenizer), False)):
+    for model, is_chat in ((tuned.with_aggregator("mean"), True), (wrap(base.lm, "mean", tuned.tokenizer), False)):
         assert ("<|im_start|>" in model.fit(TEXTS, LABELS).prompts("Hi")["zero_shot"]) == is_chat
