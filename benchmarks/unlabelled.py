@@ -57,7 +57,7 @@ def run_encoder(name, examples, rows, folds):
 
 
 def measure(probabilities, truth):
-    right = probabilities.argmax(1) == truth
+    right = (probabilities.argmax(1) == truth).astype(float)
     return {"accuracy": 100 * right.mean(), "overconfidence": 100 * (probabilities.max(1) - right).mean()}
 
 

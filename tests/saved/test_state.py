@@ -41,7 +41,8 @@ def test_loading_runs_no_pass_and_changes_no_bit(model_folder, encoder_folder, t
             return model.generate(QUERIES[:2], 3, return_confidence=True)[1]
         return [*model.predict_proba(QUERIES).T, model.in_scope(QUERIES)]
 
-    others = {} if kind == "generation" else {"unlabelled": QUERIES, "off_topic": ["qq"]}
+    # A fit keeps the latents of its own unlabelled texts, which another batch would round otherwise.
+    others = {} if kind == "generation" else {"unlabelled": [f"{text} z" for text in QUERIES], "off_topic": ["qq"]}
     model = AutoBatchICL.from_pretrained(model_folder, encoder=encoder_folder, dtype=dtype)
     model.fit(TEXTS[:9], LABELS[:9], kind=kind, **others).add_examples(TEXTS[9:11], LABELS[9:11])
     model.save_pretrained(tmp_path)
