@@ -41,7 +41,7 @@ COVERING_LABELS = 16
 COMPONENTS, PENALTY, UNSURE_SHARE = 48, 0.3, 0.25
 # The cosine of the characters from which two texts are near copies.
 NEAR_COPY = 0.9
-ENCODER_WEIGHT = 1.0
+ENCODER_WEIGHT = 2.0  # against the latents, in the search for topics. Chosen on tuning tasks.
 # A search starts from this many examples. The encoder reads so many rows, and the LM so many.
 SEEDS, ENCODER_ROWS, LM_ROWS = 64, 4_000, 256
 
