@@ -5,9 +5,10 @@ import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
-from scipy.special import bdtr
+from scipy.special import bdtr, logit
 
 from batchicl.prediction.calibration import RISK
 from batchicl.prediction.predictions import Predictions, Scores
@@ -17,6 +18,10 @@ from batchicl.task.template import Fields
 
 # The sample is large enough that about this many of its rows may disagree, within the bounds.
 DISAGREEMENTS, MIN_ROWS, MAX_ROWS = 20, 300, 3_000
+# Each class keeps this share of the rows that the LM would give it. If the sample has too few of them to show that,
+# the LM also gets the other rows that are likeliest to have it: as many as these are of the sample.
+RECALL, DOUBTFUL_ROWS = 0.8, 5
+SHOWN_CLASSES = 10
 
 
 def check_agreement(agreement: float) -> None:
@@ -35,16 +40,37 @@ def drawn(texts: Callable[[], Iterable[Fields]], size: int, seed: str) -> list[F
     return [text for at, text in enumerate(filter(any, texts())) for _ in range(times[at])]
 
 
+def allowed_misses(rows: int, share: float) -> int:
+    """The most that so many rows may have, and still show this share of hits. It is -1 if they are too few."""
+    return int((bdtr(np.arange(rows), rows, 1 - share) <= RISK).sum()) - 1
+
+
 def threshold_for(margins: np.ndarray, agreed: np.ndarray, agreement: float) -> float:
     """The student may answer above this margin. Both arrays are of a random sample of the rows.
 
     The share of all rows that the student answers wrongly only grows as the threshold falls. So exact binomial tests
     from the top, up to the first that fails, need no correction for their number.
     """
-    allowed = int((bdtr(np.arange(len(agreed)), len(agreed), 1 - agreement) <= RISK).sum()) - 1
+    allowed = allowed_misses(len(agreed), agreement)
     wrong = np.sort(margins[~agreed & ~np.isnan(margins)])[::-1]
     # A row at the threshold must not pass it through rounding in another batch.
     return math.inf if allowed < 0 else float(wrong[allowed]) + 1e-4 if allowed < len(wrong) else -math.inf
+
+
+def class_margins(table: Predictions) -> np.ndarray:
+    """[texts, classes] How far each text is from getting each class, in nats. Infinite where it has the class."""
+    kept = table.probabilities.clip(1e-300, 1 - 1e-12)
+    if table.threshold is None:
+        return np.where(table.chosen, np.inf, np.log(kept.max(1, keepdims=True) / kept))
+    return np.where(table.chosen, np.inf, logit(table.threshold) - logit(kept))
+
+
+def class_threshold(margins: np.ndarray, wanted: np.ndarray, missed: np.ndarray) -> float:
+    """The student may withhold a class above this margin. `wanted` marks the rows to which the LM gives it."""
+    if allowed_misses(int(wanted.sum()), RECALL) >= 0:
+        return threshold_for(margins[wanted], ~missed[wanted], RECALL)
+    doubtful = np.sort(margins[np.isfinite(margins)])[:DOUBTFUL_ROWS]
+    return float(np.nanmax([*doubtful, *margins[missed], -math.inf])) + 1e-4
 
 
 class Cascade(Predictor):
@@ -55,12 +81,21 @@ class Cascade(Predictor):
         self.student = student
         self.teacher = teacher
         self.label_threshold = teacher.predictor.label_threshold
+        self._recalls: list[tuple[Any, int, int]] = []
         if student is None:
             return
         # The student's training rows go to the LM, so they say nothing of the threshold.
         is_known = np.array([text in teacher.asked for text in sample], bool)
         guesses = student.predict(sample)
-        self.threshold = threshold_for(guesses.margins, is_known | agrees(guesses, teacher(sample)), agreement)
+        truth = teacher(sample)
+        self.threshold = threshold_for(guesses.margins, is_known | agrees(guesses, truth), agreement)
+        missed = truth.chosen & ~guesses.chosen & ~is_known[:, None]  # [rows, classes]
+        self.class_thresholds = list(map(class_threshold, class_margins(guesses).T, truth.chosen.T, missed.T))
+        lost = missed[self._is_sure(guesses)].sum(0)
+        self._recalls = list(zip(self.task.classes, truth.chosen.sum(0).tolist(), lost.tolist(), strict=True))
+
+    def _is_sure(self, guesses: Predictions) -> np.ndarray:
+        return (guesses.margins > self.threshold) & (class_margins(guesses) > self.class_thresholds).all(1)
 
     def score(self, texts: Sequence[Fields], details: bool = False) -> Scores:
         return self.teacher.predictor.score(texts, details)
@@ -68,7 +103,13 @@ class Cascade(Predictor):
     def describe_saving(self, by_lm: int, by_student: int) -> str:
         minutes = by_student * self.teacher.seconds_per_text / 60
         share = by_lm / max(by_lm + by_student, 1)
-        return f"The LM answered {share:.1%} of them. The student saved about {minutes:,.0f} minutes."
+        lines = [f"The LM answered {share:.1%} of them. The student saved about {minutes:,.0f} minutes."]
+        lowest = sorted(self._recalls, key=lambda each: (-each[2] / max(each[1], 1), each[1]))[:SHOWN_CLASSES]
+        lines += ["Agreement with the LM in the sample, by class, from the lowest:"] * bool(lowest)
+        for label, rows, lost in lowest:
+            doubt = ", too few for a promise" * (allowed_misses(rows, RECALL) < 0)
+            lines.append(f"  {label!r}: {rows - lost} of {rows} rows{doubt}")
+        return "\n".join(lines)
 
     def of_distinct(self, texts: Sequence[Fields], request: Request) -> Predictions:
         model = self.teacher.predictor
@@ -79,7 +120,7 @@ class Cascade(Predictor):
         is_known = np.array([text in self.teacher.asked for text in texts], bool)
         # The student may be older than a correction.
         is_example = np.array([model.support.shared.without(text) in model.exact_matches for text in texts], bool)
-        is_sure = (guesses.margins > self.threshold) & ~is_known & ~is_example
+        is_sure = self._is_sure(guesses) & ~is_known & ~is_example
         sure = np.flatnonzero(is_sure).tolist()
         known = np.flatnonzero(is_known).tolist()
         answered = self.teacher([texts[row] for row in known])

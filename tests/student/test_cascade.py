@@ -1,10 +1,12 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import expit
 from tiny import coded, words, wrap
 
 from batchicl.cli import jobs, main
 from batchicl.lm_predictor import LMPredictor
+from batchicl.prediction.predictions import Predictions
 from batchicl.student import cascade
 from batchicl.student.teacher import Teacher
 
@@ -32,6 +34,23 @@ def test_the_promise_holds_in_nine_runs_of_ten(name, agreement, ties):
     assert np.mean(answered) > (0.3 if name == "good" and not ties else -1) and (
         name != "useless" or max(answered) < 0.2
     )
+
+
+@pytest.mark.parametrize("multilabel", [False, True])
+@pytest.mark.parametrize(("share", "signal"), [(0.01, 0), (0.01, 3), (0.04, 0), (0.04, 3), (0.002, 5)])
+def test_a_class_that_the_student_never_gives_is_kept(share, signal, multilabel):
+    chance = np.random.default_rng(0)
+    wanted = chance.random(50_000) < share
+    rare = expit(chance.normal(size=len(wanted)) + signal * wanted - 12)
+    margins = cascade.class_margins(Predictions(np.column_stack([1 - rare, rare]), 0.5 if multilabel else None))[:, 1]
+    recalls, sent = [], []
+    for rows in chance.integers(len(wanted), size=(400, cascade.sample_size(0.97))):
+        to_lm = margins <= cascade.class_threshold(margins[rows], wanted[rows], wanted[rows])
+        recalls.append(to_lm[wanted].mean())
+        sent.append(to_lm.mean())
+    is_promised = share > 0.03
+    assert np.mean(np.array(recalls) >= cascade.RECALL) >= (0.875 if is_promised else 0.7)
+    assert np.mean(recalls) > 0.83 and (not signal or np.mean(sent) < 0.15)
 
 
 def test_the_sample_is_of_the_whole_of_a_sorted_file():
@@ -66,6 +85,7 @@ def test_a_job_keeps_the_agreement_and_resumes(command, monkeypatch, capsys):
     assert (mixed.prediction == alone.prediction).mean() >= 0.93 and 0.2 < by_lm.mean() < 0.7
     assert np.allclose(mixed.confidence[by_lm], alone.confidence[by_lm], atol=2e-4)
     assert "Resuming after 640" in said and f"The LM answered {by_lm.mean():.1%}" in said
+    assert "by class" in said and "  'billing': " in said
 
 
 def test_a_small_file_goes_to_the_lm_and_its_copies_once(command, monkeypatch):
