@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from peers import MINILM, embedded, joined
-from sklearn.metrics import adjusted_rand_score
+from sklearn.metrics import adjusted_rand_score, roc_auc_score
 
 from batchicl import AutoBatchICL, analysis
 from batchicl.analysis.shares import proportion
@@ -98,16 +98,19 @@ def new_topics(model, task, flags):
         old = old.first(flags.rows * 9 // 10)
         file = Rows.join([old, added.first(len(old) // 9)])
         fit = model.fit(examples.texts, examples.labels, **task.fit_options).predictor_
-        with fit.lm.caching():
-            found = [row for topic in analysis.summarise(model, file.texts).unfamiliar for row in topic.rows]
-            is_false = bool(analysis.summarise(model, old.texts).unfamiliar)
-        precision = 100 * np.mean(np.array(found) >= len(old)) if found else np.nan
-        yield {
-            "case": "topics",
-            "reported": 100 * (precision >= 70),
-            "truly new": precision,
-            "false alarm": 100 * is_false,
-        }
+        models = {"the LM": model}
+        if flags.student:
+            taught = rows.take(at for at, label in enumerate(rows.labels) if label != new).texts[len(old) :]
+            models["its student"] = model.distill(taught, answers=flags.student, fine_tune=False)
+        for name, each in models.items():
+            with fit.lm.caching():
+                found = [row for topic in analysis.summarise(each, file.texts).unfamiliar for row in topic.rows]
+                is_false = bool(analysis.summarise(each, old.texts).unfamiliar)
+                scope = each.in_scope(file.texts)
+            precision = 100 * np.mean(np.array(found) >= len(old)) if found else np.nan
+            auroc = 100 * roc_auc_score(np.arange(len(file)) < len(old), scope)
+            alarms = {"reported": 100 * (precision >= 70), "truly new": precision, "false alarm": 100 * is_false}
+            yield {"case": name, "AUROC": auroc} | alarms
 
 
 def discovery(model, task, flags):
@@ -142,6 +145,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M")
     parser.add_argument("--rows", type=int, default=1_000)
     parser.add_argument("--draws", type=int, default=1)
+    parser.add_argument("--student", type=int, metavar="ANSWERS", help="for topics: also try a student")
     parser.add_argument("--filler", type=Path, nargs="+", default=[])
     flags = parser.parse_args()
     warnings.simplefilter("ignore")

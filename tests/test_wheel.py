@@ -5,9 +5,14 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
+import venv
 from pathlib import Path
 
+import pandas as pd
 import pytest
+from serving import serving
+from tiny import coded, wrap
 from training import arguments
 
 ROOT = Path(__file__).parents[1]
@@ -37,3 +42,36 @@ def test_the_wheel_has_all_that_it_needs_to_train_and_predict(tmp_path, model_fo
     batchicl(*arguments("finetune", "run", **settings, **{"data.validation_episodes": 4}))
     batchicl("predict", "--model=run/model", "--examples", labelled_file, "--input", labelled_file, "--output=out.csv")
     assert len((tmp_path / "out.csv").read_text().splitlines()) == 71
+
+
+def test_the_light_distribution_follows_the_whole_one():
+    whole, light = (tomllib.loads((ROOT / name / "pyproject.toml").read_text())["project"] for name in (".", "light"))
+    assert light["version"] == whole["version"] and set(light["dependencies"]) < set(whole["dependencies"])
+    assert light["optional-dependencies"]["serve"] == whole["optional-dependencies"]["serve"]
+
+
+@pytest.mark.slow
+def test_the_light_wheel_runs_a_student_in_a_fresh_environment(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("batchicl", "light"):
+        shutil.copytree(ROOT / folder, Path("source", folder), ignore=shutil.ignore_patterns("__pycache__", "build"))
+    venv.create("fresh", symlinks=True)
+    python = str(tmp_path / "fresh/bin/python")
+    install = ["install", "--quiet", "--no-compile", "--constraint", ROOT / "constraints.txt", "./source/light[serve]"]
+    subprocess.run([sys.executable, "-m", "pip", "--python", python, *install], check=True)
+    assert not list(Path("fresh").glob("lib/*/site-packages/torch"))
+    student = wrap(aggregator="reader").fit(*coded(9, start=900)).distill(coded(120)[0])
+    student.save_pretrained("student")
+    texts = [*coded(80, start=5_000)[0], "Hello,\n\nmy parcel is with the courier. It is late.\n\nThanks"]
+    pd.DataFrame({"text": texts, "day": "5 March 2026"}).to_excel("new.xlsx", index=False)
+
+    def batchicl(flags):
+        return subprocess.run(["fresh/bin/batchicl", *flags.split()], capture_output=True, text=True)
+
+    assert batchicl("predict --model student --input new.xlsx --output out.parquet").returncode == 0
+    assert list(pd.read_parquet("out.parquet")["prediction"]) == list(student.predict(texts))
+    assert "billing" in batchicl("summarise new.xlsx --model student --by day --report summary.html").stdout
+    assert "batchicl-light" in batchicl("summarise new.xlsx").stderr
+    monkeypatch.setattr(sys, "executable", python)
+    with serving("student") as (_, ask):
+        assert ask("/predict", {"texts": texts[:1]})[1]["answers"][0]["prediction"] == "billing"

@@ -8,6 +8,7 @@ import warnings
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
 
 from batchicl.cli import answer, clear_cache, distill, evaluate, fit, label, serve, shots, suggest, summarise
 from batchicl.cli.flags import Command
@@ -54,6 +55,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 141
     except (ValueError, OSError, MemoryError, FloatingPointError) as error:
         print("error:", *str(error).splitlines() or ["Out of memory."], file=sys.stderr)
+        return 2
+    except ModuleNotFoundError as error:
+        if find_spec("torch"):
+            raise
+        print(
+            f"error: {error}. batchicl-light only runs a saved student. For the rest, install batchicl.",
+            file=sys.stderr,
+        )
         return 2
     except KeyboardInterrupt as interruption:
         print("Interrupted. To resume a job, an evaluation or training, run the same command again.", file=sys.stderr)

@@ -20,7 +20,7 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--input", required=True, nargs="+", help="unlabelled rows: files or a data set")
     parser.add_argument("--save", type=Path, metavar="FOLDER", help="for --model in predict and serve")
     add_push_flags(parser)
-    parser.add_argument("--answers", type=int, default=3_000, metavar="N", help="the most LM answers (default: 3000)")
+    parser.add_argument("--answers", type=int, default=1_500, metavar="N", help="the most LM answers (default: 1500)")
     parser.add_argument("--linear", action="store_true", help="never fine-tune an encoder, which is slower")
     parser.add_argument("--no-promise", action="store_true", help="drop the calibration of --model")
     add_classification_flags(parser)

@@ -19,6 +19,8 @@ MIN_ROWS, MIN_TOPIC_ROWS, MIN_TOPIC_SHARE, MAX_TOPIC_SHARE = 60, 8, 0.03, 0.4
 # Of a group: how often its scope is above another text's, the share of its neighbours that are its own, its doubt
 # against the others', and how alike its texts are. Fitted on tuning tasks, with and without a class left out.
 SIGNAL_WEIGHTS, ALARM = (-17.0, 9.0, 2.6, 3.9), 11.5
+# Some group always ranks last, even where the model is sure of every text.
+MAX_CONFIDENCE = 0.9
 COMPONENTS, NEIGHBOURS = 32, 5
 TOPIC_COUNTS = (3, 4, 5, 6, 8, 10, 12, 15, 20)
 TYPICAL_TEXTS, WORDS = 5, 6
@@ -88,12 +90,14 @@ class Topics:
 
 def reduce(points: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     """A projection on the leading principal components, to unit length."""
-    from sklearn.decomposition import PCA  # scikit-learn takes a second to import
-    from sklearn.preprocessing import normalize
+    mean = points.mean(0)
+    axes = np.linalg.svd(points - mean, full_matrices=False)[2][:COMPONENTS].T
 
-    with np.errstate(invalid="ignore"):  # texts may all be alike
-        pca = PCA(min(COMPONENTS, *points.shape), random_state=0).fit(points)
-    return lambda others: normalize(pca.transform(others))
+    def project(others: np.ndarray) -> np.ndarray:
+        projected = (others - mean) @ axes
+        return projected / np.linalg.norm(projected, axis=1, keepdims=True).clip(1e-12)
+
+    return project
 
 
 def cluster(texts: Sequence[Fields], points: np.ndarray) -> Topics:
@@ -152,9 +156,9 @@ def find_unfamiliar(texts: Sequence[Fields], table: Predictions) -> Topics | Non
         branches.append(branches[int(first)] + branches[int(second)])
     least = max(MIN_TOPIC_ROWS, MIN_TOPIC_SHARE * len(read))
     judged = [(judge(rows), rows) for rows in branches if least <= len(rows) <= MAX_TOPIC_SHARE * len(read)]
-    members = np.full(len(read), -1)
+    members, confidence = np.full(len(read), -1), table.confidence[read]
     for evidence, rows in sorted(judged, reverse=True):
-        if evidence > ALARM and (members[rows] < 0).all():
+        if evidence > ALARM and (members[rows] < 0).all() and np.median(confidence[rows]) < MAX_CONFIDENCE:
             members[rows] = members.max() + 1
     return Topics([texts[row] for row in read], points, members, project) if members.max() >= 0 else None
 

@@ -69,8 +69,11 @@ def migrate_examples(examples: Json, config: Json) -> Json:
 
 
 def migrate_tables(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """A student of format 3 lists the `terms` that it knows, and has one more row for all others."""
-    arrays = dict(arrays)
+    """A student of format 3 lists the `terms` that it knows, and has one more row for all others.
+
+    Every text is familiar to it.
+    """
+    arrays = {"familiarity": np.array([0, 0, np.inf], np.float32)} | arrays
     for part in range(sum(name.endswith(".terms") for name in arrays)):
         terms = arrays.pop(f"{part}.terms")
         is_hashed = part % 3 < 2  # each field's third table has every token

@@ -78,6 +78,8 @@ class StudentRecord(Record):
     precision_target: PrecisionTargetRecord | None = None
     encoder_share: float = 0.0
     """The weight of a fine-tuned encoder's logits, beside the tables'."""
+    encoder_margin: float | None = None
+    """The encoder reads a text only if the tables' margin is under this. With None, it reads all."""
 
 
 class Config(Record):

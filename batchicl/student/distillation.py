@@ -16,6 +16,7 @@ from batchicl.saved.folder import bare_task
 from batchicl.saved.schema import StudentRecord
 from batchicl.student.cascade import Cascade, drawn, sample_size
 from batchicl.student.fine_tuning import fine_tuned
+from batchicl.student.linear import MAX_CHARACTERS, LinearModel
 from batchicl.student.regression import Regression
 from batchicl.student.student import StudentPredictor, bare_spec, match_key
 from batchicl.student.teacher import Teacher, agrees
@@ -25,15 +26,17 @@ from batchicl.task.unlabelled import sample_of
 from batchicl.utils.hashing import digest_of, row_digest
 from batchicl.utils.location import ModelRecord, is_hub_name
 
-ANSWERS, MIN_ANSWERS, MAX_ANSWERS = 3_000, 20, 10_000
+ANSWERS, MIN_ANSWERS, MAX_ANSWERS = 1_500, 20, 10_000
 POOL_TEXTS, POOL_CHARACTERS = 20_000, 20_000_000
 # Of the answers: the share that is held out, and the share of a round. Half of a round is drawn at random.
 HELD_OUT, ROUND = 0.1, 0.15
 # It stops once the agreement is this high, or a round has brought the probabilities less than this much closer.
 ENOUGH, MIN_GAIN = 0.99, 0.003
 # An encoder is some fifty times as slow as the tables. So it is tried only under this agreement, and from this many
-# answers on; and it is kept only if it adds this much.
-FAR_BEHIND, ENCODER_ANSWERS, ENCODER_GAIN = 0.9, 500, 0.03
+# answers on. It labels more rows for the tables, and then reads only the texts that those are least sure of: so few
+# that it would change this share of all answers by reading the others too. That is measured on some spare rows.
+FAR_BEHIND, ENCODER_ANSWERS, ENCODER_ROWS, TIER_LOSS, SPARE_ROWS = 0.95, 500, 4_000, 0.015, 700
+ENCODER_SHARE = 0.5
 # With fewer distinct texts than this, beside a cascade's sample, teaching would cost about as much as it saves.
 MIN_CASCADE_TEXTS = 600
 
@@ -82,7 +85,8 @@ def distill(
     if answers < MIN_ANSWERS:
         raise ValueError(f"Distilling needs at least {MIN_ANSWERS} texts beside the examples and calibration rows.")
     held_out = pool[:held]
-    rest = pool[held:]
+    spare = pool[: held + min(SPARE_ROWS, len(pool) - answers)]
+    rest = pool[len(spare) :]
     size = max(round(ROUND * answers), 100)
     engine = teacher.predictor.base_engine
     is_tunable = fine_tune and answers > ENCODER_ANSWERS and engine.default_encoder
@@ -105,11 +109,10 @@ def distill(
         closest = distance
     assert student is not None
     if start and agreement < FAR_BEHIND and len(taught) >= ENCODER_ANSWERS:
-        options = [(each, each.predict(held_out)) for each in fit.with_encoder(student, taught, start.parts())]
-        tuned, guesses = min(options, key=lambda option: _distance(option[1], truth))
-        if (better := float(agrees(guesses, truth).mean())) >= agreement + ENCODER_GAIN:
+        tuned = fit.with_encoder(student, taught, rest[:ENCODER_ROWS], spare, start.parts())
+        if _distance(better := tuned.predict(held_out), truth) < distance:
             student = tuned
-            agreement = better
+            agreement = float(agrees(better, truth).mean())
     figures = {"agreement": agreement, "held_out": held, "teacher_answers": held + len(taught)}
     student.record = student.record.model_copy(update=figures)
     student.progress = model.progress
@@ -157,19 +160,37 @@ class _Fitting:
         return StudentPredictor(self.regression.fit(*self._rows(taught)), self.record, self.task, self.base_model)
 
     def with_encoder(
-        self, student: StudentPredictor, taught: list[Fields], start: tuple[Any, Tokenizer]
-    ) -> list[StudentPredictor]:
-        """With a fine-tuned one beside its tables, and in their place."""
-        texts, probabilities, _ = self._rows(taught)
+        self,
+        student: StudentPredictor,
+        taught: list[Fields],
+        others: list[Fields],
+        spare: list[Fields],
+        start: tuple[Any, Tokenizer],
+    ) -> StudentPredictor:
+        """The LM teaches an encoder, and that labels the `others` for the tables. The `spare` texts teach neither."""
+        texts, probabilities, scope = self._rows(taught)
         try:
             encoder = fine_tuned(
                 *start, texts, probabilities, self.task.kind.multilabel, self.teacher.predictor.progress
             )
         except Exception as error:  # whatever the exporter raises, the finished student must not be lost
             warnings.warn(f"The student stays linear, since fine-tuning failed: {error!r:.200}", stacklevel=2)
-            return [student]
-        records = (self.record.model_copy(update={"encoder_share": share}) for share in (0.5, 1.0))
-        return [StudentPredictor(student.model, record, self.task, self.base_model, encoder) for record in records]
+            return student
+
+        def join(tables: LinearModel, margin: float | None) -> StudentPredictor:
+            record = self.record.model_copy(update={"encoder_share": ENCODER_SHARE, "encoder_margin": margin})
+            return StudentPredictor(tables, record, self.task, self.base_model, encoder)
+
+        both = join(student.model, None)
+        others = both.deciding_parts([text for text in others if sum(map(len, text)) <= MAX_CHARACTERS])
+        said = both.predict(others, scope=True)
+        assert said.scope is not None
+        tables = self.regression.fit(
+            [*texts, *others], np.concatenate([probabilities, said.probabilities]), np.append(scope, said.scope)
+        )
+        quick, slow = (join(tables, margin).predict(spare) for margin in (0, None))
+        changed = np.sort(np.nan_to_num(quick.margins[~agrees(quick, slow)]))[::-1]
+        return join(tables, float(np.append(changed, 0)[min(int(TIER_LOSS * len(spare)), len(changed))]) + 1e-3)
 
     def _rows(self, taught: list[Fields]) -> tuple[list[Fields], np.ndarray, np.ndarray]:
         """Texts, probabilities and scopes, of the teacher's answers and the user's examples."""

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_matrix
+from scipy.special import expit
 from tokenizers import Tokenizer
 
+from batchicl.prediction.predictions import Scores
 from batchicl.task.template import Fields
 
 BITS = 18
@@ -15,6 +17,7 @@ CHARACTER_RUNS = (3, 4, 5)
 TOKEN_RUNS = (1, 2)
 # Of a longer field, the rest adds little but time. Long texts are read by passage before they get here.
 MAX_CHARACTERS = 20_000
+POINT_WIDTH = 512
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -86,7 +89,7 @@ def _hash_ngrams(items: np.ndarray, sizes: np.ndarray, runs: Sequence[int], salt
 class LinearModel:
     """For each field and kind of term, `arrays` has every term's `idf`, and `coef`, whose rows the terms share.
 
-    `dense` has the coefficients of `dense_features`.
+    `dense` has the coefficients of `dense_features`, and `familiarity` those of `scope_signals`.
     """
 
     def __init__(self, arrays: Mapping[str, np.ndarray], tokenizer: Tokenizer, vocabulary: int) -> None:
@@ -98,15 +101,23 @@ class LinearModel:
             for part in range(sum(name.endswith(".idf") for name in arrays))
         ]
 
-    def __call__(self, texts: Sequence[Fields]) -> np.ndarray:
-        """[texts, outputs]"""
+    def __call__(self, texts: Sequence[Fields], details: bool = False) -> Scores:
+        """With `details`, a text's point is its tokens' weights."""
         fields = terms_of(texts, self.tokenizer, self.vocabulary)
         scores = []
         rarities = []
         for counts, (idf, coef) in zip(chain.from_iterable(fields), self._tables, strict=True):
-            scores.append(fold(unit_rows(counts, idf), len(coef)) @ coef)
+            scores.append(fold(rows := unit_rows(counts, idf), len(coef)) @ coef)
             rarities.append(rarity(counts, idf))
-        return sum(scores) + dense_features(fields, rarities) @ self.arrays["dense"]
+        outputs = sum(scores) + dense_features(fields, rarities) @ self.arrays["dense"]
+        scope = np.minimum(outputs[:, -1], scope_signals(outputs) @ self.arrays["familiarity"])
+        return Scores(outputs[:, :-1], expit(scope), points=fold(rows, POINT_WIDTH).toarray() if details else None)
+
+
+def scope_signals(outputs: np.ndarray) -> np.ndarray:
+    """[texts, 3] The learned log-odds of the scope, how far the best class is above the mean, and a constant."""
+    logits = outputs[:, :-1]
+    return np.column_stack([outputs[:, -1], logits.max(1) - logits.mean(1), np.ones(len(logits))])
 
 
 def fold(matrix: csr_matrix, columns: int) -> csr_matrix:

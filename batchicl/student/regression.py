@@ -12,7 +12,7 @@ from scipy.special import log_expit, log_softmax, logit, softmax
 from tokenizers import Tokenizer
 
 from batchicl.aggregators import probes
-from batchicl.student.linear import LinearModel, Terms, dense_features, fold, rarity, terms_of, unit_rows
+from batchicl.student.linear import LinearModel, Terms, dense_features, fold, rarity, scope_signals, terms_of, unit_rows
 from batchicl.task.template import Fields
 
 # Chosen by agreement on tuning tasks. In the kernel, hashed characters, hashed tokens and token vectors have these
@@ -24,6 +24,11 @@ RARITY_WEIGHT, OVERLAP_WEIGHT, FLOOR = 0.1, 0.5, 1e-4
 # A student must not list the users' words. So each row of a table is shared by this many of their terms, and a term
 # needs this many texts to count. Token vectors are cut to fewer dimensions than there are tokens to solve for.
 TERMS_A_ROW, MIN_TEXTS, TOKENS_A_DIMENSION = 4, 3, 2
+# Texts of random tokens stand for the topics that the file lacks.
+RANDOM_TEXTS, RANDOM_TOKENS = 150, 16
+# The weights of the standardised `scope_signals`. Their sum gives a scope of 0.5 at this quantile of the texts that
+# are in scope, and these log-odds at the median.
+SIGNAL_WEIGHTS, UNFAMILIAR_SHARE, MEDIAN_LOG_ODDS = (0.3, 0.7), 0.03, 5.0
 
 
 class Regression:
@@ -39,7 +44,9 @@ class Regression:
         self._idfs = cache(partial(_public_idfs, tokenizer, len(self.vectors)))
 
     def fit(self, texts: Sequence[Fields], probabilities: np.ndarray, scope: np.ndarray) -> LinearModel:
-        """The model gives the logits of `probabilities` [texts, classes], and then that of `scope` [texts]."""
+        """`probabilities` is [texts, classes], and `scope` [texts]."""
+        texts = [*texts, *self._random_texts(min(RANDOM_TEXTS, len(texts) // 2), len(texts[0]))]
+        scope = np.pad(scope, (0, len(texts) - len(scope)))
         fields = terms_of(texts, self.tokenizer, len(self.vectors))
         kernel = np.zeros((len(texts),) * 2, np.float32)
         arrays = dict[str, np.ndarray]()
@@ -61,30 +68,54 @@ class Regression:
         weights = np.where(np.arange(len(mean) - 1) < len(rarities), RARITY_WEIGHT, OVERLAP_WEIGHT)
         scale = np.append(weights / (dense[:, :-1].std(0) + 0.01), 1)
         dense = (dense - mean) * scale
-        dual_coef, intercepts = self._solve(kernel + dense @ dense.T, probabilities, scope)
+        dual_coef, intercepts, left_out = self._solve(kernel + dense @ dense.T, probabilities, scope)
         for part, (points, vectors) in enumerate(parts):
             coef = points.T @ dual_coef if vectors is None else vectors @ (points.T @ dual_coef)
             arrays[f"{part}.coef"] = coef.astype(np.float16)
         coef = scale[:, None] * (dense.T @ dual_coef)
         coef[-1] += intercepts - mean @ coef
-        return LinearModel(arrays | {"dense": coef.astype(np.float32)}, self.tokenizer, len(self.vectors))
+        known = left_out[scope >= min(np.median(scope[: len(probabilities)]), 0.5)]
+        arrays |= {"dense": coef.astype(np.float32), "familiarity": _fit_familiarity(known)}
+        return LinearModel(arrays, self.tokenizer, len(self.vectors))
+
+    def _random_texts(self, count: int, fields: int) -> list[Fields]:
+        chance = np.random.default_rng(0)
+        shares = _token_shares(len(self.vectors))
+        tokens = chance.choice(len(shares), (count * fields, RANDOM_TOKENS), p=shares / shares.sum())
+        values = self.tokenizer.decode_batch([row[: 1 + at % RANDOM_TOKENS] for at, row in enumerate(tokens.tolist())])
+        return [tuple(values[at::count]) for at in range(count)]
 
     def _cut_vectors(self, counts: csr_matrix) -> np.ndarray:
         """[vocabulary, dimensions] Of unit length."""
         vectors = self.vectors[:, : len(np.unique(counts.indices)) // TOKENS_A_DIMENSION + 1]
         return vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-6)
 
-    def _solve(self, kernel: np.ndarray, probabilities: np.ndarray, scope: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Dual coefficients and intercepts, scaled so that leave-one-out scores are calibrated to the teacher's."""
+    def _solve(self, kernel: np.ndarray, probabilities: np.ndarray, scope: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Dual coefficients, intercepts and leave-one-out outputs, which are calibrated to the teacher's.
+
+        The rows past the `probabilities` are the random texts.
+        """
         kept = probabilities.clip(FLOOR, 1 - FLOOR)
         softened = kept if self.multilabel else softmax(np.log(kept) / TEMPERATURE, 1)
+        neutral = FLOOR if self.multilabel else 1 / kept.shape[1]
+        softened = np.pad(softened, [(0, len(scope) - len(kept)), (0, 0)], constant_values=neutral)
         targets = np.column_stack([softened, logit(scope.clip(0.01, 0.99))])
         problem = kernel, targets - targets.mean(0), np.full(len(kernel), PENALTY)
         dual_coef, left_out = (part.numpy() for part in probes.fit_dual(*map(torch.from_numpy, problem)))
         left_out = left_out + targets.mean(0)
-        of_labels = _platt(left_out[:, :-1], probabilities, binary=self.multilabel)
+        of_labels = _platt(left_out[: len(kept), :-1], probabilities, binary=self.multilabel)
         slopes, biases = np.array([of_labels] * probabilities.shape[1] + [_platt(left_out[:, -1], scope, True)]).T
-        return (dual_coef * slopes).astype(np.float32), slopes * targets.mean(0) + biases
+        return (dual_coef * slopes).astype(np.float32), slopes * targets.mean(0) + biases, slopes * left_out + biases
+
+
+def _fit_familiarity(outputs: np.ndarray) -> np.ndarray:
+    """From the leave-one-out outputs of texts that are in scope."""
+    signals = scope_signals(outputs)[:, :-1]
+    # In a file of near copies all score alike, so the spreads have floors.
+    weights = SIGNAL_WEIGHTS / signals.std(0).clip(1)
+    low, median = np.quantile(signals @ weights, [UNFAMILIAR_SHARE, 0.5])
+    spread = max(median - low, 1.0)
+    return (np.append(weights, spread - median) * MEDIAN_LOG_ODDS / spread).astype(np.float32)
 
 
 def _anonymise(rows: csr_matrix) -> csr_matrix:
@@ -100,13 +131,15 @@ def _anonymise(rows: csr_matrix) -> csr_matrix:
     return folded
 
 
-def _public_idfs(tokenizer: Tokenizer, vocabulary: int, fields: int) -> list[np.ndarray]:
-    """For each field and kind of term. The users' texts have no part in them, since they would list their words.
+def _token_shares(vocabulary: int) -> np.ndarray:
+    """Tokenizers number their tokens about by frequency, so Zipf's law gives the share of short texts with each."""
+    return 1 / (np.arange(vocabulary) + 100)
 
-    Tokenizers number their tokens about by frequency, so Zipf's law gives the share of short texts that have each.
-    """
+
+def _public_idfs(tokenizer: Tokenizer, vocabulary: int, fields: int) -> list[np.ndarray]:
+    """For each field and kind of term. The users' texts have no part in them, since they would list their words."""
     tokens = tokenizer.decode_batch([[token] for token in range(vocabulary)])
-    shares = 1 / (np.arange(vocabulary) + 100)
+    shares = _token_shares(vocabulary)
     parts = chain.from_iterable(terms_of([(token,) * fields for token in tokens], tokenizer, vocabulary))
     idfs = (1 - np.log((shares @ counts).clip(1e-4, 1)) for counts in parts)
     return [idf.astype(np.float16).astype(np.float32) for idf in idfs]  # as a save holds them

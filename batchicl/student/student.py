@@ -10,7 +10,6 @@ from typing import Any, Self, cast
 
 import numpy as np
 from safetensors.numpy import save
-from scipy.special import expit
 from tokenizers import Tokenizer
 
 from batchicl.options import LoadOptions
@@ -18,7 +17,7 @@ from batchicl.prediction.calibration import AbstentionThreshold, CalibrationSet
 from batchicl.prediction.model import Model
 from batchicl.prediction.passages import PassageSelector
 from batchicl.prediction.predictions import Scores
-from batchicl.prediction.predictor import Predictor
+from batchicl.prediction.predictor import Predictor, Request
 from batchicl.prediction.rules import ExactMatches
 from batchicl.prediction.splitting import Splitter
 from batchicl.saved import writing
@@ -110,21 +109,21 @@ class StudentPredictor(Predictor):
         return self.task.identity() | {"the model": digest_of(self._corrected_record().model_dump(), dense)}
 
     def score(self, texts: Sequence[Fields], details: bool = False) -> Scores:
-        outputs = self.model(texts)
-        logits = outputs[:, :-1]
-        share = self.record.encoder_share
-        if self.encoder:
-            logits = (1 - share) * logits + share * self.encoder(texts)
-        return Scores(logits - self.record.log_prior, expit(outputs[:, -1]))
+        scores = self.model(texts, details)
+        logits, limit, share = scores.logits, self.record.encoder_margin, self.record.encoder_share
+        margins = self._table(scores, Request()).margins
+        if self.encoder and (unsure := np.flatnonzero(margins < (np.inf if limit is None else limit)).tolist()):
+            logits[unsure] = (1 - share) * logits[unsure] + share * self.encoder([texts[row] for row in unsure])
+        return scores._replace(logits=logits - self.record.log_prior)
 
     def by_passages(self, texts: Sequence[Fields], score: Callable[[Sequence[Fields]], Scores]) -> Scores:
-        logits = np.empty((len(texts), len(self.task.classes)))
-        scope = np.empty(len(texts))
         split = np.array([self._is_split(text) for text in texts])
+        parts = []
         for rows, by_passage in ((np.flatnonzero(split), True), (np.flatnonzero(~split), False)):
             if part := [texts[row] for row in rows.tolist()]:
-                logits[rows], scope[rows], *_ = super().by_passages(part, score) if by_passage else score(part)
-        return Scores(logits, scope)
+                parts.append(super().by_passages(part, score) if by_passage else score(part))
+        places = np.argsort(np.argsort(~split, kind="stable"))
+        return Scores(*(own[0] if own[0] is None else np.concatenate(own)[places] for own in zip(*parts, strict=True)))
 
     @cached_property
     def log_prior(self) -> np.ndarray:

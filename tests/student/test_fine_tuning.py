@@ -71,3 +71,21 @@ def test_a_failed_export_leaves_the_linear_student(teacher, monkeypatch):
     monkeypatch.delattr(fine_tuning, "_export")
     with pytest.warns(UserWarning, match="stays linear"):
         assert teacher.distill(coded(60, start=100)[0]).agreement_ > 0.8
+
+
+def test_the_encoder_reads_only_what_the_tables_are_unsure_of(teacher, monkeypatch):
+    monkeypatch.setattr(distillation, "FAR_BEHIND", 2)
+    falling = iter(range(0, -99, -1))
+    monkeypatch.setattr(distillation, "_distance", lambda *_: next(falling))
+    monkeypatch.setattr(fine_tuning, "EPOCHS", 1)
+    sizes, fit = [], regression.Regression.fit
+    monkeypatch.setattr(regression.Regression, "fit", lambda *given: sizes.append(len(given[1])) or fit(*given))
+    monkeypatch.setattr(distillation, "SPARE_ROWS", 20)
+    student = teacher.distill(coded(150, start=100)[0], answers=60).predictor_
+    assert sizes == [9 + 45, 9 + 45 + 70]
+    texts = student.task.read_texts(NEW)
+    quick, slow = student.model(texts).logits, student.encoder(texts)
+    margins = np.diff(np.sort(quick)[:, -2:])
+    student.record = student.record.model_copy(update={"encoder_margin": float(np.median(margins))})
+    wanted = np.where(margins < np.median(margins), (quick + slow) / 2, quick)
+    assert_allclose(student.score(texts).logits, wanted, atol=1e-5)

@@ -10,7 +10,7 @@ from serving import serving
 from tiny import CODES, HEADINGS, coded, coded_sets, tiny_tokenizer, words, wrap
 from tokenizers import Tokenizer
 
-from batchicl import AutoBatchICL, Student
+from batchicl import AutoBatchICL, Student, analysis
 from batchicl.cli import main
 from batchicl.lm_predictor import LMPredictor
 from batchicl.student import linear, regression
@@ -68,7 +68,7 @@ def test_the_tables_equal_the_kernel_regression_that_they_come_from(monkeypatch)
     seen, solve = {}, regression.Regression._solve
 
     def recorded(self, kernel, *targets):
-        dual_coef, intercepts = solved = solve(self, kernel, *targets)
+        dual_coef, intercepts, _ = solved = solve(self, kernel, *targets)
         seen["scores"] = kernel @ dual_coef + intercepts
         return solved
 
@@ -76,7 +76,8 @@ def test_the_tables_equal_the_kernel_regression_that_they_come_from(monkeypatch)
     chance, texts = np.random.default_rng(0), [(words(n, 3), words(n // 2, 2)) for n in range(40)]
     tokenizer = Tokenizer.from_str(tiny_tokenizer().backend_tokenizer.to_str())
     fit = regression.Regression(tokenizer, chance.normal(size=(384, 8)).astype(np.float32), False).fit
-    assert np.allclose(fit(texts, chance.dirichlet([1] * 3, 40), chance.random(40))(texts), seen["scores"], atol=5e-3)
+    logits = fit(texts, chance.dirichlet([1] * 3, 40), chance.random(40))(texts).logits
+    assert np.allclose(logits, seen["scores"][:40, :-1], atol=5e-3)
 
 
 def test_it_asks_no_more_than_allowed_and_resumes(teacher, scored, monkeypatch):
@@ -120,6 +121,14 @@ def test_off_topic_texts_are_out_of_its_scope():
     teacher = wrap(aggregator="reader").fit(*coded(9, start=900), off_topic=other[:10])
     student = teacher.distill([*coded(90)[0], *other[10:35]])
     assert student.in_scope(other[35:]).max() < 0.5 < np.median(student.in_scope(NEW))
+
+
+def test_it_knows_a_topic_that_its_file_lacked(student):
+    other = [f"what is the WEATHER like on day {n}?" for n in range(15)]
+    assert student.in_scope(other).max() < 0.5 and np.median(student.in_scope(NEW)) > 0.9
+    texts = [*coded(135, start=6_000)[0], f"Hello,\n{NEW[0]}"]
+    (topic,) = analysis.summarise(student, [*other, *texts]).unfamiliar
+    assert topic.rows == list(range(15)) and not analysis.summarise(student, texts).unfamiliar
 
 
 def test_corrections_hold_and_are_saved(student, tmp_path):
