@@ -17,7 +17,6 @@ import pandas as pd
 from peers import INVERSE_PENALTY, MINILM, MPNET, embedded, joined
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import KFold
-from sklearn.semi_supervised import SelfTrainingClassifier
 
 from batchicl import AutoBatchICL
 from batchicl.data.tasks import Rows, TaskData
@@ -41,18 +40,23 @@ def run_reader(model, task, examples, rows, folds):
 
 
 def run_encoder(name, examples, rows, folds):
-    """Logistic regression. Self-training gives it the surest texts, a twentieth at a time, up to half of them."""
+    """Logistic regression, with each label's wording as an example too.
+
+    Self-training gives each class an equal number of its surest texts, more in each round, up to half of all.
+    """
     classes = examples.classes()
-    known, points = (embedded(*joined(part.texts), name=name) for part in (examples, rows))
-    targets = list(map(classes.index, examples.labels))
+    known = embedded(*joined(examples.texts), *map(str, classes), name=name)
+    points = embedded(*joined(rows.texts), name=name)
+    targets = list(map(classes.index, [*examples.labels, *classes]))
     head = LogisticRegression(C=INVERSE_PENALTY, class_weight="balanced", max_iter=1000)
     parts = []
     for train, test in folds:
-        taught = SelfTrainingClassifier(
-            head, criterion="k_best", k_best=len(train) // 20, max_iter=SELF_TRAINING_ROUNDS
-        )
-        taught.fit(np.concatenate([known, points[train]]), targets + [-1] * len(train))
-        parts.append(taught.predict_proba(points[test]))
+        head.fit(known, targets)
+        for size in np.linspace(0, len(train) / 2 / len(classes), SELF_TRAINING_ROUNDS + 1)[1:]:
+            surest = np.argsort(-head.predict_proba(points[train]), 0)[: math.ceil(size)]  # [size, classes]
+            guesses = [*range(len(classes))] * len(surest)
+            head.fit(np.concatenate([known, points[train[surest.ravel()]]]), targets + guesses)
+        parts.append(head.predict_proba(points[test]))
     return head.fit(known, targets).predict_proba(points), np.concatenate(parts)
 
 

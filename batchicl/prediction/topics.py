@@ -90,14 +90,12 @@ class Topics:
 
 def reduce(points: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     """A projection on the leading principal components, to unit length."""
-    mean = points.mean(0)
-    axes = np.linalg.svd(points - mean, full_matrices=False)[2][:COMPONENTS].T
+    from sklearn.decomposition import PCA  # scikit-learn takes a second to import
+    from sklearn.preprocessing import normalize
 
-    def project(others: np.ndarray) -> np.ndarray:
-        projected = (others - mean) @ axes
-        return projected / np.linalg.norm(projected, axis=1, keepdims=True).clip(1e-12)
-
-    return project
+    with np.errstate(invalid="ignore"):  # texts may all be alike
+        pca = PCA(min(COMPONENTS, *points.shape), random_state=0).fit(points)
+    return lambda others: normalize(pca.transform(others))
 
 
 def cluster(texts: Sequence[Fields], points: np.ndarray) -> Topics:
