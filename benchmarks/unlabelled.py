@@ -39,15 +39,16 @@ def run_reader(model, task, examples, rows, folds):
     return answer([], rows.texts), np.concatenate(parts)
 
 
-def run_encoder(name, examples, rows, folds):
+def run_encoder(name, task, examples, rows, folds):
     """Logistic regression, with each label's wording as an example too.
 
     Self-training gives each class an equal number of its surest texts, more in each round, up to half of all.
     """
     classes = examples.classes()
-    known = embedded(*joined(examples.texts), *map(str, classes), name=name)
+    read = task.task(examples)
+    known = embedded(*joined(examples.texts), *read.wordings, name=name)
     points = embedded(*joined(rows.texts), name=name)
-    targets = list(map(classes.index, [*examples.labels, *classes]))
+    targets = list(map(classes.index, [*examples.labels, *read.classes]))
     head = LogisticRegression(C=INVERSE_PENALTY, class_weight="balanced", max_iter=1000)
     parts = []
     for train, test in folds:
@@ -109,7 +110,7 @@ def main() -> None:
             if method == "batchicl":
                 results = run_reader(model, task, examples, rows, folds)
             else:
-                results = run_encoder({"mpnet": MPNET, "MiniLM": MINILM}[method], examples, rows, folds)
+                results = run_encoder({"mpnet": MPNET, "MiniLM": MINILM}[method], task, examples, rows, folds)
             truth = list(map(examples.classes().index, rows.labels))
             path.write_text(json.dumps([measure(part, truth) for part in results]))
         records += [cell | {"unlabelled": bool(at)} | part for at, part in enumerate(json.loads(path.read_text()))]
