@@ -22,9 +22,10 @@ from batchicl.student.teacher import Teacher
 
 
 def rate(predict, texts):
-    start = time.perf_counter()
+    """By the time of all cores together."""
+    start = time.process_time()
     predict(texts)
-    return len(texts) / (time.perf_counter() - start)
+    return len(texts) / (time.process_time() - start)
 
 
 def peers():
@@ -73,11 +74,12 @@ def main():
         found[name] = peer.predict(joined(test.texts)), rate(peer.predict, texts)
     table = {name: [100 * np.mean(labels == np.array(test.labels)), speed] for name, (labels, speed) in found.items()}
     print(task.name, f"{len(taught):,} answers", sep=", ")
-    print(pd.DataFrame(table, ["accuracy", "texts a second"]).to_markdown(floatfmt=".1f"))
+    print(pd.DataFrame(table, ["accuracy", "texts a second and core"]).to_markdown(floatfmt=".1f"))
     if flags.agreement:
         sample = cascade.drawn(lambda: file, cascade.sample_size(flags.agreement), "")
-        mixed = cascade.Cascade(students["student"], teacher, sample, flags.agreement).predict(queries)
-        agreed, spared = mixed.labels(model.classes_) == found["teacher"][0], mixed.answered_by == "student"
+        is_sure = cascade.Cascade(students["student"], teacher, sample, flags.agreement)._is_sure
+        spared = is_sure(students["student"].predict(queries))  # the teacher has answered these rows already
+        agreed = ~spared | (found["student"][0] == found["teacher"][0])
         print(f"The cascade agrees on {agreed.mean():.1%}, and keeps {spared.mean():.0%} from the LM.")
 
 

@@ -14,6 +14,7 @@ from tiny import coded, coded_sets, words, wrap
 from batchicl import AutoBatchICL, analysis
 from batchicl.cli import main
 from batchicl.data.groups import find_groups
+from batchicl.prediction import topics
 from batchicl.prediction.model import Model
 from batchicl.prediction.predictions import Scores
 from batchicl.prediction.predictor import Predictor
@@ -201,6 +202,16 @@ def test_checks_from_a_sheet_correct_a_model_and_its_earlier_output(files, capsy
     script = "import sys; from batchicl.cli import main; main(sys.argv[1:]); assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", script, "summarise", "out.csv", *flags, "--report", "t.csv"], check=True)
     assert_allclose(pd.read_csv("t.csv")["share"], first["share"], atol=0.05)
+
+
+def test_suggest_puts_a_saved_models_new_topic_first(files, monkeypatch):
+    def find(texts, table):
+        return topics.Topics(texts, table.points, np.array([("parcel" in text) - 1 for (text,) in texts]), None)
+
+    monkeypatch.setattr(topics, "find_unfamiliar", find)
+    assert main(["suggest", "in.csv", "--model", "m", "--output", "picked.csv"]) == 0
+    texts = pd.read_csv("picked.csv")["text"]
+    assert texts.nunique() == 16 and texts[:6].str.contains("parcel").all()
 
 
 def test_commands_refuse_what_is_no_random_sample(files, capsys):
