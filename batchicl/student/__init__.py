@@ -1,1 +1,1 @@
-"""Distillation into a linear model that needs no LM, and a cascade from it to the LM."""
+"""Distillation into a small model that needs no LM, and a cascade from it to the LM."""
