@@ -52,6 +52,7 @@ def test_training_on_task_folders_reads_each_latent_once(task_folder, model_fold
         "data.train_tasks": ["one"],
         "data.validation_tasks": ["two"],
         "data.recipes": [{"model": str(model_folder), "shots": 2, "rows": 12}],
+        "keep": "last",
         **dict.fromkeys(["data.episodes", "data.synthetic_episodes", "data.validation_episodes"], 4),
     }
     assert train("reader.yaml", tmp_path / "out", **settings) == 0
@@ -85,7 +86,7 @@ def test_the_hub_config_names_data_sets_that_reach_the_loader(task_folder, model
     monkeypatch.setattr(TaskData, "load", load)
     settings = {"data.cache": str(tmp_path / "cache"), "data.recipes": [{"model": str(model_folder), "rows": 12}]}
     settings |= dict.fromkeys(["data.episodes", "data.synthetic_episodes", "data.validation_episodes"], 2)
-    assert train("reader_hub.yaml", tmp_path / "out", **settings) == 0
+    assert train("reader_hub.yaml", tmp_path / "out", keep="last", **settings) == 0
     named = yaml.safe_load((CONFIGS / "reader_hub.yaml").read_text())["data"]["init_args"]
     assert asked == [TaskSource(**source) for source in named["train_tasks"] + named["validation_tasks"]]
 
