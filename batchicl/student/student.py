@@ -123,7 +123,10 @@ class StudentPredictor(Predictor):
             if part := [texts[row] for row in rows.tolist()]:
                 parts.append(super().by_passages(part, score) if by_passage else score(part))
         places = np.argsort(np.argsort(~split, kind="stable"))
-        return Scores(*(own[0] if own[0] is None else np.concatenate(own)[places] for own in zip(*parts, strict=True)))
+        joined: list[Any] = [
+            own[0] if own[0] is None else np.concatenate(own)[places] for own in zip(*parts, strict=True)
+        ]
+        return Scores(*joined)
 
     @cached_property
     def log_prior(self) -> np.ndarray:
