@@ -44,6 +44,8 @@ def run(flags: Namespace) -> None:
         inputs = InputFiles.read(flags, "predict", takes_student=True)
     table, found = (inputs.table, inputs.columns) if inputs else read_input(flags, None)
     assert table is not None
+    if not table.count:
+        raise ValueError(f"{table.name} has no rows.")
     rows = partial(stream_texts, table, found)
     groups = _read_groups(table, flags)
     checked = _read_checked(rows, table, groups[1], flags) if flags.checked else {}
