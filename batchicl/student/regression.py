@@ -1,26 +1,28 @@
-"""Fits a student's tables to a teacher's probabilities, by kernel ridge regression."""
+"""Fits a student's tables to a teacher's probabilities, by kernel logistic regression."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import chain
 
 import numpy as np
-import torch
-from scipy.optimize import minimize
+from scipy.linalg import cholesky, solve_triangular
+from scipy.optimize import minimize, minimize_scalar
 from scipy.sparse import csr_matrix
-from scipy.special import log_expit, log_softmax, logit, softmax
+from scipy.special import expit, log_expit, log_softmax, softmax
 from tokenizers import Tokenizer
 
-from batchicl.aggregators import probes
 from batchicl.student.linear import LinearModel, Terms, dense_features, fold, rarity, scope_signals, terms_of, unit_rows
 from batchicl.task.template import Fields
 
 # Chosen by agreement on tuning tasks. In the kernel, hashed characters, hashed tokens and token vectors have these
-# weights. The targets are probabilities at this temperature.
+# weights.
 KERNEL_WEIGHTS = (1.0, 0.25, 2.0)
-PENALTY = 0.5
-TEMPERATURE = 2.0
-RARITY_WEIGHT, OVERLAP_WEIGHT, FLOOR = 0.1, 0.5, 1e-4
+# Least squares would be quicker, but loses 8 points with 77 classes that overlap.
+PENALTY, STEPS = 0.1, 60
+# Outputs are calibrated on as many folds as give this many held-out rows.
+FOLDS, HELD_OUT_ROWS, SLOPES = 5, 250, (0.3, 3.0)
+RARITY_WEIGHT, OVERLAP_WEIGHT, JITTER = 0.1, 0.5, 1e-2
 # A student must not list the users' words. So each row of a table is shared by this many of their terms, and a term
 # needs this many texts to count. Token vectors are cut to fewer dimensions than there are tokens to solve for.
 TERMS_A_ROW, MIN_TEXTS, TOKENS_A_DIMENSION = 4, 3, 2
@@ -68,14 +70,14 @@ class Regression:
         weights = np.where(np.arange(len(mean) - 1) < len(rarities), RARITY_WEIGHT, OVERLAP_WEIGHT)
         scale = np.append(weights / (dense[:, :-1].std(0) + 0.01), 1)
         dense = (dense - mean) * scale
-        dual_coef, intercepts, left_out = self._solve(kernel + dense @ dense.T, probabilities, scope)
+        kernel += dense @ dense.T
+        dual_coef, familiarity = self._solve(kernel, probabilities, scope)
         for part, (points, vectors) in enumerate(parts):
             coef = points.T @ dual_coef if vectors is None else vectors @ (points.T @ dual_coef)
             arrays[f"{part}.coef"] = coef.astype(np.float16)
         coef = scale[:, None] * (dense.T @ dual_coef)
-        coef[-1] += intercepts - mean @ coef
-        known = left_out[scope >= min(np.median(scope[: len(probabilities)]), 0.5)]
-        arrays |= {"dense": coef.astype(np.float32), "familiarity": _fit_familiarity(known)}
+        coef[-1] -= mean @ coef
+        arrays |= {"dense": coef.astype(np.float32), "familiarity": familiarity}
         return LinearModel(arrays, self.tokenizer, len(self.vectors))
 
     def _random_texts(self, count: int, fields: int) -> list[Fields]:
@@ -90,29 +92,60 @@ class Regression:
         vectors = self.vectors[:, : len(np.unique(counts.indices)) // TOKENS_A_DIMENSION + 1]
         return vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-6)
 
-    def _solve(self, kernel: np.ndarray, probabilities: np.ndarray, scope: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Dual coefficients, intercepts and leave-one-out outputs, which are calibrated to the teacher's.
+    def _solve(self, kernel: np.ndarray, probabilities: np.ndarray, scope: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Dual coefficients [texts, classes + 1], and `familiarity`. Rows past the `probabilities` are random texts."""
+        kernel[np.diag_indices(len(kernel))] += JITTER
+        points = cholesky(kernel.T, lower=True, overwrite_a=True)  # their products are the kernel
+        neutral = 0 if self.multilabel else 1 / probabilities.shape[1]
+        padded = np.pad(probabilities, [(0, len(scope) - len(probabilities)), (0, 0)], constant_values=neutral)
+        targets = np.column_stack([padded, scope]).astype(np.float32)
+        folds = np.arange(len(points)) % FOLDS
+        held_out = np.full(targets.shape, np.nan)
+        for held in range(min(FOLDS, math.ceil(FOLDS * HELD_OUT_ROWS / len(points)))):
+            held_out[folds == held] = points[folds == held] @ self._fit_logistic(points, targets, folds != held)
+        judged = np.flatnonzero(~np.isnan(held_out[:, 0]))
+        rows = judged[judged < len(probabilities)]
+        slopes = np.full(targets.shape[1], _fit_slope(self._measure_loss, held_out[rows, :-1], probabilities[rows]))
+        slopes[-1] = _fit_slope(_binary_loss, held_out[judged, -1], scope[judged])
+        known = rows[scope[rows] >= min(np.median(scope[rows]), 0.5)]
+        coef = slopes * self._fit_logistic(points, targets, folds >= 0)
+        return solve_triangular(points, coef, trans="T", lower=True), _fit_familiarity(slopes * held_out[known])
 
-        The rows past the `probabilities` are the random texts.
-        """
-        kept = probabilities.clip(FLOOR, 1 - FLOOR)
-        softened = kept if self.multilabel else softmax(np.log(kept) / TEMPERATURE, 1)
-        neutral = FLOOR if self.multilabel else 1 / kept.shape[1]
-        softened = np.pad(softened, [(0, len(scope) - len(kept)), (0, 0)], constant_values=neutral)
-        targets = np.column_stack([softened, logit(scope.clip(0.01, 0.99))])
-        problem = kernel, targets - targets.mean(0), np.full(len(kernel), PENALTY)
-        dual_coef, left_out = (part.numpy() for part in probes.fit_dual(*map(torch.from_numpy, problem)))
-        left_out = left_out + targets.mean(0)
-        of_labels = _platt(left_out[: len(kept), :-1], probabilities, binary=self.multilabel)
-        slopes, biases = np.array([of_labels] * probabilities.shape[1] + [_platt(left_out[:, -1], scope, True)]).T
-        return (dual_coef * slopes).astype(np.float32), slopes * targets.mean(0) + biases, slopes * left_out + biases
+    def _fit_logistic(self, points: np.ndarray, targets: np.ndarray, is_used: np.ndarray) -> np.ndarray:
+        """[width, classes + 1] The last column is the scope's."""
+        scale = (0.05 * np.einsum("ij,ij->j", points, points) + PENALTY)[:, None] ** -0.5  # about the curvature's root
+
+        def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
+            coef = (scale * flat.reshape(len(scale), -1)).astype(np.float32)
+            outputs, errors = (points @ coef)[is_used], np.zeros_like(targets)
+            loss, errors[is_used, :-1] = self._measure_loss(outputs[:, :-1], targets[is_used, :-1])
+            of_scope, errors[is_used, -1] = _binary_loss(outputs[:, -1], targets[is_used, -1])
+            gradient = scale * (points.T @ errors + PENALTY * coef)
+            return loss + of_scope + PENALTY / 2 * float((coef**2).sum()), gradient.ravel().astype(float)
+
+        found = minimize(objective, np.zeros(targets.size), method="L-BFGS-B", jac=True, options={"maxiter": STEPS})
+        return (scale * found.x.reshape(targets.shape)).astype(np.float32)
+
+    def _measure_loss(self, logits: np.ndarray, wanted: np.ndarray) -> tuple[float, np.ndarray]:
+        """The total cross-entropy, and its gradient."""
+        if self.multilabel:
+            return _binary_loss(logits, wanted)
+        return -float((wanted * log_softmax(logits, 1)).sum()), softmax(logits, 1) - wanted
+
+
+def _fit_slope(loss: Callable[..., tuple[float, np.ndarray]], logits: np.ndarray, wanted: np.ndarray) -> np.float32:
+    return np.float32(minimize_scalar(lambda slope: loss(slope * logits, wanted)[0], bounds=SLOPES).x)
+
+
+def _binary_loss(logits: np.ndarray, wanted: np.ndarray) -> tuple[float, np.ndarray]:
+    return -float((log_expit(-logits) + wanted * logits).sum()), expit(logits) - wanted
 
 
 def _fit_familiarity(outputs: np.ndarray) -> np.ndarray:
-    """From the leave-one-out outputs of texts that are in scope."""
+    """From the held-out outputs of texts that are in scope."""
     signals = scope_signals(outputs)[:, :-1]
     # In a file of near copies all score alike, so the spreads have floors.
-    weights = SIGNAL_WEIGHTS / signals.std(0).clip(1)
+    weights = SIGNAL_WEIGHTS / signals.std(0).clip(1.5)
     low, median = np.quantile(signals @ weights, [UNFAMILIAR_SHARE, 0.5])
     spread = max(median - low, 1.0)
     return (np.append(weights, spread - median) * MEDIAN_LOG_ODDS / spread).astype(np.float32)
@@ -143,16 +176,3 @@ def _public_idfs(tokenizer: Tokenizer, vocabulary: int, fields: int) -> list[np.
     parts = chain.from_iterable(terms_of([(token,) * fields for token in tokens], tokenizer, vocabulary))
     idfs = (1 - np.log((shares @ counts).clip(1e-4, 1)) for counts in parts)
     return [idf.astype(np.float16).astype(np.float32) for idf in idfs]  # as a save holds them
-
-
-def _platt(scores: np.ndarray, probabilities: np.ndarray, binary: bool) -> np.ndarray:
-    """The slope and the bias of least cross-entropy."""
-
-    def loss(line: np.ndarray) -> float:
-        logits = line[0] * scores + line[1]
-        wanted = probabilities.clip(FLOOR / 100, 1 - FLOOR / 100)
-        if binary:
-            return -(wanted * log_expit(logits) + (1 - wanted) * log_expit(-logits)).sum() / len(scores)
-        return -(wanted * log_softmax(logits, 1)).sum() / len(scores)
-
-    return minimize(loss, [1.0, 0.0], bounds=[(0.1, 100), (-50, 50)]).x

@@ -49,7 +49,7 @@ def test_the_exported_graph_gives_what_torch_gives_for_pairs_of_any_length(teach
 def test_it_is_fine_tuned_only_where_the_tables_are_far_behind(teacher, monkeypatch, tmp_path):
     texts = coded(120, start=100)[0]
     assert teacher.distill(texts).predictor_.encoder is None
-    monkeypatch.setattr(regression, "_platt", lambda *_, **__: [0.0, 0.0])  # which silences them
+    monkeypatch.setattr(regression, "SLOPES", (0, 0))  # which silences them
     assert teacher.distill(texts, fine_tune=False).agreement_ < 0.8
     student = teacher.distill(texts)
     assert student.agreement_ > 0.9 and (student.predict(NEW) == teacher.predict(NEW)).mean() > 0.9

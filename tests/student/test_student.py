@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from serving import serving
+from sklearn.linear_model import LogisticRegression
 from tiny import CODES, HEADINGS, coded, coded_sets, tiny_tokenizer, words, wrap
 from tokenizers import Tokenizer
 
@@ -68,8 +69,8 @@ def test_the_tables_equal_the_kernel_regression_that_they_come_from(monkeypatch)
     seen, solve = {}, regression.Regression._solve
 
     def recorded(self, kernel, *targets):
-        dual_coef, intercepts, _ = solved = solve(self, kernel, *targets)
-        seen["scores"] = kernel @ dual_coef + intercepts
+        solved = solve(self, kernel.copy(), *targets)
+        seen["scores"] = kernel @ solved[0]
         return solved
 
     monkeypatch.setattr(regression.Regression, "_solve", recorded)
@@ -78,6 +79,16 @@ def test_the_tables_equal_the_kernel_regression_that_they_come_from(monkeypatch)
     fit = regression.Regression(tokenizer, chance.normal(size=(384, 8)).astype(np.float32), False).fit
     logits = fit(texts, chance.dirichlet([1] * 3, 40), chance.random(40))(texts).logits
     assert np.allclose(logits, seen["scores"][:40, :-1], atol=5e-3)
+
+
+def test_the_logistic_fit_equals_scikit_learns():
+    chance = np.random.default_rng(0)
+    points, labels = chance.normal(size=(40, 40)).astype(np.float32) / 6, np.arange(40) % 3
+    targets = np.column_stack([np.eye(3)[labels], labels == 0]).astype(np.float32)
+    fit = regression.Regression(None, chance.normal(size=(9, 4)), False)._fit_logistic
+    peer = LogisticRegression(C=1 / regression.PENALTY, fit_intercept=False, tol=1e-8)
+    slow = [peer.fit(points[:30], each[:30]).coef_ for each in (labels, labels == 0)]
+    assert np.allclose(fit(points, targets, np.arange(40) < 30), np.concatenate(slow).T, atol=0.02)
 
 
 def test_it_asks_no_more_than_allowed_and_resumes(teacher, scored, monkeypatch):
