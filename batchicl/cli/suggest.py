@@ -81,10 +81,12 @@ def _find_new_topics(model: "Model", task: "Task", texts: list["Fields"]) -> lis
         return []
     sample = [texts[row] for row in rows]
     found = topics.find_unfamiliar(sample, model.fit_task(task).predictor_.predict(sample, points=True))
-    ranked = [found.rank_typical(topic) for topic in range(found.members.max() + 1)] if found else []
+    if not found:
+        return []
+    ranked = [found.rank_typical(topic) for topic in range(found.members.max() + 1)]
     row_of = dict(zip(sample, rows, strict=True))
     turns = [own[turn * len(own) // (2 * NEW_ROWS)] for turn in range(NEW_ROWS) for own in ranked]
-    return list(dict.fromkeys(row_of[found.texts[at]] for at in turns if found))
+    return list(dict.fromkeys(row_of[found.texts[at]] for at in turns))
 
 
 SUGGEST = Command(

@@ -128,12 +128,9 @@ class OutputColumns:
         options = self.options
         if not self.predictor.task.kind.has_classes:
             return self.predictor.predict(texts, max_new_tokens=options.max_new_tokens)
-        wanted: dict[str, Any] = {
-            "neighbours": int(options.explain),
-            "abstain": self._abstains,
-            "points": bool(self.sample),
-        }
-        table = self.predictor.predict(texts, scope=True, **wanted)
+        table = self.predictor.predict(
+            texts, scope=True, neighbours=int(options.explain), abstain=self._abstains, points=bool(self.sample)
+        )
         table = table.abstaining(table.confidence.round(DECIMALS) < options.min_confidence)
         if self._bootstrap is None:
             return table

@@ -93,9 +93,7 @@ class PassageSelector:
 
     def scores(self, texts: Sequence[Fields], score: Scorer, multilabel: bool) -> Scores:
         groups = self._selecting(texts, lambda selection: selection.combined(score(selection.parts), multilabel))
-        logits, *details = (None if parts[0] is None else np.concatenate(parts) for parts in zip(*groups, strict=True))
-        assert logits is not None
-        return Scores(logits, *details)
+        return Scores.join(groups)
 
     def best(self, texts: Sequence[Fields], score: Scorer) -> list[Fields]:
         """Of each text, the part that counts most."""

@@ -24,6 +24,12 @@ class Scores(NamedTuple):
     points: np.ndarray | None = None
     """[texts, width] Where texts on one topic lie close together."""
 
+    @classmethod
+    def join(cls, parts: Sequence["Scores"], rows: np.ndarray | slice = slice(None)) -> "Scores":
+        """These `rows` of all the parts, one after another."""
+        columns: list[Any] = [None if own[0] is None else np.concatenate(own)[rows] for own in zip(*parts, strict=True)]
+        return cls(*columns)
+
 
 @dataclass(frozen=True)
 class Predictions:

@@ -111,9 +111,10 @@ class StudentPredictor(Predictor):
     def score(self, texts: Sequence[Fields], details: bool = False) -> Scores:
         scores = self.model(texts, details)
         logits, limit, share = scores.logits, self.record.encoder_margin, self.record.encoder_share
-        margins = self._table(scores, Request()).margins
-        if self.encoder and (unsure := np.flatnonzero(margins < (np.inf if limit is None else limit)).tolist()):
-            logits[unsure] = (1 - share) * logits[unsure] + share * self.encoder([texts[row] for row in unsure])
+        if self.encoder:
+            margins = self._table(scores, Request()).margins
+            if unsure := np.flatnonzero(margins < (np.inf if limit is None else limit)).tolist():
+                logits[unsure] = (1 - share) * logits[unsure] + share * self.encoder([texts[row] for row in unsure])
         return scores._replace(logits=logits - self.record.log_prior)
 
     def by_passages(self, texts: Sequence[Fields], score: Callable[[Sequence[Fields]], Scores]) -> Scores:
@@ -122,11 +123,7 @@ class StudentPredictor(Predictor):
         for rows, by_passage in ((np.flatnonzero(split), True), (np.flatnonzero(~split), False)):
             if part := [texts[row] for row in rows.tolist()]:
                 parts.append(super().by_passages(part, score) if by_passage else score(part))
-        places = np.argsort(np.argsort(~split, kind="stable"))
-        joined: list[Any] = [
-            own[0] if own[0] is None else np.concatenate(own)[places] for own in zip(*parts, strict=True)
-        ]
-        return Scores(*joined)
+        return Scores.join(parts, np.argsort(np.argsort(~split, kind="stable")))
 
     @cached_property
     def log_prior(self) -> np.ndarray:
