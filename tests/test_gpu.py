@@ -68,6 +68,20 @@ def test_an_adapter_trains_on_the_rows_of_one_task(model_folder, labelled_file, 
     assert all(weight.any() and weight.isfinite().all() for weight in adapter.values())
 
 
+def test_learning_from_unlabelled_texts_agrees_with_the_cpu_and_survives_a_save(model_folder, tmp_path):
+    def fitted(device, dtype, step=1):
+        model = AutoBatchICL.from_pretrained(model_folder, device=device, dtype=dtype)
+        return model.fit(*(part[::step] for part in coded(6)), unlabelled=coded(120, 100)[0][::step])
+
+    expected, half = fitted("cpu", "float32").predict_proba(QUERIES), fitted(DEVICE, "bfloat16")
+    assert half.state_.head.mixture_weight > 0
+    assert_allclose(fitted(DEVICE, "float32").predict_proba(QUERIES), expected, atol=1e-3)
+    assert_array_equal(fitted(DEVICE, "bfloat16", -1).predict_proba(QUERIES), half.predict_proba(QUERIES))
+    half.save_pretrained(tmp_path)
+    loaded = AutoBatchICL.from_pretrained(tmp_path, device=DEVICE, dtype="bfloat16")
+    assert_allclose(loaded.predict_proba(QUERIES), half.predict_proba(QUERIES), atol=1e-4)
+
+
 def test_spans_agree_with_the_cpu():
     models = (wrap(tiny_model().to(place), "auto").fit(*tagged(12)) for place in ("cpu", DEVICE))
     found = (

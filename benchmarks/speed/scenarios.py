@@ -13,6 +13,7 @@ from timing import Bench
 
 from batchicl import AutoBatchICL
 from batchicl.aggregators import MeanAggregator, ReaderAggregator
+from batchicl.aggregators.reader.mixture import MIN_TEXTS
 from batchicl.data.tasks import Rows, TaskData
 from batchicl.lm_predictor import LMPredictor
 from batchicl.protocol import Query
@@ -91,6 +92,16 @@ def many_examples(bench: Bench) -> None:
     ratio(seconds, "1000 examples", "100 examples")
 
 
+def unlabelled(bench: Bench) -> None:
+    task, examples, queries = start(bench, "sst2", "unlabelled texts", 8)
+    without = fitted(bench, "no texts", "reader", task, examples)[1]
+    texts = task.pool().texts[-max(4 * len(queries), 2 * MIN_TEXTS) :]
+    model = fitted(bench, "with texts", "reader", task, examples, unlabelled=texts, reading_time=np.inf)[1]
+    print(f"  it read {len(model.predictor_.examples.unlabelled)} texts")
+    seconds, _ = bench.race({"without": (without.predict, queries), "with": (model.predict, queries)})
+    ratio(seconds, "with", "without")
+
+
 def mean(bench: Bench) -> None:
     task, examples, queries = start(bench, "sst2", "mean", 16)
     model, queries = fitted(bench, "mean", "mean", task, examples)[1], _part(queries, 4)
@@ -142,7 +153,10 @@ def training(bench: Bench) -> None:
 
 
 ALL = {"sst2": partial(reader, "sst2"), "agnews": partial(reader, "agnews")}
-ALL |= {scenario.__name__: scenario for scenario in (prompting, many_classes, many_examples, mean, generate, training)}
+ALL |= {
+    scenario.__name__: scenario
+    for scenario in (prompting, many_classes, many_examples, unlabelled, mean, generate, training)
+}
 
 
 def start(bench: Bench, name: str, title: str, count: int) -> tuple[TaskData, Rows, list[dict]]:
@@ -159,10 +173,14 @@ def _part(queries: list, share: int) -> list:
     return queries[: max(1, len(queries) // share)]
 
 
-def fitted(bench: Bench, title: str, aggregator, task: TaskData, examples: Rows) -> tuple[float, AutoBatchICL]:
+def fitted(
+    bench: Bench, title: str, aggregator, task: TaskData, examples: Rows, **options
+) -> tuple[float, AutoBatchICL]:
     model = bench.model.with_aggregator(aggregator)
     model.engine.new_route()  # the trial of the routes happens once for an LM, not at every fit
-    return bench.once(f"fit, {title}", lambda: model.fit(examples.texts, examples.labels, **task.fit_options))
+    return bench.once(
+        f"fit, {title}", lambda: model.fit(examples.texts, examples.labels, **task.fit_options, **options)
+    )
 
 
 def _prompt(model: AutoBatchICL, examples: int):
