@@ -298,7 +298,7 @@ def _with_traffic(
 
 def _default_unlabelled(task: Task, flags: Namespace, table: Table | None, found: list[int]) -> list[Fields]:
     """For new examples: the rows to answer, or else the file that the examples were chosen from."""
-    if not (flags.examples and task.kind.single_label) or task.has_unlabelled:
+    if not (flags.examples and task.kind.has_classes) or task.has_unlabelled:
         return []
     source = None if table else find_input(flags.examples)
     if source:

@@ -10,8 +10,9 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.torch import load_file
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.metrics import f1_score
 from tiny import coded, wrap
-from torch.nn.functional import cross_entropy, normalize, one_hot
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, normalize, one_hot
 
 from batchicl import AutoBatchICL
 from batchicl.aggregators import ReaderAggregator
@@ -23,6 +24,8 @@ from batchicl.train.on_latents.synthetic import synthetic_bank
 
 READER = ReaderAggregator.from_pretrained()
 EXAMPLES = coded(6)
+SEVERAL = EXAMPLES[0], [[label, "urgent"][: 1 + row % 2] for row, label in enumerate(EXAMPLES[1])]
+EITHER_KIND = pytest.mark.parametrize("examples", [EXAMPLES, SEVERAL], ids=["one label", "several"])
 FILE = coded(150, 100)[0]
 QUERIES = [text.split()[0] + " parcel" for text in coded(5, 900)[0]]
 
@@ -35,17 +38,24 @@ def episode(seed, shares=(1, 1, 1), off_topic=0.0, other_clusters=0.0):
     latents = 0.55 * centres[truth] + other_clusters * others[torch.randint(3, truth.shape)]
     is_off = (torch.rand(len(truth)) < off_topic) & (torch.arange(len(truth)) >= 306)
     latents = torch.where(is_off[:, None, None, None], 0.55 * others[0], latents) + torch.randn(len(truth), 1, 1, 48)
+    return learn(latents, truth, 6)[:3]
+
+
+def learn(latents, truth, examples):
+    """The examples come first, then the rows to test, and last 400 unlabelled ones."""
 
     def features(states):
         rows = synthetic_bank("any").features[[0] * len(states)]
         return replace(rows, states=states.expand(-1, 2, 9, -1), label_scores=torch.zeros(len(states), 2, 3))
 
     rows = features(latents)
-    labelled = LabelledFeatures(rows[:6], truth[:6], torch.ones(6), features(torch.randn(3, 1, 1, 48)))
+    tested, texts = rows[examples:-400], rows[-400:]
+    wordings = features(torch.randn(3, 1, 1, 48))
+    labelled = LabelledFeatures(rows[:examples], truth[:examples], torch.ones(examples), wordings)
     head, loo_scores = READER.fit_head(labelled)
-    fitted = mixture.Mixture.fit(rows[306:], head.logits(rows[306:]), labelled)
+    fitted = mixture.Mixture.fit(texts, head.logits(texts), labelled)
     better = replace(head, mixture=fitted, mixture_weight=fitted.choose_weight(labelled, head.combiner(loo_scores)))
-    return head.logits(rows[6:306]), better.logits(rows[6:306]), truth[6:306]
+    return head.logits(tested), better.logits(tested), truth[examples:-400], head.threshold
 
 
 @pytest.mark.parametrize(
@@ -58,6 +68,21 @@ def test_it_gains_where_classes_cluster_and_is_safe_elsewhere(settings, least_ga
     gain = 100 * ((after.argmax(1) == truth).float() - (before.argmax(1) == truth).float()).mean()
     assert gain >= least_gain
     assert cross_entropy(after, truth) < cross_entropy(before, truth) + 0.05
+
+
+@torch.no_grad()
+def test_it_gains_with_several_labels_and_gives_about_as_many():
+    def answers(seed):
+        torch.manual_seed(seed)
+        truth = torch.cat([torch.eye(3).repeat(3, 1) > 0, torch.rand(700, 3) < 0.3])
+        latents = 0.6 * truth.float() @ torch.randn(3, 48) + torch.randn(len(truth), 48)
+        *logits, truth, threshold = learn(latents[:, None, None], truth, 9)
+        return *logits, *(part.sigmoid() > threshold for part in logits), truth.float()
+
+    before, after, given_before, given, truth = map(torch.cat, zip(*map(answers, range(4)), strict=True))
+    assert f1_score(truth, given, average="micro") > f1_score(truth, given_before, average="micro") + 0.03
+    assert binary_cross_entropy_with_logits(after, truth) < binary_cross_entropy_with_logits(before, truth)
+    assert 0.9 < given.sum() / given_before.sum() < 1.1
 
 
 def test_examples_that_contradict_the_clusters_take_their_weight_away():
@@ -81,12 +106,23 @@ def test_the_discriminant_is_scikit_learns(monkeypatch):
     assert_allclose((points @ coef + intercepts).softmax(1), expected, atol=1e-4)
 
 
-def test_no_order_matters_and_no_other_query():
-    model = wrap(aggregator="reader").fit(*EXAMPLES, unlabelled=FILE)
+def test_each_labels_discriminant_is_scikit_learns_for_that_label_alone(monkeypatch):
+    monkeypatch.setattr(mixture, "SHRINKAGE", 0.0)
+    torch.manual_seed(0)
+    truth = (torch.rand(90, 3) < torch.tensor([0.1, 0.3, 0.6])).double()
+    points = torch.randn(90, 5).double() + truth @ torch.randn(3, 5).double()
+    coef, intercepts = mixture._fit_binary_discriminants(points, truth)
+    expected = [LinearDiscriminantAnalysis(solver="lsqr").fit(points, own).decision_function(points) for own in truth.T]
+    assert_allclose((points @ coef + intercepts).T, expected, atol=1e-3)
+
+
+@EITHER_KIND
+def test_no_order_matters_and_no_other_query(examples):
+    model = wrap(aggregator="reader").fit(*examples, unlabelled=FILE)
     expected = model.predict_proba([*QUERIES, FILE[0]])
     assert model.state_.head.mixture_weight > 0
     assert_allclose([model.predict_proba([text])[0] for text in (*QUERIES, FILE[0])], expected, atol=1e-4)
-    other = wrap(aggregator="reader").fit(*(part[::-1] for part in EXAMPLES), unlabelled=FILE[::-1] + FILE[:9])
+    other = wrap(aggregator="reader").fit(*(part[::-1] for part in examples), unlabelled=FILE[::-1] + FILE[:9])
     assert_array_equal(other.predict_proba([*QUERIES, FILE[0]]), expected)
 
 
@@ -125,19 +161,20 @@ def test_the_time_bounds_the_texts_and_none_is_read_twice(monkeypatch):
         model.fit(*EXAMPLES, unlabelled=FILE, reading_time=-1)
 
 
-def test_commands_learn_from_the_file_that_they_are_given(model_folder, tmp_path, monkeypatch):
+@EITHER_KIND
+def test_commands_learn_from_the_file_that_they_are_given(examples, model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pd.DataFrame({"text": EXAMPLES[0] + FILE + QUERIES}).to_csv("all.csv", index=False)
     records = [
         {"row": at + 2, "file": "all.csv", "text": text, "label": label, "random": True}
-        for at, (text, label) in enumerate(zip(*EXAMPLES, strict=True))
+        for at, (text, label) in enumerate(zip(*examples, strict=True))
     ]
     (tmp_path / "labels.jsonl").write_text("\n".join(map(json.dumps, records)))
     flags = ["--model", str(model_folder), "--examples", "labels.jsonl", "--quiet"]
     model = AutoBatchICL.from_pretrained(model_folder)
     for extra, unlabelled in ((["--unlabelled", "none"], None), ([], FILE + QUERIES)):
-        expected = model.fit(*EXAMPLES, unlabelled=unlabelled).predict_proba(QUERIES)
+        expected = model.fit(*examples, unlabelled=unlabelled).predict_proba(QUERIES)
         main(["fit", *flags, *extra, "--save", "m"])
         assert_allclose(AutoBatchICL.from_pretrained("m").predict_proba(QUERIES), expected, atol=1e-4)
         main(["predict", *flags, *extra, "--input", "all.csv", "--output", "out.csv", "--probabilities"])
-        assert_allclose(np.array(pd.read_csv("out.csv").iloc[-5:, -3:]), expected, atol=1e-3)
+        assert_allclose(np.array(pd.read_csv("out.csv").iloc[-5:, -expected.shape[1] :]), expected, atol=1e-3)

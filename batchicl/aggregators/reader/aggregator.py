@@ -291,7 +291,7 @@ def _learn_unlabelled(
         head = head.shifted(estimate_shift(head.probes, labelled, texts))
     elif parts := restore("shift."):
         head = head.shifted(Features([()], *parts))
-    if labelled.multilabel or head.blend:
+    if head.blend:
         return head
     if texts and len(texts) >= MIN_TEXTS:
         mixture = Mixture.fit(head.probes.shifted(texts), head.logits(texts), labelled)

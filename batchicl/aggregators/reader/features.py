@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, one_hot
 
 from batchicl.aggregators.holdout import balanced_turns, shares
 from batchicl.aggregators.reader.ordinal import OrdinalScale
@@ -91,6 +91,11 @@ class LabelledFeatures(NamedTuple):
     @property
     def multilabel(self) -> bool:
         return self.targets.ndim == 2
+
+    @property
+    def truth(self) -> Tensor:
+        """[examples, classes] 1 where an example has the label, and otherwise 0."""
+        return (self.targets if self.multilabel else one_hot(self.targets, len(self.wordings))).to(self.weights)
 
     @property
     def balanced(self) -> Tensor:

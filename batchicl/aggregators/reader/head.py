@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from pydantic import BaseModel
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from batchicl.aggregators.probes import Scaler
 from batchicl.aggregators.reader.combiner import ViewCombiner
@@ -38,8 +37,8 @@ class ProbeEnsemble:
         cls, views: Sequence[View], examples: LabelledFeatures, cached: Recall = afresh
     ) -> tuple["ProbeEnsemble", Tensor]:
         """With the examples' leave-one-out scores [examples, classes, views]."""
-        features, targets, weights, wordings, _ = examples
-        truth = (targets if examples.multilabel else one_hot(targets, len(wordings))).to(weights)
+        features, _, weights, wordings, _ = examples
+        truth = examples.truth
         balanced = examples.balanced
         states = features.states.flatten(1, 2)
         scaler = Scaler.fit(states, balanced, _MIN_VARIANCE / states.shape[-1])

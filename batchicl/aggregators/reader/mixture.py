@@ -1,6 +1,7 @@
 """Semi-supervised learning: a Gaussian mixture over the latents of unlabelled texts, started from the reader's answers.
 
-The classes share a covariance, so the result is a linear rule. The constants were chosen on tuning tasks.
+The classes share a covariance, so the result is a linear rule. Where a text has several labels, each label has a
+mixture of two classes. The constants were chosen on tuning tasks.
 """
 
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, normalize, one_hot
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, normalize
 
 from batchicl.aggregators.probes import Scaler
 from batchicl.aggregators.reader.features import Features, LabelledFeatures, at_cue, over_text
@@ -42,26 +43,30 @@ class Mixture(NamedTuple):
     def fit(cls, texts: Features, logits: Tensor, labelled: LabelledFeatures) -> "Mixture":
         """`logits` [texts, classes] are the reader's. The examples join the texts, with their labels held fixed."""
         examples = labelled.features[:MAX_EXAMPLES]
-        known = one_hot(labelled.targets[:MAX_EXAMPLES], logits.shape[1]).cpu().double()
+        known = labelled.truth[:MAX_EXAMPLES].cpu().double()
         logits = logits.cpu().double()
         count = min(COMPONENTS, len(texts) // TEXTS_PER_COMPONENT)
         scalers = [Scaler.fit(part, part.new_full((len(part),), 1 / len(part))) for part in _parts(texts)]
         scaler = Scaler(*(torch.cat([each.flatten() for each in parts]) for parts in zip(*scalers, strict=True)))
         pairs = zip(_standardise(texts, scaler), _standardise(examples, scaler), strict=True)
         subspaces = [_Subspace.fit(own.cpu().double(), others.cpu().double(), count) for own, others in pairs]
-        scores = torch.zeros_like(logits)
+        several = labelled.multilabel
+        fit_rule = _fit_binary_discriminants if several else _fit_discriminant
+        scores = logits if several else torch.zeros_like(logits)
         for _ in range(ROUNDS):
-            members = (logits + EM_WEIGHT * scores).softmax(1)
-            weights = members.amax(1, keepdim=True) ** 3  # so that doubtful and off-topic texts count little
-            members = torch.cat([members * weights / weights.mean(), known])
-            rules = [_fit_discriminant(subspace.points, members) for subspace in subspaces]
+            members = torch.cat([_estimate_members(logits + EM_WEIGHT * scores, several), known])
+            rules = [fit_rule(subspace.points, members) for subspace in subspaces]
             # [subspaces, texts, classes]
             each = torch.stack([s.points[: len(texts)] @ w + b for s, (w, b) in zip(subspaces, rules, strict=True)])
             shares = _weigh_subspaces(each)
             scores = torch.einsum("s,stc->tc", shares, each)
         coef = torch.cat([share * s.basis @ w for share, s, (w, _) in zip(shares, subspaces, rules, strict=True)])
         intercepts = shares @ torch.stack([b for _, b in rules])
-        sharpness = torch.stack([_find_sharpness(logits, logits + weight * scores) for weight in WEIGHTS])
+        if several:
+            intercepts += _find_offset(logits, scores)
+            sharpness = 1 / (1 + torch.tensor(WEIGHTS))  # both are log-odds, so they are averaged
+        else:
+            sharpness = torch.stack([_find_sharpness(logits, logits + weight * scores) for weight in WEIGHTS])
         return cls(*scaler, *(part.to(scaler.centre) for part in (coef, intercepts, sharpness)))
 
     def scores(self, texts: Features) -> Tensor:
@@ -81,11 +86,13 @@ class Mixture(NamedTuple):
 
         Where the clusters follow something other than the labels, that is near 0. More examples need the texts less.
         """
-        most = min(MAX_WEIGHT * (len(loo_logits) / loo_logits.shape[1] / 4) ** -0.7, WEIGHTS[-1])
+        per_class = max(float(labelled.truth.sum()), 1) / loo_logits.shape[1]
+        most = min(MAX_WEIGHT * (per_class / 4) ** -0.7, WEIGHTS[-1])
         weights = [0.0, most / 4, most / 2, most]
         scores = self.scores(labelled.features)
         blends = (self.blend(loo_logits, scores, weight) for weight in weights)
-        losses = torch.stack([cross_entropy(logits, labelled.targets, reduction="sum") for logits in blends])
+        loss = binary_cross_entropy_with_logits if labelled.multilabel else cross_entropy
+        losses = torch.stack([loss(logits, labelled.truth, reduction="sum") for logits in blends])
         return float((-losses).softmax(0) @ losses.new_tensor(weights))
 
 
@@ -113,14 +120,42 @@ def _parts(texts: Features) -> list[Tensor]:
     return [states[:, chosen] for chosen in SUBSPACES] + [texts.embeddings[:, :1]] * texts.has_embeddings
 
 
+def _estimate_members(logits: Tensor, several: bool) -> Tensor:
+    """[texts, classes] The E step."""
+    if several:
+        return (logits / (1 + EM_WEIGHT)).sigmoid()
+    members = logits.softmax(1)
+    weights = members.amax(1, keepdim=True) ** 3  # so that doubtful and off-topic texts count little
+    return members * weights / weights.mean()
+
+
 def _fit_discriminant(points: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
     """Linear discriminant analysis. scikit-learn's takes no soft `members` [rows, classes]."""
     sizes = members.sum(0).clamp_min(1e-9)
     means = points.T @ members / sizes  # [components, classes]
     covariance = ((points.T * members.sum(1)) @ points - (means * sizes) @ means.T) / sizes.sum()
-    covariance.diagonal().add_(SHRINKAGE * covariance.diagonal().mean() + 1e-6)
-    coef = torch.cholesky_solve(means, torch.linalg.cholesky(covariance))
+    coef = _solve_shrunk(covariance, means)
     return coef, -(coef * means).sum(0) / 2
+
+
+def _fit_binary_discriminants(points: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
+    """That for each label against its absence, as log-odds.
+
+    A label's covariance is the total one less a matrix of rank one, so one solve serves all (Sherman-Morrison).
+    """
+    shares = members.mean(0).clamp(1e-4, 1 - 1e-4)
+    variances = shares * (1 - shares)
+    centre = points.mean(0)
+    gaps = (points - centre).T @ members / len(points) / variances  # [components, labels] between the two means
+    coef = _solve_shrunk(points.T.cov(correction=0), gaps)
+    coef = coef / (1 - variances * (coef * gaps).sum(0))
+    midpoints = centre[:, None] + (0.5 - shares) * gaps
+    return coef, shares.logit() - (coef * midpoints).sum(0)
+
+
+def _solve_shrunk(covariance: Tensor, right_side: Tensor) -> Tensor:
+    covariance.diagonal().add_(SHRINKAGE * covariance.diagonal().mean() + 1e-6)
+    return torch.cholesky_solve(right_side, torch.linalg.cholesky(covariance))
 
 
 def _weigh_subspaces(scores: Tensor) -> Tensor:
@@ -137,3 +172,9 @@ def _find_sharpness(before: Tensor, after: Tensor) -> Tensor:
     reached = [confidence(scale * after) for scale in scales]
     wanted = confidence(before).lerp(reached[-1], REAL_CONFIDENCE)
     return after.new_tensor(np.interp(wanted, reached, scales))
+
+
+def _find_offset(logits: Tensor, scores: Tensor) -> Tensor:
+    """Levels the scores with the reader's logits at the number of labels that it expects. They would give too few."""
+    expected = int(logits.sigmoid().sum().clamp_min(1))
+    return logits.flatten().topk(expected).values[-1] - scores.flatten().topk(expected).values[-1]
