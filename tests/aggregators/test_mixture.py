@@ -17,6 +17,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy,
 from batchicl import AutoBatchICL
 from batchicl.aggregators import ReaderAggregator
 from batchicl.aggregators.reader import mixture
+from batchicl.aggregators.reader.aggregator import _learn_unlabelled
 from batchicl.aggregators.reader.features import Featuriser, LabelledFeatures
 from batchicl.cli import main
 from batchicl.task.unlabelled import READING_SPEED, to_read
@@ -53,8 +54,7 @@ def learn(latents, truth, examples):
     wordings = features(torch.randn(3, 1, 1, 48))
     labelled = LabelledFeatures(rows[:examples], truth[:examples], torch.ones(examples), wordings)
     head, loo_scores = READER.fit_head(labelled)
-    fitted = mixture.Mixture.fit(texts, head.logits(texts), labelled)
-    better = replace(head, mixture=fitted, mixture_weight=fitted.choose_weight(labelled, head.combiner(loo_scores)))
+    better = _learn_unlabelled(head, labelled, loo_scores, texts, {})
     return head.logits(tested), better.logits(tested), truth[examples:-400], head.threshold
 
 
@@ -90,10 +90,22 @@ def test_examples_that_contradict_the_clusters_take_their_weight_away():
     classes = len(bank.wordings)
     labelled = LabelledFeatures(bank.features, bank.targets, torch.ones(len(bank.targets)), bank.wordings)
     right = 2.0 * one_hot(bank.targets)
-    fitted = mixture.Mixture.fit(bank.features, right, labelled)
+    fitted = mixture.Mixture.fit(bank.features, right, labelled, right)
     few = labelled.take(list(range(4 * classes)))
-    wrong = fitted._replace(coef=-9 * fitted.coef, intercepts=-9 * fitted.intercepts, sharpness=torch.ones(7))
-    assert wrong.choose_weight(few, right[: 4 * classes]) < 0.02 < 0.1 < fitted.choose_weight(few, right[: 4 * classes])
+    scores = fitted.scores(few.features)
+    assert fitted.choose_weight(few, right, -9 * scores) < 0.02 < 0.1 < fitted.choose_weight(few, right, scores)
+
+
+def test_a_rule_that_only_remembers_the_examples_gets_no_weight():
+    torch.manual_seed(0)
+    rows = synthetic_bank("any").features[[0] * 400]
+    rows = replace(rows, states=torch.randn(400, 2, 9, 48))
+    labelled = LabelledFeatures(rows[:200], torch.arange(200) % 40, torch.ones(200), rows[:40])
+    loo_logits = 2 * labelled.truth + torch.randn(200, 40)
+    fitted = mixture.Mixture.fit(rows[200:], 2 * torch.randn(200, 40), labelled, loo_logits)
+    scores = fitted.scores(labelled.features)
+    assert (scores.argmax(1) == labelled.targets).float().mean() > 0.5
+    assert fitted.choose_weight(labelled, loo_logits, scores) < 0.05
 
 
 def test_the_discriminant_is_scikit_learns(monkeypatch):

@@ -293,11 +293,14 @@ def _learn_unlabelled(
         head = head.shifted(Features([()], *parts))
     if head.blend:
         return head
+    loo_logits = head.combiner(loo_scores)
     if texts and len(texts) >= MIN_TEXTS:
-        mixture = Mixture.fit(head.probes.shifted(texts), head.logits(texts), labelled)
+        mixture = Mixture.fit(head.probes.shifted(texts), head.logits(texts), labelled, loo_logits)
     elif not (parts := restore("mixture.")) or not (mixture := Mixture(*parts)).serves(labelled.features):
         return head
-    return replace(head, mixture=mixture, mixture_weight=mixture.choose_weight(labelled, head.combiner(loo_scores)))
+    # A saved mixture may meet corrections, which can only lower its weight.
+    weight = mixture.choose_weight(labelled, loo_logits, mixture.scores(labelled.features))
+    return replace(head, mixture=mixture, mixture_weight=weight)
 
 
 def _off_topic(lm: LM, featuriser: Featuriser, passages: PassageSelector | None, examples: Examples) -> Features | None:

@@ -4,6 +4,7 @@ The classes share a covariance, so the result is a linear rule. Where a text has
 mixture of two classes. The constants were chosen on tuning tasks.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from batchicl.aggregators.reader.features import Features, LabelledFeatures, at_
 SUBSPACES = at_cue(3, 4, 5), at_cue(6, 7, 8), over_text(4, 5, 6, 7)
 # With fewer texts, some tasks lose, and the rule would be a statistic of too few of them.
 MIN_TEXTS = 100
-MAX_EXAMPLES = 1_000
+MAX_EXAMPLES, FOLDS = 1_000, 4
 COMPONENTS, TEXTS_PER_COMPONENT, SHRINKAGE, ROUNDS = 96, 4, 0.4, 10
 # Against the reader's logits: the mixture's weight during EM; and the most afterwards, with four examples a class.
 EM_WEIGHT, MAX_WEIGHT = 0.35, 0.6
@@ -26,6 +27,8 @@ USUAL_SPREAD = 4.5
 # Summed logits are far too sure. Of the confidence that they add to the reader's, this share is real.
 REAL_CONFIDENCE = 0.15
 WEIGHTS = (0.0, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
+
+FitRule = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class Mixture(NamedTuple):
@@ -37,10 +40,12 @@ class Mixture(NamedTuple):
     intercepts: Tensor  # [classes]
     sharpness: Tensor
     """For each of `WEIGHTS`, the inverse temperature that keeps the sum with the reader's logits calibrated."""
+    max_weight: Tensor
+    """What the examples bore out when they were left out of the rule."""
 
     @classmethod
     @torch.no_grad()
-    def fit(cls, texts: Features, logits: Tensor, labelled: LabelledFeatures) -> "Mixture":
+    def fit(cls, texts: Features, logits: Tensor, labelled: LabelledFeatures, loo_logits: Tensor) -> "Mixture":
         """`logits` [texts, classes] are the reader's. The examples join the texts, with their labels held fixed."""
         examples = labelled.features[:MAX_EXAMPLES]
         known = labelled.truth[:MAX_EXAMPLES].cpu().double()
@@ -61,13 +66,18 @@ class Mixture(NamedTuple):
             shares = _weigh_subspaces(each)
             scores = torch.einsum("s,stc->tc", shares, each)
         coef = torch.cat([share * s.basis @ w for share, s, (w, _) in zip(shares, subspaces, rules, strict=True)])
-        intercepts = shares @ torch.stack([b for _, b in rules])
+        offset = _find_offset(logits, scores) if several else 0
+        intercepts = shares @ torch.stack([b for _, b in rules]) + offset
         if several:
-            intercepts += _find_offset(logits, scores)
             sharpness = 1 / (1 + torch.tensor(WEIGHTS))  # both are log-odds, so they are averaged
         else:
             sharpness = torch.stack([_find_sharpness(logits, logits + weight * scores) for weight in WEIGHTS])
-        return cls(*scaler, *(part.to(scaler.centre) for part in (coef, intercepts, sharpness)))
+        parts = coef, intercepts, sharpness, torch.tensor(WEIGHTS[-1:])
+        mixture = cls(*scaler, *(part.to(scaler.centre) for part in parts))
+        held_out = torch.stack([_cross_fit(fit_rule, s.points, members, len(texts)) for s in subspaces])
+        held_out = (torch.einsum("s,sec->ec", shares, held_out) + offset).to(loo_logits)
+        weight = mixture.choose_weight(labelled, loo_logits, held_out)
+        return mixture._replace(max_weight=scaler.centre.new_tensor([weight]))
 
     def scores(self, texts: Features) -> Tensor:
         """[texts, classes]"""
@@ -81,19 +91,18 @@ class Mixture(NamedTuple):
         return float(np.interp(weight, WEIGHTS, self.sharpness.tolist())) * (logits + weight * scores)
 
     @torch.no_grad()
-    def choose_weight(self, labelled: LabelledFeatures, loo_logits: Tensor) -> float:
-        """The posterior mean, given how well each weight labels the left-out examples.
+    def choose_weight(self, labelled: LabelledFeatures, loo_logits: Tensor, scores: Tensor) -> float:
+        """The posterior mean, given how well each weight labels the examples that have `scores`, the first ones.
 
         Where the clusters follow something other than the labels, that is near 0. More examples need the texts less.
         """
-        per_class = max(float(labelled.truth.sum()), 1) / loo_logits.shape[1]
-        most = min(MAX_WEIGHT * (per_class / 4) ** -0.7, WEIGHTS[-1])
+        truth = labelled.truth
+        most = min(MAX_WEIGHT * (max(float(truth.sum()), 1) / truth.shape[1] / 4) ** -0.7, WEIGHTS[-1])
         weights = [0.0, most / 4, most / 2, most]
-        scores = self.scores(labelled.features)
-        blends = (self.blend(loo_logits, scores, weight) for weight in weights)
+        blends = (self.blend(loo_logits[: len(scores)], scores, weight) for weight in weights)
         loss = binary_cross_entropy_with_logits if labelled.multilabel else cross_entropy
-        losses = torch.stack([loss(logits, labelled.truth, reduction="sum") for logits in blends])
-        return float((-losses).softmax(0) @ losses.new_tensor(weights))
+        losses = torch.stack([loss(logits, truth[: len(scores)], reduction="sum") for logits in blends])
+        return min(float((-losses).softmax(0) @ losses.new_tensor(weights)), float(self.max_weight))
 
 
 class _Subspace(NamedTuple):
@@ -151,6 +160,17 @@ def _fit_binary_discriminants(points: Tensor, members: Tensor) -> tuple[Tensor, 
     coef = coef / (1 - variances * (coef * gaps).sum(0))
     midpoints = centre[:, None] + (0.5 - shares) * gaps
     return coef, shares.logit() - (coef * midpoints).sum(0)
+
+
+def _cross_fit(fit_rule: FitRule, points: Tensor, members: Tensor, texts: int) -> Tensor:
+    """[examples, classes] Each one's scores from a rule without its fold. The rows after the `texts` are examples."""
+    by_class = texts + members[texts:].argmax(1).argsort(stable=True)
+    scores = torch.empty_like(members)
+    for held in (by_class[fold::FOLDS] for fold in range(FOLDS)):
+        kept = torch.ones(len(points), dtype=torch.bool).index_fill(0, held, False)
+        coef, intercepts = fit_rule(points[kept], members[kept])
+        scores[held] = points[held] @ coef + intercepts
+    return scores[texts:]
 
 
 def _solve_shrunk(covariance: Tensor, right_side: Tensor) -> Tensor:
