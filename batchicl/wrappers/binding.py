@@ -80,7 +80,8 @@ class BoundTask:
             label_sets = tensor(indicator_matrix([task.members[index] for index in order], range(len(task.classes))))
         summary = task.unlabelled_summary.for_classes(task.wordings) if task.unlabelled_summary else {}
         weights = 12 * self.lm.depth * self.lm.engine.backbone.hidden_size**2  # as in a usual transformer
-        seconds = task.reading_time if task.kind.has_classes else 0
+        # Only the mixture needs more than a few texts.
+        seconds = task.reading_time if task.kind.has_classes and len(task.template.fields) == 1 else 0
         described = map(task.descriptions.get, task.classes, task.wordings)
         return Examples(
             queries=list(map(Query, texts)),

@@ -138,6 +138,13 @@ def test_no_order_matters_and_no_other_query(examples):
     assert_array_equal(other.predict_proba([*QUERIES, FILE[0]]), expected)
 
 
+def test_pairs_get_no_mixture_and_only_a_few_are_read():
+    examples, unlabelled = ([(text, "Is it late?") for text in part] for part in (EXAMPLES[0], FILE))
+    model = wrap(aggregator="reader").fit(examples, EXAMPLES[1], unlabelled=unlabelled)
+    assert model.state_.head.mixture is None
+    assert len(model.predictor_.unlabelled_texts) == 128
+
+
 def test_a_save_has_no_row_gives_the_same_answers_and_takes_corrections(model_folder, tmp_path):
     model = AutoBatchICL.from_pretrained(model_folder).fit(*EXAMPLES, unlabelled=FILE)
     model.save_pretrained(tmp_path / "m")

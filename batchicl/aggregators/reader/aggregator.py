@@ -291,7 +291,8 @@ def _learn_unlabelled(
         head = head.shifted(estimate_shift(head.probes, labelled, texts))
     elif parts := restore("shift."):
         head = head.shifted(Features([()], *parts))
-    if head.blend:
+    # Texts of several fields cluster by their topics, though the label is often about how the fields relate.
+    if head.blend or labelled.features.field_states.shape[1]:
         return head
     loo_logits = head.combiner(loo_scores)
     if texts and len(texts) >= MIN_TEXTS:
