@@ -294,10 +294,12 @@ def _learn_unlabelled(
     # Texts of several fields cluster by their topics, though the label is often about how the fields relate.
     if head.blend or labelled.features.field_states.shape[1]:
         return head
-    loo_logits = head.combiner(loo_scores)
     if texts and len(texts) >= MIN_TEXTS:
+        loo_logits = head.combiner(loo_scores)
         mixture = Mixture.fit(head.probes.shifted(texts), head.logits(texts), labelled, loo_logits)
-    elif not (parts := restore("mixture.")) or not (mixture := Mixture(*parts)).serves(labelled.features):
+    elif (parts := restore("mixture.")) and (mixture := Mixture(*parts)).serves(labelled.features):
+        loo_logits = head.combiner(loo_scores)
+    else:
         return head
     # A saved mixture may meet corrections, which can only lower its weight.
     weight = mixture.choose_weight(labelled, loo_logits, mixture.scores(labelled.features))

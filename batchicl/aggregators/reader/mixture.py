@@ -66,12 +66,13 @@ class Mixture(NamedTuple):
             shares = _weigh_subspaces(each)
             scores = torch.einsum("s,stc->tc", shares, each)
         coef = torch.cat([share * s.basis @ w for share, s, (w, _) in zip(shares, subspaces, rules, strict=True)])
-        offset = _find_offset(logits, scores) if several else 0
-        intercepts = shares @ torch.stack([b for _, b in rules]) + offset
         if several:
+            offset = _find_offset(logits, scores)
             sharpness = 1 / (1 + torch.tensor(WEIGHTS))  # both are log-odds, so they are averaged
         else:
+            offset = scores.new_zeros(())
             sharpness = torch.stack([_find_sharpness(logits, logits + weight * scores) for weight in WEIGHTS])
+        intercepts = shares @ torch.stack([b for _, b in rules]) + offset
         parts = coef, intercepts, sharpness, torch.tensor(WEIGHTS[-1:])
         mixture = cls(*scaler, *(part.to(scaler.centre) for part in parts))
         held_out = torch.stack([_cross_fit(fit_rule, s.points, members, len(texts)) for s in subspaces])
