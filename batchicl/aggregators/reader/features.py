@@ -184,10 +184,15 @@ class Featuriser:
         keys = [
             [context, query.fields, mask.nonzero()[0].tolist()] for query, mask in zip(queries, unseen, strict=True)
         ]
-        tensors = lm.cached(keys, lambda rows: self._run(lm, [queries[row] for row in rows], exclude[rows]).tensors)
-        return Features([query.fields for query in queries], *tensors)
 
-    def _run(self, lm: LM, queries: Sequence[Query], exclude: Tensor) -> Features:
+        def compute(rows: list[int]) -> list[Tensor]:
+            missing = [queries[row] for row in rows]
+            return [*self._run(lm, missing, exclude[rows]), _embed(lm, [query.fields for query in missing])]
+
+        return Features([query.fields for query in queries], *lm.cached(keys, compute))
+
+    def _run(self, lm: LM, queries: Sequence[Query], exclude: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The LM's part of the features: the states, the label scores and the fields' states."""
         read = Read(tuple(range(lm.depth)), pooled=True, fields=True)
         output = lm.run(queries, context=self.context, examples=self.shown, exclude=exclude, read=read, score="at_cue")
         latents, label_scores = output.latents, output.scores
@@ -198,7 +203,10 @@ class Featuriser:
         edges = [band * lm.depth // BANDS for band in range(BANDS + 1)]
         bands = [units[:, start : max(end, start + 1)].mean(1) for start, end in pairwise(edges)]
         states = torch.stack([*bands, units[:, -1]], 2)
-        texts = [query.fields for query in queries]
-        parts = [part for text in texts for part in (("\n".join(text), *text) if len(text) > 1 else text)]
-        embeddings = lm.embed(parts).unflatten(0, (len(texts), -1))
-        return Features(texts, states[:, :2], label_scores, states[:, 2:], embeddings)
+        return states[:, :2], label_scores, states[:, 2:]
+
+
+def _embed(lm: LM, texts: Sequence[Fields]) -> Tensor:
+    """The sentence encoder's part of the features, [texts, 1 + fields, width]."""
+    parts = [part for text in texts for part in (("\n".join(text), *text) if len(text) > 1 else text)]
+    return lm.embed(parts).unflatten(0, (len(texts), -1))
