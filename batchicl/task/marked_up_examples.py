@@ -1,0 +1,55 @@
+"""Examples in HTML: whether a task is about the markup itself, and their spans in the text that it shows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from batchicl.task import structured
+from batchicl.task.copied import CopiedFields
+from batchicl.task.html_tags import ENTITY, find_tags, has_tags
+from batchicl.task.markup import show, show_joined, without_markup
+from batchicl.task.spans import Span
+from batchicl.task.template import Fields
+
+
+def spans_as_shown(text: Fields, spans: Sequence[Span]) -> tuple[Span, ...]:
+    """Move an example's spans to the text that it shows."""
+    shown = show_joined(text)
+    return tuple(Span(*shown.from_source(start, end), label) for start, end, label in spans)
+
+
+def spans_in_source(text: Fields, spans: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Move the spans that a model has found in the shown text back to the source."""
+    shown, source = show_joined(text), "\n".join(text)
+    edges = (shown.to_source(span["start"], span["end"]) for span in spans)
+    return [
+        span | {"start": start, "end": end, "text": source[start:end]}
+        for span, (start, end) in zip(spans, edges, strict=True)
+    ]
+
+
+def spans_need_markup(texts: Sequence[Fields], spans: Sequence[Sequence[Span]]) -> bool:
+    """Tell whether some span lies within a tag, as the address of a link does."""
+    return any(span.start >= span.end for moved in map(spans_as_shown, texts, spans) for span in moved)
+
+
+def objects_need_markup(texts: Sequence[Fields], objects: Sequence[Any], schema: structured.Schema) -> bool:
+    """Tell whether some field of the JSON answers is always copied from the source, but not from what it shows."""
+    shown = list(map(without_markup, texts))
+    if shown == list(texts):
+        return False
+    in_source, in_shown = (CopiedFields.find(part, objects, schema) for part in (texts, shown))
+    paths = {field.path for field in in_shown.fields} if in_shown else set()
+    return in_source is not None and any(field.path not in paths for field in in_source.fields)
+
+
+def strings_need_markup(texts: Sequence[Fields], answers: Sequence[str]) -> bool:
+    """Tell whether free answers may depend on markup, as in repairing HTML or turning it into Markdown.
+
+    They may if any answer has markup, or if most texts do. But a wrapper that is the same on all says nothing.
+    """
+    if any(has_tags(answer) or ENTITY.search(answer) for answer in answers):
+        return True
+    sources = [source for source in map("\n".join, texts) if has_tags(source) or show(source).text != source]
+    wrappers = {tuple(source[tag.start : tag.end] for tag in find_tags(source)) for source in sources}
+    is_one_wrapper = len(sources) > 1 and len(wrappers) == 1 and () not in wrappers
+    return 2 * len(sources) > len(texts) and not is_one_wrapper
