@@ -1,0 +1,120 @@
+"""A warning when many texts are in a language that the examples lack."""
+
+import random
+import warnings
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from functools import cache, cached_property
+from typing import Any
+
+from batchicl.task.template import Fields
+
+# Fewer texts show no share, and a single query should not wait for the identifier to load.
+MIN_TEXTS = 20
+SAMPLE_TEXTS, MAX_EXAMPLES, MAX_CHARACTERS = 400, 1_000, 300
+# A text is in another language if that is this many times as likely as all the examples' languages together. Of the
+# English tuning tasks, even those with texts of a word or two, at most 1% of the rows pass for that.
+MIN_ODDS = 10
+MIN_FOREIGN_TEXTS, MIN_FOREIGN_SHARE = 4, 0.05
+# A text shows its language from this probability on.
+CLEAR = 0.5
+# Codes and made-up words are unlike the examples' language too, but fewer of them than this are clearly in another.
+CLEAR_SHARE = 0.6
+# After this many texts, only one in so many is looked at, so that a long job takes no longer.
+FIRST_TEXTS, THEN_ONE_IN = 2_000, 1_000
+NAMED_LANGUAGES = 3
+_NO_LANGUAGE = "zxx"
+# The identifier often takes a standard language for one of its varieties, so those count as one.
+_STANDARD_OF = {"wuu": "zh", "yue": "zh", "ary": "ar", "arz": "ar", "nn": "no", "pcm": "en"}
+_NAMES = (
+    "ace Acehnese,af Afrikaans,am Amharic,an Aragonese,ar Arabic,as Assamese,"
+    "az Azerbaijani,be Belarusian,bg Bulgarian,bn Bengali,br Breton,bs Bosnian,ca Catalan,cs Czech,cy Welsh,da Danish,"
+    "de German,el Greek,en English,eo Esperanto,es Spanish,et Estonian,eu Basque,fa Persian,fi Finnish,fo Faroese,"
+    "fr French,fy Frisian,ga Irish,gd Scottish Gaelic,gl Galician,gu Gujarati,ha Hausa,he Hebrew,hi Hindi,hr Croatian,"
+    "ht Haitian Creole,hu Hungarian,hy Armenian,id Indonesian,ig Igbo,is Icelandic,it Italian,ja Japanese,jv Javanese,"
+    "ka Georgian,kk Kazakh,km Khmer,kn Kannada,ko Korean,ku Kurdish,ky Kyrgyz,la Latin,lb Luxembourgish,lo Lao,"
+    "lt Lithuanian,lv Latvian,mg Malagasy,mk Macedonian,ml Malayalam,mn Mongolian,mr Marathi,ms Malay,mt Maltese,"
+    "my Burmese,ne Nepali,nl Dutch,no Norwegian,oc Occitan,om Oromo,or Odia,pa Punjabi,"
+    "pl Polish,ps Pashto,pt Portuguese,ro Romanian,ru Russian,rw Kinyarwanda,si Sinhala,sk Slovak,"
+    "sl Slovene,so Somali,sq Albanian,sr Serbian,sv Swedish,sw Swahili,ta Tamil,te Telugu,tg Tajik,th Thai,tk Turkmen,"
+    "tl Tagalog,tr Turkish,tt Tatar,ug Uyghur,uk Ukrainian,ur Urdu,uz Uzbek,vi Vietnamese,xh Xhosa,"
+    "yo Yoruba,zh Chinese,zu Zulu"
+)
+_NAME_OF = dict(entry.split(" ", 1) for entry in _NAMES.split(","))
+
+
+class LanguageWatch:
+    """Looks at samples of the texts that a model is given, and warns at most once. It changes no answer."""
+
+    def __init__(self, find_known: Callable[[], Collection[str]]) -> None:
+        """`find_known` gives the codes of the examples' languages. It is called when they are first needed."""
+        self._find_known = find_known
+        self._allowance: float = FIRST_TEXTS
+        self.has_warned = False
+
+    @cached_property
+    def known(self) -> Collection[str]:
+        return self._find_known()
+
+    def check(self, texts: Sequence[Fields]) -> None:
+        self._allowance += len(texts) / THEN_ONE_IN
+        size = min(len(texts), SAMPLE_TEXTS)
+        if self.has_warned or not MIN_TEXTS <= size <= self._allowance or not self.known:
+            return
+        self._allowance -= size
+        if remark := describe_foreign(random.Random(0).sample(texts, size), self.known):
+            self.has_warned = True
+            warnings.warn(remark, stacklevel=2)
+
+
+def languages_of(examples: Sequence[Fields]) -> list[str]:
+    """List the codes of the languages that some example is clearly in, and that of all the examples together."""
+    starts = [_start_of(text) for text in sorted(examples)[:: 1 + len(examples) // MAX_EXAMPLES]]
+    if not any(starts):
+        return []
+    likeliest = [_probabilities(text).most_common(1)[0] for text in [" ".join(starts), *starts]]
+    return sorted({likeliest[0][0], *(language for language, probability in likeliest if probability >= CLEAR)})
+
+
+def describe_foreign(texts: Sequence[Fields], known: Collection[str]) -> str | None:
+    """Word a warning if many of the texts are in none of the `known` languages."""
+    counts = Counter[str]()
+    clear = 0
+    for probabilities in map(_probabilities, map(_start_of, texts)):
+        language, probability = probabilities.most_common(1)[0]
+        of_known = sum(probabilities[code] for code in known)
+        if language != _NO_LANGUAGE and probability > MIN_ODDS * of_known:
+            counts[language] += 1
+            clear += probability >= CLEAR
+    if counts.total() < max(MIN_FOREIGN_TEXTS, MIN_FOREIGN_SHARE * len(texts)):
+        return None
+    if clear < CLEAR_SHARE * counts.total():
+        return None
+    # A language that is far rarer than the commonest is mostly a mistake for that one.
+    ranked = [code for code, count in counts.most_common() if 5 * count >= max(counts.values())]
+    names = [_NAME_OF.get(code, f"the language {code!r}") for code in ranked[:NAMED_LANGUAGES]]
+    names += ["other languages"] * (len(ranked) > NAMED_LANGUAGES)
+    listed = " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+    return (
+        f"About {counts.total() / len(texts):.0%} of the texts seem to be in {listed}, which the examples lack. "
+        "Their answers are likely to be worse. Label some of those texts, and add them to the examples."
+    )
+
+
+def _start_of(text: Fields) -> str:
+    return " ".join(value[:MAX_CHARACTERS] for value in text)
+
+
+def _probabilities(text: str) -> Counter[str]:
+    """Give each language's probability, by its code."""
+    found: Any = Counter(dict(_identifier().rank(text)))
+    for variety, standard in _STANDARD_OF.items():
+        found[standard] += found.pop(variety, 0)
+    return found
+
+
+@cache
+def _identifier() -> Any:
+    from py3langid.langid import MODEL_FILE, LanguageIdentifier  # its model takes over half a second to load
+
+    return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
