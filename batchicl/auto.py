@@ -364,7 +364,9 @@ class AutoBatchICL(Model):
     def fit_task(self, task: Task) -> Self:
         """As for any `Model`. An unfitted one takes what it can from the save that it was loaded from."""
         if self._predictor:
-            return super().fit_task(task)
+            fit = super().fit_task(task).predictor_
+            fit.languages.check(fit.support.unlabelled)
+            return self
         if self._saved and self._saved.task is not None:
             return self._keep(self._fit_from_save(task, self._saved, self._saved.task))
         return self._keep(fit_predictor(self.engine, self.aggregator, task))
@@ -508,13 +510,16 @@ class AutoBatchICL(Model):
             >>> model.distill(texts).predict(["My card was declined."])
         """
         fit = self.require(*LABELLING).predictor_
-        pool = distillation.pool_of(fit.task.read_texts(texts))
-        return Student(distillation.distill(Teacher(fit), pool, operator.index(answers), fine_tune))
+        pool = distillation.pool_of(_for_student(fit, fit.task.read_texts(texts)))
+        student = distillation.distill(Teacher(fit), pool, operator.index(answers), fine_tune)
+        return Student(student.with_notes_from(fit))
 
     def cascade(self, rows: Callable[[], Iterable[Fields]], agreement: float, student: Student | None = None) -> Model:
         """A model for a file's `rows`, in which a student answers where it is sure. By default it is taught on them."""
         teacher = Teacher(self.require(*LABELLING).predictor_)
-        return Model(distillation.build_cascade(teacher, rows, agreement, student.predictor_ if student else None))
+        given = student.predictor_ if student else None
+        shown = teacher.predictor.task.shown
+        return Model(distillation.build_cascade(teacher, lambda: map(shown, rows()), agreement, given))
 
     def latents(
         self,
@@ -623,8 +628,15 @@ class AutoBatchICL(Model):
 
     def _keep(self, fit: Predictor) -> Self:
         fit.trained_rows = self.trained_rows
+        fit.languages.check(fit.support.unlabelled)
         self._predictor = fit
         return self
+
+
+def _for_student(fit: Predictor, texts: Iterable[Fields]) -> list[Fields]:
+    """Give the texts as they are shown, without the calibration rows, which must stay new to a student."""
+    held = {row_digest(fit.task.shown(row.text)) for row in fit.calibration.rows} if fit.calibration else set()
+    return [text for text in map(fit.task.shown, texts) if not (held and row_digest(text) in held)]
 
 
 def _names_saved_class(choice: str | Aggregator, saved: SavedFolder) -> bool:

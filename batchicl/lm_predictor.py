@@ -79,6 +79,7 @@ class LMPredictor(Predictor):
     def refit(self, task: Task, aggregator: Aggregator | None = None) -> "LMPredictor":
         other = fit_predictor(self.base_engine, aggregator or self.aggregator, task, self.lm, set(self.task.texts))
         other.trained_rows = self.trained_rows
+        other.languages.has_warned = self.languages.has_warned
         return other
 
     def check_task(self, task: Task) -> None:
@@ -152,7 +153,7 @@ class LMPredictor(Predictor):
         Work that runs the LM by itself, and not through the aggregator, gives the `passes` that a query takes.
         With no texts, the other axes are `empty`, if that is given.
         """
-        texts = self.task.read_texts(texts)
+        texts = list(map(self.task.shown, self.task.read_texts(texts)))
         results = torch.empty(0, *empty)
         if not texts and not empty:
             raise ValueError("There are no texts.")
@@ -218,15 +219,15 @@ class LMPredictor(Predictor):
 
     def _extractor(self) -> Extractor | None:
         if isinstance(self.aggregator, TaggerAggregator):
-            return Extractor(self.task, partial(self.aggregator.extract, self.lm, self.state))
+            return Extractor(self.support, partial(self.aggregator.extract, self.lm, self.state))
         if not self.aggregator.copies_fields or torch.is_grad_enabled() or not (copied := self.task.copied_fields):
             return None
         order = np.argsort(self.bound.places)
         tagger = TaggerAggregator.default().to(self.lm.device).eval()
-        queries = [Query(self.task.texts[at]) for at in order]
+        queries = [Query(self.support.texts[at]) for at in order]
         spans = [copied.spans[at] for at in order]
         return Extractor(
-            self.task,
+            self.support,
             partial(tagger.extract, self.lm, tagger.fit(self.lm, replace(self.examples, queries=queries, spans=spans))),
         )
 
@@ -281,7 +282,8 @@ def choose_engine(engine: Engine, aggregator: Aggregator, task: Task) -> Engine:
         return engine
     if takes_default_encoder(len(task.classes), len(task.template.fields)):
         engine = engine.with_default_encoder
-    if engine.encoder and not engine.encoder.can_read([task.texts[at] for at in task.content_order()]):
+    shown = task.as_shown
+    if engine.encoder and not engine.encoder.can_read([shown.texts[at] for at in shown.content_order()]):
         engine.warn_once(
             f"The encoder {engine.encoder.origin} is not used, since it does not know the examples' script. For "
             f"a better in_scope, pass encoder={MULTILINGUAL_ENCODER!r} (--encoder)."

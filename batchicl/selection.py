@@ -19,6 +19,7 @@ from batchicl.aggregators.reader.features import Featuriser, at_cue, over_text
 from batchicl.lm_predictor import LMPredictor
 from batchicl.task.inputs import format_list
 from batchicl.task.kinds import indicator_matrix
+from batchicl.task.markup import without_markup
 from batchicl.task.spec import TaskSpec
 from batchicl.task.spelling import label_key
 from batchicl.task.task import Task
@@ -100,12 +101,13 @@ def suggest(
 ) -> list[Suggestion]:
     """Rows of the `texts` that are neither the `task`'s examples nor `skipped`."""
     _check_count(count)
+    shown = task.shown if task else without_markup
     known = (*task.texts, *task.off_topic) if task else ()
-    done = set(map(text_digest, [*known, *skipped]))
+    done = {text_digest(shown(text)) for text in [*known, *skipped]}
     total = len(done) + count
-    pool = Pool(texts, done, sample_rows + 2 * total // SHARD_ROWS * SHARD_ROWS)
+    pool = Pool(list(map(shown, texts)), done, sample_rows + 2 * total // SHARD_ROWS * SHARD_ROWS)
     drawn = pool.draw_random(total // RANDOM_ONE_IN - len(done) // RANDOM_ONE_IN)
-    picked = pool.pick_diverse(engine, task, drawn, count - len(drawn))
+    picked = pool.pick_diverse(engine, task.as_shown if task else None, drawn, count - len(drawn))
     drawn = pool.draw_random(count - len(picked))
     return _interleave([Suggestion(row, False) for row in picked], [Suggestion(row, True) for row in drawn])
 
@@ -178,13 +180,14 @@ def embed(engine: Engine, texts: Sequence[Fields]) -> np.ndarray:
 @torch.no_grad()
 def search(fit: LMPredictor, texts: Sequence[Fields], label: Any, count: int, skipped: Collection[Fields]) -> list[int]:
     """The rows likeliest to be of a class. Characters narrow the whole file, an encoder those, and the LM the rest."""
-    task = fit.task
+    task = fit.task.as_shown
+    texts = list(map(task.shown, texts))
     _check_count(count)
     if (
         wanted := next((at for at, name in enumerate(task.classes) if label_key(name) == label_key(label)), None)
     ) is None:
         raise ValueError(f"There is no class {label!r}, but {format_list(task.classes)}. Give it an example first.")
-    done = set(map(text_digest, [*task.texts, *task.off_topic, *skipped]))
+    done = {text_digest(task.shown(text)) for text in [*task.texts, *task.off_topic, *skipped]}
     rows = np.array([row for row in shuffle_rows(texts) if text_digest(texts[row]) not in done], int)
     if not len(rows):
         return []

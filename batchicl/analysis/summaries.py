@@ -1,7 +1,7 @@
 """What a file holds: each class's share, how that changes, and the topics that no class fits."""
 
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
 from typing import Any, Literal
@@ -20,6 +20,8 @@ from batchicl.prediction.model import Model, Texts
 from batchicl.prediction.predictions import Predictions
 from batchicl.task.inputs import as_list, as_several, field_names, is_missing, is_several, read_texts
 from batchicl.task.kinds import LABELLING, indicator_matrix
+from batchicl.task.markup import without_markup
+from batchicl.task.non_answers import has_no_content
 from batchicl.task.template import Fields
 from batchicl.task.unlabelled import sample_of
 from batchicl.utils.hashing import row_digest
@@ -47,7 +49,7 @@ def summarise(
     Args:
         model: A fitted `AutoBatchICL` or a `Student`; or earlier answers, as labels or as a DataFrame with the columns
             `prediction` and `confidence`. An `AutoBatchICL` with no examples gives the texts' topics.
-        texts: As in `fit`. Empty ones are left out.
+        texts: As in `fit`. Empty ones are left out, and so are those with no content that no class fits, as "n/a".
         by: Each text's group. Dates are grouped by week or month.
         checked: The true label of some texts, by index, with None where no class fits. They must be drawn at random,
             from all the texts or within each group. Without any, there are counts and no intervals.
@@ -73,8 +75,7 @@ def summarise(
 def summarise_rows(model: Any, rows: Rows, groups: tuple[list[Any], np.ndarray], checked: Mapping[int, Any]) -> Summary:
     """`summarise`, for rows that are streamed twice. `groups` has their names, and each row's number among those."""
     names, members = groups
-    sample = sample_of(rows(), topics.SAMPLE_ROWS)
-    if not sample:
+    if not any(any(map(str.strip, without_markup(text))) for text in rows()):
         raise ValueError("There are no texts.")
     if outside := [row for row in checked if not 0 <= operator.index(row) < len(members)]:
         raise ValueError(f"checked has the index {outside[0]}, and there are {len(members):,} texts.")
@@ -82,12 +83,25 @@ def summarise_rows(model: Any, rows: Rows, groups: tuple[list[Any], np.ndarray],
         return _discover(model, rows, checked)
     source = _ModelAnswers(model) if isinstance(model, Model) else _EarlierAnswers(model, len(members))
     labels, truth = _read_checks(checked, source.classes, source.multilabel)
+    non_answers: set[int] = set()
+
+    def with_content() -> Iterator[tuple[int, Fields]]:
+        for at, text in enumerate(rows()):
+            if any(text) and source.is_non_answer(at, text):
+                non_answers.add(at)
+            elif any(text):
+                yield at, text
+
+    sample = sample_of((without_markup(text) for _, text in with_content()), topics.SAMPLE_ROWS)
+    if not sample:
+        raise ValueError("None of the texts has any content.")
     found = source.find_topics(sample)
 
     tally = shares.Tally.empty(len(names), len(labels))
     pages = []
     with progress_bar(len(members), "Predicting", "row", enabled=source.progress) as bar:
-        for page in batched(((at, text) for at, text in enumerate(rows()) if any(text)), PAGE_ROWS):
+        counted = ((at, text) for at, text in enumerate(rows()) if any(text) and at not in non_answers)
+        for page in batched(counted, PAGE_ROWS):
             indices = np.array([at for at, _ in page])
             table = source.answer(indices, [text for _, text in page])
             topic = found.assign(table) if found else np.full(len(page), -1)
@@ -106,6 +120,9 @@ def summarise_rows(model: Any, rows: Rows, groups: tuple[list[Any], np.ndarray],
     )
     widest = int((table["high"] - table["low"]).fillna(0).argmax()) // len(labels)
     in_topics = answers["topic"][answers["topic"] >= 0]
+    notes = [] if is_apart else ["The model has learned from some checked rows, so the checks alone decide."]
+    if non_answers:
+        notes.append(f'Rows with no content, such as "n/a", are left out: {len(non_answers):,}.')
     return Summary(
         shares=table.drop(columns="group") if names == [None] else table,
         changes=changes,
@@ -114,7 +131,7 @@ def summarise_rows(model: Any, rows: Rows, groups: tuple[list[Any], np.ndarray],
         checks=len(checks),
         accuracy=shares.proportion(checks["right"].sum(), len(checks)) if len(checks) and is_apart else None,
         more_checks=shares.checks_to_halve(tally, widest),
-        notes=[] if is_apart else ["The model has learned from some checked rows, so the checks alone decide."],
+        notes=notes,
     )
 
 
@@ -181,6 +198,9 @@ class _ModelAnswers:
         self.known = model.known_rows()
         self._sample: dict[Fields, int] = {}
 
+    def is_non_answer(self, row: int, text: Fields) -> bool:
+        return self.predictor.is_non_answer(text)
+
     def find_topics(self, sample: list[Fields]) -> topics.Topics | None:
         self._sample = {text: row for row, text in enumerate(sample)}
         self._table = self.predictor.predict(sample, points=True)
@@ -188,6 +208,7 @@ class _ModelAnswers:
 
     def answer(self, indices: np.ndarray, texts: list[Fields]) -> Predictions:
         """The sample's answers are not computed again."""
+        texts = list(map(without_markup, texts))
         old, new = ([row for row, text in enumerate(texts) if (text in self._sample) is side] for side in (True, False))
         parts = [(old, self._table.take([self._sample[texts[row]] for row in old]))]
         with no_bars():
@@ -211,6 +232,10 @@ class _EarlierAnswers:
         )
         if not self.classes:
             raise ValueError("No row has a prediction.")
+
+    def is_non_answer(self, row: int, text: Fields) -> bool:
+        """Only the model knew whether such texts have a class. Where they have none, its confidence is 0."""
+        return self._confidence[row] == 0 and has_no_content(text)
 
     def find_topics(self, sample: list[Fields]) -> None:
         return None

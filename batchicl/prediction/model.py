@@ -135,7 +135,8 @@ class Model:
             texts: As in `fit`.
 
         Returns:
-            [texts] The probability that any class fits.
+            [texts] The probability that any class fits. It is 0 for a text with no content, such as "n/a", unless the
+            examples give such texts a class.
 
         Example:
             >>> model.in_scope(["Will it rain tomorrow?"])

@@ -15,6 +15,9 @@ from batchicl.prediction.passages import PassageSelector
 from batchicl.prediction.predictions import Predictions, Scores
 from batchicl.prediction.rules import ExactMatches, estimate_log_prior
 from batchicl.task.inputs import check_size, warn_of_empty
+from batchicl.task.languages import LanguageWatch, languages_of
+from batchicl.task.marked_up_examples import spans_in_source
+from batchicl.task.non_answers import has_no_content
 from batchicl.task.prior import stated_shares
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
@@ -59,6 +62,8 @@ class Predictor(ABC):
             else ()
         )
         self.uses_exact_matches = exact_matches
+        self.non_answers = task.non_answers
+        self.languages = LanguageWatch(partial(languages_of, self.support.texts))
         self.calibration: CalibrationSet | None = None
         self.trained_rows: frozenset[str] = frozenset()
         """Digests of the texts that its weights were trained on."""
@@ -101,11 +106,23 @@ class Predictor(ABC):
         scope = scope or abstain or points or neighbours > 0
         request = Request(scope, min(neighbours, len(self.task)), max_new_tokens, points)
         threshold = self._required_threshold() if abstain else None
-        warn_of_empty(texts)
+        shown = list(map(self.task.shown, texts))
+        warn_of_empty(shown)
+        self.languages.check(shown)
         place_of: dict[Fields, int] = {}
-        places = [place_of.setdefault(text, len(place_of)) for text in texts]
+        places = [place_of.setdefault(text, len(place_of)) for text in shown]
         predictions = self.of_distinct(list(place_of), request).take(places)
+        if predictions.scope is not None:
+            predictions.scope[[self.is_non_answer(text) for text in shown]] = 0
+        if predictions.spans is not None:
+            for row, spans in enumerate(predictions.spans):
+                if spans and shown[row] != texts[row]:
+                    predictions.spans[row] = spans_in_source(texts[row], spans)
         return threshold.applied(predictions, texts) if threshold else predictions
+
+    def is_non_answer(self, text: Fields) -> bool:
+        """Whether a text has no content, and the examples give no class to such texts."""
+        return has_no_content(text, self.non_answers)
 
     def of_distinct(self, texts: Sequence[Fields], request: Request) -> Predictions:
         errors = self.unreadable(texts, request)
@@ -139,6 +156,7 @@ class Predictor(ABC):
     def balanced_logits(self, texts: Sequence[Fields], description: str) -> np.ndarray:
         """[texts, classes] Before the prior and exact matches. A text that cannot be read has NaN."""
         logits = np.full((len(texts), len(self.task.classes)), np.nan)
+        texts = list(map(self.task.shown, texts))
         errors = self.unreadable(texts, Request())
         for rows, scores in self.in_batches(partial(self.by_passages, score=self.score), texts, errors, description):
             logits[rows] = scores.logits

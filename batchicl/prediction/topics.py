@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from batchicl.prediction.predictions import Predictions
+from batchicl.task.markup import without_markup
+from batchicl.task.non_answers import has_no_content
 from batchicl.task.template import Fields
 from batchicl.task.unlabelled import shuffle_rows
 from batchicl.utils import ngrams
@@ -115,6 +117,7 @@ def discover(texts: Sequence[Fields], embed: Callable[[Sequence[Fields]], np.nda
     """Rows outside the sample join a topic by their characters, which needs no LM."""
     from sklearn.linear_model import RidgeClassifier
 
+    texts = list(map(without_markup, texts))
     sample = [texts[row] for row in shuffle_rows(texts)[:SAMPLE_ROWS]]
     found = cluster(sample, embed(sample))
     topic_of = dict(zip(sample, found.members.tolist(), strict=True))
@@ -126,12 +129,19 @@ def discover(texts: Sequence[Fields], embed: Callable[[Sequence[Fields]], np.nda
     return found.describe({row: topic_of[text] for row, text in enumerate(texts) if any(text)})
 
 
+def find_non_answers(texts: Sequence[Fields], confidence: np.ndarray) -> np.ndarray:
+    """[texts] Mark those that have no content, and that the model has therefore given no confidence."""
+    return np.array([sure == 0 and has_no_content(text) for text, sure in zip(texts, confidence, strict=True)], bool)
+
+
 def find_unfamiliar(texts: Sequence[Fields], table: Predictions) -> Topics | None:
     """The branches of Ward's tree that stand apart from the other texts, and that the model knows least."""
     from scipy.cluster.hierarchy import linkage
     from scipy.stats import rankdata
 
-    read = np.flatnonzero(~np.isnan(table.confidence)).tolist()
+    texts = list(map(without_markup, texts))
+    is_read = ~np.isnan(table.confidence) & ~find_non_answers(texts, table.confidence)
+    read = np.flatnonzero(is_read).tolist()
     if table.points is None or table.scope is None or len(read) < MIN_ROWS:
         return None
     points = (project := reduce(table.points[read]))(table.points[read])

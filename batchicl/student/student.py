@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import cached_property, partial
+from itertools import compress
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -27,6 +28,8 @@ from batchicl.saved.schema import PrecisionTargetRecord, StudentRecord
 from batchicl.student.encoder import EncoderModel
 from batchicl.student.linear import LinearModel
 from batchicl.task.inputs import format_list
+from batchicl.task.languages import LanguageWatch
+from batchicl.task.non_answers import NonAnswer, forms_among
 from batchicl.task.prior import stated_shares
 from batchicl.task.spec import TaskSpec
 from batchicl.task.task import Task
@@ -52,7 +55,12 @@ class StudentPredictor(Predictor):
         self.label_threshold = record.label_threshold
         self.encoder = encoder
         self.record = record
-        self._matches = record.exact_matches | dict(zip(map(match_key, task.texts), task.members, strict=True))
+        corrections = task.as_shown.texts
+        self._matches = record.exact_matches | dict(zip(map(match_key, corrections), task.members, strict=True))
+        # Without the notes of `with_notes_from`, it cannot know that "no" has no class, or what language is new.
+        taught = NonAnswer(int(model.arrays.get("non_answers", [NonAnswer.EMPTY.value])[0]))
+        self.non_answers = taught & ~forms_among(compress(corrections, task.members))
+        self.languages = LanguageWatch(bytes(model.arrays.get("languages", b"")).decode().split)
         self.passages = PassageSelector([], Splitter(tuple(record.usual_lengths)))
         self.exact_matches = ExactMatches(self._matches.items(), match_key)
         self.trained_rows = frozenset([*record.trained_rows, *map(row_digest, task.texts)])
@@ -91,11 +99,23 @@ class StudentPredictor(Predictor):
             "student": self._corrected_record().model_copy(update=changes),
         }
 
+    def with_notes_from(self, teacher: Predictor) -> "StudentPredictor":
+        """Keep, beside the tables, what only the teacher's examples show: their languages, and what has no content."""
+        notes = {
+            "non_answers": np.array([teacher.non_answers.value]),
+            "languages": np.array(list(" ".join(teacher.languages.known).encode()), np.uint8),
+        }
+        model = LinearModel({**self.model.arrays, **notes}, self.model.tokenizer, self.model.vocabulary)
+        other = StudentPredictor(model, self.record, self.task, self.base_model, self.encoder)
+        other.progress = self.progress
+        return other.with_calibration(self.calibration)
+
     def refit(self, task: Task) -> "StudentPredictor":
         """With other corrections, or another prior."""
         self.check_task(task)
         other = StudentPredictor(self.model, self.record, task, self.base_model, self.encoder)
         other.progress = self.progress
+        other.languages = self.languages
         return other
 
     def check_task(self, task: Task) -> None:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from batchicl.task.markup import without_markup
 from batchicl.task.template import Fields
 
 Edges = tuple[int, int]
@@ -42,6 +43,8 @@ class SharedSentences:
     """Sentences that every class has about equally often, such as a footer, and that so say nothing of the class."""
 
     of_fields: tuple[frozenset[str], ...] = ()
+    markup: bool = False
+    """Whether HTML markup says nothing either. The sentences are then those of the text that it shows."""
 
     @classmethod
     def find(cls, texts: Sequence[Fields], labels: Sequence[tuple[int, ...]]) -> "SharedSentences":
@@ -52,7 +55,8 @@ class SharedSentences:
         return found if contradictions[1] <= contradictions[0] else cls()
 
     def without(self, text: Fields) -> Fields:
-        """Remove the shared sentences from a text. A field that has nothing else stays whole."""
+        """Give a text as a model reads it. A field that has nothing but shared sentences keeps them."""
+        text = without_markup(text) if self.markup else text
         return tuple(map(_without, text, self.of_fields)) if any(self.of_fields) else text
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchicl.task import inputs, structured
+from batchicl.task import inputs, marked_up_examples, structured
 from batchicl.task.copied import CopiedFields, closed_sets
 from batchicl.task.inputs import Label, WrongTypeError, as_text
 from batchicl.task.kinds import (
@@ -26,6 +26,8 @@ from batchicl.task.kinds import (
     respell,
     written_answers,
 )
+from batchicl.task.markup import without_markup
+from batchicl.task.non_answers import NonAnswer, forms_without_class, has_no_content
 from batchicl.task.ordering import categories_of, checked_order, ranks_of
 from batchicl.task.prior import Prior, checked_prior, stated_shares
 from batchicl.task.saved_wording import apply_saved_wording
@@ -70,7 +72,7 @@ class Task:
     places: Mapping[str, str] = field(default_factory=dict)
     """Where the examples are in the user's file, by their texts' digests."""
     shared: SharedSentences = field(default_factory=SharedSentences)
-    """The sentences that `as_support` has taken out of its texts."""
+    """The markup and the sentences that `as_support` has taken out of its texts."""
 
     @classmethod
     def parse(
@@ -106,7 +108,7 @@ class Task:
         if spec.label_order is not None and not kind.single_label:
             raise ValueError("label_order is for tasks with one label for each text.")
         if encoded.schema and spec.schema is None:
-            choices = closed_sets(texts, structured.as_objects(encoded.labels))
+            choices = closed_sets(list(map(without_markup, texts)), structured.as_objects(encoded.labels))
             encoded = encoded._replace(schema=structured.with_choices(encoded.schema, choices))
         spec = replace(spec, classes=encoded.classes, label_order=checked_order(spec.label_order, encoded.classes))
         return cls(spec, texts, *encoded)
@@ -241,16 +243,53 @@ class Task:
         return self.with_examples(self.texts + texts, self.labels + lacking)
 
     def shared_sentences(self) -> SharedSentences:
-        task = self.with_stand_ins()
-        return SharedSentences.find(task.texts, task.members) if self.kind.has_classes else SharedSentences()
+        task = self.with_stand_ins().as_shown
+        found = SharedSentences.find(task.texts, task.members) if self.kind.has_classes else SharedSentences()
+        return replace(found, markup=not self.needs_markup)
+
+    @cached_property
+    def needs_markup(self) -> bool:
+        """Whether the examples show that HTML markup is content, so that the model must read it."""
+        if self.kind.has_classes:
+            return False
+        if self.kind.has_spans:
+            return marked_up_examples.spans_need_markup(self.texts, self.spans)
+        if self.schema is not None:
+            return marked_up_examples.objects_need_markup(self.texts, structured.as_objects(self.labels), self.schema)
+        return marked_up_examples.strings_need_markup(self.texts, self.answers)
+
+    def shown(self, text: Fields) -> Fields:
+        """Give the text that any HTML shows, unless the task needs the markup."""
+        return text if self.needs_markup else without_markup(text)
+
+    @cached_property
+    def as_shown(self) -> "Task":
+        """The task with its examples as they are `shown`, and with their spans moved to match."""
+        texts = list(map(self.shown, self.texts))
+        if texts == self.texts:
+            return self
+        if not self.kind.has_spans:
+            return replace(self, texts=texts)
+        labels = [
+            [span._replace(label=self.classes[span.label])._asdict() for span in spans]
+            for spans in map(marked_up_examples.spans_as_shown, self.texts, self.spans)
+        ]
+        return replace(self, texts=texts, **self.kind.encode(labels, self.spec, None)._asdict())
+
+    @cached_property
+    def non_answers(self) -> NonAnswer:
+        """The forms of text without content that no class fits, for `has_no_content`."""
+        task = self.as_shown
+        return forms_without_class([text for text, labels in zip(task.texts, task.members, strict=False) if labels])
 
     def as_support(self, without_shared: bool = True) -> "Task":
-        """What a model learns from: with stand-ins, and without the sentences that all classes share."""
-        task = self.with_stand_ins()
-        shared = self.shared_sentences() if without_shared else SharedSentences()
-        texts, unlabelled, off_topic = (
-            list(map(shared.without, part)) for part in (task.texts, task.unlabelled, task.off_topic)
-        )
+        """What a model learns from: with stand-ins, and without markup or the sentences that all classes share."""
+        task = self.with_stand_ins().as_shown
+        shared = self.shared_sentences() if without_shared else SharedSentences(markup=not self.needs_markup)
+        # A sample is ordered by its texts' hashes, which markup must not change.
+        unlabelled, off_topic = (sample_of(map(self.shown, part)) for part in (task.unlabelled, task.off_topic))
+        unlabelled = [text for text in unlabelled if not has_no_content(text, self.non_answers)]
+        texts, unlabelled, off_topic = (list(map(shared.without, part)) for part in (task.texts, unlabelled, off_topic))
         return replace(task, texts=texts, unlabelled=unlabelled, off_topic=off_topic, shared=shared)
 
     def answers_for(self, labels: list[Any]) -> list[str]:
@@ -280,7 +319,9 @@ class Task:
     @cached_property
     def copied_fields(self) -> CopiedFields | None:
         """For answers in JSON of which some values are always parts of their texts."""
-        return CopiedFields.find(self.texts, structured.as_objects(self.labels), self.schema) if self.schema else None
+        if not self.schema:
+            return None
+        return CopiedFields.find(self.as_shown.texts, structured.as_objects(self.labels), self.schema)
 
     def check_label_names(self) -> None:
         """For new examples only: later changes may leave none of the named classes."""
@@ -292,7 +333,7 @@ class Task:
     def warn_of_contradictions(self, unit: str = "index", numbers: Sequence[int] = (), start: int = 0) -> None:
         """Of texts with several labels, from example `start` on. `numbers` are what the user calls the examples."""
         copies = defaultdict(list)
-        for index, text in enumerate(self.texts if self.classes else ()):
+        for index, text in enumerate(self.as_shown.texts if self.classes else ()):
             copies[text].append(index)
         groups = [
             " and ".join(str(numbers[index] if numbers else index) for index in indices[:10])

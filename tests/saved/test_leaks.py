@@ -30,7 +30,8 @@ def test_a_students_tables_do_not_tell_the_words_that_it_saw_from_others(teacher
         student.save_pretrained(tmp_path)
         tables.append(load_file(tmp_path / "batchicl_student.safetensors"))
     assert all(np.array_equal(tables[0][name], tables[1][name]) for name in tables[0] if ".idf" in name)
-    assert {name.split(".")[-1] for name in tables[0]} == {"idf", "coef", "dense", "familiarity"}
+    kinds = {name.split(".")[-1] for name in tables[0]}
+    assert kinds == {"idf", "coef", "dense", "familiarity", "languages", "non_answers"}
     model = student.predictor_.model
     for part, counts in enumerate(terms_of([(name,) for name in names], model.tokenizer, model.vocabulary)[0]):
         coef = tables[0][f"{part}.coef"].astype(np.float32)
