@@ -3,7 +3,7 @@ import warnings
 import numpy as np
 import pytest
 from tfidf import TfidfPredictor
-from tiny import wrap, words
+from tiny import words, wrap
 
 from batchicl import Student
 from batchicl.task import languages
