@@ -32,6 +32,7 @@ class Field(NamedTuple):
     is_number: bool
     is_whole_words: bool
     """If not, a value may be a word's start, as "latte" is of "lattes"."""
+    notation: Notation
 
     @property
     def name(self) -> str:
@@ -44,7 +45,6 @@ class CopiedFields:
     spans: list[tuple[Span, ...]]
     """For each example, with the index of a field as each one's label."""
     schema: structured.Schema
-    notation: Notation
     is_tagged: bool
     """Whether the tagger gives whole answers, so that nothing is generated."""
 
@@ -55,33 +55,31 @@ class CopiedFields:
         for row, answer in enumerate(objects):
             for path, value in leaves(answer):
                 values[path].append((row, value))
-        notation = _choose_notation(joined, objects)
+        shared_notation = _choose_notation(joined, objects)
         fields = []
         for path, found in sorted(values.items(), key=lambda item: str(item[0])):
             kinds = {isinstance(value, str) for _, value in found}
             if len(kinds) == 1 and not structured.has_choices(schema, path):
+                is_number = False in kinds
+                notation = shared_notation.taught((joined[row], value) for row, value in found if is_number)
                 for is_whole in (True, False):
                     if all(_places(joined[row], value, is_whole, notation) for row, value in found):
-                        fields.append(Field(path, False in kinds, is_whole))
+                        fields.append(Field(path, is_number, is_whole, notation))
                         break
         if not fields:
             return None
-        labelled = [_spans(text, answer, fields, notation) for text, answer in zip(joined, objects, strict=True)]
+        labelled = [_spans(text, answer, fields) for text, answer in zip(joined, objects, strict=True)]
         is_flat = all(field.is_whole_words and field.path[1:] in ((), (None,)) for field in fields)
         # One part of a text can be in only one span.
         is_apart = sum(map(len, labelled)) >= 0.98 * sum(map(len, values.values()))
         is_tagged = is_flat and is_apart and len(fields) == len(values) and len(set(joined)) >= MIN_EXAMPLES_TO_TAG
-        return cls(fields, labelled, schema, notation, is_tagged)
+        return cls(fields, labelled, schema, is_tagged)
 
     def whole_values(self, text: str, spans: Scored) -> Scored:
         """The tagger's spans, with each of a numeric field on its whole number. One that is not one number is gone."""
         kept = {span: score for span, score in spans if not self.fields[span.label].is_number}
-        numbers = self.notation.find_numbers(text) if len(kept) < len(spans) else []
-        for span, score in spans:
-            touched = [number for number in numbers if _overlap(span, number)]
-            if self.fields[span.label].is_number and len(touched) == 1 and self._is_meant(text, touched[0], spans):
-                whole = Span(*touched[0][:2], span.label)
-                kept[whole] = max(score, kept.get(whole, 0.0))
+        for label in {span.label for span, _ in spans if self.fields[span.label].is_number}:
+            kept |= self._whole_numbers(text, spans, label)
         return sorted(kept.items())
 
     def tagged(self, text: str, spans: Scored) -> dict[str, Any]:
@@ -112,17 +110,20 @@ class CopiedFields:
         number = next((at for at, field in enumerate(self.fields) if field.path == path), None)
         if number is None or not any(leaves(answer)):
             return answer
-        if places := _places(text, answer, self.fields[number].is_whole_words, self.notation, re.IGNORECASE):
+        field = self.fields[number]
+        if places := _places(text, answer, field.is_whole_words, field.notation, re.IGNORECASE):
             return text[slice(*places[0])] if isinstance(answer, str) else answer
+        is_numeric = field.is_number and type(answer) in (int, float)
+        if is_numeric and (misread := _find_misread(text, answer, field.notation)):
+            return misread.value  # the LM chose the figure, but its sign and scale are the text's to tell
         others = [] if None in path else self._values(text, spans, number)  # in a list, they could be another record's
         return max(others, key=lambda pair: pair[1])[0] if others else None
 
     def located(self, text: str, answer: Any, spans: Scored, likelihood: float) -> Scored:
         """Where an answer's copied values are. One that the tagger did not find has the LM's `likelihood`."""
         scores = dict(spans)
-        return [
-            (span, scores.get(span, likelihood)) for span in _spans(text, answer, self.fields, self.notation, scores)
-        ]
+        found = _spans(text, answer, self.fields, scores)
+        return [(self._with_sign(text, span, found), scores.get(span, likelihood)) for span in found]
 
     def chance_right(self, given: Scored, found: Scored) -> float:
         """That the values at the `given` spans are right, and the other fields empty. `found` are all the tagger's."""
@@ -138,18 +139,52 @@ class CopiedFields:
         own = [(span, score) for span, score in spans if span.label == number]
         if not self.fields[number].is_number:
             return [(text[span.start : span.end], score) for span, score in own]
-        value_at = {each[:2]: each.value for each in self.notation.find_numbers(text)}
+        value_at = {each[:2]: each.value for each in self.fields[number].notation.find_numbers(text)}
         return [(value_at[span[:2]], score) for span, score in own]
 
-    def _is_meant(self, text: str, number: Number, spans: Scored) -> bool:
-        """Whether spans within a number stand for all of it. Groups that a space parts may be two numbers."""
-        within = [span for span, _ in spans if _overlap(span, number)]
-        if number.value is None or len({span.label for span in within}) > 1:
-            return False
-        written = text[number.start : number.end]
-        gaps = [number.start + gap.start() for gap in re.finditer(r"(?<=\d) (?=[1-9])", written)]
-        is_spanned = all(within[0].start < gap < within[-1].end - 1 for gap in gaps)
-        return is_spanned or self.notation.point == "," or "," in written  # which is where spaces are the usual way
+    def _with_sign(self, text: str, span: Span, spans: Sequence[Span]) -> Span:
+        """Widen a number's span to its sign, unless that takes in another span, such as the "USD" of "-USD 250"."""
+        field = self.fields[span.label]
+        numbers = field.notation.find_numbers(text) if field.is_number else []
+        start, end = next((number.extent for number in numbers if number.start == span.start), span[:2])
+        is_free = all(other == span or other.end <= start or end <= other.start for other in spans)
+        return Span(start, end, span.label) if is_free else span
+
+    def _whole_numbers(self, text: str, spans: Scored, label: int) -> dict[Span, float]:
+        """Return the numbers that the spans of one numeric field stand for, with their scores."""
+        field = self.fields[label]
+        numbers = field.notation.find_numbers(text)
+        kept: dict[Span, float] = {}
+        best_in_doubt = 0.0
+        for span, score in spans:
+            touched = [number for number in numbers if span.label == label and _overlap(span, number)]
+            if len(touched) != 1:
+                continue
+            (number,) = touched
+            if _is_meant(text, number, spans, field.notation):
+                whole = Span(number.start, number.end, label)
+                kept[whole] = max(score, kept.get(whole, 0.0))
+            elif number.value is None and None not in field.path:
+                best_in_doubt = max(best_in_doubt, score)
+        # Where the likeliest number cannot be read, the answer is null, and not the next likeliest.
+        return {span: score for span, score in kept.items() if score >= best_in_doubt}
+
+
+def _is_meant(text: str, number: Number, spans: Scored, notation: Notation) -> bool:
+    """Whether spans within a number stand for all of it. Groups that a space parts may be two numbers."""
+    within = [span for span, _ in spans if _overlap(span, number)]
+    if number.value is None or len({span.label for span in within}) > 1:
+        return False
+    written = text[number.start : number.end]
+    gaps = [number.start + gap.start() for gap in re.finditer(r"(?<=\d) (?=[1-9])", written)]
+    is_spanned = all(within[0].start < gap < within[-1].end - 1 for gap in gaps)
+    return is_spanned or notation.point == "," or "," in written  # which is where spaces are the usual way
+
+
+def _find_misread(text: str, value: float, notation: Notation) -> Number | None:
+    """Find the number that gives this value if its marks are read in another way, or left out."""
+    bare = (number for number in notation.find_numbers(text) if number.marks and number.digits == value)
+    return notation.find_source(text, value) or next(bare, None)
 
 
 def _overlap(span: Span, number: Number) -> bool:
@@ -161,11 +196,8 @@ def _choose_notation(texts: Sequence[str], objects: Sequence[Any]) -> Notation:
     wanted = [{value for _, value in leaves(answer) if not isinstance(value, str)} for answer in objects]
 
     def count_found(notation: Notation) -> int:
-        return sum(
-            len(values.intersection(number.value for number in notation.find_numbers(text)))
-            for text, values in zip(texts, wanted, strict=True)
-            if values
-        )
+        pairs = zip(texts, wanted, strict=True)
+        return sum(notation.find_source(text, value) is not None for text, values in pairs for value in values)
 
     points = sorted(".,", key=decimal_mark(texts).__ne__)
     return max((Notation(*each) for each in product(points, (True, False), (True, False))), key=count_found)
@@ -215,13 +247,14 @@ def _places(text: str, value: Any, is_whole: bool, notation: Notation, flags: in
     return [(start, end) for start, end in found if start in starts and (end in ends or not is_whole)]
 
 
-def _spans(text: str, answer: Any, fields: list[Field], notation: Notation, likely: Any = ()) -> tuple[Span, ...]:
+def _spans(text: str, answer: Any, fields: list[Field], likely: Any = ()) -> tuple[Span, ...]:
     """Each value at its first free place, or at a `likely` one. The longest go first, since they have fewest."""
     number_of_path = {field.path: number for number, field in enumerate(fields)}
     taken = list[Span]()
     for path, value in sorted(leaves(answer), key=lambda leaf: (-len(str(leaf[1])), str(leaf))):
         if (number := number_of_path.get(path)) is not None:
-            places = (Span(*place, number) for place in _places(text, value, fields[number].is_whole_words, notation))
+            field = fields[number]
+            places = (Span(*place, number) for place in _places(text, value, field.is_whole_words, field.notation))
             free = [
                 span for span in places if all(span.end <= other.start or other.end <= span.start for other in taken)
             ]
