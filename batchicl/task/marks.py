@@ -33,7 +33,7 @@ _CODES = (
     "JOD|JPY|KES|KRW|KWD|KZT|LKR|MAD|MXN|MYR|NGN|NOK|NPR|NZD|OMR|PEN|PHP|PKR|PLN|QAR|RMB|RON|RSD|RUB|SAR|SEK|SGD|THB|"
     "TND|TRY|TWD|TZS|UAH|UGX|USD|UYU|VND|XAF|XOF|ZAR"
 )
-_NAMES = r"(?i:usd|eur|gbp|chf|inr|dollars?|euros?|rupees?)|(?:Rs|Rp|RM|[Kk]r|S?Fr|zł|Kč|руб)\.?"
+_NAMES = r"(?i:usd|eur|gbp|chf|inr|dollars?|euros?|rupees?)|(?:Rs|Rp|RM|[Kk]r|S?Fr|zł|Kč|\u0440\u0443\u0431)\.?"
 _CURRENCY = rf"(?:(?:(?<!\p{{L}})[A-Z]{{1,3}})?\p{{Sc}}|(?<!\p{{L}})(?:{_CODES}|{_NAMES})(?!\p{{L}})|[元円원])"
 # Spaces within a line, and the invisible signs of direction that surround a minus in Arabic and Hebrew.
 _SPACE = r"[\p{Zs}\t\u200e\u200f\u061c]"

@@ -96,7 +96,7 @@ class Notation(NamedTuple):
         votes = defaultdict[str, Counter[int]](Counter)
         for number, value in found:
             # Zero is the same under every factor, so it shows nothing.
-            for name, factor in (value and number.meanings_for(value) or {}).items():
+            for name, factor in ((value and number.meanings_for(value)) or {}).items():
                 votes[name][factor] += 1
         meanings = {name: max(sorted(counts), key=counts.__getitem__) for name, counts in votes.items()}
         for side, other_side in (("CR", "DR"), ("DR", "CR")):
@@ -116,7 +116,7 @@ class Notation(NamedTuple):
         digits = number_of(run["digits"], self.point)
         has_currency = figure.has_currency
         is_count = self.is_count and run["digits"].isdigit() and not has_currency
-        scales = [scale_mark(figure, *place, self.is_money) for place in run.spans("scale")]
+        scales = [scale_mark(figure, start, end, self.is_money) for start, end in run.spans("scale")]
         if not self.scales:
             scales = [mark for mark in scales if -1 in mark.factors]  # a credit is no scale
         marks = (*filter(None, [sign_mark(figure, is_count)]), *scales)

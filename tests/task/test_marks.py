@@ -30,8 +30,24 @@ def amount_in(text, examples=DOLLARS):
 @pytest.mark.parametrize("dash", DASHES)
 @pytest.mark.parametrize(
     "form",
-    "-250|-$250.00|$-250.00|$ -250.00|-$ 250|-US$250|-USD 250|USD -250|USD-250|-Rs. 250|-R$\u00a0250,00|-250,00 €|"
-    "-R250|(-$250)|-kr 250|\u200e-\u200e250".split("|"),
+    [
+        "-250",
+        "-$250.00",
+        "$-250.00",
+        "$ -250.00",
+        "-$ 250",
+        "-US$250",
+        "-USD 250",
+        "USD -250",
+        "USD-250",
+        "-Rs. 250",
+        "-R$\xa0250,00",
+        "-250,00 €",
+        "-R250",
+        "(-$250)",
+        "-kr 250",
+        "\u200e-\u200e250",
+    ],
 )
 def test_a_minus_counts_on_either_side_of_the_currency(form, dash):
     assert amount_in(SENTENCE.format(form.replace("-", dash))) == -250
@@ -142,7 +158,9 @@ def test_examples_that_contradict_each_other_are_not_copied():
 def test_a_currency_within_the_sign_can_be_a_field_too():
     answers = [{"amount": -n, "currency": ("USD", "EUR")[n % 2]} for n in range(10, 22)]
     task = Task.parse([f"Paid -{each['currency']} {-each['amount']}" for each in answers], answers)
-    found = Extractor(task, lambda _: [[(Span(6, 9, 1), 0.9), (Span(10, 13, 0), 0.9)]]).answers([("Paid -GBP 250",)], None)
+    found = Extractor(task, lambda _: [[(Span(6, 9, 1), 0.9), (Span(10, 13, 0), 0.9)]]).answers(
+        [("Paid -GBP 250",)], None
+    )
     assert found.answers[0] == {"amount": -250, "currency": "GBP"} and found.confidence[0] == pytest.approx(0.81)
 
 
