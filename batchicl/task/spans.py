@@ -3,8 +3,9 @@
 import operator
 import re
 import warnings
-from bisect import bisect_left
-from collections.abc import Mapping, Sequence, Set
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence, Set
 from itertools import accumulate, pairwise, product
 from typing import Any, NamedTuple
 
@@ -18,6 +19,18 @@ _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\
 _LETTER = rf"[\p{{L}}--[{_UNSPACED}]][\p{{M}}\u00ad\u200c\u200d\u2060]*"  # with any soft hyphen or joiner
 _WORD = regex.compile(rf"(?V1)(?:{_LETTER}){{1,40}}|\d{{1,40}}(?!\p{{M}})|(?=\S)\X")
 _KEYS = {"start": ("start", "start_offset"), "end": ("end", "end_offset"), "label": ("label", "labels")}
+# A piece of a word is an affix if spans cut it off so many different words.
+MIN_AFFIX_WORDS = 2
+# Spans that each lack their last letter have ends that are included, unless so many different words lack the same one
+# and it is a common ending, as in "Annas" and "Oslon".
+ONE_LETTER_SUFFIXES, MIN_ONE_LETTER_WORDS = ("-s", "-n"), 4
+_LAST_CHARACTER = regex.compile(r"\S(?![\p{L}\d])")
+# A symbol, a letter or digit after one of the other kind, or a sign that ends no sentence where it stands.
+_NO_PUNCTUATION = regex.compile(
+    rf"(?V1)[\p{{S}}\p{{Pd}}%\u2030#*\u2032\u2033]|(?<=\d)[\p{{L}}--[{_UNSPACED}]]|(?<=\p{{L}})\d"
+    r"|[.!?](?=[,;]| \p{Ll})"
+)
+_CLOSING = {"(": ")", "[": "]", "{": "}", "\u201c": "\u201d", "«": "»", "\uff08": "\uff09", "「": "」", '"': '"'}
 
 
 class Span(NamedTuple):
@@ -32,15 +45,48 @@ def words(text: str, parts: Set[str] = frozenset()) -> list[tuple[int, int]]:
     """Where each run of letters or of digits starts and ends, and each other sign. "$19.99" has four.
 
     A word is cut after the longest of the `parts` that it starts with, and before the longest that it ends with.
+    A part with a hyphen counts on one side only: "-s" at a word's end, and "al-" at its start.
     """
     if not parts:
         return [match.span() for match in _WORD.finditer(text)]
+
+    def is_part(piece: str, as_affix: str) -> bool:
+        return piece.lower() in parts or as_affix.format(piece.lower()) in parts
+
     found: list[tuple[int, int]] = []
     for start, end in words(text):
-        first = max((at for at in range(start + 1, end + 1) if text[start:at].lower() in parts), default=start)
-        last = min((at for at in range(first, end) if text[at:end].lower() in parts), default=end)
+        heads = (at for at in range(start + 1, end + 1) if is_part(text[start:at], "{}-"))
+        first = max(heads, default=start)
+        last = min((at for at in range(first, end) if is_part(text[at:end], "-{}")), default=end)
         found += pairwise(sorted({start, first, last, end}))
     return found
+
+
+def cut_words(text: str, spans: Iterable[Span]) -> list[list[tuple[int, int]]]:
+    """For each word within which a span starts or ends, the edges of its pieces."""
+    cuts = sorted({edge for span in spans for edge in span[:2]})
+    inner = ((start, cuts[bisect_right(cuts, start) : bisect_left(cuts, end)], end) for start, end in words(text))
+    return [list(pairwise([start, *within, end])) for start, within, end in inner if within]
+
+
+def find_affixes(texts: Sequence[str], rows: Sequence[Sequence[Span]]) -> set[str]:
+    """Find the starts and ends that spans cut off several different words. They are written as "al-" and "-ssa"."""
+    cut = {
+        tuple(text[start:end].lower() for start, end in pieces)
+        for text, spans in zip(texts, rows, strict=True)
+        for pieces in cut_words(text, spans)
+    }
+    counts = Counter(affix for first, *_, last in cut for affix in (f"{first}-", f"-{last}"))
+    affixes = set()
+    for affix, count in counts.items():
+        letters = affix.strip("-")
+        if len(letters) > 1:
+            is_affix = count >= MIN_AFFIX_WORDS and not letters.isdigit()
+        else:
+            is_affix = affix in ONE_LETTER_SUFFIXES and count == len(cut) >= MIN_ONE_LETTER_WORDS
+        if is_affix:
+            affixes.add(affix)
+    return affixes
 
 
 def moved_spans(read: str, given: str, spans: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -82,8 +128,8 @@ def checked_spans(text: str, given: Any, where: str) -> list[Span]:
 def check_not_word_numbers(texts: Sequence[str], spans: Sequence[Sequence[Span]]) -> None:
     """Offsets that count words pass for characters in any one row, but not in all."""
     inside = [
-        any(re.fullmatch(r"[A-Za-z]{2}", text[max(edge - 1, 0) : edge + 1]) for edge in span[:2])
-        for text, row in zip(texts, spans, strict=True)
+        any(re.fullmatch(r"[A-Za-z]{2}", text[max(edge - 1, 0) : edge + 1]) for edge in {*span[:2]} - meant)
+        for text, row, meant in zip(texts, spans, _meant_cuts(texts, spans), strict=True)
         for span in row
     ]
     if 2 * sum(inside) > len(inside) and all(
@@ -94,6 +140,22 @@ def check_not_word_numbers(texts: Sequence[str], spans: Sequence[Sequence[Span]]
             f"The offsets seem to count words: labels[{row}] has {texts[row][slice(*spans[row][0][:2])]!r}. Count "
             'characters, or give each span its "text".'
         )
+
+
+def _meant_cuts(texts: Sequence[str], rows: Sequence[Sequence[Span]]) -> list[set[int]]:
+    """For each text, the places within words at which a span leaves out an affix, or meets another span."""
+    affixes = find_affixes(texts, rows)
+    found = []
+    for text, spans in zip(texts, rows, strict=True):
+        starts, ends = {span.start for span in spans}, {span.end for span in spans}
+        cuts = starts & ends
+        for (start, first_cut), *_, (last_cut, end) in cut_words(text, spans):
+            if first_cut in starts and f"{text[start:first_cut].lower()}-" in affixes:
+                cuts.add(first_cut)
+            if last_cut in ends and f"-{text[last_cut:end].lower()}" in affixes:
+                cuts.add(last_cut)
+        found.append(cuts)
+    return found
 
 
 def _items(given: Any, where: str) -> Any:
@@ -172,23 +234,28 @@ def recount(texts: Sequence[str], labels: Sequence[Any], place: str) -> list[Any
     given = [[span for span, _ in row] for row in rows]
     bounds = list(map(words, texts))
 
-    def count_misfits(rows: list[list[Span]]) -> int:
+    def count_misfits(rows: list[list[Span]], meant: Sequence[Set[int]] = (frozenset(),) * len(texts)) -> int:
         count = 0
-        for spans, edges in zip(rows, bounds, strict=True):
-            starts = {start for start, _ in edges}
-            ends = {end for _, end in edges}
-            count += sum(start not in starts or end not in ends or start >= end for start, end, _ in spans)
+        for text, spans, edges, cuts in zip(texts, rows, bounds, meant, strict=True):
+            starts = {start for start, _ in edges} | cuts
+            ends = {end for _, end in edges} | cuts
+            count += sum(
+                start not in starts or end not in ends or start >= end or _is_unfinished(text, start, end)
+                for start, end, _ in spans
+            )
         return count
 
-    if (misfits := count_misfits(given)) < 2:
+    misfits = count_misfits(given)
+    unexplained = count_misfits(given, _meant_cuts(texts, given))
+    if misfits < 2 or not unexplained:
         _warn_of_lost_signs(texts, given, place)
         return list(labels)
     readings = {way: list(map(way.convert, texts, given)) for way in _COUNTINGS}
     fitting = [way for way, spans in readings.items() if count_misfits(spans) <= misfits // 10]
     if not fitting:
-        if 5 * misfits > sum(map(len, given)):
+        if 5 * unexplained > sum(map(len, given)):
             advice = "Unless they are parts of compounds, check their offsets."
-            warnings.warn(f"In {place}, {misfits} spans start or end within a word. {advice}", stacklevel=2)
+            warnings.warn(f"In {place}, {unexplained} spans start or end within a word. {advice}", stacklevel=2)
         return list(labels)
     if rival := next((way for way in fitting if readings[way] != readings[fitting[0]]), None):
         raise ValueError(
@@ -199,13 +266,33 @@ def recount(texts: Sequence[str], labels: Sequence[Any], place: str) -> list[Any
     return [[span._asdict() for span in spans] for spans in readings[fitting[0]]]
 
 
+def _is_unfinished(text: str, start: int, end: int) -> bool:
+    """Whether a span plainly needs the next character, as in "B-7", "C++", "U.S." and "Acme (UK)"."""
+    part, following = text[start:end], text[end : end + 1]
+    if regex.fullmatch(r"\w[\p{Pd}/_&]\w|\d[.,:]\d|.\+\+", part[-2:] + following):
+        return True
+    if following == "." and regex.search(r"(?<!\w)(?:\p{L}\.)+\p{L}$", part):
+        return True
+    return any(
+        following == closing
+        and (part.count(closing) % 2 if opening == closing else part.rfind(opening) > part.rfind(closing))
+        for opening, closing in _CLOSING.items()
+    )
+
+
 def _warn_of_lost_signs(texts: Sequence[str], rows: Sequence[Sequence[Span]], place: str) -> None:
-    """Both readings fit where every span stops before a sign, as "5" does in "5%"."""
-    longer = [text[start : end + 1] for text, spans in zip(texts, rows, strict=True) for start, end, _ in spans]
-    if len(longer) > 2 and all(regex.search(r"[\p{S}%#]$", part) for part in longer):
+    """Both readings fit where every span stops one short of a sign or a code's end, as in "5%", "Inc." and "14B"."""
+    places = [(text, start, end) for text, spans in zip(texts, rows, strict=True) for start, end, _ in spans]
+    could_be_longer = all(_LAST_CHARACTER.match(text, end) for text, _, end in places)
+    telling = [
+        text[start : end + 1]
+        for text, start, end in places
+        if _NO_PUNCTUATION.match(text, end) or _is_unfinished(text, start, end)
+    ]
+    if could_be_longer and len(places) > 2 and 2 * len(telling) >= len(places):
         warnings.warn(
-            f"In {place}, every span stops before a sign, as in {shorten(longer[0])!r}. If the offsets include "
-            "their end, add 1 to each end.",
+            f"In {place}, every span stops before a sign, as in {shorten(telling[0])!r}. If the offsets include "
+            'their end, add 1 to each end. If not, giving each span its "text" says so.',
             stacklevel=2,
         )
 

@@ -20,7 +20,7 @@ from batchicl.aggregators.tagger.boundaries import BoundaryNetwork, best_apart, 
 from batchicl.aggregators.tagger.probes import FOLDS, LabelledWindow, WordProbes, WordScores, tags_of
 from batchicl.aggregators.tagger.windows import Window, latents_of, windows_of
 from batchicl.protocol import LM, Examples, Query
-from batchicl.task.spans import Span, words
+from batchicl.task.spans import Span, cut_words, find_affixes, words
 
 SHIPPED = Path(__file__).with_name("boundaries.safetensors")
 # The regressions take time with the cube of this, and memory with its square: about half a minute and 2 GB.
@@ -233,18 +233,22 @@ def in_words(edges: Sequence[tuple[int, int]], spans: Sequence[Span]) -> list[Sp
 
 
 def word_parts(examples: Examples) -> frozenset[str]:
-    """Where spans lie within words, as in compounds: the pieces of those words, in lower case."""
+    """Where spans lie within words, as in compounds: the pieces of those words, as `words` takes them."""
+    texts = ["\n".join(query.fields) for query in examples.queries]
+    affixes = find_affixes(texts, examples.spans)
     parts = set[str]()
     cutting = 0
-    for query, spans in zip(examples.queries, examples.spans, strict=True):
-        text = "\n".join(query.fields)
-        cuts = sorted({edge for span in spans for edge in span[:2]})
-        for start, end in words(text):
-            if inner := cuts[bisect_right(cuts, start) : bisect_left(cuts, end)]:
-                parts.update(text[first:last].lower() for first, last in pairwise([start, *inner, end]))
-                cutting += len(inner)
+    for text, spans in zip(texts, examples.spans, strict=True):
+        for edges in cut_words(text, spans):
+            cutting += len(edges) - 1
+            pieces = [text[start:end].lower() for start, end in edges]
+            lacks_prefix = f"{pieces[0]}-" in affixes and all(span.start != edges[0][0] for span in spans)
+            lacks_suffix = f"-{pieces[-1]}" in affixes and all(span.end != edges[-1][1] for span in spans)
+            # The stem that an affix leaves would only break up other words, as "Ann" would "Annabel".
+            if not (lacks_prefix or lacks_suffix):
+                parts.update(piece for piece in pieces if len(piece) >= MIN_PART_LETTERS and piece.isalpha())
     is_meant = cutting >= MIN_CUTTING_SHARE * sum(map(len, examples.spans))
-    return frozenset(part for part in parts if is_meant and len(part) >= MIN_PART_LETTERS and part.isalpha())
+    return frozenset(parts | affixes if is_meant else ())
 
 
 def labelled_windows(lm: LM, examples: Examples) -> Iterator[tuple[Window, list[Span]]]:
