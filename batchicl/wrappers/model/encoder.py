@@ -18,6 +18,7 @@ from batchicl.task.template import Fields
 from batchicl.utils import autocast
 from batchicl.utils.location import LM_CONFIG, Location, is_hub_name
 from batchicl.utils.tensors import fingerprint
+from batchicl.wrappers.model.weights import check_encoder_weights
 
 # Each call sets the tokenizer's padding and truncation, so threads take turns.
 _LOCK = threading.Lock()
@@ -60,12 +61,19 @@ class SentenceEncoder:
         name, access = location.for_loaders()
         self.model = SentenceTransformer(
             name,
-            device=str(device),
+            device="cpu",  # a move may replace the weights, and with them the flags that are checked below
             cache_folder=access.pop("cache_dir", None),
             trust_remote_code=trust_remote_code,
-            model_kwargs={"dtype": torch.float32, "use_kernels": False},  # a GPU would fetch them from the Hub
+            model_kwargs={
+                "dtype": torch.float32,
+                "use_kernels": False,  # a GPU would fetch them from the Hub
+                "ignore_mismatched_sizes": True,  # they are refused below, with those that are missing
+            },
             **access,
         )
+        if (transformer := self.model.transformers_model) is not None:
+            check_encoder_weights(transformer, location)
+        self.model.to(device)
         if other := {"image", "audio", "video"} & set(self.model.modalities):
             raise ValueError(f"{location} would open a text that names an {min(other)} file. Use a text encoder.")
         if "message" not in self.model.modalities and hasattr(self.model.tokenizer, "split_special_tokens"):

@@ -17,6 +17,7 @@ from batchicl.utils.location import ADAPTER_CONFIG, ADAPTER_WEIGHTS, LM_CONFIG, 
 from batchicl.utils.records import Record, read_json, validate
 from batchicl.utils.tensors import tensor_bytes
 from batchicl.wrappers.model.backbone import check_causal_config
+from batchicl.wrappers.model.weights import check_lm_weights
 
 _DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
 
@@ -86,14 +87,18 @@ def load(location: Location, options: LoadOptions) -> Loaded:
         tokenizer = AutoTokenizer.from_pretrained(name, **keywords)
     suggested = best_dtype(place, config.dtype) if dtype in (None, "auto") else None
     with _reading(base, "weights"):
-        lm = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name,
             dtype=suggested or _DTYPES.get(str(dtype), dtype),
             device_map=place if device_map is None else device_map,
             use_kernels=False,  # on a GPU they are fetched from the Hub, even for a local model
             adapter_kwargs=None if base.folder else access,  # or the search for an adapter would ignore them
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # they are refused below, by name
             **keywords,
         )
+    lm, report = loaded
+    check_lm_weights(lm, report, base)
     if is_hub_name(base.name):  # rather than its path in the cache
         lm.name_or_path = lm.config.name_or_path = base.name
     if base is not location:
