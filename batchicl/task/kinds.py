@@ -246,6 +246,10 @@ class MultiLabel(TaskKind):
         )
         if len(wording_of) < 2:
             raise ValueError(f"At least two different labels are needed, but the examples have {list(wording_of)}.")
+        # A class that only has a description gets that as its example.
+        has_stand_ins = len(labels) == 1 and not set(options.descriptions or ()).issubset(labels[0])
+        if len(labels) == 1 and not has_stand_ins and new_classes is not None:
+            raise ValueError("With several labels a text, at least two examples are needed, and there is only one.")
         classes = tuple(wording_of)
         wordings = tuple(wording_of.values())
         index_of = {label: index for index, label in enumerate(classes)}

@@ -155,7 +155,10 @@ class LabelsFile:
     def read_task(
         self, instruction: str | None = None, separator: str | None = None, known: Task | None = None
     ) -> Task | None:
-        """With the examples of a `known` task. Without one, None until there are two classes, or one of spans."""
+        """With the examples of a `known` task. Without one, None until there are two classes and two rows.
+
+        For spans, one of each is enough.
+        """
         if all(is_blank(record[LABEL]) for record in self.records):
             return known
         table = read_labelled(self.path, [ROW, LABEL])
@@ -166,7 +169,7 @@ class LabelsFile:
         names = {name for label in labels for name in kind.names_in(label)}
         if known is not None:
             return read_corrections(table, known, choice, names)
-        if len(names) < 2 - kind.has_spans:
+        if min(len(names), len(labels)) < 2 - kind.has_spans:
             return None
         return read_examples(table, spec, choice)
 

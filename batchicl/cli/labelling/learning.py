@@ -67,7 +67,7 @@ class BackgroundLearner(threading.Thread):
             session.status = "Looking for topics. You can go on."
             session.topics = _find_topics(model, keys[:TOPIC_ROWS], texts[:TOPIC_ROWS])
         if task is None:
-            session.status = "The model starts to learn once there are two classes."
+            session.status = "The model starts to learn once there are two classes and two answers."
             session.quality = {}
             return
         session.status = f"Learning from {len(task)} labels"
