@@ -9,7 +9,9 @@ import numpy as np
 from safetensors.numpy import load_file
 from scipy.sparse import csr_matrix
 
+from batchicl.prediction.greetings import is_only_greeting
 from batchicl.prediction.splitting import Split
+from batchicl.task.sentences import Edges
 from batchicl.utils import ngrams
 
 WEIGHTS_FILE = Path(__file__).with_name("relevance.safetensors")
@@ -22,6 +24,8 @@ _HEADINGS = (
 )
 # At the very start of a text, such a heading is the message's own.
 _QUOTE = re.compile(rf"(?m)^>.*|(?<=\n)(?:{'|'.join(_HEADINGS)})$(?!\s*>)[\s\S]*")
+# The line above a quote whose lines are each marked.
+_ATTRIBUTION = re.compile(rf"(?m)^(?:{'|'.join(_HEADINGS)})$")
 
 # A line that ends in a colon, a title between signs, a rule of dashes, or a field such as "Order: 1182".
 _HEADING = re.compile(
@@ -59,10 +63,18 @@ def in_headings(split: Split) -> np.ndarray:
     return found
 
 
+def find_quotes(text: str) -> list[Edges]:
+    """Find the quoted parts that are beside the point. Under nothing but a greeting, the quote is the message."""
+    quotes = [match.span() for match in _QUOTE.finditer(text)]
+    if quotes and is_only_greeting(_ATTRIBUTION.sub("", _QUOTE.sub("", text))):
+        return []
+    return quotes
+
+
 def layout_features(split: Split) -> np.ndarray:
     """[passages that are read alone, 12] Whether each is quoted, where it stands, and the logarithm of its length."""
     text = split.value
-    quotes = [match.span() for match in _QUOTE.finditer(split.value)]
+    quotes = find_quotes(text)
     quoted = bytearray(len(text) + 1)
     for start, end in quotes:
         quoted[start:end] = b"\1" * (end - start)
