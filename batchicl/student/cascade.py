@@ -2,7 +2,6 @@
 
 import math
 import random
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,9 +17,12 @@ from batchicl.task.template import Fields
 
 # The sample is large enough that about this many of its rows may disagree, within the bounds.
 DISAGREEMENTS, MIN_ROWS, MAX_ROWS = 20, 300, 3_000
-# Each class keeps this share of the rows that the LM would give it. If the sample has too few of them to show that,
-# the LM also gets the other rows that are likeliest to have it: as many as these are of the sample.
-RECALL, DOUBTFUL_ROWS = 0.8, 5
+# Each class keeps this share of the rows that the LM would give it. The sample grows, by so many rows at a time, until
+# it has enough of each class to show that. A class that the first `MAX_ROWS` lack is taken not to be in the file.
+RECALL, FURTHER_ROWS, MAX_ROWS_FOR_CLASSES = 0.8, 100, 20_000
+# If a class still has too few, the LM also gets the rows that are likeliest to have it: as many as these are of the
+# sample.
+DOUBTFUL_ROWS = 5
 SHOWN_CLASSES = 10
 
 
@@ -34,10 +36,34 @@ def sample_size(agreement: float) -> int:
 
 
 def drawn(texts: Callable[[], Iterable[Fields]], size: int, seed: str) -> list[Fields]:
-    """Rows with a text, each as likely as any other, with replacement. So neither order nor copies matter."""
+    """Rows with a text, each as likely as any other, with replacement. So neither order nor copies matter.
+
+    Any start of the list is such a sample too. After the first `size` come those that rare classes may need.
+    """
     count = sum(map(any, texts()))
-    times = Counter(random.Random(seed).choices(range(count), k=size) if count else ())
-    return [text for at, text in enumerate(filter(any, texts())) for _ in range(times[at])]
+    draws = max(size, min(count, MAX_ROWS_FOR_CLASSES))
+    places = random.Random(seed).choices(range(count), k=draws) if count else []
+    wanted = set(places)
+    text_at = {at: text for at, text in enumerate(filter(any, texts())) if at in wanted}
+    return [text_at[at] for at in places]
+
+
+def rows_for_classes(classes_of: Callable[[slice], np.ndarray], first: int, available: int) -> int:
+    """Return how many rows of a sample it takes, from the `first` on, until each class has enough for its promise.
+
+    `classes_of` asks the LM about some rows, and gives [rows, classes] as booleans. When to stop depends on these
+    alone, so the rows of a class stay a fair sample of the student's margins.
+    """
+    rows = min(first, available)
+    counts = classes_of(slice(rows)).sum(0)
+    while rows < available:
+        is_short = np.array([allowed_misses(count, RECALL) < 0 for count in counts])
+        if not (is_short & ((counts > 0) | (rows < MAX_ROWS))).any():
+            break
+        further = slice(rows, min(rows + FURTHER_ROWS, available))
+        counts = counts + classes_of(further).sum(0)
+        rows = further.stop
+    return rows
 
 
 def allowed_misses(rows: int, share: float) -> int:
@@ -86,9 +112,14 @@ class Cascade(Predictor):
             return
         # The student's training rows go to the LM, so they say nothing of the threshold.
         is_known = np.array([text in teacher.asked for text in sample], bool)
+        first = sample_size(agreement)
+        rows = rows_for_classes(lambda part: teacher(sample[part]).chosen, first, len(sample))
+        sample, is_known = sample[:rows], is_known[:rows]
         guesses = student.predict(sample)
         truth = teacher(sample)
-        self.threshold = threshold_for(guesses.margins, is_known | agrees(guesses, truth), agreement)
+        # The test of the agreement is exact only for a number of rows that was fixed beforehand.
+        agreed = is_known | agrees(guesses, truth)
+        self.threshold = threshold_for(guesses.margins[:first], agreed[:first], agreement)
         missed = truth.chosen & ~guesses.chosen & ~is_known[:, None]  # [rows, classes]
         self.class_thresholds = list(map(class_threshold, class_margins(guesses).T, truth.chosen.T, missed.T))
         lost = missed[self._is_sure(guesses)].sum(0)

@@ -37,26 +37,33 @@ def test_the_promise_holds_in_nine_runs_of_ten(name, agreement, ties):
 
 
 @pytest.mark.parametrize("multilabel", [False, True])
-@pytest.mark.parametrize(("share", "signal"), [(0.01, 0), (0.01, 3), (0.04, 0), (0.04, 3), (0.002, 5)])
+@pytest.mark.parametrize(("share", "signal"), [(0.002, 0), (0.01, 0), (0.01, 3), (0.04, 0), (0.04, 3), (0.002, 5)])
 def test_a_class_that_the_student_never_gives_is_kept(share, signal, multilabel):
     chance = np.random.default_rng(0)
     wanted = chance.random(50_000) < share
     rare = expit(chance.normal(size=len(wanted)) + signal * wanted - 12)
     margins = cascade.class_margins(Predictions(np.column_stack([1 - rare, rare]), 0.5 if multilabel else None))[:, 1]
     recalls, sent = [], []
-    for rows in chance.integers(len(wanted), size=(400, cascade.sample_size(0.97))):
+    for _ in range(300):
+        rows = chance.integers(len(wanted), size=cascade.MAX_ROWS_FOR_CLASSES)
+        rows = rows[: cascade.rows_for_classes(wanted[rows, None].__getitem__, cascade.sample_size(0.97), len(rows))]
         to_lm = margins <= cascade.class_threshold(margins[rows], wanted[rows], wanted[rows])
         recalls.append(to_lm[wanted].mean())
         sent.append(to_lm.mean())
-    is_promised = share > 0.03
-    assert np.mean(np.array(recalls) >= cascade.RECALL) >= (0.875 if is_promised else 0.7)
+    assert np.mean(np.array(recalls) >= cascade.RECALL) >= 0.865  # 0.9, less the error of 300 runs
     assert np.mean(recalls) > 0.83 and (not signal or np.mean(sent) < 0.15)
+
+
+@pytest.mark.parametrize(("every", "rows"), [(10, 300), (100, 1_100), (5_000, 3_000), (2_000, 20_000)])
+def test_the_sample_grows_until_each_class_that_it_has_is_there_eleven_times(every, rows):
+    is_rare = np.arange(1, 20_001) % every == 0
+    assert cascade.rows_for_classes(np.column_stack([~is_rare, is_rare]).__getitem__, 300, len(is_rare)) == rows
 
 
 def test_the_sample_is_of_the_whole_of_a_sorted_file():
     texts = [("first",)] * 9_000 + [("",)] * 5_000 + [(f"last {n}",) for n in range(1_000)]
     sample = cascade.drawn(lambda: texts, 2_000, "seed")
-    assert len(sample) == 2_000 and ("",) not in sample and 0.88 < sample.count(("first",)) / 2_000 < 0.92
+    assert len(sample) == 10_000 and ("",) not in sample and 0.88 < sample[:2_000].count(("first",)) / 2_000 < 0.92
 
 
 @pytest.fixture
