@@ -179,6 +179,13 @@ def wrong_labels(draw):
     return replace(draw.natural(UNEQUAL_ROWS), examples=examples, test=draw.rows.first(UNEQUAL_ROWS))
 
 
+def names_only(draw, condition=clean):
+    """There are no examples, so the model knows the classes by their names alone."""
+    trial = condition(draw, UNEQUAL_ROWS)
+    test = draw.first_of_each(Counter(draw.rows.first(UNEQUAL_ROWS).labels) | Counter(trial.shares.keys()))
+    return replace(trial, examples=Rows([], []), test=test)
+
+
 def _fill(form, chance, text="", other=""):
     values = {"number": chance.randint(10_000, 99_999), "day": chance.randint(1, 28), "city": chance.choice(CITIES)}
     return form.format(text=text, other=other, name=chance.choice(NAMES), **values)
@@ -199,6 +206,8 @@ CONDITIONS = {
     "HTML": html_bodies,
     "another language": another_language,
     "wrong labels": wrong_labels,
+    "names only": names_only,
+    "names only, 90%": partial(names_only, condition=one_big_class),
     "30 rows": partial(clean, rows=30),
     "100 rows": partial(clean, rows=100),
     "1,000 rows": partial(clean, rows=1_000),

@@ -84,7 +84,9 @@ class Runner:
         examples, file = trial.examples, trial.file if with_file else None
         key = digest_of(examples.texts, examples.labels, file, trial.test.texts)
         if key not in self._answers:
-            self.model.fit(examples.texts, examples.labels, unlabelled=file, **task.fit_options)
+            descriptions = None if examples else {label: label for label in sorted(trial.shares)}
+            options = task.fit_options | {"unlabelled": file, "descriptions": descriptions}
+            self.model.fit(examples.texts, examples.labels, **options)
             self._answers[key] = self.model.predict_proba(trial.test.texts), self.model.classes_.tolist()
         return measure(*self._answers[key], trial)
 
