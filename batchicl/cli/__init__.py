@@ -76,6 +76,12 @@ def _run(arguments: list[str]) -> None:
 
         train(arguments[1:])
         return
+    flags = build_parser(shows_all="--help-all" in arguments).parse_args(arguments)
+    COMMANDS[flags.command].run(flags)
+
+
+def build_parser(shows_all: bool = False) -> ArgumentParser:
+    """Build the parser of all commands. Its help has only the main flags, unless it `shows_all`."""
     parser = ArgumentParser(
         prog="batchicl", description="Learn a task from a few examples with a local language model."
     )
@@ -88,11 +94,10 @@ def _run(arguments: list[str]) -> None:
         own.usage = f"batchicl {name} [options]"
         command.add_flags(own)
         own.add_argument("--help-all", action="help", help="show every option")
-        if "--help-all" not in arguments:
+        if not shows_all:
             _show_main_flags(own, command)
     subparsers.add_parser("train", help="Train an aggregator, from a config.")
-    flags = parser.parse_args(arguments)
-    COMMANDS[flags.command].run(flags)
+    return parser
 
 
 def _show_main_flags(parser: ArgumentParser, command: Command) -> None:

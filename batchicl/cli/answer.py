@@ -57,7 +57,9 @@ def add_file_flags(parser: ArgumentParser, *formats: str) -> None:
     """`formats` are those beside the tables'."""
     add_example_flags(parser)
     parser.set_defaults(formats=formats, agreement=None)
-    parser.add_argument("--input", required=True, nargs="+", help="files, a folder of documents or a data set")
+    parser.add_argument(
+        "--input", required=True, nargs="+", action="extend", help="files, a folder of documents or a data set"
+    )
     parser.add_argument("--output", default="-", help="a .csv, .tsv, .xlsx, .jsonl or .parquet (default: stdout)")
     parser.add_argument(
         "--format", choices=["csv", "tsv", "xlsx", "jsonl", "parquet", *formats], help="(default: by name, else csv)"

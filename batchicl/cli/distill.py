@@ -17,7 +17,9 @@ from batchicl.cli.flags import (
 
 def add_flags(parser: ArgumentParser) -> None:
     add_example_flags(parser)
-    parser.add_argument("--input", required=True, nargs="+", help="unlabelled rows: files or a data set")
+    parser.add_argument(
+        "--input", required=True, nargs="+", action="extend", help="unlabelled rows: files or a data set"
+    )
     parser.add_argument("--save", type=Path, metavar="FOLDER", help="for --model in predict and serve")
     add_push_flags(parser)
     parser.add_argument("--answers", type=int, default=1_500, metavar="N", help="the most LM answers (default: 1500)")
@@ -36,7 +38,7 @@ def run(flags: Namespace) -> None:
     check_destination(flags)
     if flags.save:
         check_room_for_student(listed_in(flags.save / CONFIG), flags.save)
-    inputs = InputFiles.read(flags, "predict")
+    inputs = InputFiles.read(flags, "predict", learns_from_file=True)
 
     from batchicl.student.distillation import check_answers, pool_of
 

@@ -14,12 +14,15 @@ from batchicl.cli.flags import (
     task_sources,
 )
 
+DEFAULT_SHOTS = 8
+
 
 def add_flags(parser: ArgumentParser) -> None:
     add_task_flags(parser)
     parser.add_argument(
         "--methods",
         nargs="+",
+        action="extend",
         metavar="NAME",
         help="aggregators, reader:CONTEXT, frozen, zero_shot, prompt, prompt_calibrated or parallel_logits "
         "(default: auto and those four baselines)",
@@ -36,7 +39,11 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--descriptions", action="store_true", help="give the reader the task's label descriptions")
     parser.add_argument("--precision", type=float, metavar="P", help="measure what is answered under this promise")
     parser.add_argument(
-        "--shots", type=count_or_all, nargs="+", default=[8], help="examples a class, or all (default: 8)"
+        "--shots",
+        type=count_or_all,
+        nargs="+",
+        action="extend",
+        help=f"examples a class, or all (default: {DEFAULT_SHOTS})",
     )
     parser.add_argument("--draws", type=int, default=3, help="draws of examples (default: %(default)s)")
     parser.add_argument("--rows", type=int, default=200, help="test rows a task (default: %(default)s)")
@@ -53,13 +60,13 @@ def count_or_all(text: str) -> int | str:
 def run(flags: Namespace) -> None:
     from batchicl.analysis.evaluation import DEFAULT_METHODS, evaluate
 
-    names = "shots", "draws", "rows", "orders", "max_new_tokens", "wrong_labels", "shuffled_labels", "output"
+    names = "draws", "rows", "orders", "max_new_tokens", "wrong_labels", "shuffled_labels", "output"
     traffic = "unlabelled", "off_topic", "descriptions", "precision"
     settings = {name: getattr(flags, name) for name in (*names, *traffic)} | {"prior": prior_of(flags)}
-    if "all" in flags.shots:
-        if len(flags.shots) > 1:
-            raise ValueError("--shots takes numbers, or all by itself.")
-        settings["shots"] = "all"
+    shots = flags.shots or [DEFAULT_SHOTS]  # argparse would add the given numbers to a default of its own
+    if "all" in shots and len(shots) > 1:
+        raise ValueError("--shots takes numbers, or all by itself.")
+    settings["shots"] = "all" if "all" in shots else shots
     methods = flags.methods or DEFAULT_METHODS
     print(evaluate(task_sources(flags), flags.model, methods, **settings, **model_options(flags)).table())
     print(f"\nThe results are in {flags.output}.", file=sys.stderr)

@@ -70,7 +70,7 @@ def run_quality(flags: Namespace) -> None:
 def _read(flags: Namespace) -> "InputFiles":
     from batchicl.cli.inputs import InputFiles
 
-    inputs = InputFiles.read(flags)
+    inputs = InputFiles.read(flags, learns_from_file=True)
 
     from batchicl.analysis.quality_report import check_report
 

@@ -1,7 +1,7 @@
 """Flags that several subcommands share."""
 
 import re
-from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from argparse import Action, ArgumentError, ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Callable
 from dataclasses import fields, replace
 from pathlib import Path
@@ -19,6 +19,15 @@ class Command(NamedTuple):
     """The names of those that `--help` shows, in order."""
     add_flags: Callable[[ArgumentParser], None]
     run: Callable[[Namespace], None]
+
+
+class OneFile(Action):
+    """Refuses a second file for a flag that reads one, where argparse would drop the first without a word."""
+
+    def __call__(self, parser: ArgumentParser, flags: Namespace, name: Any, option_string: str | None = None) -> None:
+        if (earlier := getattr(flags, self.dest)) not in (None, name):
+            raise ArgumentError(self, f"it takes one file, but got {earlier} and {name}. Join them, or leave one out.")
+        setattr(flags, self.dest, name)
 
 
 def add_model_flags(parser: ArgumentParser) -> None:
@@ -54,7 +63,9 @@ def add_example_flags(parser: ArgumentParser) -> None:
         no_promise=False,
         add=False,
     )
-    parser.add_argument("--examples", help="labelled rows: a file or a data set (default: those saved with --model)")
+    parser.add_argument(
+        "--examples", action=OneFile, help="labelled rows: a file or a data set (default: those saved with --model)"
+    )
     parser.add_argument(
         "--aggregator", default="auto", help="a registered name, or module:Class (default: %(default)s)"
     )
@@ -80,7 +91,9 @@ def add_classification_flags(parser: ArgumentParser) -> Any:
     wording = add_wording_flags(parser)
     wording.add_argument("--list-labels", action=BooleanOptionalAction, help="list the labels in the instruction")
     add_order_flag(wording)
-    wording.add_argument("--descriptions", metavar="FILE", help="columns label and description; needs no examples")
+    wording.add_argument(
+        "--descriptions", action=OneFile, metavar="FILE", help="columns label and description; needs no examples"
+    )
     wording.add_argument(
         "--new-class",
         action="append",
@@ -91,13 +104,17 @@ def add_classification_flags(parser: ArgumentParser) -> Any:
     traffic = parser.add_argument_group("real traffic")
     traffic.add_argument(
         "--unlabelled",
+        action=OneFile,
         metavar="FILE",
-        help="rows to learn from, or none (default: the input, or the file that --examples were chosen from)",
+        help="rows to learn from, or none (default: the rows of --examples that have no label; for fit and quality, "
+        "the file that they were chosen from; for distill, the input)",
     )
     traffic.add_argument("--reading-time", type=float, metavar="SECONDS", help="to spend on those (default: 180)")
-    traffic.add_argument("--off-topic", metavar="FILE", help="rows that no class fits")
+    traffic.add_argument("--off-topic", action=OneFile, metavar="FILE", help="rows that no class fits")
     add_prior_flag(traffic)
-    traffic.add_argument("--calibration", metavar="FILE", help="labelled real rows; with no label where no class fits")
+    traffic.add_argument(
+        "--calibration", action=OneFile, metavar="FILE", help="labelled real rows; with no label where no class fits"
+    )
     traffic.add_argument("--precision", type=float, metavar="P", help="to promise with --calibration (default: 0.95)")
     return wording
 
@@ -110,7 +127,9 @@ def add_wording_flags(parser: ArgumentParser) -> Any:
 
 
 def add_order_flag(group: Any) -> None:
-    group.add_argument("--label-order", nargs="+", metavar="LABEL", help="of ratings or severities, lowest first")
+    group.add_argument(
+        "--label-order", nargs="+", action="extend", metavar="LABEL", help="of ratings or severities, lowest first"
+    )
 
 
 def add_labelling_flags(parser: ArgumentParser) -> None:
@@ -133,6 +152,7 @@ def add_prior_flag(group: Any) -> None:
     group.add_argument(
         "--prior",
         nargs="+",
+        action="extend",
         metavar="SHARES",
         help="balanced, examples, unlabelled, or LABEL=SHARE for each (default: unlabelled if given, else balanced)",
     )

@@ -43,7 +43,6 @@ from batchicl.task.spelling import check_new_labels, compose, shorten
 from batchicl.task.structured import as_schema, resolve_schema, typed_fields
 from batchicl.task.task import Task
 from batchicl.task.template import Fields, Template
-from batchicl.task.unlabelled import FEW_TEXTS
 
 _FOR_AN_LM = (
     *("examples", "instruction", "template", "descriptions", "list_labels", "label_order", "off_topic", "encoder"),
@@ -67,8 +66,13 @@ class InputFiles:
     """Of the flag. A saved model's own is not in here."""
 
     @classmethod
-    def read(cls, flags: Namespace, method: str | None = None, takes_student: bool = False) -> "InputFiles":
-        """`method` is that of the kinds of task that the command serves. None is any."""
+    def read(
+        cls, flags: Namespace, method: str | None = None, takes_student: bool = False, learns_from_file: bool = False
+    ) -> "InputFiles":
+        """`method` is that of the kinds of task that the command serves. None is any.
+
+        Only a command that makes a model `learns_from_file`, so that no row's answer depends on the rows beside it.
+        """
         if flags.calibration and flags.no_promise:
             raise ValueError("Pass --calibration or --no-promise, not both.")
         if flags.precision is not None and not flags.calibration:
@@ -78,6 +82,8 @@ class InputFiles:
             _check_student_flags(flags, takes_student)
         task = _read_task(flags, saved, method)
         table, found = read_input(flags, task) if flags.input else (None, [])
+        if learns_from_file and not flags.unlabelled:
+            task = _with_texts_of_file(task, flags, table, found)
         task = _with_traffic(task, flags, saved, table, found)
         calibration = _read_calibration(flags, task, saved) if flags.calibration else None
         inputs = cls(flags, saved, task, table, found, calibration)
@@ -291,20 +297,17 @@ def _with_traffic(
                 raise ValueError(f"{name} has no texts. Leave out --{key.replace('_', '-')}, or name another file.")
     if flags.unlabelled == "none":
         task = replace(task, unlabelled=(), unlabelled_summary=None)
-    elif not flags.unlabelled and (texts := _default_unlabelled(task, flags, table, found)):
-        traffic["unlabelled"] = texts
     return task.with_traffic(**traffic, reading_time=flags.reading_time)
 
 
-def _default_unlabelled(task: Task, flags: Namespace, table: Table | None, found: list[int]) -> list[Fields]:
-    """For new examples: the rows to answer, or else the file that the examples were chosen from."""
-    if not (flags.examples and task.kind.has_classes) or task.has_unlabelled:
-        return []
-    source = None if table else find_input(flags.examples)
-    if source:
+def _with_texts_of_file(task: Task, flags: Namespace, table: Table | None, found: list[int]) -> Task:
+    """Give new examples more unlabelled texts: those of the input, or else of the file that they were chosen from."""
+    if not (flags.examples and task.kind.has_classes) or task.unlabelled_summary:
+        return task
+    if table is None and (source := find_input(flags.examples)):
         table, found = _read_texts(source, flags, task)
     texts = sample_from(table, found) if table else []
-    return texts if len(texts) >= FEW_TEXTS else []
+    return task if set(texts) <= set(task.texts) else task.with_traffic([*task.unlabelled, *texts])
 
 
 def _read_calibration(flags: Namespace, task: Task, saved: SavedFolder | None) -> CalibrationSet:

@@ -16,7 +16,9 @@ from batchicl.utils.extras import require
 
 def add_flags(parser: ArgumentParser) -> None:
     add_labelling_flags(parser)
-    parser.add_argument("--classes", nargs="+", default=[], metavar="NAME", help="those that you know of already")
+    parser.add_argument(
+        "--classes", nargs="+", action="extend", default=[], metavar="NAME", help="those that you know of already"
+    )
     parser.add_argument("--instruction", help="what the task is, in a sentence")
     parser.add_argument("--port", type=int, default=0, help="(default: a free one)")
     parser.add_argument("--no-browser", action="store_true", help="only print the address")

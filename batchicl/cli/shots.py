@@ -15,7 +15,9 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--method", default="auto", help="as in evaluate (default: auto; reader:zero_shot is by far the quickest)"
     )
-    parser.add_argument("--shots", type=int, nargs="+", help="examples a class (default: 1 2 4 8 16 32)")
+    parser.add_argument(
+        "--shots", type=int, nargs="+", action="extend", help="examples a class (default: 1 2 4 8 16 32)"
+    )
     parser.add_argument("--draws", type=int, default=3, help="draws of each size (default: %(default)s)")
     parser.add_argument("--rows", type=int, default=100, help="test rows (default: %(default)s)")
     parser.add_argument(

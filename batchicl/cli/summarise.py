@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 
 def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("input", nargs="+", help="the rows, or the output of predict. Several files are compared.")
-    parser.add_argument("--checked", nargs="+", default=[], metavar="FILE", help="from label --check, for intervals")
+    parser.add_argument(
+        "--checked", nargs="+", action="extend", default=[], metavar="FILE", help="from label --check, for intervals"
+    )
     parser.add_argument("--by", metavar="COLUMN", help="to compare its groups, or its weeks or months")
     parser.add_argument("--period", choices=["week", "month"], help="(default: by the span of the dates)")
     parser.add_argument("--date-order", choices=["dmy", "mdy"], help="where 01/02/2026 could be either")
