@@ -116,12 +116,10 @@ class InputFiles:
         options.check(self.task, partial(check_has_scope, aggregator))
 
     def load_model(self, **options: Any) -> Any:
-        """A `Student`, or an `AutoBatchICL` that has not been fitted."""
-        if self.is_student:
-            return load_student(
-                self.flags.model, self.flags, revision=self.flags.revision, subfolder=self.flags.subfolder
-            )
-        return load_lm_model(self.flags, self.flags.aggregator, **options)
+        """A `Student`, or an `AutoBatchICL` that has not been fitted, from the very save that gave the task."""
+        if self.saved and self.is_student:
+            return Student.from_pretrained(self.saved)
+        return load_lm_model(self.flags, self.flags.aggregator, self.saved, **options)
 
     def fit(self, model: Model) -> Any:
         """With its calibration, whose threshold is set."""
@@ -183,15 +181,15 @@ def find_saved_task(flags: Namespace) -> Task | None:
     return saved.task if saved else None
 
 
-def load_lm_model(flags: Namespace, aggregator: str = "auto", **options: Any) -> Any:
+def load_lm_model(flags: Namespace, aggregator: str = "auto", saved: SavedFolder | None = None, **options: Any) -> Any:
     from batchicl.auto import AutoBatchICL
 
     options = model_options(flags) | options | {"saved_examples": False}
-    return AutoBatchICL.from_pretrained(flags.model, aggregator, **options)
+    return AutoBatchICL.from_pretrained(saved or flags.model, aggregator, **options)
 
 
-def load_student(name: str, flags: Namespace, **options: Any) -> Student:
-    return Student.from_pretrained(name, cache_dir=flags.cache_dir, local_files_only=flags.local_files_only, **options)
+def load_student(name: str, flags: Namespace) -> Student:
+    return Student.from_pretrained(name, cache_dir=flags.cache_dir, local_files_only=flags.local_files_only)
 
 
 def _check_student_flags(flags: Namespace, takes_student: bool) -> None:

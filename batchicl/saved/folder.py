@@ -1,16 +1,19 @@
 """The files of a saved model: finding and reading them."""
 
 import hashlib
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from batchicl.options import LoadOptions
 from batchicl.prediction.calibration import AbstentionThreshold, CalibrationRow, CalibrationSet
@@ -20,8 +23,9 @@ from batchicl.task.kinds import kind_named
 from batchicl.task.spec import TaskSpec
 from batchicl.task.task import Task
 from batchicl.task.unlabelled import UnlabelledSummary
-from batchicl.utils.location import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, WEIGHTS, Location
-from batchicl.utils.records import Parsed, Record, read_json, validate
+from batchicl.utils.held_files import HeldFiles
+from batchicl.utils.location import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, LOADER_KEYWORDS, WEIGHTS, Location
+from batchicl.utils.records import Parsed, Record, validate
 
 EXAMPLES = "batchicl_examples.json"
 STATE = "batchicl_state.safetensors"
@@ -35,6 +39,8 @@ OWN_FILES = (WEIGHTS, EXAMPLES, STATE, TRAINED_ROWS, UNLABELLED, TOKENIZER, *STU
 OPTIONAL_FILES = (*OWN_FILES, ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 # While a save replaces the files, this subfolder holds the earlier ones, and they are what loads.
 PREVIOUS = ".batchicl_previous"
+# A try fails only if a save moves on within it. The limit is for file systems that give a file no lasting identity.
+_TRIES_TO_HOLD = 100
 
 
 class _Version(Record):
@@ -43,7 +49,10 @@ class _Version(Record):
 
 @dataclass(frozen=True)
 class SavedFolder:
-    """A saved model, whose files are checked as they are read."""
+    """A saved model, whose files are checked as they are read. A later save to the same place does not change it.
+
+    It can stand for its own name, so that a command that looks at a save and then loads it gets the same one.
+    """
 
     location: Location
     config: Config
@@ -52,19 +61,22 @@ class SavedFolder:
     @classmethod
     def find(cls, location: Location) -> "SavedFolder | None":
         """None if this folder or Hub repo holds something else, such as a plain LM."""
-        if (folder := location.folder) and (folder / PREVIOUS).is_dir():
-            location = replace(location, name=str(folder / PREVIOUS), subfolder=None)
+        if (folder := location.folder) and not location.held:
+            location = replace(location, held=_hold_one_save(folder))
         path = location.file(CONFIG)
         if path is None and not (folder and any(location.file(file) for file in (WEIGHTS, EXAMPLES))):
             return None
         path = _existing(path, location, CONFIG)
         # The other files come from the config's own commit, so that a push in between cannot mix two saves.
-        data = read_json(path)
+        data = _parse_json(location.read(path), path)
         if (number := validate(_Version, data, path).format) > FORMAT:
             raise ValueError(f"{path} has format {number}, but this batchicl reads up to {FORMAT}. Upgrade batchicl.")
         with suppress(TypeError, KeyError, AttributeError):  # damage, which the schema names
             data = migrate_config(data)
         return cls(location.pinned(), validate(Config, data, path), data)
+
+    def __fspath__(self) -> str:
+        return self.location.name
 
     @property
     def is_student(self) -> bool:
@@ -124,22 +136,28 @@ class SavedFolder:
         return _existing(self.location.file(file), self.location, file)
 
     def json(self, file: str, kind: type[Parsed]) -> Parsed:
-        path = self.path(file)
-        data = validate(kind, read_json(path), path)
-        self._verify(file, path)
+        content = self.location.read(path := self.path(file))
+        data = validate(kind, _parse_json(content, path), path)
+        self._verify(file, content)
         return data
 
-    def tensors(self, file: str, framework: str = "pt") -> dict[str, Any]:
-        path = self.path(file)
-        with self.error_context(file), safe_open(path, framework) as opened:
-            # They may be views of a mapped file, which Windows would not let a later save replace.
-            tensors = {name: _copy(opened.get_tensor(name)) for name in opened.offset_keys()}
-        self._verify(file, path)
-        return tensors
+    def tensors(self, file: str, framework: str = "torch") -> dict[str, Any]:
+        content = self.content(file)
+        with self.error_context(file):
+            tensors = import_module(f"safetensors.{framework}").load(content)
+        return {name: tensors[name] for name in sorted(tensors)}  # the library's order differs from run to run
 
     def content(self, file: str) -> bytes:
-        self._verify(file, path := self.path(file))
-        return path.read_bytes()
+        self._verify(file, content := self.location.read(self.path(file)))
+        return content
+
+    @contextmanager
+    def copy_of_adapter(self) -> Iterator[Location]:
+        """Yield a folder with the adapter of this save, since PEFT reads only from a path."""
+        with TemporaryDirectory() as folder:
+            for file in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+                Path(folder, file).write_bytes(self.content(file))
+            yield Location(folder)
 
     @contextmanager
     def error_context(self, file: str) -> Iterator[None]:
@@ -149,8 +167,8 @@ class SavedFolder:
         except (ValueError, TypeError, OverflowError, SafetensorError) as error:
             raise ValueError(f"{file} in {self.location} is truncated or damaged: {error}") from error
 
-    def _verify(self, file: str, path: Path) -> None:
-        if self.config.checksums.get(file) not in (None, checksum(path)):
+    def _verify(self, file: str, content: bytes) -> None:
+        if self.config.checksums.get(file) not in (None, checksum(file, content)):
             raise ValueError(
                 f"{file} in {self.location} is truncated or damaged, or was edited: its checksum is not the one "
                 f"in {CONFIG}."
@@ -158,7 +176,9 @@ class SavedFolder:
 
 
 def locate(name: str | os.PathLike[str], options: LoadOptions) -> Location:
-    access = {field.name: getattr(options, field.name) for field in fields(Location)[1:]}
+    if isinstance(name, SavedFolder):
+        return name.location
+    access = {keyword: getattr(options, keyword) for keyword in LOADER_KEYWORDS}
     return Location(os.fspath(name), **access).resolve()
 
 
@@ -168,15 +188,35 @@ def bare_task(spec: TaskSpec) -> Task:
     return Task.parse([], [], replace(spec, label_names=names, descriptions=names), new_classes=None)
 
 
-def _copy(tensor: Any) -> Any:
-    return tensor.clone() if hasattr(tensor, "clone") else tensor.copy()
+def checksum(file: str, content: bytes) -> str:
+    if file.endswith(".json"):  # git may change a text file's line ends
+        content = content.replace(b"\r\n", b"\n")
+    return hashlib.sha256(content).hexdigest()
 
 
-def checksum(path: Path) -> str:
-    if path.suffix == ".json":  # git may change a text file's line ends
-        return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _hold_one_save(folder: Path) -> HeldFiles:
+    """Hold the files of the folder's save, and try again if another process has replaced some of them meanwhile.
+
+    A save replaces files only while `PREVIOUS` is there, and the config last. So if the place and then the config are
+    the same afterwards, all that is held belongs together. No lock is needed, which a read-only folder would refuse.
+    """
+
+    def find_place() -> Path:
+        return folder / PREVIOUS if (folder / PREVIOUS).is_dir() else folder
+
+    for _ in range(_TRIES_TO_HOLD):
+        held = HeldFiles(find_place(), (CONFIG, *OPTIONAL_FILES))
+        has_moved = held.folder != find_place() or (held.folder != folder and CONFIG not in held)
+        if not has_moved and held.is_current(CONFIG):
+            break
+    return held
+
+
+def _parse_json(content: bytes, path: Path) -> Any:
+    try:
+        return json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is truncated or damaged: {error}") from error
 
 
 def _existing(path: Path | None, location: Location, file: str) -> Path:

@@ -100,7 +100,7 @@ def _finish(folder: Path, fields: dict[str, Any], name: str, with_card: bool) ->
         format=FORMAT,
         written_by=f"batchicl {version('batchicl')}",
         files=sorted(os.listdir(folder)),
-        checksums={path.name: checksum(path) for path in sorted(folder.iterdir())},
+        checksums={path.name: checksum(path.name, path.read_bytes()) for path in sorted(folder.iterdir())},
     )
     text = as_json(config)
     (folder / CONFIG).write_text(text, encoding="utf-8")

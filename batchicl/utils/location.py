@@ -10,12 +10,14 @@ from typing import Annotated, Any, Self
 from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 from pydantic import Field, model_validator
 
+from batchicl.utils.held_files import HeldFiles
 from batchicl.utils.records import Record
 
 CONFIG = "batchicl_config.json"
 LM_CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 WEIGHTS, ADAPTER_WEIGHTS = "batchicl_aggregator.safetensors", "adapter_model.safetensors"
 SECONDS_FOR_THE_HUB = 3
+LOADER_KEYWORDS = ("revision", "subfolder", "token", "cache_dir", "local_files_only")
 
 
 class ModelRecord(Record):
@@ -41,7 +43,7 @@ def is_hub_name(name: str) -> bool:
 
 @dataclass(frozen=True)
 class Location:
-    """The fields after `name` are those of transformers' `from_pretrained`."""
+    """The `LOADER_KEYWORDS` among its fields are those of transformers' `from_pretrained`."""
 
     name: str
     revision: str | None = None
@@ -49,13 +51,15 @@ class Location:
     token: str | bool | None = field(default=None, repr=False)
     cache_dir: str | os.PathLike[str] | None = None
     local_files_only: bool = False
+    held: HeldFiles | None = field(default=None, repr=False, compare=False)
+    """The files of a folder's save, once that has been found. They pin a folder, as a commit pins a repo."""
 
     def __str__(self) -> str:
         return f"{self.name}/{self.subfolder}" if self.subfolder else self.name
 
     def other(self, name: str, revision: str | None = None, subfolder: str | None = None) -> "Location":
         """Another model, reached in the same way."""
-        return replace(self, name=name, revision=revision, subfolder=subfolder).resolve()
+        return replace(self, name=name, revision=revision, subfolder=subfolder, held=None).resolve()
 
     def resolve(self) -> "Location":
         """Asks the Hub once, and turns to the cache if it fails. The libraries would retry for every file."""
@@ -82,14 +86,16 @@ class Location:
     @property
     def folder(self) -> Path | None:
         """Where the files are, unless the Hub is to be asked for them."""
+        if self.held:
+            return self.held.folder
         if os.path.isdir(self.name):
             return Path(self.name, self.subfolder or "")
         return self._snapshot() if self.local_files_only else None
 
     def file(self, name: str) -> Path | None:
         """None only if there is no such file. Any other failure is an error."""
-        if self.folder:
-            return self.folder / name if (self.folder / name).exists() else None
+        if folder := self.folder:
+            return folder / name if name in (self.held or ()) or (folder / name).exists() else None
         if not is_hub_name(self.name):
             raise FileNotFoundError(f"There is no folder {self.name!r}, and that is no name for a model on the Hub.")
         try:
@@ -108,9 +114,13 @@ class Location:
                 reason = f"the Hub answered {status} for {name}. Try again later"
             raise OSError(f"Cannot load {self}: {reason}.") from error
 
+    def read(self, path: Path) -> bytes:
+        """Return the content of what `file` has found, which for a held file may no longer be at that path."""
+        return self.held.read(path.name) if self.held else path.read_bytes()
+
     def for_loaders(self) -> tuple[str, dict[str, Any]]:
         """A name and keywords. A folder goes by its path, since loaders call the Hub despite `local_files_only`."""
-        keywords = {name: value for name, value in vars(self).items() if name != "name" and value is not None}
+        keywords = {name: value for name in LOADER_KEYWORDS if (value := getattr(self, name)) is not None}
         if self.folder is None:
             return self.name, keywords
         return str(self.folder), {name: value for name, value in keywords.items() if name != "subfolder"}
