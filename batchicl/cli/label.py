@@ -8,6 +8,7 @@ import webbrowser
 from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack, suppress
 from functools import partial
+from importlib.util import find_spec
 
 from batchicl.cli.flags import Command, add_labelling_flags, add_model_flags
 from batchicl.options import DEFAULT_MODEL
@@ -27,6 +28,8 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(flags: Namespace) -> None:
     require("serve")
+    if not (flags.check or find_spec("torch")):
+        raise ValueError("batchicl-light labels only with --check. To choose rows with an LM, install batchicl.")
 
     from batchicl.cli.inputs import find_saved_task, load_lm_model
     from batchicl.cli.labelling.app import application

@@ -5,13 +5,16 @@ import sys
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from batchicl.cli.flags import Command, add_classification_flags, add_example_flags, add_model_flags
 from batchicl.options import DEFAULT_MODEL
+from batchicl.utils.extras import missing
 
 if TYPE_CHECKING:
+    from batchicl.cli.inputs import InputFiles
     from batchicl.data.table import Table
 
 
@@ -61,7 +64,7 @@ def run(flags: Namespace) -> None:
         model = load_lm_model(flags)
     summary = summarise_rows(model, rows, groups, checked)
     source = " and ".join(Path(name).name for name in flags.input)
-    summary = replace(summary, source=source, next_step=_next_step(summary, flags, inputs is not None))
+    summary = replace(summary, source=source, next_step=_next_step(summary, flags, inputs))
     print(summary)
     for path in flags.report:
         summary.save(path)
@@ -133,16 +136,20 @@ def _read_predictions(table: "Table") -> Any:
     return answers
 
 
-def _next_step(summary: Any, flags: Namespace, has_model: bool) -> str | None:
-    model = ["--model", flags.model] if has_model and not flags.examples else []
+def _next_step(summary: Any, flags: Namespace, inputs: "InputFiles | None") -> str | None:
+    """Name a command that this install can run with this model. Choosing rows needs an LM, and checking them none."""
+    model = ["--model", flags.model] if inputs and not flags.examples else []
+    has_lm = bool(find_spec("torch")) and not (inputs and inputs.is_student)
+    # Without the server there is no page, and rows are labelled in a spreadsheet.
+    labeller, suffix = ("suggest", ".csv") if missing("serve") else ("label", ".jsonl")
     if summary.shares.empty:
-        return shlex.join(["batchicl", "label", flags.input[0], "--output", "labels.jsonl"])
+        return shlex.join(["batchicl", labeller, flags.input[0], "--output", f"labels{suffix}"]) if has_lm else None
     if summary.checks:
         offer = ["batchicl", "suggest", flags.input[-1], *model, "--output", "new_topic.csv"]
-        return shlex.join(offer) if summary.unfamiliar and model else None
-    checks = [f"{Path(name).stem}_checked.jsonl" for name in flags.input]
+        return shlex.join(offer) if summary.unfamiliar and model and has_lm else None
+    checks = [f"{Path(name).stem}_checked{suffix}" for name in flags.input]
     commands = [
-        ["batchicl", "label", name, *model, "--check", "--output", to]
+        ["batchicl", labeller, name, *model, "--check", "--output", to]
         for name, to in zip(flags.input, checks, strict=True)
     ]
     return f"{'; '.join(map(shlex.join, commands))}; and then this again with --checked {shlex.join(checks)}"
