@@ -73,6 +73,13 @@ def add_example_flags(parser: ArgumentParser) -> None:
     columns.add_argument(
         "--input-text-column", action="append", metavar="NAME", help="if that of unlabelled rows differs"
     )
+    columns.add_argument(
+        "--missing-label",
+        action="append",
+        default=[],
+        metavar="VALUE",
+        help="such as -1, if it means no label; or none",
+    )
     columns.add_argument("--encoding", help="of text files, such as cp1250 (default: detected)")
 
 

@@ -214,7 +214,7 @@ def _read_task(flags: Namespace, saved: SavedFolder | None, method: str | None) 
     if task is not None and method not in (None, task.kind.method):
         raise ValueError(f"{flags.model} is saved for {task.kind}. Use batchicl {task.kind.method}.")
     spec = _spec_of(flags, method)
-    choice = ColumnChoice(flags.text_column, flags.label_column, flags.label_separator)
+    choice = ColumnChoice(flags.text_column, flags.label_column, flags.label_separator, flags.missing_label)
     if task is not None or not flags.examples:
         task = _without_file(flags, spec, task, wording)
         if not flags.add:
@@ -314,7 +314,7 @@ def _read_calibration(flags: Namespace, task: Task, saved: SavedFolder | None) -
     wanted = columns.likely_header([name for names in known for name in names or ()], flags.label_column)
     table = read_labelled(flags.calibration, wanted, flags.encoding)
     named = next((names for names in known if names and columns.has_columns(table, names)), None)
-    choice = ColumnChoice(named, flags.label_column, flags.label_separator)
+    choice = ColumnChoice(named, flags.label_column, flags.label_separator, flags.missing_label)
     precision = 0.95 if flags.precision is None else flags.precision
     return read_calibration(table, task, choice, precision, saved.trained_rows if saved else ())
 

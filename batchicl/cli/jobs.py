@@ -6,7 +6,7 @@ import shutil
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import islice
@@ -18,7 +18,7 @@ from batchicl.data.columns import naming_columns
 from batchicl.data.highlighting import Highlighted
 from batchicl.data.labelled import texts_of
 from batchicl.data.table import Row, Table, is_blank
-from batchicl.data.writing import batched, unused_names, write_table
+from batchicl.data.writing import CellRows, batched, unused_names, write_table
 from batchicl.prediction.output import ERROR, OutputColumns
 from batchicl.prediction.topics import RunningSample
 from batchicl.student.cascade import Cascade
@@ -220,6 +220,17 @@ class Job:
             for span in [{}] if any(error) else spans or ():
                 yield [document, *map(span.get, SPAN_COLUMNS[1:]), *error]
 
+    def _write_rows(self, path: Path, columns: list[str], new_types: Sequence[Any], rows: CellRows) -> None:
+        """Write the rows and columns that the input has, with the answers beside them."""
+        table = self.table
+        titles = table.without_derived(columns)
+        types = [*(table.types or [None] * len(table.without_derived(table.columns))), *new_types]
+
+        def all_rows() -> Iterator[list[Any]]:
+            return map(table.without_derived, table.with_extra_headers(rows(), len(columns)))
+
+        write_table(path, self.format, titles, types, all_rows)
+
     def _publish(self, output: OutputColumns, journal: Journal) -> None:
         has_errors = any(error for page in journal.read() for *_, error in page["answers"])
 
@@ -241,15 +252,15 @@ class Job:
             *(column[:2] for column in output.columns), *([(ERROR, None)] if has_errors else []), strict=True
         )
         columns = self.table.columns + unused_names(names, self.table.columns)
-        known = self.table.types or [None] * len(self.table.columns)
+        width = len(self.table.columns)
         if self.format == "html":
             texts = (text for page in batched(self.table.rows(), self.page_rows) for (text,) in self._texts(page))
-            Highlighted(zip(texts, (cells[len(known)] for cells in rows()), strict=True)).save(journal.draft)
+            Highlighted(zip(texts, (cells[width] for cells in rows()), strict=True)).save(journal.draft)
         elif self.verbatim and self.format in ("csv", "tsv", "xlsx"):
             header = [*SPAN_COLUMNS, *([ERROR] if has_errors else [])]
             write_table(journal.draft, self.format, header, [], lambda: self._span_rows(rows()))
         else:
-            write_table(journal.draft, self.format, columns, [*known, *types], rows)
+            self._write_rows(journal.draft, columns, types, rows)
         if self.path:
             put_in_place(journal.draft, self.path)
         else:

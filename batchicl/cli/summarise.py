@@ -86,12 +86,14 @@ def _check_reports(flags: Namespace) -> None:
 def _read_groups(table: "Table", flags: Namespace) -> Any:
     from batchicl.data.columns import named_column
     from batchicl.data.groups import find_groups, number_groups
+    from batchicl.data.nested import with_nested_fields
 
     if not flags.by:
         if flags.period:
             raise ValueError("--period needs a column of dates, as --by.")
         # Several files are joined behind a column that names them.
         return number_groups([row.cells[0] for row in table.rows()] if flags.input[1:] else [None] * table.count)
+    table = with_nested_fields(table, [flags.by])
     at = named_column(table, flags.by, "--by")
     cells = [row.cells[at] for row in table.rows()]
     return find_groups(cells, f"the column {table.columns[at]!r}", flags.period, flags.date_order)

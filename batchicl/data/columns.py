@@ -5,7 +5,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
+from batchicl.data.nested import find_nested_fields
 from batchicl.data.table import Table, is_blank
+from batchicl.task.inputs import format_list
 from batchicl.task.spelling import flag_of, plain, shorten
 
 # The first of each beats all others. Any other must be the only one of its list in the table.
@@ -30,7 +32,8 @@ _SAMPLE_ROWS = 200
 
 
 def named_column(table: Table, name: str, flag: str) -> int:
-    found = _exactly(table, name) or _matching(table, [name])
+    by_subtitle = [at for at, subtitle in enumerate(table.subtitles) if _key(subtitle) == _key(name)]
+    found = _exactly(table, name) or _matching(table, [name]) or by_subtitle
     if len(found) != 1:
         raise _unclear(table, f"{'several columns' if found else 'no column'} {name!r}", flag)
     return found[0]
@@ -97,7 +100,9 @@ def text_columns(
         # With no familiar name at all, the first row may be data, which must not be taken for a header.
         has_identifier = any(_is_identifier(title, _cells(table, at)) for at, title in enumerate(table.columns))
         if not found and (taken or has_identifier or any(names_text(table.columns[at]) for at in worded)):
-            found = worded
+            # The only words at the top of a JSON record may be its type, while its text is nested.
+            nested = find_nested_fields(table, _candidates(table, [*taken, *worded]))
+            found = [] if any(names_text(path.rpartition(".")[2]) for path in nested) else worded
     if len(found) != 1:
         raise _unclear(table, "no obvious text column", flag)
     return _without_spills(table, found)
@@ -221,4 +226,7 @@ def _unclear(table: Table, problem: str, flag: str) -> ValueError:
     header = (
         "" if any(is_familiar(title, ()) or names_text(title) for title in table.columns) else ", or add a header row"
     )
+    if nested := find_nested_fields(table, range(len(table.columns))):
+        shown_nested = f"{shown}, with the nested fields {format_list(nested, 8)}"
+        return ValueError(f"{table.name} has {problem}; its columns are {shown_nested}. Name it with {flag}.")
     return ValueError(f"{table.name} has {problem}; its columns are {shown}. Name it with {flag}{header}.")

@@ -9,10 +9,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from batchicl.data.columns import is_familiar, names_text
+from batchicl.data.columns import TEXT_NAMES, is_familiar, names_text
 from batchicl.data.header import SAMPLE_ROWS, find_header, header_row
 from batchicl.data.table import Row, Table, is_blank
-from batchicl.task.spelling import shorten
+from batchicl.task.spelling import plain, shorten
 
 SEPARATORS = ",;\t|"
 MAX_CELL_CHARACTERS = 100_000_000
@@ -69,16 +69,15 @@ def starts_with_header(path: Path, encoding: str, likely_names: Collection[str])
     for separator in SEPARATORS:
         if not (sample := _sample(path, encoding, delimiter=separator, skipinitialspace=True)):
             return False
+        # Any other lone word, such as "Message" or "Review", is as likely to be the heading of a letter.
+        if list(map(plain, sample[0].cells)) == [TEXT_NAMES[0]]:
+            return True
         header = find_header(sample, likely_names)
         titles = sample[header.position].cells
         below = sample[header.position + 1 :]
         is_named = header.has_likely_name or any(is_familiar(title, ()) or names_text(title) for title in titles)
-        if len(titles) > 1:
-            is_regular = bool(below) and all(len(row.cells) == len(titles) for row in below)
-            if (is_named and header.regular_share > 0.5) or (is_regular and separator == "\t"):
-                return True
-        # A document may be titled "Complaint", too. It has blank lines between its paragraphs.
-        elif is_named and not header.position and (header.has_likely_name or sample[-1].number < 1.3 * len(sample)):
+        is_regular = bool(below) and all(len(row.cells) == len(titles) for row in below)
+        if len(titles) > 1 and ((is_named and header.regular_share > 0.5) or (is_regular and separator == "\t")):
             return True
     return False
 

@@ -1,11 +1,13 @@
 """Whole documents as rows, and several tables as one."""
 
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from batchicl.data.table import Row, Table
+from batchicl.data.table import ExtraHeader, Row, Table
 from batchicl.data.writing import unused_names
 from batchicl.task.inputs import format_list
 from batchicl.task.spelling import plain
@@ -18,9 +20,8 @@ _TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".arrow")
 
 def find_documents(folder: Path) -> list[Path]:
     """In it and its subfolders, by name. None, if it is a data set."""
-    paths = (path for path in sorted(folder.rglob("*")) if path.is_file())
-    files = [path for path in paths if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
-    documents = [path for path in files if path.suffix.lower() in DOCUMENT_SUFFIXES]
+    files = sorted(_list_files(folder))
+    documents = [path for path in files if path.suffix.lower() in DOCUMENT_SUFFIXES and path.is_file()]
     tables = sum(path.suffix.lower() in _TABLE_SUFFIXES for path in files)
     if tables >= sum(path.stem.lower() not in ("readme", "license") for path in documents):
         return []
@@ -29,6 +30,30 @@ def find_documents(folder: Path) -> list[Path]:
             f"In {folder}, leaving out {len(others)} files that are not text ({format_list(others, 3)}).", stacklevel=2
         )
     return documents
+
+
+def _list_files(root: Path) -> Iterator[Path]:
+    """Yield all that is neither hidden nor a folder. Linked folders are followed, and each folder is read once."""
+    # A link to a folder above would lead back here, through all that lies beside this one.
+    seen = set(root.resolve().parents)
+    waiting = deque([root])
+    while waiting:
+        folder = waiting.popleft()
+        if (real := folder.resolve()) in seen:
+            continue
+        seen.add(real)
+        try:
+            paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+        except PermissionError:
+            warnings.warn(f"Leaving out {folder}, which you may not read.", stacklevel=2)
+            continue
+        for path in paths:
+            if not path.is_dir():
+                yield path
+            elif path.is_symlink():  # links come last, so that a folder that is here too keeps its own name
+                waiting.append(path)
+            else:
+                waiting.appendleft(path)
 
 
 def read_documents(source: Path, paths: Sequence[Path], encoding_of: Callable[[Path], str]) -> Table:
@@ -57,15 +82,25 @@ def join_tables(tables: Sequence[tuple[Table, list[int]]]) -> tuple[Table, list[
         keyed.append(keys := [found.index(at) if at in found else name for at, name in enumerate(names)])
         titles |= {key: title for key, title in zip(keys, table.columns, strict=True) if key not in titles}
 
-    def cells() -> Iterator[list[object]]:
-        for (table, _), keys in zip(tables, keyed, strict=True):
-            for row in table.rows():
-                cell_of = dict(zip(keys, row.cells, strict=True))
-                yield [table.name, *(cell_of.get(key) for key in titles)]
+    def joined_cells(table: Table, keys: list[Any], cells: list[Any]) -> list[Any]:
+        cell_of = dict(zip(keys, cells, strict=False))  # an extra header has no cells for derived columns
+        return [table.name, *(cell_of.get(key) for key in titles)]
+
+    parts = [(table, keys) for (table, _), keys in zip(tables, keyed, strict=True)]
 
     def rows() -> Iterator[Row]:
-        return (Row(number, row) for number, row in enumerate(cells(), 1))
+        cells = (joined_cells(table, keys, row.cells) for table, keys in parts for row in table.rows())
+        return (Row(number, row) for number, row in enumerate(cells, 1))
 
+    extra_headers = []
+    start = 0
+    for table, keys in parts:
+        for rows_before, (number, cells) in table.extra_headers:
+            extra_headers.append(ExtraHeader(start + rows_before, Row(number, joined_cells(table, keys, cells))))
+        start += table.count
+    in_sources = {key for table, keys in parts for key in table.without_derived(keys)}
+    derived = frozenset(at for at, key in enumerate(titles, 1) if key not in in_sources)
     header = [*unused_names([FILE], list(titles.values())), *titles.values()]
     joined = Table.scan(" + ".join(table.name for table, _ in tables), "row", header, rows, keep_all=True)
+    joined = replace(joined, extra_headers=tuple(extra_headers), derived=derived)
     return joined, [1 + list(titles).index(field) for field in range(len(tables[0][1]))]

@@ -23,6 +23,7 @@ from batchicl.data.labels_sheet import (
     is_labels_file,
     name_row,
 )
+from batchicl.data.missing_labels import check_for_markers, without_markers
 from batchicl.data.reading import read_table, split_source
 from batchicl.data.spans import has_spans, span_rows
 from batchicl.data.table import Table, is_blank
@@ -44,6 +45,8 @@ class ColumnChoice(NamedTuple):
     texts: Sequence[str] | None = None
     labels: str | Sequence[str] | None = None
     separator: str | None = None
+    missing: Sequence[str] | None = None
+    """The values that stand for no label. It is None where the user has no flag to name them with."""
 
 
 class FoundColumns(NamedTuple):
@@ -53,9 +56,18 @@ class FoundColumns(NamedTuple):
 
 
 def read_rows(
-    table: Table, spec: TaskSpec, choice: ColumnChoice, *, merge_spellings: bool = True, keep_blank: bool = False
+    table: Table,
+    spec: TaskSpec,
+    choice: ColumnChoice,
+    *,
+    merge_spellings: bool = True,
+    keep_blank: bool = False,
+    classes: Collection[Any] = (),
 ) -> tuple[Labelled, FoundColumns]:
-    """The labelled rows, for the kind, template and schema of the `spec`. With no kind, the table shows which."""
+    """The labelled rows, for the kind, template and schema of the `spec`. With no kind, the table shows which.
+
+    `classes` are labels that are known to be classes, beside those that the `spec` names.
+    """
     if spec.kind == "spans" or (spec.kind is None and has_spans(table)):
         found, rows = span_rows(table, choice.texts, choice.labels)
         return rows, FoundColumns(["text"], found, [])
@@ -63,10 +75,15 @@ def read_rows(
     if table.kind and not (choice.texts or fields):
         choice = choice._replace(texts=field_columns(table))
     at = FoundColumns(*columns.example_columns(table, fields, choice.texts, choice.labels, spec.kind == "generation"))
+    table = without_markers(table, at.labels, choice.missing or ())
     if spec.kind == "generation":
         return answered_rows(table, at.texts, at.labels, spec.schema), at
     lists = spec.kind != "classification"
-    return labelled_rows(table, at.texts, at.labels, merge_spellings, keep_blank, choice.separator, lists), at
+    rows = labelled_rows(table, at.texts, at.labels, merge_spellings, keep_blank, choice.separator, lists)
+    if not (choice.missing or table.kind):  # a labels file has a status for rows that were skipped
+        known = [*classes, *(spec.classes or ()), *(spec.label_order or ()), *(spec.descriptions or ())]
+        check_for_markers(table, rows, known, may_ask=choice.missing is not None)
+    return rows, at
 
 
 def read_examples(
@@ -76,7 +93,7 @@ def read_examples(
     if saved and not spec.template and not _has_fields_of(table, saved, choice):
         saved = None  # so this is not the saved task
     known = replace(replace(saved or TaskSpec(), **spec.given()), kind=spec.kind)
-    rows, found = read_rows(table, known, choice)
+    rows, found = read_rows(table, known, choice, classes=new_classes)
     titles = [table.columns[at].strip() for at in found.labels]
     spec = replace(spec, columns=_text_titles(table, found), kind=spec.kind if found.labels else "spans")
     labels = _typed_labels(rows.labels, spec, saved.classes if saved else None)
@@ -112,7 +129,7 @@ def read_examples(
 def read_corrections(table: Table, task: Task, choice: ColumnChoice, new_classes: Collection[Any] = ()) -> Task:
     """The task with these examples too."""
     spec = replace(task.spec, schema=task.schema)
-    rows, found = read_rows(table, spec, choice)
+    rows, found = read_rows(table, spec, choice, classes=[*task.classes, *new_classes])
     with naming_rows(table.name, table.unit, rows.numbers):
         task = task.corrected(rows.texts, _typed_labels(rows.labels, spec, task.classes), new_classes)
     return _with_marks(task, table, found.texts)
@@ -122,7 +139,7 @@ def read_calibration(
     table: Table, task: Task, choice: ColumnChoice, precision: float, trained: Collection[str]
 ) -> CalibrationSet:
     """Of a labels file, only the rows that were drawn at random are fair."""
-    (texts, labels, numbers), found = read_rows(table, task.spec, choice, keep_blank=True)
+    (texts, labels, numbers), found = read_rows(table, task.spec, choice, keep_blank=True, classes=task.classes)
     given = as_known([table.columns[at].strip() for at in found.labels], task.classes)
     if len(given) > 1 and set(given) < set(task.classes):
         lacking = next(name for name in task.classes if name not in given)

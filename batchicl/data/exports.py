@@ -1,4 +1,4 @@
-"""Files as labelling and survey tools export them. Each reader knows one tool's layout, and gives a plain table.
+"""Files as labelling tools export them. Each reader knows one tool's layout, and gives a plain table.
 
 A row that is no example, such as one that was skipped or rejected, gets a blank label.
 """
@@ -45,10 +45,7 @@ def read_fasttext(path: Path, encoding: str) -> Table:
 
 def with_plain_rows(table: Table) -> Table:
     """For any file, labelled or not."""
-    first = list(islice(table.rows(), 2))
-    for count, row in enumerate(first, 1):  # Qualtrics has the questions, and then their ids, under the header
-        if any(isinstance(cell, str) and cell.startswith(('{"ImportId":', "{'ImportId':")) for cell in row.cells):
-            return replace(table, rows=lambda count=count: islice(table.rows(), count, None), count=table.count - count)  # type: ignore[misc]
+    first = list(islice(table.rows(), 1))
     if first and {"fields", "responses"} <= set(table.columns):
         return (
             _map_rows(table, _flat_argilla)

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from batchicl.data.columns import TEXT_NAMES, is_familiar, names_text
+from batchicl.data.extra_headers import has_subtitles
 from batchicl.data.table import Row, Unit, is_blank
 from batchicl.task.spelling import plain, shorten
 
@@ -35,10 +36,13 @@ def find_header(sample: Sequence[Row], likely_names: Collection[str], prose: Col
     position = max(filter(search.may_be_header, range(len(sample))), key=search.rank)
     above = sorted(range(position), key=lambda at: not (search.names[at] or _names_text(sample[at])))
     position = next((top for top in above if search.is_text_under(position, top)), position)
+    has_likely_name = bool(search.likely(position))
+    if position and has_subtitles(sample[position - 1].cells, sample[position].cells, sample[position + 1 :]):
+        position -= 1
     width = len(sample[position].cells)
     below = [len(row.cells) == width for row in sample[position:]]
     share = sum(below) / len(sample) if width > 1 else 0.0
-    return Header(bool(search.likely(position)), share, width, position)
+    return Header(has_likely_name, share, width, position)
 
 
 class _Search:

@@ -41,7 +41,8 @@ def label_sets(table: Table, columns: Sequence[int], separator: str | None) -> l
         sets = vectors
         can_say_none = True
     else:
-        lists = _lists(table, [row for row in rows for _ in columns], cells, separator)
+        are_tags = table.kind == "multi_label" or any(label_key(title) == "tags" for title in titles)
+        lists = _lists(table, [row for row in rows for _ in columns], cells, separator, are_tags)
         if lists is None and len(columns) == 1 and table.kind != "multi_label":
             return None
         parts = batched(lists or ([cell] for cell in cells), len(columns))
@@ -66,19 +67,24 @@ def _vectors(cells: list[Any]) -> list[set[Any]] | None:
     )
 
 
-def _lists(table: Table, rows: list[Row], cells: list[Any], separator: str | None) -> list[list[Any]] | None:
-    """Each cell's labels, unless no cell is a list of them."""
+def _lists(
+    table: Table, rows: list[Row], cells: list[Any], separator: str | None, are_tags: bool
+) -> list[list[Any]] | None:
+    """Each cell's labels, unless no cell is a list of them. With `are_tags`, a row is expected to have several."""
     lists = list(map(_as_list, cells))
     written = [items for items in lists if items is not None]
     # A class may be named for a range, such as "[0, 10]".
     if all(len(items) == 2 and not isinstance(items[0], str) for items in written) and list not in map(type, cells):
         texts = {cell.strip() for cell in cells if isinstance(cell, str) and not is_blank(cell)}
         parts = {} if written and not separator else _parts(texts, separator, "," if table.kind else _WEAK_SEPARATORS)
+        if not separator and all(labels == [text] for text, labels in parts.items()):
+            parts |= _parts_at_spaces(set(parts), {label_key(cell) for cell in cells}, are_tags)
         if doubtful := {text for text, labels in parts.items() if labels is None}:
             row, cell = next(pair for pair in zip(rows, cells, strict=True) if str(pair[1]).strip() in doubtful)
             raise ValueError(
                 f"{table.place(row.number)} has the label {shorten(cell)!r}, which may be several. Name what "
-                "separates them with --label-separator, or if it is one class, pass --label-separator none."
+                "separates them with --label-separator, as in ';' or ' ', or if it is one class, pass "
+                "--label-separator none."
             )
         if separator == "none" or not (separator or any(labels != [text] for text, labels in parts.items())):
             return None
@@ -123,6 +129,22 @@ def _parts(texts: set[str], separator: str | None, weak: str) -> dict[str, list[
         return None if is_doubtful else [text]
 
     return {text: settled(text) for text in texts}
+
+
+def _parts_at_spaces(texts: set[str], known: set[str], are_tags: bool) -> dict[str, list[str] | None]:
+    """Split cells whose words are `known` labels, as in a help desk's tags. One that is in doubt gets None.
+
+    Spaces mostly stand within names, so one such cell, like "science fiction", does not show what the file means.
+    """
+    words = {text: list(map(label_key, text.split())) for text in texts if len(set(text.split())) > 1}
+    combined = {text for text in words if known.issuperset(words[text])}
+    if combined == set(words) and (are_tags or len(combined) > 1):
+        return {text: text.split() for text in combined}
+    names = {text for text in words if known.isdisjoint(words[text])}
+    if are_tags:  # a tag need never stand alone, but it does recur
+        uses = Counter(word for text in texts for word in set(map(label_key, text.split())))
+        return dict.fromkeys(text for text in words if any(uses[word] > 1 for word in words[text]))
+    return dict.fromkeys(combined if len(combined) >= len(names) else ())
 
 
 def _split(cell: Any, separator: str | None) -> list[Any]:

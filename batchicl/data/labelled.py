@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from batchicl.data.label_sets import label_sets
+from batchicl.data.nested import find_nested_fields
 from batchicl.data.table import Row, Table, is_blank
 from batchicl.task.inputs import format_list
 from batchicl.task.numbers import decimal_mark, number_of
@@ -108,9 +109,11 @@ def _consistent(labels: list[Any], place: str, classes: bool, multilabel: bool) 
 
 def _single(row: Row, column: int, table: Table) -> Any:
     if isinstance(cell := row.cells[column], list | dict | bytes):
+        nested = find_nested_fields(table, [column])
+        remedy = f" Name one of its fields instead: {format_list(nested, 8)}." if nested else ""
         raise ValueError(
             f"In {table.unit} {row.number} of {table.name}, {table.columns[column]!r} is a {type(cell).__name__}. "
-            "It must be one piece of text or one number."
+            f"It must be one piece of text or one number.{remedy}"
         )
     return cell
 

@@ -12,6 +12,8 @@ import chardet
 from batchicl.data import exports, spans
 from batchicl.data.delimited import read_delimited, starts_with_header
 from batchicl.data.documents import DOCUMENT_SUFFIXES, find_documents, read_documents
+from batchicl.data.extra_headers import set_aside_headers
+from batchicl.data.nested import with_nested_fields
 from batchicl.data.records import read_json
 from batchicl.data.table import Table
 from batchicl.task.inputs import format_list
@@ -31,9 +33,10 @@ def read_table(
 ) -> Table:
     """Read a file, `FILE.xlsx@SHEET` or a data set `NAME[:SUBSET][@SPLIT]`, by default the first of `splits` in it.
 
-    `wanted` are names that its header is likely to hold.
+    `wanted` are names that its header is likely to hold. One that is the path of a nested field becomes a column.
     """
-    return exports.with_plain_rows(_read(source, wanted, encoding, splits))
+    table = set_aside_headers(_read(source, wanted, encoding, splits))
+    return with_nested_fields(exports.with_plain_rows(table), wanted)
 
 
 def read_labelled(source: str | os.PathLike[str], wanted: Collection[str] = (), encoding: str | None = None) -> Table:
@@ -122,11 +125,9 @@ def _codec(path: Path, given: str | None) -> str:
 
 def _detect_encoding(path: Path) -> str:
     content = path.read_bytes().replace(b"\x1b[", b" [")  # a log's colour codes would pass for binary data
-    # A few words are too little evidence to tell these from the far commoner cp1252.
-    unlikely = ["cp1250", "cp1251"] if len(content) < 256 else None
     era = chardet.EncodingEra.MODERN_WEB
     size = max(1, len(content))
-    found = chardet.detect(content, encoding_era=era, max_bytes=size, compat_names=False, exclude_encodings=unlikely)
+    found = chardet.detect(content, encoding_era=era, max_bytes=size, compat_names=False)
     if (encoding := found["encoding"]) is None:
         raise ValueError(f"{path} is not a text file. If it is a workbook or Parquet, give it that ending.")
     if not encoding.startswith(("utf", "ascii")):

@@ -1,9 +1,10 @@
 """A table of any format: checked once from end to end, and then streamed as often as needed."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from batchicl.task.spelling import shorten
@@ -20,6 +21,14 @@ class Row(NamedTuple):
     number: int
     """Its number, counted from 1 in the table's `unit`."""
     cells: list[Any]
+
+
+class ExtraHeader(NamedTuple):
+    """A row that continues or repeats the header, and so is not among a table's rows."""
+
+    rows_before: int
+    """How many of the table's rows stand above it."""
+    row: Row
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,11 @@ class Table:
     """The columns that hold labels, where the format tells."""
     kind: str | None = None
     """Only for a labels file of our own: the kind of task, or "unstated"."""
+    subtitles: tuple[str, ...] = ()
+    """The columns' second names, where the header has a second row."""
+    extra_headers: tuple[ExtraHeader, ...] = ()
+    derived: frozenset[int] = frozenset()
+    """The columns that only repeat a field nested in another, so that the source does not have them."""
 
     def place(self, number: int) -> str:
         """To begin a message."""
@@ -47,6 +61,20 @@ class Table:
 
     def records(self) -> Iterator[tuple[int, dict[str, Any]]]:
         return ((number, dict(zip(self.columns, cells, strict=True))) for number, cells in self.rows())
+
+    def with_extra_headers(self, rows: Iterable[list[Any]], width: int) -> Iterator[list[Any]]:
+        """Put the extra headers back among an output's rows, one for each of the table's, with blanks up to `width`."""
+        remaining = iter(rows)
+        done = 0
+        for rows_before, (_, cells) in self.extra_headers:
+            yield from islice(remaining, rows_before - done)
+            yield [*cells, *[None] * (width - len(cells))]
+            done = rows_before
+        yield from remaining
+
+    def without_derived(self, cells: Iterable[Any]) -> list[Any]:
+        """Leave out the cells, or the titles, of the columns that the source does not have."""
+        return [cell for at, cell in enumerate(cells) if at not in self.derived]
 
     @classmethod
     def of_records(cls, name: str, unit: Unit, records: Callable[[], Iterator[tuple[int, Any]]]) -> "Table":

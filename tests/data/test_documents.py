@@ -24,7 +24,7 @@ def test_a_lone_text_file_is_one_document(tmp_path, text):
         assert cells_of(read_table(tmp_path / "a.txt", ["text"])) == [["a.txt", text]]
 
 
-@pytest.mark.parametrize("text", ["text\na, b\nc\n", "Feedback\na, b\nc\n", "id,text\n1,a\n2,b", "Q1\tQ2\na\tb\nc\td"])
+@pytest.mark.parametrize("text", ["text\na, b\nc\n", "Text \na, b\n\nc\n", "id,text\n1,a\n2,b", "Q1\tQ2\na\tb\nc\td"])
 def test_a_text_file_with_a_header_is_a_table(tmp_path, text):
     (tmp_path / "a.txt").write_text(text)
     assert read_table(tmp_path / "a.txt", ["text"]).count == 2
@@ -35,6 +35,46 @@ def test_a_folder_has_a_row_for_each_document_and_names_what_it_leaves_out(tmp_p
         (tmp_path / name).write_text(ARTICLE)
     with pytest.warns(UserWarning, match=r"leaving out 1 files .*c\.pdf"):
         assert cells_of(read_table(tmp_path)) == [["a.md", ARTICLE], ["b.txt", ARTICLE]]
+
+
+@pytest.mark.parametrize("heading", ["Message", "Review", "Feedback", "Label", "ID"])
+def test_a_letter_under_a_heading_is_one_document_even_if_a_model_has_such_a_column(tmp_path, heading):
+    (tmp_path / "a.txt").write_text(text := f"{heading}\nDear team\nMy parcel is late.\nAna\n")
+    with pytest.warns(UserWarning, match="as one document"):
+        assert cells_of(read_table(tmp_path / "a.txt", [heading, "text"])) == [["a.txt", text]]
+
+
+@pytest.mark.filterwarnings("ignore:Reading")
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Здравствуйте, где мой заказ?", "cp1251"),
+        ("Де моє замовлення? Поверніть гроші.", "cp1251"),
+        ("Moje zásilka ještě nedorazila. Prosím o vrácení peněz.", "cp1250"),
+        ("Gdzie jest moja przesyłka?", "cp1250"),
+    ],
+)
+def test_a_short_document_keeps_its_letters(tmp_path, text, encoding):
+    (tmp_path / "a.txt").write_text(text, encoding)
+    assert cells_of(read_table(tmp_path)) == [["a.txt", text]]
+
+
+def test_linked_folders_are_followed_and_each_is_read_once(tmp_path):
+    for name in ("documents/march/a.txt", "archive/b.txt", "beside/c.txt"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(ARTICLE)
+    links = {
+        "documents/old": "archive",
+        "documents/latest": "documents/march",
+        "documents/up": ".",
+        "archive/back": "documents",
+        "documents/gone.txt": "nothing",
+        "documents/itself": "documents/itself",
+    }
+    for name, target in links.items():
+        (tmp_path / name).symlink_to(tmp_path / target)
+    with pytest.warns(UserWarning, match="leaving out 2 files .*gone.txt"):
+        assert [name for name, _ in cells_of(read_table(tmp_path / "documents"))] == ["march/a.txt", "old/b.txt"]
 
 
 def test_several_files_are_joined_by_their_titles_and_their_text_columns(tmp_path):
