@@ -1,5 +1,6 @@
 """The `batchicl` command."""
 
+import io
 import os
 import signal
 import sys
@@ -46,6 +47,8 @@ def _raising_on_sigterm() -> Iterator[None]:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a report must not fail on a letter that the terminal lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings(), _raising_on_sigterm():
             warnings.showwarning = lambda message, *details, **more: print(f"warning: {message}", file=sys.stderr)

@@ -8,7 +8,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import islice, takewhile, zip_longest
+from itertools import islice, zip_longest
 from typing import Any
 
 from batchicl.data.documents import FILE
@@ -51,17 +51,16 @@ def set_aside_headers(table: Table) -> Table:
 def has_subtitles(titles: Sequence[Any], second: Sequence[Any], below: Sequence[Row]) -> bool:
     """Tell whether the `second` row names the parts of the questions above it, as in a survey's export.
 
-    Such a row is blank under the first titles, such as an id and a date, where the rows `below` are not.
+    Such a row is blank under an id, or under the first two titles, where the rows `below` are not.
     """
     titles, second = zip(*zip_longest(map(_as_title, titles), map(_as_title, second), fillvalue=""), strict=True)
     used = [at for at in range(_first_own(titles), len(titles)) if titles[at] or second[at]]
-    leading = list(takewhile(lambda at: not second[at], used))
-    if not leading or not _is_mostly_filled(below, leading[0]):
-        return False
-    starts_with_ids = len(leading) > 1 or _has_id_title(titles[leading[0]])
+    gaps = [at for at in used if not second[at] and _is_mostly_filled(below, at)]
+    starts_with_gaps = len(gaps) > 1 and not any(second[at] for at in used if at < gaps[1])
+    lacks_an_id = starts_with_gaps or any(_has_id_title(titles[at]) for at in gaps)
     # A title spans its parts, so all but the first have none. The output of `predict` has named them after the part.
-    has_parts = any(second[at] and second[at - 1] and _is_unnamed(titles[at], second[at]) for at in used)
-    return starts_with_ids and (has_parts or not _SURVEY_SUBTITLES.isdisjoint(map(plain, second)))
+    has_parts = any(second[at] and second[at - 1] and _is_unnamed(titles[at], second[at]) for at in used[1:])
+    return lacks_an_id and (has_parts or not _SURVEY_SUBTITLES.isdisjoint(map(plain, second)))
 
 
 def _find_subheaders(table: Table) -> list[Row]:

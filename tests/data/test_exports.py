@@ -317,7 +317,8 @@ def test_no_row_or_column_is_lost_in_silence(read, content, message):
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        *((text, "cp1252") for text in ("Perché non è arrivato?", "¿Dónde está?", "Größe falsch", "I paid £5")),
+        *((text, "cp1252") for text in ("¿Dónde está?", "Größe falsch", "I paid £5")),
+        ("Il pacco non è ancora arrivato. Perché è così in ritardo? Vorrei un rimborso al più presto.", "cp1252"),
         ("Где мой заказ? Я жду его уже две недели. " * 8, "cp1251"),  # noqa: RUF001
         ("Gdzie jest moja przesyłka? Proszę o zwrot pieniędzy. " * 6, "cp1250"),
     ],

@@ -1,6 +1,7 @@
 """Further header rows, nested fields, tags parted by spaces, and markers for a missing label."""
 
 import csv
+import io
 import json
 from pathlib import Path
 
@@ -78,6 +79,11 @@ def test_a_further_header_is_no_example(task_of, layout, name):
     assert dict(task.listed()) == EXAMPLES and not task.unlabelled
 
 
+def test_a_second_header_is_found_in_any_order_of_the_columns(task_of):
+    name = write("a.csv", [row[::-1] for row in SURVEYS["whole questions"]])
+    assert dict(task_of(name, *NAMED).listed()) == EXAMPLES
+
+
 @pytest.mark.parametrize("copies", [1, 2])
 @pytest.mark.parametrize("layout", SURVEYS)
 def test_an_output_keeps_a_further_header_and_a_summary_does_not_count_it(layout, copies, capsys):
@@ -114,6 +120,12 @@ def test_an_odd_row_is_not_taken_for_a_header(rows):
 def test_a_header_that_returns_in_another_order_is_refused():
     with pytest.raises(ValueError, match=r"Row 4 of a\.csv is the header again"):
         read_table(write("a.csv", [TITLES, *ANSWERS[:2], TITLES[::-1], ANSWERS[2][::-1]]))
+
+
+def test_a_terminal_that_lacks_a_letter_still_gets_the_summary(monkeypatch):
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert main(["summarise", write("a.csv", [["text", "prediction"], ["One", "café"], ["Two", "tea"]])]) == 0
+    assert rb"caf\xe9" in terminal.buffer.getvalue()
 
 
 @pytest.fixture
