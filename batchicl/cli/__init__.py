@@ -1,5 +1,6 @@
 """The `batchicl` command."""
 
+import io
 import os
 import signal
 import sys
@@ -46,6 +47,8 @@ def _raising_on_sigterm() -> Iterator[None]:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a report must not fail on a letter that the terminal lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings(), _raising_on_sigterm():
             warnings.showwarning = lambda message, *details, **more: print(f"warning: {message}", file=sys.stderr)
@@ -76,6 +79,12 @@ def _run(arguments: list[str]) -> None:
 
         train(arguments[1:])
         return
+    flags = build_parser(shows_all="--help-all" in arguments).parse_args(arguments)
+    COMMANDS[flags.command].run(flags)
+
+
+def build_parser(shows_all: bool = False) -> ArgumentParser:
+    """Build the parser of all commands. Its help has only the main flags, unless it `shows_all`."""
     parser = ArgumentParser(
         prog="batchicl", description="Learn a task from a few examples with a local language model."
     )
@@ -88,11 +97,10 @@ def _run(arguments: list[str]) -> None:
         own.usage = f"batchicl {name} [options]"
         command.add_flags(own)
         own.add_argument("--help-all", action="help", help="show every option")
-        if "--help-all" not in arguments:
+        if not shows_all:
             _show_main_flags(own, command)
     subparsers.add_parser("train", help="Train an aggregator, from a config.")
-    flags = parser.parse_args(arguments)
-    COMMANDS[flags.command].run(flags)
+    return parser
 
 
 def _show_main_flags(parser: ArgumentParser, command: Command) -> None:

@@ -43,7 +43,6 @@ from batchicl.task.spelling import check_new_labels, compose, shorten
 from batchicl.task.structured import as_schema, resolve_schema, typed_fields
 from batchicl.task.task import Task
 from batchicl.task.template import Fields, Template
-from batchicl.task.unlabelled import FEW_TEXTS
 
 _FOR_AN_LM = (
     *("examples", "instruction", "template", "descriptions", "list_labels", "label_order", "off_topic", "encoder"),
@@ -67,8 +66,13 @@ class InputFiles:
     """Of the flag. A saved model's own is not in here."""
 
     @classmethod
-    def read(cls, flags: Namespace, method: str | None = None, takes_student: bool = False) -> "InputFiles":
-        """`method` is that of the kinds of task that the command serves. None is any."""
+    def read(
+        cls, flags: Namespace, method: str | None = None, takes_student: bool = False, learns_from_file: bool = False
+    ) -> "InputFiles":
+        """`method` is that of the kinds of task that the command serves. None is any.
+
+        Only a command that makes a model `learns_from_file`, so that no row's answer depends on the rows beside it.
+        """
         if flags.calibration and flags.no_promise:
             raise ValueError("Pass --calibration or --no-promise, not both.")
         if flags.precision is not None and not flags.calibration:
@@ -78,6 +82,8 @@ class InputFiles:
             _check_student_flags(flags, takes_student)
         task = _read_task(flags, saved, method)
         table, found = read_input(flags, task) if flags.input else (None, [])
+        if learns_from_file and not flags.unlabelled:
+            task = _with_texts_of_file(task, flags, table, found)
         task = _with_traffic(task, flags, saved, table, found)
         calibration = _read_calibration(flags, task, saved) if flags.calibration else None
         inputs = cls(flags, saved, task, table, found, calibration)
@@ -110,12 +116,10 @@ class InputFiles:
         options.check(self.task, partial(check_has_scope, aggregator))
 
     def load_model(self, **options: Any) -> Any:
-        """A `Student`, or an `AutoBatchICL` that has not been fitted."""
-        if self.is_student:
-            return load_student(
-                self.flags.model, self.flags, revision=self.flags.revision, subfolder=self.flags.subfolder
-            )
-        return load_lm_model(self.flags, self.flags.aggregator, **options)
+        """A `Student`, or an `AutoBatchICL` that has not been fitted, from the very save that gave the task."""
+        if self.saved and self.is_student:
+            return Student.from_pretrained(self.saved)
+        return load_lm_model(self.flags, self.flags.aggregator, self.saved, **options)
 
     def fit(self, model: Model) -> Any:
         """With its calibration, whose threshold is set."""
@@ -177,15 +181,15 @@ def find_saved_task(flags: Namespace) -> Task | None:
     return saved.task if saved else None
 
 
-def load_lm_model(flags: Namespace, aggregator: str = "auto", **options: Any) -> Any:
+def load_lm_model(flags: Namespace, aggregator: str = "auto", saved: SavedFolder | None = None, **options: Any) -> Any:
     from batchicl.auto import AutoBatchICL
 
     options = model_options(flags) | options | {"saved_examples": False}
-    return AutoBatchICL.from_pretrained(flags.model, aggregator, **options)
+    return AutoBatchICL.from_pretrained(saved or flags.model, aggregator, **options)
 
 
-def load_student(name: str, flags: Namespace, **options: Any) -> Student:
-    return Student.from_pretrained(name, cache_dir=flags.cache_dir, local_files_only=flags.local_files_only, **options)
+def load_student(name: str, flags: Namespace) -> Student:
+    return Student.from_pretrained(name, cache_dir=flags.cache_dir, local_files_only=flags.local_files_only)
 
 
 def _check_student_flags(flags: Namespace, takes_student: bool) -> None:
@@ -210,7 +214,7 @@ def _read_task(flags: Namespace, saved: SavedFolder | None, method: str | None) 
     if task is not None and method not in (None, task.kind.method):
         raise ValueError(f"{flags.model} is saved for {task.kind}. Use batchicl {task.kind.method}.")
     spec = _spec_of(flags, method)
-    choice = ColumnChoice(flags.text_column, flags.label_column, flags.label_separator)
+    choice = ColumnChoice(flags.text_column, flags.label_column, flags.label_separator, flags.missing_label)
     if task is not None or not flags.examples:
         task = _without_file(flags, spec, task, wording)
         if not flags.add:
@@ -291,20 +295,17 @@ def _with_traffic(
                 raise ValueError(f"{name} has no texts. Leave out --{key.replace('_', '-')}, or name another file.")
     if flags.unlabelled == "none":
         task = replace(task, unlabelled=(), unlabelled_summary=None)
-    elif not flags.unlabelled and (texts := _default_unlabelled(task, flags, table, found)):
-        traffic["unlabelled"] = texts
     return task.with_traffic(**traffic, reading_time=flags.reading_time)
 
 
-def _default_unlabelled(task: Task, flags: Namespace, table: Table | None, found: list[int]) -> list[Fields]:
-    """For new examples: the rows to answer, or else the file that the examples were chosen from."""
-    if not (flags.examples and task.kind.has_classes) or task.has_unlabelled:
-        return []
-    source = None if table else find_input(flags.examples)
-    if source:
+def _with_texts_of_file(task: Task, flags: Namespace, table: Table | None, found: list[int]) -> Task:
+    """Give new examples more unlabelled texts: those of the input, or else of the file that they were chosen from."""
+    if not (flags.examples and task.kind.has_classes) or task.unlabelled_summary:
+        return task
+    if table is None and (source := find_input(flags.examples)):
         table, found = _read_texts(source, flags, task)
     texts = sample_from(table, found) if table else []
-    return texts if len(texts) >= FEW_TEXTS else []
+    return task if set(texts) <= set(task.texts) else task.with_traffic([*task.unlabelled, *texts])
 
 
 def _read_calibration(flags: Namespace, task: Task, saved: SavedFolder | None) -> CalibrationSet:
@@ -313,7 +314,7 @@ def _read_calibration(flags: Namespace, task: Task, saved: SavedFolder | None) -
     wanted = columns.likely_header([name for names in known for name in names or ()], flags.label_column)
     table = read_labelled(flags.calibration, wanted, flags.encoding)
     named = next((names for names in known if names and columns.has_columns(table, names)), None)
-    choice = ColumnChoice(named, flags.label_column, flags.label_separator)
+    choice = ColumnChoice(named, flags.label_column, flags.label_separator, flags.missing_label)
     precision = 0.95 if flags.precision is None else flags.precision
     return read_calibration(table, task, choice, precision, saved.trained_rows if saved else ())
 
