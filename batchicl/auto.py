@@ -331,11 +331,11 @@ class AutoBatchICL(Model):
             descriptions: A sentence on what a label means. A label that has one needs no example.
             schema: For answers that are dicts, a JSON Schema or a pydantic model. By default, it is inferred from them.
             unlabelled: Texts like those to be classified, which may be those very texts. From a sample of them, the
-                reader learns where the classes lie and how common they are. They are never saved.
+                reader learns where the classes lie. They are never saved.
             reading_time: About how many seconds two CPU cores may spend on that sample. It has 128 to 2,000 texts.
             off_topic: Texts that no class fits, which sharpen `in_scope`. They are saved with the examples.
             prior: How common the classes are in real texts: "balanced"; as in the "examples"; as estimated on the
-                "unlabelled" texts; or a dict of shares. By default "unlabelled" if there are any, else "balanced".
+                "unlabelled" texts; or a dict of shares. By default "balanced", which finds rare classes best.
             new_classes: Labels, or keys of `descriptions`, that are classes of their own though they look like others.
 
         Returns:

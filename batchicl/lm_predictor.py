@@ -72,8 +72,9 @@ class LMPredictor(Predictor):
             self.label_threshold = self.aggregator.threshold(self.state)
             if "prior" in self.aggregator.extras:
                 self.log_prior = np.zeros(len(self.task.classes))
-            with self.lm.caching():  # the aggregator may have read the unlabelled texts already
-                self.unlabelled_summary = self._summary()
+            if self._saves_unlabelled and self.task.kind.single_label:
+                with self.lm.caching():  # the aggregator may have read the unlabelled texts already
+                    _ = self.estimated_log_prior  # now, since the LM may have moved by the time of a save
         return self
 
     def refit(self, task: Task, aggregator: Aggregator | None = None) -> "LMPredictor":
@@ -195,6 +196,18 @@ class LMPredictor(Predictor):
         queries = self.examples.unlabelled
         return [query.fields for query in queries[: count_for(len(queries), self.passes_per_text)]]
 
+    @torch.no_grad()
+    @autocast.suspend()
+    def summarise_unlabelled(self) -> dict[str, Tensor]:
+        """Give what a save keeps in place of the unlabelled texts."""
+        summary = self.aggregator.summarise_unlabelled(self.state) if self.support.has_unlabelled else {}
+        if not (summary or self._saves_unlabelled):
+            return {}
+        log_prior = self.estimated_log_prior if self.task.kind.single_label else None
+        if log_prior is None:
+            log_prior = np.zeros(len(self.task.classes), np.float32)
+        return {"log_prior": torch.tensor(log_prior)} | summary
+
     def run_batch(
         self, work: Work[Result], batch: dict[int, Fields], errors: dict[int, str]
     ) -> Iterator[tuple[list[int], Result]]:
@@ -236,14 +249,11 @@ class LMPredictor(Predictor):
         rows = [row for row, text in enumerate(texts) if prompter.cut(text, new_tokens) != text]
         return dict.fromkeys(rows, f"The text is too long for the model's {prompter.window:,} positions.")
 
-    def _summary(self) -> dict[str, Tensor]:
-        """What a save keeps in place of the unlabelled texts."""
-        summary = self.aggregator.summarise_unlabelled(self.state)
+    @property
+    def _saves_unlabelled(self) -> bool:
+        """Whether a save keeps the estimated shares. It does so unasked too, so they can become the prior later."""
         task = self.support
-        if not task.has_unlabelled or not (summary or self.aggregator.calibrated or task.prior == "unlabelled"):
-            return {}
-        log_prior = self.estimated_log_prior if task.kind.single_label else None
-        return {"log_prior": torch.zeros(len(task.classes)) if log_prior is None else torch.tensor(log_prior)} | summary
+        return task.has_unlabelled and (self.aggregator.calibrated or task.prior == "unlabelled")
 
 
 @torch.no_grad()
@@ -300,15 +310,14 @@ def identify(engine: Engine, aggregator: Aggregator, task: Task) -> dict[str, An
 
 
 def default_prior(task: Task, aggregator: Aggregator) -> Prior | None:
-    """The task's own, if it has one."""
-    if (
-        task.prior is not None
-        or not task.kind.single_label
-        or not (aggregator.calibrated or "prior" in aggregator.extras)
-    ):
+    """Give the task's own prior, or else the aggregator's.
+
+    Shares are never estimated unasked: that buys accuracy with the recall of rare classes, and next month's differ.
+    """
+    takes_prior = task.kind.single_label and (aggregator.calibrated or "prior" in aggregator.extras)
+    if task.prior is not None or not takes_prior:
         return task.prior
-    # Where a class has no example, the LM's bias for or against its wording would pass for its share.
-    return "unlabelled" if task.has_unlabelled and all(task.sizes().values()) else aggregator.prior or "balanced"
+    return aggregator.prior or "balanced"
 
 
 def _check_finite(values: Tensor) -> Tensor:

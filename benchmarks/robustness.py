@@ -12,11 +12,13 @@ import argparse
 import json
 import warnings
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from ablations import MECHANISMS
 from latent_cache import cached_latents
 from real_files import CONDITIONS, Draw
 from sklearn.metrics import confusion_matrix
@@ -76,8 +78,10 @@ def measure(probabilities, classes, trial):
 class Runner:
     """Runs trials through the public calls. Conditions that differ only in their files share one fit without a file."""
 
-    def __init__(self, model):
+    def __init__(self, model, **options):
+        """The `options` are keywords of `fit`, for the fits with a file."""
         self.model = model
+        self.options = options
         self._answers = {}
 
     def scores(self, task, trial, with_file):
@@ -86,6 +90,7 @@ class Runner:
         if key not in self._answers:
             descriptions = None if examples else {label: label for label in sorted(trial.shares)}
             options = task.fit_options | {"unlabelled": file, "descriptions": descriptions}
+            options |= self.options if with_file else {}
             self.model.fit(examples.texts, examples.labels, **options)
             self._answers[key] = self.model.predict_proba(trial.test.texts), self.model.classes_.tolist()
         return measure(*self._answers[key], trial)
@@ -109,12 +114,32 @@ def run(runner, draws, conditions, folder, sides=("without", "with")):
 
 def harm_table(results):
     """For each condition, the means without the file and with it, and the worst trial's change in macro-F1."""
-    groups = results.assign(change=results["macro-F1 with"] - results["macro-F1 without"]).groupby(
-        "condition", sort=False
-    )
+    results = results.assign(change=results["macro-F1 with"] - results["macro-F1 without"])
+    groups = results.groupby("condition", sort=False)
     means = groups.mean(numeric_only=True).map("{:.1f}".format)
     table = pd.DataFrame({name: means[f"{name} without"] + " → " + means[f"{name} with"] for name in METRICS})
-    return table.assign(**{"worst change in macro-F1": groups["change"].min().round(1), "trials": groups.size()})
+    return table.assign(**{"worst trial": groups["change"].min(), "trials": groups.size()})
+
+
+def ablation_table(defaults, load, draws, conditions, folder, names):
+    """For each mechanism and condition, the mean macro-F1 with the mechanism less that without it.
+
+    The mean is over the tasks that the mechanism applies to. Both sides have the file.
+    """
+    keys = ["task", "shots", "condition"]
+    default = defaults.set_index(keys)["macro-F1 with"]
+    gains = {"mixture": default - defaults.set_index(keys)["macro-F1 without"]}
+    for name in names:
+        mechanism = MECHANISMS[name]
+        chosen = [draw for draw in draws if mechanism.applies_to(draw)]
+        wanted = [condition for condition in conditions if condition in (mechanism.conditions or conditions)]
+        if chosen and wanted:
+            runner = Runner(load(**mechanism.load_options), **mechanism.fit_options)
+            with mechanism.patched():
+                results = run(runner, chosen, wanted, folder / name.replace(" ", "_"), ["with"])
+            change = (results.set_index(keys)["macro-F1 with"] - default).dropna()
+            gains[name] = -change if mechanism.is_default else change
+    return pd.DataFrame({name: gain.groupby("condition").mean() for name, gain in gains.items()}).loc[conditions]
 
 
 def main():
@@ -124,16 +149,22 @@ def main():
     parser.add_argument("--tasks", nargs="+", default=TASKS)
     parser.add_argument("--shots", type=int, nargs="+", default=[4], help="each number gets its own draw of examples")
     parser.add_argument("--conditions", nargs="+", choices=list(CONDITIONS), default=list(CONDITIONS))
+    parser.add_argument("--ablate", nargs="*", choices=list(MECHANISMS), help="switch off these, or each in turn")
     parser.add_argument("--output", type=Path, default=Path("runs/robustness"))
     flags = parser.parse_args()
     warnings.simplefilter("ignore")
     draws = list(load_draws(flags.data, flags.tasks, flags.shots))
     folder = flags.output / Path(flags.model).name
+    results_folder = folder / package_digest()
+    load = partial(AutoBatchICL.from_pretrained, flags.model, progress=False)
     with cached_latents(folder / "latents.sqlite"):
-        model = AutoBatchICL.from_pretrained(flags.model, progress=False)
-        results = run(Runner(model), draws, flags.conditions, folder / package_digest())
-        results.to_csv(folder / package_digest() / "trials.csv", index=False)
-        print(harm_table(results).to_markdown())
+        results = run(Runner(load()), draws, flags.conditions, results_folder)
+        results.to_csv(results_folder / "trials.csv", index=False)
+        print(harm_table(results).to_markdown(floatfmt=".1f"), flush=True)
+        if flags.ablate is not None:
+            names = flags.ablate or list(MECHANISMS)
+            gains = ablation_table(results, load, draws, flags.conditions, results_folder, names)
+            print("\nThe gain in macro-F1 from each mechanism:\n", gains.to_markdown(floatfmt=".1f"), sep="\n")
 
 
 if __name__ == "__main__":

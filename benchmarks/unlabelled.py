@@ -2,7 +2,8 @@
 
 python benchmarks/unlabelled.py TASK_FOLDER... --shots 2 4 8 --plot gain.png
 
-Each row is tested once, by a model that had the other folds as its unlabelled texts. Results are kept in --output.
+Each row is tested once, by a model that had the other folds as its unlabelled texts. Results are kept in --output,
+and so are the latents, so a rerun after a change to the library runs no LM.
 """
 
 import argparse
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from latent_cache import cached_latents
 from peers import INVERSE_PENALTY, MINILM, MPNET, embedded, joined
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import KFold
@@ -21,6 +23,7 @@ from sklearn.model_selection import KFold
 from batchicl import AutoBatchICL
 from batchicl.data.tasks import Rows, TaskData
 from batchicl.utils import drawing
+from batchicl.utils.hashing import package_digest
 
 FOLDS, SELF_TRAINING_ROUNDS = 5, 10
 
@@ -100,7 +103,7 @@ def main() -> None:
         map(TaskData.load, flags.tasks), flags.shots, range(flags.draws), flags.methods
     ):
         cell = {"task": task.name, "shots": shots, "draw": draw, "method": method}
-        lm = [Path(flags.model).name, Path(flags.encoder or "default").name] * (method == "batchicl")
+        lm = [Path(flags.model).name, Path(flags.encoder or "default").name, package_digest()] * (method == "batchicl")
         path = flags.output / f"{'-'.join(map(str, [*cell.values(), flags.rows, *lm]))}.json"
         if not path.exists():
             examples = task.draw(shots, draw)
@@ -108,7 +111,8 @@ def main() -> None:
             rows = rows.take(at for at, text in enumerate(rows.texts) if text not in examples.texts).first(flags.rows)
             folds = list(KFold(FOLDS).split(rows.texts))
             if method == "batchicl":
-                results = run_reader(model, task, examples, rows, folds)
+                with cached_latents(flags.output / "latents.sqlite"):
+                    results = run_reader(model, task, examples, rows, folds)
             else:
                 results = run_encoder({"mpnet": MPNET, "MiniLM": MINILM}[method], task, examples, rows, folds)
             truth = list(map(examples.classes().index, rows.labels))

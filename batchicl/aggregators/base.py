@@ -43,7 +43,7 @@ class Capabilities:
     """Which of `descriptions` and `off_topic` it takes; for the second, it overrides `assess`. If it lists `prior`, it
     applies `examples.prior` itself. Otherwise any prior is added to its logits."""
     calibrated: bool = False
-    """Whether its probabilities are good enough that, by default, the prior is estimated from unlabelled texts."""
+    """Whether its probabilities are good enough to tell the classes' shares of unlabelled texts."""
     uses_encoder: bool = False
     """Whether it gets the default sentence encoder, for a task of many classes or several fields."""
     prefers_plain_prompts: bool = False

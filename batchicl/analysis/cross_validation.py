@@ -1,6 +1,6 @@
 """Each example's answer from a model that was fitted without it. Leave-one-out scores would leak through the head."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
@@ -8,24 +8,19 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_matrix
-from scipy.sparse.csgraph import connected_components
 from scipy.special import expit, softmax
 
 from batchicl.aggregators import ReaderAggregator
 from batchicl.aggregators.holdout import distinct_rows
 from batchicl.aggregators.reader.features import Features
 from batchicl.lm_predictor import LMPredictor
-from batchicl.prediction.passages import words_of
 from batchicl.prediction.predictions import Predictions
 from batchicl.prediction.predictor import Predictor
-from batchicl.utils import ngrams
+from batchicl.task.copies import group_near_copies
 from batchicl.utils.hashing import row_digest
 
 # The reader refits only its head. Other aggregators, and many examples, cost more.
 FOLDS, FEWER_FOLDS, MANY_EXAMPLES = 10, 5, 500
-# Texts whose characters have this cosine share a fold. A word more, or another, leaves about this much of a short one.
-SAME_FOLD = 0.7
 
 Item = tuple[int, ...]
 """The index of a class, after the start and the end if it is a span's."""
@@ -68,13 +63,7 @@ def near_copies(fit: Predictor) -> list[list[int]]:
     """The examples in groups, of which each starts with one that was drawn at random, if it has any."""
     task = fit.task
     order = sorted(task.content_order(), key=lambda at: row_digest(task.texts[at]) in task.picked)
-    words = [[" ".join(words_of(value)) or value for value in fit.support.texts[at]] for at in order]
-    groups = defaultdict(list)
-    if order:
-        is_near = ngrams.TfidfIndex(words, ngrams.characters).cosines() >= SAME_FOLD
-        for example, group in zip(order, connected_components(csr_matrix(is_near), directed=False)[1], strict=True):
-            groups[group].append(example)
-    return list(groups.values())
+    return [[order[row] for row in rows] for rows in group_near_copies([fit.support.texts[at] for at in order])]
 
 
 def _features_apart(fit: LMPredictor, groups: list[list[int]]) -> dict[int, Features]:
@@ -131,7 +120,11 @@ def _by_head(fit: LMPredictor, apart: dict[int, Features], kept: list[int], held
         rows = sorted({*rows, *(targets.index(label) for label in set(targets) - {targets[row] for row in rows})})
     head = reader.fit_head(labelled.take(rows))[0]
     features = [apart.get(example) or labelled.features[[row_of[fit.places[example]]]] for example in held]
-    logits = head.logits(Features.join(features)).cpu().double().numpy()
+    examples = Features.join(features)
+    blended = head.logits(examples)
+    if mixture := fit.state.mixture:
+        blended = mixture.blend_held_out(blended, examples.texts)
+    logits = blended.cpu().double().numpy()
     return (
         Predictions(expit(logits), head.threshold)
         if fit.task.kind.multilabel

@@ -161,7 +161,7 @@ def add_prior_flag(group: Any) -> None:
         nargs="+",
         action="extend",
         metavar="SHARES",
-        help="balanced, examples, unlabelled, or LABEL=SHARE for each (default: unlabelled if given, else balanced)",
+        help="balanced, examples, unlabelled, or LABEL=SHARE for each (default: balanced)",
     )
 
 

@@ -21,7 +21,7 @@ from batchicl.data.examples import (
     read_corrections,
     read_descriptions,
     read_examples,
-    sample_from,
+    texts_in,
     with_typed_keys,
     with_typed_labels,
 )
@@ -43,6 +43,7 @@ from batchicl.task.spelling import check_new_labels, compose, shorten
 from batchicl.task.structured import as_schema, resolve_schema, typed_fields
 from batchicl.task.task import Task
 from batchicl.task.template import Fields, Template
+from batchicl.task.unlabelled import sample_of, sample_unlabelled
 
 _FOR_AN_LM = (
     *("examples", "instruction", "template", "descriptions", "list_labels", "label_order", "off_topic", "encoder"),
@@ -288,9 +289,9 @@ def _with_traffic(
         traffic.setdefault("prior", "unlabelled")
     for key, name in names.items():
         if name:
-            traffic[key] = sample_from(
-                *((table, found) if table and [name] == flags.input else _read_texts(name, flags, task))
-            )
+            source = (table, found) if table and [name] == flags.input else _read_texts(name, flags, task)
+            sample = sample_unlabelled if key == "unlabelled" else sample_of
+            traffic[key] = sample(texts_in(*source))
             if not traffic[key]:
                 raise ValueError(f"{name} has no texts. Leave out --{key.replace('_', '-')}, or name another file.")
     if flags.unlabelled == "none":
@@ -304,7 +305,7 @@ def _with_texts_of_file(task: Task, flags: Namespace, table: Table | None, found
         return task
     if table is None and (source := find_input(flags.examples)):
         table, found = _read_texts(source, flags, task)
-    texts = sample_from(table, found) if table else []
+    texts = sample_unlabelled(texts_in(table, found)) if table else []
     return task if set(texts) <= set(task.texts) else task.with_traffic([*task.unlabelled, *texts])
 
 

@@ -35,7 +35,7 @@ from batchicl.task.spelling import compose, plain, shorten
 from batchicl.task.structured import as_answer, as_objects
 from batchicl.task.task import Task
 from batchicl.task.template import Fields, Template, as_given
-from batchicl.task.unlabelled import sample_of
+from batchicl.task.unlabelled import sample_unlabelled
 from batchicl.utils.hashing import row_digest, text_digest
 
 
@@ -110,7 +110,7 @@ def read_examples(
             spec = replace(spec, label_names={title: default_wording(title) for title in titles})
         spec = with_typed_labels(spec, classes)
         if not table.kind:  # rows that were picked, and then left open, are no sample of real texts
-            unlabelled = sample_from(table, found.texts, set(rows.numbers))
+            unlabelled = sample_unlabelled(texts_in(table, found.texts, set(rows.numbers)))
     with naming_rows(place, table.unit, rows.numbers):
         check_size(len(labels), len({*classes, *(spec.descriptions or ())}))
         texts = [as_given(found.fields, text) for text in rows.texts]
@@ -205,9 +205,10 @@ def _name_rows(table: Table, found: list[int], task: Task) -> dict[str, str]:
     return places
 
 
-def sample_from(table: Table, found: list[int], without: Collection[int] = ()) -> list[Fields]:
+def texts_in(table: Table, found: list[int], without: Collection[int] = ()) -> Iterator[Fields]:
+    """Yield the texts of the columns that were `found`, except in the rows numbered `without`."""
     rows = (row for row in table.rows() if row.number not in without)
-    return sample_of(tuple(map(compose, texts_of(row, found, table))) for row in rows)
+    return (tuple(map(compose, texts_of(row, found, table))) for row in rows)
 
 
 def _as_saved(labels: list[Any], classes: list[Any]) -> list[Any]:

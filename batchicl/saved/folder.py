@@ -17,7 +17,7 @@ from safetensors import SafetensorError
 
 from batchicl.options import LoadOptions
 from batchicl.prediction.calibration import AbstentionThreshold, CalibrationRow, CalibrationSet
-from batchicl.saved.migrate import FORMAT, migrate_config, migrate_examples
+from batchicl.saved.migrate import FORMAT, migrate_config, migrate_examples, migrate_unlabelled
 from batchicl.saved.schema import Config, ExamplesFile
 from batchicl.task.kinds import kind_named
 from batchicl.task.spec import TaskSpec
@@ -108,7 +108,8 @@ class SavedFolder:
             return None
         unlabelled: Any = file.unlabelled
         if record := file.unlabelled_summary:
-            unlabelled = UnlabelledSummary(record.digest, record.wordings, self.tensors(UNLABELLED, "numpy"))
+            arrays = migrate_unlabelled(self.tensors(UNLABELLED, "numpy"))
+            unlabelled = UnlabelledSummary(record.digest, record.wordings, arrays)
         with self.error_context(f"{EXAMPLES}, or the task in the config,"):
             if spec is None:
                 raise ValueError("there are examples, but no task")

@@ -81,7 +81,8 @@ def load_lm(base: Location, saved: SavedFolder | None, options: LoadOptions) -> 
                 stacklevel=2,
             )
     if adapted:
-        return loaded._replace(lm=loading.attach(loaded.lm, Location(str(saved.path(ADAPTER_WEIGHTS).parent))))
+        with saved.copy_of_adapter() as adapter:
+            return loaded._replace(lm=loading.attach(loaded.lm, adapter))
     return loaded
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from batchicl.task.inputs import as_several
 from batchicl.task.sentences import SharedSentences, sentences
 
-FORMAT = 4
+FORMAT = 5
 
 Json = dict[str, Any]
 
@@ -39,6 +39,7 @@ _EARLIER_OPTIONS: dict[str, Json] = {
 }
 # From this many classes on, format 2 learned from guessed labels for its unlabelled texts.
 _SELF_TRAINING_CLASSES = 8
+_FORMAT_4_MIXTURE_STATES = [3, 4, 5, 6, 7, 8, 13, 14, 15, 16]
 
 
 def migrate_config(config: Json) -> Json:
@@ -66,6 +67,18 @@ def migrate_examples(examples: Json, config: Json) -> Json:
     if config["format"] == 3 and (calibration := examples.get("calibration")) and calibration["rows"]:
         return examples | {"calibration": calibration | {"threshold": None}}  # headings were read in another way
     return examples
+
+
+def migrate_unlabelled(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Formats 3 and 4 may hold a shift, which was taken off every query's features. It is no longer used.
+
+    A mixture was fitted on shifted features, so its centre takes the shift over, and its scores stay as they were.
+    """
+    if "shift.0" in arrays and "mixture.0" in arrays:
+        states = arrays["shift.0"].reshape(-1, arrays["shift.0"].shape[-1])  # [states, hidden]
+        shift = np.concatenate([states[_FORMAT_4_MIXTURE_STATES].ravel(), arrays["shift.3"][0, 0]])
+        arrays = arrays | {"mixture.0": arrays["mixture.0"] + shift}
+    return {name: values for name, values in arrays.items() if not name.startswith("shift.")}
 
 
 def migrate_tables(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -72,8 +72,8 @@ def write_examples(folder: Path, predictor: LMPredictor, include_state: bool) ->
     """With what unlabelled texts showed, but never those texts."""
     task = predictor.task
     summary = None
-    if predictor.unlabelled_summary:
-        (folder / UNLABELLED).write_bytes(tensor_bytes(predictor.unlabelled_summary))
+    if tensors := predictor.summarise_unlabelled():
+        (folder / UNLABELLED).write_bytes(tensor_bytes(tensors))
         summary = SummaryRecord(digest=task.unlabelled_digest, wordings=list(task.wordings))
     is_numeric = task.kind.has_classes and all(isinstance(label, np.number | np.bool_) for label in task.classes)
     prior = None if task.prior == "unlabelled" and not summary else task.prior

@@ -36,7 +36,7 @@ from batchicl.task.spans import Span, recount
 from batchicl.task.spec import TaskSpec
 from batchicl.task.spelling import check_new_labels, compose
 from batchicl.task.template import Fields, Template, as_given, default_template
-from batchicl.task.unlabelled import READING_TIME, UnlabelledSummary, sample_of
+from batchicl.task.unlabelled import READING_TIME, UnlabelledSummary, sample_of, sample_unlabelled
 from batchicl.utils.hashing import digest_of, row_digest
 
 
@@ -128,7 +128,7 @@ class Task:
             task = replace(task, unlabelled=(), unlabelled_summary=unlabelled)
         elif unlabelled is not None:
             task = replace(
-                task, unlabelled=sample_of(self.read_texts(unlabelled, "unlabelled")), unlabelled_summary=None
+                task, unlabelled=sample_unlabelled(self.read_texts(unlabelled, "unlabelled")), unlabelled_summary=None
             )
         if off_topic is not None:
             task = replace(task, off_topic=sample_of(self.read_texts(off_topic, "off_topic")))
@@ -287,8 +287,8 @@ class Task:
         task = self.with_stand_ins().as_shown
         shared = self.shared_sentences() if without_shared else SharedSentences(markup=not self.needs_markup)
         # A sample is ordered by its texts' hashes, which markup must not change.
-        unlabelled, off_topic = (sample_of(map(self.shown, part)) for part in (task.unlabelled, task.off_topic))
-        unlabelled = [text for text in unlabelled if not has_no_content(text, self.non_answers)]
+        off_topic = sample_of(map(self.shown, task.off_topic))
+        unlabelled = [text for text in map(self.shown, task.unlabelled) if not has_no_content(text, self.non_answers)]
         texts, unlabelled, off_topic = (list(map(shared.without, part)) for part in (task.texts, unlabelled, off_topic))
         return replace(task, texts=texts, unlabelled=unlabelled, off_topic=off_topic, shared=shared)
 

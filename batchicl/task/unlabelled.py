@@ -2,12 +2,13 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, islice
 
 import numpy as np
 
+from batchicl.task.copies import pattern_of
 from batchicl.task.template import Fields
 from batchicl.utils.hashing import text_digest
 
@@ -41,14 +42,26 @@ class UnlabelledSummary:
         return {"log_prior": np.array([log_prior.get(wording, 0.0) for wording in wordings], np.float32)}
 
 
-def sample_of(texts: Iterable[Fields], size: int = MAX_UNLABELLED) -> list[Fields]:
-    """Distinct texts, chosen and sorted by a hash, so that their order cannot matter. Memory is bounded."""
+def sample_of(
+    texts: Iterable[Fields], size: int = MAX_UNLABELLED, key: Callable[[Fields], Fields] = tuple
+) -> list[Fields]:
+    """Take one text for each distinct `key`, chosen and sorted by a hash, so that their order cannot matter.
+
+    Memory is bounded.
+    """
     kept: dict[bytes, Fields] = {}
-    remaining = iter(texts)
+    remaining = (text for text in texts if any(map(str.strip, text)))
     while part := list(islice(remaining, 4 * size)):
-        kept |= {hashlib.sha256(json.dumps(text).encode()).digest(): text for text in part if any(map(str.strip, text))}
+        for text in part:
+            digest = hashlib.sha256(json.dumps(key(text)).encode()).digest()
+            kept[digest] = min(text, kept.get(digest, text))
         kept = dict(sorted(kept.items())[:size])
     return list(kept.values())
+
+
+def sample_unlabelled(texts: Iterable[Fields]) -> list[Fields]:
+    """Sample the texts to learn from. Those that differ only in their numbers count once, or notices would fill it."""
+    return sample_of(texts, key=pattern_of)
 
 
 def to_read(

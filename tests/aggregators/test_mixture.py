@@ -10,57 +10,75 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.torch import load_file
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
-from sklearn.metrics import f1_score
-from tiny import coded, wrap
+from sklearn.metrics import f1_score, roc_auc_score
+from tiny import coded, words, wrap
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, normalize, one_hot
 
-from batchicl import AutoBatchICL
+from batchicl import AutoBatchICL, analysis
 from batchicl.aggregators import ReaderAggregator
-from batchicl.aggregators.reader import mixture
-from batchicl.aggregators.reader.aggregator import _learn_unlabelled
+from batchicl.aggregators.reader import discriminants, mixture, subspaces
 from batchicl.aggregators.reader.features import Featuriser, LabelledFeatures
+from batchicl.aggregators.reader.unlabelled import FittedMixture, key_of
+from batchicl.analysis.cross_validation import cross_validate
 from batchicl.cli import main
-from batchicl.task.unlabelled import READING_SPEED, to_read
+from batchicl.task.unlabelled import READING_SPEED, sample_unlabelled, to_read
 from batchicl.train.on_latents.synthetic import synthetic_bank
 
 READER = ReaderAggregator.from_pretrained()
 EXAMPLES = coded(6)
 SEVERAL = EXAMPLES[0], [[label, "urgent"][: 1 + row % 2] for row, label in enumerate(EXAMPLES[1])]
 EITHER_KIND = pytest.mark.parametrize("examples", [EXAMPLES, SEVERAL], ids=["one label", "several"])
-FILE = coded(150, 100)[0]
+FILE = [f"{words(-row - 1, 8)} {text}" for row, text in enumerate(coded(150, 100)[0])]  # too varied to be near copies
 QUERIES = [text.split()[0] + " parcel" for text in coded(5, 900)[0]]
 
 
-def episode(seed, shares=(1, 1, 1), off_topic=0.0, other_clusters=0.0):
+def episode(seed, shares=(1, 1, 1), off_topic=0.0, other_clusters=0.0, notices=0, separation=0.55):
     """Logits before and after the mixture, and the truth. Every row is a noisy copy of its class's centre."""
     torch.manual_seed(seed)
     truth = torch.cat([torch.arange(3).repeat(2), torch.multinomial(torch.tensor(shares).float(), 700, True)])
     centres, others = torch.randn(2, 3, 1, 1, 48)
-    latents = 0.55 * centres[truth] + other_clusters * others[torch.randint(3, truth.shape)]
+    latents = separation * centres[truth] + other_clusters * others[torch.randint(3, truth.shape)]
     is_off = (torch.rand(len(truth)) < off_topic) & (torch.arange(len(truth)) >= 306)
     latents = torch.where(is_off[:, None, None, None], 0.55 * others[0], latents) + torch.randn(len(truth), 1, 1, 48)
+    if notices:
+        latents[-notices:] = 0.5 * centres[0] + 2 * others[1] + 0.1 * torch.randn(notices, 1, 1, 48)
     return learn(latents, truth, 6)[:3]
+
+
+def as_features(states):
+    """The texts are all the same, so only the latents tell the rows apart."""
+    rows = synthetic_bank("any").features[[0] * len(states)]
+    return replace(rows, states=states.expand(-1, 2, 9, -1), label_scores=torch.zeros(len(states), 2, 3))
+
+
+def as_examples(features, truth):
+    wordings = as_features(torch.randn(3, 1, 1, features.states.shape[-1]))
+    return LabelledFeatures(features, truth, torch.ones(len(truth)), wordings)
+
+
+def fit_mixture(texts, labelled):
+    head = READER.fit_head(labelled)[0]
+    return head, FittedMixture.fit(texts, labelled, head, lambda others: READER.fit_head(others)[0])
 
 
 def learn(latents, truth, examples):
     """The examples come first, then the rows to test, and last 400 unlabelled ones."""
-
-    def features(states):
-        rows = synthetic_bank("any").features[[0] * len(states)]
-        return replace(rows, states=states.expand(-1, 2, 9, -1), label_scores=torch.zeros(len(states), 2, 3))
-
-    rows = features(latents)
-    tested, texts = rows[examples:-400], rows[-400:]
-    wordings = features(torch.randn(3, 1, 1, 48))
-    labelled = LabelledFeatures(rows[:examples], truth[:examples], torch.ones(examples), wordings)
-    head, loo_scores = READER.fit_head(labelled)
-    better = _learn_unlabelled(head, labelled, loo_scores, texts, {})
+    rows = as_features(latents)
+    tested = rows[examples:-400]
+    head, fitted = fit_mixture(rows[-400:], as_examples(rows[:examples], truth[:examples]))
+    better = fitted.added_to(head) if fitted else head
     return head.logits(tested), better.logits(tested), truth[examples:-400], head.threshold
 
 
 @pytest.mark.parametrize(
     ("settings", "least_gain"),
-    [({}, 5), ({"shares": (7, 2, 1)}, 0), ({"off_topic": 0.4}, 3), ({"other_clusters": 0.6}, -1)],
+    [
+        ({}, 5),
+        ({"shares": (7, 2, 1)}, 0),
+        ({"off_topic": 0.4}, 3),
+        ({"other_clusters": 0.6}, -1),
+        ({"notices": 250}, 4),
+    ],
 )
 @torch.no_grad()
 def test_it_gains_where_classes_cluster_and_is_safe_elsewhere(settings, least_gain):
@@ -68,6 +86,32 @@ def test_it_gains_where_classes_cluster_and_is_safe_elsewhere(settings, least_ga
     gain = 100 * ((after.argmax(1) == truth).float() - (before.argmax(1) == truth).float()).mean()
     assert gain >= least_gain
     assert cross_entropy(after, truth) < cross_entropy(before, truth) + 0.05
+
+
+@torch.no_grad()
+def test_a_big_class_is_not_split_to_fill_the_small_ones(monkeypatch):
+    def worst_change():
+        episodes = (episode(seed, (48, 1, 1), other_clusters=0.8, separation=0.8) for seed in range(4))
+        return min(
+            float((after.argmax(1) == truth).float().mean() - (before.argmax(1) == truth).float().mean())
+            for before, after, truth in episodes
+        )
+
+    assert worst_change() > -0.02
+    monkeypatch.setattr(mixture, "evenness", lambda shares: 1.0)
+    assert worst_change() < -0.05
+
+
+@pytest.mark.parametrize("shares", [(1, 1, 1), (8, 1, 1), (5, 5, 0.2)])
+@torch.no_grad()
+def test_the_shares_are_estimated(shares):
+    torch.manual_seed(0)
+    truth = torch.cat([torch.arange(3).repeat(4), torch.multinomial(torch.tensor(shares).float(), 400, True)])
+    rows = as_features(0.7 * torch.randn(3, 1, 1, 48)[truth] + torch.randn(len(truth), 1, 1, 48))
+    labelled, texts = as_examples(rows[:12], truth[:12]), rows[12:]
+    logits = READER.fit_head(labelled)[0].logits(texts)
+    problem = mixture.MixtureProblem.of(subspaces.Subspaces.fit(texts, labelled), logits, labelled)
+    assert_allclose(problem.estimate_shares(), truth[12:].bincount() / 400, atol=0.03)
 
 
 @torch.no_grad()
@@ -85,47 +129,128 @@ def test_it_gains_with_several_labels_and_gives_about_as_many():
     assert 0.9 < given.sum() / given_before.sum() < 1.1
 
 
-def test_examples_that_contradict_the_clusters_take_their_weight_away():
-    bank = synthetic_bank("weights")
-    classes = len(bank.wordings)
-    labelled = LabelledFeatures(bank.features, bank.targets, torch.ones(len(bank.targets)), bank.wordings)
-    right = 2.0 * one_hot(bank.targets)
-    fitted = mixture.Mixture.fit(bank.features, right, labelled, right)
-    few = labelled.take(list(range(4 * classes)))
-    scores = fitted.scores(few.features)
-    assert fitted.choose_weight(few, right, -9 * scores) < 0.02 < 0.1 < fitted.choose_weight(few, right, scores)
-
-
-def test_a_rule_that_only_remembers_the_examples_gets_no_weight():
+@torch.no_grad()
+def test_held_out_scores_know_nothing_of_their_examples_labels():
+    """The labels are random, so no honest score can beat chance. The rule's own scores do."""
     torch.manual_seed(0)
-    rows = synthetic_bank("any").features[[0] * 400]
-    rows = replace(rows, states=torch.randn(400, 2, 9, 48))
-    labelled = LabelledFeatures(rows[:200], torch.arange(200) % 40, torch.ones(200), rows[:40])
-    loo_logits = 2 * labelled.truth + torch.randn(200, 40)
-    fitted = mixture.Mixture.fit(rows[200:], 2 * torch.randn(200, 40), labelled, loo_logits)
-    scores = fitted.scores(labelled.features)
-    assert (scores.argmax(1) == labelled.targets).float().mean() > 0.5
-    assert fitted.choose_weight(labelled, loo_logits, scores) < 0.05
+    own, held_out = [], []
+    for _ in range(4):
+        rows = as_features(torch.randn(236, 1, 1, 48))
+        examples = replace(rows[:36], texts=[(words(n, 3),) for n in range(36)])
+        labelled = as_examples(examples, torch.arange(36) % 3)
+        fitted = fit_mixture(rows[36:], labelled)[1]
+        scores = torch.stack([fitted.held_out[key_of(text)] for text in examples.texts])
+        held_out += (scores.argmax(1) == labelled.targets).tolist()
+        own += (fitted.rule.scores(examples).argmax(1) == labelled.targets).tolist()
+    assert np.mean(held_out) < 0.43 and np.mean(own) > 0.6
+
+
+@torch.no_grad()
+def test_the_rule_has_no_mean_of_the_texts_and_noise_hides_what_is_peculiar_to_them(monkeypatch):
+    """The attacker knows the directions in which latents vary most, and looks for a text's remainder in the rule."""
+    torch.manual_seed(0)
+    truth = torch.arange(212) % 3
+    usual = (
+        0.3 * torch.randn(3, 2, 9, 200)[truth]
+        + torch.einsum("rk,k...->r...", torch.randn(212, 8), torch.randn(8, 2, 9, 200)) / 5
+    )
+    peculiar = 0.6 * torch.randn(212, 2, 9, 200)
+    rows = as_features(usual + peculiar)
+    labelled = as_examples(rows[:12], truth[:12])
+    remainders = torch.cat([part.flatten(1) for part in subspaces.parts_of(as_features(peculiar))], 1)
+
+    def attack():
+        rule = fit_mixture(rows[12:112], labelled)[1].rule
+        of_own_class = (remainders * rule.scale @ rule.coef).gather(1, truth[:, None])[12:, 0]
+        assert_allclose(
+            rule.centre, torch.cat([part.flatten(1) for part in subspaces.parts_of(rows[:12])], 1).mean(0), atol=1e-5
+        )
+        return roc_auc_score(np.arange(200) < 100, of_own_class)
+
+    with_noise = attack()
+    monkeypatch.setattr(mixture, "NOISE", 0.0)
+    assert with_noise < attack() - 0.12
 
 
 def test_the_discriminant_is_scikit_learns(monkeypatch):
-    monkeypatch.setattr(mixture, "SHRINKAGE", 0.0)
+    monkeypatch.setattr(discriminants, "SHRINKAGE", 0.0)
     torch.manual_seed(0)
     truth = torch.arange(90) % 3
     points = torch.randn(90, 5).double() + truth[:, None]
-    coef, intercepts = mixture._fit_discriminant(points, one_hot(truth).double())
+    coef, intercepts, _ = discriminants.fit_classes(points, one_hot(truth).double())
     expected = LinearDiscriminantAnalysis(solver="lsqr").fit(points, truth).predict_proba(points)
     assert_allclose((points @ coef + intercepts).softmax(1), expected, atol=1e-4)
 
 
+def test_a_rows_own_scores_are_those_of_means_without_it(monkeypatch):
+    monkeypatch.setattr(discriminants, "SHRINKAGE", 0.0)
+    torch.manual_seed(0)
+    points, members = torch.randn(30, 4).double(), torch.randn(30, 3).double().softmax(1)
+    coef, intercepts, own_scores = discriminants.fit_classes(points, members)
+    means = members.T @ points / members.sum(0)[:, None]
+    gaps = points[:, None] - means  # [rows, classes, components]
+    precision = (torch.einsum("rc,rci,rcj->ij", members, gaps, gaps) / 30).inverse()
+    for row, point in enumerate(points):
+        others = members.index_fill(0, torch.tensor(row), 0)
+        moved = point - others.T @ points / others.sum(0)[:, None]
+        further = ((moved @ precision) * moved).sum(1) - ((gaps[row] @ precision) * gaps[row]).sum(1)
+        assert_allclose(own_scores[row], point @ coef + intercepts - further / 2, atol=1e-4)
+
+
+def test_a_class_of_few_rows_keeps_its_recall():
+    torch.manual_seed(0)
+    centres, truth = 0.5 * torch.randn(2, 60).double(), (torch.arange(400) < 5).long()
+    coef, intercepts, _ = discriminants.fit_classes(centres[truth] + torch.randn(400, 60), one_hot(truth).double())
+    common, rare = (((centres[k] + torch.randn(500, 60)) @ coef + intercepts).argmax(1).eq(k).sum() for k in (0, 1))
+    assert rare > 0.93 * common
+
+
 def test_each_labels_discriminant_is_scikit_learns_for_that_label_alone(monkeypatch):
-    monkeypatch.setattr(mixture, "SHRINKAGE", 0.0)
+    monkeypatch.setattr(discriminants, "SHRINKAGE", 0.0)
     torch.manual_seed(0)
     truth = (torch.rand(90, 3) < torch.tensor([0.1, 0.3, 0.6])).double()
     points = torch.randn(90, 5).double() + truth @ torch.randn(3, 5).double()
-    coef, intercepts = mixture._fit_binary_discriminants(points, truth)
+    scores = discriminants.fit_labels(points, truth, torch.ones(90).double()).own_scores
     expected = [LinearDiscriminantAnalysis(solver="lsqr").fit(points, own).decision_function(points) for own in truth.T]
-    assert_allclose((points @ coef + intercepts).T, expected, atol=1e-3)
+    assert_allclose(scores.T, expected, atol=1e-3)
+
+
+def test_notices_that_differ_in_their_numbers_take_one_place_in_the_sample():
+    real = [(words(n, 3),) for n in range(50)]
+    notices = [(f"Payment #{n}-A of ${n}.50 failed",) for n in range(9_000)]
+    sample = sample_unlabelled(notices + real)
+    assert set(sample) == {*real, min(notices)}
+    assert sample == sample_unlabelled(real + notices[::-1])
+    assert len(sample_unlabelled([("我要退款3次",), ("登录失败3次",)])) == 2
+
+
+def test_no_further_row_makes_the_answers_jump():
+    model = wrap(aggregator="reader")
+    without = model.fit(*EXAMPLES).predict_proba(QUERIES)
+
+    def answers(rows):
+        return model.fit(*EXAMPLES, unlabelled=FILE[:rows]).predict_proba(QUERIES)
+
+    whole_change = abs(answers(150) - without).max()
+    assert_array_equal(answers(mixture.FEWEST_TEXTS), without)
+    for rows in (mixture.FEWEST_TEXTS, 99, 127):
+        assert abs(answers(rows + 1) - answers(rows)).max() < whole_change / 3
+
+
+@torch.no_grad()
+def test_quality_judges_the_mixture_before_and_after_saving(model_folder, tmp_path):
+    def held_out(model):
+        return np.log([[*each.scores.values()] for each in cross_validate(model.predictor_)[0]])
+
+    model = AutoBatchICL.from_pretrained(model_folder)
+    without = held_out(model.fit(*coded(12)))
+    expected = held_out(model.fit(*coded(12), unlabelled=FILE))
+    assert not np.allclose(expected, without, atol=0.1)
+    model.save_pretrained(tmp_path)
+    loaded = AutoBatchICL.from_pretrained(tmp_path)
+    assert_allclose(held_out(loaded), expected, atol=1e-3)
+    assert analysis.quality(loaded).classes == analysis.quality(model).classes
+    assert len(loaded.remove_examples([0]).state_.mixture.held_out) == 11
 
 
 @EITHER_KIND
@@ -155,7 +280,7 @@ def test_a_save_has_no_row_gives_the_same_answers_and_takes_corrections(model_fo
     state, fitted = model.state_, model.state_.head.mixture
     assert sum(len(key) for path in (tmp_path / "m").glob("*.safetensors") for key in _row_keys(path)) < len(FILE)
     rows = state.featuriser.of_texts(model.predictor_.lm, [(text,) for text in FILE])
-    points = torch.cat(mixture._standardise(rows, mixture.Scaler(fitted.centre, fitted.scale)), 1)
+    points = torch.cat(subspaces.standardise(rows, mixture.Scaler(fitted.centre, fitted.scale)), 1)
     assert (normalize(points) @ normalize(fitted.coef, dim=0)).max() < 0.8
 
     assert loaded.add_examples(QUERIES[:1], ["login"]).predict(QUERIES[:1]) == ["login"]
@@ -181,7 +306,7 @@ def test_the_time_bounds_the_texts_and_none_is_read_twice(monkeypatch):
 
 
 @EITHER_KIND
-def test_commands_learn_from_the_file_that_they_are_given(examples, model_folder, tmp_path, monkeypatch):
+def test_fit_learns_from_the_labelled_file_and_predict_only_on_request(examples, model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pd.DataFrame({"text": EXAMPLES[0] + FILE + QUERIES}).to_csv("all.csv", index=False)
     records = [
@@ -195,5 +320,16 @@ def test_commands_learn_from_the_file_that_they_are_given(examples, model_folder
         expected = model.fit(*examples, unlabelled=unlabelled).predict_proba(QUERIES)
         main(["fit", *flags, *extra, "--save", "m"])
         assert_allclose(AutoBatchICL.from_pretrained("m").predict_proba(QUERIES), expected, atol=1e-4)
-        main(["predict", *flags, *extra, "--input", "all.csv", "--output", "out.csv", "--probabilities"])
+        main(
+            [
+                "predict",
+                *flags,
+                *(extra or ["--unlabelled=all.csv"]),
+                "--input",
+                "all.csv",
+                "--output",
+                "out.csv",
+                "--probabilities",
+            ]
+        )
         assert_allclose(np.array(pd.read_csv("out.csv").iloc[-5:, -expected.shape[1] :]), expected, atol=1e-3)

@@ -5,8 +5,6 @@ The LM is random, so whatever is learned here is learned from the texts themselv
 
 import json
 import warnings
-from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -18,13 +16,7 @@ from tiny import LABELS, TEXTS, tiny_model, words, wrap
 from torch.nn.functional import normalize
 
 from batchicl import AutoBatchICL, analysis
-from batchicl.aggregators import ReaderAggregator
-from batchicl.aggregators.reader.features import LabelledFeatures
-from batchicl.aggregators.reader.shift import estimate_shift
 from batchicl.protocol import Query, Read
-from batchicl.train.on_latents.synthetic import synthetic_bank
-
-READER = ReaderAggregator.from_pretrained()
 
 TRAFFIC = [words(f"traffic {n}", 3) for n in range(20)]
 
@@ -102,22 +94,6 @@ def test_an_encoder_that_is_missing_is_a_clear_error(model_folder, encoder_folde
     (tmp_path / "batchicl_config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match="Say where it is with encoder="):
         AutoBatchICL.from_pretrained(tmp_path)
-
-
-@torch.no_grad()
-def test_a_shift_is_undone_but_other_class_shares_are_not_taken_for_one():
-    bank = synthetic_bank("five classes")
-    count, offset = 8 * len(bank.wordings), torch.randn(bank.features.states.shape[1:], generator=torch.manual_seed(0))
-
-    targets, weights = bank.targets[:count], torch.ones(count)
-    labelled = LabelledFeatures(bank.features[:count], targets, weights, bank.wordings)
-    probes = READER.fit_head(labelled)[0].probes
-    shift, clean = partial(estimate_shift, probes, labelled), bank.features[count:]
-    moved = replace(clean, states=clean.states + offset / 2)
-    assert shift(clean) is None
-    assert shift(clean[bank.targets[count:] == 0]) is None
-    before, after = ((probes.score(each) - probes.score(clean)).abs().mean() for each in (moved, moved - shift(moved)))
-    assert after < before / 3
 
 
 def test_a_correction_sticks_unless_the_examples_disagree_and_is_still_doubted():

@@ -84,20 +84,20 @@ def test_a_clear_difference_in_shares_is_followed_and_a_slight_one_is_not(share,
     assert low < softmax(estimate_log_prior(logits.numpy()))[0] < high
 
 
-def test_unlabelled_texts_of_one_class_make_it_likelier():
+def test_unlabelled_texts_of_one_class_make_it_likelier_only_on_request():
     one_class = coded(60, start=300)[0][1::3]
     equal, skewed, default = (
         reader().fit(TEXTS, LABELS, unlabelled=one_class, prior=prior).predict_proba(NOISE[:6])[:, 1]
         for prior in ("balanced", "unlabelled", None)
     )
     assert (skewed > equal).all()
-    assert_array_equal(default, skewed)
+    assert_array_equal(default, equal)
 
 
 @pytest.mark.slow
 def test_long_unlabelled_texts_show_the_shares_too_and_doubts_count_them():
     long = [f"{words(n, 40)}. {text}. {words(-n - 1, 40)}" for n, text in enumerate(coded(60, start=300)[0][1::3])]
-    billing, login, shipping = reader().fit(TEXTS, LABELS, unlabelled=long).predictor_.log_prior
+    billing, login, shipping = reader().fit(TEXTS, LABELS, unlabelled=long, prior="unlabelled").predictor_.log_prior
     assert login > max(billing, shipping) + 1
     skewed = reader().fit(TEXTS, LABELS, prior={"billing": 1e-9, "login": 1, "shipping": 1e-9})
     assert set(analysis.mislabelled_examples(skewed)["likeliest_label"]) == {"login"}

@@ -15,7 +15,7 @@ from batchicl.wrappers.model import int8
 
 FORMAT_1 = Path(__file__).parents[1] / "format_1"
 SKEWED = [f"{words(f'traffic {n}', 1)} {CODES['login']}" for n in range(30)]
-SHIFTED = [f"{text} 7 7 7 7 7 7 7 7 7" for text in coded(30, start=50)[0]]
+EVEN = coded(90, start=50)[0]
 
 
 @pytest.fixture
@@ -23,12 +23,12 @@ def base(model_folder):
     return AutoBatchICL.from_pretrained(model_folder, dtype="float32")
 
 
-@pytest.mark.parametrize("unlabelled", [SKEWED, SHIFTED], ids=["skewed", "shifted"])
+@pytest.mark.parametrize(("unlabelled", "prior"), [(SKEWED, "unlabelled"), (EVEN, None)], ids=["prior", "mixture"])
 @pytest.mark.parametrize("include_state", [True, False])
-def test_a_save_has_what_unlabelled_texts_showed_and_none_of_them(base, tmp_path, unlabelled, include_state):
+def test_a_save_has_what_unlabelled_texts_showed_and_none_of_them(base, tmp_path, unlabelled, prior, include_state):
     without = base.fit(*coded(9)).predict_proba(QUERIES)
     base.save_pretrained(tmp_path / "without")
-    expected = base.fit(*coded(9), unlabelled=unlabelled).predict_proba(QUERIES)
+    expected = base.fit(*coded(9), unlabelled=unlabelled, prior=prior).predict_proba(QUERIES)
     assert abs(expected - without).max() > 0.05
     for name in ("first", "second"):
         base.save_pretrained(tmp_path / name, include_state=include_state)
@@ -44,17 +44,17 @@ def test_a_save_has_what_unlabelled_texts_showed_and_none_of_them(base, tmp_path
         assert sizes[0] == sizes[1]
 
 
-def test_the_shares_outlast_a_new_class_and_another_lm(base, tmp_path):
-    base.fit(*coded(9), unlabelled=SKEWED).save_pretrained(tmp_path)
+def test_the_shares_outlast_a_new_class_and_the_mixture_stays_with_its_models(base, tmp_path):
+    base.fit(*coded(9), unlabelled=SKEWED, prior="unlabelled").save_pretrained(tmp_path)
     billing, login, shipping = base.predictor_.log_prior.tolist()
     assert login > billing + 1
     grown = AutoBatchICL.from_pretrained(tmp_path).add_examples(["hello"], ["greeting"])
-    assert len(AutoBatchICL.from_pretrained(tmp_path, "bayes").examples_) == 9  # the user asked for no prior
     assert_allclose(grown.predictor_.log_prior, [billing, 0, login, shipping])
-    base.fit(*coded(9), unlabelled=SHIFTED).save_pretrained(tmp_path, include_state=False)
-    assert base.state_.head.probes.shift
-    assert AutoBatchICL.from_pretrained(tmp_path, "reader").state_.head.probes.shift is None
-    assert AutoBatchICL.from_pretrained(tmp_path, base_model=FORMAT_1 / "base").state_.head.probes.shift is None
+    base.fit(*coded(9), unlabelled=EVEN).save_pretrained(tmp_path, include_state=False)
+    assert len(AutoBatchICL.from_pretrained(tmp_path, "bayes").examples_) == 9  # the user asked for no prior
+    assert AutoBatchICL.from_pretrained(tmp_path).state_.mixture
+    assert AutoBatchICL.from_pretrained(tmp_path, "reader").state_.mixture is None
+    assert AutoBatchICL.from_pretrained(tmp_path, base_model=FORMAT_1 / "base").state_.mixture is None
 
 
 def test_a_format_2_save_with_unlabelled_texts_answers_as_a_fit_on_them(base, tmp_path):

@@ -1,6 +1,6 @@
 """The reader: features from the LM, and then a head (after Bhatia et al., 2023, and Ding et al., 2024)."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import chain
@@ -15,27 +15,23 @@ from batchicl.aggregators.base import Aggregator, Reweighted, build_aggregator, 
 from batchicl.aggregators.holdout import distinct_rows, without_copies
 from batchicl.aggregators.reader.features import Features, Featuriser, LabelledFeatures
 from batchicl.aggregators.reader.head import AdapterBlend, BlendRecord, Head
-from batchicl.aggregators.reader.mixture import MIN_TEXTS, Mixture
 from batchicl.aggregators.reader.network import ReaderNetwork
 from batchicl.aggregators.reader.ood import OODScorer
 from batchicl.aggregators.reader.ordinal import OrdinalScale
 from batchicl.aggregators.reader.relevance import LatentPassageSelector
-from batchicl.aggregators.reader.shift import estimate_shift
+from batchicl.aggregators.reader.unlabelled import FittedMixture, read_unlabelled
 from batchicl.aggregators.reader.views import Recall, View, standard_views, view_from
 from batchicl.prediction.passages import PassageSelector
-from batchicl.prediction.predictions import Scores
 from batchicl.protocol import LM, Assessment, Context, Examples, Query
 from batchicl.task.inputs import check_size
 from batchicl.task.template import Fields
-from batchicl.task.unlabelled import count_for, first_new
+from batchicl.task.unlabelled import first_new
 from batchicl.utils.hashing import digest_of
 from batchicl.utils.location import CONFIG, WEIGHTS
-from batchicl.utils.progress import progress_bar
 from batchicl.utils.records import read_json, validate
 
 SHIPPED = Path(__file__).with_name("weights")
 MAX_OFF_TOPIC = 500
-TEXTS_AT_ONCE = 128
 # With more weightings than this, each is fitted again for every chunk of queries, which bounds memory.
 MAX_KEPT_HEADS = 64
 
@@ -99,6 +95,7 @@ class ReaderState:
     """Where each example is among the distinct ones."""
     passages: LatentPassageSelector | None
     off_topic: Features | None
+    mixture: FittedMixture | None
 
     @property
     def context(self) -> Context:
@@ -156,10 +153,12 @@ class ReaderAggregator(Aggregator):
         head, loo_scores = Head.fit(self.views, self.network, labelled, _recall(lm, featuriser, labelled))
         passages = LatentPassageSelector(lm, featuriser, head, labelled.features) if self.config.passages else None
         head = replace(head, blend=AdapterBlend.of(self.config.adapter_blend, examples.wordings, labelled.targets))
-        texts = _read_unlabelled(lm, featuriser, head, passages, examples)
-        head = _learn_unlabelled(head, labelled, loo_scores, texts, examples.unlabelled_summary)
+        mixture = self._mixture(lm, featuriser, head, passages, examples, labelled)
+        head = mixture.added_to(head) if mixture else head
         off_topic = _off_topic(lm, featuriser, passages, examples)
-        return ReaderState(featuriser, head, labelled, loo_scores, distinct_rows(examples), passages, off_topic)
+        return ReaderState(
+            featuriser, head, labelled, loo_scores, distinct_rows(examples), passages, off_topic, mixture
+        )
 
     def fit_head(self, labelled: LabelledFeatures) -> tuple[Head, Tensor]:
         """`Head.fit` with this reader's views and weights."""
@@ -176,7 +175,7 @@ class ReaderAggregator(Aggregator):
             scope = 1 - (-logits).sigmoid().prod(1)
         else:
             scope = (self.config.scope_scale * state.ood(features, scores) + self.config.scope_bias).sigmoid()
-        points = probes.points(probes.shifted(features))
+        points = probes.points(features)
         return Assessment(logits, scope, points @ state.points.T, points)
 
     def features(self, lm: LM, state: ReaderState, queries: Sequence[Query]) -> Features:
@@ -209,9 +208,7 @@ class ReaderAggregator(Aggregator):
         return state.passages
 
     def summarise_unlabelled(self, state: ReaderState) -> dict[str, Tensor]:
-        shift = state.head.probes.shift
-        kept = {"shift": shift.tensors if shift else (), "mixture": state.head.mixture or ()}
-        return {f"{name}.{number}": part for name, parts in kept.items() for number, part in enumerate(parts)}
+        return state.mixture.as_tensors() if state.mixture else {}
 
     def threshold(self, state: ReaderState) -> float:
         return state.head.threshold
@@ -235,6 +232,24 @@ class ReaderAggregator(Aggregator):
         if examples.class_ranks is not None and (examples.order_is_stated or self.config.ordered_numbers):
             scale = OrdinalScale(examples.class_ranks, examples.order_is_stated)
         return LabelledFeatures(features, targets[rows], weights, wordings, scale)
+
+    def _mixture(
+        self,
+        lm: LM,
+        featuriser: Featuriser,
+        head: Head,
+        passages: PassageSelector | None,
+        examples: Examples,
+        labelled: LabelledFeatures,
+    ) -> FittedMixture | None:
+        """Learn from the unlabelled texts, or take what a save kept of them."""
+        # Texts of several fields cluster by their topics, though the label is often about how the fields relate.
+        if head.blend or labelled.features.field_states.shape[1]:
+            return None
+        if not examples.unlabelled:
+            return FittedMixture.from_tensors(examples.unlabelled_summary, labelled)
+        texts = read_unlabelled(lm, featuriser, head, passages, examples)
+        return FittedMixture.fit(texts, labelled, head, lambda others: self.fit_head(others)[0])
 
     def _new_network(self) -> ReaderNetwork:
         config = self.config
@@ -260,50 +275,6 @@ def _recall(lm: LM, featuriser: Featuriser, labelled: LabelledFeatures) -> Recal
         return [part[0] for part in rows]
 
     return cached
-
-
-def _read_unlabelled(
-    lm: LM, featuriser: Featuriser, head: Head, passages: PassageSelector | None, examples: Examples
-) -> Features | None:
-    def score(parts: Sequence[Fields]) -> Scores:
-        return Scores(head.logits(featuriser.of_texts(lm, parts)).detach().cpu().numpy())
-
-    texts = [query.fields for query in examples.unlabelled]
-    texts = texts[: count_for(len(texts), featuriser.passes)]
-    parts = []
-    # The cache of this context keeps their features out of any save.
-    with lm.caching(), progress_bar(len(texts), "Reading unlabelled texts", "text", enabled=lm.progress) as bar:
-        for batch in (texts[at : at + TEXTS_AT_ONCE] for at in range(0, len(texts), TEXTS_AT_ONCE)):
-            parts.append(featuriser.of_texts(lm, passages.best(batch, score) if passages else batch))
-            bar.update(len(batch))
-    return Features.join(parts) if parts else None
-
-
-def _learn_unlabelled(
-    head: Head, labelled: LabelledFeatures, loo_scores: Tensor, texts: Features | None, saved: Mapping[str, Tensor]
-) -> Head:
-    """From the texts, or from what a save kept of them."""
-
-    def restore(name: str) -> list[Tensor]:
-        return [part for key, part in sorted(saved.items()) if key.startswith(name)]
-
-    if texts:
-        head = head.shifted(estimate_shift(head.probes, labelled, texts))
-    elif parts := restore("shift."):
-        head = head.shifted(Features([()], *parts))
-    # Texts of several fields cluster by their topics, though the label is often about how the fields relate.
-    if head.blend or labelled.features.field_states.shape[1]:
-        return head
-    if texts and len(texts) >= MIN_TEXTS:
-        loo_logits = head.combiner(loo_scores)
-        mixture = Mixture.fit(head.probes.shifted(texts), head.logits(texts), labelled, loo_logits)
-    elif (parts := restore("mixture.")) and (mixture := Mixture(*parts)).serves(labelled.features):
-        loo_logits = head.combiner(loo_scores)
-    else:
-        return head
-    # A saved mixture may meet corrections, which can only lower its weight.
-    weight = mixture.choose_weight(labelled, loo_logits, mixture.scores(labelled.features))
-    return replace(head, mixture=mixture, mixture_weight=weight)
 
 
 def _off_topic(lm: LM, featuriser: Featuriser, passages: PassageSelector | None, examples: Examples) -> Features | None:

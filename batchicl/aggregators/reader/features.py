@@ -60,9 +60,6 @@ class Features:
         numbers = torch.arange(len(self))[rows].tolist()
         return Features([self.texts[row] for row in numbers], *(tensor[rows] for tensor in self.tensors))
 
-    def __sub__(self, shift: "Features") -> "Features":
-        return Features(self.texts, *map(torch.sub, self.tensors, shift.tensors))
-
     @property
     def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         return self.states, self.label_scores, self.field_states, self.embeddings

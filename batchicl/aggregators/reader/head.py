@@ -29,8 +29,6 @@ class ProbeEnsemble:
     multilabel: bool = False
     fitted: Sequence[tuple[View, Any] | None] = ()
     """None for a view that does not apply."""
-    shift: Features | None = None
-    """One row: how real traffic differs from the examples. It is taken off every query."""
 
     @classmethod
     def fit(
@@ -50,11 +48,8 @@ class ProbeEnsemble:
 
     def score(self, features: Features) -> Tensor:
         """[queries, classes, views]"""
-        texts = self.scaled(self.shifted(features))
+        texts = self.scaled(features)
         return self.stacked([fit and fit[0].score(fit[1], texts) for fit in self.fitted], features)
-
-    def shifted(self, features: Features) -> Features:
-        return features - self.shift if self.shift else features
 
     def points(self, features: Features) -> Tensor:
         """[texts, width] What the broadest views compare."""
@@ -156,20 +151,17 @@ class Head:
             scale = None
         return cls(probes, combiner, scale), loo_scores
 
-    def shifted(self, shift: Features | None) -> "Head":
-        return replace(self, probes=replace(self.probes, shift=shift))
-
     def refitted(self, other: "Head") -> "Head":
         """With the `other`'s probes and combiner, and all that came from unlabelled texts or from an adapter."""
-        return replace(self, probes=other.probes, combiner=other.combiner, scale=other.scale).shifted(self.probes.shift)
+        return replace(self, probes=other.probes, combiner=other.combiner, scale=other.scale)
 
     def logits(self, features: Features, scores: Tensor | None = None) -> Tensor:
         """[texts, classes] `scores` are the views', where the caller has them already."""
         logits = self.combiner(self.probes.score(features) if scores is None else scores)
         logits = self.scale(logits) if self.scale else logits
         if self.mixture:
-            logits = self.mixture.blend(logits, self.mixture.scores(self.probes.shifted(features)), self.mixture_weight)
-        return self.blend(logits, self.probes.shifted(features).label_scores) if self.blend else logits
+            logits = self.mixture.blend(logits, self.mixture.scores(features), self.mixture_weight)
+        return self.blend(logits, features.label_scores) if self.blend else logits
 
     @property
     def threshold(self) -> float:

@@ -75,7 +75,6 @@ class OODScorer:
 
     def __call__(self, texts: Features, scores: Tensor) -> Tensor:
         """[texts] The log-odds, from the views' `scores` [texts, classes, views]."""
-        texts = self.probes.shifted(texts)
         weights, odds = (WEIGHTS_WITH_ENCODER, ODDS_WITH_ENCODER) if texts.has_embeddings else (WEIGHTS, ODDS)
         logits = (self.signals(texts, scores) - self.baseline) @ scores.new_tensor(weights) + odds
         if self.off_topic_probe:

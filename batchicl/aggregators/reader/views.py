@@ -85,7 +85,7 @@ class SupportSet(NamedTuple):
     def debiased(self, scores: Tensor) -> tuple[Tensor, Tensor]:
         """For scores [examples, classes] that use no labels: their bias, and each less the mean of the others."""
         bias = self.balanced @ scores
-        return bias, (scores - bias) / (1 - self.balanced[:, None])
+        return bias, (scores - bias) / (1 - self.balanced[:, None]).clamp_min(1e-6)  # a lone example has no others
 
 
 @dataclass(frozen=True)

@@ -94,7 +94,8 @@ class LMModule(AggregatorModule):
         if start and self.continues:
             identity.check_same(start.config.base_model, Backbone(lm))
             start.tensors(ADAPTER_WEIGHTS)  # which checks them
-            lm = loading.attach(lm, Location(str(start.path(ADAPTER_WEIGHTS).parent)), trainable=lora is not None)
+            with start.copy_of_adapter() as adapter:
+                lm = loading.attach(lm, adapter, trainable=lora is not None)
             chat = start.config.settings.chat if chat is None else chat
         elif lora_config is not None:
             lm = get_peft_model(lm, lora_config)

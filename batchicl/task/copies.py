@@ -1,0 +1,41 @@
+"""Near copies among texts, found by their characters."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+from scipy.sparse import csr_matrix
+
+from batchicl.task.markup import without_markup
+from batchicl.task.template import Fields
+from batchicl.utils import ngrams
+
+# Texts whose characters have this cosine are near copies. A word more, or another, leaves this much of a short one.
+NEAR_COPY = 0.7
+
+_WORD = re.compile(r"\w+")
+_DIGIT = re.compile(r"\d")
+
+
+def group_near_copies(texts: Sequence[Fields]) -> list[list[int]]:
+    """Group the texts' indices, in the order given. It takes memory for each pair of texts."""
+    from scipy.sparse.csgraph import connected_components
+
+    if not texts:
+        return []
+    words = [[" ".join(_WORD.findall(value.casefold())) or value for value in text] for text in texts]
+    is_near = ngrams.TfidfIndex(words, ngrams.characters).cosines() >= NEAR_COPY
+    groups = defaultdict(list)
+    for row, group in enumerate(connected_components(csr_matrix(is_near), directed=False)[1]):
+        groups[group].append(row)
+    return list(groups.values())
+
+
+def pattern_of(text: Fields) -> Fields:
+    """Give a text without its markup, case, spacing and numbers. Automatic notices often differ in nothing else."""
+    return tuple(" ".join(map(_without_number, value.casefold().split())) for value in without_markup(text))
+
+
+def _without_number(word: str) -> str:
+    """In a script that has no spaces, a "word" with a digit may be a whole sentence, so only ASCII is replaced."""
+    return "0" if word.isascii() and _DIGIT.search(word) else word
