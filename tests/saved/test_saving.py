@@ -79,9 +79,10 @@ def test_format_2_still_opens(name):
     [
         *product([3], ["calibrated", "several", "pairs", "student", "student_with_encoder", "spans", "json"]),
         *product([4], ["student", "spans"]),
+        *product([5], ["student", "mixture"]),
     ],
 )
-def test_formats_3_and_4_still_open(number, name):
+def test_formats_3_to_5_still_open(number, name):
     folder = FORMAT_1.with_name(f"format_{number}")
     model = (
         Student.from_pretrained(folder / name)
@@ -102,6 +103,18 @@ def test_formats_3_and_4_still_open(number, name):
     if name == "calibrated":
         assert_allclose(model.in_scope(queries), expected["in_scope"], atol=1e-3)
         assert model.predict(queries, abstain=True).tolist() == expected["abstaining"]
+
+
+@torch.no_grad()
+def test_a_format_4_save_keeps_its_mixture_and_gives_its_shares_on_request():
+    folder = FORMAT_1.with_name("format_4_unlabelled")
+    saved = json.loads((folder / "expected.json").read_text())
+    shifted, skewed = (load(folder / name, base_model=FORMAT_1 / "base") for name in ("shifted", "skewed"))
+    queries = shifted.state_.featuriser.of_texts(shifted.predictor_.lm, [(text,) for text in saved["queries"]])
+    assert_allclose(shifted.state_.head.mixture.scores(queries), saved["shifted"]["mixture_scores"], atol=1e-2)
+    assert not skewed.predictor_.log_prior.any()
+    skewed.fit_task(skewed.predictor_.task.with_traffic(prior="unlabelled"))
+    assert_allclose(skewed.predict_proba(saved["queries"]), saved["skewed"]["probabilities"], atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -437,7 +450,7 @@ def test_saves_to_one_folder_take_turns(model_folder, tmp_path):
 @pytest.mark.filterwarnings("ignore:Fitting again")
 @pytest.mark.parametrize(
     "path",
-    sorted(FORMAT_1.parent.glob("format_[123]/*/batchicl_examples.json")),
+    sorted(FORMAT_1.parent.glob("format_[1235]/*/batchicl_examples.json")),
     ids=lambda path: "/".join(path.parts[-3:-1]),
 )
 def test_a_released_save_opens_with_all_of_its_examples_wording_and_weights(path):
