@@ -16,7 +16,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy,
 
 from batchicl import AutoBatchICL, analysis
 from batchicl.aggregators import ReaderAggregator
-from batchicl.aggregators.reader import discriminants, mixture, subspaces
+from batchicl.aggregators.reader import discriminants, em, mixture, subspaces
 from batchicl.aggregators.reader.features import Featuriser, LabelledFeatures
 from batchicl.aggregators.reader.unlabelled import FittedMixture, key_of
 from batchicl.analysis.cross_validation import cross_validate
@@ -110,7 +110,7 @@ def test_the_shares_are_estimated(shares):
     rows = as_features(0.7 * torch.randn(3, 1, 1, 48)[truth] + torch.randn(len(truth), 1, 1, 48))
     labelled, texts = as_examples(rows[:12], truth[:12]), rows[12:]
     logits = READER.fit_head(labelled)[0].logits(texts)
-    problem = mixture.MixtureProblem.of(subspaces.Subspaces.fit(texts, labelled), logits, labelled)
+    problem = em.MixtureProblem.of(subspaces.Subspaces.fit(texts, labelled), logits, labelled)
     assert_allclose(problem.estimate_shares(), truth[12:].bincount() / 400, atol=0.03)
 
 
@@ -146,7 +146,7 @@ def test_held_out_scores_know_nothing_of_their_examples_labels():
 
 
 @torch.no_grad()
-def test_the_rule_has_no_mean_of_the_texts_and_noise_hides_what_is_peculiar_to_them(monkeypatch):
+def test_the_rule_has_no_mean_of_the_texts_and_little_of_what_is_peculiar_to_them(monkeypatch):
     """The attacker knows the directions in which latents vary most, and looks for a text's remainder in the rule."""
     torch.manual_seed(0)
     truth = torch.arange(212) % 3
@@ -167,9 +167,9 @@ def test_the_rule_has_no_mean_of_the_texts_and_noise_hides_what_is_peculiar_to_t
         )
         return roc_auc_score(np.arange(200) < 100, of_own_class)
 
-    with_noise = attack()
-    monkeypatch.setattr(mixture, "NOISE", 0.0)
-    assert with_noise < attack() - 0.12
+    sparse = attack()
+    monkeypatch.setattr(mixture, "_sparsify", lambda coef, *_: coef)
+    assert sparse < attack() - 0.12
 
 
 def test_the_discriminant_is_scikit_learns(monkeypatch):

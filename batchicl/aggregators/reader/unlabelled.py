@@ -7,17 +7,18 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from batchicl.aggregators.reader.em import MAX_EXAMPLES, MixtureProblem
 from batchicl.aggregators.reader.features import Features, Featuriser, LabelledFeatures
 from batchicl.aggregators.reader.head import Head
-from batchicl.aggregators.reader.mixture import MAX_EXAMPLES, Mixture, MixtureProblem, fit_mixture
+from batchicl.aggregators.reader.mixture import Mixture, choose_weight, fit_mixture
 from batchicl.aggregators.reader.subspaces import Subspaces
 from batchicl.prediction.passages import PassageSelector
 from batchicl.prediction.predictions import Scores
 from batchicl.protocol import LM, Examples
 from batchicl.task.copies import group_near_copies
 from batchicl.task.template import Fields
-from batchicl.task.unlabelled import MIN_READ, count_for
-from batchicl.utils.hashing import digest_of, text_digest
+from batchicl.task.unlabelled import count_for
+from batchicl.utils.hashing import text_digest
 from batchicl.utils.progress import progress_bar
 
 TEXTS_AT_ONCE = 128
@@ -77,11 +78,16 @@ class FittedMixture:
     ) -> "FittedMixture | None":
         """Fit it from the answers of the `head`. `fit_head` makes another head from a part of the examples."""
         subspaces = Subspaces.fit(texts, labelled)
-        # Only someone who has all of these texts can remake the noise, and one more row seldom changes them.
-        seed = int(digest_of("noise", texts.texts[:MIN_READ])[:15], 16)
-        if (rule := fit_mixture(subspaces, head.logits(texts), labelled, seed)) is None:
+        problem = MixtureProblem.of(subspaces, head.logits(texts), labelled)
+        if not (weight := choose_weight(problem, labelled)):
             return None
-        return cls(rule, rule.weight_beside(labelled), lambda: _cross_fit(subspaces, texts, labelled, fit_head))
+
+        def refit(others: LabelledFeatures) -> Mixture:
+            logits = fit_head(others).logits(texts)
+            return fit_mixture(MixtureProblem.of(subspaces, logits, others), subspaces, texts, weight)
+
+        rule = fit_mixture(problem, subspaces, texts, weight)
+        return cls(rule, rule.weight_beside(labelled), lambda: _cross_fit(labelled, refit))
 
 
 def key_of(text: Fields) -> int:
@@ -108,9 +114,7 @@ def read_unlabelled(
 
 
 @torch.no_grad()
-def _cross_fit(
-    subspaces: Subspaces, texts: Features, labelled: LabelledFeatures, fit_head: Callable[[LabelledFeatures], Head]
-) -> HeldOutScores:
+def _cross_fit(labelled: LabelledFeatures, refit: Callable[[LabelledFeatures], Mixture]) -> HeldOutScores:
     """Score each fold of the examples by a head and a mixture that are both fitted without it.
 
     Refitting the mixture alone is not enough. The head passes an example's label on to the texts near it, and those
@@ -129,9 +133,7 @@ def _cross_fit(
         held, kept = (mask.nonzero()[:, 0].tolist() for mask in (is_held, ~is_held))
         if not held or len(kept) < 2:
             continue
-        others = labelled.take(kept)
-        rule = MixtureProblem.of(subspaces, fit_head(others).logits(texts), others).fit_rule()
         features = labelled.features[held]
-        scores = rule.scores(subspaces.project(features)).to(truth)
+        scores = refit(labelled.take(kept)).scores(features)
         found |= dict(zip(map(key_of, features.texts), scores, strict=True))
     return found
