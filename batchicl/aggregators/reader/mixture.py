@@ -18,11 +18,11 @@ from batchicl.aggregators.reader.subspaces import Subspaces, parts_of, standardi
 USUAL_WEIGHT, USUAL_EXAMPLES, EXAMPLES_POWER = 0.45, 4, -0.7
 # With one example a class, or only their names, the reader's bias hides unequal shares, so it gets only this share of
 # that weight. The share grows to the whole at two examples a class.
-ONE_EXAMPLE_SHARE = 0.2
+ONE_EXAMPLE_SHARE = 0.12
 # The weight also grows from nothing to the whole between these numbers of distinct texts, so it never jumps.
 FEWEST_TEXTS, ENOUGH_TEXTS = 20, 80
-# Likewise between these values of `evenness`. Two classes reach them at shares of 89 to 11, and of 64 to 36.
-UNEVEN, EVEN = 0.25, 0.85
+# Likewise between these values of `evenness`. Two classes reach them at shares of 85 to 15, and of 58 to 42.
+UNEVEN, EVEN = 0.35, 0.95
 # Summed logits are far too sure. Of the confidence that they add to the reader's, this share is real.
 REAL_CONFIDENCE = 0.15
 WEIGHTS = (0.0, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
