@@ -203,10 +203,13 @@ class LMPredictor(Predictor):
         summary = self.aggregator.summarise_unlabelled(self.state) if self.support.has_unlabelled else {}
         if not (summary or self._saves_unlabelled):
             return {}
-        log_prior = self.estimated_log_prior if self.task.kind.single_label else None
-        if log_prior is None:
-            log_prior = np.zeros(len(self.task.classes), np.float32)
-        return {"log_prior": torch.tensor(log_prior)} | summary
+        summary = {"log_prior": torch.zeros(len(self.task.classes))} | summary
+        if self.task.kind.single_label and self._saves_unlabelled:
+            if self.estimated_log_prior is not None:
+                summary["log_prior"] = torch.tensor(self.estimated_log_prior)
+            if confidence := self.unlabelled_confidence:
+                summary["confidence"] = torch.tensor([confidence, len(self.task)], dtype=torch.float32)
+        return summary
 
     def run_batch(
         self, work: Work[Result], batch: dict[int, Fields], errors: dict[int, str]

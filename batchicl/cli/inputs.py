@@ -157,7 +157,7 @@ class InputFiles:
                     f", of which {format_list([field.name for field in copied.fields], 12)} are copied from the text"
                 )
             return f"Learned from {len(self.task)} examples, with answers such as {sample!r}{form}.{reading}"
-        others = " and some unlabelled texts" if self.task.unlabelled else ""
+        others = " and some unlabelled texts" if self.task.has_unlabelled else ""
         if self.task.kind.has_spans:
             spans = sum(map(len, self.task.spans))
             return f"Learned {learned} from {spans:,} spans in {len(self.task)} examples.{reading}"

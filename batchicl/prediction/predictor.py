@@ -194,6 +194,10 @@ class Predictor(ABC):
     @property
     def unlabelled_confidence(self) -> float | None:
         """The mean probability of the answers to the unlabelled texts, if there are enough."""
+        if summary := self.support.unlabelled_summary:
+            # With other examples, the model would be more or less sure of those texts than the save says.
+            confidence, examples = summary.for_classes(self.support.wordings).get("confidence", (None, None))
+            return float(confidence) if confidence and examples == len(self.task) else None
         if len(self.unlabelled_logits) < MIN_READ:
             return None
         return float(softmax(self.unlabelled_logits + self.log_prior, 1).max(1).mean())

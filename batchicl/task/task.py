@@ -127,9 +127,11 @@ class Task:
         if isinstance(unlabelled, UnlabelledSummary):
             task = replace(task, unlabelled=(), unlabelled_summary=unlabelled)
         elif unlabelled is not None:
-            task = replace(
-                task, unlabelled=sample_unlabelled(self.read_texts(unlabelled, "unlabelled")), unlabelled_summary=None
-            )
+            # pandas reads a blank cell as NaN, and there is nothing to learn from one.
+            blank = ("",) * len(self.template.fields)
+            texts = [blank if inputs.is_missing(text) else text for text in inputs.as_list(unlabelled, "unlabelled")]
+            sample = sample_unlabelled(self.read_texts(texts, "unlabelled"))
+            task = replace(task, unlabelled=sample, unlabelled_summary=None)
         if off_topic is not None:
             task = replace(task, off_topic=sample_of(self.read_texts(off_topic, "off_topic")))
         task = replace(

@@ -249,7 +249,9 @@ def test_quality_judges_the_mixture_before_and_after_saving(model_folder, tmp_pa
     model.save_pretrained(tmp_path)
     loaded = AutoBatchICL.from_pretrained(tmp_path)
     assert_allclose(held_out(loaded), expected, atol=1e-3)
-    assert analysis.quality(loaded).classes == analysis.quality(model).classes
+    report, of_loaded = analysis.quality(model), analysis.quality(loaded)
+    assert report.used_unlabelled and of_loaded.used_unlabelled
+    assert of_loaded.interval == pytest.approx(report.interval, abs=1e-4)
     assert len(loaded.remove_examples([0]).state_.mixture.held_out) == 11
 
 
@@ -259,7 +261,9 @@ def test_no_order_matters_and_no_other_query(examples):
     expected = model.predict_proba([*QUERIES, FILE[0]])
     assert model.state_.head.mixture_weight > 0
     assert_allclose([model.predict_proba([text])[0] for text in (*QUERIES, FILE[0])], expected, atol=1e-4)
-    other = wrap(aggregator="reader").fit(*(part[::-1] for part in examples), unlabelled=FILE[::-1] + FILE[:9])
+    other = wrap(aggregator="reader").fit(
+        *(part[::-1] for part in examples), unlabelled=[*FILE[::-1], *FILE[:9], np.nan, None]
+    )
     assert_array_equal(other.predict_proba([*QUERIES, FILE[0]]), expected)
 
 

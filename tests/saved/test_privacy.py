@@ -15,7 +15,7 @@ from batchicl.wrappers.model import int8
 
 FORMAT_1 = Path(__file__).parents[1] / "format_1"
 SKEWED = [f"{words(f'traffic {n}', 1)} {CODES['login']}" for n in range(30)]
-EVEN = coded(90, start=50)[0]
+EVEN = [f"{words(f'file {row}', 8)} {text}" for row, text in enumerate(coded(150, start=50)[0])]
 
 
 @pytest.fixture
