@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from itertools import product
 from pathlib import Path
 
 import openpyxl
@@ -63,7 +64,15 @@ def write(name, rows):
 
 
 def labelled(labels, title="label"):
-    return write("a.csv", [["text", title], *([f"Ticket {n}", label] for n, label in enumerate(labels))])
+    """The texts differ in words, since unlabelled ones that differ only in their numbers count once."""
+    texts = map(
+        " ".join,
+        product(
+            ["Late", "Broken", "Lost", "Wrong", "Unpaid"],
+            ["parcel", "invoice", "card", "order", "screen", "key", "ticket", "refund"],
+        ),
+    )
+    return write("a.csv", [["text", title], *([next(texts), label] for label in labels)])
 
 
 def rows_in(name):
