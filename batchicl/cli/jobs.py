@@ -124,8 +124,8 @@ LONG_SECONDS = 3_600
 SPAN_COLUMNS = ("document", "text", "label", "start", "end", "score")
 _REMARKS = {
     "empty": "had no text, and got no prediction",
-    "abstained": "were not sure enough, and got no prediction",
-    "unfinished": "ran out of tokens before their answer ended",
+    "abstained": "{were} not sure enough, and got no prediction",
+    "unfinished": "ran out of tokens before the answer ended",
     "failed": f"got no answer, and the column {ERROR!r} says why",
 }
 
@@ -213,8 +213,9 @@ class Job:
         """A row for each span, and one for each document that has an error."""
         named_at = naming_columns(self.table)
         width = len(self.table.columns)
-        for row, cells in zip(self.table.rows(), answered, strict=True):
-            names = [cells[at] for at in named_at if not is_blank(cells[at])] or [row.number]
+        for (part, number), cells in zip(self.table.origins(), answered, strict=True):
+            place = [part.name, number] if self.table.parts else [number]
+            names = [cells[at] for at in named_at if not is_blank(cells[at])] or place
             document = names[0] if len(names) == 1 else ": ".join(map(str, names))
             (spans, *error) = cells[width:]
             for span in [{}] if any(error) else spans or ():
@@ -269,7 +270,7 @@ class Job:
             sys.stdout.flush()
         what = "the spans of " if self.verbatim else ""
         print(f"Wrote {what}{self.table.count:,} rows to {self.path or 'standard output'}.", file=sys.stderr)
-        _remark(journal, self.table.unit)
+        _remark(journal, self.table)
         if output.sample:
             _report_counts(journal, output.sample)
         if isinstance(cascade := output.predictor, Cascade):
@@ -287,7 +288,7 @@ def _report_counts(journal: Journal, sample: RunningSample) -> None:
         print(f"{remark} batchicl summarise shows them.", file=sys.stderr)
 
 
-def _remark(journal: Journal, unit: str) -> None:
+def _remark(journal: Journal, table: Table) -> None:
     counts = dict.fromkeys(_REMARKS, 0)
     first: dict[str, list[int]] = {kind: [] for kind in _REMARKS}
     for page in journal.read():
@@ -297,4 +298,5 @@ def _remark(journal: Journal, unit: str) -> None:
                 first[remark] += [number] if counts[remark] <= 6 else []
     for kind, count in counts.items():
         if count:
-            print(f"{count:,} of them {_REMARKS[kind]} ({unit} {format_list(first[kind], 5)}).", file=sys.stderr)
+            remark = _REMARKS[kind].format(were="was" if count == 1 else "were")
+            print(f"{count:,} of them {remark} ({table.list_rows(first[kind])}).", file=sys.stderr)

@@ -26,9 +26,8 @@ def find_documents(folder: Path) -> list[Path]:
     if tables >= sum(path.stem.lower() not in ("readme", "license") for path in documents):
         return []
     if others := sorted(path.name for path in {*files} - {*documents}):
-        warnings.warn(
-            f"In {folder}, leaving out {len(others)} files that are not text ({format_list(others, 3)}).", stacklevel=2
-        )
+        files_that = "1 file that is" if len(others) == 1 else f"{len(others):,} files that are"
+        warnings.warn(f"In {folder}, leaving out {files_that} not text ({format_list(others, 3)}).", stacklevel=2)
     return documents
 
 
@@ -102,5 +101,7 @@ def join_tables(tables: Sequence[tuple[Table, list[int]]]) -> tuple[Table, list[
     derived = frozenset(at for at, key in enumerate(titles, 1) if key not in in_sources)
     header = [*unused_names([FILE], list(titles.values())), *titles.values()]
     joined = Table.scan(" + ".join(table.name for table, _ in tables), "row", header, rows, keep_all=True)
-    joined = replace(joined, extra_headers=tuple(extra_headers), derived=derived)
+    joined = replace(
+        joined, extra_headers=tuple(extra_headers), derived=derived, parts=tuple(table for table, _ in tables)
+    )
     return joined, [1 + list(titles).index(field) for field in range(len(tables[0][1]))]

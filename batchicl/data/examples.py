@@ -120,7 +120,7 @@ def read_examples(
             number for number, text in zip(rows.numbers, task.texts, strict=True) if max(map(len, text)) > limit
         ]:
             raise ValueError(
-                f"An example may take {limit:,} characters, and some are longer ({table.unit} {format_list(long, 5)})."
+                f"An example may take {limit:,} characters, and some are longer ({table.list_rows(long)})."
             )
     task.warn_of_contradictions(f"{table.name}, {table.unit}", rows.numbers)
     return _with_marks(task, table, found.texts)

@@ -16,7 +16,7 @@ from typing import Any
 from batchicl.data.labels_sheet import is_labels_file, read_labels_sheet
 from batchicl.data.spans import as_data, from_tokens
 from batchicl.data.table import Row, Table, failing_as, is_blank
-from batchicl.task.inputs import as_several, format_list
+from batchicl.task.inputs import as_several
 
 Record = dict[str, Any]
 
@@ -192,7 +192,7 @@ def _by_majority(table: Table, tasks: list[tuple[int, Record, dict[str, list[Any
                 labels[name] = json.loads(winner)
         rows.append((number, fields | labels))
     if tied:
-        where = f"{table.unit} {format_list(tied, 5)}"
+        where = table.list_rows(tied)
         warnings.warn(
             f"In {table.name}, {len(tied)} rows count as unlabelled: their votes tie ({where}).", stacklevel=2
         )

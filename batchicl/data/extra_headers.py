@@ -13,7 +13,6 @@ from typing import Any
 
 from batchicl.data.documents import FILE
 from batchicl.data.table import ExtraHeader, Row, Table, is_blank
-from batchicl.task.inputs import format_list
 from batchicl.task.spelling import plain
 
 # SurveyMonkey writes these under a question that has no parts.
@@ -34,8 +33,8 @@ def set_aside_headers(table: Table) -> Table:
         return table
     numbers = [header.row.number for header in extra]
     if not any(_has_qualtrics_ids(row) for row in subheaders):  # which leave no doubt
-        where = f"{table.unit} {format_list(numbers, 5)}"
-        warnings.warn(f"In {table.name}, reading {where} as a further header, and not as a text.", stacklevel=2)
+        what = "a further header, and not as a text" if len(numbers) == 1 else "further headers, and not as texts"
+        warnings.warn(f"In {table.name}, reading {table.list_rows(numbers)} as {what}.", stacklevel=2)
     skipped = set(numbers)
     subtitles = [_as_title(cell) for cell in subheaders[0].cells] if subheaders else []
     return replace(

@@ -69,8 +69,8 @@ def with_texts(table: Table, columns: Sequence[int], labels: Iterable[Any], keep
         elif label is not None:
             empty.append(row.number)
     if empty:
-        where = f"{table.unit} {format_list(empty, 5)}"
-        warnings.warn(f"In {table.name}, leaving out {len(empty)} rows that have no text ({where}).", stacklevel=2)
+        rows_that = "1 row that has" if len(empty) == 1 else f"{len(empty):,} rows that have"
+        warnings.warn(f"In {table.name}, leaving out {rows_that} no text ({table.list_rows(empty)}).", stacklevel=2)
     return found
 
 

@@ -71,7 +71,7 @@ def read_labels_sheet(table: Table) -> Table:
     if altered := [row.number for row in rows() if _has_its_text(titles, row.cells) is False]:
         warnings.warn(
             f"In {table.name}, {len(altered)} texts are not as they were written "
-            f"({table.unit} {format_list(altered, 5)}). "
+            f"({table.list_rows(altered)}). "
             f"A spreadsheet may have changed their letters, numbers or dates. Mend them, or clear their {CHECKSUM}.",
             stacklevel=2,
         )

@@ -9,7 +9,7 @@ from typing import Any
 
 from batchicl.data.labelled import Labelled
 from batchicl.data.table import Row, Table
-from batchicl.task.inputs import as_several, format_list
+from batchicl.task.inputs import as_several
 from batchicl.task.spelling import plain
 
 NO_MARKER = "none"
@@ -49,7 +49,7 @@ def check_for_markers(table: Table, rows: Labelled, classes: Iterable[Any], may_
             if label is not None and _key(label) == key
         ]
         label = str(marked[0][1])
-        where = f"{table.unit} {format_list([number for number, _ in marked], 5)}"
+        where = table.list_rows([number for number, _ in marked])
         doubt = f"In {table.name}, the label {label!r} ({where}) may mean that a row has no label."
         if not may_ask:
             warnings.warn(f"{doubt} It is read as a class. If it is none, clear those cells.", stacklevel=2)

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from batchicl.task.inputs import format_list
 from batchicl.task.spelling import shorten
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 Unit = Literal["line", "row"]
+_LISTED_ROWS = 5
 
 
 class Row(NamedTuple):
@@ -54,6 +56,21 @@ class Table:
     extra_headers: tuple[ExtraHeader, ...] = ()
     derived: frozenset[int] = frozenset()
     """The columns that only repeat a field nested in another, so that the source does not have them."""
+    parts: tuple["Table", ...] = ()
+    """The tables that were joined into this one. Its rows are then numbered straight through, from 1."""
+
+    def origins(self) -> Iterator[tuple["Table", int]]:
+        """Yield, for each row, the table that it was read from and its number there."""
+        return ((part, row.number) for part in self.parts or [self] for row in part.rows())
+
+    def list_rows(self, numbers: Sequence[int]) -> str:
+        """Name the first few of these rows for a message. Those of joined tables are named as their own files have them."""
+        if not self.parts:
+            return f"{self.unit}{'s' if len(numbers) > 1 else ''} {format_list(numbers, _LISTED_ROWS)}"
+        wanted = set(numbers[: _LISTED_ROWS + 1])
+        origins = enumerate(islice(self.origins(), max(wanted)), 1)
+        places = [f"{part.unit} {own} of {part.name}" for number, (part, own) in origins if number in wanted]
+        return format_list(places, _LISTED_ROWS)
 
     def place(self, number: int) -> str:
         """To begin a message."""

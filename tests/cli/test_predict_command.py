@@ -43,7 +43,7 @@ def test_options_add_columns_and_abstain(predict, capsys):
     plain = predict(output="out.jsonl")
     least = max(row["confidence"] or 0 for row in plain)
     rows = predict("--top-k", "5", "--probabilities", "--min-confidence", str(least), output="out.jsonl")
-    assert "1 of them were not sure enough" in capsys.readouterr().err
+    assert "1 of them was not sure enough" in capsys.readouterr().err
     for row, before in zip(rows[::2], plain[::2], strict=True):
         assert row["prediction"] == (before["prediction"] if before["confidence"] == least else None)
         assert (row["top_1"], row["top_1_probability"]) == (before["prediction"], before["confidence"])

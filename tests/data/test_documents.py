@@ -33,7 +33,7 @@ def test_a_text_file_with_a_header_is_a_table(tmp_path, text):
 def test_a_folder_has_a_row_for_each_document_and_names_what_it_leaves_out(tmp_path):
     for name in ("b.txt", "a.md", "c.pdf", ".hidden.txt"):
         (tmp_path / name).write_text(ARTICLE)
-    with pytest.warns(UserWarning, match=r"leaving out 1 files .*c\.pdf"):
+    with pytest.warns(UserWarning, match=r"leaving out 1 file that is .*c\.pdf"):
         assert cells_of(read_table(tmp_path)) == [["a.md", ARTICLE], ["b.txt", ARTICLE]]
 
 

@@ -15,7 +15,7 @@ from batchicl.cli.inputs import InputFiles
 from batchicl.data.reading import read_table
 from batchicl.data.tasks import TaskData
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*as a further header")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*further header")
 STUDENT = str(Path(__file__).parents[1] / "format_4/student")
 EXAMPLES = {"Charged twice": "billing", "No password": "login", "Wrong invoice": "billing", "Locked out": "login"}
 ANSWERS = [[str(1100 + n), f"03/1{n}/2025 10:02:11 AM", *pair] for n, pair in enumerate(EXAMPLES.items())]
@@ -83,7 +83,7 @@ def rows_in(name):
 @pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])
 @pytest.mark.parametrize("layout", SURVEYS)
 def test_a_further_header_is_no_example(task_of, layout, name):
-    with pytest.warns(UserWarning, match="as a further header"):
+    with pytest.warns(UserWarning, match=r"row \d+ as a further header|rows [\d, ]+ as further headers"):
         task = task_of(write(name, SURVEYS[layout]), *NAMED)
     assert dict(task.listed()) == EXAMPLES and not task.unlabelled
 
@@ -246,3 +246,18 @@ def test_a_possible_marker_is_a_class_with_a_warning(task_of, classes):
 )
 def test_a_value_on_the_scale_of_the_others_is_a_class(task_of, classes):
     assert set(task_of(labelled(classes * 2)).classes) == set(classes)
+
+
+def test_a_row_of_several_inputs_is_named_as_its_own_file_has_it(capsys):
+    write("a.csv", [["id", "text"], ["1", "Charged twice"], ["2", ""]])
+    Path("b.jsonl").write_text('{"text": ""}\n{"text": "Locked out"}\n')
+    assert main(["predict", "--model", STUDENT, "--input", "a.csv", "b.jsonl", "--output=out.csv"]) == 0
+    assert "got no prediction (row 3 of a.csv, line 1 of b.jsonl)." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("count", "said"), [(1, r"1 row that has no text \(row 6\)"), (2, r"2 rows that have no text \(rows 6, 7\)")]
+)
+def test_a_warning_counts_rows_in_the_singular_and_the_plural(task_of, count, said):
+    with pytest.warns(UserWarning, match=said):
+        task_of(write("a.csv", [["text", "label"], *EXAMPLES.items(), *[["", "login"]] * count]))
