@@ -78,7 +78,7 @@ def add_example_flags(parser: ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="VALUE",
-        help="such as -1, if it means no label; or none",
+        help="such as -1, if it means no label; repeat it for several, and none makes the rest classes",
     )
     columns.add_argument("--encoding", help="of text files, such as cp1250 (default: detected)")
 

@@ -80,9 +80,9 @@ def read_rows(
         return answered_rows(table, at.texts, at.labels, spec.schema), at
     lists = spec.kind != "classification"
     rows = labelled_rows(table, at.texts, at.labels, merge_spellings, keep_blank, choice.separator, lists)
-    if not (choice.missing or table.kind):  # a labels file has a status for rows that were skipped
+    if not table.kind:  # a labels file has a status for rows that were skipped
         known = [*classes, *(spec.classes or ()), *(spec.label_order or ()), *(spec.descriptions or ())]
-        check_for_markers(table, rows, known, may_ask=choice.missing is not None)
+        check_for_markers(table, rows, known, choice.missing)
     return rows, at
 
 

@@ -13,7 +13,7 @@ from batchicl.task.inputs import as_several
 from batchicl.task.spelling import plain
 
 NO_MARKER = "none"
-"""The value of --missing-label by which every label is a class."""
+"""The value of --missing-label by which every label that it does not name is a class."""
 
 # scikit-learn writes -1, PyTorch -100, and surveys a row of nines.
 _NUMBERS = re.compile(r"-1|-100|-9+|99+")
@@ -33,11 +33,15 @@ def without_markers(table: Table, columns: Sequence[int], markers: Collection[st
     return replace(table, rows=rows) if keys else table
 
 
-def check_for_markers(table: Table, rows: Labelled, classes: Iterable[Any], may_ask: bool) -> None:
+def check_for_markers(table: Table, rows: Labelled, classes: Iterable[Any], markers: Collection[str] | None) -> None:
     """Refuse a label that likely means "no label", and warn of one that may. The known `classes` are beyond doubt.
 
-    Unless the command has the flag to answer with, and so `may_ask`, both get a warning.
+    `markers` are those that the user has named, which say nothing of any other label. They are None where the command
+    has no flag to answer with, and then a likely marker only gets a warning too.
     """
+    if NO_MARKER in (markers or ()):
+        return
+    named = set(map(_key, markers or ()))
     counts = Counter(_key(label) for row in rows.labels if row is not None for label in as_several(row))
     for key in sorted(counts.keys() - set(map(_key, classes))):
         if (is_likely := _judge(key, counts)) is None:
@@ -51,13 +55,19 @@ def check_for_markers(table: Table, rows: Labelled, classes: Iterable[Any], may_
         label = str(marked[0][1])
         where = table.list_rows([number for number, _ in marked])
         doubt = f"In {table.name}, the label {label!r} ({where}) may mean that a row has no label."
-        if not may_ask:
-            warnings.warn(f"{doubt} It is read as a class. If it is none, clear those cells.", stacklevel=2)
-            continue
-        remedy = f"If so, pass --missing-label={label!r}. If it is a class, pass --missing-label {NO_MARKER}."
-        if is_likely:
-            raise ValueError(f"{doubt} {remedy}")
-        warnings.warn(f"{doubt} It is read as a class. {remedy.replace('If so', 'If it is not')}", stacklevel=2)
+        if key in named:
+            advice = "--missing-label clears only a cell that holds nothing else, so remove it from those lists."
+        elif markers is None:
+            advice = "To leave those rows unlabelled, clear their label cells."
+        else:
+            flag = f"--missing-label={label!r}"
+            if is_likely:
+                raise ValueError(f"{doubt} If so, add {flag}. If it is a class, add --missing-label {NO_MARKER}.")
+            advice = (
+                f"To leave those rows unlabelled, add {flag}. "
+                f"To keep the class with no warning, add --missing-label {NO_MARKER}."
+            )
+        warnings.warn(f"{doubt} It is read as a class. {advice}", stacklevel=2)
 
 
 def _judge(key: str, counts: Counter[str]) -> bool | None:

@@ -231,7 +231,7 @@ def test_a_marker_is_a_number_in_json_and_a_class_where_the_flags_name_it(task_o
     Path("a.jsonl").write_text("\n".join(json.dumps({"text": f"t {n}", "label": y}) for n, y in enumerate(labels)))
     assert set(task_of("a.jsonl", "--missing-label", "-1").classes) == {0, 1, 2}
     assert set(task_of("a.jsonl", "--label-order", "-1", "0", "1", "2").classes) == {-1, 0, 1, 2}
-    with pytest.warns(UserWarning, match="clear those cells"):
+    with pytest.warns(UserWarning, match="clear their label cells"):
         assert -1 in TaskData.load("a.jsonl").train.labels
 
 
@@ -261,3 +261,16 @@ def test_a_row_of_several_inputs_is_named_as_its_own_file_has_it(capsys):
 def test_a_warning_counts_rows_in_the_singular_and_the_plural(task_of, count, said):
     with pytest.warns(UserWarning, match=said):
         task_of(write("a.csv", [["text", "label"], *EXAMPLES.items(), *[["", "login"]] * count]))
+
+
+def test_naming_one_marker_leaves_the_others_in_doubt(task_of):
+    name = labelled(["alarm", "weather", "-1", "?"] * 2)
+    with pytest.raises(ValueError, match=r"the label '\?' \(rows 5, 9\)"):
+        task_of(name, "--missing-label", "-1")
+    assert set(task_of(name, "--missing-label", "-1", "--missing-label", "?").classes) == {"alarm", "weather"}
+    assert set(task_of(name, "--missing-label", "-1", "--missing-label", "none").classes) == {"alarm", "weather", "?"}
+
+
+def test_a_named_marker_in_a_list_is_not_asked_about_again(task_of):
+    with pytest.warns(UserWarning, match="remove it from those lists"):
+        task_of(labelled(["a", "b", "a;b", "a;?"] * 2), "--missing-label=?", "--label-separator=;")
