@@ -111,7 +111,7 @@ def _find_repeats(table: Table, subheaders: list[Row]) -> Iterator[ExtraHeader]:
         may_repeat = len(names) > 1 and _key(row.cells[first_titled]) in names
         if row.cells[start:] in continuations or (may_repeat and _repeats(table.columns, row.cells)):
             yield ExtraHeader(rows_before, row)
-        elif may_repeat and len(names) > 2 and sorted(map(_key, row.cells)) == sorted(titles):
+        elif may_repeat and _reorders(titles[start:], list(map(_key, row.cells[start:]))):
             raise ValueError(
                 f"{table.place(row.number)} is the header again, with its columns in another order. "
                 "Give the rows below it the same order, or a file of their own."
@@ -129,6 +129,17 @@ def _repeats(titles: Sequence[str], cells: Sequence[Any]) -> bool:
     pairs = [(_key(title), _key(cell)) for title, cell in zip(titles[start:], cells[start:], strict=True)]
     titled = [cell for title, cell in pairs if title]
     return len(titled) > 1 and all(titled[:2]) and all(cell in ("", title) for title, cell in pairs)
+
+
+def _reorders(titles: Sequence[str], cells: Sequence[str]) -> bool:
+    """Tell whether the cells are two or more of the titles, with some out of place. Both are given as keys.
+
+    Titles that are mere numbers prove nothing, since an ordinary row may have the same.
+    """
+    filled = [cell for cell in cells if cell]
+    are_titles = len(filled) == len(set(filled)) > 1 and set(filled) <= set(titles)
+    is_moved = any(cell not in ("", title) for title, cell in zip(titles, cells, strict=True))
+    return are_titles and is_moved and any(map(str.isalpha, "".join(filled)))
 
 
 def _first_own(titles: Sequence[str]) -> int:

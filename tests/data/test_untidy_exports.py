@@ -274,3 +274,12 @@ def test_naming_one_marker_leaves_the_others_in_doubt(task_of):
 def test_a_named_marker_in_a_list_is_not_asked_about_again(task_of):
     with pytest.warns(UserWarning, match="remove it from those lists"):
         task_of(labelled(["a", "b", "a;b", "a;?"] * 2), "--missing-label=?", "--label-separator=;")
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])
+@pytest.mark.parametrize("titles", [["text", "label"], ["text", "label", "note"]])
+def test_a_header_that_recurs_in_another_order_is_refused(name, titles):
+    rows = [[*pair, "seen"][: len(titles)] for pair in EXAMPLES.items()]
+    write(name, [titles, *rows, ["Label", "Text"], *(pair[::-1] for pair in EXAMPLES.items())])
+    with pytest.raises(ValueError, match=r"Row 6 of a\..* is the header again, with its columns in another order"):
+        read_table(name, ["text", "label"])
