@@ -108,7 +108,8 @@ class OutputColumns:
         return [known[key] for key in keys]
 
     def _answers(self, keys: Sequence[str], texts: Sequence[Fields]) -> list[Answer]:
-        asked = [row for row, text in enumerate(texts) if any(text)]
+        # Markup that shows nothing, such as "<p>&nbsp;</p>", is as blank as an empty cell.
+        asked = [row for row, text in enumerate(texts) if any(map(str.strip, self.predictor.task.shown(text)))]
         with no_bars():  # a job has a bar of its own
             predictions = self.predict([texts[row] for row in asked])
         if self.sample:

@@ -283,3 +283,15 @@ def test_a_header_that_recurs_in_another_order_is_refused(name, titles):
     write(name, [titles, *rows, ["Label", "Text"], *(pair[::-1] for pair in EXAMPLES.items())])
     with pytest.raises(ValueError, match=r"Row 6 of a\..* is the header again, with its columns in another order"):
         read_table(name, ["text", "label"])
+
+
+def test_a_cell_of_markup_alone_is_answered_as_a_blank_one(capsys):
+    write("a.csv", [["id", "text"], ["1", "<p>Charged twice</p>"], ["2", "<p>&nbsp;</p>"], ["3", ""]])
+    assert main(["predict", "--model", STUDENT, "--input=a.csv", "--output=out.csv"]) == 0
+    assert [(row[1], bool(row[2])) for row in rows_in("out.csv")[1:]] == [
+        ("<p>Charged twice</p>", True),
+        ("<p>&nbsp;</p>", False),
+        ("", False),
+    ]
+    said = capsys.readouterr().err
+    assert "2 of them had no text, and got no prediction (rows 3, 4)" in said and "index" not in said
