@@ -17,7 +17,10 @@ ROUTES = ("auto", "packed", "cached", "plain")
 
 
 def _option(default: Any, text: str, **flag: Any) -> Any:
-    """`flag` has keywords for argparse, and may have another `name`, or None for no flag."""
+    """`flag` has keywords for argparse, and may have another `name`, or None for no flag.
+
+    With `is_path`, the flag names one file or folder, and so refuses a second.
+    """
     return field(default=default, metadata={"help": text, **flag})
 
 
@@ -32,21 +35,24 @@ class LoadOptions:
     encoder: str | os.PathLike[str] | Literal[False] | None = _option(
         None,
         f"a sentence encoder for the reader to consult, or none (default: MiniLM {ENCODER_TASKS})",
+        is_path=True,
     )
     device_map: Any = _option(None, "as in transformers, in place of a device", name=None)
     revision: str | None = _option(None, "a branch, tag or commit on the Hub")
     # It has no flag, because other users can see a command line.
     token: str | bool | None = _option(None, "for the Hub (default: that of `hf auth login` or HF_TOKEN)", name=None)
-    cache_dir: str | os.PathLike[str] | None = _option(None, "where downloads and the disk cache are kept")
+    cache_dir: str | os.PathLike[str] | None = _option(
+        None, "where downloads and the disk cache are kept", is_path=True
+    )
     disk_cache: bool = _option(True, "the disk cache of your texts' features and answers", name="--no-disk-cache")
-    subfolder: str | None = _option(None, "the model's folder within its repo")
+    subfolder: str | None = _option(None, "the model's folder within its repo", is_path=True)
     local_files_only: bool = _option(False, "use the cache, and never ask the Hub")
     trust_remote_code: bool = _option(False, "run the code that comes with an LM")
     saved_wording: bool = _option(
         True, "a saved task's wording as the default for new examples", name="--no-saved-wording"
     )
     saved_examples: bool = _option(True, "fit the saved examples, if there are any", name=None)
-    base_model: str | os.PathLike[str] | None = _option(None, "where a saved model's LM is now")
+    base_model: str | os.PathLike[str] | None = _option(None, "where a saved model's LM is now", is_path=True)
     route: str = _option("auto", "how the LM is run (default: the fastest exact way)", choices=ROUTES)
     chat: bool | None = _option(
         None, "use the chat template (default: if the LM has learned one, except for the reader)"

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from batchicl.cli.flags import (
     Command,
+    OneFile,
     add_classification_flags,
     add_example_flags,
     add_generation_flags,
@@ -33,7 +34,9 @@ def add_predict_flags(parser: ArgumentParser) -> None:
     cascade.add_argument(
         "--agreement", type=float, metavar="P", help="let a student answer, while this share equals the LM's answers"
     )
-    cascade.add_argument("--student", metavar="NAME", help="for --agreement (default: one is taught on the input)")
+    cascade.add_argument(
+        "--student", action=OneFile, metavar="NAME", help="for --agreement (default: one is taught on the input)"
+    )
     add_model_flags(parser)
 
 
@@ -41,7 +44,11 @@ def add_generate_flags(parser: ArgumentParser) -> None:
     add_file_flags(parser)
     wording = add_wording_flags(parser)
     wording.add_argument(
-        "--schema", type=Path, metavar="FILE", help="a JSON Schema (default: inferred from JSON answers)"
+        "--schema",
+        action=OneFile,
+        type=Path,
+        metavar="FILE",
+        help="a JSON Schema (default: inferred from JSON answers)",
     )
     add_generation_flags(parser.add_argument_group("answers"))
     add_model_flags(parser)
@@ -60,7 +67,9 @@ def add_file_flags(parser: ArgumentParser, *formats: str) -> None:
     parser.add_argument(
         "--input", required=True, nargs="+", action="extend", help="files, a folder of documents or a data set"
     )
-    parser.add_argument("--output", default="-", help="a .csv, .tsv, .xlsx, .jsonl or .parquet (default: stdout)")
+    parser.add_argument(
+        "--output", action=OneFile, default="-", help="a .csv, .tsv, .xlsx, .jsonl or .parquet (default: stdout)"
+    )
     parser.add_argument(
         "--format", choices=["csv", "tsv", "xlsx", "jsonl", "parquet", *formats], help="(default: by name, else csv)"
     )

@@ -2,11 +2,11 @@
 
 from argparse import ArgumentParser, Namespace
 
-from batchicl.cli.flags import Command
+from batchicl.cli.flags import Command, OneFile
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("--cache-dir", help="as it was given to other commands")
+    parser.add_argument("--cache-dir", action=OneFile, help="as it was given to other commands")
 
 
 def run(flags: Namespace) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from batchicl.cli.flags import (
     Command,
+    OneFile,
     add_classification_flags,
     add_example_flags,
     add_model_flags,
@@ -20,7 +21,7 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--input", required=True, nargs="+", action="extend", help="unlabelled rows: files or a data set"
     )
-    parser.add_argument("--save", type=Path, metavar="FOLDER", help="for --model in predict and serve")
+    parser.add_argument("--save", action=OneFile, type=Path, metavar="FOLDER", help="for --model in predict and serve")
     add_push_flags(parser)
     parser.add_argument("--answers", type=int, default=1_500, metavar="N", help="the most LM answers (default: 1500)")
     parser.add_argument("--linear", action="store_true", help="never fine-tune an encoder, which is slower")

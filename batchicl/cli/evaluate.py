@@ -6,6 +6,7 @@ from pathlib import Path
 
 from batchicl.cli.flags import (
     Command,
+    OneFile,
     add_model_flags,
     add_prior_flag,
     add_task_flags,
@@ -49,7 +50,9 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--rows", type=int, default=200, help="test rows a task (default: %(default)s)")
     parser.add_argument("--orders", type=int, default=3, help="orders of the plain prompt (default: %(default)s)")
     parser.add_argument("--max-new-tokens", type=int, help="for generation (default: enough, and at least 64)")
-    parser.add_argument("--output", type=Path, default=Path("runs/evaluate"), help="(default: %(default)s)")
+    parser.add_argument(
+        "--output", action=OneFile, type=Path, default=Path("runs/evaluate"), help="(default: %(default)s)"
+    )
     add_model_flags(parser)
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from batchicl.cli.flags import (
     Command,
+    OneFile,
     add_any_task_flags,
     add_model_flags,
     add_push_flags,
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 def add_fit_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--save", type=Path, metavar="FOLDER", help="for --model in other commands, and from_pretrained"
+        "--save", action=OneFile, type=Path, metavar="FOLDER", help="for --model in other commands, and from_pretrained"
     )
     parser.add_argument(
         "--add", action="store_true", help="add the examples to those saved with --model, or relabel them"

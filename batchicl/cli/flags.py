@@ -22,21 +22,27 @@ class Command(NamedTuple):
 
 
 class OneFile(Action):
-    """Refuses a second file for a flag that reads one, where argparse would drop the first without a word."""
+    """Refuses a second name for a flag of one file, folder or repo, where argparse would silently drop the first."""
 
     def __call__(self, parser: ArgumentParser, flags: Namespace, name: Any, option_string: str | None = None) -> None:
-        if (earlier := getattr(flags, self.dest)) not in (None, name):
-            raise ArgumentError(self, f"it takes one file, but got {earlier} and {name}. Join them, or leave one out.")
+        # The flag's own value cannot tell whether it was given, since a user may type the default.
+        given = vars(flags).setdefault("_given_files", {})
+        if (earlier := given.setdefault(self.dest, name)) != name:
+            raise ArgumentError(self, f"it takes one file or folder, but got {earlier} and {name}. Name only one.")
         setattr(flags, self.dest, name)
 
 
 def add_model_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("model")
-    group.add_argument("--model", default=DEFAULT_MODEL, help="a Hub name or a folder (default: %(default)s)")
+    group.add_argument(
+        "--model", action=OneFile, default=DEFAULT_MODEL, help="a Hub name or a folder (default: %(default)s)"
+    )
     for option in fields(LoadOptions):
         keywords = dict(option.metadata)
         if flag := keywords.pop("name", "--" + option.name.replace("_", "-")):
-            if option.type == bool | None:
+            if keywords.pop("is_path", False):
+                keywords["action"] = OneFile
+            elif option.type == bool | None:
                 keywords["action"] = BooleanOptionalAction
             elif option.default is True:
                 keywords |= {"action": "store_false", "help": f"do without {keywords['help']}"}
@@ -91,7 +97,9 @@ def add_any_task_flags(parser: ArgumentParser) -> None:
         choices=["classification", "multi_label", "spans", "generation"],
         help="(default: as saved, or else as the labels show)",
     )
-    add_classification_flags(parser).add_argument("--schema", type=Path, metavar="FILE", help="for generation")
+    add_classification_flags(parser).add_argument(
+        "--schema", action=OneFile, type=Path, metavar="FILE", help="for generation"
+    )
 
 
 def add_classification_flags(parser: ArgumentParser) -> Any:
@@ -141,7 +149,9 @@ def add_order_flag(group: Any) -> None:
 
 def add_labelling_flags(parser: ArgumentParser) -> None:
     parser.add_argument("input", help="the rows to choose from: a file or a data set. It is never changed.")
-    parser.add_argument("--output", required=True, metavar="FILE", help="the labels so far, which it adds to")
+    parser.add_argument(
+        "--output", action=OneFile, required=True, metavar="FILE", help="the labels so far, which it adds to"
+    )
     parser.add_argument("--check", action="store_true", help="draw rows at random, for the intervals of summarise")
     kinds = ["classification", "multi_label", "spans"]
     parser.add_argument("--kind", choices=kinds, help="which the file then states (default: as the labels show)")
@@ -150,7 +160,9 @@ def add_labelling_flags(parser: ArgumentParser) -> None:
 
 
 def add_push_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("--push", metavar="REPO", help="upload it to the Hub, as a private repo if that is new")
+    parser.add_argument(
+        "--push", action=OneFile, metavar="REPO", help="upload it to the Hub, as a private repo if that is new"
+    )
     parser.add_argument("--push-examples", action="store_true", help="upload the examples too, or a student's hashes")
     parser.add_argument("--public", dest="private", action="store_false", default=None, help="allow a public repo")
 

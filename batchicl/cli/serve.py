@@ -11,6 +11,7 @@ from pathlib import Path
 
 from batchicl.cli.flags import (
     Command,
+    OneFile,
     add_any_task_flags,
     add_generation_flags,
     add_label_flags,
@@ -31,7 +32,11 @@ def add_flags(parser: ArgumentParser) -> None:
         "--queue", type=int, default=4096, metavar="N", help="most waiting texts (default: %(default)s)"
     )
     parser.add_argument(
-        "--corrections", type=Path, metavar="FILE", help="take changes to the examples at /examples, and keep them here"
+        "--corrections",
+        action=OneFile,
+        type=Path,
+        metavar="FILE",
+        help="take changes to the examples at /examples, and keep them here",
     )
     add_any_task_flags(parser)
     add_label_flags(parser.add_argument_group("answers of /predict"))

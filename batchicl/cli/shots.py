@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
-from batchicl.cli.flags import Command, add_model_flags, add_task_flags, model_options, task_sources
+from batchicl.cli.flags import Command, OneFile, add_model_flags, add_task_flags, model_options, task_sources
 from batchicl.utils import drawing
 
 
@@ -24,7 +24,9 @@ def add_flags(parser: ArgumentParser) -> None:
         "--tau", type=float, default=0.05, help="the divergence that counts as agreeing (default: 0.05)"
     )
     parser.add_argument("--xi", type=float, default=0.1, help="the share of rows that may disagree (default: 0.1)")
-    parser.add_argument("--output", type=Path, default=Path("runs/shots"), help="(default: %(default)s)")
+    parser.add_argument(
+        "--output", action=OneFile, type=Path, default=Path("runs/shots"), help="(default: %(default)s)"
+    )
     add_model_flags(parser)
 
 

@@ -1,8 +1,10 @@
 """No value of a repeated flag is lost."""
 
+from pathlib import Path
+
 import pytest
 
-from batchicl.cli import build_parser, main
+from batchicl.cli import build_parser
 
 PARSERS = build_parser()._subparsers._group_actions[0].choices
 LIST_FLAGS = [
@@ -33,8 +35,18 @@ def test_a_repeated_flag_adds_to_its_list_and_replaces_its_default(parser, actio
     assert list(map(str, parse(parser, action, flag, "3"))) == ["3"]
 
 
-@pytest.mark.parametrize("flag", ["--examples", "--unlabelled", "--off-topic", "--calibration", "--descriptions"])
-def test_a_flag_for_one_file_refuses_a_second(flag, capsys):
-    with pytest.raises(SystemExit, match="2"):
-        main(["fit", flag, "a.csv", flag, "b.csv"])
-    assert f"{flag}: it takes one file, but got a.csv and b.csv" in capsys.readouterr().err
+def names_one_file(action):
+    named = "examples output model student encoder cache_dir subfolder base_model"
+    is_path = action.type is Path or action.metavar in ("FILE", "FOLDER", "REPO") or action.dest in named.split()
+    return is_path and action.option_strings and not isinstance(action.default, list)
+
+
+@pytest.mark.parametrize("command", PARSERS)
+def test_a_flag_for_one_file_refuses_a_second(command, capsys):
+    parser = PARSERS[command]
+    for action in filter(names_one_file, parser._actions):
+        flag, first = action.option_strings[0], str(action.default or "a.csv")
+        assert str(parse(parser, action, flag, "b.csv", flag, "b.csv")) == "b.csv"
+        with pytest.raises(SystemExit, match="2"):
+            parse(parser, action, flag, first, flag, "b.csv")
+        assert f"{flag}: it takes one file or folder, but got {first} and b.csv" in capsys.readouterr().err
