@@ -1,4 +1,4 @@
-"""The marks around a figure that may change its value: signs, brackets, CR and DR, and words of scale."""
+"""The marks around a figure that may change its value: signs, brackets, credit and debit, and words of scale."""
 
 from typing import NamedTuple
 
@@ -80,6 +80,24 @@ _TRAILING_MINUS = regex.compile(
 # "Dr" before a name is a title.
 _LEDGER_AFTER = regex.compile(rf"{_SUFFIX}{_GAP}\(?(?!Dr\.? \p{{Lu}}\p{{Ll}})(?P<side>(?i:cr|dr))\b\)?")
 _LEDGER_BEFORE = _before(rf"(?<!\d{_SUFFIX}{_GAP})\b(?P<side>CR|DR|Cr|Dr)[.:]?{_GAP}(?:{_CURRENCY}{_GAP})?")
+_SIDE_WORD = r"\b(?P<side>(?i:credit|debit))\b"
+# Before these, the word names a thing, as in "a $250 credit card payment", and no side of a ledger.
+_COMPOUNDS = (
+    "card|limit|line|score|rating|report|check|union|facility|facilities|agreement|application|account|history|"
+    "insurance|monitoring|protection|fee|charge|hour|point|term|risk|bureau"
+)
+_WORD_AFTER = regex.compile(
+    rf"{_SUFFIX}{_GAP}(?:\(|(?i:in){_SPACE})?{_SIDE_WORD}(?!:|(?:{_GAP}|{_DASH})(?i:(?:{_COMPOUNDS})s?)\b)\)?"
+)
+_AMOUNT = rf"(?:{_CURRENCY}{_GAP}[\d.,]{{1,20}}|[\d.,]{{1,20}}(?:[.,]\d\d|{_GAP}{_CURRENCY}))"
+# In "$100 credit $250 debit", a word is the amount's before it. In "Debit $100 Credit $250", that one has its own.
+_TAKEN = rf"(?<!(?i:credit|debit):?{_GAP}(?:{_CURRENCY}{_GAP})?|[\d.,]){_AMOUNT}{_GAP}"
+_WORD_BEFORE = _before(
+    rf"(?<!\b(?i:of|available|remaining){_GAP})"  # A "line of credit" is no entry, and nor is "available credit".
+    rf"(?:{_SIDE_WORD}:|(?<!{_TAKEN}){_SIDE_WORD}(?:{_SPACE}(?:(?i:of)|{_DASH}))?){_GAP}(?:{_CURRENCY}{_GAP})?"
+)
+# The names of the marks for each side of a ledger.
+_CREDIT, _DEBIT = ("CR", "credit"), ("DR", "debit")
 
 
 class Mark(NamedTuple):
@@ -132,9 +150,23 @@ def sign_mark(figure: Figure, is_count: bool) -> Mark | None:
         return mark(ledger["side"].upper(), ledger)
     if loose := figure.follows(_LOOSE_MINUS):
         return mark("loose minus", loose)
+    if word := figure.follows(_WORD_BEFORE) or figure.precedes(_WORD_AFTER):
+        # Unless the examples have a convention, "a $250 credit" is ordinary prose.
+        return mark(word["side"].lower(), word, usual=1)
     if dash := figure.follows(_PARTING_DASH):
         return mark("parting dash", dash, usual=1)
     return None
+
+
+def with_ledger_convention(meanings: dict[str, int]) -> dict[str, int]:
+    """Add what follows if examples make a side of the ledger negative: it is so in any spelling, and the other is not.
+
+    A positive example shows no convention, since it may be prose, or from a field that has no signs.
+    """
+    shown = {"CR" if name == "cr" else name for name, factor in meanings.items() if factor == -1}
+    negative = [name for side in (_CREDIT, _DEBIT) if shown.intersection(side) for name in side]
+    implied = {name: -1 if name in negative else 1 for name in (*_CREDIT, *_DEBIT)} if negative else {}
+    return implied | meanings
 
 
 def scale_mark(figure: Figure, start: int, end: int, is_money: bool) -> Mark:

@@ -10,7 +10,16 @@ from typing import NamedTuple
 
 import regex
 
-from batchicl.task.marks import DASHES, SCALE_LETTERS, SCALE_WORDS, Figure, Mark, scale_mark, sign_mark
+from batchicl.task.marks import (
+    DASHES,
+    SCALE_LETTERS,
+    SCALE_WORDS,
+    Figure,
+    Mark,
+    scale_mark,
+    sign_mark,
+    with_ledger_convention,
+)
 
 # By the decimal mark. Digits are grouped by threes, or as in India by twos before the last three.
 _FORMS = {
@@ -99,9 +108,7 @@ class Notation(NamedTuple):
             for name, factor in ((value and number.meanings_for(value)) or {}).items():
                 votes[name][factor] += 1
         meanings = {name: max(sorted(counts), key=counts.__getitem__) for name, counts in votes.items()}
-        for side, other_side in (("CR", "DR"), ("DR", "CR")):
-            if meanings.get(side) == -1:
-                meanings.setdefault(other_side, 1)
+        meanings = with_ledger_convention(meanings)
         is_money = any(number.has_currency for number, _ in found)
         is_count = not is_money and all(isinstance(number.digits, int) and value >= 0 for number, value in found)
         return self._replace(meanings=tuple(sorted(meanings.items())), is_money=is_money, is_count=is_count)

@@ -179,3 +179,44 @@ def test_a_generated_figure_gets_the_texts_sign_and_scale(written, value):
 
 def test_a_cell_may_have_any_dash_as_its_minus():
     assert {number_of(f"{dash}4.5") for dash in DASHES} == {-4.5}
+
+
+@pytest.mark.parametrize(
+    ("example", "written", "value"),
+    [
+        *(
+            (("$64.00 CR", -64), written, -250)
+            for written in (
+                "$250.00 credit",
+                "$250 (Credit)",
+                "$250 in credit",
+                "Credit: $250",
+                "a credit of $250",
+                "03/12 Credit $250",
+                "Debit $100 Credit $250",
+                "$100 debit $250 credit",
+            )
+        ),
+        *(
+            (("$64.00 CR", -64), written, 250)
+            for written in (
+                "$250.00 debit",
+                "a $250 credit card payment",
+                "a $250 credit limit",
+                "a line of credit of $250",
+                "Debit $250 Credit $100",
+                "$100 credit $250 debit",
+            )
+        ),
+        (("64.00 Cr", -64), "250.00 credit", -250),
+        (("$64.00 DR", -64), "$250.00 debit", -250),
+        (("$64.00 credit", -64), "$250.00 CR", -250),
+        (("$64.00 debit", -64), "$250.00 CR", 250),
+        (("a $64 credit", 64), "$250.00 CR", None),
+        (("Rs 7 CR", 70_000_000), "$250.00 credit", 250),
+        (("$64.00", 64), "a $250 credit", 250),
+        (("$64.00", 64), "a $250 debit", 250),
+    ],
+)
+def test_credit_and_debit_share_the_convention_of_cr_and_dr(example, written, value):
+    assert amount_in(SENTENCE.format(written), [*DOLLARS, example]) == value
