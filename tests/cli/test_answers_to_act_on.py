@@ -29,9 +29,8 @@ def predict(model_folder, tmp_path, monkeypatch):
     pd.DataFrame(real).to_csv("real.csv", index=False)
 
     def run(*flags, model=model_folder, output="out.jsonl"):
-        status = main(
-            ["predict", f"--model={model}", "--dtype=float32", "--input=in.csv", f"--output={output}", *flags]
-        )
+        to = [] if any(flag.startswith("--output") for flag in flags) else [f"--output={output}"]
+        status = main(["predict", f"--model={model}", "--dtype=float32", "--input=in.csv", *to, *flags])
         return pd.read_json(output, lines=True) if status == 0 and output.endswith("jsonl") else status
 
     return run

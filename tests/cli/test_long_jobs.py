@@ -28,9 +28,15 @@ def command(tmp_path, model_folder, labelled_file):
     return ["predict", "--model", str(model_folder), "--device", "cpu", "--dtype", "float32", *map(str, files)]
 
 
+def changed(command, flag, *values):
+    """The flag takes the place of an earlier one, since a flag for one file refuses a second."""
+    at = command.index(flag) if flag in command else len(command)
+    return [*command[:at], flag, *values, *command[at + 2 :]]
+
+
 @pytest.fixture
 def unbroken(command, tmp_path):
-    assert main([*command, "--output", str(tmp_path / "unbroken.csv")]) == 0
+    assert main(changed(command, "--output", str(tmp_path / "unbroken.csv"))) == 0
     return (tmp_path / "unbroken.csv").read_text()
 
 
@@ -129,7 +135,7 @@ def test_changes_are_noticed(command, tmp_path, model_folder, labelled_file, mon
         "the answer options": ["--top-k", "2"],
     }
     for name, flags in changes.items():
-        assert main([*command, *flags]) == 2
+        assert main(changed(command, *flags)) == 2
         assert f"changed: {name}. " in capsys.readouterr().err
     (tmp_path / "input.csv").write_text((tmp_path / "input.csv").read_text().replace("\n", "\n\n", 1))
     calls = fail_at(monkeypatch, OutputColumns, "__call__", None, None)
