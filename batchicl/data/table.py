@@ -64,7 +64,7 @@ class Table:
         return ((part, row.number) for part in self.parts or [self] for row in part.rows())
 
     def list_rows(self, numbers: Sequence[int]) -> str:
-        """Name the first few of these rows for a message. Those of joined tables are named as their own files have them."""
+        """Name the first few of these rows for a message. Joined rows are named as their own files have them."""
         if not self.parts:
             return f"{self.unit}{'s' if len(numbers) > 1 else ''} {format_list(numbers, _LISTED_ROWS)}"
         wanted = set(numbers[: _LISTED_ROWS + 1])

@@ -93,7 +93,7 @@ _AMOUNT = rf"(?:{_CURRENCY}{_GAP}[\d.,]{{1,20}}|[\d.,]{{1,20}}(?:[.,]\d\d|{_GAP}
 # In "$100 credit $250 debit", a word is the amount's before it. In "Debit $100 Credit $250", that one has its own.
 _TAKEN = rf"(?<!(?i:credit|debit):?{_GAP}(?:{_CURRENCY}{_GAP})?|[\d.,]){_AMOUNT}{_GAP}"
 _WORD_BEFORE = _before(
-    rf"(?<!\b(?i:of|available|remaining){_GAP})"  # A "line of credit" is no entry, and nor is "available credit".
+    rf"(?<!\b(?i:(?:line|letter)s? of|available|remaining){_GAP})"  # These name a limit, and no entry.
     rf"(?:{_SIDE_WORD}:|(?<!{_TAKEN}){_SIDE_WORD}(?:{_SPACE}(?:(?i:of)|{_DASH}))?){_GAP}(?:{_CURRENCY}{_GAP})?"
 )
 # The names of the marks for each side of a ledger.

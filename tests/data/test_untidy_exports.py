@@ -182,7 +182,7 @@ def test_errors_point_to_the_nested_fields(conversations, flags, capsys):
 )
 def test_known_labels_are_split_at_spaces(task_of, title, cells):
     listed = dict(task_of(labelled(cells, title)).listed())
-    assert [set(listed[f"Ticket {n}"]) for n in range(len(cells))] == [set(cell.split()) for cell in cells]
+    assert [set(listed[text]) for text, _ in rows_in("a.csv")[1:]] == [set(cell.split()) for cell in cells]
 
 
 @pytest.mark.parametrize(
