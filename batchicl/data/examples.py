@@ -80,9 +80,9 @@ def read_rows(
         return answered_rows(table, at.texts, at.labels, spec.schema), at
     lists = spec.kind != "classification"
     rows = labelled_rows(table, at.texts, at.labels, merge_spellings, keep_blank, choice.separator, lists)
-    if not (choice.missing or table.kind):  # a labels file has a status for rows that were skipped
+    if not table.kind:  # a labels file has a status for rows that were skipped
         known = [*classes, *(spec.classes or ()), *(spec.label_order or ()), *(spec.descriptions or ())]
-        check_for_markers(table, rows, known, may_ask=choice.missing is not None)
+        check_for_markers(table, rows, known, choice.missing)
     return rows, at
 
 
@@ -120,7 +120,7 @@ def read_examples(
             number for number, text in zip(rows.numbers, task.texts, strict=True) if max(map(len, text)) > limit
         ]:
             raise ValueError(
-                f"An example may take {limit:,} characters, and some are longer ({table.unit} {format_list(long, 5)})."
+                f"An example may take {limit:,} characters, and some are longer ({table.list_rows(long)})."
             )
     task.warn_of_contradictions(f"{table.name}, {table.unit}", rows.numbers)
     return _with_marks(task, table, found.texts)

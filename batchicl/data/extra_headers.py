@@ -13,7 +13,6 @@ from typing import Any
 
 from batchicl.data.documents import FILE
 from batchicl.data.table import ExtraHeader, Row, Table, is_blank
-from batchicl.task.inputs import format_list
 from batchicl.task.spelling import plain
 
 # SurveyMonkey writes these under a question that has no parts.
@@ -34,8 +33,8 @@ def set_aside_headers(table: Table) -> Table:
         return table
     numbers = [header.row.number for header in extra]
     if not any(_has_qualtrics_ids(row) for row in subheaders):  # which leave no doubt
-        where = f"{table.unit} {format_list(numbers, 5)}"
-        warnings.warn(f"In {table.name}, reading {where} as a further header, and not as a text.", stacklevel=2)
+        what = "a further header, and not as a text" if len(numbers) == 1 else "further headers, and not as texts"
+        warnings.warn(f"In {table.name}, reading {table.list_rows(numbers)} as {what}.", stacklevel=2)
     skipped = set(numbers)
     subtitles = [_as_title(cell) for cell in subheaders[0].cells] if subheaders else []
     return replace(
@@ -112,7 +111,7 @@ def _find_repeats(table: Table, subheaders: list[Row]) -> Iterator[ExtraHeader]:
         may_repeat = len(names) > 1 and _key(row.cells[first_titled]) in names
         if row.cells[start:] in continuations or (may_repeat and _repeats(table.columns, row.cells)):
             yield ExtraHeader(rows_before, row)
-        elif may_repeat and len(names) > 2 and sorted(map(_key, row.cells)) == sorted(titles):
+        elif may_repeat and _reorders(titles[start:], list(map(_key, row.cells[start:]))):
             raise ValueError(
                 f"{table.place(row.number)} is the header again, with its columns in another order. "
                 "Give the rows below it the same order, or a file of their own."
@@ -130,6 +129,17 @@ def _repeats(titles: Sequence[str], cells: Sequence[Any]) -> bool:
     pairs = [(_key(title), _key(cell)) for title, cell in zip(titles[start:], cells[start:], strict=True)]
     titled = [cell for title, cell in pairs if title]
     return len(titled) > 1 and all(titled[:2]) and all(cell in ("", title) for title, cell in pairs)
+
+
+def _reorders(titles: Sequence[str], cells: Sequence[str]) -> bool:
+    """Tell whether the cells are two or more of the titles, with some out of place. Both are given as keys.
+
+    Titles that are mere numbers prove nothing, since an ordinary row may have the same.
+    """
+    filled = [cell for cell in cells if cell]
+    are_titles = len(filled) == len(set(filled)) > 1 and set(filled) <= set(titles)
+    is_moved = any(cell not in ("", title) for title, cell in zip(titles, cells, strict=True))
+    return are_titles and is_moved and any(map(str.isalpha, "".join(filled)))
 
 
 def _first_own(titles: Sequence[str]) -> int:

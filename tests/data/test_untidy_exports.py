@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from itertools import product
 from pathlib import Path
 
 import openpyxl
@@ -14,7 +15,7 @@ from batchicl.cli.inputs import InputFiles
 from batchicl.data.reading import read_table
 from batchicl.data.tasks import TaskData
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*as a further header")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*further header")
 STUDENT = str(Path(__file__).parents[1] / "format_4/student")
 EXAMPLES = {"Charged twice": "billing", "No password": "login", "Wrong invoice": "billing", "Locked out": "login"}
 ANSWERS = [[str(1100 + n), f"03/1{n}/2025 10:02:11 AM", *pair] for n, pair in enumerate(EXAMPLES.items())]
@@ -63,7 +64,15 @@ def write(name, rows):
 
 
 def labelled(labels, title="label"):
-    return write("a.csv", [["text", title], *([f"Ticket {n}", label] for n, label in enumerate(labels))])
+    """The texts differ in words, since unlabelled ones that differ only in their numbers count once."""
+    texts = map(
+        " ".join,
+        product(
+            ["Late", "Broken", "Lost", "Wrong", "Unpaid"],
+            ["parcel", "invoice", "card", "order", "screen", "key", "ticket", "refund"],
+        ),
+    )
+    return write("a.csv", [["text", title], *([next(texts), label] for label in labels)])
 
 
 def rows_in(name):
@@ -74,7 +83,7 @@ def rows_in(name):
 @pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])
 @pytest.mark.parametrize("layout", SURVEYS)
 def test_a_further_header_is_no_example(task_of, layout, name):
-    with pytest.warns(UserWarning, match="as a further header"):
+    with pytest.warns(UserWarning, match=r"row \d+ as a further header|rows [\d, ]+ as further headers"):
         task = task_of(write(name, SURVEYS[layout]), *NAMED)
     assert dict(task.listed()) == EXAMPLES and not task.unlabelled
 
@@ -173,7 +182,7 @@ def test_errors_point_to_the_nested_fields(conversations, flags, capsys):
 )
 def test_known_labels_are_split_at_spaces(task_of, title, cells):
     listed = dict(task_of(labelled(cells, title)).listed())
-    assert [set(listed[f"Ticket {n}"]) for n in range(len(cells))] == [set(cell.split()) for cell in cells]
+    assert [set(listed[text]) for text, _ in rows_in("a.csv")[1:]] == [set(cell.split()) for cell in cells]
 
 
 @pytest.mark.parametrize(
@@ -222,7 +231,7 @@ def test_a_marker_is_a_number_in_json_and_a_class_where_the_flags_name_it(task_o
     Path("a.jsonl").write_text("\n".join(json.dumps({"text": f"t {n}", "label": y}) for n, y in enumerate(labels)))
     assert set(task_of("a.jsonl", "--missing-label", "-1").classes) == {0, 1, 2}
     assert set(task_of("a.jsonl", "--label-order", "-1", "0", "1", "2").classes) == {-1, 0, 1, 2}
-    with pytest.warns(UserWarning, match="clear those cells"):
+    with pytest.warns(UserWarning, match="clear their label cells"):
         assert -1 in TaskData.load("a.jsonl").train.labels
 
 
@@ -237,3 +246,52 @@ def test_a_possible_marker_is_a_class_with_a_warning(task_of, classes):
 )
 def test_a_value_on_the_scale_of_the_others_is_a_class(task_of, classes):
     assert set(task_of(labelled(classes * 2)).classes) == set(classes)
+
+
+def test_a_row_of_several_inputs_is_named_as_its_own_file_has_it(capsys):
+    write("a.csv", [["id", "text"], ["1", "Charged twice"], ["2", ""]])
+    Path("b.jsonl").write_text('{"text": ""}\n{"text": "Locked out"}\n')
+    assert main(["predict", "--model", STUDENT, "--input", "a.csv", "b.jsonl", "--output=out.csv"]) == 0
+    assert "got no prediction (row 3 of a.csv, line 1 of b.jsonl)." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("count", "said"), [(1, r"1 row that has no text \(row 6\)"), (2, r"2 rows that have no text \(rows 6, 7\)")]
+)
+def test_a_warning_counts_rows_in_the_singular_and_the_plural(task_of, count, said):
+    with pytest.warns(UserWarning, match=said):
+        task_of(write("a.csv", [["text", "label"], *EXAMPLES.items(), *[["", "login"]] * count]))
+
+
+def test_naming_one_marker_leaves_the_others_in_doubt(task_of):
+    name = labelled(["alarm", "weather", "-1", "?"] * 2)
+    with pytest.raises(ValueError, match=r"the label '\?' \(rows 5, 9\)"):
+        task_of(name, "--missing-label", "-1")
+    assert set(task_of(name, "--missing-label", "-1", "--missing-label", "?").classes) == {"alarm", "weather"}
+    assert set(task_of(name, "--missing-label", "-1", "--missing-label", "none").classes) == {"alarm", "weather", "?"}
+
+
+def test_a_named_marker_in_a_list_is_not_asked_about_again(task_of):
+    with pytest.warns(UserWarning, match="remove it from those lists"):
+        task_of(labelled(["a", "b", "a;b", "a;?"] * 2), "--missing-label=?", "--label-separator=;")
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])
+@pytest.mark.parametrize("titles", [["text", "label"], ["text", "label", "note"]])
+def test_a_header_that_recurs_in_another_order_is_refused(name, titles):
+    rows = [[*pair, "seen"][: len(titles)] for pair in EXAMPLES.items()]
+    write(name, [titles, *rows, ["Label", "Text"], *(pair[::-1] for pair in EXAMPLES.items())])
+    with pytest.raises(ValueError, match=r"Row 6 of a\..* is the header again, with its columns in another order"):
+        read_table(name, ["text", "label"])
+
+
+def test_a_cell_of_markup_alone_is_answered_as_a_blank_one(capsys):
+    write("a.csv", [["id", "text"], ["1", "<p>Charged twice</p>"], ["2", "<p>&nbsp;</p>"], ["3", ""]])
+    assert main(["predict", "--model", STUDENT, "--input=a.csv", "--output=out.csv"]) == 0
+    assert [(row[1], bool(row[2])) for row in rows_in("out.csv")[1:]] == [
+        ("<p>Charged twice</p>", True),
+        ("<p>&nbsp;</p>", False),
+        ("", False),
+    ]
+    said = capsys.readouterr().err
+    assert "2 of them had no text, and got no prediction (rows 3, 4)" in said and "index" not in said
