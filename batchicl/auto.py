@@ -39,6 +39,7 @@ from batchicl.student.student import Student
 from batchicl.student.teacher import Teacher
 from batchicl.task.inputs import as_list, example_positions, field_names, read_texts, warn_of_errors, warn_of_unfinished
 from batchicl.task.kinds import LABELLING
+from batchicl.task.markers import warn_of_markers
 from batchicl.task.prior import Prior
 from batchicl.task.spans import moved_spans
 from batchicl.task.spec import Kind, TaskSpec
@@ -354,6 +355,8 @@ class AutoBatchICL(Model):
         task = task.with_picked(self._picked | (earlier.task.picked if earlier else set()))
         task.check_label_names()
         task.warn_of_contradictions()
+        if task.kind.single_label:
+            warn_of_markers(task.labels, new_classes)
         fit = fit_predictor(self.engine, self.aggregator, task)
         if earlier and earlier.calibration:
             if task.is_like(earlier.task):

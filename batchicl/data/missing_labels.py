@@ -1,6 +1,5 @@
 """Values such as -1, which stand for "no label" in some files and are a class in others."""
 
-import re
 import warnings
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -10,25 +9,21 @@ from typing import Any
 from batchicl.data.labelled import Labelled
 from batchicl.data.table import Row, Table
 from batchicl.task.inputs import as_several
-from batchicl.task.spelling import plain
+from batchicl.task.markers import judge_marker, marker_key
 
 NO_MARKER = "none"
 """The value of --missing-label by which every label that it does not name is a class."""
 
-# scikit-learn writes -1, PyTorch -100, and surveys a row of nines.
-_NUMBERS = re.compile(r"-1|-100|-9+|99+")
-_RARELY_CLASSES = {"?", "??", "???", "--", "unlabelled", "unlabeled", "no label", "tbd", "#n/a", "<na>", "\\n"}
-# These are as often classes, such as North America or "not applicable".
-_OFTEN_CLASSES = {"-", "na", "n/a", "nan", "null", "todo"}
-
 
 def without_markers(table: Table, columns: Sequence[int], markers: Collection[str]) -> Table:
     """Return the table with blanks where its label columns have one of the user's markers."""
-    keys = {_key(marker) for marker in markers if marker != NO_MARKER}
+    keys = {marker_key(marker) for marker in markers if marker != NO_MARKER}
 
     def rows() -> Iterator[Row]:
         for number, cells in table.rows():
-            yield Row(number, [None if at in columns and _key(cell) in keys else cell for at, cell in enumerate(cells)])
+            yield Row(
+                number, [None if at in columns and marker_key(cell) in keys else cell for at, cell in enumerate(cells)]
+            )
 
     return replace(table, rows=rows) if keys else table
 
@@ -41,16 +36,16 @@ def check_for_markers(table: Table, rows: Labelled, classes: Iterable[Any], mark
     """
     if NO_MARKER in (markers or ()):
         return
-    named = set(map(_key, markers or ()))
-    counts = Counter(_key(label) for row in rows.labels if row is not None for label in as_several(row))
-    for key in sorted(counts.keys() - set(map(_key, classes))):
-        if (is_likely := _judge(key, counts)) is None:
+    named = set(map(marker_key, markers or ()))
+    counts = Counter(marker_key(label) for row in rows.labels if row is not None for label in as_several(row))
+    for key in sorted(counts.keys() - set(map(marker_key, classes))):
+        if (is_likely := judge_marker(key, counts)) is None:
             continue
         marked = [
             (number, label)
             for number, row in zip(rows.numbers, rows.labels, strict=True)
             for label in as_several(row)
-            if label is not None and _key(label) == key
+            if label is not None and marker_key(label) == key
         ]
         label = str(marked[0][1])
         where = table.list_rows([number for number, _ in marked])
@@ -68,25 +63,3 @@ def check_for_markers(table: Table, rows: Labelled, classes: Iterable[Any], mark
                 f"To keep the class with no warning, add --missing-label {NO_MARKER}."
             )
         warnings.warn(f"{doubt} It is read as a class. {advice}", stacklevel=2)
-
-
-def _judge(key: str, counts: Counter[str]) -> bool | None:
-    """Return True for a likely marker, False for a possible one, and None for a plain class."""
-    others = counts.keys() - {key}
-    if len(others) < 2:  # the task needs it as its second class
-        return None
-    if key in _RARELY_CLASSES or key in _OFTEN_CLASSES:
-        return None if key == "-" and "+" in others else key in _RARELY_CLASSES
-    if not _NUMBERS.fullmatch(key):
-        return None
-    numbers = [float(other) for other in others if re.fullmatch(r"[+-]?\d+(\.\d+)?", other)]
-    if key == "-1" and sorted(numbers) == [0, 1] and len(others) == 2:
-        # This is negative, neutral and positive as often as it is two classes. Unlabelled rows tend to be the most.
-        return 2 * counts[key] >= counts.total()
-    is_on_their_scale = any(0.5 <= number / int(key) <= 10 for number in numbers)
-    return None if is_on_their_scale else True
-
-
-def _key(label: Any) -> str:
-    """A column with blanks comes from pandas as floats, so -1 may be written -1.0."""
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", plain(label).replace("\N{MINUS SIGN}", "-"))

@@ -113,3 +113,12 @@ def test_a_thread_that_tokenises_meanwhile_cannot_turn_text_into_a_control_token
         tokenizer.encode(["ordinary"])
         go.set()
     assert literal.result() == expected
+
+
+def test_a_label_that_likely_means_no_label_gets_a_warning_unless_it_is_meant():
+    model, texts = wrap(aggregator="reader"), ["aa", "bb", "cc", "dd", "ee"]
+    with pytest.warns(UserWarning, match="label -1 is learned as a class.*unlabelled="):
+        model.fit(texts, [0, 1, 2, -1, -1])
+    with warnings.catch_warnings(action="error"):
+        model.fit(texts, [0, 1, 2, -1, -1], new_classes=[-1])
+        model.fit(texts, [0, 1, 1, 0, -1])

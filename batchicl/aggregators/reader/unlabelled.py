@@ -124,7 +124,7 @@ def _cross_fit(labelled: LabelledFeatures, refit: Callable[[LabelledFeatures], M
     truth = labelled.truth
     classes = truth.argmax(1).tolist()
     groups = sorted(group_near_copies(labelled.features.texts), key=lambda rows: classes[rows[0]])  # which stratifies
-    found = {}
+    found: dict[int, Tensor] = {}
     for fold in range(FOLDS):
         is_held = torch.zeros(len(truth), dtype=torch.bool, device=truth.device)
         is_held[[row for rows in groups[fold::FOLDS] for row in rows]] = True
