@@ -1,8 +1,6 @@
-"""Accuracy when the queries differ from the examples, and what `unlabelled=` gains or costs.
+"""Accuracy when the queries differ from the examples.
 
 python benchmarks/traffic.py boilerplate TASK_FOLDER...
-python benchmarks/traffic.py shares TASK_FOLDER...
-python benchmarks/traffic.py prior TASK_FOLDER...
 python benchmarks/traffic.py hidden TASK_FOLDER... --filler TASK_FOLDER
 python benchmarks/traffic.py cost TASK_FOLDER...
 python benchmarks/traffic.py off_topic TASK_FOLDER...
@@ -19,9 +17,9 @@ import pandas as pd
 
 from batchicl import AutoBatchICL
 from batchicl.aggregators import ReaderAggregator
-from batchicl.data.tasks import Rows, TaskData
+from batchicl.data.tasks import TaskData
 
-UNLABELLED, FILLER_WORDS, MIN_ROWS = 128, 300, 30
+QUOTED_ROWS, FILLER_WORDS = 128, 300
 NAMES = [f"{first} {last}" for first in ("Ana", "Tom", "Mei", "Omar") for last in ("Ruiz", "Baker", "Chen", "Vogt")]
 BOILERPLATE = {
     "footer": "{text}\n\nThis email is meant only for its addressee. If it reached you in error, please delete it.",
@@ -41,8 +39,8 @@ def plain(rows):
 
 
 def boilerplate(fit, task, test, flags):
-    """Any unlabelled texts are other rows, with the same boilerplate as the queries. A quoted reply is another row."""
-    chance, model, pool = random.Random(0), fit(None), plain(task.pool().first(UNLABELLED))
+    """Every query gets the same kind of boilerplate. A quoted reply is another row."""
+    chance, model, pool = random.Random(0), fit(), plain(task.pool().first(QUOTED_ROWS))
 
     def dressed(texts, form):
         return [form.format(text=text, name=chance.choice(NAMES), other=chance.choice(pool)[:200]) for text in texts]
@@ -51,48 +49,16 @@ def boilerplate(fit, task, test, flags):
     for name in flags.forms:
         queries = dressed(plain(test), BOILERPLATE[name])
         yield name, accuracy(model, queries, test.labels)
-        if flags.unlabelled:
-            yield f"{name}, unlabelled", accuracy(fit(dressed(pool, BOILERPLATE[name])), queries, test.labels)
         if flags.examples_too:
-            signed = fit(None, change=partial(dressed, form=BOILERPLATE[name]))
+            signed = fit(change=partial(dressed, form=BOILERPLATE[name]))
             yield f"{name}, examples too", accuracy(signed, queries, test.labels)
             yield f"{name}, examples only", accuracy(signed, plain(test), test.labels)
-
-
-def shares(fit, task, test, flags):
-    """Clean unlabelled texts: as they come, in equal shares, and nearly all of one class."""
-    pool = task.pool()
-    groups = list(map(plain, task.grouped(pool, random.Random(0)).values()))
-    largest = max(groups, key=len)[: round(0.95 * UNLABELLED)]
-    kinds = {
-        "none": None,
-        "as they come": plain(pool.first(UNLABELLED)),
-        "balanced": [text for group in groups for text in group[: UNLABELLED // len(groups)]],
-        "95% one class": largest + plain(pool.first(len(largest) // 19)),
-    }
-    for name, unlabelled in kinds.items():
-        yield name, accuracy(fit(unlabelled), plain(test), test.labels)
-
-
-def prior(fit, task, test, flags):
-    """On traffic that is 90% of each class in turn, and on balanced traffic. It is its own unlabelled sample."""
-    groups = list(task.grouped(test, random.Random(0)).values())
-    chance, skewed = random.Random(0), []
-    for group in groups:
-        others = Rows.join(other for other in groups if other is not group)
-        if len(group) >= MIN_ROWS:
-            skewed.append(Rows.join([group, others.take(chance.sample(range(len(others)), round(len(group) / 9)))]))
-    balanced = Rows.join(group.first(max(MIN_ROWS // 2, min(map(len, groups)))) for group in groups)
-    for name, traffics in {"90% one class": skewed, "balanced": [balanced]}.items():
-        for choice in ("balanced", "unlabelled"):
-            scores = [accuracy(fit(plain(rows), prior=choice), plain(rows), rows.labels) for rows in traffics]
-            yield f"{name}, prior={choice}", np.mean(scores)
 
 
 def hidden(fit, task, test, flags):
     """Each query stands at a random place among sentences from another task's texts."""
     sentences = re.split(r"(?<=\.)\s+", " ".join(plain(TaskData.load(flags.filler).train.first(50))))
-    chance, model, texts = random.Random(0), fit(None), []
+    chance, model, texts = random.Random(0), fit(), []
     for text in plain(test):
         parts = []
         while len(" ".join(parts).split()) < FILLER_WORDS:
@@ -105,7 +71,7 @@ def hidden(fit, task, test, flags):
 
 def cost(fit, task, test, flags):
     """The processor time for clean queries, over that of a reader that reads no passages. The two take turns."""
-    models, seconds = [fit(None, aggregator=ReaderAggregator(passages=on)) for on in (True, False)], [0.0, 0.0]
+    models, seconds = [fit(aggregator=ReaderAggregator(passages=on)) for on in (True, False)], [0.0, 0.0]
     for model in models:
         model.predict(["Hello.\nThis makes what is made only once."])
     for start in range(0, len(test), 20):
@@ -118,14 +84,14 @@ def cost(fit, task, test, flags):
 
 def off_topic(fit, task, test, flags):
     """The median confidence, as the commands give it."""
-    model, fits = fit(None), np.array([label is not None for label in test.labels])
+    model, fits = fit(), np.array([label is not None for label in test.labels])
     confidence = 100 * model.predict_proba(plain(test)).max(1) * model.in_scope(plain(test))
     yield "in scope", np.median(confidence[fits])
     yield "off topic", np.median(confidence[~fits])
 
 
 def main() -> None:
-    experiments = {each.__name__: each for each in (boilerplate, shares, prior, hidden, cost, off_topic)}
+    experiments = {each.__name__: each for each in (boilerplate, hidden, cost, off_topic)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("experiment", choices=list(experiments))
     parser.add_argument("tasks", nargs="+", help="of one text field")
@@ -134,7 +100,6 @@ def main() -> None:
     parser.add_argument("--shots", type=int, default=8)
     parser.add_argument("--rows", type=int, default=100)
     parser.add_argument("--forms", nargs="+", choices=list(BOILERPLATE), default=list(BOILERPLATE))
-    parser.add_argument("--unlabelled", action="store_true", help="also with unlabelled texts")
     parser.add_argument("--examples-too", action="store_true", help="also with the boilerplate on the examples")
     flags = parser.parse_args()
     if flags.experiment == "hidden" and not flags.filler:
@@ -143,11 +108,8 @@ def main() -> None:
     for task in map(TaskData.load, flags.tasks):
         examples = task.draw(flags.shots, seed=0)
 
-        def fit(unlabelled, task=task, examples=examples, change=list, aggregator="reader", **options):
-            model = loaded.with_aggregator(aggregator)
-            return model.fit(
-                change(plain(examples)), examples.labels, **task.fit_options, unlabelled=unlabelled, **options
-            )
+        def fit(task=task, examples=examples, change=list, aggregator="reader"):
+            return loaded.with_aggregator(aggregator).fit(change(plain(examples)), examples.labels, **task.fit_options)
 
         results[task.name] = dict(experiments[flags.experiment](fit, task, task.test.first(flags.rows), flags))
     table = pd.DataFrame(results)

@@ -6,7 +6,7 @@ import stand_in
 import torch
 from numpy.testing import assert_allclose
 from stand_in import DEVICE
-from tiny import LABELS, QUERIES, TEXTS, coded, tagged, tiny_model, trained_attention, wrap
+from tiny import LABELS, QUERIES, TEXTS, tagged, tiny_model, trained_attention, varied, wrap
 
 from batchicl import analysis
 from batchicl.aggregators import MeanAggregator, ReaderAggregator
@@ -86,9 +86,11 @@ def test_pairs_unlabelled_texts_passages_and_exact_matches_agree_with_the_host(t
 @pytest.mark.parametrize("labels", [EXAMPLES[1], [["a"], ["a", "b"], ["b"], []]])
 def test_the_mixture_agrees_with_the_host(twins, labels):
     host, device = (
-        model.with_aggregator("reader").fit(EXAMPLES[0], labels, unlabelled=coded(100)[0]) for model in twins["packed"]
+        model.with_aggregator("reader").fit(EXAMPLES[0], labels, unlabelled=varied(100)) for model in twins["packed"]
     )
     assert device.state_.head.mixture_weight > 0
+    for key, scores in host.state_.mixture.held_out.items():
+        assert_allclose(device.state_.mixture.held_out[key].cpu(), scores, atol=1e-2)
     assert_allclose(device.predict_proba(QUERIES[:2]), host.predict_proba(QUERIES[:2]), atol=1e-3)
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.torch import load_file
-from tiny import LABELS, QUERIES, TEXTS, coded, tagged, tiny_model, trained_attention, wrap
+from tiny import LABELS, QUERIES, TEXTS, coded, tagged, tiny_model, trained_attention, varied, wrap
 from training import train
 
 from batchicl import AutoBatchICL, analysis
@@ -71,7 +71,7 @@ def test_an_adapter_trains_on_the_rows_of_one_task(model_folder, labelled_file, 
 def test_learning_from_unlabelled_texts_agrees_with_the_cpu_and_survives_a_save(model_folder, tmp_path):
     def fitted(device, dtype, step=1):
         model = AutoBatchICL.from_pretrained(model_folder, device=device, dtype=dtype)
-        return model.fit(*(part[::step] for part in coded(6)), unlabelled=coded(120, 100)[0][::step])
+        return model.fit(*(part[::step] for part in coded(6)), unlabelled=varied(120)[::step])
 
     expected, half = fitted("cpu", "float32").predict_proba(QUERIES), fitted(DEVICE, "bfloat16")
     assert half.state_.head.mixture_weight > 0

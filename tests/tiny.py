@@ -203,6 +203,11 @@ def coded(count, start=0):
     return [f"{words(start + n, 1)} {CODES[label]}" for n, label in enumerate(labels)], labels
 
 
+def varied(count):
+    """Unlabelled texts of the `coded` classes, which differ too much to count as near copies."""
+    return [f"{words(f'file {row}', 8)} {text}" for row, text in enumerate(coded(count, 100)[0])]
+
+
 def coded_sets(count, start=0):
     labels = [[label for bit, label in enumerate(CODES) if n >> bit & 1] for n in range(count)]
     return [" ".join([words(start + n, 1), *map(CODES.get, own)]) for n, own in enumerate(labels)], labels

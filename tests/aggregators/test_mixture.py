@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.torch import load_file
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics import f1_score, roc_auc_score
-from tiny import coded, words, wrap
+from tiny import coded, varied, words, wrap
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, normalize, one_hot
 
 from batchicl import AutoBatchICL, analysis
@@ -28,7 +28,7 @@ READER = ReaderAggregator.from_pretrained()
 EXAMPLES = coded(6)
 SEVERAL = EXAMPLES[0], [[label, "urgent"][: 1 + row % 2] for row, label in enumerate(EXAMPLES[1])]
 EITHER_KIND = pytest.mark.parametrize("examples", [EXAMPLES, SEVERAL], ids=["one label", "several"])
-FILE = [f"{words(-row - 1, 8)} {text}" for row, text in enumerate(coded(150, 100)[0])]  # too varied to be near copies
+FILE = varied(150)
 QUERIES = [text.split()[0] + " parcel" for text in coded(5, 900)[0]]
 
 

@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.torch import load_file
-from tiny import CODES, LABELS, QUERIES, TEXTS, coded, tiny_tokenizer, words
+from tiny import CODES, LABELS, QUERIES, TEXTS, coded, tiny_tokenizer, varied, words
 
 from batchicl import AutoBatchICL
 from batchicl.wrappers.model import int8
 
 FORMAT_1 = Path(__file__).parents[1] / "format_1"
 SKEWED = [f"{words(f'traffic {n}', 1)} {CODES['login']}" for n in range(30)]
-EVEN = [f"{words(f'file {row}', 8)} {text}" for row, text in enumerate(coded(150, start=50)[0])]
+EVEN = varied(150)
 
 
 @pytest.fixture

@@ -16,6 +16,8 @@ from batchicl.aggregators.reader.subspaces import Subspaces, parts_of, standardi
 
 # Its weight against the reader's logits, with so many examples a class. It falls with this power of their number.
 USUAL_WEIGHT, USUAL_EXAMPLES, EXAMPLES_POWER = 0.45, 4, -0.7
+# With several labels, each label's rule rests on few texts, and a larger weight lost on two tuning tasks of three.
+MULTILABEL_WEIGHT = 0.25
 # With one example a class, or only their names, the reader's bias hides unequal shares, so it gets only this share of
 # that weight. The share grows to the whole at two examples a class.
 ONE_EXAMPLE_SHARE = 0.12
@@ -104,10 +106,10 @@ def evenness(shares: Tensor) -> float:
 def _full_weight(labelled: LabelledFeatures) -> float:
     truth = labelled.truth
     examples_per_class = max(float(truth.sum()), 1) / truth.shape[1]
-    weight = min(USUAL_WEIGHT * (examples_per_class / USUAL_EXAMPLES) ** EXAMPLES_POWER, WEIGHTS[-1])
+    scarcity = (examples_per_class / USUAL_EXAMPLES) ** EXAMPLES_POWER
     if labelled.multilabel:
-        return weight
-    return weight * float(np.interp(examples_per_class, [1, 2], [ONE_EXAMPLE_SHARE, 1]))
+        return min(MULTILABEL_WEIGHT * scarcity, WEIGHTS[-1])
+    return USUAL_WEIGHT * scarcity * float(np.interp(examples_per_class, [1, 2], [ONE_EXAMPLE_SHARE, 1]))
 
 
 def _ramp(value: float, low: float, high: float) -> float:
