@@ -12,7 +12,7 @@ from torch import Tensor
 
 from batchicl.aggregators.base import Aggregator, check_has_scope, identity_of, resolve
 from batchicl.aggregators.tagger.aggregator import TaggerAggregator
-from batchicl.options import MULTILINGUAL_ENCODER, takes_default_encoder
+from batchicl.options import MULTILINGUAL_ENCODER, MULTILINGUAL_SHARE, takes_default_encoder
 from batchicl.prediction.calibration import AbstentionThreshold
 from batchicl.prediction.extraction import Extractor
 from batchicl.prediction.predictions import Predictions, Scores
@@ -293,7 +293,9 @@ def choose_engine(engine: Engine, aggregator: Aggregator, task: Task) -> Engine:
         engine = engine.with_plain_prompts
     if not aggregator.uses_encoder:
         return engine
-    if takes_default_encoder(len(task.classes), len(task.template.fields)):
+    if engine.default_encoder and task.foreign_share >= MULTILINGUAL_SHARE:
+        engine = engine.for_other_languages
+    if engine.is_multilingual or takes_default_encoder(len(task.classes), len(task.template.fields)):
         engine = engine.with_default_encoder
     shown = task.as_shown
     if engine.encoder and not engine.encoder.can_read([shown.texts[at] for at in shown.content_order()]):

@@ -11,6 +11,9 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M"
 DEFAULT_ENCODER, ENCODER_CLASSES = "sentence-transformers/all-MiniLM-L6-v2", 8
 ENCODER_REVISION = "1110a243fdf4706b3f48f1d95db1a4f5529b4d41"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+MULTILINGUAL_REVISION = "e8f8c211226b894fcb81acc59f3b34ba3efd5f42"
+# From this share of unlabelled texts in languages that the examples lack, that encoder is the default.
+MULTILINGUAL_SHARE = 0.15
 ENCODER_TASKS = f"for {ENCODER_CLASSES} classes or more, or several fields"
 NO_ENCODER = (False, "none")
 ROUTES = ("auto", "packed", "cached", "plain")

@@ -1,14 +1,16 @@
 """The mechanisms behind the default answers, each with the way to switch it off, or on if it is not a default."""
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from unittest.mock import patch
 
+from batchicl import lm_predictor
 from batchicl.aggregators import ReaderAggregator
 from batchicl.aggregators.reader import aggregator, mixture, subspaces, views
-from batchicl.options import MULTILINGUAL_ENCODER, takes_default_encoder
+from batchicl.options import takes_default_encoder
 from batchicl.prediction.passages import PassageSelector
 from batchicl.task import unlabelled
 
@@ -63,10 +65,9 @@ MECHANISMS = {
     "ordinal rule": Mechanism(fit_options={"label_order": None}, applies_to=lambda draw: draw.task.label_order),
     "encoder": Mechanism(load_options={"encoder": False}, applies_to=has_encoder),
     "multilingual encoder": Mechanism(
-        load_options={"encoder": MULTILINGUAL_ENCODER},
+        partial(patch.object, lm_predictor, "MULTILINGUAL_SHARE", math.inf),
         applies_to=has_foreign_labels,
         conditions=("another language",),
-        is_default=False,
     ),
     "ridge views": without_view(views.RidgeView),
     "centroid view": without_view(views.CentroidView, has_encoder),

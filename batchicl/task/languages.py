@@ -1,4 +1,4 @@
-"""A warning when many texts are in a language that the examples lack."""
+"""Noticing when many texts are in a language that the examples lack."""
 
 import random
 import warnings
@@ -76,8 +76,16 @@ def languages_of(examples: Sequence[Fields]) -> list[str]:
     return sorted({likeliest[0][0], *(language for language, probability in likeliest if probability >= CLEAR)})
 
 
-def describe_foreign(texts: Sequence[Fields], known: Collection[str]) -> str | None:
-    """Word a warning if many of the texts are in none of the `known` languages."""
+def foreign_share(texts: Sequence[Fields], examples: Sequence[Fields]) -> float:
+    """Estimate the share of the texts that are in languages which the examples lack, from the first of them."""
+    if len(texts) < MIN_TEXTS or not (known := languages_of(examples)):
+        return 0.0
+    sample = texts[:SAMPLE_TEXTS]
+    return _count_foreign(sample, known).total() / len(sample)
+
+
+def _count_foreign(texts: Sequence[Fields], known: Collection[str]) -> Counter[str]:
+    """Count the texts of each language that is not `known`. If they are few or doubtful, there are none."""
     counts = Counter[str]()
     clear = 0
     for probabilities in map(_probabilities, map(_start_of, texts)):
@@ -86,9 +94,13 @@ def describe_foreign(texts: Sequence[Fields], known: Collection[str]) -> str | N
         if language != _NO_LANGUAGE and probability > MIN_ODDS * of_known:
             counts[language] += 1
             clear += probability >= CLEAR
-    if counts.total() < max(MIN_FOREIGN_TEXTS, MIN_FOREIGN_SHARE * len(texts)):
-        return None
-    if clear < CLEAR_SHARE * counts.total():
+    are_many = counts.total() >= max(MIN_FOREIGN_TEXTS, MIN_FOREIGN_SHARE * len(texts))
+    return counts if are_many and clear >= CLEAR_SHARE * counts.total() else Counter()
+
+
+def describe_foreign(texts: Sequence[Fields], known: Collection[str]) -> str | None:
+    """Word a warning if many of the texts are in none of the `known` languages."""
+    if not (counts := _count_foreign(texts, known)):
         return None
     # A language that is far rarer than the commonest is mostly a mistake for that one.
     ranked = [code for code, count in counts.most_common() if 5 * count >= max(counts.values())]

@@ -26,6 +26,7 @@ from batchicl.task.kinds import (
     respell,
     written_answers,
 )
+from batchicl.task.languages import foreign_share
 from batchicl.task.markup import without_markup
 from batchicl.task.non_answers import NonAnswer, forms_without_class, has_no_content
 from batchicl.task.ordering import categories_of, checked_order, ranks_of
@@ -163,6 +164,11 @@ class Task:
     @property
     def has_unlabelled(self) -> bool:
         return bool(self.unlabelled or self.unlabelled_summary)
+
+    @cached_property
+    def foreign_share(self) -> float:
+        """The share of the unlabelled texts that are in languages which the examples lack."""
+        return foreign_share(list(map(self.shown, self.unlabelled)), self.with_stand_ins().as_shown.texts)
 
     def is_like(self, other: "Task") -> bool:
         """Whether it asks the same question, whatever its examples."""

@@ -11,7 +11,7 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from batchicl.options import ENCODER_TASKS, check_route
+from batchicl.options import ENCODER_TASKS, MULTILINGUAL_ENCODER, MULTILINGUAL_REVISION, check_route
 from batchicl.task.template import Fields
 from batchicl.utils.disk_cache import DiskCache
 from batchicl.utils.hashing import digest_of
@@ -61,7 +61,7 @@ class Engine:
 
     def _copy(self, **changes: Any) -> "Engine":
         other = copy.copy(self)
-        for derived in ("with_default_encoder", "without_encoder", "with_plain_prompts"):
+        for derived in ("with_default_encoder", "for_other_languages", "without_encoder", "with_plain_prompts"):
             vars(other).pop(derived, None)
         vars(other).update(changes)
         return other
@@ -90,6 +90,27 @@ class Engine:
                 f"batchicl uses {self.default_encoder} {ENCODER_TASKS}, and to distil. {error} Run "
                 "this once online, or do without it: pass encoder=False to from_pretrained, or --encoder none."
             ) from error
+
+    @cached_property
+    def for_other_languages(self) -> "Engine":
+        """The engine with the multilingual encoder as its default, unless the caller chose an encoder or none."""
+        if self.default_encoder is None or self.is_multilingual:
+            return self
+        self.warn_once(f"For the other languages, the reader consults {MULTILINGUAL_ENCODER} (470 MB).")
+        try:
+            location = self.default_encoder.other(MULTILINGUAL_ENCODER, MULTILINGUAL_REVISION)
+            encoder = SentenceEncoder(location, self.backbone.device)
+        except (OSError, ValueError) as error:
+            self.warn_once(f"Going on without the multilingual encoder, which cannot be loaded. {error}")
+            return self
+        other = self._copy(default_encoder=location, encoder=encoder)
+        other.with_default_encoder = other
+        return other
+
+    @property
+    def is_multilingual(self) -> bool:
+        """Whether its default encoder is the multilingual one, as after loading a save that used it."""
+        return self.default_encoder is not None and self.default_encoder.name == MULTILINGUAL_ENCODER
 
     @cached_property
     def origin(self) -> Location:

@@ -2,11 +2,13 @@ import warnings
 
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 from tfidf import TfidfPredictor
 from tiny import words, wrap
 
-from batchicl import Student
+from batchicl import AutoBatchICL, Student
 from batchicl.task import languages
+from batchicl.utils.location import Location
 
 EXAMPLES = ["My invoice is wrong.", "I was charged twice this month.", "My password fails.", "I cannot log in."]
 LABELS = ["billing", "billing", "login", "login"]
@@ -53,3 +55,27 @@ def test_a_few_queries_are_not_looked_at_and_a_million_only_in_a_small_sample(mo
     for _ in range(250):
         watch.check([("Hello",)] * 4_000)
     assert 2_000 < len(looked_at) <= 3_000
+
+
+@pytest.mark.filterwarnings("ignore:About .* of the texts", "ignore:For the other languages")
+def test_a_file_with_other_languages_gets_the_multilingual_encoder_and_a_save_keeps_it(
+    model_folder, encoder_folder, tmp_path, monkeypatch
+):
+    def fitted(unlabelled, multilingual=encoder_folder):
+        monkeypatch.setattr("batchicl.wrappers.engine.MULTILINGUAL_ENCODER", str(multilingual))
+        model = AutoBatchICL.from_pretrained(model_folder)
+        model.engine.default_encoder = Location("never/needed")
+        return model.fit(["I was charged twice this month.", "The app keeps crashing."], [0, 1], unlabelled=unlabelled)
+
+    things = ["invoice", "password", "parcel", "account", "order", "refund", "card", "address", "ticket", "phone"]
+    english = [f"{start} with my {thing}?" for thing in things for start in ("Can you help", "What is wrong")]
+    german = [f"Ich habe leider immer noch keine Antwort wegen {thing} bekommen." for thing in things]
+    assert fitted(english).predictor_.lm.engine.encoder is None
+    model = fitted(english + german)
+    assert model.state_.labelled.features.has_embeddings
+    model.save_pretrained(tmp_path)
+    assert_allclose(
+        AutoBatchICL.from_pretrained(tmp_path).predict_proba(german), model.predict_proba(german), atol=1e-4
+    )
+    with pytest.warns(UserWarning, match="Going on without the multilingual encoder"):
+        assert not fitted(english + german, tmp_path / "gone").state_.labelled.features.has_embeddings

@@ -13,7 +13,7 @@ from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from batchicl.options import ENCODER_TASKS
+from batchicl.options import ENCODER_TASKS, MULTILINGUAL_ENCODER
 from batchicl.task.template import Fields
 from batchicl.utils import autocast
 from batchicl.utils.location import LM_CONFIG, Location, is_hub_name
@@ -35,7 +35,8 @@ def fetch(location: Location, progress: bool) -> None:
     if location.local_files_only or (folder and all((folder / name).exists() for name in _NEEDED)):
         return
     if progress:
-        print(f"Downloading {location} (90 MB), {ENCODER_TASKS}. To do without, pass encoder=False.", file=sys.stderr)
+        why = "(470 MB), for other languages" if location.name == MULTILINGUAL_ENCODER else f"(90 MB), {ENCODER_TASKS}"
+        print(f"Downloading {location} {why}. To do without, pass encoder=False.", file=sys.stderr)
     name, access = location.for_loaders()
     with suppress(Exception):  # of whichever HTTP library this huggingface_hub uses
         snapshot_download(name, allow_patterns=["*.json", "vocab.txt", "model.safetensors"], **access)
