@@ -13,7 +13,7 @@ from timing import Bench
 
 from batchicl import AutoBatchICL
 from batchicl.aggregators import MeanAggregator, ReaderAggregator
-from batchicl.aggregators.reader.mixture import MIN_TEXTS
+from batchicl.aggregators.reader.mixture import ENOUGH_TEXTS
 from batchicl.data.tasks import Rows, TaskData
 from batchicl.lm_predictor import LMPredictor
 from batchicl.protocol import Query
@@ -95,7 +95,7 @@ def many_examples(bench: Bench) -> None:
 def unlabelled(bench: Bench) -> None:
     task, examples, queries = start(bench, "sst2", "unlabelled texts", 8)
     without = fitted(bench, "no texts", "reader", task, examples)[1]
-    texts = task.pool().texts[-max(4 * len(queries), 2 * MIN_TEXTS) :]
+    texts = task.pool().texts[-max(4 * len(queries), 2 * ENOUGH_TEXTS) :]
     model = fitted(bench, "with texts", "reader", task, examples, unlabelled=texts, reading_time=np.inf)[1]
     print(f"  it read {len(model.predictor_.examples.unlabelled)} texts")
     seconds, _ = bench.race({"without": (without.predict, queries), "with": (model.predict, queries)})
