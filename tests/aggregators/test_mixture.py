@@ -1,6 +1,7 @@
 """Learning from unlabelled texts: on made-up latents, and then through the public calls."""
 
 import json
+import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -58,7 +59,7 @@ def as_examples(features, truth):
 
 def fit_mixture(texts, labelled):
     head = READER.fit_head(labelled)[0]
-    return head, FittedMixture.fit(texts, labelled, head, lambda others: READER.fit_head(others)[0])
+    return head, FittedMixture.fit(texts, labelled, head, READER.fit_head)
 
 
 def learn(latents, truth, examples):
@@ -252,6 +253,8 @@ def test_quality_judges_the_mixture_before_and_after_saving(model_folder, tmp_pa
     report, of_loaded = analysis.quality(model), analysis.quality(loaded)
     assert report.used_unlabelled and of_loaded.used_unlabelled
     assert of_loaded.interval == pytest.approx(report.interval, abs=1e-4)
+    for each in (model.fit(*coded(12), unlabelled=FILE), loaded):
+        assert_allclose(held_out(pickle.loads(pickle.dumps(each))), expected, atol=1e-3)
     assert len(loaded.remove_examples([0]).state_.mixture.held_out) == 11
 
 

@@ -249,7 +249,7 @@ class ReaderAggregator(Aggregator):
         if not examples.unlabelled:
             return FittedMixture.from_tensors(examples.unlabelled_summary, labelled)
         texts = read_unlabelled(lm, featuriser, head, passages, examples)
-        return FittedMixture.fit(texts, labelled, head, lambda others: self.fit_head(others)[0])
+        return FittedMixture.fit(texts, labelled, head, self.fit_head)
 
     def _new_network(self) -> ReaderNetwork:
         config = self.config

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -24,6 +24,7 @@ from batchicl.utils.progress import progress_bar
 TEXTS_AT_ONCE = 128
 FOLDS = 4
 
+FitHead = Callable[[LabelledFeatures], tuple[Head, Tensor]]
 HeldOutScores = Mapping[int, Tensor]
 """By `key_of` an example's text: its scores [classes] from a mixture that knew nothing of its label."""
 
@@ -35,6 +36,7 @@ class FittedMixture:
     rule: Mixture
     weight: float
     find_held_out: Callable[[], HeldOutScores]
+    """It is no closure, so that a fitted model can be pickled."""
 
     @cached_property
     def held_out(self) -> HeldOutScores:
@@ -69,25 +71,18 @@ class FittedMixture:
             present = set(map(key_of, labelled.features.texts))  # nothing may stay of an example that was removed
             pairs = zip(saved["held_out.keys"].tolist(), saved["held_out.scores"], strict=True)
             held_out = {key: scores for key, scores in pairs if key in present}
-        return cls(rule, rule.weight_beside(labelled), lambda: held_out)
+        return cls(rule, rule.weight_beside(labelled), held_out.copy)
 
     @classmethod
     @torch.no_grad()
-    def fit(
-        cls, texts: Features, labelled: LabelledFeatures, head: Head, fit_head: Callable[[LabelledFeatures], Head]
-    ) -> "FittedMixture | None":
+    def fit(cls, texts: Features, labelled: LabelledFeatures, head: Head, fit_head: FitHead) -> "FittedMixture | None":
         """Fit it from the answers of the `head`. `fit_head` makes another head from a part of the examples."""
         subspaces = Subspaces.fit(texts, labelled)
         problem = MixtureProblem.of(subspaces, head.logits(texts), labelled)
         if not (weight := choose_weight(problem, labelled)):
             return None
-
-        def refit(others: LabelledFeatures) -> Mixture:
-            logits = fit_head(others).logits(texts)
-            return fit_mixture(MixtureProblem.of(subspaces, logits, others), subspaces, texts, weight)
-
         rule = fit_mixture(problem, subspaces, texts, weight)
-        return cls(rule, rule.weight_beside(labelled), lambda: _cross_fit(labelled, refit))
+        return cls(rule, rule.weight_beside(labelled), partial(_cross_fit, subspaces, texts, labelled, fit_head))
 
 
 def key_of(text: Fields) -> int:
@@ -114,7 +109,7 @@ def read_unlabelled(
 
 
 @torch.no_grad()
-def _cross_fit(labelled: LabelledFeatures, refit: Callable[[LabelledFeatures], Mixture]) -> HeldOutScores:
+def _cross_fit(subspaces: Subspaces, texts: Features, labelled: LabelledFeatures, fit_head: FitHead) -> HeldOutScores:
     """Score each fold of the examples by a head and a mixture that are both fitted without it.
 
     Refitting the mixture alone is not enough. The head passes an example's label on to the texts near it, and those
@@ -134,6 +129,8 @@ def _cross_fit(labelled: LabelledFeatures, refit: Callable[[LabelledFeatures], M
         if not held or len(kept) < 2:
             continue
         features = labelled.features[held]
-        scores = refit(labelled.take(kept)).scores(features)
+        others = labelled.take(kept)
+        problem = MixtureProblem.of(subspaces, fit_head(others)[0].logits(texts), others)
+        scores = fit_mixture(problem, subspaces, texts, weight=1.0).scores(features)
         found |= dict(zip(map(key_of, features.texts), scores, strict=True))
     return found
