@@ -128,9 +128,10 @@ class Task:
         if isinstance(unlabelled, UnlabelledSummary):
             task = replace(task, unlabelled=(), unlabelled_summary=unlabelled)
         elif unlabelled is not None:
-            # pandas reads a blank cell as NaN, and there is nothing to learn from one.
+            # pandas reads a blank cell as NaN, and there is nothing to learn from one. None is still a mistake.
             blank = ("",) * len(self.template.fields)
-            texts = [blank if inputs.is_missing(text) else text for text in inputs.as_list(unlabelled, "unlabelled")]
+            given = inputs.as_list(unlabelled, "unlabelled")
+            texts = [blank if text is not None and inputs.is_missing(text) else text for text in given]
             sample = sample_unlabelled(self.read_texts(texts, "unlabelled"))
             task = replace(task, unlabelled=sample, unlabelled_summary=None)
         if off_topic is not None:

@@ -265,7 +265,7 @@ def test_no_order_matters_and_no_other_query(examples):
     assert model.state_.head.mixture_weight > 0
     assert_allclose([model.predict_proba([text])[0] for text in (*QUERIES, FILE[0])], expected, atol=1e-4)
     other = wrap(aggregator="reader").fit(
-        *(part[::-1] for part in examples), unlabelled=[*FILE[::-1], *FILE[:9], np.nan, None]
+        *(part[::-1] for part in examples), unlabelled=[*FILE[::-1], *FILE[:9], np.nan, pd.NA]
     )
     assert_array_equal(other.predict_proba([*QUERIES, FILE[0]]), expected)
 
