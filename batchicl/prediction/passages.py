@@ -1,7 +1,6 @@
 """A text of several lines or sentences is read by passage, and the passages that bear on the task decide."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -16,6 +15,7 @@ from batchicl.prediction.predictions import Scores
 from batchicl.prediction.splitting import Split, Splitter
 from batchicl.task.sentences import sentences
 from batchicl.task.template import Fields
+from batchicl.utils.ngrams import words_of
 
 # Bounds the features that are held at a time.
 MAX_PASSAGES = 512
@@ -27,7 +27,6 @@ CERTAIN, QUOTED = 20.0, 9.0
 HEADING, INTRODUCED = 4.0, 1.0
 # Of many examples, this many show what is usual.
 REFERENCE_EXAMPLES = 500
-_WORD = re.compile(r"\w+")
 
 Scorer = Callable[[Sequence[Fields]], Scores]
 
@@ -186,10 +185,6 @@ class PassageSelector:
 def _likely_stretch(within: np.ndarray) -> range:
     kept = np.flatnonzero(within >= min(math.log(KEPT), within.max()))
     return range(kept[0], kept[-1] + 1)
-
-
-def words_of(text: str) -> list[str]:
-    return _WORD.findall(text.casefold())
 
 
 def log_within(potentials: np.ndarray) -> np.ndarray:

@@ -13,7 +13,6 @@ from batchicl.utils import ngrams
 # Texts whose characters have this cosine are near copies. A word more, or another, leaves this much of a short one.
 NEAR_COPY = 0.7
 
-_WORD = re.compile(r"\w+")
 _DIGIT = re.compile(r"\d")
 
 
@@ -23,7 +22,7 @@ def group_near_copies(texts: Sequence[Fields]) -> list[list[int]]:
 
     if not texts:
         return []
-    words = [[" ".join(_WORD.findall(value.casefold())) or value for value in text] for text in texts]
+    words = [[" ".join(ngrams.words_of(value)) or value for value in text] for text in texts]
     is_near = ngrams.TfidfIndex(words, ngrams.characters).cosines() >= NEAR_COPY
     groups = defaultdict(list)
     for row, group in enumerate(connected_components(csr_matrix(is_near), directed=False)[1]):

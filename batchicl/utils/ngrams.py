@@ -8,6 +8,7 @@ import numpy as np
 from scipy.sparse import csr_matrix
 
 TOKEN = re.compile(r"\w+|[^\w\s]")  # an emoji or a punctuation mark is a word
+_WORD = re.compile(r"\w+")
 # Of a longer text, the rest adds little but time.
 MAX_CHARACTERS = 20_000
 
@@ -23,6 +24,11 @@ def words(text: str) -> list[str]:
     """Words and pairs of them. The first also counts as the start, and so do the first two."""
     tokens = TOKEN.findall(text)
     return [*tokens, *map(" ".join, pairwise(tokens)), *("^ " + " ".join(tokens[:size]) for size in (1, 2))]
+
+
+def words_of(text: str) -> list[str]:
+    """List a text's words, without their case or any punctuation."""
+    return _WORD.findall(text.casefold())
 
 
 def counts(texts: Iterable[str], terms: Callable[[str], list[str]]) -> csr_matrix:

@@ -20,7 +20,7 @@ from batchicl.aggregators.probes import Scaler
 from batchicl.aggregators.reader.features import Features, Featuriser, at_cue, over_text
 from batchicl.aggregators.reader.head import Head
 from batchicl.prediction.boilerplate import layout_features, relevance_weights, word_odds
-from batchicl.prediction.passages import QUOTED, REFERENCE_EXAMPLES, PassageSelector, words_of
+from batchicl.prediction.passages import QUOTED, REFERENCE_EXAMPLES, PassageSelector
 from batchicl.prediction.splitting import Split
 from batchicl.protocol import LM
 from batchicl.task.template import Fields
@@ -172,7 +172,7 @@ class LatentPassageSelector(PassageSelector):
             distances = distances * (count + 1) / max(count - 1, 1)  # they drew the centre towards themselves
         lexical = []
         for text in map("\n".join, texts.texts):
-            known = [self.word_counts[word] > are_examples for word in words_of(text)]
+            known = [self.word_counts[word] > are_examples for word in ngrams.words_of(text)]
             lexical.append([sum(known) / (len(known) + 1), math.log(len(text) + 5)])
         signals = Signals(
             cosines[0].topk(min(2, max(count - 1, 1))).values.mean(1),
