@@ -12,7 +12,8 @@ from scipy.stats import hypergeom
 
 from batchicl.analysis import shares
 from batchicl.analysis.summary_report import Summary
-from batchicl.data.groups import find_groups, number_groups
+from batchicl.data.checks import Checks
+from batchicl.data.groups import Groups, find_groups, number_groups
 from batchicl.data.labelled import as_known
 from batchicl.data.writing import batched
 from batchicl.prediction import topics
@@ -69,12 +70,13 @@ def summarise(
         raise ValueError(f"by has {len(values):,} groups for {len(read):,} texts.")
     has_dates = period or any(isinstance(value, date | np.datetime64) for value in values)
     groups = find_groups(values, "by", period) if has_dates else number_groups(values)
-    return summarise_rows(model, lambda: read, groups, {} if checked is None else dict(checked))
+    return summarise_rows(model, lambda: read, groups, Checks({} if checked is None else dict(checked)))
 
 
-def summarise_rows(model: Any, rows: Rows, groups: tuple[list[Any], np.ndarray], checked: Mapping[int, Any]) -> Summary:
+def summarise_rows(model: Any, rows: Rows, groups: Groups, given: Checks) -> Summary:
     """`summarise`, for rows that are streamed twice. `groups` has their names, and each row's number among those."""
-    names, members = groups
+    names, members, _ = groups
+    checked = given.labels
     if not any(any(map(str.strip, without_markup(text))) for text in rows()):
         raise ValueError("There are no texts.")
     if outside := [row for row in checked if not 0 <= operator.index(row) < len(members)]:
@@ -131,7 +133,7 @@ def summarise_rows(model: Any, rows: Rows, groups: tuple[list[Any], np.ndarray],
         checks=len(checks),
         accuracy=shares.proportion(checks["right"].sum(), len(checks)) if len(checks) and is_apart else None,
         more_checks=shares.checks_to_halve(tally, widest),
-        notes=notes,
+        notes=[*given.notes, *notes],
     )
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from batchicl.cli.flags import Command, add_classification_flags, add_example_flags, add_model_flags
+from batchicl.cli.grouping import add_group_flags, read_groups
 from batchicl.options import DEFAULT_MODEL
 from batchicl.utils.extras import missing
 
@@ -23,9 +24,7 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--checked", nargs="+", action="extend", default=[], metavar="FILE", help="from label --check, for intervals"
     )
-    parser.add_argument("--by", metavar="COLUMN", help="to compare its groups, or its weeks or months")
-    parser.add_argument("--period", choices=["week", "month"], help="(default: by the span of the dates)")
-    parser.add_argument("--date-order", choices=["dmy", "mdy"], help="where 01/02/2026 could be either")
+    add_group_flags(parser)
     parser.add_argument(
         "--report", type=Path, action="append", default=[], metavar="FILE", help="also write an .html, .csv or .xlsx"
     )
@@ -39,6 +38,7 @@ def run(flags: Namespace) -> None:
     from batchicl.analysis.summaries import summarise_rows
     from batchicl.cli.inputs import InputFiles, find_saved, load_lm_model, read_input, stream_texts
     from batchicl.data import columns
+    from batchicl.data.checks import Checks
 
     _check_reports(flags)
     is_named = flags.model is not None
@@ -52,7 +52,7 @@ def run(flags: Namespace) -> None:
     if not table.count:
         raise ValueError(f"{table.name} has no rows.")
     rows = partial(stream_texts, table, found)
-    groups = _read_groups(table, flags)
+    groups = read_groups(table, flags)
     checked = _read_checked(rows, table, groups[1], flags) if flags.checked else {}
     if inputs:
         inputs.announce(model := inputs.fit(inputs.load_model()))
@@ -62,7 +62,7 @@ def run(flags: Namespace) -> None:
         raise ValueError("--checked corrects a model's answers. Name one with --model, or pass the output of predict.")
     else:
         model = load_lm_model(flags)
-    summary = summarise_rows(model, rows, groups, checked)
+    summary = summarise_rows(model, rows, groups, Checks(checked))
     source = " and ".join(Path(name).name for name in flags.input)
     summary = replace(summary, source=source, next_step=_next_step(summary, flags, inputs))
     print(summary)
@@ -81,22 +81,6 @@ def _check_reports(flags: Namespace) -> None:
         check_report(path)
         if path.resolve() in sources:
             raise ValueError(f"The report {path} would overwrite an input file. Choose another name.")
-
-
-def _read_groups(table: "Table", flags: Namespace) -> Any:
-    from batchicl.data.columns import named_column
-    from batchicl.data.groups import find_groups, number_groups
-    from batchicl.data.nested import with_nested_fields
-
-    if not flags.by:
-        if flags.period:
-            raise ValueError("--period needs a column of dates, as --by.")
-        # Several files are joined behind a column that names them.
-        return number_groups([row.cells[0] for row in table.rows()] if flags.input[1:] else [None] * table.count)
-    table = with_nested_fields(table, [flags.by])
-    at = named_column(table, flags.by, "--by")
-    cells = [row.cells[at] for row in table.rows()]
-    return find_groups(cells, f"the column {table.columns[at]!r}", flags.period, flags.date_order)
 
 
 def _read_checked(rows: Any, table: "Table", members: Any, flags: Namespace) -> dict[int, Any]:

@@ -5,6 +5,7 @@ The order of drawing follows from the file's texts. So a file of checks can be s
 
 import warnings
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,20 @@ from batchicl.utils.hashing import digest_of, text_digest
 MAX_SKIPPED = 0.2
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 SKIPPED = object()
+
+
+@dataclass(frozen=True)
+class Checks:
+    """The checks of one input, by the rows' indices."""
+
+    labels: Mapping[int, Any] = field(default_factory=dict)
+    """Each checked row's true label or labels, with None where no class fits."""
+    added_since: Mapping[int, tuple[Any, ...]] = field(default_factory=dict)
+    """For a row of `labels` that was checked before some classes existed, and so may have one of them: those classes."""
+    frames: np.ndarray | None = None
+    """[rows] Each row's sampling frame, from 0, where parts of the input were checked at different rates."""
+    notes: tuple[str, ...] = ()
+    """What a reader of the summary should know about them, in whole sentences."""
 
 
 def key_of(text: Fields) -> int:

@@ -5,7 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from datetime import date, timedelta
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -27,8 +27,16 @@ _YEAR_LAST = re.compile(r"(?<![\d./-])(\d\d?)([./-]) ?(\d\d?)\2 ?\d\d")
 _LIKELY_DATE = re.compile(r"(19|20)\d\d|\d[/-]\d\d?[/-]\d\d|\d\d\.\d\d\.\d\d|\d\W[^\W\d]{3,}\W+\d\d")
 _LONGER_PERIOD = re.compile(r"(?i)(?<![a-z])(Q|H|FY|[CK]?W|week)\W?\d")
 
-Groups = tuple[list[Any], np.ndarray]
-"""Their names, and each row's number among those."""
+
+class Groups(NamedTuple):
+    """The groups that a summary compares."""
+
+    names: list[Any]
+    """In their order. `BLANK` comes last, and is never part of a sequence. Rows with no groups have the one name None."""
+    members: np.ndarray
+    """[rows] Each row's number among the names."""
+    kind: Literal["dates", "sequence", "categories"] = "categories"
+    """A sequence has an order but no calendar, as several files have."""
 
 
 def number_groups(values: Sequence[Any], name: str = "by", is_sorted: bool = False) -> Groups:
@@ -37,12 +45,12 @@ def number_groups(values: Sequence[Any], name: str = "by", is_sorted: bool = Fal
     if len(distinct) > MAX_GROUPS:
         raise ValueError(f"{name} has {len(distinct):,} different values, and the limit is {MAX_GROUPS} groups.")
     if not distinct:
-        return [None], np.zeros(len(values), int)
+        return Groups([None], np.zeros(len(values), int))
     if is_sorted or all(isinstance(value, int | float | np.number) for value in distinct):
         distinct.sort()
     number_of = {value: at for at, value in enumerate(distinct)}
     numbers = np.array([number_of.get(value, len(distinct)) for value in values])
-    return distinct + [BLANK] * bool(numbers.max() == len(distinct)), numbers
+    return Groups(distinct + [BLANK] * bool(numbers.max() == len(distinct)), numbers)
 
 
 def find_groups(cells: Sequence[Any], name: str, period: str | None = None, order: str | None = None) -> Groups:
@@ -64,7 +72,7 @@ def find_groups(cells: Sequence[Any], name: str, period: str | None = None, orde
     names = {
         text: f"week of {day - timedelta(day.weekday())}" if by_week else f"{day:%Y-%m}" for text, day in dates.items()
     }
-    return number_groups(list(map(names.get, texts)), name, is_sorted=True)
+    return number_groups(list(map(names.get, texts)), name, is_sorted=True)._replace(kind="dates")
 
 
 def _merge_spellings(texts: list[str]) -> list[Any]:

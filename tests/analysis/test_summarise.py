@@ -138,7 +138,7 @@ def test_a_new_topic_is_found_and_counted_apart_and_a_usual_file_gives_no_alarm(
     ],
 )
 def test_dates_are_read_however_they_are_spelled(cells):
-    names, members = find_groups([*cells[::-1], None], "created")
+    names, members, _ = find_groups([*cells[::-1], None], "created")
     assert (names, members.tolist()) == (["2026-01", "2026-03", "(blank)"], [1, 0, 2])
 
 
