@@ -1,133 +1,188 @@
-"""A column's values as groups of rows: dates by week or month, and anything else as it is."""
+"""A column's values as groups of rows: dates by their period, and anything else as it is."""
 
 import re
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from datetime import date, timedelta
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from batchicl.data.date_options import AS_WRITTEN, DateOptions
+from batchicl.data.dates import Dates, read_dates
+from batchicl.data.periods import NamedPeriods, find_named_periods, name_periods
 from batchicl.task.inputs import format_list, is_missing
 from batchicl.task.spelling import label_key, shorten
 
-MAX_GROUPS, MAX_DATES = 500, 50_000
 BLANK = "(blank)"
-# Dates that span more than this are grouped by month.
-MOST_WEEKS = timedelta(weeks=6)
-_EXCEL_EPOCH = date(1899, 12, 30)
-# A date counts as it is written, whatever its time zone.
-_TIME = re.compile(
-    r"(?i)(?:T|,? ?(?:at )?)\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?[ap]\.?m\.?)?"
-    r"(?: ?(?:Z|[A-Z]{3,4}\b))?(?: ?[+-]\d\d:?(?:\d\d)?)?"
-)
-_YEAR_LAST = re.compile(r"(?<![\d./-])(\d\d?)([./-]) ?(\d\d?)\2 ?\d\d")
-# dateparser would also find a date in a version such as 1.2.10, in a name such as May, and a wrong one in 2026-W12.
-_LIKELY_DATE = re.compile(r"(19|20)\d\d|\d[/-]\d\d?[/-]\d\d|\d\d\.\d\d\.\d\d|\d\W[^\W\d]{3,}\W+\d\d")
-_LONGER_PERIOD = re.compile(r"(?i)(?<![a-z])(Q|H|FY|[CK]?W|week)\W?\d")
+MAX_GROUPS = 500
+MOST_STEPS = 60
+"""Consecutive whole numbers are a sequence up to this many, which leaves room for the weeks of a year."""
+NEARLY_ALL = 0.9
+"""With this many different values for each row, a column names its rows and does not group them."""
+ROWS_TO_WARN, ROWS_TO_REFUSE = 5, 30
+"""A few rows may well differ by chance, so such a column is refused only if it is long."""
+
+# A table's library writes whole numbers as 3.0 once their column has a blank.
+_WHOLE_FLOAT = re.compile(r"-?\d+\.0")
+_WHOLE_NUMBER = re.compile(r"0|-?[1-9]\d*")
+_HAS_TIME_OR_DATE = re.compile(r"\d:\d\d|\d[/.-]\d\d?[/.-]\d")
 
 
 class Groups(NamedTuple):
     """The groups that a summary compares."""
 
     names: list[Any]
-    """In their order. `BLANK` comes last, and is never part of a sequence. Rows with no groups have the one name None."""
+    """In their order. `BLANK` comes last, and is never part of a sequence. Rows with no groups have the name None."""
     members: np.ndarray
     """[rows] Each row's number among the names."""
     kind: Literal["dates", "sequence", "categories"] = "categories"
     """A sequence has an order but no calendar, as several files have."""
 
 
-def number_groups(values: Sequence[Any], name: str = "by", is_sorted: bool = False) -> Groups:
-    """Texts keep the order in which they first appear, as the names of months need."""
-    distinct = [value for value in dict.fromkeys(values) if not is_missing(value)]
-    if len(distinct) > MAX_GROUPS:
-        raise ValueError(f"{name} has {len(distinct):,} different values, and the limit is {MAX_GROUPS} groups.")
-    if not distinct:
-        return Groups([None], np.zeros(len(values), int))
-    if is_sorted or all(isinstance(value, int | float | np.number) for value in distinct):
-        distinct.sort()
-    number_of = {value: at for at, value in enumerate(distinct)}
-    numbers = np.array([number_of.get(value, len(distinct)) for value in values])
-    return Groups(distinct + [BLANK] * bool(numbers.max() == len(distinct)), numbers)
+def groups_of(values: Sequence[Any], period: str | None = None, date_order: str | None = None) -> Groups:
+    """Group the values that a program passes. Those that are no dates become the groups' names, unchanged."""
+    options = DateOptions("by", period, date_order, is_command=False)
+    texts = _as_texts(values)
+    return _group_dates(texts, options) or _group_values(values, texts, options)
 
 
 def find_groups(cells: Sequence[Any], name: str, period: str | None = None, order: str | None = None) -> Groups:
-    """`order` is "dmy" or "mdy". With a `period`, numbers count as dates too."""
-    if period not in (None, "week", "month"):
-        raise ValueError(f"The period is 'week' or 'month', not {period!r}.")
-    written = ["" if is_missing(cell) else str(cell).strip() for cell in cells]
-    texts = [_TIME.sub("", text).strip() for text in written]
-    counts = Counter(filter(None, texts))
-    dates = _read_dates(counts, name, bool(period), order)
-    if not dates:
-        if period:
-            raise ValueError(f"{name} has no dates, but values such as {format_list(list(counts), 3)}.")
-        return number_groups(_merge_spellings(written), name)
-    if unread := [text for text in counts if text not in dates]:
-        warnings.warn(f"In {name}, these are no dates, and count as blank: {format_list(unread, 3)}.", stacklevel=2)
-    days = set(dates.values())
-    by_week = period == "week" if period else max(days) - min(days) <= MOST_WEEKS and any(day.day > 1 for day in days)
-    names = {
-        text: f"week of {day - timedelta(day.weekday())}" if by_week else f"{day:%Y-%m}" for text, day in dates.items()
-    }
-    return number_groups(list(map(names.get, texts)), name, is_sorted=True)._replace(kind="dates")
+    """Group the cells of a file's column, which messages call `name`. Spellings such as EU and eu are one group."""
+    options = DateOptions(name, period, order)
+    texts = _as_texts(cells)
+    if groups := _group_dates(texts, options):
+        return groups
+    return _group_values(_merge_spellings(texts), texts, options)
+
+
+def number_groups(values: Sequence[Any], name: str = "by") -> Groups:
+    """Make a group of each value. Numbers are sorted, and other values keep the order in which they first appear."""
+    distinct = _distinct(values)
+    if len(distinct) > MAX_GROUPS:
+        raise ValueError(f"There are {len(distinct):,} different values in {name}, and the limit is {MAX_GROUPS}.")
+    if all(isinstance(value, int | float | np.number) for value in distinct):
+        distinct.sort()
+    groups = _in_order(values, distinct)
+    is_sequence = len(distinct) > 1 and (_are_steps(distinct) or _are_blocks(groups.members, len(distinct)))
+    return groups._replace(kind="sequence" if is_sequence else "categories")
+
+
+def _as_texts(values: Sequence[Any]) -> list[str]:
+    """Write each value as a file would hold it, with an empty text for a blank."""
+    texts = ["" if _is_blank(value) else str(value).strip() for value in values]
+    if all(_WHOLE_FLOAT.fullmatch(text) for text in texts if text):
+        return [text.removesuffix(".0") for text in texts]
+    return texts
+
+
+def _is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return is_missing(value) or (isinstance(value, np.datetime64) and bool(np.isnat(value)))
+
+
+def _distinct(values: Sequence[Any]) -> list[Any]:
+    return [value for value in dict.fromkeys(values) if not _is_blank(value)]
+
+
+def _in_order(values: Sequence[Any], names: list[Any]) -> Groups:
+    """Number the rows by the given names. Any other value counts as blank."""
+    if not names:
+        return Groups([None], np.zeros(len(values), int))
+    number_of = {name: at for at, name in enumerate(names)}
+    members = np.array([number_of.get(value, len(names)) for value in values])
+    has_blanks = members.max() == len(names)
+    return Groups([*names, BLANK] if has_blanks else names, members)
+
+
+def _are_steps(names: list[Any]) -> bool:
+    """Tell whether sorted names are a few consecutive whole numbers."""
+    if len(names) > MOST_STEPS or any(isinstance(name, bool) for name in names):
+        return False
+    if not all(isinstance(name, int | float | np.number) and float(name).is_integer() for name in names):
+        return False
+    return bool(int(names[-1]) - int(names[0]) == len(names) - 1)
+
+
+def _are_blocks(members: np.ndarray, count: int) -> bool:
+    """Tell whether the rows of each of `count` groups follow one another, as in lists that were joined."""
+    filled = members[members < count]
+    return bool(np.count_nonzero(np.diff(filled)) == count - 1)
+
+
+def _group_dates(texts: list[str], options: DateOptions) -> Groups | None:
+    """Group rows by the period that their date falls in, or return None if they have no dates."""
+    distinct = _distinct(texts)
+    dates = read_dates(distinct, options) if distinct and options.period != AS_WRITTEN else Dates({})
+    if not dates.days:
+        return None
+    name_of = name_periods(dates, options)
+    names = sorted(set(name_of.values()))
+    if len(names) > MAX_GROUPS:
+        raise ValueError(
+            f"The dates in {options.name} fall in {len(names):,} periods, and the limit is {MAX_GROUPS}. Choose longer "
+            f"ones, as with {options.spell('period', 'year')}."
+        )
+    if unread := [shorten(text) for text in distinct if text not in dates.days]:
+        warnings.warn(
+            f"In {options.name}, these are no dates, and count as blank: {format_list(unread, 3)}.", stacklevel=2
+        )
+    periods = [name_of[dates.days[text]] if text in dates.days else None for text in texts]
+    return _in_order(periods, names)._replace(kind="dates")
+
+
+def _group_values(values: Sequence[Any], texts: list[str], options: DateOptions) -> Groups:
+    """Make a group of each value. `texts` has the same values as a file would hold them."""
+    if options.period == AS_WRITTEN or not any(texts):
+        return number_groups(values, options.name)
+    distinct = _distinct(texts)
+    periods = find_named_periods(distinct, options)
+    _check_period(periods, distinct, options)
+    if periods and len(distinct) <= MAX_GROUPS:
+        place_of = {text: at for at, text in enumerate(periods.texts)}
+        places = {value: place_of[text] for value, text in zip(values, texts, strict=True) if text}
+        return _in_order(values, sorted(places, key=places.__getitem__))._replace(kind="dates")
+    _check_repeats(_distinct(values), sum(map(bool, texts)), options)
+    return number_groups(values, options.name)
+
+
+def _check_period(periods: NamedPeriods | None, texts: list[str], options: DateOptions) -> None:
+    """Refuse to group by a period, or to read in an order, what has no dates."""
+    examples = format_list([shorten(text) for text in texts[:4]], 3)
+    if periods is None and options.expects_dates:
+        raise ValueError(f"There are no dates in {options.name}, but values such as {examples}.")
+    if periods and options.period not in (None, periods.period):
+        raise ValueError(
+            f"The values in {options.name} are {periods.period}s, such as {examples}, and cannot be grouped by "
+            f"{options.period}. Leave out {options.spell('period', str(options.period))}."
+        )
+
+
+def _check_repeats(distinct: list[Any], rows: int, options: DateOptions) -> None:
+    """Speak up where there would be a group for nearly every row, or too many groups, and name the likely cause."""
+    is_too_many = len(distinct) > MAX_GROUPS
+    if not is_too_many and (rows < ROWS_TO_WARN or len(distinct) < NEARLY_ALL * rows):
+        return
+    example = shorten(str(distinct[0]))
+    found = f"There are {len(distinct):,} different values in the {rows:,} rows of {options.name}, such as {example!r}."
+    if _HAS_TIME_OR_DATE.search(example):
+        cause = "If they are dates, they could not be read: write them like 2026-01-31."
+    else:
+        cause = "Ids, amounts and free text do not make groups: choose values that recur."
+    if is_too_many:
+        raise ValueError(f"{found} The limit is {MAX_GROUPS} groups. {cause}")
+    message = f"{found} {cause} {options.how_to_keep_values}"
+    if rows >= ROWS_TO_REFUSE:
+        raise ValueError(message)
+    warnings.warn(message, stacklevel=2)
 
 
 def _merge_spellings(texts: list[str]) -> list[Any]:
+    """Turn a column of whole numbers into numbers, and give any other value its commonest spelling."""
     counts = Counter(filter(None, texts))
-    if all(text.isdecimal() and str(int(text)) == text for text in counts):
+    if all(map(_WHOLE_NUMBER.fullmatch, counts)):
         return [int(text) if text else None for text in texts]
-    spellings = {label_key(text): text for text, _ in reversed(counts.most_common())}
-    return list(map({text: spellings[label_key(text)] for text in counts}.get, texts))
-
-
-def _read_dates(counts: Counter[str], name: str, is_stated: bool, order: str | None) -> dict[str, date]:
-    """Empty unless most rows have one."""
-    tried = dict(counts.most_common(20))
-    dated = (
-        count for text, count in tried.items() if any(_read_date(text, each, is_stated) for each in ("DMY", "MDY"))
-    )
-    if 2 * sum(dated) <= sum(tried.values()):
-        return {}
-    if sum(not text.replace(".", "", 1).isdecimal() for text in counts) > MAX_DATES:
-        raise ValueError(f"{name} has over {MAX_DATES:,} different dates. Write them like 2026-01-31.")
-    order = (order or _find_order(list(counts), name)).upper()
-    return {text: day for text in counts if (day := _read_date(text, order, is_stated))}
-
-
-def _find_order(texts: list[str], name: str) -> str:
-    found = [match for match in map(_YEAR_LAST.search, texts) if match and int(match[1]) != int(match[3])]
-    day_first, month_first = ([match.string for match in found if int(match[at]) > 12] for at in (1, 3))
-    if day_first and month_first:
-        raise ValueError(f"{name} has the day first in {day_first[0]!r}, and the month first in {month_first[0]!r}.")
-    if not day_first and not month_first and (unclear := [match.string for match in found if match[2] != "."]):
-        raise ValueError(
-            f"In {name}, {shorten(unclear[0])!r} may have the day or the month first. Say which with --date-order, or "
-            "write dates like 2026-01-31."
-        )
-    return "MDY" if month_first else "DMY"
-
-
-def _read_date(text: str, order: str, is_stated: bool) -> date | None:
-    import dateparser  # it takes half a second
-
-    text = re.sub(r"^((?:19|20)\d\d)([01]\d)([0-3]\d)$", r"\1-\2-\3", text)
-    if re.fullmatch(r"\d+(\.\d+)?", text) and not re.fullmatch(r"\d\d?\.\d{4}|\d{4}\.\d\d", text):
-        number = float(text)
-        if not (is_stated and number < 1e13):
-            return None
-        if number < 1e5:
-            return _EXCEL_EPOCH + timedelta(number)
-        return date(1970, 1, 1) + timedelta(seconds=number if number < 1e10 else number / 1000)
-    if _LONGER_PERIOD.search(text) or not (_LIKELY_DATE.search(text) or (is_stated and _YEAR_LAST.search(text))):
-        return None
-    settings: Any = {
-        "DATE_ORDER": "YMD" if re.match(r"\d{4}", text) else order,
-        "PARSERS": ["absolute-time"],
-        "REQUIRE_PARTS": ["month", "year"],
-        "PREFER_DAY_OF_MONTH": "first",
-    }
-    parsed = dateparser.parse(text, settings=settings)
-    return parsed.date() if parsed else None
+    commonest = {label_key(text): text for text, _ in reversed(counts.most_common())}
+    spelling_of = {text: commonest[label_key(text)] for text in counts}
+    return [spelling_of.get(text) for text in texts]
