@@ -4,7 +4,7 @@ import re
 import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from datetime import UTC, date, datetime, timedelta
+from datetime import MAXYEAR, MINYEAR, UTC, date, datetime, timedelta
 from functools import cache
 from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo, available_timezones
@@ -32,6 +32,7 @@ _LIKELY_DATE = re.compile(
     | \d[/-]\d\d?[/-]\d\d                  # 1/2/26
     | \d\d\.\d\d\.\d\d | \d\.\d\d,?\s\d\d?:  # 01.02.26, or 1.2.26 with a time
     | \d\W+[^\W\d]{3,}\W+\d\d              # 1-Feb-26
+    | [^\W\d]{3}\.?\s\d\d?,\s\d\d          # Feb 1, 26
     | \d\d\s?[年년]""",
     re.VERBOSE,
 )
@@ -73,7 +74,9 @@ def read_dates(texts: Sequence[str], options: DateOptions) -> Dates:
 
     iso = {text: moment for text in others if (moment := _read_iso(text))}
     free_form, more_months = _read_free_form([text for text in others if text not in iso], options)
-    days = _days_of(moments | iso | free_form, options)
+    moments |= iso | free_form
+    # Programs write the first or the last year that there is for a date that is missing.
+    days = _days_of({text: moment for text, moment in moments.items() if MINYEAR < moment.year < MAXYEAR}, options)
     return Dates(days, min(whole_months + more_months, default=None))
 
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from batchicl.data.date_options import AS_WRITTEN, DateOptions
-from batchicl.data.dates import Dates, read_dates
+from batchicl.data.dates import read_dates
 from batchicl.data.periods import NamedPeriods, find_named_periods, name_periods
 from batchicl.task.inputs import format_list, is_missing
 from batchicl.task.spelling import label_key, shorten
@@ -114,7 +114,9 @@ def _are_blocks(members: np.ndarray, count: int) -> bool:
 def _group_dates(texts: list[str], options: DateOptions) -> Groups | None:
     """Group rows by the period that their date falls in, or return None if they have no dates."""
     distinct = _distinct(texts)
-    dates = read_dates(distinct, options) if distinct and options.period != AS_WRITTEN else Dates({})
+    if not distinct or options.period == AS_WRITTEN or find_named_periods(distinct, options):
+        return None
+    dates = read_dates(distinct, options)
     if not dates.days:
         return None
     name_of = name_periods(dates, options)

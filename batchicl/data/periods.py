@@ -26,7 +26,10 @@ _PARTS_OF_YEAR = {
     "quarter": r"Q(?P<number>[1-4])",
     "half-year": r"H(?P<number>[12])",
 }
-_FISCAL_YEAR = re.compile(r"(?i)FY ?(?:\d\d)?(\d\d)")
+_FISCAL_YEAR = re.compile(r"(?i)FY ?(?:\d\d)?\d\d")
+_SPAN_OF_YEARS = re.compile(r"((?:19|20)\d\d)[/-](?:19|20)?(\d\d)")
+# With no year beside them, W1 and H1 are as likely to be codes.
+_PART_WITH_NO_YEAR = {"week": re.compile(r"(?i)week ?\d\d?"), "quarter": re.compile(r"(?i)Q[1-4]")}
 
 
 class NamedPeriods(NamedTuple):
@@ -71,13 +74,28 @@ def _name_period(day: date, period: str) -> str:
 def find_named_periods(texts: Sequence[str], options: DateOptions) -> NamedPeriods | None:
     """Put distinct texts in order, if all of them name periods of one length."""
     if all(map(_YEAR.fullmatch, texts)) or all(map(_FISCAL_YEAR.fullmatch, texts)):
-        return NamedPeriods("year", sorted(texts, key=lambda text: int(re.sub(r"\D", "", text))))
+        return NamedPeriods("year", sorted(texts, key=_digits_of))
+    if options.period in (None, "year") and len(texts) > 1 and all(map(_is_span_of_years, texts)):
+        return NamedPeriods("year", sorted(texts))
     if months := _months_of(texts, options):
         return NamedPeriods("month", _in_order_of_months(months))
     for period, part in _PARTS_OF_YEAR.items():
         if places := _places_in_years(texts, part):
             return NamedPeriods(period, sorted(texts, key=places.__getitem__))
+    for period, pattern in _PART_WITH_NO_YEAR.items():
+        if all(map(pattern.fullmatch, texts)):
+            return NamedPeriods(period, sorted(texts, key=_digits_of))
     return None
+
+
+def _digits_of(text: str) -> int:
+    return int(re.sub(r"\D", "", text))
+
+
+def _is_span_of_years(text: str) -> bool:
+    """Tell whether a text names a year and the next, as the school year 2011-12 does."""
+    match = _SPAN_OF_YEARS.fullmatch(text)
+    return match is not None and (int(match[1]) + 1) % 100 == int(match[2])
 
 
 def _months_of(texts: Sequence[str], options: DateOptions) -> dict[str, int]:
@@ -116,5 +134,5 @@ def _places_in_years(texts: Sequence[str], part: str) -> dict[str, tuple[int, in
         match = patterns[0].fullmatch(text) or patterns[1].fullmatch(text)
         if match is None:
             return {}
-        places[text] = int(re.sub(r"\D", "", match["year"])), int(match["number"])
+        places[text] = _digits_of(match["year"]), int(match["number"])
     return places

@@ -31,6 +31,7 @@ def group_of_each(cells, period=None, order=None, name="x"):
         ["3.1.26 10:00", "4.3.26 11:00"],
         ["Jan 3, 2026", "4 March 2026 at 5:00"],
         ["Sat, 03 Jan 2026 10:00:00 +0000", "04-Mar-26"],
+        ["Jan 3, 26", "Mar 4, 26"],
         ["3. Januar 2026", "2026年3月4日"],
         ["26年1月13日", "2026. 3. 4. 오후 3:04:05"],
         [20260103, "March 2026"],
@@ -152,6 +153,8 @@ def test_what_is_no_date_among_dates_is_named_and_counts_as_blank():
     cells = ["13/01/2026", "14/01/2026", "15/03/2026", "16/03/2026", "31/02/2026", "2026-13-01", *["n/a"] * 9]
     with pytest.warns(UserWarning, match="count as blank: 31/02/2026, 2026-13-01, n/a"):
         assert group_of_each(cells) == ["2026-01"] * 2 + ["2026-03"] * 2 + [BLANK] * 11
+    with pytest.warns(UserWarning, match="count as blank: 0001-01-01"):
+        assert group_of_each(["0001-01-01T00:00:00Z", "2026-03-01T00:00:00+05:00"]) == [BLANK, "2026-03"]
     assert groups_of(list(np.array(["2026-01-01", "NaT"], "datetime64[ns]"))).names == ["2026-01", BLANK]
 
 
@@ -208,6 +211,9 @@ def test_past_the_limits_dates_are_refused_unless_they_are_iso(monkeypatch):
         ["2025Q4", "2026Q1"],
         ["H2 2025", "H1 2026"],
         ["FY25", "FY26"],
+        ["2010-11", "2011-12", "2012-13"],
+        ["Week 2", "Week 10"],
+        ["Q1", "Q3"],
     ],
     ids=str,
 )
