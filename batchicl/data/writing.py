@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import date, time
 from itertools import chain, count, islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+from zipfile import ZIP_DEFLATED, ZipFile
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,7 +18,8 @@ from batchicl.task.spelling import plain
 
 FORMATS = {".csv": "csv", ".tsv": "tsv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet", ".xlsx": "xlsx"}
 # Excel's limits.
-SHEET_ROWS, CELL_CHARACTERS = 1_048_575, 32_767
+SHEET_ROWS, SHEET_COLUMNS, CELL_CHARACTERS = 1_048_575, 16_384, 32_767
+FIRST_SHEET_YEAR = 1900
 ROW_GROUP = 4096
 # Readers of Parquet refuse a schema that is nested very deep.
 MAX_LIST_DEPTH = 16
@@ -41,6 +43,14 @@ Item = TypeVar("Item")
 CellRows = Callable[[], Iterable[list[Any]]]
 
 
+class ColumnStyle(NamedTuple):
+    """How Excel shows a column."""
+
+    width: int
+    """In characters."""
+    number_format: str | None = None
+
+
 def write_table(
     path: Path,
     kind: str,
@@ -48,13 +58,14 @@ def write_table(
     types: Sequence[pa.DataType | None],
     rows: CellRows,
     bom: bool = False,
+    styles: Sequence[ColumnStyle] = (),
 ) -> None:
     """Write rows in the format `kind`. `types` are for Parquet, where None means to infer one from the cells.
 
-    With a `bom`, Excel opens a CSV file as UTF-8.
+    With a `bom`, Excel opens a CSV file as UTF-8. `styles` are for .xlsx, where they also keep the titles in view.
     """
     if kind == "xlsx":
-        _write_sheet(path, columns, rows)
+        _write_sheet(path, columns, rows, styles)
         return
     if kind == "parquet":
         _write_parquet(path, unused_names(list(map(_encodable, columns))), types, rows)
@@ -89,6 +100,8 @@ def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 
 def check_fits_sheet(rows: Iterable[list[Any]]) -> None:
     for number, cells in enumerate(rows, 1):
+        if len(cells) > SHEET_COLUMNS:
+            raise ValueError(f"An Excel sheet holds {SHEET_COLUMNS:,} columns, not {len(cells):,}. Write a .csv.")
         if number > SHEET_ROWS or any(len(_sheet_text(cell) or "") > CELL_CHARACTERS for cell in cells):
             raise ValueError(
                 f"An Excel sheet holds {SHEET_ROWS:,} rows and {CELL_CHARACTERS:,} characters a cell, and row "
@@ -96,27 +109,50 @@ def check_fits_sheet(rows: Iterable[list[Any]]) -> None:
             )
 
 
-def _write_sheet(path: Path, columns: Sequence[str], rows: CellRows) -> None:
+def _write_sheet(path: Path, columns: Sequence[str], rows: CellRows, styles: Sequence[ColumnStyle]) -> None:
     from openpyxl import Workbook
     from openpyxl.cell import WriteOnlyCell
+    from openpyxl.utils import get_column_letter
+    from openpyxl.writer.excel import ExcelWriter
 
+    check_fits_sheet([list(columns)])
     check_fits_sheet(rows())
     book = Workbook(write_only=True)
     sheet = book.create_sheet()
+    for number, style in enumerate(styles, 1):
+        sheet.column_dimensions[get_column_letter(number)].width = style.width
+    if styles:
+        sheet.freeze_panes = "A2"
+    number_formats = {at: style.number_format for at, style in enumerate(styles)}
 
-    def as_cell(value: Any) -> Any:
-        is_number = isinstance(value, int | float) and abs(value) < 1e15  # Excel keeps 15 digits
-        if is_number or (isinstance(value, date | time) and not getattr(value, "tzinfo", None)):
-            return value
+    def as_cell(value: Any, number_format: str | None) -> Any:
         if value is None or value != value:
             return None
-        cell = WriteOnlyCell(sheet, _sheet_text(value))
-        cell.data_type = "s"  # and never a formula
+        if not _is_sheet_value(value):
+            cell = WriteOnlyCell(sheet, _sheet_text(value))
+            cell.data_type = "s"  # and never a formula
+            return cell
+        if number_format is None:
+            return value
+        cell = WriteOnlyCell(sheet, value)
+        cell.number_format = number_format
         return cell
 
     for cells in chain([columns], rows()):
-        sheet.append(list(map(as_cell, cells)))
-    book.save(path)
+        sheet.append([as_cell(value, number_formats.get(at)) for at, value in enumerate(cells)])
+    # After a failure `book.save` leaves the sheet and the archive open, and each prints a traceback when collected.
+    sheet.close()
+    with ZipFile(path, "w", ZIP_DEFLATED) as archive:
+        ExcelWriter(book, archive).save()
+
+
+def _is_sheet_value(value: Any) -> bool:
+    """Say whether Excel can hold this as a number, a date or a time. Anything else is written as text."""
+    if isinstance(value, int | float):
+        return abs(value) < 1e15  # Excel keeps 15 digits
+    if isinstance(value, date) and value.year < FIRST_SHEET_YEAR:
+        return False
+    return isinstance(value, date | time) and not getattr(value, "tzinfo", None)
 
 
 def _sheet_text(cell: Any) -> str | None:
