@@ -39,6 +39,10 @@ class Topic:
     """Those that set it apart from the other texts."""
     by_group: dict[Any, int]
     """How many of its rows each group of `by` has."""
+    shares: dict[Any, float] = field(default_factory=dict)
+    """Its share of each group, as a fraction."""
+    reasons: list[str] = field(default_factory=list)
+    """Short sentences on why it is thought new."""
 
     @property
     def size(self) -> int:
