@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from batchicl.analysis.shot_counts import shots_needed
     from batchicl.analysis.spectral import spectral_shots
     from batchicl.analysis.summaries import summarise
-    from batchicl.analysis.summary_report import Summary
+    from batchicl.analysis.summary import Summary
     from batchicl.data.highlighting import highlight
     from batchicl.data.tasks import TaskSource
 

@@ -17,6 +17,12 @@ def tag(name: str, text: object) -> str:
     return f'<{name} dir="auto">{html.escape(str(text))}</{name}>'
 
 
+def folded(heading: str, parts: Iterable[str]) -> str:
+    """Fold some parts away under a heading that opens them. Both are HTML."""
+    return f"<details><summary>{heading}</summary>{''.join(parts)}</details>"
+
+
 def as_page(title: str, parts: Iterable[str], style: str = "") -> str:
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
-    return f'<!doctype html><html lang="en">{head}<title>{title}</title><style>{_STYLE}{style}</style>{"".join(parts)}'
+    head += f"<title>{html.escape(title)}</title><style>{_STYLE}{style}</style>"
+    return f'<!doctype html><html lang="en">{head}{"".join(parts)}'

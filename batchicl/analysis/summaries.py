@@ -11,7 +11,7 @@ import pandas as pd
 from scipy.stats import hypergeom
 
 from batchicl.analysis import shares
-from batchicl.analysis.summary_report import Summary
+from batchicl.analysis.summary import Summary
 from batchicl.data.checks import Checks
 from batchicl.data.groups import Groups, find_groups, number_groups
 from batchicl.data.labelled import as_known
