@@ -1,7 +1,7 @@
 """A summary as a page that leads with what changed and what is new. Whatever would make it long is folded away."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from batchicl.analysis import summary_charts as charts
 from batchicl.analysis.pages import as_page, folded, tag
@@ -45,7 +45,20 @@ details > .bars, details > .plot { max-width: 40em }
 table { font-size: .85em; max-width: 46em; font-variant-numeric: tabular-nums }
 td, th { padding: .3em .25em } td + td, th + th { text-align: end } td + td, td small { white-space: nowrap }
 td:first-child { min-width: 5.5em }
+@media (max-width: 34em) {
+  table.long tr { display: flex; flex-wrap: wrap; border-bottom: 1px solid #8884 }
+  table.long :is(td, th) { flex: 1; border: 0; padding: .15em 0; white-space: nowrap }
+  table.long tr > :first-child { flex-basis: 100%; white-space: normal } table.long tr > :nth-child(2) { flex: 0 4em }
+}
 """
+
+
+class _Row(NamedTuple):
+    """A row of a table of exact figures."""
+
+    name: str
+    cells: list[str]
+    is_unchecked: bool = False
 
 
 def as_html(summary: Summary) -> str:
@@ -192,7 +205,7 @@ def _exact_figures(summary: Summary) -> Iterator[str]:
     if topics := topic_series(summary):
         yield folded("Topics", _tabulate_series(summary, topics, "topic", has_intervals=False))
     if groups := [group for group in list_groups(summary) if group.key is not None and group.rows is not None]:
-        rows = [(tag("bdi", visible(group.key)), [f"{group.rows:,}", f"{group.checks:,}"]) for group in groups]
+        rows = [_Row(str(group.key), [f"{group.rows:,}", f"{group.checks:,}"]) for group in groups]
         yield folded("Rows and checks of each group", [_table(["group", "rows", "checks"], rows)])
 
 
@@ -200,26 +213,26 @@ def _tabulate_series(summary: Summary, all_series: Sequence[Series], noun: str, 
     """Return one table, or where there are groups, a folded table for each class or topic."""
     titles = figure_titles(has_intervals)
     if not has_groups(summary):
-        rows = [(tag("bdi", visible(each.name)), figure_cells(each.figures[0], has_intervals)) for each in all_series]
+        rows = [_Row(each.name, figure_cells(each.figures[0], has_intervals)) for each in all_series]
         return [_table([noun, *titles], rows)]
     tables = []
     for series in all_series:
-        rows = [(_name_group(figure.group), figure_cells(figure, has_intervals)) for figure in series.figures]
+        rows = [
+            _Row(str(figure.group.key), figure_cells(figure, has_intervals), figure.group.is_unchecked)
+            for figure in series.figures
+        ]
         tables.append(folded(tag("b", visible(series.name)), [_table(["group", *titles], rows)]))
     return tables
 
 
-def _name_group(group: Group) -> str:
-    name = tag("bdi", visible(group.key))
-    return f"{name} {tag('small', NO_CHECKS)}" if group.is_unchecked else name
-
-
-def _table(titles: Sequence[str], rows: Iterable[tuple[str, list[str]]]) -> str:
-    """Lay out rows that each have a name, in HTML, and figures, in plain text."""
+def _table(titles: Sequence[str], rows: Sequence[_Row]) -> str:
+    """Lay out exact figures. On a phone, long names get a line of their own above them."""
     lines = ["".join(tag("th", title) for title in titles)]
-    for name, cells in rows:
-        lines.append(f"<td>{name}</td>" + "".join(tag("td", cell) for cell in cells))
-    return f"<table><tr>{'<tr>'.join(lines)}</table>"
+    for row in rows:
+        mark = f" {tag('small', NO_CHECKS)}" if row.is_unchecked else ""
+        lines.append(f"<td>{tag('bdi', visible(row.name))}{mark}</td>" + "".join(tag("td", cell) for cell in row.cells))
+    opening = '<table class="long">' if any(len(row.name) > charts.SHORT_NAME for row in rows) else "<table>"
+    return f"{opening}<tr>{'<tr>'.join(lines)}</table>"
 
 
 def _quote(topic: Topic) -> list[str]:
