@@ -1,6 +1,5 @@
 """`fit` and `quality`: learn from a file of examples, and say how good the model is."""
 
-import shlex
 import sys
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
@@ -16,6 +15,7 @@ from batchicl.cli.flags import (
     check_destination,
     output_options,
 )
+from batchicl.cli.next_commands import choose_labeller, model_flags, new_model_folder, saved_model_flags, write_command
 
 if TYPE_CHECKING:
     from batchicl.analysis import Quality
@@ -94,20 +94,29 @@ def _report(model: Any, flags: Namespace) -> None:
         report.save(path)
 
 
-def _next_step(report: "Quality", model: Any, flags: Namespace) -> str:
-    """To go on labelling while that is needed, and otherwise to answer the file."""
+def _next_step(report: "Quality", model: Any, flags: Namespace) -> str | None:
+    """Go on labelling while that is needed, and otherwise answer the file, if one is known."""
     from batchicl.data.examples import find_input
 
-    task = model.predictor_.task
     source = find_input(flags.examples) if flags.examples else None
+    folder = getattr(flags, "save", None) or getattr(flags, "push", None) or (None if flags.examples else flags.model)
     if source and (report.suspects or report.too_few or report.is_too_early):
-        command = "label" if flags.examples.lower().endswith(".jsonl") else "suggest"
-        return shlex.join(["batchicl", command, source, "--output", flags.examples])
-    folder = getattr(flags, "save", None) or getattr(flags, "push", None) or (not flags.examples and flags.model)
+        # Only the saved model knows the examples that these were added to.
+        values = saved_model_flags(flags, folder) if flags.add and folder else model_flags(flags)
+        values |= {name: getattr(flags, name) for name in ("instruction", "label_separator", "encoding")}
+        return write_command(choose_labeller(flags.examples), [source], values | {"output": flags.examples})
     if not folder:
-        return shlex.join(["batchicl", "fit", "--examples", flags.examples, "--model", flags.model, "--save", "router"])
-    files = ["--input", source or flags.unlabelled or "YOUR_FILE", "--output", "answers.csv"]
-    return shlex.join(["batchicl", task.kind.method, "--model", str(folder), *files])
+        return write_command("fit", [], vars(flags) | {"report": None, "save": new_model_folder()})
+    unlabelled = None if flags.unlabelled == "none" else flags.unlabelled
+    if not (rows := source or unlabelled or flags.examples):
+        return None
+    values = saved_model_flags(flags, folder) | {
+        "input": [rows],
+        "input_text_column": flags.input_text_column if rows != flags.examples else None,
+        "encoding": flags.encoding,
+        "output": "answers.csv",
+    }
+    return write_command(model.predictor_.task.kind.method, [], values)
 
 
 FIT = Command(

@@ -119,7 +119,8 @@ def test_the_report_names_the_row_the_model_and_the_next_command(folder, model_f
     flags = [f"--examples={folder}/labels.jsonl", f"--model={model_folder}", f"--report={folder}/report.html"]
     assert main(["quality", *flags]) == 0
     out, page = capsys.readouterr().out, (folder / "report.html").read_text()
-    command = shlex.join(["batchicl", "label", f"{folder}/in.csv", "--output", f"{folder}/labels.jsonl"])
+    files = [f"{folder}/in.csv", "--model", str(model_folder), "--output", f"{folder}/labels.jsonl"]
+    command = shlex.join(["batchicl", "label", *files])
     for part in ("row 11 of in.csv (Ticket ID T9)", str(model_folder), "Recall: ", command):
         assert part in out and part in page
     assert out.endswith(f"{command}\n")
