@@ -1,28 +1,35 @@
 """Say what a file holds: each class's share, how that changes, and any new topics."""
 
-import shlex
 import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable
+from copy import copy
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from batchicl.cli.flags import Command, add_classification_flags, add_example_flags, add_model_flags
 from batchicl.cli.grouping import add_group_flags, read_groups
 from batchicl.options import DEFAULT_MODEL
-from batchicl.utils.extras import missing
 
 if TYPE_CHECKING:
+    from batchicl.analysis.summary_report import Summary
+    from batchicl.cli.checking.class_names import ClassNames
+    from batchicl.cli.checking.matching import Matched
+    from batchicl.cli.earlier_answers import EarlierAnswers
     from batchicl.cli.inputs import InputFiles
     from batchicl.data.table import Table
+    from batchicl.task.template import Fields
 
 
 def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("input", nargs="+", help="the rows, or the output of predict. Several files are compared.")
     parser.add_argument(
         "--checked", nargs="+", action="extend", default=[], metavar="FILE", help="from label --check, for intervals"
+    )
+    parser.add_argument(
+        "--prediction-column", metavar="NAME", help="where the output of predict has several (default: the newest)"
     )
     add_group_flags(parser)
     parser.add_argument(
@@ -35,40 +42,110 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(flags: Namespace) -> None:
+    _check_reports(flags)
+    summary = build_summary(flags)
+    print(summary)
+    for path in flags.report:
+        summary.save(path)
+        print(f"Wrote {path}.", file=sys.stderr)
+
+
+def build_summary(typed: Namespace) -> "Summary":
+    """Summarise the files that the flags name. They are all read and checked before a model is loaded."""
     from batchicl.analysis.summaries import summarise_rows
-    from batchicl.cli.inputs import InputFiles, find_saved, load_lm_model, read_input, stream_texts
-    from batchicl.data import columns
+    from batchicl.cli.inputs import load_lm_model, read_input, stream_texts
+    from batchicl.cli.summary_steps import NextSteps
     from batchicl.data.checks import Checks
 
-    _check_reports(flags)
-    is_named = flags.model is not None
-    flags.model = flags.model or DEFAULT_MODEL
-    saved = find_saved(flags) if is_named else None
-    inputs = None
-    if flags.examples or flags.descriptions or (saved and saved.task is not None):
-        inputs = InputFiles.read(flags, "predict", takes_student=True)
+    flags = copy(typed)
+    flags.model = typed.model or DEFAULT_MODEL
+    inputs = _read_model_inputs(flags, is_named=typed.model is not None)
     table, found = (inputs.table, inputs.columns) if inputs else read_input(flags, None)
     assert table is not None
     if not table.count:
         raise ValueError(f"{table.name} has no rows.")
     rows = partial(stream_texts, table, found)
     groups = read_groups(table, flags)
-    checked = _read_checked(rows, table, groups[1], flags) if flags.checked else {}
+    answers = _read_answers(table, flags, has_model=bool(inputs or typed.model))
+
+    classes: list[Any] = []
+    multilabel = False
+    if inputs:
+        classes, multilabel = inputs.task.class_array().tolist(), inputs.task.kind.multilabel
+    elif answers:
+        classes, multilabel = answers.classes, answers.multilabel
+    matched = None
+    merged = {}
+    if flags.checked:
+        matched, names = _read_checks(table, found, classes, multilabel, flags)
+        classes, merged = names.classes, names.merged
+
     if inputs:
         inputs.announce(model := inputs.fit(inputs.load_model()))
-    elif not is_named and columns.has_columns(table, ["prediction"]):
-        model = _read_predictions(table)
-    elif checked:
-        raise ValueError("--checked corrects a model's answers. Name one with --model, or pass the output of predict.")
-    else:
+        answers = _answer_rows(model, rows()) if merged else None
+    elif not answers:
         model = load_lm_model(flags)
-    summary = summarise_rows(model, rows, groups, Checks(checked))
+    checks = matched.checks if matched else Checks()
+    if answers:
+        model = answers.merge(merged).table
+        checks = replace(checks, notes=(*answers.notes, *checks.notes))
+    summary = summarise_rows(model, rows, groups, checks)
+    steps = NextSteps(typed, table, inputs, classes, multilabel, matched)
     source = " and ".join(Path(name).name for name in flags.input)
-    summary = replace(summary, source=source, next_step=_next_step(summary, flags, inputs))
-    print(summary)
-    for path in flags.report:
-        summary.save(path)
-        print(f"Wrote {path}.", file=sys.stderr)
+    return replace(summary, source=source, next_step=steps.write(summary))
+
+
+def _read_model_inputs(flags: Namespace, is_named: bool) -> "InputFiles | None":
+    """Read the task, if the flags give a model with classes."""
+    from batchicl.cli.inputs import InputFiles, find_saved
+
+    saved = find_saved(flags) if is_named else None
+    if flags.examples or flags.descriptions or (saved and saved.task is not None):
+        return InputFiles.read(flags, "predict", takes_student=True)
+    return None
+
+
+def _read_answers(table: "Table", flags: Namespace, has_model: bool) -> "EarlierAnswers | None":
+    from batchicl.cli.earlier_answers import EarlierAnswers, has_answers
+
+    if has_model and flags.prediction_column:
+        raise ValueError("--prediction-column counts earlier answers. Leave out it, or --model and --examples.")
+    if has_model or not (flags.prediction_column or has_answers(table)):
+        return None
+    answers = EarlierAnswers.read(table, flags.prediction_column)
+    if not answers.classes:
+        raise ValueError(f"No row of {table.name} has a prediction.")
+    return answers
+
+
+def _read_checks(
+    table: "Table", found: list[int], classes: list[Any], multilabel: bool, flags: Namespace
+) -> tuple["Matched", "ClassNames"]:
+    from batchicl.cli.checking.class_names import ClassNames
+    from batchicl.cli.checking.matching import match_checks, read_check_files
+    from batchicl.cli.checking.sources import InputRows
+
+    if not classes:
+        raise ValueError("--checked corrects a model's answers. Name one with --model, or pass the output of predict.")
+    files = read_check_files(flags.checked, multilabel, flags.label_separator)
+    names = ClassNames(classes, files, flags.new_class)
+    return match_checks(InputRows.read(table, found), files, names, multilabel, flags.encoding), names
+
+
+def _answer_rows(model: Any, texts: Iterable["Fields"]) -> "EarlierAnswers":
+    """Answer as `predict` does, since classes can be merged in a model's answers but not in the model."""
+    import pandas as pd
+
+    from batchicl.cli.earlier_answers import EarlierAnswers
+    from batchicl.cli.jobs import PAGE_ROWS
+    from batchicl.data.writing import batched
+    from batchicl.prediction.output import OutputColumns, OutputOptions
+
+    output = OutputColumns(model, OutputOptions())
+    cells = [answer.values for page in batched(texts, PAGE_ROWS) for answer in output(page)]
+    table = pd.DataFrame(cells, columns=[column.name for column in output.columns], dtype=object)
+    note = "The model still tells the merged classes apart. Until it is fitted with one, new topics are not looked for."
+    return EarlierAnswers(table.astype({"confidence": float}), (note,))
 
 
 def _check_reports(flags: Namespace) -> None:
@@ -81,64 +158,6 @@ def _check_reports(flags: Namespace) -> None:
         check_report(path)
         if path.resolve() in sources:
             raise ValueError(f"The report {path} would overwrite an input file. Choose another name.")
-
-
-def _read_checked(rows: Any, table: "Table", members: Any, flags: Namespace) -> dict[int, Any]:
-    """Files that are compared may each have been checked as far as the user liked."""
-    import numpy as np
-
-    from batchicl.data.checks import key_of, match_checks, read_checks
-
-    answers = read_checks(flags.checked, flags.encoding)
-    keys = np.fromiter(map(key_of, rows()), np.uint64)
-    parts = {table.name: keys}
-    if not flags.by:
-        parts = {name: np.where(members == at, keys, 0) for at, name in enumerate(dict.fromkeys(flags.input))}
-    checked = {row: label for name, own in parts.items() for row, label in match_checks(own, answers, name).items()}
-    if not checked:
-        raise ValueError(f"{flags.checked[0]} has no answer for the first row that is drawn from {table.name}.")
-    return checked
-
-
-def _read_predictions(table: "Table") -> Any:
-    import pandas as pd
-
-    from batchicl.data.columns import has_columns, named_column
-    from batchicl.data.records import parse_json
-    from batchicl.data.table import is_blank
-    from batchicl.data.writing import without_guard
-
-    names = [name for name in ("prediction", "confidence") if has_columns(table, [name])]
-    places = [named_column(table, name, "the output of predict") for name in names]
-    cells = (
-        [None if is_blank(row.cells[at]) else without_guard(row.cells[at]) for at in places] for row in table.rows()
-    )
-    answers = pd.DataFrame(cells, columns=names, dtype=object)
-    labels = answers["prediction"].dropna()
-    if all(isinstance(label, str) and label.startswith(('["', "[]")) for label in labels):
-        answers["prediction"] = labels.map(lambda label: parse_json(label, Path(table.name)))
-    if "confidence" in answers:
-        answers["confidence"] = pd.to_numeric(answers["confidence"].astype(str).str.replace(",", "."), "coerce")
-    return answers
-
-
-def _next_step(summary: Any, flags: Namespace, inputs: "InputFiles | None") -> str | None:
-    """Name a command that this install can run with this model. Choosing rows needs an LM, and checking them none."""
-    model = ["--model", flags.model] if inputs and not flags.examples else []
-    has_lm = bool(find_spec("torch")) and not (inputs and inputs.is_student)
-    # Without the server there is no page, and rows are labelled in a spreadsheet.
-    labeller, suffix = ("suggest", ".csv") if missing("serve") else ("label", ".jsonl")
-    if summary.shares.empty:
-        return shlex.join(["batchicl", labeller, flags.input[0], "--output", f"labels{suffix}"]) if has_lm else None
-    if summary.checks:
-        offer = ["batchicl", "suggest", flags.input[-1], *model, "--output", "new_topic.csv"]
-        return shlex.join(offer) if summary.unfamiliar and model and has_lm else None
-    checks = [f"{Path(name).stem}_checked{suffix}" for name in flags.input]
-    commands = [
-        ["batchicl", labeller, name, *model, "--check", "--output", to]
-        for name, to in zip(flags.input, checks, strict=True)
-    ]
-    return f"{'; '.join(map(shlex.join, commands))}; and then this again with --checked {shlex.join(checks)}"
 
 
 SUMMARISE = Command(

@@ -1,5 +1,6 @@
 """The file of labels that `batchicl label` and `suggest` write, as it comes back from an editor or a spreadsheet."""
 
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -12,12 +13,14 @@ from batchicl.task.inputs import format_list
 from batchicl.task.spelling import compose, flag_of, plain, shorten
 from batchicl.utils.hashing import ROW_DIGITS, text_digest
 
-OWN_COLUMNS = "row", "label", "random", "status", "kind", "checksum", "column", "file", "drawn"
-ROW, LABEL, RANDOM, STATUS, KIND, CHECKSUM, COLUMN, FILE, DRAWN = OWN_COLUMNS
+OWN_COLUMNS = "row", "label", "random", "status", "kind", "checksum", "column", "file", "drawn", "known_classes"
+ROW, LABEL, RANDOM, STATUS, KIND, CHECKSUM, COLUMN, FILE, DRAWN, KNOWN_CLASSES = OWN_COLUMNS
 SKIPPED, NONE_FITS = "skipped", "none fits"
 CHECK = "check"
 """How a row was drawn: from all rows alike, to correct a summary."""
 LABEL_KINDS = ("classification", "multi_label", "spans")
+# More rows than this would bury the sentence that names them.
+LISTED_PLACES = 5
 
 
 def is_labels_file(table: Table) -> bool:
@@ -50,6 +53,18 @@ def name_row(record: Mapping[str, Any]) -> str:
     ]
     place = f"row {record[ROW]} of {PurePath(str(record[FILE])).name}" if record.get(FILE) else f"row {record[ROW]}"
     return f"{place} ({', '.join(cells)})" if cells else place
+
+
+def list_places(places: Iterable[str]) -> str:
+    """List rows by their names, the lowest numbers first, and say how many more there are."""
+
+    def number_in(place: str) -> int:
+        found = re.search(r"\d+", place)
+        return int(found[0]) if found else 0
+
+    distinct = sorted(set(places), key=lambda place: (number_in(place), place))
+    more = len(distinct) - LISTED_PLACES
+    return "; ".join(distinct[:LISTED_PLACES]) + (f"; and {more:,} more" if more > 0 else "")
 
 
 def read_labels_sheet(table: Table) -> Table:

@@ -8,7 +8,6 @@ import shutil
 import subprocess
 import sys
 
-import numpy as np
 import pandas as pd
 import pytest
 from page import User, records
@@ -16,8 +15,9 @@ from playwright.sync_api import expect, sync_playwright
 from tfidf import TfidfPredictor
 from tiny import coded
 
+from batchicl.cli.checking.files import CheckFile
 from batchicl.cli.labelling.learning import BackgroundLearner
-from batchicl.data.checks import key_of, match_checks, read_checks
+from batchicl.data.checks import key_of
 from batchicl.prediction.model import Model
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -272,6 +272,10 @@ def test_checks_show_no_guess_narrow_the_intervals_and_are_a_sample_for_a_summar
         user.press(*"1122", "0")
         widths.append(user.page.locator("#shares .gauge div").first.bounding_box()["width"])
     assert widths[1] < 0.85 * widths[0] and not user.sees(".guessed")
-    keys = np.array([key_of((text,)) for text in TEXTS], np.uint64)
-    checked = match_checks(keys, read_checks([str(user.folder / "labels.jsonl")]), "in.csv")
-    assert {TEXTS[row]: label or "none fits" for row, label in checked.items()} == user.saved and len(checked) == 10
+    text_of = {key_of((text,)): text for text in TEXTS}
+    checks = CheckFile.read(str(user.folder / "labels.jsonl"), multilabel=False).checks
+    assert {text_of[check.key]: "".join(check.names) or "none fits" for check in checks} == user.saved
+    assert len(checks) == 10 and user.sees("#shares span")[-1].strip() == "(none)"
+    expect(user.page.locator("#warning")).to_be_hidden()
+    user.press(*"---")
+    expect(user.page.locator("#warning")).to_contain_text("skipped 3 of 13")

@@ -2,10 +2,16 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Self
 
 from batchicl.task.kinds import check_length
 from batchicl.task.spelling import label_key
+from batchicl.utils.records import read_json, validate
+
+
+def classes_path(labels_path: Path) -> Path:
+    return labels_path.with_name(f"{labels_path.stem}.classes.json")
 
 
 @dataclass(frozen=True)
@@ -16,10 +22,22 @@ class Classes:
     """The first has the key 1. One that was merged away leaves a gap, so that no other key moves."""
     former: tuple[str, ...] = ()
     """Names that were given up, which `--classes` must not bring back."""
+    renamed: tuple[tuple[str, str], ...] = ()
+    """The old and the new name of each rename or merge, so that a model and other checks may keep the old one."""
+
+    @classmethod
+    def read_beside(cls, labels_path: Path) -> Self:
+        path = classes_path(labels_path)
+        return validate(cls, read_json(path), path) if path.exists() else cls()
 
     @property
     def names(self) -> list[str]:
         return [name for name in self.by_key if name is not None]
+
+    def lasting_renames(self) -> list[tuple[str, str]]:
+        """List the renames whose old name has not been given to a class again, and so can mean no other."""
+        in_use = set(map(label_key, self.names))
+        return [(old, new) for old, new in self.renamed if label_key(old) not in in_use]
 
     def spell(self, name: object) -> str:
         """As the class that it names is spelled, if there is one."""
@@ -46,4 +64,5 @@ class Classes:
         others = replace(self, by_key=tuple(None if name == old else name for name in self.by_key))
         new = others.spell(new)
         by_key = others.by_key if new in others.by_key else [new if name == old else name for name in self.by_key]
-        return replace(self, by_key=tuple(by_key), former=(*self.former, old)), new
+        renamed = (*self.renamed, (old, new))
+        return replace(self, by_key=tuple(by_key), former=(*self.former, old), renamed=renamed), new

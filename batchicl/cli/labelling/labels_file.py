@@ -4,6 +4,7 @@ import json
 import os
 import warnings
 from argparse import Namespace
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, lru_cache
@@ -12,7 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchicl.cli.labelling.classes import Classes
+from batchicl.cli.earlier_answers import EarlierAnswers, has_answers
+from batchicl.cli.labelling.classes import Classes, classes_path
 from batchicl.data import columns
 from batchicl.data.checks import draw_order, key_of
 from batchicl.data.examples import ColumnChoice, read_corrections, read_examples, read_rows
@@ -29,13 +31,15 @@ from batchicl.data.labels_sheet import (
     OWN_COLUMNS,
     RANDOM,
     ROW,
+    STATUS,
     checksum_of,
     input_columns,
     is_labels_file,
 )
 from batchicl.data.reading import read_labelled, read_table, split_source
-from batchicl.data.table import Table, is_blank
+from batchicl.data.table import Row, Table, is_blank
 from batchicl.data.writing import FORMATS, batched, unused_names, write_table
+from batchicl.task.inputs import MAX_CLASSES
 from batchicl.task.kinds import KINDS
 from batchicl.task.spec import TaskSpec
 from batchicl.task.spelling import compose
@@ -43,7 +47,6 @@ from batchicl.task.task import Task
 from batchicl.task.template import Fields
 from batchicl.utils.files import drafting, hold_lock
 from batchicl.utils.hashing import text_digest
-from batchicl.utils.records import read_json, validate
 
 # More than a model takes as examples, with room to choose among.
 MAX_ROWS = 16_000
@@ -77,6 +80,10 @@ class LabelsFile:
     """By the records' keys, since the user's own columns may have blank or repeated titles."""
     content: bytes = b""
     """As it was last read or written."""
+    text_columns: list[str] | None = None
+    """The titles of the input's texts, where the user has named them, now or in an earlier run."""
+    model_classes: list[str] = field(default_factory=list)
+    """For a file of checks: the classes of the saved model, or else those of the answers in the input."""
 
     @classmethod
     def open(cls, flags: Namespace, verbatim: bool = False, known: Task | None = None) -> "LabelsFile":
@@ -86,9 +93,8 @@ class LabelsFile:
         is_local = os.path.exists(source)
         if path.exists() and is_local and path.samefile(source):
             raise ValueError(f"The output {path} would overwrite the input. Choose another name.")
-        named = (
-            flags.text_column or _remembered_columns(path) or list(() if known is None else known.spec.columns or ())
-        )
+        chosen = flags.text_column or _remembered_columns(path)
+        named = chosen or list(() if known is None else known.spec.columns or ())
         table = read_table(flags.input, named or columns.TEXT_NAMES[:1], flags.encoding)
         named = flags.text_column or (named if columns.has_columns(table, named) else None)
         found = columns.text_columns(table, named)
@@ -99,26 +105,38 @@ class LabelsFile:
             origin[COLUMN] = "\t".join(titles)
         mode = os.stat(source).st_mode & 0o666 | 0o600 if is_local else 0o666
         drawn = _draw_checks(table, found) if flags.check else None
-        size = table.count if getattr(flags, "like", None) else MAX_ROWS
-        file = cls(path, fields, _sample_rows(table, found, verbatim, origin, size, drawn), mode, drawn)
+        if numbers := getattr(flags, "rows", None):
+            rows = _take_rows(table, found, origin, numbers)
+        else:
+            size = table.count if getattr(flags, "like", None) else MAX_ROWS
+            rows = _sample_rows(table, found, verbatim, origin, size, drawn)
+        file = cls(path, fields, rows, mode, drawn, text_columns=named if chosen else None)
         file.reload()
         if any((record.get(DRAWN) == CHECK) != bool(flags.check) for record in file.records):
             remedy = "Choose another --output" if flags.check else "Add --check, or choose another --output"
             raise ValueError(f"Checks are kept apart from other labels, and {path} has the other sort. {remedy}.")
-        if file.classes_path.exists():
-            file.classes = validate(Classes, read_json(file.classes_path), file.classes_path)
+        file.classes = Classes.read_beside(path)
         if flags.kind and file.kind not in (None, flags.kind) and any(record[LABEL] for record in file.records):
             raise ValueError(f"{path} has labels for {file.kind}. Leave out --kind, or choose another --output.")
         file.kind = flags.kind or file.kind or file.classes.kind or (known.kind.name if known is not None else None)
+        if flags.check and known is not None:
+            file.model_classes = list(map(str, known.classes))
+        elif flags.check:
+            file._take_classes_of_answers(table, getattr(flags, "prediction_column", None))
         if known is not None and (file.kind, len(fields)) != (known.kind.name, len(known.template.fields)):
             raise ValueError(f"{flags.model} is for {known.kind} of {list(known.template.fields)}, and {path} is not.")
         if flags.check and file.kind == "spans":
             raise ValueError("--check is for one label or several, and not for spans.")
         return file
 
-    @property
-    def classes_path(self) -> Path:
-        return self.path.with_name(f"{self.path.stem}.classes.json")
+    def _take_classes_of_answers(self, table: Table, column: str | None) -> None:
+        """If the input is the output of predict, its checks are to have the same classes and kind."""
+        if not (column or has_answers(table)):
+            return
+        answers = EarlierAnswers.read(table, column)
+        if len(answers.classes) <= MAX_CLASSES:  # more are a column of the user's own
+            self.model_classes = list(map(str, answers.classes))
+            self.kind = self.kind or ("multi_label" if answers.multilabel else "classification")
 
     def reload(self) -> bool:
         """Takes in what another program has written, and tells whether one has."""
@@ -150,7 +168,7 @@ class LabelsFile:
         text, naming = self.rows[key]
         fields = dict(zip(self.fields, text, strict=True))
         record = {ROW: None, **fields, LABEL: None, RANDOM: is_random, **naming, CHECKSUM: checksum_of(text)}
-        return record | {RANDOM: True, DRAWN: CHECK} if self.draws else record
+        return record | {RANDOM: True, DRAWN: CHECK, STATUS: None} if self.draws else record
 
     def read_task(
         self, instruction: str | None = None, separator: str | None = None, known: Task | None = None
@@ -189,7 +207,7 @@ class LabelsFile:
 
     def write_classes(self, classes: Classes) -> None:
         if classes != self.classes:
-            with drafting(self.classes_path, self.mode) as draft:
+            with drafting(classes_path(self.path), self.mode) as draft:
                 draft.write_text(json.dumps(asdict(classes), indent=1))
             self.classes = classes
 
@@ -210,18 +228,39 @@ def _sample_rows(
     table: Table, found: list[int], verbatim: bool, origin: Record, size: int, drawn: list[str] | None
 ) -> dict[str, InputRow]:
     """The first row of each distinct text, or of each that was `drawn`."""
-    ids = [at for at in columns.naming_columns(table) if at not in found]
-    titles = unused_names([table.columns[at] for at in ids], (*OWN_COLUMNS, "text"))
+    name = _row_namer(table, found, origin)
     kept: dict[str, InputRow] = {}
     for part in batched(table.rows(), max(size, 1)):
         for row in part:
             if any(map(str.strip, text := tuple(texts_of(row, found, table, verbatim)))):
-                naming = {ROW: row.number, **dict(zip(titles, texts_of(row, ids, table), strict=True)), **origin}
-                kept.setdefault(text_digest(map(compose, text)), InputRow(text, naming))
+                kept.setdefault(text_digest(map(compose, text)), InputRow(text, name(row)))
         kept = {key: kept[key] for key in drawn or sorted(kept)[:size] if key in kept}
     if not kept:
         raise ValueError(f"{table.name} has no texts.")
     return kept
+
+
+def _take_rows(table: Table, found: list[int], origin: Record, numbers: Sequence[int]) -> dict[str, InputRow]:
+    """Take the rows with these numbers, in that order. Copies of a text are one row."""
+    wanted = set(numbers)
+    by_number = {row.number: row for row in table.rows() if row.number in wanted}
+    if lacking := [number for number in numbers if number not in by_number]:
+        raise ValueError(f"{table.name} has no {table.list_rows(lacking)}. Number rows as a spreadsheet shows them.")
+    if empty := [number for number in numbers if not any(texts_of(by_number[number], found, table))]:
+        raise ValueError(f"{table.name} has no text in {table.list_rows(empty)}.")
+    name = _row_namer(table, found, origin)
+    taken: dict[str, InputRow] = {}
+    for row in (by_number[number] for number in numbers):
+        text = tuple(texts_of(row, found, table))
+        taken.setdefault(_digest(text), InputRow(text, name(row)))
+    return taken
+
+
+def _row_namer(table: Table, found: list[int], origin: Record) -> Callable[[Row], Record]:
+    """Return a function that gives the cells which tell a row from the others."""
+    ids = [at for at in columns.naming_columns(table) if at not in found]
+    titles = unused_names([table.columns[at] for at in ids], (*OWN_COLUMNS, "text"))
+    return lambda row: {ROW: row.number, **dict(zip(titles, texts_of(row, ids, table), strict=True)), **origin}
 
 
 def _remembered_columns(path: Path) -> list[str]:

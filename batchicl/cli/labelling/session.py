@@ -9,9 +9,11 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from batchicl.analysis.shares import proportion
+from batchicl.cli.checking.stamps import Codes, code_of, find_known, read_stamp, stamp_of
 from batchicl.cli.labelling.classes import Classes
 from batchicl.cli.labelling.labels_file import LabelsFile, Record
-from batchicl.data.labels_sheet import KIND, LABEL, NONE_FITS, RANDOM, SKIPPED, STATUS, name_row
+from batchicl.data.checks import MAX_SKIPPED, are_too_many_skipped
+from batchicl.data.labels_sheet import KIND, KNOWN_CLASSES, LABEL, NONE_FITS, RANDOM, SKIPPED, STATUS, name_row
 from batchicl.data.table import is_blank
 from batchicl.task.inputs import as_several
 from batchicl.task.kinds import KINDS
@@ -63,7 +65,12 @@ class Session:
         self._renamed: tuple[int, tuple[str, str] | None] = 0, None
         self._turn = 0
         self._shown: tuple[str, Record] | None = None
-        self.classes = replace(file.classes, kind=file.kind).add_unless_former(classes)
+        self._older: list[str] = []
+        """The digests of checks that said "none" before some class was added."""
+        self._passed_over: set[str] = set()
+        if file.draws:
+            self._stamp_earlier_checks()
+        self.classes = replace(file.classes, kind=file.kind).add_unless_former([*file.model_classes, *classes])
         self._take_in()
         self._show_next()
 
@@ -94,6 +101,8 @@ class Session:
                 "notice": self.notice,
                 "quality": self.quality,
                 "shares": self._estimate_shares() if self.file.draws else None,
+                "share_of_none": self._estimate_share_of_none() if self.file.draws else None,
+                "warning": self._warn_of_skips() if self.file.draws else "",
                 "topics": self._describe_topics(),
                 "doubts": self.doubts,
                 "can_undo": bool(self._done or answers),
@@ -129,8 +138,14 @@ class Session:
         if status == NONE_FITS and not self.kind.single_label:
             label, status = [], None
         earlier = self._record_of(key)
+        if status == SKIPPED and key in self._older:
+            self._passed_over.add(key)
+            self._show_next()
+            return f"Kept {name_row(earlier)} as {self._say(earlier)}."
         label = None if status else self._check(label, self.file.text_of(earlier)[0])
         record = earlier | {LABEL: label, STATUS: status}
+        if self.file.draws:
+            record[KNOWN_CLASSES] = stamp_of(map(code_of, [*self.classes.names, *self._names(label)]))
         was = f", in place of {self._say(earlier)}" if key in self._answers else ""
         change = Change(f"{name_row(record)}: {self._say(record)}{was}", {key: (self._records.get(key), record)})
         return self._do(change)
@@ -150,6 +165,7 @@ class Session:
     def add(self, name: str) -> str:
         self.classes = self.classes.add([name])
         self.file.write_classes(self.classes)
+        self._older = self._find_older_checks()
         return f"Added the class {self.classes.spell(name)}."
 
     def rename(self, old: str, new: str) -> str:
@@ -201,11 +217,12 @@ class Session:
 
     def _apply(self, change: Change) -> None:
         records = []
+        answer_cells = (LABEL, STATUS, KNOWN_CLASSES) if self.file.draws else (LABEL, STATUS)
         for record in self.file.records:
             before, after = change.rows.get(self.file.key_of(record), (record, record))
             has_notes = any(cell for title, cell in record.items() if title not in (*(before or ()), KIND))
             if after or has_notes:  # the user's own cells stay as they are now
-                answer = {} if after is record else {name: (after or {}).get(name) for name in (LABEL, STATUS)}
+                answer = {} if after is record else {name: (after or {}).get(name) for name in answer_cells}
                 records.append(record | answer)
         records += [after for key, (_, after) in change.rows.items() if after and key not in self._records]
         self.file.write(records)
@@ -229,16 +246,46 @@ class Session:
 
     def _take_in(self) -> None:
         self._records = {self.file.key_of(record): record for record in self.file.records}
+        if self.file.draws:  # the blank row with which `suggest` asks again must not hide the answer
+            self._records |= {self.file.key_of(each): each for each in self.file.records if any(self._answer_in(each))}
         self._answers = {key: record for key, record in self._records.items() if any(self._answer_in(record))}
         labels = (record[LABEL] for record in self._answers.values() if not is_blank(record[LABEL]))
         self.classes = self.classes.add(name for label in labels for name in self.kind.names_in(label))
         self.file.write_classes(self.classes)
+        self._older = self._find_older_checks()
         # Rows that `suggest` has added come first.
         listed = {key: bool(record[RANDOM]) for key, record in self._records.items() if key not in self._answers}
         self.queue = listed | self.queue | listed
         self.version += 1
         with self.lock:
             self.lock.notify_all()
+
+    def _find_known(self, records: Sequence[Record], classes: Classes) -> list[Codes]:
+        stamps = [read_stamp(record.get(KNOWN_CLASSES)) for record in records]
+        labels = [() if is_blank(record[LABEL]) else self.kind.names_in(record[LABEL]) for record in records]
+        return find_known(stamps, labels, classes)
+
+    def _stamp_earlier_checks(self) -> None:
+        """Stamp the answers that have no stamp, while the file's classes still are those that they knew."""
+        records = []
+        for record, known in zip(
+            self.file.records, self._find_known(self.file.records, self.file.classes), strict=True
+        ):
+            needs_stamp = any(self._answer_in(record)) and read_stamp(record.get(KNOWN_CLASSES)) is None
+            records.append(record | {KNOWN_CLASSES: stamp_of(known)} if needs_stamp else record)
+        if records != self.file.records:
+            self.file.write(records)
+
+    def _find_older_checks(self) -> list[str]:
+        if not self.file.draws:
+            return []
+        present = set(map(code_of, self.classes.names))
+        known = self._find_known(list(self._answers.values()), self.classes)
+        return [
+            key
+            for (key, record), codes in zip(self._answers.items(), known, strict=True)
+            if key in self.file.rows and not present <= codes and self._status_of(record) == NONE_FITS
+        ]
 
     def _show_next(self) -> None:
         """Until the model has chosen some, rows come at random."""
@@ -250,7 +297,8 @@ class Session:
             with suppress(StopIteration):
                 self.queue[next(key for key in order if key not in self._answers)] = True
         self._turn += 1
-        self._shown = next(((key, self._record_of(key)) for key in self.queue), None)
+        again = [key for key in self._older if key not in self._passed_over]
+        self._shown = next(((key, self._record_of(key)) for key in [*again, *self.queue]), None)
 
     def _show(self, key: str, record: Record) -> None:
         self._turn += 1
@@ -283,6 +331,7 @@ class Session:
             "words": words(text[0]) if self.kind.has_spans else [],
             "marks": self._marks(record),
             "saved": self._say(self._answers[key]) if key in self._answers else None,
+            "is_older": key in self._older,
             "guess": [guess for guess in self.guesses.get(key, ()) if guess[LABEL] in self.classes.names],
         }
 
@@ -294,12 +343,32 @@ class Session:
             if 2 * len(unseen := [key for key in keys if key not in self._answers]) > len(keys)
         ]
 
+    def _drawn_answers(self) -> list[Record]:
+        """List the checks in the order of drawing, in which a text's copies come again."""
+        return [self._answers[key] for key in takewhile(self._answers.__contains__, self.file.draws or ())]
+
+    def _checked_labels(self) -> list[list[str]]:
+        return [self._names(record[LABEL]) for record in self._drawn_answers() if self._status_of(record) != SKIPPED]
+
     def _estimate_shares(self) -> dict[str, tuple[float, float, float]]:
         """From the checks alone, since the model's answers are not to be seen here."""
-        records = [self._answers[key] for key in takewhile(self._answers.__contains__, self.file.draws or ())]
-        labels = [self._names(record[LABEL]) for record in records if self._status_of(record) != SKIPPED]
+        labels = self._checked_labels()
         counts = Counter(name for names in labels for name in names)
         return {name: proportion(counts[name], len(labels)) for name in self.classes.names} if labels else {}
+
+    def _estimate_share_of_none(self) -> tuple[float, float, float] | None:
+        labels = self._checked_labels()
+        return proportion(labels.count([]), len(labels)) if labels else None
+
+    def _warn_of_skips(self) -> str:
+        drawn = len(self._drawn_answers())
+        skipped = drawn - len(self._checked_labels())
+        if not are_too_many_skipped(skipped, drawn):
+            return ""
+        return (
+            f"You have skipped {skipped} of {drawn} checks. With over {MAX_SKIPPED:.0%} skipped, the rest are no "
+            "random sample, and summarise refuses them. Answer some under Review."
+        )
 
     def _marks(self, record: Record) -> list[dict[str, Any]]:
         """Each has a `label`, and a span's has its `start` and `end`."""

@@ -50,7 +50,7 @@ export function draw(state) {
 
 function drawText({ server, marks, selection }) {
   const { item, kind, counts, doubts } = server;
-  const notes = [item?.place, item?.saved && `saved as ${item.saved}`, item && doubts[item.key]];
+  const notes = [item?.place, item?.saved && `saved as ${item.saved}`, item?.is_older && "a class was added since, so answer again, or skip to keep that", item && doubts[item.key]];
   $("place").textContent = notes.filter(Boolean).join(" · ");
   fill("text", [item?.fields, item ? kind === "spans" && [marks, selection, item.guess] : counts], () => {
     if (!item) return [element("p", {}, counts.skipped ? `No new text is left. Review has the ${counts.skipped} that you skipped.` : "Every text has an answer.")];
@@ -145,12 +145,15 @@ function drawProgress({ classes, counts, file, quality, status }) {
   fill("classes", classes, () => classes.map(({ name, count }) => button("startRenaming", { name }, { title: "Rename or merge" }, element("span", {}, name), element("small", {}, String(count)))));
 }
 
-function drawShares({ shares }) {
+function drawShares({ shares, share_of_none, warning }) {
+  const lines = [...Object.entries(shares), ...(share_of_none ? [["(none)", share_of_none]] : [])];
+  $("warning").textContent = warning;
+  $("warning").hidden = !warning;
   $("measure").textContent = "Shares, with 90% intervals";
   $("estimate").hidden = true;
   $("advice").textContent = "These come from your checks alone. batchicl summarise narrows them with the model's answers.";
-  fill("shares", shares, () =>
-    Object.entries(shares).flatMap(([name, [, low, high]]) => {
+  fill("shares", lines, () =>
+    lines.flatMap(([name, [, low, high]]) => {
       const interval = element("div", {});
       Object.assign(interval.style, { left: percent(low), width: percent(high - low) });
       return [element("span", {}, `${name} `), element("small", {}, `${percent(low)} to ${percent(high)}`), element("div", { class: "gauge" }, interval)];

@@ -1,0 +1,1 @@
+"""From files of checks to the `Checks` of a summary."""

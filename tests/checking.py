@@ -1,0 +1,61 @@
+"""Making checks, in a sheet or on the page, and summarising with them."""
+
+from unittest import mock
+
+import pandas as pd
+
+from batchicl.analysis import summaries
+from batchicl.cli import build_parser, main
+from batchicl.cli.inputs import find_saved_task
+from batchicl.cli.labelling.labels_file import LabelsFile
+from batchicl.cli.labelling.session import Session
+from batchicl.cli.summarise import build_summary
+
+
+def run(*words):
+    assert main(words) == 0
+
+
+def summarise(*words):
+    return build_summary(build_parser().parse_args(["summarise", *words]))
+
+
+class _StopError(Exception):
+    pass
+
+
+def given_to_estimator(*words):
+    """Return the model or its answers, and the `Checks`, that the command hands on."""
+    with mock.patch.object(summaries, "summarise_rows", side_effect=_StopError) as estimator:
+        try:
+            summarise(*words)
+        except _StopError:
+            model, _, _, checks = estimator.call_args.args
+    return model, checks
+
+
+def read_sheet(path):
+    return pd.read_csv(path, dtype=str, keep_default_na=False)
+
+
+def fill_in(path, label_of, blank=()):
+    """Answer a sheet's rows, except those at `blank`. A label of None says that no class fits."""
+    sheet = read_sheet(path)
+    for at, text in enumerate(sheet["text"]):
+        if at not in blank:
+            label = label_of[text.removeprefix("'")]
+            sheet.loc[at, "status" if label is None else "label"] = "none fits" if label is None else label
+    sheet.to_csv(path, index=False)
+
+
+def open_checks(*words):
+    """Open what is behind the page of `batchicl label`, with these arguments."""
+    flags = build_parser().parse_args(["label", "--check", *words])
+    return Session(LabelsFile.open(flags, verbatim=True, known=find_saved_task(flags)), flags.classes)
+
+
+def answer(session, count, label_of):
+    for _ in range(count):
+        item = session.state()["item"]
+        label = label_of[item["fields"][0][1]]
+        session.answer(item["key"], label, "none fits" if label is None else None)
