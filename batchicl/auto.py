@@ -18,8 +18,10 @@ from batchicl import selection
 from batchicl.aggregators.base import Aggregator, build_named, check_choice, import_choice, resolve
 from batchicl.lm_predictor import LMPredictor, choose_engine, fit_predictor, identify
 from batchicl.options import NO_ENCODER, LoadOptions
+from batchicl.prediction import new_topics
 from batchicl.prediction.model import Model, Texts
 from batchicl.prediction.predictor import Predictor
+from batchicl.prediction.topics import Topic
 from batchicl.protocol import Query, Read, Site
 from batchicl.saved import writing
 from batchicl.saved.folder import TOKENIZER, SavedFolder, locate
@@ -384,7 +386,8 @@ class AutoBatchICL(Model):
         """Choose the next texts to label: those that cover the rest, and after a fit, those that are in doubt.
 
         A quarter are drawn at random. The model remembers which, so that `analysis.quality` goes by those alone. The
-        first call reads a sample of 600 texts, and keeps their features in the disk cache.
+        first call reads a sample of 600 texts, and keeps their features in the disk cache. If the examples are from
+        another file, rows of any topic that no class fits come first.
 
         Args:
             texts: As in `fit`. Pass the same ones each time; examples, copies and near copies are passed over.
@@ -401,7 +404,7 @@ class AutoBatchICL(Model):
         texts = as_list(texts, "texts")
         read = task.read_texts(texts) if task else read_texts(texts, tuple(field_names(texts)))
         if like is None:
-            suggestions = self.choose_rows(read, operator.index(count), task)
+            suggestions = self.choose_rows(read, operator.index(count), task, topics=self.find_new_topics(read, task))
         else:
             suggestions = self.search_rows(read, like, operator.index(count))
         self._picked |= {row_digest(read[row]) for row, is_random in suggestions if not is_random}
@@ -414,9 +417,20 @@ class AutoBatchICL(Model):
         task: Task | None,
         skipped: Collection[Fields] = (),
         sample_rows: int = selection.SAMPLE_ROWS,
+        topics: Sequence[Topic] = (),
     ) -> list[selection.Suggestion]:
         """`suggest`, for labels that are kept elsewhere: each row with whether it was drawn at random."""
-        return selection.suggest(self.engine, texts, count, task, skipped, sample_rows)
+        return selection.suggest(self.engine, texts, count, task, skipped, sample_rows, topics)
+
+    def find_new_topics(
+        self, texts: Sequence[Fields], task: Task | None, skipped: Collection[Fields] = ()
+    ) -> list[Topic]:
+        """Find the topics that no class fits, for `choose_rows`, if the task's examples are from another file."""
+        if task is None or not selection.is_new_file(texts, task, skipped):
+            return []
+        is_fitted = self._predictor is not None and self._predictor.task is task
+        predictor = self.predictor_ if is_fitted else fit_predictor(self.engine, self.aggregator, task)
+        return new_topics.search_texts(predictor, texts, selection.TOPIC_ROWS)
 
     def search_rows(
         self, texts: Sequence[Fields], label: Any, count: int, skipped: Collection[Fields] = ()

@@ -90,6 +90,15 @@ class LMPredictor(Predictor):
     def check_has_scope(self, what: str) -> None:
         check_has_scope(self.aggregator, what)
 
+    def embed(self, texts: Sequence[Fields]) -> np.ndarray | None:
+        try:
+            encoder = self.lm.engine.encoder_for([self.support.texts[at] for at in self.support.content_order()])
+        except OSError:  # the answers need no encoder, so being offline without one must not end their job
+            return None
+        if encoder is None:
+            return None
+        return encoder.embed(["\n".join(self.support.shared.without(text)) for text in texts]).cpu().numpy()
+
     def identity(self) -> dict[str, Any]:
         return identify(self.base_engine, self.aggregator, self.task)
 

@@ -82,7 +82,8 @@ class Assessment(NamedTuple):
     similarity: Tensor
     """[queries, examples]"""
     points: Tensor | None = None
-    """[queries, width] Latents, or the like, in which to look for topics that no class fits."""
+    """[queries, width] Latents, or the like, in which to look for topics that no class fits. With several
+    views of a text it is [queries, views, width], and the last view stands for the text more than for its answer."""
 
 
 @dataclass(frozen=True)

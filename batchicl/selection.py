@@ -4,6 +4,7 @@ A share is drawn at random, since only such rows can tell how good the model is.
 """
 
 from collections.abc import Callable, Collection, Sequence
+from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from batchicl.aggregators import probes
 from batchicl.aggregators.probes import Scaler
 from batchicl.aggregators.reader.features import Featuriser, at_cue, over_text
 from batchicl.lm_predictor import LMPredictor
+from batchicl.prediction.topics import Topic
 from batchicl.task.inputs import format_list
 from batchicl.task.kinds import indicator_matrix
 from batchicl.task.markup import without_markup
@@ -42,6 +44,10 @@ COVERING_LABELS = 16
 COMPONENTS, PENALTY, UNSURE_SHARE = 48, 0.3, 0.25
 # The cosine of the characters from which two texts are near copies.
 NEAR_COPY = 0.9
+# Common messages come again in any month, so this share of the examples may be in a new file.
+CHANCE_OVERLAP = 0.25
+# New topics are looked for in this many rows, which the fitted model must read.
+TOPIC_ROWS = 600
 ENCODER_WEIGHT = 2.0  # against the latents, in the search for topics. Chosen on tuning tasks.
 # A search starts from this many examples. The encoder reads so many rows, and the LM so many.
 SEEDS, ENCODER_ROWS, LM_ROWS = 64, 4_000, 256
@@ -58,7 +64,6 @@ class Pool:
     def __init__(self, texts: Sequence[Fields], done: Collection[str], size: int) -> None:
         self.texts = texts
         self.done = done  # digests
-        self.digests = set(map(text_digest, texts))
         order = shuffle_rows(texts)
         is_open = [text_digest(texts[row]) not in done for row in order[:size]]
         start = max(min(size, len(order)) - MAX_ROWS, 0)
@@ -85,8 +90,7 @@ class Pool:
         taken = {*self.done, *(text_digest(self.texts[row]) for row in drawn)}
         covered = [at for digest, at in place_of.items() if digest in taken]
         states = torch.cat([_read_states(engine, sample), _read_states(engine, others)])
-        is_new_file = 2 * sum(text_digest(text) in self.digests for text in examples) < len(examples)
-        picks = choose(states, texts, self.choices, labelled, labels, covered, count, is_new_file)
+        picks = choose(states, texts, self.choices, labelled, labels, covered, count)
         return [self.sample[at] for at in picks]
 
 
@@ -98,18 +102,34 @@ def suggest(
     task: Task | None,
     skipped: Collection[Fields] = (),
     sample_rows: int = SAMPLE_ROWS,
+    new_topics: Sequence[Topic] = (),
 ) -> list[Suggestion]:
-    """Rows of the `texts` that are neither the `task`'s examples nor `skipped`."""
+    """Choose rows that are neither the `task`'s examples nor `skipped`. Those of `new_topics` come first."""
     _check_count(count)
     shown = task.shown if task else without_markup
     known = (*task.texts, *task.off_topic) if task else ()
     done = {text_digest(shown(text)) for text in [*known, *skipped]}
+    in_turns = chain.from_iterable(zip_longest(*(topic.to_label for topic in new_topics)))
+    first = [row for row in in_turns if row is not None and text_digest(shown(texts[row])) not in done][: count // 2]
+    done |= {text_digest(shown(texts[row])) for row in first}
+    count -= len(first)
     total = len(done) + count
     pool = Pool(list(map(shown, texts)), done, sample_rows + 2 * total // SHARD_ROWS * SHARD_ROWS)
     drawn = pool.draw_random(total // RANDOM_ONE_IN - len(done) // RANDOM_ONE_IN)
     picked = pool.pick_diverse(engine, task.as_shown if task else None, drawn, count - len(drawn))
     drawn = pool.draw_random(count - len(picked))
-    return _interleave([Suggestion(row, False) for row in picked], [Suggestion(row, True) for row in drawn])
+    others = _interleave([Suggestion(row, False) for row in picked], [Suggestion(row, True) for row in drawn])
+    return [*(Suggestion(row, False) for row in first), *others]
+
+
+def is_new_file(texts: Sequence[Fields], task: Task, skipped: Collection[Fields]) -> bool:
+    """Tell whether labelling has yet to begin on these texts, while the task has examples from elsewhere.
+
+    Examples that were chosen from the file cover it already, so only then is it worth a search for new topics.
+    """
+    present = set(map(text_digest, texts))
+    labelled = {text_digest(text) for text in [*task.texts, *skipped]}
+    return task.kind.has_classes and len(labelled & present) <= CHANCE_OVERLAP * len(labelled)
 
 
 def _interleave(*parts: list[Suggestion]) -> list[Suggestion]:
@@ -126,12 +146,10 @@ def choose(
     labels: Sequence[tuple[int, ...]],
     covered: list[int],
     count: int,
-    is_new_file: bool = False,
 ) -> list[int]:
     """Greedy facility location: each pick is the most like the texts that nothing labelled is like yet.
 
-    `states` is [texts, states, hidden]. With enough `labels`, only the texts with the smallest margins count; and
-    in another file than the examples are from, those that are least like them, as a new topic's are.
+    `states` is [texts, states, hidden]. With enough `labels`, only the texts with the smallest margins count.
     """
     points = _standardise(states)
     by_field = [
@@ -149,8 +167,6 @@ def choose(
         margins = _margins(kernel + characters / 2 + 1, labelled, labels)
         weights = (margins <= margins[choices].quantile(min(max(UNSURE_SHARE, 3 * count / len(choices)), 1))).float()
     cover = similarity[covered].amax(0).clamp_min(0) if covered else torch.zeros(len(texts))
-    if is_new_file:
-        weights[cover <= cover[choices].quantile(UNSURE_SHARE)] = 1
     is_open &= (characters[covered] < NEAR_COPY).all(0)
     picks: list[int] = []
     while len(picks) < count and is_open.any():

@@ -1,128 +1,135 @@
-"""Classes' shares of a file, from a model's answers and a random sample of checked rows.
-
-It is stratified prediction-powered inference (Fisch et al., 2024), with a beta posterior in each stratum, since a
-normal interval is far too narrow for a stratum with few checks. Each class and each group stands by itself.
-"""
+"""Each group's shares of the classes: the model's counts, moved as far as the checks show that they are wrong."""
 
 import math
-from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-import pandas as pd
 from scipy.special import betaincinv
-from scipy.stats import false_discovery_control
 
-LEVELS = (0.05, 0.95)
-DRAWS = 4_000
-# A row's stratum for a class: it is ruled out, possible, given or surely given; or the row is of an unfamiliar topic.
-RULED_OUT, POSSIBLE, GIVEN, SURE, UNFAMILIAR = STRATA = range(5)
-POSSIBLE_FROM, SURE_FROM = 0.05, 0.85
-# The prior, in rows: at the model's own mean probability, and on each side. Chosen for coverage on tuning tasks.
-MODEL_ROWS, EVEN_ROWS = 0.3, 0.25
-FALSE_DISCOVERIES = 0.1
+from batchicl.analysis.changes import LEVELS, Contrast
+from batchicl.analysis.small_areas import GIVEN, NO_ANSWER, CountSampler, by_side
+from batchicl.analysis.tally import Tally
+
+# Half of a correction is made where its square is this many times its variance. With less, a few checks add noise to a
+# good model's counts, and with more, they leave a biased model's uncorrected. Chosen by `benchmarks/shares.py`.
+HALF_CORRECTION = 1.3
 
 
 @dataclass(frozen=True)
-class Tally:
-    """Sums over rows, each [groups, classes, strata]."""
+class Shares:
+    """Fractions, each [groups, classes]. What is unknown is NaN."""
 
-    rows: np.ndarray
-    expected: np.ndarray
-    """Of the model's probabilities."""
-    checks: np.ndarray
-    hits: np.ndarray
-    """The checks that have the class."""
-
-    @classmethod
-    def empty(cls, groups: int, classes: int) -> "Tally":
-        return cls(*np.zeros((4, groups, classes, len(STRATA))))
-
-    def add(self, groups: np.ndarray, strata: np.ndarray, probabilities: np.ndarray) -> None:
-        """`groups` is [rows], and the others are [rows, classes]."""
-        self.rows[...] += self._sum(groups, strata)
-        self.expected[...] += self._sum(groups, strata, probabilities)
-
-    def add_checks(self, groups: np.ndarray, strata: np.ndarray, truth: np.ndarray) -> None:
-        self.checks[...] += self._sum(groups, strata)
-        self.hits[...] += self._sum(groups, strata, truth)
-
-    def without_model(self) -> "Tally":
-        """With one stratum, so that the checks alone decide."""
-        rows, checks, hits = (part.sum(2, keepdims=True) for part in (self.rows, self.checks, self.hits))
-        return Tally(rows, rows / 2, checks, hits)
-
-    @property
-    def counts(self) -> np.ndarray:
-        """[groups, classes] Of the model's answers."""
-        return self.rows[..., [GIVEN, SURE]].sum(2).astype(int)
-
-    def draw_shares(self, group: int) -> np.ndarray:
-        """[draws, classes] From the posterior. Only the rows that were not checked are in doubt."""
-        rows, expected, checks, hits = (part[group] for part in (self.rows, self.expected, self.checks, self.hits))
-        mean = expected / rows.clip(1)
-        chance = np.random.default_rng(group)
-        first = hits + MODEL_ROWS * mean + EVEN_ROWS
-        second = checks - hits + MODEL_ROWS * (1 - mean) + EVEN_ROWS
-        others = chance.binomial((rows - checks).astype(int), chance.beta(first, second, (DRAWS, *rows.shape)))
-        return (hits + others).sum(2) / rows.sum(1).clip(1)
-
-    def _sum(self, groups: np.ndarray, strata: np.ndarray, values: np.ndarray | None = None) -> np.ndarray:
-        cells = np.ravel_multi_index((groups[:, None], np.arange(strata.shape[1]), strata), self.rows.shape)
-        weights = None if values is None else values.ravel()
-        return np.bincount(cells.ravel(), weights, self.rows.size).reshape(self.rows.shape)
+    share: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    more_checks: int = 0
+    """About how many, drawn from the whole file, would halve the widest interval."""
 
 
-def find_strata(probabilities: np.ndarray, chosen: np.ndarray, is_unfamiliar: np.ndarray) -> np.ndarray:
-    """[rows, classes]"""
-    strata = np.where(chosen, GIVEN + (probabilities >= SURE_FROM), RULED_OUT + (probabilities >= POSSIBLE_FROM))
-    return np.where(is_unfamiliar[:, None], UNFAMILIAR, strata)
+@dataclass(frozen=True)
+class _Posterior:
+    """What is kept of the draws, each [groups, classes], in rows."""
+
+    median: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    variance: np.ndarray
+    unanswered: np.ndarray
+    """The class's expected number among the rows with no answer."""
+    row_variance: np.ndarray
+    """The summed variance of the rows' labels, given the model's answers."""
 
 
-def estimate(
-    tally: Tally, counts: np.ndarray, groups: Sequence[Hashable], labels: Sequence[Any], single_label: bool
-) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The shares, and their changes from each group to the next. Without checks, they are the `counts`' shares."""
-    shares, changes = [], []
-    earlier = None
-    for at, group in enumerate(groups):
-        if tally.checks.any():
-            draws = tally.draw_shares(at)
-            low, high = np.quantile(draws, LEVELS, 0)
-            share = draws.mean(0)
-            share = (share / share.sum().clip(1e-9) if single_label else share).clip(low, high)
-        else:
-            draws = np.full((1, len(labels)), np.nan)
-            low = high = draws[0]
-            share = counts[at] / tally.rows[at].sum(1).clip(1)
-        names = {"group": [group] * len(labels), "label": pd.Series(labels, dtype=object)}
-        shares.append(pd.DataFrame(names | {"count": counts[at], "share": share, "low": low, "high": high}))
-        if earlier:
-            steps = draws - earlier[1]
-            low, high = np.quantile(steps, LEVELS, 0)
-            doubt = np.minimum(2 * np.minimum(1 - (steps > 0).mean(0), 1 - (steps < 0).mean(0)), 1)
-            figures = {"change": share - earlier[0], "low": low, "high": high, "is_real": doubt}
-            changes.append(pd.DataFrame({"before": [groups[at - 1]] * len(labels)} | names | figures))
-        earlier = share, draws
-    if not changes:
-        return shares[0], pd.DataFrame(columns=["before", "group", "label", "change", "low", "high", "is_real"])
-    table = pd.concat(changes, ignore_index=True)
-    # Among many changes, some intervals miss 0 by chance.
-    table["is_real"] = false_discovery_control(table["is_real"]) < FALSE_DISCOVERIES
-    return pd.concat(shares, ignore_index=True), table
+def count_shares(tally: Tally) -> Shares:
+    """Give the shares of the model's answers, for a tally by group that has no checks."""
+    share = tally.counts / _or_nan(tally.sizes)[:, None]
+    return Shares(share, np.full_like(share, np.nan), np.full_like(share, np.nan))
 
 
-def checks_to_halve(tally: Tally, group: int) -> int:
-    """How many more, from the whole file, would halve the group's intervals."""
-    rows, checks = (part[:, 0].sum(1) for part in (tally.rows, tally.checks))
-    wanted = 1 / ((1 / (checks[group] + 1) - 1 / (rows[group] + 1)) / 4 + 1 / (rows[group] + 1)) - 1
-    return min(
-        math.ceil((wanted - checks[group]) * rows.sum() / max(rows[group], 1) - 1e-6), int((rows - checks).sum())
-    )
+def estimate_shares(
+    tally: Tally, cell_groups: np.ndarray, is_taught: np.ndarray, single_label: bool, contrasts: list[Contrast]
+) -> Shares:
+    """Estimate the true shares from a tally that has checks, and give the `contrasts` their draws.
+
+    `cell_groups` [cells] has each cell's group, and `is_taught` [classes] marks the model's own classes.
+    """
+    by_group = tally.by_group(cell_groups)
+    sampler = CountSampler(tally, is_taught, single_label)
+    figures = []
+    file_draws = np.zeros(())
+    for group, size in enumerate(by_group.sizes):
+        draws = np.sum([sampler.draw(cell) for cell in np.flatnonzero(cell_groups == group).tolist()], 0)
+        figures.append(_describe(draws, by_side(by_group.rows[group])))
+        totals = draws.sum(1)  # [classes, draws]
+        file_draws = file_draws + totals
+        for contrast in contrasts:
+            contrast.add(group, totals / max(size, 1))
+    posterior = _Posterior(*np.stack(figures, 1))
+
+    sizes = _or_nan(by_group.sizes)[:, None]
+    share = _correct_counts(by_group, posterior, float(file_draws.var(1).sum()), is_taught, single_label) / sizes
+    # Where the estimate is held at the counts, the interval is widened to reach it.
+    low, high = np.minimum(posterior.low / sizes, share), np.maximum(posterior.high / sizes, share)
+    return Shares(share, low, high, _checks_to_halve(by_group, posterior))
+
+
+def _describe(draws: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Reduce a group's draws [classes, sides, draws] to the fields of `_Posterior`. `rows` is [classes, sides]."""
+    totals, means = draws.sum(1), draws.mean(2)
+    row_variance = (means * (1 - means / rows.clip(1))).sum(1)
+    return np.vstack([np.quantile(totals, (0.5, *LEVELS), 1), totals.var(1), means[:, NO_ANSWER], row_variance])
+
+
+def _correct_counts(
+    tally: Tally, posterior: _Posterior, file_variance: float, is_taught: np.ndarray, single_label: bool
+) -> np.ndarray:
+    """Move the counts [groups, classes] towards the posterior's median, by how clearly they differ from it.
+
+    The median itself is noisier than the counts of a good model, so the correction is shrunk, as in James and Stein's
+    estimator. The whole file can give the evidence for it, and so can a group by itself.
+    """
+    checks, hits = by_side(tally.checks), by_side(tally.hits)
+    mended = tally.counts - checks[..., GIVEN] + hits[..., :NO_ANSWER].sum(2)
+    counts = mended + _scaled_to(posterior.unanswered, tally.unanswered, single_label)
+    median = _scaled_to(posterior.median, tally.sizes, single_label)
+    correction = median - counts
+    by_file = _weight_of(np.square(correction.sum(0)).sum(), np.array(file_variance))
+    by_group = _weight_of(np.square(correction).sum(1), posterior.variance.sum(1))
+    weights = np.maximum(by_file, by_group)[:, None]
+    if np.array_equal(mended, tally.counts) and np.array_equal(hits[..., GIVEN], checks[..., GIVEN]):
+        weights = np.zeros_like(weights)  # no check has found a mistake
+    # A count of 0 for a label that the model cannot give is no evidence of its share.
+    is_counted = is_taught | tally.counts.any(0)
+    return _scaled_to(counts + np.where(is_counted, weights, 1) * correction, tally.sizes, single_label)
+
+
+def _weight_of(square: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    return square**2 / (square**2 + (HALF_CORRECTION * variance) ** 2).clip(1e-12)
+
+
+def _scaled_to(counts: np.ndarray, totals: np.ndarray, single_label: bool) -> np.ndarray:
+    """With one label a text, make each group's counts add up to its total."""
+    return counts * (totals / counts.sum(1).clip(1e-12))[:, None] if single_label else counts
+
+
+def _checks_to_halve(tally: Tally, posterior: _Posterior) -> int:
+    """Count the checks that would halve the widest interval even if its group had to stand on its own checks."""
+    widths = (posterior.high - posterior.low) / tally.sizes.clip(1)[:, None]
+    group, label = np.unravel_index(widths.argmax(), widths.shape)
+    if not widths[group, label]:
+        return 0
+    rows, checks = tally.sizes[group], tally.checked[group]
+    # With n of N rows checked, a count's variance is (N / n - 1) times its rows' summed variance.
+    wanted = rows / (1 + posterior.variance[group, label] / (4 * posterior.row_variance[group, label]))
+    wanted = max(wanted, rows / (1 + (rows / (checks + 1) - 1) / 4))
+    return min(math.ceil((wanted - checks) * tally.sizes.sum() / rows), int((tally.sizes - tally.checked).sum()))
+
+
+def _or_nan(sizes: np.ndarray) -> np.ndarray:
+    return np.where(sizes > 0, sizes, np.nan)
 
 
 def proportion(hits: float, rows: float) -> tuple[float, float, float]:
-    """With Jeffreys' interval."""
+    """Give a proportion with the ends of Jeffreys' interval."""
     low, high = betaincinv(hits + 0.5, rows - hits + 0.5, LEVELS)
     return hits / rows, float(low) * (hits > 0), float(high) if hits < rows else 1.0

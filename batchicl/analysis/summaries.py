@@ -1,40 +1,35 @@
 """What a file holds: each class's share, how that changes, and the topics that no class fits."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from datetime import date
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-from scipy.stats import hypergeom
 
-from batchicl.analysis import shares
-from batchicl.analysis.summary import Summary
+from batchicl.analysis import counting
+from batchicl.analysis.answers import EarlierAnswers, ModelAnswers
+from batchicl.analysis.changes import list_contrasts, tabulate_changes
+from batchicl.analysis.shares import Shares, count_shares, estimate_shares
+from batchicl.analysis.summary import NO_ANSWER, Summary
+from batchicl.analysis.tally import Tally
 from batchicl.data.checks import Checks
-from batchicl.data.groups import Groups, find_groups, number_groups
-from batchicl.data.labelled import as_known
+from batchicl.data.groups import BLANK, Groups, groups_of
 from batchicl.data.writing import batched
-from batchicl.prediction import topics
+from batchicl.prediction import new_topics, topic_sample, topics
 from batchicl.prediction.model import Model, Texts
-from batchicl.prediction.predictions import Predictions
-from batchicl.task.inputs import as_list, as_several, field_names, is_missing, is_several, read_texts
-from batchicl.task.kinds import LABELLING, indicator_matrix
+from batchicl.task.inputs import as_list, field_names, format_list, read_texts
 from batchicl.task.markup import without_markup
-from batchicl.task.non_answers import has_no_content
 from batchicl.task.template import Fields
-from batchicl.task.unlabelled import sample_of
 from batchicl.utils.hashing import row_digest
-from batchicl.utils.progress import no_bars, progress_bar
+from batchicl.utils.progress import progress_bar
 
 PAGE_ROWS = 2_048
-# For answers that come with no confidence.
-USUAL_CONFIDENCE = 0.8
-# In standard errors: a random sample is further than this from the file's confidence once in 16,000 times.
-UNLIKE_FILE = 4.0
+MOST_SAMPLED_CHECKS = 1_000
 
 Rows = Callable[[], Iterable[Fields]]
+Source = ModelAnswers | EarlierAnswers
 
 
 def summarise(
@@ -43,7 +38,8 @@ def summarise(
     by: Iterable[Any] | None = None,
     checked: Mapping[int, Any] | None = None,
     *,
-    period: Literal["week", "month"] | None = None,
+    period: Literal["day", "week", "month", "quarter", "year", "none"] | None = None,
+    date_order: Literal["dmy", "mdy", "ymd"] | None = None,
 ) -> Summary:
     """Say what some texts hold, and how sure that is.
 
@@ -51,10 +47,12 @@ def summarise(
         model: A fitted `AutoBatchICL` or a `Student`; or earlier answers, as labels or as a DataFrame with the columns
             `prediction` and `confidence`. An `AutoBatchICL` with no examples gives the texts' topics.
         texts: As in `fit`. Empty ones are left out, and so are those with no content that no class fits, as "n/a".
-        by: Each text's group. Dates are grouped by week or month.
+        by: Each text's group. Dates are grouped by period. Later periods are compared with earlier ones to find new
+            topics, and so are groups whose texts follow one another, such as two months' lists joined.
         checked: The true label of some texts, by index, with None where no class fits. They must be drawn at random,
             from all the texts or within each group. Without any, there are counts and no intervals.
-        period: For dates. With it, strings are read as dates too.
+        period: For dates. The default goes by their span, and "none" keeps each value as a group.
+        date_order: Where a date such as 01/02/26 could be read in several ways.
 
     Returns:
         A `Summary`, which prints as a table.
@@ -68,183 +66,197 @@ def summarise(
     values = [None] * len(read) if by is None else as_list(by, "by")
     if len(values) != len(read):
         raise ValueError(f"by has {len(values):,} groups for {len(read):,} texts.")
-    has_dates = period or any(isinstance(value, date | np.datetime64) for value in values)
-    groups = find_groups(values, "by", period) if has_dates else number_groups(values)
-    return summarise_rows(model, lambda: read, groups, Checks({} if checked is None else dict(checked)))
+    checks = Checks({} if checked is None else dict(checked))
+    return summarise_rows(model, lambda: read, groups_of(values, period, date_order), checks)
 
 
-def summarise_rows(model: Any, rows: Rows, groups: Groups, given: Checks) -> Summary:
-    """`summarise`, for rows that are streamed twice. `groups` has their names, and each row's number among those."""
-    names, members, _ = groups
-    checked = given.labels
+def summarise_rows(model: Any, rows: Rows, groups: Groups, checks: Checks) -> Summary:
+    """Do what `summarise` does, for rows that are streamed several times."""
+    count = len(groups.members)
     if not any(any(map(str.strip, without_markup(text))) for text in rows()):
         raise ValueError("There are no texts.")
-    if outside := [row for row in checked if not 0 <= operator.index(row) < len(members)]:
-        raise ValueError(f"checked has the index {outside[0]}, and there are {len(members):,} texts.")
-    if isinstance(model, Model) and not model.is_fitted:
-        return _discover(model, rows, checked)
-    source = _ModelAnswers(model) if isinstance(model, Model) else _EarlierAnswers(model, len(members))
-    labels, truth = _read_checks(checked, source.classes, source.multilabel)
-    non_answers: set[int] = set()
-
-    def with_content() -> Iterator[tuple[int, Fields]]:
-        for at, text in enumerate(rows()):
-            if any(text) and source.is_non_answer(at, text):
-                non_answers.add(at)
-            elif any(text):
-                yield at, text
-
-    sample = sample_of((without_markup(text) for _, text in with_content()), topics.SAMPLE_ROWS)
-    if not sample:
-        raise ValueError("None of the texts has any content.")
-    found = source.find_topics(sample)
-
-    tally = shares.Tally.empty(len(names), len(labels))
-    pages = []
-    with progress_bar(len(members), "Predicting", "row", enabled=source.progress) as bar:
-        counted = ((at, text) for at, text in enumerate(rows()) if any(text) and at not in non_answers)
-        for page in batched(counted, PAGE_ROWS):
-            indices = np.array([at for at, _ in page])
-            table = source.answer(indices, [text for _, text in page])
-            topic = found.assign(table) if found else np.full(len(page), -1)
-            right = _count(tally, members[indices], table, topic >= 0, [truth.get(at) for at in indices.tolist()])
-            known = [row_digest(text) in source.known for _, text in page] if truth and source.known else False
-            columns = {"topic": topic, "confidence": np.nan_to_num(table.confidence), "right": right, "known": known}
-            pages.append(pd.DataFrame(columns | {"group": members[indices]}, indices))
-            bar.update(len(page))
-    answers = pd.concat(pages)
-
-    checks = answers.dropna(subset="right")
-    is_apart = _check_sample(answers, checks)
-    counts = tally.counts
-    table, changes = shares.estimate(
-        tally if is_apart else tally.without_model(), counts, names, labels, not source.multilabel
-    )
-    widest = int((table["high"] - table["low"]).fillna(0).argmax()) // len(labels)
-    in_topics = answers["topic"][answers["topic"] >= 0]
-    notes = [] if is_apart else ["The model has learned from some checked rows, so the checks alone decide."]
-    if non_answers:
-        notes.append(f'Rows with no content, such as "n/a", are left out: {len(non_answers):,}.')
-    return Summary(
-        shares=table.drop(columns="group") if names == [None] else table,
-        changes=changes,
-        unfamiliar=found.describe(in_topics.to_dict(), lambda row: names[members[row]]) if found else [],
-        rows=len(answers),
-        checks=len(checks),
-        accuracy=shares.proportion(checks["right"].sum(), len(checks)) if len(checks) and is_apart else None,
-        more_checks=shares.checks_to_halve(tally, widest),
-        notes=[*given.notes, *notes],
-    )
-
-
-def _count(
-    tally: shares.Tally, groups: np.ndarray, table: Predictions, is_new: np.ndarray, truth: list[np.ndarray | None]
-) -> np.ndarray:
-    """Adds a page to the tally. Returns [rows] whether each answer is right, or NaN where that was not checked."""
-    unknown = [(0, 0), (0, tally.rows.shape[1] - table.probabilities.shape[1])]  # labels that only the checks have
-    probabilities = np.pad(np.nan_to_num(table.probabilities), unknown)
-    probabilities[is_new] = 1 / probabilities.shape[1]
-    chosen = np.pad(table.chosen, unknown)
-    strata = shares.find_strata(probabilities, chosen, is_new)
-    tally.add(groups, strata, probabilities)
-    right = np.full(len(groups), np.nan)
-    if rows := [row for row, labels in enumerate(truth) if labels is not None]:
-        wanted = np.array([truth[row] for row in rows])
-        tally.add_checks(groups[rows], strata[rows], wanted)
-        right[rows] = (wanted == chosen[rows]).all(1)
-    return right
-
-
-def _read_checks(
-    checked: Mapping[int, Any], classes: Sequence[Any], multilabel: bool
-) -> tuple[list[Any], dict[int, np.ndarray]]:
-    """The classes, and then any labels that only the checks have; and each check's labels [labels] as booleans."""
-    if not multilabel and any(map(is_several, checked.values())):
-        raise ValueError("A checked row has a list of labels, and the model gives one label.")
-    given = [[None] * (not multilabel) if is_missing(label) else as_several(label) for label in checked.values()]
-    given = [as_known(labels, classes) for labels in given]
-    labels = [*classes, *sorted({label for row in given for label in row} - {*classes}, key=str)]
-    return labels, dict(zip(checked, indicator_matrix(given, labels), strict=True))
-
-
-def _check_sample(answers: pd.DataFrame, checks: pd.DataFrame) -> bool:
-    """Refuses checks that were plainly not drawn at random. Returns whether the model has learned nothing from them."""
-    if checks.empty:
-        return True
-    known = checks["known"].sum()
-    by_chance = hypergeom.sf(known - 1, len(answers), answers["known"].sum(), len(checks))
-    remedy = "Check rows that are drawn at random, as by batchicl label --check."
-    if by_chance < 1e-3 and known > len(checks) / 2:
-        raise ValueError(f"The model has learned from {known} of the checked rows, or chose them. {remedy}")
-    confidence = answers.groupby("group")["confidence"]
-    ranks = ((confidence.rank() - 0.5) / confidence.transform("size"))[checks.index]
-    if by_chance >= 0.05 and abs(lead := (ranks.mean() - 0.5) * (12 * len(ranks)) ** 0.5) > UNLIKE_FILE:
-        raise ValueError(f"The checked rows are far {'easier' if lead > 0 else 'harder'} than the others. {remedy}")
-    return bool(by_chance >= 0.05)
-
-
-def _discover(model: Any, rows: Rows, checked: Mapping[int, Any]) -> Summary:
-    if checked:
+    if outside := [row for row in checks.labels if not 0 <= operator.index(row) < count]:
+        raise ValueError(f"checked has the index {outside[0]}, and there are {count:,} texts.")
+    if not isinstance(model, Model):
+        return _summarise_answers(EarlierAnswers(model, count), rows, groups, checks)
+    if model.is_fitted:
+        return _summarise_answers(ModelAnswers(model), rows, groups, checks)
+    if checks.labels:
         raise ValueError("Checked rows correct a model's answers, and this model has no examples. Call fit first.")
+    return _discover_topics(model, rows, groups)
+
+
+def _summarise_answers(source: Source, rows: Rows, groups: Groups, checks: Checks) -> Summary:
+    truth = counting.Truth.read(checks, source.classes, source.multilabel)
+    is_counted, non_answers = _find_counted_rows(source, rows)
+    periods = _number_periods(groups)
+    source.find_topics(lambda: _sample_rows(rows, is_counted, periods, truth))
+
+    frames = np.zeros_like(groups.members) if checks.frames is None else checks.frames
+    cell_groups, cells = _number_cells(groups, frames)
+    tally = Tally.empty(len(cell_groups), len(truth.labels))
+    answered = _tally_rows(source, rows, is_counted, cells, periods, truth, tally)
+    is_independent = counting.check_randomness(answered)
+
+    # The line for no class is left out where neither the model nor a check has put a row there.
+    lines = np.flatnonzero((np.arange(len(truth.labels)) != truth.classes) | (tally.counts + tally.hits.sum(2)).any(0))
+    labels = [truth.labels[line] for line in lines]
+    tally = tally.take_classes(lines)
+    by_group = tally.by_group(cell_groups)
+    contrasts = list_contrasts(groups, by_group.sizes)
+    if by_group.checked.any():
+        believed = tally if is_independent else tally.without_model()
+        shares = estimate_shares(believed, cell_groups, lines < truth.classes, not source.multilabel, contrasts)
+    else:
+        shares = count_shares(by_group)
+    changes, trends = tabulate_changes(contrasts, shares.share, by_group.sizes, groups.names, labels)
+
+    assigned = np.full(len(cells), -1)
+    assigned[answered.index] = answered["topic"]
+    found = source.topics.describe(assigned) if source.topics else []
+    return Summary(
+        shares=_tabulate_shares(shares, by_group, groups.names, labels),
+        changes=changes,
+        unfamiliar=[_with_groups(topic, groups, by_group.sizes) for topic in found],
+        rows=len(answered),
+        checks=int(by_group.checked.sum()),
+        accuracy=counting.estimate_accuracy(answered.assign(frame=frames[answered.index])) if is_independent else None,
+        more_checks=shares.more_checks,
+        notes=_write_notes(checks, truth, is_independent, non_answers),
+        groups=_tabulate_groups(groups, by_group.sizes, by_group.checked),
+        group_kind=groups.kind,
+        trends=trends,
+    )
+
+
+def _discover_topics(model: Any, rows: Rows, groups: Groups) -> Summary:
     found = topics.discover(list(rows()), model.embed_sample)
-    table = pd.DataFrame(columns=["label", "count", "share", "low", "high"])
-    return Summary(table, pd.DataFrame(), found, sum(topic.size for topic in found))
+    in_topics = [row for topic in found for row in topic.rows]
+    sizes = np.bincount(groups.members[in_topics], minlength=len(groups.names))
+    return Summary(
+        shares=pd.DataFrame(columns=["label", "count", "share", "low", "high"]),
+        changes=pd.DataFrame(),
+        unfamiliar=[_with_groups(topic, groups, sizes) for topic in found],
+        rows=len(in_topics),
+        groups=_tabulate_groups(groups, sizes, np.zeros_like(sizes)),
+        group_kind=groups.kind,
+    )
 
 
-class _ModelAnswers:
-    def __init__(self, model: Model) -> None:
-        self.predictor = model.require(*LABELLING).predictor_
-        self.classes = self.predictor.task.class_array().tolist()
-        self.multilabel = self.predictor.task.kind.multilabel
-        self.progress = self.predictor.progress
-        self.known = model.known_rows()
-        self._sample: dict[Fields, int] = {}
-
-    def is_non_answer(self, row: int, text: Fields) -> bool:
-        return self.predictor.is_non_answer(text)
-
-    def find_topics(self, sample: list[Fields]) -> topics.Topics | None:
-        self._sample = {text: row for row, text in enumerate(sample)}
-        self._table = self.predictor.predict(sample, points=True)
-        return topics.find_unfamiliar(sample, self._table)
-
-    def answer(self, indices: np.ndarray, texts: list[Fields]) -> Predictions:
-        """The sample's answers are not computed again."""
-        texts = list(map(without_markup, texts))
-        old, new = ([row for row, text in enumerate(texts) if (text in self._sample) is side] for side in (True, False))
-        parts = [(old, self._table.take([self._sample[texts[row]] for row in old]))]
-        with no_bars():
-            parts += [(new, self.predictor.predict([texts[row] for row in new], points=True))] if new else []
-        return self._table.scattered(parts, len(texts))
+def _find_counted_rows(source: Source, rows: Rows) -> tuple[np.ndarray, int]:
+    """Mark the rows [rows] that have content, and count those that are not blank and still have none."""
+    is_counted = []
+    non_answers = 0
+    for row, text in enumerate(rows()):
+        is_non_answer = any(text) and source.is_non_answer(row, text)
+        is_counted.append(any(text) and not is_non_answer)
+        non_answers += is_non_answer
+    if not any(is_counted):
+        raise ValueError("None of the texts has any content.")
+    return np.array(is_counted), non_answers
 
 
-class _EarlierAnswers:
-    progress = False
-    known = frozenset[str]()
+def _number_periods(groups: Groups) -> np.ndarray:
+    """[rows] Give each row's period. Categories have no order, so they are all one."""
+    if groups.kind == "categories":
+        return np.full(len(groups.members), topic_sample.FIRST_PERIOD)
+    is_blank = np.array([name == BLANK for name in groups.names])
+    return np.where(is_blank[groups.members], topic_sample.UNDATED, topic_sample.FIRST_PERIOD + groups.members)
 
-    def __init__(self, output: Any, count: int) -> None:
-        table = output if isinstance(output, pd.DataFrame) else pd.DataFrame({"prediction": as_list(output, "model")})
-        if "prediction" not in table or len(table) != count:
-            raise ValueError(f"Pass a model, or a prediction for each of the {count:,} texts.")
-        self.multilabel = any(map(is_several, table["prediction"]))
-        self._labels = [() if is_missing(label) else tuple(as_several(label)) for label in table["prediction"]]
-        self.classes = sorted({label for row in set(self._labels) for label in row})
-        self._confidence = np.nan_to_num(
-            np.array(table.get("confidence", [np.nan] * count), float), nan=USUAL_CONFIDENCE
+
+def _number_cells(groups: Groups, frames: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Split the groups by sampling frame. Give each cell's group [cells], and each row's cell [rows]."""
+    frame_count = frames.max() + 1
+    pairs, cells = np.unique(groups.members * frame_count + frames, return_inverse=True)
+    return pairs // frame_count, cells
+
+
+def _sample_rows(
+    rows: Rows, is_counted: np.ndarray, periods: np.ndarray, truth: counting.Truth
+) -> Iterator[topic_sample.SampledRow]:
+    """Draw the rows in which topics are looked for. The checked ones are among them, as far as there is room."""
+    counted = np.flatnonzero(is_counted)
+    keys = np.fromiter(map(topic_sample.key_of, rows()), np.uint64)[counted]
+    drawn = counted[topic_sample.choose_rows(keys, periods[counted], new_topics.SAMPLE_ROWS)]
+    checked = np.flatnonzero(np.isin(counted, list(truth.by_row)))
+    checked = counted[checked[topic_sample.choose_rows(keys[checked], periods[counted[checked]], MOST_SAMPLED_CHECKS)]]
+    wanted = {*drawn.tolist(), *checked.tolist()}
+    for row, text in enumerate(rows()):
+        if row in wanted:
+            yield topic_sample.SampledRow(row, text, int(periods[row]), truth.has_class(row))
+
+
+def _tally_rows(
+    source: Source,
+    rows: Rows,
+    is_counted: np.ndarray,
+    cells: np.ndarray,
+    periods: np.ndarray,
+    truth: counting.Truth,
+    tally: Tally,
+) -> pd.DataFrame:
+    """Answer the counted rows a page at a time, and add them to the `tally`. Return a few figures for each."""
+    pages = []
+    counted = ((row, text) for row, text in enumerate(rows()) if is_counted[row])
+    with progress_bar(int(is_counted.sum()), "Counting", "row", enabled=source.progress) as bar:
+        for page in batched(counted, PAGE_ROWS):
+            indices, texts = np.array([row for row, _ in page]), [text for _, text in page]
+            answers = source.answer(indices, texts, periods[indices])
+            columns = {
+                "cell": cells[indices],
+                "topic": answers.topics,
+                "confidence": answers.confidence,
+                "is_right": counting.add_page(tally, cells[indices], indices, answers, truth),
+                "is_checked": [row in truth.by_row for row, _ in page],
+                "is_known": [
+                    bool(truth.by_row and source.known) and row_digest(text) in source.known for text in texts
+                ],
+            }
+            pages.append(pd.DataFrame(columns, indices))
+            bar.update(len(page))
+    return pd.concat(pages)
+
+
+def _tabulate_shares(shares: Shares, tally: Tally, names: list[Any], labels: list[Any]) -> pd.DataFrame:
+    """Give a line for each group and label. `tally` is by group."""
+    figures = {"count": tally.counts.astype(int), "share": shares.share, "low": shares.low, "high": shares.high}
+    if tally.unanswered.any():
+        unknown = np.full(len(names), np.nan)
+        share = unknown if tally.checked.any() else tally.unanswered / np.where(tally.sizes, tally.sizes, np.nan)
+        line = {"count": tally.unanswered.astype(int), "share": share, "low": unknown, "high": unknown}
+        figures = {title: np.column_stack([values, line[title]]) for title, values in figures.items()}
+        labels = [*labels, NO_ANSWER]
+    table = pd.DataFrame({title: values.ravel() for title, values in figures.items()})
+    table.insert(0, "label", pd.Series(labels * len(names), dtype=object))
+    if names != [None]:
+        table.insert(0, "group", pd.Series([name for name in names for _ in labels], dtype=object))
+    return table
+
+
+def _tabulate_groups(groups: Groups, sizes: np.ndarray, checks: np.ndarray) -> pd.DataFrame:
+    names = pd.Series(groups.names, dtype=object)
+    return pd.DataFrame({"group": names, "rows": sizes.astype(int), "checks": checks.astype(int)})
+
+
+def _with_groups(topic: topics.Topic, groups: Groups, sizes: np.ndarray) -> topics.Topic:
+    if groups.names == [None]:
+        return topic
+    counts = np.bincount(groups.members[topic.rows], minlength=len(groups.names))
+    by_group = {name: int(count) for name, count in zip(groups.names, counts, strict=True) if count}
+    return replace(
+        topic, by_group=by_group, shares=dict(zip(groups.names, (counts / sizes.clip(1)).tolist(), strict=True))
+    )
+
+
+def _write_notes(checks: Checks, truth: counting.Truth, is_independent: bool, non_answers: int) -> list[str]:
+    notes = list(checks.notes)
+    untaught = [label for label in truth.labels[truth.classes + 1 :] if not any(repr(label) in note for note in notes)]
+    if untaught:
+        notes.append(
+            f"Checks have labels that the model lacks, and only they give their shares: {format_list(untaught)}."
         )
-        if not self.classes:
-            raise ValueError("No row has a prediction.")
-
-    def is_non_answer(self, row: int, text: Fields) -> bool:
-        """Only the model knew whether such texts have a class. Where they have none, its confidence is 0."""
-        return self._confidence[row] == 0 and has_no_content(text)
-
-    def find_topics(self, sample: list[Fields]) -> None:
-        return None
-
-    def answer(self, indices: np.ndarray, texts: list[Fields]) -> Predictions:
-        """With made-up probabilities, which only sort the rows into strata."""
-        chosen = indicator_matrix([self._labels[at] for at in indices], self.classes)
-        sure = self._confidence[indices, None].clip(0.501, 1)
-        table = Predictions(np.where(chosen, sure, (1 - sure) / max(len(self.classes) - 1, 1)), 0.5)
-        return replace(table, likelihood=self._confidence[indices])
+    if not is_independent:
+        notes.append("The model has learned from some checked rows, so the checks alone decide.")
+    if non_answers:
+        notes.append(f'Rows with no content, such as "n/a", are left out: {non_answers:,}.')
+    return notes

@@ -87,8 +87,8 @@ def run_job(flags: Namespace, method: str) -> None:
     from batchicl.cli.inputs import InputFiles
     from batchicl.cli.jobs import PAGE_ROWS, STUDENT_PAGE_ROWS, Job, join_processes
     from batchicl.data.writing import check_fits_sheet
+    from batchicl.prediction.new_topics import RunningSample
     from batchicl.prediction.output import OutputColumns
-    from batchicl.prediction.topics import RunningSample
     from batchicl.utils.disk_cache import DiskCache
 
     options = output_options(flags)

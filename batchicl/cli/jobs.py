@@ -20,7 +20,6 @@ from batchicl.data.labelled import texts_of
 from batchicl.data.table import Row, Table, is_blank
 from batchicl.data.writing import CellRows, batched, unused_names, write_table
 from batchicl.prediction.output import ERROR, OutputColumns
-from batchicl.prediction.topics import RunningSample
 from batchicl.student.cascade import Cascade
 from batchicl.task.inputs import as_several, format_list
 from batchicl.task.spelling import shorten
@@ -272,20 +271,20 @@ class Job:
         print(f"Wrote {what}{self.table.count:,} rows to {self.path or 'standard output'}.", file=sys.stderr)
         _remark(journal, self.table)
         if output.sample:
-            _report_counts(journal, output.sample)
+            _report_counts(journal, output.sample.describe_unfamiliar(output.predictor))
         if isinstance(cascade := output.predictor, Cascade):
             at = [column.name for column in output.columns].index("answered_by")
             counts = Counter(values[at] for page in journal.read() for values, _, _ in page["answers"])
             print(cascade.describe_saving(counts["lm"], counts["student"]), file=sys.stderr)
 
 
-def _report_counts(journal: Journal, sample: RunningSample) -> None:
+def _report_counts(journal: Journal, new_topics: str | None) -> None:
     answers = (values[0] for page in journal.read() for values, _, _ in page["answers"] if values[0] is not None)
     counts = Counter(label for answer in answers for label in as_several(answer))
     listed = format_list([f"{shorten(str(label))} {count:,}" for label, count in counts.most_common()])
     print(f"Answers: {listed or 'none'}. For shares with intervals, see batchicl summarise.", file=sys.stderr)
-    if remark := sample.describe_unfamiliar():
-        print(f"{remark} batchicl summarise shows them.", file=sys.stderr)
+    if new_topics:
+        print(f"{new_topics} batchicl summarise shows them.", file=sys.stderr)
 
 
 def _remark(journal: Journal, table: Table) -> None:

@@ -57,7 +57,8 @@ def run(flags: Namespace) -> None:
         known = find_saved_task(flags) if flags.check else None
         session = Session(LabelsFile.open(flags, verbatim=True, known=known), flags.classes)
         if not flags.check:
-            BackgroundLearner(session, partial(load_lm_model, flags, progress=False), flags.instruction).start()
+            load_model = partial(load_lm_model, flags, progress=False)
+            BackgroundLearner(session, load_model, flags.instruction, partial(find_saved_task, flags)).start()
         token = secrets.token_urlsafe(16)
         url = f"{url}/{token}/"
         print(f"Labelling on {url} into {flags.output}. Ctrl-C ends it.", file=sys.stderr, flush=True)

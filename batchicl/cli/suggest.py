@@ -10,11 +10,7 @@ from batchicl.utils.hashing import text_digest
 
 if TYPE_CHECKING:
     from batchicl.cli.labelling.labels_file import LabelsFile, Record
-    from batchicl.prediction.model import Model
     from batchicl.task.task import Task
-    from batchicl.task.template import Fields
-
-NEW_ROWS = 6
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -116,7 +112,6 @@ def _find_older_checks(file: "LabelsFile", classes: list[str], flags: Namespace)
 
 def _choose(file: "LabelsFile", flags: Namespace, known: "Task | None") -> dict[str, bool]:
     from batchicl.cli.inputs import load_lm_model
-    from batchicl.selection import Suggestion
 
     task = file.read_task(separator=flags.label_separator, known=known)
     if flags.like and task is None:
@@ -128,28 +123,8 @@ def _choose(file: "LabelsFile", flags: Namespace, known: "Task | None") -> dict[
     if flags.like:
         picks = model.fit_task(task).search_rows(texts, flags.like, flags.count, skipped)
     else:
-        new = _find_new_topics(model, known, texts)[: flags.count // 2] if known and not skipped else []
-        others = model.choose_rows(texts, flags.count - len(new), task, [*skipped, *(texts[at] for at in new)])
-        picks = [*(Suggestion(at, False) for at in new), *others]
+        picks = model.choose_rows(texts, flags.count, task, skipped, topics=file.find_new_topics(model, task))
     return {keys[at]: is_random for at, is_random in picks}
-
-
-def _find_new_topics(model: "Model", task: "Task", texts: list["Fields"]) -> list[int]:
-    """Rows from the centre to the middle of each topic that no class fits."""
-    from batchicl.prediction import topics
-    from batchicl.task.unlabelled import shuffle_rows
-
-    rows = shuffle_rows(texts)[: topics.SAMPLE_ROWS]
-    if len(rows) < topics.MIN_ROWS or not task.kind.has_classes:
-        return []
-    sample = [texts[row] for row in rows]
-    found = topics.find_unfamiliar(sample, model.fit_task(task).predictor_.predict(sample, points=True))
-    if not found:
-        return []
-    ranked = [found.rank_typical(topic) for topic in range(found.members.max() + 1)]
-    row_of = dict(zip(sample, rows, strict=True))
-    turns = [own[turn * len(own) // (2 * NEW_ROWS)] for turn in range(NEW_ROWS) for own in ranked]
-    return list(dict.fromkeys(row_of[found.texts[at]] for at in turns))
 
 
 SUGGEST = Command(

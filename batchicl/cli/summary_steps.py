@@ -32,15 +32,8 @@ from batchicl.prediction.topics import Topic
 
 # They take about five minutes.
 FIRST_CHECKS = 50
-# Enough examples for a new class to start from.
-TOPIC_ROWS = 6
 NEW_TOPIC_FILE = "new_topic.csv"
 _GROWING_SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv")
-
-
-def rows_to_label(topic: Topic) -> Sequence[int]:
-    """Choose the rows of a new topic that are to be labelled, as indices into the summarised rows."""
-    return topic.rows[:TOPIC_ROWS]
 
 
 class _Checking(NamedTuple):
@@ -103,7 +96,7 @@ class NextSteps:
 
     def _label_new_topics(self, topics: Sequence[Topic]) -> list[str]:
         origins = [(at, row.number) for at, part in enumerate(self._parts) for row in part.rows()]
-        wanted = [origins[row] for topic in topics for row in rows_to_label(topic)]
+        wanted = [origins[row] for topic in topics for row in topic.to_label]
         ((at, _),) = Counter(at for at, _ in wanted).most_common(1)
         source = self.flags.input[at]
         commands = []

@@ -9,9 +9,9 @@ import pyarrow as pa
 from cachetools import LRUCache
 
 from batchicl.prediction.model import Model
+from batchicl.prediction.new_topics import RunningSample
 from batchicl.prediction.predictions import ENTROPIES, Predictions
 from batchicl.prediction.predictor import check_new_tokens
-from batchicl.prediction.topics import RunningSample
 from batchicl.task.structured import fields_of
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
@@ -98,22 +98,24 @@ class OutputColumns:
         self._kept: LRUCache[str, Answer] = LRUCache(KEPT_CELLS, _cells)
 
     def __call__(self, texts: Sequence[Fields]) -> list[Answer]:
+        if self.sample:
+            self.sample.add_rows(texts)
         keys = list(map(digest_of, texts))
         known = {key: self._kept[key] for key in keys if key in self._kept}
         new = {key: text for key, text in zip(keys, texts, strict=True) if key not in known}
-        for key, answer in zip(new, self._answers(list(new), list(new.values())), strict=True):
+        for key, answer in zip(new, self._answers(list(new.values())), strict=True):
             known[key] = answer
             if not answer.error and _cells(answer) < KEPT_CELLS:  # memory may be free next time
                 self._kept[key] = answer
         return [known[key] for key in keys]
 
-    def _answers(self, keys: Sequence[str], texts: Sequence[Fields]) -> list[Answer]:
+    def _answers(self, texts: Sequence[Fields]) -> list[Answer]:
         # Markup that shows nothing, such as "<p>&nbsp;</p>", is as blank as an empty cell.
         asked = [row for row, text in enumerate(texts) if any(map(str.strip, self.predictor.task.shown(text)))]
         with no_bars():  # a job has a bar of its own
             predictions = self.predict([texts[row] for row in asked])
         if self.sample:
-            self.sample.add([keys[row] for row in asked], [texts[row] for row in asked], predictions)
+            self.sample.add_answers([texts[row] for row in asked], predictions)
         answers = [blank := Answer([None] * len(self.columns), "empty")] * len(texts)
         by_row = zip(*(column.values for column in self._columns_of(predictions)), strict=True)
         for at, (row, values) in enumerate(zip(asked, by_row, strict=True)):

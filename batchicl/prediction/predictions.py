@@ -22,7 +22,7 @@ class Scores(NamedTuple):
     similarity: np.ndarray | None = None
     """[texts, examples]"""
     points: np.ndarray | None = None
-    """[texts, width] Where texts on one topic lie close together."""
+    """[texts, width] or [texts, views, width] Where texts on one topic lie close together."""
 
     @classmethod
     def join(cls, parts: Sequence["Scores"], rows: np.ndarray | slice = slice(None)) -> "Scores":
@@ -45,7 +45,7 @@ class Predictions:
     """[texts, count] The most similar examples, in the caller's numbering."""
     similarity: np.ndarray | None = None  # [texts, count]
     points: np.ndarray | None = None
-    """[texts, width] See `Scores`."""
+    """See `Scores`."""
     entropies: np.ndarray | None = None
     """[texts, 3] Those of `ENTROPIES`: see `analysis.uncertainty`."""
     generated: np.ndarray | None = None

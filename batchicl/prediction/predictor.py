@@ -86,6 +86,10 @@ class Predictor(ABC):
         """Refuses `what`, if the model cannot tell whether any class fits."""
         return
 
+    def embed(self, texts: Sequence[Fields]) -> np.ndarray | None:
+        """[texts, width] Give a sentence encoder's unit embeddings, if the model has one for the task's script."""
+        return None
+
     def identity(self) -> dict[str, Any]:
         """All that its answers depend on, by names that the user knows."""
         return self.task.identity() | {"the model": type(self).__qualname__}
@@ -188,7 +192,7 @@ class Predictor(ABC):
 
     @property
     def unlabelled_texts(self) -> list[Fields]:
-        """Those that it reads."""
+        """The unlabelled texts that the model reads: a bounded sample, which leaves out the examples."""
         return to_read(self.support.unlabelled, self.support.texts)
 
     @property

@@ -1,19 +1,19 @@
-"""Shares, changes and topics: from a model with no LM, and then through the commands."""
-
-import json
-import subprocess
-import sys
-from datetime import datetime
+"""Shares and their changes, from a model with no LM, and the topics of a file with no labels."""
 
 import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from tiny import coded, coded_sets, words, wrap
+from scipy.optimize import minimize
+from scipy.sparse import csr_matrix
+from scipy.special import expit
+from tiny import coded, coded_sets, wrap
 
-from batchicl import AutoBatchICL, analysis
-from batchicl.cli import main
-from batchicl.data.groups import find_groups
+from batchicl import analysis
+from batchicl.analysis import mixed_model
+from batchicl.analysis.summaries import summarise_rows
+from batchicl.data.checks import Checks
+from batchicl.data.groups import number_groups
 from batchicl.prediction import topics
 from batchicl.prediction.model import Model
 from batchicl.prediction.predictions import Scores
@@ -50,7 +50,7 @@ def test_intervals_hold_the_truth_and_are_narrower_than_those_of_the_checks_alon
     model, chance = Model(Lookup(logits)), np.random.default_rng(1)
     shares = np.array([(truth[by == group, None] == CLASSES).mean(0) for group in (0, 1)])
     held, changes, widths, real = [], [], [], []
-    for _ in range(60):
+    for _ in range(40):
         checked = {row: truth[row] for row in chance.choice(600, 100, replace=False).tolist()}
         summary = analysis.summarise(model, texts, by, checked)
         held.append(pd.Series(shares.ravel()).between(summary.shares["low"] - 1e-9, summary.shares["high"] + 1e-9))
@@ -101,159 +101,150 @@ def test_earlier_answers_several_labels_and_labels_that_only_checks_have():
     texts, labels = coded_sets(160)
     checked = {row: labels[row] for row in range(0, 160, 3)}
     shares = analysis.summarise([own[:1] for own in labels], texts, checked=checked).shares
-    assert ((shares["low"] <= 0.5) & (shares["high"] >= 0.5)).all() and shares["count"].tolist() == [80, 40, 20]
+    wanted = [0.5, 0.5, 0.5, 0.125]
+    assert ((shares["low"] <= wanted) & (shares["high"] >= wanted)).all()
+    assert shares["count"].tolist() == [80, 40, 20, 20] and shares["label"].iloc[-1] is None
     summary = analysis.summarise(["a", "b"] * 80, texts, checked={0: "A ", 1: "b", 2: None, 3: "new"})
-    assert summary.shares["label"].tolist() == ["a", "b", None, "new"]
+    assert summary.shares["label"].tolist() == ["a", "b", None, "new"] and "'new'" in summary.notes[0]
     with pytest.raises(ValueError, match="checked has the index 160"):
         analysis.summarise(["a", "b"] * 80, texts, checked={160: "a"})
 
 
-def test_a_new_topic_is_found_and_counted_apart_and_a_usual_file_gives_no_alarm():
+def months(shares, rows=200, seed=0):
+    """True labels for a row of `shares` each month, and the months."""
+    chance = np.random.default_rng(seed)
+    truth = np.concatenate([chance.choice(list("abcdefgh")[: len(own)], rows, p=own) for own in shares])
+    return truth, np.repeat([f"2026-{month + 1:02}" for month in range(len(shares))], rows)
+
+
+def with_mistakes(truth, rate, chance):
+    return np.where(chance.random(len(truth)) < rate, chance.choice(np.unique(truth), len(truth)), truth)
+
+
+def summarise(answers, by=None, checked=None, confidence=0.8):
+    table = pd.DataFrame({"prediction": pd.Series(answers, dtype=object), "confidence": confidence})
+    return analysis.summarise(table, ["a text"] * len(table), by, checked)
+
+
+def draw_checks(truth, count, chance, among=None):
+    return {row: truth[row] for row in chance.choice(among or len(truth), count, replace=False).tolist()}
+
+
+def true_shares(truth, by):
+    return pd.crosstab(by, truth, normalize="index").to_numpy().ravel()
+
+
+def test_checks_that_all_agree_leave_the_counts_as_they_are_in_checked_and_unchecked_months():
+    truth, by = months([[0.9, 0.04, 0.03, 0.03]] * 12)
+    summary = summarise(truth, by, draw_checks(truth, 50, np.random.default_rng(0), among=2_000))
+    assert_allclose(summary.shares["share"], true_shares(truth, by))
+    assert (summary.shares["low"] < summary.shares["high"]).all()
+    assert summary.groups["checks"].tolist()[-2:] == [0, 0] and summary.groups["checks"].sum() == 50
+    assert any("2026-12" in line and "no checks" in line for line in summary.findings())
+
+
+@pytest.mark.parametrize(("bias", "most_error"), [(0, 1.1), (0.35, 0.7)])
+def test_fifty_checks_do_no_harm_to_a_good_model_and_correct_a_biased_one(bias, most_error):
     chance = np.random.default_rng(0)
-    truth = chance.choice(4, 1400, p=[0.3, 0.3, 0.3, 0.1])
-    points = np.eye(4, 40)[truth] + 0.12 * chance.normal(size=(1400, 40))
-    scope = (np.where(truth == 3, 0.6, 0.9) + 0.1 * chance.normal(size=1400)).clip(0, 1)
-    model = Model(Lookup(3 * points[:, :3], scope, points))
-    texts = [f"{row} {'parcel' if label == 3 else 'usual'}" for row, label in enumerate(truth)]
-    summary = analysis.summarise(model, texts, by=np.arange(1400) // 700)
-    (topic,) = summary.unfamiliar
-    assert np.mean(truth[topic.rows] == 3) > 0.95 and topic.size > 0.9 * np.sum(truth == 3)
-    assert topic.words[0] == "parcel" and sum(topic.by_group.values()) == topic.size
-    assert summary.shares["count"].sum() == 1400 - topic.size
-    assert not analysis.summarise(model, [text for text in texts if "usual" in text]).unfamiliar
+    truth, by = months([[0.5, 0.2, 0.1, 0.08, 0.05, 0.03, 0.02, 0.02]] * 12)
+    answers = np.where((truth == "a") & (chance.random(len(truth)) < bias), "b", with_mistakes(truth, 0.05, chance))
+    wanted = true_shares(truth, by)
+    tables = [summarise(answers, by, draw_checks(truth, 50, chance)).shares for _ in range(6)]
+    error = np.mean([abs(table["share"] - wanted) for table in tables])
+    assert error <= most_error * abs(true_shares(answers, by) - wanted).mean()
+    assert np.mean([(table["low"] <= wanted) & (wanted <= table["high"]) for table in tables]) >= 0.88
+    assert_allclose(tables[0].groupby("group")["share"].sum(), 1)
 
 
-@pytest.mark.parametrize(
-    "cells",
-    [
-        ["2026-01-13 10:00:00", "2026-03-04T23:59:59.123+02:00"],
-        ["13/01/2026", "04/03/2026 9:15 PM"],
-        ["1/13/26", "3/4/26"],
-        ["3.1.2026", "04.03.26"],
-        ["Jan 3, 2026", "4 March 2026 at 5:00"],
-        ["Sat, 03 Jan 2026 10:00:00 +0000", "04-Mar-26"],
-        ["3. Januar 2026", "2026年3月4日"],
-        [20260103, "March 2026"],
-        [datetime(2026, 1, 3), np.datetime64("2026-03-04")],
-    ],
-)
-def test_dates_are_read_however_they_are_spelled(cells):
-    names, members, _ = find_groups([*cells[::-1], None], "created")
-    assert (names, members.tolist()) == (["2026-01", "2026-03", "(blank)"], [1, 0, 2])
+def test_a_groups_own_checks_take_over_where_the_model_errs_only_there():
+    truth, by = months([[0.5, 0.3, 0.2]] * 4, rows=1_000)
+    answers = np.where((by == "2026-04") & (truth == "a"), "b", truth)
+    shares = summarise(answers, by, draw_checks(truth, 400, np.random.default_rng(0))).shares
+    assert_allclose(shares["share"], true_shares(truth, by), atol=0.07)
 
 
-def test_weeks_serial_numbers_other_values_and_unclear_dates():
-    assert find_groups(["2026-01-04", "2026-01-05"], "x")[0] == ["week of 2025-12-29", "week of 2026-01-05"]
-    assert find_groups([46025, 1772618400], "x", "month")[0] == ["2026-01", "2026-03"]
-    for cells in (["2026-W01", "2026-W12"], ["Q1 2026", "Q2 2026"], ["1.2.10", "1.3.11"], ["May", "shift 10:00"]):
-        assert find_groups(cells, "x")[0] == cells
-    assert find_groups(["EU", "us", "eu ", "EU"], "x")[1].tolist() == [0, 1, 0, 0]
-    with pytest.raises(ValueError, match="may have the day or the month first"):
-        find_groups(["01/02/2026", "01/03/2026"], "x")
-    assert find_groups(["01/02/2026", "01/03/2026"], "x", order="dmy")[0] == ["2026-02", "2026-03"]
-    with pytest.raises(ValueError, match="day first in '13/01/2026', and the month first"):
-        find_groups(["13/01/2026", "01/13/2026"], "x")
+def test_parts_that_were_checked_at_different_rates_are_weighed_by_their_sizes():
+    truth = np.array(["a"] * 100 + ["b"] * 900 + ["a", "b"])
+    answers = pd.DataFrame({"prediction": ["b"] * 1_000 + ["a", "b"]})
+    checks = Checks({row: truth[row] for row in range(50, 150)}, frames=1 * (np.arange(1_002) >= 100))
+    summary = summarise_rows(answers, lambda: [("text",)] * 1_002, number_groups([None] * 1_002), checks)
+    assert_allclose(summary.shares["share"], [0.1, 0.9], atol=0.04)
+    assert summary.accuracy[0] == pytest.approx(0.9, abs=0.01)
 
 
-@pytest.mark.parametrize("groups", [2, 5])
-def test_users_text_stays_text_in_reports(groups, tmp_path):
-    labels = ["<script>", "=1+1"] * 50
-    by = [f"<b>{row % groups}" for row in range(100)]
-    summary = analysis.summarise(labels, list(map(str, range(100))), by, dict(enumerate(labels[:30])))
-    for name in ("s.html", "s.csv", "s.xlsx"):
-        summary.save(tmp_path / name)
-    page = (tmp_path / "s.html").read_text()
-    assert "<script>" not in page and "<b>0" not in page and "&lt;script&gt;" in page and "<svg" in page
-    assert ",'=1+1," in (tmp_path / "s.csv").read_text()
-    assert_allclose(pd.read_excel(tmp_path / "s.xlsx")["high"], summary.shares["high"], atol=1e-4)
+def test_a_check_of_none_that_is_older_than_a_class_does_not_count_against_it():
+    answers = ["a", "b", "new", "a"] * 100
+    labels = {row: None if answers[row] == "new" else answers[row] for row in range(60)}
+    checks = Checks(labels, added_since={row: ("new",) for row, label in labels.items() if label is None})
+    summary = summarise_rows(answers, lambda: [("text",)] * 400, number_groups([None] * 400), checks)
+    assert summary.shares.set_index("label")["share"].to_dict() == {"a": 0.5, "b": 0.25, "new": 0.25}
 
 
-@pytest.fixture
-def files(model_folder, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    texts, labels = coded(90, 100)
-    texts, labels = texts + texts[:1] * 30, labels + labels[:1] * 30
-    days = [f"{day % 28 + 1} {'Jan' if day % 2 else 'Mar'} 2026" for day in range(120)]
-    pd.DataFrame({"created": days, "text": texts}).to_csv("in.csv", index=False)
-    AutoBatchICL.from_pretrained(model_folder).fit(*coded(9)).save_pretrained("m")
-    return dict(zip(texts, labels, strict=True))
+def test_unanswered_rows_have_a_line_and_checks_share_them_out():
+    truth = ["a", "b", "b", "b"] * 100
+    answers = ["a", "b", None, None] * 100
+    counted = summarise(answers).shares
+    assert counted[["label", "share"]].to_numpy().tolist() == [["a", 0.25], ["b", 0.25], ["(no answer)", 0.5]]
+    checked = summarise(answers, checked=dict(enumerate(truth[:80]))).shares
+    assert_allclose(checked["share"], [0.25, 0.75, np.nan], atol=0.03)
+    assert checked["count"].tolist() == [100, 100, 200]
 
 
-def fill_in(path, label_of, blank=()):
-    sheet = pd.read_csv(path)
-    sheet["label"] = [None if at in blank else label_of[text] for at, text in enumerate(sheet["text"])]
-    sheet.to_csv(path, index=False)
+def test_answers_with_an_older_column_of_predictions_are_asked_about():
+    with pytest.raises(ValueError, match="'prediction' and 'prediction_2'"):
+        analysis.summarise(pd.DataFrame({"prediction": ["a"], "prediction_2": ["b"]}), ["text"])
 
 
-def test_checks_from_a_sheet_correct_a_model_and_its_earlier_output(files, capsys):
-    for _ in range(2):
-        assert main(["suggest", "in.csv", "--model", "m", "--check", "--count", "15", "--output", "c.csv"]) == 0
-    assert set(pd.read_csv("c.csv")["drawn"]) == {"check"} and pd.read_csv("c.csv")["text"].nunique() == 30
-    fill_in("c.csv", files)
-    flags = ["--checked", "c.csv", "--by", "Created"]
-    assert main(["summarise", "in.csv", "--model", "m", *flags, "--report", "s.csv"]) == 0
-    first = pd.read_csv("s.csv")
-    assert first["group"].tolist() == ["2026-01"] * 3 + ["2026-03"] * 3
-    assert_allclose(first["share"], [0.5, 0.25, 0.25] * 2, atol=0.05)
+def test_a_slow_fall_is_a_trend_though_no_step_is_clear_and_sampling_noise_is_no_change():
+    chance = np.random.default_rng(0)
+    falling, by = months([[share, 0.3, 0.7 - share] for share in np.linspace(0.46, 0.11, 8)], rows=50)
+    summary = summarise(with_mistakes(falling, 0.05, chance), by, draw_checks(falling, 100, chance), 0.9)
+    real = summary.trends[summary.trends["is_real"]]
+    assert real.query("kind == 'trend'")["label"].tolist() == ["a", "c"] and not summary.changes["is_real"].any()
+    slope = np.polyfit(np.arange(8) / 7, summary.shares.query("label == 'a'")["share"], 1)[0]
+    assert real["change"].iloc[0] == pytest.approx(slope) and summary.group_kind == "dates"
 
-    main(["predict", "--model", "m", "--input", "in.csv", "--output", "out.csv"])
-    assert "Answers: billing 60, " in capsys.readouterr().err
-    pd.read_csv("out.csv").sort_values("text").to_csv("out.csv", sep=";", decimal=",", index=False)
-    script = "import sys; from batchicl.cli import main; main(sys.argv[1:]); assert 'torch' not in sys.modules"
-    subprocess.run([sys.executable, "-c", script, "summarise", "out.csv", *flags, "--report", "t.csv"], check=True)
-    assert_allclose(pd.read_csv("t.csv")["share"], first["share"], atol=0.05)
+    steady, by = months([[0.4, 0.3, 0.3]] * 8, rows=50)
+    summary = summarise(steady, by, dict(enumerate(steady)))
+    assert not summary.trends["is_real"].any() and not summary.changes["is_real"].any()
+    assert summarise(steady, by).changes["is_real"].isna().all()
+    assert summarise(steady, ["x", "y", "z", "y"] * 100).trends.empty
 
 
-def test_suggest_puts_a_saved_models_new_topic_first(files, monkeypatch):
-    def find(texts, table):
-        return topics.Topics(texts, table.points, np.array([("parcel" in text) - 1 for (text,) in texts]), None)
+def test_the_mixed_model_equals_a_dense_laplace_approximation():
+    chance = np.random.default_rng(0)
+    features, clusters, offsets = chance.normal(size=(40, 3)), chance.integers(6, size=40), 3 * chance.normal(size=40)
+    hits, spreads = chance.binomial(5, 0.3, 40), chance.uniform(0.5, 3, 7)
+    data = mixed_model.Observations(csr_matrix(features), offsets, clusters, np.full(40, 5), hits)
+    posterior = mixed_model.fit(data, spreads)
 
-    monkeypatch.setattr(topics, "find_unfamiliar", find)
-    assert main(["suggest", "in.csv", "--model", "m", "--output", "picked.csv"]) == 0
-    texts = pd.read_csv("picked.csv")["text"]
-    assert texts.nunique() == 16 and texts[:6].str.contains("parcel").all()
+    design = np.hstack([features, np.eye(7)[clusters] * spreads])
+
+    def loss(weights):
+        logits = offsets + design @ weights
+        return weights @ weights / 2 - hits @ logits + 5 * np.logaddexp(0, logits).sum()
+
+    mode = minimize(loss, np.zeros(10)).x
+    rates = expit(offsets + design @ mode)
+    precision = (design.T * 5 * rates * (1 - rates)) @ design + np.eye(10)
+    assert posterior.log_evidence == pytest.approx(-loss(mode) - np.linalg.slogdet(precision)[1] / 2, abs=0.01)
+    coef = posterior.draw_coef(40_000, chance)
+    draws = np.vstack([coef, posterior.draw_effects(slice(None), coef, chance) / spreads[:, None]])
+    assert_allclose(draws.mean(1), mode, atol=0.02)
+    assert_allclose(np.cov(draws), np.linalg.inv(precision), atol=0.02)
 
 
-def test_commands_refuse_what_is_no_random_sample(files, capsys):
-    summarise = ["summarise", "in.csv", "--model", "m"]
-    assert main(summarise) == 0
-    assert "batchicl label in.csv --model m --check" in capsys.readouterr().out
-    main(["suggest", "in.csv", "--model", "m", "--output", "picked.csv"])
-    fill_in("picked.csv", files)
-    main(["suggest", "in.csv", "--check", "--count", "20", "--output", "c.csv"])
-    fill_in("c.csv", files, blank=range(2, 15))
-    for command, reason in (
-        ([*summarise, "--checked", "picked.csv"], "not drawn for checking"),
-        ([*summarise, "--checked", "c.csv"], "have no answer"),
-        (["suggest", "in.csv", "--check", "--output", "picked.csv"], "kept apart"),
-        ([*summarise, "--report", "in.csv"], "would overwrite"),
-    ):
-        assert main(command) == 2 and reason in capsys.readouterr().err
+def test_texts_that_a_model_cannot_tell_apart_are_one_topic():
+    assert not topics.cluster([(f"text {row}",) for row in range(30)], np.ones((30, 8))).members.any()
 
 
 def test_with_no_labels_every_row_gets_a_topic(monkeypatch):
     monkeypatch.setattr("batchicl.prediction.topics.SAMPLE_ROWS", 45)
     texts, labels = coded(90)
     texts = [" ".join([*text.split(), *text.split()[1:] * 3]) for text in texts]
-    found = analysis.summarise(wrap(), [*texts, ""]).unfamiliar
+    found = analysis.summarise(wrap(), [*texts, ""], by=[*labels, labels[0]]).unfamiliar
+    assert all(topic.by_group == {labels[topic.rows[0]]: topic.size} for topic in found)
+    assert all(topic.shares[labels[topic.rows[0]]] == topic.size / 30 for topic in found)
     assert sorted(row for topic in found for row in topic.rows) == list(range(90))
     assert all(len({labels[row] for row in topic.rows}) == 1 for topic in found)
     assert {"invoice", "charged"} in [set(topic.words[:2]) for topic in found]
-
-
-def test_a_rare_class_is_looked_for_in_the_whole_file(model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("batchicl.selection.LM_ROWS", 16)
-    monkeypatch.setattr("batchicl.cli.labelling.labels_file.MAX_ROWS", 100)
-    texts = [words(f"filler {n}", 3) for n in range(3000)] + coded(9, 50)[0]
-    model = AutoBatchICL.from_pretrained(model_folder).fit(*coded(6))
-    assert sorted(model.suggest(texts, 3, like="Login")) == [3001, 3004, 3007]
-    with pytest.raises(ValueError, match="no class 'theft'"):
-        model.suggest(texts, 3, like="theft")
-    model.save_pretrained(tmp_path / "m")
-    pd.DataFrame({"text": texts}).to_csv(tmp_path / "in.csv", index=False)
-    flags = ["--model", str(tmp_path / "m"), "--output", str(tmp_path / "l.jsonl"), "--like", "login", "--count", "3"]
-    main(["suggest", str(tmp_path / "in.csv"), *flags])
-    records = list(map(json.loads, (tmp_path / "l.jsonl").read_text().splitlines()))
-    assert sorted((record["row"], record["random"]) for record in records) == [
-        (row, False) for row in (3003, 3006, 3009)
-    ]

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from batchicl.aggregators.base import Aggregator, Reweighted, build_aggregator, register
 from batchicl.aggregators.holdout import distinct_rows, without_copies
-from batchicl.aggregators.reader.features import Features, Featuriser, LabelledFeatures
+from batchicl.aggregators.reader.features import BROAD, Features, Featuriser, LabelledFeatures
 from batchicl.aggregators.reader.head import AdapterBlend, BlendRecord, Head
 from batchicl.aggregators.reader.network import ReaderNetwork
 from batchicl.aggregators.reader.ood import OODScorer
@@ -175,8 +175,8 @@ class ReaderAggregator(Aggregator):
             scope = 1 - (-logits).sigmoid().prod(1)
         else:
             scope = (self.config.scope_scale * state.ood(features, scores) + self.config.scope_bias).sigmoid()
-        points = probes.points(features)
-        return Assessment(logits, scope, points @ state.points.T, points)
+        scaled = probes.scaled(features)
+        return Assessment(logits, scope, scaled.chosen(BROAD) @ state.points.T, scaled.topic_points())
 
     def features(self, lm: LM, state: ReaderState, queries: Sequence[Query]) -> Features:
         return state.featuriser.of_queries(lm, queries)

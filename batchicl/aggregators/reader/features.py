@@ -34,7 +34,8 @@ def over_text(*bands: int) -> list[int]:
     return [BANDS + 1 + band for band in bands]
 
 
-BROAD = at_cue(5, 6, 6, 7, 7) + over_text(2, 4, 6, 7)
+BROAD_AT_CUE, BROAD_OVER_TEXT = at_cue(5, 6, 6, 7, 7), over_text(2, 4, 6, 7)
+BROAD = BROAD_AT_CUE + BROAD_OVER_TEXT
 LOWER = at_cue(3, 4, 5, 5) + over_text(1, 2, 3, 4)
 
 

@@ -9,11 +9,19 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cosine_similarity, pad
+from torch.nn.functional import cosine_similarity, normalize, pad
 
 from batchicl.aggregators import probes
 from batchicl.aggregators.probes import Scaler
-from batchicl.aggregators.reader.features import BROAD, LOWER, Features, at_cue, over_text
+from batchicl.aggregators.reader.features import (
+    BROAD,
+    BROAD_AT_CUE,
+    BROAD_OVER_TEXT,
+    LOWER,
+    Features,
+    at_cue,
+    over_text,
+)
 from batchicl.task.template import Fields
 from batchicl.utils import ngrams
 
@@ -47,6 +55,11 @@ class ScaledFeatures(NamedTuple):
         if states == "encoder":
             return self.embeddings
         return self.points[:, list(states)].flatten(1).div_(len(states) ** 0.5)
+
+    def topic_points(self) -> Tensor:
+        """[texts, 2, hidden] The sums of the broad states at the cue and over the text, each of unit length."""
+        sums = [self.points[:, states].sum(1) for states in (BROAD_AT_CUE, BROAD_OVER_TEXT)]
+        return normalize(torch.stack(sums, 1), dim=-1)
 
 
 class SupportSet(NamedTuple):

@@ -6,7 +6,7 @@ import warnings
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,6 +39,7 @@ from batchicl.data.labels_sheet import (
 from batchicl.data.reading import read_labelled, read_table, split_source
 from batchicl.data.table import Row, Table, is_blank
 from batchicl.data.writing import FORMATS, batched, unused_names, write_table
+from batchicl.prediction.topics import Topic
 from batchicl.task.inputs import MAX_CLASSES
 from batchicl.task.kinds import KINDS
 from batchicl.task.spec import TaskSpec
@@ -59,6 +60,8 @@ class InputRow(NamedTuple):
     text: Fields
     naming: Record
     """The cells that tell which row it is."""
+    copies: int = 1
+    """How many rows of the input have this text."""
 
 
 @dataclass
@@ -165,10 +168,20 @@ class LabelsFile:
         return {checksum_of(row.text): row.text for row in self.rows.values()}
 
     def new_record(self, key: str, is_random: bool) -> Record:
-        text, naming = self.rows[key]
+        text, naming, _ = self.rows[key]
         fields = dict(zip(self.fields, text, strict=True))
         record = {ROW: None, **fields, LABEL: None, RANDOM: is_random, **naming, CHECKSUM: checksum_of(text)}
         return record | {RANDOM: True, DRAWN: CHECK, STATUS: None} if self.draws else record
+
+    def find_new_topics(self, model: Any, task: Task | None) -> list[Topic]:
+        """Ask a model for the topics that none of the task's classes fits. Their indices are into `rows`."""
+        rows = list(self.rows.values())
+        with_copies = np.repeat(np.arange(len(rows)), [row.copies for row in rows])
+        skipped = list(map(self.original_text, self.records))
+        return [
+            replace(topic, rows=with_copies[topic.rows].tolist(), to_label=with_copies[topic.to_label].tolist())
+            for topic in model.find_new_topics([rows[at].text for at in with_copies], task, skipped)
+        ]
 
     def read_task(
         self, instruction: str | None = None, separator: str | None = None, known: Task | None = None
@@ -233,7 +246,10 @@ def _sample_rows(
     for part in batched(table.rows(), max(size, 1)):
         for row in part:
             if any(map(str.strip, text := tuple(texts_of(row, found, table, verbatim)))):
-                kept.setdefault(text_digest(map(compose, text)), InputRow(text, name(row)))
+                key = text_digest(map(compose, text))
+                kept[key] = (
+                    kept[key]._replace(copies=kept[key].copies + 1) if key in kept else InputRow(text, name(row))
+                )
         kept = {key: kept[key] for key in drawn or sorted(kept)[:size] if key in kept}
     if not kept:
         raise ValueError(f"{table.name} has no texts.")

@@ -3,19 +3,19 @@
 import threading
 import traceback
 import warnings
-from collections import Counter
 from collections.abc import Callable
 from functools import cache
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from batchicl.cli.labelling.labels_file import InputRow
 from batchicl.cli.labelling.session import Session
 from batchicl.prediction import topics
 from batchicl.prediction.predictions import Predictions
 from batchicl.task.spans import moved_spans
 from batchicl.task.task import Task
-from batchicl.task.template import Fields
 from batchicl.task.unlabelled import RANDOM_ONE_IN
 from batchicl.utils.hashing import text_digest
 
@@ -26,13 +26,21 @@ _SHOWN_OF_QUALITY = ("measure", "accuracy", "interval", "rows", "is_too_early", 
 
 
 class BackgroundLearner(threading.Thread):
-    def __init__(self, session: Session, load_model: Callable[[], Any], instruction: str | None) -> None:
-        """The model is loaded in the thread, so that the page does not wait for torch."""
+    def __init__(
+        self,
+        session: Session,
+        load_model: Callable[[], Any],
+        instruction: str | None,
+        load_saved_task: Callable[[], Task | None] = lambda: None,
+    ) -> None:
+        """The model and any task that was saved with it are loaded in the thread, so that the page does not wait."""
         super().__init__(daemon=True)
         self._session = session
         self._load_model = cache(load_model)
         self._instruction = instruction
+        self._load_saved_task = load_saved_task
         self._sample_rows = 0
+        self._new_topics: list[topics.Topic] = []
 
     def run(self) -> None:
         session = self._session
@@ -59,13 +67,16 @@ class BackgroundLearner(threading.Thread):
         keys = list(file.rows)
         texts = [row.text for row in file.rows.values()]
         session.status = "Choosing rows" if self._sample_rows else "Reading a sample of the file. You can go on."
-        is_first = not self._sample_rows and task is None
+        if not self._sample_rows:
+            self._look_for_new_topics(model, self._load_saved_task() or task)
+        is_first = not self._sample_rows and task is None and not self._new_topics
         self._sample_rows = min(self._sample_rows + SAMPLE_STEP, selection.SAMPLE_ROWS)
-        picks = model.choose_rows(texts, ROWS_AHEAD, task, list(map(file.text_of, records)), self._sample_rows)
+        skipped = list(map(file.text_of, records))
+        picks = model.choose_rows(texts, ROWS_AHEAD, task, skipped, self._sample_rows, self._new_topics)
         ahead = session.take_picks({keys[at]: is_random for at, is_random in picks})
         if is_first and session.kind.single_label:
             session.status = "Looking for topics. You can go on."
-            session.topics = _find_topics(model, keys[:TOPIC_ROWS], texts[:TOPIC_ROWS])
+            session.topics = _find_topics(model, dict(islice(file.rows.items(), TOPIC_ROWS)))
         if task is None:
             session.status = "The model starts to learn once there are two classes and two answers."
             session.quality = {}
@@ -82,15 +93,30 @@ class BackgroundLearner(threading.Thread):
         session.doubts = {text_digest(task.texts[suspect.example]): suspect.reason for suspect in found.suspects}
         session.status = f"Learned from {len(task)} labels"
 
+    def _look_for_new_topics(self, model: Any, task: Task | None) -> None:
+        """Where the examples so far are from another file, offer the topics that none of their classes fits."""
+        session = self._session
+        if task is None or (task.kind, len(task.template.fields)) != (session.kind, len(session.file.fields)):
+            return
+        session.status = "Looking for new topics. You can go on."
+        self._new_topics = session.file.find_new_topics(model, task)
+        keys = list(session.file.rows)
+        if session.kind.single_label:
+            session.topics = [
+                (topic.words, topic.shares[None], [keys[at] for at in topic.to_label]) for topic in self._new_topics
+            ]
 
-def _find_topics(model: Any, keys: list[str], texts: list[Fields]) -> list[tuple[list[str], float, list[str]]]:
+
+def _find_topics(model: Any, rows: dict[str, InputRow]) -> list[tuple[list[str], float, list[str]]]:
     """See `Session.topics`. The rows that are kept for drawing at random are never among the typical ones."""
-    if len(texts) < topics.MIN_ROWS:
+    keys, texts = list(rows), [row.text for row in rows.values()]
+    if len(texts) < topics.MIN_TEXTS:
         return []
     found = topics.cluster(texts, model.embed_sample(texts))
+    sizes = np.bincount(found.members, [row.copies for row in rows.values()])
     return [
-        (found.find_words(topic), size / len(texts), typical[: topics.TYPICAL_TEXTS])
-        for topic, size in Counter(found.members.tolist()).most_common()
+        (found.find_words(topic), float(sizes[topic] / sizes.sum()), typical[: topics.TYPICAL_TEXTS])
+        for topic in np.argsort(-sizes, kind="stable").tolist()
         if (typical := [keys[at] for at in found.rank_typical(topic) if at % RANDOM_ONE_IN])
     ]
 

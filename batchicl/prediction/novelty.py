@@ -1,0 +1,140 @@
+"""The evidence that a branch of like texts is a topic that no class fits, in nats. Above 0, it is reported.
+
+A branch can show that in two ways. It may stand apart from the file and from the examples, as texts on another subject
+do. Or the model may merely know it less well than the other texts, while something else singles it out: earlier periods
+lack it, or it has many copies. Checks add to both, or count against them.
+
+All constants were chosen on tuning tasks, by `benchmarks/topics.py`, so that about 3 files in 100 raise a false alarm.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from batchicl.prediction.branches import Branches
+from batchicl.prediction.topic_sample import FIRST_PERIOD, TopicSample
+
+FEWEST_TEXTS = 8
+# Above this share of the texts, a branch's size adds no evidence.
+AMPLE_SHARE = 0.1
+# A logistic regression on `Readings.signals`, with its intercept last.
+APART_WITH_ENCODER = (5.4, -5.7, -13.3, 4.7, 6.4, -26.0, 17.5)
+APART_WITHOUT_ENCODER = (6.3, -9.9, -13.2, 3.5, 7.2, 0.0, 12.0)
+# The second way starts from these log-odds, and gains so much for each unit of unfamiliarity, up to a limit.
+START, PER_UNFAMILIARITY, MOST_UNFAMILIARITY = -5.9, 12.0, 0.4
+# With a cap, growth alone cannot make a topic of texts that the model knows better than the rest.
+MOST_FOR_GROWTH = 6.0
+MOST_CUTS = 12
+# A flood is a few texts that are copied this often, and that fill this share of some period.
+FLOOD_COPIES, FLOOD_SHARE, FOR_FLOOD = 3, 0.04, 1.3
+# How often a check finds no class: in a new topic, and at the least elsewhere.
+NO_CLASS_IN_TOPIC, NO_CLASS_ELSEWHERE = 0.75, 0.1
+
+
+class Readings(NamedTuple):
+    """What the model makes of each text in a sample."""
+
+    probabilities: np.ndarray  # [texts, classes]
+    scope: np.ndarray  # [texts]
+    content: np.ndarray
+    """[texts, width] Points that stand for the text itself, more than for its answer."""
+    nearest_example: np.ndarray | None
+    """[texts] The sentence encoder's highest cosine with an example."""
+
+    def signals(self, branches: Branches) -> np.ndarray:
+        """[branches, 6] Its size, its scope against the other texts', its confidence, its closure, its separation, and
+        how near its texts are to the examples."""
+        nearest = np.zeros(len(self.scope)) if self.nearest_example is None else self.nearest_example
+        signals = [
+            np.log(np.minimum(branches.sizes / len(self.scope), AMPLE_SHARE)),
+            branches.lead(self.scope),
+            branches.mean(self.probabilities.max(1)),
+            branches.closure(),
+            np.log(branches.separation(self.content)),
+            branches.mean(nearest),
+        ]
+        return np.column_stack(signals)
+
+    def unfamiliarity(self, branches: Branches) -> np.ndarray:
+        """[branches] From -0.5 to 0.5: how far its texts rank below the others, by all that the model tells of them."""
+        measures = [self.scope, self.probabilities.max(1), self.nearest_example]
+        return -np.mean([branches.lead(measure) for measure in measures if measure is not None], 0)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Each field is [branches]."""
+
+    apart: np.ndarray
+    unfamiliar: np.ndarray
+    """The second way's log-odds, before anything singles the branch out."""
+    growth: np.ndarray
+    since: np.ndarray
+    """The period from which it has grown."""
+    flood: np.ndarray
+    checks: np.ndarray
+
+    @classmethod
+    def weigh(cls, branches: Branches, sample: TopicSample, readings: Readings) -> "Evidence":
+        *weights, intercept = APART_WITHOUT_ENCODER if readings.nearest_example is None else APART_WITH_ENCODER
+        has_enough = branches.sizes >= FEWEST_TEXTS
+        apart = np.where(has_enough, readings.signals(branches) @ weights + intercept, -np.inf)
+        unfamiliar = START + PER_UNFAMILIARITY * np.minimum(readings.unfamiliarity(branches), MOST_UNFAMILIARITY)
+        growth, since = _weigh_growth(branches, sample, readings.probabilities)
+        flood = FOR_FLOOD * (_is_flood(branches, sample) & ~has_enough)
+        return cls(apart, unfamiliar, growth * has_enough, since, flood, _weigh_checks(branches, sample))
+
+    @property
+    def total(self) -> np.ndarray:
+        singled_out = self.unfamiliar + np.minimum(self.growth, MOST_FOR_GROWTH) + self.flood
+        return np.maximum(self.apart, singled_out) + self.checks
+
+    @property
+    def strength(self) -> np.ndarray:
+        """As `total`, with no cap, so that a whole topic ranks above its core."""
+        return np.maximum(self.apart, self.unfamiliar + self.growth + self.flood) + self.checks
+
+    def first_period(self, branch: int) -> int | None:
+        """Give the period from which a branch's rows are of the topic, if only its growth shows that there is one."""
+        without_growth = max(self.apart[branch], self.unfamiliar[branch] + self.flood[branch]) + self.checks[branch]
+        return int(self.since[branch]) if without_growth <= 0 < self.growth[branch] else None
+
+    def reasons(self, branch: int) -> list[str]:
+        found = {
+            "It lies far from the examples and from the other rows.": self.apart[branch] > 0,
+            "The earlier rows have few like it.": self.growth[branch] > 2,
+            "The model is less sure of it than of the other rows.": self.unfamiliar[branch] > START + 1,
+            "A few texts are repeated many times.": self.flood[branch] > 0,
+            "Checks found no class for rows of it.": self.checks[branch] > 0,
+        }
+        return [reason for reason, holds in found.items() if holds]
+
+
+def _weigh_growth(branches: Branches, sample: TopicSample, probabilities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Compare the rows before some period with the rest. Give each branch's best evidence, and that period."""
+    dated = sample.copies[:, :-1]
+    cuts = np.flatnonzero(dated.any(0))[1:]
+    if not len(cuts):
+        return np.zeros(len(branches.sizes)), np.full(len(branches.sizes), FIRST_PERIOD)
+    cuts = cuts[np.linspace(0, len(cuts) - 1, min(len(cuts), MOST_CUTS)).round().astype(int)]
+    ratios = np.array([branches.growth(dated[:, :cut].sum(1), dated[:, cut:].sum(1), probabilities) for cut in cuts])
+    # Neighbouring cuts share most of their rows, so they count as fewer tries than their number.
+    return (ratios.max(0) - np.log(len(cuts)) / 2).clip(0), cuts[ratios.argmax(0)]
+
+
+def _is_flood(branches: Branches, sample: TopicSample) -> np.ndarray:
+    copies = sample.copies[:, FIRST_PERIOD:]
+    rows = branches.sum(copies)  # [branches, periods]
+    fills_a_period = ((rows >= FEWEST_TEXTS) & (rows >= FLOOD_SHARE * copies.sum(0))).any(1)
+    return fills_a_period & (branches.sum(copies.sum(1) < FLOOD_COPIES) == 0)
+
+
+def _weigh_checks(branches: Branches, sample: TopicSample) -> np.ndarray:
+    without, with_class = (checks > 0 for checks in (sample.checks_without_class, sample.checks_with_class))
+    own_without, own_with = branches.sum(without), branches.sum(with_class)
+    elsewhere = (without.sum() - own_without) / (without.sum() + with_class.sum() - own_without - own_with).clip(1)
+    elsewhere = elsewhere.clip(NO_CLASS_ELSEWHERE, NO_CLASS_IN_TOPIC)
+    # Any stray row with no class lies in some branch, so the first such check counts for nothing.
+    in_favour = (own_without - 1).clip(0) * np.log(NO_CLASS_IN_TOPIC / elsewhere)
+    return in_favour + own_with * np.log((1 - NO_CLASS_IN_TOPIC) / (1 - elsewhere))

@@ -1,0 +1,79 @@
+"""The rows of a file in which new topics are looked for, with when they came and what checks said of them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from batchicl.task.copies import pattern_of
+from batchicl.task.template import Fields
+from batchicl.utils.hashing import text_digest
+
+# Periods count from 1. The texts that the model was fitted on come before them all.
+FITTED_ON, FIRST_PERIOD = 0, 1
+UNDATED = -1
+
+
+class SampledRow(NamedTuple):
+    number: int
+    """Its index in the file, or -1 for a text that the model was fitted on."""
+    text: Fields
+    period: int = FIRST_PERIOD
+    has_class: bool | None = None
+    """Whether a check gave it one of the model's classes. None if it was not checked."""
+
+
+@dataclass(frozen=True)
+class TopicSample:
+    """Sampled rows by their distinct texts. Those that differ only in case, markup or numbers are one text."""
+
+    texts: list[Fields]
+    rows: np.ndarray
+    """[texts] The index in the file of each text's latest row."""
+    copies: np.ndarray
+    """[texts, periods] Each text's number of rows. The last column is for undated rows."""
+    checks_with_class: np.ndarray  # [texts]
+    checks_without_class: np.ndarray  # [texts]
+
+    @classmethod
+    def of(cls, rows: Iterable[SampledRow]) -> "TopicSample":
+        """The result does not depend on the order of the rows."""
+        rows = sorted(rows, key=lambda row: (row.period, row.text))
+        patterns = [pattern_of(row.text) for row in rows]
+        latest = dict(sorted(dict(zip(patterns, rows, strict=True)).items()))
+        place_of = {pattern: place for place, pattern in enumerate(latest)}
+        places = np.array([place_of[pattern] for pattern in patterns], int)
+        periods = np.array([row.period for row in rows], int)
+        copies = np.zeros((len(latest), periods.max(initial=FIRST_PERIOD) + 2))
+        np.add.at(copies, (places, periods), 1)
+        with_class, without_class = (
+            np.bincount(places, [row.has_class is verdict for row in rows], len(latest)) for verdict in (True, False)
+        )
+        numbers = np.array([row.number for row in latest.values()], int)
+        return cls([row.text for row in latest.values()], numbers, copies, with_class, without_class)
+
+    def take(self, places: Sequence[int]) -> "TopicSample":
+        places = list(places)
+        arrays = self.rows, self.copies, self.checks_with_class, self.checks_without_class
+        return TopicSample([self.texts[place] for place in places], *(array[places] for array in arrays))
+
+
+def key_of(text: Fields) -> int:
+    """Give a number that sorts texts as if at random."""
+    return int(text_digest(text), 16)
+
+
+def choose_rows(keys: np.ndarray, periods: np.ndarray, size: int) -> np.ndarray:
+    """Choose the indices of up to `size` rows, from their `key_of` and their periods, whatever their order.
+
+    Each period gets as many as the others, if it has them. Rows are taken at even steps from the sorted keys, so a
+    text that fills a tenth of its period also fills a tenth of that period's sample.
+    """
+    ranked = [np.flatnonzero(periods == period) for period in np.unique(periods)]
+    chosen: list[np.ndarray] = []
+    for at, rows in enumerate(sorted(ranked, key=len)):
+        quota = min(len(rows), (size - sum(map(len, chosen))) // (len(ranked) - at))
+        steps = np.linspace(0, len(rows), quota, endpoint=False).astype(int)
+        chosen.append(rows[np.argsort(keys[rows], kind="stable")[steps]])
+    return np.sort(np.concatenate([np.zeros(0, int), *chosen]))
