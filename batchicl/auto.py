@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchicl import selection
+from batchicl import search, selection
 from batchicl.aggregators.base import Aggregator, build_named, check_choice, import_choice, resolve
 from batchicl.lm_predictor import LMPredictor, choose_engine, fit_predictor, identify
 from batchicl.options import NO_ENCODER, LoadOptions
@@ -422,7 +422,7 @@ class AutoBatchICL(Model):
         self, texts: Sequence[Fields], label: Any, count: int, skipped: Collection[Fields] = ()
     ) -> list[selection.Suggestion]:
         """`choose_rows`, for the rows that are likeliest to have a label."""
-        rows = selection.search(self.require(*LABELLING).predictor_, texts, label, count, skipped)
+        rows = search.search(self.require(*LABELLING).predictor_, texts, label, count, skipped)
         return [selection.Suggestion(row, False) for row in rows]
 
     def embed_sample(self, texts: Sequence[Fields]) -> np.ndarray:

@@ -4,29 +4,23 @@ A share is drawn at random, since only such rows can tell how good the model is.
 """
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.special import logsumexp
-from scipy.stats import rankdata
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from batchicl.aggregators import probes
 from batchicl.aggregators.probes import Scaler
 from batchicl.aggregators.reader.features import Featuriser, at_cue, over_text
-from batchicl.lm_predictor import LMPredictor
-from batchicl.task.inputs import format_list
 from batchicl.task.kinds import indicator_matrix
 from batchicl.task.markup import without_markup
 from batchicl.task.spec import TaskSpec
-from batchicl.task.spelling import label_key
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
 from batchicl.task.unlabelled import RANDOM_ONE_IN, shuffle_rows
 from batchicl.utils import ngrams
-from batchicl.utils.chunks import chunks
 from batchicl.utils.hashing import digest_of, package_digest, text_digest
 from batchicl.utils.progress import progress_bar
 from batchicl.utils.tensors import cached_tensors
@@ -43,8 +37,6 @@ COMPONENTS, PENALTY, UNSURE_SHARE = 48, 0.3, 0.25
 # The cosine of the characters from which two texts are near copies.
 NEAR_COPY = 0.9
 ENCODER_WEIGHT = 2.0  # against the latents, in the search for topics. Chosen on tuning tasks.
-# A search starts from this many examples. The encoder reads so many rows, and the LM so many.
-SEEDS, ENCODER_ROWS, LM_ROWS = 64, 4_000, 256
 
 
 class Suggestion(NamedTuple):
@@ -175,42 +167,6 @@ def embed(engine: Engine, texts: Sequence[Fields]) -> np.ndarray:
         embeddings = encoder.embed(["\n".join(text) for text in texts]).cpu()
         parts.append(ENCODER_WEIGHT * normalize(embeddings - embeddings.mean(0)))
     return torch.cat(parts, 1).numpy()
-
-
-@torch.no_grad()
-def search(fit: LMPredictor, texts: Sequence[Fields], label: Any, count: int, skipped: Collection[Fields]) -> list[int]:
-    """The rows likeliest to be of a class. Characters narrow the whole file, an encoder those, and the LM the rest."""
-    task = fit.task.as_shown
-    texts = list(map(task.shown, texts))
-    _check_count(count)
-    if (
-        wanted := next((at for at, name in enumerate(task.classes) if label_key(name) == label_key(label)), None)
-    ) is None:
-        raise ValueError(f"There is no class {label!r}, but {format_list(task.classes)}. Give it an example first.")
-    done = {text_digest(task.shown(text)) for text in [*task.texts, *task.off_topic, *skipped]}
-    rows = np.array([row for row in shuffle_rows(texts) if text_digest(texts[row]) not in done], int)
-    if not len(rows):
-        return []
-    seeds = [task.texts[at] for at in task.content_order() if wanted in task.members[at]][:SEEDS]
-    seeds.append((task.descriptions.get(task.classes[wanted], task.wordings[wanted]),))
-    weights = ngrams.idf(ngrams.counts(("\n".join(texts[row]) for row in rows[:MAX_ROWS]), ngrams.characters))
-
-    def vectors(part: Sequence[Fields]) -> Any:
-        return ngrams.unit_rows(ngrams.counts(map("\n".join, part), ngrams.characters), weights)
-
-    def best(scores: np.ndarray, size: int) -> np.ndarray:
-        return np.argsort(-scores, kind="stable")[:size]
-
-    centre = vectors(seeds).mean(0).A1
-    scores = np.concatenate([vectors([texts[row] for row in rows[at]]) @ centre for at in chunks(len(rows))])
-    rows, scores = (part[best(scores, ENCODER_ROWS)] for part in (rows, scores))
-    if encoder := fit.base_engine.encoder_for(seeds):
-        points = encoder.embed(list(map("\n".join, [*seeds, *(texts[row] for row in rows)]))).cpu().numpy()
-        scores = points[len(seeds) :] @ points[: len(seeds)].mean(0)
-    rows, scores = (part[best(scores, max(LM_ROWS, 4 * count))] for part in (rows, scores))
-    logits = fit.balanced_logits([texts[row] for row in rows], "Searching")
-    leads = logits[:, wanted] - (0 if task.kind.multilabel else logsumexp(np.delete(logits, wanted, 1), 1))
-    return rows[best(rankdata(np.nan_to_num(leads, nan=-np.inf)) + rankdata(scores), count)].tolist()
 
 
 def _check_count(count: int) -> None:

@@ -85,6 +85,11 @@ class SentenceEncoder:
             None if self.model.default_prompt_name else prompts.get("classification") or prompts.get("query") or None
         )
 
+    @property
+    def weights(self) -> int:
+        """This is the number of its weights, from which the time to read a text is reckoned."""
+        return sum(weight.numel() for weight in self.model.parameters())
+
     def fingerprint(self) -> str:
         return fingerprint(self.model, *filter(None, [self._prompt, "message" in self.model.modalities]))
 
