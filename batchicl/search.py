@@ -4,7 +4,7 @@ Three readers take turns, each slower than the last, and each on the best rows s
 embeddings, the sentence encoder, and the LM. In a large file, most rows that resemble a class's two examples belong to
 no class at all. So a row must also differ from the rest of the file in the way that all the examples do.
 
-The constants were chosen on tuning tasks, in trials like those of benchmarks/rare.py.
+Where a constant's comment tells of a trial, it was one like those of benchmarks/rare.py, on the tuning tasks.
 """
 
 import re
@@ -34,7 +34,7 @@ from batchicl.wrappers.model.encoder import SentenceEncoder
 
 # The budget, in seconds as `to_read` reckons them from sizes. More rows for the encoder found no more of the class.
 ENCODER_SECONDS, BACKGROUND_SECONDS, LM_SECONDS = 10.0, 3.0, 5.0
-# Whatever the budget, the encoder and the LM read this many rows for each that is asked for.
+# Whatever the budget, the encoder and the LM read this many rows for each that is asked for. Two found fewer.
 ROWS_PER_PICK = 4
 # No more rows pass the first step, however fast the models are. It bounds memory.
 MAX_CANDIDATES = 5_000
@@ -89,7 +89,7 @@ class Clues(NamedTuple):
         order = task.content_order()
         own = [task.texts[at] for at in order if wanted in task.members[at]]
         examples = [task.texts[at] for at in order]
-        names = [(name,) for name in map(task.descriptions.get, task.classes, task.wordings)]
+        names: list[Fields] = [(name,) for name in map(task.descriptions.get, task.classes, task.wordings)]
         return cls(own[:MAX_EXAMPLES] or [names[wanted]], examples[:MAX_EXAMPLES], names, wanted)
 
     @property
@@ -182,6 +182,7 @@ def search(fit: LMPredictor, texts: Sequence[Fields], label: Any, count: int, sk
     places, scores = _shortlist(fit, clues, [texts[row] for row in rows], least)
     rows = [rows[at] for at in places]
 
+    # The LM reads the best of the shortlist, and its two scores count as much each as the shortlist's own.
     lm_weights = 12 * fit.lm.depth * fit.lm.engine.backbone.hidden_size**2  # as in a usual transformer
     shortlist = [texts[row] for row in rows]
     size = max(least, len(to_read(shortlist, (), LM_SECONDS, lm_weights * fit.passes_per_text)))
@@ -200,7 +201,8 @@ def _shortlist(fit: LMPredictor, clues: Clues, texts: Sequence[Fields], least: i
     """Rank the shuffled texts with no pass of the LM. Return the places of the best, in order, and their scores."""
     # Every row is ranked by the table, a chunk at a time.
     background = texts[:BACKGROUND_ROWS]
-    characters = int(np.clip(TABLE_CHARACTERS // (len(texts) * len(texts[0])), MIN_CHARACTERS, MAX_CHARACTERS))
+    fields = len(texts) * len(texts[0])
+    characters = min(max(TABLE_CHARACTERS // fields, MIN_CHARACTERS), MAX_CHARACTERS)
     table = TokenTable(fit.base_engine, background, characters)
     by_table = Discriminant(table, clues, background)
     by_length = _score_lengths(texts, clues.examples)
@@ -219,7 +221,8 @@ def _shortlist(fit: LMPredictor, clues: Clues, texts: Sequence[Fields], least: i
     size = max(least, _count_readable(encoder, candidates, ENCODER_SECONDS))
     places, candidates = places[:size], candidates[:size]
     embed = partial(_encode, encoder, progress=fit.progress)
-    by_encoder = Discriminant(embed, clues, background[: _count_readable(encoder, background, BACKGROUND_SECONDS)])
+    background = background[: _count_readable(encoder, background, BACKGROUND_SECONDS)]
+    by_encoder = Discriminant(embed, clues, background)
     scores = by_length[places]
     scores += by_table.score(candidates, TABLE_BESIDE_ENCODER)
     scores += by_encoder.score(candidates, ENCODER_BESIDE_TABLE)
@@ -229,7 +232,8 @@ def _shortlist(fit: LMPredictor, clues: Clues, texts: Sequence[Fields], least: i
 
 def _score_lengths(texts: Sequence[Fields], examples: Sequence[Fields]) -> np.ndarray:
     """Penalise texts [texts] that are far longer or shorter than the examples, which unit vectors do not show."""
-    lengths, usual = (np.log1p([sum(map(len, text)) for text in part]) for part in (texts, examples))
+    lengths = np.log1p([sum(map(len, text)) for text in texts])
+    usual = np.log1p([sum(map(len, text)) for text in examples])
     return -LENGTH_WEIGHT * np.abs(lengths - usual.mean()) / np.sqrt(usual.var() + LENGTH_VARIANCE)
 
 

@@ -54,19 +54,22 @@ def test_a_rare_class_is_looked_for_in_the_whole_file(model_folder, tmp_path, mo
     ]
 
 
-def test_a_paraphrase_with_no_shared_words_is_found():
-    """The LM is given synonyms: the words of the paraphrase have nearly the embeddings of those of the examples."""
-    synonyms = {"password": "keyword", "reset": "wiped"}
+@pytest.mark.parametrize("are_synonyms", [True, False])
+def test_a_paraphrase_with_no_shared_words_is_found(are_synonyms):
+    """The paraphrase is found if its words have nearly the embeddings of the examples', and otherwise it is not."""
+    synonyms = {"password": "key", "reset": "wiped"}
     tokenizer, lm = tiny_tokenizer.__wrapped__(), tiny_model()
     tokenizer.add_tokens([f" {word}" for word in [*synonyms, *synonyms.values()]])
     table = lm.resize_token_embeddings(len(tokenizer), mean_resizing=False).weight.data
     for word, synonym in synonyms.items():
         first, second = tokenizer.convert_tokens_to_ids([f" {word}", f" {synonym}"])
-        table[first] = 0.2 * torch.randn(table.shape[1])
-        table[second] = table[first] + 0.02 * torch.randn(table.shape[1])
-    model = wrap(lm, "reader", tokenizer).fit(*coded(6))
-    texts = [*filler(1000), "my keyword wiped"]
-    assert model.suggest(texts, 1, like="login") == [1000]
+        table[[first, second]] = 0.2 * torch.randn(2, table.shape[1])
+        if are_synonyms:
+            table[second] = table[first] + 0.1 * table[second]
+    examples = ["I password reset", "I reset password", "my parcel", "paid invoice"]
+    model = wrap(lm, "reader", tokenizer).fit(examples, [1, 1, 0, 0])
+    picks = model.suggest([*filler(1000, 2), "X key wiped"], 1, like=1)
+    assert (picks == [1000]) == are_synonyms
 
 
 def test_the_order_of_rows_and_of_examples_does_not_matter(encoder_folder):
