@@ -51,7 +51,8 @@ def no_server(monkeypatch):
 def new_topic(monkeypatch):
     """Make every summary report a topic in the last rows of the first file and the first rows of the second."""
     original = summaries.summarise_rows
-    topic = Topic([58, 59, 60, 61, 62, 63], ["a text"], ["a"], {})
+    rows = [58, 59, 60, 61, 62, 63]
+    topic = Topic(rows, ["a text"], ["a"], {}, to_label=rows)
     monkeypatch.setattr(summaries, "summarise_rows", lambda *given: replace(original(*given), unfamiliar=[topic]))
 
 

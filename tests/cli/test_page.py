@@ -59,8 +59,11 @@ def keys(user):
 
 
 class WithoutLM(Model):
-    def choose_rows(self, texts, count, task, skipped, sample_rows):
+    def choose_rows(self, texts, count, task, skipped, sample_rows, topics):
         return [(row, True) for row, text in enumerate(texts) if text not in skipped][:count]
+
+    def find_new_topics(self, texts, task, skipped):
+        return []
 
 
 def test_the_guess_is_a_highlight_and_a_wrong_label_is_found_and_corrected(start):
