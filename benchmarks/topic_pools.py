@@ -1,8 +1,9 @@
-"""The rows from which the benchmark of new topics draws its files, for one task and one left-out class."""
+"""The rows from which the benchmarks of summaries draw their files, for one task and one left-out class."""
 
 import random
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 
 from batchicl.data.tasks import Rows, TaskData
 
@@ -19,6 +20,11 @@ class Pool:
     """Rows of the class that the examples leave out."""
     foreign: dict[str, list[str]]
     """Texts of other tasks, by the task's name."""
+
+
+def load_task(data: Path, name: str) -> TaskData:
+    """Load a task from whichever of the data's folders has it."""
+    return TaskData.load(next(data.glob(f"*/{name}/task.json")).parent)
 
 
 def as_string(text: dict[str, str]) -> str:
@@ -40,11 +46,13 @@ def classes_to_leave_out(task: TaskData) -> list:
     return classes if len(counts) > 2 else []
 
 
-def make_pool(task: TaskData, draw: int | None, others: list[TaskData], known_rows: int = KNOWN_ROWS) -> Pool:
+def make_pool(
+    task: TaskData, draw: int | None, others: list[TaskData], known_rows: int, most_classes: int = MOST_CLASSES
+) -> Pool:
     """Leave out the class with the number `draw`, or with None no class. A task keeps only its largest classes."""
     rows = all_rows(task)
     left_out = None if draw is None else classes_to_leave_out(task)[draw]
-    kept = {label for label, _ in Counter(rows.labels).most_common(MOST_CLASSES)} - {left_out}
+    kept = {label for label, _ in Counter(rows.labels).most_common(most_classes)} - {left_out}
     drawn = task.draw(SHOTS, draw or 0)
     examples = drawn.take(at for at, label in enumerate(drawn.labels) if label in kept)
     taken = set(map(as_string, examples.texts))

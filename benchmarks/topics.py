@@ -16,10 +16,9 @@ import numpy as np
 import pandas as pd
 from recorded import as_model, as_texts, record
 from sklearn.linear_model import LogisticRegression
-from topic_pools import KNOWN_ROWS, make_pool
+from topic_pools import KNOWN_ROWS, load_task, make_pool
 
 from batchicl import AutoBatchICL, analysis
-from batchicl.data.tasks import TaskData
 from batchicl.prediction import new_topics, novelty
 from batchicl.prediction.branches import Branches
 
@@ -49,7 +48,7 @@ class Trials:
 
     def __init__(self, spec, flags, load_model):
         name, draw, *others = spec.split()
-        task, *others = (TaskData.load(next(flags.data.glob(f"*/{each}/task.json")).parent) for each in (name, *others))
+        task, *others = (load_task(flags.data, each) for each in (name, *others))
         keeps_all = draw == "all"
         pool = make_pool(task, None if keeps_all else int(draw), others, KNOWN_ROWS // (1 + keeps_all))
         parts = [pool.known.texts, pool.new.texts, *pool.foreign.values()]

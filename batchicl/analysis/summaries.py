@@ -253,7 +253,7 @@ def _write_notes(checks: Checks, truth: counting.Truth, is_independent: bool, no
     untaught = [label for label in truth.labels[truth.classes + 1 :] if not any(repr(label) in note for note in notes)]
     if untaught:
         notes.append(
-            f"Checks have labels that the model lacks, and only they give their shares: {format_list(untaught)}."
+            f"Checks have labels that the model lacks, and only they give their shares: {format_list(list(map(repr, untaught)))}."
         )
     if not is_independent:
         notes.append("The model has learned from some checked rows, so the checks alone decide.")

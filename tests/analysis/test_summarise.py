@@ -73,16 +73,18 @@ def test_counts_have_no_interval_and_checking_every_row_leaves_no_doubt():
     assert whole.accuracy[0] == np.mean(model.predict(texts) == truth) and whole.more_checks == 0
 
 
-def test_the_checks_that_it_asks_for_halve_the_widest_interval():
-    logits, texts, truth, _ = biased_file(3000)
-    order = np.random.default_rng(0).permutation(3000).tolist()
+@pytest.mark.parametrize("checked_rows", [3_000, 1_500])
+def test_the_checks_that_it_asks_for_halve_the_widest_interval_also_of_an_unchecked_group(checked_rows):
+    logits, texts, truth, by = biased_file(3_000)
+    order = np.random.default_rng(0).permutation(3_000).tolist()
 
-    def summarise(checks):
-        summary = analysis.summarise(Model(Lookup(logits)), texts, checked={row: truth[row] for row in order[:checks]})
+    def summarise(rows):
+        summary = analysis.summarise(Model(Lookup(logits)), texts, by, {row: truth[row] for row in rows})
         return summary.more_checks, (summary.shares["high"] - summary.shares["low"]).max()
 
-    more, width = summarise(150)
-    assert summarise(150 + more)[1] / width == pytest.approx(0.5, abs=0.08)
+    first = [row for row in order if row < checked_rows][:100]
+    more, width = summarise(first)
+    assert 0.35 < summarise(first + [row for row in order if row not in first][:more])[1] / width < 0.6
 
 
 def test_rows_that_were_hard_or_learned_from_pass_for_no_sample():
