@@ -13,6 +13,8 @@ from batchicl.analysis.tally import Tally
 # Half of a correction is made where its square is this many times its variance. With less, a few checks add noise to a
 # good model's counts, and with more, they leave a biased model's uncorrected. Chosen by `benchmarks/shares.py`.
 HALF_CORRECTION = 1.3
+# Groups borrow from each other, so in simulations this many further checks for each one made are enough to halve.
+MOST_MORE_CHECKS = 4
 
 
 @dataclass(frozen=True)
@@ -113,16 +115,16 @@ def _scaled_to(counts: np.ndarray, totals: np.ndarray, single_label: bool) -> np
 
 
 def _checks_to_halve(tally: Tally, posterior: _Posterior) -> int:
-    """Count the checks that would halve the widest interval even if its group had to stand on its own checks."""
+    """Count the further checks, drawn from the whole file, that would about halve the widest interval."""
     widths = (posterior.high - posterior.low) / tally.sizes.clip(1)[:, None]
     group, label = np.unravel_index(widths.argmax(), widths.shape)
     if not widths[group, label]:
         return 0
     rows, checks = tally.sizes[group], tally.checked[group]
     # With n of N rows checked, a count's variance is (N / n - 1) times its rows' summed variance.
-    wanted = rows / (1 + posterior.variance[group, label] / (4 * posterior.row_variance[group, label]))
-    wanted = max(wanted, rows / (1 + (rows / (checks + 1) - 1) / 4))
-    return min(math.ceil((wanted - checks) * tally.sizes.sum() / rows), int((tally.sizes - tally.checked).sum()))
+    wanted = rows / (1 + posterior.variance[group, label] / (4 * posterior.row_variance[group, label] + 1e-9))
+    for_group = math.ceil(max(wanted - checks, 1) * tally.sizes.sum() / rows)
+    return int(min(for_group, MOST_MORE_CHECKS * tally.checked.sum(), (tally.sizes - tally.checked).sum()))
 
 
 def _or_nan(sizes: np.ndarray) -> np.ndarray:

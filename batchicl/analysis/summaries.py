@@ -250,11 +250,10 @@ def _with_groups(topic: topics.Topic, groups: Groups, sizes: np.ndarray) -> topi
 
 def _write_notes(checks: Checks, truth: counting.Truth, is_independent: bool, non_answers: int) -> list[str]:
     notes = list(checks.notes)
-    untaught = [label for label in truth.labels[truth.classes + 1 :] if not any(repr(label) in note for note in notes)]
+    # A command's notes may have named these labels already.
+    untaught = [repr(label) for label in truth.labels[truth.classes + 1 :] if repr(label) not in " ".join(notes)]
     if untaught:
-        notes.append(
-            f"Checks have labels that the model lacks, and only they give their shares: {format_list(list(map(repr, untaught)))}."
-        )
+        notes.append(f"The model lacks {format_list(untaught)}, so only the checks give such a label's share.")
     if not is_independent:
         notes.append("The model has learned from some checked rows, so the checks alone decide.")
     if non_answers:

@@ -84,7 +84,7 @@ def test_the_checks_that_it_asks_for_halve_the_widest_interval_also_of_an_unchec
 
     first = [row for row in order if row < checked_rows][:100]
     more, width = summarise(first)
-    assert 0.35 < summarise(first + [row for row in order if row not in first][:more])[1] / width < 0.6
+    assert 0.3 < summarise(first + [row for row in order if row not in first][:more])[1] / width < 0.6
 
 
 def test_rows_that_were_hard_or_learned_from_pass_for_no_sample():
