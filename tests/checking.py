@@ -4,7 +4,7 @@ from unittest import mock
 
 import pandas as pd
 
-from batchicl.analysis import summaries
+from batchicl.analysis.summaries import building
 from batchicl.cli import build_parser, main
 from batchicl.cli.inputs import find_saved_task
 from batchicl.cli.labelling.labels_file import LabelsFile
@@ -26,7 +26,7 @@ class _StopError(Exception):
 
 def given_to_estimator(*words):
     """Return the model or its answers, and the `Checks`, that the command hands on."""
-    with mock.patch.object(summaries, "summarise_rows", side_effect=_StopError) as estimator:
+    with mock.patch.object(building, "summarise_rows", side_effect=_StopError) as estimator:
         try:
             summarise(*words)
         except _StopError:

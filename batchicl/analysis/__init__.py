@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from batchicl.analysis.report import Report
     from batchicl.analysis.shot_counts import shots_needed
     from batchicl.analysis.spectral import spectral_shots
-    from batchicl.analysis.summaries import summarise
-    from batchicl.analysis.summary import Summary
+    from batchicl.analysis.summaries.building import summarise
+    from batchicl.analysis.summaries.summary import Summary
     from batchicl.data.highlighting import highlight
     from batchicl.data.tasks import TaskSource
 
@@ -40,7 +40,7 @@ __all__ = [
 ]
 # A name is imported on demand from the first of these that has it, so that summaries need no torch.
 _MODULES = (
-    "summaries",
+    "summaries.building",
     "quality_report",
     "estimates",
     "evaluation",

@@ -14,7 +14,7 @@ from batchicl.cli.grouping import add_group_flags, read_groups
 from batchicl.options import DEFAULT_MODEL
 
 if TYPE_CHECKING:
-    from batchicl.analysis.summary_report import Summary
+    from batchicl.analysis.summaries.summary import Summary
     from batchicl.cli.checking.class_names import ClassNames
     from batchicl.cli.checking.matching import Matched
     from batchicl.cli.earlier_answers import EarlierAnswers
@@ -52,7 +52,7 @@ def run(flags: Namespace) -> None:
 
 def build_summary(typed: Namespace) -> "Summary":
     """Summarise the files that the flags name. They are all read and checked before a model is loaded."""
-    from batchicl.analysis.summaries import summarise_rows
+    from batchicl.analysis.summaries.building import summarise_rows
     from batchicl.cli.inputs import load_lm_model, read_input, stream_texts
     from batchicl.cli.summary_steps import NextSteps
     from batchicl.data.checks import Checks
@@ -149,7 +149,7 @@ def _answer_rows(model: Any, texts: Iterable["Fields"]) -> "EarlierAnswers":
 
 
 def _check_reports(flags: Namespace) -> None:
-    from batchicl.analysis.summary_report import check_report
+    from batchicl.analysis.summaries.report.saving import check_report
     from batchicl.data.reading import split_source
 
     named = *flags.input, *flags.checked, flags.examples, flags.unlabelled, flags.off_topic, flags.calibration

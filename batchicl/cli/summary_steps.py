@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from batchicl.analysis.summary_report import Summary
+from batchicl.analysis.summaries.summary import Summary
 from batchicl.cli.checking.matching import Matched, Sample
 from batchicl.cli.checking.sources import is_on_disk
 from batchicl.cli.inputs import InputFiles

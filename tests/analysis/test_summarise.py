@@ -10,8 +10,8 @@ from scipy.special import expit
 from tiny import coded, coded_sets, wrap
 
 from batchicl import analysis
-from batchicl.analysis import mixed_model
-from batchicl.analysis.summaries import summarise_rows
+from batchicl.analysis.summaries import mixed_model
+from batchicl.analysis.summaries.building import summarise_rows
 from batchicl.data.checks import Checks
 from batchicl.data.groups import number_groups
 from batchicl.prediction import topics

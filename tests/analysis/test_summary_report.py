@@ -17,7 +17,7 @@ from numpy.testing import assert_allclose
 from openpyxl import load_workbook
 
 from batchicl.analysis import Summary
-from batchicl.analysis.summary import NO_ANSWER
+from batchicl.analysis.summaries.summary import NO_ANSWER
 from batchicl.data.groups import BLANK
 from batchicl.data.writing import SHEET_COLUMNS, write_table
 from batchicl.prediction.topics import Topic

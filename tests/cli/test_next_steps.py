@@ -12,7 +12,7 @@ from checking import answer, fill_in, open_checks, run, summarise
 from tiny import coded
 
 from batchicl import AutoBatchICL
-from batchicl.analysis import summaries
+from batchicl.analysis.summaries import building
 from batchicl.cli import build_parser, main
 from batchicl.cli.next_commands import write_command
 from batchicl.prediction.topics import Topic
@@ -50,10 +50,10 @@ def no_server(monkeypatch):
 @pytest.fixture
 def new_topic(monkeypatch):
     """Make every summary report a topic in the last rows of the first file and the first rows of the second."""
-    original = summaries.summarise_rows
+    original = building.summarise_rows
     rows = [58, 59, 60, 61, 62, 63]
     topic = Topic(rows, ["a text"], ["a"], {}, to_label=rows)
-    monkeypatch.setattr(summaries, "summarise_rows", lambda *given: replace(original(*given), unfamiliar=[topic]))
+    monkeypatch.setattr(building, "summarise_rows", lambda *given: replace(original(*given), unfamiliar=[topic]))
 
 
 def words_of(command):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from batchicl.analysis.shares import proportion
+from batchicl.analysis.summaries.shares import proportion
 from batchicl.cli.checking.stamps import Codes, code_of, find_known, read_stamp, stamp_of
 from batchicl.cli.labelling.classes import Classes
 from batchicl.cli.labelling.labels_file import LabelsFile, Record

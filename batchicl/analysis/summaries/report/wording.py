@@ -4,8 +4,8 @@ import math
 import re
 from collections.abc import Sequence
 
-from batchicl.analysis.summary import NO_ANSWER, Summary
-from batchicl.analysis.summary_series import Figure, Group, Series, class_series, list_groups
+from batchicl.analysis.summaries.report.series import Figure, Group, Series, class_series, list_groups
+from batchicl.analysis.summaries.summary import NO_ANSWER, Summary
 
 NO_CHECKS = "no checks"
 SHARED_OUT = "The checks share these rows out among the classes, so they have no share of their own."

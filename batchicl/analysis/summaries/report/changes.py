@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.stats import norm
 
-from batchicl.analysis.summary import Summary
-from batchicl.analysis.summary_series import Figure, as_key, class_series, list_groups
-from batchicl.analysis.summary_wording import name_group, percent, visible
+from batchicl.analysis.summaries.report.series import Figure, as_key, class_series, list_groups
+from batchicl.analysis.summaries.report.wording import name_group, percent, visible
+from batchicl.analysis.summaries.summary import Summary
 
 # About what fits on a phone's screen.
 SHOWN_CHANGES = 8

@@ -6,9 +6,16 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from batchicl.analysis.summary import NO_ANSWER, Summary
-from batchicl.analysis.summary_series import Figure, as_key, class_series, has_groups, list_groups, topic_series
-from batchicl.analysis.summary_wording import SHARED_OUT
+from batchicl.analysis.summaries.report.series import (
+    Figure,
+    as_key,
+    class_series,
+    has_groups,
+    list_groups,
+    topic_series,
+)
+from batchicl.analysis.summaries.report.wording import SHARED_OUT
+from batchicl.analysis.summaries.summary import NO_ANSWER, Summary
 from batchicl.data.writing import ColumnStyle, write_table
 from batchicl.task.spelling import shorten
 

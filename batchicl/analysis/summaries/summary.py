@@ -1,4 +1,4 @@
-"""What `summarise` finds. The modules beside this one show it as text, as a page and as a sheet."""
+"""What `summarise` finds. The modules in `report` show it as text, as a page and as a sheet."""
 
 import os
 from dataclasses import dataclass, field
@@ -51,23 +51,23 @@ class Summary:
     # The modules that show a summary import this one, so the methods import them when they are called.
 
     def findings(self) -> list[str]:
-        from batchicl.analysis.summary_wording import describe_basis, describe_quality
+        from batchicl.analysis.summaries.report.wording import describe_basis, describe_quality
 
         return describe_basis(self) + describe_quality(self)
 
     def describe_changes(self) -> list[str]:
-        from batchicl.analysis.summary_changes import describe_changes
+        from batchicl.analysis.summaries.report.changes import describe_changes
 
         changes, remarks = describe_changes(self)
         return [f"{change.name} {change.predicate}" for change in changes] + remarks
 
     def __repr__(self) -> str:
-        from batchicl.analysis.summary_text import as_text
+        from batchicl.analysis.summaries.report.text import as_text
 
         return as_text(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a page, or the table, by the ending of the name: .html, or such as .csv or .xlsx."""
-        from batchicl.analysis.summary_report import write_report
+        from batchicl.analysis.summaries.report.saving import write_report
 
         write_report(self, Path(path))

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 from scipy.stats import hypergeom
 
-from batchicl.analysis.answers import Answers
-from batchicl.analysis.shares import proportion
-from batchicl.analysis.tally import Tally, find_strata
+from batchicl.analysis.summaries.answers import Answers
+from batchicl.analysis.summaries.shares import proportion
+from batchicl.analysis.summaries.tally import Tally, find_strata
 from batchicl.data.checks import Checks
 from batchicl.data.labelled import as_known
 from batchicl.task.inputs import as_several, is_missing, is_several

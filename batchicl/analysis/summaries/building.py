@@ -8,12 +8,12 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from batchicl.analysis import counting
-from batchicl.analysis.answers import EarlierAnswers, ModelAnswers
-from batchicl.analysis.changes import list_contrasts, tabulate_changes
-from batchicl.analysis.shares import Shares, count_shares, estimate_shares
-from batchicl.analysis.summary import NO_ANSWER, Summary
-from batchicl.analysis.tally import Tally
+from batchicl.analysis.summaries import counting
+from batchicl.analysis.summaries.answers import EarlierAnswers, ModelAnswers
+from batchicl.analysis.summaries.changes import list_contrasts, tabulate_changes
+from batchicl.analysis.summaries.shares import Shares, count_shares, estimate_shares
+from batchicl.analysis.summaries.summary import NO_ANSWER, Summary
+from batchicl.analysis.summaries.tally import Tally
 from batchicl.data.checks import Checks
 from batchicl.data.groups import BLANK, Groups, groups_of
 from batchicl.data.writing import batched

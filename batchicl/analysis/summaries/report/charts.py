@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from batchicl.analysis.pages import tag
-from batchicl.analysis.summary_series import Figure
-from batchicl.analysis.summary_wording import NO_CHECKS, counted, percent, visible
+from batchicl.analysis.summaries.report.series import Figure
+from batchicl.analysis.summaries.report.wording import NO_CHECKS, counted, percent, visible
 
 # A longer name gets a line of its own above its bar, where space is short.
 SHORT_NAME = 14

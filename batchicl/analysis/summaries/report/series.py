@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from batchicl.analysis.summary import NO_ANSWER, Summary
+from batchicl.analysis.summaries.summary import NO_ANSWER, Summary
 from batchicl.data.groups import BLANK
 from batchicl.prediction.topics import Topic
 

@@ -14,8 +14,8 @@ import numpy as np
 from scipy.sparse import csr_matrix
 from scipy.special import expit, logit, softmax
 
-from batchicl.analysis import mixed_model
-from batchicl.analysis.tally import FIRST_GIVEN, STRATA, UNANSWERED, Tally
+from batchicl.analysis.summaries import mixed_model
+from batchicl.analysis.summaries.tally import FIRST_GIVEN, STRATA, UNANSWERED, Tally
 
 DRAWS = 2_000
 # No probability is believed beyond this, since some labels would be disputed whatever the model says.

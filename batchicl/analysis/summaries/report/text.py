@@ -4,9 +4,8 @@ import textwrap
 
 from tabulate import tabulate
 
-from batchicl.analysis.summary import Summary
-from batchicl.analysis.summary_series import Series, class_series, has_groups, list_groups, topic_series
-from batchicl.analysis.summary_wording import (
+from batchicl.analysis.summaries.report.series import Series, class_series, has_groups, list_groups, topic_series
+from batchicl.analysis.summaries.report.wording import (
     counted,
     describe_size,
     figure_cells,
@@ -15,6 +14,7 @@ from batchicl.analysis.summary_wording import (
     percent,
     visible,
 )
+from batchicl.analysis.summaries.summary import Summary
 from batchicl.prediction.topics import Topic
 from batchicl.task.spelling import shorten
 

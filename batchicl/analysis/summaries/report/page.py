@@ -3,12 +3,19 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from batchicl.analysis import summary_charts as charts
 from batchicl.analysis.pages import as_page, folded, tag
-from batchicl.analysis.summary import NO_ANSWER, Summary
-from batchicl.analysis.summary_changes import describe_changes
-from batchicl.analysis.summary_series import Figure, Group, Series, class_series, has_groups, list_groups, topic_series
-from batchicl.analysis.summary_wording import (
+from batchicl.analysis.summaries.report import charts
+from batchicl.analysis.summaries.report.changes import describe_changes
+from batchicl.analysis.summaries.report.series import (
+    Figure,
+    Group,
+    Series,
+    class_series,
+    has_groups,
+    list_groups,
+    topic_series,
+)
+from batchicl.analysis.summaries.report.wording import (
     NO_CHECKS,
     counted,
     describe_basis,
@@ -19,6 +26,7 @@ from batchicl.analysis.summary_wording import (
     percent,
     visible,
 )
+from batchicl.analysis.summaries.summary import NO_ANSWER, Summary
 from batchicl.prediction.topics import Topic
 from batchicl.task.spelling import shorten
 

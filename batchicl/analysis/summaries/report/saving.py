@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from batchicl.analysis.summary import Summary
-from batchicl.analysis.summary_page import as_html
-from batchicl.analysis.summary_sheet import write_sheet
+from batchicl.analysis.summaries.report.page import as_html
+from batchicl.analysis.summaries.report.sheet import write_sheet
+from batchicl.analysis.summaries.summary import Summary
 from batchicl.data.writing import FORMATS
 from batchicl.utils.files import drafting
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import betaincinv
 
-from batchicl.analysis.changes import LEVELS, Contrast
-from batchicl.analysis.small_areas import GIVEN, NO_ANSWER, CountSampler, by_side
-from batchicl.analysis.tally import Tally
+from batchicl.analysis.summaries.changes import LEVELS, Contrast
+from batchicl.analysis.summaries.small_areas import GIVEN, NO_ANSWER, CountSampler, by_side
+from batchicl.analysis.summaries.tally import Tally
 
 # Half of a correction is made where its square is this many times its variance. With less, a few checks add noise to a
 # good model's counts, and with more, they leave a biased model's uncorrected. Chosen by `benchmarks/shares.py`.

@@ -1,0 +1,1 @@
+"""What a file holds. `building.py` has the steps, `summary.py` the result, and `report/` shows it."""
