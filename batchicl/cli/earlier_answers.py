@@ -12,7 +12,7 @@ from batchicl.data.columns import named_column
 from batchicl.data.table import Table, is_blank
 from batchicl.data.writing import without_guard
 from batchicl.task.inputs import as_several, format_list
-from batchicl.task.spelling import plain
+from batchicl.task.spelling import plain, usual_spellings
 
 PREDICTION, CONFIDENCE, IN_SCOPE = "prediction", "confidence", "in_scope"
 
@@ -40,7 +40,9 @@ class EarlierAnswers:
             parts.append(_read_columns(part, at))
         answers = pd.concat(parts, ignore_index=True)
         answers[PREDICTION] = pd.Series(_parse_labels(answers[PREDICTION].tolist()), dtype=object)
-        return cls(answers, tuple(notes))
+        # A person may have corrected some answers, in another case or with a stray space.
+        names = (name for name in _each_name(answers[PREDICTION].tolist()) if isinstance(name, str))
+        return cls(answers, tuple(notes)).merge(usual_spellings(names, table.name))
 
     @property
     def multilabel(self) -> bool:

@@ -110,3 +110,9 @@ def test_the_page_opens_with_the_classes_and_the_kind_of_the_answers():
     answer(session, 12, dict(zip(TEXTS, [["1", "2"], ["3"], None] * 10, strict=True)))
     answers, checks = given_to_estimator("out.csv", "--checked", "c.jsonl")
     assert checks.labels == {row: answers["prediction"][row] for row in checks.labels} and len(checks.labels) == 12
+
+
+def test_answers_that_a_person_retyped_in_another_case_are_the_same_class():
+    write("out.csv", prediction=["Login ", "login."] + ["login", "billing"] * 14)
+    with pytest.warns(UserWarning, match="reading the label"):
+        assert answers_of("out.csv")["prediction"].value_counts().to_dict() == {"login": 16, "billing": 14}

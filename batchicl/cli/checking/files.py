@@ -72,11 +72,17 @@ class CheckFile:
             table = read_labelled(name, [ROW, LABEL])
         records = [record for _, record in table.records()]
         # A row whose cells were cleared in a spreadsheet is as good as deleted.
-        filled = [record for record in records if not all(map(is_blank, record.values()))]
-        if not table.kind or any(plain(record.get(DRAWN)) != CHECK for record in filled):
+        filled = {number: record for number, record in table.records() if not all(map(is_blank, record.values()))}
+        strays = [number for number, record in filled.items() if plain(record.get(DRAWN)) != CHECK]
+        if not table.kind or (strays and len(strays) == len(filled)):
             raise ValueError(
                 f"{table.name} has rows that were not drawn for checking, so it is no random sample. Make one with "
                 "batchicl label --check, or suggest --check."
+            )
+        if strays:
+            raise ValueError(
+                f"{table.name} has rows that were not drawn for checking ({table.list_rows(strays)}): they lack "
+                f"{CHECK!r} under {DRAWN!r}. Delete them, or put that back if it was lost."
             )
         if table.kind == "multi_label" and not multilabel:
             raise ValueError(f"{table.name} has several labels for each row, and the model gives one label.")
