@@ -3,44 +3,27 @@
 import numpy as np
 from latent_cache import cached_latents
 
-from batchicl.prediction.model import Model
 from batchicl.prediction.predictions import Scores
 from batchicl.prediction.predictor import Predictor
 from batchicl.task.task import Task
 
 
 class Recorded(Predictor):
-    """A text is the number of its recorded row, in letters, since texts that differ only in digits count as copies."""
-
-    def __init__(self, arrays, example_labels):
-        """The embeddings of the examples, if there are any, follow those of the recorded rows."""
-        first = len(arrays["probabilities"])
-        examples = as_texts(range(first, first + len(example_labels)))
-        super().__init__(Task.parse(examples, example_labels), passages=False, exact_matches=False)
+    def __init__(self, arrays, texts, examples):
+        """The `arrays` have a row for each of the `texts`. Any embeddings go on with a row for each example."""
+        super().__init__(Task.parse(examples.texts, examples.labels), passages=False, exact_matches=False)
         self.arrays = arrays
+        every_text = [*self.task.read_texts(texts), *self.task.texts]
+        self.row_of = {self.task.shown(text): row for row, text in reversed(list(enumerate(every_text)))}
+        self.support = self.task.as_shown
 
     def score(self, texts, details=False):
-        rows = _rows_of(texts)
+        rows = [self.row_of[text] for text in texts]
         scope, points = (self.arrays[name][rows] if name in self.arrays else None for name in ("scope", "points"))
         return Scores(np.log(self.arrays["probabilities"][rows] + 1e-12), scope, None, points)
 
     def embed(self, texts):
-        return self.arrays["embeddings"][_rows_of(texts)] if "embeddings" in self.arrays else None
-
-
-_TO_LETTERS, _TO_DIGITS = str.maketrans("0123456789", "bcdfghjklm"), str.maketrans("bcdfghjklm", "0123456789")
-
-
-def as_texts(rows):
-    return [f"row {str(row).translate(_TO_LETTERS)}" for row in rows]
-
-
-def _rows_of(texts):
-    return [int(text.removeprefix("row ").translate(_TO_DIGITS)) for (text,) in texts]
-
-
-def as_model(arrays, example_labels):
-    return Model(Recorded(arrays, example_labels))
+        return self.arrays["embeddings"][[self.row_of[text] for text in texts]] if "embeddings" in self.arrays else None
 
 
 def record(load_model, task, examples, texts, path):

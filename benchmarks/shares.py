@@ -13,11 +13,13 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from recorded import as_model, as_texts, record
+from recorded import Recorded, record
 from scipy.special import softmax
 from topic_pools import load_task, make_pool
 
 from batchicl import AutoBatchICL, analysis
+from batchicl.data.tasks import Rows
+from batchicl.prediction.model import Model
 
 # Each is a task, how many of its classes are kept, and the number of one that is left out, so that the LM's features
 # are shared with the benchmark of new topics.
@@ -82,8 +84,10 @@ def trial(pool, condition, checks, chance):
     probabilities, truth = map(np.concatenate, zip(*parts, strict=True))
     by = np.repeat(np.arange(groups), GROUP_ROWS)
     drawn = chance.choice(GROUP_ROWS * (groups - UNCHECKED_GROUPS), checks, replace=False).tolist()
-    model = as_model({"probabilities": probabilities}, list(range(classes)))
-    summary = analysis.summarise(model, as_texts(range(len(by))), by, {row: truth[row] for row in drawn}, period="none")
+    texts = [f"row {row}" for row in range(len(by))]
+    examples = Rows([f"example {label}" for label in range(classes)], list(range(classes)))
+    model = Model(Recorded({"probabilities": probabilities}, texts, examples))
+    summary = analysis.summarise(model, texts, by, {row: truth[row] for row in drawn}, period="none")
 
     wanted = np.eye(classes)[truth].reshape(groups, GROUP_ROWS, classes).mean(1)
     count, share, low, high = (

@@ -14,13 +14,14 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from recorded import as_model, as_texts, record
+from recorded import Recorded, record
 from sklearn.linear_model import LogisticRegression
 from topic_pools import KNOWN_ROWS, load_task, make_pool
 
 from batchicl import AutoBatchICL, analysis
 from batchicl.prediction import new_topics, novelty
 from batchicl.prediction.branches import Branches
+from batchicl.prediction.model import Model
 
 # Each pool is a task, the number of its left-out class or "all" to keep them all, and two tasks of foreign rows.
 TUNING = """
@@ -55,7 +56,8 @@ class Trials:
         texts = [text for part in parts for text in part]
         self.arrays = record(load_model, task, pool.examples, texts, flags.cache / f"{name}-{draw}.npz")
         used = {key: value for key, value in self.arrays.items() if flags.encoder or key != "embeddings"}
-        self.model = as_model(used, pool.examples.labels)
+        self.model = Model(Recorded(used, texts, pool.examples))
+        self.texts = np.array(texts, object)
         self.name, self.labels, self.size = name, np.array(pool.known.labels, object), flags.rows
         self.known, self.new, *self.foreign = np.split(np.arange(len(texts)), np.cumsum(list(map(len, parts[:-1]))))
         self.chance = np.random.default_rng(0)
@@ -109,7 +111,7 @@ class Trials:
         drawn = self.chance.choice(np.flatnonzero(by == by[-1]), checks, replace=False).tolist()
         checked = {row: None if is_new[row] else self.labels[rows[row]] for row in drawn}
         checked |= dict.fromkeys(drawn[:STRAY_CHECKS])
-        topics = analysis.summarise(self.model, as_texts(rows), by, checked).unfamiliar
+        topics = analysis.summarise(self.model, self.texts[rows], by, checked).unfamiliar
         found = [row for topic in topics for row in topic.rows]
         if not (found and is_new.any() and is_new[found].mean() >= PURITY):
             return {"reported": bool(found) and not is_new.any(), "any": bool(found)}
@@ -120,7 +122,8 @@ class Trials:
         """Give the signals of the branch that best matches some foreign rows, and of branches of usual rows."""
         known = self.chance.permutation(self.known)[: (100, 300, 500, 1_000)[turn // 2 % 4]]
         for rows in (known, self.mixed(known, self.foreign[turn % len(self.foreign)])):
-            predictor, texts = self.model.predictor_, list(zip(as_texts(rows)))
+            predictor = self.model.predictor_
+            texts = list(map(predictor.task.shown, predictor.task.read_texts(self.texts[rows])))
             points, readings, _ = new_topics.read_sample(predictor, texts, predictor.predict(texts, points=True))
             branches = Branches.grow(points, np.ones(len(rows)), novelty.FEWEST_TEXTS, new_topics.LARGEST_SHARE)
             signals, purity = readings.signals(branches), branches.mean(rows >= len(self.known))

@@ -77,8 +77,8 @@ def build_summary(typed: Namespace) -> "Summary":
     matched = None
     merged = {}
     if flags.checked:
-        matched, names = _read_checks(table, found, classes, multilabel, flags)
-        classes, merged = names.classes, names.merged
+        matched, class_names = _read_checks(table, found, classes, multilabel, flags)
+        classes, merged = class_names.classes, class_names.merged
 
     if inputs:
         inputs.announce(model := inputs.fit(inputs.load_model()))
@@ -91,7 +91,8 @@ def build_summary(typed: Namespace) -> "Summary":
         checks = replace(checks, notes=(*answers.notes, *checks.notes))
     summary = summarise_rows(model, rows, groups, checks)
     steps = NextSteps(typed, table, inputs, classes, multilabel, matched)
-    source = " and ".join(Path(name).name for name in flags.input)
+    names = [Path(name).name for name in flags.input]
+    source = " and ".join(names if len(set(names)) == len(names) else flags.input)
     return replace(summary, source=source, next_step=steps.write(summary))
 
 

@@ -17,7 +17,7 @@ from batchicl.utils.progress import no_bars
 
 # Topics are looked for in a sample, and other rows join them afterwards. Its cost grows with the square of its size.
 SAMPLE_ROWS = 3_000
-MIN_TEXTS, LARGEST_SHARE = 60, 0.4
+MIN_TEXTS, LARGEST_SHARE = 50, 0.4
 # Against the model's own points. Chosen on tuning tasks.
 ENCODER_WEIGHT = 0.7
 MOST_EXAMPLES, VOTERS = 1_000, 5
@@ -76,14 +76,18 @@ def find_new_topics(predictor: Predictor, sample: TopicSample, table: Prediction
     if table.points is None or table.scope is None or len(read) < MIN_TEXTS:
         return None
     sample, table = sample.take(read), table.take(read)
-    points, readings, locate = read_sample(predictor, sample.texts, table)
-    branches = Branches.grow(points, sample.copies.sum(1), FEWEST_TEXTS, LARGEST_SHARE)
-    evidence = Evidence.weigh(branches, sample, readings)
+    distinct, kept, stand_ins = sample.without_near_copies()
+    if len(kept) < MIN_TEXTS:
+        return None
+    points, readings, locate = read_sample(predictor, distinct.texts, table.take(kept))
+    branches = Branches.grow(points, distinct.copies.sum(1), FEWEST_TEXTS, LARGEST_SHARE)
+    evidence = Evidence.weigh(branches, distinct, readings)
     regions, cores = _choose_branches(branches, evidence, points)
     if not cores:
         return None
     first_periods = np.array([evidence.first_period(core) or FIRST_PERIOD for core in cores])
-    return NewTopics(sample, points, regions, first_periods, list(map(evidence.reasons, cores)), locate)
+    reasons = list(map(evidence.reasons, cores))
+    return NewTopics(sample, points[stand_ins], regions[stand_ins], first_periods, reasons, locate)
 
 
 def search_texts(

@@ -16,11 +16,13 @@ from batchicl.prediction.branches import Branches
 from batchicl.prediction.topic_sample import FIRST_PERIOD, TopicSample
 
 FEWEST_TEXTS = 8
-# Above this share of the texts, a branch's size adds no evidence.
-AMPLE_SHARE = 0.1
+# Beyond these, a branch's share and its separation add no evidence. A narrow class can be as separate as any topic.
+AMPLE_SHARE, AMPLE_SEPARATION = 0.1, 2.5
+# A branch of at least this share also stands apart if its mean scope is under this, by so many nats for each unit.
+SMALL_SHARE, LOW_SCOPE, PER_SCOPE = 0.03, 0.55, 10.0
 # A logistic regression on `Readings.signals`, with its intercept last.
-APART_WITH_ENCODER = (5.4, -5.7, -13.3, 4.7, 6.4, -26.0, 17.5)
-APART_WITHOUT_ENCODER = (6.3, -9.9, -13.2, 3.5, 7.2, 0.0, 12.0)
+APART_WITH_ENCODER = (5.4, -5.7, -13.3, 4.7, 6.9, -25.7, 17.2)
+APART_WITHOUT_ENCODER = (6.0, -10.0, -13.7, 3.5, 7.9, 0.0, 11.3)
 # The second way starts from these log-odds, and gains so much for each unit of unfamiliarity, up to a limit.
 START, PER_UNFAMILIARITY, MOST_UNFAMILIARITY = -5.9, 12.0, 0.4
 # With a cap, growth alone cannot make a topic of texts that the model knows better than the rest.
@@ -51,7 +53,7 @@ class Readings(NamedTuple):
             branches.lead(self.scope),
             branches.mean(self.probabilities.max(1)),
             branches.closure(),
-            np.log(branches.separation(self.content)),
+            np.log(np.minimum(branches.separation(self.content), AMPLE_SEPARATION)),
             branches.mean(nearest),
         ]
         return np.column_stack(signals)
@@ -79,7 +81,11 @@ class Evidence:
     def weigh(cls, branches: Branches, sample: TopicSample, readings: Readings) -> "Evidence":
         *weights, intercept = APART_WITHOUT_ENCODER if readings.nearest_example is None else APART_WITH_ENCODER
         has_enough = branches.sizes >= FEWEST_TEXTS
-        apart = np.where(has_enough, readings.signals(branches) @ weights + intercept, -np.inf)
+        is_small = branches.sizes < SMALL_SHARE * len(sample.texts)
+        out_of_scope = np.where(is_small, -np.inf, PER_SCOPE * (LOW_SCOPE - branches.mean(readings.scope)))
+        apart = np.where(
+            has_enough, np.maximum(readings.signals(branches) @ weights + intercept, out_of_scope), -np.inf
+        )
         unfamiliar = START + PER_UNFAMILIARITY * np.minimum(readings.unfamiliarity(branches), MOST_UNFAMILIARITY)
         growth, since = _weigh_growth(branches, sample, readings.probabilities)
         flood = FOR_FLOOD * (_is_flood(branches, sample) & ~has_enough)

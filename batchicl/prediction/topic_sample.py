@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchicl.task.copies import pattern_of
+from batchicl.task.copies import group_near_copies, pattern_of
 from batchicl.task.template import Fields
 from batchicl.utils.hashing import text_digest
 
@@ -57,6 +57,21 @@ class TopicSample:
         places = list(places)
         arrays = self.rows, self.copies, self.checks_with_class, self.checks_without_class
         return TopicSample([self.texts[place] for place in places], *(array[places] for array in arrays))
+
+    def without_near_copies(self) -> tuple["TopicSample", list[int], np.ndarray]:
+        """Let one text stand for each set of near copies, as a template with different names makes them.
+
+        They would pass for a tight topic of many texts, though they say no more than one does. Return the smaller
+        sample, the places of its texts in this one, and [texts] the place in it that stands for each text of this one.
+        """
+        groups = group_near_copies(self.texts)
+        kept = [max(group, key=lambda place: (self.rows[place] >= 0, self.copies[place].sum())) for group in groups]
+        stand_ins = np.zeros(len(self.texts), int)
+        for number, group in enumerate(groups):
+            stand_ins[group] = number
+        counts = self.copies, self.checks_with_class, self.checks_without_class
+        sums = (np.array([array[group].sum(0) for group in groups]) for array in counts)
+        return TopicSample([self.texts[place] for place in kept], self.rows[kept], *sums), kept, stand_ins
 
 
 def key_of(text: Fields) -> int:

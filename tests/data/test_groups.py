@@ -281,7 +281,7 @@ def test_the_command_tells_files_of_one_name_apart_and_passes_its_flags_on(tmp_p
 
     def groups(*flags):
         assert main(["summarise", *files, *flags, "--report", "report.csv"]) == 0
-        return list(pd.read_csv("report.csv", dtype=str)["group"].unique())
+        return list(pd.read_csv("report.csv", dtype=str)["Group"].unique())
 
     assert groups() == files
     assert groups("--by", "sent", "--date-order", "ymd", "--period", "year") == ["2025", "2026"]
