@@ -92,7 +92,8 @@ def build_summary(typed: Namespace) -> "Summary":
     summary = summarise_rows(model, rows, groups, checks)
     steps = NextSteps(typed, table, inputs, classes, multilabel, matched)
     names = [Path(name).name for name in flags.input]
-    source = " and ".join(names if len(set(names)) == len(names) else flags.input)
+    *earlier, last = names if len(set(names)) == len(names) else flags.input
+    source = " and ".join(filter(None, [", ".join(earlier), last]))
     return replace(summary, source=source, next_step=steps.write(summary))
 
 

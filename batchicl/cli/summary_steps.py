@@ -1,5 +1,6 @@
 """What to run after a summary: label a new topic, check rows, or label a file for the first time."""
 
+import math
 import os
 import re
 from argparse import Namespace
@@ -121,13 +122,20 @@ class NextSteps:
         growing = [sample for sample in samples if sample.file.name.lower().endswith(_GROWING_SUFFIXES)]
         steps = self._start_checks(samples) + [self._go_on(sample, 0) for sample in growing if self._is_older(sample)]
         unfinished = [sample for sample in growing if len(sample.draw.rows) < len(sample.rows)]
-        if not steps and unfinished and more_checks:  # a check tells most where there are fewest
-            steps = [self._go_on(min(unfinished, key=lambda sample: len(sample.checks)), more_checks)]
+        if not steps and more_checks:
+            steps = [self._go_on(sample, self._part_of(more_checks, sample)) for sample in unfinished]
         if not steps:
             return []
         checked = list(dict.fromkeys([*self.flags.checked, *(step.output for step in steps)]))
         again = write_command("summarise", self.flags.input, vars(self.flags) | {"checked": checked})
         return [*map(self._write_check, steps), again]
+
+    def _part_of(self, more_checks: int, sample: Sample) -> int:
+        """Give a sample its part of some checks that are to be spread evenly over the input's rows."""
+        wanted = min(more_checks * len(sample.rows) / self.table.count, len(sample.rows) - len(sample.draw.rows))
+        # If the input is only a part of the file that the checks are drawn from, most of them will miss it.
+        draws_per_check = max(len(sample.checks) / max(len(sample.draw.rows), 1), 1)
+        return math.ceil(wanted * draws_per_check)
 
     def _inputs_of(self, sample: Sample) -> list[int]:
         """Return the inputs that a sample has rows of, by their places."""

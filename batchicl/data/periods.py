@@ -30,6 +30,8 @@ _FISCAL_YEAR = re.compile(r"(?i)FY ?(?:\d\d)?\d\d")
 _SPAN_OF_YEARS = re.compile(r"((?:19|20)\d\d)[/-](?:19|20)?(\d\d)")
 # With no year beside them, W1 and H1 are as likely to be codes.
 _PART_WITH_NO_YEAR = {"week": re.compile(r"(?i)week ?\d\d?"), "quarter": re.compile(r"(?i)Q[1-4]")}
+# Of so many distinct days, one at each end may be a mistake.
+DAYS_PER_STRAY = 20
 
 
 class NamedPeriods(NamedTuple):
@@ -50,8 +52,11 @@ def name_periods(dates: Dates, options: DateOptions) -> dict[date, str]:
 
 
 def _period_for(days: set[date], has_whole_months: bool) -> str:
-    span = max(days) - min(days)
-    if span > MOST_MONTHS:
+    ordered = sorted(days)
+    span = ordered[-1] - ordered[0]
+    # A few mistyped years must not turn months into years.
+    strays = len(ordered) // DAYS_PER_STRAY
+    if ordered[-1 - strays] - ordered[strays] > MOST_MONTHS:
         return "year"
     stand_for_months = has_whole_months or all(day.day == 1 for day in days)
     return "month" if stand_for_months or span > MOST_WEEKS else "week"

@@ -125,7 +125,11 @@ def with_mistakes(truth, rate, chance):
 
 def summarise(answers, by=None, checked=None, confidence=0.8):
     table = pd.DataFrame({"prediction": pd.Series(answers, dtype=object), "confidence": confidence})
-    return analysis.summarise(table, ["a text"] * len(table), by, checked)
+    return analysis.summarise(table, [f"text {row}" for row in range(len(table))], by, checked)
+
+
+def numbered(count):
+    return lambda: [(f"text {row}",) for row in range(count)]
 
 
 def draw_checks(truth, count, chance, among=None):
@@ -169,7 +173,7 @@ def test_parts_that_were_checked_at_different_rates_are_weighed_by_their_sizes()
     truth = np.array(["a"] * 100 + ["b"] * 900 + ["a", "b"])
     answers = pd.DataFrame({"prediction": ["b"] * 1_000 + ["a", "b"]})
     checks = Checks({row: truth[row] for row in range(50, 150)}, frames=1 * (np.arange(1_002) >= 100))
-    summary = summarise_rows(answers, lambda: [("text",)] * 1_002, number_groups([None] * 1_002), checks)
+    summary = summarise_rows(answers, numbered(1_002), number_groups([None] * 1_002), checks)
     assert_allclose(summary.shares["share"], [0.1, 0.9], atol=0.04)
     assert summary.accuracy[0] == pytest.approx(0.9, abs=0.01)
 
@@ -178,7 +182,7 @@ def test_a_check_of_none_that_is_older_than_a_class_does_not_count_against_it():
     answers = ["a", "b", "new", "a"] * 100
     labels = {row: None if answers[row] == "new" else answers[row] for row in range(60)}
     checks = Checks(labels, added_since={row: ("new",) for row, label in labels.items() if label is None})
-    summary = summarise_rows(answers, lambda: [("text",)] * 400, number_groups([None] * 400), checks)
+    summary = summarise_rows(answers, numbered(400), number_groups([None] * 400), checks)
     assert summary.shares.set_index("label")["share"].to_dict() == {"a": 0.5, "b": 0.25, "new": 0.25}
 
 
@@ -190,6 +194,35 @@ def test_unanswered_rows_have_a_line_and_checks_share_them_out():
     checked = summarise(answers, checked=dict(enumerate(truth[:80]))).shares
     assert_allclose(checked["share"], [0.25, 0.75, np.nan], atol=0.03)
     assert checked["count"].tolist() == [100, 100, 200]
+    assert "of the rows that it answered" in repr(summarise(answers, checked=dict(enumerate(truth[:80]))))
+
+
+def test_a_check_speaks_for_all_copies_of_its_text_and_counts_once():
+    texts = [f"text {row}" for row in range(100)] + ["Are you hiring?"] * 300 + [""] * 7
+    truth = ["a", "b"] * 50 + [None] * 300
+    answers = ["a", "b"] * 50 + ["a"] * 307
+    summary = analysis.summarise(answers, texts, checked={row: truth[row] for row in range(0, 400, 5)})
+    assert_allclose(summary.shares["share"], [0.125, 0.125, 0.75], atol=0.01)
+    assert summary.shares["low"].iloc[2] >= 0.75 and summary.checks == 21 and summary.accuracy[0] == 0.25
+    assert summary.notes == ["Rows with no text are left out: 7."]
+    # Texts that stand in for the real ones have different answers, and are no copies.
+    assert analysis.summarise(["a", "b"] * 50, ["text"] * 100, checked={0: "a", 2: "a"}).checks == 2
+
+
+def test_keys_that_may_be_of_a_pandas_index_are_refused():
+    rows = pd.DataFrame({"text": list("dcba"), "label": list("xxyy")}).sort_values("text")
+    with pytest.raises(ValueError, match="reset_index"):
+        analysis.summarise(rows["label"], rows["text"], checked=rows["label"][:2].to_dict())
+    rows = rows.reset_index(drop=True)
+    assert analysis.summarise(rows["label"], rows["text"], checked=rows["label"][:2].to_dict()).accuracy[0] == 1
+
+
+def test_a_stub_of_a_month_and_a_mistyped_year_end_no_trend():
+    truth, by = months([[share, 1 - share] for share in (0.1, 0.3, 0.5, 0.7)])
+    days = [f"{month}-{row % 28 + 1:02}" for row, month in enumerate(by)] + ["2026-05-01"] * 2 + ["2062-01-05"]
+    summary = summarise([*truth, "b", "b", "b"], days, draw_checks(truth, 50, np.random.default_rng(0)))
+    assert set(summary.trends["group"]) == {"2026-04"} and "2026-04" in summary.describe_changes()[0]
+    assert any("2026-05 has 2 rows, 2062-01 has 1 row" in line for line in summary.findings())
 
 
 def test_answers_with_an_older_column_of_predictions_are_asked_about():

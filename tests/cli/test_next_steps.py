@@ -85,10 +85,10 @@ def test_checks_and_then_more_checks_are_asked_for_with_all_of_the_users_flags(m
     run("suggest", months[0], "--check", "--text-column=said", "--count=10", "--output=few.csv")
     fill_in("few.csv", LABEL_OF)
     first = summarise(*months, *flags, "--checked", "my_export_2_checked.csv", "few.csv")
-    more, again = first.next_step.splitlines()
-    assert words_of(more)[:2] == ["suggest", months[0]] and words_of(more)[-1] == "few.csv"
-    paste([more])
-    assert summarise(*words_of(again)[1:]).checks == min(first.checks + first.more_checks, 110)
+    *more, again = first.next_step.splitlines()
+    assert {words_of(command)[-1] for command in more} == {"few.csv", "my_export_2_checked.csv"}
+    paste(more)
+    assert first.checks + first.more_checks / 2 <= summarise(*words_of(again)[1:]).checks
 
 
 def test_next_months_export_of_the_same_name_gets_its_own_checks_and_keeps_the_earlier_ones(months, no_server):

@@ -47,6 +47,9 @@ class ModelAnswers:
     def is_non_answer(self, row: int, text: Fields) -> bool:
         return self.predictor.is_non_answer(text)
 
+    def earlier_answer(self, row: int) -> None:
+        """It has none, and will give all copies of a text the same one."""
+
     def find_topics(self, sample_rows: Callable[[], Iterable[SampledRow]]) -> None:
         sample = new_topics.make_sample(self.predictor, sample_rows())
         self._place_in_sample = {text: place for place, text in enumerate(sample.texts)}
@@ -105,6 +108,9 @@ class EarlierAnswers:
     def is_non_answer(self, row: int, text: Fields) -> bool:
         """Only the model knew whether such texts have a class. Where they have none, its confidence is 0."""
         return self._confidence[row] == 0 and has_no_content(text)
+
+    def earlier_answer(self, row: int) -> tuple[Any, ...]:
+        return self._labels[row]
 
     def find_topics(self, sample_rows: Callable[[], Iterable[SampledRow]]) -> None:
         """Topics are found in a model's latents, which its output lacks."""

@@ -49,7 +49,7 @@ def summarise(
         texts: As in `fit`. Empty ones are left out, and so are those with no content that no class fits, as "n/a".
         by: Each text's group. Dates are grouped by period. Later periods are compared with earlier ones to find new
             topics, and so are groups whose texts follow one another, such as two months' lists joined.
-        checked: The true label of some texts, by index, with None where no class fits. They must be drawn at random,
+        checked: The true label of some texts, by position, with None where no class fits. They must be drawn at random,
             from all the texts or within each group. Without any, there are counts and no intervals.
         period: For dates. The default goes by their span, and "none" keeps each value as a group.
         date_order: Where a date such as 01/02/26 could be read in several ways.
@@ -60,6 +60,7 @@ def summarise(
     Example:
         >>> analysis.summarise(model, texts).shares
     """
+    _check_positions(texts, checked)
     texts = as_list(texts, "texts")
     is_fitted = isinstance(model, Model) and model.is_fitted
     read = model.predictor_.task.read_texts(texts) if is_fitted else read_texts(texts, tuple(field_names(texts)))
@@ -68,6 +69,19 @@ def summarise(
         raise ValueError(f"by has {len(values):,} groups for {len(read):,} texts.")
     checks = Checks({} if checked is None else dict(checked))
     return summarise_rows(model, lambda: read, groups_of(values, period, date_order), checks)
+
+
+def _check_positions(texts: Any, checked: Mapping[int, Any] | None) -> None:
+    """Refuse checks whose keys may be the labels of a pandas index, where those are not the rows' positions."""
+    if checked is None or not isinstance(texts, pd.Series | pd.DataFrame):
+        return
+    position_of = {label: position for position, label in enumerate(texts.index)}
+    keys = list(dict(checked))
+    if all(key in position_of for key in keys) and any(position_of[key] != key for key in keys):
+        raise ValueError(
+            "The keys of checked are positions, and the index of the texts has other numbers. Call "
+            "reset_index(drop=True) before you draw the checks. If the keys are positions already, pass list(texts)."
+        )
 
 
 def summarise_rows(model: Any, rows: Rows, groups: Groups, checks: Checks) -> Summary:
@@ -87,7 +101,7 @@ def summarise_rows(model: Any, rows: Rows, groups: Groups, checks: Checks) -> Su
 
 
 def _summarise_answers(source: Source, rows: Rows, groups: Groups, checks: Checks) -> Summary:
-    truth = counting.Truth.read(checks, source.classes, source.multilabel)
+    truth = counting.Truth.read(checks, source.classes, source.multilabel).with_copies(rows, source.earlier_answer)
     is_counted, non_answers = _find_counted_rows(source, rows)
     periods = _number_periods(groups)
     source.find_topics(lambda: _sample_rows(rows, is_counted, periods, truth))
@@ -99,7 +113,9 @@ def _summarise_answers(source: Source, rows: Rows, groups: Groups, checks: Check
     is_independent = counting.check_randomness(answered)
 
     # The line for no class is left out where neither the model nor a check has put a row there.
-    lines = np.flatnonzero((np.arange(len(truth.labels)) != truth.classes) | (tally.counts + tally.hits.sum(2)).any(0))
+    lines = np.flatnonzero(
+        (np.arange(len(truth.labels)) != truth.classes) | (tally.counts + tally.known_hits.sum(2)).any(0)
+    )
     labels = [truth.labels[line] for line in lines]
     tally = tally.take_classes(lines)
     by_group = tally.by_group(cell_groups)
@@ -122,7 +138,10 @@ def _summarise_answers(source: Source, rows: Rows, groups: Groups, checks: Check
         checks=int(by_group.checked.sum()),
         accuracy=counting.estimate_accuracy(answered.assign(frame=frames[answered.index])) if is_independent else None,
         more_checks=shares.more_checks,
-        notes=_write_notes(checks, truth, is_independent, non_answers),
+        notes=[
+            *_write_notes(checks, truth, is_independent, non_answers),
+            *_note_empty(len(cells) - len(answered) - non_answers),
+        ],
         groups=_tabulate_groups(groups, by_group.sizes, by_group.checked),
         group_kind=groups.kind,
         trends=trends,
@@ -138,6 +157,7 @@ def _discover_topics(model: Any, rows: Rows, groups: Groups) -> Summary:
         changes=pd.DataFrame(),
         unfamiliar=[_with_groups(topic, groups, sizes) for topic in found],
         rows=len(in_topics),
+        notes=_note_empty(len(groups.members) - len(in_topics)),
         groups=_tabulate_groups(groups, sizes, np.zeros_like(sizes)),
         group_kind=groups.kind,
     )
@@ -246,6 +266,10 @@ def _with_groups(topic: topics.Topic, groups: Groups, sizes: np.ndarray) -> topi
     return replace(
         topic, by_group=by_group, shares=dict(zip(groups.names, (counts / sizes.clip(1)).tolist(), strict=True))
     )
+
+
+def _note_empty(rows: int) -> list[str]:
+    return [f"Rows with no text are left out: {rows:,}."] if rows else []
 
 
 def _write_notes(checks: Checks, truth: counting.Truth, is_independent: bool, non_answers: int) -> list[str]:

@@ -12,6 +12,8 @@ from batchicl.data.groups import BLANK, Groups
 LEVELS = (0.05, 0.95)
 FALSE_DISCOVERIES = 0.1
 FEWEST_FOR_TREND = 3
+# A group is a stub if it has fewer rows than this, and under this share of the median group's.
+STUB_ROWS, STUB_SHARE = 20, 0.2
 NEXT, FIRST_TO_LAST, TREND = "next", "first to last", "trend"
 COLUMNS = ["before", "group", "label", "change", "low", "high", "is_real"]
 
@@ -37,12 +39,18 @@ class Contrast:
             self._draws = 0.0
 
 
+def is_stub(rows: float, usual_rows: float) -> bool:
+    """Tell whether a group is too small to end a trend, as the first day of a month or a mistyped year is."""
+    return rows < min(STUB_ROWS, STUB_SHARE * usual_rows)
+
+
 def list_contrasts(groups: Groups, sizes: np.ndarray) -> list[Contrast]:
     """List the comparisons that these groups allow. `sizes` [groups] has their numbers of rows."""
     present = np.flatnonzero(sizes).tolist()
     if groups.kind != "categories":
         present = [at for at in present if groups.names[at] != BLANK]
     contrasts = [Contrast(NEXT, {before: -1, after: 1}) for before, after in pairwise(present)]
+    present = [at for at in present if not is_stub(sizes[at], np.median(sizes[present]))]
     if groups.kind == "categories" or len(present) < FEWEST_FOR_TREND:
         return contrasts
     # The rise of the least-squares line from the first group to the last, where each row counts once.

@@ -1,7 +1,7 @@
 """One pass over a file's answers, which tallies them beside the checks."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from batchicl.data.checks import Checks
 from batchicl.data.labelled import as_known
 from batchicl.task.inputs import as_several, is_missing, is_several
 from batchicl.task.kinds import indicator_matrix
+from batchicl.task.template import Fields
 
 # The prior chance that a row of a new topic truly has no class. On tuning tasks, most such rows have none.
 TOPIC_PURITY = 0.9
@@ -33,6 +34,8 @@ class Truth:
     """Each checked row's labels, as booleans [labels]."""
     unknown_then: Mapping[int, np.ndarray]
     """For a row that was checked before some classes existed: those classes, as booleans [labels]."""
+    originals: Mapping[int, int] = field(default_factory=dict)
+    """For each further row that has a checked text: the first checked row with that text."""
 
     @classmethod
     def read(cls, checks: Checks, classes: Sequence[Any], multilabel: bool) -> "Truth":
@@ -44,6 +47,21 @@ class Truth:
         added = {row: np.array([label in own for label in labels]) for row, own in checks.added_since.items()}
         return cls(labels, len(classes), dict(zip(checks.labels, indicator_matrix(given, labels), strict=True)), added)
 
+    def with_copies(self, rows: Callable[[], Iterable[Fields]], answer_of: Callable[[int], Any]) -> "Truth":
+        """Let a check speak for every copy of its text, unless their checks or their earlier answers differ."""
+        if not self.by_row:
+            return self
+        copies: dict[Fields, list[int]] = {text: [] for row, text in enumerate(rows()) if row in self.by_row}
+        for row, text in enumerate(rows()):
+            if text in copies:
+                copies[text].append(row)
+        originals: dict[int, int] = {}
+        for own in copies.values():
+            checked = [row for row in own if row in self.by_row]
+            if len({self.by_row[row].tobytes() for row in checked}) == len(set(map(answer_of, own))) == 1:
+                originals |= {row: checked[0] for row in own if row != checked[0]}
+        return replace(self, originals=originals)
+
     def has_class(self, row: int) -> bool | None:
         """Tell whether a check gave the row one of the model's classes, or None if no check can say."""
         if row not in self.by_row:
@@ -53,6 +71,7 @@ class Truth:
 
     def of(self, row: int, chosen: np.ndarray) -> np.ndarray:
         """[labels] Give a check's labels. For a class that came after the check, the model's answer stands."""
+        row = self.originals.get(row, row)
         truth = self.by_row[row].copy()
         if row in self.unknown_then and (gained := chosen & self.unknown_then[row]).any():
             truth |= gained
@@ -75,13 +94,15 @@ def add_page(tally: Tally, cells: np.ndarray, rows: np.ndarray, answers: Answers
     tally.add(cells, strata, probabilities)
 
     is_right = np.full(len(rows), np.nan)
-    if places := [place for place, row in enumerate(rows.tolist()) if row in truth.by_row]:
+    if places := [place for place, row in enumerate(rows.tolist()) if row in truth.by_row or row in truth.originals]:
         wanted = np.array([truth.of(rows[place], chosen[place]) for place in places])
-        tally.add_checks(cells[places], strata[places], wanted)
+        is_copy = np.array([rows[place] in truth.originals for place in places])
+        tally.add_checks(cells[places], strata[places], wanted, is_copy)
         # The model itself gives a class to the rows of a new topic too.
         is_known = ~wanted[:, truth.classes + 1 :].any(1)
         is_same = (wanted[:, : truth.classes] == answers.chosen[places]).all(1) & is_known
-        is_right[places] = np.where(answers.is_answered[places], is_same, np.nan)
+        was_drawn = np.array([rows[place] in truth.by_row for place in places])
+        is_right[places] = np.where(was_drawn & answers.is_answered[places], is_same, np.nan)
     return is_right
 
 

@@ -15,6 +15,8 @@ from batchicl.analysis.summaries.tally import Tally
 HALF_CORRECTION = 1.3
 # Groups borrow from each other, so in simulations this many further checks for each one made are enough to halve.
 MOST_MORE_CHECKS = 4
+# No more checks are asked for where no interval is wider than this.
+NARROW = 0.05
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class _Posterior:
     unanswered: np.ndarray
     """The class's expected number among the rows with no answer."""
     row_variance: np.ndarray
-    """The summed variance of the rows' labels, given the model's answers."""
+    """The summed variance of the unknown labels, given the model's answers."""
 
 
 def count_shares(tally: Tally) -> Shares:
@@ -61,7 +63,9 @@ def estimate_shares(
     file_draws = np.zeros(())
     for group, size in enumerate(by_group.sizes):
         draws = np.sum([sampler.draw(cell) for cell in np.flatnonzero(cell_groups == group).tolist()], 0)
-        figures.append(_describe(draws, by_side(by_group.rows[group])))
+        figures.append(
+            _describe(draws, by_side(by_group.rows[group] - by_group.known[group]), by_side(by_group.known_hits[group]))
+        )
         totals = draws.sum(1)  # [classes, draws]
         file_draws = file_draws + totals
         for contrast in contrasts:
@@ -75,10 +79,11 @@ def estimate_shares(
     return Shares(share, low, high, _checks_to_halve(by_group, posterior))
 
 
-def _describe(draws: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Reduce a group's draws [classes, sides, draws] to the fields of `_Posterior`. `rows` is [classes, sides]."""
+def _describe(draws: np.ndarray, in_doubt: np.ndarray, known_hits: np.ndarray) -> np.ndarray:
+    """Reduce a group's draws [classes, sides, draws] to the fields of `_Posterior`. The others are [classes, sides]."""
     totals, means = draws.sum(1), draws.mean(2)
-    row_variance = (means * (1 - means / rows.clip(1))).sum(1)
+    expected = means - known_hits
+    row_variance = (expected * (1 - expected / in_doubt.clip(1))).sum(1)
     return np.vstack([np.quantile(totals, (0.5, *LEVELS), 1), totals.var(1), means[:, NO_ANSWER], row_variance])
 
 
@@ -90,15 +95,15 @@ def _correct_counts(
     The median itself is noisier than the counts of a good model, so the correction is shrunk, as in James and Stein's
     estimator. The whole file can give the evidence for it, and so can a group by itself.
     """
-    checks, hits = by_side(tally.checks), by_side(tally.hits)
-    mended = tally.counts - checks[..., GIVEN] + hits[..., :NO_ANSWER].sum(2)
+    known, hits = by_side(tally.known), by_side(tally.known_hits)
+    mended = tally.counts - known[..., GIVEN] + hits[..., :NO_ANSWER].sum(2)
     counts = mended + _scaled_to(posterior.unanswered, tally.unanswered, single_label)
     median = _scaled_to(posterior.median, tally.sizes, single_label)
     correction = median - counts
     by_file = _weight_of(np.square(correction.sum(0)).sum(), np.array(file_variance))
     by_group = _weight_of(np.square(correction).sum(1), posterior.variance.sum(1))
     weights = np.maximum(by_file, by_group)[:, None]
-    if np.array_equal(mended, tally.counts) and np.array_equal(hits[..., GIVEN], checks[..., GIVEN]):
+    if np.array_equal(mended, tally.counts) and np.array_equal(hits[..., GIVEN], known[..., GIVEN]):
         weights = np.zeros_like(weights)  # no check has found a mistake
     # A count of 0 for a label that the model cannot give is no evidence of its share.
     is_counted = is_taught | tally.counts.any(0)
@@ -118,13 +123,15 @@ def _checks_to_halve(tally: Tally, posterior: _Posterior) -> int:
     """Count the further checks, drawn from the whole file, that would about halve the widest interval."""
     widths = (posterior.high - posterior.low) / tally.sizes.clip(1)[:, None]
     group, label = np.unravel_index(widths.argmax(), widths.shape)
-    if not widths[group, label]:
+    if widths[group, label] <= NARROW:
         return 0
-    rows, checks = tally.sizes[group], tally.checked[group]
-    # With n of N rows checked, a count's variance is (N / n - 1) times its rows' summed variance.
-    wanted = rows / (1 + posterior.variance[group, label] / (4 * posterior.row_variance[group, label] + 1e-9))
-    for_group = math.ceil(max(wanted - checks, 1) * tally.sizes.sum() / rows)
-    return int(min(for_group, MOST_MORE_CHECKS * tally.checked.sum(), (tally.sizes - tally.checked).sum()))
+    # The variance of a count over N rows in doubt is their summed variance times 1 + N / n, where n is what the checks
+    # so far are worth. Checking m of them multiplies it by (1 - m / N) * n / (n + m), which must be a quarter.
+    rows = tally.in_doubt[group]
+    excess = posterior.variance[group, label] / max(posterior.row_variance[group, label], 1e-9) - 1
+    wanted = 3 * rows / (4 + max(excess, 0))
+    for_group = math.ceil(wanted * tally.in_doubt.sum() / max(rows, 1))
+    return int(min(for_group, MOST_MORE_CHECKS * tally.checked.sum()))
 
 
 def _or_nan(sizes: np.ndarray) -> np.ndarray:

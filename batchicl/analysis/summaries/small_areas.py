@@ -52,7 +52,7 @@ def by_side(values: np.ndarray) -> np.ndarray:
 
 
 class CountSampler:
-    """Draws from the posterior of each cell's true counts. Only the rows that were not checked are in doubt."""
+    """Draws from the posterior of each cell's true counts. Only the rows with no known label are in doubt."""
 
     def __init__(self, tally: Tally, is_taught: np.ndarray, single_label: bool) -> None:
         """`is_taught` [classes] marks the model's own classes."""
@@ -76,7 +76,7 @@ class CountSampler:
     def draw(self, cell: int) -> np.ndarray:
         """Draw one cell's counts, as [classes, sides, draws]. A draw has the same coefficients in every cell."""
         tally = self._tally
-        unchecked = (tally.rows[cell] - tally.checks[cell]).astype(int)
+        unchecked = (tally.rows[cell] - tally.known[cell]).astype(int)
         classes, strata = np.nonzero(unchecked)
         features, offsets = self._design((np.full_like(classes, cell), classes, strata))
         width = len(unchecked) * len(SIDES)
@@ -89,7 +89,7 @@ class CountSampler:
         hits = self._chance.binomial(unchecked[classes, strata, None], expit(offsets[:, None] + np.hstack(logits)))
         counts = np.zeros((width, DRAWS))
         np.add.at(counts, own_clusters, hits)
-        return counts.reshape(-1, len(SIDES), DRAWS) + by_side(tally.hits[cell])[..., None]
+        return counts.reshape(-1, len(SIDES), DRAWS) + by_side(tally.known_hits[cell])[..., None]
 
     def _clusters(self, places: tuple[np.ndarray, ...]) -> np.ndarray:
         """Number the random effects. There is one for each cell, class and side."""

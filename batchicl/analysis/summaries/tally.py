@@ -29,10 +29,13 @@ class Tally:
     checks: np.ndarray
     hits: np.ndarray
     """The checks that have the class."""
+    known: np.ndarray
+    """The rows whose labels are known, which are the checked ones and their copies."""
+    known_hits: np.ndarray
 
     @classmethod
     def empty(cls, cells: int, classes: int) -> "Tally":
-        return cls(*np.zeros((4, cells, classes, STRATA)))
+        return cls(*np.zeros((6, cells, classes, STRATA)))
 
     def add(self, cells: np.ndarray, strata: np.ndarray, probabilities: np.ndarray) -> None:
         """Count some rows. `cells` is [rows], and the other arguments are [rows, classes]."""
@@ -40,11 +43,13 @@ class Tally:
         np.add.at(self.rows, places, 1)
         np.add.at(self.expected, places, probabilities)
 
-    def add_checks(self, cells: np.ndarray, strata: np.ndarray, truth: np.ndarray) -> None:
-        """Count the checks of some rows that `add` counts too."""
+    def add_checks(self, cells: np.ndarray, strata: np.ndarray, truth: np.ndarray, is_copy: np.ndarray) -> None:
+        """Count the known labels of some rows that `add` counts too. A copy tells nothing more of the other rows."""
         places = self._places(cells, strata)
-        np.add.at(self.checks, places, 1)
-        np.add.at(self.hits, places, truth)
+        np.add.at(self.known, places, 1)
+        np.add.at(self.known_hits, places, truth)
+        np.add.at(self.checks, places, ~is_copy[:, None])
+        np.add.at(self.hits, places, truth & ~is_copy[:, None])
 
     def by_group(self, cell_groups: np.ndarray) -> "Tally":
         """Join the cells of each group. `cell_groups` [cells] has their groups' numbers."""
@@ -59,7 +64,7 @@ class Tally:
     def without_model(self) -> "Tally":
         """Treat every row as unanswered, so that the checks alone decide."""
         other = Tally.empty(*self.rows.shape[:2])
-        for name in ("rows", "checks", "hits"):
+        for name in ("rows", "checks", "hits", "known", "known_hits"):
             getattr(other, name)[..., UNANSWERED] = getattr(self, name).sum(2)
         return other
 
@@ -82,6 +87,11 @@ class Tally:
     def checked(self) -> np.ndarray:
         """[cells] The number of checks."""
         return self.checks[:, 0].sum(1)
+
+    @property
+    def in_doubt(self) -> np.ndarray:
+        """[cells] The number of rows whose labels are not known."""
+        return self.sizes - self.known[:, 0].sum(1)
 
     @staticmethod
     def _places(cells: np.ndarray, strata: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

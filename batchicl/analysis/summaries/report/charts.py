@@ -82,6 +82,8 @@ def _draw_bar(figure: Figure, top: float) -> str:
 
 def _describe_end(figure: Figure, marks_unchecked: bool) -> str:
     mark = f" ({NO_CHECKS})" if marks_unchecked and figure.group.is_unchecked else ""
+    if figure.group.is_stub:
+        mark = f" ({counted(figure.group.rows or 0, 'row')})"
     return f"{tag('b', percent(figure.share))} in {tag('bdi', visible(figure.group.key))}{mark}"
 
 

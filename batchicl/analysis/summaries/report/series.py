@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from batchicl.analysis.summaries.changes import is_stub
 from batchicl.analysis.summaries.summary import NO_ANSWER, Summary
 from batchicl.data.groups import BLANK
 from batchicl.prediction.topics import Topic
@@ -22,6 +23,8 @@ class Group:
     checks: int | None = None
     is_unchecked: bool = False
     """Whether other groups have checks and this one has none."""
+    is_stub: bool = False
+    """Whether it has so few rows, beside the others, that its shares say little."""
 
     @property
     def is_blank(self) -> bool:
@@ -69,8 +72,15 @@ def list_groups(summary: Summary) -> list[Group]:
     if summary.groups.empty:
         keys = summary.shares.get("group", [None])
         return [Group(key) for key in dict.fromkeys(keys)]
+    usual_rows = summary.groups["rows"].median()
     return [
-        Group(as_key(row["group"]), int(row["rows"]), int(row["checks"]), bool(summary.checks and not row["checks"]))
+        Group(
+            as_key(row["group"]),
+            int(row["rows"]),
+            int(row["checks"]),
+            is_unchecked=bool(summary.checks and row["rows"] and not row["checks"]),
+            is_stub=is_stub(row["rows"], usual_rows),
+        )
         for row in summary.groups.to_dict("records")
     ]
 

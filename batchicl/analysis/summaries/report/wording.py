@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from batchicl.analysis.summaries.report.series import Figure, Group, Series, class_series, list_groups
 from batchicl.analysis.summaries.summary import NO_ANSWER, Summary
+from batchicl.task.inputs import format_list
 
 NO_CHECKS = "no checks"
 SHARED_OUT = "The checks share these rows out among the classes, so they have no share of their own."
@@ -55,10 +56,15 @@ def describe_basis(summary: Summary) -> list[str]:
     rows = f"{counted(summary.rows, 'row')} of {visible(summary.source)}"
     if summary.shares.empty:
         return [f"The {rows} fall into {counted(len(summary.unfamiliar), 'topic')}."]
+    stubs = [
+        f"{visible(group.key)} has {counted(group.rows or 0, 'row')}" for group in list_groups(summary) if group.is_stub
+    ]
+    of_stubs = [f"Some groups are too small for their shares to say much: {format_list(stubs, MOST_NAMED_GROUPS)}."]
+    of_stubs = of_stubs if stubs else []
     if not summary.checks:
         remedy = "" if summary.next_step else " Pass checked=, or see batchicl label --check."
         warning = "They may be far off: an interval needs some checked rows."
-        return [f"These are counts of the model's answers for {rows}. {warning}{remedy}"]
+        return [f"These are counts of the model's answers for {rows}. {warning}{remedy}", *of_stubs]
     lines = [f"Shares of {rows}, with 90% intervals, from {counted(summary.checks, 'check')}."]
     if unchecked := [group for group in list_groups(summary) if group.is_unchecked]:
         has, its = ("has", "its") if len(unchecked) == 1 else ("have", "their")
@@ -66,7 +72,7 @@ def describe_basis(summary: Summary) -> list[str]:
             f"{_list_names(unchecked)} {has} no checks of {its} own: {its} shares are the model's counts, corrected "
             "by the other groups' checks."
         )
-    return lines
+    return lines + of_stubs
 
 
 def describe_quality(summary: Summary) -> list[str]:
@@ -76,7 +82,8 @@ def describe_quality(summary: Summary) -> list[str]:
         share, low, high = map(percent, summary.accuracy)
         is_partial = any(group.is_unchecked for group in list_groups(summary))
         scope = " This holds only for the groups that have checks." if is_partial else ""
-        lines.append(f"The model is right on {share} of the rows ({low} to {high}).{scope}")
+        rows = "the rows that it answered" if NO_ANSWER in class_series(summary) else "the rows"
+        lines.append(f"The model is right on {share} of {rows} ({low} to {high}).{scope}")
     if unanswered := class_series(summary).get(NO_ANSWER):
         count = sum(figure.count for figure in unanswered.figures)
         fate = "They are in no class's count." if unanswered.has_shares else SHARED_OUT
