@@ -44,7 +44,7 @@ def run(flags: Namespace) -> None:
             picks = dict.fromkeys(_find_unlisted(file), False) if flags.rows else _choose(file, flags, known)
             file.reload()  # it may have been edited meanwhile
             file.write([*file.records, *(file.new_record(key, is_random) for key, is_random in picks.items())])
-            report = f"Added {len(picks)} rows to {file.path}. Fill in their labels."
+            report = f"Added {len(picks)} {'row' if len(picks) == 1 else 'rows'} to {file.path}. Fill in the labels."
             if flags.rows and len(picks) < len(set(flags.rows)):
                 report += " The texts of the other rows are there already."
     print(report, describe_next_step(flags, file, known is not None), sep="\n", file=sys.stderr)

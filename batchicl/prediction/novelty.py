@@ -18,8 +18,9 @@ from batchicl.prediction.topic_sample import FIRST_PERIOD, TopicSample
 FEWEST_TEXTS = 8
 # Beyond these, a branch's share and its separation add no evidence. A narrow class can be as separate as any topic.
 AMPLE_SHARE, AMPLE_SEPARATION = 0.1, 2.5
-# A branch of at least this share also stands apart if its mean scope is under this, by so many nats for each unit.
-SMALL_SHARE, LOW_SCOPE, PER_SCOPE = 0.03, 0.55, 10.0
+# A branch of at least this share also stands apart if its mean scope is so far under the median text's, by so many nats
+# for each unit, unless its answers are this sure. Only that finds topics among a student's loose points.
+SMALL_SHARE, SCOPE_GAP, PER_SCOPE, SURE = 0.03, 0.42, 10.0, 0.9
 # A logistic regression on `Readings.signals`, with its intercept last.
 APART_WITH_ENCODER = (5.4, -5.7, -13.3, 4.7, 6.9, -25.7, 17.2)
 APART_WITHOUT_ENCODER = (6.0, -10.0, -13.7, 3.5, 7.9, 0.0, 11.3)
@@ -58,6 +59,18 @@ class Readings(NamedTuple):
         ]
         return np.column_stack(signals)
 
+    def apartness(self, branches: Branches) -> np.ndarray:
+        """[branches] The log-odds that its texts are on another subject."""
+        *weights, intercept = APART_WITHOUT_ENCODER if self.nearest_example is None else APART_WITH_ENCODER
+        return self.signals(branches) @ weights + intercept
+
+    def lack_of_scope(self, branches: Branches) -> np.ndarray:
+        """[branches] The same, by the scope alone. If the whole file is unlike the examples, no part stands out."""
+        gap = np.median(self.scope) - branches.mean(self.scope)
+        is_large = branches.sizes >= SMALL_SHARE * len(self.scope)
+        is_unsure = branches.mean(self.probabilities.max(1)) < SURE
+        return np.where(is_large & is_unsure, PER_SCOPE * (gap - SCOPE_GAP), -np.inf)
+
     def unfamiliarity(self, branches: Branches) -> np.ndarray:
         """[branches] From -0.5 to 0.5: how far its texts rank below the others, by all that the model tells of them."""
         measures = [self.scope, self.probabilities.max(1), self.nearest_example]
@@ -79,12 +92,9 @@ class Evidence:
 
     @classmethod
     def weigh(cls, branches: Branches, sample: TopicSample, readings: Readings) -> "Evidence":
-        *weights, intercept = APART_WITHOUT_ENCODER if readings.nearest_example is None else APART_WITH_ENCODER
         has_enough = branches.sizes >= FEWEST_TEXTS
-        is_small = branches.sizes < SMALL_SHARE * len(sample.texts)
-        out_of_scope = np.where(is_small, -np.inf, PER_SCOPE * (LOW_SCOPE - branches.mean(readings.scope)))
         apart = np.where(
-            has_enough, np.maximum(readings.signals(branches) @ weights + intercept, out_of_scope), -np.inf
+            has_enough, np.maximum(readings.apartness(branches), readings.lack_of_scope(branches)), -np.inf
         )
         unfamiliar = START + PER_UNFAMILIARITY * np.minimum(readings.unfamiliarity(branches), MOST_UNFAMILIARITY)
         growth, since = _weigh_growth(branches, sample, readings.probabilities)

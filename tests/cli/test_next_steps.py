@@ -74,7 +74,8 @@ def paste(commands):
             fill_in(words[-1], LABEL_OF)
 
 
-def test_checks_and_then_more_checks_are_asked_for_with_all_of_the_users_flags(months, no_server):
+def test_checks_and_then_more_checks_are_asked_for_with_all_of_the_users_flags(months, no_server, monkeypatch):
+    monkeypatch.setattr("batchicl.analysis.summaries.shares.NARROW", 0)
     flags = ["--model", STUDENT, "--by", "team", "--text-column", "said", "--report", "s.html"]
     *checks, again = summarise(*months, *flags).next_step.splitlines()
     assert [words_of(command)[-1] for command in checks] == ["my_export_checked.csv", "my_export_2_checked.csv"]
