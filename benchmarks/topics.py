@@ -22,6 +22,7 @@ from batchicl import AutoBatchICL, analysis
 from batchicl.prediction import new_topics, novelty
 from batchicl.prediction.branches import Branches
 from batchicl.prediction.model import Model
+from batchicl.prediction.topic_sample import SampledRow
 
 # Each pool is a task, the number of its left-out class or "all" to keep them all, and two tasks of foreign rows.
 TUNING = """
@@ -123,10 +124,12 @@ class Trials:
         known = self.chance.permutation(self.known)[: (100, 300, 500, 1_000)[turn // 2 % 4]]
         for rows in (known, self.mixed(known, self.foreign[turn % len(self.foreign)])):
             predictor = self.model.predictor_
-            texts = list(map(predictor.task.shown, predictor.task.read_texts(self.texts[rows])))
+            drawn = map(SampledRow, rows.tolist(), predictor.task.read_texts(self.texts[rows]))
+            sample = new_topics.make_sample(predictor, drawn).without_near_copies()[0]
+            texts = sample.texts
             points, readings, _ = new_topics.read_sample(predictor, texts, predictor.predict(texts, points=True))
-            branches = Branches.grow(points, np.ones(len(rows)), novelty.FEWEST_TEXTS, new_topics.LARGEST_SHARE)
-            signals, purity = readings.signals(branches), branches.mean(rows >= len(self.known))
+            branches = Branches.grow(points, sample.copies.sum(1), novelty.FEWEST_TEXTS, new_topics.LARGEST_SHARE)
+            signals, purity = readings.signals(branches), branches.mean(sample.rows >= len(self.known))
             best = np.argmax(purity**2 * branches.sizes)
             yield from ((signal, False) for signal in signals[purity < 0.2])
             yield from [(signals[best], True)] * int(purity[best] >= PURITY)

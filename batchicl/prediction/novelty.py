@@ -20,9 +20,9 @@ FEWEST_TEXTS = 8
 AMPLE_SHARE, AMPLE_SEPARATION = 0.1, 2.5
 # A branch of at least this share also stands apart if its mean scope is so far under the median text's, by so many nats
 # for each unit, unless its answers are this sure. Only that finds topics among a student's loose points.
-SMALL_SHARE, SCOPE_GAP, PER_SCOPE, SURE = 0.03, 0.42, 10.0, 0.9
+SMALL_SHARE, SCOPE_GAP, PER_SCOPE, SURE = 0.03, 0.58, 10.0, 0.9
 # A logistic regression on `Readings.signals`, with its intercept last.
-APART_WITH_ENCODER = (5.4, -5.7, -13.3, 4.7, 6.9, -25.7, 17.2)
+APART_WITH_ENCODER = (5.5, -5.6, -13.1, 3.6, 7.3, -24.4, 18.1)
 APART_WITHOUT_ENCODER = (6.0, -10.0, -13.7, 3.5, 7.9, 0.0, 11.3)
 # The second way starts from these log-odds, and gains so much for each unit of unfamiliarity, up to a limit.
 START, PER_UNFAMILIARITY, MOST_UNFAMILIARITY = -5.9, 12.0, 0.4

@@ -6,13 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchicl.task.copies import group_near_copies, pattern_of
+from batchicl.task.copies import find_templates, pattern_of
 from batchicl.task.template import Fields
 from batchicl.utils.hashing import text_digest
 
 # Periods count from 1. The texts that the model was fitted on come before them all.
 FITTED_ON, FIRST_PERIOD = 0, 1
 UNDATED = -1
+# Fewer near copies are mere paraphrases, and too few to pass for a topic.
+TEMPLATE_TEXTS = 5
 
 
 class SampledRow(NamedTuple):
@@ -64,7 +66,8 @@ class TopicSample:
         They would pass for a tight topic of many texts, though they say no more than one does. Return the smaller
         sample, the places of its texts in this one, and [texts] the place in it that stands for each text of this one.
         """
-        groups = group_near_copies(self.texts)
+        groups = find_templates(self.texts, TEMPLATE_TEXTS)
+        groups += [[place] for place in sorted(set(range(len(self.texts))).difference(*groups))]
         kept = [max(group, key=lambda place: (self.rows[place] >= 0, self.copies[place].sum())) for group in groups]
         stand_ins = np.zeros(len(self.texts), int)
         for number, group in enumerate(groups):

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
+import numpy as np
 from scipy.sparse import csr_matrix
 
 from batchicl.task.markup import without_markup
@@ -22,12 +23,32 @@ def group_near_copies(texts: Sequence[Fields]) -> list[list[int]]:
 
     if not texts:
         return []
-    words = [[" ".join(ngrams.words_of(value)) or value for value in text] for text in texts]
-    is_near = ngrams.TfidfIndex(words, ngrams.characters).cosines() >= NEAR_COPY
     groups = defaultdict(list)
-    for row, group in enumerate(connected_components(csr_matrix(is_near), directed=False)[1]):
+    for row, group in enumerate(connected_components(csr_matrix(_are_near(texts)), directed=False)[1]):
         groups[group].append(row)
     return list(groups.values())
+
+
+def find_templates(texts: Sequence[Fields], fewest: int) -> list[list[int]]:
+    """Find sets of at least `fewest` texts that are all near copies of the set's first.
+
+    Unlike `group_near_copies`, it follows no chains, which among thousands of short texts would join unlike ones.
+    """
+    is_near = _are_near(texts)
+    is_free = np.ones(len(texts), bool)
+    templates = []
+    for leader in np.argsort(-is_near.sum(1), kind="stable").tolist():
+        others = [place for place in np.flatnonzero(is_near[leader] & is_free).tolist() if place != leader]
+        if is_free[leader] and len(others) + 1 >= fewest:
+            templates.append([leader, *others])
+            is_free[templates[-1]] = False
+    return templates
+
+
+def _are_near(texts: Sequence[Fields]) -> np.ndarray:
+    """[texts, texts] Mark the pairs that are near copies."""
+    words = [[" ".join(ngrams.words_of(value)) or value for value in text] for text in texts]
+    return ngrams.TfidfIndex(words, ngrams.characters).cosines() >= NEAR_COPY
 
 
 def pattern_of(text: Fields) -> Fields:
