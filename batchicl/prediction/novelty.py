@@ -25,12 +25,12 @@ SMALL_SHARE, SCOPE_GAP, PER_SCOPE, SURE = 0.03, 0.58, 10.0, 0.9
 APART_WITH_ENCODER = (5.5, -5.6, -13.1, 3.6, 7.3, -24.4, 18.1)
 APART_WITHOUT_ENCODER = (6.0, -10.0, -13.7, 3.5, 7.9, 0.0, 11.3)
 # The second way starts from these log-odds, and gains so much for each unit of unfamiliarity, up to a limit.
-START, PER_UNFAMILIARITY, MOST_UNFAMILIARITY = -5.9, 12.0, 0.4
+START, PER_UNFAMILIARITY, MOST_UNFAMILIARITY = -5.9, 12.0, 0.43
 # With a cap, growth alone cannot make a topic of texts that the model knows better than the rest.
 MOST_FOR_GROWTH = 6.0
 MOST_CUTS = 12
 # A flood is a few texts that are copied this often, and that fill this share of some period.
-FLOOD_COPIES, FLOOD_SHARE, FOR_FLOOD = 3, 0.04, 1.3
+FLOOD_COPIES, FLOOD_SHARE, FOR_FLOOD = 3, 0.04, 0.9
 # How often a check finds no class: in a new topic, and at the least elsewhere.
 NO_CLASS_IN_TOPIC, NO_CLASS_ELSEWHERE = 0.75, 0.1
 
