@@ -30,8 +30,8 @@ POOLS = {
         ("banking77", 40, None),
     ],
     "tune": [
-        *((name, 8, None) for name in ("clickbait", "customer_reviews", "mpqa")),
-        *((name, 8, 0) for name in ("clinc_domain", "goemotions", "sib_topic", "snips", "tweet_sentiment")),
+        *((name, 8, None) for name in ("clickbait", "customer_reviews", "mpqa", "tweet_irony")),
+        *((name, 8, 0) for name in ("clinc_domain", "goemotions", "sib_topic", "tweet_sentiment", "tweet_stance")),
     ],
 }
 POOL_ROWS, GROUP_ROWS, UNCHECKED_GROUPS = 500, 200, 2

@@ -13,7 +13,8 @@ SMOOTHING_TEXTS = 10
 NEIGHBOUR_SHARE, FEWEST_NEIGHBOURS = 0.02, 8
 # A part of a known class may grow by this factor from one period to the next, and still not be new.
 USUAL_GROWTH = 2.0
-NEWTON_STEPS = 4
+# Of the regression that allows for changed shares of the classes.
+PENALTY, NEWTON_STEPS = 5.0, 4
 
 
 @dataclass(frozen=True)
@@ -104,10 +105,10 @@ class Branches:
 def _expect_later(probabilities: np.ndarray, is_later: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """[texts] The chance that a text is a later one, if only the known classes' shares have changed.
 
-    It is a logistic regression on the classes' probabilities, with a standard normal prior.
+    It is a logistic regression on the classes' probabilities.
     """
     features = np.column_stack([probabilities, np.ones(len(probabilities))])
-    penalty = np.diag([*np.ones(probabilities.shape[1]), 1e-3])
+    penalty = np.diag([PENALTY] * probabilities.shape[1] + [1e-3])
     coef = np.zeros(features.shape[1])
     for _ in range(NEWTON_STEPS):
         rates = expit(features @ coef)

@@ -18,19 +18,22 @@ from batchicl.prediction.topic_sample import FIRST_PERIOD, TopicSample
 FEWEST_TEXTS = 8
 # Beyond these, a branch's share and its separation add no evidence. A narrow class can be as separate as any topic.
 AMPLE_SHARE, AMPLE_SEPARATION = 0.1, 2.5
-# A branch of at least this share also stands apart if its mean scope is so far under the median text's, by so many nats
-# for each unit, unless its answers are this sure. Only that finds topics among a student's loose points.
+# With no encoder, a branch of at least this share also stands apart if its mean scope is so far under the median, by so
+# many nats for each unit, unless its answers are this sure. Only that finds topics among a student's loose points.
 SMALL_SHARE, SCOPE_GAP, PER_SCOPE, SURE = 0.03, 0.58, 10.0, 0.9
-# A logistic regression on `Readings.signals`, with its intercept last.
-APART_WITH_ENCODER = (5.5, -5.6, -13.1, 3.6, 7.3, -24.4, 18.1)
-APART_WITHOUT_ENCODER = (6.0, -10.0, -13.7, 3.5, 7.9, 0.0, 11.3)
+# A logistic regression on `Readings.signals`. Its intercept comes last, and is lowered by about as much as the usual rows
+# of a task score higher when that task is left out of the regression.
+APART_WITH_ENCODER = (5.5, -5.6, -13.1, 3.6, 7.3, -24.4, 16.8)
+APART_WITHOUT_ENCODER = (6.0, -10.0, -13.7, 3.5, 7.9, 0.0, 10.5)
+# What the earlier periods have at least this often, against the later ones, must stand apart by so many nats more.
+LASTING_RATIO, AGAINST_LASTING = 0.5, 3.0
 # The second way starts from these log-odds, and gains so much for each unit of unfamiliarity, up to a limit.
-START, PER_UNFAMILIARITY, MOST_UNFAMILIARITY = -5.9, 12.0, 0.43
+START, PER_UNFAMILIARITY, MOST_UNFAMILIARITY = -4.3, 8.0, 0.43
 # With a cap, growth alone cannot make a topic of texts that the model knows better than the rest.
-MOST_FOR_GROWTH = 6.0
+MOST_FOR_GROWTH = 4.6
 MOST_CUTS = 12
 # A flood is a few texts that are copied this often, and that fill this share of some period.
-FLOOD_COPIES, FLOOD_SHARE, FOR_FLOOD = 3, 0.04, 0.9
+FLOOD_COPIES, FLOOD_SHARE, FOR_FLOOD = 3, 0.04, 0.95
 # How often a check finds no class: in a new topic, and at the least elsewhere.
 NO_CLASS_IN_TOPIC, NO_CLASS_ELSEWHERE = 0.75, 0.1
 
@@ -61,10 +64,12 @@ class Readings(NamedTuple):
 
     def apartness(self, branches: Branches) -> np.ndarray:
         """[branches] The log-odds that its texts are on another subject."""
-        *weights, intercept = APART_WITHOUT_ENCODER if self.nearest_example is None else APART_WITH_ENCODER
-        return self.signals(branches) @ weights + intercept
+        signals = np.column_stack([self.signals(branches), np.ones(len(branches.sizes))])
+        if self.nearest_example is not None:
+            return signals @ APART_WITH_ENCODER
+        return np.maximum(signals @ APART_WITHOUT_ENCODER, self._lack_of_scope(branches))
 
-    def lack_of_scope(self, branches: Branches) -> np.ndarray:
+    def _lack_of_scope(self, branches: Branches) -> np.ndarray:
         """[branches] The same, by the scope alone. If the whole file is unlike the examples, no part stands out."""
         gap = np.median(self.scope) - branches.mean(self.scope)
         is_large = branches.sizes >= SMALL_SHARE * len(self.scope)
@@ -93,9 +98,8 @@ class Evidence:
     @classmethod
     def weigh(cls, branches: Branches, sample: TopicSample, readings: Readings) -> "Evidence":
         has_enough = branches.sizes >= FEWEST_TEXTS
-        apart = np.where(
-            has_enough, np.maximum(readings.apartness(branches), readings.lack_of_scope(branches)), -np.inf
-        )
+        apart = np.where(has_enough, readings.apartness(branches), -np.inf)
+        apart -= AGAINST_LASTING * _is_lasting(branches, sample)
         unfamiliar = START + PER_UNFAMILIARITY * np.minimum(readings.unfamiliarity(branches), MOST_UNFAMILIARITY)
         growth, since = _weigh_growth(branches, sample, readings.probabilities)
         flood = FOR_FLOOD * (_is_flood(branches, sample) & ~has_enough)
@@ -119,8 +123,9 @@ class Evidence:
     def reasons(self, branch: int) -> list[str]:
         found = {
             "It lies far from the examples and from the other rows.": self.apart[branch] > 0,
-            "The earlier rows have few like it.": self.growth[branch] > 2,
-            "The model is less sure of it than of the other rows.": self.unfamiliar[branch] > START + 1,
+            "The earlier rows have few like it.": self.growth[branch] > MOST_FOR_GROWTH / 3,
+            "The model is less sure of it than of the other rows.": self.unfamiliar[branch]
+            > START + PER_UNFAMILIARITY / 10,
             "A few texts are repeated many times.": self.flood[branch] > 0,
             "Checks found no class for rows of it.": self.checks[branch] > 0,
         }
@@ -137,6 +142,17 @@ def _weigh_growth(branches: Branches, sample: TopicSample, probabilities: np.nda
     ratios = np.array([branches.growth(dated[:, :cut].sum(1), dated[:, cut:].sum(1), probabilities) for cut in cuts])
     # Neighbouring cuts share most of their rows, so they count as fewer tries than their number.
     return (ratios.max(0) - np.log(len(cuts)) / 2).clip(0), cuts[ratios.argmax(0)]
+
+
+def _is_lasting(branches: Branches, sample: TopicSample) -> np.ndarray:
+    """[branches] Mark those that were there all along. They are more often a narrow part of a class than a topic."""
+    dated = sample.copies[:, :-1]
+    present = np.flatnonzero(dated.any(0))
+    if len(present) < 2:
+        return np.zeros(len(branches.sizes), bool)
+    halves = np.split(dated, [present[len(present) // 2]], 1)
+    earlier, later = (branches.sum(half.sum(1)) / half.sum() for half in halves)
+    return earlier >= LASTING_RATIO * later
 
 
 def _is_flood(branches: Branches, sample: TopicSample) -> np.ndarray:

@@ -12,13 +12,14 @@ from tiny import coded
 
 from batchicl import AutoBatchICL, analysis
 from batchicl.cli import main
-from batchicl.prediction import new_topics, topic_sample
+from batchicl.prediction import new_topics, novelty, topic_sample
 from batchicl.prediction.branches import Branches, unit_length
 from batchicl.prediction.model import Model
 from batchicl.prediction.output import OutputColumns, OutputOptions
 from batchicl.prediction.predictions import Scores
 from batchicl.prediction.predictor import Predictor
 from batchicl.prediction.topics import Topic
+from batchicl.task.copies import find_templates, group_near_copies
 from batchicl.task.task import Task
 from batchicl.utils.hashing import text_digest
 
@@ -100,6 +101,26 @@ def test_a_topic_near_a_class_shows_only_against_an_earlier_file_or_the_one_it_w
     assert found_kinds(later, unlabelled=usual(0)) == ["subtle"]
     assert found_kinds(later, unlabelled=later) == []
     assert found_kinds(usual(0) + file(3, subtle=30), later) == []
+
+
+def test_a_narrow_part_of_the_file_that_was_there_all_along_needs_more_evidence(monkeypatch):
+    monkeypatch.setattr(
+        novelty.Readings, "apartness", lambda self, branches: 2 - 20 * (branches.mean(self.scope) > 0.5)
+    )
+    later = usual(1) + file(2, foreign=30)
+    assert found_kinds(later) == ["foreign"]
+    assert found_kinds(usual(0) + file(3, foreign=30), later) == []
+
+
+def test_the_wordings_of_one_template_are_one_text_and_no_chain_joins_others():
+    notices = [(f"Your parcel has left our warehouse and is on its way, {name}",) for name in ["Al", "Bo", "Cy", "Di", "Ed"]]
+    others = list(zip(usual(0)[:20]))
+    sample = topic_sample.TopicSample.of(map(topic_sample.SampledRow, range(25), notices + others))
+    distinct, kept, stand_ins = sample.without_near_copies()
+    assert sorted(distinct.copies.sum(1)) == [1] * 20 + [5] and stand_ins[kept].tolist() == list(range(21))
+    words = [text.split()[1] for text in usual(1)]
+    chain = [(" ".join(words[start : start + 10]),) for start in range(40)]
+    assert len(group_near_copies(chain)) == 1 and max(map(len, find_templates(chain, 2))) < 10
 
 
 def test_a_class_that_grows_or_gains_a_familiar_part_is_no_new_topic():

@@ -31,17 +31,17 @@ class Prior(NamedTuple):
 
 # The coefficients that all classes share, in log-odds.
 INTERCEPT = Prior(0.0, 0.5)
-ON_LOGIT = Prior(0.7, 0.25)
+ON_LOGIT = Prior(0.6, 0.35)
 ON_ANSWER = Prior(0.3, 0.7)
-ON_FILE_SHARE = Prior(0.6, 0.5)
-ON_GROUP_SHARE = Prior(0.7, 0.35)
+ON_FILE_SHARE = Prior(0.4, 0.7)
+ON_GROUP_SHARE = Prior(0.6, 0.45)
 # A row is on one of three sides for a class: the model withheld the class, gave it, or gave no answer.
 WITHHELD, GIVEN, NO_ANSWER = SIDES = range(3)
 SIDE_OF_STRATUM = np.digitize(np.arange(STRATA), [FIRST_GIVEN, UNANSWERED])
 # How far one class may differ from the others, in all groups alike: on all answered rows, and on each side.
-CLASS_SPREAD, SIDE_SPREADS = 1.1, (0.5, 0.5, 1.5)
+CLASS_SPREAD, SIDE_SPREADS = 1.7, (0.5, 0.5, 1.5)
 # The model knows nothing of a label that only checks have.
-UNTAUGHT_SPREAD = 2.0
+UNTAUGHT_SPREAD = 2.5
 # How far a group may differ from the others is itself unknown. These are its possible values, with their prior odds.
 GROUP_SPREADS = {0.4: 0.1, 1.1: 0.45, 2.1: 0.4, 3.5: 0.05}
 
