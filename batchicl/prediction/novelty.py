@@ -21,8 +21,8 @@ AMPLE_SHARE, AMPLE_SEPARATION = 0.1, 2.5
 # With no encoder, a branch of at least this share also stands apart if its mean scope is so far under the median, by so
 # many nats for each unit, unless its answers are this sure. Only that finds topics among a student's loose points.
 SMALL_SHARE, SCOPE_GAP, PER_SCOPE, SURE = 0.03, 0.58, 10.0, 0.9
-# A logistic regression on `Readings.signals`. Its intercept comes last, and is lowered by about as much as the usual rows
-# of a task score higher when that task is left out of the regression.
+# A logistic regression on `Readings.signals`. Its intercept comes last, and is lowered by about as much as
+# a task's usual rows score higher when that task is left out of the regression.
 APART_WITH_ENCODER = (5.5, -5.6, -13.1, 3.6, 7.3, -24.4, 16.8)
 APART_WITHOUT_ENCODER = (6.0, -10.0, -13.7, 3.5, 7.9, 0.0, 10.5)
 # What the earlier periods have at least this often, against the later ones, must stand apart by so many nats more.

@@ -103,7 +103,7 @@ def test_a_topic_near_a_class_shows_only_against_an_earlier_file_or_the_one_it_w
     assert found_kinds(usual(0) + file(3, subtle=30), later) == []
 
 
-def test_a_narrow_part_of_the_file_that_was_there_all_along_needs_more_evidence(monkeypatch):
+def test_what_was_there_all_along_needs_more_evidence(monkeypatch):
     monkeypatch.setattr(
         novelty.Readings, "apartness", lambda self, branches: 2 - 20 * (branches.mean(self.scope) > 0.5)
     )
@@ -113,7 +113,9 @@ def test_a_narrow_part_of_the_file_that_was_there_all_along_needs_more_evidence(
 
 
 def test_the_wordings_of_one_template_are_one_text_and_no_chain_joins_others():
-    notices = [(f"Your parcel has left our warehouse and is on its way, {name}",) for name in ["Al", "Bo", "Cy", "Di", "Ed"]]
+    notices = [
+        (f"Your parcel has left our warehouse and is on its way, {name}",) for name in ["Al", "Bo", "Cy", "Di", "Ed"]
+    ]
     others = list(zip(usual(0)[:20]))
     sample = topic_sample.TopicSample.of(map(topic_sample.SampledRow, range(25), notices + others))
     distinct, kept, stand_ins = sample.without_near_copies()
