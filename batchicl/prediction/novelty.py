@@ -31,6 +31,8 @@ LASTING_RATIO, AGAINST_LASTING = 0.5, 3.0
 START, PER_UNFAMILIARITY, MOST_UNFAMILIARITY = -4.3, 8.0, 0.43
 # With a cap, growth alone cannot make a topic of texts that the model knows better than the rest.
 MOST_FOR_GROWTH = 4.6
+# With no encoder, unfamiliarity rests on two measures and is noisier, so growth must show this much more.
+GROWTH_WITHOUT_ENCODER = 0.8
 MOST_CUTS = 12
 # A flood is a few texts that are copied this often, and that fill this share of some period.
 FLOOD_COPIES, FLOOD_SHARE, FOR_FLOOD = 3, 0.04, 0.95
@@ -102,6 +104,8 @@ class Evidence:
         apart -= AGAINST_LASTING * _is_lasting(branches, sample)
         unfamiliar = START + PER_UNFAMILIARITY * np.minimum(readings.unfamiliarity(branches), MOST_UNFAMILIARITY)
         growth, since = _weigh_growth(branches, sample, readings.probabilities)
+        if readings.nearest_example is None:
+            growth = (growth - GROWTH_WITHOUT_ENCODER).clip(0)
         flood = FOR_FLOOD * (_is_flood(branches, sample) & ~has_enough)
         return cls(apart, unfamiliar, growth * has_enough, since, flood, _weigh_checks(branches, sample))
 
