@@ -1,4 +1,4 @@
-"""The labelling page on loopback, with no LM, and a user at it in a real Chromium."""
+"""The labelling page on loopback, with no LM, and a user at it in a real browser."""
 
 import json
 import threading
@@ -15,6 +15,7 @@ from batchicl.cli.serving.listening import listening
 
 # The page refuses an answer that comes too soon to have read the text. Here its clock moves only when it is told to.
 STOPPED_CLOCK = "window.now = 0; performance.now = () => window.now"
+TEXTS = [f"<img src=x> Ana Ruiz left Oslo on day {n}." for n in range(40)]
 
 
 def open_session(folder, classes=(), **flags):
@@ -48,9 +49,13 @@ class User:
         self.page.goto(f"{url}/secret/")
         return self.read()
 
-    def read(self):
+    def reload(self):
+        self.page.reload()
+        return self.read()
+
+    def read(self, milliseconds=1_000):
         expect(self.page.locator("body")).to_have_attribute("aria-busy", "false")
-        self.page.evaluate("window.now += 1000")
+        self.page.evaluate(f"window.now += {milliseconds}")
         return self
 
     def press(self, *keys):
@@ -65,6 +70,17 @@ class User:
     def click(self, selector, **options):
         self.page.locator(selector).first.click(**options)
         self.read()
+
+    def open(self, words):
+        """Open the one answer that has these words."""
+        self.click("#tabs button:has-text('Review')")
+        self.page.fill("#search", words)
+        expect(self.page.locator("#answers > small")).to_have_text("1 found")
+        self.press("Enter")
+
+    @property
+    def chosen(self):
+        return [chip.removesuffix(" \N{MULTIPLICATION SIGN}") for chip in self.sees("#chosen .own")]
 
     def sees(self, selector):
         return self.page.locator(selector).all_inner_texts()

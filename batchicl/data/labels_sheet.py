@@ -15,6 +15,7 @@ from batchicl.utils.hashing import ROW_DIGITS, text_digest
 
 OWN_COLUMNS = "row", "label", "random", "status", "kind", "checksum", "column", "file", "drawn", "known_classes"
 ROW, LABEL, RANDOM, STATUS, KIND, CHECKSUM, COLUMN, FILE, DRAWN, KNOWN_CLASSES = OWN_COLUMNS
+CONFIRMED = "confirmed"
 SKIPPED, NONE_FITS = "skipped", "none fits"
 CHECK = "check"
 """How a row was drawn: from all rows alike, to correct a summary."""

@@ -2,18 +2,16 @@
 
 import json
 import mimetypes
-import shlex
 from unittest import mock
 
 import pandas as pd
 import pytest
 from fastapi.testclient import TestClient
 from page import open_session, records
-from tiny import coded, coded_sets, tagged, wrap
+from tiny import coded, wrap
 
-from batchicl import analysis
-from batchicl.cli import main
 from batchicl.cli.labelling.app import application
+from batchicl.cli.labelling.learning import BackgroundLearner
 from batchicl.data.examples import ColumnChoice, read_examples
 from batchicl.data.reading import read_labelled
 from batchicl.task.spec import TaskSpec
@@ -112,39 +110,44 @@ def test_only_its_user_can_read_the_page_and_the_labels(folder):
         assert web.get("page.js").headers["content-type"].startswith("text/javascript")
 
 
-def test_the_report_names_the_row_the_model_and_the_next_command(folder, model_folder, capsys):
-    web, label_of = client(folder), dict(zip(TEXTS, LABELS, strict=True)) | {TEXTS[9]: "login"}
-    while item := web.item():
-        web.answer(label=label_of[item["fields"][0][1]])
-    flags = [f"--examples={folder}/labels.jsonl", f"--model={model_folder}", f"--report={folder}/report.html"]
-    assert main(["quality", *flags]) == 0
-    out, page = capsys.readouterr().out, (folder / "report.html").read_text()
-    files = [f"{folder}/in.csv", "--model", str(model_folder), "--output", f"{folder}/labels.jsonl"]
-    command = shlex.join(["batchicl", "label", *files])
-    for part in ("row 11 of in.csv (Ticket ID T9)", str(model_folder), "Recall: ", command):
-        assert part in out and part in page
-    assert out.endswith(f"{command}\n")
+def test_a_text_that_no_model_could_read_can_only_be_skipped(folder):
+    pd.DataFrame({"text": ["word " * 25_000]}).to_csv(folder / "in.csv", index=False)
+    web = client(folder)
+    assert "125,000 characters" in web.item()["refusal"] and web.answer(label="a").status_code == 422
+    assert web.answer(status="skipped").status_code == 200
 
 
-def test_a_missing_and_an_extra_label_are_found():
-    texts, labels = coded_sets(64)
-    labels[3], labels[9] = ["billing"], ["billing", "shipping"]
-    suspects = analysis.quality(wrap(aggregator="auto").fit(texts, labels)).suspects
-    assert {(each.example, each.label, each.likelier) for each in suspects} == {
-        (3, None, "login"),
-        (9, "shipping", None),
-    }
+def test_a_mended_file_ends_its_error_and_wakes_the_model(folder):
+    web = client(folder)
+    version = web.answer(label="a").json()["version"]
+    whole = (folder / "labels.jsonl").read_text()
+    for content, has_problem in (("{", True), (whole, False)):
+        (folder / "labels.jsonl").write_text(content)
+        state = web.get("state").json()
+        assert bool(state["problem"]) == has_problem
+    assert state["version"] > version and state["notice"]
 
 
-def test_a_doubted_span_is_shown_by_its_words_once():
-    texts, spans = tagged(30)
-    city = spans[4].pop(0)
-    (suspect,) = analysis.quality(wrap(aggregator="auto").fit(texts, spans)).suspects
-    assert (suspect.example, suspect.words, suspect.likelier) == (4, texts[4][city["start"] : city["end"]], "city")
+def test_undo_takes_back_the_last_span_and_no_other_rows_answer(folder):
+    session = open_session(folder, ["x"], kind="spans")
+    spans = [{"start": at, "end": at + 1, "label": "x"} for at in range(4)]
+    session.answer(session.desk.shown, spans[:1])
+    key, saved = session.desk.shown, records(folder)
+    for count in range(1, 5):
+        session.mark(key, spans[:count])
+    session.undo()
+    assert (session.desk.shown, session.marks_of(key), records(folder)) == (key, spans[:3], saved)
+    with pytest.raises(ValueError, match="Some text has the class x"):
+        session.delete("x")
 
 
-@pytest.mark.parametrize(("count", "rare", "stops"), [(90, 0, True), (90, 3, False), (18, 0, False)])
-def test_it_says_to_stop_only_on_evidence(count, rare, stops):
-    texts, labels = coded(count)
-    model = wrap(aggregator="reader:zero_shot").fit(texts + ["zzz 1", "q zzz", "zzz zzz"][:rare], labels + ["z"] * rare)
-    assert ("add little" in str(analysis.quality(model))) == stops
+def test_the_page_shows_a_rows_strongest_doubt_also_with_decomposed_accents(folder):
+    texts = [f"Jose\N{COMBINING ACUTE ACCENT} {text}" for text in TEXTS[:2]]
+    pd.DataFrame({"text": texts}).to_csv(folder / "in.csv", index=False)
+    session = open_session(folder, kind="multi_label")
+    session.answer(session.desk.shown, ["a"]), session.answer(session.desk.shown, ["b"])
+    found = mock.Mock(rows=0, suspects=[mock.Mock(example=0, reason=reason) for reason in ("strong", "weak")])
+    model = wrap(aggregator="auto")
+    with mock.patch("batchicl.analysis.quality", return_value=found):
+        BackgroundLearner(session, lambda: model, None)._learn(model)
+    assert list(session.state()["doubts"].values()) == ["strong"]

@@ -1,52 +1,25 @@
-"""The labelling page, in a real Chromium."""
+"""The labelling page, in a real browser."""
 
 import json
-import os
-import random
-import re
-import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pandas as pd
 import pytest
-from page import User, records
-from playwright.sync_api import expect, sync_playwright
+from page import TEXTS, User, records
+from playwright.sync_api import expect
 from tfidf import TfidfPredictor
 from tiny import coded
 
 from batchicl.cli.checking.files import CheckFile
 from batchicl.cli.labelling.learning import BackgroundLearner
+from batchicl.cli.labelling.session import TopicCard
 from batchicl.data.checks import key_of
 from batchicl.prediction.model import Model
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not CHROMIUM and "CI" not in os.environ, reason="needs chromium on PATH"),
-]
-TEXTS = [f"<img src=x> Ana Ruiz left Oslo on day {n}" for n in range(40)]
+pytestmark = pytest.mark.slow
 MANY = [f"class {letter}{n}" for letter in "abcd" for n in range(10)]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM)
-
-
-@pytest.fixture
-def start(browser, tmp_path):
-    user = User(browser.new_page(), tmp_path)
-
-    def begin(classes=(), texts=TEXTS, **flags):
-        pd.DataFrame({"text": texts}).to_csv(tmp_path / "in.csv", index=False)
-        return user.start(classes, **flags)
-
-    yield begin
-    user.page.close()
-    user.running.close()
-    assert user.faults == []
 
 
 def rename(user, old, new):
@@ -65,6 +38,9 @@ class WithoutLM(Model):
     def find_new_topics(self, texts, task, skipped):
         return []
 
+    def embed_sample(self, texts):
+        return np.array([[word in text for word in ("invoice", "password", "parcel")] for (text,) in texts], float)
+
 
 def test_the_guess_is_a_highlight_and_a_wrong_label_is_found_and_corrected(start):
     texts, labels = coded(60)
@@ -82,6 +58,10 @@ def test_the_guess_is_a_highlight_and_a_wrong_label_is_found_and_corrected(start
     user.page.select_option("#filter", "contradicted")
     expect(user.page.locator("#answers span")).to_have_text([wrong])
     user.click("#answers button")
+    user.press("Enter")
+    assert user.message.startswith("Confirmed") and records(user.folder)[0]["confirmed"] and not user.session.doubts
+    user.press("Control+z")
+    assert "confirmed" not in records(user.folder)[0] and len(user.session.topics) == 3
     user.type(label_of[wrong])
     user.press(" ")
     assert len(user.saved) == 31 and user.saved.items() <= label_of.items()
@@ -100,13 +80,19 @@ def test_keys_outlast_renames_merges_and_restarts(start):
 
 
 def test_typing_only_searches_and_gives_what_was_offered(start):
-    user = start(["Lost card", "card"])
+    user = start(["Lost card", "card", "not spam", "email_send"])
     user.press("1", "/", "Enter")
     user.type("issue 0-2")
-    user.type("card", "Shift+Enter")
+    user.type("card")
     user.type("lost")
     user.type("los", "Shift+Enter")
-    assert list(user.saved.values()) == ["Lost card", "issue 0-2", "card", "Lost card", "los"]
+    user.type("Email send", "Shift+Enter")
+    user.type("spam")
+    assert "No class starts with that" in user.message
+    user.press("ArrowDown", "Enter")
+    user.type("spam", "Shift+Enter")
+    wanted = ["Lost card", "issue 0-2", "card", "Lost card", "los", "email_send", "not spam", "spam"]
+    assert list(user.saved.values()) == wanted
 
 
 def test_nothing_is_answered_unseen_and_input_during_a_save_waits(start):
@@ -177,62 +163,12 @@ def test_on_a_phone_with_many_classes_all_is_in_view_and_each_text_opens_at_its_
     user.page.set_viewport_size({"width": 390, "height": 720})
     user.page.locator("#text").evaluate("node => node.scrollTo(0, 9999)")
     user.click("#choices button:has-text('d9')")
-    user.type("c3")
+    user.type("class c3")
     for selector in ("#place", "#chosen .own >> nth=0", "#chosen .own >> nth=1", "#skip", "#undo", "#message"):
         expect(user.page.locator(selector)).to_be_in_viewport(ratio=0.99)
     user.click("#accept")
     assert user.page.evaluate("[document.documentElement.scrollWidth, scrollY, text.scrollTop]") == [390, 0, 0]
     assert list(user.saved.values()) == [["class c3", "class d9"]]
-
-
-@pytest.mark.parametrize("kind", ["classification", "multi_label", "spans"])
-def test_after_any_input_the_file_has_what_the_page_showed_as_saved(start, kind):
-    """The expected answers come from the page's own messages, and nothing else."""
-    chance, user = random.Random(0), start(["a", "b", "c"], kind=kind)
-    presses = [*"112230-", "Enter", "Enter", "Enter", "Control+z", "Control+y", "ArrowRight", "ArrowRight", "Delete"]
-    said = []
-    user.page.expose_function("said", said.append)
-    user.page.add_init_script("""addEventListener("DOMContentLoaded", () => new MutationObserver(() => {
-        if (document.body.ariaBusy === "false" && window.wasBusy) said(message.textContent);
-        window.wasBusy = document.body.ariaBusy === "true";
-    }).observe(document.body, {attributeFilter: ["aria-busy"]}))""")
-    user.page.reload()
-    user.read()
-    expected, before = {}, {}
-
-    def correct():
-        user.press("=")
-        expect(user.page.locator("#answers > small")).to_have_text(f"{len(expected)} found")
-        user.press(*["ArrowDown"] * chance.randrange(3), "Enter", "Escape")
-
-    moves = [
-        lambda: user.click(chance.choice(["#choices button", "#skip", "#none", "#text"])),
-        lambda: user.type(chance.choice(["a", "new", "sue"])),
-        lambda: user.page.reload() and user.read(),
-        lambda: user.start(["a", "b", "c"]),
-        correct,
-        lambda: user.press(chance.choice(presses)),
-    ]
-    for _ in range(150):
-        chance.choices(moves, [3, 2, 0.5, 0.3, 1, 20])[0]()
-        for line in said:
-            if found := re.fullmatch(r"(Saved:|Redid|Undid) row (\d+) of in.csv: (.*?)(?:, in place of (.*))?\.", line):
-                verb, row, answer, earlier = found.groups()
-                before[row] = expected.pop(row, None)
-                assert before[row] == (answer if verb == "Undid" else earlier)
-                expected |= {row: new} if (new := earlier if verb == "Undid" else answer) else {}
-        said.clear()
-        assert dict(filter(all, map(in_words, records(user.folder)))) == expected
-    assert len(before) > 5
-
-
-def in_words(record):
-    label = record["label"]
-    marks = [
-        mark if isinstance(mark, str) else f"{record['text'][mark['start'] : mark['end']]} as {mark['label']}"
-        for mark in ([label] if isinstance(label, str) else label or ())
-    ]
-    return str(record["row"]), ", ".join(marks) or record["status"] or (label == [] and "none fits")
 
 
 def test_the_command_serves_the_page_and_its_model_learns(browser, model_folder, tmp_path):
@@ -253,19 +189,168 @@ def test_the_command_serves_the_page_and_its_model_learns(browser, model_folder,
     assert not (tmp_path / "labels.jsonl.lock").exists()
 
 
-def test_a_topic_is_named_after_its_texts_were_seen_and_undone_as_one(start):
-    user = start()
-    keys = list(user.session.file.rows)[1:4]
-    user.session.topics = [(["oslo"], 0.3, keys)]
+def with_topics(user):
+    keys = list(user.session.file.rows)
+    user.session.topics = [TopicCard(["oslo"], 0.3, keys[1:4]), TopicCard(["lima"], 0.2, keys[5:8])]
     user.click("#topics-tab")
-    assert user.sees("#topics label") == [user.session.file.rows[key].text[0] for key in keys]
-    user.click("#topics label")
-    user.page.locator("#topics [name=name]").press_sequentially("travel 1")
+    return [user.session.file.rows[key].text[0] for key in keys]
+
+
+def test_ticks_and_names_of_a_topic_outlast_naming_another_a_reload_and_an_undo(start):
+    user = start(["old"])
+    texts = with_topics(user)
+    first, second = (user.page.locator(f"#topics form[data-number='{number}']") for number in (0, 1))
+    user.click("#topics form[data-number='1'] label")
+    second.locator("[name=name]").press_sequentially("2 travel")
+    first.locator("[name=name]").fill("old")
+    first.locator("button").dblclick(delay=60)
+    assert user.read().saved == dict.fromkeys(texts[1:4], "old") and user.message.startswith("Saved")
+    user.press("Control+z", "Control+y")
+    user.reload().click("#topics-tab")
+    assert user.page.locator("#names option").get_attribute("value") == "old"
+    user.click("#topics form button")
+    assert user.saved == dict.fromkeys(texts[1:4], "old") | dict.fromkeys(texts[6:8], "2 travel")
+    assert not any(row["random"] for row in records(user.folder))
+
+
+@pytest.mark.parametrize("kind", ["classification", "multi_label", "spans"])
+@pytest.mark.parametrize("name", ["2fa", "5 stars", "10x", "9 to 5"])
+def test_a_name_that_starts_with_a_digit_answers_nothing_else(start, kind, name):
+    user = start(list("abcde"), kind=kind)
+    shown = user.text
+    user.press("Home")
+    for letter in name:  # slowly enough for the page to act on each key
+        user.page.keyboard.press("Space" if letter == " " else letter)
+        user.read(300)
+    user.press("Enter", *["Enter"] * (kind != "classification"))
+    (record,) = records(user.folder)
+    assert record["text"] == shown and user.session.marking.names(record) == [name]
+
+
+def test_an_opened_answer_is_kept_by_escape_and_skip_and_an_undone_correction_is_not_saved_again(start):
+    user = start(["a", "b"])
+    first = user.text
+    user.press("1")
+    second = user.text
+    for key in ("Escape", "-", "Enter"):
+        user.open(first)
+        assert user.text == first and user.sees("#chosen .own") == ["a"] and user.page.is_visible("#keep")
+        user.press(key)
+        assert user.text == second and user.saved == {first: "a"}
+    user.open(first)
+    user.press("2", "Control+z")
+    assert user.sees("#chosen .own") == ["a"]
     user.press("Enter")
-    assert [(row["label"], row["random"]) for row in records(user.folder)] == [("travel 1", False)] * 2
-    user.click("#tabs button")
-    user.click("#undo")
-    assert not user.saved
+    assert user.saved == {first: "a"}
+    user.start()
+    user.press("Control+z")
+    assert user.saved == {first: "a"} and "nothing to undo" in user.message
+
+
+def test_going_back_two_rows_keeps_the_newer_answer_as_a_draft(start):
+    user = start(["a", "b"])
+    user.press("1")
+    second = user.text
+    user.press("2", "Control+z", "Control+z", "2")
+    assert user.text == second and user.sees("#chosen .own") == ["b"] and len(user.saved) == 1
+    user.press("Enter")
+    assert list(user.saved.values()) == ["b", "b"]
+
+
+def test_a_typed_name_stays_with_its_row(start):
+    user = start(["a"])
+    user.press("1")
+    user.page.keyboard.type("half a na")
+    user.press("Control+z")
+    assert user.page.input_value("#search") == ""
+    user.press("Control+y")
+    user.click("#tabs button:has-text('Review')")
+    user.press("Escape")
+    assert user.reload().page.input_value("#search") == "half a na"
+
+
+def test_review_searches_whole_texts_and_keeps_its_search_after_a_correction(start):
+    user = start(["a", "b"], [f"{'word ' * 600}needle{number}" for number in range(3)])
+    needle = user.text.split()[-1]
+    user.press("1", "1")
+    user.open(needle)
+    user.press("2", "=")
+    expect(user.page.locator("#answers b")).to_have_text(["b"])
+    assert user.page.input_value("#search") == needle and user.sees("#answers span")[0].endswith(needle)
+
+
+def test_an_empty_class_is_deleted_and_gives_its_key_back(start):
+    user = start(["a", "typo", "c"])
+    user.press("1")
+    user.click("#classes button:has-text('a')")
+    expect(user.page.locator("#delete")).to_be_hidden()
+    user.page.select_option("#from", "typo")
+    user.click("#delete")
+    user.type("new")
+    user.start(["a", "typo", "c"])
+    assert keys(user) == ["1 a", "2 new", "3 c"]
+
+
+def test_shortcuts_go_by_their_place_and_an_input_methods_keys_are_its_own(start):
+    user = start(["a", "b"])
+
+    def send(**event):
+        user.page.evaluate(
+            "event => document.activeElement.dispatchEvent(new KeyboardEvent('keydown', {bubbles: true, ...event}))",
+            event,
+        )
+        return list(user.read().saved.values())
+
+    assert send(key="é", code="Digit2") == ["b"]  # French
+    assert send(key="я", code="KeyZ", ctrlKey=True) == []  # Russian
+    assert send(key="y", code="KeyZ", ctrlKey=True) == ["b"]  # German
+    assert send(key="Process", code="Digit1", keyCode=229) == ["b"]
+    for kind, text in (("compositionstart", ""), ("compositionupdate", "へんきん"), ("compositionupdate", "返金")):
+        user.page.dispatch_event("#search", kind, {"data": text})
+        user.page.locator("#search").evaluate("(box, text) => { box.value = text; box.oninput(); }", text)
+        assert send(key="1", code="Digit1", isComposing=True) == send(key="Enter", isComposing=True) == ["b"]
+    user.page.dispatch_event("#search", "compositionend", {"data": "返金"})
+    assert send(key="Enter", keyCode=229) == ["b"] and send(key="Enter") == ["b", "返金"]
+
+
+def test_a_drag_may_end_on_a_spans_tag(start):
+    user = start(["person", "city"], ["Sarah Connor went to Lima"], kind="spans")
+    user.press("Home", "ArrowRight", "1", "End", "2")
+    first, tag = (user.page.locator(each).first.bounding_box() for each in ("#text span", "mark button"))
+    user.page.mouse.move(first["x"] + 2, first["y"] + 9)
+    user.page.mouse.down()
+    user.page.mouse.move(tag["x"] + 4, tag["y"] + 5, steps=5)
+    user.page.mouse.up()
+    user.press("1")
+    assert user.chosen == ["Sarah Connor: person", "Lima: city"]
+
+
+def test_arrows_move_by_line_and_follow_the_direction_of_the_text(start):
+    user = start(["x"], ["one two\nthree four\nשלום לך עולם"], kind="spans")
+    seen = []
+    for key in ("ArrowDown", "ArrowRight", "ArrowDown", "End", "ArrowRight", "ArrowLeft", "Home"):
+        user.press(key)
+        seen += user.sees(".selected")
+    assert seen == ["one", "two", "three", "עולם", "לך", "עולם", "one"]
+
+
+def test_a_second_tap_extends_a_selection_and_a_tap_on_it_ends_it(start):
+    user = start(["x"], ["one two three"], kind="spans")
+    for word in ("one", "one", "two", "three"):
+        user.page.dispatch_event(f"#text span:text-is('{word}')", "pointerup", {"pointerType": "touch"})
+    assert "".join(user.page.locator(".selected").all_text_contents()) == "two three"
+
+
+@pytest.mark.parametrize(("width", "height"), [(740, 340), (1093, 525), (360, 640)])
+def test_a_short_window_keeps_the_text_the_classes_and_the_buttons(start, width, height):
+    user = start([name + " with_a_very_long_name_that_goes_on" for name in MANY], ["Hi team,\n\n" + "A line.\n" * 40])
+    user.page.set_viewport_size({"width": width, "height": height})
+    for selector in ("#more", "#choices button >> nth=0", "#skip"):
+        expect(user.page.locator(selector)).to_be_in_viewport(ratio=0.6)
+    assert user.page.evaluate("[document.documentElement, choices].every(node => node.scrollWidth <= node.clientWidth)")
+    assert user.page.locator("#text").bounding_box()["height"] > 80
+    user.page.locator("#text").evaluate("node => node.scrollTo(0, 9999)")
+    expect(user.page.locator("#more")).to_be_hidden()
 
 
 def test_checks_show_no_guess_narrow_the_intervals_and_are_a_sample_for_a_summary(start):

@@ -8,7 +8,10 @@ from typing import Any, Literal
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
+from batchicl.cli.labelling.screen import list_answers
 from batchicl.cli.labelling.session import Session
+
+Action = Literal["mark", "answer", "keep", "open", "tick", "name_topic", "add", "rename", "delete", "undo", "redo"]
 
 _PAGE = Path(__file__).with_name("page")
 # Stated, since on Windows a guess goes by the registry, which may call a script plain text.
@@ -40,17 +43,20 @@ def application(session: Session, token: str) -> FastAPI:
 
     # These are coroutines, since each change of thread would have to wait for the learner to let go of the GIL.
     @app.get("/{token}/state")
-    async def state(review: bool = False) -> Response:
-        return JSONResponse(session.state() | {"answers": session.list_answers() if review else None})
+    async def state(answers_since: int | None = None) -> Response:
+        """Review names the version of the answers that it has, since they hold whole texts."""
+        with session.lock:
+            reply = session.state()
+            is_stale = answers_since not in (None, session.version)
+            return JSONResponse(reply | {"answers": list_answers(session) if is_stale else None})
 
     @app.post("/{token}/{action}")
-    async def act(
-        action: Literal["answer", "name_topic", "open", "add", "rename", "undo", "redo"], given: dict[str, Any]
-    ) -> Response:
+    async def act(action: Action, given: dict[str, Any]) -> Response:
         with session.lock:
             session.refresh()
             message = getattr(session, action)(**given)
-            return JSONResponse(session.state() | {"message": message})
+            view = session.view if action in ("undo", "redo") else None
+            return JSONResponse(session.state() | {"message": message, "view": view})
 
     @app.get("/{token}/{name:path}")
     async def page(name: str) -> Response:

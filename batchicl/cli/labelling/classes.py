@@ -14,12 +14,17 @@ def classes_path(labels_path: Path) -> Path:
     return labels_path.with_name(f"{labels_path.stem}.classes.json")
 
 
+def name_key(name: object) -> str:
+    """Give what two names of one class have in common. A model reads an underscore as a space."""
+    return label_key(str(name).replace("_", " "))
+
+
 @dataclass(frozen=True)
 class Classes:
     kind: str | None = None
     """Of the task, which a file with no answer yet could not show."""
     by_key: tuple[str | None, ...] = ()
-    """The first has the key 1. One that was merged away leaves a gap, so that no other key moves."""
+    """The first has the key 1. One that is merged or deleted leaves a gap for the next, so that no other key moves."""
     former: tuple[str, ...] = ()
     """Names that were given up, which `--classes` must not bring back."""
     renamed: tuple[tuple[str, str], ...] = ()
@@ -44,18 +49,27 @@ class Classes:
         if not (name := " ".join(str(name).split())):
             raise ValueError("A class needs a name.")
         check_length(name, "The name")
-        return next((known for known in self.names if label_key(known) == label_key(name)), name)
+        if name in self.by_key:
+            return name
+        return next((known for known in self.names if name_key(known) == name_key(name)), name)
 
     def add(self, names: Iterable[object]) -> Self:
         classes = self
         for name in dict.fromkeys(names):
             if (spelled := classes.spell(name)) not in classes.by_key:
-                classes = replace(classes, by_key=(*classes.by_key, spelled))
+                free = (*classes.by_key, None).index(None)
+                classes = replace(classes, by_key=(*classes.by_key[:free], spelled, *classes.by_key[free + 1 :]))
         return classes
 
+    def without(self, name: str) -> Self:
+        if name not in self.by_key:
+            raise ValueError(f"There is no class {name!r}.")
+        by_key = tuple(None if other == name else other for other in self.by_key)
+        return replace(self, by_key=by_key, former=(*self.former, name))
+
     def add_unless_former(self, names: Iterable[str]) -> Self:
-        former = set(map(label_key, self.former))
-        return self.add(name for name in names if label_key(name) not in former)
+        former = set(map(name_key, self.former))
+        return self.add(name for name in names if name_key(name) not in former)
 
     def rename(self, old: str, new: str) -> tuple[Self, str]:
         """With the spelling of the new name. If that is another class's, the two merge."""

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from batchicl.cli.labelling.labels_file import InputRow
-from batchicl.cli.labelling.session import Session
+from batchicl.cli.labelling.session import Session, TopicCard
 from batchicl.prediction import topics
 from batchicl.prediction.predictions import Predictions
 from batchicl.task.spans import moved_spans
+from batchicl.task.spelling import compose
 from batchicl.task.task import Task
 from batchicl.task.unlabelled import RANDOM_ONE_IN
 from batchicl.utils.hashing import text_digest
@@ -69,15 +70,12 @@ class BackgroundLearner(threading.Thread):
         session.status = "Choosing rows" if self._sample_rows else "Reading a sample of the file. You can go on."
         if not self._sample_rows:
             self._look_for_new_topics(model, self._load_saved_task() or task)
-        is_first = not self._sample_rows and task is None and not self._new_topics
         self._sample_rows = min(self._sample_rows + SAMPLE_STEP, selection.SAMPLE_ROWS)
         skipped = list(map(file.text_of, records))
         picks = model.choose_rows(texts, ROWS_AHEAD, task, skipped, self._sample_rows, self._new_topics)
         ahead = session.take_picks({keys[at]: is_random for at, is_random in picks})
-        if is_first and session.kind.single_label:
-            session.status = "Looking for topics. You can go on."
-            session.topics = _find_topics(model, dict(islice(file.rows.items(), TOPIC_ROWS)))
         if task is None:
+            self._offer_topics(model)
             session.status = "The model starts to learn once there are two classes and two answers."
             session.quality = {}
             return
@@ -90,7 +88,10 @@ class BackgroundLearner(threading.Thread):
         session.take_guesses(dict(zip(ahead, guesses, strict=True)))
         found = analysis.quality(model, texts[-UNLABELLED_ROWS:])
         session.quality = {name: getattr(found, name) for name in _SHOWN_OF_QUALITY} if found.rows else {}
-        session.doubts = {text_digest(task.texts[suspect.example]): suspect.reason for suspect in found.suspects}
+        # A row's strongest doubt comes first, and so is taken last.
+        doubts = {text_digest(map(compose, task.texts[each.example])): each.reason for each in found.suspects[::-1]}
+        session.take_doubts(doubts, records)
+        self._offer_topics(model)
         session.status = f"Learned from {len(task)} labels"
 
     def _look_for_new_topics(self, model: Any, task: Task | None) -> None:
@@ -100,22 +101,31 @@ class BackgroundLearner(threading.Thread):
             return
         session.status = "Looking for new topics. You can go on."
         self._new_topics = session.file.find_new_topics(model, task)
+
+    def _offer_topics(self, model: Any) -> None:
+        """Fill the Topics tab, once: with any new topics, and then with those of the whole file."""
+        session = self._session
+        if session.topics is not None or session.kind.has_spans:
+            return
+        session.status = "Looking for topics. You can go on."
         keys = list(session.file.rows)
-        if session.kind.single_label:
-            session.topics = [
-                (topic.words, topic.shares[None], [keys[at] for at in topic.to_label]) for topic in self._new_topics
-            ]
+        new = [
+            TopicCard(each.words, each.shares[None], [keys[at] for at in each.to_label]) for each in self._new_topics
+        ]
+        taken = {key for card in new for key in card.keys}
+        others = _find_topics(model, dict(islice(session.file.rows.items(), TOPIC_ROWS)))
+        session.topics = new + [card._replace(keys=[key for key in card.keys if key not in taken]) for card in others]
 
 
-def _find_topics(model: Any, rows: dict[str, InputRow]) -> list[tuple[list[str], float, list[str]]]:
-    """See `Session.topics`. The rows that are kept for drawing at random are never among the typical ones."""
+def _find_topics(model: Any, rows: dict[str, InputRow]) -> list[TopicCard]:
+    """Cluster some rows. Those that are kept for drawing at random are never offered as a topic's."""
     keys, texts = list(rows), [row.text for row in rows.values()]
     if len(texts) < topics.MIN_TEXTS:
         return []
     found = topics.cluster(texts, model.embed_sample(texts))
     sizes = np.bincount(found.members, [row.copies for row in rows.values()])
     return [
-        (found.find_words(topic), float(sizes[topic] / sizes.sum()), typical[: topics.TYPICAL_TEXTS])
+        TopicCard(found.find_words(topic), float(sizes[topic] / sizes.sum()), typical)
         for topic in np.argsort(-sizes, kind="stable").tolist()
         if (typical := [keys[at] for at in found.rank_typical(topic) if at % RANDOM_ONE_IN])
     ]

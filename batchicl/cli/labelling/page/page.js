@@ -1,10 +1,19 @@
 // Turns keys, clicks and the server's replies into actions, one at a time.
-import { IMMEDIATE, actions, initial, listed, searched } from "./state.js";
-import { $, draw } from "./view.js";
+import { historyAction, isComposing, keyAction, shortcutOf } from "./keys.js";
+import { IMMEDIATE, actions, initial } from "./state.js";
+import { pointerAction } from "./text.js";
+import { $, draw, drawOverflow } from "./view.js";
 
 const POLL_MS = 700;
-let state = initial;
+// A key that follows a digit within this time goes on with a name, such as "2fa". Nobody reads the next text so soon.
+const TYPING_MS = 700;
+// These may show another row, or another view.
+const LEAVING = new Set(["undo", "redo", "show", "dismiss", "keep", "accept", "takeGuess"]);
+const STORE = `typed in ${location.pathname}`;
+
+let state = { ...initial, typed: JSON.parse(sessionStorage.getItem(STORE) ?? "{}") };
 let latest = 0; // a poll's reply is stale once a later request has gone out
+let digits = null; // {text, at}: the last keys, if they began with a digit and may yet be a name
 const waiting = [];
 
 function dispatch(name, payload = {}) {
@@ -33,57 +42,49 @@ async function send({ action, body }) {
   }
 }
 
-const poll = () => state.request || send({ action: `state?review=${state.view === "review"}` });
-
-function keyAction(event) {
-  const { key, shiftKey, target } = event;
-  const isTyping = state.isSearching && (state.query || state.view === "label");
-  if ((event.ctrlKey || event.metaKey) && !event.altKey) {
-    const name = { z: shiftKey ? "redo" : "undo", y: "redo" }[key.toLowerCase()];
-    return name && !state.query && [name];
-  }
-  if (target.matches("button, select") && ["Enter", " ", "ArrowUp", "ArrowDown"].includes(key)) return; // reached by Tab
-  if (key === "F2") return ["startRenaming"];
-  if (key === "Escape") return isTyping ? ["endSearch"] : ["show", { view: "label" }];
-  if (state.view === "review") {
-    const answer = listed(state)[state.cursor];
-    return { ArrowUp: ["point", { step: -1 }], ArrowDown: ["point", { step: 1 }], Enter: answer && ["open", { key: answer.key }] }[key];
-  }
-  if (state.view !== "label") return;
-  if (isTyping) return key === "Enter" && (state.query.trim() ? ["choose", { name: searched(state, shiftKey) }] : ["endSearch"]);
-  if (/^[1-9]$/.test(key)) {
-    const found = state.server.classes.find((each) => String(each.key) === key);
-    return found ? ["choose", { name: found.name }] : ["complain", { reason: `No class has the key ${key}.` }];
-  }
-  const forSpans = state.server.kind === "spans" && {
-    ArrowLeft: ["move", { step: -1, extend: shiftKey }],
-    ArrowRight: ["move", { step: 1, extend: shiftKey }],
-    Delete: ["clear"],
-    Backspace: ["clear"],
-  };
-  return {
-    0: ["dismiss", { status: "none fits" }],
-    "-": ["dismiss", { status: "skipped" }],
-    "=": ["show", { view: "review" }],
-    "/": ["search"],
-    " ": ["takeGuess"],
-    Enter: ["accept"],
-    ...forSpans,
-  }[key];
-}
+const poll = () => state.request || send({ action: state.view === "review" ? `state?answers_since=${state.answersVersion}` : "state" });
 
 function perform(name, payload) {
   if (name === "choose") dispatch("endSearch");
+  if (LEAVING.has(name)) dispatch("putNameAside");
   dispatch(name, payload);
 }
 
+// Tells whether a key shows that the digits before it were the start of a name, and if so, moves them to the search.
+function continuesName(event) {
+  const at = performance.now();
+  const earlier = digits && at < digits.at + TYPING_MS ? digits.text : "";
+  digits = null;
+  if (state.view !== "label" || state.isSearching || event.repeat || [...event.key].length > 1) return false;
+  const isDigit = /^\d$/.test(shortcutOf(event));
+  // With several labels or spans, digits and a space are shortcuts that may well come in a row.
+  const isShortcut = state.server.kind !== "classification" && (isDigit || event.key === " ");
+  if (earlier && !isShortcut && shortcutOf(event) !== "=") {
+    dispatch("search", { query: earlier });
+    dispatch("takeBackDigit");
+    return true;
+  }
+  if (isDigit && !earlier) dispatch("beginDigit");
+  if (isDigit || (earlier && isShortcut)) digits = { text: earlier + event.key, at };
+  return false;
+}
+
 document.addEventListener("keydown", (event) => {
-  if (!state.server || event.isComposing || state.renaming !== null || event.target.closest("#topics")) return;
-  const action = keyAction(event);
+  if (!state.server || state.renaming !== null || event.key === "Shift") return;
+  const isInTopics = event.target.closest("#topics");
+  if (isComposing(event)) return isInTopics || $("search").focus();
+  if ((event.ctrlKey || event.metaKey) && !event.altKey) {
+    const name = historyAction(event);
+    digits = null;
+    if (name) event.preventDefault();
+    return name && perform(name);
+  }
+  if (isInTopics) return;
+  const action = !continuesName(event) && keyAction(event, state);
   if (action) {
     event.preventDefault();
-    if (!event.repeat || ["move", "point"].includes(action[0])) perform(...action); // a held key would answer texts unseen
-  } else if (/^(\S|Dead|Process)$/u.test(event.key) && !event.metaKey && (!event.ctrlKey || event.altKey) && !event.target.matches("select")) {
+    if (!event.repeat || ["move", "select", "point", "pointAtOption"].includes(action[0])) perform(...action); // a held key would answer texts unseen
+  } else if (/^(\S|Dead)$/u.test(event.key) && !event.target.matches("select")) {
     $("search").focus(); // so the letter lands there
   }
 });
@@ -92,45 +93,40 @@ document.addEventListener("keydown", (event) => {
 document.addEventListener("mousedown", (event) => event.target.closest("[data-action]") && event.preventDefault());
 document.addEventListener("click", (event) => {
   const { action, payload = "{}" } = event.target.closest("[data-action]")?.dataset ?? {};
+  digits = null;
   if (action && state.server && (event.detail < 2 || ["undo", "redo"].includes(action))) perform(action, JSON.parse(payload));
 });
 
-function offsetOf(node, offset, fallback) {
-  const piece = node.parentElement?.closest("[data-start]");
-  return piece ? Number(piece.dataset.start) + [...node.data.slice(0, offset)].length : fallback;
-}
-
 document.addEventListener("pointerup", (event) => {
-  if (state.server?.kind !== "spans" || event.target.closest("button")) return;
-  const native = getSelection();
-  const piece = event.target.closest("[data-start]");
-  const dragged = native.isCollapsed ? [] : [...$("text").querySelectorAll("[data-start]")].filter((each) => native.containsNode(each, true));
-  if (dragged.length && !event.shiftKey) {
-    const { startContainer, startOffset, endContainer, endOffset } = native.getRangeAt(0);
-    const start = offsetOf(startContainer, startOffset, Number(dragged[0].dataset.start));
-    dispatch("select", { start, end: offsetOf(endContainer, endOffset, Number(dragged.at(-1).dataset.end)), exact: event.altKey });
-  } else if (piece) {
-    // A finger has no Shift, so its second tap extends a selection that has no class yet.
-    const isOpen = state.selection && !state.marks.some((mark) => mark.start <= state.selection.anchor[0] && state.selection.anchor[0] < mark.end);
-    const extend = event.shiftKey || (event.pointerType === "touch" && isOpen);
-    dispatch("select", { start: Number(piece.dataset.start), end: Number(piece.dataset.end), isClick: true, extend });
-  } else return;
-  native.removeAllRanges();
+  const action = state.server?.kind === "spans" && pointerAction(event, state);
+  if (!action) return;
+  dispatch(...action);
+  getSelection().removeAllRanges();
 });
 
 $("search").onfocus = () => state.isSearching || dispatch("search");
 $("search").oninput = () => dispatch("search", { query: $("search").value });
 $("text").onfocus = () => state.isSearching && dispatch("endSearch");
+$("text").onscroll = onresize = drawOverflow;
 $("filter").onchange = () => dispatch("filter", { filter: $("filter").value });
 $("renaming").oncancel = () => dispatch("endRenaming");
+$("from").onchange = () => dispatch("startRenaming", { name: $("from").value });
+$("delete").onclick = () => dispatch("deleteClass", { name: $("from").value });
 $("renaming").onsubmit = (event) => {
   event.preventDefault();
   dispatch("endRenaming", { from: $("from").value, to: $("to").value });
 };
+$("topics").oninput = ({ target }) => {
+  if (target.type === "checkbox") dispatch("tick", { key: target.value, isTicked: target.checked });
+  else dispatch("typeTopicName", { key: target.dataset.key, name: target.value });
+};
 $("topics").onsubmit = (event) => {
   event.preventDefault();
   const form = new FormData(event.target);
-  dispatch("nameTopic", { keys: form.getAll("keys"), name: form.get("name") });
+  dispatch("nameTopic", { number: Number(event.target.dataset.number), keys: form.getAll("keys"), name: form.get("name") });
 };
+addEventListener("pagehide", () => {
+  if (state.server) sessionStorage.setItem(STORE, JSON.stringify(actions.putNameAside(state).typed ?? state.typed));
+});
 setInterval(poll, POLL_MS);
 poll();

@@ -1,14 +1,18 @@
 // Draws the state. Users' text reaches the page only as text nodes and attributes, never as markup.
-import { listed, matches, overlap, range, searched } from "./state.js";
+import { folded, listed, marksOf, options, overlap, pointed, range, topicKey } from "./state.js";
 
 export const $ = (id) => document.getElementById(id);
 const percent = (share) => `${Math.round(100 * share)}%`;
 const KEYS = 9;
 const LISTED = 300;
+const SAVED_CHARACTERS = 80;
+const LISTED_CHARACTERS = 400;
+const shorten = (text, most) => (text.length > most ? `${text.slice(0, most)}…` : text);
 const HINTS = {
   classification: "Press a class's key, or type its name.",
   multi_label: "Choose every label that applies, and press Enter.",
   spans: "Select words with the mouse (Alt for part of a word), or with ← → and Shift. Then choose their class.",
+  touchedSpans: "Tap a span's first word and its last, and then their class. Tap the selection to start again.",
 };
 
 function element(tag, attributes, ...children) {
@@ -46,11 +50,21 @@ export function draw(state) {
   drawProgress(server);
   if (server.shares) drawShares(server);
   drawFocus(state);
+  drawOverflow();
 }
 
-function drawText({ server, marks, selection }) {
+function drawText(state) {
+  const { server, selection } = state;
   const { item, kind, counts, doubts } = server;
-  const notes = [item?.place, item?.saved && `saved as ${item.saved}`, item?.is_older && "a class was added since, so answer again, or skip to keep that", item && doubts[item.key]];
+  const marks = marksOf(state);
+  const notes = [
+    item?.place,
+    item?.saved && `saved as ${shorten(item.saved, SAVED_CHARACTERS)}`,
+    item?.saved && item.has_draft && "your changes are not saved yet",
+    item?.is_older && "a class was added since, so answer again, or keep that",
+    item && doubts[item.key] && `${doubts[item.key]}; if it is right, press Enter`,
+    item?.refusal,
+  ];
   $("place").textContent = notes.filter(Boolean).join(" · ");
   fill("text", [item?.fields, item ? kind === "spans" && [marks, selection, item.guess] : counts], () => {
     if (!item) return [element("p", {}, counts.skipped ? `No new text is left. Review has the ${counts.skipped} that you skipped.` : "Every text has an answer.")];
@@ -59,6 +73,12 @@ function drawText({ server, marks, selection }) {
   });
   whenChanged("turn", server.turn, () => $("text").scrollTo(0, 0));
   whenChanged("selection", selection, () => $("text").querySelector(`[data-start="${selection?.focus[0]}"]`)?.scrollIntoView({ block: "nearest" }));
+}
+
+// Scroll bars are often hidden, so a text that goes on below says so.
+export function drawOverflow() {
+  const { scrollHeight, scrollTop, clientHeight } = $("text");
+  $("more").hidden = scrollHeight - scrollTop - clientHeight < 8;
 }
 
 // Each word and gap is a node that knows its offsets.
@@ -83,29 +103,37 @@ function words(item, marks, selection) {
 }
 
 function drawChoices(state) {
-  const { server, marks, query } = state;
+  const { server, query, option } = state;
   const { kind, item } = server;
+  const marks = marksOf(state);
   const guesses = item?.guess ?? [];
   const name = ({ start, end, label }) => (kind === "spans" ? `${[...item.fields[0][1]].slice(start, end).join("")}: ${label}` : label);
+  // A text's one label is replaced by another, and never just removed.
+  const chip = (mark, index) =>
+    kind === "classification" ? button("accept", {}, { class: "own" }, name(mark)) : button("remove", { index }, { class: "own", title: "Remove" }, `${name(mark)} ×`);
+  const hint = HINTS[kind === "spans" && matchMedia("(pointer: coarse)").matches ? "touchedSpans" : kind];
   fill("chosen", [marks, guesses, item?.key], () => [
-    ...marks.map((mark, index) => button("remove", { index }, { class: "own", title: "Remove" }, `${name(mark)} ×`)),
+    ...marks.map(chip),
     ...(guesses.length ? [button("takeGuess", {}, { class: "guessed" }, element("kbd", {}, "Space"), ` Guess: ${guesses.map(name).join(", ")}`)] : []),
-    ...(marks.length || guesses.length ? [] : [element("small", {}, HINTS[kind])]),
+    ...(marks.length || guesses.length ? [] : [element("small", {}, hint)]),
   ]);
-  fill("choices", [server.classes, marks, guesses, query], () => {
-    const typed = query.trim();
-    const buttons = matches(state).map(({ name, key }, at) => {
+  fill("choices", [server.classes, marks, guesses, query, option], () => {
+    const best = pointed(state)?.name;
+    return options(state).map(({ name, key, isNew }) => {
       const guess = kind !== "spans" && guesses.find(({ label }) => label === name);
-      const shown = typed ? !at && "Enter" : key <= KEYS && String(key);
-      const attributes = { class: Boolean(guess) && "guessed", "aria-pressed": String(kind !== "spans" && marks.some(({ label }) => label === name)) };
-      return button("choose", { name }, attributes, shown && element("kbd", {}, shown), element("span", {}, name), Boolean(guess) && element("small", {}, percent(guess.score)));
+      const shown = name === best ? "Enter" : isNew ? "Shift+Enter" : !query.trim() && key <= KEYS && String(key);
+      const isChosen = kind !== "spans" && marks.some(({ label }) => label === name);
+      const attributes = { class: Boolean(guess) && "guessed", "aria-pressed": String(isChosen), "aria-current": String(name === best) };
+      const title = element("span", {}, isNew ? `New class: ${name}` : name);
+      return button("choose", { name }, attributes, shown && element("kbd", {}, shown), title, Boolean(guess) && element("small", {}, percent(guess.score)));
     });
-    const isNew = typed && !server.classes.some(({ name }) => name === searched(state, true));
-    const key = element("kbd", {}, buttons.length ? "Shift+Enter" : "Enter");
-    return isNew ? [...buttons, button("choose", { name: typed }, {}, key, element("span", {}, `New class: ${typed}`))] : buttons;
   });
+  whenChanged("option", option, () => $("choices").querySelector("[aria-current=true]")?.scrollIntoView({ block: "nearest" }));
   $("search").placeholder = state.view === "review" ? "Search the answers" : `Type to find or add a class (${server.classes.length} so far)`;
-  $("accept").hidden = kind === "classification";
+  const isOpened = Boolean(item?.saved);
+  $("accept").hidden = kind === "classification" && !marks.length;
+  $("keep").hidden = !isOpened;
+  $("skip").hidden = isOpened;
   $("undo").disabled = !server.can_undo;
   $("redo").disabled = !server.can_redo;
 }
@@ -122,13 +150,19 @@ function drawReview(state) {
   fill("filter", filters, () => filters.map(([value, title]) => element("option", { value }, title)));
   $("filter").value = filter;
   const answers = state.view === "review" ? listed(state) : [];
-  fill("answers", [answers.slice(0, LISTED), answers.length, cursor, server.doubts], () => [
+  fill("answers", [state.answersVersion, state.reviewQuery, filter, answers.length, cursor, server.doubts], () => [
     ...answers.slice(0, LISTED).map(({ key, place, text, answer }, at) =>
-      button("open", { key }, { "aria-current": String(at === cursor) }, element("b", {}, answer), element("small", {}, [place, server.doubts[key]].filter(Boolean).join(" · ")), element("span", {}, text)),
+      button("open", { key }, { "aria-current": String(at === cursor) }, element("b", {}, answer), element("small", {}, [place, server.doubts[key]].filter(Boolean).join(" · ")), element("span", {}, excerpt(text, state.reviewQuery))),
     ),
     element("small", {}, answers.length > LISTED ? `These are the latest ${LISTED} of ${answers.length}. Search for the others.` : `${answers.length} found`),
   ]);
   whenChanged("cursor", cursor, () => $("answers").children[cursor]?.scrollIntoView({ block: "nearest" }));
+}
+
+// A long text is shown from just before the words that were searched for.
+function excerpt(text, query) {
+  const start = Math.max(text.toLowerCase().indexOf(folded(query)) - 60, 0);
+  return `${start ? "…" : ""}${shorten(text.slice(start), LISTED_CHARACTERS)}`;
 }
 
 function drawProgress({ classes, counts, file, quality, status }) {
@@ -142,7 +176,7 @@ function drawProgress({ classes, counts, file, quality, status }) {
   $("advice").textContent = measure
     ? `${interval.map(percent).join(" to ")} (90% interval), from the ${rows} rows that were drawn at random. ${advice}`
     : "It appears after a few labels.";
-  fill("classes", classes, () => classes.map(({ name, count }) => button("startRenaming", { name }, { title: "Rename or merge" }, element("span", {}, name), element("small", {}, String(count)))));
+  fill("classes", classes, () => classes.map(({ name, count }) => button("startRenaming", { name }, { title: "Rename, merge or delete" }, element("span", {}, name), element("small", {}, String(count)))));
 }
 
 function drawShares({ shares, share_of_none, warning }) {
@@ -161,22 +195,37 @@ function drawShares({ shares, share_of_none, warning }) {
   );
 }
 
-function drawTopics({ server: { topics }, view }) {
-  $("topics-tab").hidden = !topics.length && view !== "topics";
-  const card = ({ words, share, texts }) =>
-    element("form", {}, element("b", {}, words.join(", ")), element("small", {}, ` about ${percent(share)} of the file`),
-      ...Object.entries(texts).map(([key, text]) => element("label", {}, element("input", { type: "checkbox", name: "keys", value: key, checked: "" }), element("span", {}, text))),
-      element("input", { name: "name", required: "", autocomplete: "off", placeholder: "Name of the class", "aria-label": "Name of the class" }),
+function drawTopics({ server: { topics, has_topics, classes }, view, typed, request }) {
+  $("topics-tab").hidden = !has_topics && view !== "topics";
+  const card = (topic) =>
+    element("form", { "data-number": topic.number }, element("b", {}, topic.words.join(", ")), element("small", {}, ` about ${percent(topic.share)} of the file`),
+      ...topic.rows.map(({ key, text }) => element("label", {}, element("input", { type: "checkbox", name: "keys", value: key }), element("span", {}, text))),
+      element("input", { name: "name", required: "", list: "names", autocomplete: "off", placeholder: "A class, old or new", "aria-label": "Name of the class", "data-key": topicKey(topic) }),
       element("button", {}, "Label the ticked texts"),
     );
-  fill("topics", topics, () => (topics.length ? topics.map(card) : [element("p", {}, "Every topic has a class. Go on under Label.")]));
+  const remark = topics ? "No topic is left to name, or the file has too few texts to find any. Go on under Label." : "Topics appear here once the model has read a sample of the file.";
+  // Ticks and names are set apart from the cards, so that a tick keeps the focus where it is.
+  fill("topics", topics?.map(({ number, rows }) => [number, rows.map(({ key }) => key)]) ?? null, () => (topics?.length ? topics.map(card) : [element("p", {}, remark)]));
+  fill("names", classes, () => classes.map(({ name }) => element("option", { value: name })));
+  const ticked = new Set(topics?.flatMap(({ rows }) => rows.filter((row) => row.is_ticked).map(({ key }) => key)));
+  for (const input of $("topics").querySelectorAll("input")) {
+    if (input.type !== "checkbox") setValue(input, typed[input.dataset.key] ?? "");
+    else if (!request) input.checked = ticked.has(input.value);
+  }
 }
 
-function drawFocus({ server, view, isSearching, query, renaming }) {
-  if ($("search").value !== query) $("search").value = query;
+// Setting even the same value would end an input method's composition.
+function setValue(input, value) {
+  if (input.value !== value) input.value = value;
+}
+
+function drawFocus({ server, view, isSearching, query, reviewQuery, renaming }) {
+  setValue($("search"), view === "review" ? reviewQuery : query);
   whenChanged("renaming", renaming, () => {
     if (renaming === null) return $("renaming").close();
     $("from").replaceChildren(...server.classes.map(({ name }) => element("option", { value: name, selected: name === renaming }, name)));
+    $("delete").hidden = server.classes.some(({ name, count }) => name === renaming && count);
+    if ($("renaming").open) return;
     $("to").value = "";
     $("renaming").showModal();
   });
