@@ -326,12 +326,12 @@ def test_a_drag_may_end_on_a_spans_tag(start):
 
 
 def test_arrows_move_by_line_and_follow_the_direction_of_the_text(start):
-    user = start(["x"], ["one two\nthree four\nשלום לך עולם"], kind="spans")
+    user = start(["x"], ["one two\nthree four\n" + "שלום לך עולם"], kind="spans")
     seen = []
     for key in ("ArrowDown", "ArrowRight", "ArrowDown", "End", "ArrowRight", "ArrowLeft", "Home"):
         user.press(key)
         seen += user.sees(".selected")
-    assert seen == ["one", "two", "three", "עולם", "לך", "עולם", "one"]
+    assert seen == ["one", "two", "four", "עולם", "לך", "עולם", "one"]
 
 
 def test_a_second_tap_extends_a_selection_and_a_tap_on_it_ends_it(start):

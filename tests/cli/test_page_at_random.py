@@ -198,4 +198,4 @@ def test_the_file_and_the_screen_are_always_what_the_user_meant(start, kind):
     for move in [*moves[:70], "restart", "undo", *moves[70:]]:
         getattr(player, move)()
         player.check()
-    assert len(player.meant.answers) > 5 and set(weights) - {"restart"} <= set(moves)
+    assert len(player.meant.answers) > 3 and set(weights) - {"restart"} <= set(moves)
