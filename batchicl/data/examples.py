@@ -12,9 +12,11 @@ from batchicl.data import columns
 from batchicl.data.columns import LABEL_NAMES, has_columns, label_columns, named_column
 from batchicl.data.labelled import Labelled, answered_rows, are_objects, as_known, labelled_rows, texts_of
 from batchicl.data.labels_sheet import (
+    CONFIRMED,
     FILE,
     LABEL,
     NONE_FITS,
+    OWN_COLUMNS,
     RANDOM,
     ROW,
     STATUS,
@@ -22,21 +24,23 @@ from batchicl.data.labels_sheet import (
     input_columns,
     is_labels_file,
     name_row,
+    read_labels_sheet,
 )
 from batchicl.data.missing_labels import check_for_markers, without_markers
 from batchicl.data.reading import read_table, split_source
 from batchicl.data.spans import has_spans, span_rows
 from batchicl.data.table import Table, is_blank
+from batchicl.data.writing import unused_names
 from batchicl.prediction.calibration import CalibrationSet
 from batchicl.task.inputs import as_several, check_size, format_list
 from batchicl.task.kinds import LABELLING, default_wording
 from batchicl.task.spec import TaskSpec
 from batchicl.task.spelling import compose, plain, shorten
 from batchicl.task.structured import as_answer, as_objects
-from batchicl.task.task import Task
+from batchicl.task.task import Task, text_key
 from batchicl.task.template import Fields, Template, as_given
 from batchicl.task.unlabelled import sample_unlabelled
-from batchicl.utils.hashing import row_digest, text_digest
+from batchicl.utils.hashing import row_digest
 
 
 class ColumnChoice(NamedTuple):
@@ -111,7 +115,7 @@ def read_examples(
         spec = with_typed_labels(spec, classes)
         if not table.kind:  # rows that were picked, and then left open, are no sample of real texts
             unlabelled = sample_unlabelled(texts_in(table, found.texts, set(rows.numbers)))
-    with naming_rows(place, table.unit, rows.numbers):
+    with naming_rows(place, list(map(table.name_of, rows.numbers))):
         check_size(len(labels), len({*classes, *(spec.descriptions or ())}))
         texts = [as_given(found.fields, text) for text in rows.texts]
         task = Task.parse(texts, labels, spec, saved, warnings.warn, new_classes=new_classes, unlabelled=unlabelled)
@@ -122,17 +126,20 @@ def read_examples(
             raise ValueError(
                 f"An example may take {limit:,} characters, and some are longer ({table.list_rows(long)})."
             )
-    task.warn_of_contradictions(f"{table.name}, {table.unit}", rows.numbers)
-    return _with_marks(task, table, found.texts)
+    if table.row_names:
+        task.warn_of_contradictions(f"in {table.name},", list(map(table.name_of, rows.numbers)))
+    else:
+        task.warn_of_contradictions(f"{table.name}, {table.unit}", rows.numbers)
+    return _with_marks(task, table, found.texts, rows)
 
 
 def read_corrections(table: Table, task: Task, choice: ColumnChoice, new_classes: Collection[Any] = ()) -> Task:
     """The task with these examples too."""
     spec = replace(task.spec, schema=task.schema)
     rows, found = read_rows(table, spec, choice, classes=[*task.classes, *new_classes])
-    with naming_rows(table.name, table.unit, rows.numbers):
+    with naming_rows(table.name, list(map(table.name_of, rows.numbers))):
         task = task.corrected(rows.texts, _typed_labels(rows.labels, spec, task.classes), new_classes)
-    return _with_marks(task, table, found.texts)
+    return _with_marks(task, table, found.texts, rows)
 
 
 def read_calibration(
@@ -182,27 +189,34 @@ def _is_fair(record: dict[str, Any]) -> bool:
     return record[RANDOM] is True and (record.get(STATUS) == NONE_FITS or not is_blank(record["label"]))
 
 
-def _with_marks(task: Task, table: Table, found: list[int]) -> Task:
+def _with_marks(task: Task, table: Table, found: list[int], labelled: Labelled) -> Task:
     """With the rows' names, and what `batchicl label` and `suggest` note beside a row. That adds to the task's own."""
+    keys = dict(zip(labelled.numbers, map(text_key, labelled.texts), strict=True))
+    names = table.row_names or _name_rows(table, found, keys)
+    task = task.with_places({key: names[number] for number, key in reversed(keys.items())})  # the first of copies
     if not table.kind:
-        return replace(task, places=_name_rows(table, found, task))
-    rows = [(texts_of(row, found, table), dict(zip(table.columns, row.cells, strict=True))) for row in table.rows()]
+        return task
+    records = dict(table.records())
+    rows = [(texts_of(row, found, table), records[row.number]) for row in table.rows()]
     off_topic = [text for text, cells in rows if cells.get(STATUS) == NONE_FITS]
     task = task.with_traffic(off_topic=[*task.off_topic, *off_topic]) if task.kind.single_label else task
-    task = task.with_picked({row_digest(text) for text, cells in rows if cells[RANDOM] is False})
-    return replace(task, places={text_digest(map(compose, text)): name_row(cells) for text, cells in rows})
+    picked = (text for text, cells in rows if cells[RANDOM] is False)
+    task = task.with_picked({row_digest(text if task.kind.has_spans else map(compose, text)) for text in picked})
+    checked = {key for number, key in keys.items() if records[number].get(CONFIRMED) is True}
+    examples = zip(task.texts, task.labelled_digests(), strict=True) if checked else ()
+    return task.with_confirmed({digest for text, digest in examples if text_key(text) in checked})
 
 
-def _name_rows(table: Table, found: list[int], task: Task) -> dict[str, str]:
-    """By the digests of the examples' texts."""
+def _name_rows(table: Table, found: list[int], numbers: Collection[int]) -> dict[int, str]:
+    """Name these rows of a table of the user's own, as a labels file would."""
     ids = [at for at in columns.naming_columns(table) if at not in found]
-    wanted = set(map(text_digest, task.texts))
-    places: dict[str, str] = {}
-    for row in table.rows():
-        if (key := text_digest(map(compose, texts_of(row, found, table)))) in wanted:
-            cells = {table.columns[at]: row.cells[at] for at in ids}
-            places.setdefault(key, name_row({RANDOM: None, **cells, ROW: row.number, FILE: table.name}))
-    return places
+    titles = unused_names([table.columns[at] for at in ids], OWN_COLUMNS)
+    names = {}
+    for number, cells in table.rows():
+        if number in numbers:
+            own = {title: cells[at] for title, at in zip(titles, ids, strict=True)}
+            names[number] = name_row({RANDOM: None, **own, ROW: number, FILE: table.name})
+    return names
 
 
 def texts_in(table: Table, found: list[int], without: Collection[int] = ()) -> Iterator[Fields]:
@@ -248,15 +262,13 @@ def with_typed_keys(values: Any, classes: Sequence[Any]) -> Any:
 
 
 @contextmanager
-def naming_rows(place: str, unit: str = "", numbers: Sequence[int] = ()) -> Iterator[None]:
-    """`numbers` are the examples' places in the file."""
+def naming_rows(place: str, names: Sequence[str] = ()) -> Iterator[None]:
+    """`names` are those of the examples' rows in the file."""
     try:
         yield
     except ValueError as error:
         message = (
-            re.sub(r"labels\[(\d+)\]", lambda at: f"the label in {unit} {numbers[int(at[1])]}", str(error))
-            if numbers
-            else error
+            re.sub(r"labels\[(\d+)\]", lambda at: f"the label in {names[int(at[1])]}", str(error)) if names else error
         )
         raise ValueError(f"In {place}: {message}") from error
 
@@ -285,12 +297,34 @@ def read_descriptions(source: str, encoding: str | None) -> dict[Any, str]:
     return dict(described.values())
 
 
-def find_input(source: str) -> str | None:
-    """The file that a labels file's last rows were chosen from, if it is still there."""
+def find_labels_file(source: str) -> Table | None:
+    """The table of these examples, if it is a labels file of our own."""
     if not os.path.isfile(source):
         return None
     with warnings.catch_warnings(action="ignore"):  # it has been read before
         table = read_table(source, [ROW, LABEL])
-    names = [str(record[FILE]) for _, record in table.records() if record.get(FILE)] if is_labels_file(table) else []
+        return read_labels_sheet(table) if is_labels_file(table) else None
+
+
+def find_input(source: str) -> str | None:
+    """The file that a labels file's last rows were chosen from, if it is still there."""
+    sheet = find_labels_file(source)
+    names = [str(record[FILE]) for _, record in sheet.records() if record.get(FILE)] if sheet else []
     path = os.path.normpath(os.path.join(os.path.dirname(source), names[-1])) if names else ""
     return path if os.path.exists(split_source(path)[0]) else None
+
+
+def has_rows_left(source: str, sheet: Table, encoding: str | None) -> bool:
+    """Whether the input of a labels file may have a text that has no answer there yet."""
+    fields = field_columns(sheet) or ["text"]
+    answered = {
+        text_key(str(record.get(name) or "") for name in fields)
+        for _, record in sheet.records()
+        if not (is_blank(record[LABEL]) and is_blank(record.get(STATUS)))
+    }
+    with suppress(ValueError), warnings.catch_warnings(action="ignore"):  # the command that labels it will say those
+        titles = input_columns(sheet) or fields
+        table = read_table(source, titles, encoding)
+        texts = texts_in(table, columns.text_columns(table, titles))
+        return any(any(text) and text_key(text) not in answered for text in texts)
+    return True

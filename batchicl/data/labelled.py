@@ -112,7 +112,7 @@ def _single(row: Row, column: int, table: Table) -> Any:
         nested = find_nested_fields(table, [column])
         remedy = f" Name one of its fields instead: {format_list(nested, 8)}." if nested else ""
         raise ValueError(
-            f"In {table.unit} {row.number} of {table.name}, {table.columns[column]!r} is a {type(cell).__name__}. "
+            f"In {table.locate(row.number)}, {table.columns[column]!r} is a {type(cell).__name__}. "
             f"It must be one piece of text or one number.{remedy}"
         )
     return cell

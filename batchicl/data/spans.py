@@ -91,7 +91,7 @@ def span_rows(
     texts = [texts_of(row, found, table, verbatim=True) for row in rows]
     given = recount([text[0] for text in texts], [as_data(row.cells[at]) for row in rows], table.name)
     labels = [
-        [span._asdict() for span in checked_spans(text[0], spans, f"{table.unit} {row.number} of {table.name}")]
+        [span._asdict() for span in checked_spans(text[0], spans, table.locate(row.number))]
         for row, text, spans in zip(rows, texts, given, strict=True)
     ]
     return found, Labelled(texts, labels, [row.number for row in rows])

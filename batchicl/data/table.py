@@ -1,9 +1,9 @@
 """A table of any format: checked once from end to end, and then streamed as often as needed."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -58,6 +58,8 @@ class Table:
     """The columns that only repeat a field nested in another, so that the source does not have them."""
     parts: tuple["Table", ...] = ()
     """The tables that were joined into this one. Its rows are then numbered straight through, from 1."""
+    row_names: Mapping[int, str] = field(default_factory=dict)
+    """Only for a labels file of our own, whose rows go by their places in the user's file: their names, by number."""
 
     def origins(self) -> Iterator[tuple["Table", int]]:
         """Yield, for each row, the table that it was read from and its number there."""
@@ -65,6 +67,8 @@ class Table:
 
     def list_rows(self, numbers: Sequence[int]) -> str:
         """Name the first few of these rows for a message. Joined rows are named as their own files have them."""
+        if any(number in self.row_names for number in numbers):
+            return format_list(list(map(self.name_of, numbers)), _LISTED_ROWS)
         if not self.parts:
             return f"{self.unit}{'s' if len(numbers) > 1 else ''} {format_list(numbers, _LISTED_ROWS)}"
         wanted = set(numbers[: _LISTED_ROWS + 1])
@@ -72,9 +76,18 @@ class Table:
         places = [f"{part.unit} {own} of {part.name}" for number, (part, own) in origins if number in wanted]
         return format_list(places, _LISTED_ROWS)
 
+    def name_of(self, number: int) -> str:
+        """Name a row, for a message that has named the table."""
+        return self.row_names.get(number, f"{self.unit} {number}")
+
+    def locate(self, number: int) -> str:
+        """Name a row together with the table."""
+        return f"{self.name_of(number)} {'in' if number in self.row_names else 'of'} {self.name}"
+
     def place(self, number: int) -> str:
         """To begin a message."""
-        return f"{self.unit.capitalize()} {number} of {self.name}"
+        place = self.locate(number)
+        return place[0].upper() + place[1:]
 
     def records(self) -> Iterator[tuple[int, dict[str, Any]]]:
         return ((number, dict(zip(self.columns, cells, strict=True))) for number, cells in self.rows())

@@ -119,7 +119,8 @@ class SavedFolder:
             prior = dict(file.prior) if isinstance(file.prior, list) else file.prior
             traffic = {"unlabelled": unlabelled, "off_topic": file.off_topic, "prior": prior}
             labels = list(map(kind_named(str(spec.kind)).kept_form, labels))
-            return Task.parse(file.texts, labels, spec, new_classes=None, **traffic).with_picked(set(file.picked))
+            task = Task.parse(file.texts, labels, spec, new_classes=None, **traffic)
+            return task.with_picked(set(file.picked)).with_places(file.places).with_confirmed(set(file.confirmed))
 
     def calibration(self, identity: dict[str, Any] | None = None) -> CalibrationSet | None:
         """It has its threshold only if that was set for a model of this `identity`."""

@@ -86,6 +86,8 @@ def write_examples(folder: Path, predictor: LMPredictor, include_state: bool) ->
         unlabelled_summary=summary,
         calibration=_calibration_record(predictor),
         picked=sorted(task.picked),
+        places=dict(task.places),
+        confirmed=sorted(task.confirmed),
     )
     (folder / EXAMPLES).write_text(as_json(examples), encoding="utf-8")
     if not (include_state and (tensors := predictor.lm.as_tensors())):

@@ -139,6 +139,9 @@ class ExamplesFile(Record):
     unlabelled_summary: SummaryRecord | None = None
     calibration: CalibrationRecord | None = None
     picked: list[str] = Field(default=[])
+    places: dict[str, str] = Field(default={})
+    """The rows' names, by their texts' digests. They hold file names and ids, so they go only where the texts go."""
+    confirmed: list[str] = Field(default=[])
     unlabelled: list[dict[str, Any]] = Field(default=[], exclude=True)
     """They are never written, and only come of a migration."""
 

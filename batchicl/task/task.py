@@ -5,7 +5,7 @@ import hashlib
 import json
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
@@ -38,7 +38,12 @@ from batchicl.task.spec import TaskSpec
 from batchicl.task.spelling import check_new_labels, compose
 from batchicl.task.template import Fields, Template, as_given, default_template
 from batchicl.task.unlabelled import READING_TIME, UnlabelledSummary, sample_of, sample_unlabelled
-from batchicl.utils.hashing import digest_of, row_digest
+from batchicl.utils.hashing import ROW_DIGITS, digest_of, row_digest, text_digest
+
+
+def text_key(text: Iterable[str]) -> str:
+    """The digest by which a row is known. A task of spans keeps its accents as they were written, and others do not."""
+    return text_digest(map(compose, text))
 
 
 class Example(NamedTuple):
@@ -71,7 +76,9 @@ class Task:
     picked: frozenset[str] = frozenset()
     """Row digests of the examples that were picked for what they teach, and so are no fair sample."""
     places: Mapping[str, str] = field(default_factory=dict)
-    """Where the examples are in the user's file, by their texts' digests."""
+    """Where the examples are in the user's file, by the `text_key` of each."""
+    confirmed: frozenset[str] = frozenset()
+    """The `labelled_digests` of the examples whose labels a person has checked."""
     shared: SharedSentences = field(default_factory=SharedSentences)
     """The markup and the sentences that `as_support` has taken out of its texts."""
 
@@ -208,7 +215,32 @@ class Task:
         unlabelled = self.unlabelled_summary or self.unlabelled
         traffic: dict[str, Any] = {"unlabelled": unlabelled, "off_topic": self.off_topic, "prior": self.prior}
         traffic["reading_time"] = self.reading_time
-        return Task.parse(texts, labels, spec or self.spec, new_classes=None, **traffic).with_picked(self.picked)
+        task = Task.parse(texts, labels, spec or self.spec, new_classes=None, **traffic)
+        return task.with_picked(self.picked).with_places(self.places).with_confirmed(self.confirmed)
+
+    def with_places(self, places: Mapping[str, str]) -> "Task":
+        """With these names for its examples, in place of any that they had. Those of other texts are not kept."""
+        if not places:
+            return self
+        known = {**self.places, **places}
+        return replace(self, places={key: known[key] for key in map(text_key, self.texts) if key in known})
+
+    def with_confirmed(self, digests: Set[str]) -> "Task":
+        """With these examples as checked too. The digest of one that was relabelled or removed is not kept."""
+        if not digests:
+            return self
+        return replace(self, confirmed=self.confirmed.union(digests).intersection(self.labelled_digests()))
+
+    def labelled_digests(self) -> list[str]:
+        """A digest of each example's text together with its labels or spans, whatever their order and wording."""
+        if self.kind.has_spans:
+            labels = [[f"{start} {end} {self.classes[at]}" for start, end, at in spans] for spans in self.spans]
+        elif self.classes:
+            labels = [[str(self.classes[at]) for at in members] for members in self.members]
+        else:
+            labels = [[answer] for answer in self.answers]
+        pairs = zip(self.texts, labels, strict=True)
+        return [digest_of(text_key(text), sorted(own))[:ROW_DIGITS] for text, own in pairs]
 
     def with_picked(self, digests: Set[str]) -> "Task":
         picked = self.picked | digests
@@ -339,7 +371,7 @@ class Task:
         if names and used and not any(label in names for label in used):
             raise ValueError(f"No key of label_names ({list(names)}) is one of the labels ({used}).")
 
-    def warn_of_contradictions(self, unit: str = "index", numbers: Sequence[int] = (), start: int = 0) -> None:
+    def warn_of_contradictions(self, unit: str = "index", numbers: Sequence[int | str] = (), start: int = 0) -> None:
         """Of texts with several labels, from example `start` on. `numbers` are what the user calls the examples."""
         copies = defaultdict(list)
         for index, text in enumerate(self.as_shown.texts if self.classes else ()):

@@ -364,4 +364,4 @@ def test_a_row_that_was_typed_under_the_checks_is_named(capsys):
     sheet = check("jan.csv", "c.csv", count=10)
     pd.concat([sheet, pd.DataFrame({"text": ["my own"], "label": ["bank"]})]).to_csv("c.csv", index=False)
     assert main(["summarise", "jan.csv", "--checked", "c.csv"]) == 2
-    assert "not drawn for checking (row 12)" in capsys.readouterr().err
+    assert "not drawn for checking (the row that reads 'my own')" in capsys.readouterr().err

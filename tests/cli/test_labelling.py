@@ -196,7 +196,7 @@ def test_suggest_keeps_the_users_columns_and_the_marks_in_any_language(suggest, 
         [*row[:3], mark, *row[4:]] for row, mark in zip(rows, ("True", "False"), strict=True)
     ]
     (tmp_path / "l.csv").write_text("row,text,label,random\n2,card lost,a,perhaps")
-    with pytest.raises(ValueError, match=r"Row 2 of .* 'perhaps' as random"):
+    with pytest.raises(ValueError, match=r"Row 2 in .* 'perhaps' as random"):
         read_labelled(tmp_path / "l.csv")
 
 

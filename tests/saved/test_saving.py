@@ -371,6 +371,8 @@ def test_any_missing_or_mistyped_key_is_named(saved, name):
             "subfolder",
             "sketches",
             "picked",
+            "places",
+            "confirmed",
             "default_encoder",
             "student",
             "label_order",
