@@ -1,5 +1,6 @@
 """How good a fitted model is, from its own examples and any unlabelled texts."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -7,17 +8,19 @@ import numpy as np
 import torch
 from scipy.stats import beta
 
-from batchicl.analysis.cross_validation import HeldOut, Item, cross_validate
+from batchicl.analysis.cross_validation import HeldOut, Item, cross_validate, near_copies
 from batchicl.analysis.quality_report import Quality, Suspect
+from batchicl.data.labels_sheet import name_by_text
 from batchicl.lm_predictor import LMPredictor
 from batchicl.prediction.model import Model, Texts
 from batchicl.prediction.predictor import Predictor
 from batchicl.student.student import Student
 from batchicl.task.kinds import LABELLING
-from batchicl.task.task import Task
+from batchicl.task.spelling import shorten
+from batchicl.task.task import Task, text_key
 from batchicl.task.unlabelled import MIN_READ, sample_of, to_read
 from batchicl.utils import autocast
-from batchicl.utils.hashing import row_digest, text_digest
+from batchicl.utils.hashing import row_digest
 
 LEVEL = 0.9
 # The folds share their examples, so their mistakes go together (Bates et al., 2021), and a row counts as this much of
@@ -30,6 +33,8 @@ LITTLE_GAIN, Z_90 = 0.02, 1.28
 FEW_EXAMPLES, ENOUGH_EXAMPLES = 3, 5
 # A label is suspect if the other examples contradict it with at least this probability.
 SUSPECT = 0.8
+# A span is told from another with the same words by this much on each side. Some scripts have no spaces.
+CONTEXT_WORDS, CONTEXT_CHARACTERS = 3, 30
 
 
 @torch.no_grad()
@@ -102,7 +107,22 @@ def quality(model: Model, unlabelled: Texts | None = None) -> Quality:
         min(gain, (1 - accuracy) / 2),
         most_gain < LITTLE_GAIN and min(sizes) >= ENOUGH_EXAMPLES,
         fit.lm.engine.about()["model"] if isinstance(fit, LMPredictor) else type(fit).__name__,
+        _count_left_out(fit, held, fair),
     )
+
+
+def _count_left_out(fit: Predictor, held: Sequence[HeldOut], fair: Sequence[HeldOut]) -> dict[str, int]:
+    """See `Quality.left_out`."""
+    task = fit.task
+    picked = sum(row_digest(task.texts[each.example]) in task.picked for each in held)
+    distinct = len(task) if len(held) == len(task) else len(near_copies(fit))
+    counts = {
+        "picked": picked,
+        "trained": len(held) - len(fair) - picked,
+        "copies": len(task) - distinct,
+        "alone": distinct - len(held),
+    }
+    return {reason: count for reason, count in counts.items() if count}
 
 
 def _gain(held: Sequence[HeldOut], halved: Sequence[HeldOut]) -> tuple[float, float]:
@@ -120,9 +140,12 @@ def _find_suspects(task: Task, held: Sequence[HeldOut]) -> Iterator[Suspect]:
     due = Counter(item for each in held for item in each.wanted)
     found = Counter(item for each in held for item in each.wanted & each.given)
     is_known = [size >= FEW_EXAMPLES for size in task.sizes().values()]
+    digests = task.labelled_digests()
     for each in held:
+        if digests[each.example] in task.confirmed:
+            continue
         text = " / ".join(task.texts[each.example])
-        place = task.places.get(text_digest(task.texts[each.example]), f"examples_[{each.example}]")
+        place = task.places.get(text_key(task.texts[each.example])) or name_by_text(text)
         pairs: list[tuple[Item | None, Item | None]] = []  # what the user gave, and what is likelier
         for likelier in sorted(item for item in each.given - each.wanted if each.scores[item] >= SUSPECT):
             rivals = [] if task.kind.multilabel else [item for item in each.wanted if _overlap(item, likelier)]
@@ -141,7 +164,19 @@ def _find_suspects(task: Task, held: Sequence[HeldOut]) -> Iterator[Suspect]:
                 round(each.scores[item] if other else 1 - each.scores[item], 3),
                 place,
                 text[item[0] : item[1]] if task.kind.has_spans else None,
+                _context(text, item[0], item[1]) if task.kind.has_spans else None,
             )
+
+
+def _context(text: str, start: int, end: int) -> str | None:
+    """A span in brackets among its neighbours, if the text has its words more than once."""
+    words = text[start:end]
+    if text.count(words) < 2:
+        return None
+    few_words = re.compile(rf"(?:\s*\S+){{0,{CONTEXT_WORDS}}}")
+    sides = text[:start][::-1], text[end:]  # each is read outwards from the span
+    before, after = (few_words.findall(side[:CONTEXT_CHARACTERS])[0] for side in sides)
+    return " ".join(f"{before[::-1]}[{shorten(words)}]{after}".split())
 
 
 def _overlap(one: Item, other: Item) -> bool:

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 from tabulate import tabulate
 
 from batchicl.analysis.pages import as_page, tag
-from batchicl.task.inputs import format_list
+from batchicl.analysis.summaries.report.wording import counted, visible
+from batchicl.data.labels_sheet import CONFIRMED, QUOTED_CHARACTERS, name_by_text
 from batchicl.task.spelling import shorten
 from batchicl.utils.files import write_whole
 
-SHOWN, SHOWN_CLASSES = 5, 12
+SHOWN, SHOWN_CLASSES, SHOWN_OF_A_ROW = 5, 12, 3
 # It is too early to tell from an interval wider than this, and for a class, from fewer rows than this.
 WIDEST, FEW_ROWS = 0.35, 10
 CLASS_TITLES = ["label", "examples", "precision", "recall"]
@@ -24,6 +25,21 @@ _MEASURES = {
     "precision": "of the times that a label was given, how many were right.",
     "recall": "of the times that a label was due, how many it was given.",
 }
+_LEFT_OUT = {
+    "picked": "picked as worth labelling, and not at random",
+    "trained": "that the model was trained on",
+    "copies": "repeating another example, or nearly",
+    "alone": "with too few others to be judged by",
+}
+_HOW_TO_CONFIRM = (
+    "If a label in a labels file is right, mark it as checked, and it is not listed again: open it under Review on the "
+    f"labelling page and press Enter, or write true under {CONFIRMED!r}."
+)
+# A table that is wider than a phone scrolls, rather than break its words.
+_STYLE = """
+.table { overflow-x: auto } td { overflow-wrap: normal }
+@media (max-width: 30em) { table { font-size: .85em } th { font-size: .75em } td, th { padding: .3em .25em } }
+"""
 
 
 class Suspect(NamedTuple):
@@ -37,10 +53,14 @@ class Suspect(NamedTuple):
     place: str
     words: str | None
     """Those of a span."""
+    context: str | None = None
+    """The span in brackets among its neighbours, if the text has those words more than once."""
 
     @property
     def reason(self) -> str:
         subject = "it" if self.words is None else repr(shorten(self.words))
+        if self.context:
+            subject += f" in {self.context!r}"
         if self.label is None:
             return f"{subject} seems to lack the label {self.likelier!r}"
         if self.likelier is None:
@@ -68,7 +88,8 @@ class Quality:
     confusions: list[tuple[Any, Any, int]]
     """A label, what it was taken for, and how often."""
     suspects: list[Suspect]
-    """Labels that the other examples contradict, each with its `place` and `reason`."""
+    """Labels that the other examples contradict, the strongest doubt first, each with its `place` and `reason`. A row
+    that is marked as `confirmed` in its labels file is never among them."""
     too_few: list[Any]
     """The classes with under three examples. The only example of a class counts as a mistake."""
     gain: float
@@ -76,9 +97,13 @@ class Quality:
     has_enough: bool
     """Whether every class has five examples, and that gain is under 2 points with 90% confidence."""
     model: str
+    left_out: dict[str, int]
+    """How many examples are not among the `rows`, by the reason: "picked", "trained", near "copies", or "alone", with
+    too few others to be judged by."""
     source: str | None = None
+    next_reason: str | None = None
     next_step: str | None = None
-    """A command fills in these two: the file of examples, and what to run next."""
+    """A command fills in these three: where the examples are from, why to take the next step, and what to run."""
 
     @property
     def is_too_early(self) -> bool:
@@ -104,18 +129,18 @@ class Quality:
         else:
             lines = [f"The {self.measure} is about {self.accuracy:.0%} (90% interval {low} to {high}), {source}."]
             lines.append(self.advice)
-        if self.rows < sum(row["examples"] for row in self.classes) and self.measure == "accuracy":
-            lines.append("Near copies count once, and picked or trained rows count only in the table.")
+        if self.left_out:
+            lines.append(self._explain_counts())
         if self.used_unlabelled:
             lines.append("The model is less sure of the unlabelled texts, which lowers these figures.")
         if self.confusions:
-            lines.append("Confused: " + "; ".join(f"{a!r} as {b!r} ({n})" for a, b, n in self.confusions[:SHOWN]) + ".")
+            pairs = [f"{label!r} as {answer!r} ({count})" for label, answer, count in self.confusions]
+            lines.append(f"Confused: {_first_few(pairs, SHOWN)}.")
         if self.too_few:
-            lines.append(f"Too few examples: {format_list(list(map(repr, self.too_few)))}.")
+            lines.append(f"Too few examples: {_first_few(list(map(repr, self.too_few)), SHOWN_CLASSES, ', ')}.")
         return lines
 
     def __repr__(self) -> str:
-        checks = [f"Check {each.place}, {shorten(each.text, 70)!r}: {each.reason}." for each in self.suspects[:SHOWN]]
         rows = [
             [shorten(repr(row["label"])), row["examples"], _share(row, "precision"), _share(row, "recall")]
             for row in self._worst_first()[:SHOWN_CLASSES]
@@ -123,8 +148,9 @@ class Quality:
         table = [tabulate(rows, CLASS_TITLES)]
         if more := len(self.classes) - len(rows):
             table.append(f"... and {more} classes with a better recall")
-        ending = [f"Next: {self.next_step}"] if self.next_step else []
-        parts = [*self.findings(), *checks], table, [self._subject(), *self._explanations()], ending
+        ending = [self.next_reason] if self.next_reason else []
+        ending += [f"Next: {self.next_step}"] if self.next_step else []
+        parts = self.findings(), self._list_checks(), table, [self._subject(), *self._explanations()], ending
         return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -133,6 +159,33 @@ class Quality:
         data = asdict(self) | {"suspects": [each._asdict() for each in self.suspects]}
         content = json.dumps(data, indent=1, ensure_ascii=False) if Path(path).suffix == ".json" else self._page()
         write_whole(Path(path), content.encode())
+
+    def _explain_counts(self) -> str:
+        examples = counted(self.rows + sum(self.left_out.values()), "example")
+        reasons = "; ".join(f"{count:,} {_LEFT_OUT[reason]}" for reason, count in self.left_out.items())
+        line = f"It learned from {examples}, and is judged on {self.rows:,}. That leaves out {reasons}."
+        if in_table := self.left_out.get("picked", 0) + self.left_out.get("trained", 0):
+            line += f" The table of classes is from {self.rows + in_table:,}, with any that were picked or trained on."
+        return line
+
+    def _doubts_by_row(self) -> list[list[Suspect]]:
+        """Both the rows and each one's doubts have the strongest first."""
+        rows: dict[int, list[Suspect]] = {}
+        for suspect in self.suspects:
+            rows.setdefault(suspect.example, []).append(suspect)
+        return list(rows.values())
+
+    def _list_checks(self) -> list[str]:
+        rows = self._doubts_by_row()
+        lines = []
+        for doubts in rows[:SHOWN]:
+            place, text = doubts[0].place, doubts[0].text
+            quote = "" if place == name_by_text(text) else f", {shorten(text, QUOTED_CHARACTERS)!r}"
+            reasons = _first_few([doubt.reason for doubt in doubts], SHOWN_OF_A_ROW)
+            lines.append(f"Check {visible(place)}{quote}: {reasons}.")
+        if len(rows) > SHOWN:
+            lines.append(f"These are {SHOWN} of the {len(rows):,} rows to check. A report (--report FILE) lists all.")
+        return [*lines, _HOW_TO_CONFIRM] if lines else []
 
     def _subject(self) -> str:
         return f"This is for {self.model}, on the examples{f' of {self.source}' if self.source else ''}."
@@ -150,19 +203,29 @@ class Quality:
 
         parts = [tag("h1", "Quality"), tag("small", self._subject()), *(tag("p", line) for line in self.findings())]
         if self.suspects:
-            items = (
-                f"<li>{tag('b', s.place)}: {html.escape(s.reason)}.{tag('q', shorten(s.text, 400))}"
-                for s in self.suspects
-            )
-            parts += [tag("h2", "Labels to check"), "<ul>", *items, "</ul>"]
-        parts += [tag("h2", "Classes"), "<table><tr>", *(tag("th", title) for title in CLASS_TITLES)]
+            items = map(_list_item, self._doubts_by_row())
+            parts += [tag("h2", "Labels to check"), tag("p", _HOW_TO_CONFIRM), "<ul>", *items, "</ul>"]
+        parts += [tag("h2", "Classes"), '<div class="table"><table><tr>', *(tag("th", title) for title in CLASS_TITLES)]
         for row in self._worst_first():
-            parts += ["<tr>", tag("td", row["label"]), tag("td", row["examples"])]
+            name = tag("td", row["label"]).replace("_", "_<wbr>")  # an underscore stands between words
+            parts += ["<tr>", name, tag("td", row["examples"])]
             parts += [cell(row, "precision"), cell(row, "recall")]
-        parts += ["</table>", *(f"<p>{tag('small', line)}" for line in self._explanations())]
+        parts += ["</table></div>", *(f"<p>{tag('small', line)}" for line in self._explanations())]
         if self.next_step:
-            parts += [tag("h2", "Next"), tag("code", self.next_step)]
-        return as_page("Quality", parts)
+            reason = [tag("p", self.next_reason)] if self.next_reason else []
+            parts += [tag("h2", "Next"), *reason, tag("code", self.next_step)]
+        return as_page("Quality", parts, _STYLE)
+
+
+def _list_item(doubts: list[Suspect]) -> str:
+    reasons = html.escape("; ".join(doubt.reason for doubt in doubts))
+    return f"<li>{tag('b', doubts[0].place)}: {reasons}.{tag('q', shorten(doubts[0].text, 400))}"
+
+
+def _first_few(items: list[str], most: int, separator: str = "; ") -> str:
+    """List some items, and say how many more there are."""
+    more = [f"and {len(items) - most:,} more"] if len(items) > most else []
+    return separator.join([*items[:most], *more])
 
 
 def check_report(path: str | os.PathLike[str]) -> None:
