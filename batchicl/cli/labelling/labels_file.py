@@ -43,11 +43,9 @@ from batchicl.prediction.topics import Topic
 from batchicl.task.inputs import MAX_CLASSES
 from batchicl.task.kinds import KINDS
 from batchicl.task.spec import TaskSpec
-from batchicl.task.spelling import compose
-from batchicl.task.task import Task
+from batchicl.task.task import Task, text_key
 from batchicl.task.template import Fields
 from batchicl.utils.files import drafting, hold_lock
-from batchicl.utils.hashing import text_digest
 
 # More than a model takes as examples, with room to choose among.
 MAX_ROWS = 16_000
@@ -227,7 +225,7 @@ class LabelsFile:
 
 @lru_cache(maxsize=2 * MAX_ROWS)  # every record's is needed at every answer
 def _digest(text: Fields) -> str:
-    return text_digest(map(compose, text))
+    return text_key(text)
 
 
 def _draw_checks(table: Table, found: list[int]) -> list[str]:
@@ -246,7 +244,7 @@ def _sample_rows(
     for part in batched(table.rows(), max(size, 1)):
         for row in part:
             if any(map(str.strip, text := tuple(texts_of(row, found, table, verbatim)))):
-                key = text_digest(map(compose, text))
+                key = text_key(text)
                 kept[key] = (
                     kept[key]._replace(copies=kept[key].copies + 1) if key in kept else InputRow(text, name(row))
                 )

@@ -15,10 +15,8 @@ from batchicl.cli.labelling.session import Session, TopicCard
 from batchicl.prediction import topics
 from batchicl.prediction.predictions import Predictions
 from batchicl.task.spans import moved_spans
-from batchicl.task.spelling import compose
-from batchicl.task.task import Task
+from batchicl.task.task import Task, text_key
 from batchicl.task.unlabelled import RANDOM_ONE_IN
-from batchicl.utils.hashing import text_digest
 
 ROWS_AHEAD, UNLABELLED_ROWS = 16, 48
 # The sample to choose from grows by this much each round, so that the first guesses need not wait for all of it.
@@ -89,7 +87,7 @@ class BackgroundLearner(threading.Thread):
         found = analysis.quality(model, texts[-UNLABELLED_ROWS:])
         session.quality = {name: getattr(found, name) for name in _SHOWN_OF_QUALITY} if found.rows else {}
         # A row's strongest doubt comes first, and so is taken last.
-        doubts = {text_digest(map(compose, task.texts[each.example])): each.reason for each in found.suspects[::-1]}
+        doubts = {text_key(task.texts[each.example]): each.reason for each in found.suspects[::-1]}
         session.take_doubts(doubts, records)
         self._offer_topics(model)
         session.status = f"Learned from {len(task)} labels"
