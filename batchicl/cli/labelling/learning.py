@@ -65,9 +65,9 @@ class BackgroundLearner(threading.Thread):
             task = file.read_task(self._instruction)
         keys = list(file.rows)
         texts = [row.text for row in file.rows.values()]
-        session.status = "Choosing rows" if self._sample_rows else "Reading a sample of the file. You can go on."
         if not self._sample_rows:
             self._look_for_new_topics(model, self._load_saved_task() or task)
+        session.status = "Choosing rows" if self._sample_rows else "Reading a sample of the file. You can go on."
         self._sample_rows = min(self._sample_rows + SAMPLE_STEP, selection.SAMPLE_ROWS)
         skipped = list(map(file.text_of, records))
         picks = model.choose_rows(texts, ROWS_AHEAD, task, skipped, self._sample_rows, self._new_topics)
