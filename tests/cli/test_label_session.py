@@ -141,6 +141,15 @@ def test_undo_takes_back_the_last_span_and_no_other_rows_answer(folder):
         session.delete("x")
 
 
+def test_a_topic_may_get_two_labels_and_deleting_a_class_removes_its_unsaved_marks(folder):
+    session = open_session(folder, ["a"], kind="multi_label")
+    session.name_topic(0, list(session.file.rows)[1:3], "A; b")
+    assert [row["label"] for row in records(folder)] == [["a", "b"]] * 2
+    session.mark(key := session.desk.shown, [{"label": "a"}, {"label": "typo"}])
+    session.delete("typo")
+    assert session.marks_of(key) == [{"label": "a"}] and session.classes.names == ["a", "b"]
+
+
 def test_the_page_shows_a_rows_strongest_doubt_also_with_decomposed_accents(folder):
     texts = [f"Jose\N{COMBINING ACUTE ACCENT} {text}" for text in TEXTS[:2]]
     pd.DataFrame({"text": texts}).to_csv(folder / "in.csv", index=False)

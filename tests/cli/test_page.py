@@ -247,14 +247,27 @@ def test_an_opened_answer_is_kept_by_escape_and_skip_and_an_undone_correction_is
     assert user.saved == {first: "a"} and "nothing to undo" in user.message
 
 
-def test_going_back_two_rows_keeps_the_newer_answer_as_a_draft(start):
+def test_going_back_some_rows_keeps_the_newer_answers_as_drafts_in_their_order(start):
     user = start(["a", "b"])
     user.press("1")
-    second = user.text
-    user.press("2", "Control+z", "Control+z", "2")
-    assert user.text == second and user.sees("#chosen .own") == ["b"] and len(user.saved) == 1
-    user.press("Enter")
-    assert list(user.saved.values()) == ["b", "b"]
+    user.type("new")
+    user.press("2")
+    later = list(user.saved.items())[1:]
+    user.press(*["Control+z"] * 3, "2")
+    for text, label in later:
+        assert (user.text, user.chosen) == (text, [label]) and text not in user.saved
+        user.press("Enter")
+    assert list(user.saved.values()) == ["b", "new", "b"]
+
+
+def test_the_accept_button_takes_a_typed_name_as_enter_does(start):
+    user = start(["a"], kind="multi_label")
+    user.press("1")
+    user.page.keyboard.type("typed")
+    user.click("#accept")
+    assert user.chosen == ["a", "typed"] and not user.saved
+    user.click("#accept")
+    assert list(user.saved.values()) == [["a", "typed"]]
 
 
 def test_a_typed_name_stays_with_its_row(start):

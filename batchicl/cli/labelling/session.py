@@ -10,7 +10,7 @@ from batchicl.cli.labelling import check_progress, screen
 from batchicl.cli.labelling.classes import Classes
 from batchicl.cli.labelling.history import Desk, History, Mark, Step, View
 from batchicl.cli.labelling.labels_file import LabelsFile, Record
-from batchicl.cli.labelling.marks import LABELLED, Marking, answer_in, rename_marks
+from batchicl.cli.labelling.marks import Marking, answer_in, rename_marks
 from batchicl.data.labels_sheet import (
     CONFIRMED,
     KIND,
@@ -191,16 +191,18 @@ class Session:
         return ""
 
     def name_topic(self, topic: int, keys: list[str], name: str) -> str:
-        """Label those of a topic's rows that the user has seen and left ticked."""
+        """Label those of a topic's rows that the user has seen and left ticked. `a;b` may be two labels."""
         keys = [key for key in keys if key not in self.answers and key not in self.desk.unticked]
         records = {key: record for key in keys if not self.why_too_long(record := self.record_of(key))}
         if self.kind.has_spans or not records:
             raise ValueError("No text without an answer is ticked.")
-        label = self.marking.label([{LABEL: self.classes.spell(name)}])
+        names = [name] if self.kind.single_label else name.split(";")
+        marks = [{LABEL: self.classes.spell(each)} for each in names if each.strip() or len(names) == 1]
+        label = self.marking.label(marks)
         desk = replace(self.desk, named_topics=self.desk.named_topics | {topic})
         for key in records:
             desk = desk.with_draft(key, None)
-        description = f"{len(records)} texts of a topic as {self.classes.spell(name)}"
+        description = f"{len(records)} texts of a topic as {', '.join(mark[LABEL] for mark in marks)}"
         rows = {key: self._answered(record, label, None) for key, record in records.items()}
         self._do(description, desk, rows, view="topics", moves_on=self.desk.shown in rows)
         return f"Saved: {description}."
@@ -223,11 +225,14 @@ class Session:
         return f"Saved: {verb}."
 
     def delete(self, name: str) -> str:
-        """Delete a class that no answer and no mark has."""
-        is_saved = any(name in self.marking.names(record) for record in self.answers.values())
-        if is_saved or any(mark[LABEL] == name for marks in self.desk.drafts.values() for mark in marks):
+        """Delete a class that no answer has, with any marks of it that are not saved."""
+        if any(name in self.marking.names(record) for record in self.answers.values()):
             raise ValueError(f"Some text has the class {name}. Merge it into another, or correct those texts first.")
-        self._do(f"deleting the class {name}", replace(self.desk, classes=self.classes.without(name)), view=None)
+        desk = replace(self.desk, classes=self.classes.without(name))
+        for key in filter(self._has_row, self.desk.drafts):
+            marks = [mark for mark in desk.drafts[key] if mark[LABEL] != name]
+            desk = desk.with_draft(key, None if marks == self.marking.marks(self.record_of(key)) else marks)
+        self._do(f"deleting the class {name}", desk, view=None)
         return f"Deleted the class {name}."
 
     def undo(self, back_to: int | None = None) -> str:
@@ -305,12 +310,12 @@ class Session:
 
     def _with_undone_answers(self, desk: Desk, rows: Mapping[str, Any]) -> Desk:
         """A new step ends all redoing, so the undone answers of other rows stay as their drafts."""
-        for step in self.history.undone:
-            for key, (_, record) in step.rows.items() if step.view == "label" else ():
-                if record is None or key == desk.shown or key in {*rows, *desk.drafts} or key in self.answers:
-                    continue
-                if self.marking.status(record) == LABELLED and {*self.marking.names(record)} <= {*desk.classes.names}:
-                    desk = desk.with_draft(key, self.marking.marks(record))
+        answers = (step.rows for step in reversed(self.history.undone) if step.view == "label")
+        latest = {key: record for own in answers for key, (_, record) in own.items()}
+        for key, record in latest.items():
+            is_taken = key == desk.shown or key in rows or key in desk.drafts or key in self.answers
+            if record and not is_taken and (names := self.marking.names(record)):
+                desk = replace(desk.with_draft(key, self.marking.marks(record)), classes=desk.classes.add(names))
         return desk
 
     def _replay(self, step: Step) -> bool:

@@ -44,9 +44,13 @@ function inSearch({ key, shiftKey }, state) {
   if (key === "Escape") return ["endSearch"];
   if (key === "ArrowUp" || key === "ArrowDown") return ["pointAtOption", { step: key === "ArrowUp" ? -1 : 1 }];
   if (key !== "Enter") return;
-  if (!state.query.trim() && state.option === null) return ["endSearch"];
+  return state.query.trim() || state.option !== null ? searchedAction(state, shiftKey) : ["endSearch"];
+}
+
+// What Enter does with a typed name.
+export function searchedAction(state, asTyped) {
   const all = options(state);
-  const option = shiftKey ? (all.find(({ isNew }) => isNew) ?? all[0]) : pointed(state);
+  const option = asTyped ? (all.find(({ isNew }) => isNew) ?? all[0]) : pointed(state);
   return option ? ["choose", { name: option.name }] : ["complain", { reason: "No class starts with that. Choose one with ↓, or add it with Shift+Enter." }];
 }
 

@@ -1,5 +1,5 @@
 // Turns keys, clicks and the server's replies into actions, one at a time.
-import { historyAction, isComposing, keyAction, shortcutOf } from "./keys.js";
+import { historyAction, isComposing, keyAction, searchedAction, shortcutOf } from "./keys.js";
 import { IMMEDIATE, actions, initial } from "./state.js";
 import { pointerAction } from "./text.js";
 import { $, draw, drawOverflow } from "./view.js";
@@ -7,8 +7,9 @@ import { $, draw, drawOverflow } from "./view.js";
 const POLL_MS = 700;
 // A key that follows a digit within this time goes on with a name, such as "2fa". Nobody reads the next text so soon.
 const TYPING_MS = 700;
-// These may show another row, or another view.
-const LEAVING = new Set(["undo", "redo", "show", "dismiss", "keep", "accept", "takeGuess"]);
+// A name that is being typed is put aside by these, which may show something else, and is given up by those.
+const LEAVING = new Set(["undo", "redo", "show"]);
+const DECIDING = new Set(["choose", "dismiss", "keep", "takeGuess"]);
 const STORE = `typed in ${location.pathname}`;
 
 let state = { ...initial, typed: JSON.parse(sessionStorage.getItem(STORE) ?? "{}") };
@@ -45,7 +46,8 @@ async function send({ action, body }) {
 const poll = () => state.request || send({ action: state.view === "review" ? `state?answers_since=${state.answersVersion}` : "state" });
 
 function perform(name, payload) {
-  if (name === "choose") dispatch("endSearch");
+  if (name === "accept" && state.query.trim()) return perform(...searchedAction(state, false)); // the button is Enter
+  if (DECIDING.has(name)) dispatch("endSearch");
   if (LEAVING.has(name)) dispatch("putNameAside");
   dispatch(name, payload);
 }

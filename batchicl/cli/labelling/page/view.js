@@ -195,12 +195,12 @@ function drawShares({ shares, share_of_none, warning }) {
   );
 }
 
-function drawTopics({ server: { topics, has_topics, classes }, view, typed, request }) {
+function drawTopics({ server: { topics, has_topics, classes, kind }, view, typed, request }) {
   $("topics-tab").hidden = !has_topics && view !== "topics";
   const card = (topic) =>
     element("form", { "data-number": topic.number }, element("b", {}, topic.words.join(", ")), element("small", {}, ` about ${percent(topic.share)} of the file`),
       ...topic.rows.map(({ key, text }) => element("label", {}, element("input", { type: "checkbox", name: "keys", value: key }), element("span", {}, text))),
-      element("input", { name: "name", required: "", list: "names", autocomplete: "off", placeholder: "A class, old or new", "aria-label": "Name of the class", "data-key": topicKey(topic) }),
+      element("input", { name: "name", required: "", list: "names", autocomplete: "off", placeholder: kind === "multi_label" ? "A label, or a;b for two" : "A class, old or new", "aria-label": "Name of the class", "data-key": topicKey(topic) }),
       element("button", {}, "Label the ticked texts"),
     );
   const remark = topics ? "No topic is left to name, or the file has too few texts to find any. Go on under Label." : "Topics appear here once the model has read a sample of the file.";
