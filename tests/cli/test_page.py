@@ -192,7 +192,7 @@ def test_the_command_serves_the_page_and_its_model_learns(browser, model_folder,
 def with_topics(user):
     keys = list(user.session.file.rows)
     user.session.topics = [TopicCard(["oslo"], 0.3, keys[1:4]), TopicCard(["lima"], 0.2, keys[5:8])]
-    user.click("#topics-tab")
+    user.reload().click("#topics-tab")
     return [user.session.file.rows[key].text[0] for key in keys]
 
 

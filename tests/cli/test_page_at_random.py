@@ -34,6 +34,7 @@ class Player:
     def offer_topics(self):
         keys = list(self.user.session.file.rows)
         self.user.session.topics = [TopicCard([str(at)], 0.1, keys[at::12][1:4]) for at in (1, 2, 3, 5, 6, 7)]
+        self.user.reload()  # rather than wait for a poll
 
     @property
     def text(self):
