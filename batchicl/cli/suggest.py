@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from batchicl.cli.flags import Command, add_labelling_flags, add_model_flags
 from batchicl.cli.label import add_class_flags, describe_next_step
-from batchicl.utils.hashing import text_digest
 
 if TYPE_CHECKING:
     from batchicl.cli.labelling.labels_file import LabelsFile, Record
@@ -61,9 +60,9 @@ def _check_flags(flags: Namespace) -> None:
 
 def _find_unlisted(file: "LabelsFile") -> list[str]:
     """Return the keys of the input's rows that the file lacks, in their order."""
-    from batchicl.task.spelling import compose
+    from batchicl.task.task import text_key
 
-    listed = {text_digest(map(compose, file.original_text(record))) for record in file.records}
+    listed = {text_key(file.original_text(record)) for record in file.records}
     return [key for key in file.rows if key not in listed]
 
 

@@ -12,9 +12,9 @@ import pandas as pd
 
 from batchicl.data.labels_sheet import CHECK
 from batchicl.data.writing import without_guard
-from batchicl.task.spelling import compose
+from batchicl.task.task import text_key
 from batchicl.task.template import Fields
-from batchicl.utils.hashing import digest_of, text_digest
+from batchicl.utils.hashing import digest_of
 
 # With more of them unanswered, the others are no longer a random sample.
 MAX_SKIPPED = 0.2
@@ -50,7 +50,7 @@ def key_of(text: Fields) -> int:
 
 def key_as_written(text: Fields) -> int:
     """Return the key of a text with any such mark. Earlier versions drew in the order of these."""
-    return int(digest_of(CHECK, text_digest(map(compose, text)))[:16], 16) if any(text) else 0
+    return int(digest_of(CHECK, text_key(text))[:16], 16) if any(text) else 0
 
 
 def count_earlier_copies(keys: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -9,10 +10,11 @@ from batchicl.prediction.branches import Branches, unit_length
 from batchicl.prediction.novelty import FEWEST_TEXTS, Evidence, Readings
 from batchicl.prediction.predictions import Predictions
 from batchicl.prediction.predictor import Predictor
-from batchicl.prediction.topic_sample import FIRST_PERIOD, FITTED_ON, SampledRow, TopicSample, choose_rows, key_of
+from batchicl.prediction.topic_sample import FIRST_PERIOD, FITTED_ON, SampledRow, TopicSample, choose_rows
 from batchicl.prediction.topics import Topic, Topics, reduce
 from batchicl.task.copies import pattern_of
 from batchicl.task.template import Fields
+from batchicl.utils.hashing import text_number
 from batchicl.utils.progress import no_bars
 
 # Topics are looked for in a sample, and other rows join them afterwards. Its cost grows with the square of its size.
@@ -40,10 +42,14 @@ class NewTopics:
     reasons: list[list[str]]
     locate: Locate
 
+    @cached_property
+    def region_of(self) -> dict[Fields, int]:
+        """The `regions`, by the `pattern_of` each sampled text."""
+        return dict(zip(map(pattern_of, self.sample.texts), self.regions.tolist(), strict=True))
+
     def assign(self, texts: Sequence[Fields], table: Predictions, periods: np.ndarray) -> np.ndarray:
         """[texts] Give each row its text's topic in the sample, or else the one that most of its neighbours have."""
-        region_of = dict(zip(map(pattern_of, self.sample.texts), self.regions.tolist(), strict=True))
-        known = [region_of.get(pattern_of(text)) for text in texts]
+        known = [self.region_of.get(pattern_of(text)) for text in texts]
         regions = np.array([-1 if region is None else region for region in known])
         if others := [row for row, region in enumerate(known) if region is None and row not in table.errors]:
             cosines = self.locate([texts[row] for row in others], table.take(others)) @ self.points.T
@@ -57,6 +63,26 @@ class NewTopics:
         """List the topics, the largest first. `assigned` [rows] has what `assign` gave each row of the file."""
         members = np.where(self.sample.rows >= 0, assigned[self.sample.rows], -1)
         return Topics(self.sample.texts, self.points, members).describe(assigned, self.sample.rows, self.reasons)
+
+
+class KnownAnswers:
+    """Answers texts with their points, and asks the predictor only about those that it has not answered before."""
+
+    def __init__(self, predictor: Predictor, texts: Sequence[Fields], table: Predictions) -> None:
+        self._predictor = predictor
+        self._place_of = {text: place for place, text in enumerate(texts)}
+        # A job may have asked for further columns, which the other texts' answers would lack.
+        self._table = Predictions(
+            table.probabilities, table.threshold, table.scope, points=table.points, errors=table.errors
+        )
+
+    def __call__(self, texts: Sequence[Fields]) -> Predictions:
+        old = [row for row, text in enumerate(texts) if text in self._place_of]
+        parts = [(old, self._table.take([self._place_of[texts[row]] for row in old]))] if old else []
+        if new := [row for row, text in enumerate(texts) if text not in self._place_of]:
+            with no_bars():
+                parts.append((new, self._predictor.predict([texts[row] for row in new], points=True)))
+        return parts[0][1].scattered(parts, len(texts))
 
 
 def make_sample(predictor: Predictor, rows: Iterable[SampledRow]) -> TopicSample:
@@ -94,7 +120,7 @@ def search_texts(
     predictor: Predictor,
     texts: Sequence[Fields],
     size: int,
-    answer: Callable[[list[Fields]], Predictions] | None = None,
+    answer: KnownAnswers | None = None,
 ) -> list[Topic]:
     """Find the new topics of one period, in a sample of `size` rows.
 
@@ -103,16 +129,15 @@ def search_texts(
     `answer` stands in for the predictor, where some answers are known already.
     """
     periods = np.full(len(texts), FIRST_PERIOD)
-    chosen = choose_rows(np.array(list(map(key_of, texts))), periods, size).tolist()
+    chosen = choose_rows(np.array(list(map(text_number, texts))), periods, size).tolist()
     sample = make_sample(predictor, (SampledRow(row, texts[row]) for row in chosen))
     if len(sample.texts) < MIN_TEXTS:
         return []
     table = answer(sample.texts) if answer else predictor.predict(sample.texts, points=True)
     if not (found := find_new_topics(predictor, sample, table)):
         return []
-    region_of = dict(zip(map(pattern_of, found.sample.texts), found.regions.tolist(), strict=True))
     assigned = np.full(len(texts), -1)
-    assigned[chosen] = [region_of.get(pattern_of(predictor.task.shown(texts[row])), -1) for row in chosen]
+    assigned[chosen] = [found.region_of.get(pattern_of(predictor.task.shown(texts[row])), -1) for row in chosen]
     return [replace(topic, shares={None: topic.size / len(chosen)}) for topic in found.describe(assigned)]
 
 
@@ -188,14 +213,8 @@ class RunningSample:
         known = {predictor.task.shown(text): row for text, row in self._answers.items() if row.points is not None}
         if not known:
             return None
-
-        def answer(texts: list[Fields]) -> Predictions:
-            parts = [([row], known[text]) for row, text in enumerate(texts) if text in known]
-            if others := [row for row, text in enumerate(texts) if text not in known]:
-                with no_bars():
-                    parts.append((others, predictor.predict([texts[row] for row in others], points=True)))
-            return replace(parts[0][1], abstained=None).scattered(parts, len(texts))
-
+        parts = [([place], row) for place, row in enumerate(known.values())]
+        answer = KnownAnswers(predictor, list(known), parts[0][1].scattered(parts, len(parts)))
         if not (topics := search_texts(predictor, self._texts, SAMPLE_ROWS, answer)):
             return None
         share = sum(topic.shares[None] for topic in topics)

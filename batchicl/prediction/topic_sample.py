@@ -8,7 +8,6 @@ import numpy as np
 
 from batchicl.task.copies import find_templates, pattern_of
 from batchicl.task.template import Fields
-from batchicl.utils.hashing import text_digest
 
 # Periods count from 1. The texts that the model was fitted on come before them all.
 FITTED_ON, FIRST_PERIOD = 0, 1
@@ -77,13 +76,8 @@ class TopicSample:
         return TopicSample([self.texts[place] for place in kept], self.rows[kept], *sums), kept, stand_ins
 
 
-def key_of(text: Fields) -> int:
-    """Give a number that sorts texts as if at random."""
-    return int(text_digest(text), 16)
-
-
 def choose_rows(keys: np.ndarray, periods: np.ndarray, size: int) -> np.ndarray:
-    """Choose the indices of up to `size` rows, from their `key_of` and their periods, whatever their order.
+    """Choose the indices of up to `size` rows, from their `text_number` and their periods, whatever their order.
 
     Each period gets as many as the others, if it has them. Rows are taken at even steps from the sorted keys, so a
     text that fills a tenth of its period also fills a tenth of that period's sample.

@@ -26,6 +26,11 @@ def text_digest(fields: Iterable[str]) -> str:
     return digest_of([" ".join(field.casefold().split()) for field in fields])[:ROW_DIGITS]
 
 
+def text_number(fields: Iterable[str]) -> int:
+    """Give `text_digest` as a number, which sorts texts as if at random. Saves hold it."""
+    return int(text_digest(fields), 16)
+
+
 @cache
 def package_digest() -> str:
     """Of the code and the shipped weights, so that no stored result outlives a change to either."""

@@ -19,11 +19,12 @@ from batchicl import AutoBatchICL, analysis
 from batchicl.aggregators import ReaderAggregator
 from batchicl.aggregators.reader import discriminants, em, mixture, subspaces
 from batchicl.aggregators.reader.features import Featuriser, LabelledFeatures
-from batchicl.aggregators.reader.unlabelled import FittedMixture, key_of
+from batchicl.aggregators.reader.unlabelled import FittedMixture
 from batchicl.analysis.cross_validation import cross_validate
 from batchicl.cli import main
 from batchicl.task.unlabelled import READING_SPEED, sample_unlabelled, to_read
 from batchicl.train.on_latents.synthetic import synthetic_bank
+from batchicl.utils.hashing import text_number
 
 READER = ReaderAggregator.from_pretrained()
 EXAMPLES = coded(6)
@@ -140,7 +141,7 @@ def test_held_out_scores_know_nothing_of_their_examples_labels():
         examples = replace(rows[:36], texts=[(words(n, 3),) for n in range(36)])
         labelled = as_examples(examples, torch.arange(36) % 3)
         fitted = fit_mixture(rows[36:], labelled)[1]
-        scores = torch.stack([fitted.held_out[key_of(text)] for text in examples.texts])
+        scores = torch.stack([fitted.held_out[text_number(text)] for text in examples.texts])
         held_out += (scores.argmax(1) == labelled.targets).tolist()
         own += (fitted.rule.scores(examples).argmax(1) == labelled.targets).tolist()
     assert np.mean(held_out) < 0.43 and np.mean(own) > 0.6

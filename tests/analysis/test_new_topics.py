@@ -2,6 +2,7 @@
 
 import json
 import string
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -150,6 +151,13 @@ def test_a_long_job_reports_the_same_topic_with_its_copies():
     for start in range(0, len(texts), 50):
         output(texts[start : start + 50])
     assert output.sample.describe_unfamiliar(output.predictor).startswith("About 25% of the rows")
+
+
+def test_known_answers_with_a_jobs_further_columns_join_those_of_other_texts():
+    predictor, texts = MadeUp(), list(zip(usual(0)[:4]))
+    whole = predictor.predict(texts, points=True)
+    of_job = replace(whole.take([0, 2]), neighbours=np.zeros((2, 1), int))
+    assert_allclose(new_topics.KnownAnswers(predictor, texts[::2], of_job)(texts).points, whole.points)
 
 
 def test_a_sample_gives_a_small_period_its_rows_whatever_their_order():

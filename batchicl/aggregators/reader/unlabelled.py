@@ -18,7 +18,7 @@ from batchicl.protocol import LM, Examples
 from batchicl.task.copies import group_near_copies
 from batchicl.task.template import Fields
 from batchicl.task.unlabelled import count_for
-from batchicl.utils.hashing import text_digest
+from batchicl.utils.hashing import text_number
 from batchicl.utils.progress import progress_bar
 
 TEXTS_AT_ONCE = 128
@@ -26,7 +26,7 @@ FOLDS = 4
 
 FitHead = Callable[[LabelledFeatures], tuple[Head, Tensor]]
 HeldOutScores = Mapping[int, Tensor]
-"""By `key_of` an example's text: its scores [classes] from a mixture that knew nothing of its label."""
+"""By the `text_number` of an example's text: its scores [classes] from a mixture that knew nothing of its label."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class FittedMixture:
         """Add the mixture to the `logits` [examples, classes] of held-out examples, where it has scores for them."""
         rows = [
             self.rule.blend(row, self.held_out[key], self.weight) if key in self.held_out else row
-            for row, key in zip(logits, map(key_of, texts), strict=True)
+            for row, key in zip(logits, map(text_number, texts), strict=True)
         ]
         return torch.stack(rows)
 
@@ -68,7 +68,7 @@ class FittedMixture:
             return None
         held_out = {}
         if "held_out.keys" in saved:
-            present = set(map(key_of, labelled.features.texts))  # nothing may stay of an example that was removed
+            present = set(map(text_number, labelled.features.texts))  # nothing may stay of an example that was removed
             pairs = zip(saved["held_out.keys"].tolist(), saved["held_out.scores"], strict=True)
             held_out = {key: scores for key, scores in pairs if key in present}
         return cls(rule, rule.weight_beside(labelled), held_out.copy)
@@ -83,10 +83,6 @@ class FittedMixture:
             return None
         rule = fit_mixture(problem, subspaces, texts, weight)
         return cls(rule, rule.weight_beside(labelled), partial(_cross_fit, subspaces, texts, labelled, fit_head))
-
-
-def key_of(text: Fields) -> int:
-    return int(text_digest(text), 16)
 
 
 def read_unlabelled(
@@ -132,5 +128,5 @@ def _cross_fit(subspaces: Subspaces, texts: Features, labelled: LabelledFeatures
         others = labelled.take(kept)
         problem = MixtureProblem.of(subspaces, fit_head(others)[0].logits(texts), others)
         scores = fit_mixture(problem, subspaces, texts, weight=1.0).scores(features)
-        found |= dict(zip(map(key_of, features.texts), scores, strict=True))
+        found |= dict(zip(map(text_number, features.texts), scores, strict=True))
     return found

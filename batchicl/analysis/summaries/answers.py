@@ -14,7 +14,6 @@ from batchicl.task.inputs import as_list, as_several, is_missing, is_several
 from batchicl.task.kinds import LABELLING, indicator_matrix
 from batchicl.task.non_answers import has_no_content
 from batchicl.task.template import Fields
-from batchicl.utils.progress import no_bars
 
 # For answers that come with no confidence.
 USUAL_CONFIDENCE = 0.8
@@ -42,7 +41,6 @@ class ModelAnswers:
         self.progress = self.predictor.progress
         self.known = model.known_rows()
         self.topics: new_topics.NewTopics | None = None
-        self._place_in_sample: dict[Fields, int] = {}
 
     def is_non_answer(self, row: int, text: Fields) -> bool:
         return self.predictor.is_non_answer(text)
@@ -52,19 +50,14 @@ class ModelAnswers:
 
     def find_topics(self, sample_rows: Callable[[], Iterable[SampledRow]]) -> None:
         sample = new_topics.make_sample(self.predictor, sample_rows())
-        self._place_in_sample = {text: place for place, text in enumerate(sample.texts)}
-        self._sample_table = self.predictor.predict(sample.texts, points=True)
-        self.topics = new_topics.find_new_topics(self.predictor, sample, self._sample_table)
+        table = self.predictor.predict(sample.texts, points=True)
+        self._predict = new_topics.KnownAnswers(self.predictor, sample.texts, table)
+        self.topics = new_topics.find_new_topics(self.predictor, sample, table)
 
     def answer(self, indices: np.ndarray, texts: list[Fields], periods: np.ndarray) -> Answers:
         """The sample's answers are not computed again."""
         texts = list(map(self.predictor.task.shown, texts))
-        old = [row for row, text in enumerate(texts) if text in self._place_in_sample]
-        parts = [(old, self._sample_table.take([self._place_in_sample[texts[row]] for row in old]))] if old else []
-        if new := [row for row, text in enumerate(texts) if text not in self._place_in_sample]:
-            with no_bars():
-                parts.append((new, self.predictor.predict([texts[row] for row in new], points=True)))
-        table = parts[0][1].scattered(parts, len(texts))
+        table = self._predict(texts)
         assert table.scope is not None
         return Answers(
             np.nan_to_num(table.probabilities),

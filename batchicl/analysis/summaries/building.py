@@ -22,7 +22,7 @@ from batchicl.prediction.model import Model, Texts
 from batchicl.task.inputs import as_list, field_names, format_list, read_texts
 from batchicl.task.markup import without_markup
 from batchicl.task.template import Fields
-from batchicl.utils.hashing import row_digest
+from batchicl.utils.hashing import row_digest, text_number
 from batchicl.utils.progress import progress_bar
 
 PAGE_ROWS = 2_048
@@ -196,7 +196,7 @@ def _sample_rows(
 ) -> Iterator[topic_sample.SampledRow]:
     """Draw the rows in which topics are looked for. The checked ones are among them, as far as there is room."""
     counted = np.flatnonzero(is_counted)
-    keys = np.fromiter(map(topic_sample.key_of, rows()), np.uint64)[counted]
+    keys = np.fromiter(map(text_number, rows()), np.uint64)[counted]
     drawn = counted[topic_sample.choose_rows(keys, periods[counted], new_topics.SAMPLE_ROWS)]
     checked = np.flatnonzero(np.isin(counted, list(truth.by_row)))
     checked = counted[checked[topic_sample.choose_rows(keys[checked], periods[counted[checked]], MOST_SAMPLED_CHECKS)]]

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy.stats import false_discovery_control, norm
 
+from batchicl.analysis.summaries.summary import CHANGE_COLUMNS, TREND_COLUMNS
 from batchicl.data.groups import BLANK, Groups
 
 LEVELS = (0.05, 0.95)
@@ -15,7 +16,6 @@ FEWEST_FOR_TREND = 3
 # A group is a stub if it has fewer rows than this, and under this share of the median group's.
 STUB_ROWS, STUB_SHARE = 20, 0.2
 NEXT, FIRST_TO_LAST, TREND = "next", "first to last", "trend"
-COLUMNS = ["before", "group", "label", "change", "low", "high", "is_real"]
 
 
 class Contrast:
@@ -66,14 +66,14 @@ def tabulate_changes(
     """Give the changes between neighbours, and then the trends. `shares` is [groups, classes]."""
     tables = [_tabulate(contrast, shares, sizes, names, labels) for contrast in contrasts]
     if not tables:
-        return pd.DataFrame(columns=COLUMNS), pd.DataFrame(columns=["kind", *COLUMNS])
+        return pd.DataFrame(columns=CHANGE_COLUMNS), pd.DataFrame(columns=TREND_COLUMNS)
     table = pd.concat(tables, ignore_index=True)
     table["is_real"] = pd.array([None] * len(table), "boolean")
     # Among many changes, some look large by chance. Each kind is its own family, or the many steps would hide a trend.
     for _, family in table.dropna(subset="p_value").groupby("kind"):
         table.loc[family.index, "is_real"] = false_discovery_control(family["p_value"]) < FALSE_DISCOVERIES
     steps, trends = table[table["kind"] == NEXT], table[table["kind"] != NEXT]
-    return steps[COLUMNS].reset_index(drop=True), trends[["kind", *COLUMNS]].reset_index(drop=True)
+    return steps[CHANGE_COLUMNS].reset_index(drop=True), trends[TREND_COLUMNS].reset_index(drop=True)
 
 
 def _tabulate(

@@ -12,7 +12,8 @@ from batchicl.prediction.topics import Topic
 # The label of the line for the rows that the model did not answer.
 NO_ANSWER = "(no answer)"
 GROUP_COLUMNS = ["group", "rows", "checks"]
-TREND_COLUMNS = ["before", "group", "label", "change", "low", "high", "is_real", "kind"]
+CHANGE_COLUMNS = ["before", "group", "label", "change", "low", "high", "is_real"]
+TREND_COLUMNS = ["kind", *CHANGE_COLUMNS]
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -70,9 +70,10 @@ class CheckFile:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*not as they were written")  # a summary's notes name those rows
             table = read_labelled(name, [ROW, LABEL])
-        records = [record for _, record in table.records()]
+        numbered = list(table.records())
+        records = [record for _, record in numbered]
         # A row whose cells were cleared in a spreadsheet is as good as deleted.
-        filled = {number: record for number, record in table.records() if not all(map(is_blank, record.values()))}
+        filled = {number: record for number, record in numbered if not all(map(is_blank, record.values()))}
         strays = [number for number, record in filled.items() if plain(record.get(DRAWN)) != CHECK]
         if not table.kind or (strays and len(strays) == len(filled)):
             raise ValueError(
