@@ -5,10 +5,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from batchicl.app.answering.batches import BatchPredictor
+    from batchicl.app.teaching.student import Student
     from batchicl.auto import AutoBatchICL
-    from batchicl.batches import BatchPredictor
     from batchicl.estimator import BatchICLClassifier
-    from batchicl.student.student import Student
 
 # ONNX Runtime reads this when it is imported, and otherwise reports to its makers.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -17,8 +17,8 @@ __all__ = ["AutoBatchICL", "BatchICLClassifier", "BatchPredictor", "Student"]
 _MODULES = {
     "AutoBatchICL": "auto",
     "BatchICLClassifier": "estimator",
-    "BatchPredictor": "batches",
-    "Student": "student.student",
+    "BatchPredictor": "app.answering.batches",
+    "Student": "app.teaching.student",
 }
 
 

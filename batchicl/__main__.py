@@ -1,3 +1,3 @@
-from batchicl.cli import main
+from batchicl.app.cli.main import main
 
 raise SystemExit(main())

@@ -2,10 +2,7 @@
 
 import os
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
-
-if TYPE_CHECKING:
-    import torch
+from typing import Any, Literal
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M"
 DEFAULT_ENCODER, ENCODER_CLASSES = "sentence-transformers/all-MiniLM-L6-v2", 8
@@ -29,8 +26,8 @@ def _option(default: Any, text: str, **flag: Any) -> Any:
 
 @dataclass(frozen=True)
 class LoadOptions:
-    device: "str | torch.device | None" = _option(None, "such as cpu, cuda:1 or mps (default: the best at hand)")
-    dtype: "str | torch.dtype | None" = _option(
+    device: Any = _option(None, "such as cpu, cuda:1 or mps (default: the best at hand)")
+    dtype: Any = _option(
         None,
         "of the LM's weights (default: the best for the device)",
         choices=["auto", "float32", "bfloat16", "float16", "int8"],

@@ -1,12 +1,13 @@
 """What an aggregator sees of the language model and of the examples. Depends on torch alone."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+from batchicl.utils.feature_cache import FeatureCache
 
 Context = Literal["one_shot", "zero_shot", "parallel", "sequential"]
 """How a query meets the examples: after each one separately, after the instruction alone, attending to all of them
@@ -82,8 +83,8 @@ class Assessment(NamedTuple):
     similarity: Tensor
     """[queries, examples]"""
     points: Tensor | None = None
-    """[queries, width] Latents, or the like, in which to look for topics that no class fits. With several
-    views of a text it is [queries, views, width], and the last view stands for the text more than for its answer."""
+    """[queries, width] The aggregator's own embedding of each query, in which like texts lie close together. With
+    several embeddings of a query, it is [queries, embeddings, width], and the last stands most for the text itself."""
 
 
 @dataclass(frozen=True)
@@ -178,8 +179,15 @@ class LM(Protocol):
         from the LM and the task's wording. `bare` rows do not depend on that wording.
         """
 
-    def caching(self) -> AbstractContextManager[None]:
-        """A context in which `cached` computes each row once, and no save gets it. Read unlabelled texts in it."""
+    @property
+    def cache(self) -> FeatureCache | None:
+        """The cache that `cached` uses, if there is one."""
+
+    def with_cache(self, cache: FeatureCache | None = None) -> "LM":
+        """Return this LM with the given cache, or else with its present one or a new one.
+
+        No save gets the rows that are computed through the result, so read unlabelled texts with it.
+        """
 
     def encode(self, context: Context, examples: Sequence[int] | None = None) -> None:
         """Cache these examples (default: all) now, rather than in the first `run` that needs them."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from unittest.mock import patch
 
-from batchicl import lm_predictor
+from batchicl import lm_setup
 from batchicl.aggregators import ReaderAggregator
 from batchicl.aggregators.reader import aggregator, mixture, subspaces, views
 from batchicl.options import takes_default_encoder
@@ -65,7 +65,7 @@ MECHANISMS = {
     "ordinal rule": Mechanism(fit_options={"label_order": None}, applies_to=lambda draw: draw.task.label_order),
     "encoder": Mechanism(load_options={"encoder": False}, applies_to=has_encoder),
     "multilingual encoder": Mechanism(
-        partial(patch.object, lm_predictor, "MULTILINGUAL_SHARE", math.inf),
+        partial(patch.object, lm_setup, "MULTILINGUAL_SHARE", math.inf),
         applies_to=has_foreign_labels,
         conditions=("another language",),
     ),

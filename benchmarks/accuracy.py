@@ -11,8 +11,8 @@ import sacrebleu
 
 from batchicl import AutoBatchICL
 from batchicl.aggregators import MeanAggregator
-from batchicl.analysis.baselines import ZeroShot
 from batchicl.data.tasks import TaskData
+from batchicl.studies.baselines import ZeroShot
 
 EXAMPLES = 12
 

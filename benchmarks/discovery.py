@@ -12,8 +12,9 @@ from peers import MINILM, embedded, joined
 from sklearn.metrics import adjusted_rand_score
 
 from batchicl import AutoBatchICL, analysis
-from batchicl.data.tasks import Rows, TaskData
-from batchicl.prediction import topics
+from batchicl.app.summaries.topics import clusters
+from batchicl.data.rows import Rows
+from batchicl.data.tasks import TaskData
 
 
 def compare(model, task, count):
@@ -22,7 +23,7 @@ def compare(model, task, count):
     members = np.zeros(len(rows))
     for number, topic in enumerate(analysis.summarise(model, rows.texts).unfamiliar):
         members[topic.rows] = number
-    peer = topics.cluster(rows.texts, embedded(*joined(rows.texts), name=MINILM)).members
+    peer = clusters.cluster(rows.texts, embedded(*joined(rows.texts), name=MINILM)).members
     return {"batchicl": adjusted_rand_score(rows.labels, members), "MiniLM": adjusted_rand_score(rows.labels, peer)}
 
 

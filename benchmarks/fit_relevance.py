@@ -28,9 +28,11 @@ from batchicl import AutoBatchICL
 from batchicl.aggregators.reader import relevance
 from batchicl.aggregators.reader.features import Features
 from batchicl.aggregators.reader.relevance import LatentPassageSelector
-from batchicl.data.tasks import Rows, TaskData
+from batchicl.data.rows import Rows
+from batchicl.data.tasks import TaskData
 from batchicl.prediction.boilerplate import WEIGHTS_FILE, relevance_weights, term_rows
 from batchicl.task.sentences import sentences
+from batchicl.utils.feature_cache import FeatureCache
 
 PARTS = json.loads(Path(__file__).with_name("relevance_parts.json").read_text(encoding="utf-8"))
 # The task, examples a class, the LM's size, and how its texts are reshaped.
@@ -178,10 +180,10 @@ class Setting:
             torch.tensor([message.overlaps(*split.spans[at]) for at in split.read_alone]) for message, split in pairs
         ]
         pairs = [(message, split) for message, split in pairs if not split.is_long and message.kind != "longer"]
-        wholes = self.reader.whole_inputs([split for _, split in pairs])
+        wholes = self.reader.whole_inputs([split for _, split in pairs], FeatureCache())
         return {
             "whole": (list(wholes[:, None]), [torch.tensor([message.whole != message.text]) for message, _ in pairs]),
-            "passage": (self.reader.passage_inputs(splits), bears),
+            "passage": (self.reader.passage_inputs(splits, FeatureCache()), bears),
         }
 
     def accuracy(self, kind):

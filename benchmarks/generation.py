@@ -13,8 +13,8 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 from batchicl import AutoBatchICL
 from batchicl.aggregators import NearestAggregator
-from batchicl.analysis.cells import RunResult, measures
 from batchicl.data.tasks import TaskData
+from batchicl.studies.cells import RunResult, measures
 
 SHOTS, STOCK_BATCH, MEAN_EXAMPLES = 6, 16, 6
 

@@ -15,8 +15,9 @@ import pandas as pd
 import torch
 from sklearn.metrics import f1_score
 
-from batchicl import AutoBatchICL, selection
+from batchicl import AutoBatchICL
 from batchicl.aggregators.reader.features import Features, LabelledFeatures
+from batchicl.app.labelling import selection
 from batchicl.data.tasks import TaskData
 from batchicl.protocol import Query
 from batchicl.task.unlabelled import RANDOM_ONE_IN
@@ -41,7 +42,7 @@ class Setting:
 
         tensors = cached_tensors(cache / f"{task.name}.safetensors", read)
         self.features = Features(self.texts, *map(tensors.get, "abcd"))
-        self.states = selection._states(model, self.texts[: self.size])
+        self.states = selection.read_states(model, self.texts[: self.size])
 
     def probabilities(self, examples, queries):
         """[queries, all classes]"""

@@ -21,10 +21,10 @@ from sklearn.multiclass import OneVsRestClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MultiLabelBinarizer, StandardScaler
 
-from batchicl.analysis.cells import Method, run_cell
-from batchicl.analysis.report import Report
 from batchicl.data.tasks import TaskData
 from batchicl.prediction.predictions import Predictions
+from batchicl.studies.cells import Method, run_cell
+from batchicl.studies.report import Report
 
 MPNET, MINILM = "sentence-transformers/all-mpnet-base-v2", "sentence-transformers/all-MiniLM-L6-v2"
 # The embeddings have unit length, so scikit-learn's default penalty would leave the probabilities almost flat.

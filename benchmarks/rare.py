@@ -18,7 +18,8 @@ import pandas as pd
 from peers import joined
 
 from batchicl import AutoBatchICL
-from batchicl.data.tasks import Rows, TaskData
+from batchicl.data.rows import Rows
+from batchicl.data.tasks import TaskData
 
 SHOTS, SUGGESTIONS = 2, 32
 CLASS_ROWS, ONE_IN = 100, 500

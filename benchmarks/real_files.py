@@ -8,7 +8,8 @@ from functools import cached_property, partial
 
 from traffic import BOILERPLATE, NAMES
 
-from batchicl.data.tasks import Rows, TaskData
+from batchicl.data.rows import Rows
+from batchicl.data.tasks import TaskData
 
 # The rows of a clean file, of a file with unequal classes, and the real rows of a file that has others too.
 CLEAN_ROWS, UNEQUAL_ROWS, REAL_ROWS = 400, 200, 150

@@ -24,7 +24,8 @@ from real_files import CONDITIONS, Draw
 from sklearn.metrics import confusion_matrix
 
 from batchicl import AutoBatchICL
-from batchicl.data.tasks import Rows, TaskData
+from batchicl.data.rows import Rows
+from batchicl.data.tasks import TaskData
 from batchicl.prediction.metrics import CALIBRATION_BINS
 from batchicl.utils.hashing import digest_of, package_digest
 

@@ -18,7 +18,7 @@ from scipy.special import softmax
 from topic_pools import load_task, make_pool
 
 from batchicl import AutoBatchICL, analysis
-from batchicl.data.tasks import Rows
+from batchicl.data.rows import Rows
 from batchicl.prediction.model import Model
 
 # Each is a task, how many of its classes are kept, and the number of one that is left out, so that the LM's features

@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 
 from batchicl import AutoBatchICL
-from batchicl.analysis import shots_needed, spectral
+from batchicl.analysis import shots_needed
+from batchicl.studies import spectral
 
 SHOTS = (1, 2, 3, 4, 6, 8, 12, 16, 24)
 XI, TRIALS = 0.1, 100

@@ -24,7 +24,7 @@ from batchicl.data.spans import tagged_spans
 from batchicl.data.tasks import TaskData
 from batchicl.prediction.metrics import calibration_error
 from batchicl.task.spans import Span, words
-from batchicl.wrappers.feature_cache import FeatureCache
+from batchicl.utils.feature_cache import FeatureCache
 
 MINILM, MINILM_STEPS = "sentence-transformers/all-MiniLM-L6-v2", 300
 
@@ -49,8 +49,8 @@ def accuracy(task, draws, flags):
         task.test.given_labels,
     )
     for name, examples in draws:
-        with model.fit(texts_of(examples), examples.given_labels).predictor_.lm.caching(cache):
-            found = model.extract(texts_of(task.test))
+        predictor = model.fit(texts_of(examples), examples.given_labels).predictor_
+        found = predictor.with_cache(cache).predict(texts_of(task.test)).spans
         right = as_set(truth)
         scores, hits = np.array(
             [

@@ -15,10 +15,10 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline, make_union
 
 from batchicl import AutoBatchICL
+from batchicl.app.teaching import cascade, distillation
+from batchicl.app.teaching.teacher import Teacher
 from batchicl.data.tasks import TaskData
 from batchicl.options import DEFAULT_MODEL
-from batchicl.student import cascade, distillation
-from batchicl.student.teacher import Teacher
 
 
 def rate(predict, texts):
@@ -58,7 +58,7 @@ def main():
     examples, test = task.draw(flags.shots, 0), task.test.first(flags.rows)
     model = AutoBatchICL.from_pretrained(flags.model, progress=False)
     fit = model.fit(examples.texts, examples.labels, **task.fit_options).predictor_
-    teacher, file, queries = Teacher(fit), fit.task.read_texts(texts), fit.task.read_texts(test.texts)
+    teacher, file, queries = Teacher(model), fit.task.read_texts(texts), fit.task.read_texts(test.texts)
     pool = distillation.pool_of(file)
     students = {
         name: distillation.distill(teacher, pool, flags.answers, name == "student") for name in ("student", "linear")

@@ -5,7 +5,8 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from batchicl.data.tasks import Rows, TaskData
+from batchicl.data.rows import Rows
+from batchicl.data.tasks import TaskData
 
 SHOTS, MOST_CLASSES = 4, 8
 KNOWN_ROWS, NEW_ROWS, FOREIGN_ROWS = 1_000, 80, 50

@@ -19,10 +19,10 @@ from sklearn.linear_model import LogisticRegression
 from topic_pools import KNOWN_ROWS, load_task, make_pool
 
 from batchicl import AutoBatchICL, analysis
-from batchicl.prediction import new_topics, novelty
-from batchicl.prediction.branches import Branches
+from batchicl.app.summaries.topics import new_topics, novelty
+from batchicl.app.summaries.topics.branches import Branches
+from batchicl.app.summaries.topics.topic_sample import SampledRow
 from batchicl.prediction.model import Model
-from batchicl.prediction.topic_sample import SampledRow
 
 # Each pool is a task, the number of its left-out class or "all" to keep them all, and two tasks of foreign rows.
 TUNING = """

@@ -21,7 +21,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import KFold
 
 from batchicl import AutoBatchICL
-from batchicl.data.tasks import Rows, TaskData
+from batchicl.data.rows import Rows
+from batchicl.data.tasks import TaskData
 from batchicl.utils import drawing
 from batchicl.utils.hashing import package_digest
 
@@ -34,9 +35,8 @@ def run_reader(model, task, examples, rows, folds):
     whole = model.fit(examples.texts, examples.labels, **options).predictor_
 
     def answer(unlabelled, texts):
-        fit = whole.refit(whole.task.with_traffic(unlabelled))
-        with fit.lm.caching(whole.lm.fit_cache.copy()):
-            return fit.predict(texts).probabilities
+        fit = whole.refit(whole.task.with_domain(unlabelled))
+        return fit.with_cache(whole.new_cache()).predict(texts).probabilities
 
     parts = [answer(rows.take(train).texts, rows.take(test).texts) for train, test in folds]
     return answer([], rows.texts), np.concatenate(parts)

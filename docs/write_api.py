@@ -11,12 +11,22 @@ from itertools import pairwise
 
 from batchicl import AutoBatchICL, protocol
 from batchicl.aggregators import Aggregator
+from batchicl.lm_model import LMModel
 from batchicl.options import LoadOptions
 from batchicl.prediction.model import Model
 
 # Members that only the package's own aggregators and saves need.
 INTERNAL = {"passage_selector", "summarise_unlabelled", "unlabelled_summary", "adapter_blend", "copies_fields", "views"}
-INTERNAL |= {"scope_scale", "scope_bias", "decode_states", "runs_this_step", "example_key", "cached", "caching"}
+INTERNAL |= {
+    "scope_scale",
+    "scope_bias",
+    "decode_states",
+    "runs_this_step",
+    "example_key",
+    "cached",
+    "cache",
+    "with_cache",
+}
 PACKAGES = ["batchicl", "batchicl.aggregators", "batchicl.analysis", "batchicl.train"]
 
 
@@ -62,7 +72,11 @@ def describe(name: str, thing) -> Iterator[str]:
     if hasattr(thing, "config_class") and (options := attributes(thing.config_class)):
         yield from ("Options:", options)
         return  # its methods are those of Aggregator
-    inherited = vars(Model) if thing is AutoBatchICL else {}
+    inherited = (
+        vars(LMModel) | {k: v for k, v in vars(Model).items() if k not in vars(LMModel)}
+        if thing is AutoBatchICL
+        else {}
+    )
     for title, member in (
         vars(thing) | {key: value for key, value in inherited.items() if key not in vars(thing)}
     ).items():
@@ -78,7 +92,9 @@ def describe(name: str, thing) -> Iterator[str]:
 
 def is_documented(method) -> bool:
     """Of a model's methods, those without an example are for the package's own commands."""
-    is_of_model = method.__qualname__.partition(".")[0] in ("AutoBatchICL", "Model") or method.__name__ == "fit_task"
+    is_of_model = (
+        method.__qualname__.partition(".")[0] in ("AutoBatchICL", "LMModel", "Model") or method.__name__ == "fit_task"
+    )
     return (
         bool(method.__doc__)
         and method.__module__.startswith("batchicl")

@@ -19,7 +19,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
 from batchicl import AutoBatchICL
 from batchicl.aggregators import MeanAggregator
-from batchicl.analysis.baselines import Prompt
+from batchicl.studies.baselines import Prompt
 
 CONCEPTS, ENTITIES, PROPERTIES = 5, 10, 10
 TOKENS = ["\n\n", *string.ascii_letters[:49]]

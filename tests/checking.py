@@ -4,12 +4,12 @@ from unittest import mock
 
 import pandas as pd
 
-from batchicl.analysis.summaries import building
-from batchicl.cli import build_parser, main
-from batchicl.cli.inputs import find_saved_task
-from batchicl.cli.labelling.labels_file import LabelsFile
-from batchicl.cli.labelling.session import Session
-from batchicl.cli.summarise import build_summary
+from batchicl.app.cli.inputs import find_saved_task
+from batchicl.app.cli.main import build_parser, main
+from batchicl.app.labelling.labels_file import LabelsFile
+from batchicl.app.labelling.session import Session
+from batchicl.app.summaries import building
+from batchicl.app.summaries.command import build_summary
 
 
 def run(*words):

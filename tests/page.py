@@ -8,10 +8,10 @@ from contextlib import ExitStack
 import uvicorn
 from playwright.sync_api import expect
 
-from batchicl.cli.labelling.app import application
-from batchicl.cli.labelling.labels_file import LabelsFile
-from batchicl.cli.labelling.session import Session
-from batchicl.cli.serving.listening import listening
+from batchicl.app.labelling.labels_file import LabelsFile
+from batchicl.app.labelling.routes import application
+from batchicl.app.labelling.session import Session
+from batchicl.app.serving.listening import listening
 
 # The page refuses an answer that comes too soon to have read the text. Here its clock moves only when it is told to.
 STOPPED_CLOCK = "window.now = 0; performance.now = () => window.now"

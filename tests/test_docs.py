@@ -14,7 +14,7 @@ from tiny import coded, tiny_model, tiny_tokenizer
 
 from batchicl import AutoBatchICL, BatchICLClassifier, analysis
 from batchicl.aggregators import base
-from batchicl.cli import main
+from batchicl.app.cli.main import main
 from batchicl.options import LoadOptions
 from batchicl.utils.location import Location
 from batchicl.wrappers.model import loading

@@ -3,7 +3,7 @@ from argparse import ArgumentParser
 from dataclasses import fields
 
 from batchicl import AutoBatchICL
-from batchicl.cli.flags import add_model_flags, model_options
+from batchicl.app.cli.flags import add_model_flags, model_options
 from batchicl.options import LoadOptions
 
 DEFAULTS = {option.name: option.default for option in fields(LoadOptions)}

@@ -9,7 +9,8 @@ import pytest
 from sklearn.metrics import accuracy_score, f1_score, recall_score
 from tiny import words, wrap
 
-from batchicl.data.tasks import Rows, TaskData
+from batchicl.data.rows import Rows
+from batchicl.data.tasks import TaskData
 from batchicl.task.kinds import KINDS
 
 pytestmark = pytest.mark.filterwarnings("ignore")

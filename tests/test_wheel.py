@@ -73,8 +73,8 @@ def test_the_light_wheel_runs_a_student_in_a_fresh_environment(tmp_path, monkeyp
     assert "billing" in batchicl("summarise new.xlsx --model student --by day --report summary.html").stdout
     assert "batchicl-light" in batchicl("summarise new.xlsx").stderr
     assert "only with --check" in batchicl("label new.xlsx --output labels.jsonl").stderr
-    page = ROOT / "batchicl/cli/labelling/page"  # which the checks that `summarise` recommends are made on
-    installed = Path("fresh").glob("lib/*/site-packages/batchicl/cli/labelling/page/*")
+    page = ROOT / "batchicl/app/labelling/page"  # which the checks that `summarise` recommends are made on
+    installed = Path("fresh").glob("lib/*/site-packages/batchicl/app/labelling/page/*")
     assert {file.name for file in installed} == set(os.listdir(page))
     monkeypatch.setattr(sys, "executable", python)
     with serving("student") as (_, ask):

@@ -8,9 +8,9 @@ from numpy.testing import assert_allclose
 from tiny import LABELS, QUERIES, TEXTS, words, wrap
 
 from batchicl import AutoBatchICL, BatchICLClassifier, analysis
-from batchicl.cli import main
-from batchicl.cli.serving.app import application
-from batchicl.prediction.output import OutputColumns, OutputOptions
+from batchicl.app.answering.columns import OutputColumns, OutputOptions
+from batchicl.app.cli.main import main
+from batchicl.app.serving.routes import application
 
 HUGE, PAST_THE_WINDOW = "word " * 20_001, words(0, 300)
 

@@ -9,11 +9,11 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
-from batchicl.cli.jobs import Job, ProcessGroup
-from batchicl.cli.serving.app import application
+from batchicl.app.answering.columns import OutputColumns, OutputOptions
+from batchicl.app.answering.jobs import Job, ProcessGroup
+from batchicl.app.serving.routes import application
 from batchicl.data.reading import read_table
 from batchicl.prediction.model import Model
-from batchicl.prediction.output import OutputColumns, OutputOptions
 from batchicl.prediction.predictions import Scores
 from batchicl.prediction.predictor import Predictor
 from batchicl.task.task import Task

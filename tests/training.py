@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from batchicl.cli import main
+from batchicl.app.cli.main import main
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 

@@ -17,14 +17,18 @@ from torch import Tensor, nn
 
 from batchicl.prediction.passages import PassageSelector
 from batchicl.protocol import LM, Assessment, Context, Examples, Query
+from batchicl.saved.folder import SavedFolder
 from batchicl.task.inputs import WrongTypeError
 from batchicl.task.kinds import TaskKind
 from batchicl.task.spec import Kind
-from batchicl.utils.location import CONFIG, Location, ModelRecord
+from batchicl.utils.location import CONFIG, WEIGHTS, Location, ModelRecord
 from batchicl.utils.tensors import fingerprint
 
 Reweighted = Callable[[Sequence[Query]], Tensor]
 """From queries to logits [queries, weightings, candidates]."""
+CrossValidator = Callable[[Sequence[int], Sequence[int]], tuple[Tensor, float]]
+"""A function from the examples to learn from, and those to hold out, to the logits [held out, classes] of the latter.
+With them comes the probability from which a label is given, for multi-label tasks."""
 
 
 @dataclass(frozen=True)
@@ -104,9 +108,6 @@ class Aggregator(Capabilities, nn.Module, ABC):
         **options: Any,
     ) -> Self:
         """The aggregator of a saved folder or Hub repo, or else the one that ships, with any changed options."""
-        from batchicl.saved.folder import SavedFolder
-        from batchicl.saved.load import restore_aggregator
-
         if name is None:
             aggregator: Aggregator | None = cls.default()
         elif saved := SavedFolder.find(Location(os.fspath(name), revision, token=token).resolve()):
@@ -153,6 +154,20 @@ class Aggregator(Capabilities, nn.Module, ABC):
         logits = self(lm, state, queries)
         return Assessment(logits, torch.ones_like(logits[:, 0]), logits[:, :0])
 
+    def check_has_scope(self, what: str) -> None:
+        """Raise an error that names `what`, unless this aggregator can tell whether any class fits a text."""
+        if "off_topic" not in self.extras:
+            raise ValueError(f"{type(self).__name__} does not support {what}. The reader does.")
+
+    def cross_validator(
+        self, lm: LM, state: Any, examples: Examples, near_copies: Sequence[Sequence[int]]
+    ) -> CrossValidator | None:
+        """Return a quick way to score held-out examples, or None if each fold needs a whole new `fit`.
+
+        `near_copies` has the examples in groups that are held out together. Only the first of a group is scored.
+        """
+        return None
+
     def passage_selector(self, state: Any) -> PassageSelector | None:
         """One that knows more than the default, which goes by the words alone."""
         return None
@@ -185,6 +200,29 @@ Built = TypeVar("Built", bound=Aggregator)
 def build_aggregator(cls: type[Built], options: dict[str, Any]) -> Built:
     with torch.random.fork_rng(devices=[]):  # initial weights must not use up the caller's random numbers
         return cls(**options)
+
+
+def restore_aggregator(saved: SavedFolder) -> Aggregator | None:
+    """The name is only looked up in the registry, so a file can never cause an import."""
+    if (record := saved.config.aggregator) is None:
+        return None
+    if (cls := known().get(record.name)) is None:
+        raise ValueError(
+            f"{saved.location} uses the unknown aggregator {record.name!r}; the known ones are {list(known())}. "
+            "Install the package that has it, or name its code with --aggregator module:Class."
+        )
+    with saved.error_context(CONFIG):
+        aggregator = build_aggregator(cls, record.options)
+        replace(aggregator.config, **record.choices)
+    weights = saved.tensors(WEIGHTS) if saved.has(WEIGHTS) else {}
+    try:
+        aggregator.load_state_dict(weights)
+    except RuntimeError as error:
+        raise ValueError(f"The weights in {saved.location} do not fit its {record.name} aggregator: {error}") from error
+    if weights and not aggregator.portable:
+        aggregator.saved_for = saved.config.base_model
+    aggregator.was_saved = True
+    return aggregator.eval()
 
 
 def identity_of(aggregator: Aggregator) -> str:
@@ -234,11 +272,6 @@ def resolve(choice: str | Aggregator, kind: TaskKind, extras: Sequence[str] = ()
     if refused := [name for name in extras if name not in ("prior", *aggregator.extras)]:
         raise ValueError(f"{type(aggregator).__name__} does not support {refused[0]}. The reader does.")
     return aggregator
-
-
-def check_has_scope(aggregator: Aggregator, what: str) -> None:
-    if "off_topic" not in aggregator.extras:
-        raise ValueError(f"{type(aggregator).__name__} does not support {what}. The reader does.")
 
 
 GROUP = "batchicl.aggregators"

@@ -199,7 +199,7 @@ def _with_marks(task: Task, table: Table, found: list[int], labelled: Labelled) 
     records = dict(table.records())
     rows = [(texts_of(row, found, table), records[row.number]) for row in table.rows()]
     off_topic = [text for text, cells in rows if cells.get(STATUS) == NONE_FITS]
-    task = task.with_traffic(off_topic=[*task.off_topic, *off_topic]) if task.kind.single_label else task
+    task = task.with_domain(off_topic=[*task.off_topic, *off_topic]) if task.kind.single_label else task
     picked = (text for text, cells in rows if cells[RANDOM] is False)
     task = task.with_picked({row_digest(text if task.kind.has_spans else map(compose, text)) for text in picked})
     checked = {key for number, key in keys.items() if records[number].get(CONFIRMED) is True}

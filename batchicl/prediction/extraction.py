@@ -1,5 +1,6 @@
 """Answers that are taken from the text: spans, and the copied fields of JSON."""
 
+import copy
 import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -27,6 +28,12 @@ class Extractor:
         self._known: dict[str, set[tuple[Span, ...]]] = {}
         for text, spans in zip(task.texts, self.copied.spans if self.copied else task.spans, strict=True):
             self._known.setdefault("\n".join(text), set()).add(spans)
+
+    def with_tagger(self, tag: Tag) -> "Extractor":
+        """Return the same rules around another function that tags texts."""
+        other = copy.copy(self)
+        other._tag = tag  # noqa: SLF001
+        return other
 
     def spans(self, texts: Sequence[Fields]) -> Predictions:
         joined = list(map("\n".join, texts))

@@ -4,8 +4,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
+from scipy.special import logit
 
 from batchicl.prediction.calibration import CalibrationSet
+from batchicl.prediction.cross_validation import CrossValidation
 from batchicl.prediction.predictions import Predictions
 from batchicl.prediction.predictor import Predictor
 from batchicl.task.inputs import as_list, warn_of_errors
@@ -127,6 +129,26 @@ class Model:
             >>> model.predict_proba(["My card was declined."])
         """
         return self._predictions(texts).probabilities
+
+    def cross_validated_logits(self) -> np.ndarray:
+        """Score each example with a model that was fitted without it.
+
+        Returns:
+            An array [examples, classes], in the order of `examples_` and `classes_`. It holds log-probabilities, or for
+            a multi-label task, each label's log-odds. The only example of a class has NaN, and so have all but one of
+            several near copies.
+
+        Example:
+            >>> model.cross_validated_logits().argmax(1)
+        """
+        predictor = self.require(*LABELLING).predictor_
+        task = predictor.task
+        probabilities = np.full((len(task), len(task.classes)), np.nan)
+        for answer in CrossValidation(predictor).run():
+            for (label,), probability in answer.scores.items():
+                probabilities[answer.example, label] = probability
+        with np.errstate(divide="ignore"):  # a probability of 0 is a logit of minus infinity
+            return logit(probabilities) if task.kind.multilabel else np.log(probabilities)
 
     def in_scope(self, texts: Texts) -> np.ndarray:
         """Detect out-of-distribution texts.

@@ -2,10 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import logsumexp, softmax
@@ -15,6 +14,7 @@ from batchicl.prediction.predictions import Scores
 from batchicl.prediction.splitting import Split, Splitter
 from batchicl.task.sentences import sentences
 from batchicl.task.template import Fields
+from batchicl.utils.feature_cache import FeatureCache
 from batchicl.utils.ngrams import words_of
 
 # Bounds the features that are held at a time.
@@ -67,36 +67,42 @@ class Selection(NamedTuple):
 
 
 class PassageSelector:
-    """Tells the message from boilerplate by its words. A model that sees more overrides the first four methods."""
+    """Tells the message from boilerplate by its words. A model that sees more overrides the first three methods."""
 
     def __init__(self, examples: Sequence[Fields], splitter: Splitter | None = None) -> None:
         self.splitter = splitter or Splitter.like(examples)
         self._examples = ["\n".join(text) for text in examples[:REFERENCE_EXAMPLES]]
 
-    def caching(self) -> AbstractContextManager[Any]:
-        """A context within which the model reads each distinct text once."""
-        return nullcontext()
-
-    def doubted(self, splits: Sequence[Split]) -> list[bool]:
+    def doubted(self, splits: Sequence[Split], cache: FeatureCache) -> list[bool]:
         """Whether each text may hold more than a message. Only then are its passages read."""
         return [True] * len(splits)
 
-    def potentials(self, splits: Sequence[Split]) -> list[np.ndarray]:
+    def potentials(self, splits: Sequence[Split], cache: FeatureCache) -> list[np.ndarray]:
         """For each text [passages that are read alone, 3], as `log_within` takes them."""
         odds = (word_odds(split) - QUOTED * layout_features(split)[:, 0] for split in splits)
         return [np.pad(within[:, None], [(0, 0), (0, 2)]) for within in odds]
 
-    def typicality(self, passages: Sequence[Fields]) -> np.ndarray:
+    def typicality(self, passages: Sequence[Fields], cache: FeatureCache) -> np.ndarray:
         """[passages] In nats, for sections and those of long texts: high for one that resembles the examples."""
         return np.zeros(len(passages))
 
-    def scores(self, texts: Sequence[Fields], score: Scorer, multilabel: bool) -> Scores:
-        groups = self._selecting(texts, lambda selection: selection.combined(score(selection.parts), multilabel))
-        return Scores.join(groups)
+    def split(self, texts: Sequence[Fields]) -> Iterator[list[Split]]:
+        """Split the texts into passages, and yield them in consecutive groups whose features fit in memory."""
+        group: list[Split] = []
+        passages = 0
+        for split in map(self.splitter.split, texts):
+            if group and passages + len(split.read_alone) > MAX_PASSAGES:
+                yield group
+                group = []
+                passages = 0
+            group.append(split)
+            passages += len(split.read_alone)
+        if group:
+            yield group
 
-    def best(self, texts: Sequence[Fields], score: Scorer) -> list[Fields]:
-        """Of each text, the part that counts most."""
-        return [part for parts in self._selecting(texts, lambda selection: selection.best(score)) for part in parts]
+    def best(self, texts: Sequence[Fields], score: Scorer, cache: FeatureCache) -> list[Fields]:
+        """Return the part of each text that counts most for its answer."""
+        return [part for splits in self.split(texts) for part in self.select(splits, cache).best(score)]
 
     @cached_property
     def word_counts(self) -> Counter[str]:
@@ -107,26 +113,11 @@ class PassageSelector:
     def _sentences(self) -> frozenset[str]:
         return frozenset(text[start:end] for text in self._examples for start, end in sentences(text))
 
-    def _selecting(self, texts: Sequence[Fields], use: Callable[[Selection], Any]) -> list[Any]:
-        """Its results for consecutive groups of the texts."""
-        groups: list[list[Split]] = []
-        size = 0
-        results = []
-        for split in map(self.splitter.split, texts):
-            if not groups or size + len(split.read_alone) > MAX_PASSAGES:
-                groups.append([])
-                size = 0
-            groups[-1].append(split)
-            size += len(split.read_alone)
-        for splits in groups:
-            with self.caching() if any(len(split) > 1 for split in splits) else nullcontext():
-                results.append(use(self._select(splits)))
-        return results
-
-    def _select(self, splits: list[Split]) -> Selection:
+    def select(self, splits: list[Split], cache: FeatureCache) -> Selection:
+        """Choose the parts that decide each text's answer. Whatever the model reads for that goes into the `cache`."""
         parts: list[list[Fields]] = [[split.text] for split in splits]
         log_weights = [np.zeros(1)] * len(splits)
-        for row, potentials in self._potentials_in_doubt(splits).items():
+        for row, potentials in self._potentials_in_doubt(splits, cache).items():
             split = splits[row]
             within = log_within(potentials)
             # The stretch is read as one text, which keeps any negation or contrast within it.
@@ -134,10 +125,10 @@ class PassageSelector:
             parts[row] = [split.text if len(stretch) == len(split) else split[stretch]]
             if self.splitter.is_long(parts[row][0]):
                 parts[row] = [split[at] for at in range(len(split))]
-                log_weights[row] = within + self.typicality(parts[row])
+                log_weights[row] = within + self.typicality(parts[row], cache)
             elif sections := self._sections(split, potentials):
                 parts[row] = [split[section] for section in sections]
-                log_weights[row] = np.array([*sections.values()]) + self.typicality(parts[row])
+                log_weights[row] = np.array([*sections.values()]) + self.typicality(parts[row], cache)
         return Selection([part for text in parts for part in text], list(map(len, parts)), np.concatenate(log_weights))
 
     def _sections(self, split: Split, potentials: np.ndarray) -> dict[range, float]:
@@ -156,13 +147,15 @@ class PassageSelector:
                 sections[range(rows[stretch[0]], rows[stretch[-1]] + 1)] = lead + potentials[rows, 0].max()
         return sections
 
-    def _potentials_in_doubt(self, splits: list[Split]) -> dict[int, np.ndarray]:
+    def _potentials_in_doubt(self, splits: list[Split], cache: FeatureCache) -> dict[int, np.ndarray]:
         """For the texts that are in doubt."""
         if all(len(split) == 1 for split in splits):
             return {}
-        rows = [row for row, doubted in enumerate(self.doubted(splits)) if doubted and len(splits[row]) > 1]
+        rows = [row for row, doubted in enumerate(self.doubted(splits, cache)) if doubted and len(splits[row]) > 1]
         found = {}
-        for row, of_read in zip(rows, self.potentials([splits[row] for row in rows]) if rows else (), strict=True):
+        for row, of_read in zip(
+            rows, self.potentials([splits[row] for row in rows], cache) if rows else (), strict=True
+        ):
             potentials = np.zeros((len(splits[row]), 3))
             potentials[splits[row].read_alone] = of_read
             potentials[self._is_certain(splits[row]), 0] = CERTAIN

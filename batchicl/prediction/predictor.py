@@ -24,10 +24,13 @@ from batchicl.task.template import Fields
 from batchicl.task.unlabelled import MIN_READ, to_read
 from batchicl.utils import drawing
 from batchicl.utils.chunks import chunks
+from batchicl.utils.feature_cache import FeatureCache
 from batchicl.utils.progress import progress_bar
 
 Result = TypeVar("Result")
 Work = Callable[[list[Fields]], Result]
+HeldOutAnswers = Callable[[list[int], list[int]], Predictions]
+"""A function from the examples to learn from, and those to hold out, to the answers for the latter."""
 
 
 class Request(NamedTuple):
@@ -48,10 +51,14 @@ class Predictor(ABC):
     progress = False
     label_threshold = 0.5
     """For multi-label tasks, the probability from which a label is given."""
+    is_calibrated = True
+    """Whether its probabilities can be taken at their word."""
 
-    def __init__(self, task: Task, *, passages: bool = True, exact_matches: bool = True) -> None:
+    def __init__(
+        self, task: Task, *, passages: bool = True, exact_matches: bool = True, support: Task | None = None
+    ) -> None:
         self.task = task
-        self.support = task.as_support(without_shared=passages)
+        self.support = task.as_support(without_shared=passages) if support is None else support
         """The task as the caller gave it, and as the model is to see it."""
         self.passages = (
             PassageSelector([self.support.texts[at] for at in self.support.content_order()]) if passages else None
@@ -89,6 +96,23 @@ class Predictor(ABC):
     def embed(self, texts: Sequence[Fields]) -> np.ndarray | None:
         """[texts, width] Give a sentence encoder's unit embeddings, if the model has one for the task's script."""
         return None
+
+    def quick_cross_validator(self, near_copies: Sequence[Sequence[int]]) -> HeldOutAnswers | None:
+        """Return a way to answer for held-out examples that is quicker than `refit`, if the model has one."""
+        return None
+
+    def new_cache(self) -> FeatureCache:
+        """Return a cache for the features of some texts that are about to be read."""
+        return FeatureCache()
+
+    def with_cache(self, cache: FeatureCache) -> Self:
+        """Return this predictor with a cache, so that it reads no text twice. A fast model has no use for one."""
+        return self
+
+    @property
+    def model_name(self) -> str:
+        """The name of the model, for reports."""
+        return type(self).__name__
 
     def identity(self) -> dict[str, Any]:
         """All that its answers depend on, by names that the user knows."""
@@ -141,7 +165,7 @@ class Predictor(ABC):
             return self._table(
                 Scores(np.zeros((0, len(self.task.classes))), None, np.zeros((0, len(self.task)))), request
             )
-        scores = self.by_passages(texts, partial(self.score, details=request.scope))
+        scores = self.score_by_passages(texts, details=request.scope)
         return self._table(self.with_rules(scores, texts), request)
 
     def with_rules(self, scores: Scores, texts: Sequence[Fields], examples: np.ndarray | None = None) -> Scores:
@@ -149,20 +173,37 @@ class Predictor(ABC):
         scores = scores._replace(logits=scores.logits + self.log_prior)
         return self.exact_matches.applied(scores, texts, self.task.kind.multilabel, examples)
 
-    def by_passages(self, texts: Sequence[Fields], score: Callable[[Sequence[Fields]], Scores]) -> Scores:
-        """Scores for whole texts, from those of the parts that bear on the task."""
-        return self.passages.scores(texts, score, self.task.kind.multilabel) if self.passages else score(texts)
+    def score_by_passages(self, texts: Sequence[Fields], details: bool = False) -> Scores:
+        """Score whole texts by the passages that bear on the task, in three steps: split, read and score."""
+        if self.passages is None:
+            return self.with_cache(self.new_cache()).score(texts, details=details)
+        groups = []
+        # Split each text into passages, such as its lines and sentences.
+        for splits in self.passages.split(texts):
+            # Read them, to find the message among greetings and footers. What is read stays in the cache.
+            cache = self.new_cache()
+            selection = self.passages.select(splits, cache)
+            # Score the parts that were selected, most of which are in the cache by now.
+            scores = self.with_cache(cache).score(selection.parts, details=details)
+            groups.append(selection.combined(scores, self.task.kind.multilabel))
+        return Scores.join(groups)
 
     def deciding_parts(self, texts: Sequence[Fields]) -> list[Fields]:
-        """Of each text, the one part that counts most."""
-        return self.passages.best(texts, self.score) if self.passages else list(texts)
+        """Return the one part of each text that counts most for its answer."""
+        if self.passages is None:
+            return list(texts)
+        parts = []
+        for splits in self.passages.split(texts):
+            cache = self.new_cache()
+            parts += self.passages.select(splits, cache).best(self.with_cache(cache).score)
+        return parts
 
     def balanced_logits(self, texts: Sequence[Fields], description: str) -> np.ndarray:
         """[texts, classes] Before the prior and exact matches. A text that cannot be read has NaN."""
         logits = np.full((len(texts), len(self.task.classes)), np.nan)
         texts = list(map(self.task.shown, texts))
         errors = self.unreadable(texts, Request())
-        for rows, scores in self.in_batches(partial(self.by_passages, score=self.score), texts, errors, description):
+        for rows, scores in self.in_batches(self.score_by_passages, texts, errors, description):
             logits[rows] = scores.logits
         return logits
 

@@ -1,1 +1,1 @@
-"""Between a live model and a saved one, in a folder or on the Hub."""
+"""The format of a saved model, and reading and writing its files in a folder or on the Hub. It needs no torch."""

@@ -97,12 +97,19 @@ class Task:
         """Check what the caller gave, and complete it with defaults.
 
         A `saved` spec supplies what is left out, and `say` is told what. `new_classes` are labels that are meant as
-        they are spelled, and None takes all labels, and any schema, as they are. `traffic` is for `with_traffic`.
+        they are spelled, and None takes all labels, and any schema, as they are. `traffic` is for `with_domain`.
         """
         texts, labels, spec = _infer_from_labels(texts, labels, spec or TaskSpec())
         spec = _fill_defaults(apply_saved_wording(spec, saved, labels, say), texts)
         task = cls._encode(texts, labels, spec, new_classes)
-        return task.with_traffic(**traffic)
+        return task.with_domain(**traffic)
+
+    @classmethod
+    def blank(cls, fields: Sequence[str]) -> "Task":
+        """Return a task with no examples and no classes. It has only the default wording, for texts of these fields."""
+        kind = KINDS["classification"]
+        spec = TaskSpec(kind.name, template=default_template(fields, kind.answer_title))
+        return cls(spec, texts=[], labels=[], answers=[], classes=(), wordings=(), members=(), schema=None, spans=())
 
     @classmethod
     def _encode(
@@ -121,7 +128,7 @@ class Task:
         spec = replace(spec, classes=encoded.classes, label_order=checked_order(spec.label_order, encoded.classes))
         return cls(spec, texts, *encoded)
 
-    def with_traffic(
+    def with_domain(
         self,
         unlabelled: Any = None,
         off_topic: Any = None,

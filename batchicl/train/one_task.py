@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 import sacrebleu
 
-from batchicl.data.tasks import Rows, TaskData
+from batchicl.data.rows import Rows
+from batchicl.data.tasks import TaskData
 from batchicl.lm_predictor import LMPredictor
 from batchicl.prediction.metrics import by_row
 from batchicl.task.inputs import MAX_EXAMPLES, as_several

@@ -23,9 +23,9 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor
 
+from batchicl.pretrained.save import write_trained_rows
 from batchicl.saved.card import training_table
 from batchicl.saved.folder import EXAMPLES, SavedFolder
-from batchicl.saved.save import write_trained_rows
 from batchicl.saved.schema import TrainingRecord
 from batchicl.saved.writing import save
 from batchicl.task.spec import TaskSpec

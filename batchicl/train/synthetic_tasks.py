@@ -3,7 +3,8 @@
 import random
 from itertools import permutations
 
-from batchicl.data.tasks import Rows, TaskData
+from batchicl.data.rows import Rows
+from batchicl.data.tasks import TaskData
 from batchicl.task.kinds import KINDS
 
 _TOPICS = (

@@ -8,7 +8,8 @@ from typing import Any
 from lightning import LightningDataModule
 from torch.utils.data import DataLoader, DistributedSampler
 
-from batchicl.data.tasks import Rows, TaskData, TaskSource
+from batchicl.data.rows import Rows
+from batchicl.data.tasks import TaskData, TaskSource
 from batchicl.train.synthetic_tasks import synthetic_tasks
 
 ONE_TASK_IN = 4

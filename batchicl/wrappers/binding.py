@@ -22,6 +22,12 @@ from batchicl.wrappers.text.prompter import Prompter
 MIN_NEW_TOKENS = 32
 
 
+def lm_without_task(engine: Engine, fields: Sequence[str]) -> TaskLM:
+    """Return an LM whose prompts have the default wording for these fields, and no examples or labels."""
+    prompter = Prompter(engine.tokenizer, engine.backbone.window, engine.chat, Task.blank(fields), order=())
+    return TaskLM(engine, prompter)
+
+
 class BoundTask:
     """Making one runs no example through the LM.
 
@@ -79,7 +85,7 @@ class BoundTask:
         if task.kind.multilabel:
             label_sets = tensor(indicator_matrix([task.members[index] for index in order], range(len(task.classes))))
         summary = task.unlabelled_summary.for_classes(task.wordings) if task.unlabelled_summary else {}
-        weights = 12 * self.lm.depth * self.lm.engine.backbone.hidden_size**2  # as in a usual transformer
+        weights = self.lm.engine.backbone.block_weights
         # Only the mixture needs more than a few texts.
         seconds = task.reading_time if task.kind.has_classes and len(task.template.fields) == 1 else 0
         described = map(task.descriptions.get, task.classes, task.wordings)

@@ -6,9 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
-from tokenizers import Tokenizer
 from torch import Tensor
 
 from batchicl.options import ENCODER_TASKS, MULTILINGUAL_ENCODER, MULTILINGUAL_REVISION, check_route
@@ -171,22 +169,9 @@ class Engine:
         chat = self.chat and (self.is_chat_stated or "except for the reader")
         return where | {"route": self.choice[0], "chat": chat, "window": backbone.window}
 
-    def token_embeddings(self) -> tuple[Tokenizer, np.ndarray]:
-        """A copy of the tokenizer, and the input embeddings [its vocabulary, width]."""
-        if (backend := getattr(self.tokenizer.original, "backend_tokenizer", None)) is None:
-            raise ValueError("A student needs a fast tokenizer, and this LM has none.")
-        tokenizer = Tokenizer.from_str(backend.to_str())
-        backbone = self.backbone
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        layer = backbone.base.get_input_embeddings()
-        tokens = torch.arange(tokenizer.get_vocab_size(), device=backbone.device).clamp_max(len(layer.weight) - 1)
-        with torch.no_grad(), backbone.borrowed():  # called, since its weights may be offloaded or adapted
-            return tokenizer, layer(tokens).float().cpu().numpy()
-
     def encoder_for(self, texts: Sequence[Fields]) -> SentenceEncoder | None:
         """Its own or the default one, if that can read these texts."""
-        encoder = self.with_default_encoder.encoder
+        encoder = self.encoder or self.with_default_encoder.encoder
         return encoder if encoder and encoder.can_read(texts) else None
 
     def induction_scores(self, seed: int) -> Tensor:

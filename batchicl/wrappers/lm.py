@@ -1,23 +1,23 @@
 """The `LM` protocol: a model bound to one task and its examples."""
 
+import copy
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from contextvars import ContextVar
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from functools import cached_property
-from typing import Any, NamedTuple, get_args
+from typing import Any, Self, get_args
 
 import torch
 from torch import Tensor
 
 from batchicl.protocol import Context, Output, Query, Read, Score, Write
+from batchicl.utils.feature_cache import FeatureCache, Row
 from batchicl.utils.hashing import digest_of
 from batchicl.utils.progress import progress_bar
 from batchicl.utils.tensors import to_device
-from batchicl.wrappers import feature_cache
+from batchicl.wrappers import saved_features
 from batchicl.wrappers.engine import Engine
-from batchicl.wrappers.feature_cache import FeatureCache
 from batchicl.wrappers.model import identity
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.routes.packed import PackedRoute
@@ -32,16 +32,6 @@ from batchicl.wrappers.text.rows import DecodeState, TokenRow
 _LEAD = "Text:"
 
 
-class _Caching(NamedTuple):
-    lm: "TaskLM"
-    cache: FeatureCache
-    saved: bool
-
-
-# It belongs to one thread, so threads that share a model share no cache.
-_CACHING: ContextVar[_Caching | None] = ContextVar("caching", default=None)
-
-
 class TaskLM:
     """The one implementation of `protocol.LM`."""
 
@@ -49,11 +39,17 @@ class TaskLM:
         self.engine = engine
         self.prompter = prompter
         self._placement = _placement(engine.backbone)
+        self.cache: FeatureCache | None = None
+        """The cache that `cached` uses. There is one during a fit, and in the copies that `with_cache` makes."""
         self.fit_cache = FeatureCache()
+        """The features that the fit read, which later fits and queries take over."""
+        self._saved_keys: set[str] = set()  # those of `fit_cache` that a save may hold
         self._is_fitting = False
         self._made_with = ""
         self._encoded: list[TokenRow] = []  # during `fit`
-        self._labels = LabelTrie(prompter.answers.labels) if prompter.answers.labels else None
+        answers = prompter.answers
+        self._labels = LabelTrie(answers.labels) if answers.labels else None
+        self._cue_scores = CueScores(answers.unterminated) if answers.labels else None
 
     @property
     def depth(self) -> int:
@@ -75,43 +71,34 @@ class TaskLM:
     @contextmanager
     def fitting_after(self, earlier: "TaskLM | Mapping[str, Tensor] | None") -> Iterator[None]:
         """For `fit`, which takes what it can from an earlier one or from a save. All of it is keyed by content."""
-        rows: Mapping[str, feature_cache.Entry] = {}
+        rows: Mapping[str, Row] = {}
         self._made_with = self._weights_now()
         if isinstance(earlier, TaskLM) and earlier._made_with == self._made_with:
             # Caches of examples that have gone are dropped when this fit has shown which ones it needs.
             rows = earlier.fit_cache.rows
             self.route = earlier.route.reusing(earlier._encoded)
         elif isinstance(earlier, Mapping) and earlier:
-            rows = feature_cache.from_tensors(earlier, self.device)
+            rows = saved_features.from_tensors(earlier, self.device)
             if isinstance(self.route, PackedRoute):
                 self.route.take_tensors(earlier)
-        self.fit_cache = FeatureCache(rows, (self.engine, self._made_with))
+        self.cache = self.fit_cache = FeatureCache(rows, (self.engine, self._made_with))
         self._is_fitting = True
         try:
-            with self.caching(self.fit_cache, saved=True):
-                yield
+            yield
             if earlier is not None:
                 self.route = self.route.reusing([self.prompter.shared(()), *self._encoded])
         finally:
             self.fit_cache.earlier = {}
+            self.cache = None
             self._is_fitting = False
 
-    @contextmanager
-    def caching(self, cache: FeatureCache | None = None, saved: bool = False) -> Iterator[None]:
-        """By default, in the cache that is in use, or else a new one. A caller's own may serve several fits."""
-        current = _CACHING.get()
-        cache = cache or (current.cache if current and current.lm is self else FeatureCache())
-        cache.bind((self.engine, self._made_with))
-        token = _CACHING.set(_Caching(self, cache, saved))
-        try:
-            yield
-        finally:
-            _CACHING.reset(token)
-
-    def reusing_fit(self) -> AbstractContextManager[None]:
-        """A context in which texts that `fit` read are not read again. It keeps no others."""
-        current = _CACHING.get()
-        return nullcontext() if current and current.lm is self else self.caching(self.fit_cache.copy())
+    def with_cache(self, cache: FeatureCache | None = None) -> Self:
+        other = copy.copy(self)
+        other.route = self.route  # which is made on first use, and must be shared, since it holds the examples' keys
+        other.cache = cache or self.cache or FeatureCache()
+        other.cache.bind((self.engine, self._made_with))
+        other._is_fitting = False  # so no save gets what the copy reads
+        return other
 
     def has_changed(self) -> bool:
         """Whether the LM has moved, or got other weights, since `fit`."""
@@ -122,16 +109,18 @@ class TaskLM:
         if self.has_changed():
             return {}
         caches = self.route.as_tensors(self._encoded) if isinstance(self.route, PackedRoute) else {}
-        return feature_cache.as_tensors({key: self.fit_cache.rows[key] for key in self.fit_cache.saved}) | caches
+        return saved_features.as_tensors({key: self.fit_cache.rows[key] for key in self._saved_keys}) | caches
 
     def cached(
         self, keys: Sequence[Any], compute: Callable[[list[int]], Sequence[Tensor]], bare: bool = False
     ) -> Sequence[Tensor]:
-        if (current := _CACHING.get()) is None or current.lm is not self or torch.is_grad_enabled():
+        if self.cache is None or torch.is_grad_enabled():
             return compute(list(range(len(keys))))
-        return current.cache.cached(
-            [digest_of(bare or self.prompter.frame, key) for key in keys], compute, current.saved
-        )
+        digests = [digest_of(bare or self.prompter.frame, key) for key in keys]
+        if self._is_fitting:
+            self._saved_keys.update(digests)
+        rows = self.cache.look_up(digests, lambda missing: list(zip(*compute(missing), strict=True)))
+        return [torch.stack(part) for part in zip(*rows, strict=True)]
 
     def example_key(self, example: int) -> Any:
         return self.prompter.shots[example]
@@ -211,11 +200,11 @@ class TaskLM:
         output = self._collect(batches, pairs, len(queries), len(shots) if context == "one_shot" else None)
         return replace(output, scores=self.cue_scores.of_labels(output.scores)) if score == "at_cue" else output
 
-    @cached_property
+    @property
     def cue_scores(self) -> CueScores:
-        if self._labels is None:
+        if self._cue_scores is None:
             raise ValueError("score='at_cue' needs a classification task.")
-        return CueScores(self.prompter.answers.unterminated)
+        return self._cue_scores
 
     def _weights_now(self) -> str:
         encoded = self.engine.encoder is not None

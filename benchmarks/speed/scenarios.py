@@ -14,8 +14,9 @@ from timing import Bench
 from batchicl import AutoBatchICL
 from batchicl.aggregators import MeanAggregator, ReaderAggregator
 from batchicl.aggregators.reader.mixture import ENOUGH_TEXTS
-from batchicl.data.tasks import Rows, TaskData
-from batchicl.lm_predictor import LMPredictor
+from batchicl.data.rows import Rows
+from batchicl.data.tasks import TaskData
+from batchicl.lm_predictor import run_fit
 from batchicl.protocol import Query
 from batchicl.task.task import Task
 from batchicl.wrappers.text.tokenizer import common_prefix
@@ -137,9 +138,7 @@ def training(bench: Bench) -> None:
     targets = torch.tensor([episode.classes.index(y) for y in task.test.labels[: len(queries)]], device=lm.device)
 
     def forward(texts):
-        return (
-            LMPredictor(engine, aggregator, episode).fit().logits([Query(text) for text in episode.read_texts(texts)])
-        )
+        return run_fit(engine, aggregator, episode).logits([Query(text) for text in episode.read_texts(texts)])
 
     @torch.enable_grad()
     def step(texts):

@@ -5,7 +5,7 @@ from tiny import LABELS, QUERIES, TEXTS, trained_attention, wrap
 
 from batchicl import AutoBatchICL
 from batchicl.aggregators import AttentionAggregator, MeanAggregator
-from batchicl.analysis.baselines import ZeroShot
+from batchicl.studies.baselines import ZeroShot
 
 
 @pytest.mark.parametrize("options", [{}, {"epochs": 2, "site": "post_attention", "calibrate": False}])

@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 from tiny import QUERIES, coded, wrap
 
 from batchicl.protocol import Query
-from batchicl.wrappers.feature_cache import FeatureCache
+from batchicl.utils.feature_cache import FeatureCache
 
 
 @torch.no_grad()
@@ -26,8 +26,8 @@ def test_a_feature_cache_serves_a_later_fit(lm, inputs_of):
     model, cache, passes = wrap(lm, "reader:zero_shot").fit(*coded(6)), FeatureCache(), []
     for _ in range(2):
         fit = model.add_examples(*coded(3, start=10 + len(passes) * 3)).predictor_
-        with fit.lm.caching(cache), inputs_of(lm) as calls:
-            logits = fit.logits([Query((text,)) for text in QUERIES])
+        with inputs_of(lm) as calls:
+            logits = fit.with_cache(cache).logits([Query((text,)) for text in QUERIES])
         passes.append(len(calls))
 
     assert passes[0] > passes[1] == 0

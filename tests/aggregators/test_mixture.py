@@ -20,8 +20,8 @@ from batchicl.aggregators import ReaderAggregator
 from batchicl.aggregators.reader import discriminants, em, mixture, subspaces
 from batchicl.aggregators.reader.features import Featuriser, LabelledFeatures
 from batchicl.aggregators.reader.unlabelled import FittedMixture
-from batchicl.analysis.cross_validation import cross_validate
-from batchicl.cli import main
+from batchicl.app.cli.main import main
+from batchicl.prediction.cross_validation import CrossValidation
 from batchicl.task.unlabelled import READING_SPEED, sample_unlabelled, to_read
 from batchicl.train.on_latents.synthetic import synthetic_bank
 from batchicl.utils.hashing import text_number
@@ -242,7 +242,7 @@ def test_no_further_row_makes_the_answers_jump():
 @torch.no_grad()
 def test_quality_judges_the_mixture_before_and_after_saving(model_folder, tmp_path):
     def held_out(model):
-        return np.log([[*each.scores.values()] for each in cross_validate(model.predictor_)[0]])
+        return np.log([[*each.scores.values()] for each in CrossValidation(model.predictor_).run()])
 
     model = AutoBatchICL.from_pretrained(model_folder)
     without = held_out(model.fit(*coded(12)))

@@ -8,7 +8,7 @@ from tiny import CODES, coded, coded_sets, words, wrap
 from batchicl import AutoBatchICL, BatchICLClassifier
 from batchicl.aggregators import ReaderAggregator
 from batchicl.aggregators.reader.ordinal import OrdinalScale
-from batchicl.cli import main
+from batchicl.app.cli.main import main
 from batchicl.data.tasks import TaskData, TaskSource
 
 TEXTS, LABELS = coded(9)

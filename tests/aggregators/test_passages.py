@@ -15,6 +15,7 @@ from batchicl import AutoBatchICL
 from batchicl.prediction import passages
 from batchicl.prediction.passages import log_within
 from batchicl.prediction.splitting import Splitter
+from batchicl.utils.feature_cache import FeatureCache
 
 ROOT = Path(__file__).parents[2]
 FOOTER = "\n\nThis message is private. Delete it if it is not for you."
@@ -96,7 +97,7 @@ def test_a_texts_passages_do_not_depend_on_other_texts_or_on_saving(model_folder
 def test_only_a_mail_clients_heading_takes_what_follows_out(heading, is_quote):
     message, selector = "I was charged twice for the same order.", passages.PassageSelector([], Splitter((80,)))
     for start, is_read in (("I need some help please.\n", not is_quote), ("", True)):
-        parts = selector._select([selector.splitter.split((f"{start}{heading}\n{message}",))]).parts
+        parts = selector.select([selector.splitter.split((f"{start}{heading}\n{message}",))], FeatureCache()).parts
         assert any(message in part for (part,) in parts) == is_read
 
 

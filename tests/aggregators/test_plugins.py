@@ -9,7 +9,7 @@ from tiny import LABELS, QUERIES, TEXTS
 
 from batchicl import AutoBatchICL
 from batchicl.aggregators.base import REGISTRY
-from batchicl.cli import main
+from batchicl.app.cli.main import main
 
 PLUGIN = """
 from batchicl.aggregators import Aggregator

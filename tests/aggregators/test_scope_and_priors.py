@@ -13,7 +13,7 @@ from sklearn.metrics import roc_auc_score
 from tiny import CODES, coded, words, wrap
 
 from batchicl import AutoBatchICL, BatchICLClassifier, analysis
-from batchicl.cli import main
+from batchicl.app.cli.main import main
 from batchicl.prediction.rules import estimate_log_prior
 
 TEXTS, LABELS = coded(12)

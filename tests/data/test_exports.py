@@ -7,8 +7,8 @@ from argparse import ArgumentParser
 
 import pytest
 
-from batchicl.cli import COMMANDS
-from batchicl.cli.inputs import InputFiles
+from batchicl.app.cli.inputs import InputFiles
+from batchicl.app.cli.main import COMMANDS
 
 ONE = {"It broke": "refund", "So good": "praise", "Money back": "refund"}
 SEVERAL = {"It broke": ["late", "refund"], "So good": ["praise"], "Money back": ["refund"], "Where": ["late"]}

@@ -10,8 +10,8 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from batchicl.cli import build_parser, main
-from batchicl.cli.inputs import InputFiles
+from batchicl.app.cli.inputs import InputFiles
+from batchicl.app.cli.main import build_parser, main
 from batchicl.data.reading import read_table
 from batchicl.data.tasks import TaskData
 

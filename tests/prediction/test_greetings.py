@@ -4,6 +4,7 @@ import pytest
 
 from batchicl.prediction.passages import PassageSelector
 from batchicl.prediction.splitting import Splitter
+from batchicl.utils.feature_cache import FeatureCache
 
 MESSAGE = "But the refund never came."
 QUOTES = [
@@ -36,5 +37,5 @@ MESSAGES = [
 @pytest.mark.parametrize("own", GREETINGS + MESSAGES)
 def test_a_quote_decides_only_under_a_mere_greeting(own, quote):
     selector = PassageSelector([], Splitter((80,)))
-    parts = selector._select([selector.splitter.split((f"{own}\n{quote}",))]).parts
+    parts = selector.select([selector.splitter.split((f"{own}\n{quote}",))], FeatureCache()).parts
     assert any(MESSAGE in part for (part,) in parts) == (own in GREETINGS)

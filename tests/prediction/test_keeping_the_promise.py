@@ -10,7 +10,7 @@ import torch
 from tiny import coded, tiny_model, tiny_tokenizer, with_lora, words, wrap
 
 from batchicl import AutoBatchICL
-from batchicl.cli import main
+from batchicl.app.cli.main import main
 from batchicl.utils.hashing import row_digest
 
 TEXTS, LABELS = coded(9)

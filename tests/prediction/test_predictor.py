@@ -57,10 +57,11 @@ def test_it_abstains_under_a_calibrated_threshold():
 
 def test_importing_and_help_load_no_heavy_library():
     code = """
-import contextlib, sys, batchicl.cli
-for command in [[], *([name] for name in batchicl.cli.COMMANDS)]:
+import contextlib, sys
+from batchicl.app.cli.main import COMMANDS, main
+for command in [[], *([name] for name in COMMANDS)]:
     with contextlib.suppress(SystemExit):
-        batchicl.cli.main([*command, "--help"])
+        main([*command, "--help"])
 sys.exit(", ".join({"torch", "transformers"} & set(sys.modules)) or 0)
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

@@ -11,9 +11,9 @@ from sklearn.metrics import roc_auc_score
 from tiny import coded, words, wrap
 
 from batchicl import Student
-from batchicl.cli import main
-from batchicl.student.encoder import count_threads
-from batchicl.student.linear import fold, terms_of
+from batchicl.app.cli.main import main
+from batchicl.app.teaching.encoder import count_threads
+from batchicl.app.teaching.linear import fold, terms_of
 from batchicl.utils.disk_cache import DiskCache
 
 
@@ -48,7 +48,7 @@ def test_examples_hashes_and_students_go_to_a_public_repo_only_when_the_user_say
     hub.commit("me/open", {}), hub.commit("me/told", {})
     code = f"""
 from batchicl import Student
-from batchicl.cli import main
+from batchicl.app.cli.main import main
 student = Student.from_pretrained("student")
 try:
     student.push_to_hub("me/open")
@@ -83,7 +83,7 @@ def test_cached_answers_are_of_this_version_and_hold_no_failure(tmp_path, monkey
     model = wrap(aggregator="reader", cache_dir=tmp_path).fit(*coded(9, start=900))
     model.distill(texts := [*coded(30)[0], "x " * 60_000])
     assert "NaN" not in next(tmp_path.rglob("*.jsonl")).read_text()
-    monkeypatch.setattr("batchicl.lm_predictor.package_digest", lambda: "later")
+    monkeypatch.setattr("batchicl.lm_setup.package_digest", lambda: "later")
     model.distill(texts)
     assert len(list(tmp_path.rglob("*.jsonl"))) == 2
 

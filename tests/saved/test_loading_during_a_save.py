@@ -11,9 +11,10 @@ import pytest
 from numpy.testing import assert_array_equal
 from tiny import LABELS, TEXTS, coded, with_lora, wrap
 
-from batchicl import AutoBatchICL, Student, auto
-from batchicl.cli import main
-from batchicl.cli.inputs import InputFiles
+from batchicl import AutoBatchICL, Student
+from batchicl import lm_model as auto
+from batchicl.app.cli.inputs import InputFiles
+from batchicl.app.cli.main import main
 from batchicl.saved import writing
 from batchicl.saved.folder import EXAMPLES, STATE, SavedFolder
 from batchicl.utils.location import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, Location

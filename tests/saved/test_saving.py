@@ -113,7 +113,7 @@ def test_a_format_4_save_keeps_its_mixture_and_gives_its_shares_on_request():
     queries = shifted.state_.featuriser.of_texts(shifted.predictor_.lm, [(text,) for text in saved["queries"]])
     assert_allclose(shifted.state_.head.mixture.scores(queries), saved["shifted"]["mixture_scores"], atol=1e-2)
     assert not skewed.predictor_.log_prior.any()
-    skewed.fit_task(skewed.predictor_.task.with_traffic(prior="unlabelled"))
+    skewed.fit_task(skewed.predictor_.task.with_domain(prior="unlabelled"))
     assert_allclose(skewed.predict_proba(saved["queries"]), saved["skewed"]["probabilities"], atol=1e-3)
 
 

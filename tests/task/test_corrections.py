@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 from tiny import coded, coded_sets, wrap
 
 from batchicl import AutoBatchICL, BatchICLClassifier
-from batchicl.cli import main
+from batchicl.app.cli.main import main
 from batchicl.task.spelling import check_new_labels
 
 TEXTS, LABELS = coded(9)

@@ -16,11 +16,11 @@ from tiny import QUERIES, TEXTS, VOCABULARY, tiny_tokenizer, wrap
 
 from batchicl import AutoBatchICL
 from batchicl.aggregators import Aggregator
-from batchicl.analysis.cells import RunResult, measures
-from batchicl.cli import main
+from batchicl.app.cli.main import main
 from batchicl.data.columns import example_columns
 from batchicl.data.labelled import answered_rows
 from batchicl.data.reading import read_table
+from batchicl.studies.cells import RunResult, measures
 from batchicl.task import structured
 
 

@@ -16,8 +16,9 @@ from training import train
 from batchicl import AutoBatchICL, analysis
 from batchicl.aggregators import NearestAggregator
 from batchicl.aggregators.reader.head import AdapterBlend
-from batchicl.cli import main
-from batchicl.data.tasks import Rows, TaskData
+from batchicl.app.cli.main import main
+from batchicl.data.rows import Rows
+from batchicl.data.tasks import TaskData
 from batchicl.protocol import Query
 from batchicl.task.kinds import KINDS
 from batchicl.train.one_task import with_held_out

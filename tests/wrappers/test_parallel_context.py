@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose
 from tiny import ARCHITECTURES, LABELS, QUERIES, TEXTS, architectures, tiny_model, tiny_tokenizer, wrap
 
 from batchicl.aggregators import ReaderAggregator
-from batchicl.analysis.baselines import ZeroShot
 from batchicl.protocol import Query, Read
+from batchicl.studies.baselines import ZeroShot
 
 encode = tiny_tokenizer().encode
 POOLED = Read((1, 3), pooled=True)

@@ -13,7 +13,7 @@ from tiny import LABELS, QUERIES, TEXTS, tiny_model, tiny_tokenizer, wrap
 
 from batchicl.aggregators import MeanAggregator
 from batchicl.auto import AutoBatchICL
-from batchicl.lm_predictor import LMPredictor
+from batchicl.lm_predictor import run_fit
 from batchicl.protocol import Query
 from batchicl.utils import progress
 from batchicl.wrappers.text.tokenizer import common_prefix
@@ -114,7 +114,7 @@ def test_gradients_reach_an_adapter_through_the_examples(route):
 
     def gradients(route):
         model = wrap(lm, MeanAggregator(layer=2, site="post_attention"), route=route).fit(TEXTS[:4], LABELS[:4])
-        fit = LMPredictor(model.engine, model.aggregator_, model._predictor.task).fit()  # with gradients
+        fit = run_fit(model.engine, model.aggregator_, model._predictor.task)  # with gradients
         return torch.autograd.grad(fit.logits([Query(("Hi",))])[0, 0], weights)
 
     torch.testing.assert_close(gradients(route), gradients("plain"), atol=1e-3, rtol=1e-3)

@@ -11,8 +11,9 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from batchicl.aggregators.base import Aggregator, Reweighted, build_aggregator, register
+from batchicl.aggregators.base import Aggregator, CrossValidator, Reweighted, build_aggregator, register
 from batchicl.aggregators.holdout import distinct_rows, without_copies
+from batchicl.aggregators.reader.cross_validation import HeadCrossValidator, read_apart_from_copies
 from batchicl.aggregators.reader.features import BROAD, Features, Featuriser, LabelledFeatures
 from batchicl.aggregators.reader.head import AdapterBlend, BlendRecord, Head
 from batchicl.aggregators.reader.network import ReaderNetwork
@@ -203,6 +204,12 @@ class ReaderAggregator(Aggregator):
             return torch.stack([refit(index).logits(features) for index in range(len(weights))], 1)
 
         return logits
+
+    def cross_validator(
+        self, lm: LM, state: ReaderState, examples: Examples, near_copies: Sequence[Sequence[int]]
+    ) -> CrossValidator:
+        read_apart = read_apart_from_copies(lm, state.featuriser, examples, near_copies)
+        return HeadCrossValidator(examples, state.labelled, read_apart, self.fit_head, state.mixture)
 
     def passage_selector(self, state: ReaderState) -> PassageSelector | None:
         return state.passages

@@ -197,11 +197,29 @@ class Featuriser:
         if self.context == "one_shot":
             weights = shares((~exclude).float(), self.classes)
             latents, label_scores = (torch.einsum("qe,qe...->q...", weights, part) for part in (latents, label_scores))
-        units = normalize(latents, dim=-1)  # [queries, blocks, poolings, hidden]
-        edges = [band * lm.depth // BANDS for band in range(BANDS + 1)]
-        bands = [units[:, start : max(end, start + 1)].mean(1) for start, end in pairwise(edges)]
-        states = torch.stack([*bands, units[:, -1]], 2)
+        states = _by_band(latents)
         return states[:, :2], label_scores, states[:, 2:]
+
+
+def read_without_task(lm: LM, texts: Sequence[Fields]) -> Tensor:
+    """Return the `states` [texts, 2, bands + 1, hidden] of texts that are read with no examples and no labels."""
+    pieces = [lm.pieces(Query(text)) for text in texts]
+    queries = [piece for parts in pieces for piece in parts]
+    read = Read(tuple(range(lm.depth)), pooled=True)
+    parts = [_by_band(lm.run(queries[chunk], context="zero_shot", read=read).latents) for chunk in chunks(len(queries))]
+    # A text past the window is the mean of its pieces.
+    return torch.stack([own.mean(0) for own in torch.cat(parts).split(list(map(len, pieces)))])
+
+
+def _by_band(latents: Tensor) -> Tensor:
+    """Average unit latents [queries, blocks, poolings, hidden] over each band of blocks, and append the last block's.
+
+    The result is [queries, poolings, bands + 1, hidden].
+    """
+    units = normalize(latents, dim=-1)
+    edges = [band * latents.shape[1] // BANDS for band in range(BANDS + 1)]
+    bands = [units[:, start : max(end, start + 1)].mean(1) for start, end in pairwise(edges)]
+    return torch.stack([*bands, units[:, -1]], 2)
 
 
 def _embed(lm: LM, texts: Sequence[Fields]) -> Tensor:

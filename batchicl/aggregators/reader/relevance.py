@@ -7,9 +7,8 @@ task. `benchmarks/fit_relevance.py` trains them.
 import math
 import statistics
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +24,7 @@ from batchicl.prediction.splitting import Split
 from batchicl.protocol import LM
 from batchicl.task.template import Fields
 from batchicl.utils import ngrams
+from batchicl.utils.feature_cache import FeatureCache
 
 # A passage's likeness to these is one of its signals. They are read in the task's own prompt.
 BOILERPLATE = (
@@ -75,34 +75,31 @@ class LatentPassageSelector(PassageSelector):
         self._head = head
         self._features = examples
 
-    def caching(self) -> AbstractContextManager[Any]:
-        return self._lm.caching()
-
     @torch.no_grad()
-    def doubted(self, splits: Sequence[Split]) -> list[bool]:
+    def doubted(self, splits: Sequence[Split], cache: FeatureCache) -> list[bool]:
         _ = self._baseline  # before any query, so that its batch is always the same
         if wholes := [split.text for split in splits if not split.is_long]:
-            self.read(wholes)  # in one batch: most of them are the parts that decide
+            self.read(wholes, cache)  # in one batch: most of them are the parts that decide
         judged = [split for split in splits if len(split) > 1 and not split.is_long]
-        doubts = iter(network("whole", self.whole_inputs(judged))[:, 0].tolist() if judged else ())
+        doubts = iter(network("whole", self.whole_inputs(judged, cache))[:, 0].tolist() if judged else ())
         return [len(split) > 1 and (split.is_long or next(doubts) > DOUBT) for split in splits]
 
     @torch.no_grad()
-    def potentials(self, splits: Sequence[Split]) -> list[np.ndarray]:
-        return [network("passage", inputs).numpy() for inputs in self.passage_inputs(splits)]
+    def potentials(self, splits: Sequence[Split], cache: FeatureCache) -> list[np.ndarray]:
+        return [network("passage", inputs).numpy() for inputs in self.passage_inputs(splits, cache)]
 
     @torch.no_grad()
-    def typicality(self, passages: Sequence[Fields]) -> np.ndarray:
-        features = self.read(passages)
+    def typicality(self, passages: Sequence[Fields], cache: FeatureCache) -> np.ndarray:
+        features = self.read(passages, cache)
         probes = self._head.probes
         nearest = (probes.points(features) @ self._points.T).amax(1)
         cue, mean = _log_distances(probes.standardised(features).square().mean(-1).add(1e-6))
         return (NEAREST_WEIGHT * nearest - CUE_WEIGHT * cue - MEAN_WEIGHT * mean).cpu().numpy()
 
-    def read(self, texts: Sequence[Fields]) -> Features:
-        return self._featuriser.of_texts(self._lm, texts)
+    def read(self, texts: Sequence[Fields], cache: FeatureCache | None = None) -> Features:
+        return self._featuriser.of_texts(self._lm.with_cache(cache), texts)
 
-    def whole_inputs(self, splits: Sequence[Split]) -> Tensor:
+    def whole_inputs(self, splits: Sequence[Split], cache: FeatureCache) -> Tensor:
         """[texts, inputs] on the CPU, for the network that tells whether a text has anything beside the point."""
         usual_lines = statistics.median_high(text.count("\n") + 1 for text in self._examples)
         rows = []
@@ -115,12 +112,12 @@ class LatentPassageSelector(PassageSelector):
                 max(math.log(lines / usual_lines), 0),
             )
             rows.append([*shape, odds.min(), min(odds[0], odds[-1]), odds.max()])
-        signals = self._baseline(self._signals(self.read([split.text for split in splits])))
+        signals = self._baseline(self._signals(self.read([split.text for split in splits], cache)))
         return torch.cat([signals.cpu(), torch.tensor(rows, dtype=torch.float32)], 1)
 
-    def passage_inputs(self, splits: Sequence[Split]) -> list[Tensor]:
+    def passage_inputs(self, splits: Sequence[Split], cache: FeatureCache) -> list[Tensor]:
         """For each text [passages that are read alone, inputs] on the CPU, for the network that judges those."""
-        passages = self.read([split[at] for split in splits for at in split.read_alone])
+        passages = self.read([split[at] for split in splits for at in split.read_alone], cache)
         logits = self._head.logits(passages)
         lead = (logits.amax(1) - logits.mean(1)).log1p() - math.log(math.log(logits.shape[1] + 1))
         of_all = torch.cat([self._baseline(self._signals(passages)), lead[:, None]], 1).cpu()

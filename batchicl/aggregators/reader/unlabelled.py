@@ -18,6 +18,7 @@ from batchicl.protocol import LM, Examples
 from batchicl.task.copies import group_near_copies
 from batchicl.task.template import Fields
 from batchicl.task.unlabelled import count_for
+from batchicl.utils.feature_cache import FeatureCache
 from batchicl.utils.hashing import text_number
 from batchicl.utils.progress import progress_bar
 
@@ -89,6 +90,8 @@ def read_unlabelled(
     lm: LM, featuriser: Featuriser, head: Head, passages: PassageSelector | None, examples: Examples
 ) -> Features:
     """Read the part of each unlabelled text that decides its answer. There must be at least one text."""
+    cache = lm.cache or FeatureCache()
+    lm = lm.with_cache(cache)  # which keeps these texts' features out of any save
 
     def score(parts: Sequence[Fields]) -> Scores:
         return Scores(head.logits(featuriser.of_texts(lm, parts)).detach().cpu().numpy())
@@ -96,10 +99,9 @@ def read_unlabelled(
     texts = [query.fields for query in examples.unlabelled]
     texts = texts[: count_for(len(texts), featuriser.passes)]
     parts = []
-    # The cache of this context keeps their features out of any save.
-    with lm.caching(), progress_bar(len(texts), "Reading unlabelled texts", "text", enabled=lm.progress) as bar:
+    with progress_bar(len(texts), "Reading unlabelled texts", "text", enabled=lm.progress) as bar:
         for batch in (texts[at : at + TEXTS_AT_ONCE] for at in range(0, len(texts), TEXTS_AT_ONCE)):
-            parts.append(featuriser.of_texts(lm, passages.best(batch, score) if passages else batch))
+            parts.append(featuriser.of_texts(lm, passages.best(batch, score, cache) if passages else batch))
             bar.update(len(batch))
     return Features.join(parts)
 

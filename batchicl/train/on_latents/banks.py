@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from batchicl.aggregators.reader.features import Features, Featuriser
-from batchicl.auto import AutoBatchICL
-from batchicl.data.tasks import Rows, TaskData
+from batchicl.data.rows import Rows
+from batchicl.data.tasks import TaskData
+from batchicl.lm_model import LMModel
 from batchicl.protocol import Context, Query
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
@@ -50,7 +51,7 @@ class FeatureSet:
 
 
 def cached_bank(
-    task: TaskData, recipe: BankRecipe, folder: Path, lm_identity: Any, load_model: Callable[[], AutoBatchICL]
+    task: TaskData, recipe: BankRecipe, folder: Path, lm_identity: Any, load_model: Callable[[], LMModel]
 ) -> FeatureSet:
     examples, others = _sample(task, recipe)
     settings = asdict(replace(recipe, pairs=0.0))  # which adds other tasks, and changes nothing in this one
@@ -88,7 +89,7 @@ def _sample(task: TaskData, recipe: BankRecipe) -> tuple[Rows, Rows]:
 
 
 @torch.no_grad()
-def _extract(loaded: AutoBatchICL, task: TaskData, recipe: BankRecipe, shown: Rows, others: Rows) -> dict[str, Tensor]:
+def _extract(loaded: LMModel, task: TaskData, recipe: BankRecipe, shown: Rows, others: Rows) -> dict[str, Tensor]:
     bound = BoundTask(loaded.engine.with_plain_prompts, Task.parse(shown.texts, shown.labels, task.spec))
     lm, examples = bound.lm, bound.examples
     context = "zero_shot" if lm.why_not(recipe.context) else recipe.context

@@ -10,8 +10,8 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from batchicl.aggregators.base import identity_of
-from batchicl.auto import AutoBatchICL
 from batchicl.data.tasks import TaskData
+from batchicl.lm_model import LMModel
 from batchicl.train.on_latents.banks import BankRecipe, FeatureSet, cached_bank
 from batchicl.train.on_latents.episodes import Episode, Varied, sample_episode
 from batchicl.train.on_latents.one_fit import Splits, read_whole_task
@@ -101,7 +101,7 @@ class LatentEpisodes(TaskModule):
         trainer: Any = self.trainer
         module = trainer.lightning_module
         encoder = found.name if (found := module.encoder()) else "none"
-        model = AutoBatchICL.from_pretrained(module.base_model, device=trainer.strategy.root_device, encoder=encoder)
+        model = LMModel.from_pretrained(module.base_model, device=trainer.strategy.root_device, encoder=encoder)
         self.lm_identities[module.base_model] = identity = model.engine.identity()
         path = self.cache / f"{digest_of(identity, identity_of(module.aggregator), asdict(task))}.safetensors"
         reader = module.aggregator.with_options()
@@ -111,7 +111,7 @@ class LatentEpisodes(TaskModule):
         assert self.trainer is not None
         base_model = self.trainer.lightning_module.base_model
         device = self.trainer.strategy.root_device
-        load = lru_cache(maxsize=1)(partial(AutoBatchICL.from_pretrained, device=device, progress=False))
+        load = lru_cache(maxsize=1)(partial(LMModel.from_pretrained, device=device, progress=False))
         plan = [(recipe, task) for recipe in self.recipes for task in [*tasks, *_pairs(tasks, recipe) * derive]]
         banks = []
         with progress_bar(len(plan), "Reading latents", "task", enabled=True) as bar:

@@ -7,18 +7,18 @@ import torch
 from batchicl.aggregators.reader.aggregator import ReaderAggregator
 from batchicl.aggregators.reader.combiner import MAX_EXAMPLES
 from batchicl.aggregators.reader.head import ProbeEnsemble
-from batchicl.auto import AutoBatchICL
 from batchicl.data.tasks import TaskData
+from batchicl.lm_model import LMModel
 from batchicl.protocol import Query
 from batchicl.train import one_task
 from batchicl.train.on_latents.episodes import Episode
 
 
 @torch.no_grad()
-def read_whole_task(model: AutoBatchICL, data: TaskData, reader: ReaderAggregator) -> Episode:
+def read_whole_task(model: LMModel, data: TaskData, reader: ReaderAggregator) -> Episode:
     """All examples, with the held-out rows as queries: just what prediction computes."""
     task = data.task(one_task.as_examples(data, data.train))
-    predictor = model.with_aggregator(reader).fit_task(task.with_traffic(prior="balanced")).predictor_
+    predictor = model.with_aggregator(reader).fit_task(task.with_domain(prior="balanced")).predictor_
     texts = list(map(predictor.support.shared.without, task.read_texts(data.test.texts)))
     features = reader.features(predictor.lm, predictor.state, list(map(Query, predictor.deciding_parts(texts))))
     probes, loo_scores = ProbeEnsemble.fit(reader.views, labelled := reader.labelled_features(predictor.state))

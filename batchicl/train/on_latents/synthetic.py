@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from batchicl.aggregators.reader.features import BANDS, STATE_SHAPE, Features
-from batchicl.data.tasks import Rows, TaskData
+from batchicl.data.rows import Rows
+from batchicl.data.tasks import TaskData
 from batchicl.train.on_latents.banks import FeatureSet
 
 CONCEPTS, HIDDEN = 16, 64

@@ -16,8 +16,9 @@ from batchicl.aggregators.tagger.aggregator import TaggerAggregator, labelled_wi
 from batchicl.aggregators.tagger.boundaries import best_apart, inputs_of, likely_spans, log_likelihoods
 from batchicl.aggregators.tagger.probes import LabelledWindow, WordProbes, tags_of
 from batchicl.aggregators.tagger.windows import DEPTHS, SHAPES, Window, latents_of
-from batchicl.auto import AutoBatchICL
-from batchicl.data.tasks import Rows, TaskData
+from batchicl.data.rows import Rows
+from batchicl.data.tasks import TaskData
+from batchicl.lm_model import LMModel
 from batchicl.task.spans import Span
 from batchicl.train.base_module import AggregatorModule
 from batchicl.train.task_module import TaskModule
@@ -96,7 +97,7 @@ class SpanEpisodes(TaskModule):
     def _engine(self) -> Engine:
         trainer: Any = self.trainer
         name = trainer.lightning_module.base_model
-        engine = AutoBatchICL.from_pretrained(name, device=trainer.strategy.root_device).engine
+        engine = LMModel.from_pretrained(name, device=trainer.strategy.root_device).engine
         self.lm_identities[name] = engine.identity()
         return engine
 

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import DataLoader
 
-from batchicl.data.tasks import Rows, TaskData
+from batchicl.data.rows import Rows
+from batchicl.data.tasks import TaskData
 from batchicl.task.spec import TaskSpec
 from batchicl.train.task_module import TaskModule
 

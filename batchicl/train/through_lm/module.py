@@ -15,10 +15,10 @@ from torch.utils.checkpoint import checkpoint
 from batchicl.aggregators import Aggregator
 from batchicl.aggregators.base import import_choice, known, resolve
 from batchicl.aggregators.tagger.aggregator import TaggerAggregator
-from batchicl.lm_predictor import LMPredictor
+from batchicl.lm_predictor import LMPredictor, run_fit
 from batchicl.options import DEFAULT_MODEL, LoadOptions
+from batchicl.pretrained.save import write_aggregator, write_engine
 from batchicl.protocol import Query
-from batchicl.saved.save import write_aggregator, write_engine
 from batchicl.task.kinds import TaskKind
 from batchicl.task.spans import Span
 from batchicl.task.task import Task
@@ -171,9 +171,9 @@ class LMModule(AggregatorModule):
         if not isinstance(tagger := self.aggregator, TaggerAggregator):
             return super().validation_step(episode)
         fit, texts, spans = self._with_spans(episode)
-        with fit.lm.caching():
-            found = [[span for span, _ in row] for row in tagger.extract(fit.lm, fit.state, texts)]
-            self.record_spans(tagger.log_likelihoods(fit.lm, fit.state, texts, spans), found, spans)
+        lm = fit.lm.with_cache()  # so that the two calls read each text once
+        found = [[span for span, _ in row] for row in tagger.extract(lm, fit.state, texts)]
+        self.record_spans(tagger.log_likelihoods(lm, fit.state, texts, spans), found, spans)
 
     def write(self, folder: Path, with_adapter: bool = True) -> dict[str, Any]:
         engine = self.engine.with_plain_prompts if self.aggregator.prefers_plain_prompts else self.engine
@@ -183,7 +183,7 @@ class LMModule(AggregatorModule):
 
     def _fit(self, episode: TextEpisode) -> LMPredictor:
         task = Task.parse(episode.examples.texts, episode.examples.given_labels, episode.options)
-        return LMPredictor(self.engine, resolve(self.aggregator, task.kind), task).fit()
+        return run_fit(self.engine, resolve(self.aggregator, task.kind), task)
 
     def _with_spans(self, episode: TextEpisode) -> tuple[LMPredictor, list[str], list[list[Span]]]:
         """With the queries, and their spans. A class that the examples lack is None."""

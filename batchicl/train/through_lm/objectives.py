@@ -8,8 +8,9 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 from batchicl.aggregators import NearestAggregator
 from batchicl.aggregators.reader.head import label_logits
-from batchicl.data.tasks import Rows, TaskData
-from batchicl.lm_predictor import LMPredictor
+from batchicl.data.rows import Rows
+from batchicl.data.tasks import TaskData
+from batchicl.lm_predictor import run_fit
 from batchicl.task.task import Task
 from batchicl.train import one_task
 from batchicl.utils import autocast
@@ -79,7 +80,7 @@ class LabelLoss(Objective):
 class AnswerLoss(Objective):
     def __init__(self, engine: Engine, task: TaskData) -> None:
         nearest = NearestAggregator(shots=SHOTS)
-        fit = LMPredictor(engine, nearest.eval(), _with_examples(task)).fit()
+        fit = run_fit(engine, nearest.eval(), _with_examples(task))
         super().__init__(fit.bound, task)
         lm = fit.lm
         self.answers = lm.prompter.answers.ended(fit.task.answers_for(self.rows.given_labels))

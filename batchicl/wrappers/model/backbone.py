@@ -90,6 +90,11 @@ class Backbone:
             ids.update([eos] if isinstance(eos, int) else eos or [])
         return ids
 
+    @property
+    def block_weights(self) -> int:
+        """About how many weights the blocks have, as in a usual transformer. Reading times are reckoned from it."""
+        return 12 * len(self.blocks) * self.hidden_size**2
+
     def without_adapter(self) -> "Backbone":
         if self.adapters and not hasattr(self.model, "disable_adapter"):
             raise ValueError("This model's adapter cannot be switched off. Evaluate its base model by itself.")

@@ -1,0 +1,26 @@
+"""Delete the cached features, answers and unfinished jobs, which derive from your texts. Models stay."""
+
+from argparse import ArgumentParser, Namespace
+
+from batchicl.app.cli.flags import Command, OneFile
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--cache-dir", action=OneFile, help="as it was given to other commands")
+
+
+def run(flags: Namespace) -> None:
+    from batchicl.utils.disk_cache import DiskCache
+
+    cache = DiskCache(flags.cache_dir)
+    cache.clear()
+    print(f"Cleared {cache.root}.")
+
+
+CLEAR_CACHE = Command(
+    "Delete the cached features, answers and unfinished jobs, which derive from your texts. Models stay.",
+    "",
+    "cache_dir",
+    add_flags,
+    run,
+)

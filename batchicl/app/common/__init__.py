@@ -1,0 +1,1 @@
+"""The few parts that labelling and summaries both need."""

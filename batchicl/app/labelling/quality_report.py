@@ -1,0 +1,202 @@
+"""What `quality` finds, as a few lines, a page or JSON."""
+
+import html
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tabulate import tabulate
+
+from batchicl.app.common.pages import as_page, tag
+from batchicl.app.summaries.report.wording import counted, visible
+from batchicl.data.labels_sheet import CONFIRMED, QUOTED_CHARACTERS, name_by_text
+from batchicl.prediction.accuracy import AccuracyEstimate
+from batchicl.task.spelling import shorten
+from batchicl.utils.files import write_whole
+
+SHOWN, SHOWN_CLASSES, SHOWN_OF_A_ROW = 5, 12, 3
+# It is too early to tell of a class from fewer rows than this.
+FEW_ROWS = 10
+CLASS_TITLES = ["label", "examples", "precision", "recall"]
+_MEASURES = {
+    "accuracy": "the share of texts that get the right label.",
+    "F1": "the balance of precision and recall, over all labels or spans.",
+    "precision": "of the times that a label was given, how many were right.",
+    "recall": "of the times that a label was due, how many it was given.",
+}
+_LEFT_OUT = {
+    "picked": "picked as worth labelling, and not at random",
+    "trained": "that the model was trained on",
+    "copies": "repeating another example, or nearly",
+    "alone": "with too few others to be judged by",
+}
+_HOW_TO_CONFIRM = (
+    "If a label in a labels file is right, mark it as checked, and it is not listed again: open it under Review on the "
+    f"labelling page and press Enter, or write true under {CONFIRMED!r}."
+)
+# A table that is wider than a phone scrolls, rather than break its words.
+_STYLE = """
+.table { overflow-x: auto } td { overflow-wrap: normal }
+@media (max-width: 30em) { table { font-size: .85em } th { font-size: .75em } td, th { padding: .3em .25em } }
+"""
+
+
+class Suspect(NamedTuple):
+    example: int
+    text: str
+    label: Any
+    """None if one seems to be missing."""
+    likelier: Any
+    """None if the label seems to be one too many."""
+    probability: float
+    place: str
+    words: str | None
+    """Those of a span."""
+    context: str | None = None
+    """The span in brackets among its neighbours, if the text has those words more than once."""
+
+    @property
+    def reason(self) -> str:
+        subject = "it" if self.words is None else repr(shorten(self.words))
+        if self.context:
+            subject += f" in {self.context!r}"
+        if self.label is None:
+            return f"{subject} seems to lack the label {self.likelier!r}"
+        if self.likelier is None:
+            return f"the label {self.label!r} seems not to belong"
+        return f"{subject} is labelled {self.label!r}, but looks like {self.likelier!r}"
+
+
+@dataclass(frozen=True, repr=False)
+class Quality(AccuracyEstimate):
+    """What `quality` finds. It prints as a short summary."""
+
+    classes: list[dict[str, Any]]
+    """Each one's `label`, `examples`, `precision` and `recall`, over all the examples. Those two are shares of the
+    `precision_rows` that were given the label, and of the `recall_rows` that have it."""
+    confusions: list[tuple[Any, Any, int]]
+    """A label, what it was taken for, and how often."""
+    suspects: list[Suspect]
+    """Labels that the other examples contradict, the strongest doubt first, each with its `place` and `reason`. A row
+    that is marked as `confirmed` in its labels file is never among them."""
+    model: str
+    left_out: dict[str, int]
+    """How many examples are not among the `rows`, by the reason: "picked", "trained", near "copies", or "alone", with
+    too few others to be judged by."""
+    source: str | None = None
+    next_reason: str | None = None
+    next_step: str | None = None
+    """A command fills in these three: where the examples are from, why to take the next step, and what to run."""
+
+    def findings(self) -> list[str]:
+        lines = self.headline()
+        if self.left_out:
+            lines.append(self._explain_counts())
+        if self.used_unlabelled:
+            lines.append("The model is less sure of the unlabelled texts, which lowers these figures.")
+        if self.confusions:
+            pairs = [f"{label!r} as {answer!r} ({count})" for label, answer, count in self.confusions]
+            lines.append(f"Confused: {_first_few(pairs, SHOWN)}.")
+        if self.too_few:
+            lines.append(f"Too few examples: {_first_few(list(map(repr, self.too_few)), SHOWN_CLASSES, ', ')}.")
+        return lines
+
+    def __repr__(self) -> str:
+        rows = [
+            [shorten(repr(row["label"])), row["examples"], _share(row, "precision"), _share(row, "recall")]
+            for row in self._worst_first()[:SHOWN_CLASSES]
+        ]
+        table = [tabulate(rows, CLASS_TITLES)]
+        if more := len(self.classes) - len(rows):
+            table.append(f"... and {more} classes with a better recall")
+        ending = [self.next_reason] if self.next_reason else []
+        ending += [f"Next: {self.next_step}"] if self.next_step else []
+        parts = self.findings(), self._list_checks(), table, [self._subject(), *self._explanations()], ending
+        return "\n\n".join("\n".join(lines) for lines in parts if lines)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as JSON, or as a page, by the ending of the name."""
+        check_report(path)
+        data = asdict(self) | {"suspects": [each._asdict() for each in self.suspects]}
+        content = json.dumps(data, indent=1, ensure_ascii=False) if Path(path).suffix == ".json" else self._page()
+        write_whole(Path(path), content.encode())
+
+    def _explain_counts(self) -> str:
+        examples = counted(self.rows + sum(self.left_out.values()), "example")
+        reasons = "; ".join(f"{count:,} {_LEFT_OUT[reason]}" for reason, count in self.left_out.items())
+        line = f"It learned from {examples}, and is judged on {self.rows:,}. That leaves out {reasons}."
+        if in_table := self.left_out.get("picked", 0) + self.left_out.get("trained", 0):
+            line += f" The table of classes is from {self.rows + in_table:,}, with any that were picked or trained on."
+        return line
+
+    def _doubts_by_row(self) -> list[list[Suspect]]:
+        """Both the rows and each one's doubts have the strongest first."""
+        rows: dict[int, list[Suspect]] = {}
+        for suspect in self.suspects:
+            rows.setdefault(suspect.example, []).append(suspect)
+        return list(rows.values())
+
+    def _list_checks(self) -> list[str]:
+        rows = self._doubts_by_row()
+        lines = []
+        for doubts in rows[:SHOWN]:
+            place, text = doubts[0].place, doubts[0].text
+            quote = "" if place == name_by_text(text) else f", {shorten(text, QUOTED_CHARACTERS)!r}"
+            reasons = _first_few([doubt.reason for doubt in doubts], SHOWN_OF_A_ROW)
+            lines.append(f"Check {visible(place)}{quote}: {reasons}.")
+        if len(rows) > SHOWN:
+            lines.append(f"These are {SHOWN} of the {len(rows):,} rows to check. A report (--report FILE) lists all.")
+        return [*lines, _HOW_TO_CONFIRM] if lines else []
+
+    def _subject(self) -> str:
+        return f"This is for {self.model}, on the examples{f' of {self.source}' if self.source else ''}."
+
+    def _explanations(self) -> list[str]:
+        return [f"{name[0].upper()}{name[1:]}: {_MEASURES[name]}" for name in (self.measure, "precision", "recall")]
+
+    def _worst_first(self) -> list[dict[str, Any]]:
+        return sorted(self.classes, key=lambda row: (row["recall_rows"] < 2, row["recall"] or 0))
+
+    def _page(self) -> str:
+        def cell(row: dict[str, Any], name: str) -> str:
+            bar = f'<meter value="{row[name]:.3f}"></meter>' if row[f"{name}_rows"] >= FEW_ROWS else ""
+            return f"<td>{_share(row, name)}{bar}</td>"
+
+        parts = [tag("h1", "Quality"), tag("small", self._subject()), *(tag("p", line) for line in self.findings())]
+        if self.suspects:
+            items = map(_list_item, self._doubts_by_row())
+            parts += [tag("h2", "Labels to check"), tag("p", _HOW_TO_CONFIRM), "<ul>", *items, "</ul>"]
+        parts += [tag("h2", "Classes"), '<div class="table"><table><tr>', *(tag("th", title) for title in CLASS_TITLES)]
+        for row in self._worst_first():
+            name = tag("td", row["label"]).replace("_", "_<wbr>")  # an underscore stands between words
+            parts += ["<tr>", name, tag("td", row["examples"])]
+            parts += [cell(row, "precision"), cell(row, "recall")]
+        parts += ["</table></div>", *(f"<p>{tag('small', line)}" for line in self._explanations())]
+        if self.next_step:
+            reason = [tag("p", self.next_reason)] if self.next_reason else []
+            parts += [tag("h2", "Next"), *reason, tag("code", self.next_step)]
+        return as_page("Quality", parts, _STYLE)
+
+
+def _list_item(doubts: list[Suspect]) -> str:
+    reasons = html.escape("; ".join(doubt.reason for doubt in doubts))
+    return f"<li>{tag('b', doubts[0].place)}: {reasons}.{tag('q', shorten(doubts[0].text, 400))}"
+
+
+def _first_few(items: list[str], most: int, separator: str = "; ") -> str:
+    """List some items, and say how many more there are."""
+    more = [f"and {len(items) - most:,} more"] if len(items) > most else []
+    return separator.join([*items[:most], *more])
+
+
+def check_report(path: str | os.PathLike[str]) -> None:
+    if Path(path).suffix not in (".json", ".html") or not Path(path).parent.is_dir():
+        raise ValueError(f"Cannot write {path}: it must be a .json or an .html file, in an existing folder.")
+
+
+def _share(row: dict[str, Any], name: str) -> str:
+    share, rows = row[name], row[f"{name}_rows"]
+    counts = f"{round((share or 0) * rows)} of {rows}"
+    return f"{counts}, too early to tell" if rows < FEW_ROWS else f"{counts}, {share:.0%}"

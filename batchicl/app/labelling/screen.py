@@ -1,0 +1,100 @@
+"""What the page is told of a session. The caller holds the session's lock."""
+
+from collections import Counter
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from batchicl.app.labelling.check_progress import describe_checks
+from batchicl.app.summaries.topics.clusters import TYPICAL_TEXTS
+from batchicl.data.labels_sheet import LABEL, name_row
+from batchicl.task.spans import words
+
+if TYPE_CHECKING:
+    from batchicl.app.labelling.session import Session
+
+
+def describe_session(session: "Session") -> dict[str, Any]:
+    marking, answers = session.marking, session.answers
+    counts = Counter(name for record in answers.values() for name in marking.names(record))
+    classes = [
+        {"name": name, "key": key, "count": counts[name]}
+        for key, name in enumerate(session.classes.by_key, 1)
+        if name is not None
+    ]
+    return {
+        "kind": session.kind.name,
+        "version": session.version,
+        "file": session.file.path.name,
+        "turn": session.turn,
+        "item": session.desk.shown and _describe_row(session, session.desk.shown),
+        "classes": classes,
+        "counts": Counter(map(marking.status, answers.values())),
+        "status": session.status,
+        "notice": session.notice,
+        "quality": session.quality,
+        "has_topics": _has_topics(session),
+        "topics": _describe_topics(session),
+        "doubts": session.doubts,
+        "steps": session.history.count,
+        "can_undo": bool(session.history.done),
+        "can_redo": bool(session.history.undone),
+    } | (describe_checks(marking, answers) if session.file.draws else {})
+
+
+def list_answers(session: "Session") -> list[dict[str, Any]]:
+    """List the answers for Review, the latest first. The texts are whole, so that a search misses no word."""
+    marking = session.marking
+    return [
+        {
+            "key": key,
+            "place": name_row(record),
+            "text": " / ".join(session.file.text_of(record)).strip(),
+            "names": marking.names(record),
+            "status": marking.status(record),
+            "answer": marking.say(record),
+        }
+        for key, record in reversed(session.answers.items())
+    ]
+
+
+def _describe_row(session: "Session", key: str) -> dict[str, Any]:
+    record = session.record_of(key)
+    text = session.file.text_of(record)
+    return {
+        "key": key,
+        "place": name_row(record),
+        "fields": list(zip(session.file.fields, text, strict=True)),
+        "words": words(text[0]) if session.kind.has_spans else [],
+        "marks": session.marks_of(key),
+        "has_draft": key in session.desk.drafts,
+        "saved": session.marking.say(record) if key in session.answers else None,
+        "is_older": key in session.older_checks,
+        "refusal": session.why_too_long(record),
+        "guess": [guess for guess in session.guesses.get(key, ()) if guess[LABEL] in session.classes.names],
+    }
+
+
+def _has_topics(session: "Session") -> bool:
+    if session.file.draws or session.kind.has_spans:
+        return False
+    return any(key not in session.answers for key in session.file.rows)
+
+
+def _describe_topics(session: "Session") -> list[dict[str, Any]] | None:
+    """Give each topic that has not been named, with its most typical rows that have no answer. None until then."""
+    if session.topics is None:
+        return None
+    cards = []
+    for number, topic in enumerate(session.topics):
+        keys = list(islice((key for key in topic.keys if key not in session.answers), TYPICAL_TEXTS))
+        if keys and number not in session.desk.named_topics:
+            rows = [
+                {
+                    "key": key,
+                    "text": " / ".join(session.file.rows[key].text),
+                    "is_ticked": key not in session.desk.unticked,
+                }
+                for key in keys
+            ]
+            cards.append({"number": number, "words": topic.words, "share": topic.share, "rows": rows})
+    return cards

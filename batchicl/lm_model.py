@@ -1,0 +1,625 @@
+"""`LMModel`, the library's model: an LM, an aggregator, and the task that they have learned."""
+
+import copy
+import operator
+import os
+import warnings
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, Self, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from batchicl.aggregators.base import Aggregator, build_named, check_choice, import_choice, resolve, restore_aggregator
+from batchicl.aggregators.reader.features import read_without_task
+from batchicl.lm_predictor import LMPredictor, fit_predictor
+from batchicl.lm_setup import choose_engine, identify
+from batchicl.options import NO_ENCODER, LoadOptions
+from batchicl.prediction.model import Model, Texts
+from batchicl.prediction.predictor import Predictor
+from batchicl.pretrained.load import (
+    find_base,
+    find_default_encoder,
+    has_saved_models,
+    load_encoder,
+    load_lm,
+    load_state,
+)
+from batchicl.pretrained.save import write_aggregator, write_engine, write_examples, write_trained_rows
+from batchicl.protocol import Query, Read, Site
+from batchicl.saved import writing
+from batchicl.saved.folder import TOKENIZER, SavedFolder, locate
+from batchicl.saved.schema import TrainingRecord
+from batchicl.task.inputs import as_list, example_positions, field_names, read_texts, warn_of_errors, warn_of_unfinished
+from batchicl.task.kinds import LABELLING
+from batchicl.task.markers import warn_of_markers
+from batchicl.task.prior import Prior
+from batchicl.task.spans import moved_spans
+from batchicl.task.spec import Kind, TaskSpec
+from batchicl.task.task import Example, Task
+from batchicl.task.template import Fields
+from batchicl.task.unlabelled import READING_TIME
+from batchicl.utils import autocast
+from batchicl.utils.disk_cache import DiskCache
+from batchicl.utils.location import Location, ModelRecord
+from batchicl.wrappers.binding import lm_without_task
+from batchicl.wrappers.engine import Engine
+from batchicl.wrappers.model.backbone import Backbone
+from batchicl.wrappers.model.encoder import SentenceEncoder, fetch
+from batchicl.wrappers.model.identity import check_same
+from batchicl.wrappers.token_embeddings import TokenEmbeddings
+
+_ENGINE_OPTIONS = ("route", "chat", "batch_tokens", "blocks", "progress", "cache_dir", "disk_cache")
+
+
+class LMModel(Model):
+    """A causal LM and an aggregator, which learn a task from labelled examples, whatever their order.
+
+    Users get it as `AutoBatchICL`, which adds the application's methods, and documents the constructor's arguments.
+    """
+
+    def __init__(
+        self,
+        lm: Any,
+        tokenizer: Any,
+        aggregator: str | Aggregator = "auto",
+        *,
+        encoder: str | os.PathLike[str] | Literal[False] | None = None,
+        route: str = "auto",
+        chat: bool | None = None,
+        batch_tokens: int | None = None,
+        blocks: str | None = None,
+        progress: bool = True,
+        cache_dir: str | os.PathLike[str] | None = None,
+        disk_cache: bool = True,
+    ) -> None:
+        super().__init__()
+        self.lm = lm
+        self.tokenizer = tokenizer
+        self.engine = Engine(Backbone(lm, blocks, batch_tokens), tokenizer, route, chat, progress)
+        self.engine.disk_cache = DiskCache(cache_dir, disk_cache)
+        self.aggregator = self._checked(aggregator)
+        if encoder and encoder not in NO_ENCODER:
+            location = Location(os.fspath(encoder), cache_dir=cache_dir).resolve()
+            self.engine.encoder = SentenceEncoder(location, self.engine.backbone.device)
+        # A save supplies these: the default wording, and what it tells of the run that trained it.
+        self.saved_spec: TaskSpec | None = None
+        self.training: TrainingRecord | None = None
+        self.trained_rows: frozenset[str] = frozenset()
+        self._saved: SavedFolder | None = None
+        self._is_as_saved = False
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name: str | os.PathLike[str],
+        aggregator: str | Aggregator = "auto",
+        *,
+        device: str | torch.device | None = None,
+        dtype: str | torch.dtype | None = None,
+        encoder: str | os.PathLike[str] | Literal[False] | None = None,
+        device_map: Any = None,
+        revision: str | None = None,
+        token: str | bool | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        disk_cache: bool = True,
+        subfolder: str | None = None,
+        local_files_only: bool = False,
+        trust_remote_code: bool = False,
+        saved_wording: bool = True,
+        saved_examples: bool = True,
+        base_model: str | os.PathLike[str] | None = None,
+        route: str = "auto",
+        chat: bool | None = None,
+        batch_tokens: int | None = None,
+        blocks: str | None = None,
+        progress: bool = True,
+    ) -> Self:
+        """Load an LM or a saved batchicl model. A saved one supplies its aggregator and settings as the defaults.
+
+        Args:
+            name: A Hub name or a folder.
+            aggregator: An `Aggregator`, a name such as "mean" or "reader:zero_shot", "module:Class", or "auto".
+
+        Returns:
+            A model. It is fitted if it was saved with its examples.
+
+        Example:
+            >>> model = AutoBatchICL.from_pretrained("HuggingFaceTB/SmolLM2-360M", device="cpu")
+        """
+        check_choice(aggregator)
+        options = LoadOptions(
+            device=device,
+            dtype=dtype,
+            encoder=encoder,
+            device_map=device_map,
+            revision=revision,
+            token=token,
+            cache_dir=cache_dir,
+            disk_cache=disk_cache,
+            subfolder=subfolder,
+            local_files_only=local_files_only,
+            trust_remote_code=trust_remote_code,
+            saved_wording=saved_wording,
+            saved_examples=saved_examples,
+            base_model=base_model,
+            route=route,
+            chat=chat,
+            batch_tokens=batch_tokens,
+            blocks=blocks,
+            progress=progress,
+        )
+        location = locate(name, options)
+        saved = SavedFolder.find(location)
+        base, options = find_base(location, saved, options)
+        if saved:
+            _ = saved.task, saved.trained_rows  # damage is reported before the LM is loaded
+        is_as_saved = aggregator == "auto" or (saved is not None and _names_saved_class(aggregator, saved))
+        chosen = (restore_aggregator(saved) if saved and is_as_saved else None) or aggregator
+        is_named_reader = isinstance(aggregator, str) and aggregator.partition(":")[0] in ("auto", "reader")
+        default_encoder = find_default_encoder(base, saved) if is_named_reader and encoder is None else None
+        own_encoder = None if default_encoder else load_encoder(base, saved, options)
+        loaded = load_lm(base, saved, options)
+        if default_encoder:
+            fetch(default_encoder, progress)
+        settings = {key: getattr(options, key) for key in _ENGINE_OPTIONS}
+        model = cls(loaded.lm, loaded.tokenizer, chosen, **settings)
+        model.engine.origin = loaded.origin
+        model.engine.suggested_dtype = loaded.suggested_dtype
+        model.engine.has_base_tokenizer = not (saved and saved.has(TOKENIZER))
+        model.engine.encoder = own_encoder
+        model.engine.default_encoder = default_encoder
+        if saved:
+            model._restore(saved, options, is_as_saved)
+        return model
+
+    def save_pretrained(
+        self, folder: str | os.PathLike[str], *, include_examples: bool = True, include_state: bool = True
+    ) -> None:
+        """Save the aggregator, any adapter, and the fitted task. The base model is named, not copied.
+
+        Args:
+            folder: Any earlier save in it is replaced, and other files stay.
+            include_examples: With them go any calibration rows, and what unlabelled texts showed, but never those
+                texts.
+            include_state: What the LM made of the examples. It makes loading quick, and may take 100 MB.
+
+        Example:
+            >>> model.save_pretrained("router")
+        """
+        writing.save(folder, partial(self._write, include_examples=include_examples, include_state=include_state))
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        include_examples: bool = False,
+        include_state: bool = True,
+        private: bool | None = None,
+        token: str | bool | None = None,
+        commit_message: str = "Upload a batchicl model",
+    ) -> str:
+        """Upload what `save_pretrained` writes, in one commit.
+
+        Args:
+            repo_id: Such as "your-name/router".
+            include_examples: Unless this is set, the examples stay with you.
+            include_state: As in `save_pretrained`.
+            private: A new repo is private, and examples go to no public one, unless this is False.
+            token: By default, that of `hf auth login` or HF_TOKEN.
+            commit_message: For the repo's history.
+
+        Returns:
+            The commit's URL.
+
+        Example:
+            >>> model.push_to_hub("your-name/router")  # doctest: +SKIP
+        """
+        write = partial(self._write, include_examples=include_examples, include_state=include_state)
+        url = writing.push(repo_id, write, private, token, commit_message)
+        if self._predictor and not include_examples:
+            warnings.warn(
+                "The examples were not uploaded, so whoever loads this model calls fit first. "
+                "To share them, pass include_examples=True.",
+                stacklevel=2,
+            )
+        return url
+
+    def with_aggregator(self, aggregator: str | Aggregator) -> Self:
+        """Try another aggregator without loading the LM again.
+
+        Args:
+            aggregator: As in `from_pretrained`.
+
+        Returns:
+            An unfitted model that shares this one's LM and settings.
+
+        Example:
+            >>> model.with_aggregator("mean").fit(texts, labels)
+        """
+        other = copy.copy(self)
+        other.aggregator = self._checked(aggregator)
+        other._predictor = other._saved = None
+        if aggregator is not self.aggregator:  # the figures of a run hold only for the aggregator that it gave
+            other.training = None
+        return other
+
+    def without_training(self) -> Self:
+        """An unfitted model with the default aggregator, on the same LM with no adapter."""
+        other = self.with_aggregator("auto")
+        other.engine = self.engine.without_adapter()
+        other.trained_rows = frozenset()
+        return other
+
+    @property
+    def predictor_(self) -> LMPredictor:
+        """As for any `Model`."""
+        return cast(LMPredictor, super().predictor_)
+
+    @property
+    def route(self) -> str:
+        """How the LM is run: "packed" or "cached", which both encode each example once, or "plain"."""
+        return self.engine.choice[0]
+
+    @property
+    def route_reason(self) -> str:
+        """Why no faster route is taken."""
+        return self.engine.choice[1]
+
+    @property
+    def progress(self) -> bool:
+        """Whether long work shows a progress bar."""
+        return self.engine.progress
+
+    @property
+    def disk_cache(self) -> DiskCache:
+        """The place on disk for results that derive from the user's texts."""
+        return self.engine.disk_cache
+
+    @property
+    def base_model(self) -> ModelRecord:
+        """The name and the revision of the LM."""
+        return self.engine.origin.record()
+
+    @property
+    def has_default_encoder(self) -> bool:
+        """Whether the model may use the default sentence encoder. It may not if the caller chose another, or none."""
+        return self.engine.default_encoder is not None
+
+    @property
+    def examples_(self) -> list[Example]:
+        """Each example's `text` and `label`, in the caller's order, which `remove_examples` counts by."""
+        return self.predictor_.task.listed()
+
+    @property
+    def aggregator_(self) -> Aggregator:
+        """The aggregator of the current fit."""
+        return self.predictor_.aggregator
+
+    @property
+    def state_(self) -> Any:
+        """What that aggregator made of the examples, such as `state_.layer` for `mean`."""
+        return self.predictor_.state
+
+    def fit(
+        self,
+        texts: Texts,
+        labels: Iterable[Any],
+        *,
+        instruction: str | None = None,
+        template: str | None = None,
+        label_names: Mapping[Any, str] | None = None,
+        label_order: Sequence[Any] | None = None,
+        list_labels: bool | None = None,
+        kind: Kind | None = None,
+        descriptions: Mapping[Any, str] | None = None,
+        schema: Any = None,
+        unlabelled: Texts | None = None,
+        reading_time: float = READING_TIME,
+        off_topic: Texts | None = None,
+        prior: Prior | None = None,
+        new_classes: Collection[Any] = (),
+    ) -> Self:
+        """Learn a task. If this fails, the previous fit stays usable.
+
+        A model that was saved with a task uses that task's values as the defaults, if the classes are the same and no
+        other instruction or template is given. For the same classes and wording, a calibration stays too.
+
+        Args:
+            texts: Strings; or for several fields, dicts, tuples or lists of strings.
+            labels: One string, number or boolean for each text, or a list of them; for generation, strings, dicts or
+                lists of dicts.
+            instruction: What the task is, in a sentence.
+            template: How an example is written, such as "Review: {text}\\nSentiment: {label}".
+            label_names: How labels are worded in the prompt. By default as given, with spaces for underscores.
+            label_order: The labels from lowest to highest, for the reader, as an ordered pandas Categorical has them.
+                Numbers need none: their order is used where the examples bear it out.
+            list_labels: Whether the instruction lists the labels. By default, unless they fill half the window.
+            kind: "classification", the default; "multi_label", the default if the labels are lists; "generation";
+                or "spans", the default if they are lists of dicts with `start`, `end` and `label`.
+            descriptions: A sentence on what a label means. A label that has one needs no example.
+            schema: For answers that are dicts, a JSON Schema or a pydantic model. By default, it is inferred from them.
+            unlabelled: Texts like those to be classified, which may be those very texts. From a sample of them, the
+                reader learns where the classes lie. They are never saved.
+            reading_time: About how many seconds two CPU cores may spend on that sample. It has 128 to 2,000 texts.
+            off_topic: Texts that no class fits, which sharpen `in_scope`. They are saved with the examples.
+            prior: How common the classes are in real texts: "balanced"; as in the "examples"; as estimated on the
+                "unlabelled" texts; or a dict of shares. By default "balanced", which finds rare classes best.
+            new_classes: Labels, or keys of `descriptions`, that are classes of their own though they look like others.
+
+        Returns:
+            This model.
+
+        Example:
+            >>> model.fit(["I was charged twice.", "The app crashes."], ["billing", "technical"])
+        """
+        spec = TaskSpec(kind, instruction, template, label_names, list_labels, descriptions, schema, label_order)
+        traffic = {"unlabelled": unlabelled, "off_topic": off_topic, "prior": prior, "reading_time": reading_time}
+        new_classes = as_list(new_classes, "new_classes")
+        task = Task.parse(
+            texts, labels, spec, self.saved_spec, self.engine.warn_once, new_classes=new_classes, **traffic
+        )
+        earlier = self._predictor
+        task = task.with_picked(self._picked | (earlier.task.picked if earlier else set()))
+        task.check_label_names()
+        task.warn_of_contradictions()
+        if task.kind.single_label:
+            warn_of_markers(task.labels, new_classes)
+        fit = fit_predictor(self.engine, self.aggregator, task)
+        if earlier and earlier.calibration:
+            if task.is_like(earlier.task):
+                return self._keep(fit.with_calibration(earlier.calibration.without_threshold()))
+            warnings.warn("This is another task than was calibrated, so it has no threshold yet.", stacklevel=2)
+        return self._keep(fit)
+
+    def fit_task(self, task: Task) -> Self:
+        """As for any `Model`. An unfitted one takes what it can from the save that it was loaded from."""
+        if self._predictor:
+            fit = super().fit_task(task).predictor_
+            fit.languages.check(fit.support.unlabelled)
+            return self
+        if self._saved and self._saved.task is not None:
+            return self._keep(self._fit_from_save(task, self._saved, self._saved.task))
+        return self._keep(fit_predictor(self.engine, self.aggregator, task))
+
+    def identity(self, task: Task | None = None) -> dict[str, Any]:
+        """As for any `Model`. It needs no fit."""
+        if task is None:
+            return self.predictor_.identity()
+        return identify(self.engine, resolve(self.aggregator, task.kind), task)
+
+    def remove_examples(self, indices: Iterable[int]) -> Self:
+        """Drop some examples. The rest keep their order.
+
+        Args:
+            indices: Positions in `examples_`.
+
+        Returns:
+            This model.
+
+        Example:
+            >>> model.remove_examples([0])
+        """
+        fit = self.predictor_
+        removed = set(example_positions(indices, len(fit.task)))
+        kept = [index for index in range(len(fit.task)) if index not in removed]
+        task = fit.task.with_examples([fit.task.texts[i] for i in kept], [fit.task.labels[i] for i in kept])
+        return self.fit_task(task)
+
+    def generate(self, texts: Texts, max_new_tokens: int | None = None, *, return_confidence: bool = False) -> Any:
+        """Write an answer for each text, by greedy decoding.
+
+        A warning names the answers that ran out of tokens. Such a string is cut short, and such a dict is None.
+        So is the answer to a text that is too long to be read whole.
+
+        Args:
+            texts: As in `fit`.
+            max_new_tokens: By default, an answer goes on until it ends, repeats itself, or fills the LM's window.
+            return_confidence: Give a pair: the answers, and an array with the LM's probability of each.
+
+        Returns:
+            A list of strings, or of dicts if the examples' answers are.
+
+        Example:
+            >>> model.fit(["hot", "early"], ["cold", "late"], kind="generation").generate(["heavy"], 8)
+        """
+        predictions = self.require("generation").predictor_.predict(texts, max_new_tokens=max_new_tokens)
+        assert predictions.answers is not None and predictions.finished is not None
+        warn_of_errors(predictions.errors, len(predictions))
+        warn_of_unfinished(predictions.finished, predictions.errors, max_new_tokens)
+        return (list(predictions.answers), predictions.confidence) if return_confidence else list(predictions.answers)
+
+    def extract(self, texts: Texts) -> list[list[dict[str, Any]] | None]:
+        """Find the spans in each text. For a model that answers in JSON, those are the values that it copies.
+
+        Args:
+            texts: Strings of any length.
+
+        Returns:
+            For each text, a list of dicts with `start`, `end`, `text`, `label` and `score`, the chance that the span is
+            exactly right. `text[start:end]` is always the span's text.
+
+        Example:
+            >>> model.fit(["Fly to Oslo."], [[{"start": 7, "end": 11, "label": "city"}]]).extract(["Fly to Rome."])
+        """
+        predictor = self.require("spans", "generation").predictor_
+        texts = as_list(texts, "texts")
+        if predictor.extractor is None:
+            raise ValueError("No field of this model's answers is always a part of its text. Call generate.")
+        predictions = predictor.predict(texts)
+        assert predictions.spans is not None
+        warn_of_errors(predictions.errors, len(predictions))
+        given = read_texts(texts, predictor.task.template.fields, verbatim=True)
+        return [
+            spans and moved_spans("\n".join(read), "\n".join(text), spans)
+            for read, text, spans in zip(predictor.task.read_texts(texts), given, predictions.spans, strict=True)
+        ]
+
+    def latents(
+        self,
+        texts: Texts,
+        layers: Iterable[int] | None = None,
+        *,
+        last_tokens: int | None = None,
+        site: Site | None = None,
+    ) -> np.ndarray:
+        """Read the residual stream of each text after each example alone.
+
+        Args:
+            texts: As in `fit`.
+            layers: Blocks, counted from 0. By default, all.
+            last_tokens: How many of the prompt's final tokens. By default the aggregator's, or else 2.
+            site: "block" or "post_attention". By default the aggregator's, or else "block".
+
+        Returns:
+            [texts, examples, layers, last_tokens, hidden] in float32, with the examples in the caller's order.
+
+        Example:
+            >>> model.latents(["My card was declined."], layers=[2])
+        """
+        fit = self.predictor_
+        read = Read(
+            tuple(range(fit.lm.depth) if layers is None else map(operator.index, layers)),
+            getattr(fit.aggregator.config, "last_tokens", 2) if last_tokens is None else last_tokens,
+            site or getattr(fit.aggregator.config, "site", "block"),
+        )
+
+        def one_shot(queries: Sequence[Query]) -> Tensor:
+            return fit.lm.run(queries, context="one_shot", read=read).latents[:, fit.places]
+
+        empty = len(fit.task), len(read.layers), read.last_tokens, 0
+        return fit.collect(one_shot, texts, "Reading latents", len(fit.task), empty).numpy()
+
+    @torch.no_grad()
+    @autocast.suspend()
+    def latents_without_task(self, texts: Texts) -> np.ndarray:
+        """Read the residual stream of each text by itself, with no examples and no labels. This needs no fit.
+
+        Args:
+            texts: The texts to read, in any form that `fit` takes.
+
+        Returns:
+            An array [texts, 2, 9, hidden] in float32. The second axis has the prompt's last token, and then the mean
+            over the text's tokens. The third has the mean of the unit latents in each eighth of the LM's blocks, and
+            then those of the last block. These are the features that the reader compares.
+
+        Example:
+            >>> model.latents_without_task(["My card was declined."]).shape
+        """
+        texts = as_list(texts, "texts")
+        if not texts:
+            raise ValueError("There are no texts.")
+        fields = tuple(field_names(texts))
+        return read_without_task(lm_without_task(self.engine, fields), read_texts(texts, fields)).cpu().numpy()
+
+    def token_embeddings(self) -> TokenEmbeddings:
+        """Return the LM's tokenizer and input embeddings, which describe a text with no pass of the LM.
+
+        Returns:
+            An object whose `encode(texts)` gives each text's token ids, and whose `look_up(ids)` gives their
+            embeddings as an array [tokens, width].
+
+        Example:
+            >>> model.token_embeddings().encode(["My card was declined."])
+        """
+        return TokenEmbeddings(self.engine)
+
+    def sentence_encoder(self, texts: Sequence[Fields]) -> SentenceEncoder | None:
+        """Return the model's own sentence encoder or the default one, if it knows the script of these texts."""
+        return self.engine.encoder_for(texts)
+
+    def lm_identity(self) -> dict[str, Any]:
+        """Return all about the LM that its latents depend on, whatever the task."""
+        return self.engine.identity()
+
+    def prompts(self, text: str | Mapping[str, Any] | Sequence[str]) -> dict[str, Any]:
+        """Show the exact prompts for a text.
+
+        Args:
+            text: One text, as in `fit`.
+
+        Returns:
+            `{"zero_shot": prompt, "one_shot": [a prompt for each example]}`.
+
+        Example:
+            >>> print(model.prompts("My card was declined.")["zero_shot"])
+        """
+        return self.require(*LABELLING, "generation").predictor_.prompts(text)
+
+    def __sklearn_clone__(self) -> Self:
+        return self  # as an estimator's parameter it is only read, and a copy of the LM could fill the memory
+
+    def _checked(self, aggregator: str | Aggregator) -> str | Aggregator:
+        check_choice(aggregator)
+        if isinstance(aggregator, Aggregator):
+            check_same(aggregator.saved_for, self.engine.backbone)
+        return aggregator
+
+    def _write(self, folder: Path, include_examples: bool, include_state: bool) -> dict[str, Any]:
+        """See `saved.writing.Writer`."""
+        if include_examples:
+            write_trained_rows(folder, self.trained_rows)
+        if self._predictor is None:
+            # Unless the caller has said, the task decides whether prompts are chats.
+            fields = write_engine(folder, self.engine, chat=self.engine.chat if self.engine.is_chat_stated else None)
+            if self.aggregator != "auto":
+                fields |= write_aggregator(
+                    folder, build_named(self.aggregator) if isinstance(self.aggregator, str) else self.aggregator
+                )
+            return fields | {"task": self.saved_spec, "training": self.training}
+        fit = self.predictor_
+        fields = write_aggregator(folder, fit.aggregator, fit.aggregator.choices(fit.state))
+        fields |= write_engine(folder, fit.lm.engine) | {"task": fit.task.saved_spec(), "training": self.training}
+        return fields | (write_examples(folder, fit, include_state) if include_examples else {})
+
+    def _restore(self, saved: SavedFolder, options: LoadOptions, is_as_saved: bool) -> None:
+        """`is_as_saved` tells whether the aggregator is the saved one."""
+        self._saved = saved
+        self._is_as_saved = is_as_saved
+        self.saved_spec = saved.config.task if options.saved_wording else None
+        self.trained_rows = saved.trained_rows
+        self.training = saved.config.training if is_as_saved else None
+        if saved.task is not None and options.saved_examples:
+            self.fit_task(saved.task)
+
+    def _fit_from_save(self, task: Task, saved: SavedFolder, saved_task: Task) -> LMPredictor:
+        """With as much of the saved state, choices and calibration as holds for this task and these models."""
+        aggregator = resolve(self.aggregator, task.kind, task.extras)
+        engine = choose_engine(self.engine, aggregator, task)
+        is_same_model = self._is_as_saved and has_saved_models(saved, engine)
+        if (summary := task.unlabelled_summary) and not (is_same_model and task.is_like(saved_task)):
+            # Of what unlabelled texts showed, only the class shares mean the same with other models or prompts.
+            task = task.with_domain(replace(summary, arrays={"log_prior": summary.arrays["log_prior"]}))
+        accepted = set(saved_task.texts)
+        is_edited = not accepted.isdisjoint(task.texts) or task is saved_task
+        fit = fit_predictor(self.engine, aggregator, task, load_state(saved, engine) if is_edited else None, accepted)
+        # On other hardware, rounding could tip a choice such as the layer.
+        choices = saved.config.aggregator.choices if saved.config.aggregator else {}
+        if choices and is_same_model and is_edited and aggregator.choices(fit.state) != choices:
+            fit = fit.refit(task, aggregator.with_options(**choices))
+        if not (saved.calibration() and task.is_like(saved_task)):
+            return fit
+        is_unchanged = is_same_model and task.identity() == saved_task.identity()
+        return fit.with_calibration(saved.calibration(fit.identity() if is_unchanged else None))
+
+    def _keep(self, fit: Predictor) -> Self:
+        fit.trained_rows = self.trained_rows
+        fit.languages.check(fit.support.unlabelled)
+        self._predictor = fit
+        return self
+
+
+def aggregator_for(task: Task, choice: str | Aggregator, saved: SavedFolder | None) -> Aggregator:
+    """Return the aggregator that a model would use for a task, or raise if it cannot serve it. No LM is loaded."""
+    restored = restore_aggregator(saved) if saved and choice == "auto" else None
+    return resolve(restored or choice, task.kind, task.extras)
+
+
+def _names_saved_class(choice: str | Aggregator, saved: SavedFolder) -> bool:
+    """Whether it is "module:Class" for the saved aggregator, which then keeps its weights."""
+    name = saved.config.aggregator and saved.config.aggregator.name
+    return isinstance(choice, str) and choice != name and import_choice(choice) == name

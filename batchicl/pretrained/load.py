@@ -1,0 +1,151 @@
+"""From a name to a loaded LM, and from a save to its aggregator, encoder and state."""
+
+import json
+import os
+import warnings
+from dataclasses import replace
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+from transformers import PreTrainedTokenizerFast
+
+from batchicl.options import DEFAULT_ENCODER, ENCODER_REVISION, NO_ENCODER, LoadOptions
+from batchicl.saved.folder import STATE, TOKENIZER, SavedFolder
+from batchicl.saved.schema import TokenizerFile
+from batchicl.utils.location import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Location, ModelRecord, is_hub_name
+from batchicl.wrappers.engine import Engine
+from batchicl.wrappers.model import identity, int8, loading
+from batchicl.wrappers.model.backbone import Backbone
+from batchicl.wrappers.model.encoder import SentenceEncoder
+from batchicl.wrappers.model.loading import AdapterConfig
+from batchicl.wrappers.text.tokenizer import sample_tokens
+
+
+def find_base(location: Location, saved: SavedFolder | None, options: LoadOptions) -> tuple[Location, LoadOptions]:
+    """Where the LM is, and the options with the saved settings where the caller left the default. Reads no weights."""
+    if saved is None:
+        if options.base_model is not None:
+            raise ValueError(f"base_model= is for a saved batchicl model, and {location} is not one.")
+        return location, options
+    if saved.is_student:
+        raise ValueError(
+            f"{location} is a student, which has no LM. Load it with batchicl.Student.from_pretrained, or use "
+            "batchicl predict or serve."
+        )
+    base, settings = saved.config.base_model, saved.config.settings
+    left = [name for name in settings.model_fields_set if getattr(options, name) in (None, "auto")]
+    if settings.dtype == "int8" and "dtype" in left:
+        on_cpu = replace(options, device=options.device or (None if options.device_map else "cpu"))
+        if options.dtype == "auto" or not int8.can_run(loading.device_for(on_cpu)):
+            left.remove("dtype")  # the hardware chooses
+    options = replace(options, **{name: getattr(settings, name) for name in left})
+    if options.base_model is not None:
+        return location.other(os.fspath(options.base_model)), options
+    if not is_hub_name(base.name) and not os.path.isdir(base.name):
+        raise ValueError(f"The base model of {location}, {base.name!r}, is not here. Pass base_model=.")
+    return location.other(base.name, base.revision, base.subfolder), options
+
+
+def load_lm(base: Location, saved: SavedFolder | None, options: LoadOptions) -> loading.Loaded:
+    """With any saved adapter and tokenizer."""
+    if options.dtype in ("int8", torch.int8):
+        # All but the blocks' linear layers stays in the dtype that suits the CPU.
+        options = replace(options, dtype=None, device=options.device or "cpu")
+        int8.check(loading.device_for(options))
+        loaded = load_lm(base, saved, options)
+        int8.quantise(Backbone(loaded.lm, options.blocks).blocks)
+        return loaded
+    adapted = saved is not None and saved.has(ADAPTER_WEIGHTS)
+    if saved and adapted:  # damage is reported before the LM is loaded
+        saved.json(ADAPTER_CONFIG, AdapterConfig)
+        saved.tensors(ADAPTER_WEIGHTS)
+    loaded = loading.load(base, options)
+    if saved is None:
+        return loaded
+    named = saved.config.base_model
+    backbone = Backbone(loaded.lm, options.blocks)
+    if adapted or options.base_model is None:
+        identity.check_same(named, backbone)
+    if (record := saved.config.tokenizer) and not identity.difference(named, backbone):
+        if saved.has(TOKENIZER):
+            loaded = loaded._replace(tokenizer=_load_tokenizer(saved))
+        loaded.tokenizer.chat_template = record.chat_template
+        if record.sample != sample_tokens(loaded.tokenizer):
+            warnings.warn(
+                f"{saved.location} was saved with another tokenizer than that of {base}, so its answers "
+                "may differ. Save the LM and your tokenizer in one folder, and pass that as base_model=.",
+                stacklevel=2,
+            )
+    if adapted:
+        with saved.copy_of_adapter() as adapter:
+            return loaded._replace(lm=loading.attach(loaded.lm, adapter))
+    return loaded
+
+
+def find_default_encoder(base: Location, saved: SavedFolder | None) -> Location | None:
+    """It goes by the call alone, and never by what is cached.
+
+    An LM in a folder gets none, since that call would otherwise never touch the network.
+    """
+    record = ModelRecord(name=DEFAULT_ENCODER, revision=ENCODER_REVISION) if is_hub_name(base.name) else None
+    if saved:
+        record = saved.config.default_encoder
+    return replace(base, name=record.name, revision=record.revision, subfolder=None) if record else None
+
+
+def load_encoder(base: Location, saved: SavedFolder | None, options: LoadOptions) -> SentenceEncoder | None:
+    """The one that was asked for, or else the saved one."""
+    record = saved.config.encoder if saved else None
+    if options.encoder in NO_ENCODER:
+        return None
+    if options.encoder and not (record and record.name == options.encoder):
+        record = ModelRecord(name=os.fspath(options.encoder), revision=None)
+    if record is None:
+        return None
+    if not is_hub_name(record.name) and not os.path.isdir(record.name):
+        raise ValueError(f"The encoder {record.name!r} is not here. Say where it is with encoder=.")
+    location = base.other(record.name, record.revision)
+    return SentenceEncoder(location, loading.device_for(options), options.trust_remote_code)
+
+
+def has_saved_models(saved: SavedFolder, engine: Engine) -> bool:
+    """Whether the LM, its prompts and the encoder are the saved ones, as far as names and sketches tell."""
+    config = saved.config
+    names = [engine.encoder and engine.encoder.origin.record().name, config.encoder and config.encoder.name]
+    is_same_chat = config.settings.chat in (None, engine.chat)
+    return names[0] == names[1] and is_same_chat and not identity.difference(config.base_model, engine.backbone)
+
+
+def load_state(saved: SavedFolder, engine: Engine) -> dict[str, Tensor]:
+    """Empty, with a warning that says why, if they do not hold for this model. The examples are then read again."""
+    record = saved.config.state
+    if not record or not saved.has(STATE):
+        return {}
+    changed = [name for name, value in engine.identity().items() if record.made_with.get(name) != value]
+    try:
+        if changed:
+            raise ValueError(f"{' and '.join(changed)} changed since {saved.location} was saved")
+        tensors = saved.tensors(STATE)
+    except (ValueError, FileNotFoundError) as error:
+        warnings.warn(
+            f"Fitting again, because {str(error)[0].lower()}{str(error)[1:].removesuffix('.')}.", stacklevel=4
+        )
+        return {}
+    if record.tried_with == trial_conditions(engine):
+        engine.take_trials(**dict(record.trials))
+    return tensors
+
+
+def trial_conditions(engine: Engine) -> list[str]:
+    backbone = engine.backbone
+    settings = backbone.device.type, backbone.config._attn_implementation, engine.settings["route"]  # noqa: SLF001
+    return [*map(version, ("batchicl", "torch", "transformers")), *map(str, settings)]
+
+
+def _load_tokenizer(saved: SavedFolder) -> Any:
+    record = saved.json(TOKENIZER, TokenizerFile)
+    special = {name: token for name, token in record.special_tokens.items() if name.endswith("_token")}
+    return PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(json.dumps(record.rules)), **special)
