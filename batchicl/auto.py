@@ -16,29 +16,30 @@ class AutoBatchICL(LMModel):
     """A causal language model that learns a task from labelled examples, whatever their order.
 
     Args:
-        lm: A Hugging Face causal LM, with or without a PEFT adapter. It is left as it was.
-        tokenizer: Its tokenizer.
+        lm: A Hugging Face causal LM, with or without a PEFT adapter. The model never changes it.
+        tokenizer: The LM's tokenizer.
         aggregator: An `Aggregator`, a registered name, or "auto".
-        **keywords: Those of `from_pretrained`.
+        **keywords: The options of the same names in `from_pretrained`.
 
     Example:
         >>> model = AutoBatchICL(lm, tokenizer)
     """
 
     def suggest(self, texts: Texts, count: int = 16, *, like: Any = None) -> list[int]:
-        """Choose the next texts to label: those that cover the rest, and after a fit, those that are in doubt.
+        """Choose the next texts to label: texts that cover the rest, and after a fit, texts that are in doubt.
 
-        A quarter are drawn at random. The model remembers which, so that `analysis.quality` goes by those alone. The
-        first call reads a sample of 600 texts, and keeps their features in the disk cache. If the examples are from
-        another file, rows of any topic that no class fits come first.
+        A quarter of the suggestions are drawn at random. The model remembers which, so that `analysis.quality` judges
+        it on those alone. The first call reads a sample of 600 texts, and keeps their features in the disk cache. If
+        the examples are from another file, the rows of any topic that no class fits come first.
 
         Args:
-            texts: As in `fit`. Pass the same ones each time; examples, copies and near copies are passed over.
-            count: How many.
-            like: A class. All the texts are then searched for the likeliest to be of it, and none is drawn at random.
+            texts: The texts to choose from. Pass the same texts each time. Examples and their near copies are skipped.
+            count: How many texts to choose.
+            like: A class to search for. All the texts are then ranked by how likely they are to have that class, and
+                none is drawn at random.
 
         Returns:
-            Indices into `texts`.
+            The chosen texts' indices in `texts`.
 
         Example:
             >>> model.suggest(texts, 4)
@@ -62,11 +63,11 @@ class AutoBatchICL(LMModel):
 
         Args:
             texts: Unlabelled texts like those to be classified; thousands, if you have them.
-            answers: The most that the LM is asked. It stops earlier if agreement levels off.
+            answers: The most texts that the LM is asked about. Teaching stops earlier if the agreement levels off.
             fine_tune: Whether to fine-tune the default encoder, which is slower, where a linear model is far behind.
 
         Returns:
-            A `Student`. It prints its agreement with this model on held-out texts, which is `agreement_`.
+            A `Student`. Its `agreement_` is the share of held-out texts for which it gives this model's answer.
 
         Example:
             >>> model.distill(texts).predict(["My card was declined."])

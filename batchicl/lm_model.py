@@ -5,7 +5,6 @@ import operator
 import os
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self, cast
@@ -17,18 +16,17 @@ from torch import Tensor
 from batchicl.aggregators.base import Aggregator, build_named, check_choice, import_choice, resolve, restore_aggregator
 from batchicl.aggregators.reader.features import read_without_task
 from batchicl.lm_predictor import LMPredictor, fit_predictor
-from batchicl.lm_setup import choose_engine, identify
+from batchicl.lm_setup import identify
 from batchicl.options import NO_ENCODER, LoadOptions
 from batchicl.prediction.model import Model, Texts
 from batchicl.prediction.predictor import Predictor
 from batchicl.pretrained.load import (
     find_base,
     find_default_encoder,
-    has_saved_models,
     load_encoder,
     load_lm,
-    load_state,
 )
+from batchicl.pretrained.restore import fit_from_save
 from batchicl.pretrained.save import write_aggregator, write_engine, write_examples, write_trained_rows
 from batchicl.protocol import Query, Read, Site
 from batchicl.saved import writing
@@ -53,6 +51,8 @@ from batchicl.wrappers.model.encoder import SentenceEncoder, fetch
 from batchicl.wrappers.model.identity import check_same
 from batchicl.wrappers.token_embeddings import TokenEmbeddings
 
+# `latents` reads as many of a prompt's final tokens as the mean aggregator does, unless the aggregator has its own.
+DEFAULT_LAST_TOKENS = 2
 _ENGINE_OPTIONS = ("route", "chat", "batch_tokens", "blocks", "progress", "cache_dir", "disk_cache")
 
 
@@ -86,12 +86,12 @@ class LMModel(Model):
         if encoder and encoder not in NO_ENCODER:
             location = Location(os.fspath(encoder), cache_dir=cache_dir).resolve()
             self.engine.encoder = SentenceEncoder(location, self.engine.backbone.device)
-        # A save supplies these: the default wording, and what it tells of the run that trained it.
+        # A save supplies the default wording, and the record of the run that trained it.
         self.saved_spec: TaskSpec | None = None
         self.training: TrainingRecord | None = None
         self.trained_rows: frozenset[str] = frozenset()
         self._saved: SavedFolder | None = None
-        self._is_as_saved = False
+        self._has_saved_aggregator = False
 
     @classmethod
     def from_pretrained(
@@ -158,11 +158,18 @@ class LMModel(Model):
         base, options = find_base(location, saved, options)
         if saved:
             _ = saved.task, saved.trained_rows  # damage is reported before the LM is loaded
-        is_as_saved = aggregator == "auto" or (saved is not None and _names_saved_class(aggregator, saved))
-        chosen = (restore_aggregator(saved) if saved and is_as_saved else None) or aggregator
+
+        # A save supplies the aggregator, unless the caller names another.
+        has_saved_aggregator = aggregator == "auto" or (saved is not None and _names_saved_class(aggregator, saved))
+        chosen = aggregator
+        if saved and has_saved_aggregator:
+            chosen = restore_aggregator(saved) or aggregator
+
+        # Only the reader consults the default sentence encoder, and only if the caller names no other.
         is_named_reader = isinstance(aggregator, str) and aggregator.partition(":")[0] in ("auto", "reader")
         default_encoder = find_default_encoder(base, saved) if is_named_reader and encoder is None else None
         own_encoder = None if default_encoder else load_encoder(base, saved, options)
+
         loaded = load_lm(base, saved, options)
         if default_encoder:
             fetch(default_encoder, progress)
@@ -174,7 +181,7 @@ class LMModel(Model):
         model.engine.encoder = own_encoder
         model.engine.default_encoder = default_encoder
         if saved:
-            model._restore(saved, options, is_as_saved)
+            model._restore(saved, options, has_saved_aggregator)
         return model
 
     def save_pretrained(
@@ -183,10 +190,11 @@ class LMModel(Model):
         """Save the aggregator, any adapter, and the fitted task. The base model is named, not copied.
 
         Args:
-            folder: Any earlier save in it is replaced, and other files stay.
-            include_examples: With them go any calibration rows, and what unlabelled texts showed, but never those
-                texts.
-            include_state: What the LM made of the examples. It makes loading quick, and may take 100 MB.
+            folder: The folder to write to. An earlier save in it is replaced, and other files stay.
+            include_examples: Whether to save the examples. With them go any calibration rows, and what the model
+                learned from unlabelled texts. The unlabelled texts themselves are never saved.
+            include_state: Whether to save the LM's features of the examples. They make loading quick, and may take
+                100 MB.
 
         Example:
             >>> model.save_pretrained("router")
@@ -206,12 +214,12 @@ class LMModel(Model):
         """Upload what `save_pretrained` writes, in one commit.
 
         Args:
-            repo_id: Such as "your-name/router".
-            include_examples: Unless this is set, the examples stay with you.
-            include_state: As in `save_pretrained`.
+            repo_id: The repo's name, such as "your-name/router".
+            include_examples: Whether to upload the examples too. By default they stay with you.
+            include_state: Whether the LM's features of the examples go with those examples.
             private: A new repo is private, and examples go to no public one, unless this is False.
-            token: By default, that of `hf auth login` or HF_TOKEN.
-            commit_message: For the repo's history.
+            token: Your Hub token. By default it is that of `hf auth login` or HF_TOKEN.
+            commit_message: The message for the repo's history.
 
         Returns:
             The commit's URL.
@@ -233,7 +241,7 @@ class LMModel(Model):
         """Try another aggregator without loading the LM again.
 
         Args:
-            aggregator: As in `from_pretrained`.
+            aggregator: An `Aggregator`, or any name that `from_pretrained` takes.
 
         Returns:
             An unfitted model that shares this one's LM and settings.
@@ -249,7 +257,7 @@ class LMModel(Model):
         return other
 
     def without_training(self) -> Self:
-        """An unfitted model with the default aggregator, on the same LM with no adapter."""
+        """Return an unfitted model with the default aggregator, on the same LM with no adapter."""
         other = self.with_aggregator("auto")
         other.engine = self.engine.without_adapter()
         other.trained_rows = frozenset()
@@ -257,17 +265,17 @@ class LMModel(Model):
 
     @property
     def predictor_(self) -> LMPredictor:
-        """As for any `Model`."""
+        """The current fit, which never changes. Its `predict` gives all that is known of each text."""
         return cast(LMPredictor, super().predictor_)
 
     @property
     def route(self) -> str:
-        """How the LM is run: "packed" or "cached", which both encode each example once, or "plain"."""
+        """The way that the LM is run: "packed" or "cached", which both encode each example once, or "plain"."""
         return self.engine.choice[0]
 
     @property
     def route_reason(self) -> str:
-        """Why no faster route is taken."""
+        """The reason that no faster route is taken."""
         return self.engine.choice[1]
 
     @property
@@ -302,7 +310,7 @@ class LMModel(Model):
 
     @property
     def state_(self) -> Any:
-        """What that aggregator made of the examples, such as `state_.layer` for `mean`."""
+        """The state that the aggregator's `fit` returned, such as `state_.layer` for `mean`."""
         return self.predictor_.state
 
     def fit(
@@ -330,9 +338,9 @@ class LMModel(Model):
         other instruction or template is given. For the same classes and wording, a calibration stays too.
 
         Args:
-            texts: Strings; or for several fields, dicts, tuples or lists of strings.
-            labels: One string, number or boolean for each text, or a list of them; for generation, strings, dicts or
-                lists of dicts.
+            texts: The examples' texts. Each is a string, or for several fields, a dict, tuple or list of strings.
+            labels: Each text's label, as a string, number or boolean, or a list of several labels. For generation, each
+                text's answer, as a string, a dict or a list of dicts.
             instruction: What the task is, in a sentence.
             template: How an example is written, such as "Review: {text}\\nSentiment: {label}".
             label_names: How labels are worded in the prompt. By default as given, with spaces for underscores.
@@ -357,11 +365,20 @@ class LMModel(Model):
         Example:
             >>> model.fit(["I was charged twice.", "The app crashes."], ["billing", "technical"])
         """
+        # Check the examples, and settle the task's kind, classes and wording.
         spec = TaskSpec(kind, instruction, template, label_names, list_labels, descriptions, schema, label_order)
-        traffic = {"unlabelled": unlabelled, "off_topic": off_topic, "prior": prior, "reading_time": reading_time}
         new_classes = as_list(new_classes, "new_classes")
         task = Task.parse(
-            texts, labels, spec, self.saved_spec, self.engine.warn_once, new_classes=new_classes, **traffic
+            texts,
+            labels,
+            spec,
+            self.saved_spec,
+            self.engine.warn_once,
+            new_classes=new_classes,
+            unlabelled=unlabelled,
+            off_topic=off_topic,
+            prior=prior,
+            reading_time=reading_time,
         )
         earlier = self._predictor
         task = task.with_picked(self._picked | (earlier.task.picked if earlier else set()))
@@ -369,25 +386,32 @@ class LMModel(Model):
         task.warn_of_contradictions()
         if task.kind.single_label:
             warn_of_markers(task.labels, new_classes)
-        fit = fit_predictor(self.engine, self.aggregator, task)
+
+        # Let the aggregator read the examples through the LM.
+        predictor = fit_predictor(self.engine, self.aggregator, task)
+
+        # Calibration rows hold for the same question, but their threshold must be set again.
         if earlier and earlier.calibration:
             if task.is_like(earlier.task):
-                return self._keep(fit.with_calibration(earlier.calibration.without_threshold()))
-            warnings.warn("This is another task than was calibrated, so it has no threshold yet.", stacklevel=2)
-        return self._keep(fit)
+                predictor = predictor.with_calibration(earlier.calibration.without_threshold())
+            else:
+                warnings.warn("This is another task than was calibrated, so it has no threshold yet.", stacklevel=2)
+        return self._keep(predictor)
 
     def fit_task(self, task: Task) -> Self:
-        """As for any `Model`. An unfitted one takes what it can from the save that it was loaded from."""
+        """Learn a `Task` that is parsed already. An unfitted model reuses what it can of the save that it came from."""
         if self._predictor:
             fit = super().fit_task(task).predictor_
             fit.languages.check(fit.support.unlabelled)
             return self
         if self._saved and self._saved.task is not None:
-            return self._keep(self._fit_from_save(task, self._saved, self._saved.task))
+            return self._keep(
+                fit_from_save(self.engine, self.aggregator, task, self._saved, self._has_saved_aggregator)
+            )
         return self._keep(fit_predictor(self.engine, self.aggregator, task))
 
     def identity(self, task: Task | None = None) -> dict[str, Any]:
-        """As for any `Model`. It needs no fit."""
+        """Return all that the answers depend on, for the fitted task or for another. The latter needs no fit."""
         if task is None:
             return self.predictor_.identity()
         return identify(self.engine, resolve(self.aggregator, task.kind), task)
@@ -396,7 +420,7 @@ class LMModel(Model):
         """Drop some examples. The rest keep their order.
 
         Args:
-            indices: Positions in `examples_`.
+            indices: The examples' positions in `examples_`.
 
         Returns:
             This model.
@@ -417,9 +441,10 @@ class LMModel(Model):
         So is the answer to a text that is too long to be read whole.
 
         Args:
-            texts: As in `fit`.
-            max_new_tokens: By default, an answer goes on until it ends, repeats itself, or fills the LM's window.
-            return_confidence: Give a pair: the answers, and an array with the LM's probability of each.
+            texts: The texts to answer, in the form that `fit` took.
+            max_new_tokens: The most tokens in an answer. By default, an answer goes on until it ends, repeats itself,
+                or fills the LM's window.
+            return_confidence: Whether to return a pair: the answers, and an array with the LM's probability of each.
 
         Returns:
             A list of strings, or of dicts if the examples' answers are.
@@ -437,7 +462,7 @@ class LMModel(Model):
         """Find the spans in each text. For a model that answers in JSON, those are the values that it copies.
 
         Args:
-            texts: Strings of any length.
+            texts: The texts to search, which may have any length.
 
         Returns:
             For each text, a list of dicts with `start`, `end`, `text`, `label` and `score`, the chance that the span is
@@ -454,9 +479,11 @@ class LMModel(Model):
         assert predictions.spans is not None
         warn_of_errors(predictions.errors, len(predictions))
         given = read_texts(texts, predictor.task.template.fields, verbatim=True)
+        read = predictor.task.read_texts(texts)
+        # The model read each text in a tidied form, so its offsets are moved to the caller's string.
         return [
-            spans and moved_spans("\n".join(read), "\n".join(text), spans)
-            for read, text, spans in zip(predictor.task.read_texts(texts), given, predictions.spans, strict=True)
+            moved_spans("\n".join(tidied), "\n".join(original), spans) if spans else spans
+            for tidied, original, spans in zip(read, given, predictions.spans, strict=True)
         ]
 
     def latents(
@@ -470,23 +497,24 @@ class LMModel(Model):
         """Read the residual stream of each text after each example alone.
 
         Args:
-            texts: As in `fit`.
-            layers: Blocks, counted from 0. By default, all.
-            last_tokens: How many of the prompt's final tokens. By default the aggregator's, or else 2.
-            site: "block" or "post_attention". By default the aggregator's, or else "block".
+            texts: The texts to read, in the form that `fit` took.
+            layers: The LM's blocks to read, counted from 0. By default, all are read.
+            last_tokens: How many of the prompt's final tokens to read. By default it is the aggregator's number, or 2.
+            site: Where in a block to read: "block" is its output, and "post_attention" lies between its attention and
+                its MLP. By default it is the aggregator's site, or "block".
 
         Returns:
-            [texts, examples, layers, last_tokens, hidden] in float32, with the examples in the caller's order.
+            An array [texts, examples, layers, last_tokens, hidden] in float32, with the examples in the caller's order.
 
         Example:
             >>> model.latents(["My card was declined."], layers=[2])
         """
         fit = self.predictor_
-        read = Read(
-            tuple(range(fit.lm.depth) if layers is None else map(operator.index, layers)),
-            getattr(fit.aggregator.config, "last_tokens", 2) if last_tokens is None else last_tokens,
-            site or getattr(fit.aggregator.config, "site", "block"),
-        )
+        config = fit.aggregator.config
+        blocks = range(fit.lm.depth) if layers is None else map(operator.index, layers)
+        if last_tokens is None:
+            last_tokens = getattr(config, "last_tokens", DEFAULT_LAST_TOKENS)
+        read = Read(tuple(blocks), last_tokens, site or getattr(config, "site", "block"))
 
         def one_shot(queries: Sequence[Query]) -> Tensor:
             return fit.lm.run(queries, context="one_shot", read=read).latents[:, fit.places]
@@ -540,7 +568,7 @@ class LMModel(Model):
         """Show the exact prompts for a text.
 
         Args:
-            text: One text, as in `fit`.
+            text: One text, in the form that `fit` took.
 
         Returns:
             `{"zero_shot": prompt, "one_shot": [a prompt for each example]}`.
@@ -560,7 +588,7 @@ class LMModel(Model):
         return aggregator
 
     def _write(self, folder: Path, include_examples: bool, include_state: bool) -> dict[str, Any]:
-        """See `saved.writing.Writer`."""
+        """Write the model's files into a folder, and return its config's fields. This is a `saved.writing.Writer`."""
         if include_examples:
             write_trained_rows(folder, self.trained_rows)
         if self._predictor is None:
@@ -572,41 +600,22 @@ class LMModel(Model):
                 )
             return fields | {"task": self.saved_spec, "training": self.training}
         fit = self.predictor_
-        fields = write_aggregator(folder, fit.aggregator, fit.aggregator.choices(fit.state))
+        fields = write_aggregator(folder, fit.aggregator, fit.choices)
         fields |= write_engine(folder, fit.lm.engine) | {"task": fit.task.saved_spec(), "training": self.training}
         return fields | (write_examples(folder, fit, include_state) if include_examples else {})
 
-    def _restore(self, saved: SavedFolder, options: LoadOptions, is_as_saved: bool) -> None:
-        """`is_as_saved` tells whether the aggregator is the saved one."""
+    def _restore(self, saved: SavedFolder, options: LoadOptions, has_saved_aggregator: bool) -> None:
+        """Take over what a save knows, and fit its examples if it has any."""
         self._saved = saved
-        self._is_as_saved = is_as_saved
+        self._has_saved_aggregator = has_saved_aggregator
         self.saved_spec = saved.config.task if options.saved_wording else None
         self.trained_rows = saved.trained_rows
-        self.training = saved.config.training if is_as_saved else None
+        self.training = saved.config.training if has_saved_aggregator else None
         if saved.task is not None and options.saved_examples:
             self.fit_task(saved.task)
 
-    def _fit_from_save(self, task: Task, saved: SavedFolder, saved_task: Task) -> LMPredictor:
-        """With as much of the saved state, choices and calibration as holds for this task and these models."""
-        aggregator = resolve(self.aggregator, task.kind, task.extras)
-        engine = choose_engine(self.engine, aggregator, task)
-        is_same_model = self._is_as_saved and has_saved_models(saved, engine)
-        if (summary := task.unlabelled_summary) and not (is_same_model and task.is_like(saved_task)):
-            # Of what unlabelled texts showed, only the class shares mean the same with other models or prompts.
-            task = task.with_domain(replace(summary, arrays={"log_prior": summary.arrays["log_prior"]}))
-        accepted = set(saved_task.texts)
-        is_edited = not accepted.isdisjoint(task.texts) or task is saved_task
-        fit = fit_predictor(self.engine, aggregator, task, load_state(saved, engine) if is_edited else None, accepted)
-        # On other hardware, rounding could tip a choice such as the layer.
-        choices = saved.config.aggregator.choices if saved.config.aggregator else {}
-        if choices and is_same_model and is_edited and aggregator.choices(fit.state) != choices:
-            fit = fit.refit(task, aggregator.with_options(**choices))
-        if not (saved.calibration() and task.is_like(saved_task)):
-            return fit
-        is_unchanged = is_same_model and task.identity() == saved_task.identity()
-        return fit.with_calibration(saved.calibration(fit.identity() if is_unchanged else None))
-
     def _keep(self, fit: Predictor) -> Self:
+        """Make a finished fit the model's own. Until here, a failure leaves the previous fit in place."""
         fit.trained_rows = self.trained_rows
         fit.languages.check(fit.support.unlabelled)
         self._predictor = fit
@@ -620,6 +629,6 @@ def aggregator_for(task: Task, choice: str | Aggregator, saved: SavedFolder | No
 
 
 def _names_saved_class(choice: str | Aggregator, saved: SavedFolder) -> bool:
-    """Whether it is "module:Class" for the saved aggregator, which then keeps its weights."""
-    name = saved.config.aggregator and saved.config.aggregator.name
+    """Tell whether the choice is "module:Class" for the saved aggregator, which then keeps its weights."""
+    name = saved.config.aggregator.name if saved.config.aggregator else None
     return isinstance(choice, str) and choice != name and import_choice(choice) == name

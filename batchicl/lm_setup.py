@@ -53,7 +53,7 @@ def identify(engine: Engine, aggregator: Aggregator, task: Task) -> dict[str, An
 
 
 def default_prior(task: Task, aggregator: Aggregator) -> Prior | None:
-    """Give the task's own prior, or else the aggregator's.
+    """Return the task's own prior, or else the aggregator's.
 
     Shares are never estimated unasked: that buys accuracy with the recall of rare classes, and next month's differ.
     """

@@ -8,7 +8,7 @@ import pytest
 import torch
 from hub import StandInHub
 from hypothesis import HealthCheck, settings
-from tiny import LABELS, TEXTS, tiny_model, tiny_tokenizer
+from tiny import LABELS, TEXTS, USUAL_MODELS, tiny_model, tiny_tokenizer
 from transformers import BertConfig, BertModel, BertTokenizer
 
 settings.register_profile(
@@ -26,7 +26,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 @pytest.fixture
 def lm():
-    return tiny_model()
+    model = tiny_model()
+    USUAL_MODELS.add(model)
+    return model
 
 
 @pytest.fixture

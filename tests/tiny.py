@@ -3,6 +3,7 @@
 import dataclasses
 import random
 from functools import cache
+from weakref import WeakSet
 
 import pytest
 import torch
@@ -160,9 +161,13 @@ def tiny_tokenizer(bos=False, chat_template=None):
     )
 
 
+USUAL_MODELS = WeakSet()
+"""The models of the `lm` fixture, for which `wrap` need not try the routes again."""
+
+
 def wrap(lm=None, aggregator="mean", tokenizer=None, **options):
     model = AutoBatchICL(lm or tiny_model(), tokenizer or tiny_tokenizer(), aggregator, progress=False, **options)
-    if lm is None and not options:
+    if (lm is None or lm in USUAL_MODELS) and not options:
         model.engine.take_trials(**usual_trials())
     return model
 

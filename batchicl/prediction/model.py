@@ -1,4 +1,4 @@
-"""What the commands, jobs, the server and analysis ask of any model. It needs no LM."""
+"""`Model`, the interface that commands, jobs, the server and analyses use. It needs no LM."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Self
@@ -21,7 +21,10 @@ Texts = Iterable[str | Mapping[str, Any] | Sequence[str]]
 
 
 class Model:
-    """A `Predictor` that can be corrected and calibrated. `AutoBatchICL` and `Student` are such models."""
+    """A model holds its current `Predictor`, and replaces that when it is corrected or calibrated.
+
+    `AutoBatchICL` and `Student` are such models.
+    """
 
     def __init__(self, predictor: Predictor | None = None) -> None:
         self._predictor = predictor
@@ -38,11 +41,11 @@ class Model:
 
     @property
     def is_fitted(self) -> bool:
-        """Whether it has learned a task."""
+        """Whether the model has learned a task."""
         return self._predictor is not None
 
     def known_rows(self) -> frozenset[str]:
-        """Digests of the texts that it has learned from or picked, and which so cannot judge it."""
+        """Return the digests of the texts that cannot judge the model, since it learned from them or picked them."""
         fit = self.predictor_
         return fit.trained_rows | self._picked | {*map(row_digest, [*fit.task.texts, *fit.task.off_topic])}
 
@@ -52,7 +55,7 @@ class Model:
         return self.require(*LABELLING, "spans").predictor_.task.class_array()
 
     def require(self, *kinds: Kind) -> Self:
-        """This model, if it is fitted for one of these kinds of task."""
+        """Return this model if it is fitted for one of these kinds of task, and otherwise raise an error."""
         kind = self.predictor_.task.kind
         if kind.name in kinds:
             return self
@@ -63,18 +66,20 @@ class Model:
         raise NotFittedError(f"This model is fitted for {kind}. Call {kind.method}, or fit with kind={kinds[0]!r}.")
 
     def fit_task(self, task: Task) -> Self:
-        """Learn a changed `Task`, with what can be reused. A calibration stays, and its threshold is set again."""
+        """Learn a changed `Task`, and reuse what still holds. A calibration stays, and its threshold is set again."""
         calibration = self.predictor_.calibration
-        self._predictor = self.predictor_.refit(task).with_calibration(calibration and calibration.without_threshold())
+        if calibration:
+            calibration = calibration.without_threshold()
+        self._predictor = self.predictor_.refit(task).with_calibration(calibration)
         return self
 
     def set_calibration(self, calibration: CalibrationSet | None) -> Self:
-        """As `calibrate`, from rows that are read already. None drops the calibration."""
+        """Calibrate the model on rows that are read already, or with None, drop its calibration."""
         self._predictor = self.predictor_.with_calibration(calibration)
         return self
 
     def identity(self, task: Task | None = None) -> dict[str, Any]:
-        """All that its answers depend on, for its own task or once it has learned this one."""
+        """Return all that the model's answers depend on, for its own task or once it has learned the given one."""
         return (self.predictor_.refit(task) if task is not None else self.predictor_).identity()
 
     def add_examples(self, texts: Texts, labels: Iterable[Any], *, new_classes: Collection[Any] = ()) -> Self:
@@ -84,9 +89,9 @@ class Model:
         gives just these texts their labels.
 
         Args:
-            texts: As in `fit`.
-            labels: Likewise. One that differs from a class only by case, spacing or a likely typo is refused.
-            new_classes: Such labels that are meant as classes of their own.
+            texts: The new examples' texts, in the form that `fit` took.
+            labels: Their labels. A label that differs from a class only by case, spacing or a likely typo is refused.
+            new_classes: Labels that are meant as classes of their own, although they look like others.
 
         Returns:
             This model.
@@ -103,8 +108,8 @@ class Model:
         """Label each text.
 
         Args:
-            texts: As in `fit`.
-            abstain: Give None where the confidence is under the threshold of `calibrate`.
+            texts: The texts to answer, in the form that `fit` took.
+            abstain: Whether to give None where the confidence is under the threshold of `calibrate`.
 
         Returns:
             An array of labels; for a multi-label task, a list of lists. A text that is too long to be read whole
@@ -119,11 +124,11 @@ class Model:
         """Give each class's probability, assuming that some class fits.
 
         Args:
-            texts: As in `fit`.
+            texts: The texts to answer, in the form that `fit` took.
 
         Returns:
-            [texts, classes], in the order of `classes_`. In a multi-label task, each label stands by itself. A text
-            that is too long to be read whole has NaN.
+            An array [texts, classes], in the order of `classes_`. In a multi-label task, each label has a probability
+            of its own. A text that is too long to be read whole has NaN.
 
         Example:
             >>> model.predict_proba(["My card was declined."])
@@ -154,11 +159,11 @@ class Model:
         """Detect out-of-distribution texts.
 
         Args:
-            texts: As in `fit`.
+            texts: The texts to answer, in the form that `fit` took.
 
         Returns:
-            [texts] The probability that any class fits. It is 0 for a text with no content, such as "n/a", unless the
-            examples give such texts a class.
+            For each text, the probability that any class fits. It is 0 for a text with no content, such as "n/a",
+            unless the examples give such texts a class.
 
         Example:
             >>> model.in_scope(["Will it rain tomorrow?"])
@@ -175,10 +180,10 @@ class Model:
         student's save keeps only the threshold.
 
         Args:
-            texts: A random sample of real traffic, apart from the examples.
+            texts: A random sample of the texts that the model will meet, apart from the examples.
             labels: Their labels, with None where no class fits.
             precision: The share of the answers that must be right.
-            plot: A picture file for precision against the share answered.
+            plot: A picture file in which to draw the precision against the share of texts that are answered.
 
         Returns:
             The share of texts that will be answered.

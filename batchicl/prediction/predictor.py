@@ -1,4 +1,4 @@
-"""From texts to `Predictions`, through any model that gives logits."""
+"""`Predictor`, which takes texts to `Predictions` through any model that gives logits."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -34,7 +34,7 @@ HeldOutAnswers = Callable[[list[int], list[int]], Predictions]
 
 
 class Request(NamedTuple):
-    """What is wanted beside the answers."""
+    """A request says what the caller wants beside the answers. `Predictor.predict` describes its fields."""
 
     scope: bool = False
     neighbours: int = 0
@@ -43,58 +43,57 @@ class Request(NamedTuple):
 
 
 class Predictor(ABC):
-    """A fitted model with the rules around it. A subclass learns from `support`, and implements `score`.
+    """A predictor is one fitted model, with the rules around it: passages, the prior, exact matches and abstention.
 
-    Its answers never change, so a later `fit` that fails cannot damage it.
+    A subclass learns from `support`, and implements `score`. A predictor's answers never change, so a later `fit` that
+    fails cannot damage it.
     """
 
     progress = False
     label_threshold = 0.5
     """For multi-label tasks, the probability from which a label is given."""
     is_calibrated = True
-    """Whether its probabilities can be taken at their word."""
+    """Whether the model's probabilities are calibrated well enough to judge its accuracy by."""
 
     def __init__(
         self, task: Task, *, passages: bool = True, exact_matches: bool = True, support: Task | None = None
     ) -> None:
         self.task = task
+        """The task as the caller gave it."""
         self.support = task.as_support(without_shared=passages) if support is None else support
-        """The task as the caller gave it, and as the model is to see it."""
-        self.passages = (
-            PassageSelector([self.support.texts[at] for at in self.support.content_order()]) if passages else None
-        )
-        self.exact_matches = ExactMatches(
-            zip(self.support.texts, self.support.members, strict=True)
-            if exact_matches and task.kind.has_classes
-            else ()
-        )
+        """The task as the model sees it: with descriptions as examples, and without markup or shared sentences."""
+        self.passages: PassageSelector | None = None
+        if passages:
+            self.passages = PassageSelector([self.support.texts[at] for at in self.support.content_order()])
+        known_answers = zip(self.support.texts, self.support.members, strict=True)
+        self.exact_matches = ExactMatches(known_answers if exact_matches and task.kind.has_classes else ())
         self.uses_exact_matches = exact_matches
         self.non_answers = task.non_answers
         self.languages = LanguageWatch(partial(languages_of, self.support.texts))
         self.calibration: CalibrationSet | None = None
         self.trained_rows: frozenset[str] = frozenset()
-        """Digests of the texts that its weights were trained on."""
+        """The digests of the texts that the model's weights were trained on."""
 
     @abstractmethod
     def score(self, texts: Sequence[Fields], details: bool = False) -> Scores:
-        """The model's own scores for at least one text. With `details`, also any scope and similarity that it has."""
+        """Return the model's own scores for one or more texts. With `details`, add any scope, similarity and points."""
 
     def refit(self, task: Task) -> "Predictor":
-        """For a changed task, with what it can reuse. It has no calibration yet."""
+        """Return a predictor for a changed task, reusing what still holds. The new one has no calibration yet."""
         return type(self)(task)
 
     def check_task(self, task: Task) -> None:
-        """Refuses, with no long work, a task that `refit` could not learn."""
+        """Raise an error, before any long work, if `refit` could not learn this task."""
         check_size(len(task), len(task.classes))
         if self.calibration:
             self.calibration.usable(task, self.trained_rows)
 
     def check_has_scope(self, what: str) -> None:
-        """Refuses `what`, if the model cannot tell whether any class fits."""
+        """Raise an error that names `what`, if the model cannot tell whether any class fits a text."""
         return
 
     def embed(self, texts: Sequence[Fields]) -> np.ndarray | None:
-        """[texts, width] Give a sentence encoder's unit embeddings, if the model has one for the task's script."""
+        """Return unit embeddings [texts, width], if the model has a sentence encoder for the task's script."""
         return None
 
     def quick_cross_validator(self, near_copies: Sequence[Sequence[int]]) -> HeldOutAnswers | None:
@@ -115,7 +114,7 @@ class Predictor(ABC):
         return type(self).__name__
 
     def identity(self) -> dict[str, Any]:
-        """All that its answers depend on, by names that the user knows."""
+        """Return all that the answers depend on, under names that the user knows."""
         return self.task.identity() | {"the model": type(self).__qualname__}
 
     def predict(
@@ -128,18 +127,28 @@ class Predictor(ABC):
         max_new_tokens: int | None = None,
         points: bool = False,
     ) -> Predictions:
-        """With `scope`, confidence counts it; `neighbours`, `abstain` and `points` imply that."""
+        """Answer the texts, and return a table with all that is known of each.
+
+        `scope` adds the probability that any class fits, which the confidence then takes into account. `neighbours`
+        adds that many of the most similar examples, `points` adds the model's embeddings, and `abstain` blanks the
+        answers under the calibrated threshold. Each of these three implies `scope`.
+        """
         check_new_tokens(max_new_tokens)
         texts = self.task.read_texts(texts)
         scope = scope or abstain or points or neighbours > 0
         request = Request(scope, min(neighbours, len(self.task)), max_new_tokens, points)
         threshold = self._required_threshold() if abstain else None
+
+        # The model reads what a person would see of each text, such as HTML without its tags.
         shown = list(map(self.task.shown, texts))
         warn_of_empty(shown)
         self.languages.check(shown)
+
+        # Each distinct text is answered once.
         place_of: dict[Fields, int] = {}
         places = [place_of.setdefault(text, len(place_of)) for text in shown]
         predictions = self.of_distinct(list(place_of), request).take(places)
+
         if predictions.scope is not None:
             predictions.scope[[self.is_non_answer(text) for text in shown]] = 0
         if predictions.spans is not None:
@@ -149,10 +158,11 @@ class Predictor(ABC):
         return threshold.applied(predictions, texts) if threshold else predictions
 
     def is_non_answer(self, text: Fields) -> bool:
-        """Whether a text has no content, and the examples give no class to such texts."""
+        """Tell whether a text has no content, such as "n/a", while the examples give no class to such texts."""
         return has_no_content(text, self.non_answers)
 
     def of_distinct(self, texts: Sequence[Fields], request: Request) -> Predictions:
+        """Answer distinct texts in batches. A text that cannot be read gets an error in place of an answer."""
         errors = self.unreadable(texts, request)
         description = "Generating" if self.task.kind.generates else "Predicting"
         parts = self.in_batches(partial(self.answer, request=request), texts, errors, description)
@@ -160,16 +170,15 @@ class Predictor(ABC):
         return replace(predictions, errors=predictions.errors | errors)
 
     def answer(self, texts: Sequence[Fields], request: Request) -> Predictions:
-        """For one batch."""
+        """Answer one batch of texts. With no texts, return an empty table that has the requested columns."""
         if not texts:
-            return self._table(
-                Scores(np.zeros((0, len(self.task.classes))), None, np.zeros((0, len(self.task)))), request
-            )
+            no_scores = Scores(np.zeros((0, len(self.task.classes))), similarity=np.zeros((0, len(self.task))))
+            return self._table(no_scores, request)
         scores = self.score_by_passages(texts, details=request.scope)
         return self._table(self.with_rules(scores, texts), request)
 
     def with_rules(self, scores: Scores, texts: Sequence[Fields], examples: np.ndarray | None = None) -> Scores:
-        """The prior, and then exact matches. `examples` is boolean, and marks the only ones that may match."""
+        """Apply the class prior, and then exact matches. The boolean `examples` marks the only ones that may match."""
         scores = scores._replace(logits=scores.logits + self.log_prior)
         return self.exact_matches.applied(scores, texts, self.task.kind.multilabel, examples)
 
@@ -199,7 +208,7 @@ class Predictor(ABC):
         return parts
 
     def balanced_logits(self, texts: Sequence[Fields], description: str) -> np.ndarray:
-        """[texts, classes] Before the prior and exact matches. A text that cannot be read has NaN."""
+        """Return logits [texts, classes] before the prior and exact matches. A text that cannot be read has NaN."""
         logits = np.full((len(texts), len(self.task.classes)), np.nan)
         texts = list(map(self.task.shown, texts))
         errors = self.unreadable(texts, Request())
@@ -209,7 +218,7 @@ class Predictor(ABC):
 
     @cached_property
     def log_prior(self) -> np.ndarray:
-        """[classes] Up to a constant."""
+        """The logarithm of the class prior [classes], up to a constant."""
         prior = self.support.prior if self.task.kind.single_label else None
         if prior == "unlabelled" and self.estimated_log_prior is not None:
             return self.estimated_log_prior
@@ -217,17 +226,18 @@ class Predictor(ABC):
 
     @cached_property
     def estimated_log_prior(self) -> np.ndarray | None:
-        """[classes] From the unlabelled texts, or from what a save kept of them."""
+        """The log prior [classes] as estimated from the unlabelled texts, or as a save kept it."""
         task = self.support
         if task.unlabelled_summary:
             return task.unlabelled_summary.for_classes(task.wordings)["log_prior"]
-        # Unless it is asked for, a few blank rows in a file of examples are no ground for one.
+        # A few blank rows in a file of examples are no ground for an estimate, unless the user asks for one.
+        enough = 1 if self.task.prior else MIN_READ
         logits = self.unlabelled_logits
-        return estimate_log_prior(logits) if len(logits) >= (1 if self.task.prior else MIN_READ) else None
+        return estimate_log_prior(logits) if len(logits) >= enough else None
 
     @cached_property
     def unlabelled_logits(self) -> np.ndarray:
-        """[texts, classes] Of a sample of the unlabelled texts, before the prior."""
+        """The logits [texts, classes] of a sample of the unlabelled texts, before the prior."""
         logits = self.balanced_logits(self.unlabelled_texts, "Estimating the classes' shares")
         return logits[~np.isnan(logits).any(1)]
 
@@ -248,19 +258,20 @@ class Predictor(ABC):
         return float(softmax(self.unlabelled_logits + self.log_prior, 1).max(1).mean())
 
     def with_calibration(self, calibration: CalibrationSet | None) -> Self:
+        """Return a copy of this predictor with these calibration rows, or with none."""
         other = copy.copy(self)
         other.calibration = calibration
         return other
 
     def abstention_threshold(self, plot: drawing.Target = None) -> AbstentionThreshold | None:
-        """None without a calibration set. It is set when it is first needed, so that corrections stay quick."""
+        """Return the calibrated threshold, if any. It is set when first needed, so that corrections stay quick."""
         if self.calibration and not self.calibration.threshold:
             predict = partial(self.predict, scope=True)
             self.calibration = self.calibration.with_threshold(self.task, self.trained_rows, predict, plot)
         return self.calibration.threshold if self.calibration else None
 
     def unreadable(self, texts: Sequence[Fields], request: Request) -> dict[int, str]:
-        """For each text that cannot be read whole, the reason."""
+        """Return the reason for each text that cannot be read whole, by its row."""
         limit = self.task.kind.max_characters
         rows = [row for row, text in enumerate(texts) if max(map(len, text)) > limit]
         return dict.fromkeys(rows, f"The text is too long: it has over {limit:,} characters.")
@@ -268,27 +279,29 @@ class Predictor(ABC):
     def in_batches(
         self, work: Work[Result], texts: Sequence[Fields], errors: dict[int, str], description: str, passes: int = 0
     ) -> Iterator[tuple[list[int], Result]]:
-        """Row numbers and the work's result for them, with texts of like length together.
+        """Run some work over batches of texts of like length, and yield each batch's rows with its result.
 
-        It skips the rows that have `errors`, and may add to those. `passes` is the cost of a text, if not the usual.
+        Rows that have `errors` are skipped, and further errors may be added. `passes` is the number of LM passes that
+        the work takes for a text, if that is not the usual number.
         """
-        order = sorted(
-            (row for row in range(len(texts)) if row not in errors), key=lambda row: -sum(map(len, texts[row]))
-        )
-        with progress_bar(len(order), description, "text", enabled=self.progress) as bar:
-            for chunk in chunks(len(order), (passes or self.passes_per_text) * self.task.kind.prompt_cost):
-                yield from self.run_batch(
-                    work, {row: self.support.shared.without(texts[row]) for row in order[chunk]}, errors
-                )
-                bar.update(len(order[chunk]))
+        readable = [row for row in range(len(texts)) if row not in errors]
+        longest_first = sorted(readable, key=lambda row: -sum(map(len, texts[row])))
+        cost = (passes or self.passes_per_text) * self.task.kind.prompt_cost
+        with progress_bar(len(readable), description, "text", enabled=self.progress) as bar:
+            for chunk in chunks(len(readable), cost):
+                batch = {row: self.support.shared.without(texts[row]) for row in longest_first[chunk]}
+                yield from self.run_batch(work, batch, errors)
+                bar.update(len(batch))
 
     @property
     def passes_per_text(self) -> int:
+        """About how many passes of the model one text takes, which bounds the size of a batch."""
         return 1
 
     def run_batch(
         self, work: Work[Result], batch: dict[int, Fields], errors: dict[int, str]
     ) -> Iterator[tuple[list[int], Result]]:
+        """Run the work on one batch, whose texts are keyed by their rows. A subclass may split the batch."""
         yield list(batch), work(list(batch.values()))
 
     def _required_threshold(self) -> AbstentionThreshold:
@@ -297,6 +310,7 @@ class Predictor(ABC):
         return threshold
 
     def _table(self, scores: Scores, request: Request) -> Predictions:
+        """Turn scores into probabilities, and add the columns that the request asks for."""
         logits = scores.logits.astype(np.float64)
         if self.task.kind.multilabel:
             table = Predictions(expit(logits), self.label_threshold)
@@ -304,8 +318,10 @@ class Predictor(ABC):
         else:
             table = Predictions(softmax(logits, 1))
             scope = np.ones(len(logits)) if scores.scope is None else scores.scope
-        table = replace(table, scope=scope.astype(np.float64)) if request.scope else table
-        table = replace(table, points=scores.points) if request.points else table
+        if request.scope:
+            table = replace(table, scope=scope.astype(np.float64))
+        if request.points:
+            table = replace(table, points=scores.points)
         if not request.neighbours:
             return table
         if scores.similarity is None:
@@ -316,5 +332,6 @@ class Predictor(ABC):
 
 
 def check_new_tokens(count: int | None) -> None:
+    """Refuse a value of `max_new_tokens` that leaves no room for an answer."""
     if count is not None and count < 1:
         raise ValueError(f"max_new_tokens must be at least 1, not {count}.")
