@@ -1,1 +1,28 @@
-"""What any predictor gives, and the rules over it: passages, priors, exact matches and abstention. It needs no LM."""
+"""The way from a model's logits to its answers, shared by every model. Nothing here needs an LM or torch.
+
+Start with these three:
+
+    model.py             `Model`, the user's handle, which predicts and can be corrected and calibrated.
+    predictor.py         `Predictor`, one fit, which takes texts through the steps below.
+    predictions.py       `Scores`, a model's raw output, and `Predictions`, the table of answers.
+
+Before scoring, the message is found among greetings, footers and quotes:
+
+    splitting.py         Splits a text into passages.
+    boilerplate.py       Measures each passage's words and layout, with the weights in relevance.safetensors.
+    greetings.py         Recognises a text that is only a greeting.
+    passages.py          Selects the passages that decide, and combines their scores.
+
+After scoring, rules turn the scores into answers:
+
+    rules.py             Estimates the class prior, and gives a copy of an example that example's labels.
+    abstention.py        Finds the confidence threshold that guarantees a target precision.
+    calibration.py       Keeps the labelled rows on which that threshold is set.
+    extraction.py        Makes spans and JSON answers from a tagger's output.
+
+These judge the answers:
+
+    metrics.py           Scores predictions against true labels.
+    cross_validation.py  Answers each example with a model that was fitted without it.
+    accuracy.py          Estimates from those answers the accuracy on new texts.
+"""

@@ -1,4 +1,4 @@
-"""How accurate a fitted model is on new texts, estimated from the cross-validation of its own examples."""
+"""The estimate of a fitted model's accuracy on new texts, from the cross-validation of its own examples."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,41 +26,45 @@ LITTLE_GAIN = 0.02
 Z_90 = 1.28
 # A gain is put into words from this size on, since it then rounds to 2 points.
 NOTABLE_GAIN = 0.015
-# A class needs the first number of examples to be judged at all, and the second before labelling may stop.
+# A class needs this many examples to be judged at all. It is a rough choice, not tuned.
 FEW_EXAMPLES = 3
+# Every class needs this many examples before labelling may stop. It is a rough choice, not tuned.
 ENOUGH_EXAMPLES = 5
-# An interval that is wider than this says too little to act on.
+# An interval that is wider than this says too little to act on. It is a rough choice, not tuned.
 WIDEST = 0.35
+# F1's interval comes from this many draws. It is a rough choice, which trades time for steady quantiles.
 BOOTSTRAP_DRAWS = 2_000
 
 
 @dataclass(frozen=True, repr=False)
 class AccuracyEstimate:
-    """A model's accuracy on new texts, and what more labels would add to it."""
+    """This estimate gives a model's accuracy on new texts, and what more labels would add to it."""
 
     measure: str
     """The measure is "accuracy", or "F1" for multi-label tasks and spans."""
     accuracy: float
-    """That measure on new texts, as a fraction."""
+    """The accuracy is the value of that measure on new texts, as a fraction."""
     interval: tuple[float, float]
-    """An interval that holds the true figure about 9 times in 10."""
+    """The interval holds the true figure about 9 times in 10."""
     rows: int
-    """How many examples it rests on. Those that `suggest` picked, or an adapter was trained on, do not count."""
+    """The estimate rests on this many examples. Any that `suggest` picked, or an adapter learned, do not count."""
     used_unlabelled: bool
-    """Whether the model is less sure of unlabelled texts than of the examples, which has lowered the figures."""
+    """If true, the figures were lowered, since the model is less sure of unlabelled texts than of the examples."""
     too_few: list[Any]
-    """The classes with under three examples. The only example of a class counts as a mistake."""
+    """These classes have under three examples. The only example of a class counts as a mistake."""
     gain: float
-    """What twice the labels would likely add."""
+    """The gain is what twice the labels would likely add to the accuracy."""
     has_enough: bool
-    """Whether every class has five examples, and that gain is under 2 points with 90% confidence."""
+    """The labels suffice once every class has five examples, and the gain is under 2 points with 90% confidence."""
 
     @property
     def is_too_early(self) -> bool:
+        """It is too early to judge the model while the interval is too wide to act on."""
         return self.interval[1] - self.interval[0] > WIDEST
 
     @property
     def advice(self) -> str:
+        """The advice is one sentence on whether to label more."""
         if self.has_enough and not self.is_too_early:
             return "Twice the labels would likely add little."
         if self.too_few:
@@ -82,7 +86,7 @@ class AccuracyEstimate:
 
 
 class SelfAssessment:
-    """A predictor's cross-validated answers for its examples, from which its accuracy is estimated."""
+    """A self-assessment cross-validates a predictor on its examples, and estimates its accuracy from the answers."""
 
     def __init__(self, predictor: Predictor) -> None:
         self._predictor = predictor
@@ -91,7 +95,7 @@ class SelfAssessment:
         self.held_out = self.folds.run()
         unfair = task.picked | predictor.trained_rows
         self.fair = [each for each in self.held_out if row_digest(task.texts[each.example]) not in unfair]
-        """The answers for the examples that are a random sample, and new to the model's weights."""
+        """The fair answers are for the examples that are a random sample, and new to the model's weights."""
 
     def estimate(self, unlabelled: Sequence[Fields] | None = None) -> AccuracyEstimate:
         """Estimate the accuracy. It falls if the model is less sure of `unlabelled` texts, by default the fit's."""

@@ -14,36 +14,38 @@ from batchicl.prediction.predictor import Predictor
 from batchicl.task.copies import group_near_copies
 from batchicl.utils.hashing import row_digest
 
-# Ten folds are the usual number. Five are used where a fold is dear: for many examples, or a whole new fit.
+# Ten folds are the usual number.
 FOLDS = 10
+# Five are used where a fold is dear: for many examples, or a whole new fit.
 FEWER_FOLDS = 5
+# Above this many examples, even a quick fold counts as dear. It is a rough choice, not tuned.
 MANY_EXAMPLES = 500
 
 Item = tuple[int, ...]
-"""One label of a text, as the index of its class. For a span, the start and the end come before that index."""
+"""An item is one label of a text, as the index of its class. A span's start and end come before that index."""
 
 
 class HeldOut(NamedTuple):
-    """What a model that was fitted without an example answered for it."""
+    """A held-out answer is what a model that was fitted without an example answered for it."""
 
     example: int
     wanted: frozenset[Item]
     given: frozenset[Item]
     confidence: float
     scores: dict[Item, float]
-    """The probability of each class, or of each span that was given."""
+    """The scores are the probability of each class, or of each span that was given."""
 
 
 class CrossValidation:
-    """The folds of a predictor's examples. Near copies of a text share a fold, and only one of them is judged."""
+    """This class deals a predictor's examples into folds. Near copies share a fold, and only one of them is judged."""
 
     def __init__(self, predictor: Predictor) -> None:
         self._predictor = predictor
         self._task = task = predictor.task
         self.near_copies = group_examples(predictor)
-        sizes = Counter(
-            label for group in self.near_copies for label in {label for at in group for label in task.members[at]}
-        )
+        sizes: Counter[int] = Counter()  # how many groups have each class
+        for group in self.near_copies:
+            sizes.update({label for example in group for label in task.members[example]})
 
         # The only example of a class cannot be held out, since the model would then lack the class.
         self._judged: list[list[int]] = []

@@ -1,4 +1,4 @@
-"""Rules over any predictor's logits: the class prior, and exact matches."""
+"""The two rules that adjust any predictor's logits: the class prior, and exact matches with the examples."""
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -9,43 +9,66 @@ from scipy.special import expit, logit, softmax
 from batchicl.prediction.predictions import Scores
 from batchicl.task.template import Fields
 
-# A text that equals an example gets its label with at least this probability.
+# The constants here are rough choices, for the reasons that their comments give.
+
+# A text that equals an example gets its label with at least this probability. The model's own answer fills the rest.
 CERTAINTY = 0.99
+# The probabilities of an exact match are clipped to this range, so that their logarithms and log-odds are finite.
+_FINITE_RANGE = (1e-30, 1 - 1e-6)
+
+# The EM algorithm takes this many steps, which are cheap, in place of a test of convergence.
 EM_STEPS = 100
-# Made-up texts, spread evenly over the classes, which keep a share from reaching 0: this share, and this many at least.
-EVEN_SHARE, EVEN_TEXTS = 0.1, 2
-# In nats, for two classes, and for each e-fold more. A model's own bias towards a class can pass for a lead of this
-# size in its answers. The steps would blow that up, at a cost of up to 20 points, so a smaller lead is mostly ignored.
-BIAS, BIAS_GROWTH = 0.8, 0.2
+# Pseudo-counts, spread evenly over the classes, keep a class's share from reaching 0. They are this share of the texts.
+SMOOTHING_SHARE = 0.1
+# A small sample still gets this many pseudo-counts in all.
+MIN_SMOOTHING_TEXTS = 2
+# With two classes, a model's own bias can pass for a lead of this many nats in one class's share of its answers. The EM
+# steps would blow that up, at a cost of up to 20 points of accuracy, so a smaller lead is mostly ignored.
+BIAS_LEAD = 0.8
+# The lead that bias can explain grows by this many nats whenever the number of classes grows e-fold.
+BIAS_LEAD_GROWTH = 0.2
+# This exponent sets how sharply the estimate goes from ignored to believed, as the lead passes what bias can explain.
+GATE_SHARPNESS = 6
 
 
 def estimate_log_prior(logits: np.ndarray) -> np.ndarray:
-    """[classes] From unlabelled texts' `logits` [texts, classes], by the EM algorithm (Saerens et al., 2002)."""
+    """Estimate the classes' log-prior from unlabelled texts' `logits` [texts, classes], by EM (Saerens et al., 2002).
+
+    The estimate shrinks towards equal shares unless some class leads by more than the model's bias could explain.
+    """
     texts, classes = logits.shape
+    smoothing = max(SMOOTHING_SHARE, MIN_SMOOTHING_TEXTS / texts) / classes
 
     def step(log_prior: np.ndarray) -> np.ndarray:
-        estimate = np.log(softmax(logits + log_prior, 1).mean(0) + max(EVEN_SHARE, EVEN_TEXTS / texts) / classes)
+        shares = softmax(logits + log_prior, 1).mean(0)
+        estimate = np.log(shares + smoothing)
         return estimate - estimate.mean()
 
     log_prior = step(np.zeros(classes))
-    lead = log_prior.max() * classes / (classes - 1)  # over the mean of the other classes
-    evidence = (lead / (BIAS + BIAS_GROWTH * math.log(classes / 2))) ** 6
+    lead = log_prior.max() * classes / (classes - 1)  # of the commonest class over the mean of the others
+    lead_from_bias = BIAS_LEAD + BIAS_LEAD_GROWTH * math.log(classes / 2)
+    odds_of_imbalance = (lead / lead_from_bias) ** GATE_SHARPNESS
     for _ in range(EM_STEPS - 1):
         log_prior = step(log_prior)
-    return (log_prior * evidence / (1 + evidence)).astype(np.float32)  # as a save holds it
+    shrunk = log_prior * odds_of_imbalance / (1 + odds_of_imbalance)
+    return shrunk.astype(np.float32)  # a save holds float32, and a loaded model must answer the same
 
 
 class ExactMatches:
-    """A text that equals an example gets its labels, unless the examples disagree on it. So corrections hold."""
+    """This rule gives a text that equals an example that example's labels, so that a user's corrections hold.
+
+    It does nothing where several examples have the text and disagree.
+    """
 
     def __init__(
         self, examples: Iterable[tuple[Hashable, tuple[int, ...]]], key: Callable[[Fields], Hashable] = tuple
     ) -> None:
-        """Each example is its text's `key`, and the indices of its classes."""
-        self._copies = dict[Hashable, dict[int, tuple[int, ...]]]()
+        """Index the `examples`, each of which is a pair of its text's `key` and the indices of its classes."""
         self._key = key
-        for index, (text, labels) in enumerate(examples):
-            self._copies.setdefault(text, {})[index] = labels
+        # Each text's key maps to the labels of the examples that have it, by their positions.
+        self._copies: dict[Hashable, dict[int, tuple[int, ...]]] = {}
+        for position, (text_key, labels) in enumerate(examples):
+            self._copies.setdefault(text_key, {})[position] = labels
 
     def __contains__(self, text: Fields) -> bool:
         return self._key(text) in self._copies
@@ -53,14 +76,24 @@ class ExactMatches:
     def applied(
         self, scores: Scores, texts: Sequence[Fields], multilabel: bool, kept: np.ndarray | None = None
     ) -> Scores:
+        """Return the scores with the rule applied. If the boolean `kept` [examples] is given, only those may match."""
         logits = scores.logits.astype(np.float64)
         scope = None if scores.scope is None else scores.scope.copy()
-        for row, text in enumerate(map(self._key, texts)):
-            found = {labels for index, labels in self._copies.get(text, {}).items() if kept is None or kept[index]}
-            if len(found) == 1:
-                mixed = (1 - CERTAINTY) * (expit if multilabel else softmax)(logits[row])
-                mixed[list(found.pop())] += CERTAINTY
-                logits[row] = (logit if multilabel else np.log)(mixed.clip(1e-30, 1 - 1e-6))
+        for row, copies in enumerate(map(self._copies.get, map(self._key, texts))):
+            if copies is None:
+                continue
+            label_sets = {labels for position, labels in copies.items() if kept is None or kept[position]}
+            if len(label_sets) == 1:
+                logits[row] = _nearly_certain(logits[row], label_sets.pop(), multilabel)
                 if scope is not None:
                     scope[row] = 1
         return scores._replace(logits=logits, scope=scope)
+
+
+def _nearly_certain(logits: np.ndarray, labels: tuple[int, ...], multilabel: bool) -> np.ndarray:
+    """Return one text's logits after mixing the model's probabilities with certainty of these labels."""
+    probabilities = expit(logits) if multilabel else softmax(logits)
+    mixed = (1 - CERTAINTY) * probabilities
+    mixed[list(labels)] += CERTAINTY
+    mixed = mixed.clip(*_FINITE_RANGE)
+    return logit(mixed) if multilabel else np.log(mixed)

@@ -1,4 +1,4 @@
-"""Whatever changes, a promise is set again from its rows, or nothing is answered."""
+"""When a calibrated model changes, its threshold is set again from the calibration rows, or it refuses to answer."""
 
 import json
 import shutil
@@ -31,8 +31,8 @@ def calibrated(model):
     return model
 
 
-def as_if_calibrated_now(model):
-    """Its threshold, which must be the one that calibrating it by hand gives."""
+def checked_threshold(model):
+    """Return the model's threshold, after checking that a fresh calibration gives the same."""
     kept = threshold(model)
     assert kept == pytest.approx(threshold(calibrated(model)), abs=1e-6)
     return kept
@@ -84,8 +84,12 @@ def edit_the_instruction(folder):
 @pytest.mark.slow
 def test_loading_another_model_sets_the_threshold_again(saved, change):
     folder, before = saved
-    options = change if isinstance(change, dict) else change(folder) or {}
-    assert as_if_calibrated_now(AutoBatchICL.from_pretrained(folder, **options)) != before
+    options = {}
+    if isinstance(change, dict):
+        options = change
+    else:
+        change(folder)
+    assert checked_threshold(AutoBatchICL.from_pretrained(folder, **options)) != before
 
 
 def test_an_unchanged_model_reads_no_calibration_row_again(saved, inputs_of):
@@ -106,23 +110,19 @@ def test_an_edited_file_is_refused_but_other_line_ends_are_not(name, tmp_path, m
         AutoBatchICL.from_pretrained(tmp_path, base_model=model_folder)
 
 
-def test_corrections_keep_the_promise_through_a_save_and_the_command(saved, tmp_path):
+def test_corrections_keep_the_guarantee_through_a_save_and_the_command(saved, tmp_path):
     model = AutoBatchICL.from_pretrained(saved[0]).add_examples(["my parcel is late"], ["shipping"])
     model.save_pretrained(tmp_path / "corrected")
     expected = model.predict(ROWS, abstain=True).tolist()
-    assert as_if_calibrated_now(model) != saved[1] and None in expected
-    assert as_if_calibrated_now(model.remove_examples([0])) != as_if_calibrated_now(model.fit(*coded(6)))
+    assert checked_threshold(model) != saved[1] and None in expected
+    assert checked_threshold(model.remove_examples([0])) != checked_threshold(model.fit(*coded(6)))
     pd.DataFrame({"text": ROWS}).to_csv(tmp_path / "in.csv", index=False)
-    assert (
-        main(
-            ["predict", f"--model={tmp_path}/corrected", f"--input={tmp_path}/in.csv", f"--output={tmp_path}/out.jsonl"]
-        )
-        == 0
-    )
+    files = [f"--input={tmp_path}/in.csv", f"--output={tmp_path}/out.jsonl"]
+    assert main(["predict", f"--model={tmp_path}/corrected", *files]) == 0
     assert [json.loads(line)["prediction"] for line in (tmp_path / "out.jsonl").read_text().splitlines()] == expected
 
 
-def test_where_it_cannot_be_set_again_everything_refuses(saved, tmp_path, capsys):
+def test_with_too_few_rows_left_to_recalibrate_everything_refuses(saved, tmp_path, capsys):
     model = AutoBatchICL.from_pretrained(saved[0])
     model.calibrate(ROWS[:12], TRUTH[:12], 0.8)
     model.add_examples(ROWS[:6], TRUTH[:6]).save_pretrained(tmp_path / "void")
@@ -142,7 +142,7 @@ def test_where_it_cannot_be_set_again_everything_refuses(saved, tmp_path, capsys
     assert pd.read_csv(tmp_path / "out.csv").prediction.tolist() == LABELS[:4]
 
 
-def test_another_task_has_no_promise_and_an_lm_that_changed_in_place_is_refused():
+def test_another_task_has_no_calibration_and_an_lm_that_changed_in_place_is_refused():
     model = calibrated(wrap(aggregator="reader").fit(TEXTS, LABELS))
     with torch.no_grad():
         model.lm.model.layers[1].mlp.down_proj.weight.mul_(2)
@@ -178,7 +178,7 @@ def test_switching_the_adapter_off_is_a_change():
     assert model.predict(ROWS[:1], abstain=True) == TRUTH[:1]
 
 
-def test_mistakes_that_become_examples_still_count_against_the_promise():
+def test_mistakes_that_become_examples_still_count_in_the_calibration():
     texts, labels = coded(40, start=100)
     labels[::4] = ["login" if label == "billing" else "billing" for label in labels[::4]]
     model = wrap(aggregator="reader").fit(*coded(60))
@@ -194,7 +194,7 @@ def test_an_empty_text_gets_no_answer_however_low_the_threshold():
     assert model.predict(["", "  ", ROWS[0]], abstain=True).tolist() == [None, None, TRUTH[0]]
 
 
-def test_a_format_2_promise_has_no_rows_so_it_holds_only_while_nothing_changes(tmp_path):
+def test_a_format_2_calibration_has_no_rows_so_it_holds_only_while_nothing_changes(tmp_path):
     def load(folder, **options):
         return AutoBatchICL.from_pretrained(folder, base_model=FORMAT_2.with_name("format_1") / "base", **options)
 
