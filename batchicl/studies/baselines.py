@@ -1,4 +1,4 @@
-"""The ways to use the LM without an aggregator, written as aggregators so that they share prompts and scoring."""
+"""The baselines, which use the LM's own label scores. They are aggregators, so they share prompts and scoring."""
 
 import random
 from collections.abc import Sequence
@@ -14,21 +14,26 @@ from batchicl.protocol import LM, Examples, Query
 
 
 class _OwnLogits(Aggregator):
-    """The LM's label scores in one context. The state lists the examples that it shows."""
+    """This base class answers with the LM's label scores in one context. Its state lists the examples shown there."""
 
-    # A prompt shows the start of an overlong example, as prompts do. A query is the mean of its pieces.
+    # An overlong example is cut short, as in any prompt. An overlong query gets the mean of its pieces' scores.
     reads_whole_texts = True
 
     def forward(self, lm: LM, state: list[int], queries: Sequence[Query]) -> Tensor:
-        if any(query.decode_states is not None for query in queries):  # they are being decoded, and so they fit
-            return lm.run(queries, context=self.contexts[0], examples=state, score=True).scores
-        pieces = [lm.pieces(query) for query in queries]
-        flat = [piece for parts in pieces for piece in parts]
-        scores = lm.run(flat, context=self.contexts[0], examples=state, score=True).scores
-        return torch.stack([part.mean(0) for part in scores.split(list(map(len, pieces)))])
+        (context,) = self.contexts
+        is_decoding = any(query.decode_states is not None for query in queries)
+        if is_decoding:  # a query that is being decoded is known to fit the window
+            return lm.run(queries, context=context, examples=state, score=True).scores
+        pieces_by_query = [lm.pieces(query) for query in queries]
+        pieces = [piece for of_query in pieces_by_query for piece in of_query]
+        scores = lm.run(pieces, context=context, examples=state, score=True).scores
+        scores_by_query = scores.split(list(map(len, pieces_by_query)))
+        return torch.stack([of_pieces.mean(0) for of_pieces in scores_by_query])
 
 
 class ZeroShot(_OwnLogits):
+    """This baseline shows the LM the instruction and the list of labels, and no example."""
+
     contexts = ("zero_shot",)
 
     def fit(self, lm: LM, examples: Examples) -> list[int]:
@@ -38,12 +43,17 @@ class ZeroShot(_OwnLogits):
 
 @dataclass(frozen=True)
 class PromptConfig:
+    """These are the options of the `Prompt` baseline."""
+
     order: int = 0
-    """The seed of the examples' order."""
+    """This seed decides the order of the examples."""
 
 
 class Prompt(_OwnLogits):
-    """All examples in one cached prompt, in random order. If they overflow the window, a balanced part of them."""
+    """This baseline shows all the examples in one cached prompt, in random order.
+
+    If they overflow the window, it shows as many as fit, balanced over the classes.
+    """
 
     config_class = PromptConfig
     contexts = ("sequential",)
@@ -56,7 +66,7 @@ class Prompt(_OwnLogits):
 
 
 class ParallelLogits(_OwnLogits):
-    """The reader's context without the reader."""
+    """This baseline shows the examples in the reader's parallel context, but takes the LM's own label scores."""
 
     kinds = ("classification",)
     contexts = ("parallel",)

@@ -1,11 +1,7 @@
-"""Which examples, and which words, lead to an answer."""
+"""The functions that trace a model's answers back to its examples, and to the words of the text."""
 
-import html
-import math
-import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,14 +15,62 @@ from batchicl.lm_predictor import LMPredictor
 from batchicl.prediction.model import Texts
 from batchicl.protocol import Query
 from batchicl.studies import plots
+from batchicl.studies.explanation_report import Explanation, Explanations, Neighbour
+from batchicl.studies.word_effects import word_effects
 from batchicl.task.inputs import example_positions, refuse_errors
 from batchicl.task.kinds import LABELLING
-from batchicl.task.spec import Kind
-from batchicl.task.template import Fields
+from batchicl.task.task import Task
 from batchicl.utils import autocast, drawing
 
-# Each example costs a refit.
+# `influence` leaves out at most this many examples, since each costs a refit. It is a rough choice, not tuned.
 MAX_LEFT_OUT = 500
+# A text with several fields is shown on one line, with this between them.
+_FIELD_SEPARATOR = " / "
+
+
+def explain(model: LMModel, texts: Texts, count: int = 3) -> Explanations:
+    """Tell why each text got its answer, by the nearest examples and by the effect of leaving out each word.
+
+    Leaving out the words costs up to 32 more passes for each text.
+
+    Args:
+        model: A model that is fitted for classification or a multi-label task.
+        texts: The texts whose answers are explained, in any form that `predict` takes.
+        count: The number of nearest examples to show for each text.
+
+    Returns:
+        A list with an explanation for each text, which prints readably. Each has the `prediction`, its `confidence`,
+        the nearest `examples`, and the `words` with their effects.
+
+    Example:
+        >>> print(analysis.explain(model, ["My card was declined."]))
+    """
+    _check_count(count)
+    predictor = model.require(*LABELLING).predictor_
+    task = predictor.task
+    reader = _as_reader(predictor)
+    queries = task.read_texts(texts)
+    nearest = reader.predict(queries, neighbours=count)
+    assert nearest.neighbours is not None and nearest.similarity is not None
+    predictions = nearest if reader is predictor else predictor.predict(queries)
+    refuse_errors(predictions.errors | nearest.errors)
+
+    labels = task.plain_labels()
+    answers = predictions.labels(model.classes_.astype(object))
+    # The model reads a text without the sentences that the examples share, such as a footer.
+    as_read = predictor.support.shared.without
+    example_texts = set(map(as_read, task.texts))
+    explanations = Explanations()
+    for row, query in enumerate(queries):
+        neighbours = [
+            Neighbour(at, _FIELD_SEPARATOR.join(task.texts[at]), _without_numpy(labels[at]), similarity)
+            for at, similarity in zip(nearest.neighbours[row].tolist(), nearest.similarity[row].tolist(), strict=True)
+        ]
+        text = as_read(query)
+        effects = [] if text in example_texts else word_effects(predictor, text, predictions.chosen[row])
+        confidence = float(predictions.confidence[row])
+        explanations.append(Explanation(_FIELD_SEPARATOR.join(query), answers[row], confidence, neighbours, effects))
+    return explanations
 
 
 @torch.no_grad()
@@ -34,67 +78,74 @@ MAX_LEFT_OUT = 500
 def influence(
     model: LMModel, texts: Texts, *, examples: Iterable[int] | None = None, plot: drawing.Target = None
 ) -> np.ndarray:
-    """Leave out each example in turn.
+    """Measure how much each example supports each text's answer, by leaving the example out.
 
     Args:
-        model: A fitted model.
-        texts: As for `predict`.
-        examples: The positions of those to leave out. By default, all.
-        plot: A picture file, for the first text.
+        model: A model that is fitted for classification.
+        texts: The texts whose answers are studied, in any form that `predict` takes.
+        examples: The positions of up to 500 examples, which are left out one at a time. The default is all of them.
+        plot: The path of a picture to write, which shows the most influential examples for the first text.
 
     Returns:
-        [texts, examples] How far the predicted label's probability falls. It is NaN for a class's only example.
+        An array [texts, examples] of how far the predicted label's probability falls without the example. The only
+        example of a class has NaN.
 
     Example:
         >>> analysis.influence(model, ["My card was declined."])
     """
-    fit = model.require("classification").predictor_
-    chosen = example_positions(range(len(fit.task)) if examples is None else examples, len(fit.task))
+    predictor = model.require("classification").predictor_
+    example_count = len(predictor.task)
+    chosen = example_positions(range(example_count) if examples is None else examples, example_count)
     if not 0 < len(chosen) <= MAX_LEFT_OUT:
         raise ValueError(f"influence takes 1 to {MAX_LEFT_OUT} examples. List their positions in examples=.")
-    places = torch.tensor(fit.places)[chosen]
-    targets = fit.examples.targets.cpu()
-    alone = targets.bincount()[targets[places]] == 1
-    left_out = one_hot(places, len(targets)) * ~alone[:, None]
-    weights = fit.examples.weights * (1 - torch.cat([0 * left_out[:1], left_out])).to(fit.lm.device)
-    logits = fit.reweighted(weights)
 
-    def of_prediction(queries: Sequence[Query]) -> Tensor:
+    # The only example of a class stays in, since the model would otherwise lack the class.
+    places = torch.tensor(predictor.places)[chosen]
+    targets = predictor.examples.targets.cpu()
+    is_alone = targets.bincount()[targets[places]] == 1
+    left_out = one_hot(places, len(targets)) * ~is_alone[:, None]
+    # The first weighting keeps every example, and each later one lacks one.
+    kept = 1 - torch.cat([torch.zeros_like(left_out[:1]), left_out])
+    logits = predictor.reweighted(predictor.examples.weights * kept.to(predictor.lm.device))
+
+    def probability_of_answer(queries: Sequence[Query]) -> Tensor:
+        """Return the probability [queries, weightings] of the label that the whole model predicts."""
         probabilities = logits(queries).softmax(-1)
-        return probabilities.take_along_dim(probabilities[:, :1].argmax(-1, keepdim=True), -1)[..., 0]
+        predicted = probabilities[:, :1].argmax(-1, keepdim=True)
+        return probabilities.take_along_dim(predicted, -1)[..., 0]
 
-    kept = fit.collect(of_prediction, texts, "Leaving out")
-    result = (kept[:, :1] - kept[:, 1:]).masked_fill(alone, torch.nan).numpy()
+    probabilities = predictor.collect(probability_of_answer, texts, "Leaving out")
+    falls = (probabilities[:, :1] - probabilities[:, 1:]).masked_fill(is_alone, torch.nan).numpy()
     title = "first text: fall in its predicted label's probability without the example"
-    drawing.draw(plot, plots.examples, _captions(fit, chosen), result[0], title)
-    return result
+    drawing.draw(plot, plots.examples, _captions(predictor.task, chosen), falls[0], title)
+    return falls
 
 
 def nearest_examples(model: LMModel, texts: Texts, count: int = 3) -> dict[str, np.ndarray]:
-    """Find the most similar examples, by cosine in the reader's latents.
+    """Find the examples that are most similar to each text, by cosine in the reader's latents.
 
     Args:
-        model: A fitted model.
-        texts: As for `predict`.
-        count: How many for each text.
+        model: A model that is fitted for classification or a multi-label task.
+        texts: The texts to look up, in any form that `predict` takes.
+        count: The number of examples to find for each text.
 
     Returns:
-        `example`, `label` and `similarity`, each [texts, count].
+        A dict of arrays [texts, count], with the nearest first: each `example`'s position, its `label`, and its
+        `similarity` to the text.
 
     Example:
         >>> analysis.nearest_examples(model, ["My card was declined."], count=2)
     """
-    if count < 1:
-        raise ValueError(f"count must be at least 1, not {count}.")
-    fit = reader_of(model)
-    predictions = fit.predict(texts, neighbours=count)
+    _check_count(count)
+    reader = _as_reader(model.require(*LABELLING).predictor_)
+    predictions = reader.predict(texts, neighbours=count)
     refuse_errors(predictions.errors)
     assert predictions.neighbours is not None and predictions.similarity is not None
     if not len(predictions.neighbours):
         raise ValueError("There are no texts.")
     return {
         "example": predictions.neighbours,
-        "label": _labels(fit)[predictions.neighbours],
+        "label": _label_array(reader.task)[predictions.neighbours],
         "similarity": predictions.similarity,
     }
 
@@ -102,180 +153,62 @@ def nearest_examples(model: LMModel, texts: Texts, count: int = 3) -> dict[str, 
 @torch.no_grad()
 @autocast.suspend()
 def mislabelled_examples(model: LMModel, *, plot: drawing.Target = None) -> dict[str, np.ndarray]:
-    """Rank the examples by how little the others support their label.
+    """Rank the examples by how little the other examples support their labels.
 
     Args:
-        model: A fitted model.
-        plot: A picture file to draw.
+        model: A model that is fitted for classification.
+        plot: The path of a picture to write, which shows the most suspect examples.
 
     Returns:
-        Every `example`, the most suspect first, with its `label`, the `likeliest_label`, and its `doubt`: one
-        minus the leave-one-out probability of its label.
+        A dict of arrays with a value for each example, the most suspect first: the `example`'s position, its `label`,
+        the `likeliest_label`, and the `doubt`, which is one minus the leave-one-out probability of its label.
 
     Example:
         >>> analysis.mislabelled_examples(model)["example"][:3]
     """
-    fit = reader_of(model, "classification")
-    assert isinstance(fit.aggregator, ReaderAggregator)
-    rows = fit.places
-    logits = fit.aggregator.loo_logits(fit.state).cpu().double().numpy()
-    probabilities = softmax(logits[rows] + fit.log_prior, 1)
-    doubt = 1 - probabilities[np.arange(len(rows)), fit.examples.targets.cpu().numpy()[fit.places]]
+    reader = _as_reader(model.require("classification").predictor_)
+    assert isinstance(reader.aggregator, ReaderAggregator)
+    # Indexing by `places` puts the examples in the caller's order.
+    logits = reader.aggregator.loo_logits(reader.state).cpu().double().numpy()[reader.places]
+    targets = reader.examples.targets.cpu().numpy()[reader.places]
+    probabilities = softmax(logits + reader.log_prior, 1)
+    doubt = 1 - probabilities[np.arange(len(targets)), targets]
+    drawing.draw(plot, plots.examples, _captions(reader.task, range(len(targets))), doubt, "doubt in the label")
+
     order = np.argsort(-doubt, kind="stable")
-    drawing.draw(plot, plots.examples, _captions(fit, range(len(rows))), doubt, "doubt in the label")
-    likeliest = model.classes_[probabilities.argmax(1)]
-    return {"example": order, "label": _labels(fit)[order], "likeliest_label": likeliest[order], "doubt": doubt[order]}
+    return {
+        "example": order,
+        "label": _label_array(reader.task)[order],
+        "likeliest_label": model.classes_[probabilities.argmax(1)][order],
+        "doubt": doubt[order],
+    }
 
 
-def reader_of(model: LMModel, *kinds: Kind) -> LMPredictor:
-    """The model's fit, or the shipped reader's on the same examples."""
-    fit = model.require(*(kinds or LABELLING)).predictor_
-    if isinstance(fit.aggregator, ReaderAggregator):
-        return fit
-    return fit.refit(fit.task, ReaderAggregator.default())
-
-
-def _labels(fit: LMPredictor) -> np.ndarray:
-    if fit.task.kind.multilabel:
-        return np.fromiter(fit.task.plain_labels(), dtype=object)
-    return fit.task.class_array()[[place for (place,) in fit.task.members]]
-
-
-def _captions(fit: LMPredictor, examples: Iterable[int]) -> list[str]:
-    return [f"{index} [{fit.task.labels[index]}] {' / '.join(fit.task.texts[index])}" for index in examples]
-
-
-# Each costs a pass. In a longer text, runs of words are left out together.
-MAX_SPANS = 32
-MAX_SHOWN_WORDS, MIN_SHOWN_EFFECT, MAX_SHOWN_CHARACTERS = 5, 0.1, 200
-# An ideograph is a word by itself.
-_WORD = re.compile(r"[\u2e80-\u9fff]|[^\s\u2e80-\u9fff]+")
-
-
-class Neighbour(NamedTuple):
-    example: int
-    text: str
-    label: Any
-    similarity: float
-
-
-class Effect(NamedTuple):
-    words: str
-    label: Any
-    nats: float
-    """How far that label's log-odds fall without the words. Below 0, they speak against it."""
-
-
-@dataclass(frozen=True)
-class Explanation:
-    text: str
-    prediction: Any
-    confidence: float
-    examples: list[Neighbour]
-    words: list[Effect]
-    """The strongest first. There are none for a text that equals an example."""
-
-    def lines(self) -> list[tuple[str, str]]:
-        """Titles and contents. Users' text is quoted, so that no control character gets through."""
-        lines = [("text", _quote(self.text)), ("answer", f"{self.prediction!r} ({self.confidence:.0%})")]
-        strong = [effect for effect in self.words[:MAX_SHOWN_WORDS] if abs(effect.nats) >= MIN_SHOWN_EFFECT]
-        for label in dict.fromkeys(effect.label for effect in strong):
-            shown = ", ".join(f"{_quote(words)} {nats:+.1f}" for words, moved, nats in strong if moved == label)
-            lines.append(("words", shown if label == self.prediction else f"for {label!r}: {shown}"))
-        return lines + [
-            (f"example {number}", f"{_quote(text)} is {label!r} (similarity {similarity:.2f})")
-            for number, text, label, similarity in self.examples
-        ]
-
-    def __str__(self) -> str:
-        return "\n".join(f"{title:<12} {content}" for title, content in self.lines())
-
-    def _repr_html_(self) -> str:
-        cell = '<{0} style="text-align:left">{1}</{0}>'.format
-        rows = (f"<tr>{cell('th', title)}{cell('td', html.escape(content))}</tr>" for title, content in self.lines())
-        # The classes keep a notebook from reading dollar signs as mathematics.
-        return f'<table class="tex2jax_ignore mathjax_ignore">{"".join(rows)}</table>'
-
-
-class Explanations(list[Explanation]):
-    def __repr__(self) -> str:
-        return "\n\n".join(map(str, self))
-
-    def _repr_html_(self) -> str:
-        return "<br>".join(each._repr_html_() for each in self)
-
-
-def explain(model: LMModel, texts: Texts, count: int = 3) -> Explanations:
-    """Tell why each text got its answer. Leaving out its words costs up to 32 more passes for each.
-
-    Args:
-        model: A fitted model.
-        texts: As for `predict`.
-        count: How many of the nearest examples are shown.
-
-    Returns:
-        A list that prints well. Each item has `prediction`, `confidence`, `examples` and `words`.
-
-    Example:
-        >>> print(analysis.explain(model, ["My card was declined."]))
-    """
+def _check_count(count: int) -> None:
     if count < 1:
         raise ValueError(f"count must be at least 1, not {count}.")
-    fit = model.require(*LABELLING).predictor_
-    reader = reader_of(model)
-    queries = fit.task.read_texts(texts)
-    near = reader.predict(queries, neighbours=count)
-    assert near.neighbours is not None and near.similarity is not None
-    predictions = near if reader is fit else fit.predict(queries)
-    refuse_errors(predictions.errors | near.errors)
-    labels = fit.task.plain_labels()
-    answers = predictions.labels(model.classes_.astype(object))
-    known = set(map(fit.support.shared.without, fit.task.texts))
-    result = Explanations()
-    for row, (query, read) in enumerate(zip(queries, map(fit.support.shared.without, queries), strict=True)):
-        pairs = zip(near.neighbours[row].tolist(), near.similarity[row].tolist(), strict=True)
-        examples = [Neighbour(at, " / ".join(fit.task.texts[at]), _plain(labels[at]), cosine) for at, cosine in pairs]
-        words = [] if read in known else _effects(fit, read, predictions.chosen[row])
-        result.append(Explanation(" / ".join(query), answers[row], float(predictions.confidence[row]), examples, words))
-    return result
 
 
-def _effects(fit: LMPredictor, text: Fields, chosen: np.ndarray) -> list[Effect]:
-    spans = _spans(text)
-    if len(spans) < 2:
-        return []
-    shortened = [
-        (*text[:field], f"{text[field][:start].rstrip()}{text[field][stop:]}".strip(), *text[field + 1 :])
-        for field, start, stop in spans
-    ]
-    probabilities = fit.predict([text, *shortened]).probabilities.clip(1e-12, 1 - 1e-12)
-    odds = np.log(probabilities / (1 - probabilities))
-    labels = np.flatnonzero(chosen) if chosen.any() else probabilities[:1].argmax(1)
-    falls = (odds[0] - odds[1:])[:, labels]
-    classes = fit.task.class_array().astype(object)[labels]
-    effects = [
-        Effect(text[field][start:stop], classes[np.abs(fall).argmax()], float(fall[np.abs(fall).argmax()]))
-        for (field, start, stop), fall in zip(spans, falls, strict=True)
-    ]
-    return sorted(effects, key=lambda effect: -abs(effect.nats))
+def _as_reader(predictor: LMPredictor) -> LMPredictor:
+    """Return the predictor if it uses the reader, and otherwise fit the shipped reader on the same examples."""
+    if isinstance(predictor.aggregator, ReaderAggregator):
+        return predictor
+    return predictor.refit(predictor.task, ReaderAggregator.default())
 
 
-def _spans(text: Fields) -> list[tuple[int, int, int]]:
-    """The field, start and end of each word, or run of words."""
-    words = [list(_WORD.finditer(value)) for value in text]
-    size = max(1, math.ceil(sum(map(len, words)) / MAX_SPANS))
-    return [
-        (field, matches[at].start(), matches[min(at + size, len(matches)) - 1].end())
-        for field, matches in enumerate(words)
-        for at in range(0, len(matches), size)
-    ]
+def _label_array(task: Task) -> np.ndarray:
+    """Return an array of each example's label, or in a multi-label task, of its list of labels."""
+    if task.kind.multilabel:
+        return np.fromiter(task.plain_labels(), dtype=object)
+    return task.class_array()[[index for (index,) in task.members]]
 
 
-def _plain(label: Any) -> Any:
+def _captions(task: Task, examples: Iterable[int]) -> list[str]:
+    return [f"{at} [{task.labels[at]}] {_FIELD_SEPARATOR.join(task.texts[at])}" for at in examples]
+
+
+def _without_numpy(label: Any) -> Any:
+    """Return a label, or a list of labels, with Python's own scalars, which print more plainly than NumPy's."""
     if isinstance(label, list):
-        return list(map(_plain, label))
+        return list(map(_without_numpy, label))
     return label.item() if isinstance(label, np.generic) else label
-
-
-def _quote(text: str) -> str:
-    return repr(text if len(text) <= MAX_SHOWN_CHARACTERS else text[: MAX_SHOWN_CHARACTERS - 3] + "...")

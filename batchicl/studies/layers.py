@@ -1,4 +1,4 @@
-"""Where in the LM's depth the examples take effect."""
+"""The studies of where in the LM's depth the examples take effect."""
 
 import operator
 import warnings
@@ -24,31 +24,34 @@ from batchicl.utils import autocast, drawing
 def meta_gradients(
     model: LMModel, texts: Texts, layers: Iterable[int] | None = None, *, plot: drawing.Target = None
 ) -> dict[str, np.ndarray]:
-    """Subtract the zero-shot latent from each 1-shot latent, at the prompt's last token.
+    """Measure how each example moves a text's latent: the 1-shot latent less the zero-shot one, at the last token.
 
     Args:
-        model: A fitted model.
-        texts: As for `predict`.
-        layers: Blocks, counted from 0. By default, all.
-        plot: A picture file to draw.
+        model: A fitted model, whose examples are shown one at a time.
+        texts: The texts whose latents are read, in any form that `predict` takes.
+        layers: The LM's blocks to read, counted from 0. By default all are read.
+        plot: The path of a picture to write, which shows the relative norms by block.
 
     Returns:
-        `vectors` [texts, examples, layers, hidden]; `relative_norm`, their length over the zero-shot latent's;
-        and `layer`.
+        A dict of arrays. `vectors` [texts, examples, layers, hidden] holds the differences. `relative_norm`
+        [texts, examples, layers] is their length over the zero-shot latent's. `layer` lists the blocks.
 
     Example:
         >>> analysis.meta_gradients(model, ["My card was declined."], layers=[2])
     """
-    fit = model.predictor_
-    read = Read(_layers(fit, layers))
+    predictor = model.predictor_
+    example_count = len(predictor.task)
+    read = Read(_chosen_layers(predictor, layers))
 
-    def latents(queries: Sequence[Query]) -> Tensor:
-        alone = fit.lm.run(queries, context="zero_shot", read=read).latents
-        shown = fit.lm.run(queries, context="one_shot", read=read).latents[:, fit.places]
-        return torch.cat([alone[:, None], shown - alone[:, None]], 1)[:, :, :, 0]
+    def latents_and_differences(queries: Sequence[Query]) -> Tensor:
+        """Return the zero-shot latent and then the differences, as a tensor [queries, 1 + examples, layers, hidden]."""
+        zero_shot = predictor.lm.run(queries, context="zero_shot", read=read).latents[:, None]
+        one_shot = predictor.lm.run(queries, context="one_shot", read=read).latents[:, predictor.places]
+        return torch.cat([zero_shot, one_shot - zero_shot], 1)[:, :, :, 0]  # only one position was read
 
-    alone, vectors = fit.collect(latents, texts, "Reading latents", len(fit.task)).split([1, len(fit.task)], 1)
-    norms = vectors.norm(dim=-1) / alone.norm(dim=-1)
+    collected = predictor.collect(latents_and_differences, texts, "Reading latents", passes=example_count)
+    zero_shot, vectors = collected.split([1, example_count], 1)
+    norms = vectors.norm(dim=-1) / zero_shot.norm(dim=-1)
     result = {"layer": np.array(read.layers), "vectors": vectors.numpy(), "relative_norm": norms.numpy()}
     drawing.draw(plot, plots.meta_gradients, result)
     return result
@@ -58,12 +61,15 @@ def meta_gradients(
 def induction_scores(model: LMModel, *, seed: int = 0) -> np.ndarray:
     """Measure how far each attention head acts as an induction head.
 
+    The LM reads some random tokens twice. In the repeat, a head's score is its mean attention from each token to the
+    token that followed it the first time.
+
     Args:
-        model: It need not be fitted.
-        seed: For the random tokens.
+        model: The model whose LM is measured. It need not be fitted.
+        seed: The random seed with which the tokens are drawn.
 
     Returns:
-        [blocks, heads] From 0 to 1.
+        An array [blocks, heads] of scores from 0 to 1.
 
     Example:
         >>> analysis.induction_scores(model).max(1)
@@ -81,45 +87,55 @@ def layer_sweep(
     *,
     plot: drawing.Target = None,
 ) -> dict[str, np.ndarray]:
-    """Score `mean` at each block, with the model's examples.
+    """Test the `mean` aggregator at each of the LM's blocks, with the model's examples.
 
     Args:
-        model: A fitted model. If its aggregator is `mean`, that supplies the options.
-        texts: Texts to test on.
-        labels: Theirs.
-        layers: Blocks, counted from 0. By default, all.
-        plot: A picture file to draw.
+        model: A model that is fitted for classification. If its aggregator is `mean`, the sweep uses its options.
+        texts: The texts to test on, in any form that `predict` takes.
+        labels: The true label of each text, which must be one of the model's classes.
+        layers: The LM's blocks to try, counted from 0. By default all are tried.
+        plot: The path of a picture to write, which shows the accuracy and the induction score by block.
 
     Returns:
-        By `layer`: `accuracy`, `log_loss`, and the best head's `induction` score.
+        A dict of arrays with a value for each block: its number as `layer`, the `accuracy` in per cent, the
+        `log_loss` in nats, and its best head's `induction` score, which is NaN if the LM has none.
 
     Example:
         >>> analysis.layer_sweep(model, texts, labels, layers=[1, 2])
     """
-    fit = model.require("classification").predictor_
-    (texts, labels) = paired_lists(texts, labels)
-    if unknown := [label for label in labels if label not in fit.task.classes]:
-        raise ValueError(f"The label {unknown[0]!r} is not one of the model's classes, {list(fit.task.classes)}.")
-    fit.task.read_texts(texts)
-    chosen = _layers(fit, layers)
-    mean = fit.aggregator if type(fit.aggregator) is MeanAggregator else MeanAggregator()
-    states, _ = mean.fit_layers(fit.lm, fit.examples, chosen)
-    logits = fit.collect(partial(mean.forward_layers, fit.lm, states), texts, "Sweeping", len(fit.task))
-    targets = torch.tensor([fit.task.classes.index(label) for label in labels])
+    predictor = model.require("classification").predictor_
+    task = predictor.task
+    texts, labels = paired_lists(texts, labels)
+    for label in labels:
+        if label not in task.classes:
+            raise ValueError(f"The label {label!r} is not one of the model's classes, {list(task.classes)}.")
+    task.read_texts(texts)  # refuses bad texts before the long work
+    chosen = _chosen_layers(predictor, layers)
+
+    mean = predictor.aggregator if type(predictor.aggregator) is MeanAggregator else MeanAggregator()
+    states, _ = mean.fit_layers(predictor.lm, predictor.examples, chosen)
+    logits_by_layer = partial(mean.forward_layers, predictor.lm, states)
+    logits = predictor.collect(logits_by_layer, texts, "Sweeping", passes=len(task))  # [texts, layers, classes]
+    targets = torch.tensor([task.classes.index(label) for label in labels])
+    is_right = logits.argmax(-1) == targets[:, None]
+    true_log_probabilities = logits.log_softmax(-1)[range(len(targets)), :, targets]
+
     try:
-        strongest = induction_scores(model).max(1)[list(chosen)]
-    except ValueError as error:
+        best_induction = induction_scores(model).max(1)[list(chosen)]
+    except ValueError as error:  # the sweep stands without them
         warnings.warn(str(error), stacklevel=2)
-        strongest = np.full(len(chosen), np.nan)
+        best_induction = np.full(len(chosen), np.nan)
     result = {
         "layer": np.array(chosen),
-        "accuracy": 100 * (logits.argmax(-1) == targets[:, None]).double().mean(0).numpy(),
-        "log_loss": -logits.log_softmax(-1)[range(len(targets)), :, targets].mean(0).numpy(),
-        "induction": strongest,
+        "accuracy": 100 * is_right.double().mean(0).numpy(),
+        "log_loss": -true_log_probabilities.mean(0).numpy(),
+        "induction": best_induction,
     }
     drawing.draw(plot, plots.layer_sweep, result)
     return result
 
 
-def _layers(fit: LMPredictor, layers: Iterable[int] | None) -> tuple[int, ...]:
-    return tuple(range(fit.lm.depth) if layers is None else map(operator.index, layers))
+def _chosen_layers(predictor: LMPredictor, layers: Iterable[int] | None) -> tuple[int, ...]:
+    if layers is None:
+        return tuple(range(predictor.lm.depth))
+    return tuple(map(operator.index, layers))

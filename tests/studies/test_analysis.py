@@ -1,3 +1,5 @@
+"""The studies of a fitted model and of shot counts, each checked against a slower or plainer computation."""
+
 import json
 
 import numpy as np
@@ -17,7 +19,7 @@ from batchicl.studies import shot_counts, spectral
 from batchicl.studies.bootstrap import resampled_weights
 
 X, Y = [*TEXTS, "Where is it?", "Lovely staff!"], [*LABELS, "question", "praise"]  # the last is a copy
-# Those for which reusing the latents is exact.
+# For these aggregators, reweighting the examples gives exactly what a fresh fit would.
 EXACT = {
     "reader": lambda: ReaderAggregator.from_pretrained(context="zero_shot"),
     "mean": lambda: MeanAggregator(layer=2, calibrate=False),
@@ -181,10 +183,13 @@ def test_shots_on_reused_latents_equal_fresh_fits(task_folder, monkeypatch):
 @pytest.mark.slow
 def test_the_shots_command(labelled_file, model_folder, tmp_path, capsys, monkeypatch):
     estimates = []
-    measure = analysis.spectral_shots
-    monkeypatch.setattr(
-        shot_counts.spectral, "spectral_shots", lambda *a, **k: estimates.append(measure(*a, **k)) or estimates[0]
-    )
+    spectral_shots = analysis.spectral_shots
+
+    def recording(*arguments, **options):
+        estimates.append(spectral_shots(*arguments, **options))
+        return estimates[0]
+
+    monkeypatch.setattr(spectral, "spectral_shots", recording)
     flags = ["--model", model_folder, "--shots", 1, 2, 3, "--rows", 6, "--output", tmp_path]
     assert main(["shots", *map(str, [labelled_file, *flags])]) == 0
     out = capsys.readouterr().out
@@ -211,6 +216,7 @@ def test_influence_refuses_a_mask_for_positions():
 
 
 def failure_rate(**constants):
+    """Return how often a fresh Gaussian sample of the two-stage rule's size misses its eigenvalue."""
     chance, failures = np.random.default_rng(0), []
     for _ in range(40):
         rule = spectral.two_stage(chance.normal(size=(6400, 4)), 0.1, **constants)

@@ -1,3 +1,5 @@
+"""The measures, draws, baselines and cache of `evaluate`."""
+
 import json
 from collections import Counter
 

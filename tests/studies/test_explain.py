@@ -1,3 +1,5 @@
+"""The explanations of single answers, and the uncertainty that is shown beside them."""
+
 import numpy as np
 import pytest
 import torch

@@ -1,0 +1,57 @@
+"""The names of the methods that can be evaluated, and the aggregator that each stands for."""
+
+from collections.abc import Mapping
+
+from batchicl.aggregators import Aggregator
+from batchicl.aggregators.base import build_named, import_choice, names, resolve
+from batchicl.studies.baselines import ParallelLogits, Prompt, ZeroShot
+from batchicl.task.kinds import TaskKind
+
+BASELINES: dict[str, type[Aggregator]] = {
+    "zero_shot": ZeroShot,
+    "prompt": Prompt,
+    "prompt_calibrated": Prompt,  # `evaluate` removes the label bias from its answers afterwards
+    "parallel_logits": ParallelLogits,
+}
+
+Choices = Mapping[str, str | Aggregator]
+"""Choices map each title in a report to a method, which is a name or an aggregator."""
+
+
+def aggregators_for(choices: Choices, kind: TaskKind, default: str | Aggregator) -> dict[str, Aggregator]:
+    """Return by title the aggregators of the methods that suit a kind of task. "auto" stands for the `default`."""
+    aggregators = {}
+    for title, choice in choices.items():
+        aggregator = _build(choice, kind, default)
+        if kind.name not in aggregator.kinds:
+            continue
+        if choice == "prompt_calibrated" and not kind.has_classes:
+            continue
+        if title == "auto" and choice == "auto":
+            title = _title_for_auto(aggregator, choices, default)
+        aggregators[title] = aggregator
+    return aggregators
+
+
+def _build(choice: str | Aggregator, kind: TaskKind, default: str | Aggregator) -> Aggregator:
+    if isinstance(choice, Aggregator):
+        return choice
+    if choice == "auto":
+        return default if isinstance(default, Aggregator) else resolve(default, kind)
+    if choice == "frozen":
+        return resolve("auto", kind)
+    if choice in BASELINES:
+        return BASELINES[choice]()
+    name = import_choice(choice)
+    if name not in names():
+        raise ValueError(f"Unknown method {choice!r}. Choose from {[*names(), 'frozen', *BASELINES]}.")
+    return build_named(name)
+
+
+def _title_for_auto(aggregator: Aggregator, choices: Choices, default: str | Aggregator) -> str:
+    """Return the aggregator's own name if the library chose it, or if it is the user's class and that name is free."""
+    name = getattr(aggregator, "name", "auto")
+    is_users_own = not type(aggregator).__module__.startswith("batchicl.")
+    if default == "auto" or (is_users_own and name not in choices):
+        return name
+    return "auto"
