@@ -4,17 +4,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 Row = tuple[Any, ...]
-"""What is known of one key, such as the tensors that hold one text's features."""
+"""A row is what is known of one key, such as the tensors that hold one text's features."""
 
 
 class FeatureCache:
-    """Rows of features, keyed by their content. Whoever makes a cache passes it to the code that is to use it."""
+    """A cache holds rows of features, keyed by their content. Its maker passes it to the code that is to use it."""
 
     def __init__(self, earlier: Mapping[str, Row] | None = None, owner: object = None) -> None:
         self.rows: dict[str, Row] = {}
-        """The rows that were asked for. No others are kept, so nothing stays of an example that was removed."""
+        """These rows were asked for. No others are kept, so nothing stays of an example that was removed."""
         self.earlier = earlier or {}
-        """Rows that are known already, such as those of an earlier fit. The cache never changes them."""
+        """These rows are known already, such as from an earlier fit. The cache never changes them."""
         self._owner = owner
 
     def fork(self) -> "FeatureCache":

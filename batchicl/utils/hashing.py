@@ -1,4 +1,4 @@
-"""Keys for stored results."""
+"""Digests that identify texts and key stored results. Saves hold some of them, so their values must not change."""
 
 import hashlib
 import json
@@ -7,33 +7,37 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-# Enough that a chance match among a million rows is rare, and far too little to hold a text.
+# A digest keeps this many hexadecimal digits of SHA-256. They make 96 bits, so a chance match is out of the question.
+_DIGITS = 24
+# A text's digest keeps this many: enough that a chance match among a million rows is rare, and far too few to hold
+# the text.
 ROW_DIGITS = 12
 
 
 def digest_of(*data: Any) -> str:
-    """Of JSON data."""
-    return hashlib.sha256(json.dumps(data, default=_as_data).encode()).hexdigest()[:24]
+    """Return a digest of JSON data. A set counts as a sorted list, and any other object as its string."""
+    serialised = json.dumps(data, default=_as_data)
+    return hashlib.sha256(serialised.encode()).hexdigest()[:_DIGITS]
 
 
 def row_digest(fields: Iterable[str]) -> str:
-    """The same for copies of a text that differ in case, spacing or the order of the fields. Saves hold it."""
+    """Return a digest of a text that ignores case, spacing and the order of its fields. Saves hold it."""
     return digest_of(sorted(" ".join(field.casefold().split()) for field in fields))[:ROW_DIGITS]
 
 
 def text_digest(fields: Iterable[str]) -> str:
-    """Likewise, but the fields' order counts, as a premise and a hypothesis need."""
+    """Return a digest of a text that ignores case and spacing. The fields' order counts, as a premise's place does."""
     return digest_of([" ".join(field.casefold().split()) for field in fields])[:ROW_DIGITS]
 
 
 def text_number(fields: Iterable[str]) -> int:
-    """Give `text_digest` as a number, which sorts texts as if at random. Saves hold it."""
+    """Return `text_digest` as a number, which sorts texts as if at random. Saves hold it."""
     return int(text_digest(fields), 16)
 
 
 @cache
 def package_digest() -> str:
-    """Of the code and the shipped weights, so that no stored result outlives a change to either."""
+    """Return a digest of the code and the shipped weights, so that no stored result outlives a change to either."""
     files = sorted(path for path in Path(__file__).parents[1].rglob("*") if path.suffix in (".py", ".safetensors"))
     return digest_of([hashlib.sha256(path.read_bytes()).hexdigest() for path in files])
 

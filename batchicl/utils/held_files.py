@@ -12,7 +12,7 @@ _BYTES_A_READ = 2**30
 
 
 class HeldFiles:
-    """Some files of a folder, as they were when this was made.
+    """This object holds some files of a folder as they were when it was made.
 
     An open file outlives its name, so holding one costs no memory. Windows would not let another process replace an
     open file, so there the content is kept instead.
@@ -42,7 +42,8 @@ class HeldFiles:
             return (self.folder / name).read_bytes()
         if isinstance(held, bytes):
             return held
-        starts = range(0, size := os.fstat(held).st_size, _BYTES_A_READ)
+        size = os.fstat(held).st_size
+        starts = range(0, size, _BYTES_A_READ)
         return b"".join(os.pread(held, min(_BYTES_A_READ, size - start), start) for start in starts)
 
     def is_current(self, name: str) -> bool:
@@ -54,6 +55,7 @@ class HeldFiles:
         return name in self and os.path.samestat(now, self._stats[name])
 
     def _keep_open(self, descriptor: int) -> int:
+        """Return a copy of a file descriptor, which stays open until this object is collected."""
         own = os.dup(descriptor)
         weakref.finalize(self, os.close, own)
         return own

@@ -4,6 +4,7 @@ import os
 import re
 import warnings
 from dataclasses import dataclass, field, replace
+from http import HTTPStatus
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -14,21 +15,27 @@ from batchicl.utils.held_files import HeldFiles
 from batchicl.utils.records import Record
 
 CONFIG = "batchicl_config.json"
-LM_CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
-WEIGHTS, ADAPTER_WEIGHTS = "batchicl_aggregator.safetensors", "adapter_model.safetensors"
+WEIGHTS = "batchicl_aggregator.safetensors"
+LM_CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_ENCODER_CONFIG = "modules.json"
+
+# A cached model waits this long for the Hub's answer before it is loaded from the cache. It is a rough choice.
 SECONDS_FOR_THE_HUB = 3
+# These fields of a `Location` are keywords of transformers' `from_pretrained`.
 LOADER_KEYWORDS = ("revision", "subfolder", "token", "cache_dir", "local_files_only")
 
 
 class ModelRecord(Record):
-    """Names a base model or an encoder."""
+    """A save names its base model, or its encoder, by this record."""
 
     name: str
     revision: str | None
     subfolder: str | None = None
     architecture: str | None = None
     sketches: tuple[Annotated[list[float], Field(min_length=8, max_length=8)] | None, ...] | None = None
-    """A few numbers from its weights, which tell it from another model of that architecture."""
+    """The sketches are a few numbers from the model's weights, which tell it from others of its architecture."""
 
     @model_validator(mode="after")
     def _has_both_sketches(self) -> Self:
@@ -38,12 +45,13 @@ class ModelRecord(Record):
 
 
 def is_hub_name(name: str) -> bool:
+    """Tell whether a name has the form of a repo on the Hub, and is no local path."""
     return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)) and not os.path.exists(name)
 
 
 @dataclass(frozen=True)
 class Location:
-    """The `LOADER_KEYWORDS` among its fields are those of transformers' `from_pretrained`."""
+    """A location names a model's folder or repo, and says how to reach it."""
 
     name: str
     revision: str | None = None
@@ -52,17 +60,20 @@ class Location:
     cache_dir: str | os.PathLike[str] | None = None
     local_files_only: bool = False
     held: HeldFiles | None = field(default=None, repr=False, compare=False)
-    """The files of a folder's save, once that has been found. They pin a folder, as a commit pins a repo."""
+    """A folder's save has its files held here once it is found. They pin a folder, as a commit pins a repo."""
 
     def __str__(self) -> str:
         return f"{self.name}/{self.subfolder}" if self.subfolder else self.name
 
     def other(self, name: str, revision: str | None = None, subfolder: str | None = None) -> "Location":
-        """Another model, reached in the same way."""
+        """Return the resolved location of another model, which is reached with the same token and cache."""
         return replace(self, name=name, revision=revision, subfolder=subfolder, held=None).resolve()
 
     def resolve(self) -> "Location":
-        """Asks the Hub once, and turns to the cache if it fails. The libraries would retry for every file."""
+        """Ask the Hub once about a cached model, and return a location that uses only the cache if the Hub fails.
+
+        Left to themselves, the libraries would retry for every file.
+        """
         if self.local_files_only or self._snapshot() is None:
             return self
         try:
@@ -72,11 +83,11 @@ class Location:
             return replace(self, local_files_only=True)
         except errors.HfHubHTTPError as error:
             # After a passing fault, the cache will do only if it knows whether this is a saved model.
-            unknown = self._cached(CONFIG) is None and not isinstance(error, errors.RepositoryNotFoundError)
-            if unknown or error.response.status_code == 404:
+            is_unknown = self._cached(CONFIG) is None and not isinstance(error, errors.RepositoryNotFoundError)
+            if is_unknown or error.response.status_code == HTTPStatus.NOT_FOUND:
                 return self
             cause = f"status {error.response.status_code}"
-        except Exception as error:  # of whichever HTTP library this huggingface_hub uses
+        except Exception as error:  # Its type depends on the HTTP library that huggingface_hub uses.
             cause = type(error).__name__
         else:
             return self
@@ -85,7 +96,7 @@ class Location:
 
     @property
     def folder(self) -> Path | None:
-        """Where the files are, unless the Hub is to be asked for them."""
+        """The model's files are in this folder. It is None if the Hub is to be asked for them."""
         if self.held:
             return self.held.folder
         if os.path.isdir(self.name):
@@ -93,13 +104,22 @@ class Location:
         return self._snapshot() if self.local_files_only else None
 
     def file(self, name: str) -> Path | None:
-        """None only if there is no such file. Any other failure is an error."""
-        if folder := self.folder:
-            return folder / name if name in (self.held or ()) or (folder / name).exists() else None
+        """Return the path of one of the model's files, and download the file if need be.
+
+        The result is None only if there is no such file. Any other failure is an error.
+        """
+        folder = self.folder
+        if folder is None:
+            return self._download(name)
+        is_held = self.held is not None and name in self.held
+        return folder / name if is_held or (folder / name).exists() else None
+
+    def _download(self, name: str) -> Path | None:
         if not is_hub_name(self.name):
             raise FileNotFoundError(f"There is no folder {self.name!r}, and that is no name for a model on the Hub.")
+        _, keywords = self.for_loaders()
         try:
-            return Path(hf_hub_download(self.name, name, **self.for_loaders()[1]))
+            return Path(hf_hub_download(self.name, name, **keywords))
         except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
             cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
             if isinstance(cause, errors.RepositoryNotFoundError):
@@ -108,10 +128,10 @@ class Location:
                 reason = f"it has no revision {self.revision!r}"
             elif not isinstance(cause, errors.HfHubHTTPError):
                 reason = "it is not in the cache, and the Hub cannot be reached or may not be asked"
-            elif (status := cause.response.status_code) == 404:
+            elif cause.response.status_code == HTTPStatus.NOT_FOUND:
                 return None
             else:
-                reason = f"the Hub answered {status} for {name}. Try again later"
+                reason = f"the Hub answered {cause.response.status_code} for {name}. Try again later"
             raise OSError(f"Cannot load {self}: {reason}.") from error
 
     def read(self, path: Path) -> bytes:
@@ -119,29 +139,39 @@ class Location:
         return self.held.read(path.name) if self.held else path.read_bytes()
 
     def for_loaders(self) -> tuple[str, dict[str, Any]]:
-        """A name and keywords. A folder goes by its path, since loaders call the Hub despite `local_files_only`."""
-        keywords = {name: value for name in LOADER_KEYWORDS if (value := getattr(self, name)) is not None}
-        if self.folder is None:
+        """Return the name and the keywords to pass to a library's `from_pretrained`.
+
+        A known folder goes by its path, since loaders call the Hub despite `local_files_only`.
+        """
+        keywords = {name: getattr(self, name) for name in LOADER_KEYWORDS if getattr(self, name) is not None}
+        folder = self.folder
+        if folder is None:
             return self.name, keywords
-        return str(self.folder), {name: value for name, value in keywords.items() if name != "subfolder"}
+        keywords.pop("subfolder", None)  # The folder's path includes it.
+        return str(folder), keywords
 
     def pinned(self) -> "Location":
-        """At the commit that `revision` stood for when it was last downloaded."""
+        """Return the location at the commit that `revision` stood for when the model was last downloaded."""
         snapshot = self._snapshot()
-        return replace(self, revision=snapshot.parts[-1 - len(Path(self.subfolder or "").parts)]) if snapshot else self
+        if snapshot is None:
+            return self
+        # The cache keeps a repo's files under snapshots/COMMIT/SUBFOLDER.
+        subfolder_depth = len(Path(self.subfolder or "").parts)
+        return replace(self, revision=snapshot.parts[-1 - subfolder_depth])
 
     def record(self) -> ModelRecord:
-        """How a saved model names it."""
+        """Return the record by which a saved model names this location."""
         if os.path.isdir(self.name):
             return ModelRecord(name=os.path.abspath(str(self)), revision=None)
         return ModelRecord(name=self.name, revision=self.pinned().revision, subfolder=self.subfolder)
 
     def _snapshot(self) -> Path | None:
-        found = (self._cached(name) for name in (CONFIG, LM_CONFIG, ADAPTER_CONFIG, "modules.json"))
+        """Return the model's folder in the Hugging Face cache, or None if none of its config files is there."""
+        found = (self._cached(name) for name in (CONFIG, LM_CONFIG, ADAPTER_CONFIG, _ENCODER_CONFIG))
         return next((Path(path).parent for path in found if isinstance(path, str)), None)
 
     def _cached(self, name: str) -> Any:
-        """A path; None if the cache does not know; or else a mark that the repo has no such file."""
+        """Return a file's path in the cache, None if the cache does not know, or a mark that the repo lacks it."""
         if not is_hub_name(self.name):
             return None
         path = Path(self.subfolder or "", name).as_posix()

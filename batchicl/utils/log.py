@@ -13,17 +13,19 @@ from batchicl.utils.files import writing
 
 @dataclass(frozen=True)
 class Log:
+    """A log is a file of JSON records, one on each line. Iterating over it reads them."""
+
     path: Path
 
     def append(self, record: Any) -> None:
-        """It is on disk when this returns."""
+        """Add a record to the log. The record is on disk when this returns."""
         with writing(self.path), self.path.open("ab") as file:
             file.write(b"\n" + json.dumps(record).encode())  # the break comes first, to end any torn line
             file.flush()
             os.fsync(file.fileno())
 
     def __iter__(self) -> Iterator[Any]:
-        """The records that were written whole. Each is an object, so no part of one passes for JSON."""
+        """Yield the records that were written whole. Each is an object, so no part of a record passes for JSON."""
         if self.path.exists():
             with self.path.open("rb") as file:
                 for line in file:

@@ -9,21 +9,29 @@ from scipy.sparse import csr_matrix
 
 TOKEN = re.compile(r"\w+|[^\w\s]")  # an emoji or a punctuation mark is a word
 _WORD = re.compile(r"\w+")
-# Of a longer text, the rest adds little but time.
+# Only this many characters of a text are counted, since the rest adds little but time. It is a rough choice.
 MAX_CHARACTERS = 20_000
+# Character n-grams have these lengths, which are a usual choice.
+_NGRAM_SIZES = (3, 4)
+# A character after this one, such as an emoji or an ideograph, can mean something alone.
+_LAST_ALPHABETIC = "\u2000"
+# Terms are hashed into this many columns, so that few collide. It is a rough choice, not tuned.
+_HASHED_TERMS = 2**18
 
 
 def characters(text: str) -> list[str]:
-    """Runs of 3 and 4. A character that is not Latin, such as an emoji or an ideograph, also counts alone."""
+    """List a text's character 3-grams and 4-grams, and each emoji, ideograph or the like as a term by itself."""
     spaced = f" {' '.join(text.split())} "
-    runs = [spaced[start : start + size] for size in (3, 4) for start in range(len(spaced) - size + 1)]
-    return runs + [character for character in spaced if character > "\u2000"]
+    runs = [spaced[start : start + size] for size in _NGRAM_SIZES for start in range(len(spaced) - size + 1)]
+    return runs + [character for character in spaced if character > _LAST_ALPHABETIC]
 
 
 def words(text: str) -> list[str]:
-    """Words and pairs of them. The first also counts as the start, and so do the first two."""
+    """List a text's words and pairs of words. Its first word, and its first two, also count as marked openings."""
     tokens = TOKEN.findall(text)
-    return [*tokens, *map(" ".join, pairwise(tokens)), *("^ " + " ".join(tokens[:size]) for size in (1, 2))]
+    pairs = map(" ".join, pairwise(tokens))
+    openings = ["^ " + " ".join(tokens[:size]) for size in (1, 2)]
+    return [*tokens, *pairs, *openings]
 
 
 def words_of(text: str) -> list[str]:
@@ -32,30 +40,33 @@ def words_of(text: str) -> list[str]:
 
 
 def counts(texts: Iterable[str], terms: Callable[[str], list[str]]) -> csr_matrix:
-    """[texts, hashed terms] 1 + the logarithm of each count."""
+    """Return the term frequencies [texts, hashed terms], as 1 + the logarithm of each count."""
     from sklearn.feature_extraction import FeatureHasher  # it takes a second to import
 
-    hasher = FeatureHasher(2**18, input_type="string", alternate_sign=False, dtype=np.float32)
+    hasher = FeatureHasher(_HASHED_TERMS, input_type="string", alternate_sign=False, dtype=np.float32)
     matrix = hasher.transform(terms(text[:MAX_CHARACTERS].casefold()) or [""] for text in texts)
     matrix.data = 1 + np.log(matrix.data)
     return csr_matrix(matrix)
 
 
 def unit_rows(matrix: csr_matrix, weights: np.ndarray | None = None) -> csr_matrix:
-    """After each term is multiplied by its weight."""
+    """Multiply each term by its weight, if there are `weights`, and scale each row to length 1."""
     values = matrix.data if weights is None else matrix.data * weights[matrix.indices]
     lengths = np.sqrt(np.add.reduceat(values**2, matrix.indptr[:-1])).repeat(np.diff(matrix.indptr))
     return csr_matrix((values / lengths, matrix.indices, matrix.indptr), matrix.shape)
 
 
 def idf(matrix: csr_matrix, floor: float = 1.0) -> np.ndarray:
-    """[terms] A new term counts as one that a single text has, so that a left-out example looks like a query."""
+    """Return each term's inverse document frequency, plus `floor`.
+
+    A new term counts as a term that a single text has, so that a left-out example looks like a query.
+    """
     texts_with = np.bincount(matrix.indices, minlength=matrix.shape[1]).clip(1).astype(np.float32)
     return floor + np.log((1 + matrix.shape[0]) / (1 + texts_with))
 
 
 class TfidfIndex:
-    """TF-IDF cosines with some texts."""
+    """An index holds the TF-IDF vectors of some texts, and compares other texts with them."""
 
     def __init__(self, texts: Sequence[Sequence[str]], terms: Callable[[str], list[str]]) -> None:
         self._terms = terms
@@ -64,7 +75,11 @@ class TfidfIndex:
         self._columns = unit_rows(matrix, self._idf).T.tocsr()
 
     def terms_in(self, texts: Sequence[Sequence[str]], rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """For each text: its terms' shares of it, and which of them each of its indexed `rows` has [rows, terms]."""
+        """Yield two arrays for each text, which show what it has in common with its own `rows` of the index.
+
+        The first [terms] has each term's share of the text's squared length. The second [rows, terms] marks the terms
+        that each of those indexed texts has too.
+        """
         for vector, chosen in zip(self._vectors(texts), rows, strict=True):
             yield vector.data**2, self._columns[vector.indices][:, chosen].toarray().T > 0
 
@@ -72,6 +87,6 @@ class TfidfIndex:
         return unit_rows(counts(map("\n".join, texts), self._terms), self._idf)
 
     def cosines(self, texts: Sequence[Sequence[str]] | None = None) -> np.ndarray:
-        """[texts, indexed texts]. By default, of the indexed texts themselves."""
+        """Return the cosines [texts, indexed texts]. By default, the indexed texts are compared with each other."""
         rows = self._columns.T if texts is None else self._vectors(texts)
         return (rows @ self._columns).toarray()

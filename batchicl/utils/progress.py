@@ -7,14 +7,17 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+# Work that ends within this time shows no bar. It is a rough choice of a wait that needs no explaining.
 SECONDS_BEFORE_SHOWING = 2.0
-_ALLOWED = ContextVar("bars", default=True)
 
+# This is false within `no_bars`.
+_ALLOWED = ContextVar("bars", default=True)
+# This is the bar of the work in progress, if it has one.
 _SHOWING: ContextVar[tqdm | None] = ContextVar("bar", default=None)
 
 
 class _Within:
-    """Work within other work is a note on the outer bar, so that there is only ever one."""
+    """Work within other work shows as a note on the outer bar, so that there is only ever one bar."""
 
     def __init__(self, outer: tqdm, total: int, description: str) -> None:
         self._outer = outer
@@ -31,8 +34,10 @@ class _Within:
 
 @contextmanager
 def progress_bar(total: int, description: str, unit: str, *, enabled: bool, leave: bool = True) -> Iterator[Any]:
+    """Yield a bar whose `update(count)` reports progress towards `total`. Within another bar, it is a note on that."""
     enabled = enabled and _ALLOWED.get()
-    if enabled and (outer := _SHOWING.get()) is not None:
+    outer = _SHOWING.get()
+    if enabled and outer is not None:
         yield _Within(outer, total, description)
         return
     settings = {
@@ -44,7 +49,7 @@ def progress_bar(total: int, description: str, unit: str, *, enabled: bool, leav
         "smoothing": 0,
     }
     with tqdm(total=total, desc=description, **settings) as bar:
-        before = _SHOWING.set(bar if enabled else _SHOWING.get())
+        before = _SHOWING.set(bar if enabled else outer)
         try:
             yield bar
         finally:
@@ -53,6 +58,7 @@ def progress_bar(total: int, description: str, unit: str, *, enabled: bool, leav
 
 @contextmanager
 def no_bars() -> Iterator[None]:
+    """Hide all progress bars within this context."""
     before = _ALLOWED.set(False)
     try:
         yield

@@ -10,10 +10,13 @@ Parsed = TypeVar("Parsed")
 
 
 class Record(BaseModel):
+    """A record is the checked content of a JSON file, and cannot be changed."""
+
     model_config = ConfigDict(frozen=True)
 
 
 def read_json(path: Path) -> Any:
+    """Read a JSON file, or raise an error that names the file if it is damaged."""
     try:
         return json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -21,15 +24,16 @@ def read_json(path: Path) -> Any:
 
 
 def validate(kind: type[Parsed], data: Any, source: Path | str) -> Parsed:
-    """The JSON data as this type, or an error that names the first place where it is not."""
+    """Return JSON data as the type `kind`, or raise an error that names the `source` and the first wrong place."""
     try:
         return TypeAdapter(kind).validate_python(data)
     except ValidationError as error:
         first = error.errors()[0]
         place = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in first["loc"]).lstrip(".")
-        problem = f"{place or 'its content'} is of the wrong kind"
         if first["type"] == "missing":
             problem = f"it lacks {place}"
         elif first["type"] == "value_error":
             problem = f"in {place}, {first['ctx']['error']}"
+        else:
+            problem = f"{place or 'its content'} is of the wrong kind"
         raise ValueError(f"{source} is damaged: {problem}.") from None

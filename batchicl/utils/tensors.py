@@ -16,34 +16,42 @@ from batchicl.utils.hashing import digest_of
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """For a tensor on the host. A plain copy to CUDA would first wait for all queued work."""
+    """Copy a tensor from the host to a device. Unlike a plain copy to CUDA, this does not wait for queued work."""
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def fingerprint(module: nn.Module, *settings: Any) -> str:
-    """A hash of every weight and of JSON data, so that a retrained model under an old name is noticed."""
-    sums = []
+    """Return a digest of all weights and of JSON `settings`, so that a retrained model under an old name is noticed."""
+    checksums = []
     for value in module.state_dict().values():
-        for weight in value if isinstance(value, tuple) else [value]:  # a quantised layer has a tuple
-            if isinstance(weight, torch.Tensor) and not weight.is_meta:
-                plain = weight.dequantize() if weight.is_quantized else weight
-                content = plain.cpu().contiguous().flatten().view(torch.uint8).numpy()
-                sums.append(zlib.crc32(content.data))  # several times quicker than hashing it
-    return digest_of(sums, settings)
+        weights = value if isinstance(value, tuple) else (value,)  # A quantised layer has a tuple.
+        checksums += [_checksum(weight) for weight in weights if isinstance(weight, Tensor) and not weight.is_meta]
+    return digest_of(checksums, settings)
+
+
+def _checksum(weight: Tensor) -> int:
+    """Return the CRC-32 of a tensor's bytes, which is several times quicker than a hash."""
+    plain = weight.dequantize() if weight.is_quantized else weight
+    content = plain.cpu().contiguous().flatten().view(torch.uint8).numpy()
+    return zlib.crc32(content.data)
 
 
 def tensor_bytes(tensors: dict[str, Tensor]) -> bytes:
-    """As a safetensors file. Its own writer ignores the umask, and hides a full disk in an error of its own."""
-    # Copies, because safetensors refuses tensors that share memory.
+    """Return the content of a safetensors file with these tensors.
+
+    The library's own writer ignores the umask, and hides a full disk in an error of its own.
+    """
+    # The tensors are copied, because safetensors refuses tensors that share memory.
     copies = {key: value.detach().cpu().clone(memory_format=torch.contiguous_format) for key, value in tensors.items()}
     return save(copies, {"format": "pt"})
 
 
 def cached_tensors(path: Path | None, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
-    """The tensors in this file. If it is missing or damaged, they are computed and written to it."""
+    """Load the tensors in a file. If the file is missing or damaged, compute the tensors and write them to it."""
     if path is None:
         return compute()
     with suppress(FileNotFoundError, SafetensorError):
         return load_file(path)
-    write_whole(path, tensor_bytes(tensors := compute()))
+    tensors = compute()
+    write_whole(path, tensor_bytes(tensors))
     return tensors
