@@ -5,20 +5,29 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M"
-DEFAULT_ENCODER, ENCODER_CLASSES = "sentence-transformers/all-MiniLM-L6-v2", 8
+
+# The reader may consult a sentence encoder besides the LM. Each default encoder is pinned to a commit.
+DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 ENCODER_REVISION = "1110a243fdf4706b3f48f1d95db1a4f5529b4d41"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 MULTILINGUAL_REVISION = "e8f8c211226b894fcb81acc59f3b34ba3efd5f42"
-# From this share of unlabelled texts in languages that the examples lack, that encoder is the default.
+# An encoder is the default from this many classes on. On tuning tasks, it gained with many classes and not with few.
+ENCODER_CLASSES = 8
+# From this share of unlabelled texts in languages that the examples lack, the multilingual encoder is the default.
+# The share is a rough choice.
 MULTILINGUAL_SHARE = 0.15
+# Messages use these words for the tasks that get the default encoder.
 ENCODER_TASKS = f"for {ENCODER_CLASSES} classes or more, or several fields"
+# These values of `encoder` ask for no encoder.
 NO_ENCODER = (False, "none")
+
 ROUTES = ("auto", "packed", "cached", "plain")
 
 
 def _option(default: Any, text: str, **flag: Any) -> Any:
-    """`flag` has keywords for argparse, and may have another `name`, or None for no flag.
+    """Declare an option, with `text` as its help in the commands and the API reference.
 
+    `flag` has keywords for argparse, and two more. `name` gives the flag another name, or with None leaves it out.
     With `is_path`, the flag names one file or folder, and so refuses a second.
     """
     return field(default=default, metadata={"help": text, **flag})
@@ -26,6 +35,8 @@ def _option(default: Any, text: str, **flag: Any) -> Any:
 
 @dataclass(frozen=True)
 class LoadOptions:
+    """These options say where a model is loaded from, and how it is run. Each field's metadata has its help."""
+
     device: Any = _option(None, "such as cpu, cuda:1 or mps (default: the best at hand)")
     dtype: Any = _option(
         None,
@@ -66,10 +77,14 @@ class LoadOptions:
 
 
 def check_route(route: str) -> None:
+    """Refuse a name that is not one of the `ROUTES`."""
     if route not in ROUTES:
         raise ValueError(f"route must be one of {list(ROUTES)}, not {route!r}.")
 
 
 def takes_default_encoder(classes: int, fields: int) -> bool:
-    """On tuning tasks, it gains with many classes, and where fields are compared. Elsewhere it only costs time."""
+    """Tell whether a task with this many classes and fields gets the sentence encoder by default.
+
+    On tuning tasks, the encoder gains with many classes, and where fields are compared. Elsewhere it only costs time.
+    """
     return classes >= ENCODER_CLASSES or fields > 1

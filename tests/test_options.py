@@ -19,7 +19,8 @@ def test_the_python_signatures_are_the_loading_options():
 
 
 def test_the_flags_are_the_loading_options():
-    add_model_flags(parser := ArgumentParser())
+    parser = ArgumentParser()
+    add_model_flags(parser)
     assert model_options(parser.parse_args([])) == DEFAULTS
     typed = "--no-chat --batch-tokens 9 --local-files-only --no-saved-wording --subfolder a"
     flags = parser.parse_args(typed.split())
