@@ -14,19 +14,19 @@ from batchicl.aggregators import Aggregator
 from batchicl.auto import AutoBatchICL
 from batchicl.options import DEFAULT_MODEL
 from batchicl.prediction.model import Texts
+from batchicl.task.indicators import from_indicators
 from batchicl.task.inputs import as_list, is_several, refuse_errors
-from batchicl.task.kinds import from_indicators
 from batchicl.task.ordering import categories_of
 from batchicl.task.prior import Prior
 from batchicl.task.spec import Kind
 
 
 class BatchICLClassifier(ClassifierMixin, BaseEstimator):
-    """Clones share the LM, so cross-validation loads it once.
+    """This scikit-learn classifier wraps `AutoBatchICL`. Its clones share the LM, so cross-validation loads it once.
 
     Args:
         model: A name for `AutoBatchICL.from_pretrained`, or, to choose how it is loaded, an `AutoBatchICL`.
-        aggregator: As in `AutoBatchICL`. "auto" is the model's own.
+        aggregator: An aggregator or its name, as `AutoBatchICL` takes it. "auto" keeps the model's own.
 
     The other arguments, and the keywords of `fit`, are those of `AutoBatchICL.fit`.
     After `fit`, `model_` is the fitted `AutoBatchICL`. With several labels, `predict` answers as `y` was given: with
@@ -62,34 +62,50 @@ class BatchICLClassifier(ClassifierMixin, BaseEstimator):
         self.new_classes = new_classes
 
     def fit(self, X: Texts, y: Any, unlabelled: Texts | None = None, off_topic: Texts | None = None) -> Self:
+        """Fit a model to the texts `X` and their labels `y`, which may be lists of labels or an indicator matrix."""
+        model = self._unfitted_model()
+        options = {name: value for name, value in self.get_params(False).items() if name not in ("model", "aggregator")}
+        indicators = from_indicators(y)
+        # A list would lose a table's titles, the names in a data set's column, and the order of a Categorical.
+        if not (indicators or hasattr(y, "features") or categories_of(y)):
+            y = as_list(y, "labels")
+        kind: Kind = "multi_label" if indicators or any(map(is_several, y)) else "classification"
+        self.model_ = model.fit(X, y, **options, kind=kind, unlabelled=unlabelled, off_topic=off_topic)
+
+        # The model sorts its classes, but answers must follow the columns of an indicator matrix.
+        classes = self.model_.classes_
+        self._columns: list[int] | None = None
+        if indicators:
+            _, column_labels = indicators
+            self._columns = [list(classes).index(label) for label in column_labels]
+            classes = classes[self._columns]
+        # scikit-learn's metrics take no objects other than strings.
+        if isinstance(classes[0], Enum) and not isinstance(classes[0], str):
+            classes = np.array(list(classes))
+        self.classes_ = classes
+        return self
+
+    def _unfitted_model(self) -> AutoBatchICL:
+        """Return a model of this estimator's own, which shares its LM with the model that was given or loaded."""
         base = self.model
         if not isinstance(base, AutoBatchICL):
             base = _load(os.fspath(base), _last_change(base))
-        options = {name: value for name, value in self.get_params(False).items() if name not in ("model", "aggregator")}
-        matrix = from_indicators(y)
-        # A data set's column has the labels' names, and a Categorical their order.
-        y = y if matrix or hasattr(y, "features") or categories_of(y) else as_list(y, "labels")
-        kind: Kind = "multi_label" if matrix or any(map(is_several, y)) else "classification"
-        model = base.with_aggregator(base.aggregator if self.aggregator == "auto" else self.aggregator)
-        self.model_ = model.fit(X, y, **options, kind=kind, unlabelled=unlabelled, off_topic=off_topic)
-        classes = self.model_.classes_
-        self._columns = matrix and [list(classes).index(label) for label in matrix[1]]
-        classes = classes[self._columns] if self._columns else classes
-        # scikit-learn's metrics take no objects other than strings.
-        self.classes_ = (
-            np.array(list(classes)) if isinstance(classes[0], Enum) and not isinstance(classes[0], str) else classes
-        )
-        return self
+        return base.with_aggregator(base.aggregator if self.aggregator == "auto" else self.aggregator)
 
     def predict(self, X: Texts) -> Any:
+        """Return each text's label or labels, in the form in which `y` was given to `fit`."""
         check_is_fitted(self)
         predictions = self.model_.predictor_.predict(X)
         refuse_errors(predictions.errors)
-        return predictions.chosen[:, self._columns].astype(int) if self._columns else predictions.labels(self.classes_)
+        if self._columns:
+            return predictions.chosen[:, self._columns].astype(int)
+        return predictions.labels(self.classes_)
 
     def predict_proba(self, X: Texts) -> np.ndarray:
+        """Return the probabilities [texts, classes], with the columns in the order of `classes_`."""
         check_is_fitted(self)
-        return self.model_.predict_proba(X)[:, self._columns or slice(None)]
+        probabilities = self.model_.predict_proba(X)
+        return probabilities[:, self._columns] if self._columns else probabilities
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -99,10 +115,11 @@ class BatchICLClassifier(ClassifierMixin, BaseEstimator):
 
 
 def _last_change(name: str | os.PathLike[str]) -> int:
-    """So that a folder that was saved again is loaded again."""
+    """Return when a model's folder last changed, or 0 for a name on the Hub."""
     return os.stat(name).st_mtime_ns if os.path.isdir(name) else 0
 
 
 @lru_cache(maxsize=2)
 def _load(name: str, modified: int) -> AutoBatchICL:
+    """Load a model once. `modified` is only a part of the cache's key, so that a folder saved again is loaded again."""
     return AutoBatchICL.from_pretrained(name)

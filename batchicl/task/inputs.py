@@ -12,40 +12,55 @@ import numpy as np
 from batchicl.task.spelling import compose, tidy
 from batchicl.task.template import Fields
 
-# Of a field that is read whole: about 30 pages.
+# A field that is read whole may have this many characters, which is about 30 pages. It is a rough choice, not tuned.
 MAX_FIELD_CHARACTERS = 100_000
+# The reader takes at most this many examples. With more, fine-tuning is the better tool. It is a rough choice.
+MAX_EXAMPLES = 5_000
+# The reader takes at most this many classes. More suggest that the labels are the wrong column. It is a rough choice.
+MAX_CLASSES = 200
+# A message lists at most this many items, so that it stays readable.
+MAX_LISTED = 10
 
 Label = str | int | float | bool | np.generic
 
 
 class WrongTypeError(TypeError, ValueError):
-    """The caller's mistake, and so also a ValueError. A bare TypeError is a bug."""
+    """The caller passed a value of the wrong type. It is also a ValueError, since a bare TypeError means a bug."""
 
 
 def as_text(value: Any) -> str:
-    """Tokenizers reject half an emoji."""
-    return str(value.value if isinstance(value, Enum) else value).encode(errors="replace").decode()
+    """Convert a value to a string that a tokenizer accepts. Half an emoji, a lone surrogate, becomes "?"."""
+    if isinstance(value, Enum):
+        value = value.value
+    return str(value).encode(errors="replace").decode()
 
 
-def format_list(items: Sequence[Any], most: int = 10) -> str:
-    return ", ".join(map(str, items[:most])) + (", ..." if len(items) > most else "")
+def format_list(items: Sequence[Any], most: int = MAX_LISTED) -> str:
+    """Join the first `most` items for a message, and end with "..." if there are more."""
+    listed = ", ".join(map(str, items[:most]))
+    return f"{listed}, ..." if len(items) > most else listed
 
 
 def as_list(values: Any, name: str) -> list[Any]:
-    if hasattr(values, "iloc") and values.ndim == 2:  # iterating a DataFrame gives its column names
+    """Convert a DataFrame, an array, a tensor or any other iterable to a list of its rows. Errors call it by `name`."""
+    is_data_frame = hasattr(values, "iloc") and values.ndim == 2
+    if is_data_frame:  # Iterating over it would give its columns' names.
         if name == "labels" or not all(isinstance(title, str) for title in values.columns):
             return as_list(values.to_numpy(), name)
         return values.to_dict("records")
     if isinstance(values, np.ndarray) and values.shape[1:] == (1,):
         return list(values[:, 0])
-    if hasattr(values, "to_pylist"):  # Arrow's own scalars are not strings
+    if hasattr(values, "to_pylist"):  # Arrow's own scalars are not strings.
         return values.to_pylist()
     if isinstance(values, str | bytes | Mapping | Set) or not isinstance(values, Iterable):
         raise WrongTypeError(f"{name} must be a list, not {type(values).__name__}. For a single one, pass [value].")
-    return cast(Any, values).tolist() if hasattr(values, "requires_grad") else list(values)  # tensors hash by identity
+    if hasattr(values, "requires_grad"):  # A tensor's items are tensors, which hash by identity.
+        return cast(Any, values).tolist()
+    return list(values)
 
 
 def paired_lists(texts: Any, labels: Any) -> tuple[list[Any], list[Any]]:
+    """Convert texts and labels to lists, and check that they are equally long."""
     texts = as_list(texts, "texts")
     labels = as_list(labels, "labels")
     if len(texts) != len(labels):
@@ -54,22 +69,25 @@ def paired_lists(texts: Any, labels: Any) -> tuple[list[Any], list[Any]]:
 
 
 def class_label_names(labels: Any) -> dict[int, str] | None:
-    """The wording that a `Dataset` column of `ClassLabel` numbers brings with it."""
+    """Return the names that a `Dataset` column of `ClassLabel` numbers brings with it, or None for other labels."""
     features = getattr(labels, "features", None)
-    names = getattr(getattr(features, "feature", features), "names", None)  # a column of lists has one `feature`
+    feature = getattr(features, "feature", features)  # A column of lists has one `feature` for their items.
+    names = getattr(feature, "names", None)
     return dict(enumerate(names)) if names else None
 
 
 def warn_of_empty(texts: Sequence[Fields]) -> None:
-    if rows := [row for row, text in enumerate(texts) if not any(map(str.strip, text))]:
-        message = (
-            f"{len(rows)} of {len(texts)} texts are empty, so their answers mean nothing (index {format_list(rows)})."
+    """Warn if some texts have nothing but white space."""
+    rows = [row for row, text in enumerate(texts) if not any(map(str.strip, text))]
+    if rows:
+        warnings.warn(
+            f"{len(rows)} of {len(texts)} texts are empty, so their answers mean nothing (index {format_list(rows)}).",
+            stacklevel=2,
         )
-        warnings.warn(message, stacklevel=2)
 
 
 def warn_of_errors(errors: Mapping[int, str], count: int) -> None:
-    """One warning for each reason that some of `count` texts have no answer."""
+    """Warn once for each reason that some of `count` texts have no answer. `errors` has the reasons by row."""
     for reason in dict.fromkeys(errors.values()):
         rows = sorted(row for row, error in errors.items() if error == reason)
         warnings.warn(
@@ -77,28 +95,42 @@ def warn_of_errors(errors: Mapping[int, str], count: int) -> None:
         )
 
 
+def warn_of_unfinished(finished: np.ndarray, errors: Collection[int], max_new_tokens: int | None) -> None:
+    """Warn of generated answers that ran out of tokens, apart from the rows in `errors`."""
+    rows = [row for row in np.flatnonzero(~finished).tolist() if row not in errors]
+    if rows:
+        cause = "A larger max_new_tokens may let them finish." if max_new_tokens else "They showed no sign of ending."
+        message = f"{len(rows)} of {len(finished)} answers ran out of tokens (index {format_list(rows)}). {cause}"
+        warnings.warn(message, stacklevel=3)
+
+
 def refuse_errors(errors: Mapping[int, str]) -> None:
-    """For results that have no place for a missing answer."""
+    """Raise an error for the first text that has no answer. It serves results with no place for a missing answer."""
     if errors:
-        raise ValueError(f"Leave out texts[{min(errors)}]. {errors[min(errors)]}")
+        first = min(errors)
+        raise ValueError(f"Leave out texts[{first}]. {errors[first]}")
 
 
 def field_names(texts: list[Any]) -> list[str]:
-    """The fields of texts that came without a template."""
-    orders = {tuple(key for key in text if key != "label") for text in texts if isinstance(text, Mapping)}
-    if not orders:
-        count = max((len(text) for text in texts if _is_row(text)), default=1)
-        return [f"text_{number + 1}" for number in range(count)] if count > 1 else ["text"]
-    # Taking the first row's order would make the prompt depend on the order of the examples.
-    return list(orders.pop()) if len(orders) == 1 else sorted(set().union(*orders))
+    """Name the fields of texts that came without a template: by their keys, or else "text", or "text_1" and so on."""
+    key_orders = {tuple(key for key in text if key != "label") for text in texts if isinstance(text, Mapping)}
+    if len(key_orders) == 1:
+        return list(key_orders.pop())
+    if key_orders:
+        # Taking the first row's order would make the prompt depend on the order of the examples.
+        return sorted(set().union(*key_orders))
+    count = max((len(text) for text in texts if _is_row(text)), default=1)
+    return [f"text_{number + 1}" for number in range(count)] if count > 1 else ["text"]
 
 
 def read_texts(texts: list[Any], fields: Fields, name: str = "texts", verbatim: bool = False) -> list[Fields]:
+    """Convert strings, dicts or rows to tuples of these fields. Spaces and accents are normalised unless `verbatim`."""
     read = [_read_text(text, fields, f"{name}[{row}]") for row, text in enumerate(texts)]
     return read if verbatim else [tuple(compose(tidy(value)) for value in text) for text in read]
 
 
 def check_labels(labels: Sequence[Any], name: str = "labels") -> None:
+    """Refuse a label that is missing, or is not a string, a number or a boolean. Errors call the labels by `name`."""
     for row, label in enumerate(labels):
         if is_missing(label) or (isinstance(label, str) and not label.strip()):
             raise ValueError(f"{name}[{row}] is missing ({label!r}). Every example needs a label.")
@@ -134,12 +166,14 @@ def _as_string(value: Any, where: str) -> str:
 
 
 def is_missing(value: Any) -> bool:
+    """Tell whether a value is None, NaN, or one of pandas' own missing values."""
     if isinstance(value, float | np.floating):
         return math.isnan(value)
     return value is None or type(value).__name__ in ("NAType", "NaTType")
 
 
 def type_name(value: Any) -> str | None:
+    """Return "booleans", "numbers" or "strings" for a value that can be a label, and None for any other."""
     if isinstance(value, bool | np.bool_):
         return "booleans"
     if isinstance(value, int | float | np.integer | np.floating):
@@ -148,7 +182,7 @@ def type_name(value: Any) -> str | None:
 
 
 def example_positions(indices: Iterable[int], count: int) -> list[int]:
-    """Counted from 0, of `count` examples."""
+    """Check indices into `count` examples, and return them with negative indices counted from the end."""
     positions = []
     for index in indices:
         if isinstance(index, bool | np.bool_):
@@ -160,24 +194,17 @@ def example_positions(indices: Iterable[int], count: int) -> list[int]:
 
 
 def is_several(label: Any) -> bool:
+    """Tell whether a label is a collection of labels."""
     return isinstance(label, list | tuple | Set) or (isinstance(label, np.ndarray) and label.ndim == 1)
 
 
 def as_several(label: Any) -> list[Any]:
+    """Return a collection of labels as a list, and a single label as a list of one."""
     return list(label) if is_several(label) else [label]
 
 
-def warn_of_unfinished(finished: np.ndarray, errors: Collection[int], max_new_tokens: int | None) -> None:
-    if rows := [row for row in np.flatnonzero(~finished).tolist() if row not in errors]:
-        cause = "A larger max_new_tokens may let them finish." if max_new_tokens else "They showed no sign of ending."
-        message = f"{len(rows)} of {len(finished)} answers ran out of tokens (index {format_list(rows)}). {cause}"
-        warnings.warn(message, stacklevel=3)
-
-
-MAX_EXAMPLES, MAX_CLASSES = 5_000, 200
-
-
 def check_size(examples: int, classes: int) -> None:
+    """Refuse a task with more examples or classes than the reader takes."""
     limits = f"The reader takes up to {MAX_EXAMPLES:,} examples in {MAX_CLASSES} classes"
     if examples > MAX_EXAMPLES:
         raise ValueError(f"{limits}, not {examples:,} examples. Use a sample; with this much data, try fine-tuning.")

@@ -1,16 +1,20 @@
-"""All that differs between the kinds of task. A new one is listed in `KINDS` and in `spec.Kind`."""
+"""The four kinds of task: classification, multi-label classification, generation and span extraction.
+
+A kind says how its labels are recognised, checked and written in prompts, and how a model answers for it. To add a
+kind, subclass `TaskKind`, and list it in `KINDS` and in `spec.Kind`.
+"""
 
 import json
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
-from scipy.sparse import issparse
-
 from batchicl.task import structured
+from batchicl.task.classes import check_length, with_usual_spellings, word_classes
+from batchicl.task.classes import default_wording as default_wording
+from batchicl.task.indicators import from_indicators
+from batchicl.task.indicators import indicator_matrix as indicator_matrix
 from batchicl.task.inputs import (
     MAX_FIELD_CHARACTERS,
     Label,
@@ -20,135 +24,141 @@ from batchicl.task.inputs import (
     as_text,
     check_labels,
     is_several,
-    type_name,
 )
 from batchicl.task.prior import Prior
 from batchicl.task.spans import Span, check_not_word_numbers, checked_spans, is_span
 from batchicl.task.spec import Kind, TaskSpec
-from batchicl.task.spelling import check_new_labels, compose, flag_of, label_key, plain, shorten, usual_spellings
+from batchicl.task.spelling import compose
 from batchicl.task.structured import Schema
 from batchicl.task.template import Fields
 
 
 class EncodedLabels(NamedTuple):
-    """The examples' labels, checked."""
+    """The examples' checked labels, in each form that a model needs. `Task` has these fields, and describes them."""
 
     labels: list[Any]
-    """As a task keeps them."""
     answers: list[str]
-    """As prompts show them."""
     classes: tuple[Label, ...] = ()
     wordings: tuple[str, ...] = ()
     members: Sequence[tuple[int, ...]] = ()
-    """For each example, the indices of its labels among the classes."""
     schema: Schema | None = None
     spans: Sequence[tuple[Span, ...]] = ()
-    """For each example, with the index of a class as each one's label."""
 
 
 class TaskKind(ABC):
-    """Other code asks a kind what it has and does, and never for its name."""
+    """A kind of task. Other code asks a kind what it has and does, and never branches on its name."""
 
     name: ClassVar[Kind]
+    """The name is the value of `kind=` that chooses this kind."""
     instruction: ClassVar[str]
+    """This instruction opens the prompt, unless the caller gives another."""
     answer_title: ClassVar[str]
-    """In the default template."""
+    """This title stands before the answer in the default template, as in "Label: {label}"."""
     aggregator: ClassVar[str] = "reader"
-    """What "auto" stands for."""
+    """This aggregator is used when the caller asks for "auto"."""
     method: ClassVar[str] = "predict"
-    """The method of `AutoBatchICL`, the command and the server's route that answer."""
-    has_classes: ClassVar[bool] = True
-    """Whether answers are chosen from a fixed list."""
-    has_spans: ClassVar[bool] = False
-    """If so, texts are kept just as they are given, since offsets count in them."""
-    generates: ClassVar[bool] = False
+    """The method of `AutoBatchICL`, the command and the server's route that give answers all have this name."""
     pipeline: ClassVar[str] = "text-classification"
-    """The Hub's name for it."""
-    max_characters: ClassVar[int] = MAX_FIELD_CHARACTERS
-    """In a field that is read whole."""
+    """The Hugging Face Hub knows the kind by this pipeline tag."""
+
+    has_classes: ClassVar[bool] = True
+    """If true, answers are chosen from a fixed list of classes."""
     single_label: ClassVar[bool] = False
+    """If true, each text has exactly one class."""
     multilabel: ClassVar[bool] = False
+    """If true, each text has a set of classes."""
+    generates: ClassVar[bool] = False
+    """If true, answers are strings or JSON objects that the LM writes."""
+    has_spans: ClassVar[bool] = False
+    """If true, answers are spans. Texts are then kept just as they are given, since offsets count in them."""
+
+    # These limits bound time and memory. Their values, here and in the subclasses, are rough choices, not tuned.
+    max_characters: ClassVar[int] = MAX_FIELD_CHARACTERS
+    """A field that is read whole may have this many characters."""
     prompt_cost: ClassVar[int] = 1
-    """How many times the usual memory a prompt takes."""
+    """A prompt takes this many times the usual memory."""
     max_held_out: ClassVar[int] = 500
-    """The most rows that judge a training run."""
+    """At most this many rows are held out to judge a training run."""
 
     def __repr__(self) -> str:
         return self.name
 
     def recognises(self, labels: list[Any], options: TaskSpec) -> bool:
-        """Whether the form of the labels shows that they are of this kind."""
+        """Tell whether the form of the labels, or an option, shows that a task is of this kind."""
         return False
 
     def checked_options(self, options: TaskSpec) -> TaskSpec:
+        """Return the options in the form that a task keeps, and refuse those that belong to another kind."""
         if options.schema is not None:
             raise ValueError("schema= is for kind='generation'.")
         return options
 
     def check_extras(self, given: Sequence[str], prior: Prior | None) -> None:
-        """Refuses those of `descriptions`, `off_topic`, `prior` and `unlabelled` that it has no use for."""
+        """Refuse the optional arguments that this kind has no use for.
+
+        `given` names the arguments in use, among `descriptions`, `off_topic`, `prior` and `unlabelled`.
+        """
         return
 
     def aligned(self, texts: Sequence[Fields], labels: list[Any]) -> list[Any]:
-        """Labels that refer to their texts, checked against those."""
+        """Return the labels, checked against their texts if they point into them, as spans do."""
         return labels
 
     def names_in(self, label: Any) -> list[Any]:
-        """The classes that one example's label names."""
+        """List the classes that one example's label names."""
         return as_several(label)
 
     @abstractmethod
     def encode(self, labels: list[Any], options: TaskSpec, new_classes: Collection[Any] | None) -> EncodedLabels:
-        """`new_classes` is as in `Task`."""
+        """Check the `aligned` labels, and find their classes and answers. `new_classes` is as in `Task.parse`."""
 
     def further_labels(self, labels: Any, classes: Sequence[Label]) -> Any:
-        """Labels for a task that has its classes already, as `add_examples` and `calibrate` get them."""
+        """Check the form of labels for a task that has its classes already, as in `add_examples` and `calibrate`."""
         return labels
 
     def kept_form(self, label: Any) -> Any:
-        """A label from a file or a save, as a task keeps it."""
+        """Convert a label from a file or a save to the form that a task keeps."""
         return label
 
     def stratum(self, label: Any) -> Any:
-        """The group within which rows are drawn and held out."""
+        """Return the group within which a row with this label is drawn and held out. By default, all rows share one."""
         return None
 
 
-def indicator_matrix(labels: Sequence[Iterable[Any]], classes: Sequence[Any]) -> np.ndarray:
-    """[texts, classes] Boolean, from each text's labels. A label that is no class is ignored."""
-    column_of = {label: column for column, label in enumerate(classes)}
-    matrix = np.zeros((len(labels), len(classes)), bool)
-    for row, given in zip(matrix, labels, strict=True):
-        row[[column_of[label] for label in given if label in column_of]] = True
-    return matrix
-
-
-MAX_LABEL_CHARACTERS = 1_000
-
-
 class Classification(TaskKind):
-    """Each text has exactly one of the classes."""
+    """In classification, each text has exactly one of the classes."""
 
-    name, instruction, answer_title, single_label = "classification", "Classify the text.", "Label", True
+    name = "classification"
+    instruction = "Classify the text."
+    answer_title = "Label"
+    single_label = True
 
     def encode(self, labels: list[Any], options: TaskSpec, new_classes: Collection[Any] | None) -> EncodedLabels:
         labels = with_usual_spellings(labels, options, new_classes)
         check_labels(labels)
         for row, label in enumerate(labels):
             check_length(label, f"labels[{row}]")
-        wording_of = word_classes([*labels, *(options.descriptions or ())], options.label_names or {})
+
+        described = options.descriptions or ()
+        wording_of = word_classes([*labels, *described], options.label_names or {})
         classes = tuple(wording_of)
         if len(classes) < 2:
             raise ValueError(
                 f"Classification needs at least two classes, but every example is labelled {classes[0]!r}."
             )
+
         index_of = {label: index for index, label in enumerate(classes)}
-        answers = [wording_of[label] for label in labels]
-        members = [(index_of[label],) for label in labels]
-        return EncodedLabels(labels, answers, classes, tuple(wording_of.values()), members)
+        return EncodedLabels(
+            labels=labels,
+            answers=[wording_of[label] for label in labels],
+            classes=classes,
+            wordings=tuple(wording_of.values()),
+            members=[(index_of[label],) for label in labels],
+        )
 
     def further_labels(self, labels: Any, classes: Sequence[Label]) -> list[Any]:
-        if any(map(is_several, labels := as_list(labels, "labels"))):
+        labels = as_list(labels, "labels")
+        if any(map(is_several, labels)):
             raise WrongTypeError("This model gives each text one label, so it takes no lists of labels.")
         return labels
 
@@ -156,73 +166,13 @@ class Classification(TaskKind):
         return label
 
 
-def with_usual_spellings(labels: list[Any], options: TaskSpec, new_classes: Collection[Any] | None) -> list[Any]:
-    """Merges the spellings of each label, and refuses a key of `descriptions` that only nearly spells one."""
-    if new_classes is None:
-        return labels
-    names = options.label_names or {}
-    labels = respell(labels, meant := [*new_classes, *names], names)
-    classes = [each for label in labels for each in as_several(label) if isinstance(each, str)]
-    check_new_labels(options.descriptions or {}, dict.fromkeys(classes), meant, "The key of descriptions")
-    return labels
-
-
-def respell(labels: list[Any], meant: Collection[Any], named: Collection[Any] = ()) -> list[Any]:
-    """With one spelling for each label, as in a file: a `named` one, or else the commonest. Those `meant` stay."""
-    free = [each for label in labels for each in as_several(label) if type(each) in (str, np.str_)]
-    name_of = {label_key(name): name for name in sorted(name for name in named if type(name) is str)}
-    usual = usual_spellings((each for each in free if each not in meant), "labels")
-    usual = {label: name_of.get(label_key(label), spelling) for label, spelling in usual.items()}
-
-    def spelled(label: Any) -> Any:
-        return usual.get(label, label) if isinstance(label, str) else label
-
-    return [list(map(spelled, label)) if is_several(label) else spelled(label) for label in labels]
-
-
-def word_classes(labels: Sequence[Any], names: Mapping[Any, str]) -> dict[Label, str]:
-    """The sorted classes, in their usual spelling, except those that only their spelling tells apart."""
-    for label, wording in names.items():
-        check_length(wording, f"The wording of {label!r:.30}")
-    if len(types := sorted({str(type_name(label)) for label in labels})) > 1:
-        raise WrongTypeError(f"The labels mix {' and '.join(types)}. Use one type.")
-    classes = sorted(set(labels))
-    given = [names.get(label, default_wording(label)).strip() for label in classes]
-    usual = [compose(wording).replace("\N{NO-BREAK SPACE}", " ") for wording in given]
-    counts = Counter(usual)
-    label_of: dict[str, Label] = {}
-    for label, as_given, as_usual in zip(classes, given, usual, strict=True):
-        wording = as_usual if counts[as_usual] == 1 else as_given
-        if not wording:
-            raise ValueError(f"The label {label!r} has an empty wording. Give it one with label_names.")
-        if wording in label_of:
-            raise ValueError(
-                f"The labels {label_of[wording]!r} and {label!r} both read {wording!r}. "
-                "Merge them, or tell them apart with label_names."
-            )
-        label_of[wording] = label
-    return {label: wording for wording, label in label_of.items()}
-
-
-def default_wording(label: Label) -> str:
-    if isinstance(label, float | np.floating) and label.is_integer():
-        return str(int(label))
-    return as_text(label).replace("_", " ")
-
-
-def check_length(label: Any, where: str) -> None:
-    if isinstance(label, str) and len(label) > MAX_LABEL_CHARACTERS:
-        raise ValueError(
-            f"{where} has {len(label):,} characters ({label[:30]!r}...), and a class may have "
-            f"{MAX_LABEL_CHARACTERS:,}. Check that these are the labels."
-        )
-
-
 class MultiLabel(TaskKind):
-    """Each text has a set of the classes, which may be empty."""
+    """In multi-label classification, each text has a set of the classes, which may be empty."""
 
-    name, instruction = "multi_label", "List the labels that apply to the text."
-    answer_title, multilabel = "Labels", True
+    name = "multi_label"
+    instruction = "List the labels that apply to the text."
+    answer_title = "Labels"
+    multilabel = True
 
     def recognises(self, labels: list[Any], options: TaskSpec) -> bool:
         return any(map(is_several, labels))
@@ -234,136 +184,121 @@ class MultiLabel(TaskKind):
             raise ValueError("With several labels, each is taken to be as common as in the examples. Leave out prior.")
 
     def encode(self, labels: list[Any], options: TaskSpec, new_classes: Collection[Any] | None) -> EncodedLabels:
-        labels = list(map(as_several, with_usual_spellings(labels, options, new_classes)))
+        rows = list(map(as_several, with_usual_spellings(labels, options, new_classes)))
+        _check_rows_of_labels(rows, "labels")
+
+        # A class may have no example, and be known only by its name or its description.
         names = options.label_names or {}
-        for row, given in enumerate(labels):
-            check_labels(given, f"labels[{row}]")
-            for label in given:
-                check_length(label, f"A label in labels[{row}]")
+        used = [label for row in rows for label in row]
         named = [label for label in names if label is not None]
-        wording_of = word_classes(
-            [*(label for given in labels for label in given), *named, *(options.descriptions or ())], names
-        )
+        described = options.descriptions or ()
+        wording_of = word_classes([*used, *named, *described], names)
         if len(wording_of) < 2:
             raise ValueError(f"At least two different labels are needed, but the examples have {list(wording_of)}.")
-        # A class that only has a description gets that as its example.
-        has_stand_ins = len(labels) == 1 and not set(options.descriptions or ()).issubset(labels[0])
-        if len(labels) == 1 and not has_stand_ins and new_classes is not None:
+        # A class that only has a description gets that as its example, so one given example is then enough.
+        is_lone_example = len(rows) == 1 and set(described).issubset(rows[0])
+        if is_lone_example and new_classes is not None:
             raise ValueError("With several labels a text, at least two examples are needed, and there is only one.")
+
         classes = tuple(wording_of)
         wordings = tuple(wording_of.values())
         index_of = {label: index for index, label in enumerate(classes)}
-        members = [tuple(sorted({index_of[label] for label in given})) for given in labels]
-        answers = [", ".join(sorted(wordings[index] for index in indices)) or "none" for indices in members]
-        sets = [{classes[index] for index in indices} for indices in members]
-        return EncodedLabels(sets, answers, classes, wordings, members)
+        members = [tuple(sorted({index_of[label] for label in row})) for row in rows]
+        return EncodedLabels(
+            labels=[{classes[index] for index in indices} for indices in members],
+            answers=[", ".join(sorted(wordings[index] for index in indices)) or "none" for indices in members],
+            classes=classes,
+            wordings=wordings,
+            members=members,
+        )
 
     def further_labels(self, labels: Any, classes: Sequence[Label]) -> Any:
-        """An indicator matrix must have a column for each class."""
-        if not (matrix := from_indicators(labels)):
+        """Convert an indicator matrix, which needs a column for each class, to sets. Other labels stay as they are."""
+        indicators = from_indicators(labels)
+        if not indicators:
             return labels
-        (rows, columns) = matrix
-        is_named = hasattr(labels, "columns")
-        if not is_named and len(columns) != len(classes):
+        rows, columns = indicators
+        has_titles = hasattr(labels, "columns")
+        if not has_titles and len(columns) != len(classes):
             raise ValueError(
                 f"labels has {len(columns)} columns, and the model {len(classes)} labels. Give a column for "
                 "each, a DataFrame that names them, or a set of labels for each text."
             )
-        label_of = dict(zip(columns, columns if is_named else classes, strict=True))
-        if lacking := [label for label in classes if label not in label_of.values()]:
+        label_of = dict(zip(columns, columns if has_titles else classes, strict=True))
+        lacking = [label for label in classes if label not in label_of.values()]
+        if lacking:
             raise ValueError(f"labels has no column for {lacking[0]!r}. Give one for each of the model's labels.")
         return [set(map(label_of.get, row)) for row in rows]
 
     def kept_form(self, label: Any) -> set[Any]:
-        """A set, which is never taken for a row of an indicator matrix."""
+        """Convert a text's labels to a set, which is never taken for a row of an indicator matrix."""
         return set() if label is None else set(as_several(label))
 
 
-def from_indicators(labels: Any) -> tuple[list[list[Any]], list[Any]] | None:
-    """If this is a table with a column for each of several labels: each row's labels, and the columns' own."""
-    table = labels.toarray() if issparse(labels) else labels
-    if not isinstance(table, list | tuple) and getattr(table, "ndim", 0) != 2:
-        return None
-    rows = as_list(table, "labels")
-    widths = {len(row) if is_several(row) and not isinstance(row, Set) else 0 for row in rows}
-    if len(widths) != 1 or min(widths) < 2:
-        return None
-    flags = [list(map(flag_of, row)) for row in rows]
-    if not (
-        hasattr(table, "columns") or (hasattr(table, "ndim") and not isinstance(rows[0][0], str)) or _are_flags(rows)
-    ):
-        return None
-    columns = list(getattr(labels, "columns", range(min(widths))))
-    for number, row in enumerate(flags):
-        if None in row:
-            cell = shorten(str(rows[number][row.index(None)]))
-            column = columns[row.index(None)]
-            raise ValueError(
-                f"Row {number} of labels has {cell!r} in the column {column!r}, where a label's own column takes 1 or "
-                "0, or yes or no. If the cells are themselves labels, pass a set of them for each text."
-            )
-    return [[label for label, flag in zip(columns, row, strict=True) if flag] for row in flags], columns
-
-
-def _are_flags(rows: list[Any]) -> bool:
-    """Rows of equal length may also be lists of labels. Those have none twice, and few that could only be flags."""
-    flags = [[plain(cell) for cell in row if flag_of(cell) is not None] for row in rows]
-    clear = sum(cell not in ("x", "y", "n") for row in flags for cell in row)
-    return any(len(set(row)) < len(row) for row in flags) or 4 * clear > 3 * len(rows) * len(rows[0])
-
-
 class Generation(TaskKind):
-    """Each text has a string or a JSON object as its answer."""
+    """In generation, each text has a string or a JSON object as its answer."""
 
-    name, instruction, answer_title = "generation", "Give the answer for the text.", "Answer"
-    aggregator, method, has_classes, max_held_out = "nearest", "generate", False, 100
-    generates, pipeline = True, "text-generation"
-    prompt_cost = 4  # decoding keeps each prompt's keys and values
+    name = "generation"
+    instruction = "Give the answer for the text."
+    answer_title = "Answer"
+    aggregator = "nearest"
+    method = "generate"
+    pipeline = "text-generation"
+    has_classes = False
+    generates = True
+    prompt_cost = 4  # Decoding keeps each prompt's keys and values.
+    max_held_out = 100
 
     def recognises(self, labels: list[Any], options: TaskSpec) -> bool:
+        """Tell whether the answers are JSON. Strings alone show nothing, since they could be classes."""
         return options.schema is not None or any(map(structured.is_object, labels)) or structured.are_records(labels)
 
     def checked_options(self, options: TaskSpec) -> TaskSpec:
-        return options if options.schema is None else replace(options, schema=structured.as_schema(options.schema))
+        if options.schema is None:
+            return options
+        return replace(options, schema=structured.as_schema(options.schema))
 
     def check_extras(self, given: Sequence[str], prior: Prior | None) -> None:
         if given:
             raise ValueError(f"{given[0]}= is for classification. Generation makes no use of it.")
 
     def encode(self, labels: list[Any], options: TaskSpec, new_classes: Collection[Any] | None) -> EncodedLabels:
-        if not self.recognises(labels, options):
+        are_json = self.recognises(labels, options)
+        if not are_json:
             return EncodedLabels(labels, written_answers(labels, None))
+
         objects = structured.as_objects(labels)
-        is_list = structured.are_records(labels)
-        schema = structured.resolve_schema(
-            objects, structured.for_records(options.schema) if is_list else options.schema
-        )
-        labels = list(map(structured.as_answer, objects))
+        given_schema = options.schema
+        if structured.are_records(labels):
+            given_schema = structured.for_records(given_schema)
+        schema = structured.resolve_schema(objects, given_schema)
         if new_classes is not None:
-            structured.check_enforceable([structured.serialise(label, schema) for label in objects], schema)
+            structured.check_enforceable([structured.serialise(answer, schema) for answer in objects], schema)
+        labels = list(map(structured.as_answer, objects))
         return EncodedLabels(labels, written_answers(labels, schema), schema=schema)
 
 
-def written_answers(labels: list[Any], schema: structured.Schema | None) -> list[str]:
-    """As prompts show them."""
-    if schema is not None:
-        labels = [structured.serialise(value, schema) for value in structured.as_objects(labels)]
-    check_labels(labels)
-    return [compose(as_text(label)).strip() for label in labels]
-
-
 class Spans(TaskKind):
-    """The classes are the spans' labels. Spans do not overlap."""
+    """In span extraction, each text has labelled spans that do not overlap. The classes are the spans' labels."""
 
-    name, instruction, answer_title = "spans", "", "Spans"
-    aggregator, method, has_classes, has_spans = "tagger", "extract", False, True
-    pipeline, max_characters, prompt_cost = "token-classification", 5_000_000, 4
+    name = "spans"
+    instruction = ""
+    answer_title = "Spans"
+    aggregator = "tagger"
+    method = "extract"
+    pipeline = "token-classification"
+    has_classes = False
+    has_spans = True
+    max_characters = 5_000_000
+    prompt_cost = 4
 
     def recognises(self, labels: list[Any], options: TaskSpec) -> bool:
+        # spaCy's training data keeps a text's spans under "entities".
         rows = (label.get("entities", ()) if isinstance(label, Mapping) else label for label in labels)
         items = [item for row in rows if is_several(row) for item in row]
-        is_spans = all(is_span(item) and (isinstance(item, Mapping) or isinstance(item[2], str)) for item in items)
-        return bool(items) and is_spans and options.schema is None
+        # Three numbers could be anything, so a triple counts only if its label is a string.
+        are_spans = all(is_span(item) and (isinstance(item, Mapping) or isinstance(item[2], str)) for item in items)
+        return bool(items) and are_spans and options.schema is None
 
     def check_extras(self, given: Sequence[str], prior: Prior | None) -> None:
         if given:
@@ -372,46 +307,64 @@ class Spans(TaskKind):
     def aligned(self, texts: Sequence[Fields], labels: list[Any]) -> list[Any]:
         if texts and len(texts[0]) > 1:
             raise ValueError("Spans are offsets into one text, but these have several fields.")
-        spans = [
-            checked_spans(text, label, f"labels[{row}]")
-            for row, ((text,), label) in enumerate(zip(texts, labels, strict=True))
-        ]
-        check_not_word_numbers([text for (text,) in texts], spans)
+        strings = [string for (string,) in texts]
+        pairs = zip(strings, labels, strict=True)
+        spans = [checked_spans(string, label, f"labels[{row}]") for row, (string, label) in enumerate(pairs)]
+        check_not_word_numbers(strings, spans)
         return [[span._asdict() for span in row] for row in spans]
 
     def names_in(self, label: Any) -> list[Any]:
-        return (
-            [span["label"] for span in label if isinstance(span, Mapping) and "label" in span]
-            if is_several(label)
-            else []
-        )
+        if not is_several(label):
+            return []
+        return [span["label"] for span in label if isinstance(span, Mapping) and "label" in span]
 
     def encode(self, labels: list[Any], options: TaskSpec, new_classes: Collection[Any] | None) -> EncodedLabels:
         names = with_usual_spellings(list(map(self.names_in, labels)), options, new_classes)
-        for row, given in enumerate(names):
-            check_labels(given, f"The span of labels[{row}]")
-            for name in given:
-                check_length(name, f"A label in labels[{row}]")
+        _check_rows_of_labels(names, "The span of labels")
         if not any(names):
             raise ValueError("No example has a span. At least one is needed.")
-        wording_of = word_classes([name for given in names for name in given], options.label_names or {})
+
+        wording_of = word_classes([name for row in names for name in row], options.label_names or {})
         index_of = {name: index for index, name in enumerate(wording_of)}
-        labels = [
-            [span | {"label": name} for span, name in zip(*pair, strict=True)]
-            for pair in zip(labels, names, strict=True)
+        respelled = [
+            [span | {"label": name} for span, name in zip(row, names_of_row, strict=True)]
+            for row, names_of_row in zip(labels, names, strict=True)
         ]
-        spans = [tuple(Span(span["start"], span["end"], index_of[span["label"]]) for span in row) for row in labels]
-        members = [tuple(sorted({span.label for span in row})) for row in spans]
-        answers = list(map(json.dumps, spans))
-        return EncodedLabels(labels, answers, tuple(wording_of), tuple(wording_of.values()), members, spans=spans)
+        spans = [tuple(Span(span["start"], span["end"], index_of[span["label"]]) for span in row) for row in respelled]
+        return EncodedLabels(
+            labels=respelled,
+            answers=list(map(json.dumps, spans)),
+            classes=tuple(wording_of),
+            wordings=tuple(wording_of.values()),
+            members=[tuple(sorted({span.label for span in row})) for row in spans],
+            spans=spans,
+        )
 
 
-# Labels of no stated kind are of the first that recognises them.
 KINDS: dict[str, TaskKind] = {kind.name: kind for kind in (Spans(), Generation(), MultiLabel(), Classification())}
+"""The kinds are listed by name. Labels of no stated kind are of the first kind here that recognises them."""
 LABELLING = tuple(sorted(kind.name for kind in KINDS.values() if kind.has_classes))
+"""These are the names of the kinds whose answers are chosen among classes."""
 
 
 def kind_named(name: str) -> TaskKind:
+    """Return the kind with this name, or raise an error that lists the names."""
     if name not in KINDS:
         raise ValueError(f"kind must be {' or '.join(map(repr, sorted(KINDS)))}, not {name!r}.")
     return KINDS[name]
+
+
+def written_answers(labels: list[Any], schema: Schema | None) -> list[str]:
+    """Write the answers of a generation task as prompts show them. With a schema, they are written as JSON."""
+    if schema is not None:
+        labels = [structured.serialise(answer, schema) for answer in structured.as_objects(labels)]
+    check_labels(labels)
+    return [compose(as_text(label)).strip() for label in labels]
+
+
+def _check_rows_of_labels(rows: Sequence[Sequence[Any]], name: str) -> None:
+    """Check each label of examples that have several. Errors call the rows by `name`."""
+    for number, row in enumerate(rows):
+        check_labels(row, f"{name}[{number}]")
+        for label in row:
+            check_length(label, f"A label in labels[{number}]")

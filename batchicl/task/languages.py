@@ -9,20 +9,36 @@ from typing import Any
 
 from batchicl.task.template import Fields
 
+# Apart from MIN_ODDS, these limits are rough choices.
 # Fewer texts show no share, and a single query should not wait for the identifier to load.
 MIN_TEXTS = 20
-SAMPLE_TEXTS, MAX_EXAMPLES, MAX_CHARACTERS = 400, 1_000, 300
+# One check looks at this many texts at most, which bounds its time.
+SAMPLE_TEXTS = 400
+# The examples' languages are found from at most this many examples, evenly spaced.
+MAX_EXAMPLES = 1_000
+# The identifier reads this many characters from the start of each field.
+MAX_CHARACTERS = 300
 # A text is in another language if that is this many times as likely as all the examples' languages together. Of the
 # English tuning tasks, even those with texts of a word or two, at most 1% of the rows pass for that.
 MIN_ODDS = 10
-MIN_FOREIGN_TEXTS, MIN_FOREIGN_SHARE = 4, 0.05
-# A text shows its language from this probability on.
+# Fewer foreign texts than this may be the identifier's mistakes, and are ignored.
+MIN_FOREIGN_TEXTS = 4
+# A smaller share of foreign texts than this is ignored too.
+MIN_FOREIGN_SHARE = 0.05
+# A text is clearly in a language from this probability on.
 CLEAR = 0.5
 # Codes and made-up words are unlike the examples' language too, but fewer of them than this are clearly in another.
 CLEAR_SHARE = 0.6
-# After this many texts, only one in so many is looked at, so that a long job takes no longer.
-FIRST_TEXTS, THEN_ONE_IN = 2_000, 1_000
+# A watch may look at this many texts to begin with.
+FIRST_TEXTS = 2_000
+# After those, it looks at only one text in this many, so that a long job takes no longer.
+THEN_ONE_IN = 1_000
+# A warning names at most this many languages.
 NAMED_LANGUAGES = 3
+# A language that is more than this many times rarer than the commonest is mostly a mistake for it, and is not named.
+MAX_RARITY = 5
+
+# The identifier gives this code to a text that is in no language.
 _NO_LANGUAGE = "zxx"
 # The identifier often takes a standard language for one of its varieties, so those count as one.
 _STANDARD_OF = {"wuu": "zh", "yue": "zh", "ary": "ar", "arz": "ar", "nn": "no", "pcm": "en"}
@@ -44,48 +60,57 @@ _NAME_OF = dict(entry.split(" ", 1) for entry in _NAMES.split(","))
 
 
 class LanguageWatch:
-    """Looks at samples of the texts that a model is given, and warns at most once. It changes no answer."""
+    """A watch samples the texts that a model is given, and warns once of foreign languages. It changes no answer."""
 
     def __init__(self, find_known: Callable[[], Collection[str]]) -> None:
-        """`find_known` gives the codes of the examples' languages. It is called when they are first needed."""
+        """Start a watch. `find_known` returns the codes of the examples' languages, when they are first needed."""
         self._find_known = find_known
         self._allowance: float = FIRST_TEXTS
         self.has_warned = False
 
     @cached_property
     def known(self) -> Collection[str]:
+        """The examples are in the languages with these codes."""
         return self._find_known()
 
     def check(self, texts: Sequence[Fields]) -> None:
+        """Look at a sample of these texts if the allowance covers it, and warn if many are in other languages."""
         self._allowance += len(texts) / THEN_ONE_IN
         size = min(len(texts), SAMPLE_TEXTS)
         if self.has_warned or not MIN_TEXTS <= size <= self._allowance or not self.known:
             return
         self._allowance -= size
-        if remark := describe_foreign(random.Random(0).sample(texts, size), self.known):
+        sample = random.Random(0).sample(texts, size)
+        remark = describe_foreign(sample, self.known)
+        if remark:
             self.has_warned = True
             warnings.warn(remark, stacklevel=2)
 
 
 def languages_of(examples: Sequence[Fields]) -> list[str]:
     """List the codes of the languages that some example is clearly in, and that of all the examples together."""
-    starts = [_start_of(text) for text in sorted(examples)[:: 1 + len(examples) // MAX_EXAMPLES]]
+    step = 1 + len(examples) // MAX_EXAMPLES
+    starts = [_start_of(text) for text in sorted(examples)[::step]]
     if not any(starts):
         return []
-    likeliest = [_probabilities(text).most_common(1)[0] for text in [" ".join(starts), *starts]]
-    return sorted({likeliest[0][0], *(language for language, probability in likeliest if probability >= CLEAR)})
+    overall, _ = _likeliest_language(" ".join(starts))
+    clear = {language for language, probability in map(_likeliest_language, starts) if probability >= CLEAR}
+    return sorted({overall, *clear})
 
 
 def foreign_share(texts: Sequence[Fields], examples: Sequence[Fields]) -> float:
     """Estimate the share of the texts that are in languages which the examples lack, from the first of them."""
-    if len(texts) < MIN_TEXTS or not (known := languages_of(examples)):
+    if len(texts) < MIN_TEXTS:
+        return 0.0
+    known = languages_of(examples)
+    if not known:
         return 0.0
     sample = texts[:SAMPLE_TEXTS]
     return _count_foreign(sample, known).total() / len(sample)
 
 
 def _count_foreign(texts: Sequence[Fields], known: Collection[str]) -> Counter[str]:
-    """Count the texts of each language that is not `known`. If they are few or doubtful, there are none."""
+    """Count the texts of each language that is not `known`. The counts are empty if such texts are few or doubtful."""
     counts = Counter[str]()
     clear = 0
     for probabilities in map(_probabilities, map(_start_of, texts)):
@@ -99,18 +124,24 @@ def _count_foreign(texts: Sequence[Fields], known: Collection[str]) -> Counter[s
 
 
 def describe_foreign(texts: Sequence[Fields], known: Collection[str]) -> str | None:
-    """Word a warning if many of the texts are in none of the `known` languages."""
-    if not (counts := _count_foreign(texts, known)):
+    """Return a warning if many of the texts are in none of the `known` languages, and otherwise None."""
+    counts = _count_foreign(texts, known)
+    if not counts:
         return None
-    # A language that is far rarer than the commonest is mostly a mistake for that one.
-    ranked = [code for code, count in counts.most_common() if 5 * count >= max(counts.values())]
-    names = [_NAME_OF.get(code, f"the language {code!r}") for code in ranked[:NAMED_LANGUAGES]]
-    names += ["other languages"] * (len(ranked) > NAMED_LANGUAGES)
-    listed = " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+    codes = [code for code, count in counts.most_common() if MAX_RARITY * count >= max(counts.values())]
+    names = [_NAME_OF.get(code, f"the language {code!r}") for code in codes[:NAMED_LANGUAGES]]
+    if len(codes) > NAMED_LANGUAGES:
+        names.append("other languages")
+    listed = names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
     return (
         f"About {counts.total() / len(texts):.0%} of the texts seem to be in {listed}, which the examples lack. "
         "Their answers are likely to be worse. Label some of those texts, and add them to the examples."
     )
+
+
+def _likeliest_language(text: str) -> tuple[str, float]:
+    """Return the code of a text's likeliest language, and its probability."""
+    return _probabilities(text).most_common(1)[0]
 
 
 def _start_of(text: Fields) -> str:
@@ -118,7 +149,7 @@ def _start_of(text: Fields) -> str:
 
 
 def _probabilities(text: str) -> Counter[str]:
-    """Give each language's probability, by its code."""
+    """Return each language's probability for a text, by the language's code."""
     found: Any = Counter(dict(_identifier().rank(text)))
     for variety, standard in _STANDARD_OF.items():
         found[standard] += found.pop(variety, 0)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from batchicl.task import structured
-from batchicl.task.copied import CopiedFields
+from batchicl.task.copied import CopiedFields, KeyPath
 from batchicl.task.html_tags import ENTITY, find_tags, has_tags
 from batchicl.task.markup import show, show_joined, without_markup
 from batchicl.task.spans import Span
@@ -19,7 +19,8 @@ def spans_as_shown(text: Fields, spans: Sequence[Span]) -> tuple[Span, ...]:
 
 def spans_in_source(text: Fields, spans: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Move the spans that a model has found in the shown text back to the source."""
-    shown, source = show_joined(text), "\n".join(text)
+    shown = show_joined(text)
+    source = "\n".join(text)
     edges = (shown.to_source(span["start"], span["end"]) for span in spans)
     return [
         span | {"start": start, "end": end, "text": source[start:end]}
@@ -37,9 +38,12 @@ def objects_need_markup(texts: Sequence[Fields], objects: Sequence[Any], schema:
     shown = list(map(without_markup, texts))
     if shown == list(texts):
         return False
-    in_source, in_shown = (CopiedFields.find(part, objects, schema) for part in (texts, shown))
-    paths = {field.path for field in in_shown.fields} if in_shown else set()
-    return in_source is not None and any(field.path not in paths for field in in_source.fields)
+    return bool(_copied_paths(texts, objects, schema) - _copied_paths(shown, objects, schema))
+
+
+def _copied_paths(texts: Sequence[Fields], objects: Sequence[Any], schema: structured.Schema) -> set[KeyPath]:
+    copied = CopiedFields.find(texts, objects, schema)
+    return {field.path for field in copied.fields} if copied else set()
 
 
 def strings_need_markup(texts: Sequence[Fields], answers: Sequence[str]) -> bool:
@@ -49,7 +53,8 @@ def strings_need_markup(texts: Sequence[Fields], answers: Sequence[str]) -> bool
     """
     if any(has_tags(answer) or ENTITY.search(answer) for answer in answers):
         return True
-    sources = [source for source in map("\n".join, texts) if has_tags(source) or show(source).text != source]
-    wrappers = {tuple(source[tag.start : tag.end] for tag in find_tags(source)) for source in sources}
-    is_one_wrapper = len(sources) > 1 and len(wrappers) == 1 and () not in wrappers
-    return 2 * len(sources) > len(texts) and not is_one_wrapper
+    marked_up = [source for source in map("\n".join, texts) if has_tags(source) or show(source).text != source]
+    wrappers = {tuple(source[tag.start : tag.end] for tag in find_tags(source)) for source in marked_up}
+    is_one_wrapper = len(marked_up) > 1 and len(wrappers) == 1 and () not in wrappers
+    are_most_marked_up = 2 * len(marked_up) > len(texts)
+    return are_most_marked_up and not is_one_wrapper

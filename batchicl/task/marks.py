@@ -6,6 +6,7 @@ import regex
 
 DASHES = "-\u2010\u2011\u2012\u2013\u2014\u2015\u2212\ufe58\ufe63\uff0d\u02d7\u2796"
 
+# Each word of scale multiplies a figure by this power of ten.
 _POWERS = {
     word: power
     for power, words in {
@@ -21,21 +22,23 @@ _POWERS = {
     }.items()
     for word in words.split()
 }
-# These are also units and parts of names, as in "5m of cable" and "seat 12B".
+# These letters are also units and parts of names, as in "5m of cable" and "seat 12B".
 SCALE_LETTERS = ("k", "m", "mm", "b", "t")
 SCALE_WORDS = [word for word in _POWERS if word not in SCALE_LETTERS]
 # "mil" is a thousand in Spanish and a million in English. "cr" is a crore in India, and a credit on any statement.
 _WORDS_OF_SEVERAL_MEANINGS = {"mil": (10**3, 10**6, 1), "mill": (10**6, 1), "cr": (1, -1, 10**7)}
 
-# The codes of ISO 4217 that are in wide use. Any three capitals would also take in "INV-250" and "(VAT 20)".
+# These codes of ISO 4217 are in wide use. Any three capitals would also take in "INV-250" and "(VAT 20)".
 _CODES = (
     "AED|ARS|AUD|BDT|BGN|BHD|BRL|CAD|CHF|CLP|CNY|COP|CZK|DKK|DZD|EGP|ETB|EUR|GBP|GHS|HKD|HUF|IDR|ILS|INR|IQD|IRR|ISK|"
     "JOD|JPY|KES|KRW|KWD|KZT|LKR|MAD|MXN|MYR|NGN|NOK|NPR|NZD|OMR|PEN|PHP|PKR|PLN|QAR|RMB|RON|RSD|RUB|SAR|SEK|SGD|THB|"
     "TND|TRY|TWD|TZS|UAH|UGX|USD|UYU|VND|XAF|XOF|ZAR"
 )
 _NAMES = r"(?i:usd|eur|gbp|chf|inr|dollars?|euros?|rupees?)|(?:Rs|Rp|RM|[Kk]r|S?Fr|zł|Kč|\u0440\u0443\u0431)\.?"
-_CURRENCY = rf"(?:(?:(?<!\p{{L}})[A-Z]{{1,3}})?\p{{Sc}}|(?<!\p{{L}})(?:{_CODES}|{_NAMES})(?!\p{{L}})|[元円원])"
-# Spaces within a line, and the invisible signs of direction that surround a minus in Arabic and Hebrew.
+_SYMBOL = r"(?:(?<!\p{L})[A-Z]{1,3})?\p{Sc}"  # $, US$
+_CODE_OR_NAME = rf"(?<!\p{{L}})(?:{_CODES}|{_NAMES})(?!\p{{L}})"
+_CURRENCY = rf"(?:{_SYMBOL}|{_CODE_OR_NAME}|[元円원])"
+# This matches a space within a line, or an invisible sign of direction, as surrounds a minus in Arabic and Hebrew.
 _SPACE = r"[\p{Zs}\t\u200e\u200f\u061c]"
 _GAP = rf"{_SPACE}{{0,12}}"
 _DASH = f"[{DASHES}]"
@@ -66,9 +69,9 @@ _MINUS = _before(
 )
 # In India, ":-" is only a colon. So "Total:- $250" has no sign, and "Total:-$250" may have one.
 _LOOSE_MINUS = _before(
-    rf"(?<=(?:{_LINKS}|{_CURRENCY}){_GAP})(?!(?<=:)-{_SPACE}){_DASH}{_GAP}{_PREFIX}"
-    rf"|(?:[▲△]|(?<!\d{_SUFFIX}{_GAP})\b(?i:minus)){_GAP}{_PREFIX}"
-    rf"|\b(?i:negative){_GAP}{_CURRENCY}{_GAP}"
+    rf"(?<=(?:{_LINKS}|{_CURRENCY}){_GAP})(?!(?<=:)-{_SPACE}){_DASH}{_GAP}{_PREFIX}"  # is - 250
+    rf"|(?:[▲△]|(?<!\d{_SUFFIX}{_GAP})\b(?i:minus)){_GAP}{_PREFIX}"  # ▲250, minus 250
+    rf"|\b(?i:negative){_GAP}{_CURRENCY}{_GAP}"  # negative $250
 )
 _PARTING_DASH = _before(rf"(?<![\d%]{_SUFFIX}{_GAP}){_DASH}{_GAP}{_PREFIX}")
 _OPENING = _before(rf"[(<\uff08]{_GAP}(?:{_CURRENCY}{_GAP})?")
@@ -90,31 +93,33 @@ _WORD_AFTER = regex.compile(
     rf"{_SUFFIX}{_GAP}(?:\(|(?i:in){_SPACE})?{_SIDE_WORD}(?!:|(?:{_GAP}|{_DASH})(?i:(?:{_COMPOUNDS})s?)\b)\)?"
 )
 _AMOUNT = rf"(?:{_CURRENCY}{_GAP}[\d.,]{{1,20}}|[\d.,]{{1,20}}(?:[.,]\d\d|{_GAP}{_CURRENCY}))"
-# In "$100 credit $250 debit", a word is the amount's before it. In "Debit $100 Credit $250", that one has its own.
+# In "$100 credit $250 debit", "credit" belongs to the amount before it. In "Debit $100 Credit $250" it does not, since
+# that amount has a word of its own.
 _TAKEN = rf"(?<!(?i:credit|debit):?{_GAP}(?:{_CURRENCY}{_GAP})?|[\d.,]){_AMOUNT}{_GAP}"
 _WORD_BEFORE = _before(
     rf"(?<!\b(?i:(?:line|letter)s? of|available|remaining){_GAP})"  # These name a limit, and no entry.
     rf"(?:{_SIDE_WORD}:|(?<!{_TAKEN}){_SIDE_WORD}(?:{_SPACE}(?:(?i:of)|{_DASH}))?){_GAP}(?:{_CURRENCY}{_GAP})?"
 )
-# The names of the marks for each side of a ledger.
-_CREDIT, _DEBIT = ("CR", "credit"), ("DR", "debit")
+# The marks for each side of a ledger have these names.
+_CREDIT = ("CR", "credit")
+_DEBIT = ("DR", "debit")
 
 
 class Mark(NamedTuple):
-    """Something that stands by a figure, and the factors by which it may multiply that."""
+    """A mark stands by a figure and may multiply it, as a minus or the word "million" does."""
 
     name: str
     """Marks of one name are taken to mean the same throughout a field."""
     start: int
     end: int
     factors: tuple[int, ...]
-    """The likeliest comes first."""
+    """The mark may stand for any of these factors. The likeliest comes first."""
     is_clear: bool
-    """Whether the first factor holds where no example shows another."""
+    """If true, the first factor holds where no example shows another."""
 
 
 class Figure(NamedTuple):
-    """Digits in a text, with any words of scale after them."""
+    """A figure is a run of digits in a text, with any words of scale after them."""
 
     text: str
     start: int
@@ -122,70 +127,86 @@ class Figure(NamedTuple):
 
     @property
     def has_currency(self) -> bool:
+        """This is true if a currency stands just before or after the figure."""
         return bool(self.follows(_CURRENCY_BEFORE) or self.precedes(_CURRENCY_AFTER))
 
     def follows(self, pattern: regex.Pattern) -> regex.Match | None:
+        """Match a backward pattern, as `_before` compiles it, against the text that ends where the figure starts."""
         return pattern.match(self.text, 0, self.start)
 
     def precedes(self, pattern: regex.Pattern) -> regex.Match | None:
+        """Match a pattern against the text that starts where the figure ends."""
         return pattern.match(self.text, self.end)
 
 
 def sign_mark(figure: Figure, is_count: bool) -> Mark | None:
-    """Find what may make a figure negative. Brackets around a plain count, as in "three (3) days", seldom do."""
-
-    def mark(name: str, *places: regex.Match, usual: int | None = None) -> Mark:
-        start, end = min(place.start() for place in places), max(place.end() for place in places)
-        return Mark(name, start, end, (-1, 1) if usual == -1 else (1, -1), usual is not None)
-
-    if (first := figure.follows(_RANGE_START)) and (not first["space"] or figure.precedes(_CURRENCY_AFTER)):
+    """Find the mark that may make a figure negative, trying the clearest marks first."""
+    range_start = figure.follows(_RANGE_START)
+    if range_start and (not range_start["space"] or figure.precedes(_CURRENCY_AFTER)):
         return None
     if minus := figure.follows(_MINUS):
-        return mark("minus", minus, usual=-1)
-    if (opening := figure.follows(_OPENING)) and (closing := figure.precedes(_CLOSING)):
-        return mark("brackets", opening, closing, usual=1 if is_count or closing["percent"] else None)
+        return _sign("minus", minus, usual=-1)
+    opening = figure.follows(_OPENING)
+    closing = figure.precedes(_CLOSING) if opening else None
+    if opening and closing:
+        # Brackets around a percentage or a plain count, as in "three (3) days", are seldom a sign.
+        return _sign("brackets", opening, closing, usual=1 if is_count or closing["percent"] else None)
     if trailing := figure.precedes(_TRAILING_MINUS):
-        return mark("trailing minus", trailing)
+        return _sign("trailing minus", trailing)
     if ledger := figure.precedes(_LEDGER_AFTER) or figure.follows(_LEDGER_BEFORE):
-        return mark(ledger["side"].upper(), ledger)
+        return _sign(ledger["side"].upper(), ledger)
     if loose := figure.follows(_LOOSE_MINUS):
-        return mark("loose minus", loose)
+        return _sign("loose minus", loose)
     if word := figure.follows(_WORD_BEFORE) or figure.precedes(_WORD_AFTER):
         # Unless the examples have a convention, "a $250 credit" is ordinary prose.
-        return mark(word["side"].lower(), word, usual=1)
+        return _sign(word["side"].lower(), word, usual=1)
     if dash := figure.follows(_PARTING_DASH):
-        return mark("parting dash", dash, usual=1)
+        return _sign("parting dash", dash, usual=1)
     return None
 
 
-def with_ledger_convention(meanings: dict[str, int]) -> dict[str, int]:
-    """Add what follows if examples make a side of the ledger negative: it is so in any spelling, and the other is not.
+def _sign(name: str, *places: regex.Match, usual: int | None = None) -> Mark:
+    """Make the mark of a sign that covers these places. Without a `usual` factor, only an example can settle it."""
+    start = min(place.start() for place in places)
+    end = max(place.end() for place in places)
+    factors = (-1, 1) if usual == -1 else (1, -1)
+    return Mark(name, start, end, factors, is_clear=usual is not None)
 
-    A positive example shows no convention, since it may be prose, or from a field that has no signs.
+
+def with_ledger_convention(meanings: dict[str, int]) -> dict[str, int]:
+    """Return the marks' factors, completed by the convention that the examples show for credit and debit.
+
+    If a side of the ledger is negative in one spelling, it is negative in all, and the other side is positive. A
+    positive example shows no convention, since it may be prose, or from a field that has no signs.
     """
-    shown = {"CR" if name == "cr" else name for name, factor in meanings.items() if factor == -1}
-    negative = [name for side in (_CREDIT, _DEBIT) if shown.intersection(side) for name in side]
-    implied = {name: -1 if name in negative else 1 for name in (*_CREDIT, *_DEBIT)} if negative else {}
+    shown_negative = {"CR" if name == "cr" else name for name, factor in meanings.items() if factor == -1}
+    negative = [name for side in (_CREDIT, _DEBIT) if shown_negative.intersection(side) for name in side]
+    if not negative:
+        return meanings
+    implied = {name: -1 if name in negative else 1 for name in (*_CREDIT, *_DEBIT)}
     return implied | meanings
 
 
 def scale_mark(figure: Figure, start: int, end: int, is_money: bool) -> Mark:
-    """Read the word of scale at this place of a figure. `is_money` tells what is known of one without a currency."""
+    """Read a figure's word of scale at `start:end`. With `is_money`, a figure without a currency may be money too."""
     written = figure.text[start:end]
     word = written.strip().lstrip("-").lower()
     factor = 10 ** _POWERS[word]
     if word == "cr":
         # Examples of crores must not turn a statement's "$250.00 CR" into billions.
         is_credit = "CR" in written or (figure.has_currency and not figure.follows(_RUPEES_BEFORE))
-        return Mark("CR" if is_credit else "cr", start, end, _WORDS_OF_SEVERAL_MEANINGS[word], False)
+        return Mark("CR" if is_credit else "cr", start, end, _WORDS_OF_SEVERAL_MEANINGS[word], is_clear=False)
     if word in _WORDS_OF_SEVERAL_MEANINGS:
-        return Mark(word, start, end, _WORDS_OF_SEVERAL_MEANINGS[word], end < figure.end)  # as in "5 mil millones"
+        is_before_another = end < figure.end  # as in "5 mil millones"
+        return Mark(word, start, end, _WORDS_OF_SEVERAL_MEANINGS[word], is_clear=is_before_another)
     if word not in SCALE_LETTERS:
-        return Mark(word, start, end, (factor,), True)
-    is_joined = not written[0].isspace() or bool(regex.match(r"\p{Sc}", figure.text[end : end + 1]))  # or "5 M€"
+        return Mark(word, start, end, (factor,), is_clear=True)
+
+    # The letter may touch the digits, or a currency, as in "5 M€".
+    is_joined = not written[0].isspace() or bool(regex.match(r"\p{Sc}", figure.text[end : end + 1]))
     # A "T" is also the German "Tausend", as in "5 T€".
     if is_joined and word != "t" and (figure.has_currency or written in ("k", "K", "M")):
-        return Mark(word, start, end, (factor, 1), True)
+        return Mark(word, start, end, (factor, 1), is_clear=True)
     if figure.has_currency or is_money:
-        return Mark(word, start, end, (factor, 1), False)
-    return Mark(word, start, end, (1, factor), True)
+        return Mark(word, start, end, (factor, 1), is_clear=False)
+    return Mark(word, start, end, (1, factor), is_clear=True)

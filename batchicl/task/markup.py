@@ -12,10 +12,17 @@ from batchicl.task.html_tags import BLOCKS, CELLS, ENTITY, UNSHOWN, VOID, Tag, f
 from batchicl.task.spelling import compose
 from batchicl.task.template import Fields
 
-# An export may escape a text that was HTML, or escaped, already. More layers than this stay as they are.
+# An export may escape a text that was HTML, or escaped, already. Layers beyond this many stay as they are, which bounds
+# the time. It is a rough choice, not tuned.
 MAX_LAYERS = 4
 
-_PIECE = re.compile(rf"(?P<entity>{ENTITY.pattern})|(?P<space>[ \t\r\n\f]+)|[^&\s]+(?: [^&\s]+)*|.", re.DOTALL)
+_PIECE = re.compile(
+    rf"(?P<entity>{ENTITY.pattern})"
+    r"|(?P<space>[ \t\r\n\f]+)"
+    r"|[^&\s]+(?: [^&\s]+)*"  # words with single spaces between them
+    r"|.",
+    re.DOTALL,
+)
 # A no-break space is a space. A soft hyphen, a zero-width space and a byte order mark show nothing.
 _AS_SHOWN = str.maketrans("\xa0", " ", "\r\xad\u200b\ufeff")
 _HIDING_STYLE = re.compile(r"(?i)(?<![\w-])display\s*:\s*none")
@@ -23,7 +30,7 @@ _SPACING_STYLE = re.compile(r"(?i)white-space\s*:\s*(?:pre|break-spaces)")
 
 
 class Shown(NamedTuple):
-    """What a source shows. The character `text[at]` comes from `source[starts[at] : ends[at]]`."""
+    """A source shows this text. The character `text[at]` comes from `source[starts[at] : ends[at]]`."""
 
     text: str
     starts: Sequence[int]
@@ -42,7 +49,7 @@ class Shown(NamedTuple):
 
 
 def without_markup(text: Fields) -> Fields:
-    """Replace each field that is HTML by the text that it shows. Any other stays just as it is."""
+    """Replace each field that is HTML by the text that it shows. Any other field stays just as it is."""
     for value in text:
         if "<" in value or "&" in value:  # most texts have neither, and a student reads millions
             return tuple(show(value).text for value in text)
@@ -57,19 +64,22 @@ def show(source: str) -> Shown:
         if not tags and not is_escaped(shown.text):
             break
         inner = _Renderer(shown.text, tags).render()
-        if layer:
+        if layer > 0:  # These offsets count in the layer before, and must be traced back to the source.
             starts = [shown.starts[start] for start in inner.starts]
-            inner = Shown(inner.text, starts, [shown.ends[end - 1] for end in inner.ends])
+            ends = [shown.ends[end - 1] for end in inner.ends]
+            inner = Shown(inner.text, starts, ends)
         shown = inner
     return shown
 
 
 def show_joined(text: Fields) -> Shown:
-    """Like `show`, for the fields of a text with a line break between them, which is how spans count."""
+    """Show each field of a text, and join the fields with line breaks, which is how the offsets of spans count."""
     parts = list(map(show, text))
     if len(parts) == 1:
         return parts[0]
-    starts, ends, offset = list[int](), list[int](), 0
+    starts: list[int] = []
+    ends: list[int] = []
+    offset = 0
     for value, part in zip(text, parts, strict=True):
         starts += [offset + start for start in (*part.starts, len(value))]
         ends += [offset + end for end in (*part.ends, len(value) + 1)]
@@ -83,16 +93,20 @@ def _for_parser(source: str, tags: list[Tag]) -> str:
     The parser would drop `<john@example.com>` as a tag, and takes quadratic time over brackets that never close. The
     copy has one line, so that the parser's columns are offsets.
     """
-    parts, done = [], 0
+    parts = []
+    done = 0
     for tag in tags:
-        as_instruction = "<?".ljust(tag.end - tag.start - 1, "_") + ">"  # which the parser passes over
-        parts += ["_" * (tag.start - done), source[tag.start : tag.end] if tag.name else as_instruction]
+        parts.append("_" * (tag.start - done))
+        if tag.name:
+            parts.append(source[tag.start : tag.end])
+        else:  # A comment or a declaration becomes a processing instruction, which the parser passes over.
+            parts.append("<?".ljust(tag.end - tag.start - 1, "_") + ">")
         done = tag.end
     return "".join([*parts, "_" * (len(source) - done)]).replace("\n", " ")
 
 
 class _Element(NamedTuple):
-    """An open element, with what holds for the text inside it."""
+    """An open element says what holds for the text inside it."""
 
     name: str = ""
     is_hidden: bool = False
@@ -101,7 +115,7 @@ class _Element(NamedTuple):
 
 
 class _Renderer(HTMLParser):
-    """Writes out the text between the tags of one source."""
+    """A renderer writes out the text between the tags of one source, and notes where each character came from."""
 
     def __init__(self, source: str, tags: list[Tag]) -> None:
         super().__init__()
@@ -124,12 +138,16 @@ class _Renderer(HTMLParser):
         return Shown(text[kept], self._starts[kept], self._ends[kept])
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        if tag == "body" or (tag in ("p", "li") and self._open[-1].name == tag):
-            self._close("head" if tag == "body" else tag)  # their end tags may be left out
+        # The end tags of <head>, <p> and <li> may be left out.
+        if tag == "body":
+            self._close("head")
+        elif tag in ("p", "li") and self._open[-1].name == tag:
+            self._close(tag)
         self._separate(tag)
         if tag in VOID:
             return
-        outer, values = self._open[-1], dict(attrs)
+        outer = self._open[-1]
+        values = dict(attrs)
         style = values.get("style") or ""
         is_unshown = tag in UNSHOWN or (tag == "title" and outer.name in ("", "html"))
         is_hidden = outer.is_hidden or is_unshown or "hidden" in values or bool(_HIDING_STYLE.search(style))
@@ -179,9 +197,9 @@ class _Renderer(HTMLParser):
         self._is_after_break |= name == "br" or name in BLOCKS
 
     def _write_space(self, piece: re.Match[str], element: _Element) -> None:
-        """Within a block, white space only lays out the source, unless it stands between the words of one line.
+        """Write white space from the source. Within a block it collapses, unless it parts the words of one line.
 
-        A browser would collapse that too, but then a wrapped text would differ from its plain one.
+        A browser would collapse that too, but then a text wrapped in HTML would differ from its plain version.
         """
         if self._is_after_break:
             return
@@ -192,16 +210,25 @@ class _Renderer(HTMLParser):
             self._write(" ", *piece.span())
 
     def _ends_in_written_space(self) -> bool:
-        """A space after a no-break space is shown, which is how editors write two spaces."""
+        """Tell whether the output ends in a space that absorbs the next one.
+
+        A no-break space does not: editors write two spaces as a no-break space and a plain one.
+        """
         return self._characters[-1] == " " and self._source[self._starts[-1]] not in "&\N{NO-BREAK SPACE}"
 
     def _write_entity(self, piece: re.Match[str]) -> None:
+        """Write the character that an entity stands for. A combining accent joins the character before it."""
         decoded = html.unescape(piece[0]).translate(_AS_SHOWN)
-        if len(decoded) > 1 and decoded.endswith(";"):  # no entity has this name
+        if not decoded:
+            return
+        if len(decoded) > 1 and decoded.endswith(";"):  # No entity has this name.
             self._copy(piece)
-        elif decoded and self._characters and len(accented := compose(self._characters[-1] + decoded)) == 1:
-            self._characters[-1], self._ends[-1] = accented, piece.end()
-        elif decoded:
+            return
+        composed = compose(self._characters[-1] + decoded) if self._characters else ""
+        if len(composed) == 1:
+            self._characters[-1] = composed
+            self._ends[-1] = piece.end()
+        else:
             self._write(decoded, *piece.span())
 
     def _write(self, text: str, start: int, end: int) -> None:

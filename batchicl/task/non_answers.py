@@ -10,12 +10,17 @@ import regex
 from batchicl.task.markup import without_markup
 from batchicl.task.template import Fields
 
+# These limits are rough choices, not tuned.
 # A longer field is taken to have content, which spares nearly all texts any further work.
 MAX_CHARACTERS = 40
 # Where this share of the examples is as short as a non-answer, no text is too short to have a class.
-SHORT_SHARE, SHORT_WORDS, SHORT_CHARACTERS = 0.25, 2, 12
+SHORT_SHARE = 0.25
+# An example that is as short as a non-answer has at most this many words.
+SHORT_WORDS = 2
+# It also has at most this many characters.
+SHORT_CHARACTERS = 12
 
-# Each is matched against a text's letters and digits alone, so that case, spaces and punctuation do not matter.
+# Each phrase is matched against a text's letters and digits alone, so that case, spaces and punctuation do not matter.
 _PHRASES = [
     "n?a|nan|nil+|null|none|non|nada|nothing|no|nope|nah|undefined|unknown|empty|blank|missing|void|x+|tb[acd]",
     "not?(applicable|available|answered|specified|provided|given|stated|really|atthistime|atthemoment|rightnow)",
@@ -31,8 +36,13 @@ _PHRASES = [
     "ningun[oa]|nose|nsnc|sincomentarios?|noaplica|niente|nessuno|nenhuma?|naosei|nvt|geen",  # and others
 ]
 _PHRASE = re.compile(f"(?!a$)(?:{'|'.join(_PHRASES)})")
-# What spreadsheets and statistics packages write for a missing value.
-_CODE = re.compile(r"-\s?(?:1|7+|8+|9+|9+[78])(?:\.0+)?\W*|9{2,}(?:\.0+)?|#(?:value|ref|name|div/0|num)[!?]|\\n")
+# Spreadsheets and statistics packages write these codes for a missing value.
+_CODE = re.compile(
+    r"-\s?(?:1|7+|8+|9+|9+[78])(?:\.0+)?\W*"  # -1, -77, -998
+    r"|9{2,}(?:\.0+)?"  # 99, 999.0
+    r"|#(?:value|ref|name|div/0|num)[!?]"  # a spreadsheet's errors
+    r"|\\n"  # a database's \N
+)
 _NUMBER = re.compile(r"\W*\d[\d\s.,]*\W*")
 _EMOJI = regex.compile(r"\p{Extended_Pictographic}|\p{Regional_Indicator}|[:;=]-?[()]|[\u2605\u2606]|<3")
 _NOT_ALPHANUMERIC = re.compile(r"[\W_]+")
@@ -40,11 +50,11 @@ _ALPHANUMERIC = re.compile(r"[^\W_]")
 
 
 class NonAnswer(Flag):
-    """The forms that a text with no content takes. Saved students hold these numbers, so add new ones last."""
+    """A text with no content takes one of these forms. Saved students hold the numbers, so add new forms last."""
 
     EMPTY = auto()
     PLACEHOLDER = auto()
-    """A stock phrase, a code for a missing value, or punctuation alone."""
+    """A placeholder is a stock phrase, a code for a missing value, or punctuation alone."""
     NUMBER = auto()
     EMOJI = auto()
 
@@ -80,18 +90,23 @@ def forms_among(examples: Iterable[Fields]) -> NonAnswer:
 
 def forms_without_class(examples: Sequence[Fields]) -> NonAnswer:
     """Find the forms that are out of scope, given the examples that have a class."""
-    short = sum(len(joined := " ".join(text)) <= SHORT_CHARACTERS and _has_few_words(joined) for text in examples)
-    possible = NonAnswer.EMPTY if short >= SHORT_SHARE * len(examples) > 0 else ALL_FORMS
+    short = sum(_is_short(" ".join(text)) for text in examples)
+    are_examples_short = len(examples) > 0 and short >= SHORT_SHARE * len(examples)
+    possible = NonAnswer.EMPTY if are_examples_short else ALL_FORMS
     return possible & ~forms_among(examples)
 
 
-def _has_few_words(text: str) -> bool:
-    """In a script without spaces, a few wide characters make a whole sentence, so two of them count as a word."""
+def _is_short(text: str) -> bool:
+    """Tell whether a text is as short as a non-answer."""
+    if len(text) > SHORT_CHARACTERS:
+        return False
+    # In a script without spaces, a few wide characters make a whole sentence, so two of them count as a word.
     wide = sum(unicodedata.east_asian_width(character) == "W" for character in text)
     return max(len(text.split()), wide / 2) <= SHORT_WORDS
 
 
 def _form_of(value: str) -> NonAnswer | None:
+    """Return the form of non-answer that a field has, or None if it has content."""
     if len(value) > MAX_CHARACTERS and _ALPHANUMERIC.search(value):
         return None
     # Decomposing parts accents from their letters, and gives full-width letters their usual form.

@@ -1,4 +1,4 @@
-"""How common each class is taken to be in real traffic."""
+"""The class prior: how common each class is taken to be among real texts."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,13 +8,18 @@ from typing import Any, Literal
 from batchicl.task.inputs import Label, format_list
 
 Prior = Literal["balanced", "examples", "unlabelled"] | Mapping[Any, float]
-# The largest class has this many times the examples of the smallest, and at least this many.
-UNEQUAL_RATIO, UNEQUAL_SIZE = 5, 10
+# The examples suggest unequal classes if the largest class has this many times the examples of the smallest.
+# It is a rough choice, not tuned.
+UNEQUAL_RATIO = 5
+# The largest class must also have this many examples, since fewer show little. It is a rough choice too.
+UNEQUAL_SIZE = 10
 
 
 def checked_prior(prior: Prior | None, classes: Sequence[Label], has_unlabelled: bool) -> Prior | None:
+    """Check a caller's prior against the classes, and return it with any shares as floats."""
     if isinstance(prior, Mapping):
-        if missing := [label for label in classes if label not in prior]:
+        missing = [label for label in classes if label not in prior]
+        if missing:
             raise ValueError(f"prior has no share for the labels {format_list(list(map(repr, missing)))}.")
         for label, share in prior.items():
             if not isinstance(share, Real) or not 0 < float(share) < math.inf:
@@ -28,7 +33,10 @@ def checked_prior(prior: Prior | None, classes: Sequence[Label], has_unlabelled:
 
 
 def stated_shares(prior: Prior | None, sizes: Mapping[Label, int]) -> list[float] | None:
-    """From each class's number of examples. None if the shares are equal, or yet to be estimated."""
+    """Return the classes' shares under a prior, or None if they are equal or yet to be estimated.
+
+    `sizes` has each class's number of examples.
+    """
     given = sizes if prior == "examples" else prior
     if not isinstance(given, Mapping):
         return None
@@ -37,7 +45,7 @@ def stated_shares(prior: Prior | None, sizes: Mapping[Label, int]) -> list[float
 
 
 def unequal_classes(sizes: Mapping[Label, int]) -> str | None:
-    """A remark, if the examples suggest that equal shares are wrong."""
+    """Return a remark for the user if the classes' sizes suggest that equal shares are wrong, and otherwise None."""
     most = max(sizes, key=sizes.__getitem__)
     fewest = min(sizes, key=sizes.__getitem__)
     if sizes[most] < max(UNEQUAL_SIZE, UNEQUAL_RATIO * sizes[fewest]):

@@ -9,20 +9,26 @@ from difflib import SequenceMatcher
 from itertools import islice, product
 from typing import Any
 
-# Far above any column's title or class's label.
+# A longer string is not worth normalising, since it is far longer than any column's title or class's label.
 _LONGEST_NAME = 10_000
-# As people type them, and as spreadsheets in other languages spell true and false.
+
+# Flags are listed as people type them, and as spreadsheets in other languages spell true and false.
 _TRUE = "true wahr vrai verdadero vero verdadeiro waar prawda pravda sant sand sann tosi igaz doğru истина"
 _FALSE = "false falsch faux falso onwaar fałsz nepravda falskt falsk usann epätosi hamis yanlış yanliş ложь"  # noqa: RUF001
 _TICKS = "\N{CHECK MARK}\N{HEAVY CHECK MARK}\N{BALLOT BOX WITH CHECK}\N{WHITE HEAVY CHECK MARK}\N{SQUARE ROOT}"
 _YES = {"1", "1.0", "yes", "y", "x", *_TRUE.split(), *_TICKS}
 _NO = {"", "0", "0.0", "no", "n", *_FALSE.split(), *"\N{BALLOT X}\N{HEAVY BALLOT X}\N{BALLOT BOX}\N{CROSS MARK}"}
-# Shorter words often differ in one letter on purpose, and so do numbers of any length.
+_FLAGS = _YES | _NO
+
+# The next three limits are rough choices, not tuned.
+# A misspelled word has at least this many letters. Shorter words often differ in one letter on purpose.
 _MIN_LETTERS = 4
 # In a label this long, two slips are likelier than another meaning.
 _LONG_LABEL = 16
-# More new labels than this are the wrong column, and no slip.
+# At most this many new labels are compared with the classes. More suggest the wrong column, and no slip.
 _MOST_COMPARED = 200
+# A warning names at most this many merged spellings, so that it stays readable.
+_MOST_TOLD = 8
 
 
 def tidy(text: str) -> str:
@@ -38,7 +44,9 @@ def compose(text: str) -> str:
 def plain(name: Any) -> str:
     """Normalise a name for comparison, ignoring letter case and extra spaces."""
     text = str(name)
-    return text if len(text) > _LONGEST_NAME else " ".join(unicodedata.normalize("NFKC", text).split()).casefold()
+    if len(text) > _LONGEST_NAME:
+        return text
+    return " ".join(unicodedata.normalize("NFKC", text).split()).casefold()
 
 
 def shorten(cell: Any, length: int = 40) -> Any:
@@ -48,11 +56,14 @@ def shorten(cell: Any, length: int = 40) -> Any:
 
 def flag_of(cell: Any) -> bool | None:
     """Read a cell of a 0/1 label column as a boolean. A blank is False, and anything unrecognised is None."""
-    word = "" if cell is None or str(cell) in ("nan", "<NA>") else plain(cell).removesuffix("\N{VARIATION SELECTOR-16}")
-    return word in _YES if word in _YES | _NO else None
+    if cell is None or str(cell) in ("nan", "<NA>"):
+        return False
+    word = plain(cell).removesuffix("\N{VARIATION SELECTOR-16}")  # This character may follow an emoji.
+    return word in _YES if word in _FLAGS else None
 
 
 def label_key(label: Any) -> str:
+    """Return the key that a label shares with its variants in case, spaces or a final full stop."""
     return plain(label).removesuffix(".")
 
 
@@ -65,7 +76,7 @@ def usual_spellings(labels: Iterable[str], place: str) -> dict[str, str]:
     # A composed and a decomposed accent look the same, so there is nothing to tell.
     told = [f"{shorten(old)!r} as {shorten(new)!r}" for old, new in usual.items() if compose(old) != compose(new)]
     if told:
-        warnings.warn(f"In {place}, reading the label {', '.join(told[:8])}.", stacklevel=2)
+        warnings.warn(f"In {place}, reading the label {', '.join(told[:_MOST_TOLD])}.", stacklevel=2)
     return usual
 
 
@@ -82,15 +93,21 @@ def check_new_labels(labels: Iterable[Any], classes: Collection[Any], meant: Col
 
 
 def _is_slip(label: str, name: str) -> bool:
-    first, second = (re.split(r"[\s_-]+", label_key(text)) for text in (label, name))
-    if "".join(first) == "".join(second):
+    """Tell whether a new label is likely a misspelling of a class's name."""
+    label_words, name_words = (re.split(r"[\s_-]+", label_key(text)) for text in (label, name))
+    label_letters = "".join(label_words)
+    name_letters = "".join(name_words)
+    if label_letters == name_letters:
         return True
-    differing = set(first) ^ set(second)
+    differing = set(label_words) ^ set(name_words)
+    # Numbers of any length differ on purpose, as short words do.
     if any(re.search(r"\d", word) for word in differing) or max(map(len, differing), default=0) < _MIN_LETTERS:
         return False
-    letters = SequenceMatcher(None, "".join(first), "".join(second), autojunk=False)
-    longest = max(map(len, ("".join(first), "".join(second))))
-    slips = longest - sum(block.size for block in letters.get_matching_blocks())
+
+    matcher = SequenceMatcher(None, label_letters, name_letters, autojunk=False)
+    length = max(len(label_letters), len(name_letters))
+    slips = length - sum(block.size for block in matcher.get_matching_blocks())
     # Two letters before a word may well negate it, as in "unblock".
     has_prefix = any(word[2:] in differing for word in differing)
-    return slips <= (2 if longest >= _LONG_LABEL and not has_prefix else 1)
+    allowed_slips = 2 if length >= _LONG_LABEL and not has_prefix else 1
+    return slips <= allowed_slips

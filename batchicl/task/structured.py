@@ -17,25 +17,32 @@ Schema = dict[str, Any]
 
 # An answer that is a list of records is written as an object with this one key.
 RECORDS = "list of records"
+# A longer schema suggests that the answers' keys are data. The limit is a rough choice, not tuned.
 MAX_SCHEMA_CHARACTERS = 200_000
-# llguidance holds a schema's numbers as floats.
+# llguidance holds a schema's numbers as floats, which are exact up to this integer.
 MAX_EXACT_INTEGER = 2**53
+# References and alternatives are followed this deep, which ends a schema that refers to itself. It is a rough choice.
+_MAX_DEPTH = 8
+
 _TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "number", float: "number"}
-# As `json.dumps` writes. With no free white space, a model cannot use up its tokens on that.
+# Under these keywords, a schema has a dict whose keys are names, and not further keywords.
+_KEYWORDS_WITH_NAMES = ("properties", "patternProperties", "$defs", "definitions")
+# Decoding spaces JSON as `json.dumps` does. With no free white space, a model cannot use up its tokens on that.
 _STYLE = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False, "lenient": False}
 
 
 def is_object(label: Any) -> bool:
+    """Tell whether a label is a mapping or a pydantic model."""
     return isinstance(label, Mapping) or hasattr(label, "model_dump")
 
 
 def are_records(labels: Sequence[Any]) -> bool:
-    """Whether the answers are lists of objects."""
+    """Tell whether the answers are lists of objects."""
     return any(is_object(item) for label in labels if isinstance(label, list | tuple) for item in label)
 
 
 def for_records(schema: Schema | None) -> Schema | None:
-    """From the schema of a list of records, or of one."""
+    """Return the schema of the object that wraps a list of records, given the schema of the list or of one record."""
     if schema is None:
         return None
     shared: Schema = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
@@ -45,7 +52,7 @@ def for_records(schema: Schema | None) -> Schema | None:
 
 
 def as_answer(value: Any) -> Any:
-    """As the caller has it."""
+    """Return an answer as the caller knows it, which for a list of records is without the wrapping object."""
     return value[RECORDS] if isinstance(value, dict) and list(value) == [RECORDS] else value
 
 
@@ -60,10 +67,11 @@ def as_schema(given: Any) -> Schema:
 def as_objects(labels: Sequence[Any], name: str = "labels") -> list[dict[str, Any]]:
     """Convert labels (mappings, pydantic models or JSON text) to plain dicts."""
     objects = []
-    is_list = not any(map(is_object, labels))
+    may_be_records = not any(map(is_object, labels))
     for row, label in enumerate(labels):
         value = parse_object(label) if isinstance(label, str) else _dump(label)
-        value = {RECORDS: list(map(_dump, value))} if is_list and isinstance(value, list | tuple) else value
+        if may_be_records and isinstance(value, list | tuple):
+            value = {RECORDS: list(map(_dump, value))}
         if not isinstance(value, Mapping):
             raise WrongTypeError(f"The answers are JSON objects, so {name}[{row}] must be a dict, not {label!r:.60}.")
         objects.append(_as_data(value, f"{name}[{row}]"))
@@ -80,10 +88,13 @@ def parse_object(text: Any) -> dict[str, Any] | None:
 
 
 def resolve_schema(objects: Sequence[Any], given: Schema | None) -> Schema:
-    """The schema that decoding follows. A given one is closed to keys it does not name, unless an example has some."""
+    """Return the schema that decoding follows: the `given` schema, checked, or else one inferred from the objects.
+
+    A given schema is closed to the keys that it does not name, unless an example has such a key.
+    """
     if given is None:
         schema = infer_schema(objects)
-        grammar(schema)
+        grammar(schema)  # This refuses a schema that decoding cannot enforce.
         return schema
     given = {"type": "object"} | given
     grammar(given)
@@ -91,12 +102,14 @@ def resolve_schema(objects: Sequence[Any], given: Schema | None) -> Schema:
         raise ValueError(f"This schema is not supported: answers are objects, and its type is {given['type']!r}.")
     for row, problem in misfits(objects, given):
         raise ValueError(f"labels[{row}] {problem}")
-    return given if any(misfits(objects, _close(given))) else _close(given)
+    closed = _close(given)
+    return given if any(misfits(objects, closed)) else closed
 
 
 def check_enforceable(answers: Sequence[str], schema: Schema) -> None:
-    """Refuses a schema that decoding would bend, and one under which it could not write the examples' own answers."""
-    if large := [number for number in _integers(schema) if abs(number) > MAX_EXACT_INTEGER]:
+    """Refuse a schema that decoding would bend, or under which it could not write the examples' own answers."""
+    large = [number for number in _integers(schema) if abs(number) > MAX_EXACT_INTEGER]
+    if large:
         raise ValueError(f"This schema is not supported: {large[0]} would be rounded. Write such numbers as strings.")
     llguidance = _extra("llguidance")
     matcher = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), grammar(schema), log_level=0)
@@ -122,18 +135,28 @@ def infer_schema(values: Sequence[Any]) -> Schema:
     """
     types = {_TYPES.get(type(value), "null") for value in values}
     schema: Schema = {"type": sorted(types)} if types - {"null"} else {}
-    if objects := [value for value in values if isinstance(value, dict)]:
-        places = defaultdict(list)
-        for value in objects:
-            for at, key in enumerate(value):
-                places[key].append(Fraction(2 * at + 1, 2 * len(value)))
-        keys = sorted(places, key=lambda key: (sum(places[key]) / len(places[key]), key))
-        values_of = {key: [None, *(value[key] for value in objects if key in value)] for key in keys}
-        schema["properties"] = {key: infer_schema(values_of[key]) for key in keys}
-        schema |= {"required": [key for key in keys if len(places[key]) == len(objects)], "additionalProperties": False}
+    objects = [value for value in values if isinstance(value, dict)]
+    if objects:
+        schema |= _infer_properties(objects)
     if "array" in types:
         schema["items"] = infer_schema([item for value in values if isinstance(value, list) for item in value])
     return schema
+
+
+def _infer_properties(objects: Sequence[dict[str, Any]]) -> Schema:
+    """Infer the keywords of a schema that describe these objects' keys."""
+    # A key's place in an object runs from 0 to 1. Fractions are exact, so the order of the objects cannot matter.
+    places = defaultdict(list)
+    for value in objects:
+        for index, key in enumerate(value):
+            places[key].append(Fraction(2 * index + 1, 2 * len(value)))
+    keys = sorted(places, key=lambda key: (sum(places[key]) / len(places[key]), key))
+    values_of = {key: [value[key] for value in objects if key in value] for key in keys}
+    return {
+        "properties": {key: infer_schema([None, *values_of[key]]) for key in keys},  # Any key may be null.
+        "required": [key for key in keys if len(places[key]) == len(objects)],
+        "additionalProperties": False,
+    }
 
 
 def serialise(value: Any, schema: Schema) -> str:
@@ -142,19 +165,22 @@ def serialise(value: Any, schema: Schema) -> str:
 
 
 def fields_of(schema: Schema) -> list[str]:
+    """List the top-level keys that a schema names."""
     return list(dict.fromkeys(key for option in _options(schema, schema) for key in option.get("properties", ())))
 
 
 def required_keys(schema: Schema, path: Sequence[str | None]) -> set[str]:
+    """Return the keys that the schema requires of the object at this path."""
     return {key for option in _at(schema, path) for key in option.get("required", ())}
 
 
 def has_choices(schema: Schema, path: Sequence[str | None]) -> bool:
+    """Tell whether the schema limits the value at this path to fixed choices."""
     return any("enum" in option or "const" in option for option in _at(schema, path))
 
 
 def with_choices(schema: Schema, choices: Mapping[str, list[Any]]) -> Schema:
-    """An inferred schema in which these keys may have only these values, or null."""
+    """Return an inferred schema in which each key of `choices` may have only its listed values, or null."""
     parts = {
         key: {"enum": [*choices[key], None]} if key in choices else part for key, part in schema["properties"].items()
     }
@@ -162,7 +188,7 @@ def with_choices(schema: Schema, choices: Mapping[str, list[Any]]) -> Schema:
 
 
 def _at(schema: Schema, path: Sequence[str | None]) -> list[Schema]:
-    """The parts for a value under these keys. None stands for an item of a list."""
+    """Return the parts of a schema that apply to the value at this path of keys. None stands for an item of a list."""
     options = _options(schema, schema)
     for key in path:
         parts = (option.get("items") if key is None else option.get("properties", {}).get(key) for option in options)
@@ -171,18 +197,19 @@ def _at(schema: Schema, path: Sequence[str | None]) -> list[Schema]:
 
 
 def typed_fields(schema: Schema) -> list[str]:
-    """For a summary, such as "price (number)"."""
+    """Describe each top-level key with its types, such as "price (number)"."""
     parts = {key: part for option in _options(schema, schema) for key, part in option.get("properties", {}).items()}
+    return [f"{key} ({_describe_types(part, schema)})" for key, part in parts.items()]
 
-    def types(part: Any) -> str:
-        names = [
-            name
-            for option in _options(part, schema)
-            for name in as_several(option.get("type", (["choice"] if "enum" in option else [])))
-        ]
-        return " or ".join(name for name in dict.fromkeys(names) if name != "null") or "any"
 
-    return [f"{key} ({types(part)})" for key, part in parts.items()]
+def _describe_types(node: Any, root: Schema) -> str:
+    names = []
+    for option in _options(node, root):
+        if "type" in option:
+            names += as_several(option["type"])
+        elif "enum" in option:
+            names.append("choice")
+    return " or ".join(name for name in dict.fromkeys(names) if name != "null") or "any"
 
 
 def grammar(schema: Schema) -> str:
@@ -191,17 +218,20 @@ def grammar(schema: Schema) -> str:
         raise ValueError(
             f"The schema has over {MAX_SCHEMA_CHARACTERS:,} characters. If its keys are data, pass schema=."
         )
-    _, problems = _extra("llguidance").LLMatcher.validate_grammar_with_warnings(text := _lark(schema))
+    text = _lark(schema)
+    _, problems = _extra("llguidance").LLMatcher.validate_grammar_with_warnings(text)
     if problems:
         raise ValueError(f"This schema is not supported: {problems[0].splitlines()[0]}")
     return text
 
 
 def _lark(schema: Schema) -> str:
+    """Write a Lark grammar for an optional space and then JSON that follows the schema."""
     return f'start: " "? answer\nanswer: %json {json.dumps(schema | {"x-guidance": _STYLE})}\n'
 
 
 def _extra(name: str) -> Any:
+    """Import a module of the "json" extra, or raise an error that says how to install it."""
     require("json")
     return importlib.import_module(name)
 
@@ -220,22 +250,29 @@ def misfits(objects: Sequence[Any], schema: Schema) -> Iterator[tuple[int, str]]
 
 
 def _dump(label: Any) -> Any:
+    """Convert a pydantic model to JSON data. Any other label stays as it is."""
     return label.model_dump(mode="json", by_alias=True) if hasattr(label, "model_dump") else label
 
 
 def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
+    number = float(text)
+    if not math.isfinite(number):
         raise ValueError(f"{text} is not a JSON number.")
     return number
 
 
 def _integers(node: Any) -> list[int]:
-    if isinstance(node, dict | list):
-        return [number for part in (node.values() if isinstance(node, dict) else node) for number in _integers(part)]
+    """List the integers anywhere within JSON data."""
+    if isinstance(node, dict):
+        node = list(node.values())
+    if isinstance(node, list):
+        return [number for part in node for number in _integers(part)]
     return [node] if isinstance(node, int) else []
 
 
 def _as_data(value: Any, where: str) -> Any:
+    """Copy a value as plain JSON data, converting NumPy's types and any mappings. Errors call it by `where`."""
+
     def plain(part: Any) -> Any:
         if isinstance(part, np.generic | np.ndarray):
             return part.tolist()
@@ -251,18 +288,22 @@ def _as_data(value: Any, where: str) -> Any:
 
 def _close(node: Any, of_names: bool = False) -> Any:
     """Forbid additional properties by default. `of_names` marks a dict whose keys are names, not schema keywords."""
+    if isinstance(node, list):
+        return list(map(_close, node))
     if not isinstance(node, dict):
-        return list(map(_close, node)) if isinstance(node, list) else node
+        return node
     if of_names:
         return {key: _close(part) for key, part in node.items()}
-    named = "properties", "patternProperties", "$defs", "definitions"
-    closed = {key: part if key in ("const", "enum") else _close(part, key in named) for key, part in node.items()}
-    return {"additionalProperties": False} | closed if "properties" in node else closed
+    closed: Schema = {"additionalProperties": False} if "properties" in node else {}
+    for keyword, part in node.items():
+        is_data = keyword in ("const", "enum")
+        closed[keyword] = part if is_data else _close(part, of_names=keyword in _KEYWORDS_WITH_NAMES)
+    return closed
 
 
 def _options(node: Any, root: Schema, depth: int = 0) -> list[Schema]:
-    """A part of a schema, and all that it refers to or chooses among."""
-    if not isinstance(node, dict) or depth > 8:
+    """List a part of a schema together with all the parts that it refers to or chooses among."""
+    if not isinstance(node, dict) or depth > _MAX_DEPTH:
         return []
     others = [part for key in ("allOf", "anyOf", "oneOf") for part in node.get(key, ())]
     if str(node.get("$ref")).startswith("#"):
@@ -274,22 +315,25 @@ def _options(node: Any, root: Schema, depth: int = 0) -> list[Schema]:
 
 
 def _is_whole(option: Schema) -> bool:
-    """Whether decoding writes a whole number without a point."""
+    """Tell whether decoding writes a whole number without a point under this part of a schema."""
     return "integer" in option.get("type", ()) or "enum" in option or "const" in option
 
 
 def _order_keys(value: Any, node: Any, root: Schema) -> Any:
+    """Return a value with its keys in the order of the schema's `node`, and any keys that it does not name last."""
     options = _options(node, root)
     if isinstance(value, list):
         items = next((option["items"] for option in options if "items" in option), None)
         return [_order_keys(item, items, root) for item in value]
     if isinstance(value, float) and value.is_integer() and any(map(_is_whole, options)):
-        return int(value)  # as pandas gives it, where a column has gaps
+        return int(value)  # pandas gives whole numbers as floats where a column has gaps.
     if not isinstance(value, dict):
         return value
-    named = [option["properties"] for option in options if "properties" in option]
-    whole = next((properties for properties in named if value.keys() <= properties.keys()), None)
-    known = whole or {key: part for properties in named for key, part in properties.items()}
+    # The first alternative that names all the keys sets their order. If none does, the alternatives are merged.
+    alternatives = [option["properties"] for option in options if "properties" in option]
+    known = next((properties for properties in alternatives if value.keys() <= properties.keys()), None)
+    if not known:
+        known = {key: part for properties in alternatives for key, part in properties.items()}
     keys = [*(key for key in known if key in value), *sorted(value.keys() - known.keys())]
-    others = next((option["additionalProperties"] for option in options if "additionalProperties" in option), None)
-    return {key: _order_keys(value[key], known.get(key, others), root) for key in keys}
+    for_others = next((option["additionalProperties"] for option in options if "additionalProperties" in option), None)
+    return {key: _order_keys(value[key], known.get(key, for_others), root) for key in keys}

@@ -5,11 +5,18 @@ from collections.abc import Sequence
 from string import Formatter
 
 Fields = tuple[str, ...]
-"""One text: a value for each of a template's fields."""
+"""One text is a tuple with a value for each of a template's fields."""
 
 
 class Template:
-    """A parsed template. Filling it never interprets the values, so braces in them stay braces."""
+    """A template lays out a text and its label. Filling it never interprets the values, so their braces stay braces.
+
+    Attributes:
+        fields: The names of the text's fields, in the order in which they first appear.
+        lead: The literal text before the first field.
+        gap: The spaces just before the label, which the cue leaves out.
+        ending: The literal text after the label.
+    """
 
     def __init__(self, source: str) -> None:
         literals, names = _parse(source)
@@ -28,12 +35,12 @@ class Template:
         self.gap = before_label[len(self._after_slots[-1]) :]
 
     def cue(self, values: Fields) -> str:
-        """The filled template up to the label."""
+        """Return the cue, which is the filled template up to the label."""
         pairs = zip(self._slots, self._after_slots, strict=True)
         return self.lead + "".join(values[slot] + literal for slot, literal in pairs)
 
     def spans(self, values: Fields) -> list[tuple[int, int]]:
-        """Where each field first stands in the cue."""
+        """Return the start and the end of each field's first appearance in the cue."""
         spans: dict[int, tuple[int, int]] = {}
         start = len(self.lead)
         for slot, literal in zip(self._slots, self._after_slots, strict=True):
@@ -43,11 +50,12 @@ class Template:
 
 
 def as_given(fields: Sequence[str], values: Sequence[str]) -> str | dict[str, str]:
-    """A text as a caller would pass it: a string if there is one field, and otherwise a dict."""
+    """Return a text as a caller would pass it: a string if there is one field, and otherwise a dict."""
     return values[0] if len(fields) == 1 else dict(zip(fields, values, strict=True))
 
 
 def default_template(fields: Sequence[str], answer_title: str) -> str:
+    """Return a template with a titled line for each field, and a last line for the label."""
     for name in fields:
         if not isinstance(name, str) or not name or set(name) & set("{}[]:!"):
             raise ValueError(f"The field name {name!r} cannot stand in a template: use text without {{}}[]:!")
@@ -56,7 +64,7 @@ def default_template(fields: Sequence[str], answer_title: str) -> str:
 
 
 def _parse(source: str) -> tuple[list[str], list[str]]:
-    """Split into n field names and the n + 1 literals around them."""
+    """Split a template into its n + 1 literals and the n field names between them."""
     try:
         parts = list(Formatter().parse(source))
     except ValueError as error:

@@ -12,30 +12,44 @@ from batchicl.task.copies import pattern_of
 from batchicl.task.template import Fields
 from batchicl.utils.hashing import text_digest
 
+# A task keeps at most this many unlabelled texts, which bounds time and memory. It is a rough choice.
 MAX_UNLABELLED = 2_000
-# Of the rows to label, every fourth can be drawn only at random, so that picking among the others leaves those fair.
+# Of the rows to label, one in this many can be drawn only at random, so that picking among the others leaves a fair
+# sample. It is a rough choice.
 RANDOM_ONE_IN = 4
-# The mean of fewer texts shows little.
+# At least this many texts are read, since the mean of fewer shows little. It is a rough choice.
 MIN_READ = 16
-# This many are read however little time there is.
-FEW_TEXTS, FEW_TEXTS_CHARACTERS = 128, 200_000
+# This many texts are read however little time there is. It is a rough choice.
+FEW_TEXTS = 128
+# Those few texts may have this many characters in all, so that long texts cannot make a fit slow. It is a rough choice.
+FEW_TEXTS_CHARACTERS = 200_000
+# By default, an LM may spend this many seconds on unlabelled texts. It is a rough choice of a bearable wait.
 READING_TIME = 180.0
-# Weights times characters in a second, as on two cores of a recent CPU. A clock would make no two fits the same.
-READING_SPEED, PROMPT_CHARACTERS = 5e11, 30
+# An LM's weights times the characters that it reads in a second come to about this, on two cores of a recent CPU.
+# The speed is assumed and not measured, since a clock would make no two fits the same.
+READING_SPEED = 5e11
+# The template adds roughly this many characters to each text.
+PROMPT_CHARACTERS = 30
+# While a sample is taken, this many times its size is read between two trimmings. Only time and memory depend on it.
+_SAMPLES_PER_BATCH = 4
 
 
 @dataclass(frozen=True)
 class UnlabelledSummary:
-    """What a model learned from unlabelled texts, as sums over them all."""
+    """A summary holds what a model learned from unlabelled texts, as sums over them all."""
 
     digest: str
-    """Of the texts, so that a model is the same with them or with this."""
+    """The digest is that of the texts, so that a model has the same identity with the texts or with their summary."""
     wordings: list[str]
-    """The classes that it was made for."""
+    """The summary was made for the classes with these wordings."""
     arrays: Mapping[str, np.ndarray]
+    """The arrays hold what was learned, by name."""
 
     def for_classes(self, wordings: Sequence[str]) -> Mapping[str, np.ndarray]:
-        """Only the prior carries over to other classes. A new class is taken to be of middling size."""
+        """Return the arrays that hold for the classes with these wordings.
+
+        Only the prior carries over to other classes. A new class is taken to be of middling size.
+        """
         if self.wordings == list(wordings):
             return self.arrays
         log_prior = dict(zip(self.wordings, self.arrays["log_prior"], strict=True))
@@ -45,14 +59,14 @@ class UnlabelledSummary:
 def sample_of(
     texts: Iterable[Fields], size: int = MAX_UNLABELLED, key: Callable[[Fields], Fields] = tuple
 ) -> list[Fields]:
-    """Take one text for each distinct `key`, chosen and sorted by a hash, so that their order cannot matter.
+    """Sample up to `size` texts that are not blank, with one text for each distinct `key`.
 
-    Memory is bounded.
+    The texts are chosen and sorted by a hash, so that their order cannot matter. Memory is bounded by `size`.
     """
     kept: dict[bytes, Fields] = {}
     remaining = (text for text in texts if any(map(str.strip, text)))
-    while part := list(islice(remaining, 4 * size)):
-        for text in part:
+    while batch := list(islice(remaining, _SAMPLES_PER_BATCH * size)):
+        for text in batch:
             digest = hashlib.sha256(json.dumps(key(text)).encode()).digest()
             kept[digest] = min(text, kept.get(digest, text))
         kept = dict(sorted(kept.items())[:size])
@@ -60,36 +74,47 @@ def sample_of(
 
 
 def sample_unlabelled(texts: Iterable[Fields]) -> list[Fields]:
-    """Sample the texts to learn from. Those that differ only in their numbers count once, or notices would fill it."""
+    """Sample the unlabelled texts to learn from.
+
+    Texts that differ only in their numbers count once, or automatic notices would fill the sample.
+    """
     return sample_of(texts, key=pattern_of)
 
 
 def to_read(
     unlabelled: Sequence[Fields], examples: Sequence[Fields], seconds: float = 0.0, weights: int = 1
 ) -> list[Fields]:
-    """The part of the sample that an LM with this many `weights` reads in about that time."""
+    """Return the first unlabelled texts, as many as an LM with this many `weights` reads in about these `seconds`.
+
+    Texts that are examples are left out, and very long fields are cut. A few texts are read even with no time.
+    """
     taken = set(examples)
-    limit = FEW_TEXTS_CHARACTERS // MIN_READ
-    texts = [tuple(value[:limit] for value in text) for text in unlabelled if text not in taken]
-    totals = accumulate(PROMPT_CHARACTERS + sum(map(len, text)) for text in texts)
-    count = sum(total * weights <= seconds * READING_SPEED for total in totals)
-    return texts[: max(count, len(first_new(texts, (), FEW_TEXTS)))]
+    max_characters = FEW_TEXTS_CHARACTERS // MIN_READ
+    texts = [tuple(value[:max_characters] for value in text) for text in unlabelled if text not in taken]
+    running_characters = accumulate(PROMPT_CHARACTERS + sum(map(len, text)) for text in texts)
+    in_time = sum(characters * weights <= seconds * READING_SPEED for characters in running_characters)
+    fewest = len(first_new(texts, (), FEW_TEXTS))
+    return texts[: max(in_time, fewest)]
 
 
 def count_for(texts: int, passes: int) -> int:
-    """How many of the texts to read are left where each takes several passes."""
+    """Return how many texts to read if each takes several `passes`, given time for one pass over this many `texts`."""
     return max(FEW_TEXTS, texts // max(passes, 1))
 
 
 def first_new(texts: Iterable[Fields], examples: Iterable[Fields], count: int) -> list[Fields]:
-    """The first texts that are not examples: `count` of them, or fewer if they are long."""
+    """Return the first texts that are not examples: `count` of them, or fewer if they are long."""
     taken = set(examples)
     new = list(islice((text for text in texts if text not in taken), count))
-    totals = accumulate(sum(map(len, text)) for text in new)
-    return new[: max(MIN_READ, sum(total <= FEW_TEXTS_CHARACTERS for total in totals))]
+    running_characters = accumulate(sum(map(len, text)) for text in new)
+    within_limit = sum(characters <= FEW_TEXTS_CHARACTERS for characters in running_characters)
+    return new[: max(MIN_READ, within_limit)]
 
 
 def shuffle_rows(texts: Sequence[Fields]) -> list[int]:
-    """The first row of each distinct text, in an order that depends on content alone."""
-    first = {text_digest(texts[row]): row for row in reversed(range(len(texts))) if any(map(str.strip, texts[row]))}
-    return [first[digest] for digest in sorted(first)]
+    """Return the first row of each distinct text that is not blank, in an order that depends on content alone."""
+    first_row: dict[str, int] = {}
+    for row, text in enumerate(texts):
+        if any(map(str.strip, text)):
+            first_row.setdefault(text_digest(text), row)
+    return [first_row[digest] for digest in sorted(first_row)]

@@ -33,7 +33,7 @@ def test_adding_an_example_again_relabels_it_in_its_place(model):
     assert_array_equal(model.predict_proba(["hm"]).round(4), fresh.predict_proba(["hm"]).round(4))
 
 
-def test_so_it_does_with_fields_several_labels_and_answers():
+def test_relabelling_works_with_fields_several_labels_and_answers():
     model = wrap(aggregator="reader").fit([{"q": "a", "r": "b"}, {"q": "c", "r": "d"}], [["x"], ["y"]])
     assert model.add_examples([("a", "b")], [["y", "x"]]).examples_[0] == ({"q": "a", "r": "b"}, ["x", "y"])
     model = wrap(aggregator="nearest").fit(["a", "b"], [{"n": 1}, {"n": 2}])

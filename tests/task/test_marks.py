@@ -17,7 +17,7 @@ DOLLARS = [(f"${n}12.30", n * 100 + 12.3) for n in range(1, 13)]
 
 
 def extractor(examples=DOLLARS, marked=r"250(\.00|,00)?|\b5(?![.,]?\d)"):
-    """Its tagger marks the digits alone, so every sign, bracket and scale is outside the span."""
+    """Return an extractor whose tagger marks the digits alone, leaving out every sign, bracket and scale."""
     task = Task.parse([SENTENCE.format(text) for text, _ in examples], [{"amount": value} for _, value in examples])
     assert task.copied_fields.is_tagged
     return Extractor(task, lambda texts: [[(Span(*re.search(marked, text).span(), 0), 0.9)] for text in texts])

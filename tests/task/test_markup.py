@@ -103,9 +103,9 @@ def test_any_soup_of_markup_keeps_its_offsets_in_order_and_reads_the_same_twice(
 @pytest.mark.parametrize("aggregator", ["reader", "mean"])
 def test_wrapped_texts_get_exactly_the_answers_of_plain_ones(aggregator):
     (texts, labels), queries = coded(9), coded(24, start=100)[0]
-    traffic = {"unlabelled": queries, "off_topic": ["Any jobs?", "Rain & sun"]} if aggregator == "reader" else {}
-    plain = wrap(aggregator=aggregator).fit(texts, labels, **traffic)
-    marked = wrap(aggregator=aggregator).fit(wrapped(texts), labels, **{k: wrapped(v) for k, v in traffic.items()})
+    extras = {"unlabelled": queries, "off_topic": ["Any jobs?", "Rain & sun"]} if aggregator == "reader" else {}
+    plain = wrap(aggregator=aggregator).fit(texts, labels, **extras)
+    marked = wrap(aggregator=aggregator).fit(wrapped(texts), labels, **{k: wrapped(v) for k, v in extras.items()})
     assert np.array_equal(marked.predict_proba(wrapped(queries + texts)), plain.predict_proba(queries + texts))
     assert [example.text for example in marked.examples_] == wrapped(texts)
     assert marked.suggest(wrapped(queries + texts), 6) == plain.suggest(queries + texts, 6)

@@ -36,7 +36,7 @@ WRITTEN = {
 
 
 def extractor(marked, texts=None, answers=None):
-    """Its tagger marks these parts of a text, for the first field."""
+    """Return an extractor whose tagger marks these parts of a text, for the first field."""
     texts = texts or [f"Total {n}.50 paid" for n in range(10, 24)]
     task = Task.parse(texts, answers or [{"total": n + 0.5} for n in range(10, 24)])
 

@@ -25,7 +25,7 @@ def test_what_all_the_examples_have_is_passed_over(form):
     assert as_read(list(map(form.format, texts))) == texts
 
 
-def test_so_is_a_footer_that_some_of_each_class_have_and_one_between_lines():
+def test_a_footer_of_some_of_each_class_or_between_lines_is_passed_over():
     texts = [f"Play {thing}.\nStatus: {n % 2}" for n, thing in enumerate(THINGS)]
     assert as_read([text.replace("\n", "\nSent by a robot\n") for text in texts[:4]] + texts[4:]) == texts
 
@@ -45,7 +45,7 @@ def test_a_sentence_that_may_tell_the_class_stays(endings, classes):
     assert as_read(texts, classes) == texts
 
 
-def test_so_does_one_that_a_lone_example_lacks_or_that_tells_one_of_several_labels():
+def test_a_sentence_stays_if_a_lone_example_lacks_it_or_it_tells_one_of_several_labels():
     texts = [(f"Job {thing} ran.\nBackup failed.",) for thing in THINGS[:6]] + [("Job x ran.",)]
     assert not any(SharedSentences.find(texts, [(0,), (1,)] * 3 + [(2,)]).of_fields)
     lines, sets = ["\nRefund me.", "\nI cannot log in."], [(0,), (1,), (0, 1)] * 3

@@ -39,7 +39,7 @@ class Event(pydantic.BaseModel):
 
 
 class Recites(Aggregator):
-    """Its likeliest token is always the query's next, so only the grammar can change an answer."""
+    """This aggregator's likeliest token is always the query's next, so only the grammar can change an answer."""
 
     def fit(self, lm, examples):
         return None
