@@ -41,6 +41,8 @@ def stated_shares(prior: Prior | None, sizes: Mapping[Label, int]) -> list[float
     if not isinstance(given, Mapping):
         return None
     total = sum(given[label] for label in sizes)
+    if total == 0:  # The classes have only names or descriptions, so no example makes one commoner than another.
+        return None
     return [given[label] / total for label in sizes]
 
 

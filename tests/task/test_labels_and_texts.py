@@ -12,6 +12,8 @@ from sklearn.model_selection import cross_val_score
 from tiny import LABELS, QUERIES, TEXTS, tiny_tokenizer, wrap
 
 from batchicl import AutoBatchICL, BatchICLClassifier
+from batchicl.task.spec import TaskSpec
+from batchicl.task.task import Task
 from batchicl.wrappers.text.tokenizer import TextTokenizer
 
 Topic = Enum("Topic", {"A": "late_parcel", "B": "praise"}, type=str)
@@ -122,3 +124,9 @@ def test_a_label_that_likely_means_no_label_gets_a_warning_unless_it_is_meant():
     with warnings.catch_warnings(action="error"):
         model.fit(texts, [0, 1, 2, -1, -1], new_classes=[-1])
         model.fit(texts, [0, 1, 1, 0, -1])
+
+
+def test_the_examples_prior_is_balanced_if_the_classes_have_only_descriptions():
+    spec = TaskSpec(descriptions={"late": "The order is late.", "praise": "The customer is pleased."})
+    of_examples = Task.parse([], [], spec, prior="examples")
+    assert of_examples.identity() == Task.parse([], [], spec, prior="balanced").identity()
