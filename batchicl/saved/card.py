@@ -1,4 +1,4 @@
-"""The model card."""
+"""The model card, which is the README.md of a saved model."""
 
 import json
 import textwrap
@@ -9,73 +9,44 @@ from tabulate import tabulate
 
 from batchicl.saved.folder import EXAMPLES, STATE, TRAINED_ROWS
 from batchicl.saved.schema import Config, TrainingRecord
-from batchicl.task.kinds import KINDS
+from batchicl.task.kinds import KINDS, TaskKind
 from batchicl.utils.location import ADAPTER_WEIGHTS, ModelRecord, is_hub_name
 
 CARD = "README.md"
 MARK = "<!-- batchicl writes this card at each save. Delete this line to keep your edits. -->"
-_ADAPTER = (
-    " A LoRA adapter for it is included, in PEFT's format. An adapter can memorise the rows that it was trained on."
-)
+# An option that takes this many characters, such as the reader's list of views, is shown only in the config. It is a
+# rough choice, not tuned.
+_LONG_OPTION = 200
 
 
 def model_card(config: Config, name: str) -> str:
-    """Whatever the user wrote appears only in indented code blocks, where no markup is read."""
-    base, task = config.base_model, config.task
-    kind = KINDS[str(task.kind) if task else "classification"]
+    """Return the card, in Markdown, of the model that is loaded by this `name`.
+
+    Whatever the user wrote appears only in indented code blocks, where no markup is read.
+    """
+    kind = KINDS[str(config.task.kind) if config.task else "classification"]
     metadata = ModelCardData(
         library_name="batchicl",
-        base_model=base.name if is_hub_name(base.name) else None,
+        base_model=config.base_model.name if is_hub_name(config.base_model.name) else None,
         pipeline_tag=kind.pipeline,
         tags=["few-shot", "in-context-learning"],
     )
-    loader = "Student" if config.student else "AutoBatchICL"
-    usage = [f"from batchicl import {loader}", "", f"model = {loader}.from_pretrained({name!r})"]
-    if EXAMPLES not in config.files and not config.student:
-        usage.append("model.fit(texts, labels)  # your own examples")
-    usage.append(f"model.{kind.method}(new_texts)")
-    aggregator = config.aggregator
-    # A long one, such as the reader's list of views, stays in the config.
-    options = {key: value for key, value in (aggregator.options if aggregator else {}).items() if len(str(value)) < 200}
-    settings = {
-        "base_model": _public_name(base),
-        "encoder": config.encoder and _public_name(config.encoder),
-        "aggregator": aggregator and {"name": aggregator.name, "options": options},
-        "task": task and {name: getattr(task, name) for name in ("kind", "instruction", "template", "classes")},
-    }
-    parts = [
-        f"---\n{metadata.to_yaml()}\n---",
-        MARK,
-        "# A batchicl model",
-        _summary(config),
-        f"Its examples, and any off-topic texts or calibration rows, are in `{EXAMPLES}`."
-        if EXAMPLES in config.files
-        else "It holds no file of examples.",
-        *(
-            [f"`{STATE}` has what the LM made of them, from which they could be recovered."]
-            if STATE in config.files
-            else []
-        ),
-        *(
-            [f"`{TRAINED_ROWS}` has a short hash of each text that was trained on."]
-            if TRAINED_ROWS in config.files
-            else []
-        ),
-        textwrap.indent("\n".join(usage), "    "),
-        *(["## Training", textwrap.indent(training_table(config.training), "    ")] if config.training else []),
-        "## Settings",
-        textwrap.indent(json.dumps(settings, indent=2, ensure_ascii=False), "    "),
-    ]
+    parts = [f"---\n{metadata.to_yaml()}\n---", MARK, "# A batchicl model", _summary(config)]
+    parts += _notes_on_texts(config)
+    parts.append(_code_block(_usage(config, kind, name)))
+    if config.training:
+        parts += ["## Training", _code_block(training_table(config.training))]
+    parts += ["## Settings", _code_block(json.dumps(_settings(config), indent=2, ensure_ascii=False))]
     return "\n\n".join(parts) + "\n"
 
 
 def training_table(figures: TrainingRecord) -> str:
-    """Markdown."""
+    """Return a Markdown table of the measures before and after training, with a line on how the run ended."""
     rows = []
     for name, before, after, margin in figures.measures:
-        places = 3 if name.endswith("loss") else 1
-        rows.append([name, *(f"{x:.{places}f}" for x in (before, after)), f"{after - before:+.{places}f}"])
-        rows[-1].append(f"±{margin:.{places}f}")
+        digits = ".3f" if name.endswith("loss") else ".1f"
+        change = after - before
+        rows.append([name, f"{before:{digits}}", f"{after:{digits}}", f"{change:+{digits}}", f"±{margin:{digits}}"])
     titles = [figures.measured_on, "before", "after", "change", "margin of error"]
     kept = "The trained weights were kept." if figures.kept else "The weights from before training were kept."
     minutes = f"The run took {figures.minutes:.1f} minutes."
@@ -84,18 +55,69 @@ def training_table(figures: TrainingRecord) -> str:
 
 def _summary(config: Config) -> str:
     if student := config.student:
-        return (
+        summary = (
             "This student is a small model that needs no LM. It gave its teacher's answer on "
             f"{student.agreement:.0%} of {student.held_out:,} held-out texts. It has the base model's tokenizer "
             "and weights that derive from its embeddings."
-            + (" It also has a short hash of each of the teacher's examples." if student.trained_rows else "")
         )
-    return (
+        if student.trained_rows:
+            summary += " It also has a short hash of each of the teacher's examples."
+        return summary
+    summary = (
         "It learns a task from a few examples, in any order. The base model is downloaded separately, under its own "
-        "licence." + _ADAPTER * (ADAPTER_WEIGHTS in config.files)
+        "licence."
     )
+    if ADAPTER_WEIGHTS in config.files:
+        summary += (
+            " A LoRA adapter for it is included, in PEFT's format. An adapter can memorise the rows that it was "
+            "trained on."
+        )
+    return summary
+
+
+def _notes_on_texts(config: Config) -> list[str]:
+    """Return a paragraph on each file that holds the user's texts, or something that derives from them."""
+    if EXAMPLES in config.files:
+        notes = [f"Its examples, and any off-topic texts or calibration rows, are in `{EXAMPLES}`."]
+    else:
+        notes = ["It holds no file of examples."]
+    if STATE in config.files:
+        notes.append(f"`{STATE}` has what the LM made of them, from which they could be recovered.")
+    if TRAINED_ROWS in config.files:
+        notes.append(f"`{TRAINED_ROWS}` has a short hash of each text that was trained on.")
+    return notes
+
+
+def _usage(config: Config, kind: TaskKind, name: str) -> str:
+    """Return the Python code that loads the model and uses it."""
+    loader = "Student" if config.student else "AutoBatchICL"
+    lines = [f"from batchicl import {loader}", "", f"model = {loader}.from_pretrained({name!r})"]
+    if EXAMPLES not in config.files and not config.student:
+        lines.append("model.fit(texts, labels)  # your own examples")
+    lines.append(f"model.{kind.method}(new_texts)")
+    return "\n".join(lines)
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    """Return the parts of the config that the card shows."""
+    settings: dict[str, Any] = {
+        "base_model": _public_name(config.base_model),
+        "encoder": _public_name(config.encoder) if config.encoder else None,
+        "aggregator": None,
+        "task": None,
+    }
+    if config.aggregator:
+        options = {key: value for key, value in config.aggregator.options.items() if len(str(value)) < _LONG_OPTION}
+        settings["aggregator"] = {"name": config.aggregator.name, "options": options}
+    if config.task:
+        settings["task"] = {key: getattr(config.task, key) for key in ("kind", "instruction", "template", "classes")}
+    return settings
 
 
 def _public_name(model: ModelRecord) -> dict[str, Any]:
-    """A path would tell of the user's machine."""
+    """Return a model's name and revision. A local path is withheld, since it would tell of the user's machine."""
     return {"name": model.name if is_hub_name(model.name) else "a local folder", "revision": model.revision}
+
+
+def _code_block(text: str) -> str:
+    return textwrap.indent(text, "    ")

@@ -10,7 +10,7 @@ from batchicl.utils.records import Record
 
 
 class Trials(Record):
-    """What the trials of the routes found."""
+    """The outcome of trying the fast routes on the base model, which is kept so that loading need not try again."""
 
     choice: tuple[str, str]
     why_not_parallel: str | None
@@ -18,6 +18,8 @@ class Trials(Record):
 
 
 class TokenizerRecord(Record):
+    """The tokens of a sample text and the chat template, by which loading tells whether a tokenizer is the same."""
+
     sample: list[int]
     chat_template: str | dict[str, Any] | None
 
@@ -33,23 +35,28 @@ class Settings(Record):
 
 
 class AggregatorRecord(Record):
+    """The aggregator's name, its options, and the choices that it made when it was fitted."""
+
     name: str
     options: dict[str, Any]
     choices: dict[str, Any]
 
 
 class TrainingRecord(Record):
-    """What a training run printed."""
+    """The figures that a training run printed."""
 
     measured_on: str
     measures: list[tuple[str, float, float, float]]
-    """Each one's name, its mean before and after, and the margin of error."""
+    """Each measure has its name, its mean before training, its mean after training, and the margin of error."""
     minutes: float
     kept: bool
+    """Whether the trained weights were kept, and not those from before training."""
     run: list[str] = Field(default=[])
 
 
 class StateRecord(Record):
+    """The model that the saved state was made with, and the trials of its routes."""
+
     made_with: dict[str, Any]
     trials: Trials
     tried_with: list[str]
@@ -64,7 +71,7 @@ class PrecisionTargetRecord(Record):
 
 
 class StudentRecord(Record):
-    """All of a student but its tables. A text appears only as a short hash."""
+    """Everything about a student except its tables. A text appears only as a short hash."""
 
     agreement: float
     held_out: int
@@ -77,13 +84,13 @@ class StudentRecord(Record):
     trained_rows: list[str]
     precision_target: PrecisionTargetRecord | None = None
     encoder_share: float = 0.0
-    """The weight of a fine-tuned encoder's logits, beside the tables'."""
+    """A fine-tuned encoder's logits have this weight beside those of the tables."""
     encoder_margin: float | None = None
     """The encoder reads a text only if the tables' margin is under this. With None, it reads all."""
 
 
 class Config(Record):
-    """batchicl_config.json"""
+    """The contents of batchicl_config.json."""
 
     format: int
     written_by: str = ""
@@ -92,7 +99,7 @@ class Config(Record):
     tokenizer: TokenizerRecord | None
     encoder: ModelRecord | None
     default_encoder: ModelRecord | None = None
-    """The one that it takes for a task of many classes or several fields. `encoder` is that of the saved task."""
+    """The model takes this encoder for a task of many classes or several fields. `encoder` is the saved task's."""
     aggregator: AggregatorRecord | None
     task: TaskSpec | None
     training: TrainingRecord | None = None
@@ -111,25 +118,31 @@ class Config(Record):
 
 
 class ThresholdRecord(Record):
+    """The confidence under which a model abstains, and the share of calibration rows that it then answers."""
+
     threshold: float
     answered: float
     identity: dict[str, Any]
-    """Of the model that it was set for."""
+    """The identity describes the model that the threshold was set for."""
 
 
 class CalibrationRecord(Record):
+    """A target precision, with the calibration rows and the threshold that was set on them."""
+
     precision: float
     rows: list[tuple[tuple[str, ...], tuple[SavedLabel, ...], float | None]]
     threshold: ThresholdRecord | None
 
 
 class SummaryRecord(Record):
+    """The summary of the unlabelled texts, apart from its arrays, which are in batchicl_unlabelled.safetensors."""
+
     digest: str
     wordings: list[str]
 
 
 class ExamplesFile(Record):
-    """batchicl_examples.json"""
+    """The contents of batchicl_examples.json."""
 
     texts: list[dict[str, Any]]
     labels: list[Any]
@@ -140,14 +153,14 @@ class ExamplesFile(Record):
     calibration: CalibrationRecord | None = None
     picked: list[str] = Field(default=[])
     places: dict[str, str] = Field(default={})
-    """The rows' names, by their texts' digests. They hold file names and ids, so they go only where the texts go."""
+    """Each row has its name by its text's digest. Names hold file names and ids, so they go only where the texts go."""
     confirmed: list[str] = Field(default=[])
     unlabelled: list[dict[str, Any]] = Field(default=[], exclude=True)
-    """They are never written, and only come of a migration."""
+    """Unlabelled texts are never written. They are read only from a save of an earlier format."""
 
 
 class TokenizerFile(Record):
-    """batchicl_tokenizer.json"""
+    """The contents of batchicl_tokenizer.json."""
 
     rules: dict[str, Any]
     special_tokens: dict[str, Any]

@@ -81,7 +81,8 @@ def test_the_disk_cache_follows_cache_dir_and_can_be_switched_off_and_cleared(tm
 
 def test_cached_answers_are_of_this_version_and_hold_no_failure(tmp_path, monkeypatch):
     model = wrap(aggregator="reader", cache_dir=tmp_path).fit(*coded(9, start=900))
-    model.distill(texts := [*coded(30)[0], "x " * 60_000])
+    texts = [*coded(30)[0], "x " * 60_000]
+    model.distill(texts)
     assert "NaN" not in next(tmp_path.rglob("*.jsonl")).read_text()
     monkeypatch.setattr("batchicl.lm_setup.package_digest", lambda: "later")
     model.distill(texts)
@@ -89,8 +90,11 @@ def test_cached_answers_are_of_this_version_and_hold_no_failure(tmp_path, monkey
 
 
 def test_old_files_expire_and_a_cache_that_cannot_be_written_is_passed_over(tmp_path):
-    (old := DiskCache(tmp_path).open_folder("answers") / "old").touch()
-    os.utime(old, (0, 0)), (new := old.with_name("new")).touch()
+    old = DiskCache(tmp_path).open_folder("answers") / "old"
+    old.touch()
+    os.utime(old, (0, 0))
+    new = old.with_name("new")
+    new.touch()
     assert list(DiskCache(tmp_path).open_folder("answers").iterdir()) == [new]
     with pytest.warns(UserWarning, match="Nothing is cached"):
         assert DiskCache(new).open_folder("answers") is None

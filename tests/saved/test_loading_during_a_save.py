@@ -38,7 +38,9 @@ class SteppedSave(threading.Thread):
 
     def __init__(self, folder):
         super().__init__(daemon=True)
-        self.folder, self.may_go, self.has_stopped = folder, threading.Semaphore(0), threading.Semaphore(0)
+        self.folder = folder
+        self.may_go = threading.Semaphore(0)
+        self.has_stopped = threading.Semaphore(0)
         self.is_done = False
 
     def run(self):
@@ -64,11 +66,13 @@ class SteppedSave(threading.Thread):
 @pytest.mark.parametrize("opened", [0, 1, 3, 4])
 def test_the_files_of_one_save_are_found_wherever_another_moves_on(tmp_path, monkeypatch, opened, leap):
     """The save has made some steps when loading starts, and goes on once loading has `opened` some files."""
-    real_open, found = Path.open, set()
+    real_open = Path.open
+    found = set()
 
     def pausing(rename):
         def call(*arguments):
-            if isinstance(thread := threading.current_thread(), SteppedSave):
+            thread = threading.current_thread()
+            if isinstance(thread, SteppedSave):
                 thread.pause()
             return rename(*arguments)
 
@@ -77,8 +81,10 @@ def test_the_files_of_one_save_are_found_wherever_another_moves_on(tmp_path, mon
     for name in ("rename", "replace"):
         monkeypatch.setattr(os, name, pausing(getattr(os, name)))
     for head_start in range(14):
-        save_version(folder := tmp_path / str(head_start), "old")
-        (save := SteppedSave(folder)).start()
+        folder = tmp_path / str(head_start)
+        save_version(folder, "old")
+        save = SteppedSave(folder)
+        save.start()
         save.advance(head_start)
 
         def opening(path, *arguments, save=save, calls=count(), **keywords):  # noqa: B008
@@ -90,7 +96,8 @@ def test_the_files_of_one_save_are_found_wherever_another_moves_on(tmp_path, mon
             patch.setattr(Path, "open", opening)
             saved = SavedFolder.find(Location(str(folder)))
         save.advance(100)
-        found.add(version := saved.config.base_model.name)
+        version = saved.config.base_model.name
+        found.add(version)
         assert {name: saved.content(name) for name in saved.config.files} == VERSIONS[version]
     assert "new" in found and ("old" in found or leap > 1)
 

@@ -32,7 +32,7 @@ def base(model_folder):
 
 @pytest.fixture
 def saved(base, tmp_path):
-    """With every kind of file."""
+    """Save a model that has every kind of file."""
     model = wrap(with_lora(base.lm), trained_attention()).fit(TEXTS, LABELS)
     model.save_pretrained(tmp_path / "saved")
     return model, tmp_path / "saved"
@@ -302,7 +302,8 @@ def test_files_that_no_save_lists_are_neither_removed_nor_overwritten(saved, bas
     theirs = {
         name: b"theirs" for name in ("adapter_config.json", "adapter_model.safetensors", "batchicl_examples.json")
     }
-    (folder := tmp_path / "shared").mkdir()
+    folder = tmp_path / "shared"
+    folder.mkdir()
     for name, content in theirs.items():
         (folder / name).write_bytes(content)
     for _ in range(2):
