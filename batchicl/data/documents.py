@@ -2,10 +2,10 @@
 
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from batchicl.data.table import ExtraHeader, Row, Table
 from batchicl.data.writing import unused_names
@@ -13,21 +13,27 @@ from batchicl.task.inputs import format_list
 from batchicl.task.spelling import plain
 
 FILE = "file"
+"""This is the title of the column that names each row's file."""
 DOCUMENT_SUFFIXES = (".txt", ".text", ".md")
 # Files with these endings make a folder a data set, if they are no fewer than its documents.
 _TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".arrow")
+# A warning names this many files, so that it stays short. It is a rough choice, not tuned.
+_LISTED_FILES = 3
 
 
 def find_documents(folder: Path) -> list[Path]:
-    """In it and its subfolders, by name. None, if it is a data set."""
+    """Return the documents in a folder and its subfolders, sorted by name. A data set's folder has none."""
     files = sorted(_list_files(folder))
     documents = [path for path in files if path.suffix.lower() in DOCUMENT_SUFFIXES and path.is_file()]
-    tables = sum(path.suffix.lower() in _TABLE_SUFFIXES for path in files)
-    if tables >= sum(path.stem.lower() not in ("readme", "license") for path in documents):
+    table_count = sum(path.suffix.lower() in _TABLE_SUFFIXES for path in files)
+    document_count = sum(path.stem.lower() not in ("readme", "license") for path in documents)
+    if table_count >= document_count:
         return []
-    if others := sorted(path.name for path in {*files} - {*documents}):
+    others = sorted(path.name for path in set(files) - set(documents))
+    if others:
         files_that = "1 file that is" if len(others) == 1 else f"{len(others):,} files that are"
-        warnings.warn(f"In {folder}, leaving out {files_that} not text ({format_list(others, 3)}).", stacklevel=2)
+        shown = format_list(others, _LISTED_FILES)
+        warnings.warn(f"In {folder}, leaving out {files_that} not text ({shown}).", stacklevel=2)
     return documents
 
 
@@ -38,7 +44,8 @@ def _list_files(root: Path) -> Iterator[Path]:
     waiting = deque([root])
     while waiting:
         folder = waiting.popleft()
-        if (real := folder.resolve()) in seen:
+        real = folder.resolve()
+        if real in seen:
             continue
         seen.add(real)
         try:
@@ -56,7 +63,7 @@ def _list_files(root: Path) -> Iterator[Path]:
 
 
 def read_documents(source: Path, paths: Sequence[Path], encoding_of: Callable[[Path], str]) -> Table:
-    """A row for each, with its line ends as they are, so that offsets count in the file's own text."""
+    """Return a table with a row for each document. Line ends are kept, so that offsets count in the file's own text."""
     encodings = list(map(encoding_of, paths))
     root = source if source.is_dir() else source.parent
 
@@ -70,38 +77,58 @@ def read_documents(source: Path, paths: Sequence[Path], encoding_of: Callable[[P
     return Table.scan(str(source), "row", [FILE, "text"], rows)
 
 
+class _Part(NamedTuple):
+    """A table that is being joined to others. Columns that have the same key become one column."""
+
+    table: Table
+    keys: list[int | str]
+    """A text column's key is the index of its field, and any other column's key is its title."""
+
+    @classmethod
+    def of(cls, table: Table, text_at: list[int]) -> "_Part":
+        names = unused_names(list(map(plain, table.columns)))
+        return cls(table, [text_at.index(at) if at in text_at else name for at, name in enumerate(names)])
+
+    def joined_cells(self, cells: list[Any], all_keys: Iterable[int | str]) -> list[Any]:
+        """Return a row as the joined table has it: its file's name, and then its cell or None for each key."""
+        cell_of = dict(zip(self.keys, cells, strict=False))  # an extra header has no cells for derived columns
+        return [self.table.name, *map(cell_of.get, all_keys)]
+
+
 def join_tables(tables: Sequence[tuple[Table, list[int]]]) -> tuple[Table, list[int]]:
-    """One after another, behind a column that names each row's file. Each comes with its text columns."""
+    """Put tables one under another, with a first column that names each row's file.
+
+    Each table comes with its text columns, and so does the result. A single table is returned as it is.
+    """
     if len(tables) == 1:
         return tables[0]
-    titles = dict[Any, str]()
-    keyed = []
-    for table, found in tables:
-        names = unused_names(list(map(plain, table.columns)))
-        keyed.append(keys := [found.index(at) if at in found else name for at, name in enumerate(names)])
-        titles |= {key: title for key, title in zip(keys, table.columns, strict=True) if key not in titles}
-
-    def joined_cells(table: Table, keys: list[Any], cells: list[Any]) -> list[Any]:
-        cell_of = dict(zip(keys, cells, strict=False))  # an extra header has no cells for derived columns
-        return [table.name, *(cell_of.get(key) for key in titles)]
-
-    parts = [(table, keys) for (table, _), keys in zip(tables, keyed, strict=True)]
+    parts = [_Part.of(table, text_at) for table, text_at in tables]
+    titles: dict[int | str, str] = {}
+    for part in parts:
+        for key, title in zip(part.keys, part.table.columns, strict=True):
+            titles.setdefault(key, title)
+    keys = list(titles)
 
     def rows() -> Iterator[Row]:
-        cells = (joined_cells(table, keys, row.cells) for table, keys in parts for row in table.rows())
-        return (Row(number, row) for number, row in enumerate(cells, 1))
+        all_cells = (part.joined_cells(row.cells, keys) for part in parts for row in part.table.rows())
+        return (Row(number, cells) for number, cells in enumerate(all_cells, 1))
 
-    extra_headers = []
-    start = 0
-    for table, keys in parts:
-        for rows_before, (number, cells) in table.extra_headers:
-            extra_headers.append(ExtraHeader(start + rows_before, Row(number, joined_cells(table, keys, cells))))
-        start += table.count
-    in_sources = {key for table, keys in parts for key in table.without_derived(keys)}
-    derived = frozenset(at for at, key in enumerate(titles, 1) if key not in in_sources)
+    name = " + ".join(part.table.name for part in parts)
     header = [*unused_names([FILE], list(titles.values())), *titles.values()]
-    joined = Table.scan(" + ".join(table.name for table, _ in tables), "row", header, rows, keep_all=True)
+    in_sources = {key for part in parts for key in part.table.without_derived(part.keys)}
     joined = replace(
-        joined, extra_headers=tuple(extra_headers), derived=derived, parts=tuple(table for table, _ in tables)
+        Table.scan(name, "row", header, rows, keep_all=True),
+        extra_headers=tuple(_joined_extra_headers(parts, keys)),
+        derived=frozenset(at for at, key in enumerate(keys, 1) if key not in in_sources),
+        parts=tuple(part.table for part in parts),
     )
-    return joined, [1 + list(titles).index(field) for field in range(len(tables[0][1]))]
+    _, first_text_at = tables[0]
+    return joined, [1 + keys.index(field) for field in range(len(first_text_at))]
+
+
+def _joined_extra_headers(parts: list[_Part], keys: list[int | str]) -> Iterator[ExtraHeader]:
+    start = 0
+    for part in parts:
+        for rows_before, (number, cells) in part.table.extra_headers:
+            yield ExtraHeader(start + rows_before, Row(number, part.joined_cells(cells, keys)))
+        start += part.table.count

@@ -1,16 +1,17 @@
 """From a table of labelled rows to a task. Every command, and evaluation and training, read examples here."""
 
-import os
 import re
 import warnings
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from batchicl.data import columns
-from batchicl.data.columns import LABEL_NAMES, has_columns, label_columns, named_column
-from batchicl.data.labelled import Labelled, answered_rows, are_objects, as_known, labelled_rows, texts_of
+from batchicl.data.descriptions import read_descriptions
+from batchicl.data.json_answers import are_objects
+from batchicl.data.labelled import answered_rows, as_known, labelled_rows, texts_in, texts_of
+from batchicl.data.labels_input import find_input, find_labels_file, has_rows_left
 from batchicl.data.labels_sheet import (
     CONFIRMED,
     FILE,
@@ -22,25 +23,44 @@ from batchicl.data.labels_sheet import (
     STATUS,
     field_columns,
     input_columns,
-    is_labels_file,
     name_row,
-    read_labels_sheet,
 )
 from batchicl.data.missing_labels import check_for_markers, without_markers
-from batchicl.data.reading import read_table, split_source
+from batchicl.data.rows import Rows
 from batchicl.data.spans import has_spans, span_rows
 from batchicl.data.table import Table, is_blank
+from batchicl.data.typed_labels import as_saved, with_typed_keys, with_typed_labels
 from batchicl.data.writing import unused_names
 from batchicl.prediction.calibration import CalibrationSet
 from batchicl.task.inputs import as_several, check_size, format_list
 from batchicl.task.kinds import LABELLING, default_wording
 from batchicl.task.spec import TaskSpec
-from batchicl.task.spelling import compose, plain, shorten
+from batchicl.task.spelling import compose
 from batchicl.task.structured import as_answer, as_objects
 from batchicl.task.task import Task, text_key
-from batchicl.task.template import Fields, Template, as_given
+from batchicl.task.template import Template
 from batchicl.task.unlabelled import sample_unlabelled
 from batchicl.utils.hashing import row_digest
+
+__all__ = [
+    "ColumnChoice",
+    "FoundColumns",
+    "find_input",
+    "find_labels_file",
+    "has_rows_left",
+    "naming_rows",
+    "read_calibration",
+    "read_corrections",
+    "read_descriptions",
+    "read_examples",
+    "read_rows",
+    "texts_in",
+    "with_typed_keys",
+    "with_typed_labels",
+]
+
+# A message names this many label columns, so that it stays short. It is a rough choice, not tuned.
+_LISTED_TITLES = 3
 
 
 class ColumnChoice(NamedTuple):
@@ -50,13 +70,16 @@ class ColumnChoice(NamedTuple):
     labels: str | Sequence[str] | None = None
     separator: str | None = None
     missing: Sequence[str] | None = None
-    """The values that stand for no label. It is None where the user has no flag to name them with."""
+    """These values stand for no label. It is None where the user has no flag to name them with."""
 
 
 class FoundColumns(NamedTuple):
+    """The fields of a table's texts, and the positions of its text and label columns."""
+
     fields: list[str]
     texts: list[int]
     labels: list[int]
+    """The list is empty if the labels are spans."""
 
 
 def read_rows(
@@ -67,264 +90,213 @@ def read_rows(
     merge_spellings: bool = True,
     keep_blank: bool = False,
     classes: Collection[Any] = (),
-) -> tuple[Labelled, FoundColumns]:
-    """The labelled rows, for the kind, template and schema of the `spec`. With no kind, the table shows which.
+) -> tuple[Rows, FoundColumns]:
+    """Read the labelled rows for the kind, template and schema of the `spec`. With no kind, the table shows which.
 
     `classes` are labels that are known to be classes, beside those that the `spec` names.
     """
     if spec.kind == "spans" or (spec.kind is None and has_spans(table)):
-        found, rows = span_rows(table, choice.texts, choice.labels)
-        return rows, FoundColumns(["text"], found, [])
+        text_at, (texts, spans, numbers) = span_rows(table, choice.texts, choice.labels)
+        rows = Rows([{"text": text[0]} for text in texts], spans, numbers)
+        return rows, FoundColumns(["text"], text_at, [])
+
     fields = Template(spec.template).fields if spec.template else ()
     if table.kind and not (choice.texts or fields):
         choice = choice._replace(texts=field_columns(table))
-    at = FoundColumns(*columns.example_columns(table, fields, choice.texts, choice.labels, spec.kind == "generation"))
-    table = without_markers(table, at.labels, choice.missing or ())
-    if spec.kind == "generation":
-        return answered_rows(table, at.texts, at.labels, spec.schema), at
-    lists = spec.kind != "classification"
-    rows = labelled_rows(table, at.texts, at.labels, merge_spellings, keep_blank, choice.separator, lists)
-    if not table.kind:  # a labels file has a status for rows that were skipped
+    is_generation = spec.kind == "generation"
+    found = FoundColumns(*columns.example_columns(table, fields, choice.texts, choice.labels, is_generation))
+    table = without_markers(table, found.labels, choice.missing or ())
+    if is_generation:
+        return Rows(*answered_rows(table, found.texts, found.labels, spec.schema, found.fields)), found
+
+    rows = labelled_rows(
+        table,
+        found.texts,
+        found.labels,
+        fields=found.fields,
+        merge_spellings=merge_spellings,
+        keep_blank=keep_blank,
+        separator=choice.separator,
+        lists=spec.kind != "classification",
+    )
+    if not table.kind:  # a labels file needs no markers, since it has a status for rows that were skipped
         known = [*classes, *(spec.classes or ()), *(spec.label_order or ()), *(spec.descriptions or ())]
         check_for_markers(table, rows, known, choice.missing)
-    return rows, at
+    return rows, found
 
 
 def read_examples(
     table: Table, spec: TaskSpec, choice: ColumnChoice, saved: TaskSpec | None = None, new_classes: Collection[Any] = ()
 ) -> Task:
-    """The `spec` may name labels as they were typed. Rows with no label are the task's unlabelled texts."""
+    """Return the task whose examples are a table's labelled rows, and whose unlabelled texts are its other rows.
+
+    The `spec` may name labels as they were typed. A `saved` model's spec supplies what the `spec` leaves open.
+    """
     if saved and not spec.template and not _has_fields_of(table, saved, choice):
         saved = None  # so this is not the saved task
-    known = replace(replace(saved or TaskSpec(), **spec.given()), kind=spec.kind)
-    rows, found = read_rows(table, known, choice, classes=new_classes)
-    titles = [table.columns[at].strip() for at in found.labels]
+    known = replace(saved or TaskSpec(), **spec.given())
+    rows, found = read_rows(table, replace(known, kind=spec.kind), choice, classes=new_classes)
     spec = replace(spec, columns=_text_titles(table, found), kind=spec.kind if found.labels else "spans")
     labels = _typed_labels(rows.labels, spec, saved.classes if saved else None)
-    place = table.name
-    classes = []
-    unlabelled = None
     if spec.kind == "multi_label":
         labels = [set(as_several(label)) for label in labels]
+
+    place = table.name
+    classes: list[Any] = []
+    unlabelled = None
     if spec.kind in (None, *LABELLING):
-        place = f"{table.name}, with {format_list(list(map(repr, titles)), 3)} as the label"
-        classes = list(dict.fromkeys(each for row in labels for each in as_several(row)))
-        if len(titles) > 1 and set(classes) <= set(titles):  # a column of nothing but 0s is a label too
-            classes = titles
-            spec = replace(spec, label_names={title: default_wording(title) for title in titles})
-        spec = with_typed_labels(spec, classes)
-        if not table.kind:  # rows that were picked, and then left open, are no sample of real texts
+        titles = _label_titles(table, found)
+        place = f"{table.name}, with {format_list(list(map(repr, titles)), _LISTED_TITLES)} as the label"
+        spec, classes = _find_classes(spec, labels, titles)
+        if not table.kind:  # a labels file's open rows were picked, so they are no sample of real texts
             unlabelled = sample_unlabelled(texts_in(table, found.texts, set(rows.numbers)))
-    with naming_rows(place, list(map(table.name_of, rows.numbers))):
+
+    # A lone field is passed as a string, so that it fills a saved template's field of any name.
+    texts: list[Any] = rows.texts
+    if len(found.fields) == 1:
+        texts = [text[found.fields[0]] for text in rows.texts]
+    row_names = list(map(table.name_of, rows.numbers))
+    with naming_rows(place, row_names):
         check_size(len(labels), len({*classes, *(spec.descriptions or ())}))
-        texts = [as_given(found.fields, text) for text in rows.texts]
         task = Task.parse(texts, labels, spec, saved, warnings.warn, new_classes=new_classes, unlabelled=unlabelled)
-        limit = task.kind.max_characters
-        if long := [
-            number for number, text in zip(rows.numbers, task.texts, strict=True) if max(map(len, text)) > limit
-        ]:
-            raise ValueError(
-                f"An example may take {limit:,} characters, and some are longer ({table.list_rows(long)})."
-            )
+        _check_lengths(task, table, rows.numbers)
     if table.row_names:
-        task.warn_of_contradictions(f"in {table.name},", list(map(table.name_of, rows.numbers)))
+        task.warn_of_contradictions(f"in {table.name},", row_names)
     else:
         task.warn_of_contradictions(f"{table.name}, {table.unit}", rows.numbers)
-    return _with_marks(task, table, found.texts, rows)
+    return _with_names_and_marks(task, table, found.texts, rows)
 
 
 def read_corrections(table: Table, task: Task, choice: ColumnChoice, new_classes: Collection[Any] = ()) -> Task:
-    """The task with these examples too."""
+    """Return the task with a table's labelled rows added. A text that is an example already takes its new label."""
     spec = replace(task.spec, schema=task.schema)
     rows, found = read_rows(table, spec, choice, classes=[*task.classes, *new_classes])
     with naming_rows(table.name, list(map(table.name_of, rows.numbers))):
-        task = task.corrected(rows.texts, _typed_labels(rows.labels, spec, task.classes), new_classes)
-    return _with_marks(task, table, found.texts, rows)
+        labels = _typed_labels(rows.labels, spec, task.classes)
+        task = task.corrected(rows.field_values(), labels, new_classes)
+    return _with_names_and_marks(task, table, found.texts, rows)
 
 
 def read_calibration(
     table: Table, task: Task, choice: ColumnChoice, precision: float, trained: Collection[str]
 ) -> CalibrationSet:
-    """Of a labels file, only the rows that were drawn at random are fair."""
-    (texts, labels, numbers), found = read_rows(table, task.spec, choice, keep_blank=True, classes=task.classes)
-    given = as_known([table.columns[at].strip() for at in found.labels], task.classes)
-    if len(given) > 1 and set(given) < set(task.classes):
-        lacking = next(name for name in task.classes if name not in given)
+    """Read the rows on which to set a threshold for the target `precision`.
+
+    Of a labels file, only the rows that were drawn at random count, since the others are no fair sample.
+    `trained` has the digests of the texts that the model's weights were trained on.
+    """
+    rows, found = read_rows(table, task.spec, choice, keep_blank=True, classes=task.classes)
+    titled = as_known(_label_titles(table, found), task.classes)
+    if len(titled) > 1 and set(titled) < set(task.classes):
+        lacking = next(name for name in task.classes if name not in titled)
         raise ValueError(f"{table.name} has no column for the label {lacking!r}. Give it one for each label.")
     records = dict(table.records()) if table.kind else {}
     if any(record[RANDOM] is False for record in records.values()):
-        fair = [at for at, number in enumerate(numbers) if _is_fair(records[number])]
-        texts = [texts[at] for at in fair]
-        labels = [labels[at] for at in fair]
+        rows = rows.take(at for at, number in enumerate(rows.numbers) if _is_fair(records[number]))
     with naming_rows(table.name):
-        return CalibrationSet.read(task, texts, as_known(labels, task.classes), precision, trained)
+        return CalibrationSet.read(task, rows.field_values(), as_known(rows.labels, task.classes), precision, trained)
 
 
-def with_typed_labels(spec: TaskSpec, classes: Sequence[Any]) -> TaskSpec:
-    """With the labels that it names, which were typed as text, in the type and spelling of the classes."""
-    order = spec.label_order and [
-        label for given in spec.label_order for label in with_typed_keys({given: None}, classes)
-    ]
-    return replace(spec, descriptions=with_typed_keys(spec.descriptions, classes), label_order=order)
+@contextmanager
+def naming_rows(place: str, names: Sequence[str] = ()) -> Iterator[None]:
+    """Begin any ValueError with the `place`, and replace `labels[i]` in it by the row's name among the `names`."""
+    try:
+        yield
+    except ValueError as error:
+        message = str(error)
+        if names:
+            message = re.sub(r"labels\[(\d+)\]", lambda match: f"the label in {names[int(match[1])]}", message)
+        raise ValueError(f"In {place}: {message}") from error
 
 
 def _has_fields_of(table: Table, saved: TaskSpec, choice: ColumnChoice) -> bool:
+    """Tell whether the table's texts can fill a saved template."""
     fields = Template(str(saved.template)).fields
-    return len(choice.texts) == len(fields) if choice.texts else len(fields) == 1 or columns.has_columns(table, fields)
+    if choice.texts:
+        return len(choice.texts) == len(fields)
+    return len(fields) == 1 or columns.has_columns(table, fields)
 
 
 def _text_titles(table: Table, found: FoundColumns) -> list[str]:
-    """A labels file tells the title that its texts have in the user's own file."""
+    """Return the titles of the text columns. For a labels file, these are the titles in the user's own file."""
     stated = input_columns(table) if table.kind else []
-    return stated if len(stated) == len(found.texts) else [table.columns[at] for at in found.texts]
+    if len(stated) == len(found.texts):
+        return stated
+    return [table.columns[at] for at in found.texts]
+
+
+def _label_titles(table: Table, found: FoundColumns) -> list[str]:
+    return [table.columns[at].strip() for at in found.labels]
 
 
 def _typed_labels(labels: list[Any], spec: TaskSpec, classes: Sequence[Any] | None) -> list[Any]:
+    """Return JSON answers as objects, and labels in the type and spelling of the known `classes`."""
     if spec.kind == "generation":
         return list(map(as_answer, as_objects(labels))) if are_objects(labels) else labels
-    return _as_saved(labels, list(classes)) if classes and spec.kind != "spans" else labels
+    if classes and spec.kind != "spans":
+        return as_saved(labels, list(classes))
+    return labels
+
+
+def _find_classes(spec: TaskSpec, labels: list[Any], label_titles: list[str]) -> tuple[TaskSpec, list[Any]]:
+    """Return the spec with the labels that it names matched to the table's classes, and those classes."""
+    classes = list(dict.fromkeys(label for row in labels for label in as_several(row)))
+    if len(label_titles) > 1 and set(classes) <= set(label_titles):  # a column of nothing but 0s is a label too
+        classes = label_titles
+        spec = replace(spec, label_names={title: default_wording(title) for title in label_titles})
+    return with_typed_labels(spec, classes), classes
+
+
+def _check_lengths(task: Task, table: Table, numbers: list[int]) -> None:
+    limit = task.kind.max_characters
+    too_long = [number for number, text in zip(numbers, task.texts, strict=True) if max(map(len, text)) > limit]
+    if too_long:
+        where = table.list_rows(too_long)
+        raise ValueError(f"An example may take {limit:,} characters, and some are longer ({where}).")
 
 
 def _is_fair(record: dict[str, Any]) -> bool:
-    return record[RANDOM] is True and (record.get(STATUS) == NONE_FITS or not is_blank(record["label"]))
+    """Tell whether a row of a labels file was drawn at random, and has been answered."""
+    return record[RANDOM] is True and (record.get(STATUS) == NONE_FITS or not is_blank(record[LABEL]))
 
 
-def _with_marks(task: Task, table: Table, found: list[int], labelled: Labelled) -> Task:
-    """With the rows' names, and what `batchicl label` and `suggest` note beside a row. That adds to the task's own."""
-    keys = dict(zip(labelled.numbers, map(text_key, labelled.texts), strict=True))
-    names = table.row_names or _name_rows(table, found, keys)
-    task = task.with_places({key: names[number] for number, key in reversed(keys.items())})  # the first of copies
-    if not table.kind:
-        return task
-    records = dict(table.records())
-    rows = [(texts_of(row, found, table), records[row.number]) for row in table.rows()]
-    off_topic = [text for text, cells in rows if cells.get(STATUS) == NONE_FITS]
-    task = task.with_domain(off_topic=[*task.off_topic, *off_topic]) if task.kind.single_label else task
-    picked = (text for text, cells in rows if cells[RANDOM] is False)
-    task = task.with_picked({row_digest(text if task.kind.has_spans else map(compose, text)) for text in picked})
+def _with_names_and_marks(task: Task, table: Table, text_at: list[int], rows: Rows) -> Task:
+    """Add the rows' names to those that the task has, and likewise the marks of a labels file."""
+    keys = dict(zip(rows.numbers, map(text_key, rows.field_values()), strict=True))
+    names = table.row_names or _name_rows(table, text_at, keys)
+    # In reverse order, the first copy of a text gives it its name.
+    task = task.with_places({key: names[number] for number, key in reversed(keys.items())})
+    return _with_marks(task, table, text_at, keys) if table.kind else task
+
+
+def _with_marks(task: Task, sheet: Table, text_at: list[int], keys: dict[int, str]) -> Task:
+    """Add what `batchicl label` and `suggest` note beside a row: that it is off topic, was picked, or is confirmed.
+
+    `keys` has the digest of each labelled row's text, by the row's number.
+    """
+    records = dict(sheet.records())
+    rows = [(texts_of(row, text_at, sheet), records[row.number]) for row in sheet.rows()]
+    if task.kind.single_label:
+        off_topic = [text for text, record in rows if record.get(STATUS) == NONE_FITS]
+        task = task.with_domain(off_topic=[*task.off_topic, *off_topic])
+
+    picked = [text for text, record in rows if record[RANDOM] is False]
+    if not task.kind.has_spans:  # a task of spans keeps its accents as they were written
+        picked = [list(map(compose, text)) for text in picked]
+    task = task.with_picked(set(map(row_digest, picked)))
+
     checked = {key for number, key in keys.items() if records[number].get(CONFIRMED) is True}
     examples = zip(task.texts, task.labelled_digests(), strict=True) if checked else ()
     return task.with_confirmed({digest for text, digest in examples if text_key(text) in checked})
 
 
-def _name_rows(table: Table, found: list[int], numbers: Collection[int]) -> dict[int, str]:
+def _name_rows(table: Table, text_at: list[int], numbers: Collection[int]) -> dict[int, str]:
     """Name these rows of a table of the user's own, as a labels file would."""
-    ids = [at for at in columns.naming_columns(table) if at not in found]
-    titles = unused_names([table.columns[at] for at in ids], OWN_COLUMNS)
+    id_columns = [at for at in columns.naming_columns(table) if at not in text_at]
+    titles = unused_names([table.columns[at] for at in id_columns], OWN_COLUMNS)
     names = {}
     for number, cells in table.rows():
         if number in numbers:
-            own = {title: cells[at] for title, at in zip(titles, ids, strict=True)}
-            names[number] = name_row({RANDOM: None, **own, ROW: number, FILE: table.name})
+            ids = {title: cells[at] for title, at in zip(titles, id_columns, strict=True)}
+            names[number] = name_row({RANDOM: None, **ids, ROW: number, FILE: table.name})
     return names
-
-
-def texts_in(table: Table, found: list[int], without: Collection[int] = ()) -> Iterator[Fields]:
-    """Yield the texts of the columns that were `found`, except in the rows numbered `without`."""
-    rows = (row for row in table.rows() if row.number not in without)
-    return (tuple(map(compose, texts_of(row, found, table))) for row in rows)
-
-
-def _as_saved(labels: list[Any], classes: list[Any]) -> list[Any]:
-    """In the type and spelling of a saved model's labels."""
-    given = list({each for row in labels for each in as_several(row)})
-    saved_as = dict(zip(given, as_known(given, classes), strict=True))
-    if any(label in classes for label in saved_as.values()):
-        with suppress(ValueError):
-            saved_as = {label: _convert_label(known, classes) for label, known in saved_as.items()}
-            if len(set(map(type, saved_as.values()))) == 1:
-                return [
-                    set(map(saved_as.get, label)) if isinstance(label, set) else saved_as[label] for label in labels
-                ]
-    return labels
-
-
-def _convert_label(label: Any, classes: Sequence[Any]) -> Any:
-    """A new label, in the type of the others."""
-    if not classes or label in classes:
-        return label
-    return (str if isinstance(classes[0], bool) else type(classes[0]))(str(label))
-
-
-def with_typed_keys(values: Any, classes: Sequence[Any]) -> Any:
-    """A dict's keys, which were typed as text, as labels."""
-    if not isinstance(values, dict):
-        return values
-    try:
-        return {
-            _convert_label(label, classes): values[key]
-            for key, label in zip(values, as_known([*values], classes), strict=True)
-        }
-    except ValueError as error:
-        raise ValueError(
-            f"The labels {format_list([*values])} are not of the kind of {format_list(classes)}."
-        ) from error
-
-
-@contextmanager
-def naming_rows(place: str, names: Sequence[str] = ()) -> Iterator[None]:
-    """`names` are those of the examples' rows in the file."""
-    try:
-        yield
-    except ValueError as error:
-        message = (
-            re.sub(r"labels\[(\d+)\]", lambda at: f"the label in {names[int(at[1])]}", str(error)) if names else error
-        )
-        raise ValueError(f"In {place}: {message}") from error
-
-
-def read_descriptions(source: str, encoding: str | None) -> dict[Any, str]:
-    """Read label descriptions from the columns `label` and `description`, or one JSON object. Blanks are skipped."""
-    table = read_table(source, [LABEL_NAMES[0], "description"], encoding)
-    if has_columns(table, ["description"]):
-        at = named_column(table, "description", "--descriptions")
-        label = 1 - at if len(table.columns) == 2 else label_columns(table, None, ["description"])[0]
-        pairs = [texts_of(row, [label, at], table) for row in table.rows()]
-    elif table.count == 1 and source.lower().endswith(".json"):
-        cells = texts_of(next(table.rows()), range(len(table.columns)), table)
-        pairs = [[title.strip(), cell] for title, cell in zip(table.columns, cells, strict=True)]
-    else:
-        shown = list(map(shorten, table.columns))
-        raise ValueError(f"{table.name} needs the columns 'label' and 'description', but has {shown}.")
-    described: dict[str, tuple[str, str]] = {}
-    for name, text in pairs:
-        if text and not name:
-            raise ValueError(f"In {table.name}, the description {shorten(text)!r} has no label.")
-        if text and described.setdefault(plain(name), (name, text))[1] != text:
-            raise ValueError(f"In {table.name}, the label {shorten(name)!r} has two descriptions.")
-    if not described:
-        raise ValueError(f"{table.name} has no descriptions.")
-    return dict(described.values())
-
-
-def find_labels_file(source: str) -> Table | None:
-    """The table of these examples, if it is a labels file of our own."""
-    if not os.path.isfile(source):
-        return None
-    with warnings.catch_warnings(action="ignore"):  # it has been read before
-        table = read_table(source, [ROW, LABEL])
-        return read_labels_sheet(table) if is_labels_file(table) else None
-
-
-def find_input(source: str) -> str | None:
-    """The file that a labels file's last rows were chosen from, if it is still there."""
-    sheet = find_labels_file(source)
-    names = [str(record[FILE]) for _, record in sheet.records() if record.get(FILE)] if sheet else []
-    path = os.path.normpath(os.path.join(os.path.dirname(source), names[-1])) if names else ""
-    return path if os.path.exists(split_source(path)[0]) else None
-
-
-def has_rows_left(source: str, sheet: Table, encoding: str | None) -> bool:
-    """Whether the input of a labels file may have a text that has no answer there yet."""
-    fields = field_columns(sheet) or ["text"]
-    answered = {
-        text_key(str(record.get(name) or "") for name in fields)
-        for _, record in sheet.records()
-        if not (is_blank(record[LABEL]) and is_blank(record.get(STATUS)))
-    }
-    with suppress(ValueError), warnings.catch_warnings(action="ignore"):  # the command that labels it will say those
-        titles = input_columns(sheet) or fields
-        table = read_table(source, titles, encoding)
-        texts = texts_in(table, columns.text_columns(table, titles))
-        return any(any(text) and text_key(text) not in answered for text in texts)
-    return True

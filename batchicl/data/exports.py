@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice, zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from batchicl.data.labels_sheet import is_labels_file, read_labels_sheet
 from batchicl.data.spans import as_data, from_tokens
@@ -21,18 +21,37 @@ from batchicl.task.inputs import as_several
 Record = dict[str, Any]
 
 _FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+?),?(?: ,)?(?!\S) ?")
+# Label Studio writes several choices into a CSV cell as an object that starts like this.
 _CHOICES = re.compile(r"""\{\s*["']choices["']\s*:""")
+# Such a cell is looked for in this many of the first rows. It is a rough choice, not tuned.
 _SAMPLE_ROWS = 5_000
+# These columns and keys are the tools' own, and so are neither texts nor labels.
 _LABEL_STUDIO_COLUMNS = {"annotation_id", "annotator", "created_at", "updated_at", "lead_time", "agreement"}
+_DOCCANO_COLUMNS = ("Comments", "entities", "relations")
+_PRODIGY_KEYS = ("label", "answer", "score", "priority")
+# An object with one of these keys is the value of a control, which is Label Studio's word for a question.
+_CONTROL_KEYS = {"choices", "labels", "taxonomy", "rating"}
+
+
+class _AnnotatedRow(NamedTuple):
+    """A text that several people may have labelled."""
+
+    number: int
+    fields: Record
+    votes: dict[str, list[Any]]
+    """Each question has a list of the answers that were given to it."""
 
 
 def is_fasttext(path: Path, encoding: str) -> bool:
+    """Tell whether a file is in fastText's format, by whether its first line starts or ends with a label."""
     with path.open(encoding=encoding) as file:
-        first = next(filter(str.strip, file), "").split()
-    return bool(first) and any(word.startswith("__label__") for word in (first[0], first[-1]))
+        words = next(filter(str.strip, file), "").split()
+    return bool(words) and any(word.startswith("__label__") for word in (words[0], words[-1]))
 
 
 def read_fasttext(path: Path, encoding: str) -> Table:
+    """Read a file that has a text on each line, with its labels written as `__label__name`."""
+
     def records() -> Iterator[tuple[int, Record]]:
         with path.open(encoding=encoding) as file:
             for number, line in enumerate(file, 1):
@@ -44,237 +63,259 @@ def read_fasttext(path: Path, encoding: str) -> Table:
 
 
 def with_plain_rows(table: Table) -> Table:
-    """For any file, labelled or not."""
-    first = list(islice(table.rows(), 1))
-    if first and {"fields", "responses"} <= set(table.columns):
-        return (
-            _map_rows(table, _flat_argilla)
-            if isinstance(first[0].cells[table.columns.index("fields")], dict)
-            else table
-        )
-    if first and "tokens" in table.columns and "text" not in table.columns:
-        return from_tokens(table) if isinstance(first[0].cells[table.columns.index("tokens")], list) else table
-    if first and "data" in table.columns and {"annotations", "completions"} & set(table.columns):
-        return _label_studio(table) if isinstance(first[0].cells[table.columns.index("data")], dict) else table
+    """Give an export's texts columns of their own, where they are nested or in tokens. Other tables stay unchanged."""
+    first = next(table.rows(), None)
+    if first is None:
+        return table
+    columns = set(table.columns)
+
+    def holds(title: str, kind: type) -> bool:
+        return isinstance(first.cells[table.columns.index(title)], kind)
+
+    if {"fields", "responses"} <= columns:
+        return _map_rows(table, _flatten_argilla) if holds("fields", dict) else table
+    if "tokens" in columns and "text" not in columns:
+        return from_tokens(table) if holds("tokens", list) else table
+    if "data" in columns and columns & {"annotations", "completions"}:
+        return _read_label_studio(table) if holds("data", dict) else table
     return table
 
 
 def with_plain_labels(table: Table) -> Table:
-    """For a file that is read for its labels."""
+    """Turn an export's annotations into plain label columns, with a row for each text. Other tables stay unchanged."""
     columns = set(table.columns)
     if is_labels_file(table):
         return read_labels_sheet(table)
     if any(title.endswith(".responses") for title in columns):
-        return _argilla(table)
-    sample = (cell for row in islice(table.rows(), _SAMPLE_ROWS) for cell in row.cells)
-    if {"annotation_id", "annotator"} <= columns or any(
-        isinstance(cell, str) and _CHOICES.match(cell) for cell in sample
-    ):
-        return _label_studio_min(table)
+        return _read_argilla(table)
+    if {"annotation_id", "annotator"} <= columns or _has_choices(table):
+        return _read_flat_label_studio(table)
     if "answer" in columns and columns & {"label", "accept", "spans"}:
         answers = {str(record["answer"]) for _, record in table.records() if not is_blank(record["answer"])}
-        return _prodigy(table) if answers and answers <= {"accept", "reject", "ignore"} else table
+        return _read_prodigy(table) if answers and answers <= {"accept", "reject", "ignore"} else table
     if columns & {"label", "entities"} and ({"id", "Comments"} <= columns or {"id", "data", "label"} == columns):
-        return _doccano(table)
+        return _read_doccano(table)
     return table
 
 
-def _label_studio(table: Table) -> Table:
-    """Its JSON has each task's fields under `data`, and the results of each annotation by their control's name."""
+def _has_choices(table: Table) -> bool:
+    cells = (cell for row in islice(table.rows(), _SAMPLE_ROWS) for cell in row.cells)
+    return any(isinstance(cell, str) and _CHOICES.match(cell) for cell in cells)
+
+
+def _read_label_studio(table: Table) -> Table:
+    """Read Label Studio's JSON, which has each task's fields under `data`, and a list of its annotations."""
     tasks = []
-    controls = dict[str, None]()
+    controls: dict[str, None] = {}
     for number, task in table.records():
         with failing_as(f"{table.place(number)} is not a task as Label Studio exports it."):
-            done = [
-                each
-                for each in task.get("annotations") or task.get("completions") or ()
-                if not each.get("was_cancelled")
-            ]
-            votes = [_results(each["result"]) for each in [each for each in done if each.get("ground_truth")] or done]
-            tasks.append((number, {"id": task.get("id"), **task["data"]}, votes))
-            controls.update(dict.fromkeys(name for vote in votes for name in vote))
-    return _by_majority(table, [(*task[:2], _by_control(task[2], controls)) for task in tasks], list(controls))
+            annotations = [_labels_by_control(annotation["result"]) for annotation in _counted_annotations(task)]
+            tasks.append((number, {"id": task.get("id"), **task["data"]}, annotations))
+            controls.update(dict.fromkeys(name for annotation in annotations for name in annotation))
+    rows = [_AnnotatedRow(number, fields, _votes_of(annotations, controls)) for number, fields, annotations in tasks]
+    return _label_by_majority(table, rows, list(controls))
 
 
-def _results(results: list[Record]) -> Record:
-    found: Record = {}
-    for result in (result for result in results if "value" in result):  # a relation has none
-        found[result["from_name"]] = found.get(result["from_name"], []) + _value(result["value"])
-    return found
+def _counted_annotations(task: Record) -> list[Record]:
+    """Return a task's annotations that are marked as ground truth, or else all that were not cancelled."""
+    annotations = task.get("annotations") or task.get("completions") or ()
+    done = [annotation for annotation in annotations if not annotation.get("was_cancelled")]
+    return [annotation for annotation in done if annotation.get("ground_truth")] or done
 
 
-def _value(value: Record) -> list[Any]:
+def _labels_by_control(results: list[Record]) -> Record:
+    """Gather the results of one annotation into a list of labels for each control."""
+    labels: Record = {}
+    for result in results:
+        if "value" in result:  # a relation has none
+            labels.setdefault(result["from_name"], []).extend(_labels_in(result["value"]))
+    return labels
+
+
+def _labels_in(value: Record) -> list[Any]:
+    """Return the spans, the paths in a taxonomy, or the other answers that a control's value holds."""
     if "start" in value:
-        return [
-            {key: value.get(key) for key in ("start", "end", "text")} | {"label": label} for label in value["labels"]
-        ]
+        span = {key: value.get(key) for key in ("start", "end", "text")}
+        return [span | {"label": label} for label in value["labels"]]
     if "taxonomy" in value:
         return [" > ".join(path) for path in value["taxonomy"]]
-    given: Any = next((value[key] for key in ("choices", "rating", "number", "text") if key in value), [])
-    return given if isinstance(given, list) else [given]
+    for key in ("choices", "rating", "number", "text"):
+        if key in value:
+            return value[key] if isinstance(value[key], list) else [value[key]]
+    return []
 
 
-def _label_studio_min(table: Table) -> Table:
-    """Its CSV and JSON-MIN have a row for each annotation, with the fields and the controls side by side."""
-    rows = []
-    nested = dict[str, None]()
-    for number, record in table.records():
-        record = {name: cell for name, cell in record.items() if name not in _LABEL_STUDIO_COLUMNS}
+def _read_flat_label_studio(table: Table) -> Table:
+    """Read Label Studio's CSV or JSON-MIN, which has a row of fields and controls for each annotation."""
+    tasks: dict[str, list[tuple[int, Record]]] = defaultdict(list)
+    controls: dict[str, None] = {}
+    for number, written in table.records():
+        record = {name: cell for name, cell in written.items() if name not in _LABEL_STUDIO_COLUMNS}
         for name, cell in record.items():
             values = as_several(as_data(cell))
-            if values and all(
-                isinstance(each, dict) and {"choices", "labels", "taxonomy", "rating"} & set(each) for each in values
-            ):
+            if values and all(isinstance(value, dict) and _CONTROL_KEYS & set(value) for value in values):
                 with failing_as(f"{table.place(number)} is not an annotation as Label Studio exports it."):
-                    record[name] = [label for each in values for label in _value(each)]
-                    nested[name] = None
-        rows.append((number, record))
-    by_task = defaultdict(list)
-    for number, record in rows:
-        by_task[str(record.get("id", number))].append((number, record))
+                    record[name] = [label for value in values for label in _labels_in(value)]
+                controls[name] = None
+        tasks[str(record.get("id", number))].append((number, record))
+
     # What differs between the annotations of one task must be a control, too.
-    differing = (
-        name
-        for task in by_task.values()
-        for name, cell in task[0][1].items()
-        if any(other[name] != cell for _, other in task)
-    )
-    controls = list(dict.fromkeys([*nested, *differing]))
-    tasks = []
-    for task in by_task.values():
-        given = ({name: record[name] for name in controls if not is_blank(record[name])} for _, record in task)
-        tasks.append((*task[0], _by_control(list(filter(None, given)), controls)))
-    return _by_majority(table, tasks, controls)
+    for task in tasks.values():
+        _, first = task[0]
+        for name, cell in first.items():
+            if any(other[name] != cell for _, other in task):
+                controls[name] = None
+
+    rows = []
+    for task in tasks.values():
+        number, first = task[0]
+        annotations = [{name: record[name] for name in controls if not is_blank(record[name])} for _, record in task]
+        answered = [annotation for annotation in annotations if annotation]
+        rows.append(_AnnotatedRow(number, first, _votes_of(answered, controls)))
+    return _label_by_majority(table, rows, list(controls))
 
 
-def _flat_argilla(record: Record) -> Record:
-    """As Argilla itself flattens a record."""
+def _flatten_argilla(record: Record) -> Record:
+    """Flatten a record in the way that Argilla itself does."""
     flat = {"id": record.get("id"), **(record["fields"] or {}), **(record.get("metadata") or {})}
     for question, responses in (record["responses"] or {}).items():
-        flat[f"{question}.responses"] = [each.get("value") for each in responses]
-        flat[f"{question}.responses.status"] = [each.get("status") for each in responses]
+        flat[f"{question}.responses"] = [response.get("value") for response in responses]
+        flat[f"{question}.responses.status"] = [response.get("status") for response in responses]
     return flat
 
 
-def _argilla(table: Table) -> Table:
-    """A question's column lists the responses, and another their statuses. Only those that were submitted vote."""
+def _read_argilla(table: Table) -> Table:
+    """Read Argilla's flat export, where a question's column lists the responses, and another their statuses."""
     questions = [title for title in table.columns if title.endswith(".responses")]
-    tasks = []
+    rows = []
     for number, record in table.records():
-        votes = {}
-        for name in questions:
-            given, statuses = (as_data(record.get(title)) for title in (name, f"{name}.status"))
-            pairs = zip_longest(*([] if is_blank(cell) else as_several(cell) for cell in (given, statuses)))
-            votes[name] = [vote for vote, status in pairs if vote is not None and status in (None, "submitted")]
+        votes = {question: _submitted_responses(record, question) for question in questions}
         fields = {name: cell for name, cell in record.items() if not re.search(r"\.(responses|suggestion)\b", name)}
-        tasks.append((number, fields, votes))
-    return _by_majority(table, tasks, questions)
+        rows.append(_AnnotatedRow(number, fields, votes))
+    return _label_by_majority(table, rows, questions)
 
 
-def _by_control(annotations: list[Record], controls: Iterable[str]) -> dict[str, list[Any]]:
+def _submitted_responses(record: Record, question: str) -> list[Any]:
+    """Return the responses to a question that were submitted, or that have no status."""
+
+    def items_in(title: str) -> list[Any]:
+        cell = as_data(record.get(title))
+        return [] if is_blank(cell) else as_several(cell)
+
+    pairs = zip_longest(items_in(question), items_in(f"{question}.status"))
+    return [response for response, status in pairs if response is not None and status in (None, "submitted")]
+
+
+def _votes_of(annotations: list[Record], controls: Iterable[str]) -> dict[str, list[Any]]:
+    """Return each annotation's answer to each control. Leaving a control open is a vote for no label."""
     return {name: [annotation.get(name, []) for annotation in annotations] for name in controls}
 
 
-def _by_majority(table: Table, tasks: list[tuple[int, Record, dict[str, list[Any]]]], controls: list[str]) -> Table:
-    """Each task has its number, its fields, and the votes for each control."""
+def _label_by_majority(table: Table, rows: list[_AnnotatedRow], questions: list[str]) -> Table:
+    """Return a table with a column for each question, which has the commonest answer, or a blank for a tie."""
 
-    def as_set(labels: Any) -> str:
+    def as_key(labels: Any) -> str:
         return json.dumps(sorted(labels, key=str) if isinstance(labels, list) else [labels])
 
-    rows, tied = [], []
-    for number, fields, votes in tasks:
-        labels = dict.fromkeys(controls)
-        for name in filter(votes.get, controls):
-            (winner, most), *others = Counter(map(as_set, votes[name])).most_common(2)
-            if others and others[0][1] == most:
+    records = []
+    tied = []
+    for number, fields, votes in rows:
+        labels = dict.fromkeys(questions)
+        for question in filter(votes.get, questions):
+            (winner, most), *runner_up = Counter(map(as_key, votes[question])).most_common(2)
+            if any(count == most for _, count in runner_up):
                 tied.append(number)
             else:
-                labels[name] = json.loads(winner)
-        rows.append((number, fields | labels))
+                labels[question] = json.loads(winner)
+        records.append((number, fields | labels))
     if tied:
-        where = table.list_rows(tied)
-        warnings.warn(
-            f"In {table.name}, {len(tied)} rows count as unlabelled: their votes tie ({where}).", stacklevel=2
-        )
-    return _unwrap_single_labels(Table.of_records(table.name, table.unit, lambda: iter(rows)), controls)
+        message = f"In {table.name}, {len(tied)} rows count as unlabelled: their votes tie ({table.list_rows(tied)})."
+        warnings.warn(message, stacklevel=2)
+    return _unwrap_single_labels(Table.of_records(table.name, table.unit, lambda: iter(records)), questions)
 
 
-def _doccano(table: Table) -> Table:
-    """Its CSV joins labels with #. A text that nobody has labelled yet has an empty list."""
-    labelled = [cell for _, record in table.records() if (cell := record.get("label") or record.get("entities"))]
-    # Among spans, though, a few such texts are those that have none.
-    empty: Any = (
-        []
-        if 2 * len(labelled) > table.count
-        and isinstance(labelled[0][0] if isinstance(labelled[0], list) else "", list | dict)
-        else None
-    )
+def _read_doccano(table: Table) -> Table:
+    """Read doccano's export. Its CSV joins labels with #, and a text that nobody has labelled has an empty list."""
+    cells = (record.get("label") or record.get("entities") for _, record in table.records())
+    labelled = [cell for cell in cells if cell]
+    # Where most texts have spans, though, an empty list says that a text has none.
+    is_mostly_labelled = 2 * len(labelled) > table.count
+    has_spans = is_mostly_labelled and isinstance(labelled[0], list) and isinstance(labelled[0][0], list | dict)
+    empty: Any = [] if has_spans else None
 
-    def row(record: Record) -> Record:
+    def plain_record(record: Record) -> Record:
         labels = record.pop("label", None) or record.pop("entities", None)
-        kept = {
-            "text" if name == "data" else name: cell
-            for name, cell in record.items()
-            if name not in ("Comments", "entities", "relations")
-        }
-        return kept | {"label": re.split(r"#(?=[^#])", labels) if isinstance(labels, str) else labels or empty}
+        if isinstance(labels, str):
+            labels = re.split(r"#(?=[^#])", labels)
+        kept = {name: cell for name, cell in record.items() if name not in _DOCCANO_COLUMNS}
+        renamed = {"text" if name == "data" else name: cell for name, cell in kept.items()}
+        return renamed | {"label": labels or empty}
 
-    return _unwrap_single_labels(_map_rows(table, row), ["label"])
+    return _unwrap_single_labels(_map_rows(table, plain_record), ["label"])
 
 
-def _prodigy(table: Table) -> Table:
-    """It has a row for each decision, so one text may have several."""
-    decisions = [(number, record, _fields(record)) for number, record in table.records()]
-    asked = {str(record.get("label")) for _, record, _ in decisions}
-    # Asked about one label throughout, a rejection is the other class. Otherwise it does not tell what is right.
+def _read_prodigy(table: Table) -> Table:
+    """Read Prodigy's export, which has a row for each decision, so that one text may have several rows."""
+    decisions = list(table.records())
+    asked = {str(record.get("label")) for _, record in decisions}
+    # If one label was asked about throughout, a rejection is the other class. Otherwise it does not tell what is right.
     is_binary = len(asked) == 1 and not {"accept", "spans"} & set(table.columns)
     rows: dict[str, tuple[int, Record]] = {}
-    for number, record, fields in decisions:
-        row = rows.setdefault(json.dumps(fields, default=str), (number, fields | {"label": None}))[1]
+    for number, record in decisions:
+        fields = _prodigy_fields(record)
+        _, row = rows.setdefault(json.dumps(fields, default=str), (number, fields | {"label": None}))
         if record["answer"] == "accept":
-            given = next(
-                (record[key] or [] for key in ("accept", "spans") if key in record and not record.get("label")), None
-            )
-            row["label"] = [*(row["label"] or ()), *([record.get("label")] if given is None else given)]
+            row["label"] = [*(row["label"] or ()), *_accepted_labels(record)]
         elif record["answer"] == "reject" and is_binary:
             row["label"] = [f"not {record['label']}"]
     return _unwrap_single_labels(Table.of_records(table.name, table.unit, lambda: iter(rows.values())), ["label"])
 
 
-def _fields(record: Record) -> Record:
-    ours = "label", "answer", "score", "priority"
+def _accepted_labels(decision: Record) -> Any:
+    """Return the label that Prodigy asked about, or else the options that were chosen or the spans that were marked."""
+    if not decision.get("label"):
+        for key in ("accept", "spans"):
+            if key in decision:
+                return decision[key] or []
+    return [decision.get("label")]
+
+
+def _prodigy_fields(decision: Record) -> Record:
+    """Return the texts of a decision, without what Prodigy has added."""
     return {
         name: cell
-        for name, cell in record.items()
-        if isinstance(cell, str) and name not in ours and not name.startswith("_")
+        for name, cell in decision.items()
+        if isinstance(cell, str) and name not in _PRODIGY_KEYS and not name.startswith("_")
     }
 
 
 def _map_rows(table: Table, change: Callable[[Record], Record]) -> Table:
-    return Table.of_records(
-        table.name, table.unit, lambda: ((number, change(record)) for number, record in table.records())
-    )
+    def records() -> Iterator[tuple[int, Record]]:
+        return ((number, change(record)) for number, record in table.records())
+
+    return Table.of_records(table.name, table.unit, records)
 
 
 def _unwrap_single_labels(table: Table, names: Sequence[str]) -> Table:
-    """These tools write lists whatever the task. Where no row has two labels, each text has one."""
+    """Mark these columns as labels, and replace the lists in a column by single labels if no row has more.
+
+    The tools write lists whatever the task.
+    """
     single = {table.columns.index(name) for name in names}
-    for row in table.rows():
-        lists = ((at, row.cells[at]) for at in single if isinstance(row.cells[at], list))
-        single -= {
-            at
-            for at, cell in lists
-            if len(set(map(str, cell))) > 1 or any(isinstance(each, dict | list) for each in cell)
-        }
+    for _, cells in table.rows():
+        single -= {at for at in single if isinstance(cells[at], list) and _needs_list(cells[at])}
 
     def rows() -> Iterator[Row]:
-        for number, cells in table.rows():
-            yield Row(
-                number,
-                [
-                    next(iter(cell), None) if at in single and isinstance(cell, list) else cell
-                    for at, cell in enumerate(cells)
-                ],
-            )
+        for number, written in table.rows():
+            cells = list(written)
+            for at in single:
+                if isinstance(cells[at], list):
+                    cells[at] = cells[at][0] if cells[at] else None
+            yield Row(number, cells)
 
     return replace(table, rows=rows, label_titles=tuple(names))
+
+
+def _needs_list(labels: list[Any]) -> bool:
+    """Tell whether a list has several different labels, or spans."""
+    return len(set(map(str, labels))) > 1 or any(isinstance(label, dict | list) for label in labels)

@@ -21,8 +21,12 @@ _SURVEY_SUBTITLES = {"open-ended response", "response", "other (please specify)"
 _QUALTRICS_IDS = ('{"ImportId":', "{'ImportId':")
 _NUMBER_OR_DATE = re.compile(r"(?i)[\d\W_]*\d[\d\W_tz]*([ap]m)?")
 _WORDS = re.compile(r"\D*[^\W\d]{2}\D*")
+# These words stand for a missing number, so they are no sign of a title.
 _NO_VALUE = {"na", "n/a", "nan", "null", "none", "unknown"}
+# A second header row is judged against this many of the first rows. It is a rough choice, not tuned.
 _SAMPLE_ROWS = 50
+# Only this much of a cell is matched as a number or a date, which bounds the work. It is a rough choice, not tuned.
+_MATCHED_CHARACTERS = 100
 
 
 def set_aside_headers(table: Table) -> Table:
@@ -32,7 +36,7 @@ def set_aside_headers(table: Table) -> Table:
     if not extra:
         return table
     numbers = [header.row.number for header in extra]
-    if not any(_has_qualtrics_ids(row) for row in subheaders):  # which leave no doubt
+    if not any(map(_has_qualtrics_ids, subheaders)):  # those ids leave no doubt, so they need no warning
         what = "a further header, and not as a text" if len(numbers) == 1 else "further headers, and not as texts"
         warnings.warn(f"In {table.name}, reading {table.list_rows(numbers)} as {what}.", stacklevel=2)
     skipped = set(numbers)
@@ -52,14 +56,16 @@ def has_subtitles(titles: Sequence[Any], second: Sequence[Any], below: Sequence[
 
     Such a row is blank under an id, or under the first two titles, where the rows `below` are not.
     """
-    titles, second = zip(*zip_longest(map(_as_title, titles), map(_as_title, second), fillvalue=""), strict=True)
+    pairs = zip_longest(map(_as_title, titles), map(_as_title, second), fillvalue="")
+    titles, second = zip(*pairs, strict=True)  # both now have the same length
     used = [at for at in range(_first_own(titles), len(titles)) if titles[at] or second[at]]
     gaps = [at for at in used if not second[at] and _is_mostly_filled(below, at)]
     starts_with_gaps = len(gaps) > 1 and not any(second[at] for at in used if at < gaps[1])
     lacks_an_id = starts_with_gaps or any(_has_id_title(titles[at]) for at in gaps)
     # A title spans its parts, so all but the first have none. The output of `predict` has named them after the part.
     has_parts = any(second[at] and second[at - 1] and _is_unnamed(titles[at], second[at]) for at in used[1:])
-    return lacks_an_id and (has_parts or not _SURVEY_SUBTITLES.isdisjoint(map(plain, second)))
+    has_survey_words = not _SURVEY_SUBTITLES.isdisjoint(map(plain, second))
+    return lacks_an_id and (has_parts or has_survey_words)
 
 
 def _find_subheaders(table: Table) -> list[Row]:
@@ -70,7 +76,8 @@ def _find_subheaders(table: Table) -> list[Row]:
             return sample[:count]
     if len(sample) < 2 or not all(isinstance(cell, str) or is_blank(cell) for cell in sample[0].cells):
         return []
-    second, start = sample[0].cells, _first_own(table.columns)
+    second = sample[0].cells
+    start = _first_own(table.columns)
     below = [row for row in sample if row.cells[start:] != second[start:] and not _repeats(table.columns, row.cells)]
     is_header = has_subtitles(table.columns, second, below) or _has_long_titles(table.columns, second, below)
     return sample[:1] if is_header else []
@@ -80,9 +87,10 @@ def _has_long_titles(titles: Sequence[str], second: Sequence[Any], below: Sequen
     """Tell whether the `second` row spells out the titles. It then has words wherever the rows below have numbers."""
 
     def is_numeric(at: int) -> bool:
-        return _is_mostly_filled(below, at) and all(
-            is_blank(row.cells[at]) or _NUMBER_OR_DATE.fullmatch(str(row.cells[at]).strip()[:100]) for row in below
-        )
+        if not _is_mostly_filled(below, at):
+            return False
+        filled = (str(row.cells[at]).strip() for row in below if not is_blank(row.cells[at]))
+        return all(_NUMBER_OR_DATE.fullmatch(cell[:_MATCHED_CHARACTERS]) for cell in filled)
 
     def letters(title: Any) -> str:
         return re.sub(r"[\W_]", "", plain(title))
@@ -95,7 +103,9 @@ def _has_long_titles(titles: Sequence[str], second: Sequence[Any], below: Sequen
         return False
     # One word among numbers may be an odd value, such as a label, unless it plainly names its column.
     names_its_column = any(letters(second[at]) == letters(titles[at]) or _has_id_title(second[at]) for at in numeric)
-    return names_its_column or (numeric[0] == _first_own(titles) and len({plain(second[at]) for at in numeric}) > 1)
+    starts_with_numbers = numeric[0] == _first_own(titles)
+    has_several_words = len({plain(second[at]) for at in numeric}) > 1
+    return names_its_column or (starts_with_numbers and has_several_words)
 
 
 def _find_repeats(table: Table, subheaders: list[Row]) -> Iterator[ExtraHeader]:
@@ -144,19 +154,22 @@ def _reorders(titles: Sequence[str], cells: Sequence[str]) -> bool:
 
 def _first_own(titles: Sequence[str]) -> int:
     """Return the first column that is the user's. The output for several files names the file in every row."""
-    return int(len(titles) > 2 and titles[0] == FILE)
+    return 1 if len(titles) > 2 and titles[0] == FILE else 0
 
 
 def _name_columns(titles: list[str], subtitles: list[str]) -> list[str]:
     """Name each column that has no title after its subtitle, and also after its question where that is not enough."""
     uses = Counter(map(plain, [*titles, *subtitles]))
-    names, question = [], ""
+    names = []
+    question = ""
     for title, subtitle in zip(titles, subtitles, strict=True):
         question = title.strip() or question
         if title.strip() or not subtitle:
             names.append(title)
+        elif uses[plain(subtitle)] == 1:
+            names.append(subtitle)
         else:
-            names.append(subtitle if uses[plain(subtitle)] == 1 else f"{question} - {subtitle}")
+            names.append(f"{question} - {subtitle}")
     return names
 
 
@@ -165,6 +178,7 @@ def _has_qualtrics_ids(row: Row) -> bool:
 
 
 def _is_unnamed(title: str, subtitle: str) -> bool:
+    """Tell whether a column has no title, or only one that pandas or `_name_columns` has made up for it."""
     return title in ("", subtitle) or title.startswith("Unnamed: ") or title.endswith(f" - {subtitle}")
 
 
@@ -181,5 +195,8 @@ def _as_title(cell: Any) -> str:
 
 
 def _key(cell: Any) -> str:
-    """A file's byte-order mark stays before its header when it is joined to another, and hides any quotes."""
+    """Normalise a cell for comparison with a title.
+
+    Where files were joined, a byte-order mark stays before each header. It keeps the quotes after it from being parsed.
+    """
     return plain(_as_title(cell).removeprefix("\N{BYTE ORDER MARK}").strip('"'))

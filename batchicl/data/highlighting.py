@@ -18,12 +18,13 @@ _PAGE = (
 
 
 class Highlighted:
-    """A notebook shows it, and `save` writes it as a page."""
+    """Texts with their spans marked, which a notebook shows and `save` writes as a page."""
 
     def __init__(self, rows: Iterable[tuple[str, Spans]]) -> None:
         self.rows = rows
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the texts to an HTML file."""
         with Path(path).open("w", encoding="utf-8", errors="replace") as file:
             file.write(_PAGE)
             file.writelines(self._paragraphs())
@@ -34,29 +35,38 @@ class Highlighted:
 
     def _paragraphs(self) -> Iterator[str]:
         for text, spans in self.rows:
-            parts = []
-            end = 0
-            for span in sorted(spans or (), key=lambda span: span["start"]):
-                label = str(span["label"])
-                start = max(span["start"], end)
-                colour = f"hsl({zlib.crc32(label.encode(errors='replace')) % 360} 75% 55% / 0.3)"
-                title = f' title="score {float(span["score"]):.2f}"' if "score" in span else ""
-                parts += [
-                    html.escape(text[end:start]),
-                    f'<mark style="background:{colour};color:inherit;border-radius:.3em;padding:.1em .3em"{title}>',
-                    html.escape(text[start : (end := max(span["end"], end))]),
-                    f'<small style="margin-left:.5em;font-weight:600;opacity:.75">{html.escape(label)}</small></mark>',
-                ]
-            parts.append(html.escape(text[end:]))
-            yield f'<p dir="auto" style="white-space:pre-wrap;line-height:2">{"".join(parts)}</p>\n'
+            yield f'<p dir="auto" style="white-space:pre-wrap;line-height:2">{_marked_text(text, spans)}</p>\n'
+
+
+def _marked_text(text: str, spans: Spans) -> str:
+    """Return a text as HTML with its spans marked. Where spans overlap, the one that starts first has the overlap."""
+    parts = []
+    done = 0
+    for span in sorted(spans or (), key=lambda span: span["start"]):
+        start = max(span["start"], done)
+        end = max(span["end"], done)
+        parts += [html.escape(text[done:start]), _mark(text[start:end], span)]
+        done = end
+    parts.append(html.escape(text[done:]))
+    return "".join(parts)
+
+
+def _mark(words: str, span: Mapping[str, Any]) -> str:
+    """Return a span's words as HTML, followed by its label. A label has the same colour wherever it appears."""
+    label = str(span["label"])
+    hue = zlib.crc32(label.encode(errors="replace")) % 360
+    style = f"background:hsl({hue} 75% 55% / 0.3);color:inherit;border-radius:.3em;padding:.1em .3em"
+    title = f' title="score {float(span["score"]):.2f}"' if "score" in span else ""
+    caption = f'<small style="margin-left:.5em;font-weight:600;opacity:.75">{html.escape(label)}</small>'
+    return f'<mark style="{style}"{title}>{html.escape(words)}{caption}</mark>'
 
 
 def highlight(texts: Iterable[str], spans: Iterable[Spans]) -> Highlighted:
     """Mark the spans in their texts.
 
     Args:
-        texts: Strings.
-        spans: For each, a list as `extract` gives or `fit` takes.
+        texts: The texts, as strings.
+        spans: A list of spans for each text, as `extract` gives them or `fit` takes them.
 
     Returns:
         An object that a notebook shows, and whose `save(path)` writes an HTML file.

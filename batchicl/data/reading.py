@@ -1,13 +1,10 @@
-"""Reads a user's table in any supported format."""
+"""Reading a user's table in any supported format."""
 
-import codecs
 import os
 import re
 import warnings
 from collections.abc import Collection, Sequence
 from pathlib import Path
-
-import chardet
 
 from batchicl.data import exports, spans
 from batchicl.data.delimited import read_delimited, starts_with_header
@@ -16,13 +13,15 @@ from batchicl.data.extra_headers import set_aside_headers
 from batchicl.data.nested import with_nested_fields
 from batchicl.data.records import read_json
 from batchicl.data.table import Table
-from batchicl.task.inputs import format_list
+from batchicl.data.text_encoding import find_codec
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _PARQUET = (".parquet", ".pq")
 _EXCEL = (".xlsx", ".xlsm")
-_UNREAD = (".xls", ".xlsb", ".ods", ".numbers", ".pdf", ".zip", ".gz", ".bz2", ".xz", ".zst")
-_FILE_SUFFIXES = (".csv", ".tsv", ".txt", *_JSON, *_PARQUET, *_EXCEL, *_UNREAD)
+_UNSUPPORTED = (".xls", ".xlsb", ".ods", ".numbers", ".pdf", ".zip", ".gz", ".bz2", ".xz", ".zst")
+_FILE_SUFFIXES = (".csv", ".tsv", ".txt", *_JSON, *_PARQUET, *_EXCEL, *_UNSUPPORTED)
+# The Hub's data sets are named `[owner/]name[:subset]`.
+_DATASET_NAME = re.compile(r"\w[\w.-]+(/[\w.-]+)?(:[^\\/][^\\]*)?")
 
 
 def read_table(
@@ -40,7 +39,7 @@ def read_table(
 
 
 def read_labelled(source: str | os.PathLike[str], wanted: Collection[str] = (), encoding: str | None = None) -> Table:
-    """`read_table`, for a file whose labels are wanted."""
+    """Read a table as `read_table` does, and turn any labelling tool's annotations into plain label columns."""
     return exports.with_plain_labels(read_table(source, wanted, encoding))
 
 
@@ -49,9 +48,11 @@ def _read(
 ) -> Table:
     name, part = split_source(os.fspath(source))
     path = Path(name)
-    suffix = Path(name).suffix.lower()
-    if name and path.is_dir() and not part and (documents := find_documents(path)):
-        return read_documents(path, documents, lambda each: _codec(each, encoding))
+    suffix = path.suffix.lower()
+    if name and path.is_dir() and not part:
+        documents = find_documents(path)
+        if documents:
+            return read_documents(path, documents, lambda document: find_codec(document, encoding))
     if not path.is_file():
         return _read_dataset(name, part, splits)
     if suffix in _EXCEL:
@@ -64,31 +65,39 @@ def _read(
         from batchicl.data.arrow import read_parquet
 
         return read_parquet(path)
-    if suffix in _UNREAD:
+    if suffix in _UNSUPPORTED:
         raise ValueError(f"Cannot read {path}. Unpack it, or save it as CSV, xlsx, JSON Lines or Parquet.")
-    codec = _codec(path, encoding)
+    codec = find_codec(path, encoding)
     try:
-        if suffix in _JSON:
-            return read_json(path, codec)
-        if spans.is_conll(path, codec):
-            return spans.read_conll(path, codec)
-        if exports.is_fasttext(path, codec):
-            return exports.read_fasttext(path, codec)
-        if suffix in DOCUMENT_SUFFIXES and not starts_with_header(path, codec, wanted):
-            advice = "If each line is a text, start the file with the line: text"
-            warnings.warn(f"Reading {path} as one document. {advice}", stacklevel=2)
-            return read_documents(path, [path], lambda _: codec)
-        return read_delimited(path, codec, wanted)
+        return _read_text_file(path, codec, wanted)
     except (UnicodeError, LookupError) as error:
         raise ValueError(
             f"Cannot read {path} as {encoding or codec} text. Save it as UTF-8, or pass --encoding."
         ) from error
 
 
+def _read_text_file(path: Path, codec: str, wanted: Collection[str]) -> Table:
+    """Read a text file in the format that its ending, or else its first lines, show."""
+    suffix = path.suffix.lower()
+    if suffix in _JSON:
+        return read_json(path, codec)
+    if spans.is_conll(path, codec):
+        return spans.read_conll(path, codec)
+    if exports.is_fasttext(path, codec):
+        return exports.read_fasttext(path, codec)
+    if suffix in DOCUMENT_SUFFIXES and not starts_with_header(path, codec, wanted):
+        advice = "If each line is a text, start the file with the line: text"
+        warnings.warn(f"Reading {path} as one document. {advice}", stacklevel=2)
+        return read_documents(path, [path], lambda _: codec)
+    return read_delimited(path, codec, wanted)
+
+
 def split_source(source: str) -> tuple[str, str | None]:
     """Split a source into its name and the sheet or split after its @."""
     name, _, part = source.rpartition("@")
-    return (name, part) if name and "/" not in part and not os.path.exists(source) else (source, None)
+    if name and "/" not in part and not os.path.exists(source):
+        return name, part
+    return source, None
 
 
 def check_dataset_name(name: str, subset: str | None = None) -> None:
@@ -96,51 +105,23 @@ def check_dataset_name(name: str, subset: str | None = None) -> None:
     if os.path.isdir(name):
         return
     whole = f"{name}:{subset}" if subset else name
-    is_name = re.fullmatch(r"\w[\w.-]+(/[\w.-]+)?(:[^\\/][^\\]*)?", whole)
-    if not is_name or any(part.lower().endswith(_FILE_SUFFIXES) for part in (name, whole)):
+    ends_as_file = any(part.lower().endswith(_FILE_SUFFIXES) for part in (name, whole))
+    if ends_as_file or not _DATASET_NAME.fullmatch(whole):
         raise ValueError(f"There is no file or folder {whole}.")
 
 
-def _read_dataset(source: str, split: str | None, splits: Sequence[str]) -> Table:
-    name, _, subset = (source, "", "") if os.path.exists(source) else source.partition(":")
+def _read_dataset(source: str, split: str | None, default_splits: Sequence[str]) -> Table:
+    if os.path.exists(source):
+        name, subset = source, ""
+    else:
+        name, _, subset = source.partition(":")
     check_dataset_name(name, subset)
     from batchicl.data.arrow import load_splits, read_dataset
 
     loaded = load_splits(name, subset or None, split)
-    for choice in [split] if split else splits:
+    choices = [split] if split else default_splits
+    for choice in choices:
         if choice in loaded:
             return read_dataset(f"{source}@{choice}", loaded[choice])
-    raise ValueError(
-        f"{source} has the splits {list(loaded)}. Choose one, as in {source}@{next(iter(loaded), 'SPLIT')}."
-    )
-
-
-def _codec(path: Path, given: str | None) -> str:
-    try:
-        name = codecs.lookup(given or _detect_encoding(path)).name
-    except LookupError as error:
-        raise ValueError(f"Cannot read {path} as {given} text, which is no known encoding.") from error
-    return "utf-8-sig" if name == "utf-8" else name  # Excel's UTF-8 has a BOM
-
-
-def _detect_encoding(path: Path) -> str:
-    content = path.read_bytes().replace(b"\x1b[", b" [")  # a log's colour codes would pass for binary data
-    era = chardet.EncodingEra.MODERN_WEB
-    size = max(1, len(content))
-    found = chardet.detect(content, encoding_era=era, max_bytes=size, compat_names=False)
-    if (encoding := found["encoding"]) is None:
-        raise ValueError(f"{path} is not a text file. If it is a workbook or Parquet, give it that ending.")
-    if not encoding.startswith(("utf", "ascii")):
-        _refuse_mixed_encodings(path, content)
-        warnings.warn(f"Reading {path} as {encoding}. If its letters come out wrong, save it as UTF-8.", stacklevel=2)
-    return encoding
-
-
-def _refuse_mixed_encodings(path: Path, content: bytes) -> None:
-    """No one encoding reads such a file rightly."""
-    lines = {number: line for number, line in enumerate(content.splitlines(), 1) if not line.isascii()}
-    strays = [number for number, line in lines.items() if line.decode(errors="ignore").encode() != line]
-    if strays and 2 * len(strays) <= len(lines):
-        raise ValueError(
-            f"{path} is UTF-8, but for a byte in line {format_list(strays, 5)}. Type its accented letters again."
-        )
+    example = next(iter(loaded), "SPLIT")
+    raise ValueError(f"{source} has the splits {list(loaded)}. Choose one, as in {source}@{example}.")

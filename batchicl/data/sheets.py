@@ -14,29 +14,22 @@ from openpyxl.utils.escape import unescape
 from openpyxl.xml.functions import iterparse
 
 from batchicl.data.columns import TEXT_NAMES
-from batchicl.data.header import SAMPLE_ROWS, find_header, header_row
+from batchicl.data.header import HEADER_SAMPLE_ROWS, Header, find_header, header_row
 from batchicl.data.table import Row, Table, failing_as, is_blank
 from batchicl.task.spelling import plain
 
-# In a number format: quoted text, an escaped letter, spacing, a colour or locale, or any one character.
+# A part of a number format is quoted text, an escaped letter, spacing, a colour or locale, or any one character.
 _FORMAT_PART = re.compile(r'"[^"]*"|[\\_*].|\[[^]]*\]|.')
+# A number format with one of these parts shows an amount, such as a decimal or a percentage, and not a code.
+_AMOUNT_PARTS = frozenset(".,%Ee?")
 
 
 def read_sheet(path: Path, sheet: str | None, likely_names: Collection[str]) -> Table:
+    """Read the named sheet of a workbook, or else the only sheet that seems to hold texts."""
     with _workbook(path) as book:
-        samples = {each.title: list(islice(_rows(each), SAMPLE_ROWS)) for each in book.worksheets}
+        samples = {each.title: list(islice(_rows(each), HEADER_SAMPLE_ROWS)) for each in book.worksheets}
     headers = {title: find_header(sample, likely_names) for title, sample in samples.items() if sample}
-    if not headers:
-        raise ValueError(f"{path} is empty.")
-    with_text = [
-        title
-        for title, header in headers.items()
-        if header.has_likely_name or any(plain(cell) in TEXT_NAMES for cell in samples[title][header.position].cells)
-    ]
-    likely = [sheet] if sheet else with_text or list(headers)
-    if len(likely) > 1 or likely[0] not in headers:
-        raise ValueError(f"{path} has the sheets {list(headers)}. Choose one, as in '{path}@{next(iter(headers))}'.")
-    (title,) = likely
+    title = _choose_sheet(path, sheet, samples, headers)
     position = headers[title].position
     titles = header_row(samples[title], headers[title], str(path), "row").cells
 
@@ -48,15 +41,40 @@ def read_sheet(path: Path, sheet: str | None, likely_names: Collection[str]) -> 
         )
 
     def rows() -> Iterator[Row]:
-        above: dict[int, tuple[int, Any]] = {}  # for each column, a merged value and the last row that it covers
         with _workbook(path) as book:
-            for number, cells in islice(_rows(book[title]), position + 1, None):
-                above |= {at: (last, cells[at]) for at, last in merged.get(number, ()) if at < len(cells)}
-                above = {at: pair for at, pair in above.items() if pair[0] >= number}
-                cells += [None] * (max(above, default=-1) + 1 - len(cells))
-                yield Row(number, [above[at][1] if at in above else cell for at, cell in enumerate(cells)])
+            yield from _with_merged_values(islice(_rows(book[title]), position + 1, None), merged)
 
     return Table.scan(str(path), "row", ["" if cell is None else str(cell) for cell in titles], rows)
+
+
+def _choose_sheet(path: Path, named: str | None, samples: dict[str, list[Row]], headers: dict[str, Header]) -> str:
+    """Return the title of the sheet to read. `headers` has an entry for each sheet that is not empty."""
+    if not headers:
+        raise ValueError(f"{path} is empty.")
+
+    def has_texts(title: str) -> bool:
+        header = headers[title]
+        cells = samples[title][header.position].cells
+        return header.has_likely_name or any(plain(cell) in TEXT_NAMES for cell in cells)
+
+    likely = [named] if named else list(filter(has_texts, headers))
+    if not likely:
+        likely = list(headers)
+    if len(likely) > 1 or likely[0] not in headers:
+        raise ValueError(f"{path} has the sheets {list(headers)}. Choose one, as in '{path}@{next(iter(headers))}'.")
+    return likely[0]
+
+
+def _with_merged_values(rows: Iterator[Row], merged: dict[int, list[tuple[int, int]]]) -> Iterator[Row]:
+    """Yield the rows with the value of each merged cell repeated in every row that it covers."""
+    covering: dict[int, tuple[int, Any]] = {}  # for each column, the last row of its merge and the merge's value
+    for number, cells in rows:
+        covering |= {at: (last, cells[at]) for at, last in merged.get(number, ()) if at < len(cells)}
+        covering = {at: (last, value) for at, (last, value) in covering.items() if last >= number}
+        cells += [None] * (max(covering, default=-1) + 1 - len(cells))
+        for at, (_, value) in covering.items():
+            cells[at] = value
+        yield Row(number, cells)
 
 
 @contextmanager
@@ -73,9 +91,11 @@ def _workbook(path: Path) -> Iterator[Any]:
 
 
 def _hidden_cells(sheet: Any) -> tuple[dict[int, list[tuple[int, int]]], str | None]:
-    """Cells that look filled, and that openpyxl's streaming reader gives as empty.
+    """Find the cells that look filled in Excel, but that openpyxl's streaming reader gives as empty.
 
-    For each row, the column and the last row of the merges that start in it; and the first formula with no value.
+    Returns:
+        For each row, the column and the last row of each merge that starts in it. Then the address of the first
+        formula that has no value, or None.
     """
     merged = defaultdict(list)
     with sheet._get_source() as source:  # noqa: SLF001
@@ -93,13 +113,16 @@ def _hidden_cells(sheet: Any) -> tuple[dict[int, list[tuple[int, int]]], str | N
 
 
 def _rows(sheet: Any) -> Iterator[Row]:
+    """Yield the rows that have any content."""
     sheet.reset_dimensions()  # some programs record a wrong size, which would drop rows
     for number, row in enumerate(sheet.iter_rows(), 1):
-        if not all(map(is_blank, cells := list(map(_value, row)))):
+        cells = list(map(_value, row))
+        if not all(map(is_blank, cells)):
             yield Row(number, cells)
 
 
 def _value(cell: Any) -> Any:
+    """Return a cell's value. A whole number that is shown with leading zeros becomes text, so that it keeps them."""
     value = cell.value
     if type(value) in (int, float) and value % 1 == 0:
         with suppress(IndexError):  # some programs write no styles
@@ -108,15 +131,21 @@ def _value(cell: Any) -> Any:
 
 
 def _as_code(number: int, number_format: str) -> str | None:
-    """The number as displayed if its format adds leading zeros, as 00000 and 000-00-0000 do, and otherwise None."""
-    parts = list(takewhile(";".__ne__, _FORMAT_PART.findall(number_format)))
+    """Return the number as shown if its format adds leading zeros, as 00000 and 000-00-0000 do, and otherwise None."""
+    parts = list(takewhile(";".__ne__, _FORMAT_PART.findall(number_format)))  # the section for positive numbers
     slots = [at for at, part in enumerate(parts) if part in ("0", "#")]
-    shown = ["" if part[0] in "[_*#" else part.strip('"').removeprefix("\\") for part in parts]
-    if not slots or set(parts) & set(".,%Ee?") or "0" not in "".join(shown[: slots[-1]]):
+    if not slots or not _AMOUNT_PARTS.isdisjoint(parts):
         return None
+    # This is what each part shows where no digit fills it. Colours, spacing and "#" show nothing.
+    shown = ["" if part[0] in "[_*#" else part.strip('"').removeprefix("\\") for part in parts]
+    if "0" not in "".join(shown[: slots[-1]]):
+        return None
+
+    # The digits fill the slots from the right, and the first slot takes all that are left.
     digits = str(abs(number))
     for at in reversed(slots):
         taken = digits if at == slots[0] else digits[-1:]
         shown[at] = taken or shown[at]
         digits = digits.removesuffix(taken)
-    return ("-" if number < 0 else "") + "".join(shown)
+    sign = "-" if number < 0 else ""
+    return sign + "".join(shown)

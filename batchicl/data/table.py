@@ -14,14 +14,23 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 Unit = Literal["line", "row"]
+
+# What a column holds is judged from this many of the first rows, so that a large file is not read through for it.
+# It is a rough choice, not tuned.
+SAMPLE_ROWS = 200
+# `json.loads` and `ast.literal_eval` raise these for a cell that they cannot parse.
+PARSE_ERRORS = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+# A message names this many rows, so that it stays short. It is a rough choice, not tuned.
 _LISTED_ROWS = 5
+# A message quotes this much of another library's error. It is a rough choice, not tuned.
+_QUOTED_ERROR_CHARACTERS = 300
 
 
 class Row(NamedTuple):
     """A table's row and its place in the source."""
 
     number: int
-    """Its number, counted from 1 in the table's `unit`."""
+    """The number counts from 1, in the table's `unit`."""
     cells: list[Any]
 
 
@@ -29,7 +38,7 @@ class ExtraHeader(NamedTuple):
     """A row that continues or repeats the header, and so is not among a table's rows."""
 
     rows_before: int
-    """How many of the table's rows stand above it."""
+    """This many of the table's rows stand above the extra header."""
     row: Row
 
 
@@ -39,27 +48,29 @@ class Table:
 
     name: str
     unit: Unit
-    """What a row's number counts: the lines of a text file, or else rows."""
+    """A row's number counts the lines of a text file, or else rows."""
     columns: list[str]
-    """The column names as written, so they may be empty or repeat."""
+    """The column names are as they were written, so they may be empty or repeat."""
     rows: Callable[[], Iterator[Row]]
+    """Each call streams the rows from the start."""
     count: int
     digest: str
+    """The digest covers the column names, and every row with its number."""
     types: "list[pa.DataType] | None" = None
-    """The columns' types, where the format has them."""
+    """These are the columns' types, where the format has them."""
     label_titles: tuple[str, ...] = ()
-    """The columns that hold labels, where the format tells."""
+    """These columns hold labels, where the format tells."""
     kind: str | None = None
-    """Only for a labels file of our own: the kind of task, or "unstated"."""
+    """A labels file has its kind of task here, or "unstated". Any other table has None."""
     subtitles: tuple[str, ...] = ()
-    """The columns' second names, where the header has a second row."""
+    """These are the columns' second names, where the header has a second row."""
     extra_headers: tuple[ExtraHeader, ...] = ()
     derived: frozenset[int] = frozenset()
-    """The columns that only repeat a field nested in another, so that the source does not have them."""
+    """These columns only repeat a field that is nested in another column, so the source does not have them."""
     parts: tuple["Table", ...] = ()
-    """The tables that were joined into this one. Its rows are then numbered straight through, from 1."""
+    """These tables were joined into this one. Its rows are then numbered straight through, from 1."""
     row_names: Mapping[int, str] = field(default_factory=dict)
-    """Only for a labels file of our own, whose rows go by their places in the user's file: their names, by number."""
+    """A labels file names its rows by their places in the user's file. These are the names, by row number."""
 
     def origins(self) -> Iterator[tuple["Table", int]]:
         """Yield, for each row, the table that it was read from and its number there."""
@@ -70,8 +81,9 @@ class Table:
         if any(number in self.row_names for number in numbers):
             return format_list(list(map(self.name_of, numbers)), _LISTED_ROWS)
         if not self.parts:
-            return f"{self.unit}{'s' if len(numbers) > 1 else ''} {format_list(numbers, _LISTED_ROWS)}"
-        wanted = set(numbers[: _LISTED_ROWS + 1])
+            unit = f"{self.unit}s" if len(numbers) > 1 else self.unit
+            return f"{unit} {format_list(numbers, _LISTED_ROWS)}"
+        wanted = set(numbers[: _LISTED_ROWS + 1])  # one more makes the list end in dots
         origins = enumerate(islice(self.origins(), max(wanted)), 1)
         places = [f"{part.unit} {own} of {part.name}" for number, (part, own) in origins if number in wanted]
         return format_list(places, _LISTED_ROWS)
@@ -82,14 +94,16 @@ class Table:
 
     def locate(self, number: int) -> str:
         """Name a row together with the table."""
-        return f"{self.name_of(number)} {'in' if number in self.row_names else 'of'} {self.name}"
+        preposition = "in" if number in self.row_names else "of"
+        return f"{self.name_of(number)} {preposition} {self.name}"
 
     def place(self, number: int) -> str:
-        """To begin a message."""
+        """Name a row together with the table, with a capital letter to begin a message."""
         place = self.locate(number)
         return place[0].upper() + place[1:]
 
     def records(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Yield each row's number, and its cells by their columns' names."""
         return ((number, dict(zip(self.columns, cells, strict=True))) for number, cells in self.rows())
 
     def with_extra_headers(self, rows: Iterable[list[Any]], width: int) -> Iterator[list[Any]]:
@@ -108,15 +122,19 @@ class Table:
 
     @classmethod
     def of_records(cls, name: str, unit: Unit, records: Callable[[], Iterator[tuple[int, Any]]]) -> "Table":
+        """Build a table from numbered dicts, with a column for each key that any of them has."""
         keys: dict[str, None] = {}
         for number, record in records():
             if not isinstance(record, dict):
                 place = f"{unit.capitalize()} {number} of {name}"
                 raise ValueError(f'{place} is not an object. Write each row like {{"text": "..."}}.')
             keys.update(dict.fromkeys(record))
-        return cls.scan(
-            name, unit, list(keys), lambda: (Row(number, list(map(record.get, keys))) for number, record in records())
-        )
+
+        def rows() -> Iterator[Row]:
+            for number, record in records():
+                yield Row(number, list(map(record.get, keys)))
+
+        return cls.scan(name, unit, list(keys), rows)
 
     @classmethod
     def scan(
@@ -128,7 +146,10 @@ class Table:
         types: "list[pa.DataType] | None" = None,
         keep_all: bool = False,
     ) -> "Table":
-        """Build a table in one pass over rows that may be ragged, dropping columns with no name and no content."""
+        """Build a table in one pass over rows that may be ragged.
+
+        Columns with no name and no content are dropped, unless `keep_all` is set.
+        """
         used = {at for at, title in enumerate(header) if title.strip() or keep_all}
         count = 0
         digest = hashlib.sha256()
@@ -144,11 +165,15 @@ class Table:
 
         columns = [header[at] if at < len(header) else "" for at in kept]
         digest.update(ascii(columns).encode())
-        return cls(name, unit, columns, regular, count, digest.hexdigest(), types and [types[at] for at in kept])
+        kept_types = None if types is None else [types[at] for at in kept]
+        return cls(name, unit, columns, regular, count, digest.hexdigest(), kept_types)
 
 
 def is_blank(cell: Any) -> bool:
-    return not cell.strip() if isinstance(cell, str) else cell is None or cell != cell  # which is so for NaN
+    """Tell whether a cell is None, NaN, or nothing but white space."""
+    if isinstance(cell, str):
+        return not cell.strip()
+    return cell is None or cell != cell  # only NaN differs from itself
 
 
 @contextmanager
@@ -159,6 +184,12 @@ def failing_as(problem: str) -> Iterator[None]:
     except MemoryError:
         raise
     except Exception as error:
-        said = (shorten(str(each), 300) or type(each).__name__ for each in (error, error.__cause__) if each)
-        causes = "".join(letter if letter.isprintable() else " " for letter in " ".join(said))
-        raise ValueError(f"{problem} ({' '.join(causes.split())})") from error
+        raise ValueError(f"{problem} ({_describe(error)})") from error
+
+
+def _describe(error: BaseException) -> str:
+    """Return the messages of an error and of its cause, shortened and on one printable line."""
+    errors = filter(None, (error, error.__cause__))
+    messages = [shorten(str(each), _QUOTED_ERROR_CHARACTERS) or type(each).__name__ for each in errors]
+    printable = "".join(letter if letter.isprintable() else " " for letter in " ".join(messages))
+    return " ".join(printable.split())

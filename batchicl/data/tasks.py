@@ -12,7 +12,8 @@ from typing import Any
 
 from batchicl.data.columns import likely_header
 from batchicl.data.examples import ColumnChoice, read_rows
-from batchicl.data.labelled import are_objects, as_known, consistent_labels
+from batchicl.data.json_answers import are_objects
+from batchicl.data.labelled import as_known, consistent_labels
 from batchicl.data.reading import check_dataset_name, read_labelled, split_source
 from batchicl.data.records import parse_json
 from batchicl.data.rows import JsonText, Rows
@@ -25,72 +26,81 @@ from batchicl.task.task import Task
 from batchicl.task.template import Template
 from batchicl.utils.extras import missing
 
-# Of a Hub data set, a seeded sample of this many rows of each split is read.
+# Of each split of a Hub data set, a seeded sample of this many rows is read. It bounds the time and the memory that
+# loading takes, and is a rough choice, not tuned.
 MAX_HUB_ROWS = 20_000
-# Of each class, where a task has no test rows of its own.
+# A task with no test rows of its own holds out this share of each class. It is a rough choice, not tuned.
 TEST_SHARE = 1 / 3
+# A warning lists this many labels, so that it stays short. It is a rough choice, not tuned.
+_LISTED_LABELS = 8
+# These keys of a task.json fill in a `TaskSource`.
+_SOURCE_KEYS = ("fields", "kind", "instruction", "template", "label_order")
 
 
 @dataclass(frozen=True)
 class TaskSource:
-    """Where a task comes from. For a task folder, task.json supplies whatever is not set here."""
+    """A description of where a task comes from. For a task folder, task.json supplies whatever is not set here."""
 
     path: str
-    """A task folder, a labelled file, or anything that `datasets.load_dataset` takes, such as a Hub name."""
+    """The path is a task folder, a labelled file, or what `datasets.load_dataset` takes, such as a Hub name."""
     subset: str | None = None
     fields: list[str] | None = None
-    """The text columns, where they are not obvious."""
+    """These name the text columns, where they are not obvious."""
     label: str | list[str] | None = None
-    """The label column, likewise; or a column of 0s and 1s for each of several labels."""
+    """This names the label column where it is not obvious, or a column of 0s and 1s for each of several labels."""
     kind: Kind | None = None
     instruction: str | None = None
     template: str | None = None
     label_separator: str | None = None
-    """What stands between a row's several labels."""
+    """The separator stands between a row's several labels."""
     label_order: list[Any] | None = None
-    """Of ratings or severities, lowest first."""
+    """Labels that have an order, such as ratings or severities, are listed here from the lowest to the highest."""
 
     @property
     def has_classes(self) -> bool:
+        """Whether the task's labels are classes, as is assumed where no kind is stated."""
         return self.kind is None or kind_named(self.kind).has_classes
 
     @classmethod
     def parse(cls, text: str) -> "TaskSource":
+        """Return the source that is written as a path, as `name` or as `name:subset`."""
         path, _, subset = text.rpartition(":")
-        return cls(path, subset) if path and not Path(text).exists() else cls(text)
+        if path and not Path(text).exists():
+            return cls(path, subset)
+        return cls(text)
 
 
 @dataclass(frozen=True)
 class TaskData:
+    """A task's wording, with its training rows and its test rows."""
+
     name: str
     kind: TaskKind
     instruction: str | None
     template: str | None
     train: Rows
     test: Rows
-    """A row that no class fits has the label None. With several labels, each row has a sorted tuple."""
+    """A test row that no class fits has the label None. With several labels, each row has a sorted tuple."""
     descriptions: tuple[tuple[Any, str], ...] = ()
     saved: TaskSpec | None = None
-    """A saved model's wording, which supplies the rest."""
+    """A saved model's wording supplies whatever the task leaves open."""
     label_order: tuple[Any, ...] = ()
 
     @classmethod
     def load(cls, source: "str | os.PathLike[str] | TaskSource") -> "TaskData":
-        """From a folder with task.json, train.jsonl and test.jsonl, or a data set, written `name` or `name:subset`."""
+        """Load a folder with task.json, train.jsonl and test.jsonl, a labelled file, or a data set `name[:subset]`."""
         if not isinstance(source, TaskSource):
             source = TaskSource.parse(os.fspath(source))
         folder = Path(source.path)
         file = Path(split_source(source.path)[0])
         about = {}
         if (folder / "task.json").is_file():
-            about = _about(folder / "task.json")
-            keys = "fields", "kind", "instruction", "template", "label_order"
-            stated: dict[str, Any] = {key: about.get(key) for key in keys}
-            source = TaskSource(**stated | {key: value for key, value in asdict(source).items() if value is not None})
+            about = _read_task_json(folder / "task.json")
+            source = _filled_in(source, about)
             name = about.get("name") or folder.resolve().name
             parts = [
                 _file_rows(folder / "train.jsonl", source),
-                _file_rows(folder / "test.jsonl", source, source.has_classes),
+                _file_rows(folder / "test.jsonl", source, keep_blank=source.has_classes),
             ]
         elif file.is_file():
             name = file.stem
@@ -98,80 +108,84 @@ class TaskData:
         else:
             name = ":".join(filter(None, [folder.name, source.subset]))
             parts = _dataset_rows(source)
-        several = any(isinstance(label, set) for part in parts for label in part.labels)
-        if several and source.kind not in (None, "multi_label"):
-            raise ValueError(f"The labels of {name} are lists, but it is a {source.kind} task.")
-        has_spans = not source.kind and any(isinstance(label, JsonText) for part in parts for label in part.labels)
-        kind = kind_named(source.kind or ("spans" if has_spans else "multi_label" if several else "classification"))
-        parts = _consistent(parts, name, kind)
+
+        kind = _find_kind(parts, source.kind, name)
+        parts = _with_consistent_labels(parts, name, kind)
         train, test = parts if len(parts) == 2 else parts[0].split(kind, TEST_SHARE)
+        classes = train.classes()
         described = about.get("label_descriptions") or {}
-        descriptions = tuple(zip(as_known([*described], train.classes()), described.values(), strict=True))
-        order = tuple(as_known(source.label_order or [], train.classes()))
+        descriptions = tuple(zip(as_known(list(described), classes), described.values(), strict=True))
+        order = tuple(as_known(source.label_order or [], classes))
         return cls(name, kind, source.instruction, source.template, train, test, descriptions, label_order=order)
 
     def in_scope(self) -> "TaskData":
+        """Return the task without the test rows that no class fits."""
         return replace(self, test=self.test.in_scope())
 
     @property
     def fit_options(self) -> dict[str, Any]:
-        """Keywords for `AutoBatchICL.fit`."""
+        """The keywords that give `AutoBatchICL.fit` this task's kind and wording."""
         options = {"kind": self.kind.name, "instruction": self.instruction, "template": self.template}
         return options | ({"label_order": self.label_order} if self.label_order else {})
 
     @property
     def spec(self) -> TaskSpec:
+        """The task's kind and wording, as a `TaskSpec`."""
         return TaskSpec(**self.fit_options)
 
     def task(self, rows: Rows) -> Task:
+        """Return the `Task` that has these rows as its examples."""
         return Task.parse(rows.texts, rows.given_labels, self.spec, self.saved)
 
     def checked(self) -> "TaskData":
+        """Check that the task can be fitted and tested, and return it. Warn of test labels that no example has."""
         try:
             self.task(self.train).read_texts(self.test.texts)
-            drawn = self.task(self.pool() if self.kind.multilabel or self.kind.has_spans else self.draw(1, 0))
+            examples = self.pool() if self.kind.multilabel or self.kind.has_spans else self.draw(1, 0)
+            drawn = self.task(examples)
         except ValueError as error:
             raise ValueError(f"In the task {self.name}: {error}") from error
         if not self.test:
             raise ValueError(f"The task {self.name} has no test rows. One file needs at least two rows a class.")
-        if self.kind.has_classes and (unseen := sorted(set(self.test.classes()) - set(drawn.classes))):
-            shown = list(map(shorten, unseen[:8]))
-            warnings.warn(f"In {self.name}, no example has the test labels {shown}.", stacklevel=2)
+        if self.kind.has_classes:
+            unseen = sorted(set(self.test.classes()) - set(drawn.classes))
+            if unseen:
+                shown = list(map(shorten, unseen[:_LISTED_LABELS]))
+                warnings.warn(f"In {self.name}, no example has the test labels {shown}.", stacklevel=2)
         return self
 
     def for_saved(self, record: TaskSpec | None) -> "TaskData":
-        """With the wording that a saved model would use on it. A lone text column fills a lone field of any name."""
+        """Return the task in the wording that a saved model would use. A lone text fills a lone field of any name."""
         options = apply_saved_wording(self.spec, record, self.train.labels)
         if record is None or options.template is None:
             return self
         task = replace(self, template=options.template, instruction=options.instruction, saved=record)
         fields = Template(options.template).fields
         if len(fields) == len(self.train.texts[0]) == 1:
-            train, test = (
-                Rows([dict(zip(fields, text.values(), strict=True)) for text in rows.texts], rows.labels)
-                for rows in (self.train, self.test)
-            )
-            task = replace(task, train=train, test=test)
+            task = replace(task, train=self.train.with_fields(fields), test=self.test.with_fields(fields))
         return task.checked()
 
     def smallest_class(self) -> tuple[Any, int]:
-        """Of the pool, with its size. Other kinds of task have one, which is None."""
-        groups = _by_class(pool := self.pool(), range(len(pool)), self.kind)
-        return min(((label, len(rows)) for label, rows in groups.items()), key=lambda pair: pair[1])
+        """Return the pool's smallest class and its size. Other kinds of task than classification have one, None."""
+        pool = self.pool()
+        groups = _by_class(pool, range(len(pool)), self.kind)
+        label = min(groups, key=lambda label: len(groups[label]))
+        return label, len(groups[label])
 
     def pool(self) -> Rows:
-        """The training rows whose text is not a test row's."""
-        tested = {tuple(text.values()) for text in self.test.texts}
-        return self.train.take(i for i, text in enumerate(self.train.texts) if tuple(text.values()) not in tested)
+        """Return the training rows whose text is not a test row's."""
+        tested = set(self.test.field_values())
+        return self.train.take(index for index, text in enumerate(self.train.field_values()) if text not in tested)
 
     def grouped(self, rows: Rows, chance: random.Random) -> dict[Any, Rows]:
-        """Rows with distinct texts, shuffled, by class. Other kinds of task have one group."""
-        distinct = list({tuple(text.values()): index for index, text in enumerate(rows.texts)}.values())
+        """Group the rows by class, shuffled and with each text once. Other kinds of task have one group."""
+        last_index_of = {text: index for index, text in enumerate(rows.field_values())}
+        distinct = list(last_index_of.values())
         chance.shuffle(distinct)
         return {label: rows.take(members) for label, members in _by_class(rows, distinct, self.kind).items()}
 
     def draw(self, shots: int, seed: int) -> Rows:
-        """`shots` examples of each class, or else in all, in random order. None has a test row's text."""
+        """Draw `shots` examples of each class from the pool, in random order. Other kinds get `shots` in all."""
         pool = self.pool()
         shuffler = random.Random(f"{self.name} {seed}")
         order = list(range(len(pool)))
@@ -181,8 +195,8 @@ class TaskData:
         return pool.take(chosen)
 
 
-def _about(path: Path) -> dict[str, Any]:
-    """The contents of a task.json."""
+def _read_task_json(path: Path) -> dict[str, Any]:
+    """Return the contents of a task.json, after checking the type of each value."""
     about = parse_json(path.read_bytes(), path)
     if not isinstance(about, dict):
         raise ValueError(f'{path} must hold one object, such as {{"instruction": "..."}}.')
@@ -204,22 +218,43 @@ def _about(path: Path) -> dict[str, Any]:
     return about
 
 
-def _consistent(parts: Sequence[Rows], name: str, kind: TaskKind) -> list[Rows]:
-    """The labels of all parts are judged together, since a small part may have each of them once."""
+def _filled_in(source: TaskSource, about: dict[str, Any]) -> TaskSource:
+    """Return the source with whatever it leaves open taken from the contents of a task.json."""
+    stated: dict[str, Any] = {key: about.get(key) for key in _SOURCE_KEYS}
+    given = {key: value for key, value in asdict(source).items() if value is not None}
+    return TaskSource(**stated | given)
+
+
+def _find_kind(parts: Sequence[Rows], stated: Kind | None, name: str) -> TaskKind:
+    """Return the kind of task that is stated, or else the kind that the labels show."""
+    labels = [label for part in parts for label in part.labels]
+    has_several = any(isinstance(label, set) for label in labels)
+    if has_several and stated not in (None, "multi_label"):
+        raise ValueError(f"The labels of {name} are lists, but it is a {stated} task.")
+    if stated:
+        return kind_named(stated)
+    if any(isinstance(label, JsonText) for label in labels):
+        return kind_named("spans")
+    return kind_named("multi_label" if has_several else "classification")
+
+
+def _with_consistent_labels(parts: Sequence[Rows], name: str, kind: TaskKind) -> list[Rows]:
+    """Give the labels one type and spelling. All parts are judged together, since a small one may have each once."""
     if kind.has_spans:
         return list(parts)
-    given = Rows.join(parts).labels
-    found = consistent_labels(list(map(kind.kept_form, given)), name, kind.has_classes)
-    if not kind.has_classes and are_objects(found):
-        if not (message := missing("json")):
-            found = list(map(JsonText, found))
+    given = [kind.kept_form(label) for part in parts for label in part.labels]
+    labels = consistent_labels(given, name, kind.has_classes)
+    if not kind.has_classes and are_objects(labels):
+        if how_to_install := missing("json"):
+            warnings.warn(f"The answers of {name} are not held to JSON. {how_to_install}", stacklevel=2)
         else:
-            warnings.warn(f"The answers of {name} are not held to JSON. {message}", stacklevel=2)
-    labels = (tuple(sorted(label)) if isinstance(label, set) else label for label in found)
-    return [Rows(part.texts, list(islice(labels, len(part)))) for part in parts]
+            labels = list(map(JsonText, labels))
+    remaining = (tuple(sorted(label)) if isinstance(label, set) else label for label in labels)
+    return [part.with_labels(list(islice(remaining, len(part)))) for part in parts]
 
 
 def _by_class(rows: Rows, order: Iterable[int], kind: TaskKind) -> dict[Any, list[int]]:
+    """Return the indices of each class's rows, in this order."""
     members: dict[Any, list[int]] = {}
     for index in order:
         members.setdefault(kind.stratum(rows.labels[index]), []).append(index)
@@ -227,23 +262,24 @@ def _by_class(rows: Rows, order: Iterable[int], kind: TaskKind) -> dict[Any, lis
 
 
 def _file_rows(path: str | Path, source: TaskSource, keep_blank: bool = False) -> Rows:
-    table = read_labelled(path, likely_header(source.fields or _template_fields(source), source.label))
-    return _rows(table, source, keep_blank)
+    fields = source.fields or []
+    if not fields and source.template:
+        fields = list(Template(source.template).fields)
+    table = read_labelled(path, likely_header(fields, source.label))
+    return _table_rows(table, source, keep_blank)
 
 
-def _rows(table: Table, source: TaskSource, keep_blank: bool = False) -> Rows:
+def _table_rows(table: Table, source: TaskSource, keep_blank: bool = False) -> Rows:
     spec = TaskSpec(source.kind, template=source.template)
     choice = ColumnChoice(source.fields, source.label, source.label_separator)
-    (texts, labels, _), found = read_rows(table, spec, choice, merge_spellings=False, keep_blank=keep_blank)
-    labels = labels if found.labels else [JsonText(json.dumps(spans)) for spans in labels]
-    return Rows([dict(zip(found.fields, text, strict=True)) for text in texts], labels)
-
-
-def _template_fields(source: TaskSource) -> list[str]:
-    return list(Template(source.template).fields) if source.template else []
+    rows, found = read_rows(table, spec, choice, merge_spellings=False, keep_blank=keep_blank)
+    if found.labels:
+        return rows
+    return rows.with_labels([JsonText(json.dumps(spans)) for spans in rows.labels])
 
 
 def _dataset_rows(source: TaskSource) -> list[Rows]:
+    """Return a sample of a data set's train split, and of its test or validation split if one has labels."""
     check_dataset_name(source.path, source.subset)
     from batchicl.data.arrow import load_splits, read_dataset
 
@@ -251,14 +287,15 @@ def _dataset_rows(source: TaskSource) -> list[Rows]:
     if "train" not in splits:
         raise ValueError(f"{source.path} has no train split; it has {list(splits)}.")
 
-    def labelled(split: Any) -> Rows:
+    def sample_of(split: Any) -> Rows:
         shuffled = split.shuffle(seed=0, keep_in_memory=True)  # splits are often sorted by label
         sample = shuffled.select(range(min(len(split), MAX_HUB_ROWS)), keep_in_memory=True)
-        return _rows(read_dataset(f"the shuffled {source.path}", sample), source)
+        return _table_rows(read_dataset(f"the shuffled {source.path}", sample), source)
 
-    train = labelled(splits["train"])
+    train = sample_of(splits["train"])
     for name in ("test", "validation"):
-        has_labels = name in splits and splits[name].column_names == splits["train"].column_names
-        if has_labels and (test := labelled(splits[name])):
-            return [train, test]
+        if name in splits and splits[name].column_names == splits["train"].column_names:
+            test = sample_of(splits[name])
+            if test:
+                return [train, test]
     return [train]

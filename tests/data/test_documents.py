@@ -39,7 +39,8 @@ def test_a_folder_has_a_row_for_each_document_and_names_what_it_leaves_out(tmp_p
 
 @pytest.mark.parametrize("heading", ["Message", "Review", "Feedback", "Label", "ID"])
 def test_a_letter_under_a_heading_is_one_document_even_if_a_model_has_such_a_column(tmp_path, heading):
-    (tmp_path / "a.txt").write_text(text := f"{heading}\nDear team\nMy parcel is late.\nAna\n")
+    text = f"{heading}\nDear team\nMy parcel is late.\nAna\n"
+    (tmp_path / "a.txt").write_text(text)
     with pytest.warns(UserWarning, match="as one document"):
         assert cells_of(read_table(tmp_path / "a.txt", [heading, "text"])) == [["a.txt", text]]
 
@@ -95,7 +96,8 @@ def test_a_workbook_keeps_every_value_and_runs_none(tmp_path):
 
 
 def test_a_merged_label_covers_its_rows_and_an_uncomputed_formula_is_refused(tmp_path):
-    sheet = (book := openpyxl.Workbook()).active
+    book = openpyxl.Workbook()
+    sheet = book.active
     for row in (["Our tickets"], ["text", "label"], ["a", "billing"], ["b"], ["c"], ["d"], ["e", "login"]):
         sheet.append(row)
     sheet.merge_cells("A1:B1"), sheet.merge_cells("B3:B5"), book.save(tmp_path / "a.xlsx")
@@ -109,7 +111,8 @@ def test_a_merged_label_covers_its_rows_and_an_uncomputed_formula_is_refused(tmp
 
 
 def test_colour_codes_are_text_and_a_stray_byte_is_named(tmp_path):
-    (path := tmp_path / "a.csv").write_text("text\n" + "\x1b[31mERROR\x1b[0m disk\n" * 50)
+    path = tmp_path / "a.csv"
+    path.write_text("text\n" + "\x1b[31mERROR\x1b[0m disk\n" * 50)
     assert cells_of(read_table(path, ["text"]))[0] == ["\x1b[31mERROR\x1b[0m disk"]
     path.write_bytes(("text\n" + "Grüße für café\n" * 300).encode() + b"caf\xe9\n")
     with pytest.raises(ValueError, match="is UTF-8, but for a byte in line 302"):

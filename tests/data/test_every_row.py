@@ -40,15 +40,18 @@ def workbook(path, rows):
 
 
 def labelled_as(kind, folder, labels):
-    frame, path = pd.DataFrame({"text": [f"Two\nlines {n}" for n in range(len(labels))], "label": labels}), folder / "a"
-    {
+    """Write rows with these labels in the format `kind`, and return the table that is read back."""
+    frame = pd.DataFrame({"text": [f"Two\nlines {n}" for n in range(len(labels))], "label": labels})
+    writers = {
         "csv": lambda to: frame.to_csv(to, index=False),
         "tsv": lambda to: frame.to_csv(to, index=False, sep="\t"),
         "jsonl": lambda to: frame.to_json(to, orient="records", lines=True),
         "json": lambda to: frame.to_json(to, orient="records", indent=1),
         "xlsx": lambda to: frame.to_excel(to, index=False),
         "parquet": frame.to_parquet,
-    }[kind](path := path.with_suffix(f".{kind}"))
+    }
+    path = folder / f"a.{kind}"
+    writers[kind](path)
     return read_table(path, ["text", "label"])
 
 
@@ -57,6 +60,7 @@ def cells_in(source, wanted=("text",)):
 
 
 def refusal(call, *arguments):
+    """Return the message of the ValueError that a call raises, which must be one line."""
     with pytest.raises(ValueError) as caught:
         call(*arguments)
     (line,) = str(caught.value).splitlines()
@@ -270,7 +274,9 @@ def test_a_date_out_of_range_names_its_column(tmp_path):
 
 
 def test_parquet_damaged_anywhere_is_read_or_refused_by_name(tmp_path):
-    path, chance, refused = tmp_path / "a.parquet", random.Random(0), []
+    path = tmp_path / "a.parquet"
+    chance = random.Random(0)
+    refused = []
     data = datasets.Dataset.from_dict({"text": [f"Text {n}" for n in range(20)], "label": ["a", "b"] * 10})
     pq.write_table(data.class_encode_column("label").data.table, path)
     sound = path.read_bytes()
@@ -298,7 +304,8 @@ def test_parquet_damaged_anywhere_is_read_or_refused_by_name(tmp_path):
 )
 def test_a_folder_that_is_no_data_set_is_refused(files, split, tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    (folder := tmp_path / "set").mkdir()
+    folder = tmp_path / "set"
+    folder.mkdir()
     for name, content in files.items():
         text_file(folder / name, content)
     assert str(folder) in refusal(cells_in, f"{folder}{split}")
@@ -340,7 +347,8 @@ def test_a_missing_or_gated_data_set_is_refused(hub):
     ids=lambda content: repr(content[:30]),
 )
 def test_a_bad_task_json_is_refused(content, task_folder):
-    ((folder := task_folder("task")) / "task.json").write_bytes(content)
+    folder = task_folder("task")
+    (folder / "task.json").write_bytes(content)
     assert "task.json" in refusal(TaskData.load, folder)
 
 
@@ -348,7 +356,7 @@ def test_a_bad_task_json_is_refused(content, task_folder):
 def test_labels_that_look_the_same_are_one_class(kind, tmp_path):
     labels = ["café", unicodedata.normalize("NFD", "café"), "a b", "a\N{NO-BREAK SPACE}b"]
     table = labelled_as(kind, tmp_path, labels)
-    assert labelled_rows(table, [0], [1])[1] == ["café", "café", "a b", "a b"]
+    assert labelled_rows(table, [0], [1]).labels == ["café", "café", "a b", "a b"]
     assert [row.cells[1] for row in table.rows()] == labels
 
 
@@ -362,13 +370,13 @@ def test_labels_that_look_the_same_are_one_class(kind, tmp_path):
 def test_doubtful_classes_are_kept_with_a_warning(labels, message, tmp_path):
     table = labelled_as("jsonl", tmp_path, labels)
     with pytest.warns(UserWarning, match=message):
-        assert labelled_rows(table, [0], [1], lists=False)[1] == labels
-    assert labelled_rows(table, [0], [1], classes=False, lists=False)[1] == labels
+        assert labelled_rows(table, [0], [1], lists=False).labels == labels
+    assert labelled_rows(table, [0], [1], merge_spellings=False, lists=False).labels == labels
 
 
 def test_ordinary_classes_raise_no_doubt(task_folder, tmp_path):
     labels = ["[spam]", "(0, 10]", "Food, drink", "[spam]"]
-    assert labelled_rows(labelled_as("csv", tmp_path, labels), [0], [1])[1] == labels
+    assert labelled_rows(labelled_as("csv", tmp_path, labels), [0], [1]).labels == labels
     folder = task_folder("task")
     text_file(folder / "test.jsonl", "\n".join(json.dumps({"text": "Hi", "label": label}) for label in "xyz"))
     assert TaskData.load(folder).test.labels == ["x", "y", "z"]

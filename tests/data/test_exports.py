@@ -18,7 +18,8 @@ SEVERAL = {"It broke": ["late", "refund"], "So good": ["praise"], "Money back": 
 def read(tmp_path, model_folder):
     def inputs(name, content, *flags, command="predict"):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        COMMANDS[command].add_flags(parser := ArgumentParser())
+        parser = ArgumentParser()
+        COMMANDS[command].add_flags(parser)
         parser.set_defaults(command=command)
         files = ["--examples", str(tmp_path / name), "--input", str(tmp_path / "in.csv"), "--model", str(model_folder)]
         (tmp_path / "in.csv").write_text("text\nHello\n")
@@ -28,7 +29,8 @@ def read(tmp_path, model_folder):
 
 
 def table(*rows):
-    csv.writer(buffer := io.StringIO()).writerows(rows)
+    buffer = io.StringIO()
+    csv.writer(buffer).writerows(rows)
     return buffer.getvalue()
 
 

@@ -1,3 +1,5 @@
+"""Every format and dialect of a table gives the same rows, whether it is read or written."""
+
 import csv
 import datetime
 import io
@@ -36,9 +38,9 @@ def delimited(rows, **dialect):
 
 def pairs_in(source, **options):
     table = read_table(source, ["text", "label"], **options)
-    _, found, label = example_columns(table, [], None, None)
-    texts, labels, _ = labelled_rows(table, found, label)
-    return [(text, label) for (text,), label in zip(texts, labels, strict=True)]
+    fields, text_at, label_at = example_columns(table, [], None, None)
+    rows = labelled_rows(table, text_at, label_at, fields=fields)
+    return [(text["text"], label) for text, label in zip(rows.texts, rows.labels, strict=True)]
 
 
 CLEAN = delimited([("text", "label"), *PAIRS])

@@ -132,7 +132,8 @@ def test_a_header_that_returns_in_another_order_is_refused():
 
 
 def test_a_terminal_that_lacks_a_letter_still_gets_the_summary(monkeypatch):
-    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    terminal = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    monkeypatch.setattr("sys.stdout", terminal)
     assert main(["summarise", write("a.csv", [["text", "prediction"], ["One", "café"], ["Two", "tea"]])]) == 0
     assert rb"caf\xe9" in terminal.buffer.getvalue()
 

@@ -39,7 +39,7 @@ def predict(model_folder, tmp_path, monkeypatch):
 def labels_in(path, text, named=None, separator=None):
     path.write_text(text)
     table = read_table(path, ["text"])
-    return labelled_rows(table, *example_columns(table, [], None, named)[1:], separator=separator)[1]
+    return labelled_rows(table, *example_columns(table, [], None, named)[1:], separator=separator).labels
 
 
 @pytest.mark.parametrize(
