@@ -22,11 +22,12 @@ from batchicl.wrappers.model import loading
 ROOT = Path(__file__).parents[1]
 ORIGIN = Location("tiny/base")
 PAGES = {
-    page.name: "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
-    for page in [*ROOT.glob("docs/*.md"), ROOT / "README.md"]
+    page.relative_to(ROOT).as_posix(): "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
+    for page in [*ROOT.glob("docs/**/*.md"), ROOT / "README.md"]
 }
 PAGES["demo.py"] = (ROOT / "examples/demo.py").read_text()
-SHARING = PAGES.pop("tutorial-sharing.md")
+# This page pushes to the Hub, so a test of its own runs it against a stand-in.
+SHARING = PAGES.pop("docs/library/train.md")
 
 
 @pytest.fixture
@@ -60,7 +61,7 @@ def test_the_code_runs_and_prints_real_values(page, clone, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("page", "pattern"), [("README.md", r"\)  # (\[.*)"), ("docs/guide.md", r"(?s)```text\n(.*?)\n```")]
+    ("page", "pattern"), [("README.md", r"\)  # (\[.*)"), ("docs/library/tutorial.md", r"(?s)```text\n(.*?)\n```")]
 )
 @pytest.mark.slow
 def test_on_a_real_model_the_first_example_prints_what_the_page_shows(page, pattern, monkeypatch):
@@ -77,8 +78,9 @@ def test_on_a_real_model_the_readmes_json_example_gives_what_it_shows():
 
 
 @pytest.mark.slow
-def test_on_a_real_model_the_routing_tutorials_command_keeps_its_promise(clone):
-    command = re.search(r"```bash\nbatchicl (.*?)```", (ROOT / "docs/tutorial-routing.md").read_text(), re.S)[1]
+def test_on_a_real_model_the_routing_command_meets_its_precision_target(clone):
+    page = (ROOT / "docs/app/answer-only-when-sure.md").read_text()
+    command = re.search(r"```bash\nbatchicl (.*?)```", page, re.S)[1]
     assert main([*shlex.split(command.replace("\\\n", "")), "--model=HuggingFaceTB/SmolLM2-135M"]) == 0
     routed = pd.read_csv("routed.csv").prediction
     truth = ["billing", "shipping", "technical", "account", None] * 4
