@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 DEVICE ?= cuda
 REPORT_DIR ?= runs/gpu-check
 
-.PHONY: install demo test test-all lint docs gpu-check
+.PHONY: install demo test test-all lint docs site gpu-check
 
 install: $(INSTALLED)
 
@@ -25,6 +25,9 @@ test-all: test
 
 docs: install
 	$(BIN)/python docs/write_api.py > docs/api.md
+
+site: install
+	$(BIN)/python -m mkdocs build --strict
 
 lint: install
 	$(BIN)/ruff check .
