@@ -3,12 +3,13 @@
 from unittest import mock
 
 import pandas as pd
+import pytest
 
 from batchicl.app.cli.inputs import find_saved_task
 from batchicl.app.cli.main import build_parser, main
 from batchicl.app.labelling.labels_file import LabelsFile
 from batchicl.app.labelling.session import Session
-from batchicl.app.summaries import building
+from batchicl.app.summaries import class_summary
 from batchicl.app.summaries.command import build_summary
 
 
@@ -26,11 +27,11 @@ class _StopError(Exception):
 
 def given_to_estimator(*words):
     """Return the model or its answers, and the `Checks`, that the command hands on."""
-    with mock.patch.object(building, "summarise_rows", side_effect=_StopError) as estimator:
-        try:
-            summarise(*words)
-        except _StopError:
-            model, _, _, checks = estimator.call_args.args
+    estimator = mock.Mock(side_effect=_StopError)
+    patched = mock.patch.multiple(class_summary, summarise_model=estimator, summarise_answers=estimator)
+    with patched, pytest.raises(_StopError):
+        summarise(*words)
+    model, _, _, checks = estimator.call_args.args
     return model, checks
 
 

@@ -126,6 +126,12 @@ class InputFiles:
         model.predictor_.abstention_threshold()
         return model
 
+    def fit_and_announce(self) -> Any:
+        """Load and fit the model, say what it has learned, and return it."""
+        model = self.fit(self.load_model())
+        self.announce(model)
+        return model
+
     def texts(self) -> Iterator[Fields]:
         """Of the table, as a predictor reads them."""
         assert self.table is not None

@@ -15,12 +15,12 @@ from batchicl.task.kinds import LABELLING, indicator_matrix
 from batchicl.task.non_answers import has_no_content
 from batchicl.task.template import Fields
 
-# For answers that come with no confidence.
+# An answer that comes with no confidence is given this one, which is a rough choice.
 USUAL_CONFIDENCE = 0.8
 
 
 class Answers(NamedTuple):
-    """What is known of a page of rows. A row with no answer has probabilities of 0."""
+    """The answers for one page of rows. A row with no answer has probabilities of 0."""
 
     probabilities: np.ndarray  # [rows, classes]
     chosen: np.ndarray  # [rows, classes]
@@ -32,7 +32,7 @@ class Answers(NamedTuple):
 
 
 class ModelAnswers:
-    """Asks a fitted model, which also finds the new topics."""
+    """This source of answers asks a fitted model, which also finds the new topics."""
 
     def __init__(self, model: Model) -> None:
         self.predictor = model.require(*LABELLING).predictor_
@@ -43,19 +43,21 @@ class ModelAnswers:
         self.topics: new_topics.NewTopics | None = None
 
     def is_non_answer(self, row: int, text: Fields) -> bool:
+        """Tell whether a text has no content that any class fits, as "n/a" has none."""
         return self.predictor.is_non_answer(text)
 
     def earlier_answer(self, row: int) -> None:
-        """It has none, and will give all copies of a text the same one."""
+        """Return None, since the model has not answered yet. It will give all copies of a text the same answer."""
 
     def find_topics(self, sample_rows: Callable[[], Iterable[SampledRow]]) -> None:
+        """Answer a sample of the rows, and look for new topics in it. This must be called before `answer`."""
         sample = new_topics.make_sample(self.predictor, sample_rows())
         table = self.predictor.predict(sample.texts, points=True)
         self._predict = new_topics.KnownAnswers(self.predictor, sample.texts, table)
         self.topics = new_topics.find_new_topics(self.predictor, sample, table)
 
     def answer(self, indices: np.ndarray, texts: list[Fields], periods: np.ndarray) -> Answers:
-        """The sample's answers are not computed again."""
+        """Answer one page of rows. The sample's answers are not computed again."""
         texts = list(map(self.predictor.task.shown, texts))
         table = self._predict(texts)
         assert table.scope is not None
@@ -69,14 +71,14 @@ class ModelAnswers:
         )
 
 
-class EarlierAnswers:
-    """Reads labels, or a DataFrame with the column `prediction` and perhaps `confidence` and `in_scope`."""
+class TableAnswers:
+    """This source of answers reads labels, or a DataFrame with `prediction` and perhaps `confidence` and `in_scope`."""
 
     progress = False
     known = frozenset[str]()
     topics = None
 
-    def __init__(self, output: Any, count: int) -> None:
+    def __init__(self, output: pd.DataFrame | Iterable[Any], count: int) -> None:
         if not isinstance(output, pd.DataFrame):
             output = pd.DataFrame({"prediction": pd.Series(as_list(output, "model"), dtype=object)})
         if "prediction" not in output or len(output) != count:
@@ -91,28 +93,36 @@ class EarlierAnswers:
         self._is_answered = ~np.fromiter(map(is_missing, predictions), bool)
         self._labels = [() if is_missing(label) else tuple(as_several(label)) for label in predictions]
         self.classes = sorted({label for row in set(self._labels) for label in row})
-        self._confidence, self._scope = (
-            np.nan_to_num(np.array(output.get(title, [np.nan] * count), float), nan=usual)
-            for title, usual in (("confidence", USUAL_CONFIDENCE), ("in_scope", 1.0))
-        )
+        self._confidence = _read_numbers(output, "confidence", USUAL_CONFIDENCE)
+        self._scope = _read_numbers(output, "in_scope", 1.0)
         if not self.classes:
             raise ValueError("No row has a prediction.")
 
     def is_non_answer(self, row: int, text: Fields) -> bool:
-        """Only the model knew whether such texts have a class. Where they have none, its confidence is 0."""
+        """Tell whether a text has no content that any class fits.
+
+        Only the model knew whether such texts have a class. Where they have none, its confidence is 0.
+        """
         return self._confidence[row] == 0 and has_no_content(text)
 
     def earlier_answer(self, row: int) -> tuple[Any, ...]:
+        """Return the labels that the row was given."""
         return self._labels[row]
 
     def find_topics(self, sample_rows: Callable[[], Iterable[SampledRow]]) -> None:
-        """Topics are found in a model's latents, which its output lacks."""
+        """Do nothing, since topics are found in a model's latents, which its output lacks."""
 
     def answer(self, indices: np.ndarray, texts: list[Fields], periods: np.ndarray) -> Answers:
-        """The doubt about an answer is spread evenly over the other classes."""
+        """Look up one page of rows. The doubt about an answer is spread evenly over the other classes."""
         chosen = indicator_matrix([self._labels[at] for at in indices], self.classes)
         confidence, is_answered = self._confidence[indices], self._is_answered[indices]
         least = 0.5 if self.multilabel else 1 / len(self.classes)
         sure = confidence[:, None].clip(least, 1)
         probabilities = np.where(chosen, sure, (1 - sure) / max(len(self.classes) - 1, 1)) * is_answered[:, None]
         return Answers(probabilities, chosen, is_answered, confidence, self._scope[indices], np.full(len(texts), -1))
+
+
+def _read_numbers(output: pd.DataFrame, title: str, default: float) -> np.ndarray:
+    """Return a column's numbers [rows], with the default where a cell or the whole column is missing."""
+    cells = output.get(title, [np.nan] * len(output))
+    return np.nan_to_num(np.array(cells, float), nan=default)

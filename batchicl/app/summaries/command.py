@@ -1,4 +1,4 @@
-"""Say what a file holds: each class's share, how that changes, and any new topics."""
+"""The `summarise` command: from its flags to a printed summary and any reports."""
 
 import sys
 from argparse import ArgumentParser, Namespace
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 
 def add_flags(parser: ArgumentParser) -> None:
+    """Add the flags of `summarise`."""
     parser.add_argument("input", nargs="+", help="the rows, or the output of predict. Several files are compared.")
     parser.add_argument(
         "--checked", nargs="+", action="extend", default=[], metavar="FILE", help="from label --check, for intervals"
@@ -42,6 +43,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(flags: Namespace) -> None:
+    """Print the summary of the files that the flags name, and write any reports."""
     _check_reports(flags)
     summary = build_summary(flags)
     print(summary)
@@ -53,9 +55,10 @@ def run(flags: Namespace) -> None:
 def build_summary(typed: Namespace) -> "Summary":
     """Summarise the files that the flags name. They are all read and checked before a model is loaded."""
     from batchicl.app.cli.inputs import load_lm_model, read_input, stream_texts
-    from batchicl.app.summaries.building import summarise_rows
     from batchicl.app.summaries.checking.checks import Checks
+    from batchicl.app.summaries.class_summary import summarise_answers, summarise_model
     from batchicl.app.summaries.next_steps import NextSteps
+    from batchicl.app.summaries.topic_summary import summarise_topics
 
     flags = copy(typed)
     flags.model = typed.model or DEFAULT_MODEL
@@ -81,20 +84,26 @@ def build_summary(typed: Namespace) -> "Summary":
         classes, merged = class_names.classes, class_names.merged
 
     if inputs:
-        inputs.announce(model := inputs.fit(inputs.load_model()))
-        answers = _answer_rows(model, rows()) if merged else None
-    elif not answers:
-        model = load_lm_model(flags)
+        model = inputs.fit_and_announce()
+        if merged:
+            answers = _answer_rows(model, rows())
     checks = matched.checks if matched else Checks()
     if answers:
-        model = answers.merge(merged).table
         checks = replace(checks, notes=(*answers.notes, *checks.notes))
-    summary = summarise_rows(model, rows, groups, checks)
+        summary = summarise_answers(answers.merge(merged).table, rows, groups, checks)
+    elif inputs:
+        summary = summarise_model(model, rows, groups, checks)
+    else:
+        summary = summarise_topics(load_lm_model(flags), rows, groups)
     steps = NextSteps(typed, table, inputs, classes, multilabel, matched)
-    names = [Path(name).name for name in flags.input]
-    *earlier, last = names if len(set(names)) == len(names) else flags.input
-    source = " and ".join(filter(None, [", ".join(earlier), last]))
-    return replace(summary, source=source, next_step=steps.write(summary))
+    return replace(summary, source=_name_files(flags.input), next_step=steps.write(summary))
+
+
+def _name_files(paths: list[str]) -> str:
+    """List the files in words, without their folders unless two have the same name."""
+    names = [Path(path).name for path in paths]
+    *earlier, last = names if len(set(names)) == len(names) else paths
+    return " and ".join(filter(None, [", ".join(earlier), last]))
 
 
 def _read_model_inputs(flags: Namespace, is_named: bool) -> "InputFiles | None":

@@ -12,7 +12,7 @@ from tiny import coded
 from batchicl import AutoBatchICL
 from batchicl.app.cli.main import build_parser, main
 from batchicl.app.cli.next_commands import write_command
-from batchicl.app.summaries import building
+from batchicl.app.summaries import class_summary
 from batchicl.app.summaries.topics.clusters import Topic
 
 ROOT = Path(__file__).parents[3]
@@ -42,10 +42,12 @@ def no_server(monkeypatch):
 @pytest.fixture
 def new_topic(monkeypatch):
     """Make every summary report a topic in the last rows of the first file and the first rows of the second."""
-    original = building.summarise_rows
+    original = class_summary._summarise_classes
     rows = [58, 59, 60, 61, 62, 63]
     topic = Topic(rows, ["a text"], ["a"], {}, to_label=rows)
-    monkeypatch.setattr(building, "summarise_rows", lambda *given: replace(original(*given), unfamiliar=[topic]))
+    monkeypatch.setattr(
+        class_summary, "_summarise_classes", lambda *given: replace(original(*given), unfamiliar=[topic])
+    )
 
 
 def words_of(command):

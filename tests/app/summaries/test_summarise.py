@@ -11,8 +11,8 @@ from tiny import coded, coded_sets, wrap
 
 from batchicl import analysis
 from batchicl.app.summaries import mixed_model
-from batchicl.app.summaries.building import summarise_rows
 from batchicl.app.summaries.checking.checks import Checks
+from batchicl.app.summaries.class_summary import summarise_answers
 from batchicl.app.summaries.grouping.groups import number_groups
 from batchicl.app.summaries.topics import clusters
 from batchicl.prediction.model import Model
@@ -173,7 +173,7 @@ def test_parts_that_were_checked_at_different_rates_are_weighed_by_their_sizes()
     truth = np.array(["a"] * 100 + ["b"] * 900 + ["a", "b"])
     answers = pd.DataFrame({"prediction": ["b"] * 1_000 + ["a", "b"]})
     checks = Checks({row: truth[row] for row in range(50, 150)}, frames=1 * (np.arange(1_002) >= 100))
-    summary = summarise_rows(answers, numbered(1_002), number_groups([None] * 1_002), checks)
+    summary = summarise_answers(answers, numbered(1_002), number_groups([None] * 1_002), checks)
     assert_allclose(summary.shares["share"], [0.1, 0.9], atol=0.04)
     assert summary.accuracy[0] == pytest.approx(0.9, abs=0.01)
 
@@ -182,7 +182,7 @@ def test_a_check_of_none_that_is_older_than_a_class_does_not_count_against_it():
     answers = ["a", "b", "new", "a"] * 100
     labels = {row: None if answers[row] == "new" else answers[row] for row in range(60)}
     checks = Checks(labels, added_since={row: ("new",) for row, label in labels.items() if label is None})
-    summary = summarise_rows(answers, numbered(400), number_groups([None] * 400), checks)
+    summary = summarise_answers(answers, numbered(400), number_groups([None] * 400), checks)
     assert summary.shares.set_index("label")["share"].to_dict() == {"a": 0.5, "b": 0.25, "new": 0.25}
 
 
