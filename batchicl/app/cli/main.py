@@ -15,6 +15,7 @@ from batchicl.app.answering.command import EXTRACT, GENERATE, PREDICT
 from batchicl.app.cli import clear_cache, evaluate, fit, shots
 from batchicl.app.cli.flags import Command
 from batchicl.app.labelling.label_command import LABEL_COMMAND
+from batchicl.app.labelling.quality_command import QUALITY
 from batchicl.app.labelling.suggest_command import SUGGEST
 from batchicl.app.serving.command import SERVE
 from batchicl.app.summaries.command import SUMMARISE
@@ -24,7 +25,7 @@ COMMANDS = {
     "label": LABEL_COMMAND,
     "suggest": SUGGEST,
     "fit": fit.FIT,
-    "quality": fit.QUALITY,
+    "quality": QUALITY,
     "predict": PREDICT,
     "summarise": SUMMARISE,
     "distill": DISTILL,

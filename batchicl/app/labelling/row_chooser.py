@@ -14,9 +14,12 @@ from batchicl.task.kinds import LABELLING
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
 
+# More picks at a time would not fit in the sample of `selection`, or in the shortlist of `search`.
+MAX_COUNT = min(selection.MAX_ROWS // 2, search.MAX_CANDIDATES // search.ROWS_PER_PICK)
+
 
 class RowChooser:
-    """Chooses rows with a model's LM. The labels so far are passed in as a task, so they may be kept in a file."""
+    """A chooser picks rows with a model's LM. The labels so far are passed in as a task, so a file may keep them."""
 
     def __init__(self, model: LMModel) -> None:
         self._model = model
@@ -31,6 +34,7 @@ class RowChooser:
         topics: Sequence[Topic] = (),
     ) -> list[Suggestion]:
         """Choose rows that cover the texts or are in doubt, and some at random. Rows of the `topics` come first."""
+        _check_count(count)
         return selection.suggest(self._model, texts, count, task, skipped, sample_rows, topics)
 
     def find_new_topics(
@@ -48,9 +52,16 @@ class RowChooser:
         self, texts: Sequence[Fields], label: object, count: int, skipped: Collection[Fields] = ()
     ) -> list[Suggestion]:
         """Choose the rows that are likeliest to have a label, by the fitted model. None is drawn at random."""
-        rows = search.search(self._model.require(*LABELLING), texts, label, count, skipped)
+        model = self._model.require(*LABELLING)
+        _check_count(count)
+        rows = search.search(model, texts, label, count, skipped)
         return [Suggestion(row, is_random=False) for row in rows]
 
     def embed_sample(self, texts: Sequence[Fields]) -> np.ndarray:
         """Return embeddings [texts, width] in which to look for topics. This needs no fit."""
         return sample_latents.embed(self._model, texts)
+
+
+def _check_count(count: int) -> None:
+    if not 0 < count <= MAX_COUNT:
+        raise ValueError(f"From 1 to {MAX_COUNT:,} rows can be suggested at a time, not {count}.")

@@ -163,9 +163,6 @@ class Discriminant:
 @torch.no_grad()
 def search(model: LMModel, texts: Sequence[Fields], label: Any, count: int, skipped: Collection[Fields]) -> list[int]:
     """Find the rows that are likeliest to be of a class, best first. Examples and `skipped` texts are passed over."""
-    most = MAX_CANDIDATES // ROWS_PER_PICK
-    if not 0 < count <= most:
-        raise ValueError(f"From 1 to {most:,} rows can be suggested at a time, not {count}.")
     fit = model.predictor_
     task = fit.task.with_stand_ins().as_shown
     clues = Clues.of(task, _find_class(task, label))

@@ -89,7 +89,6 @@ def suggest(
     new_topics: Sequence[Topic] = (),
 ) -> list[Suggestion]:
     """Choose rows that are neither the `task`'s examples nor `skipped`. Those of `new_topics` come first."""
-    _check_count(count)
     shown = task.shown if task else without_markup
     known = (*task.texts, *task.off_topic) if task else ()
     done = {text_digest(shown(text)) for text in [*known, *skipped]}
@@ -159,11 +158,6 @@ def choose(
         cover = cover.maximum(similarity[picks[-1]])
         is_open &= characters[picks[-1]] < NEAR_COPY
     return picks
-
-
-def _check_count(count: int) -> None:
-    if not 0 < count <= MAX_ROWS // 2:
-        raise ValueError(f"From 1 to {MAX_ROWS // 2:,} rows can be suggested at a time, not {count}.")
 
 
 def _margins(kernel: Tensor, labelled: list[int], labels: Sequence[tuple[int, ...]]) -> Tensor:
