@@ -76,7 +76,7 @@ def main():
     print(task.name, f"{len(taught):,} answers", sep=", ")
     print(pd.DataFrame(table, ["accuracy", "texts a second and core"]).to_markdown(floatfmt=".1f"))
     if flags.agreement:
-        sample = cascade.drawn(lambda: file, cascade.sample_size(flags.agreement), "")
+        sample = cascade.draw_sample(lambda: file, cascade.sample_size(flags.agreement), "")
         is_sure = cascade.Cascade(students["student"], teacher, sample, flags.agreement)._is_sure
         spared = is_sure(students["student"].predict(queries))  # the teacher has answered these rows already
         agreed = ~spared | (found["student"][0] == found["teacher"][0])

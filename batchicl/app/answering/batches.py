@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 
 from batchicl.app.answering.columns import ERROR, OutputColumns, OutputOptions
-from batchicl.app.teaching.student import StudentPredictor
+from batchicl.app.teaching.student_predictor import StudentPredictor
 from batchicl.data.table import is_blank
 from batchicl.data.writing import unused_names
 from batchicl.options import LoadOptions

@@ -119,7 +119,7 @@ def run_job(flags: Namespace, method: str) -> None:
                 inputs.announce(model)
             answering = model
             if flags.agreement is not None:
-                from batchicl.app.teaching.distillation import cascade_model  # which needs torch
+                from batchicl.app.teaching.cascade_setup import cascade_model  # which needs torch
 
                 answering = cascade_model(model, inputs.texts, flags.agreement, student)
             return OutputColumns(answering, options, RunningSample() if method == "predict" else None)

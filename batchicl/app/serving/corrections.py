@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from batchicl.app.teaching.student import match_key
+from batchicl.app.teaching.student_predictor import match_key
 from batchicl.prediction.model import Model
 from batchicl.prediction.rules import CERTAINTY
 from batchicl.saved.schema import StudentRecord

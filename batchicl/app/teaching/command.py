@@ -1,4 +1,4 @@
-"""Teach a quick student that needs no LM, on the rows of a file."""
+"""The `distill` command, which teaches a quick student on the rows of a file."""
 
 import sys
 from argparse import ArgumentParser, Namespace
@@ -17,6 +17,7 @@ from batchicl.app.cli.flags import (
 
 
 def add_flags(parser: ArgumentParser) -> None:
+    """Add the flags of `distill`."""
     add_example_flags(parser)
     parser.add_argument(
         "--input", required=True, nargs="+", action="extend", help="unlabelled rows: files or a data set"
@@ -31,6 +32,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(flags: Namespace) -> None:
+    """Fit the teacher, teach a student, and save or upload it. All input is checked before the LM is loaded."""
     from batchicl.app.cli.inputs import InputFiles
     from batchicl.saved.replacing import listed_in
     from batchicl.saved.writing import check_room_for_student, open_repo
@@ -48,9 +50,10 @@ def run(flags: Namespace) -> None:
     pool = pool_of(inputs.texts())
     if flags.push:
         open_repo(flags.push, flags.private, None, is_personal=True)
-    inputs.announce(model := inputs.fit(inputs.load_model()))
+    model = inputs.fit_and_announce()
     student = teach_student(model, pool, flags.answers, fine_tune=not flags.linear)
-    print(student, *filter(None, [student.predictor_.abstention_threshold()]))
+    threshold = student.predictor_.abstention_threshold()
+    print(f"{student} {threshold}" if threshold else student)
     if flags.save:
         student.save_pretrained(flags.save)
         print(f"Saved in {flags.save}.", file=sys.stderr)

@@ -12,7 +12,10 @@ from batchicl.task.template import Fields
 
 
 class EncoderModel:
-    """`graph` is an ONNX model in int8, from one text's `ids` and `types` [1, tokens] to its logits [1, classes]."""
+    """A fine-tuned encoder, which gives logits for texts.
+
+    `graph` is an ONNX model in int8, from one text's `ids` and `types` [1, tokens] to its logits [1, classes].
+    """
 
     def __init__(self, graph: bytes, tokenizer: Tokenizer) -> None:
         import onnxruntime
@@ -28,7 +31,7 @@ class EncoderModel:
         return type(self), (self.graph, self.tokenizer)  # a session cannot be copied
 
     def __call__(self, texts: Sequence[Fields]) -> np.ndarray:
-        """[texts, classes] Each text runs alone, since int8 scales a batch as a whole."""
+        """Return logits [texts, classes]. Each text runs alone, since int8 scales a batch as a whole."""
         with ThreadPoolExecutor(count_threads()) as pool:
             return np.concatenate(list(pool.map(self._logits, encode(texts, self.tokenizer))))
 
@@ -38,15 +41,21 @@ class EncoderModel:
 
 
 def count_threads() -> int:
-    """OpenMP's variable may list a number for each level of nesting. joblib heeds a container's limits."""
-    from joblib import cpu_count
+    """Return the number of threads that OMP_NUM_THREADS sets, or else the number of cores."""
+    from joblib import cpu_count  # which heeds a container's limits
 
-    first = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return int(first) if first.isdigit() and int(first) else cpu_count()
+    # The variable may list a number for each level of nesting.
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if outermost.isdigit() and int(outermost) > 0:
+        return int(outermost)
+    return cpu_count()
 
 
 def encode(texts: Sequence[Fields], tokenizer: Tokenizer) -> list[Encoding]:
-    """The fields after the first are the second of a pair."""
+    """Tokenise texts for the encoder. Any fields after the first are joined into the second text of a pair."""
     tokenizer.encode_special_tokens = True  # a "[SEP]" in a text stays text, and no copy of a tokenizer keeps this
-    starts = ([value[:MAX_CHARACTERS] for value in text] for text in texts)
-    return tokenizer.encode_batch([(first, "\n".join(rest)) if rest else first for first, *rest in starts])
+    inputs: list[str | tuple[str, str]] = []
+    for text in texts:
+        first, *others = [value[:MAX_CHARACTERS] for value in text]
+        inputs.append((first, "\n".join(others)) if others else first)
+    return tokenizer.encode_batch(inputs)

@@ -1,4 +1,4 @@
-"""Fine-tunes a sentence encoder on a teacher's probabilities, and exports it."""
+"""Fine-tuning of a sentence encoder on a teacher's probabilities, and its export to ONNX."""
 
 import logging
 import random
@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 from torch.nn.utils.rnn import pad_sequence
@@ -20,12 +20,21 @@ from batchicl.task.template import Fields
 from batchicl.utils import autocast
 from batchicl.utils.progress import progress_bar
 
-# The usual settings for a small BERT. The head starts at zero, so it needs larger steps.
-EPOCHS, BATCH_TEXTS, LEARNING_RATE, HEAD_LEARNING_RATE = 3, 16, 1e-4, 5e-3
+# These are the usual settings for fine-tuning a small BERT.
+EPOCHS = 3
+BATCH_TEXTS = 16
+LEARNING_RATE = 1e-4
+WARM_UP_SHARE = 0.1
 MAX_TOKENS = 256
+# The head starts at zero, so it needs larger steps.
+HEAD_LEARNING_RATE = 5e-3
+# The schedule is laid out for at least this many steps, so that its warm-up has more than one.
+MIN_SCHEDULE_STEPS = 20
 
 
 class _Classifier(nn.Module):
+    """An encoder with a linear head on the mean of its last states."""
+
     def __init__(self, body: Any, classes: int) -> None:
         super().__init__()
         self.body = body
@@ -33,9 +42,11 @@ class _Classifier(nn.Module):
         self.intercepts = nn.Parameter(torch.zeros(classes))
 
     def forward(self, ids: Tensor, types: Tensor, mask: Tensor | None = None) -> Tensor:
-        """[texts, tokens] each, to logits [texts, classes]."""
+        """Return logits [texts, classes]. Each argument is [texts, tokens]."""
         states = self.body(input_ids=ids, token_type_ids=types, attention_mask=mask).last_hidden_state
-        means = states.mean(1) if mask is None else (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+        if mask is None:
+            return states.mean(1) @ self.coef + self.intercepts
+        means = (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
         return means @ self.coef + self.intercepts
 
 
@@ -49,27 +60,30 @@ def fine_tuned(
     multilabel: bool,
     progress: bool,
 ) -> EncoderModel:
-    """It changes `body`, a transformers encoder, and `tokenizer`. There is no dropout, so a run repeats exactly."""
+    """Fine-tune `body`, a transformers encoder, on the probabilities [texts, classes], and return it exported.
+
+    Both `body` and `tokenizer` are changed in place. There is no dropout, so a run repeats exactly.
+    """
     tokenizer.no_padding()
     tokenizer.enable_truncation(min(MAX_TOKENS, body.config.max_position_embeddings))
     device = body.device
     tokens = encode(texts, tokenizer)
     model = _Classifier(body, probabilities.shape[1]).to(device).eval().requires_grad_()
     body.get_input_embeddings().requires_grad_(False)  # the rows that moved would list the users' words
-    order = sorted(range(len(texts)), key=lambda row: len(tokens[row]))
-    batches = [order[start : start + BATCH_TEXTS] for start in range(0, len(order), BATCH_TEXTS)]
-    steps = [rows for epoch in range(EPOCHS) for rows in random.Random(epoch).sample(batches, len(batches))]
+    batches = _plan_batches(tokens)
     optimizer = torch.optim.AdamW([{"params": body.parameters()}, {"params": [model.coef, model.intercepts]}])
-    rates = [LEARNING_RATE, HEAD_LEARNING_RATE]
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rates, max(len(steps), 20), pct_start=0.1)
-    loss: Any = binary_cross_entropy_with_logits if multilabel else cross_entropy
-    with progress_bar(len(steps), "Fine-tuning", "step", enabled=progress) as bar:
-        for rows in steps:
-            inputs = (
-                pad_sequence([torch.tensor(getattr(tokens[row], name)) for row in rows], batch_first=True).to(device)
-                for name in ("ids", "type_ids", "attention_mask")
-            )
-            loss(model(*inputs), torch.tensor(probabilities[rows], dtype=torch.float32, device=device)).backward()
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, [LEARNING_RATE, HEAD_LEARNING_RATE], max(len(batches), MIN_SCHEDULE_STEPS), pct_start=WARM_UP_SHARE
+    )
+    measure_loss: Any = binary_cross_entropy_with_logits if multilabel else cross_entropy
+    with progress_bar(len(batches), "Fine-tuning", "step", enabled=progress) as bar:
+        for rows in batches:
+            batch = [tokens[row] for row in rows]
+            ids = _pad([text.ids for text in batch], device)
+            types = _pad([text.type_ids for text in batch], device)
+            mask = _pad([text.attention_mask for text in batch], device)
+            targets = torch.tensor(probabilities[rows], dtype=torch.float32, device=device)
+            measure_loss(model(ids, types, mask), targets).backward()
             optimizer.step()
             schedule.step()
             optimizer.zero_grad()
@@ -77,7 +91,22 @@ def fine_tuned(
     return EncoderModel(_export(model.cpu()), tokenizer)
 
 
+def _plan_batches(tokens: Sequence[Encoding]) -> list[list[int]]:
+    """Return the rows of each training step. A batch has texts of like length, and each epoch shuffles the batches."""
+    by_length = sorted(range(len(tokens)), key=lambda row: len(tokens[row]))
+    batches = [by_length[start : start + BATCH_TEXTS] for start in range(0, len(by_length), BATCH_TEXTS)]
+    steps = []
+    for epoch in range(EPOCHS):
+        steps += random.Random(epoch).sample(batches, len(batches))
+    return steps
+
+
+def _pad(rows: list[list[int]], device: torch.device) -> Tensor:
+    return pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(device)
+
+
 def _export(model: _Classifier) -> bytes:
+    """Return the classifier as an ONNX graph in int8, for one text of any length."""
     from onnxruntime.quantization import quantize_dynamic
 
     names = ["ids", "types"]
@@ -87,9 +116,11 @@ def _export(model: _Classifier) -> bytes:
         small = Path(folder, "int8.onnx")
         axes = {name: {1: "tokens"} for name in names}
         torch.onnx.export(model, example, whole, input_names=names, dynamic_axes=axes, dynamo=False)
-        logging.root.addHandler(silence := logging.NullHandler())  # or its advice would set up the root logger
+        # Without a handler, the quantiser's advice would set up the root logger.
+        silence = logging.NullHandler()
+        logging.root.addHandler(silence)
         try:
-            # 7 bits, since the sums of a CPU without VNNI can overflow with 8.
+            # The weights get 7 bits, since the sums of a CPU without VNNI can overflow with 8.
             quantize_dynamic(whole, small, per_channel=True, reduce_range=True)
         finally:
             logging.root.removeHandler(silence)

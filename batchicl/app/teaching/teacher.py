@@ -16,52 +16,68 @@ from batchicl.utils.progress import progress_bar
 if TYPE_CHECKING:
     from batchicl.lm_model import LMModel
 
+# Answers are written to disk after this many texts, which is the most that an interruption loses. It is a rough choice.
 BATCH_TEXTS = 50
 
 
 class Teacher:
-    """The file is for all that the predictor's answers depend on. It has their hashes, and no text."""
+    """A teacher asks a fitted model about texts, and keeps the answers in the disk cache.
+
+    The cache's file is named by all that the model's answers depend on. It holds the texts' hashes, and no text.
+    """
 
     def __init__(self, model: "LMModel") -> None:
         self.model = model
         self.predictor = predictor = model.require(*LABELLING).predictor_
         self.asked: set[Fields] = set()
-        """In this run, so the same whatever was on disk."""
+        """The texts that were asked about in this run, whether or not their answers were on disk already."""
         folder = model.disk_cache.open_folder("answers")
         identity = predictor.identity(), predictor.choices
         self._log = folder and Log(folder / f"{digest_of(identity, repr(predictor.task.classes))}.jsonl")
-        # For each text: the probabilities, the scope and the seconds.
-        self._rows: dict[str, list[float]] = {key: row for rows in self._log or () for key, row in rows.items()}
+        # Each text's hash maps to its probabilities, then its scope, and last the seconds that the answer took.
+        self._rows: dict[str, list[float]] = {}
+        for rows in self._log or ():
+            self._rows.update(rows)
 
     @property
     def seconds_per_text(self) -> float:
-        return float(np.mean([row[-1] for row in self._rows.values()] or [0]))
+        """The mean time that the LM took for an answer, or 0 if it has given none."""
+        seconds = [row[-1] for row in self._rows.values()]
+        return float(np.mean(seconds)) if seconds else 0.0
 
     def __call__(self, texts: Sequence[Fields]) -> Predictions:
-        """A text that the LM cannot read has NaN."""
+        """Return the LM's answers for the texts. A text that the LM cannot read has NaN."""
         predictor = self.predictor
         keys = list(map(digest_of, texts))
         missing = list({key: text for key, text in zip(keys, texts, strict=True) if key not in self._rows}.items())
         with progress_bar(len(missing), "Asking the LM", "text", enabled=predictor.progress) as bar:
-            for batch in (dict(missing[at : at + BATCH_TEXTS]) for at in range(0, len(missing), BATCH_TEXTS)):
-                start = time.perf_counter()
-                table = predictor.predict(list(batch.values()), scope=True)
-                seconds = np.full(len(batch), (time.perf_counter() - start) / len(batch))
-                assert table.scope is not None
-                rows = dict(
-                    zip(batch, np.column_stack([table.probabilities, table.scope, seconds]).tolist(), strict=True)
-                )
-                if self._log:  # a text that failed, as for lack of memory, may not fail next time
-                    self._log.append({key: row for key, row in rows.items() if not np.isnan(row).any()})
-                self._rows |= rows
+            for start in range(0, len(missing), BATCH_TEXTS):
+                batch = dict(missing[start : start + BATCH_TEXTS])
+                self._ask(batch)
                 bar.update(len(batch))
         self.asked.update(texts)
-        found = np.array([self._rows[key] for key in keys]).reshape(len(keys), len(predictor.task.classes) + 2)
-        return Predictions(
-            found[:, :-2], predictor.label_threshold if predictor.task.kind.multilabel else None, found[:, -2]
-        )
+
+        width = len(predictor.task.classes) + 2
+        rows = np.array([self._rows[key] for key in keys]).reshape(len(keys), width)
+        probabilities, scope = rows[:, :-2], rows[:, -2]
+        threshold = predictor.label_threshold if predictor.task.kind.multilabel else None
+        return Predictions(probabilities, threshold, scope)
+
+    def _ask(self, batch: dict[str, Fields]) -> None:
+        """Ask the LM about some texts, which are given by their hashes, and keep the answers."""
+        start = time.perf_counter()
+        table = self.predictor.predict(list(batch.values()), scope=True)
+        seconds = np.full(len(batch), (time.perf_counter() - start) / len(batch))
+        assert table.scope is not None
+        values = np.column_stack([table.probabilities, table.scope, seconds])
+        rows = dict(zip(batch, values.tolist(), strict=True))
+        if self._log:  # a text that failed, as for lack of memory, may not fail next time
+            self._log.append({key: row for key, row in rows.items() if not np.isnan(row).any()})
+        self._rows |= rows
 
 
 def agrees(first: Predictions, second: Predictions) -> np.ndarray:
-    """[texts] Boolean. A text with no answer agrees with nothing."""
-    return (first.chosen == second.chosen).all(1) & ~np.isnan(first.probabilities + second.probabilities).any(1)
+    """Mark the texts [texts] that have the same labels in both tables. A text with no answer agrees with nothing."""
+    is_same = (first.chosen == second.chosen).all(1)
+    lacks_answer = np.isnan(first.probabilities + second.probabilities).any(1)
+    return is_same & ~lacks_answer

@@ -63,7 +63,7 @@ def test_the_sample_grows_until_each_class_that_it_has_is_there_eleven_times(eve
 
 def test_the_sample_is_of_the_whole_of_a_sorted_file():
     texts = [("first",)] * 9_000 + [("",)] * 5_000 + [(f"last {n}",) for n in range(1_000)]
-    sample = cascade.drawn(lambda: texts, 2_000, "seed")
+    sample = cascade.draw_sample(lambda: texts, 2_000, "seed")
     assert len(sample) == 10_000 and ("",) not in sample and 0.88 < sample[:2_000].count(("first",)) / 2_000 < 0.92
 
 

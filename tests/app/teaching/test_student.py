@@ -1,3 +1,4 @@
+import copy
 import json
 import subprocess
 import sys
@@ -26,9 +27,17 @@ def teacher():
     return wrap(aggregator="reader").fit([*texts, SECRET], [*labels, "login"], instruction="Ask Quibblesworth.")
 
 
+@pytest.fixture(scope="module")
+def distilled(teacher, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:  # the `assets` fixture does this only once a test has begun
+        patch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", tmp_path_factory.getbasetemp() / "assets")
+        return teacher.distill(coded(120)[0])
+
+
 @pytest.fixture
-def student(teacher):
-    return teacher.distill(coded(120)[0])
+def student(distilled):
+    """A copy is enough, since a correction gives a student a new predictor and leaves the old one alone."""
+    return copy.copy(distilled)
 
 
 @pytest.fixture
