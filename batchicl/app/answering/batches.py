@@ -18,51 +18,68 @@ from batchicl.saved.folder import SavedFolder, locate
 
 
 class BatchPredictor:
-    """Adds the columns of `batchicl predict`, and `error`, to a batch. Each process loads the model once.
+    """A callable that adds the columns of `batchicl predict`, and `error`, to a batch.
 
-    A batch is a dict of columns, a pandas DataFrame or an Arrow table, and comes back as the same. That of
-    `datasets.map` comes back as an Arrow table, in which a column has its type even where it is empty.
+    Each process loads the model once.
+
+    A batch is a dict of columns, a pandas DataFrame or an Arrow table, and comes back as the same. A batch
+    of `datasets.map` comes back as an Arrow table, in which a column has its type even where it is empty.
 
     Args:
         model: A saved model with its examples, or a student: a Hub name, or a folder that every worker has.
-        columns: The text column, or one for each field. By default, those that are named as the model's fields.
-        **options: Those of `AutoBatchICL.from_pretrained`. By default, a worker uses the GPU that it was given.
+        columns: The text column, or one for each field. By default, the columns named as the model's fields.
+        **options: The keywords of `AutoBatchICL.from_pretrained`. By default, a worker uses the GPU that it was given.
     """
 
     def __init__(self, model: str | os.PathLike[str], columns: str | Sequence[str] = (), **options: Any) -> None:
         self.model = os.fspath(model)
         self.columns = [columns] if isinstance(columns, str) else list(columns)
         self.options: dict[str, Any] = {"progress": False} | options
-        self._saved = SavedFolder.find(
-            locate(model, LoadOptions(**self.options))
-        )  # so that a wrong name is refused at once
+        # The model is looked up now, so that a wrong name is refused at once.
+        self._saved = SavedFolder.find(locate(model, LoadOptions(**self.options)))
 
     def __getstate__(self) -> dict[str, Any]:
-        """`datasets` keys its cache by this, so it has the config with its checksums, and not what was loaded."""
+        """Return the state without the loaded model.
+
+        `datasets` keys its cache by this, so the saved config, with its checksums, stays in.
+        """
         return {name: value for name, value in vars(self).items() if name != "_output"}
 
     def __call__(self, batch: Any) -> Any:
+        """Return the batch with the model's answers as further columns."""
         # `datasets` hands over a view of a table, and would type each new column by its first batch.
         batch = getattr(batch, "pa_table", batch)
         output = self._output
+        task = output.predictor.task
         is_arrow = isinstance(batch, pa.Table)
         titles = batch.column_names if is_arrow else list(batch.keys())
-        task = output.predictor.task
-        wanted = self.columns or list(task.template.fields)
-        if not set(wanted) <= set(titles) or len(wanted) != len(task.template.fields):
-            raise ValueError(f"The model reads {list(task.template.fields)}. Name as many of {titles} with columns=.")
-        cells = (batch[name].to_pylist() if is_arrow else batch[name] for name in wanted)
-        texts = [
-            tuple("" if cell is pd.NA or is_blank(cell) else cell for cell in row) for row in zip(*cells, strict=True)
-        ]
-        answers = output(task.read_texts(texts))
+        answers = output(task.read_texts(self._read_cells(batch, titles)))
+
         names = unused_names([*(column.name for column in output.columns), ERROR], titles)
-        added = {name: [[*each.values, each.error][at] for each in answers] for at, name in enumerate(names)}
-        if not is_arrow:
-            return batch.assign(**added) if hasattr(batch, "assign") else dict(batch) | added
-        for name, kind in zip(names, [*(column.type for column in output.columns), pa.string()], strict=True):
-            batch = batch.append_column(name, pa.array(added[name], None if task.schema and name == names[0] else kind))
-        return batch
+        rows = [[*answer.values, answer.error] for answer in answers]
+        added = {name: [row[at] for row in rows] for at, name in enumerate(names)}
+        if is_arrow:
+            types = [*(column.type for column in output.columns), pa.string()]
+            if task.schema:
+                types[0] = None  # Arrow infers the type of JSON answers from their values
+            for name, column_type in zip(names, types, strict=True):
+                batch = batch.append_column(name, pa.array(added[name], column_type))
+            return batch
+        if hasattr(batch, "assign"):
+            return batch.assign(**added)
+        return dict(batch) | added
+
+    def _read_cells(self, batch: Any, titles: list[str]) -> list[tuple[Any, ...]]:
+        """Return each row's cells in the text columns, with an empty text for a missing value."""
+        fields = list(self._output.predictor.task.template.fields)
+        wanted = self.columns or fields
+        if not set(wanted) <= set(titles) or len(wanted) != len(fields):
+            raise ValueError(f"The model reads {fields}. Name as many of {titles} with columns=.")
+        columns = [batch[name] for name in wanted]
+        if isinstance(batch, pa.Table):
+            columns = [column.to_pylist() for column in columns]
+        rows = zip(*columns, strict=True)
+        return [tuple("" if cell is pd.NA or is_blank(cell) else cell for cell in row) for row in rows]
 
     @cached_property
     def _output(self) -> OutputColumns:

@@ -1,4 +1,4 @@
-"""From `Predictions` to the columns that a job writes and the server sends."""
+"""The columns of answers that a job writes and the server sends, which are made from a model's `Predictions`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,16 +18,21 @@ from batchicl.task.template import Fields
 from batchicl.utils.hashing import digest_of
 from batchicl.utils.progress import no_bars
 
+# Probabilities are written with this many decimals. Later ones vary with the batch and the number of threads.
 DECIMALS = 4
-# The latest answers are kept, up to this many cells, so that a repeated text is computed once.
+# The latest answers are kept, up to this many cells, so that a repeated text is computed once. The limit is a rough
+# choice that bounds memory.
 KEPT_CELLS = 400_000
-# The column, or the key, that says why a row has no answer. It is there only if some row needs it.
+# Against that limit, each answer counts as this many cells more, and a long value as one more for so many characters.
+OVERHEAD_CELLS = 2
+CHARACTERS_A_CELL = 32
+# This column, or key, says why a row has no answer. It is there only if some row needs it.
 ERROR = "error"
 
 
 @dataclass(frozen=True)
 class OutputOptions:
-    """Its fields are flags. The last four are for generation."""
+    """The options that choose the columns of answers. Each is a flag, and the last four are for generation."""
 
     top_k: int = 0
     probabilities: bool = False
@@ -46,7 +51,10 @@ class OutputOptions:
             raise ValueError("--top-k must not be negative, and --min-confidence is a probability from 0 to 1.")
 
     def check(self, task: Task, check_has_scope: Callable[[str], None]) -> None:
-        """Before the model is loaded."""
+        """Refuse options that the task cannot serve. This needs no loaded model.
+
+        `check_has_scope` is given a flag's name, and raises if the aggregator cannot tell whether a text is in scope.
+        """
         if not task.kind.has_classes:
             if self.field_columns and not fields_of(task.schema or {}):
                 raise ValueError("--field-columns needs answers that are JSON objects with named fields.")
@@ -62,14 +70,16 @@ class OutputOptions:
 
 
 class Column(NamedTuple):
+    """One column of answers."""
+
     name: str
     type: pa.DataType | None
-    """None is left to the values."""
+    """The Arrow type, or None if it is to be inferred from the values."""
     values: Sequence[Any]
 
 
 class Answer(NamedTuple):
-    """What is added to one row."""
+    """The cells that are added to one row, with any remark on why they are incomplete, and any error's message."""
 
     values: list[Any]
     remark: Literal["empty", "abstained", "unfinished", "failed"] | None = None
@@ -77,7 +87,10 @@ class Answer(NamedTuple):
 
 
 class OutputColumns:
-    """Asks any model for what the options need."""
+    """A callable that asks any model for what the options need, and returns each text's cells.
+
+    If a `sample` is given, the texts and their answers are also offered to it, for a later search for new topics.
+    """
 
     def __init__(self, model: Model, options: OutputOptions, sample: RunningSample | None = None) -> None:
         self.sample = sample
@@ -91,13 +104,12 @@ class OutputColumns:
             from batchicl.studies.bootstrap import Bootstrap
 
             self._bootstrap = Bootstrap(cast(Any, predictor))
-        self._columns_of = self._label_columns if task.kind.has_classes else self._generated_columns
-        self._columns_of = self._span_columns if task.kind.has_spans else self._columns_of
         self.columns = list(self._columns_of(self.predict([])))
-        """With no values."""
+        """The columns' names and types, with no values."""
         self._kept: LRUCache[str, Answer] = LRUCache(KEPT_CELLS, _cells)
 
     def __call__(self, texts: Sequence[Fields]) -> list[Answer]:
+        """Return an answer for each text. A text that was answered lately is not computed again."""
         if self.sample:
             self.sample.add_rows(texts)
         keys = list(map(digest_of, texts))
@@ -105,7 +117,7 @@ class OutputColumns:
         new = {key: text for key, text in zip(keys, texts, strict=True) if key not in known}
         for key, answer in zip(new, self._answers(list(new.values())), strict=True):
             known[key] = answer
-            if not answer.error and _cells(answer) < KEPT_CELLS:  # memory may be free next time
+            if not answer.error and _cells(answer) < KEPT_CELLS:  # a text that ran out of memory may succeed later
                 self._kept[key] = answer
         return [known[key] for key in keys]
 
@@ -116,7 +128,8 @@ class OutputColumns:
             predictions = self.predict([texts[row] for row in asked])
         if self.sample:
             self.sample.add_answers([texts[row] for row in asked], predictions)
-        answers = [blank := Answer([None] * len(self.columns), "empty")] * len(texts)
+        blank = Answer([None] * len(self.columns), "empty")
+        answers = [blank] * len(texts)
         by_row = zip(*(column.values for column in self._columns_of(predictions)), strict=True)
         for at, (row, values) in enumerate(zip(asked, by_row, strict=True)):
             if at in predictions.errors:
@@ -128,6 +141,7 @@ class OutputColumns:
         return answers
 
     def predict(self, texts: Sequence[Fields]) -> Predictions:
+        """Return the model's predictions, with all that the options need."""
         options = self.options
         if not self.predictor.task.kind.has_classes:
             return self.predictor.predict(texts, max_new_tokens=options.max_new_tokens)
@@ -138,9 +152,18 @@ class OutputColumns:
         if self._bootstrap is None:
             return table
         entropies = np.full((len(texts), len(ENTROPIES)), np.nan)
-        if rows := [row for row in range(len(texts)) if row not in table.errors]:
+        rows = [row for row in range(len(texts)) if row not in table.errors]
+        if rows:
             entropies[rows] = self._bootstrap([texts[row] for row in rows])[1]
         return replace(table, entropies=entropies)
+
+    def _columns_of(self, table: Predictions) -> Iterator[Column]:
+        kind = self.predictor.task.kind
+        if kind.has_spans:
+            return self._span_columns(table)
+        if kind.has_classes:
+            return self._label_columns(table)
+        return self._generated_columns(table)
 
     def _label_columns(self, table: Predictions) -> Iterator[Column]:
         task = self.predictor.task
@@ -155,11 +178,13 @@ class OutputColumns:
             yield Column("answered_by", pa.string(), table.answered_by.tolist())
         if options.in_scope and table.scope is not None:
             yield _numbers("in_scope", table.scope)
-        for place, indices in enumerate(np.argsort(-table.probabilities, 1, kind="stable").T[: options.top_k], 1):
+        ranking = np.argsort(-table.probabilities, 1, kind="stable").T  # [classes, texts], from the likeliest
+        for place, indices in enumerate(ranking[: options.top_k], 1):
             yield Column(f"top_{place}", label_type, classes[indices].tolist())
             yield _numbers(f"top_{place}_probability", table.probabilities[np.arange(len(table)), indices])
         if options.probabilities:
-            yield from map(_numbers, (f"probability_{label}" for label in labels), table.probabilities.T)
+            for label, probabilities in zip(labels, table.probabilities.T, strict=True):
+                yield _numbers(f"probability_{label}", probabilities)
         if table.neighbours is not None:
             nearest = table.neighbours[:, 0]
             given = [classes[list(task.members[at])].tolist() for at in nearest]
@@ -174,28 +199,34 @@ class OutputColumns:
         yield Column("finished", pa.bool_(), table.finished.tolist())
         if self.options.confidence:
             yield Column("confidence", pa.float64(), [float(f"{value:.4g}") for value in table.confidence])
-        for name in fields_of(self.predictor.task.schema or {}) if self.options.field_columns else ():
-            yield Column(
-                name, None, [answer.get(name) if isinstance(answer, dict) else answer for answer in table.answers]
-            )
+        if self.options.field_columns:
+            for name in fields_of(self.predictor.task.schema or {}):
+                values = [answer.get(name) if isinstance(answer, dict) else answer for answer in table.answers]
+                yield Column(name, None, values)
         if self.options.offsets and table.spans is not None:
             yield from self._span_columns(table)
 
     def _span_columns(self, table: Predictions) -> Iterator[Column]:
         assert table.spans is not None
-        label = _type_of(self.predictor.task.class_array().tolist() or [""])
-        span = pa.struct(
-            {"start": pa.int64(), "end": pa.int64(), "text": pa.string(), "label": label, "score": pa.float64()}
+        label_type = _type_of(self.predictor.task.class_array().tolist() or [""])
+        span_type = pa.struct(
+            {"start": pa.int64(), "end": pa.int64(), "text": pa.string(), "label": label_type, "score": pa.float64()}
         )
-        kept = [
-            spans and [each for each in spans if each["score"] >= self.options.min_confidence] for spans in table.spans
-        ]
-        yield Column("spans", pa.list_(span), kept)
+        kept = []
+        for spans in table.spans:
+            if spans:  # a text that failed has None
+                spans = [span for span in spans if span["score"] >= self.options.min_confidence]
+            kept.append(spans)
+        yield Column("spans", pa.list_(span_type), kept)
 
 
 def _cells(answer: Answer) -> int:
-    """A long value, such as a list of spans, counts as several."""
-    return 2 + sum(1 if isinstance(value, float) else 1 + len(str(value)) // 32 for value in answer.values)
+    """Estimate an answer's size in cells. A long value, such as a list of spans, counts as several."""
+    cells = OVERHEAD_CELLS + len(answer.values)
+    for value in answer.values:
+        if not isinstance(value, float):
+            cells += len(str(value)) // CHARACTERS_A_CELL
+    return cells
 
 
 def _numbers(name: str, values: np.ndarray) -> Column:

@@ -1,8 +1,8 @@
-"""`predict`, `generate` and `extract`: from their flags to a finished job."""
+"""The commands `predict`, `generate` and `extract`: from their flags to a finished job."""
 
 import os
 from argparse import ArgumentParser, Namespace
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,11 +22,13 @@ from batchicl.app.cli.flags import (
 if TYPE_CHECKING:
     from batchicl.app.cli.inputs import InputFiles
     from batchicl.app.teaching.student import Student
+    from batchicl.task.task import Task
 
 _CASCADE_HINT = "With --agreement 0.97, a quick student answers the rows that it is sure of."
 
 
 def add_predict_flags(parser: ArgumentParser) -> None:
+    """Add the flags of `predict`."""
     add_file_flags(parser)
     add_classification_flags(parser)
     add_label_flags(parser.add_argument_group("answers"))
@@ -41,6 +43,7 @@ def add_predict_flags(parser: ArgumentParser) -> None:
 
 
 def add_generate_flags(parser: ArgumentParser) -> None:
+    """Add the flags of `generate`."""
     add_file_flags(parser)
     wording = add_wording_flags(parser)
     wording.add_argument(
@@ -55,13 +58,14 @@ def add_generate_flags(parser: ArgumentParser) -> None:
 
 
 def add_extract_flags(parser: ArgumentParser) -> None:
+    """Add the flags of `extract`."""
     add_file_flags(parser, "html")
     parser.add_argument("--min-confidence", type=float, default=0.0, metavar="P", help="leave out spans under this")
     add_model_flags(parser)
 
 
 def add_file_flags(parser: ArgumentParser, *formats: str) -> None:
-    """`formats` are those beside the tables'."""
+    """Add the flags for the examples, the input and the output. `formats` are any output formats beside the tables'."""
     add_example_flags(parser)
     parser.set_defaults(formats=formats, agreement=None)
     parser.add_argument(
@@ -77,6 +81,7 @@ def add_file_flags(parser: ArgumentParser, *formats: str) -> None:
 
 
 def run_predict(flags: Namespace) -> None:
+    """Run `predict`, which has some flags that the other two commands lack."""
     if flags.student and flags.agreement is None:
         raise ValueError("--student needs --agreement. For a student alone, pass it as --model.")
     flags.in_scope |= bool(flags.off_topic)
@@ -84,15 +89,17 @@ def run_predict(flags: Namespace) -> None:
 
 
 def run_job(flags: Namespace, method: str) -> None:
+    """Answer the rows of the input with the model's `method`. All input is checked before the model is loaded."""
     from batchicl.app.answering.columns import OutputColumns
-    from batchicl.app.answering.jobs import PAGE_ROWS, STUDENT_PAGE_ROWS, Job, join_processes
+    from batchicl.app.answering.jobs import PAGE_ROWS, STUDENT_PAGE_ROWS, Job
+    from batchicl.app.answering.processes import join_processes
     from batchicl.app.cli.inputs import InputFiles
     from batchicl.app.summaries.topics.new_topics import RunningSample
     from batchicl.data.writing import check_fits_sheet
     from batchicl.utils.disk_cache import DiskCache
 
     options = output_options(flags)
-    path, file_format = _output(flags)
+    path, file_format = _choose_output(flags)
     inputs = InputFiles.read(flags, method, takes_student=method == "predict")
     inputs.check(options)
     table = inputs.table
@@ -124,21 +131,32 @@ def run_job(flags: Namespace, method: str) -> None:
                 answering = cascade_model(model, inputs.texts, flags.agreement, student)
             return OutputColumns(answering, options, RunningSample() if method == "predict" else None)
 
-        job = Job(table, inputs.columns, path, file_format, identity, flags.restart, is_shown, has_spans)
         is_slow = method == "predict" and flags.agreement is None and not inputs.is_student
-        page_rows = STUDENT_PAGE_ROWS if inputs.is_student else PAGE_ROWS
-        cache = DiskCache(flags.cache_dir, flags.disk_cache)
-        replace(job, page_rows=page_rows, hint=_CASCADE_HINT if is_slow else None, cache=cache).run(group, prepare)
+        job = Job(
+            table,
+            inputs.columns,
+            path,
+            file_format,
+            identity,
+            restart=flags.restart,
+            progress=is_shown,
+            verbatim=has_spans,
+            page_rows=STUDENT_PAGE_ROWS if inputs.is_student else PAGE_ROWS,
+            hint=_CASCADE_HINT if is_slow else None,
+            cache=DiskCache(flags.cache_dir, flags.disk_cache),
+        )
+        job.run(group, prepare)
 
 
 def _check_cascade(flags: Namespace, inputs: "InputFiles") -> "Student | None":
-    """Returns the student that the flags name."""
+    """Refuse flags that do not go with --agreement. Return the student that --student names, if any."""
     from batchicl.app.cli.inputs import load_student
     from batchicl.app.teaching.cascade import check_agreement
 
     check_agreement(flags.agreement)
-    if given := [name for name in ("explain", "uncertainty", "min_confidence") if getattr(flags, name)]:
-        raise ValueError(f"--{given[0].replace('_', '-')} needs the LM for every row. Leave out it or --agreement.")
+    for name in ("explain", "uncertainty", "min_confidence"):
+        if getattr(flags, name):
+            raise ValueError(f"--{name.replace('_', '-')} needs the LM for every row. Leave out it or --agreement.")
     if inputs.calibration or inputs.saved_calibration:
         raise ValueError(
             "A promised precision holds for the LM alone. Leave out --agreement, or answer every row with "
@@ -149,38 +167,52 @@ def _check_cascade(flags: Namespace, inputs: "InputFiles") -> "Student | None":
             raise ValueError("Under torchrun, first run batchicl distill, and then pass its result as --student.")
         return None
     student = load_student(flags.student, flags)
-    if (
-        len(
-            {
-                (task.kind.name, task.classes, len(task.template.fields))
-                for task in (student.predictor_.task, inputs.task)
-            }
-        )
-        > 1
-    ):
+    if _outline(student.predictor_.task) != _outline(inputs.task):
         raise ValueError(f"{flags.student} was taught another task than that of {flags.model}.")
     return student
 
 
-def _output(flags: Namespace) -> tuple[Path | None, str]:
-    from batchicl.data.reading import split_source
+def _outline(task: "Task") -> tuple[object, ...]:
+    """Return what a student and its teacher must have in common: the kind, the classes and the number of fields."""
+    return task.kind.name, task.classes, len(task.template.fields)
+
+
+def _choose_output(flags: Namespace) -> tuple[Path | None, str]:
+    """Return the output's path, which is None for standard output, and its format."""
     from batchicl.data.writing import FORMATS
 
     if flags.output in ("-", "/dev/stdout"):
         return None, flags.format or "csv"
     formats = FORMATS | {f".{name}": name for name in flags.formats}
     path = Path(os.path.realpath(flags.output) if os.path.islink(flags.output) else flags.output)
-    if not (kind := flags.format or formats.get(Path(flags.output).suffix.lower())):
+    file_format = flags.format or formats.get(Path(flags.output).suffix.lower())
+    if not file_format:
         raise ValueError(f"The name of {path} must end in one of {', '.join(formats)}, or else pass --format.")
-    if os.environ.get("RANK", "0") == "0":  # other nodes write nothing
-        if (path.exists() and not path.is_file()) or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-            raise ValueError(f"Cannot write {path}: it must be a file in an existing, writable folder.")
-        named = flags.examples, *flags.input, flags.unlabelled, flags.off_topic, flags.calibration, flags.descriptions
-        sources = [split_source(str(source))[0] for source in (*named, getattr(flags, "schema", None)) if source]
-        places = [path, *path.resolve().parents] if path.exists() else []  # a source may be a data set's folder
-        if any(os.path.exists(source) and place.samefile(source) for source in sources for place in places):
+    if os.environ.get("RANK", "0") == "0":  # other processes write nothing
+        _check_writable(path)
+        _check_is_no_input(path, flags)
+    return path, file_format
+
+
+def _check_writable(path: Path) -> None:
+    is_other_than_file = path.exists() and not path.is_file()
+    if is_other_than_file or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise ValueError(f"Cannot write {path}: it must be a file in an existing, writable folder.")
+
+
+def _check_is_no_input(path: Path, flags: Namespace) -> None:
+    """Refuse an output that is one of the files that the flags name, or that exists in a data set's folder."""
+    from batchicl.data.reading import split_source
+
+    if not path.exists():
+        return
+    places = [path, *path.resolve().parents]
+    names = [flags.examples, *flags.input, flags.unlabelled, flags.off_topic, flags.calibration, flags.descriptions]
+    names.append(getattr(flags, "schema", None))
+    for name in filter(None, names):
+        source = split_source(str(name))[0]
+        if os.path.exists(source) and any(place.samefile(source) for place in places):
             raise ValueError(f"The output {path} would overwrite an input file. Choose another name.")
-    return path, kind
 
 
 PREDICT = Command(

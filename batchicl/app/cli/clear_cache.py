@@ -1,4 +1,4 @@
-"""Delete the cached features, answers and unfinished jobs, which derive from your texts. Models stay."""
+"""The `clear-cache` command, which deletes what is cached of users' texts. Models stay."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -6,10 +6,12 @@ from batchicl.app.cli.flags import Command, OneFile
 
 
 def add_flags(parser: ArgumentParser) -> None:
+    """Add the flags of `clear-cache`."""
     parser.add_argument("--cache-dir", action=OneFile, help="as it was given to other commands")
 
 
 def run(flags: Namespace) -> None:
+    """Delete the cached features, answers and unfinished jobs."""
     from batchicl.utils.disk_cache import DiskCache
 
     cache = DiskCache(flags.cache_dir)

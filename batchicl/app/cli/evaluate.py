@@ -1,4 +1,4 @@
-"""Compare aggregators and plain prompting on labelled tasks."""
+"""The `evaluate` command, which compares aggregators and plain prompting on labelled tasks."""
 
 import sys
 from argparse import ArgumentParser, Namespace
@@ -15,10 +15,26 @@ from batchicl.app.cli.flags import (
     task_sources,
 )
 
+# This many examples of each class are drawn, unless --shots says otherwise.
 DEFAULT_SHOTS = 8
+# Each of these flags is passed on as the keyword of the same name.
+_KEYWORDS = (
+    "draws",
+    "rows",
+    "orders",
+    "max_new_tokens",
+    "wrong_labels",
+    "shuffled_labels",
+    "output",
+    "unlabelled",
+    "off_topic",
+    "descriptions",
+    "precision",
+)
 
 
 def add_flags(parser: ArgumentParser) -> None:
+    """Add the flags of `evaluate`."""
     add_task_flags(parser)
     parser.add_argument(
         "--methods",
@@ -38,7 +54,9 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--off-topic", type=int, default=0, metavar="N", help="give the reader N off-topic texts")
     add_prior_flag(parser)
     parser.add_argument("--descriptions", action="store_true", help="give the reader the task's label descriptions")
-    parser.add_argument("--precision", type=float, metavar="P", help="measure what is answered under this promise")
+    parser.add_argument(
+        "--precision", type=float, metavar="P", help="measure what is answered at this target precision"
+    )
     parser.add_argument(
         "--shots",
         type=count_or_all,
@@ -57,21 +75,23 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def count_or_all(text: str) -> int | str:
+    """Parse one value of --shots."""
     return text if text == "all" else int(text)
 
 
 def run(flags: Namespace) -> None:
+    """Evaluate the methods on the tasks, and print the table of results."""
     from batchicl.studies.evaluation import DEFAULT_METHODS, evaluate
 
-    names = "draws", "rows", "orders", "max_new_tokens", "wrong_labels", "shuffled_labels", "output"
-    traffic = "unlabelled", "off_topic", "descriptions", "precision"
-    settings = {name: getattr(flags, name) for name in (*names, *traffic)} | {"prior": prior_of(flags)}
+    settings = {name: getattr(flags, name) for name in _KEYWORDS}
+    settings["prior"] = prior_of(flags)
     shots = flags.shots or [DEFAULT_SHOTS]  # argparse would add the given numbers to a default of its own
     if "all" in shots and len(shots) > 1:
         raise ValueError("--shots takes numbers, or all by itself.")
     settings["shots"] = "all" if "all" in shots else shots
     methods = flags.methods or DEFAULT_METHODS
-    print(evaluate(task_sources(flags), flags.model, methods, **settings, **model_options(flags)).table())
+    report = evaluate(task_sources(flags), flags.model, methods, **settings, **model_options(flags))
+    print(report.table())
     print(f"\nThe results are in {flags.output}.", file=sys.stderr)
 
 

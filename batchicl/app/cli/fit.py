@@ -4,12 +4,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from batchicl.app.cli.flags import (
-    Command,
-    OneFile,
-    add_push_flags,
-    check_destination,
-)
+from batchicl.app.cli.flags import Command, OneFile, add_push_flags, check_destination
 from batchicl.app.labelling.quality_command import add_quality_flags, read_inputs, report_quality
 
 

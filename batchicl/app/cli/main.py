@@ -36,10 +36,15 @@ COMMANDS = {
     "shots": shots.SHOTS_COMMAND,
     "clear-cache": clear_cache.CLEAR_CACHE,
 }
+# The exit status for bad input is argparse's. For a signal, shells add its number to the second.
+BAD_INPUT = 2
+SIGNALLED = 128
+# This is the status of a process that SIGPIPE has ended. Windows has no such signal to look up.
+BROKEN_PIPE = 141
 
 
 class _Terminated(KeyboardInterrupt):
-    """SIGTERM, which is to end a command as tidily as Ctrl-C does."""
+    """SIGTERM raises this, so that it ends a command as tidily as Ctrl-C does."""
 
 
 @contextmanager
@@ -48,12 +53,17 @@ def _raising_on_sigterm() -> Iterator[None]:
         raise _Terminated
 
     with ExitStack() as undo:
-        if threading.current_thread() is threading.main_thread():  # no other may set a handler
-            undo.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, terminate))
+        if threading.current_thread() is threading.main_thread():  # no other thread may set a handler
+            earlier_handler = signal.signal(signal.SIGTERM, terminate)
+            undo.callback(signal.signal, signal.SIGTERM, earlier_handler)
         yield
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status.
+
+    Bad input gives one line on standard error, and a bug a traceback.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):  # a report must not fail on a letter that the terminal lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -62,10 +72,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
             _run(list(sys.argv[1:] if arguments is None else arguments))
     except BrokenPipeError:  # as after `| head`; Python would complain again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return BROKEN_PIPE
     except (ValueError, OSError, MemoryError, FloatingPointError) as error:
-        print("error:", *str(error).splitlines() or ["Out of memory."], file=sys.stderr)
-        return 2
+        lines = str(error).splitlines() or ["Out of memory."]  # a MemoryError has no message
+        print("error:", *lines, file=sys.stderr)
+        return BAD_INPUT
     except ModuleNotFoundError as error:
         if find_spec("torch"):
             raise
@@ -73,10 +84,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
             f"error: {error}. batchicl-light only runs a saved student. For the rest, install batchicl.",
             file=sys.stderr,
         )
-        return 2
+        return BAD_INPUT
     except KeyboardInterrupt as interruption:
         print("Interrupted. To resume a job, an evaluation or training, run the same command again.", file=sys.stderr)
-        return 128 + (signal.SIGTERM if isinstance(interruption, _Terminated) else signal.SIGINT)
+        cause = signal.SIGTERM if isinstance(interruption, _Terminated) else signal.SIGINT
+        return SIGNALLED + cause
     return 0
 
 
@@ -111,7 +123,10 @@ def build_parser(shows_all: bool = False) -> ArgumentParser:
 
 
 def _show_main_flags(parser: ArgumentParser, command: Command) -> None:
-    """In one list. argparse has no public way to hide or to order flags that are added already."""
+    """Make the help show only the command's main flags, in one list.
+
+    argparse has no public way to hide or to order flags that are added already.
+    """
     actions = {action.dest: action for action in parser._actions}
     for group in parser._action_groups:
         group._group_actions.clear()

@@ -30,26 +30,29 @@ def write_command(name: str, files: Sequence[str], values: Mapping[str, Any]) ->
     return shlex.join(words)
 
 
-def _write_flag(action: Action, value: Any) -> Iterator[str]:
+def _write_flag(action: Action, value: Any) -> list[str]:
+    """Return the words that give one flag this value."""
     flag = action.option_strings[0]
-    items = list(map(str, value if isinstance(value, list | tuple) else [value]))
+    if isinstance(action, BooleanOptionalAction) and not value:
+        return [action.option_strings[-1]]  # the form with --no-
     if action.nargs == 0:
-        yield action.option_strings[-1] if isinstance(action, BooleanOptionalAction) and not value else flag
-    elif any(item.startswith("-") for item in items):  # by itself, such a value would be read as a flag
-        yield from (f"{flag}={item}" for item in items)
-    elif action.nargs == "+" and items:
-        yield from (flag, *items)
-    else:
-        yield from (word for item in items for word in (flag, item))
+        return [flag]
+    items = list(map(str, value if isinstance(value, list | tuple) else [value]))
+    if any(item.startswith("-") for item in items):  # by itself, such a value would be read as a flag
+        return [f"{flag}={item}" for item in items]
+    if action.nargs == "+" and items:
+        return [flag, *items]
+    return [word for item in items for word in (flag, item)]
 
 
 def model_flags(flags: Namespace) -> dict[str, Any]:
     """Return the flags that name the model, and say how it is loaded."""
-    return {name: getattr(flags, name, None) for name in ("model", *(option.name for option in fields(LoadOptions)))}
+    names = ["model", *(option.name for option in fields(LoadOptions))]
+    return {name: getattr(flags, name, None) for name in names}
 
 
 def saved_model_flags(flags: Namespace, folder: str | os.PathLike[str]) -> dict[str, Any]:
-    """Return them for the model once it is saved in the `folder`, which has no revisions or subfolders."""
+    """Return the `model_flags` for the model once it is saved in the `folder`, which has no revisions or subfolders."""
     place = {} if str(folder) == flags.model else {"model": str(folder), "revision": None, "subfolder": None}
     return model_flags(flags) | place
 
@@ -65,7 +68,7 @@ def labels_suffix() -> str:
 
 
 def number_names(stem: str, ending: str = "") -> Iterator[str]:
-    """Yield names to choose a free one from."""
+    """Yield file names to choose a free one from: the plain name, and then the name with _2, _3 and so on."""
     return (f"{stem}{ending}" if number == 1 else f"{stem}_{number}{ending}" for number in count(1))
 
 

@@ -1,4 +1,4 @@
-"""Measure how many examples a task needs."""
+"""The `shots` command, which measures how many examples a task needs."""
 
 import json
 import sys
@@ -11,6 +11,7 @@ from batchicl.utils import drawing
 
 
 def add_flags(parser: ArgumentParser) -> None:
+    """Add the flags of `shots`."""
     add_task_flags(parser, count=1)
     parser.add_argument(
         "--method", default="auto", help="as in evaluate (default: auto; reader:zero_shot is by far the quickest)"
@@ -31,6 +32,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(flags: Namespace) -> None:
+    """Measure the task's learning curve, print it with what it shows, and save it."""
     from tabulate import tabulate
 
     from batchicl.studies.shot_counts import DEFAULT_SHOTS, shots_needed
@@ -45,22 +47,31 @@ def run(flags: Namespace) -> None:
     print(f"\nThe results are in {flags.output}.", file=sys.stderr)
 
 
-def _findings(result: dict[str, Any], goal: float) -> list[str]:
+def _describe_stability(result: dict[str, Any], goal: float) -> list[str]:
+    """Say from how many examples on two draws agree on the `goal` share of the rows."""
     agree = f"two draws agree on {goal:.0%} of the rows"
-    sizes, agreement, accuracy = (result["curve"][name] for name in ("examples", "agreement", "accuracy"))
-    if result["stable"]:
-        at = sizes.index(result["stable"])
-        lines = [f"At {sizes[at]} examples, {agree}, and accuracy is {accuracy[at]:.0f}%."]
-        # With very few examples, draws agree by being equally unsure, which is no reason to stop labelling.
-        if at < len(sizes) - 1:
-            lines.append(f"At {sizes[-1]}, accuracy is {accuracy[-1]:.0f}%.")
-        if lapses := [size for size, share in zip(sizes[at:], agreement[at:], strict=True) if share < goal]:
-            lines.append(f"That agreement is lost again at {lapses[0]} examples, so go by the accuracy.")
-    else:
-        lines = [f"At no size up to {sizes[-1]} do {agree}."]
+    curve = result["curve"]
+    sizes, agreement, accuracy = curve["examples"], curve["agreement"], curve["accuracy"]
+    if not result["stable"]:
+        return [f"At no size up to {sizes[-1]} do {agree}."]
+    at = sizes.index(result["stable"])
+    lines = [f"At {sizes[at]} examples, {agree}, and accuracy is {accuracy[at]:.0f}%."]
+    # With very few examples, draws agree by being equally unsure, which is no reason to stop labelling.
+    if at < len(sizes) - 1:
+        lines.append(f"At {sizes[-1]}, accuracy is {accuracy[-1]:.0f}%.")
+    lapses = [size for size, share in zip(sizes[at:], agreement[at:], strict=True) if share < goal]
+    if lapses:
+        lines.append(f"That agreement is lost again at {lapses[0]} examples, so go by the accuracy.")
+    return lines
+
+
+def _findings(result: dict[str, Any], goal: float) -> list[str]:
+    """Put the result of `shots_needed` into sentences."""
+    lines = _describe_stability(result, goal)
     if result["knee"]:
         lines.append(f"The accuracy curve bends at {result['knee']} examples.")
-    if spectral := result["spectral"]:
+    spectral = result["spectral"]
+    if spectral:
         bound = f"asks for {spectral['bound']:,}" if spectral["bound"] else f"gives no answer: {spectral['reason']}"
         lines.append(f"The spectral heuristic, which has done worse than a constant, guesses {spectral['estimate']}.")
         lines.append(f"Its two-stage bound {bound}.")
@@ -68,7 +79,9 @@ def _findings(result: dict[str, Any], goal: float) -> list[str]:
     lines.append(
         f"Each accuracy rests on {result['rows']} test rows. The last has a 90% interval of {low:.0f}% to {high:.0f}%."
     )
-    return lines + ([" ".join(result["all_labels"] or ())] if result["all_labels"] else [])
+    if result["all_labels"]:
+        lines.append(" ".join(result["all_labels"]))
+    return lines
 
 
 SHOTS_COMMAND = Command(

@@ -14,6 +14,7 @@ li { margin-bottom: .6em } q { display: block; opacity: .8 } code { background: 
 
 
 def tag(name: str, text: object) -> str:
+    """Return an element that holds the text, escaped, and is laid out in the direction of the text's script."""
     return f'<{name} dir="auto">{html.escape(str(text))}</{name}>'
 
 
@@ -23,6 +24,7 @@ def folded(heading: str, parts: Iterable[str]) -> str:
 
 
 def as_page(title: str, parts: Iterable[str], style: str = "") -> str:
+    """Return a whole page from its parts, which are HTML. `style` adds to the CSS that all reports share."""
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     head += f"<title>{html.escape(title)}</title><style>{_STYLE}{style}</style>"
     return f'<!doctype html><html lang="en">{head}{"".join(parts)}'

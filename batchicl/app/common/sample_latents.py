@@ -15,9 +15,10 @@ from batchicl.utils.hashing import digest_of, package_digest
 from batchicl.utils.progress import progress_bar
 from batchicl.utils.tensors import cached_tensors
 
-# The texts are read and cached in shards, so that a sample that grows is not read again from its start.
+# The texts are read and cached in shards, so that a sample that grows is not read again from its start. The size is a
+# rough choice.
 SHARD_ROWS = 100
-# The start of a text is enough to tell which texts are alike.
+# The start of a text is enough to tell which texts are alike. The length is a rough choice.
 MAX_CHARACTERS = 1_000
 # These bands of the LM's depth are used, at the prompt's last token and in the mean over the text.
 LAST_TOKEN_BANDS = [5, 6, 7]

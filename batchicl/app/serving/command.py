@@ -1,4 +1,4 @@
-"""Answer requests over HTTP, with a saved model or a file of examples."""
+"""The `serve` command, which answers requests over HTTP with a saved model or a file of examples."""
 
 import ipaddress
 import os
@@ -20,10 +20,12 @@ from batchicl.app.cli.flags import (
 )
 from batchicl.utils.extras import require
 
+# This environment variable holds the bearer token.
 TOKEN = "BATCHICL_TOKEN"
 
 
 def add_flags(parser: ArgumentParser) -> None:
+    """Add the flags of `serve`."""
     parser.epilog = f"If {TOKEN} is set, /predict, /generate and /extract need it as a bearer token."
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     parser.add_argument("--open", action="store_true", help=f"serve other machines without {TOKEN}")
@@ -45,20 +47,17 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(flags: Namespace) -> None:
+    """Serve until the process is told to end. The flags, files and port are checked before the model is loaded."""
     require("serve")
     if flags.queue < 1:
         raise ValueError("--queue must be at least 1.")
-    if (token := os.environ.get(TOKEN)) == "":
-        raise ValueError(f"{TOKEN} is empty. Give it a value, or unset it to serve without a token.")
-    if flags.corrections and not token:
-        raise ValueError(f"--corrections needs {TOKEN} to be set, since they change the answers.")
-    family = socket.AF_INET6 if ":" in flags.host else socket.AF_INET
-    address = socket.getaddrinfo(flags.host or None, flags.port, family, flags=socket.AI_PASSIVE)[0][4][0]
-    if not (token or flags.open or ipaddress.ip_address(address).is_loopback):
-        raise ValueError(f"Anyone who can reach {address} could use this server. Set {TOKEN}, or else pass --open.")
+    token = _read_token(flags)
+    address = _resolve_address(flags, has_token=bool(token))
+
     from batchicl.app.answering.columns import OutputColumns
     from batchicl.app.cli.inputs import InputFiles
-    from batchicl.app.serving.corrections import Corrections, CorrectionsFile
+    from batchicl.app.serving.corrections import Corrections
+    from batchicl.app.serving.corrections_file import CorrectionsFile
     from batchicl.app.serving.listening import listening, serve
     from batchicl.app.serving.routes import application
     from batchicl.utils.files import hold_lock
@@ -67,20 +66,42 @@ def run(flags: Namespace) -> None:
     options = output_options(flags)
     inputs = InputFiles.read(flags, takes_student=True)
     inputs.check(options)
-    with listening(str(address), flags.port) as (listener, url), ExitStack() as locks:
+    with listening(address, flags.port) as (listener, url), ExitStack() as locks:
         file = None
-        if path := flags.corrections:
+        if flags.corrections:
+            path = flags.corrections
             refusal = f"Another server keeps its corrections in {path}. Choose another file."
             locks.enter_context(hold_lock(Path(f"{path}.lock"), refusal))
             file = CorrectionsFile(path, inputs.task, inputs.saved.config.student if inputs.saved else None)
             inputs = replace(inputs, task=file.read())
         model = inputs.fit(inputs.load_model())
         name = flags.model if is_hub_name(flags.model) else os.path.basename(os.path.abspath(flags.model))
-        app = application(
-            OutputColumns(model, options), flags.queue, token, name, Corrections(file, model) if file else None
-        )
+        output = OutputColumns(model, options)
+        corrections = Corrections(file, model) if file else None
+        app = application(output, flags.queue, token, name, corrections)
         print(f"Serving on {url}", file=sys.stderr, flush=True)
         serve(app, listener)
+
+
+def _read_token(flags: Namespace) -> str | None:
+    """Return the bearer token, or None if the server may do without one."""
+    token = os.environ.get(TOKEN)
+    if token == "":
+        raise ValueError(f"{TOKEN} is empty. Give it a value, or unset it to serve without a token.")
+    if flags.corrections and not token:
+        raise ValueError(f"--corrections needs {TOKEN} to be set, since they change the answers.")
+    return token
+
+
+def _resolve_address(flags: Namespace, has_token: bool) -> str:
+    """Return the IP address of --host. An address that other machines can reach needs a token, or --open."""
+    family = socket.AF_INET6 if ":" in flags.host else socket.AF_INET
+    candidates = socket.getaddrinfo(flags.host or None, flags.port, family, flags=socket.AI_PASSIVE)
+    *_, socket_address = candidates[0]
+    address = str(socket_address[0])
+    if not (has_token or flags.open or ipaddress.ip_address(address).is_loopback):
+        raise ValueError(f"Anyone who can reach {address} could use this server. Set {TOKEN}, or else pass --open.")
+    return address
 
 
 SERVE = Command(

@@ -180,10 +180,8 @@ def _tabulate_shares(shares: Shares, tally: Tally, names: list[Any], labels: lis
     figures = {"count": tally.counts.astype(int), "share": shares.share, "low": shares.low, "high": shares.high}
     if tally.unanswered.any():
         unknown = np.full(len(names), np.nan)
-        if tally.checked.any():
-            share = unknown  # the checks have shared these rows out among the classes
-        else:
-            share = tally.unanswered / np.where(tally.sizes, tally.sizes, np.nan)
+        counted_share = tally.unanswered / np.where(tally.sizes, tally.sizes, np.nan)
+        share = unknown if tally.checked.any() else counted_share  # checks share these rows out among the classes
         line = {"count": tally.unanswered.astype(int), "share": share, "low": unknown, "high": unknown}
         figures = {title: np.column_stack([values, line[title]]) for title, values in figures.items()}
         labels = [*labels, NO_ANSWER]

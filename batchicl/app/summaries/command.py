@@ -54,7 +54,8 @@ def run(flags: Namespace) -> None:
 
 def build_summary(typed: Namespace) -> "Summary":
     """Summarise the files that the flags name. They are all read and checked before a model is loaded."""
-    from batchicl.app.cli.inputs import load_lm_model, read_input, stream_texts
+    from batchicl.app.cli.inputs import load_lm_model
+    from batchicl.app.cli.reading_texts import read_input, stream_texts
     from batchicl.app.summaries.checking.checks import Checks
     from batchicl.app.summaries.class_summary import summarise_answers, summarise_model
     from batchicl.app.summaries.next_steps import NextSteps
