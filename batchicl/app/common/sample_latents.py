@@ -20,7 +20,8 @@ from batchicl.utils.tensors import cached_tensors
 SHARD_ROWS = 100
 # The start of a text is enough to tell which texts are alike. The length is a rough choice.
 MAX_CHARACTERS = 1_000
-# These bands of the LM's depth are used, at the prompt's last token and in the mean over the text.
+# These bands of the LM's depth are used, at the prompt's last token and in the mean over the text. They are a rough
+# choice.
 LAST_TOKEN_BANDS = [5, 6, 7]
 MEAN_BANDS = [2, 4, 6, 7]
 # The weight of the sentence encoder against the latents, in the search for topics. It was chosen on tuning tasks.

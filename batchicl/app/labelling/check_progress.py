@@ -43,7 +43,8 @@ def describe_checks(marking: Marking, answers: Mapping[str, Record]) -> dict[str
     labels = [marking.names(record) for record in drawn if marking.status(record) != SKIPPED]
     counts = Counter(name for names in labels for name in names)
     warning = ""
-    if are_too_many_skipped(skipped := len(drawn) - len(labels), len(drawn)):
+    skipped = len(drawn) - len(labels)
+    if are_too_many_skipped(skipped, len(drawn)):
         warning = (
             f"You have skipped {skipped} of {len(drawn)} checks. With over {MAX_SKIPPED:.0%} skipped, the rest are no "
             "random sample, and summarise refuses them. Answer some under Review."

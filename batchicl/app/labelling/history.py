@@ -11,7 +11,7 @@ from batchicl.app.labelling.labels_file import Record
 MAX_STEPS = 2_000
 
 Mark = dict[str, Any]
-"""It has a `label`, and a span's has its `start` and `end`."""
+"""A mark has a `label`, and the mark of a span also has its `start` and `end`."""
 View = Literal["label", "topics"]
 
 
@@ -22,7 +22,7 @@ class Desk:
     classes: Classes
     shown: str | None = None
     drafts: Mapping[str, list[Mark]] = field(default_factory=dict)
-    """For each row whose marks are not those of the file: its marks."""
+    """The marks of each row whose marks differ from those in the file."""
     unticked: frozenset[str] = frozenset()
     """The typical rows of topics that are not to get the topic's name."""
     named_topics: frozenset[int] = frozenset()
@@ -47,21 +47,26 @@ class Step:
     """Where the page shows what the step did. A rename shows anywhere."""
 
     def reverse(self) -> "Step":
+        """Return the step that takes this one back."""
         rows = {key: (after, before) for key, (before, after) in self.rows.items()}
         return replace(self, before=self.after, after=self.before, rows=rows)
 
 
 @dataclass
 class History:
-    """It lasts as long as the command does, since a labels file cannot tell what was done to it last."""
+    """The steps that can be undone and redone.
+
+    A history lasts only as long as the command, since a labels file cannot tell what was done to it last.
+    """
 
     done: list[Step] = field(default_factory=list)
     undone: list[Step] = field(default_factory=list)
-    """The next to redo comes last."""
+    """The undone steps, of which the next to redo comes last."""
     count: int = 0
     """How many steps have been made, whether or not they were undone."""
 
     def add(self, step: Step) -> None:
+        """Record a new step, after which nothing can be redone."""
         self.done = [*self.done[-MAX_STEPS:], step]
         self.undone = []
         self.count = step.number

@@ -1,4 +1,4 @@
-"""Label a file's texts on a local page, while a model learns from them and chooses the next."""
+"""The `label` command, which labels a file's texts on a local page, while a model learns and chooses the next."""
 
 import os
 import secrets
@@ -29,6 +29,7 @@ def add_class_flags(parser: ArgumentParser) -> None:
 
 
 def add_flags(parser: ArgumentParser) -> None:
+    """Add the flags of `label`."""
     add_labelling_flags(parser)
     add_class_flags(parser)
     parser.add_argument("--instruction", help="what the task is, in a sentence")
@@ -38,6 +39,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(flags: Namespace) -> None:
+    """Serve the page until Ctrl-C, print what to run next, and end the process."""
     require("serve")
     if not (flags.check or find_spec("torch")):
         raise ValueError("batchicl-light labels only with --check. To choose rows with an LM, install batchicl.")

@@ -47,14 +47,17 @@ from batchicl.task.task import Task, text_key
 from batchicl.task.template import Fields
 from batchicl.utils.files import drafting, hold_lock
 
-# More than a model takes as examples, with room to choose among.
+# So many rows of the input are kept. That is more than a model takes as examples, with room to choose among.
 MAX_ROWS = 16_000
+# So many rows can be drawn for checking. It is a rough choice, far above what a summary needs.
 MAX_CHECKS = 5_000
 
 Record = dict[str, Any]
 
 
 class InputRow(NamedTuple):
+    """One distinct text of the input."""
+
     text: Fields
     naming: Record
     """The cells that tell which row it is."""
@@ -64,38 +67,42 @@ class InputRow(NamedTuple):
 
 @dataclass
 class LabelsFile:
-    """It is written whole after each change, so it is always a plain file of examples."""
+    """A file of labels, with the input's rows that may be added to it.
+
+    The file is written whole after each change, so it is always a plain file of examples.
+    """
 
     path: Path
     fields: list[str]
     rows: dict[str, InputRow]
     """A sample of the input by its texts' digests, in an order that depends on content alone."""
     mode: int
-    """The most permissions that it may have, since it holds the input's texts."""
+    """The most permissions that the file may have, since it holds the input's texts."""
     draws: list[str] | None = None
-    """For a file of checks: the digests of the rows in the order of drawing, in which a text's copies come again."""
+    """The digests of the rows in the order of drawing, if this is a file of checks. A text's copies come again."""
     kind: str | None = None
     classes: Classes = field(default_factory=Classes)
     records: list[Record] = field(default_factory=list)
     titles: dict[str, str] = field(default_factory=dict)
-    """By the records' keys, since the user's own columns may have blank or repeated titles."""
+    """The columns' titles by the records' keys, since the user's own columns may have blank or repeated titles."""
     content: bytes = b""
-    """As it was last read or written."""
+    """The file's bytes as they were last read or written."""
     text_columns: list[str] | None = None
     """The titles of the input's texts, where the user has named them, now or in an earlier run."""
     model_classes: list[str] = field(default_factory=list)
-    """For a file of checks: the classes of the saved model, or else those of the answers in the input."""
+    """The classes of the saved model, or else of the answers in the input, if this is a file of checks."""
 
     @classmethod
     def open(cls, flags: Namespace, verbatim: bool = False, known: Task | None = None) -> "LabelsFile":
-        """`known` is the task of a saved model that the labels are for."""
+        """Read the input and any labels so far. `known` is the task of a saved model that the labels are for."""
         path = Path(flags.output)
         source = split_source(flags.input)[0]
         is_local = os.path.exists(source)
         if path.exists() and is_local and path.samefile(source):
             raise ValueError(f"The output {path} would overwrite the input. Choose another name.")
         chosen = flags.text_column or _remembered_columns(path)
-        named = chosen or list(() if known is None else known.spec.columns or ())
+        saved_columns = known.spec.columns if known is not None else None
+        named = chosen or list(saved_columns or ())
         table = read_table(flags.input, named or columns.TEXT_NAMES[:1], flags.encoding)
         named = flags.text_column or (named if columns.has_columns(table, named) else None)
         found = columns.text_columns(table, named)
@@ -104,31 +111,45 @@ class LabelsFile:
         origin = {FILE: os.path.relpath(flags.input, path.parent) if is_local else flags.input}
         if titles != fields:
             origin[COLUMN] = "\t".join(titles)
-        mode = os.stat(source).st_mode & 0o666 | 0o600 if is_local else 0o666
+        mode = 0o666
+        if is_local:  # only those who may read the input may read its texts here
+            mode = (os.stat(source).st_mode & 0o666) | 0o600
         drawn = _draw_checks(table, found) if flags.check else None
-        if numbers := getattr(flags, "rows", None):
+        numbers = getattr(flags, "rows", None)
+        if numbers:
             rows = _take_rows(table, found, origin, numbers)
         else:
             size = table.count if getattr(flags, "like", None) else MAX_ROWS
             rows = _sample_rows(table, found, verbatim, origin, size, drawn)
         file = cls(path, fields, rows, mode, drawn, text_columns=named if chosen else None)
-        file.reload()
-        if any((record.get(DRAWN) == CHECK) != bool(flags.check) for record in file.records):
+        file._read_earlier_labels(flags)
+        file._settle_task(flags, table, known)
+        return file
+
+    def _read_earlier_labels(self, flags: Namespace) -> None:
+        """Read what the file holds already, and refuse flags that contradict it."""
+        path = self.path
+        self.reload()
+        if any((record.get(DRAWN) == CHECK) != bool(flags.check) for record in self.records):
             remedy = "Choose another --output" if flags.check else "Add --check, or choose another --output"
             raise ValueError(f"Checks are kept apart from other labels, and {path} has the other sort. {remedy}.")
-        file.classes = Classes.read_beside(path)
-        if flags.kind and file.kind not in (None, flags.kind) and any(record[LABEL] for record in file.records):
-            raise ValueError(f"{path} has labels for {file.kind}. Leave out --kind, or choose another --output.")
-        file.kind = flags.kind or file.kind or file.classes.kind or (known.kind.name if known is not None else None)
+        self.classes = Classes.read_beside(path)
+        if flags.kind and self.kind not in (None, flags.kind) and any(record[LABEL] for record in self.records):
+            raise ValueError(f"{path} has labels for {self.kind}. Leave out --kind, or choose another --output.")
+
+    def _settle_task(self, flags: Namespace, table: Table, known: Task | None) -> None:
+        """Settle the kind of task, and for checks the model's classes. Refuse a saved model of another kind."""
+        saved_kind = known.kind.name if known is not None else None
+        self.kind = flags.kind or self.kind or self.classes.kind or saved_kind
         if flags.check and known is not None:
-            file.model_classes = list(map(str, known.classes))
+            self.model_classes = list(map(str, known.classes))
         elif flags.check:
-            file._take_classes_of_answers(table, getattr(flags, "prediction_column", None))
-        if known is not None and (file.kind, len(fields)) != (known.kind.name, len(known.template.fields)):
-            raise ValueError(f"{flags.model} is for {known.kind} of {list(known.template.fields)}, and {path} is not.")
-        if flags.check and file.kind == "spans":
+            self._take_classes_of_answers(table, getattr(flags, "prediction_column", None))
+        if known is not None and (self.kind, len(self.fields)) != (saved_kind, len(known.template.fields)):
+            saved_task = f"{known.kind} of {list(known.template.fields)}"
+            raise ValueError(f"{flags.model} is for {saved_task}, and {self.path} is not.")
+        if flags.check and self.kind == "spans":
             raise ValueError("--check is for one label or several, and not for spans.")
-        return file
 
     def _take_classes_of_answers(self, table: Table, column: str | None) -> None:
         """If the input is the output of predict, its checks are to have the same classes and kind."""
@@ -140,7 +161,7 @@ class LabelsFile:
             self.kind = self.kind or ("multi_label" if answers.multilabel else "classification")
 
     def reload(self) -> bool:
-        """Takes in what another program has written, and tells whether one has."""
+        """Take in what another program has written to the file, and tell whether anything has changed."""
         content = self.path.read_bytes() if self.path.exists() else b""
         if content == self.content:
             return False
@@ -152,13 +173,15 @@ class LabelsFile:
         return True
 
     def text_of(self, record: Record) -> Fields:
+        """Return a record's text as the labels file has it."""
         return tuple(str(record.get(name) or "") for name in self.fields)
 
     def key_of(self, record: Record) -> str:
+        """Return the digest of a record's text, which is its key in `rows`."""
         return _digest(self.text_of(record))
 
     def original_text(self, record: Record) -> Fields:
-        """As the input has it, where a spreadsheet has changed it since."""
+        """Return a record's text as the input has it, even if a spreadsheet has changed it since."""
         return self._by_checksum.get(record.get(CHECKSUM)) or self.text_of(record)
 
     @cached_property
@@ -166,6 +189,7 @@ class LabelsFile:
         return {checksum_of(row.text): row.text for row in self.rows.values()}
 
     def new_record(self, key: str, is_random: bool) -> Record:
+        """Return a record with no label for one of the input's rows."""
         text, naming, _ = self.rows[key]
         fields = dict(zip(self.fields, text, strict=True))
         record = {ROW: None, **fields, LABEL: None, RANDOM: is_random, **naming, CHECKSUM: checksum_of(text)}
@@ -184,9 +208,10 @@ class LabelsFile:
     def read_task(
         self, instruction: str | None = None, separator: str | None = None, known: Task | None = None
     ) -> Task | None:
-        """With the examples of a `known` task. Without one, None until there are two classes and two rows.
+        """Return the labels so far as a task, added to the examples of any `known` task.
 
-        For spans, one of each is enough.
+        Without a known task, the result is None until there are two classes and two rows. For spans, one of each is
+        enough.
         """
         if all(is_blank(record[LABEL]) for record in self.records):
             return known
@@ -198,12 +223,13 @@ class LabelsFile:
         names = {name for label in labels for name in kind.names_in(label)}
         if known is not None:
             return read_corrections(table, known, choice, names)
-        if min(len(names), len(labels)) < 2 - kind.has_spans:
+        needed = 1 if kind.has_spans else 2
+        if min(len(names), len(labels)) < needed:
             return None
         return read_examples(table, spec, choice)
 
     def write(self, records: list[Record]) -> None:
-        """They are on disk when this returns."""
+        """Replace the file's records. They are on disk when this returns."""
         if self.kind:
             records = [record | {KIND: self.kind} if _is_ours(record.get(KIND)) else record for record in records]
         keys = [*self.titles, ROW, *self.fields, LABEL, RANDOM, *(key for record in records for key in record)]
@@ -217,6 +243,7 @@ class LabelsFile:
         self.content = content
 
     def write_classes(self, classes: Classes) -> None:
+        """Keep the classes in their file beside the labels, if they have changed."""
         if classes != self.classes:
             with drafting(classes_path(self.path), self.mode) as draft:
                 draft.write_text(json.dumps(asdict(classes), indent=1))
@@ -238,16 +265,20 @@ def _draw_checks(table: Table, found: list[int]) -> list[str]:
 def _sample_rows(
     table: Table, found: list[int], verbatim: bool, origin: Record, size: int, drawn: list[str] | None
 ) -> dict[str, InputRow]:
-    """The first row of each distinct text, or of each that was `drawn`."""
+    """Return the first row of up to `size` distinct texts, or of each text that was `drawn`, by their keys."""
     name = _row_namer(table, found, origin)
     kept: dict[str, InputRow] = {}
     for part in batched(table.rows(), max(size, 1)):
         for row in part:
-            if any(map(str.strip, text := tuple(texts_of(row, found, table, verbatim)))):
-                key = text_key(text)
-                kept[key] = (
-                    kept[key]._replace(copies=kept[key].copies + 1) if key in kept else InputRow(text, name(row))
-                )
+            text = tuple(texts_of(row, found, table, verbatim))
+            if not any(map(str.strip, text)):
+                continue
+            key = text_key(text)
+            if key in kept:
+                kept[key] = kept[key]._replace(copies=kept[key].copies + 1)
+            else:
+                kept[key] = InputRow(text, name(row))
+        # The sample is cut back after each part, which bounds memory.
         kept = {key: kept[key] for key in drawn or sorted(kept)[:size] if key in kept}
     if not kept:
         raise ValueError(f"{table.name} has no texts.")
@@ -285,11 +316,12 @@ def _remembered_columns(path: Path) -> list[str]:
 
 
 def _is_ours(kind: Any) -> bool:
-    """Rather than a note in a column of the user's that has this title."""
+    """Tell whether a cell states the kind of task or is blank, and so is no note in a user's column of that title."""
     return is_blank(kind) or kind in LABEL_KINDS
 
 
 def lock_labels(output: str) -> AbstractContextManager[None]:
+    """Check the path of a labels file, and return a lock that keeps other processes from writing to it."""
     path = Path(output)
     if FORMATS.get(path.suffix.lower()) not in ("csv", "tsv", "jsonl") or not path.parent.is_dir():
         raise ValueError(f"Cannot write {path}: it must be a .jsonl, .csv or .tsv in an existing folder.")
@@ -297,7 +329,7 @@ def lock_labels(output: str) -> AbstractContextManager[None]:
 
 
 def read_records(path: Path, fields: list[str]) -> tuple[list[Record], dict[str, str], str | None]:
-    """With the titles, and any kind that the file states."""
+    """Return a labels file's records, its columns' titles by the records' keys, and any kind that it states."""
     if not path.exists() or not path.stat().st_size:
         return [], {}, None
     table = read_labelled(path, [ROW, LABEL])

@@ -21,13 +21,25 @@ from batchicl.task.unlabelled import RANDOM_ONE_IN
 if TYPE_CHECKING:
     from batchicl.app.labelling.row_chooser import RowChooser
 
-ROWS_AHEAD, UNLABELLED_ROWS = 16, 48
+# These constants are rough choices that keep each round short, not tuned.
+
+# Each round chooses this many rows, and guesses their labels.
+ROWS_AHEAD = 16
+# The estimate of quality reads this many unlabelled rows.
+UNLABELLED_ROWS = 48
 # The sample to choose from grows by this much each round, so that the first guesses need not wait for all of it.
-SAMPLE_STEP, TOPIC_ROWS = 200, 400
+SAMPLE_STEP = 200
+# The topics of the whole file are found in this many rows.
+TOPIC_ROWS = 400
 _SHOWN_OF_QUALITY = ("measure", "accuracy", "interval", "rows", "is_too_early", "advice")
 
 
 class BackgroundLearner(threading.Thread):
+    """A thread that learns from a session's labels whenever they change.
+
+    The model and any task that was saved with it are loaded in the thread, so that the page does not wait.
+    """
+
     def __init__(
         self,
         session: Session,
@@ -35,7 +47,6 @@ class BackgroundLearner(threading.Thread):
         instruction: str | None,
         load_saved_task: Callable[[], Task | None] = lambda: None,
     ) -> None:
-        """The model and any task that was saved with it are loaded in the thread, so that the page does not wait."""
         super().__init__(daemon=True)
         self._session = session
         self._load_model = cache(load_model)
@@ -49,7 +60,8 @@ class BackgroundLearner(threading.Thread):
         learned = -1
         while True:
             with session.lock:
-                session.lock.wait_for(lambda learned=learned: session.version != learned)  # type: ignore[misc]
+                while session.version == learned:
+                    session.lock.wait()
                 learned = session.version
             try:
                 self._learn(self._load_model())
@@ -87,8 +99,11 @@ class BackgroundLearner(threading.Thread):
         # Picked rows say nothing of the classes' shares.
         predictor = model.fit_task(task.with_domain(prior="balanced" if task.kind.single_label else None)).predictor_
         guesses = _guesses(predictor.predict([file.rows[key].text for key in ahead]), task)
-        for at, key in enumerate(ahead if task.kind.has_spans else ()):  # the model reads a text stripped
-            guesses[at] = moved_spans(task.read_texts([text := file.rows[key].text])[0][0], text[0], guesses[at])
+        if task.kind.has_spans:  # the model reads a text stripped, and the page shows it as it is
+            for at, key in enumerate(ahead):
+                text = file.rows[key].text
+                (as_read,) = task.read_texts([text])
+                guesses[at] = moved_spans(as_read[0], text[0], guesses[at])
         session.take_guesses(dict(zip(ahead, guesses, strict=True)))
         found = quality(model, texts[-UNLABELLED_ROWS:])
         session.quality = {name: getattr(found, name) for name in _SHOWN_OF_QUALITY} if found.rows else {}
@@ -128,11 +143,12 @@ def _find_topics(chooser: "RowChooser", rows: dict[str, InputRow]) -> list[Topic
         return []
     found = clusters.cluster(texts, chooser.embed_sample(texts))
     sizes = np.bincount(found.members, [row.copies for row in rows.values()])
-    return [
-        TopicCard(found.find_words(topic), float(sizes[topic] / sizes.sum()), typical)
-        for topic in np.argsort(-sizes, kind="stable").tolist()
-        if (typical := [keys[at] for at in found.rank_typical(topic) if at % RANDOM_ONE_IN])
-    ]
+    cards = []
+    for topic in np.argsort(-sizes, kind="stable").tolist():
+        typical = [keys[at] for at in found.rank_typical(topic) if at % RANDOM_ONE_IN]
+        if typical:
+            cards.append(TopicCard(found.find_words(topic), float(sizes[topic] / sizes.sum()), typical))
+    return cards
 
 
 def _guesses(table: Predictions, task: Task) -> list[list[dict[str, Any]]]:

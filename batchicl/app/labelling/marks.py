@@ -14,6 +14,7 @@ from batchicl.task.spans import checked_spans
 from batchicl.task.spelling import shorten
 
 LABELLED = "labelled"
+# A message quotes this much of a span.
 SAID_CHARACTERS = 30
 
 
@@ -31,21 +32,24 @@ def rename_marks(marks: list[Mark], old: str, new: str) -> list[Mark]:
 
 @dataclass(frozen=True)
 class Marking:
-    """Reads and writes answers, with each name spelled as its class is."""
+    """A marking reads and writes the answers of one kind of task, with each name spelled as its class is."""
 
     kind: TaskKind
     file: LabelsFile
     classes: Classes
 
     def names(self, record: Record) -> list[str]:
+        """Return the names of the classes in a record's label."""
         return [] if is_blank(record[LABEL]) else list(map(self.classes.spell, self.kind.names_in(record[LABEL])))
 
     def status(self, record: Record) -> str:
+        """Say whether an answered record is labelled, was skipped, or has no class that fits."""
         if self.names(record):
             return LABELLED
         return SKIPPED if is_blank(record[LABEL]) and record.get(STATUS) != NONE_FITS else NONE_FITS
 
     def marks(self, record: Record) -> list[Mark]:
+        """Return the marks with which the page shows a record's label."""
         if self.kind.has_spans and not is_blank(record[LABEL]):
             return self.check(record[LABEL], record)
         return [{LABEL: name} for name in self.names(record)]
@@ -68,10 +72,12 @@ class Marking:
         return self.label([{LABEL: self.classes.spell(name)} for name in names])
 
     def say_marks(self, marks: list[Mark], record: Record) -> str:
+        """Put some marks of a record's text into words."""
         if not self.kind.has_spans:
             return ", ".join(mark[LABEL] for mark in marks)
         text = self.file.text_of(record)[0]
         return ", ".join(f"{shorten(text[m['start'] : m['end']], SAID_CHARACTERS)} as {m[LABEL]}" for m in marks)
 
     def say(self, record: Record) -> str:
+        """Put a record's answer into words."""
         return self.say_marks(self.marks(record), record) or self.status(record)

@@ -16,7 +16,13 @@ from batchicl.prediction.accuracy import AccuracyEstimate
 from batchicl.task.spelling import shorten
 from batchicl.utils.files import write_whole
 
-SHOWN, SHOWN_CLASSES, SHOWN_OF_A_ROW = 5, 12, 3
+# The printed report lists this many confusions and rows to check, this many classes, and this many doubts about one
+# row. They are rough choices that keep it short. A saved report has all the classes and rows.
+SHOWN = 5
+SHOWN_CLASSES = 12
+SHOWN_OF_A_ROW = 3
+# The page quotes this much of a text to check.
+PAGE_CHARACTERS = 400
 # It is too early to tell of a class from fewer rows than this.
 FEW_ROWS = 10
 CLASS_TITLES = ["label", "examples", "precision", "recall"]
@@ -44,21 +50,27 @@ _STYLE = """
 
 
 class Suspect(NamedTuple):
+    """One doubt about an example's label."""
+
     example: int
+    """The example's index."""
     text: str
     label: Any
-    """None if one seems to be missing."""
+    """The label that the example has, or None if a label seems to be missing."""
     likelier: Any
-    """None if the label seems to be one too many."""
+    """The label that seems right, or None if the example seems to have one label too many."""
     probability: float
+    """How sure the other examples make the model that the label is wrong."""
     place: str
+    """The example's row in its file, or else the start of its text."""
     words: str | None
-    """Those of a span."""
+    """The words of the span, in a task of spans."""
     context: str | None = None
     """The span in brackets among its neighbours, if the text has those words more than once."""
 
     @property
     def reason(self) -> str:
+        """The doubt in words, as a clause."""
         subject = "it" if self.words is None else repr(shorten(self.words))
         if self.context:
             subject += f" in {self.context!r}"
@@ -74,23 +86,27 @@ class Quality(AccuracyEstimate):
     """What `quality` finds. It prints as a short summary."""
 
     classes: list[dict[str, Any]]
-    """Each one's `label`, `examples`, `precision` and `recall`, over all the examples. Those two are shares of the
+    """Each class's `label`, `examples`, `precision` and `recall`, over all the examples. The last two are shares of the
     `precision_rows` that were given the label, and of the `recall_rows` that have it."""
     confusions: list[tuple[Any, Any, int]]
-    """A label, what it was taken for, and how often."""
+    """Each entry has a label, what the model took it for, and how often."""
     suspects: list[Suspect]
     """Labels that the other examples contradict, the strongest doubt first, each with its `place` and `reason`. A row
     that is marked as `confirmed` in its labels file is never among them."""
     model: str
+    """The name of the model."""
     left_out: dict[str, int]
     """How many examples are not among the `rows`, by the reason: "picked", "trained", near "copies", or "alone", with
     too few others to be judged by."""
     source: str | None = None
+    """Where the examples are from. Only a command fills in this and the next two."""
     next_reason: str | None = None
+    """The reason to take the next step."""
     next_step: str | None = None
-    """A command fills in these three: where the examples are from, why to take the next step, and what to run."""
+    """The shell command to run next."""
 
     def findings(self) -> list[str]:
+        """Return the main findings as sentences."""
         lines = self.headline()
         if self.left_out:
             lines.append(self._explain_counts())
@@ -109,30 +125,37 @@ class Quality(AccuracyEstimate):
             for row in self._worst_first()[:SHOWN_CLASSES]
         ]
         table = [tabulate(rows, CLASS_TITLES)]
-        if more := len(self.classes) - len(rows):
-            table.append(f"... and {more} classes with a better recall")
-        ending = [self.next_reason] if self.next_reason else []
-        ending += [f"Next: {self.next_step}"] if self.next_step else []
+        if len(self.classes) > len(rows):
+            table.append(f"... and {len(self.classes) - len(rows)} classes with a better recall")
+        ending = []
+        if self.next_reason:
+            ending.append(self.next_reason)
+        if self.next_step:
+            ending.append(f"Next: {self.next_step}")
         parts = self.findings(), self._list_checks(), table, [self._subject(), *self._explanations()], ending
         return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write it as JSON, or as a page, by the ending of the name."""
+        """Write the report as JSON or as a page, by the ending of the name: .json or .html."""
         check_report(path)
-        data = asdict(self) | {"suspects": [each._asdict() for each in self.suspects]}
-        content = json.dumps(data, indent=1, ensure_ascii=False) if Path(path).suffix == ".json" else self._page()
+        if Path(path).suffix == ".json":
+            data = asdict(self) | {"suspects": [suspect._asdict() for suspect in self.suspects]}
+            content = json.dumps(data, indent=1, ensure_ascii=False)
+        else:
+            content = self._page()
         write_whole(Path(path), content.encode())
 
     def _explain_counts(self) -> str:
         examples = counted(self.rows + sum(self.left_out.values()), "example")
         reasons = "; ".join(f"{count:,} {_LEFT_OUT[reason]}" for reason, count in self.left_out.items())
         line = f"It learned from {examples}, and is judged on {self.rows:,}. That leaves out {reasons}."
-        if in_table := self.left_out.get("picked", 0) + self.left_out.get("trained", 0):
+        in_table = self.left_out.get("picked", 0) + self.left_out.get("trained", 0)
+        if in_table:
             line += f" The table of classes is from {self.rows + in_table:,}, with any that were picked or trained on."
         return line
 
     def _doubts_by_row(self) -> list[list[Suspect]]:
-        """Both the rows and each one's doubts have the strongest first."""
+        """Group the doubts by example. Both the examples and each example's doubts have the strongest first."""
         rows: dict[int, list[Suspect]] = {}
         for suspect in self.suspects:
             rows.setdefault(suspect.example, []).append(suspect)
@@ -151,38 +174,48 @@ class Quality(AccuracyEstimate):
         return [*lines, _HOW_TO_CONFIRM] if lines else []
 
     def _subject(self) -> str:
-        return f"This is for {self.model}, on the examples{f' of {self.source}' if self.source else ''}."
+        examples = f"the examples of {self.source}" if self.source else "the examples"
+        return f"This is for {self.model}, on {examples}."
 
     def _explanations(self) -> list[str]:
         return [f"{name[0].upper()}{name[1:]}: {_MEASURES[name]}" for name in (self.measure, "precision", "recall")]
 
     def _worst_first(self) -> list[dict[str, Any]]:
+        """Sort the classes by recall. A class with under two rows comes last, since its recall says nothing."""
         return sorted(self.classes, key=lambda row: (row["recall_rows"] < 2, row["recall"] or 0))
 
     def _page(self) -> str:
-        def cell(row: dict[str, Any], name: str) -> str:
-            bar = f'<meter value="{row[name]:.3f}"></meter>' if row[f"{name}_rows"] >= FEW_ROWS else ""
-            return f"<td>{_share(row, name)}{bar}</td>"
-
-        parts = [tag("h1", "Quality"), tag("small", self._subject()), *(tag("p", line) for line in self.findings())]
+        parts = [tag("h1", "Quality"), tag("small", self._subject())]
+        parts += [tag("p", line) for line in self.findings()]
         if self.suspects:
             items = map(_list_item, self._doubts_by_row())
             parts += [tag("h2", "Labels to check"), tag("p", _HOW_TO_CONFIRM), "<ul>", *items, "</ul>"]
-        parts += [tag("h2", "Classes"), '<div class="table"><table><tr>', *(tag("th", title) for title in CLASS_TITLES)]
-        for row in self._worst_first():
-            name = tag("td", row["label"]).replace("_", "_<wbr>")  # an underscore stands between words
-            parts += ["<tr>", name, tag("td", row["examples"])]
-            parts += [cell(row, "precision"), cell(row, "recall")]
-        parts += ["</table></div>", *(f"<p>{tag('small', line)}" for line in self._explanations())]
+        parts += [tag("h2", "Classes"), _class_table(self._worst_first())]
+        parts += [f"<p>{tag('small', line)}" for line in self._explanations()]
         if self.next_step:
-            reason = [tag("p", self.next_reason)] if self.next_reason else []
-            parts += [tag("h2", "Next"), *reason, tag("code", self.next_step)]
+            parts.append(tag("h2", "Next"))
+            if self.next_reason:
+                parts.append(tag("p", self.next_reason))
+            parts.append(tag("code", self.next_step))
         return as_page("Quality", parts, _STYLE)
+
+
+def _class_table(classes: list[dict[str, Any]]) -> str:
+    parts = ["<tr>", *(tag("th", title) for title in CLASS_TITLES)]
+    for row in classes:
+        name = tag("td", row["label"]).replace("_", "_<wbr>")  # an underscore stands between words
+        parts += ["<tr>", name, tag("td", row["examples"]), _share_cell(row, "precision"), _share_cell(row, "recall")]
+    return f'<div class="table"><table>{"".join(parts)}</table></div>'
+
+
+def _share_cell(row: dict[str, Any], name: str) -> str:
+    bar = f'<meter value="{row[name]:.3f}"></meter>' if row[f"{name}_rows"] >= FEW_ROWS else ""
+    return f"<td>{_share(row, name)}{bar}</td>"
 
 
 def _list_item(doubts: list[Suspect]) -> str:
     reasons = html.escape("; ".join(doubt.reason for doubt in doubts))
-    return f"<li>{tag('b', doubts[0].place)}: {reasons}.{tag('q', shorten(doubts[0].text, 400))}"
+    return f"<li>{tag('b', doubts[0].place)}: {reasons}.{tag('q', shorten(doubts[0].text, PAGE_CHARACTERS))}"
 
 
 def _first_few(items: list[str], most: int, separator: str = "; ") -> str:
@@ -192,11 +225,13 @@ def _first_few(items: list[str], most: int, separator: str = "; ") -> str:
 
 
 def check_report(path: str | os.PathLike[str]) -> None:
+    """Refuse a path to which a report of quality cannot be written."""
     if Path(path).suffix not in (".json", ".html") or not Path(path).parent.is_dir():
         raise ValueError(f"Cannot write {path}: it must be a .json or an .html file, in an existing folder.")
 
 
 def _share(row: dict[str, Any], name: str) -> str:
+    """Put a class's "precision" or "recall" into words, with the counts that it rests on."""
     share, rows = row[name], row[f"{name}_rows"]
     counts = f"{round((share or 0) * rows)} of {rows}"
     return f"{counts}, too early to tell" if rows < FEW_ROWS else f"{counts}, {share:.0%}"

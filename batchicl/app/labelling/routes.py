@@ -14,7 +14,7 @@ from batchicl.app.labelling.session import Session
 Action = Literal["mark", "answer", "keep", "open", "tick", "name_topic", "add", "rename", "delete", "undo", "redo"]
 
 _PAGE = Path(__file__).with_name("page")
-# Stated, since on Windows a guess goes by the registry, which may call a script plain text.
+# The types are stated, since on Windows a guess goes by the registry, which may call a script plain text.
 _MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
@@ -24,7 +24,7 @@ _HEADERS = {
 
 
 def application(session: Session, token: str) -> FastAPI:
-    """The page is at /TOKEN/."""
+    """Return the application that serves a session's page at /TOKEN/."""
     app = FastAPI(openapi_url=None)
     files = {path.name: Response(path.read_bytes(), media_type=_MEDIA_TYPES[path.suffix]) for path in _PAGE.iterdir()}
 
@@ -44,7 +44,7 @@ def application(session: Session, token: str) -> FastAPI:
     # These are coroutines, since each change of thread would have to wait for the learner to let go of the GIL.
     @app.get("/{token}/state")
     async def state(answers_since: int | None = None) -> Response:
-        """Review names the version of the answers that it has, since they hold whole texts."""
+        """Return the session's state. The answers hold whole texts, so they are sent only if the page's are stale."""
         with session.lock:
             reply = session.state()
             is_stale = answers_since not in (None, session.version)

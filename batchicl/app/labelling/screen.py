@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 
 def describe_session(session: "Session") -> dict[str, Any]:
+    """Return all that the page shows of a session, apart from the list of answers."""
     marking, answers = session.marking, session.answers
     counts = Counter(name for record in answers.values() for name in marking.names(record))
     classes = [
@@ -81,7 +82,10 @@ def _has_topics(session: "Session") -> bool:
 
 
 def _describe_topics(session: "Session") -> list[dict[str, Any]] | None:
-    """Give each topic that has not been named, with its most typical rows that have no answer. None until then."""
+    """Return each topic that has not been named, with its most typical rows that have no answer.
+
+    The result is None until the topics are found.
+    """
     if session.topics is None:
         return None
     cards = []

@@ -1,4 +1,4 @@
-"""This module searches a whole file for the rows that are likeliest to be of one class.
+"""The search of a whole file for the rows that are likeliest to be of one class.
 
 Three readers take turns, each slower than the last, and each on the best rows so far: the LM's table of token
 embeddings, the sentence encoder, and the LM. In a large file, most rows that resemble a class's two examples belong to
@@ -31,19 +31,27 @@ from batchicl.utils.chunks import chunks
 from batchicl.utils.hashing import text_digest
 from batchicl.utils.progress import progress_bar
 
-# The budget, in seconds as `to_read` reckons them from sizes. More rows for the encoder found no more of the class.
-ENCODER_SECONDS, BACKGROUND_SECONDS, LM_SECONDS = 10.0, 3.0, 5.0
+# The three budgets are in seconds, as `to_read` reckons them from sizes. This is the encoder's for the best rows. More
+# rows for it found no more of the class.
+ENCODER_SECONDS = 10.0
+# This is the encoder's budget for the random rows that stand for the file. It is a rough choice.
+BACKGROUND_SECONDS = 3.0
+# This is the LM's budget for the shortlist. It is a rough choice.
+LM_SECONDS = 5.0
 # Whatever the budget, the encoder and the LM read this many rows for each that is asked for. Two found fewer.
 ROWS_PER_PICK = 4
 # No more rows pass the first step, however fast the models are. It bounds memory.
 MAX_CANDIDATES = 5_000
-# The table reads this many characters in all, shared equally by the rows, but within these limits for each field.
-TABLE_CHARACTERS, MIN_CHARACTERS, MAX_CHARACTERS = 200_000_000, 200, 1_000
+# The table reads this many characters in all, shared equally by the rows. It is a rough choice that bounds the time.
+TABLE_CHARACTERS = 200_000_000
+# Each field's share is kept within these limits. The encoder reads up to the upper limit.
+MIN_CHARACTERS = 200
+MAX_CHARACTERS = 1_000
 # This many random rows stand for the file. Four times as many did no better.
 BACKGROUND_ROWS = 500
 # Of the class and of the whole task, this many examples are read. The mean of more would hardly move.
 MAX_EXAMPLES = 64
-# The share of a sphere in the file's covariance. With a half, fewer rows were found.
+# The file's covariance is shrunk by this share towards a sphere. With a half, fewer rows were found.
 SHRINKAGE = 0.85
 # A file of one row has no variance at all. This is far below that of any other.
 MIN_VARIANCE = 1e-8
@@ -54,20 +62,21 @@ Embedder = Callable[[Sequence[Fields]], np.ndarray]
 
 
 class Weights(NamedTuple):
-    """These are the weights of the three directions in which a row should differ from the file."""
+    """The weights of the three directions in which a row should differ from the file."""
 
     own: float
-    """Towards the class's examples."""
+    """The weight of the direction towards the class's examples."""
     name: float
-    """Towards its name or description, and away from the other classes'."""
+    """The weight of the direction towards the class's name or description, and away from the other classes'."""
     task: float
-    """Towards the examples of all classes, which show what kind of text the task is about."""
+    """The weight of the direction towards all classes' examples, which show what kind of text the task is about."""
 
 
 # These are rounded from a softmax regression on the tuning trials, for the table by itself and beside the encoder.
 TABLE_ALONE = Weights(own=0.9, name=0.65, task=1.0)
 TABLE_BESIDE_ENCODER = Weights(own=0.5, name=0.2, task=0.9)
 ENCODER_BESIDE_TABLE = Weights(own=0.5, name=0.7, task=0.25)
+# A text loses this much of its score for each standard deviation by which its log length is unlike the examples'.
 LENGTH_WEIGHT = 0.7
 # This is added to the variance of the examples' log lengths, since a few examples may be equally long by chance.
 LENGTH_VARIANCE = 0.1
@@ -76,15 +85,20 @@ _WORD = re.compile(r"[^\W\d_]{2,}|[^\x00-\u2000]")
 
 
 class Clues(NamedTuple):
-    """These texts tell what to look for."""
+    """The texts that tell the search what to look for."""
 
     own: list[Fields]
-    examples: list[Fields]  # of all classes
-    names: list[Fields]  # of all classes
+    """The examples of the wanted class, or its name if it has none."""
+    examples: list[Fields]
+    """The examples of all classes."""
+    names: list[Fields]
+    """Each class's description, or else its name."""
     wanted: int
+    """The index of the class that is looked for."""
 
     @classmethod
     def of(cls, task: Task, wanted: int) -> "Clues":
+        """Gather the clues for one class of a task."""
         order = task.content_order()
         own = [task.texts[at] for at in order if wanted in task.members[at]]
         examples = [task.texts[at] for at in order]
@@ -93,14 +107,17 @@ class Clues(NamedTuple):
 
     @property
     def is_name_telling(self) -> bool:
-        """A name such as "3", "B" or "label_3" would mislead. It has no word beyond those that all the names share."""
+        """Whether the class's name has a word beyond those that all the names share.
+
+        A name such as "3", "B" or "label_3" has none, and would mislead the search.
+        """
         words = [set(_WORD.findall(name.casefold())) for (name,) in self.names]
         shared = set.intersection(*words) if len(words) > 1 else set()
         return bool(words[self.wanted] - shared)
 
 
 class TokenTable:
-    """This embeds a text as the mean of the LM's input embeddings, which takes no pass of the LM, in any script.
+    """An embedder that averages the LM's input embeddings. It takes no pass of the LM, and works in any script.
 
     Case, punctuation and common words count in full, since they tell one kind of text from another.
     """
@@ -130,7 +147,7 @@ class TokenTable:
 
 
 class Discriminant:
-    """This scores texts by linear discriminants between the clues and a random sample of the file."""
+    """A scorer of texts, by linear discriminants between the clues and a random sample of the file."""
 
     def __init__(self, embed: Embedder, clues: Clues, background: Sequence[Fields]) -> None:
         self._embed = embed
@@ -180,7 +197,8 @@ def search(model: LMModel, texts: Sequence[Fields], label: Any, count: int, skip
     shortlist = [texts[row] for row in rows]
     size = max(least, len(to_read(shortlist, (), LM_SECONDS, fit.weights_per_text)))
     verdicts = _judge_by_lm(fit, clues.wanted, shortlist[:size])
-    return [rows[at] for at in _best(scale(scores[:size]) + verdicts, count)]
+    final_scores = scale(scores[:size]) + verdicts
+    return [rows[at] for at in _best(final_scores, count)]
 
 
 def _find_class(task: Task, label: Any) -> int:
@@ -255,9 +273,12 @@ def _judge_by_lm(fit: LMPredictor, wanted: int, texts: Sequence[Fields]) -> np.n
         leads[rows] = scores.logits[:, wanted]
         if not fit.task.kind.multilabel:
             leads[rows] -= logsumexp(np.delete(scores.logits, wanted, 1), 1)
-        likeness[rows] = scores.similarity[:, own].mean(1) if own and scores.similarity is not None else 0
+        likeness[rows] = 0
+        if own and scores.similarity is not None:
+            likeness[rows] = scores.similarity[:, own].mean(1)
     verdicts = np.full(len(texts), -np.inf)
-    if (was_read := ~np.isnan(leads)).any():
+    was_read = ~np.isnan(leads)
+    if was_read.any():
         verdicts[was_read] = scale(leads[was_read]) + scale(likeness[was_read])
     return verdicts
 

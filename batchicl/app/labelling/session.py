@@ -32,17 +32,20 @@ _ANSWER_CELLS = LABEL, STATUS, CONFIRMED, KNOWN_CLASSES
 
 
 class TopicCard(NamedTuple):
+    """A topic that the page offers to name."""
+
     words: list[str]
     share: float
-    """Of the file's rows."""
+    """The topic's share of the file's rows."""
     keys: list[str]
-    """Its rows, the most typical first."""
+    """The keys of its rows, the most typical first."""
 
 
 class Session:
-    """`lock` guards all of it, and is notified when the labels change. An action returns a line on what it did.
+    """The state of one labelling page, and the actions that the user can take on it.
 
-    A row's key is the digest of its text.
+    `lock` guards all of it, and is notified when the labels change. An action returns a line on what it did. A row's
+    key is the digest of its text.
     """
 
     def __init__(self, file: LabelsFile, classes: Sequence[str]) -> None:
@@ -54,14 +57,14 @@ class Session:
         self.lock = threading.Condition()
         self.version = 0
         self.turn = 0
-        """It grows whenever another text is shown."""
+        """A counter that grows whenever another text is shown."""
         self.history = History()
         self.view: View | None = None
-        """Where the last undo or redo shows."""
+        """The tab on which the last undo or redo shows."""
         self.queue: dict[str, bool] = {}
         """The next rows, and whether each was drawn at random."""
         self.guesses: dict[str, list[dict[str, Any]]] = {}
-        """For some of those: the likely labels or spans, each with its `score`."""
+        """The likely labels or spans of some of the next rows, each with its `score`."""
         self.topics: list[TopicCard] | None = None
         self.status = "" if file.draws else "Loading the model. You can start already."
         self.quality: dict[str, Any] = {}
@@ -78,15 +81,17 @@ class Session:
 
     @property
     def classes(self) -> Classes:
+        """The classes that the user can choose from now."""
         return self.desk.classes
 
     @property
     def marking(self) -> Marking:
+        """The reader and writer of answers, for the present classes."""
         return Marking(self.kind, self.file, self.classes)
 
     @property
     def doubts(self) -> dict[str, str]:
-        """Say why, for each answer that the others contradict and that is neither corrected nor confirmed."""
+        """The reason for each doubt about an answer that is neither corrected nor confirmed, by the row's key."""
         return {
             key: reason
             for key, (reason, label) in self._doubts.items()
@@ -94,6 +99,7 @@ class Session:
         }
 
     def state(self) -> dict[str, Any]:
+        """Take in any changes from outside, and return what the page shows."""
         with self.lock:
             problem = ""
             try:
@@ -114,6 +120,7 @@ class Session:
                 self._show(self._find_next())
 
     def record_of(self, key: str) -> Record:
+        """Return a row's record in the labels file, or a new one if it has none yet."""
         if not self._has_row(key):
             raise ValueError("That text is no longer in the file.")
         return self._records.get(key) or self.file.new_record(key, self._was_random.get(key, False))
@@ -136,16 +143,15 @@ class Session:
         marks = self.marking.marks(record | {LABEL: label})
         if marks == earlier:
             return ""
-        added, removed = (
-            [mark for mark in own if mark not in other] for own, other in ((marks, earlier), (earlier, marks))
-        )
+        added = [mark for mark in marks if mark not in earlier]
+        removed = [mark for mark in earlier if mark not in marks]
         description = f"{'marking' if added else 'removing'} {self.marking.say_marks(added or removed, record)}"
         desk = self.desk.with_draft(key, None if marks == self.marking.marks(record) else marks)
         self._do(description, replace(desk, classes=self.classes.add(mark[LABEL] for mark in marks)))
         return f"Not saved yet: {description}."
 
     def answer(self, key: str, label: Any = None, status: str | None = None) -> str:
-        """A second answer for one text takes the place of the first, but Skip never does."""
+        """Save a row's answer. A second answer for one text takes the place of the first, but Skip never does."""
         if status not in (None, SKIPPED, NONE_FITS):
             raise ValueError(f"There is no status {status!r}.")
         earlier = self.record_of(key)
@@ -179,6 +185,7 @@ class Session:
         return f"Kept {kept}."
 
     def open(self, key: str) -> str:
+        """Show a row, as when it is chosen under Review."""
         record = self.record_of(key)
         self._show(key)
         return f"Opened {name_row(record)}."
@@ -193,7 +200,8 @@ class Session:
     def name_topic(self, topic: int, keys: list[str], name: str) -> str:
         """Label those of a topic's rows that the user has seen and left ticked. `a;b` may be two labels."""
         keys = [key for key in keys if key not in self.answers and key not in self.desk.unticked]
-        records = {key: record for key in keys if not self.why_too_long(record := self.record_of(key))}
+        ticked = {key: self.record_of(key) for key in keys}
+        records = {key: record for key, record in ticked.items() if not self.why_too_long(record)}
         if self.kind.has_spans or not records:
             raise ValueError("No text without an answer is ticked.")
         names = [name] if self.kind.single_label else name.split(";")
@@ -208,10 +216,12 @@ class Session:
         return f"Saved: {description}."
 
     def add(self, name: str) -> str:
+        """Add a class."""
         self._do(f"adding the class {self.classes.spell(name)}", replace(self.desk, classes=self.classes.add([name])))
         return f"Added the class {self.classes.spell(name)}."
 
     def rename(self, old: str, new: str) -> str:
+        """Rename a class in every answer and draft. If another class has the new name, the two merge."""
         classes, new = self.classes.rename(old, new)
         marking = self.marking
         rows = {
@@ -254,6 +264,7 @@ class Session:
         return f"Undid {step.description}."
 
     def redo(self) -> str:
+        """Make the last undone step again."""
         history = self.history
         self.view = None
         if not history.undone:
@@ -266,19 +277,25 @@ class Session:
     # What the model's thread hands in.
 
     def take_picks(self, picks: dict[str, bool]) -> list[str]:
-        """They follow the text that is shown, which keeps its mark. Returns the texts to come."""
+        """Queue the model's picks behind the text that is shown, and return the keys of the texts to come.
+
+        `picks` tells of each row whether it was drawn at random. The text that is shown keeps that as it was.
+        """
         with self.lock:
             kept = {key: mark for at, (key, mark) in enumerate(self.queue.items()) if not at or key in self._records}
             self.queue = kept | picks | kept
             return [key for key in self.queue if key in self.file.rows]
 
     def take_guesses(self, guesses: dict[str, list[dict[str, Any]]]) -> None:
-        """The guess for the text that is shown never changes under the user's hand."""
+        """Take the model's guesses. The guess for the text that is shown never changes under the user's hand."""
         with self.lock:
             self.guesses = guesses | {key: old for key, old in self.guesses.items() if key == self.desk.shown}
 
     def take_doubts(self, reasons: Mapping[str, str], records: Sequence[Record]) -> None:
-        """A doubt is about a row's label in the `records` that were learned from, and ends when that changes."""
+        """Take the model's doubts.
+
+        Each is about a label in the `records` that were learned from, and ends when that changes.
+        """
         label_of = {self.file.key_of(record): record[LABEL] for record in records}
         self._doubts = {key: (reason, label_of.get(key)) for key, reason in reasons.items()}
 
@@ -309,7 +326,7 @@ class Session:
         self.history.add(Step(self.history.count + 1, description, before, self.desk, rows, view))
 
     def _with_undone_answers(self, desk: Desk, rows: Mapping[str, Any]) -> Desk:
-        """A new step ends all redoing, so the undone answers of other rows stay as their drafts."""
+        """Keep the undone answers of other rows as their drafts, since a new step ends all redoing."""
         answers = (step.rows for step in reversed(self.history.undone) if step.view == "label")
         latest = {key: record for own in answers for key, (_, record) in own.items()}
         for key, record in latest.items():
@@ -338,7 +355,10 @@ class Session:
             self._take_in()
 
     def _changed_records(self, rows: Mapping[str, tuple[Record | None, Record | None]]) -> list[Record]:
-        """The user's own cells stay as they are now, and a row that has some is never removed."""
+        """Return the file's records after a step.
+
+        The user's own cells stay as they are now, and a row that has some is never removed.
+        """
         records = []
         for record in self.file.records:
             if (key := self.file.key_of(record)) not in rows:
@@ -375,7 +395,10 @@ class Session:
         return key in self._records or key in self.file.rows
 
     def _find_next(self) -> str | None:
-        """Older checks and rows with drafts come before the queue. Until the model fills that, rows come at random."""
+        """Return the key of the row to show next, or None if all have answers.
+
+        Older checks and rows with drafts come before the queue. Until the model fills that, rows come at random.
+        """
         self.queue = {key: mark for key, mark in self.queue.items() if key not in self.answers and self._has_row(key)}
         again = [key for key in self.older_checks if key not in self._passed_over]
         begun = [key for key in self.desk.drafts if key not in self.answers and self._has_row(key)]
@@ -390,5 +413,6 @@ class Session:
             # It comes back if the user opens another, and keeps the way in which it was first offered.
             is_random = self._was_random.setdefault(key, self.queue.get(key, True))
             self.queue = {key: is_random} | self.queue
-        self.turn += key != self.desk.shown
+        if key != self.desk.shown:
+            self.turn += 1
         self.desk = replace(self.desk, shown=key)

@@ -1,4 +1,4 @@
-"""Add the rows that are best to label next to a file, for a spreadsheet or another tool."""
+"""The `suggest` command, which adds the rows that are best to label next to a file, for a spreadsheet or other tool."""
 
 import sys
 from argparse import ArgumentParser, Namespace
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 
 def add_flags(parser: ArgumentParser) -> None:
+    """Add the flags of `suggest`."""
     add_labelling_flags(parser)
     parser.add_argument("--count", type=int, default=16, metavar="N", help="how many (default: %(default)s)")
     parser.add_argument("--like", metavar="LABEL", help="search the whole file for rows of this class")
@@ -30,6 +31,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(flags: Namespace) -> None:
+    """Add rows to the labels file, and print what to run once they have labels."""
     from batchicl.app.cli.inputs import find_saved_task
     from batchicl.app.labelling.labels_file import LabelsFile, lock_labels
 
@@ -110,6 +112,7 @@ def _find_older_checks(file: "LabelsFile", classes: list[str], flags: Namespace)
 
 
 def _choose(file: "LabelsFile", flags: Namespace, known: "Task | None") -> dict[str, bool]:
+    """Return the keys of the rows that the model chooses, each with whether it was drawn at random."""
     from batchicl.app.cli.inputs import load_lm_model
     from batchicl.app.labelling.row_chooser import RowChooser
 

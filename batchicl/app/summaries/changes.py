@@ -10,12 +10,19 @@ from scipy.stats import false_discovery_control, norm
 from batchicl.app.summaries.grouping.groups import BLANK, Groups
 from batchicl.app.summaries.summary import CHANGE_COLUMNS, TREND_COLUMNS
 
+# These quantiles are the ends of a 90% interval.
 LEVELS = (0.05, 0.95)
+# At most about this share of the changes that are marked as real are chance, by Benjamini and Hochberg's procedure.
 FALSE_DISCOVERIES = 0.1
+# With fewer groups, a trend is only the change between neighbours.
 FEWEST_FOR_TREND = 3
-# A group is a stub if it has fewer rows than this, and under this share of the median group's.
-STUB_ROWS, STUB_SHARE = 20, 0.2
-NEXT, FIRST_TO_LAST, TREND = "next", "first to last", "trend"
+# A group is a stub if it has fewer rows than this, and under this share of the median group's. Both are rough choices.
+STUB_ROWS = 20
+STUB_SHARE = 0.2
+# These are the kinds of contrast.
+NEXT = "next"
+FIRST_TO_LAST = "first to last"
+TREND = "trend"
 
 
 class Contrast:
@@ -24,10 +31,10 @@ class Contrast:
     def __init__(self, kind: str, weights: dict[int, float]) -> None:
         self.kind = kind
         self.weights = weights
-        """By the groups' numbers."""
+        """The weights, by the groups' numbers."""
         self._draws: Any = 0.0
         self.figures: np.ndarray | None = None
-        """[3, classes] The ends of its interval, and its variance. They are set once it has all its groups' draws."""
+        """The ends of the interval and the variance [3, classes], which are set once all the groups' draws are in."""
 
     def add(self, group: int, draws: np.ndarray) -> None:
         """Take in a group's draws [classes, draws]. Groups come in order, so few contrasts hold draws at a time."""

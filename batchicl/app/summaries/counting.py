@@ -19,8 +19,13 @@ from batchicl.task.template import Fields
 
 # The prior chance that a row of a new topic truly has no class. On tuning tasks, most such rows have none.
 TOPIC_PURITY = 0.9
-# In standard errors: a random sample is further than this from the file's confidence once in 16,000 times.
+# A random sample is more than this many standard errors from the file's confidence once in 16,000 times.
 UNLIKE_FILE = 4.0
+# If the model knows more of the checked rows than chance would give with this probability, the checks alone decide. It
+# is the usual level of significance.
+SUSPICIOUS_OVERLAP = 0.05
+# Under this probability, checks that the model mostly knows are refused. It is a rough choice.
+IMPOSSIBLE_OVERLAP = 1e-3
 
 
 @dataclass(frozen=True)
@@ -30,15 +35,17 @@ class Truth:
     labels: list[Any]
     """The model's classes, then None for no class, and then any labels that only the checks have."""
     classes: int
+    """The number of the model's classes, which is also the place of None among the labels."""
     by_row: Mapping[int, np.ndarray]
     """Each checked row's labels, as booleans [labels]."""
     unknown_then: Mapping[int, np.ndarray]
-    """For a row that was checked before some classes existed: those classes, as booleans [labels]."""
+    """The classes that did not exist yet when a row was checked, as booleans [labels], for each row that has such."""
     originals: Mapping[int, int] = field(default_factory=dict)
-    """For each further row that has a checked text: the first checked row with that text."""
+    """The first checked row with the same text, for each further row whose text was checked."""
 
     @classmethod
     def read(cls, checks: Checks, classes: Sequence[Any], multilabel: bool) -> "Truth":
+        """Match the checks' labels to the model's classes."""
         if not multilabel and any(map(is_several, checks.labels.values())):
             raise ValueError("A checked row has a list of labels, and the model gives one label.")
         given = [[] if is_missing(label) else as_several(label) for label in checks.labels.values()]
@@ -70,10 +77,16 @@ class Truth:
         return has_class if has_class or row not in self.unknown_then else None
 
     def of(self, row: int, chosen: np.ndarray) -> np.ndarray:
-        """[labels] Give a check's labels. For a class that came after the check, the model's answer stands."""
+        """Return a checked row's labels as booleans [labels].
+
+        For a class that came after the check, the model's answer stands.
+        """
         row = self.originals.get(row, row)
         truth = self.by_row[row].copy()
-        if row in self.unknown_then and (gained := chosen & self.unknown_then[row]).any():
+        if row not in self.unknown_then:
+            return truth
+        gained = chosen & self.unknown_then[row]
+        if gained.any():
             truth |= gained
             truth[self.classes] = False
         return truth
@@ -94,7 +107,8 @@ def add_page(tally: Tally, cells: np.ndarray, rows: np.ndarray, answers: Answers
     tally.add(cells, strata, probabilities)
 
     is_right = np.full(len(rows), np.nan)
-    if places := [place for place, row in enumerate(rows.tolist()) if row in truth.by_row or row in truth.originals]:
+    places = [place for place, row in enumerate(rows.tolist()) if row in truth.by_row or row in truth.originals]
+    if places:
         wanted = np.array([truth.of(rows[place], chosen[place]) for place in places])
         is_copy = np.array([rows[place] in truth.originals for place in places])
         tally.add_checks(cells[places], strata[places], wanted, is_copy)
@@ -117,14 +131,14 @@ def check_randomness(rows: pd.DataFrame) -> bool:
     known = checks["is_known"].sum()
     by_chance = hypergeom.sf(known - 1, len(rows), rows["is_known"].sum(), len(checks))
     remedy = "Check rows that are drawn at random, as by batchicl label --check."
-    if by_chance < 1e-3 and known > len(checks) / 2:
+    if by_chance < IMPOSSIBLE_OVERLAP and known > len(checks) / 2:
         raise ValueError(f"The model has learned from {known} of the checked rows, or chose them. {remedy}")
     confidence = rows.groupby("cell")["confidence"]
     ranks = ((confidence.rank() - 0.5) / confidence.transform("size"))[checks.index]
     lead = (ranks.mean() - 0.5) * (12 * len(ranks)) ** 0.5  # a uniform rank has a variance of 1/12
-    if by_chance >= 0.05 and abs(lead) > UNLIKE_FILE:
+    if by_chance >= SUSPICIOUS_OVERLAP and abs(lead) > UNLIKE_FILE:
         raise ValueError(f"The checked rows are far {'easier' if lead > 0 else 'harder'} than the others. {remedy}")
-    return bool(by_chance >= 0.05)
+    return bool(by_chance >= SUSPICIOUS_OVERLAP)
 
 
 def estimate_accuracy(rows: pd.DataFrame) -> tuple[float, float, float] | None:

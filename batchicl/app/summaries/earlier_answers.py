@@ -1,4 +1,4 @@
-"""Reads the answers in the output of `predict`."""
+"""The answers in a file that `predict` has written."""
 
 import json
 import re
@@ -14,7 +14,10 @@ from batchicl.data.writing import without_guard
 from batchicl.task.inputs import as_several, format_list
 from batchicl.task.spelling import plain, usual_spellings
 
-PREDICTION, CONFIDENCE, IN_SCOPE = "prediction", "confidence", "in_scope"
+# `predict` gives its columns these titles.
+PREDICTION = "prediction"
+CONFIDENCE = "confidence"
+IN_SCOPE = "in_scope"
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class EarlierAnswers:
     """A model's answers for the rows of a table."""
 
     table: pd.DataFrame
-    """`prediction`, which is None where there is no answer, and any `confidence` and `in_scope`."""
+    """A table with `prediction`, which is None where there is no answer, and any `confidence` and `in_scope`."""
     notes: tuple[str, ...] = ()
 
     @classmethod
@@ -46,10 +49,12 @@ class EarlierAnswers:
 
     @property
     def multilabel(self) -> bool:
+        """Whether the answers are lists of labels."""
         return any(isinstance(label, list) for label in self.table[PREDICTION])
 
     @property
     def classes(self) -> list[Any]:
+        """The labels that occur in the answers, in the order of their names."""
         return sorted(set(_each_name(self.table[PREDICTION].tolist())), key=str)
 
     def merge(self, merged: Mapping[Any, Any]) -> "EarlierAnswers":
@@ -63,6 +68,7 @@ class EarlierAnswers:
 
 
 def has_answers(table: Table) -> bool:
+    """Tell whether a table, or any file that it was joined from, has a column of predictions."""
     return any(_find_numbered(part, PREDICTION) for part in table.parts or [table])
 
 
@@ -73,7 +79,10 @@ def _find_numbered(table: Table, name: str) -> dict[int, int]:
 
 
 def _find_newest(table: Table) -> int:
-    """New answers are both the last and the highest in number, unless columns were moved or deleted."""
+    """Return the place of the newest answers.
+
+    They are both the last and the highest in number, unless columns were moved or deleted.
+    """
     numbers = _find_numbered(table, PREDICTION)
     if not numbers:
         raise ValueError(f"{table.name} has no column {PREDICTION!r}. Pass only output of predict, or name a --model.")

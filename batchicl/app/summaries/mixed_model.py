@@ -11,7 +11,9 @@ from scipy.linalg import cho_factor, cho_solve, solve_triangular
 from scipy.sparse import csr_matrix
 from scipy.special import expit, log_expit
 
-MAX_STEPS, TOLERANCE = 50, 1e-4
+# Newton's method stops after this many steps, or once a step gains less than so many nats. Both are rough choices.
+MAX_STEPS = 50
+TOLERANCE = 1e-4
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,11 @@ class Posterior:
 
     coef: np.ndarray  # [coefficients]
     cholesky: np.ndarray
-    """[coefficients, coefficients] The upper factor of their precision, with the effects integrated out."""
+    """The upper factor [coefficients, coefficients] of the coefficients' precision, with the effects integrated out."""
     effects: np.ndarray  # [clusters]
     effect_precision: np.ndarray  # [clusters]
     coupling: csr_matrix
-    """[clusters, coefficients] How far each effect falls as each coefficient rises."""
+    """The amount [clusters, coefficients] by which each effect falls as each coefficient rises."""
     log_evidence: float
 
     def draw_coef(self, count: int, chance: np.random.Generator) -> np.ndarray:
@@ -80,8 +82,10 @@ def fit(data: Observations, spreads: np.ndarray) -> Posterior:
         coef_step = cho_solve(factor, features.T @ residuals - coef - coupling.T @ effect_gradient)
         effect_step = effect_gradient / effect_precision - coupling @ coef_step
         size = 1.0
-        while (value := log_joint(coef + size * coef_step, effects + size * effect_step)) < reached - TOLERANCE:
-            size /= 2  # a whole step overshoots where the checks contradict a sure model
+        value = log_joint(coef + coef_step, effects + effect_step)
+        while value < reached - TOLERANCE:  # a whole step overshoots where the checks contradict a sure model
+            size /= 2
+            value = log_joint(coef + size * coef_step, effects + size * effect_step)
         coef, effects = coef + size * coef_step, effects + size * effect_step
         gain, reached = value - reached, value
         if gain < TOLERANCE:

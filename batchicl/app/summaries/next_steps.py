@@ -31,7 +31,7 @@ from batchicl.data.examples import find_input
 from batchicl.data.reading import split_source
 from batchicl.data.table import Table
 
-# They take about five minutes.
+# This many checks are asked for at first, which take about five minutes.
 FIRST_CHECKS = 50
 NEW_TOPIC_FILE = "new_topic.csv"
 _GROWING_SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv")
@@ -48,13 +48,13 @@ class _Checking(NamedTuple):
 
 @dataclass(frozen=True)
 class NextSteps:
-    """Writes the commands that follow a summary. Each is one that this install can run with this model."""
+    """A writer of the commands that follow a summary. Each is one that this install can run with this model."""
 
     flags: Namespace
-    """As the user typed them."""
+    """The flags as the user typed them."""
     table: Table
     inputs: InputFiles | None
-    """None for the output of predict, and for a model with no examples."""
+    """The model's task and files. This is None for the output of predict, and for a model with no examples."""
     classes: Sequence[Any] = ()
     multilabel: bool = False
     matched: Matched | None = None
@@ -72,7 +72,7 @@ class NextSteps:
 
     @property
     def _parts(self) -> Sequence[Table]:
-        """They are in the order of the inputs."""
+        """The table of each input file, in the order of the inputs."""
         return self.table.parts or [self.table]
 
     @property
@@ -110,10 +110,12 @@ class NextSteps:
         values = model | self._reading(at) | {"rows": rows, "output": NEW_TOPIC_FILE}
         commands.append(write_command("suggest", [source], values))
         # The labels file is ours, so the encoding of the user's own files does not apply to it.
-        traffic = {} if self.flags.encoding else {"unlabelled": source, "input_text_column": self._text_columns(at)}
+        unlabelled = {}
+        if not self.flags.encoding:
+            unlabelled = {"unlabelled": source, "input_text_column": self._text_columns(at)}
         if self._is_saved:
-            return [*commands, fit_command(model | traffic, NEW_TOPIC_FILE, adds=True)]
-        values = {"examples": NEW_TOPIC_FILE, "add": True, **model, **traffic, "save": model["model"]}
+            return [*commands, fit_command(model | unlabelled, NEW_TOPIC_FILE, adds=True)]
+        values = {"examples": NEW_TOPIC_FILE, "add": True, **model, **unlabelled, "save": model["model"]}
         return [*commands, write_command("fit", [], values)]
 
     def _check(self, more_checks: int) -> list[str]:
@@ -152,9 +154,8 @@ class NextSteps:
         steps: list[_Checking] = []
         for at, source in enumerate(self.flags.input):
             if at not in checked:
-                output = _choose_output(
-                    source, _stem_of(source), f"_checked{labels_suffix()}", [s.output for s in steps]
-                )
+                taken = [step.output for step in steps]
+                output = _choose_output(source, _stem_of(source), f"_checked{labels_suffix()}", taken)
                 steps.append(_Checking(source, output, self._text_columns(at), FIRST_CHECKS))
         return steps
 

@@ -21,13 +21,13 @@ NARROW = 0.05
 
 @dataclass(frozen=True)
 class Shares:
-    """Fractions, each [groups, classes]. What is unknown is NaN."""
+    """The estimated shares and their intervals, as fractions [groups, classes]. What is unknown is NaN."""
 
     share: np.ndarray
     low: np.ndarray
     high: np.ndarray
     more_checks: int = 0
-    """About how many, drawn from the whole file, would halve the widest interval."""
+    """About how many more checks, drawn from the whole file, would halve the widest interval."""
 
 
 @dataclass(frozen=True)
@@ -63,9 +63,8 @@ def estimate_shares(
     file_draws = np.zeros(())
     for group, size in enumerate(by_group.sizes):
         draws = np.sum([sampler.draw(cell) for cell in np.flatnonzero(cell_groups == group).tolist()], 0)
-        figures.append(
-            _describe(draws, by_side(by_group.rows[group] - by_group.known[group]), by_side(by_group.known_hits[group]))
-        )
+        in_doubt = by_side(by_group.rows[group] - by_group.known[group])
+        figures.append(_describe(draws, in_doubt, by_side(by_group.known_hits[group])))
         totals = draws.sum(1)  # [classes, draws]
         file_draws = file_draws + totals
         for contrast in contrasts:
@@ -141,4 +140,8 @@ def _or_nan(sizes: np.ndarray) -> np.ndarray:
 def proportion(hits: float, rows: float) -> tuple[float, float, float]:
     """Give a proportion with the ends of Jeffreys' interval."""
     low, high = betaincinv(hits + 0.5, rows - hits + 0.5, LEVELS)
-    return hits / rows, float(low) * (hits > 0), float(high) if hits < rows else 1.0
+    if hits <= 0:
+        low = 0.0
+    if hits >= rows:
+        high = 1.0
+    return hits / rows, float(low), float(high)

@@ -17,14 +17,17 @@ from scipy.special import expit, logit, softmax
 from batchicl.app.summaries import mixed_model
 from batchicl.app.summaries.tally import FIRST_GIVEN, STRATA, UNANSWERED, Tally
 
+# Intervals come from this many draws of the posterior, which is a rough choice.
 DRAWS = 2_000
 # No probability is believed beyond this, since some labels would be disputed whatever the model says.
 LEAST_DOUBT = 0.003
-# In rows. It keeps the log-odds of a class's share finite in a group that has no such answer.
+# This many rows of the usual share are added, which keeps a class's log-odds finite in a group with no such answer.
 SMOOTHING = 10
 
 
 class Prior(NamedTuple):
+    """A normal prior, by its mean and its standard deviation."""
+
     mean: float
     spread: float
 
@@ -36,10 +39,15 @@ ON_ANSWER = Prior(0.3, 0.7)
 ON_FILE_SHARE = Prior(0.4, 0.7)
 ON_GROUP_SHARE = Prior(0.6, 0.45)
 # A row is on one of three sides for a class: the model withheld the class, gave it, or gave no answer.
-WITHHELD, GIVEN, NO_ANSWER = SIDES = range(3)
+WITHHELD = 0
+GIVEN = 1
+NO_ANSWER = 2
+SIDES = (WITHHELD, GIVEN, NO_ANSWER)
 SIDE_OF_STRATUM = np.digitize(np.arange(STRATA), [FIRST_GIVEN, UNANSWERED])
-# How far one class may differ from the others, in all groups alike: on all answered rows, and on each side.
-CLASS_SPREAD, SIDE_SPREADS = 1.7, (0.5, 0.5, 1.5)
+# One class may differ from the others by this standard deviation, on all answered rows and in all groups alike.
+CLASS_SPREAD = 1.7
+# It may differ by these on each of the sides.
+SIDE_SPREADS = (0.5, 0.5, 1.5)
 # The model knows nothing of a label that only checks have.
 UNTAUGHT_SPREAD = 2.5
 # How far a group may differ from the others is itself unknown. These are its possible values, with their prior odds.
@@ -52,10 +60,10 @@ def by_side(values: np.ndarray) -> np.ndarray:
 
 
 class CountSampler:
-    """Draws from the posterior of each cell's true counts. Only the rows with no known label are in doubt."""
+    """A sampler of the posterior of each cell's true counts. Only the rows with no known label are in doubt."""
 
     def __init__(self, tally: Tally, is_taught: np.ndarray, single_label: bool) -> None:
-        """`is_taught` [classes] marks the model's own classes."""
+        """Fit the mixed model to the tally's checks. `is_taught` [classes] marks the model's own classes."""
         self._tally = tally
         self._is_taught = is_taught
         self._file_shift, self._group_shift = _prior_shifts(tally, is_taught, single_label)

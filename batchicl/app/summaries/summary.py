@@ -21,42 +21,46 @@ class Summary:
     """What `summarise` finds. It prints as a table."""
 
     shares: pd.DataFrame
-    """`label`; the `count` of the model's answers; and as fractions, `share` and its 90% interval, `low` to `high`.
-    With `by`, `group` too. Without checks, the share is the count's, and the interval NaN. None is no class.
-    "(no answer)" is the rows that the model did not answer. Checks share them out among the classes, and that line
-    then has only a count."""
+    """A table with each `label`, the `count` of the model's answers, and as fractions, its `share` and the 90% interval
+    from `low` to `high`. With `by`, it also has `group`. Without checks, the share is the count's, and the interval is
+    NaN. The label None is no class, and "(no answer)" is the rows that the model did not answer. Checks share those
+    out among the classes, and their line then has only a count."""
     changes: pd.DataFrame
-    """From the group `before` to the next `group`: each `label`'s `change`, `low` and `high`. Of those marked
-    `is_real`, about one in ten at most is chance. Without checks, `is_real` is NA."""
+    """A table of each `label`'s `change` from the group `before` to the next `group`, with `low` and `high`. Of those
+    marked `is_real`, about one in ten at most is chance. Without checks, `is_real` is NA."""
     unfamiliar: list[Topic]
     """Topics that no class fits, or with no labels, all the topics. Each has `rows`, `size`, `typical` and `words`;
     its counts `by_group` and its `shares` of the groups; and the `reasons` why it is thought new."""
     rows: int
+    """The number of rows that were counted."""
     checks: int = 0
+    """The number of checks that the shares rest on."""
     accuracy: tuple[float, float, float] | None = None
-    """The model's in the groups that have checks, with its 90% interval."""
+    """The model's accuracy in the groups that have checks, with its 90% interval."""
     more_checks: int = 0
-    """About how many would halve the widest interval."""
+    """About how many more checks would halve the widest interval."""
     notes: list[str] = field(default_factory=list)
     source: str = "the texts"
     next_step: str | None = None
-    """One whole shell command on each line. A command fills in this and `source`."""
+    """What to run next, with one whole shell command on each line. A command fills in this and `source`."""
     groups: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=GROUP_COLUMNS))
-    """Each `group`, with its `rows` and `checks`. Without `by`, the one group is None."""
+    """A table of each `group`, with its `rows` and `checks`. Without `by`, the one group is None."""
     group_kind: Literal["dates", "sequence", "categories"] = "categories"
-    """A sequence has an order but no calendar, as several files have."""
+    """The kind of the groups. A sequence has an order but no calendar, as several files have."""
     trends: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=TREND_COLUMNS))
-    """As `changes`, over three or more ordered groups. The `kind` is "trend", the rise of a fitted straight line from
-    the first group to the last, or "first to last"."""
+    """A table like `changes`, over three or more ordered groups. The `kind` is "trend", the rise of a fitted straight
+    line from the first group to the last, or "first to last"."""
 
     # The modules that show a summary import this one, so the methods import them when they are called.
 
     def findings(self) -> list[str]:
+        """Return sentences on what the figures rest on, and on how good the model is."""
         from batchicl.app.summaries.report.wording import describe_basis, describe_quality
 
         return describe_basis(self) + describe_quality(self)
 
     def describe_changes(self) -> list[str]:
+        """Return a sentence for each of the clearest changes between groups, and then any remarks on them."""
         from batchicl.app.summaries.report.changes import describe_changes
 
         changes, remarks = describe_changes(self)

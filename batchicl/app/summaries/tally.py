@@ -35,6 +35,7 @@ class Tally:
 
     @classmethod
     def empty(cls, cells: int, classes: int) -> "Tally":
+        """Return a tally of no rows."""
         return cls(*np.zeros((6, cells, classes, STRATA)))
 
     def add(self, cells: np.ndarray, strata: np.ndarray, probabilities: np.ndarray) -> None:
@@ -59,6 +60,7 @@ class Tally:
         return joined
 
     def take_classes(self, classes: np.ndarray) -> "Tally":
+        """Return the tally of only these classes, by their indices."""
         return Tally(*(part[:, classes] for part in vars(self).values()))
 
     def without_model(self) -> "Tally":
@@ -70,27 +72,27 @@ class Tally:
 
     @property
     def counts(self) -> np.ndarray:
-        """[cells, classes] The number of rows that the model gave each class."""
+        """The number of rows [cells, classes] that the model gave each class."""
         return self.rows[..., FIRST_GIVEN:UNANSWERED].sum(2)
 
     @property
     def sizes(self) -> np.ndarray:
-        """[cells] The number of rows."""
+        """The number of rows in each cell [cells]."""
         return self.rows[:, 0].sum(1)
 
     @property
     def unanswered(self) -> np.ndarray:
-        """[cells] The number of rows that the model did not answer."""
+        """The number of rows [cells] that the model did not answer."""
         return self.rows[:, 0, UNANSWERED]
 
     @property
     def checked(self) -> np.ndarray:
-        """[cells] The number of checks."""
+        """The number of checks in each cell [cells]."""
         return self.checks[:, 0].sum(1)
 
     @property
     def in_doubt(self) -> np.ndarray:
-        """[cells] The number of rows whose labels are not known."""
+        """The number of rows [cells] whose labels are not known."""
         return self.sizes - self.known[:, 0].sum(1)
 
     @staticmethod

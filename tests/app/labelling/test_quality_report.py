@@ -12,8 +12,8 @@ from tiny import coded, coded_sets, tagged, wrap
 
 from batchicl import AutoBatchICL, analysis
 from batchicl.app.cli.main import main
-from batchicl.app.labelling.quality import _context
 from batchicl.app.labelling.quality_report import Suspect
+from batchicl.app.labelling.suspects import _context
 from batchicl.data.examples import ColumnChoice, read_corrections, read_examples
 from batchicl.data.labels_sheet import name_row
 from batchicl.data.reading import read_labelled

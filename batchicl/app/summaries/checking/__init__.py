@@ -1,1 +1,1 @@
-"""From files of checks to the `Checks` of a summary."""
+"""The reading of files of checks, which gives the `Checks` of a summary."""

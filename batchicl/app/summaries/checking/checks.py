@@ -16,8 +16,9 @@ from batchicl.task.task import text_key
 from batchicl.task.template import Fields
 from batchicl.utils.hashing import digest_of
 
-# With more of them unanswered, the others are no longer a random sample.
+# With a larger share of the checks unanswered, the others are no longer a random sample. It is a rough choice.
 MAX_SKIPPED = 0.2
+# This is 2**64 over the golden ratio. Its multiples spread a text's copies evenly through the order of drawing.
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -28,9 +29,9 @@ class Checks:
     labels: Mapping[int, Any] = field(default_factory=dict)
     """Each checked row's true label or labels, with None where no class fits."""
     added_since: Mapping[int, tuple[Any, ...]] = field(default_factory=dict)
-    """For a row of `labels` that was checked before some classes existed, and so may have one: those classes."""
+    """The classes that did not exist yet when a row was checked, and that it may therefore have, by row."""
     frames: np.ndarray | None = None
-    """[rows] Each row's sampling frame, from 0, where parts of the input were checked at different rates."""
+    """Each row's sampling frame [rows], from 0, where parts of the input were checked at different rates."""
     notes: tuple[str, ...] = ()
     """What a reader of the summary should know about them, in whole sentences."""
 
@@ -54,10 +55,11 @@ def key_as_written(text: Fields) -> int:
 
 
 def count_earlier_copies(keys: np.ndarray) -> np.ndarray:
+    """Return the number of earlier rows [rows] that have the same key as each row."""
     return pd.Series(keys).groupby(keys).cumcount().to_numpy(np.uint64)
 
 
 def draw_order(keys: np.ndarray) -> np.ndarray:
-    """The rows that have a text, shuffled by their `keys`. Each copy of a text is drawn by itself."""
+    """Return the rows that have a text, shuffled by their `keys`. Each copy of a text is drawn by itself."""
     order = np.argsort(keys + count_earlier_copies(keys) * _GOLDEN, kind="stable")
     return order[keys[order] != 0]

@@ -18,16 +18,16 @@ _WORDS_FOR_NONE = ("none", NONE_FITS)
 
 
 class ClassNames:
-    """Reads the labels of some files of checks as the classes of a summary.
+    """The classes of a summary, and the class that each label in some files of checks means.
 
     A renamed class goes by the model's name for it. Classes of the model that were merged go by the newest name.
     """
 
     def __init__(self, model_classes: Sequence[Any], files: Sequence[CheckFile], declared: Collection[str]) -> None:
-        """`declared` are labels that the user has said to be classes."""
+        """Settle every label in the files. `declared` are labels that the user has said to be classes."""
         self.model_classes = list(model_classes)
         self.merged: dict[Any, Any] = {}
-        """For classes of the model that count as one: that one."""
+        """The class that each of the model's merged classes counts as."""
         self.notes: list[str] = []
         self._class_of: dict[str, Any] = {label_key(name): name for name in model_classes}
         self._aliases: dict[Any, set[str]] = defaultdict(set)
@@ -53,7 +53,10 @@ class ClassNames:
         return tuple(name for name in self.classes if not any(map(check.knows, [name, *self._aliases[name]])))
 
     def _match(self, name: Any) -> Any:
-        """A model may have two classes that differ only in their capitals."""
+        """Return a label's class.
+
+        An exact match wins, since a model may have two classes that differ only in their capitals.
+        """
         if isinstance(name, str) and name in self.model_classes:
             return self.merged.get(name, name)
         return self._class_of[label_key(name)]
@@ -94,7 +97,8 @@ class ClassNames:
             places = list_places(check.place for check in checks)
             is_offered = key in listed or any(code_of(name) in (check.stamp or ()) for check in checks)
             is_repeated = len({check.key for check in checks}) >= MEANT_FROM_CHECKS and any(map(str.isalnum, key))
-            if (same := self._find_same_value(name)) is not None:
+            same = self._find_same_value(name)
+            if same is not None:
                 self._class_of[key] = self.merged.get(same, same)
             elif key in _WORDS_FOR_NONE and not is_offered:
                 self._class_of[key] = None
@@ -113,7 +117,10 @@ class ClassNames:
                 )
 
     def _find_same_value(self, name: Any) -> Any:
-        """A spreadsheet or pandas may write 1 as 1.0, and true in another language."""
+        """Return the model's class that has the same value, if any.
+
+        A spreadsheet or pandas may write 1 as 1.0, and true in another language.
+        """
         by_key = {label_key(each): each for each in self.model_classes}
         if by_key.keys() <= {"true", "false"}:
             return by_key.get(label_key(flag_of(name)))
@@ -145,4 +152,5 @@ def _list_names(names: Iterable[Any]) -> str:
 
 
 def describe_answer(classes: Collection[Any]) -> str:
+    """List an answer's classes for a message."""
     return _list_names(sorted(classes, key=str)) or "none"

@@ -9,7 +9,8 @@ from scipy.special import gammaln
 from batchicl.app.summaries.checking.checks import draw_order
 from batchicl.app.summaries.checking.sources import InputRows
 
-# In nats. A check that is far down the order is rare, as when the copy of its text that was drawn has been deleted.
+# A check that is far down the order costs this many nats. Such a check is rare, and comes about when the copy of its
+# text that was drawn has been deleted.
 STRAY_COST = 5.0
 
 
@@ -17,7 +18,7 @@ class Draw(NamedTuple):
     """The random sample that some checks belong to."""
 
     rows: list[int]
-    """Those that were drawn, whether or not they have a check."""
+    """The rows that were drawn, whether or not they have a check."""
     strays: set[int]
     """The keys of checks that chance would not have reached."""
 

@@ -42,7 +42,7 @@ class Check(NamedTuple):
     source: str
     """The file that it was drawn from, by a path from the working folder."""
     number: int | None
-    """That of its row there."""
+    """The number of its row in that file."""
     place: str
     """That row's name, for a message."""
     is_retyped: bool
@@ -51,6 +51,7 @@ class Check(NamedTuple):
     """The classes that its author could choose from."""
 
     def knows(self, name: Any) -> bool:
+        """Tell whether a class existed when the check was made."""
         return code_of(name) in self.known
 
 
@@ -66,7 +67,10 @@ class CheckFile:
 
     @classmethod
     def read(cls, name: str, multilabel: bool, separator: str | None = None) -> "CheckFile":
-        """Read it in the encoding that is detected, since that of the user's own files does not apply to ours."""
+        """Read a file of checks.
+
+        Its encoding is detected, since that of the user's own files does not apply to ours.
+        """
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*not as they were written")  # a summary's notes name those rows
             table = read_labelled(name, [ROW, LABEL])
@@ -132,5 +136,5 @@ def _answer_in(record: dict[str, Any], label: Any) -> tuple[Any, ...] | None:
 
 
 def _find_source(checks_name: str, cell: Any) -> str:
-    """A file of checks names its source by a path from its own folder."""
+    """Return a check's source by a path from the working folder. A file of checks has a path from its own folder."""
     return "" if is_blank(cell) else os.path.normpath(os.path.join(os.path.dirname(checks_name), str(cell)))

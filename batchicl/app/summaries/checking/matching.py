@@ -1,4 +1,4 @@
-"""Matches files of checks to the rows of an input, and notes whatever does not count."""
+"""The matching of files of checks to the rows of an input, with notes on whatever does not count."""
 
 import os
 from collections import Counter, defaultdict
@@ -31,7 +31,7 @@ class Sample:
     file: CheckFile
     source: str
     checks: list[Check]
-    """Those with an answer."""
+    """The checks that have an answer."""
     rows: np.ndarray
     is_located: bool
     """Whether the source's rows could be told. Otherwise `rows` are all of the input's."""
@@ -39,6 +39,8 @@ class Sample:
 
 
 class Matched(NamedTuple):
+    """The checks of a summary, and the samples that they came from."""
+
     checks: Checks
     samples: list[Sample]
 
@@ -77,7 +79,8 @@ def match_checks(
             continue
         classes = sorted(winners[0].classes, key=str)
         labels[row] = classes if multilabel else next(iter(classes), None)
-        if later := [name for name in winners[0].added_since if all(name in vote.added_since for vote in winners)]:
+        later = [name for name in winners[0].added_since if all(name in vote.added_since for vote in winners)]
+        if later:
             added_since[row] = tuple(later)
     notes += [*names.notes, *_describe_disputes(disputes), *_describe_older(votes, added_since)]
     if not labels:
@@ -111,9 +114,9 @@ def _find_samples(rows: InputRows, files: Sequence[CheckFile], encoding: str | N
     finder = SourceFinder(rows, encoding)
     samples = []
     # Where files were pasted together, the source that comes first gets the first copies of a text that they share.
-    for file, source, checks, found in sorted(
-        belonging, key=lambda each: np.median([first_row[key] for key in each[3]])
-    ):
+    usual_rows = [np.median([first_row[key] for key in found]) for *_, found in belonging]
+    for at in np.argsort(usual_rows, kind="stable"):
+        file, source, checks, found = belonging[at]
         located = finder.find(source, file.text_columns, found)
         own_rows = every_row if located is None else located
         draw = retrace_draw(rows, own_rows, found, file.standing_answers())
@@ -168,7 +171,7 @@ def _describe_dispute(votes: list[_Vote]) -> str:
 
 
 def _describe_disputes(disputes: dict[str, bool]) -> Iterator[str]:
-    """`disputes` tells of each whether a majority has settled it."""
+    """Yield the notes on checks that disagree. `disputes` tells of each whether a majority has settled it."""
     for is_settled, outcome in ((False, "are left out"), (True, "the majority decides")):
         if places := [place for place, settled in disputes.items() if settled is is_settled]:
             yield f"Some checks disagree, and {outcome}: {list_places(places)}."
@@ -245,7 +248,10 @@ def _count_sources(samples: Sequence[Sample]) -> int:
 
 
 def _number_frames(count: int, samples: Sequence[Sample]) -> np.ndarray | None:
-    """Rows that the same samples could have drawn had the same chance, and so are one frame."""
+    """Return each row's sampling frame, or None if there is only one.
+
+    Rows that the same samples could have drawn had the same chance, and so are one frame.
+    """
     frames = np.zeros(count, int)
     for sample in samples:
         frames *= 2

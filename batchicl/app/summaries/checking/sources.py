@@ -32,7 +32,7 @@ class InputRows:
     keys: np.ndarray
     written_keys: np.ndarray
     numbers: np.ndarray
-    """As a spreadsheet shows them, in each row's own file."""
+    """The rows' numbers as a spreadsheet shows them, in each row's own file."""
     files: np.ndarray
     """Each row's place among the `file_names`."""
     file_names: list[str]
@@ -41,11 +41,13 @@ class InputRows:
 
     @classmethod
     def read(cls, table: Table, found: list[int]) -> "InputRows":
+        """Read the keys and origins of a table's rows. `found` has the places of its text columns."""
         keys = np.zeros((2, table.count), np.uint64)
         for at, row in enumerate(table.rows()):
             text = tuple(texts_of(row, found, table))
             key = key_of(text)
-            keys[:, at] = key, key_as_written(text) if text != tuple(map(without_guard, text)) else key
+            is_guarded = text != tuple(map(without_guard, text))
+            keys[:, at] = key, (key_as_written(text) if is_guarded else key)
         inputs = table.parts or (table,)
         files = np.repeat(np.arange(len(inputs)), [each.count for each in inputs])
         parts = []
@@ -56,6 +58,7 @@ class InputRows:
         return cls(table.name, keys[0], keys[1], numbers, files, [each.name for each in inputs], parts)
 
     def name_row(self, row: int) -> str:
+        """Name a row for a message, by its number and its file."""
         return name_row({ROW: self.numbers[row], FILE: self.file_names[self.files[row]]})
 
 
@@ -69,14 +72,14 @@ def _find_joined_files(table: Table) -> list[tuple[str, np.ndarray]]:
 
 
 class SourceFinder:
-    """Finds the rows of each source among the input's. A name counts only if the checks' texts bear it out."""
+    """A finder of each source's rows among the input's. A name counts only if the checks' texts bear it out."""
 
     def __init__(self, rows: InputRows, encoding: str | None) -> None:
         self._rows = rows
         self._encoding = encoding
         self._on_disk: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         self._claimed = np.zeros(len(rows.keys), int)
-        """For each row, how many copies of its text earlier sources have taken."""
+        """The number of copies of each row's text that earlier sources have taken."""
 
     def find(self, source: str, text_columns: list[str], checked: Collection[int]) -> np.ndarray | None:
         """Return the source's rows, or None if nothing tells them. `checked` are keys that the input has."""
@@ -115,11 +118,15 @@ class SourceFinder:
 
 
 def is_on_disk(source: str) -> bool:
+    """Tell whether a source names a file that exists."""
     return bool(source) and os.path.exists(split_source(source)[0])
 
 
 def _read_keys(source: str, text_columns: list[str], encoding: str | None) -> np.ndarray:
-    """There are none if the file is gone or cannot be read, which must not stop a summary of another."""
+    """Return the keys of a source's rows.
+
+    There are none if the file is gone or cannot be read, which must not stop a summary of another.
+    """
     if not is_on_disk(source):
         return np.zeros(0, np.uint64)
     titles = text_columns or list(columns.TEXT_NAMES[:1])

@@ -22,10 +22,12 @@ Codes = frozenset[str]
 
 
 def code_of(name: Any) -> str:
+    """Return the short hash that stands for a class in a stamp."""
     return digest_of(label_key(name))[:CODE_DIGITS]
 
 
 def stamp_of(codes: Iterable[str]) -> str:
+    """Return the stamp for the classes with these codes."""
     return _PREFIX + "".join(sorted(set(codes)))
 
 

@@ -7,11 +7,14 @@ NUMBER = re.compile(r"\d+(?:[.,]\d+)?")
 _DIGITS_OF_DATE = re.compile(r"((?:19|20)\d\d)(\d\d)(?:(\d\d)(?:(\d\d)(\d\d)(\d\d)?)?)?(?:\.0)?")
 YEAR_AND_MONTH = re.compile(r"\d{6}(?:\.0)?")
 
-_SPREADSHEET_EPOCH, _UNIX_EPOCH = datetime(1899, 12, 30), datetime(1970, 1, 1)
+_SPREADSHEET_EPOCH = datetime(1899, 12, 30)
+_UNIX_EPOCH = datetime(1970, 1, 1)
 # These span 1927 to 2100. Smaller numbers are far more often years, months or counts.
-_FIRST_SERIAL, _LAST_SERIAL = 10_000, 73_050
+_FIRST_SERIAL = 10_000
+_LAST_SERIAL = 73_050
 # These span 1973 to 2100, which is narrow enough for a number's size to tell its unit.
-_FIRST_UNIX_SECOND, _LAST_UNIX_SECOND = 1e8, 4.1e9
+_FIRST_UNIX_SECOND = 1e8
+_LAST_UNIX_SECOND = 4.1e9
 _UNITS_PER_SECOND = (1, 1e3, 1e6, 1e9)
 
 

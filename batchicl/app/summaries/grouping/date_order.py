@@ -14,7 +14,8 @@ _FORMATS = {"dmy": ("%d %m %Y", "%d %m %y"), "mdy": ("%m %d %Y", "%m %d %y"), "y
 _FIRST_PART = {"dmy": "day", "mdy": "month", "ymd": "year"}
 # Days that are mistaken for years scatter a file over decades. A reading is given up if it has this many years, and
 # several times as many as another reading.
-MANY_YEARS, TIMES_AS_MANY = 10, 3
+MANY_YEARS = 10
+TIMES_AS_MANY = 3
 
 Readings = dict[str, date]
 """The day that a text means in each order that it fits."""

@@ -16,12 +16,15 @@ from batchicl.task.spelling import label_key, shorten
 
 BLANK = "(blank)"
 MAX_GROUPS = 500
+"""More groups than this are refused. It is a rough choice, with room for each day of a year."""
 MOST_STEPS = 60
 """Consecutive whole numbers are a sequence up to this many, which leaves room for the weeks of a year."""
 NEARLY_ALL = 0.9
 """With this many different values for each row, a column names its rows and does not group them."""
-ROWS_TO_WARN, ROWS_TO_REFUSE = 5, 30
-"""A few rows may well differ by chance, so such a column is refused only if it is long."""
+ROWS_TO_WARN = 5
+"""From this many rows on, such a column gets a warning."""
+ROWS_TO_REFUSE = 30
+"""A few rows may well differ by chance, so such a column is refused only from this many rows on."""
 
 # A table's library writes whole numbers as 3.0 once their column has a blank.
 _WHOLE_FLOAT = re.compile(r"-?\d+\.0")
@@ -33,11 +36,11 @@ class Groups(NamedTuple):
     """The groups that a summary compares."""
 
     names: list[Any]
-    """In their order. `BLANK` comes last, and is never part of a sequence. Rows with no groups have the name None."""
+    """The names in their order. `BLANK` comes last, and is in no sequence. Rows with no groups have the name None."""
     members: np.ndarray
-    """[rows] Each row's number among the names."""
+    """Each row's number among the names [rows]."""
     kind: Literal["dates", "sequence", "categories"] = "categories"
-    """A sequence has an order but no calendar, as several files have."""
+    """The kind of the groups. A sequence has an order but no calendar, as several files have."""
 
 
 def groups_of(values: Sequence[Any], period: str | None = None, date_order: str | None = None) -> Groups:

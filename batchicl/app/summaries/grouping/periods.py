@@ -39,7 +39,7 @@ class NamedPeriods(NamedTuple):
 
     period: str
     texts: list[str]
-    """In the order of the calendar."""
+    """The values, in the order of the calendar."""
 
 
 def name_periods(dates: Dates, options: DateOptions) -> dict[date, str]:

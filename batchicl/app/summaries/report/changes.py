@@ -11,7 +11,7 @@ from batchicl.app.summaries.report.series import Figure, as_key, class_series, l
 from batchicl.app.summaries.report.wording import name_group, percent, visible
 from batchicl.app.summaries.summary import Summary
 
-# About what fits on a phone's screen.
+# About this many changes fit on a phone's screen.
 SHOWN_CHANGES = 8
 # Without checks, a smaller move of the counts may well be the model's own errors, however many rows there are.
 LARGE_MOVE = 0.05
@@ -36,7 +36,7 @@ class _Move:
     label: Any
     name: str
     figures: Sequence[Figure]
-    """Those that it compares: two, or for a trend, every period's."""
+    """The figures that the move compares: two, or for a trend, every period's."""
     is_trend: bool
     change: float
     low: float

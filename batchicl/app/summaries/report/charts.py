@@ -9,8 +9,9 @@ from batchicl.app.summaries.report.wording import NO_CHECKS, counted, percent, v
 
 # A longer name gets a line of its own above its bar, where space is short.
 SHORT_NAME = 14
-# How many characters of dates, with the gaps between them, fit under a chart on a phone.
-AXIS_CHARACTERS, AXIS_GAP = 48, 5
+# This many characters of dates fit under a chart on a phone, counting a gap of so many after each date.
+AXIS_CHARACTERS = 48
+AXIS_GAP = 5
 # With more periods than this, dots are drawn smaller, so that they do not run together.
 MOST_LARGE_DOTS = 30
 # The tops of a line's scale. Each has a round half.

@@ -32,13 +32,17 @@ from batchicl.task.spelling import shorten
 
 # Fewer dates than this read better as bars.
 FEWEST_DATES = 4
-# What is open at first. Each comes to about two screens of a phone.
-OPEN_LINES, OPEN_BARS, OPEN_TOPICS = 8, 44, 3
-# In one list of bars, whose long names may take several lines each.
+# This many line charts, bars and new topics are open at first. Each comes to about two screens of a phone.
+OPEN_LINES = 8
+OPEN_BARS = 44
+OPEN_TOPICS = 3
+# This many are open in a single list of bars, whose long names may take several lines each.
 OPEN_NAMES = 15
 # More folded charts than this are folded once more, under one line.
 LISTED_CHARTS = 10
-SHOWN_TEXTS, TEXT_LENGTH = 3, 200
+# A topic is shown with this many of its texts, each cut to so many characters.
+SHOWN_TEXTS = 3
+TEXT_LENGTH = 200
 
 _STYLE = """
 h1 { font-size: 1.5em; line-height: 1.2 } h2 { font-size: 1.25em; margin: 1.4em 0 .4em }
@@ -70,6 +74,7 @@ class _Row(NamedTuple):
 
 
 def as_html(summary: Summary) -> str:
+    """Return a summary as a whole page, which loads nothing."""
     title = f"What is in {visible(summary.source)}"
     parts = [tag("h1", title), *(tag("p", line) for line in describe_basis(summary))]
     parts += _topic_sections(summary) if summary.shares.empty else _class_sections(summary)

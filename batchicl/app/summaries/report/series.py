@@ -28,6 +28,7 @@ class Group:
 
     @property
     def is_blank(self) -> bool:
+        """Whether this is the group of the rows that have no value."""
         return self.key == BLANK
 
 
@@ -43,6 +44,7 @@ class Figure:
 
     @property
     def has_interval(self) -> bool:
+        """Whether the share has an interval, which needs checks."""
         return not math.isnan(self.low)
 
 
@@ -55,7 +57,10 @@ class Series:
 
     @property
     def has_shares(self) -> bool:
-        """It is false for unanswered rows that the checks have shared out among the classes."""
+        """Whether any group has a share.
+
+        That is false for unanswered rows that the checks have shared out among the classes.
+        """
         return not all(math.isnan(figure.share) for figure in self.figures)
 
 
@@ -65,10 +70,12 @@ def as_key(value: Any) -> Any:
 
 
 def has_groups(summary: Summary) -> bool:
+    """Tell whether a summary's rows are divided into groups."""
     return any(group.key is not None for group in list_groups(summary))
 
 
 def list_groups(summary: Summary) -> list[Group]:
+    """Return a summary's groups, in their order."""
     if summary.groups.empty:
         keys = summary.shares.get("group", [None])
         return [Group(key) for key in dict.fromkeys(keys)]

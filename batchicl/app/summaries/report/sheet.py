@@ -13,8 +13,9 @@ from batchicl.data.writing import ColumnStyle, write_table
 from batchicl.task.spelling import shorten
 
 UNCHECKED = "The group has no checks of its own: this is the model's count, corrected by the other groups' checks."
-# In characters. Excel shows the rest of a longer cell when it is selected.
+# A column is at most this many characters wide. Excel shows the rest of a longer cell when it is selected.
 WIDEST_COLUMN = 60
+# A topic's typical text is cut to this many characters.
 TYPICAL_LENGTH = 300
 
 Record = dict[str, Any]
@@ -24,7 +25,7 @@ class _Column(NamedTuple):
     key: str
     title: str
     unit: str
-    """It is "text", "rows", "percent" or "points". Records hold the last two as fractions."""
+    """The unit is "text", "rows", "percent" or "points". Records hold the last two as fractions."""
     needs_groups: bool = False
 
 

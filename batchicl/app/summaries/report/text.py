@@ -18,16 +18,19 @@ from batchicl.app.summaries.summary import Summary
 from batchicl.app.summaries.topics.clusters import Topic
 from batchicl.task.spelling import shorten
 
-# Enough for a year of months with eight classes, and the lines for no class and no answer.
+# This many lines are enough for a year of months with eight classes, and the lines for no class and no answer.
 SHOWN_ROWS = 120
-# Two years of months, for each topic.
+# Each topic is shown with this many groups, which is two years of months.
 SHOWN_GROUPS = 24
 # Longer names are wrapped, and never cut, since two may begin alike.
 NAME_WIDTH = 40
-SHOWN_TEXTS, TEXT_WIDTH = 3, 100
+# A topic is shown with this many of its texts, each cut to so many characters.
+SHOWN_TEXTS = 3
+TEXT_WIDTH = 100
 
 
 def as_text(summary: Summary) -> str:
+    """Return a summary as it is printed."""
     paragraphs = [summary.findings(), _tabulate_shares(summary), summary.describe_changes()]
     for topic, series in zip(summary.unfamiliar, topic_series(summary), strict=True):
         paragraphs.append(_describe_topic(summary, topic, series))

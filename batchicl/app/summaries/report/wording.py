@@ -24,6 +24,7 @@ def visible(text: object) -> str:
 
 
 def counted(number: int, noun: str) -> str:
+    """Return a number with its noun, in the singular or the plural."""
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
@@ -37,10 +38,12 @@ def percent(share: float) -> str:
 
 
 def name_group(group: Group) -> str:
+    """Name a group for a sentence, with a mark if it has no checks of its own."""
     return f"{visible(group.key)} ({NO_CHECKS})" if group.is_unchecked else visible(group.key)
 
 
 def figure_titles(has_intervals: bool) -> list[str]:
+    """Return the titles of the columns of exact figures."""
     return ["share", "90% interval", "model's count"] if has_intervals else ["share", "count"]
 
 
@@ -59,8 +62,10 @@ def describe_basis(summary: Summary) -> list[str]:
     stubs = [
         f"{visible(group.key)} has {counted(group.rows or 0, 'row')}" for group in list_groups(summary) if group.is_stub
     ]
-    of_stubs = [f"Some groups are too small for their shares to say much: {format_list(stubs, MOST_NAMED_GROUPS)}."]
-    of_stubs = of_stubs if stubs else []
+    of_stubs = []
+    if stubs:
+        listed = format_list(stubs, MOST_NAMED_GROUPS)
+        of_stubs.append(f"Some groups are too small for their shares to say much: {listed}.")
     if not summary.checks:
         remedy = "" if summary.next_step else " Pass checked=, or see batchicl label --check."
         warning = "They may be far off: an interval needs some checked rows."

@@ -9,12 +9,17 @@ from scipy.special import expit, xlogy
 
 # Before the tree is built, each point is replaced by the mean of its nearest ones, which makes loose topics purer.
 SMOOTHING_TEXTS = 10
+# In a small sample, that mean is of one in this many texts, but of no fewer than the minimum.
+SMOOTHING_ONE_IN = 40
+FEWEST_SMOOTHING_TEXTS = 3
 # Closure is measured on this share of the sample, and on at least so many neighbours.
-NEIGHBOUR_SHARE, FEWEST_NEIGHBOURS = 0.02, 8
+NEIGHBOUR_SHARE = 0.02
+FEWEST_NEIGHBOURS = 8
 # A part of a known class may grow by this factor from one period to the next, and still not be new.
 USUAL_GROWTH = 2.0
-# Of the regression that allows for changed shares of the classes.
-PENALTY, NEWTON_STEPS = 5.0, 4
+# The regression that allows for changed shares of the classes has this penalty, and is fitted in so many steps.
+PENALTY = 5.0
+NEWTON_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -22,9 +27,9 @@ class Branches:
     """Sets of texts, any two of which are disjoint or nested."""
 
     inside: np.ndarray
-    """[branches, texts] 1 for a branch's own texts, and otherwise 0."""
+    """A matrix [branches, texts] with 1 for a branch's own texts, and otherwise 0."""
     neighbours: np.ndarray
-    """[texts, neighbours] Each text's nearest others."""
+    """Each text's nearest other texts [texts, neighbours]."""
 
     @classmethod
     def grow(cls, points: np.ndarray, rows: np.ndarray, fewest_rows: int, largest_share: float) -> "Branches":
@@ -36,7 +41,8 @@ class Branches:
         np.fill_diagonal(cosines, np.inf)
         width = max(int(NEIGHBOUR_SHARE * count), FEWEST_NEIGHBOURS)
         nearest = np.argsort(-cosines, 1, kind="stable")[:, : max(width + 1, SMOOTHING_TEXTS)]
-        smoothed = unit_length(points[nearest[:, : int(np.clip(count // 40, 3, SMOOTHING_TEXTS))]].mean(1))
+        smoothing = int(np.clip(count // SMOOTHING_ONE_IN, FEWEST_SMOOTHING_TEXTS, SMOOTHING_TEXTS))
+        smoothed = unit_length(points[nearest[:, :smoothing]].mean(1))
         members = [[text] for text in range(count)]
         for first, second, *_ in linkage(smoothed, "ward"):
             members.append(members[int(first)] + members[int(second)])
@@ -48,7 +54,7 @@ class Branches:
 
     @cached_property
     def sizes(self) -> np.ndarray:
-        """[branches] The number of distinct texts."""
+        """The number of distinct texts in each branch [branches]."""
         return self.inside.sum(1)
 
     def sum(self, values: np.ndarray) -> np.ndarray:
@@ -60,21 +66,24 @@ class Branches:
         return self.sum(values) / self.sizes
 
     def lead(self, values: np.ndarray) -> np.ndarray:
-        """[branches] The chance that a branch's text has a higher value than another text, less a half."""
+        """Return the chance [branches] that a branch's text has a higher value than another text, less a half."""
         from scipy.stats import rankdata
 
         ranks = (rankdata(values) - 0.5) / len(values)
         return (self.mean(ranks) - 0.5) / (1 - self.sizes / len(values))
 
     def closure(self) -> np.ndarray:
-        """[branches] The share of its texts' neighbours that are its own."""
+        """Return the share [branches] of a branch's texts' neighbours that are in the branch too."""
         count, width = self.neighbours.shape
         starts = np.arange(count + 1) * width
         links = csr_matrix((np.ones(count * width, np.float32), self.neighbours.ravel(), starts), (count, count))
         return ((links @ self.inside.T).T * self.inside).sum(1) / self.sizes / width
 
     def separation(self, points: np.ndarray) -> np.ndarray:
-        """[branches] Along the line from the other texts' centre to its own, the gap over the sum of both spreads."""
+        """Return how far each branch lies from the other texts [branches].
+
+        Along the line between the two centres, that is the gap over the sum of both spreads.
+        """
         points = unit_length(points - points.mean(0))
         own = self.inside / self.sizes[:, None]
         others = (1 - self.inside) / (len(points) - self.sizes[:, None])
@@ -88,7 +97,7 @@ class Branches:
         return ((means[0] - means[1]) / (spreads[0] + spreads[1] + 1e-6)).clip(0.01)
 
     def growth(self, earlier: np.ndarray, later: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
-        """[branches] The log-likelihood ratio that its texts are later ones more often than usual growth explains.
+        """Return the log-likelihood ratio [branches] that a branch has more later texts than usual growth explains.
 
         `earlier` and `later` are [texts], and count each text's rows. A text counts once however many copies it has.
         """
@@ -103,7 +112,7 @@ class Branches:
 
 
 def _expect_later(probabilities: np.ndarray, is_later: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """[texts] The chance that a text is a later one, if only the known classes' shares have changed.
+    """Return the chance [texts] that a text is a later one, if only the known classes' shares have changed.
 
     It is a logistic regression on the classes' probabilities.
     """
@@ -118,4 +127,5 @@ def _expect_later(probabilities: np.ndarray, is_later: np.ndarray, weights: np.n
 
 
 def unit_length(points: np.ndarray) -> np.ndarray:
+    """Scale each point to unit length. A point at the origin stays there."""
     return points / np.linalg.norm(points, axis=-1, keepdims=True).clip(1e-9)

@@ -15,12 +15,18 @@ from batchicl.utils.chunks import chunks
 
 # Topics are looked for in a sample, and other rows join them afterwards.
 SAMPLE_ROWS = 1_000
+# These numbers of topics are tried, as far as the topics would have so many texts on average. They are rough choices.
 TOPIC_COUNTS = (3, 4, 5, 6, 8, 10, 12, 15, 20)
 MIN_TOPIC_TEXTS = 8
 MIN_TEXTS = TOPIC_COUNTS[0] * MIN_TOPIC_TEXTS
+# Texts are clustered in this many principal components.
 COMPONENTS = 32
-TYPICAL_TEXTS, WORDS = 5, 6
-# Enough examples for a new class to start from.
+# The classifier by which the rows outside the sample join a topic has this ridge penalty.
+JOINING_PENALTY = 0.1
+# A topic is described by this many texts, and this many words.
+TYPICAL_TEXTS = 5
+WORDS = 6
+# This many of a topic's rows are offered for labelling, which is enough for a new class to start from.
 ROWS_TO_LABEL = 6
 
 
@@ -29,10 +35,11 @@ class Topic:
     """A group of like texts."""
 
     rows: list[int] = field(repr=False)
-    """Indices into the texts."""
+    """The indices of the topic's texts."""
     typical: list[str]
+    """The texts that are nearest to its centre."""
     words: list[str]
-    """Those that set it apart from the other texts."""
+    """The words that set it apart from the other texts."""
     by_group: dict[Any, int]
     """How many of its rows each group of `by` has."""
     shares: dict[Any, float] = field(default_factory=dict)
@@ -44,25 +51,30 @@ class Topic:
 
     @property
     def size(self) -> int:
+        """The number of the topic's rows."""
         return len(self.rows)
 
 
 @dataclass(frozen=True)
 class Topics:
-    """As found in a sample."""
+    """The topics of a sample of texts."""
 
     texts: Sequence[Fields]
     points: np.ndarray  # [texts, components]
     members: np.ndarray
-    """[texts] Each one's topic, from 0, or -1 for none."""
+    """Each text's topic [texts], from 0, or -1 for none."""
 
     def rank_typical(self, topic: int) -> list[int]:
-        """Its texts, from the centre outwards."""
+        """Return the indices of a topic's texts, from its centre outwards."""
         rows = np.flatnonzero(self.members == topic)
         return rows[np.argsort(-self.points[rows] @ self.points[rows].mean(0), kind="stable")].tolist()
 
     def find_words(self, topic: int) -> list[str]:
-        """By how much more often its texts have them than the others, where that is at least twice as often."""
+        """Return the words that set a topic apart.
+
+        They are ranked by how much more often its texts have them than the others, where that is at least twice as
+        often.
+        """
         inside, outside = Counter[str](), Counter[str]()
         for text, member in zip(self.texts, self.members, strict=True):
             (inside if member == topic else outside).update({*ngrams.TOKEN.findall(" ".join(text).casefold())})
@@ -82,9 +94,8 @@ class Topics:
         for topic in np.unique(self.members[self.members >= 0]).tolist():
             ranked = self.rank_typical(topic)
             # The centre alone would teach too narrow a class, and the outer half may be of others.
-            spread = np.linspace(
-                0, max(len(ranked) / 2, min(len(ranked), ROWS_TO_LABEL)), ROWS_TO_LABEL, endpoint=False
-            )
+            reach = max(len(ranked) / 2, min(len(ranked), ROWS_TO_LABEL))
+            spread = np.linspace(0, reach, ROWS_TO_LABEL, endpoint=False)
             found.append(
                 Topic(
                     rows=np.flatnonzero(assigned == topic).tolist(),
@@ -99,7 +110,7 @@ class Topics:
 
 
 def reduce(points: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """A projection on the leading principal components, to unit length."""
+    """Return a function that projects points on these points' leading principal components, and to unit length."""
     from sklearn.decomposition import PCA  # scikit-learn takes a second to import
     from sklearn.preprocessing import normalize
 
@@ -109,7 +120,7 @@ def reduce(points: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
 
 
 def cluster(texts: Sequence[Fields], points: np.ndarray) -> Topics:
-    """By k-means, with the number of topics that has the best silhouette. Every text gets one."""
+    """Divide all the texts into topics by k-means, with the number of topics that has the best silhouette."""
     from sklearn.cluster import KMeans
     from sklearn.metrics import silhouette_score
 
@@ -124,7 +135,10 @@ def cluster(texts: Sequence[Fields], points: np.ndarray) -> Topics:
 
 
 def discover(texts: Sequence[Fields], embed: Callable[[Sequence[Fields]], np.ndarray]) -> list[Topic]:
-    """Rows outside the sample join a topic by their characters, which needs no LM."""
+    """Divide a file's texts into topics, by clustering a sample.
+
+    Rows outside the sample join a topic by their characters, which needs no LM.
+    """
     from sklearn.linear_model import RidgeClassifier
 
     texts = list(map(without_markup, texts))
@@ -134,7 +148,7 @@ def discover(texts: Sequence[Fields], embed: Callable[[Sequence[Fields]], np.nda
     topic_of = dict(zip(sample, found.members.tolist(), strict=True))
     if others := [text for text in dict.fromkeys(texts) if any(text) and text not in topic_of]:
         index = ngrams.TfidfIndex(sample, ngrams.characters)
-        classifier = RidgeClassifier(0.1).fit(index.cosines(), found.members)
+        classifier = RidgeClassifier(JOINING_PENALTY).fit(index.cosines(), found.members)
         for part in (others[chunk] for chunk in chunks(len(others))):
             topic_of |= zip(part, classifier.predict(index.cosines(part)).tolist(), strict=True)
     return found.describe(np.array([topic_of.get(text, -1) for text in texts]), rows)

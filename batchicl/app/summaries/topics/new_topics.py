@@ -19,12 +19,21 @@ from batchicl.utils.progress import no_bars
 
 # Topics are looked for in a sample, and other rows join them afterwards. Its cost grows with the square of its size.
 SAMPLE_ROWS = 3_000
-MIN_TEXTS, LARGEST_SHARE = 50, 0.4
-# Against the model's own points. Chosen on tuning tasks.
+# With fewer distinct texts than this, no topics are looked for.
+MIN_TEXTS = 50
+# A branch with more than this share of the texts is no candidate.
+LARGEST_SHARE = 0.4
+# The sentence encoder's embeddings have this weight against the model's own points. It was chosen on tuning tasks.
 ENCODER_WEIGHT = 0.7
-MOST_EXAMPLES, VOTERS = 1_000, 5
-# A branch is a part of an earlier topic if their centres have this cosine, and its evidence is at least this.
-SAME_TOPIC, LEAST_FOR_PART = 0.5, -2.0
+# Texts are compared with at most this many examples, which bounds the encoder's time.
+MOST_EXAMPLES = 1_000
+# A row outside the sample joins the topic that most of this many neighbours have.
+VOTERS = 5
+# A branch is a part of an earlier topic if their centres have this cosine, and its evidence is over so many nats.
+SAME_TOPIC = 0.5
+LEAST_FOR_PART = -2.0
+# At the end of a job, each topic is named by this many words.
+REMARK_WORDS = 4
 
 Locate = Callable[[Sequence[Fields], Predictions], np.ndarray]
 
@@ -36,9 +45,9 @@ class NewTopics:
     sample: TopicSample
     points: np.ndarray  # [texts, components]
     regions: np.ndarray
-    """[texts] The topic in whose branches each text lies, from 0, or -1 for none."""
+    """The topic [texts] in whose branches each text lies, from 0, or -1 for none."""
     first_periods: np.ndarray
-    """[topics] Rows from before this period only resemble the topic."""
+    """The period in which each topic begins [topics]. Earlier rows only resemble the topic."""
     reasons: list[list[str]]
     locate: Locate
 
@@ -48,10 +57,14 @@ class NewTopics:
         return dict(zip(map(pattern_of, self.sample.texts), self.regions.tolist(), strict=True))
 
     def assign(self, texts: Sequence[Fields], table: Predictions, periods: np.ndarray) -> np.ndarray:
-        """[texts] Give each row its text's topic in the sample, or else the one that most of its neighbours have."""
+        """Return each row's topic [texts].
+
+        It is that of its text in the sample, or else the one that most of its neighbours have.
+        """
         known = [self.region_of.get(pattern_of(text)) for text in texts]
         regions = np.array([-1 if region is None else region for region in known])
-        if others := [row for row, region in enumerate(known) if region is None and row not in table.errors]:
+        others = [row for row, region in enumerate(known) if region is None and row not in table.errors]
+        if others:
             cosines = self.locate([texts[row] for row in others], table.take(others)) @ self.points.T
             votes = np.sort(self.regions[np.argpartition(-cosines, VOTERS)[:, :VOTERS]], 1)
             middle = votes[:, VOTERS // 2]
@@ -66,7 +79,7 @@ class NewTopics:
 
 
 class KnownAnswers:
-    """Answers texts with their points, and asks the predictor only about those that it has not answered before."""
+    """A callable that answers texts with their points, and asks the predictor only about texts that are new to it."""
 
     def __init__(self, predictor: Predictor, texts: Sequence[Fields], table: Predictions) -> None:
         self._predictor = predictor
@@ -93,7 +106,8 @@ def make_sample(predictor: Predictor, rows: Iterable[SampledRow]) -> TopicSample
     fitted_on = predictor.unlabelled_texts[: len(own)]
     earlier = [SampledRow(-1, text, FITTED_ON) for text in fitted_on if pattern_of(text) not in patterns]
     # If the fit had this very file, what is left of its texts is no other period.
-    return TopicSample.of(own + earlier * (2 * len(earlier) > len(fitted_on)))
+    was_another_file = 2 * len(earlier) > len(fitted_on)
+    return TopicSample.of(own + earlier if was_another_file else own)
 
 
 def find_new_topics(predictor: Predictor, sample: TopicSample, table: Predictions) -> NewTopics | None:
@@ -134,7 +148,8 @@ def search_texts(
     if len(sample.texts) < MIN_TEXTS:
         return []
     table = answer(sample.texts) if answer else predictor.predict(sample.texts, points=True)
-    if not (found := find_new_topics(predictor, sample, table)):
+    found = find_new_topics(predictor, sample, table)
+    if not found:
         return []
     assigned = np.full(len(texts), -1)
     assigned[chosen] = [found.region_of.get(pattern_of(predictor.task.shown(texts[row])), -1) for row in chosen]
@@ -157,12 +172,15 @@ def read_sample(
             return joined
         return np.hstack([joined, ENCODER_WEIGHT * unit_length(embedded - centres[1])])
 
-    project = reduce(joined := join(*parts))
+    joined = join(*parts)
+    project = reduce(joined)
     nearest = None
     support = predictor.support
     examples = [support.texts[at] for at in support.content_order()[:MOST_EXAMPLES]]
-    if embeddings is not None and (known := predictor.embed(examples)) is not None:
-        nearest = (embeddings @ known.T).max(1)
+    if embeddings is not None:
+        known = predictor.embed(examples)
+        if known is not None:
+            nearest = (embeddings @ known.T).max(1)
     content = table.points.reshape(len(texts), -1, table.points.shape[-1])[:, -1]
     readings = Readings(table.probabilities, table.scope, content, nearest)
     return project(joined), readings, lambda others, answers: project(join(answers.points, predictor.embed(others)))
@@ -210,13 +228,15 @@ class RunningSample:
         self._answers |= {text: table.take([row]) for row, text in enumerate(texts) if text in wanted}
 
     def describe_unfamiliar(self, predictor: Predictor) -> str | None:
+        """Return a sentence on the new topics in the sample, or None if there are none."""
         known = {predictor.task.shown(text): row for text, row in self._answers.items() if row.points is not None}
         if not known:
             return None
         parts = [([place], row) for place, row in enumerate(known.values())]
         answer = KnownAnswers(predictor, list(known), parts[0][1].scattered(parts, len(parts)))
-        if not (topics := search_texts(predictor, self._texts, SAMPLE_ROWS, answer)):
+        topics = search_texts(predictor, self._texts, SAMPLE_ROWS, answer)
+        if not topics:
             return None
         share = sum(topic.shares[None] for topic in topics)
-        words = "; ".join(", ".join(topic.words[:4]) for topic in topics)
+        words = "; ".join(", ".join(topic.words[:REMARK_WORDS]) for topic in topics)
         return f"About {share:.0%} of the rows are on a topic that no class fits ({words})."

@@ -15,29 +15,47 @@ import numpy as np
 from batchicl.app.summaries.topics.branches import Branches
 from batchicl.app.summaries.topics.topic_sample import FIRST_PERIOD, TopicSample
 
+# A topic needs this many distinct texts, or if it is a flood of copies, this many rows.
 FEWEST_TEXTS = 8
 # Beyond these, a branch's share and its separation add no evidence. A narrow class can be as separate as any topic.
-AMPLE_SHARE, AMPLE_SEPARATION = 0.1, 2.5
-# With no encoder, a branch of at least this share also stands apart if its mean scope is so far under the median, by so
-# many nats for each unit, unless its answers are this sure. Only that finds topics among a student's loose points.
-SMALL_SHARE, SCOPE_GAP, PER_SCOPE, SURE = 0.03, 0.58, 10.0, 0.9
-# A logistic regression on `Readings.signals`. Its intercept comes last, and is lowered by about as much as
-# a task's usual rows score higher when that task is left out of the regression.
+AMPLE_SHARE = 0.1
+AMPLE_SEPARATION = 2.5
+# With no encoder, a branch of at least this share may also stand apart by its scope alone. Only that finds topics among
+# a student's loose points.
+SMALL_SHARE = 0.03
+# Its mean scope must then be this far under the median, and each further unit gives so many nats.
+SCOPE_GAP = 0.58
+PER_SCOPE = 10.0
+# A branch whose answers are this sure on average never stands apart in that way.
+SURE = 0.9
+# These are the coefficients of a logistic regression on `Readings.signals`. Its intercept comes last, and is lowered by
+# about as much as a task's usual rows score higher when that task is left out of the regression.
 APART_WITH_ENCODER = (5.5, -5.6, -13.1, 3.6, 7.3, -24.4, 16.8)
 APART_WITHOUT_ENCODER = (6.0, -10.0, -13.7, 3.5, 7.9, 0.0, 10.5)
 # What the earlier periods have at least this often, against the later ones, must stand apart by so many nats more.
-LASTING_RATIO, AGAINST_LASTING = 0.5, 3.0
+LASTING_RATIO = 0.5
+AGAINST_LASTING = 3.0
 # The second way starts from these log-odds, and gains so much for each unit of unfamiliarity, up to a limit.
-START, PER_UNFAMILIARITY, MOST_UNFAMILIARITY = -4.3, 8.0, 0.43
+START = -4.3
+PER_UNFAMILIARITY = 8.0
+MOST_UNFAMILIARITY = 0.43
 # With a cap, growth alone cannot make a topic of texts that the model knows better than the rest.
 MOST_FOR_GROWTH = 4.6
 # With no encoder, unfamiliarity rests on two measures and is noisier, so growth must show this much more.
 GROWTH_WITHOUT_ENCODER = 0.8
+# Growth is tested from at most this many evenly spaced periods.
 MOST_CUTS = 12
 # A flood is a few texts that are copied this often, and that fill this share of some period.
-FLOOD_COPIES, FLOOD_SHARE, FOR_FLOOD = 3, 0.04, 0.95
-# How often a check finds no class: in a new topic, and at the least elsewhere.
-NO_CLASS_IN_TOPIC, NO_CLASS_ELSEWHERE = 0.75, 0.1
+FLOOD_COPIES = 3
+FLOOD_SHARE = 0.04
+# A flood adds this many nats.
+FOR_FLOOD = 0.95
+# A check finds no class this often in a new topic, and at least this often elsewhere.
+NO_CLASS_IN_TOPIC = 0.75
+NO_CLASS_ELSEWHERE = 0.1
+# Growth is named as a reason above this many nats, and unfamiliarity above these log-odds. Neither affects the alarm.
+NOTABLE_GROWTH = MOST_FOR_GROWTH / 3
+NOTABLE_UNFAMILIARITY = START + PER_UNFAMILIARITY / 10
 
 
 class Readings(NamedTuple):
@@ -46,13 +64,16 @@ class Readings(NamedTuple):
     probabilities: np.ndarray  # [texts, classes]
     scope: np.ndarray  # [texts]
     content: np.ndarray
-    """[texts, width] Points that stand for the text itself, more than for its answer."""
+    """Points [texts, width] that stand for the text itself, more than for its answer."""
     nearest_example: np.ndarray | None
-    """[texts] The sentence encoder's highest cosine with an example."""
+    """Each text's highest cosine with an example [texts], by the sentence encoder."""
 
     def signals(self, branches: Branches) -> np.ndarray:
-        """[branches, 6] Its size, its scope against the other texts', its confidence, its closure, its separation, and
-        how near its texts are to the examples."""
+        """Return six measures of each branch [branches, 6].
+
+        They are its size, its scope against the other texts', its confidence, its closure, its separation, and how near
+        its texts are to the examples.
+        """
         nearest = np.zeros(len(self.scope)) if self.nearest_example is None else self.nearest_example
         signals = [
             np.log(np.minimum(branches.sizes / len(self.scope), AMPLE_SHARE)),
@@ -65,28 +86,31 @@ class Readings(NamedTuple):
         return np.column_stack(signals)
 
     def apartness(self, branches: Branches) -> np.ndarray:
-        """[branches] The log-odds that its texts are on another subject."""
+        """Return the log-odds [branches] that a branch's texts are on another subject."""
         signals = np.column_stack([self.signals(branches), np.ones(len(branches.sizes))])
         if self.nearest_example is not None:
             return signals @ APART_WITH_ENCODER
         return np.maximum(signals @ APART_WITHOUT_ENCODER, self._lack_of_scope(branches))
 
     def _lack_of_scope(self, branches: Branches) -> np.ndarray:
-        """[branches] The same, by the scope alone. If the whole file is unlike the examples, no part stands out."""
+        """Return those log-odds by the scope alone. If the whole file is unlike the examples, no part stands out."""
         gap = np.median(self.scope) - branches.mean(self.scope)
         is_large = branches.sizes >= SMALL_SHARE * len(self.scope)
         is_unsure = branches.mean(self.probabilities.max(1)) < SURE
         return np.where(is_large & is_unsure, PER_SCOPE * (gap - SCOPE_GAP), -np.inf)
 
     def unfamiliarity(self, branches: Branches) -> np.ndarray:
-        """[branches] From -0.5 to 0.5: how far its texts rank below the others, by all that the model tells of them."""
+        """Return how far a branch's texts rank below the others [branches], from -0.5 to 0.5.
+
+        The ranks are averaged over all that the model tells of a text.
+        """
         measures = [self.scope, self.probabilities.max(1), self.nearest_example]
         return -np.mean([branches.lead(measure) for measure in measures if measure is not None], 0)
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """Each field is [branches]."""
+    """The parts of the evidence that a branch is a new topic. Each field is [branches]."""
 
     apart: np.ndarray
     unfamiliar: np.ndarray
@@ -99,6 +123,7 @@ class Evidence:
 
     @classmethod
     def weigh(cls, branches: Branches, sample: TopicSample, readings: Readings) -> "Evidence":
+        """Measure every part of the evidence for each branch."""
         has_enough = branches.sizes >= FEWEST_TEXTS
         apart = np.where(has_enough, readings.apartness(branches), -np.inf)
         apart -= AGAINST_LASTING * _is_lasting(branches, sample)
@@ -111,12 +136,13 @@ class Evidence:
 
     @property
     def total(self) -> np.ndarray:
+        """The evidence of the stronger way, with that of the checks. Above 0, a branch is a topic."""
         singled_out = self.unfamiliar + np.minimum(self.growth, MOST_FOR_GROWTH) + self.flood
         return np.maximum(self.apart, singled_out) + self.checks
 
     @property
     def strength(self) -> np.ndarray:
-        """As `total`, with no cap, so that a whole topic ranks above its core."""
+        """The `total` with no cap on growth, so that a whole topic ranks above its core."""
         return np.maximum(self.apart, self.unfamiliar + self.growth + self.flood) + self.checks
 
     def first_period(self, branch: int) -> int | None:
@@ -125,11 +151,11 @@ class Evidence:
         return int(self.since[branch]) if without_growth <= 0 < self.growth[branch] else None
 
     def reasons(self, branch: int) -> list[str]:
+        """Return short sentences on why a branch is thought new."""
         found = {
             "It lies far from the examples and from the other rows.": self.apart[branch] > 0,
-            "The earlier rows have few like it.": self.growth[branch] > MOST_FOR_GROWTH / 3,
-            "The model is less sure of it than of the other rows.": self.unfamiliar[branch]
-            > START + PER_UNFAMILIARITY / 10,
+            "The earlier rows have few like it.": self.growth[branch] > NOTABLE_GROWTH,
+            "The model is less sure of it than of the other rows.": self.unfamiliar[branch] > NOTABLE_UNFAMILIARITY,
             "A few texts are repeated many times.": self.flood[branch] > 0,
             "Checks found no class for rows of it.": self.checks[branch] > 0,
         }
@@ -149,7 +175,7 @@ def _weigh_growth(branches: Branches, sample: TopicSample, probabilities: np.nda
 
 
 def _is_lasting(branches: Branches, sample: TopicSample) -> np.ndarray:
-    """[branches] Mark those that were there all along. They are more often a narrow part of a class than a topic."""
+    """Mark the branches that were there all along. They are more often a narrow part of a class than a topic."""
     dated = sample.copies[:, :-1]
     present = np.flatnonzero(dated.any(0))
     if len(present) < 2:

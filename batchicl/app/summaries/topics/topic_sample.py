@@ -10,13 +10,16 @@ from batchicl.task.copies import find_templates, pattern_of
 from batchicl.task.template import Fields
 
 # Periods count from 1. The texts that the model was fitted on come before them all.
-FITTED_ON, FIRST_PERIOD = 0, 1
+FITTED_ON = 0
+FIRST_PERIOD = 1
 UNDATED = -1
 # Fewer near copies are mere paraphrases, and too few to pass for a topic.
 TEMPLATE_TEXTS = 5
 
 
 class SampledRow(NamedTuple):
+    """One row of the sample in which topics are looked for."""
+
     number: int
     """Its index in the file, or -1 for a text that the model was fitted on."""
     text: Fields
@@ -31,15 +34,15 @@ class TopicSample:
 
     texts: list[Fields]
     rows: np.ndarray
-    """[texts] The index in the file of each text's latest row."""
+    """The index in the file of each text's latest row [texts]."""
     copies: np.ndarray
-    """[texts, periods] Each text's number of rows. The last column is for undated rows."""
+    """Each text's number of rows in each period [texts, periods]. The last column is for undated rows."""
     checks_with_class: np.ndarray  # [texts]
     checks_without_class: np.ndarray  # [texts]
 
     @classmethod
     def of(cls, rows: Iterable[SampledRow]) -> "TopicSample":
-        """The result does not depend on the order of the rows."""
+        """Gather rows by their distinct texts. The result does not depend on the order of the rows."""
         rows = sorted(rows, key=lambda row: (row.period, row.text))
         patterns = [pattern_of(row.text) for row in rows]
         latest = dict(sorted(dict(zip(patterns, rows, strict=True)).items()))
@@ -55,6 +58,7 @@ class TopicSample:
         return cls([row.text for row in latest.values()], numbers, copies, with_class, without_class)
 
     def take(self, places: Sequence[int]) -> "TopicSample":
+        """Return the sample of only the texts at these places."""
         places = list(places)
         arrays = self.rows, self.copies, self.checks_with_class, self.checks_without_class
         return TopicSample([self.texts[place] for place in places], *(array[places] for array in arrays))
