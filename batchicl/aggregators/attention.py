@@ -1,4 +1,9 @@
-"""Learned attention over the meta-gradients, with weights that may be negative (after Hong et al., 2024)."""
+"""The `attention` aggregator: `mean` with learned weights, which may be negative (after Hong et al., 2024).
+
+An example's *meta-gradient* is the change that it makes to a query's latent: the 1-shot latent less the zero-shot one.
+`mean` adds the plain average of the meta-gradients. Here a small network says how much more or less each should count,
+from a few signals that never include a label's index.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,32 +14,40 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, normalize
 
-from batchicl.aggregators.base import register
-from batchicl.aggregators.holdout import HELD_OUT, example_shares
+from batchicl.aggregators.holdout import example_shares, held_out_limit
+from batchicl.aggregators.lm_helpers import log_probabilities
 from batchicl.aggregators.mean import MeanAggregator, MeanConfig, MeanState
 from batchicl.aggregators.probes import Scaler
+from batchicl.aggregators.registry import register
 from batchicl.protocol import LM, Examples, Query, Read
 from batchicl.utils.chunks import chunks
 
-# What the network is told of one example, for one query: see `_weights`.
-CUES = 8
+# The network is told this many signals about one example, for one query. `_extra_weights` lists them.
+SIGNALS = 8
+# The remaining constants are rough choices, not tuned.
+# Signals are cut off at this many standard deviations, so that no outlier rules.
+SIGNAL_LIMIT = 3
+# An example's label counts as reliable by the sigmoid of this multiple of its `label_fit`.
+RELIABILITY_SLOPE = 2
+# "auto" compares the plain mean with these shares of the learned correction.
 STRENGTHS = (0.5, 1.0)
-# Nats of leave-one-out loss that the full correction must gain over the mean, when one example is held out.
-DOUBT = 0.4
+# To be chosen, the full correction must gain this many nats of leave-one-out loss over the mean. The margin shrinks
+# with the root of the number of held-out examples.
+REQUIRED_GAIN = 0.4
 
 
 @dataclass(frozen=True)
 class AttentionConfig(MeanConfig):
-    """The options of `attention`, beside those of `mean`."""
+    """These are the options of `attention`, beside those of `mean`."""
 
     hidden_size: int | None = None
-    """The LM's width, which training sets. Without it there are no query and key projections."""
+    """Training sets this to the LM's width. Without it, there are no query and key projections."""
     rank: int = 8
-    """The width of those projections."""
+    """The query and key projections have this width."""
     width: int = 16
-    """Of the network that turns an example's cues into its weight."""
+    """The network that turns an example's signals into its weight has this width."""
     strength: float | Literal["auto"] = "auto"
-    """How much of the learned correction is added to the mean. "auto" adds only what leave-one-out loss supports."""
+    """This share of the learned correction is added to the mean. "auto" adds only what leave-one-out loss supports."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -44,9 +57,9 @@ class AttentionConfig(MeanConfig):
 
 @dataclass(frozen=True)
 class ExampleStats:
-    """The examples, each read zero-shot, at one layer."""
+    """The stats describe the examples at one layer, each read zero-shot."""
 
-    scaler: Scaler  # [2, hidden]: at the cue, and averaged over the text
+    scaler: Scaler  # [2, hidden] at the cue, and averaged over the text
     points: Tensor  # [examples, 2 * hidden]
     targets: Tensor  # [examples]
     label_fit: Tensor  # [examples, 2] how well a label suits its text: by the LM, and by the other examples
@@ -55,19 +68,46 @@ class ExampleStats:
 
 @register("attention")
 class AttentionAggregator(MeanAggregator):
-    """`mean` with a learned weight for each example. Train it for a base model with `batchicl train`."""
+    """This aggregator is `mean` with a learned weight for each example. Train it for an LM with `batchicl train`."""
 
     config_class = AttentionConfig
     config: AttentionConfig
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        hidden, rank = self.config.hidden_size, self.config.rank
-        self.query, self.key = (nn.Linear(hidden, rank, bias=False) if hidden else None for _ in range(2))
-        self.mix = nn.Linear(CUES, self.config.width)
-        self.output = nn.Linear(CUES + self.config.width, 1)
-        nn.init.zeros_(self.output.weight)  # so that, untrained, it is the mean
+        hidden = self.config.hidden_size
+        self.query = nn.Linear(hidden, self.config.rank, bias=False) if hidden else None
+        self.key = nn.Linear(hidden, self.config.rank, bias=False) if hidden else None
+        self.mix = nn.Linear(SIGNALS, self.config.width)
+        self.output = nn.Linear(SIGNALS + self.config.width, 1)
+        # With an output of zero, the untrained aggregator is the plain mean.
+        nn.init.zeros_(self.output.weight)
         nn.init.zeros_(self.output.bias)
+
+    def fit(self, lm: LM, examples: Examples) -> MeanState:
+        """Choose between the plain mean at each candidate layer, and the learned weights at the first of those."""
+        layers = self._candidate_layers(lm.depth)
+        tries_plain_mean, strengths = self._candidate_strengths()
+        plain_layers = layers if tries_plain_mean else ()
+        example_stats = self._example_stats(lm, examples, layers[0])
+
+        all_layers = plain_layers + layers[:1] * len(strengths)
+        all_stats: list[ExampleStats | None] = [None] * len(plain_layers)
+        all_stats += [replace(example_stats, strength=strength) for strength in strengths]
+        states, losses = self.fit_layers(lm, examples, all_layers, all_stats)
+
+        held_out = min(len(examples), held_out_limit(examples))
+        penalised = [
+            loss + REQUIRED_GAIN * _strength_of(state) / held_out**0.5
+            for state, loss in zip(states, losses, strict=True)
+        ]
+        return states[penalised.index(min(penalised))]
+
+    def choices(self, state: MeanState) -> dict[str, Any]:
+        choices = super().choices(state)
+        if self.config.strength == "auto":
+            choices["strength"] = _strength_of(state)
+        return choices
 
     @property
     def is_trained(self) -> bool:
@@ -76,49 +116,43 @@ class AttentionAggregator(MeanAggregator):
     def options_for_training(self, depth: int, hidden_size: int) -> dict[str, Any]:
         return {"hidden_size": hidden_size}
 
-    def choices(self, state: MeanState) -> dict[str, Any]:
-        strength = state.stats.strength if state.stats else 0.0
-        return super().choices(state) | ({"strength": strength} if self.config.strength == "auto" else {})
+    def _candidate_strengths(self) -> tuple[bool, Sequence[float]]:
+        """Return whether the plain mean is a candidate, and the strengths above 0 that are."""
+        if self.training:
+            return False, [1.0]
+        if self.config.strength == "auto":
+            return True, STRENGTHS
+        if self.config.strength == 0:
+            return True, []
+        return False, [self.config.strength]
 
-    def fit(self, lm: LM, examples: Examples) -> MeanState:
-        layers = self._candidate_layers(lm.depth)
-        strength = self.config.strength
-        # The weights are learned at the first layer. The mean competes with them at each of its own.
-        plain = [] if self.training or (strength != "auto" and strength) else layers
-        strengths = STRENGTHS if strength == "auto" else [strength]
-        strengths = [1.0] if self.training else [each for each in strengths if each]
-        stats = [
-            replace(layer_stats, strength=each)
-            for layer_stats in self._example_stats(lm, examples, layers[:1])
-            for each in strengths
-        ]
-        states, losses = self.fit_layers(
-            lm, examples, (*plain, *layers[:1] * len(stats)), [*[None] * len(plain), *stats]
-        )
-        held_out = min(len(examples), max(HELD_OUT, examples.num_classes or 0))
-        doubts = [DOUBT * (state.stats.strength if state.stats else 0) / held_out**0.5 for state in states]
-        return states[min(range(len(states)), key=lambda at: losses[at] + doubts[at])]
-
-    def _example_stats(self, lm: LM, examples: Examples, layers: tuple[int, ...]) -> list[ExampleStats]:
+    def _example_stats(self, lm: LM, examples: Examples, layer: int) -> ExampleStats:
+        """Read each example zero-shot, and measure how well its label suits its text."""
         shares = example_shares(examples, balance=examples.num_classes is not None)
-        latents, scores = [], []
         candidates, targets = examples.targets.unique(return_inverse=True)
+        read = Read((layer,), site=self.config.site, pooled=True)
+        latent_chunks = []
+        score_chunks = []
         for chunk in chunks(len(examples)):
-            output = lm.run(examples.queries[chunk], context="zero_shot", read=self._summary(layers), score=True)
-            latents.append(normalize(output.latents, dim=-1))
-            scores.append(output.scores.clamp_min(-1e4).log_softmax(-1)[:, candidates])
-        deviations = torch.cat(scores) - shares @ torch.cat(scores)
-        by_lm = _standard(deviations.gather(1, targets[:, None])[:, 0], shares, centred=False)
-        others = shares * (examples.text_ids[:, None] != examples.text_ids)  # [examples, examples]
-        alike = targets[:, None] == targets
+            output = lm.run(examples.queries[chunk], context="zero_shot", read=read, score=True)
+            latent_chunks.append(normalize(output.latents, dim=-1))
+            score_chunks.append(log_probabilities(output.scores)[:, candidates])
+        latents = torch.cat(latent_chunks)[:, 0]  # [examples, 2, hidden]
+        scores = torch.cat(score_chunks)  # [examples, candidates]
 
-        stats = []
-        for states in torch.cat(latents).unbind(1):  # [examples, 2, hidden]
-            points = _points(states, scaler := Scaler.fit(states, shares))
-            likeness = _standard(points @ points.T, others)
-            by_peers = _mean(likeness, others * alike) - _mean(likeness, others * ~alike)
-            stats.append(ExampleStats(scaler, points, targets, torch.stack([by_lm, by_peers], -1)))
-        return stats
+        # By the LM, a label fits if it is likelier for this text than for the examples at large.
+        deviations = scores - shares @ scores
+        own_deviations = deviations.gather(1, targets[:, None])[:, 0]
+        by_lm = _standardise(own_deviations, shares, centred=False)
+
+        # By the other examples, a label fits if the text is more like those with the label than like the rest.
+        scaler = Scaler.fit(latents, shares)
+        points = _points(latents, scaler)
+        others = shares * (examples.text_ids[:, None] != examples.text_ids)  # [examples, examples]
+        same_label = targets[:, None] == targets
+        likeness = _standardise(points @ points.T, others)
+        by_peers = _weighted_mean(likeness, others * same_label) - _weighted_mean(likeness, others * ~same_label)
+        return ExampleStats(scaler, points, targets, label_fit=torch.stack([by_lm, by_peers], -1))
 
     def _correction(
         self,
@@ -130,84 +164,93 @@ class AttentionAggregator(MeanAggregator):
         examples: Sequence[int] | None,
         latents: Tensor,
     ) -> Tensor | float:
+        """Return the weighted sum of the meta-gradients, or zeros for a layer without stats."""
         if self.config.hidden_size not in (None, latents.shape[-1]):
             raise ValueError(
                 f"This aggregator is for an LM of width {self.config.hidden_size}, not {latents.shape[-1]}."
             )
         if not any(stats):
             return 0.0
-        last_tokens = self.config.last_tokens
-        read = Read(layers, last_tokens, self.config.site, generated=self.config.every_step, pooled=True)
-        states = lm.run(queries, context="zero_shot", read=read).latents
-        zero_shot = states[:, :, :-1]
-        summaries = normalize(states[:, :, [last_tokens - 1, -1]], dim=-1)
-        chosen = slice(None) if examples is None else list(examples)
+        read = replace(self._read(layers), pooled=True)
+        with_pooled = lm.run(queries, context="zero_shot", read=read).latents
+        zero_shot = with_pooled[:, :, :-1]  # [queries, layers, tokens, hidden]
+        cue = self.config.last_tokens - 1
+        cue_and_pooled = normalize(with_pooled[:, :, [cue, -1]], dim=-1)
+        used = slice(None) if examples is None else list(examples)
+
         corrections = []
-        for index, layer_stats in enumerate(stats):
-            if layer_stats is None:
+        for index, own in enumerate(stats):
+            if own is None:
                 corrections.append(torch.zeros_like(zero_shot[:, index]))
                 continue
-            gradients = (latents[:, :, index] - zero_shot[:, None, index]).transpose(
-                1, 2
-            )  # [queries, tokens, examples, hidden]
-            likeness = _points(summaries[:, index], layer_stats.scaler) @ layer_stats.points[chosen].T
-            weights = self._weights(
-                zero_shot[:, index],
-                gradients,
-                likeness,
-                layer_stats.targets[chosen],
-                layer_stats.label_fit[chosen],
-                shares,
+            gradients = latents[:, :, index] - zero_shot[:, None, index]
+            gradients = gradients.transpose(1, 2)  # [queries, tokens, examples, hidden]
+            likeness = _points(cue_and_pooled[:, index], own.scaler) @ own.points[used].T  # [queries, examples]
+            weights = self._extra_weights(
+                zero_shot[:, index], gradients, likeness, own.targets[used], own.label_fit[used], shares
             )
-            corrections.append(
-                layer_stats.strength * torch.einsum("qte,qteh->qth", weights * shares[:, None], gradients)
-            )
+            corrections.append(own.strength * torch.einsum("qte,qteh->qth", weights * shares[:, None], gradients))
         return torch.stack(corrections, 1)
 
-    def _weights(
+    def _extra_weights(
         self, zero_shot: Tensor, gradients: Tensor, likeness: Tensor, targets: Tensor, label_fit: Tensor, shares: Tensor
     ) -> Tensor:
-        """[queries, tokens, examples] How many more times than in the mean each meta-gradient counts."""
-        alike = (targets[:, None] == targets).to(shares)
+        """Return how many more times than in the mean each meta-gradient counts, as [queries, tokens, examples]."""
+        same_label = (targets[:, None] == targets).to(shares)
 
-        def within_label(values: Tensor, weights: Tensor) -> Tensor:
-            return (values * weights) @ alike / (weights @ alike).clamp_min(1e-9)
+        def mean_within_label(values: Tensor, weights: Tensor) -> Tensor:
+            return (values * weights) @ same_label / (weights @ same_label).clamp_min(1e-9)
 
-        shares, likeness = shares[:, None], _standard(likeness, shares)[:, None]
-        trusted = shares * (2 * label_fit.sum(-1)).sigmoid()
-        mean = torch.einsum("qte,qteh->qth", shares.expand(gradients.shape[:3]), gradients)[:, :, None]
-        cues = [
+        # Both get an axis for the tokens.
+        likeness = _standardise(likeness, shares)[:, None]
+        shares = shares[:, None]
+        reliable_shares = shares * (RELIABILITY_SLOPE * label_fit.sum(-1)).sigmoid()
+        mean_gradient = torch.einsum("qte,qteh->qth", shares.expand(gradients.shape[:3]), gradients)[:, :, None]
+        cosine_with_mean = (normalize(gradients, dim=-1) * normalize(mean_gradient, dim=-1)).sum(-1)
+        log_length = (gradients.norm(dim=-1) + 1e-6).log()
+        fit_by_lm, fit_by_peers = label_fit.unbind(-1)
+
+        # Saved weights depend on this order.
+        signals = [
             likeness,
-            within_label(likeness, shares),
-            within_label(likeness, trusted),
-            *label_fit.unbind(-1),
-            _standard((normalize(gradients, dim=-1) * normalize(mean, dim=-1)).sum(-1), shares),
-            _standard((gradients.norm(dim=-1) + 1e-6).log(), shares),
+            mean_within_label(likeness, shares),
+            mean_within_label(likeness, reliable_shares),
+            fit_by_lm,
+            fit_by_peers,
+            _standardise(cosine_with_mean, shares),
+            _standardise(log_length, shares),
+            self._attention(zero_shot, gradients),
         ]
-        if self.query and self.key:
-            width = zero_shot.shape[-1:]
-            query = self.query(layer_norm(zero_shot, width))
-            keys = self.key(layer_norm(gradients, width))
-            cues.append((torch.einsum("qtr,qter->qte", query, keys) / self.config.rank).tanh())
-        else:
-            cues.append(torch.zeros_like(likeness))
-        stacked = torch.stack(torch.broadcast_tensors(*cues), -1).clamp(-3, 3)
-        return self.output(torch.cat([stacked, self.mix(stacked).tanh()], -1))[..., 0]
+        inputs = torch.stack(torch.broadcast_tensors(*signals), -1).clamp(-SIGNAL_LIMIT, SIGNAL_LIMIT)
+        hidden = self.mix(inputs).tanh()
+        return self.output(torch.cat([inputs, hidden], -1))[..., 0]
 
-    def _summary(self, layers: tuple[int, ...]) -> Read:
-        return Read(layers, site=self.config.site, pooled=True)
-
-
-def _points(states: Tensor, scaler: Scaler) -> Tensor:
-    return normalize(scaler(states), dim=-1, eps=1e-2).flatten(1)
+    def _attention(self, zero_shot: Tensor, gradients: Tensor) -> Tensor:
+        """Return the zero-shot latent's attention [queries, tokens, examples] to each meta-gradient, from -1 to 1."""
+        if self.query is None or self.key is None:
+            return gradients.new_zeros(gradients.shape[:3])
+        width = zero_shot.shape[-1:]
+        query = self.query(layer_norm(zero_shot, width))
+        keys = self.key(layer_norm(gradients, width))
+        return (torch.einsum("qtr,qter->qte", query, keys) / self.config.rank).tanh()
 
 
-def _mean(values: Tensor, weights: Tensor) -> Tensor:
+def _strength_of(state: MeanState) -> float:
+    return state.stats.strength if state.stats else 0.0
+
+
+def _points(latents: Tensor, scaler: Scaler) -> Tensor:
+    """Turn latents [texts, 2, hidden] into points [texts, 2 * hidden], whose dot product is a sum of two cosines."""
+    return normalize(scaler(latents), dim=-1, eps=1e-2).flatten(1)
+
+
+def _weighted_mean(values: Tensor, weights: Tensor) -> Tensor:
     return (values * weights).sum(-1) / weights.sum(-1).clamp_min(1e-9)
 
 
-def _standard(values: Tensor, weights: Tensor, centred: bool = True) -> Tensor:
-    """Scaled to a spread of about 1 over the examples, which are the last axis."""
+def _standardise(values: Tensor, weights: Tensor, centred: bool = True) -> Tensor:
+    """Scale values to a spread of about 1 over the examples, which are the last axis."""
     if centred:
-        values = values - _mean(values, weights)[..., None]
-    return values * (_mean(values.square(), weights)[..., None] + 1e-4).rsqrt()
+        values = values - _weighted_mean(values, weights)[..., None]
+    mean_square = _weighted_mean(values.square(), weights)[..., None]
+    return values * (mean_square + 1e-4).rsqrt()

@@ -19,7 +19,7 @@ from batchicl.aggregators import (
     ReaderAggregator,
     register,
 )
-from batchicl.aggregators.base import REGISTRY
+from batchicl.aggregators.registry import REGISTRY
 from batchicl.protocol import Query
 from batchicl.task.task import Task
 

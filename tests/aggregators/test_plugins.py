@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 from tiny import LABELS, QUERIES, TEXTS
 
 from batchicl import AutoBatchICL
-from batchicl.aggregators.base import REGISTRY
+from batchicl.aggregators.registry import REGISTRY
 from batchicl.app.cli.main import main
 
 PLUGIN = """
