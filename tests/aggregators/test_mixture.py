@@ -17,9 +17,10 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy,
 
 from batchicl import AutoBatchICL, analysis
 from batchicl.aggregators import ReaderAggregator
+from batchicl.aggregators.probes import Scaler
 from batchicl.aggregators.reader import discriminants, em, mixture, subspaces
 from batchicl.aggregators.reader.features import Featuriser, LabelledFeatures
-from batchicl.aggregators.reader.unlabelled import FittedMixture
+from batchicl.aggregators.reader.unlabelled import fit_mixture
 from batchicl.app.cli.main import main
 from batchicl.prediction.cross_validation import CrossValidation
 from batchicl.task.unlabelled import READING_SPEED, sample_unlabelled, to_read
@@ -35,7 +36,7 @@ QUERIES = [text.split()[0] + " parcel" for text in coded(5, 900)[0]]
 
 
 def episode(seed, shares=(1, 1, 1), off_topic=0.0, other_clusters=0.0, notices=0, separation=0.55):
-    """Logits before and after the mixture, and the truth. Every row is a noisy copy of its class's centre."""
+    """Return the logits before and after the mixture, and the truth. Each row is its class's centre plus noise."""
     torch.manual_seed(seed)
     truth = torch.cat([torch.arange(3).repeat(2), torch.multinomial(torch.tensor(shares).float(), 700, True)])
     centres, others = torch.randn(2, 3, 1, 1, 48)
@@ -48,7 +49,7 @@ def episode(seed, shares=(1, 1, 1), off_topic=0.0, other_clusters=0.0, notices=0
 
 
 def as_features(states):
-    """The texts are all the same, so only the latents tell the rows apart."""
+    """Return features whose texts are all the same, so that only the latents tell the rows apart."""
     rows = synthetic_bank("any").features[[0] * len(states)]
     return replace(rows, states=states.expand(-1, 2, 9, -1), label_scores=torch.zeros(len(states), 2, 3))
 
@@ -58,17 +59,17 @@ def as_examples(features, truth):
     return LabelledFeatures(features, truth, torch.ones(len(truth)), wordings)
 
 
-def fit_mixture(texts, labelled):
+def head_and_mixture(texts, labelled):
     head = READER.fit_head(labelled)[0]
-    return head, FittedMixture.fit(texts, labelled, head, READER.fit_head)
+    return head, fit_mixture(texts, labelled, head, READER.fit_head)
 
 
 def learn(latents, truth, examples):
     """The examples come first, then the rows to test, and last 400 unlabelled ones."""
     rows = as_features(latents)
     tested = rows[examples:-400]
-    head, fitted = fit_mixture(rows[-400:], as_examples(rows[:examples], truth[:examples]))
-    better = fitted.added_to(head) if fitted else head
+    head, fitted = head_and_mixture(rows[-400:], as_examples(rows[:examples], truth[:examples]))
+    better = replace(head, mixture=fitted)
     return head.logits(tested), better.logits(tested), truth[examples:-400], head.threshold
 
 
@@ -140,7 +141,7 @@ def test_held_out_scores_know_nothing_of_their_examples_labels():
         rows = as_features(torch.randn(236, 1, 1, 48))
         examples = replace(rows[:36], texts=[(words(n, 3),) for n in range(36)])
         labelled = as_examples(examples, torch.arange(36) % 3)
-        fitted = fit_mixture(rows[36:], labelled)[1]
+        fitted = head_and_mixture(rows[36:], labelled)[1]
         scores = torch.stack([fitted.held_out[text_number(text)] for text in examples.texts])
         held_out += (scores.argmax(1) == labelled.targets).tolist()
         own += (fitted.rule.scores(examples).argmax(1) == labelled.targets).tolist()
@@ -162,7 +163,7 @@ def test_the_rule_has_no_mean_of_the_texts_and_little_of_what_is_peculiar_to_the
     remainders = torch.cat([part.flatten(1) for part in subspaces.parts_of(as_features(peculiar))], 1)
 
     def attack():
-        rule = fit_mixture(rows[12:112], labelled)[1].rule
+        rule = head_and_mixture(rows[12:112], labelled)[1].rule
         of_own_class = (remainders * rule.scale @ rule.coef).gather(1, truth[:, None])[12:, 0]
         assert_allclose(
             rule.centre, torch.cat([part.flatten(1) for part in subspaces.parts_of(rows[:12])], 1).mean(0), atol=1e-5
@@ -285,11 +286,12 @@ def test_a_save_has_no_row_gives_the_same_answers_and_takes_corrections(model_fo
     assert_allclose(loaded.predict_proba(QUERIES), model.predict_proba(QUERIES), atol=1e-4)
     assert loaded.identity() == model.identity()
 
-    state, fitted = model.state_, model.state_.head.mixture
+    state = model.state_
+    rule = state.mixture.rule
     assert sum(len(key) for path in (tmp_path / "m").glob("*.safetensors") for key in _row_keys(path)) < len(FILE)
     rows = state.featuriser.of_texts(model.predictor_.lm, [(text,) for text in FILE])
-    points = torch.cat(subspaces.standardise(rows, mixture.Scaler(fitted.centre, fitted.scale)), 1)
-    assert (normalize(points) @ normalize(fitted.coef, dim=0)).max() < 0.8
+    points = torch.cat(subspaces.standardise(rows, Scaler(rule.centre, rule.scale)), 1)
+    assert (normalize(points) @ normalize(rule.coef, dim=0)).max() < 0.8
 
     assert loaded.add_examples(QUERIES[:1], ["login"]).predict(QUERIES[:1]) == ["login"]
     assert loaded.state_.head.mixture_weight > 0

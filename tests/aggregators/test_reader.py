@@ -46,7 +46,7 @@ def logits_of(features, targets, wordings, queries, reader=READER):
 
 
 def scrambled():
-    """With a layer more, and large weights, which would show a fault that the shipped ones hide."""
+    """Return a reader with one more layer and large weights, which would show a fault that the shipped ones hide."""
     torch.manual_seed(0)
     reader = READER.with_options(layers=2)
     for weight in reader.parameters():

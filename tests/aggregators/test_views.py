@@ -16,17 +16,9 @@ from torch.nn.functional import normalize
 
 from batchicl import AutoBatchICL
 from batchicl.aggregators import ReaderAggregator
-from batchicl.aggregators.reader.head import ProbeEnsemble
-from batchicl.aggregators.reader.views import (
-    VIEWS,
-    CentroidView,
-    RelationView,
-    ScaledFeatures,
-    SupportSet,
-    View,
-    standard_views,
-    view_from,
-)
+from batchicl.aggregators.reader.ensemble import ProbeEnsemble
+from batchicl.aggregators.reader.support import ScaledFeatures, SupportSet
+from batchicl.aggregators.reader.views import VIEWS, CentroidView, RelationView, View, standard_views, view_from
 from batchicl.saved import migrate
 from batchicl.utils import ngrams
 
@@ -35,7 +27,7 @@ FORMAT_1 = Path(__file__).parents[1] / "format_1"
 
 @pytest.fixture(scope="module")
 def state(encoder_folder):
-    """Of pairs, with an encoder, so that every view applies."""
+    """Return the labelled features of pairs, with an encoder, so that every view applies."""
     pairs = [(f"{n} {TEXTS[n % 7]}", TEXTS[n * n % 7]) for n in range(12)]
     return wrap(aggregator="reader", encoder=encoder_folder).fit(pairs, ["x", "y", "z"] * 4).state_.labelled
 
@@ -99,8 +91,8 @@ def test_views_without_their_input_are_silent():
 def test_a_relations_leave_one_out_scores_equal_refitting(state, measure):
     view, targets = RelationView(measure), torch.arange(12) % 3
     probes, left_out = ProbeEnsemble.fit([view], state._replace(targets=targets))
-    reference, of_measures, _ = probes.fitted[0][1]
-    points = of_measures(view._measures(state.features, reference)).clamp(-3, 3).numpy()
+    reference, scaler, _ = probes.fitted[0].state
+    points = scaler(view._measures(state.features, reference)).clamp(-3, 3).numpy()
     wanted = 3 * 3**0.5 * (np.eye(3)[targets] - 1 / 3)
     for row in range(12):
         others = np.arange(12) != row
@@ -134,7 +126,7 @@ def test_rare_terms_equal_a_plain_count(state):
     def weight(terms):
         return sum((0.1 + np.log((1 + len(texts)) / (1 + texts_with[term]))) ** 2 for term in terms)
 
-    for text, measures in zip(texts, view._measures(state.features, probes.fitted[0][1][0]), strict=True):
+    for text, measures in zip(texts, view._measures(state.features, probes.fitted[0].state[0]), strict=True):
         first, second = (set(ngrams.characters(field)) for field in text[:2])
         shared, sizes = weight(first & second), np.array([weight(first), weight(second)])
         assert_allclose(measures[:3], [*(shared / sizes), shared / sizes.prod() ** 0.5], atol=0.01)

@@ -1,246 +1,168 @@
-"""The reader: features from the LM, and then a head (after Bhatia et al., 2023, and Ding et al., 2024)."""
+"""The reader as an `Aggregator`. The package's docstring defines its terms, and maps its stages to files."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from itertools import chain
-from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from batchicl.aggregators.base import Aggregator, CrossValidator, Reweighted, build_aggregator, register
+from batchicl.aggregators.base import Aggregator, CrossValidator, Reweighted, build_aggregator
 from batchicl.aggregators.holdout import distinct_rows, without_copies
+from batchicl.aggregators.reader.adapter_blend import AdapterBlend
+from batchicl.aggregators.reader.config import CONTEXTS, SHIPPED, ReaderConfig, shipped_sizes
 from batchicl.aggregators.reader.cross_validation import HeadCrossValidator, read_apart_from_copies
 from batchicl.aggregators.reader.features import BROAD, Features, Featuriser, LabelledFeatures
-from batchicl.aggregators.reader.head import AdapterBlend, BlendRecord, Head
+from batchicl.aggregators.reader.head import Head
+from batchicl.aggregators.reader.mixture import FittedMixture
 from batchicl.aggregators.reader.network import ReaderNetwork
 from batchicl.aggregators.reader.ood import OODScorer
 from batchicl.aggregators.reader.ordinal import OrdinalScale
 from batchicl.aggregators.reader.relevance import LatentPassageSelector
-from batchicl.aggregators.reader.unlabelled import FittedMixture, read_unlabelled
-from batchicl.aggregators.reader.views import Recall, View, standard_views, view_from
+from batchicl.aggregators.reader.support import SolutionCache
+from batchicl.aggregators.reader.unlabelled import fit_mixture, read_unlabelled
+from batchicl.aggregators.reader.views import view_from
+from batchicl.aggregators.registry import register
 from batchicl.prediction.passages import PassageSelector
 from batchicl.protocol import LM, Assessment, Context, Examples, Query
 from batchicl.task.inputs import check_size
 from batchicl.task.template import Fields
 from batchicl.task.unlabelled import first_new
-from batchicl.utils.hashing import digest_of
-from batchicl.utils.location import CONFIG, WEIGHTS
-from batchicl.utils.records import read_json, validate
+from batchicl.utils.location import WEIGHTS
 
-SHIPPED = Path(__file__).with_name("weights")
+# These bounds are rough choices, not tuned.
+# At most this many off-topic texts are read, which bounds the time of a fit.
 MAX_OFF_TOPIC = 500
-# With more weightings than this, each is fitted again for every chunk of queries, which bounds memory.
+# A long off-topic text is stood for by this many of its first passages.
+OFF_TOPIC_PASSAGES = 4
+# With more weightings than this, each head is fitted again for every chunk of queries, which bounds memory.
 MAX_KEPT_HEADS = 64
-
-
-def _shipped_sizes() -> dict[str, Any]:
-    options = read_json(SHIPPED / CONFIG)["aggregator"]["options"]
-    return {name: options[name] for name in ("width", "layers", "heads", "trust_width", "views")}
-
-
-@dataclass(frozen=True)
-class ReaderConfig:
-    """The reader's options."""
-
-    context: Literal["auto", "parallel", "zero_shot", "one_shot"] = "auto"
-    """How latents are made. "auto" is "parallel" where the model supports it, and otherwise "zero_shot"."""
-    context_tokens: int | None = None
-    """The most example tokens that the parallel context shows to the LM. By default 1,024, or up to 2,048 where
-    that is needed for 16 examples."""
-    width: int = 32
-    layers: int = 1
-    heads: int = 2
-    trust_width: int = 32
-    """Of the gate that weighs the views for each task. With 0 there is none."""
-    passages: bool = True
-    """Whether the passages that bear on the task decide. If not, all of a text counts alike."""
-    exact_matches: bool = True
-    """Whether a text that equals an example gets its label."""
-    ordered_numbers: bool = True
-    """Whether labels that are numbers count as ordered, where the examples bear that out."""
-    prior: Literal["balanced", "examples"] = "balanced"
-    """For a `fit` that names none. Training on one task makes it "examples"."""
-    scope_scale: float = 1.5
-    scope_bias: float = 3.5
-    """Platt scaling of the scope's log-odds, to traffic of which little is off topic. Chosen on tuning tasks, for the
-    calibration of `confidence`."""
-    adapter_blend: dict[str, Any] | None = field(default=None, repr=False)
-    """Set by training an adapter: how its label scores are blended with the reader's logits."""
-    views: list[dict[str, Any]] = field(default_factory=standard_views, repr=False)
-    """What the weights were trained on: each view's name, version and options."""
-
-    def __post_init__(self) -> None:
-        if self.context not in (choices := ("auto", *ReaderAggregator.contexts)):
-            raise ValueError(f"context must be one of {choices}, not {self.context!r}.")
-        if self.prior not in ("balanced", "examples"):
-            raise ValueError(f"The reader's own prior is 'balanced' or 'examples', not {self.prior!r}.")
-        if self.adapter_blend is not None:
-            validate(BlendRecord, self.adapter_blend, "The reader's option 'adapter_blend'")
-        if self.context_tokens is not None and self.context_tokens < 0:
-            raise ValueError(f"context_tokens must not be negative, but is {self.context_tokens}.")
 
 
 @dataclass(frozen=True)
 class ReaderState:
-    """What the reader keeps from a fit. Other code uses the aggregator's methods."""
+    """The state holds what the reader keeps from a fit. Other code should use the aggregator's methods instead."""
 
     featuriser: Featuriser
     head: Head
     labelled: LabelledFeatures
     loo_scores: Tensor  # [distinct examples, classes, views]
     rows: list[int]
-    """Where each example is among the distinct ones."""
+    """These give each example's row among the distinct examples, which `labelled` holds."""
     passages: LatentPassageSelector | None
     off_topic: Features | None
-    mixture: FittedMixture | None
 
     @property
     def context(self) -> Context:
+        """Texts are read in this context."""
         return self.featuriser.context
+
+    @property
+    def mixture(self) -> FittedMixture | None:
+        """The mixture is what was learned from unlabelled texts, if anything."""
+        return self.head.mixture
 
     @cached_property
     def ood(self) -> OODScorer:
+        """This scorer tells whether any class fits a text. It is fitted when the scope is first asked for."""
         return OODScorer.fit(self.head, self.labelled, self.loo_scores, self.off_topic)
 
     @cached_property
     def points(self) -> Tensor:
-        """[examples, width] What a query's similarity is measured on."""
+        """A query's similarity to the examples is its dot product with these points [examples, width]."""
         return self.head.probes.points(self.labelled.features)[self.rows]
 
 
 @register("reader")
 class ReaderAggregator(Aggregator):
-    """Compares a query's latents with the examples'. At the default sizes, it has the shipped weights."""
+    """The reader fits ridge probes to the examples' latents, and weighs their scores with small trained networks.
+
+    At the default sizes, it has the shipped weights.
+    """
 
     config_class = ReaderConfig
     config: ReaderConfig
     kinds = ("classification", "multi_label")
     extras = ("descriptions", "off_topic")
-    contexts = ("parallel", "zero_shot", "one_shot")
-    portable = calibrated = reads_whole_texts = uses_encoder = prefers_plain_prompts = True
+    contexts = CONTEXTS
+    calibrated = True
+    portable = True
+    uses_encoder = True
+    prefers_plain_prompts = True
+    reads_whole_texts = True
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self.uses_passages = self.config.passages
         self.uses_exact_matches = self.config.exact_matches
         self.prior = "examples" if self.config.prior == "examples" else None
-        self.views = list(map(view_from, self.config.views))
+        self.views = [view_from(record) for record in self.config.views]
         self.network = self._new_network()
-        if all(getattr(self.config, name) == size for name, size in _shipped_sizes().items()):
+        if all(getattr(self.config, name) == size for name, size in shipped_sizes().items()):
             self.load_state_dict(load_file(SHIPPED / WEIGHTS))
 
-    @classmethod
-    def default(cls) -> Self:
-        return build_aggregator(cls, _shipped_sizes()).eval()
-
-    @classmethod
-    def untrained(cls, **options: Any) -> Self:
-        reader = cls(**options)
-        reader.network = reader._new_network()
-        return reader
-
-    @property
-    def is_trained(self) -> bool:
-        return bool(self.network.view_weights.weight.any())
-
     def fit(self, lm: LM, examples: Examples) -> ReaderState:
+        """Read the examples and fit a head to them. The steps are numbered as in the package's docstring."""
         check_size(len(examples), len(examples.class_queries))
-        featuriser = Featuriser.choose(lm, examples, self._context(lm), self.config.context_tokens)
-        labelled = self._labelled(lm, featuriser, examples)
-        head, loo_scores = Head.fit(self.views, self.network, labelled, _recall(lm, featuriser, labelled))
-        passages = LatentPassageSelector(lm, featuriser, head, labelled.features) if self.config.passages else None
-        head = replace(head, blend=AdapterBlend.of(self.config.adapter_blend, examples.wordings, labelled.targets))
-        mixture = self._mixture(lm, featuriser, head, passages, examples, labelled)
-        head = mixture.added_to(head) if mixture else head
-        off_topic = _off_topic(lm, featuriser, passages, examples)
-        return ReaderState(
-            featuriser, head, labelled, loo_scores, distinct_rows(examples), passages, off_topic, mixture
-        )
 
-    def fit_head(self, labelled: LabelledFeatures) -> tuple[Head, Tensor]:
-        """`Head.fit` with this reader's views and weights."""
-        return Head.fit(self.views, self.network, labelled)
+        # 1. Choose the examples that the LM sees in its context, and read every example and wording in that context.
+        featuriser = Featuriser.choose(lm, examples, self._choose_context(lm), self.config.context_tokens)
+        labelled = self._read_examples(lm, featuriser, examples)
+
+        # 2. Fit a probe for each view, and weigh the probes by their leave-one-out scores.
+        solutions = SolutionCache.of(lm, featuriser, labelled)
+        head, loo_scores = Head.fit(self.views, self.network, labelled, solutions)
+
+        # 3. Prepare to select passages. The selector keeps the head as it is now, without the next two steps.
+        passages = None
+        if self.config.passages:
+            passages = LatentPassageSelector(lm, featuriser, head, labelled.features)
+
+        # 4. Blend in the label scores of an adapter that was trained for this task.
+        blend = AdapterBlend.of(self.config.adapter_blend, examples.wordings, labelled.targets)
+        head = replace(head, blend=blend)
+
+        # 5. Learn from unlabelled texts.
+        mixture = self._learn_from_unlabelled(lm, featuriser, head, passages, examples, labelled)
+        head = replace(head, mixture=mixture)
+
+        # 6. Read the off-topic texts, for the scope.
+        off_topic = _read_off_topic(lm, featuriser, passages, examples)
+
+        return ReaderState(featuriser, head, labelled, loo_scores, distinct_rows(examples), passages, off_topic)
 
     def forward(self, lm: LM, state: ReaderState, queries: Sequence[Query]) -> Tensor:
         return state.head.logits(self.features(lm, state, queries))
 
-    def assess(self, lm: LM, state: ReaderState, queries: Sequence[Query]) -> Assessment:
-        features = self.features(lm, state, queries)
-        probes = state.head.probes
-        logits = state.head.logits(features, scores := probes.score(features))
-        if probes.multilabel:
-            scope = 1 - (-logits).sigmoid().prod(1)
-        else:
-            scope = (self.config.scope_scale * state.ood(features, scores) + self.config.scope_bias).sigmoid()
-        scaled = probes.scaled(features)
-        return Assessment(logits, scope, scaled.chosen(BROAD) @ state.points.T, scaled.topic_points())
+    # The steps of `fit`.
 
-    def features(self, lm: LM, state: ReaderState, queries: Sequence[Query]) -> Features:
-        return state.featuriser.of_queries(lm, queries)
+    def _choose_context(self, lm: LM) -> Context:
+        if self.config.context != "auto":
+            return self.config.context
+        reason = lm.why_not("parallel")
+        if not reason:
+            return "parallel"
+        lm.warn_once(f"The reader uses the zero_shot context, since this model cannot run the parallel one: {reason}.")
+        return "zero_shot"
 
-    def labelled_features(self, state: ReaderState) -> LabelledFeatures:
-        """The fit's own. A head can be fitted on any part of them, as for cross-validation."""
-        return state.labelled
-
-    def loo_logits(self, state: ReaderState) -> Tensor:
-        """[examples, classes] From each example's leave-one-out scores."""
-        return state.head.combiner(state.loo_scores)[state.rows]
-
-    def reweighted(self, lm: LM, state: ReaderState, examples: Examples, weights: Tensor) -> Reweighted:
-        """On the fit's features. Exact in the zero_shot context; in the others, the LM still sees every example."""
-
-        @lru_cache(maxsize=MAX_KEPT_HEADS if len(weights) <= MAX_KEPT_HEADS else 0)
-        def refit(index: int) -> Head:
-            rows, merged = without_copies(replace(examples, weights=weights[index]))
-            labelled = state.labelled.take([state.rows[row] for row in rows])._replace(weights=merged)
-            return state.head.refitted(self.fit_head(labelled)[0])
-
-        def logits(queries: Sequence[Query]) -> Tensor:
-            features = self.features(lm, state, queries)
-            return torch.stack([refit(index).logits(features) for index in range(len(weights))], 1)
-
-        return logits
-
-    def cross_validator(
-        self, lm: LM, state: ReaderState, examples: Examples, near_copies: Sequence[Sequence[int]]
-    ) -> CrossValidator:
-        read_apart = read_apart_from_copies(lm, state.featuriser, examples, near_copies)
-        return HeadCrossValidator(examples, state.labelled, read_apart, self.fit_head, state.mixture)
-
-    def passage_selector(self, state: ReaderState) -> PassageSelector | None:
-        return state.passages
-
-    def summarise_unlabelled(self, state: ReaderState) -> dict[str, Tensor]:
-        return state.mixture.as_tensors() if state.mixture else {}
-
-    def threshold(self, state: ReaderState) -> float:
-        return state.head.threshold
-
-    def choices(self, state: ReaderState) -> dict[str, Any]:
-        return {"context": state.context}
-
-    def passes_per_query(self, state: ReaderState, examples: int) -> int:
-        return state.featuriser.passes
-
-    def _labelled(self, lm: LM, featuriser: Featuriser, examples: Examples) -> LabelledFeatures:
-        rows, weights = without_copies(examples)
-        if len(examples.targets[rows].unique()) < len(examples.targets.unique()):
+    def _read_examples(self, lm: LM, featuriser: Featuriser, examples: Examples) -> LabelledFeatures:
+        """Return the features of the distinct examples and of the classes' wordings, with the labels."""
+        distinct, weights = without_copies(examples)
+        if len(examples.targets[distinct].unique()) < len(examples.targets.unique()):
             raise ValueError("Every class needs an example with a weight above 0.")
         wordings = featuriser.of_queries(lm, examples.class_queries)
-        features = featuriser.of_examples(lm, examples, rows)
+        features = featuriser.of_examples(lm, examples, distinct)
         if features.has_embeddings and "encoder" not in str(self.config.views):
             lm.warn_once("This saved reader makes no use of an encoder. For one that does, pass aggregator='reader'.")
         targets = examples.targets if examples.label_sets is None else examples.label_sets
         scale = None
         if examples.class_ranks is not None and (examples.order_is_stated or self.config.ordered_numbers):
             scale = OrdinalScale(examples.class_ranks, examples.order_is_stated)
-        return LabelledFeatures(features, targets[rows], weights, wordings, scale)
+        return LabelledFeatures(features, targets[distinct], weights, wordings, scale)
 
-    def _mixture(
+    def _learn_from_unlabelled(
         self,
         lm: LM,
         featuriser: Featuriser,
@@ -249,47 +171,122 @@ class ReaderAggregator(Aggregator):
         examples: Examples,
         labelled: LabelledFeatures,
     ) -> FittedMixture | None:
-        """Learn from the unlabelled texts, or take what a save kept of them."""
+        """Fit a mixture to the unlabelled texts, or restore the one that a save kept in their place."""
         # Texts of several fields cluster by their topics, though the label is often about how the fields relate.
-        if head.blend or labelled.features.field_states.shape[1]:
+        if head.blend or labelled.features.has_several_fields:
             return None
         if not examples.unlabelled:
             return FittedMixture.from_tensors(examples.unlabelled_summary, labelled)
         texts = read_unlabelled(lm, featuriser, head, passages, examples)
-        return FittedMixture.fit(texts, labelled, head, self.fit_head)
+        return fit_mixture(texts, labelled, head, self.fit_head)
+
+    # The reader's parts, for training and analysis.
+
+    def features(self, lm: LM, state: ReaderState, queries: Sequence[Query]) -> Features:
+        """Read the queries in the fit's context, and return their features."""
+        return state.featuriser.of_queries(lm, queries)
+
+    def labelled_features(self, state: ReaderState) -> LabelledFeatures:
+        """Return the features of the fit's examples. `fit_head` takes any part of them, as for cross-validation."""
+        return state.labelled
+
+    def fit_head(self, labelled: LabelledFeatures) -> tuple[Head, Tensor]:
+        """Return the result of `Head.fit` with this reader's views and network. It takes no pass of the LM."""
+        return Head.fit(self.views, self.network, labelled)
+
+    def loo_logits(self, state: ReaderState) -> Tensor:
+        """Return the logits [examples, classes] that each example gets from its leave-one-out scores."""
+        return state.head.combiner(state.loo_scores)[state.rows]
+
+    # The optional hooks of `Aggregator`.
+
+    def assess(self, lm: LM, state: ReaderState, queries: Sequence[Query]) -> Assessment:
+        features = self.features(lm, state, queries)
+        probes = state.head.probes
+        scores = probes.score(features)
+        logits = state.head.logits(features, scores)
+        if probes.multilabel:
+            scope = 1 - (-logits).sigmoid().prod(1)  # the probability of at least one label
+        else:
+            scope = (self.config.scope_scale * state.ood(features, scores) + self.config.scope_bias).sigmoid()
+        scaled = probes.scaled(features)
+        similarity = scaled.chosen(BROAD) @ state.points.T
+        return Assessment(logits, scope, similarity, scaled.topic_points())
+
+    def threshold(self, state: ReaderState) -> float:
+        return state.head.threshold
+
+    def passage_selector(self, state: ReaderState) -> PassageSelector | None:
+        return state.passages
+
+    def passes_per_query(self, state: ReaderState, examples: int) -> int:
+        return state.featuriser.passes
+
+    def cross_validator(
+        self, lm: LM, state: ReaderState, examples: Examples, near_copies: Sequence[Sequence[int]]
+    ) -> CrossValidator:
+        read_apart = read_apart_from_copies(lm, state.featuriser, examples, near_copies)
+        return HeadCrossValidator(examples, state.labelled, read_apart, self.fit_head, state.mixture)
+
+    def reweighted(self, lm: LM, state: ReaderState, examples: Examples, weights: Tensor) -> Reweighted:
+        """Fit a head for each weighting, on the fit's features.
+
+        That is exact in the zero_shot context. In the others, the LM still sees examples whose weight is 0.
+        """
+
+        @lru_cache(maxsize=MAX_KEPT_HEADS if len(weights) <= MAX_KEPT_HEADS else 0)
+        def head_for(weighting: int) -> Head:
+            distinct, merged_weights = without_copies(replace(examples, weights=weights[weighting]))
+            labelled = state.labelled.take([state.rows[example] for example in distinct])
+            head, _ = self.fit_head(labelled._replace(weights=merged_weights))
+            return state.head.refitted(head)
+
+        def logits(queries: Sequence[Query]) -> Tensor:
+            features = self.features(lm, state, queries)
+            return torch.stack([head_for(weighting).logits(features) for weighting in range(len(weights))], 1)
+
+        return logits
+
+    def choices(self, state: ReaderState) -> dict[str, Any]:
+        return {"context": state.context}
+
+    def summarise_unlabelled(self, state: ReaderState) -> dict[str, Tensor]:
+        return state.mixture.as_tensors() if state.mixture else {}
+
+    @property
+    def is_trained(self) -> bool:
+        return bool(self.network.view_weights.weight.any())
+
+    @classmethod
+    def default(cls) -> Self:
+        return build_aggregator(cls, shipped_sizes()).eval()
+
+    @classmethod
+    def untrained(cls, **options: Any) -> Self:
+        reader = cls(**options)
+        reader.network = reader._new_network()
+        return reader
 
     def _new_network(self) -> ReaderNetwork:
         config = self.config
         return ReaderNetwork(len(self.views), config.width, config.layers, config.heads, config.trust_width)
 
-    def _context(self, lm: LM) -> Context:
-        if self.config.context != "auto":
-            return self.config.context
-        if reason := lm.why_not("parallel"):
-            lm.warn_once(
-                f"The reader uses the zero_shot context, since this model cannot run the parallel one: {reason}."
-            )
-            return "zero_shot"
-        return "parallel"
 
-
-def _recall(lm: LM, featuriser: Featuriser, labelled: LabelledFeatures) -> Recall:
-    texts = labelled.features.texts, labelled.wordings.texts
-    problem = digest_of(featuriser.key(lm), texts, labelled.targets.tolist(), labelled.weights.tolist())
-
-    def cached(view: View, solve: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
-        rows = lm.cached([[problem, repr(view), view.version]], lambda _: [part[None] for part in solve()])
-        return [part[0] for part in rows]
-
-    return cached
-
-
-def _off_topic(lm: LM, featuriser: Featuriser, passages: PassageSelector | None, examples: Examples) -> Features | None:
-    """Of a long text, the first passages."""
+def _read_off_topic(
+    lm: LM, featuriser: Featuriser, passages: PassageSelector | None, examples: Examples
+) -> Features | None:
+    """Return the features of a sample of the off-topic texts that are not also examples, or None if there is none."""
     texts: Iterable[Fields] = (query.fields for query in examples.off_topic)
     if passages:
-        splits = map(passages.splitter.split, texts)
-        parts = ([split[at] for at in range(min(len(split), 4))] if split.is_long else [split.text] for split in splits)
-        texts = chain.from_iterable(parts)
+        texts = _shortened(texts, passages)
     sample = first_new(texts, (query.fields for query in examples.queries), MAX_OFF_TOPIC)
     return featuriser.of_texts(lm, sample) if sample else None
+
+
+def _shortened(texts: Iterable[Fields], passages: PassageSelector) -> Iterator[Fields]:
+    """Yield each text, or the first few passages of a long one."""
+    for split in map(passages.splitter.split, texts):
+        if split.is_long:
+            yield from (split[at] for at in range(min(len(split), OFF_TOPIC_PASSAGES)))
+        else:
+            yield split.text

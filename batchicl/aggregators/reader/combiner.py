@@ -1,4 +1,4 @@
-"""From the views' scores to logits."""
+"""The combiner, which turns the views' scores into logits by a weighted sum."""
 
 import math
 from collections.abc import Sequence
@@ -12,99 +12,134 @@ from batchicl.aggregators.probes import Batch, fit_logistic
 from batchicl.aggregators.reader.network import ReaderNetwork, SupportKV
 from batchicl.aggregators.reader.views import View
 
-# With fewer examples than the least, the networks decide alone. The regressions read no more than the most.
-MIN_EXAMPLES, MAX_EXAMPLES = 50, 1_000
-# The penalty on the correction to the views' weights. 20 to 200 do about equally well.
+# From this many examples on, a regression corrects the networks' weights. It was measured to help from about here.
+MIN_EXAMPLES = 50
+# This is the L2 penalty on that correction. Values from 20 to 200 do about equally well.
 CORRECTION_L2 = 60.0
-# Bounds the transformer's memory when there are many classes.
+
+# The remaining constants are rough choices, not tuned.
+# The regressions read at most this many examples, which bounds their time.
+MAX_EXAMPLES = 1_000
+# The transformer takes this many cells (texts times classes) at once, which bounds its memory.
 CELLS_PER_PASS = 16_384
-# For multi-label tasks: where the views' weights, the weight of a label's frequency and the intercept start, and the
-# penalties on moving them.
-VIEW_WEIGHT, RELATIVE_VIEW_WEIGHT, FREQUENCY, INTERCEPT = 0.05, 0.1, 0.2, -1.0
-VIEW_L2, FREQUENCY_L2, INTERCEPT_L2 = 4.0, 10.0, 1.0
-LOWEST_THRESHOLD, HIGHEST_THRESHOLD = 0.1, 0.5
+# A class's head start is this multiple of the log of `size / (size + SIZE_BIAS_EXAMPLES)`.
+SIZE_BIAS_SLOPE = 0.5
+# The head start levels off for classes with more than about this many examples.
+SIZE_BIAS_EXAMPLES = 16
+
+# In a multi-label task, each coefficient of the regression has a start, and an L2 penalty on moving from it.
+# A view's weight starts here.
+VIEW_WEIGHT = 0.05
+# It starts here instead if the view's scores are only relative to one another.
+RELATIVE_VIEW_WEIGHT = 0.1
+VIEW_L2 = 4.0
+# The weight of the log-odds of a label's frequency among the examples starts here.
+FREQUENCY_WEIGHT = 0.2
+FREQUENCY_L2 = 10.0
+# The intercept starts here, less the log of the number of labels.
+INTERCEPT = -1.0
+INTERCEPT_L2 = 1.0
+# The threshold for giving a label stays in this range, however few the examples are.
+LOWEST_THRESHOLD = 0.1
+HIGHEST_THRESHOLD = 0.5
 
 
 @dataclass(frozen=True)
 class ViewCombiner:
-    """Weighs the views for one set of examples.
+    """The combiner weighs the views for one set of examples.
 
-    With one label a text, it starts from fixed weights. The gate adjusts those to the task, the transformer to the
-    query, and a logistic regression corrects them where there are many examples. For multi-label tasks, one logistic
-    regression serves every label.
+    With one label a text, it starts from the network's fixed weights. The gate adjusts those to the task, the
+    transformer to the query, and a logistic regression corrects them where there are many examples. In a multi-label
+    task, the networks have no part, and one logistic regression serves every label.
     """
 
     network: ReaderNetwork
     support_kv: SupportKV | None
-    """None for multi-label tasks, in which the networks have no part."""
-    coef: Tensor  # [views]
+    """This is the network's encoding of the examples. It is None in a multi-label task."""
+    coef: Tensor  # [views] the regression's
     intercepts: Tensor  # [classes]
     threshold: float = 0.5
-    """For multi-label tasks, the probability from which a label is given."""
+    """A multi-label task gives a label from this probability on."""
 
     @classmethod
     def fit(
         cls, network: ReaderNetwork, views: Sequence[View], loo_scores: Tensor, targets: Tensor, weights: Tensor
     ) -> "ViewCombiner":
-        """From leave-one-out scores [examples, classes, views], in balanced order. `targets` may be label sets."""
+        """Fit a combiner to leave-one-out scores [examples, classes, views], in class-balanced order.
+
+        `targets` holds classes [examples], or a boolean mask [examples, classes] in a multi-label task.
+        """
         if targets.ndim == 2:
-            return cls(network, None, *_multilabel_weights(views, loo_scores, targets, weights))
+            coef, intercepts, threshold = _fit_multilabel(views, loo_scores, targets, weights)
+            return cls(network, None, coef, intercepts, threshold)
         support_kv = network.encode_support(loo_scores, targets, weights)
         combiner = cls(network, support_kv, loo_scores.new_zeros(len(views)), -size_bias(targets, weights))
         if len(targets) < MIN_EXAMPLES:
             return combiner
+
         balanced = shares(weights, targets) * weights.sum()
-        scores, targets, balanced = (part[:MAX_EXAMPLES] for part in (loo_scores, targets, balanced))
-        coef = fit_logistic([Batch(scores, targets, balanced, combiner(scores))], combiner.coef, CORRECTION_L2)
-        return replace(combiner, coef=coef)
+        scores = loo_scores[:MAX_EXAMPLES]
+        batch = Batch(scores, targets[:MAX_EXAMPLES], balanced[:MAX_EXAMPLES], offsets=combiner(scores))
+        return replace(combiner, coef=fit_logistic([batch], combiner.coef, CORRECTION_L2))
 
     def __call__(self, scores: Tensor) -> Tensor:
-        """Logits [texts, classes] from the views' scores [texts, classes, views]."""
-        logits = scores @ self.coef + self.intercepts
+        """Return logits [texts, classes] from the views' scores [texts, classes, views]."""
+        by_regression = scores @ self.coef + self.intercepts
         if self.support_kv is None:
-            return logits
+            return by_regression
         parts = scores.split(CELLS_PER_PASS // scores.shape[1])
-        return torch.cat([self.network(self.support_kv, part) for part in parts]) + logits
+        by_network = torch.cat([self.network(self.support_kv, part) for part in parts])
+        return by_network + by_regression
 
     def fixed(self, scores: Tensor) -> Tensor:
-        """[texts, classes] Under the fixed weights alone, whose scale is the same for every task."""
+        """Return logits [texts, classes] under the fixed weights alone, whose scale is the same for every task."""
         return scores @ self.network.fixed_weights
 
 
 def size_bias(targets: Tensor, weights: Tensor) -> Tensor:
-    """[classes] The head start that the views give a class with more examples. It is alike for equal classes.
+    """Return the head start [classes] that the views give a class with more examples. Equal classes get the same.
 
     Left in, it nearly halves the recall of a class with one or two examples beside classes with dozens.
     """
     sizes = weights @ torch.nn.functional.one_hot(targets).to(weights)
-    return 0.5 * (sizes / (sizes + 16)).log()
+    return SIZE_BIAS_SLOPE * (sizes / (sizes + SIZE_BIAS_EXAMPLES)).log()
 
 
 def best_threshold(probabilities: Tensor, truth: Tensor, counts: Tensor) -> float:
-    """For calibrated probabilities, micro-F1 peaks at half of its own best value (Lipton et al., 2014).
+    """Return the threshold for the best micro-F1. Each argument has an entry for every pair of a text and a label.
 
-    That is far steadier than the place of the peak among a few examples.
+    For calibrated probabilities, that threshold is half of the best F1 itself (Lipton et al., 2014). This is far
+    steadier than the place of the peak among a few examples.
     """
     order = probabilities.argsort(descending=True, stable=True)
     right = (counts * truth)[order].cumsum(0)
     given = counts[order].cumsum(0)
-    return float((right / (given + right[-1])).max().clamp(LOWEST_THRESHOLD, HIGHEST_THRESHOLD))
+    half_f1 = right / (given + right[-1])
+    return float(half_f1.max().clamp(LOWEST_THRESHOLD, HIGHEST_THRESHOLD))
 
 
-def _multilabel_weights(
+def _fit_multilabel(
     views: Sequence[View], loo_scores: Tensor, label_sets: Tensor, weights: Tensor
 ) -> tuple[Tensor, Tensor, float]:
-    """The views' weights, each label's intercept, and the threshold."""
-    truth = label_sets.to(weights)
+    """Return the views' weights, each label's intercept, and the threshold, from one regression for all labels."""
+    truth = label_sets.to(weights)  # [examples, labels]
     total = weights.sum()
     counts = weights @ truth
-    weights = weights[:, None]
-    frequency = ((counts - weights * truth + 0.5) / (total - weights + 1)).logit()  # [examples, classes], left out
-    inputs = torch.cat([loo_scores, torch.stack([frequency, torch.ones_like(frequency)], -1)], -1)
-    inputs, truth, weights = (part[:MAX_EXAMPLES].flatten(0, 1) for part in (inputs, truth, weights.expand_as(truth)))
-    of_views = [VIEW_WEIGHT if view.absolute else RELATIVE_VIEW_WEIGHT for view in views]
-    start = torch.tensor([*of_views, FREQUENCY, INTERCEPT - math.log(len(counts))])
-    l2 = torch.tensor([*[VIEW_L2] * len(views), FREQUENCY_L2, INTERCEPT_L2])
-    coef = fit_logistic([Batch.binary(inputs, truth, weights)], start, l2).detach()
-    intercepts = coef[-2] * ((counts + 0.5) / (total + 1)).logit() + coef[-1]
-    return coef[:-2], intercepts, best_threshold((inputs @ coef).sigmoid(), truth, weights)
+    # A label's frequency is an input. It is smoothed, and like the scores it leaves the example out.
+    own_weights = weights[:, None]
+    loo_frequency = ((counts - own_weights * truth + 0.5) / (total - own_weights + 1)).logit()
+    inputs = torch.cat([loo_scores, torch.stack([loo_frequency, torch.ones_like(loo_frequency)], -1)], -1)
+
+    # The regression has a row for each pair of an example and a label.
+    pair_inputs = inputs[:MAX_EXAMPLES].flatten(0, 1)
+    pair_truth = truth[:MAX_EXAMPLES].flatten()
+    pair_weights = own_weights.expand_as(truth)[:MAX_EXAMPLES].flatten()
+    view_starts = [VIEW_WEIGHT if view.absolute else RELATIVE_VIEW_WEIGHT for view in views]
+    start = torch.tensor([*view_starts, FREQUENCY_WEIGHT, INTERCEPT - math.log(len(counts))])
+    l2 = torch.tensor([VIEW_L2] * len(views) + [FREQUENCY_L2, INTERCEPT_L2])
+    coef = fit_logistic([Batch.binary(pair_inputs, pair_truth, pair_weights)], start, l2).detach()
+
+    frequency_weight, intercept = coef[-2:]
+    frequency = ((counts + 0.5) / (total + 1)).logit()
+    threshold = best_threshold((pair_inputs @ coef).sigmoid(), pair_truth, pair_weights)
+    return coef[:-2], frequency_weight * frequency + intercept, threshold

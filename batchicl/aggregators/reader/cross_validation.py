@@ -7,12 +7,13 @@ from torch import Tensor
 
 from batchicl.aggregators.holdout import distinct_rows
 from batchicl.aggregators.reader.features import Features, Featuriser, LabelledFeatures
-from batchicl.aggregators.reader.unlabelled import FitHead, FittedMixture
+from batchicl.aggregators.reader.head import FitHead
+from batchicl.aggregators.reader.mixture import FittedMixture
 from batchicl.protocol import LM, Examples
 
 
 class HeadCrossValidator:
-    """Scores held-out examples with a head that was fitted on the others. It is a `CrossValidator`."""
+    """This `CrossValidator` scores held-out examples with a head that was fitted on the others."""
 
     def __init__(
         self,
@@ -29,28 +30,35 @@ class HeadCrossValidator:
         self._mixture = mixture
 
     def __call__(self, kept: Sequence[int], held: Sequence[int]) -> tuple[Tensor, float]:
-        rows = {self._row_of[example] for example in kept}
-        if not self._labelled.multilabel:
-            # Copies with contradictory labels may take a class's last example with them, so that one is put back.
-            targets = self._labelled.targets.tolist()
-            lost_classes = set(targets) - {targets[row] for row in rows}
-            rows |= {targets.index(label) for label in lost_classes}
-        head, _ = self._fit_head(self._labelled.take(sorted(rows)))
-
+        head, _ = self._fit_head(self._labelled.take(self._rows_to_fit(kept)))
         features = Features.join([self._features_of(example) for example in held])
         logits = head.logits(features)  # [held, classes]
         if self._mixture:
             logits = self._mixture.blend_held_out(logits, features.texts)
         return logits, head.threshold
 
+    def _rows_to_fit(self, kept: Sequence[int]) -> list[int]:
+        rows = {self._row_of[example] for example in kept}
+        if not self._labelled.multilabel:
+            # Copies with contradictory labels may take a class's last example with them, so that one is put back.
+            targets = self._labelled.targets.tolist()
+            lost_classes = set(targets) - {targets[row] for row in rows}
+            rows |= {targets.index(label) for label in lost_classes}
+        return sorted(rows)
+
     def _features_of(self, example: int) -> Features:
-        return self._read_apart.get(example) or self._labelled.features[[self._row_of[example]]]
+        if example in self._read_apart:
+            return self._read_apart[example]
+        return self._labelled.features[[self._row_of[example]]]
 
 
 def read_apart_from_copies(
     lm: LM, featuriser: Featuriser, examples: Examples, near_copies: Sequence[Sequence[int]]
 ) -> dict[int, Features]:
-    """Read an example again if the LM had a near copy of it in view, since that copy gave its label away."""
+    """Read an example again if the LM had a near copy of it in its context, since that copy gave the label away.
+
+    The result maps the index of each such example to its new features.
+    """
     text_ids = examples.text_ids.tolist()
     shown = set(featuriser.shown)
     to_read = []

@@ -5,17 +5,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# The share of the mean variance that is added to each one. It was chosen on tuning tasks.
+# This share of the mean variance is added to each variance. It was chosen on tuning tasks.
 SHRINKAGE = 0.25
+# A class keeps at least this much weight when a row is left out of it, so that no distance is stretched without bound.
+# It is a rough choice.
+MIN_REMAINING_SIZE = 0.5
 
 
 class Discriminant(NamedTuple):
-    """A linear rule that scores the classes as if they were equally common, or each label by its log-odds."""
+    """A discriminant is a linear rule that scores classes as if equally common, or labels by their log-odds."""
 
     coef: Tensor  # [components, classes]
     intercepts: Tensor  # [classes]
     own_scores: Tensor
-    """[rows, classes] The scores of the rows that it was fitted on."""
+    """These are the scores [rows, classes] of the rows that the rule was fitted on."""
 
 
 def fit_classes(points: Tensor, members: Tensor) -> Discriminant:
@@ -25,7 +28,9 @@ def fit_classes(points: Tensor, members: Tensor) -> Discriminant:
     """
     sizes = members.sum(0).clamp_min(1e-9)
     means = points.T @ members / sizes  # [components, classes]
-    covariance = ((points.T * members.sum(1)) @ points - (means * sizes) @ means.T) / sizes.sum()
+    total_scatter = (points.T * members.sum(1)) @ points
+    scatter_of_means = (means * sizes) @ means.T
+    covariance = (total_scatter - scatter_of_means) / sizes.sum()
     precision = _shrunk_inverse(covariance)
     coef = precision @ means
     intercepts = -(coef * means).sum(0) / 2
@@ -34,9 +39,11 @@ def fit_classes(points: Tensor, members: Tensor) -> Discriminant:
     # This is the squared Mahalanobis distance that the noise adds.
     noise = (precision * covariance).sum() * members.square().sum(0) / sizes.square()
 
+    # Leaving a row out moves a class's mean straight away from that row, which stretches the distance between them.
     squared_lengths = ((points @ precision) * points).sum(1, keepdim=True)  # [rows, 1]
     squared_distances = squared_lengths - 2 * (points @ coef + intercepts)
-    stretch = sizes / (sizes - members).clamp_min(sizes.clamp_max(0.5))  # of a distance, when the row is left out
+    remaining_sizes = (sizes - members).clamp_min(sizes.clamp_max(MIN_REMAINING_SIZE))
+    stretch = sizes / remaining_sizes
     own_scores = (squared_lengths - squared_distances * stretch.square() + noise) / 2
     return Discriminant(coef, intercepts + noise / 2, own_scores)
 
@@ -50,10 +57,11 @@ def fit_labels(points: Tensor, members: Tensor, counts: Tensor) -> Discriminant:
     shares = (weights @ members).clamp(1e-4, 1 - 1e-4)
     variances = shares * (1 - shares)
     centre = weights @ points
-    weighted = (points - centre).T * weights  # [components, rows]
-    gaps = weighted @ members / variances  # [components, labels] between the two means
-    coef = _shrunk_inverse(weighted @ (points - centre)) @ gaps
-    coef = coef / (1 - variances * (coef * gaps).sum(0))
+    centred = points - centre
+    weighted = centred.T * weights  # [components, rows]
+    gaps = weighted @ members / variances  # [components, labels] between the means with and without the label
+    coef = _shrunk_inverse(weighted @ centred) @ gaps
+    coef = coef / (1 - variances * (coef * gaps).sum(0))  # this is the correction of rank one
     midpoints = centre[:, None] + (0.5 - shares) * gaps
     intercepts = shares.logit() - (coef * midpoints).sum(0)
     return Discriminant(coef, intercepts, points @ coef + intercepts)
@@ -61,4 +69,5 @@ def fit_labels(points: Tensor, members: Tensor, counts: Tensor) -> Discriminant:
 
 def _shrunk_inverse(covariance: Tensor) -> Tensor:
     ridge = SHRINKAGE * covariance.diagonal().mean() + 1e-6
-    return torch.cholesky_inverse(torch.linalg.cholesky(covariance + ridge * torch.eye(len(covariance)).to(covariance)))
+    shrunk = covariance + ridge * torch.eye(len(covariance)).to(covariance)
+    return torch.cholesky_inverse(torch.linalg.cholesky(shrunk))

@@ -1,7 +1,8 @@
 """Expectation-maximisation (EM) for a Gaussian mixture over unlabelled texts, started from the reader's answers.
 
-The classes share a covariance, so the result is a linear rule. Where a text has several labels, each label has a
-mixture of two classes. The constants were chosen on tuning tasks.
+The classes share a covariance, so the result is a linear rule. Each subspace has Gaussians of its own, but all share
+one guess at each text's class. In a multi-label task, each label has a mixture of two classes. The constants were
+chosen on tuning tasks.
 """
 
 from dataclasses import dataclass
@@ -14,19 +15,26 @@ from batchicl.aggregators.reader.discriminants import Discriminant, fit_classes,
 from batchicl.aggregators.reader.features import LabelledFeatures
 from batchicl.aggregators.reader.subspaces import Subspaces
 
-MAX_EXAMPLES, ROUNDS = 1_000, 9
-# The mixture's weight against the reader's logits during EM.
+# At most this many examples join the texts, which bounds the time.
+MAX_EXAMPLES = 1_000
+# EM runs this many rounds.
+ROUNDS = 9
+# In the E step, the mixture's scores have this weight against the reader's logits.
 EM_WEIGHT = 0.35
-# Made-up texts, as a share of the real ones, which are spread evenly so that no class's share can reach 0.
+# This share of made-up texts is spread evenly over the classes, so that no class's share can reach 0.
 SMOOTHING = 0.05
 # In the M step, a text counts by this power of its confidence, so doubtful and off-topic texts count little.
 CONFIDENCE_POWER = 3
-# A subspace counts by the root of how far its classes lie apart, and their sum is partly levelled to the usual spread.
-USUAL_SPREAD, LEVELLING_POWER = 4.5, -0.3
+# A subspace's spread is the standard deviation of a text's scores over the classes, in nats. This is a usual one.
+USUAL_SPREAD = 4.5
+# The summed scores are scaled by this power of their mean spread over the usual one. A power of -1 would give every
+# task the same spread, and 0 would leave it alone. With this one, classes that lie twice as far apart get scores that
+# are 1.6 times as large.
+LEVELLING_POWER = -0.3
 
 
-class Rule(NamedTuple):
-    """The subspaces' discriminants, weighted so that their scores add up."""
+class SubspaceRule(NamedTuple):
+    """This rule holds the subspaces' discriminants, weighted so that their scores add up."""
 
     coef: Tensor  # [subspaces, components, classes]
     intercepts: Tensor  # [classes]
@@ -34,16 +42,17 @@ class Rule(NamedTuple):
 
 @dataclass(frozen=True)
 class MixtureProblem:
-    """What expectation-maximisation runs on. The examples join the texts, with their labels held fixed."""
+    """The problem holds what EM runs on. The examples join the unlabelled texts, with their labels held fixed."""
 
     points: Tensor  # [subspaces, texts + examples, components]
-    counts: Tensor  # [texts]
+    counts: Tensor  # [texts] how much each text counts
     logits: Tensor  # [texts, classes] the reader's
-    known: Tensor  # [examples, classes]
+    known: Tensor  # [examples, classes] 1 at each of an example's labels
     multilabel: bool
 
     @classmethod
     def of(cls, subspaces: Subspaces, logits: Tensor, labelled: LabelledFeatures) -> "MixtureProblem":
+        """Set up the problem, given the reader's `logits` for the texts that the subspaces were fitted on."""
         points = torch.cat([subspaces.texts, subspaces.project(labelled.features[:MAX_EXAMPLES])], 1)
         known = labelled.truth[:MAX_EXAMPLES].cpu().double()
         return cls(points, subspaces.counts, logits.cpu().double(), known, labelled.multilabel)
@@ -54,44 +63,70 @@ class MixtureProblem:
         scores = torch.zeros_like(self.logits)
         shares = scores.new_full((classes,), 1 / classes)
         for _ in range(ROUNDS):
-            members = (self.logits + EM_WEIGHT * scores + (shares + SMOOTHING / classes).log()).softmax(1)
+            log_prior = (shares + SMOOTHING / classes).log()
+            members = (self.logits + EM_WEIGHT * scores + log_prior).softmax(1)
             shares = self.counts @ members / self.counts.sum()
-            scores = self._maximise(members)[1]
+            _, scores = self._maximise(members)
         return shares
 
-    def fit_rule(self) -> Rule:
+    def fit_rule(self) -> SubspaceRule:
         """Fit the rule by EM. Here the classes' shares stay equal, since free ones would amplify the reader's bias."""
+        # These first scores leave the reader's answers as they are.
         scores = self.logits if self.multilabel else torch.zeros_like(self.logits)
         for _ in range(ROUNDS):
-            logits = self.logits + EM_WEIGHT * scores
-            members = (logits / (1 + EM_WEIGHT)).sigmoid() if self.multilabel else logits.softmax(1)
-            rule, scores = self._maximise(members)
+            rule, scores = self._maximise(self._expect(scores))
         if self.multilabel:
             return rule._replace(intercepts=rule.intercepts + _find_offset(self.logits, scores))
         return rule
 
-    def _maximise(self, members: Tensor) -> tuple[Rule, Tensor]:
-        """The M step, from the probabilities `members` [texts, classes]. It gives the rule, and the texts' scores."""
+    def _expect(self, scores: Tensor) -> Tensor:
+        """Run the E step: return probabilities [texts, classes] from the reader's logits and the mixture's scores."""
+        logits = self.logits + EM_WEIGHT * scores
         if self.multilabel:
-            counts = torch.cat([self.counts, self.counts.new_ones(len(self.known))])
-            fits = [fit_labels(points, torch.cat([members, self.known]), counts) for points in self.points]
-        else:
-            counts = self.counts * members.amax(1) ** CONFIDENCE_POWER
-            counts = counts * self.counts.sum() / counts.sum()
-            fits = [fit_classes(points, torch.cat([members * counts[:, None], self.known])) for points in self.points]
-        each = Discriminant(*map(torch.stack, zip(*fits, strict=True)))  # with an axis of subspaces first
-        weights = self._weigh_subspaces(each)
-        rule = Rule(weights[:, None, None] * each.coef, weights @ each.intercepts)
-        return rule, torch.einsum("s,stc->tc", weights, each.own_scores[:, : len(members)])
+            return (logits / (1 + EM_WEIGHT)).sigmoid()
+        return logits.softmax(1)
 
-    def _weigh_subspaces(self, each: Discriminant) -> Tensor:
+    def _maximise(self, members: Tensor) -> tuple[SubspaceRule, Tensor]:
+        """Run the M step on the probabilities `members` [texts, classes]. Return the rule, and the texts' scores."""
+        fits = self._fit_subspaces(members)
+        coef = torch.stack([fit.coef for fit in fits])
+        intercepts = torch.stack([fit.intercepts for fit in fits])
+        own_scores = torch.stack([fit.own_scores for fit in fits])[:, : len(members)]
+        weights = self._weigh_subspaces(coef, intercepts)
+        rule = SubspaceRule(weights[:, None, None] * coef, weights @ intercepts)
+        return rule, torch.einsum("s,stc->tc", weights, own_scores)
+
+    def _fit_subspaces(self, members: Tensor) -> list[Discriminant]:
+        """Fit a discriminant in each subspace, to the texts and the examples together."""
+        if self.multilabel:
+            all_members = torch.cat([members, self.known])
+            counts = torch.cat([self.counts, self.counts.new_ones(len(self.known))])
+            return [fit_labels(points, all_members, counts) for points in self.points]
+        counts = self.counts * members.amax(1) ** CONFIDENCE_POWER
+        counts = counts * self.counts.sum() / counts.sum()  # the texts keep their total weight against the examples
+        all_members = torch.cat([members * counts[:, None], self.known])
+        return [fit_classes(points, all_members) for points in self.points]
+
+    def _weigh_subspaces(self, coef: Tensor, intercepts: Tensor) -> Tensor:
+        """Return the weights [subspaces] by which the subspaces' scores are summed. They are near a plain mean."""
         texts = self.points[:, : len(self.counts)]
-        scores = texts @ each.coef + each.intercepts[:, None]  # [subspaces, texts, classes]
-        spread = (scores.var(2, correction=0) @ self.counts / self.counts.sum()).sqrt() / USUAL_SPREAD + 1e-3
-        return (spread / spread.mean()).sqrt() * spread.mean() ** LEVELLING_POWER / len(spread)
+        scores = texts @ coef + intercepts[:, None]  # [subspaces, texts, classes]
+        variance = scores.var(2, correction=0) @ self.counts / self.counts.sum()
+        spread = variance.sqrt() / USUAL_SPREAD + 1e-3  # [subspaces] how far apart each one puts the classes
+        mean_spread = spread.mean()
+        # A subspace that parts the classes better counts more. Its scores are larger already, and the root is gentle.
+        preference = (spread / mean_spread).sqrt()
+        # The sum is brought part of the way to the usual spread, since it has a fixed weight against the reader.
+        levelling = mean_spread**LEVELLING_POWER
+        return preference * levelling / len(spread)
 
 
 def _find_offset(logits: Tensor, scores: Tensor) -> Tensor:
-    """Levels the scores with the reader's logits at the number of labels that it expects. They would give too few."""
-    expected = int(logits.sigmoid().sum().clamp_min(1))
-    return logits.flatten().topk(expected).values[-1] - scores.flatten().topk(expected).values[-1]
+    """Return the shift that levels multi-label scores with the reader's logits, at the number of labels it expects.
+
+    Without the shift, the scores would give too few labels.
+    """
+    expected_labels = int(logits.sigmoid().sum().clamp_min(1))
+    logit_cutoff = logits.flatten().topk(expected_labels).values[-1]
+    score_cutoff = scores.flatten().topk(expected_labels).values[-1]
+    return logit_cutoff - score_cutoff

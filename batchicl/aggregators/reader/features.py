@@ -1,4 +1,4 @@
-"""From texts to the features that the reader compares, in any context."""
+"""A text's features, and the `Featuriser` that runs the LM to get them. All later stages work on features alone."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,43 +16,57 @@ from batchicl.task.template import Fields
 from batchicl.utils.chunks import chunks
 from batchicl.utils.hashing import digest_of
 
+# The LM's blocks are averaged in this many bands, so that a state's number means the same depth in any LM. It is a
+# rough choice, which the shipped weights depend on.
 BANDS = 8
+# A text has states at the cue and over the text, each for every band and then for the last block.
 STATE_SHAPE = (2, BANDS + 1)
-# On tuning tasks, showing the LM more than the usual tokens gains nothing, and attending to them takes time. Long
-# examples get up to the most, until there are enough of them. The one_shot context also stops at enough.
-ENOUGH_EXAMPLES, USUAL_TOKENS, MOST_TOKENS = 16, 1_024, 2_048
-# With this many classes or more, one example less hardly unbalances a context.
+# The parallel context usually shows this many tokens of examples. On tuning tasks, more gain nothing, and attending to
+# them takes time.
+USUAL_TOKENS = 1_024
+# Long examples get up to this many tokens, until the context has enough of them. It is a rough choice.
+MOST_TOKENS = 2_048
+# This many examples are enough for that, and the one_shot context shows no more. It is a rough choice.
+ENOUGH_EXAMPLES = 16
+# With this many classes or more, one example less hardly unbalances a context. It is a rough choice.
 MANY_CLASSES = 8
 
 
 def at_cue(*bands: int) -> list[int]:
-    """The numbers of those states. Band 8 is the last block."""
+    """Return the numbers of the states at the cue in these bands. Band 8 stands for the last block."""
     return list(bands)
 
 
 def over_text(*bands: int) -> list[int]:
+    """Return the numbers of the states that are averaged over the text in these bands."""
     return [BANDS + 1 + band for band in bands]
 
 
-BROAD_AT_CUE, BROAD_OVER_TEXT = at_cue(5, 6, 6, 7, 7), over_text(2, 4, 6, 7)
+# Several views share these two sets of states, in which a repeated band counts twice. They are rough choices, which the
+# shipped weights depend on.
+# The broad set stands for a text's meaning. It also measures how alike two texts are.
+BROAD_AT_CUE = at_cue(5, 6, 6, 7, 7)
+BROAD_OVER_TEXT = over_text(2, 4, 6, 7)
 BROAD = BROAD_AT_CUE + BROAD_OVER_TEXT
+# The lower set comes from earlier blocks, for labels that are about a text's form.
 LOWER = at_cue(3, 4, 5, 5) + over_text(1, 2, 3, 4)
 
 
 @dataclass(frozen=True)
 class Features:
-    """All that the reader keeps of some texts. What follows needs no LM."""
+    """Features are all that the reader keeps of some texts. Indexing them selects texts."""
 
     texts: Sequence[Fields]
     states: Tensor
-    """[texts, 2, bands + 1, hidden] At the cue and averaged over the text; by band of depth, and at the last block."""
+    """The states [texts, 2, bands + 1, hidden] are taken at the cue and averaged over the text, in each band of depth
+    and at the last block. `at_cue` and `over_text` number them as in `states.flatten(1, 2)`."""
     label_scores: Tensor
-    """[texts, 2, classes] The LM's label scores: see `score="at_cue"`."""
-
+    """The LM's label scores [texts, 2, classes] are those of `LM.run` with `score="at_cue"`."""
     field_states: Tensor
-    """[texts, fields, bands + 1, hidden] Averaged over each field. A text of one field has none."""
+    """These states [texts, fields, bands + 1, hidden] are averaged over each field. A text of one field has none."""
     embeddings: Tensor
-    """[texts, 1 + fields, width] The sentence encoder's, of the whole text and of those fields. Its width may be 0."""
+    """The sentence embeddings [texts, 1 + fields, width] are of the whole text, and then of those same fields. Without
+    an encoder, the width is 0."""
 
     def __len__(self) -> int:
         return len(self.states)
@@ -63,28 +77,36 @@ class Features:
 
     @property
     def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The tensors are all the fields but `texts`, in the constructor's order."""
         return self.states, self.label_scores, self.field_states, self.embeddings
 
     @property
     def has_embeddings(self) -> bool:
         return self.embeddings.shape[-1] > 0
 
+    @property
+    def has_several_fields(self) -> bool:
+        return self.field_states.shape[1] > 1
+
     @staticmethod
     def join(parts: Sequence["Features"]) -> "Features":
-        tensors = map(torch.cat, zip(*(part.tensors for part in parts), strict=True))
-        return Features([text for part in parts for text in part.texts], *tensors)
+        """Concatenate the features of several groups of texts."""
+        texts = [text for part in parts for text in part.texts]
+        by_tensor = zip(*(part.tensors for part in parts), strict=True)
+        return Features(texts, *map(torch.cat, by_tensor))
 
 
 class LabelledFeatures(NamedTuple):
-    """What a head is fitted on: distinct examples, in an order of which every prefix is class-balanced."""
+    """A head is fitted on these distinct examples, which are ordered so that every prefix is class-balanced."""
 
     features: Features
     targets: Tensor
-    """[examples] Classes; or for multi-label tasks, boolean [examples, classes]."""
+    """The targets are classes [examples], or in a multi-label task a boolean mask [examples, classes]."""
     weights: Tensor  # [examples]
     wordings: Features
-    """Each class's wording, as if it were a text."""
+    """These are the features of each class's wording, read as if it were a text."""
     scale: OrdinalScale | None = None
+    """The scale gives the classes' order, if they may have one."""
 
     @property
     def multilabel(self) -> bool:
@@ -92,95 +114,91 @@ class LabelledFeatures(NamedTuple):
 
     @property
     def truth(self) -> Tensor:
-        """[examples, classes] 1 where an example has the label, and otherwise 0."""
-        return (self.targets if self.multilabel else one_hot(self.targets, len(self.wordings))).to(self.weights)
+        """The truth [examples, classes] is 1 where an example has the label, and otherwise 0."""
+        if self.multilabel:
+            return self.targets.to(self.weights)
+        return one_hot(self.targets, len(self.wordings)).to(self.weights)
 
     @property
     def balanced(self) -> Tensor:
-        """[examples] The weights, scaled to sum to 1. With one label a text, each class has an equal total."""
+        """These weights [examples] sum to 1. With one label a text, each class has an equal total."""
         return shares(self.weights, None if self.multilabel else self.targets)
 
     def take(self, rows: Tensor | list[int]) -> "LabelledFeatures":
+        """Return only these examples, with all the wordings."""
         return self._replace(features=self.features[rows], targets=self.targets[rows], weights=self.weights[rows])
 
 
 @dataclass(frozen=True)
 class Featuriser:
-    """Runs the LM. It is a context, with the examples that it shows to the LM."""
+    """A featuriser runs the LM on texts, in one context and with one choice of examples shown."""
 
     context: Context
     shown: list[int]
+    """These are the indices of the examples that the LM sees. The probes still learn from all the examples."""
     classes: Tensor  # [shown]
 
     @classmethod
     def choose(cls, lm: LM, examples: Examples, context: Context, max_tokens: int | None = None) -> "Featuriser":
-        """A class-balanced choice of distinct examples, which does not depend on their order."""
-        shown: list[int] = []
-        seen = set()
-        tokens = 0
-        usual, most = (USUAL_TOKENS, MOST_TOKENS) if max_tokens is None else (max_tokens, max_tokens)
-        text_ids = examples.text_ids.tolist()
-        targets = examples.targets.tolist()
-        for index in balanced_turns(examples) if context != "zero_shot" else ():
-            if (text_ids[index], targets[index]) in seen:
-                continue
-            if context == "parallel" and lm.example_length(index) > most // 2:
-                continue  # one long example would push out all others
-            tokens += lm.example_length(index)
-            enough = len(shown) >= ENOUGH_EXAMPLES
-            budget = usual if enough else most
-            if (tokens > budget) if context == "parallel" else enough:
-                break
-            seen.add((text_ids[index], targets[index]))
-            shown.append(index)
-        if context == "one_shot" and len({text_ids[index] for index in shown}) < 2:
+        """Make a featuriser that shows a class-balanced choice of distinct examples, whatever their order."""
+        shown = [] if context == "zero_shot" else _choose_shown(lm, examples, context, max_tokens)
+        if context == "one_shot" and len(examples.text_ids[shown].unique()) < 2:
+            # An example would have no other example to be read after.
             context = "zero_shot"
-            shown = []  # an example would have no other to stand behind
+            shown = []
         lm.encode(context, shown)
         return cls(context, shown, examples.targets[shown])
 
     @property
     def passes(self) -> int:
+        """Reading one text takes this many passes of the LM."""
         return len(self.shown) if self.context == "one_shot" else 1
 
     def key(self, lm: LM) -> str:
+        """Return a digest of the context and the shown examples, for the keys of cached results."""
         return digest_of(self.context, [lm.example_key(at) for at in self.shown])
 
     def of_texts(self, lm: LM, texts: Sequence[Fields]) -> Features:
+        """Return the features of texts that see all the shown examples."""
         return self.of_queries(lm, list(map(Query, texts)))
 
     def of_queries(self, lm: LM, queries: Sequence[Query], exclude: Tensor | None = None) -> Features:
-        """`exclude` [queries, shown] marks the examples that a query must not see."""
+        """Return the queries' features. `exclude` [queries, shown] marks the examples that a query must not see."""
         if exclude is None:
             exclude = torch.zeros(len(queries), len(self.shown), dtype=torch.bool, device=lm.device)
-        pieces = [lm.pieces(query) for query in queries]
-        flat = [piece for parts in pieces for piece in parts]
-        owners = [row for row, parts in enumerate(pieces) for _ in parts]
-        features = Features.join(
-            [self._cached_rows(lm, flat[at], exclude[owners[at]]) for at in chunks(len(flat), self.passes)]
-        )
-        if len(flat) == len(queries):
+        by_query = [lm.pieces(query) for query in queries]
+        pieces = [piece for own in by_query for piece in own]
+        owners = [row for row, own in enumerate(by_query) for _ in own]
+        parts = [self._look_up_or_run(lm, pieces[at], exclude[owners[at]]) for at in chunks(len(pieces), self.passes)]
+        features = Features.join(parts)
+        if len(pieces) == len(queries):
             return features
-        # A text past the window is the mean of its pieces.
-        counts = list(map(len, pieces))
-        means = (torch.stack([part.mean(0) for part in tensor.split(counts)]) for tensor in features.tensors)
+        means = [_mean_of_pieces(tensor, by_query) for tensor in features.tensors]
         return Features([query.fields for query in queries], *means)
 
     def of_examples(self, lm: LM, examples: Examples, indices: list[int]) -> Features:
-        """Leave-one-out: an example sees neither itself nor a copy of its text, so that it looks like a query."""
+        """Return some examples' features. None sees itself or a copy of its text, so each looks like a new query."""
         exclude = examples.text_ids[indices, None] == examples.text_ids[self.shown]
         if self.shown and examples.label_sets is None and (examples.num_classes or 0) < MANY_CLASSES:
-            # The class that a context is short of would give the label away, so every class loses one example.
-            turns = (self.classes[:, None] == self.classes).tril(-1).sum(1)  # [shown] the place within the class
-            wider = (exclude.float() @ (turns[:, None] == turns).float()) > 0
-            exclude = torch.where(wider.all(1, keepdim=True), exclude, wider)
+            exclude = self._from_every_class(exclude)
         return self.of_queries(lm, [examples.queries[index] for index in indices], exclude)
 
-    def _cached_rows(self, lm: LM, queries: Sequence[Query], exclude: Tensor) -> Features:
-        context = self.key(lm)
-        unseen = exclude.cpu().numpy()
+    def _from_every_class(self, exclude: Tensor) -> Tensor:
+        """Widen a mask [examples, shown], so that every class loses an example whenever one class does.
+
+        Otherwise the class that a context is short of would give the label away. No row is widened to hide everything.
+        """
+        turns = (self.classes[:, None] == self.classes).tril(-1).sum(1)  # [shown] the place within the class
+        same_turn = turns[:, None] == turns
+        widened = (exclude.float() @ same_turn.float()) > 0
+        return torch.where(widened.all(1, keepdim=True), exclude, widened)
+
+    def _look_up_or_run(self, lm: LM, queries: Sequence[Query], exclude: Tensor) -> Features:
+        """Return the features of queries that fit the window, running only those that the LM's cache lacks."""
+        context_key = self.key(lm)
         keys = [
-            [context, query.fields, mask.nonzero()[0].tolist()] for query, mask in zip(queries, unseen, strict=True)
+            [context_key, query.fields, hidden.nonzero()[0].tolist()]
+            for query, hidden in zip(queries, exclude.cpu().numpy(), strict=True)
         ]
 
         def compute(rows: list[int]) -> list[Tensor]:
@@ -190,25 +208,59 @@ class Featuriser:
         return Features([query.fields for query in queries], *lm.cached(keys, compute))
 
     def _run(self, lm: LM, queries: Sequence[Query], exclude: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The LM's part of the features: the states, the label scores and the fields' states."""
+        """Run the LM, and return its part of the features: the states, the label scores and the fields' states."""
         read = Read(tuple(range(lm.depth)), pooled=True, fields=True)
         output = lm.run(queries, context=self.context, examples=self.shown, exclude=exclude, read=read, score="at_cue")
-        latents, label_scores = output.latents, output.scores
+        latents = output.latents
+        label_scores = output.scores
         if self.context == "one_shot":
-            weights = shares((~exclude).float(), self.classes)
-            latents, label_scores = (torch.einsum("qe,qe...->q...", weights, part) for part in (latents, label_scores))
-        states = _by_band(latents)
+            weights = shares((~exclude).float(), self.classes)  # [queries, shown], class-balanced
+            latents = torch.einsum("qe,qe...->q...", weights, latents)
+            label_scores = torch.einsum("qe,qe...->q...", weights, label_scores)
+        states = _by_band(latents)  # its second axis has the cue, the whole text, and then any fields
         return states[:, :2], label_scores, states[:, 2:]
 
 
 def read_without_task(lm: LM, texts: Sequence[Fields]) -> Tensor:
     """Return the `states` [texts, 2, bands + 1, hidden] of texts that are read with no examples and no labels."""
-    pieces = [lm.pieces(Query(text)) for text in texts]
-    queries = [piece for parts in pieces for piece in parts]
+    by_text = [lm.pieces(Query(text)) for text in texts]
+    pieces = [piece for own in by_text for piece in own]
     read = Read(tuple(range(lm.depth)), pooled=True)
-    parts = [_by_band(lm.run(queries[chunk], context="zero_shot", read=read).latents) for chunk in chunks(len(queries))]
-    # A text past the window is the mean of its pieces.
-    return torch.stack([own.mean(0) for own in torch.cat(parts).split(list(map(len, pieces)))])
+    parts = [_by_band(lm.run(pieces[at], context="zero_shot", read=read).latents) for at in chunks(len(pieces))]
+    return _mean_of_pieces(torch.cat(parts), by_text)
+
+
+def _choose_shown(lm: LM, examples: Examples, context: Context, max_tokens: int | None) -> list[int]:
+    """Take distinct examples in class-balanced order, until a parallel or one_shot context is full."""
+    usual_tokens = USUAL_TOKENS if max_tokens is None else max_tokens
+    most_tokens = MOST_TOKENS if max_tokens is None else max_tokens
+    text_ids = examples.text_ids.tolist()
+    targets = examples.targets.tolist()
+    shown: list[int] = []
+    seen = set()
+    tokens = 0
+    for index in balanced_turns(examples):
+        content = text_ids[index], targets[index]
+        if content in seen:
+            continue
+        has_enough = len(shown) >= ENOUGH_EXAMPLES
+        if context == "parallel":
+            length = lm.example_length(index)
+            if length > most_tokens // 2:
+                continue  # one long example would push out all others
+            tokens += length
+            if tokens > (usual_tokens if has_enough else most_tokens):
+                break
+        elif has_enough:
+            break
+        seen.add(content)
+        shown.append(index)
+    return shown
+
+
+def _mean_of_pieces(rows: Tensor, by_text: Sequence[Sequence[Query]]) -> Tensor:
+    """Average rows [all pieces, ...] into [texts, ...]. A text that is longer than the window has several pieces."""
+    return torch.stack([own.mean(0) for own in rows.split(list(map(len, by_text)))])
 
 
 def _by_band(latents: Tensor) -> Tensor:
@@ -218,11 +270,16 @@ def _by_band(latents: Tensor) -> Tensor:
     """
     units = normalize(latents, dim=-1)
     edges = [band * latents.shape[1] // BANDS for band in range(BANDS + 1)]
+    # In an LM with fewer blocks than bands, each band still takes one block.
     bands = [units[:, start : max(end, start + 1)].mean(1) for start, end in pairwise(edges)]
     return torch.stack([*bands, units[:, -1]], 2)
 
 
 def _embed(lm: LM, texts: Sequence[Fields]) -> Tensor:
-    """The sentence encoder's part of the features, [texts, 1 + fields, width]."""
-    parts = [part for text in texts for part in (("\n".join(text), *text) if len(text) > 1 else text)]
-    return lm.embed(parts).unflatten(0, (len(texts), -1))
+    """Return the sentence encoder's part of the features, [texts, 1 + fields, width]."""
+    strings = []
+    for text in texts:
+        if len(text) > 1:
+            strings.append("\n".join(text))
+        strings.extend(text)
+    return lm.embed(strings).unflatten(0, (len(texts), -1))

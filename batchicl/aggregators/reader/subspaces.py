@@ -13,35 +13,42 @@ from batchicl.aggregators.reader.features import Features, LabelledFeatures, at_
 from batchicl.task.template import Fields
 from batchicl.utils import ngrams
 
-# The states of each subspace. Any embeddings of a sentence encoder make one more.
-STATES = at_cue(3, 4, 5), at_cue(6, 7, 8), over_text(4, 5, 6, 7)
-# Near copies are found in the subspace of the states that are averaged over the text.
+# Each of these groups of states makes one subspace: the cue at middle depth, the cue late, and the whole text. Any
+# sentence embeddings make one more. The groups are rough choices, which saved rules depend on.
+STATES = (at_cue(3, 4, 5), at_cue(6, 7, 8), over_text(4, 5, 6, 7))
+# Near copies are found in this subspace, whose states are averaged over the text.
 WHOLE_TEXT = 2
-# Two texts count as two up to the first cosine, and as one from the second on. On tuning tasks, the latents of a text's
-# fifth nearest have a cosine of 0.3 to 0.4 in a clean file, and of over 0.95 among notices from one template.
-LATENT_COSINES, CHARACTER_COSINES = (0.6, 0.8), (0.2, 0.45)
-MAX_COMPONENTS, TEXTS_PER_COMPONENT = 96, 4
+# Two texts count as two up to the first cosine of their latents, and as one from the second on. On tuning tasks, a
+# text's fifth nearest has a cosine of 0.3 to 0.4 in a clean file, and of over 0.95 among notices from one template.
+LATENT_COSINES = (0.6, 0.8)
+# This is the same range for the cosine of their character n-grams. It is a rough choice.
+CHARACTER_COSINES = (0.2, 0.45)
+# A subspace gets one component for every so many distinct texts, so that its covariance can be estimated. It is a rough
+# choice.
+TEXTS_PER_COMPONENT = 4
+# A subspace has at most this many components. More added nothing in trials.
+MAX_COMPONENTS = 96
 
 
 @dataclass(frozen=True)
 class Subspaces:
-    """Unlabelled texts and examples, projected on the leading principal components of those texts.
+    """The subspaces are spanned by the unlabelled texts' leading principal components.
 
-    All but the scaler is in float64 on the CPU.
+    All fields but the scaler are in float64 on the CPU.
     """
 
     scaler: Scaler
-    """It is fitted on the examples. A save holds it, and the texts' own mean would show which of them were read."""
+    """The scaler is fitted on the examples, since a save holds it and the texts' mean would show which were read."""
     counts: Tensor
-    """[texts] How much each text counts. Those of a group of near copies add up to about 1."""
+    """The counts [texts] say how much each text counts. Those of a group of near copies add up to about 1."""
     means: list[Tensor]  # for each subspace, [width]
     bases: list[Tensor]  # for each subspace, [width, components]
     texts: Tensor  # [subspaces, texts, components]
 
     @classmethod
     def fit(cls, texts: Features, labelled: LabelledFeatures) -> "Subspaces":
-        scalers = [Scaler.fit(part, labelled.balanced) for part in parts_of(labelled.features)]
-        scaler = Scaler(*(torch.cat([each.flatten() for each in parts]) for parts in zip(*scalers, strict=True)))
+        """Find the principal components of the unlabelled `texts`, and project those texts on them."""
+        scaler = _fit_scaler(labelled)
         units = [part.cpu().double() for part in standardise(texts, scaler)]
         counts = count_near_copies_once(texts.texts, units[WHOLE_TEXT])
         components = min(max(int(counts.sum()) // TEXTS_PER_COMPONENT, 1), MAX_COMPONENTS)
@@ -66,21 +73,39 @@ def count_near_copies_once(texts: Sequence[Fields], units: Tensor) -> Tensor:
     characters = ngrams.unit_rows(ngrams.counts(map("\n".join, texts), ngrams.characters))
     by_characters = np.interp((characters @ characters.T).toarray(), CHARACTER_COSINES, (0, 1))
     by_latents = np.interp((units @ units.T).numpy(), LATENT_COSINES, (0, 1))
-    return 1 / torch.from_numpy(np.minimum(by_characters, by_latents)).sum(1).clamp_min(1)
+    near_copies = torch.from_numpy(np.minimum(by_characters, by_latents)).sum(1)
+    return 1 / near_copies.clamp_min(1)
 
 
 def standardise(texts: Features, scaler: Scaler) -> list[Tensor]:
-    """Give the texts' features for each subspace, as [texts, width] of unit length."""
+    """Return the texts' standardised features for each subspace, as [texts, width] of unit length."""
     parts = [part.flatten(1) for part in parts_of(texts)]
-    return [normalize(part) for part in scaler(torch.cat(parts, 1)).split([part.shape[1] for part in parts], 1)]
+    widths = [part.shape[1] for part in parts]
+    scaled = scaler(torch.cat(parts, 1))
+    return [normalize(part) for part in scaled.split(widths, 1)]
 
 
 def parts_of(texts: Features) -> list[Tensor]:
-    """Give the texts' raw features for each subspace, as [texts, states, hidden]."""
+    """Return the texts' raw features for each subspace, as [texts, states, hidden]."""
     states = texts.states.flatten(1, 2)
-    return [states[:, chosen] for chosen in STATES] + [texts.embeddings[:, :1]] * texts.has_embeddings
+    parts = [states[:, chosen] for chosen in STATES]
+    if texts.has_embeddings:
+        parts.append(texts.embeddings[:, :1])
+    return parts
+
+
+def _fit_scaler(labelled: LabelledFeatures) -> Scaler:
+    """Fit a scaler for each subspace on the examples, and join them into one for all the features side by side."""
+    scalers = [Scaler.fit(part, labelled.balanced) for part in parts_of(labelled.features)]
+    centre = torch.cat([scaler.centre.flatten() for scaler in scalers])
+    scale = torch.cat([scaler.scale.flatten() for scaler in scalers])
+    return Scaler(centre, scale)
 
 
 def _leading_components(rows: Tensor, count: int) -> Tensor:
-    """[width, count] There are usually fewer rows than columns, so this decomposes the rows' Gram matrix."""
-    return normalize(rows.T @ torch.linalg.eigh(rows @ rows.T).eigenvectors[:, -count:], dim=0, eps=1e-3)
+    """Return the rows' leading principal directions [width, count].
+
+    There are usually fewer rows than columns, so this decomposes the rows' Gram matrix.
+    """
+    eigenvectors = torch.linalg.eigh(rows @ rows.T).eigenvectors[:, -count:]
+    return normalize(rows.T @ eigenvectors, dim=0, eps=1e-3)

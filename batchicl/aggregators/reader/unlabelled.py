@@ -1,16 +1,15 @@
-"""What the reader learns from unlabelled texts, and what a save keeps in their place."""
+"""The steps by which the reader learns from unlabelled texts: reading them, fitting the mixture, and judging it."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from batchicl.aggregators.reader.em import MAX_EXAMPLES, MixtureProblem
 from batchicl.aggregators.reader.features import Features, Featuriser, LabelledFeatures
-from batchicl.aggregators.reader.head import Head
-from batchicl.aggregators.reader.mixture import Mixture, choose_weight, fit_mixture
+from batchicl.aggregators.reader.head import FitHead, Head
+from batchicl.aggregators.reader.mixture import FittedMixture, HeldOutScores, MixtureRule, choose_weight
 from batchicl.aggregators.reader.subspaces import Subspaces
 from batchicl.prediction.passages import PassageSelector
 from batchicl.prediction.predictions import Scores
@@ -22,68 +21,11 @@ from batchicl.utils.feature_cache import FeatureCache
 from batchicl.utils.hashing import text_number
 from batchicl.utils.progress import progress_bar
 
+# Unlabelled texts are read in batches of this many, between which the progress bar moves. It is a rough choice.
 TEXTS_AT_ONCE = 128
+# The mixture is judged on this many folds of the examples, each of which costs a head and a mixture. It is a rough
+# choice.
 FOLDS = 4
-
-FitHead = Callable[[LabelledFeatures], tuple[Head, Tensor]]
-HeldOutScores = Mapping[int, Tensor]
-"""By the `text_number` of an example's text: its scores [classes] from a mixture that knew nothing of its label."""
-
-
-@dataclass(frozen=True)
-class FittedMixture:
-    """The mixture of one fit, with the means to judge it on the examples."""
-
-    rule: Mixture
-    weight: float
-    find_held_out: Callable[[], HeldOutScores]
-    """It is no closure, so that a fitted model can be pickled."""
-
-    @cached_property
-    def held_out(self) -> HeldOutScores:
-        """These take a few more fits, so they are made only for a save or a report."""
-        return self.find_held_out()
-
-    def added_to(self, head: Head) -> Head:
-        return replace(head, mixture=self.rule, mixture_weight=self.weight)
-
-    def blend_held_out(self, logits: Tensor, texts: Sequence[Fields]) -> Tensor:
-        """Add the mixture to the `logits` [examples, classes] of held-out examples, where it has scores for them."""
-        rows = [
-            self.rule.blend(row, self.held_out[key], self.weight) if key in self.held_out else row
-            for row, key in zip(logits, map(text_number, texts), strict=True)
-        ]
-        return torch.stack(rows)
-
-    def as_tensors(self) -> dict[str, Tensor]:
-        tensors = {f"mixture.{number}": part for number, part in enumerate(self.rule)}
-        if self.held_out:
-            tensors["held_out.keys"] = torch.tensor([*self.held_out])
-            tensors["held_out.scores"] = torch.stack([*self.held_out.values()])
-        return tensors
-
-    @classmethod
-    def from_tensors(cls, saved: Mapping[str, Tensor], labelled: LabelledFeatures) -> "FittedMixture | None":
-        parts = [part for name, part in sorted(saved.items()) if name.startswith("mixture.")]
-        if not (parts and (rule := Mixture(*parts)).serves(labelled.features)):
-            return None
-        held_out = {}
-        if "held_out.keys" in saved:
-            present = set(map(text_number, labelled.features.texts))  # nothing may stay of an example that was removed
-            pairs = zip(saved["held_out.keys"].tolist(), saved["held_out.scores"], strict=True)
-            held_out = {key: scores for key, scores in pairs if key in present}
-        return cls(rule, rule.weight_beside(labelled), held_out.copy)
-
-    @classmethod
-    @torch.no_grad()
-    def fit(cls, texts: Features, labelled: LabelledFeatures, head: Head, fit_head: FitHead) -> "FittedMixture | None":
-        """Fit it from the answers of the `head`. `fit_head` makes another head from a part of the examples."""
-        subspaces = Subspaces.fit(texts, labelled)
-        problem = MixtureProblem.of(subspaces, head.logits(texts), labelled)
-        if not (weight := choose_weight(problem, labelled)):
-            return None
-        rule = fit_mixture(problem, subspaces, texts, weight)
-        return cls(rule, rule.weight_beside(labelled), partial(_cross_fit, subspaces, texts, labelled, fit_head))
 
 
 def read_unlabelled(
@@ -91,19 +33,37 @@ def read_unlabelled(
 ) -> Features:
     """Read the part of each unlabelled text that decides its answer. There must be at least one text."""
     cache = lm.cache or FeatureCache()
-    lm = lm.with_cache(cache)  # which keeps these texts' features out of any save
+    lm = lm.with_cache(cache)  # this keeps the texts' features out of any save
 
     def score(parts: Sequence[Fields]) -> Scores:
         return Scores(head.logits(featuriser.of_texts(lm, parts)).detach().cpu().numpy())
 
-    texts = [query.fields for query in examples.unlabelled]
-    texts = texts[: count_for(len(texts), featuriser.passes)]
-    parts = []
+    count = count_for(len(examples.unlabelled), featuriser.passes)
+    texts = [query.fields for query in examples.unlabelled[:count]]
+    features = []
     with progress_bar(len(texts), "Reading unlabelled texts", "text", enabled=lm.progress) as bar:
-        for batch in (texts[at : at + TEXTS_AT_ONCE] for at in range(0, len(texts), TEXTS_AT_ONCE)):
-            parts.append(featuriser.of_texts(lm, passages.best(batch, score, cache) if passages else batch))
+        for start in range(0, len(texts), TEXTS_AT_ONCE):
+            batch = texts[start : start + TEXTS_AT_ONCE]
+            deciding_parts = passages.best(batch, score, cache) if passages else batch
+            features.append(featuriser.of_texts(lm, deciding_parts))
             bar.update(len(batch))
-    return Features.join(parts)
+    return Features.join(features)
+
+
+@torch.no_grad()
+def fit_mixture(texts: Features, labelled: LabelledFeatures, head: Head, fit_head: FitHead) -> FittedMixture | None:
+    """Fit a mixture to unlabelled texts, starting from the head's answers. Return None if it would have no weight.
+
+    `fit_head` makes another head from a part of the examples, for when the mixture is judged.
+    """
+    subspaces = Subspaces.fit(texts, labelled)
+    problem = MixtureProblem.of(subspaces, head.logits(texts), labelled)
+    weight = choose_weight(problem, labelled)
+    if not weight:
+        return None
+    rule = MixtureRule.fit(problem, subspaces, texts, weight)
+    find_held_out = partial(_cross_fit, subspaces, texts, labelled, fit_head)
+    return FittedMixture(rule, rule.weight_beside(labelled), find_held_out)
 
 
 @torch.no_grad()
@@ -114,21 +74,32 @@ def _cross_fit(subspaces: Subspaces, texts: Features, labelled: LabelledFeatures
     would pass it back: on tuning tasks, that overstates the accuracy by about 15 points.
     """
     labelled = labelled.take(list(range(min(len(labelled.targets), MAX_EXAMPLES))))
+    scores_by_text: dict[int, Tensor] = {}
+    for held, kept in _folds(labelled):
+        others = labelled.take(kept)
+        head, _ = fit_head(others)
+        problem = MixtureProblem.of(subspaces, head.logits(texts), others)
+        rule = MixtureRule.fit(problem, subspaces, texts, weight=1.0)
+        features = labelled.features[held]
+        scores_by_text.update(zip(map(text_number, features.texts), rule.scores(features), strict=True))
+    return scores_by_text
+
+
+def _folds(labelled: LabelledFeatures) -> list[tuple[list[int], list[int]]]:
+    """Return the rows to hold out and the rows to keep, for each usable fold. Near copies stay together."""
     truth = labelled.truth
     classes = truth.argmax(1).tolist()
-    groups = sorted(group_near_copies(labelled.features.texts), key=lambda rows: classes[rows[0]])  # which stratifies
-    found: dict[int, Tensor] = {}
+    # Dealing out groups that are sorted by class stratifies the folds.
+    groups = sorted(group_near_copies(labelled.features.texts), key=lambda rows: classes[rows[0]])
+    folds = []
     for fold in range(FOLDS):
         is_held = torch.zeros(len(truth), dtype=torch.bool, device=truth.device)
         is_held[[row for rows in groups[fold::FOLDS] for row in rows]] = True
-        if not labelled.multilabel:  # every class must keep an example
-            is_held &= (truth[~is_held].sum(0) > 0)[labelled.targets]
-        held, kept = (mask.nonzero()[:, 0].tolist() for mask in (is_held, ~is_held))
-        if not held or len(kept) < 2:
-            continue
-        features = labelled.features[held]
-        others = labelled.take(kept)
-        problem = MixtureProblem.of(subspaces, fit_head(others)[0].logits(texts), others)
-        scores = fit_mixture(problem, subspaces, texts, weight=1.0).scores(features)
-        found |= dict(zip(map(text_number, features.texts), scores, strict=True))
-    return found
+        if not labelled.multilabel:
+            class_keeps_an_example = truth[~is_held].sum(0) > 0
+            is_held &= class_keeps_an_example[labelled.targets]
+        held = is_held.nonzero()[:, 0].tolist()
+        kept = (~is_held).nonzero()[:, 0].tolist()
+        if held and len(kept) >= 2:
+            folds.append((held, kept))
+    return folds

@@ -1,175 +1,131 @@
-"""Views: cheap probes that each score a text's classes. They give scores, so they mean the same for every LM."""
+"""The views, each of which is one cheap way to score a text's classes. `RidgeView` is the main one.
+
+Later stages see only the views' scores, which mean the same for every LM. The numbers in this file are rough choices,
+not tuned one by one: training weighs the views as they are, so saved weights depend on every one of them.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from itertools import combinations
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cosine_similarity, normalize, pad
+from torch.nn.functional import cosine_similarity, pad
 
 from batchicl.aggregators import probes
 from batchicl.aggregators.probes import Scaler
-from batchicl.aggregators.reader.features import (
-    BROAD,
-    BROAD_AT_CUE,
-    BROAD_OVER_TEXT,
-    LOWER,
-    Features,
-    at_cue,
-    over_text,
-)
+from batchicl.aggregators.reader.features import BROAD, LOWER, Features, at_cue, over_text
+from batchicl.aggregators.reader.support import ScaledFeatures, Solve, States, SupportSet
 from batchicl.task.template import Fields
 from batchicl.utils import ngrams
 
-# Of more fields, the first this many are compared, each with each.
-MAX_FIELDS = 6
-# Standard deviations, beyond which a measure of two fields says nothing more.
-LIMIT = 3.0
-# Brings cosines to the size of logits.
+# With this weight, a class's wording has next to no say in a regression.
+IGNORED_WORDING = 1e-3
+# This factor brings a centroid's cosines to the size of logits.
 CENTROID_GAIN = 10.0
-_MIN_SQUARE = 0.01
-
-States = list[int] | Literal["encoder"]
-Recall = Callable[["View", Callable[[], Sequence[Tensor]]], Sequence[Tensor]]
-
-
-def afresh(view: "View", solve: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
-    return solve()
-
-
-class ScaledFeatures(NamedTuple):
-    """Some texts' features, with their latents and embeddings standardised on the examples."""
-
-    features: Features
-    points: Tensor
-    """[texts, states, hidden] Their states, standardised on the examples and of about unit length."""
-    embeddings: Tensor
-    """[texts, width] The sentence encoder's, likewise."""
-
-    def chosen(self, states: States) -> Tensor:
-        """[texts, width] Side by side, so that a dot product is the mean of their cosines."""
-        if states == "encoder":
-            return self.embeddings
-        return self.points[:, list(states)].flatten(1).div_(len(states) ** 0.5)
-
-    def topic_points(self) -> Tensor:
-        """[texts, 2, hidden] The sums of the broad states at the cue and over the text, each of unit length."""
-        sums = [self.points[:, states].sum(1) for states in (BROAD_AT_CUE, BROAD_OVER_TEXT)]
-        return normalize(torch.stack(sums, 1), dim=-1)
-
-
-class SupportSet(NamedTuple):
-    """The examples, as a view learns from them."""
-
-    examples: ScaledFeatures
-    truth: Tensor
-    """[examples, classes] 1 at each of an example's labels."""
-    weights: Tensor  # [examples]
-    balanced: Tensor
-    """[examples] The weights, scaled to sum to 1 with an equal total for each class."""
-    wordings: ScaledFeatures
-    """Each class's wording, as if it were a text."""
-    indexes: dict[str, ngrams.TfidfIndex]
-    """By kind of term. Views fill it, and share it."""
-    cached: Recall = afresh
-    """Gives a view's solution from a save, if that has it: solving takes time cubic in the examples."""
-
-    @property
-    def classes(self) -> int:
-        return len(self.wordings.points)
-
-    @property
-    def gain(self) -> float:
-        """Regressions' scores shrink as classes are added. This keeps them near the size of logits."""
-        return 3 * self.classes**0.5
-
-    def ridge_problem(self, penalty: float, wording_weight: float) -> tuple[Tensor, Tensor]:
-        """The targets and the penalty of each example, and then of each wording."""
-        targets = torch.cat([self.truth, torch.eye(self.classes).to(self.truth)]) - 1 / self.classes
-        weights = torch.cat(
-            [self.balanced * self.weights.sum(), self.weights.new_full((self.classes,), wording_weight)]
-        )
-        return self.gain * targets, penalty / weights
-
-    def debiased(self, scores: Tensor) -> tuple[Tensor, Tensor]:
-        """For scores [examples, classes] that use no labels: their bias, and each less the mean of the others."""
-        bias = self.balanced @ scores
-        return bias, (scores - bias) / (1 - self.balanced[:, None]).clamp_min(1e-6)  # a lone example has no others
+# This is added to a centroid's squared length, so that one near zero does not turn rounding noise into scores.
+MIN_SQUARED_LENGTH = 0.01
+# Only this many of a text's first fields are compared, each with each.
+MAX_FIELDS = 6
+# Beyond this many standard deviations, a measure of two fields says nothing more.
+MEASURE_LIMIT = 3.0
+# This is added to a measure's variance, so that one which hardly varies among the examples is not blown up.
+MIN_MEASURE_VARIANCE = 1e-3
+# A term that every example has still gets this IDF.
+MIN_IDF = 0.1
 
 
 @dataclass(frozen=True)
 class View(ABC):
-    """One probe. It is a dataclass, whose fields are saved with the reader. They must be JSON data."""
+    """A view is a recipe for a probe. Its fields are saved with the reader, so they must be JSON data."""
 
     name: ClassVar[str]
     version: ClassVar[int] = 1
     """Saved weights depend on a view's exact scores. To change those, keep the class and add the next version."""
     absolute: ClassVar[bool] = True
-    """Whether a text's scores mean something by their level, and not only against one another."""
+    """If true, a text's scores mean something by their level, and not only against one another."""
 
     @classmethod
     @abstractmethod
     def standard(cls) -> list[Self]:
-        """Those that a new reader has."""
+        """Return the views of this class that a new reader has."""
 
     def applies(self, features: Features) -> bool:
-        """Where it does not, as for want of an encoder or of a second field, its scores are 0."""
+        """Tell whether the features have what this view needs, such as embeddings. If not, its scores are 0."""
         return True
 
     @abstractmethod
     def fit(self, support: SupportSet) -> tuple[Any, Tensor]:
-        """A state, and scores [examples, classes] that each example would get if it were left out."""
+        """Return a state for `score`, and the scores [examples, classes] that each example would get if left out."""
 
     @abstractmethod
     def score(self, state: Any, texts: ScaledFeatures) -> Tensor:
-        """[texts, classes] A text's scores must not depend on the other texts."""
+        """Return scores [texts, classes]. A text's scores must not depend on the other texts."""
+
+    def _solution(self, support: SupportSet, solve: Solve) -> Sequence[Tensor]:
+        """Return the result of `solve`, through the support set's cache if it has one."""
+        if support.solutions is None:
+            return solve()
+        return support.solutions.look_up([repr(self), self.version], solve)
 
 
 @dataclass(frozen=True)
 class RidgeView(View):
-    """Ridge regression on some latents. It is linear in them, so a query costs the same for any number of examples."""
+    """This view is ridge regression on some states. It is linear, so a query's cost does not grow with the examples."""
 
     name = "ridge"
     states: States
     penalty: float = 0.3
     wording_weight: float = 2.0
-    """Each label's wording joins the examples, and counts as this many."""
+    """Each class's wording joins the examples, and counts as this many."""
 
     @classmethod
     def standard(cls) -> list[Self]:
-        narrow = at_cue(3, 4), at_cue(5), at_cue(6), at_cue(7, 8), over_text(2, 3, 4), over_text(5, 6, 7)
-        # For labels whose wording means nothing, or that are about a text's form rather than its sense.
-        plain = [cls(BROAD, wording_weight=1e-3), cls(LOWER, wording_weight=1e-3)]
-        return [*map(cls, narrow), cls(BROAD, penalty=3.0), *plain]
+        return [
+            cls(at_cue(3, 4)),
+            cls(at_cue(5)),
+            cls(at_cue(6)),
+            cls(at_cue(7, 8)),
+            cls(over_text(2, 3, 4)),
+            cls(over_text(5, 6, 7)),
+            cls(BROAD, penalty=3.0),
+            # These two suit labels whose wording means nothing, or that are about a text's form rather than its sense.
+            cls(BROAD, wording_weight=IGNORED_WORDING),
+            cls(LOWER, wording_weight=IGNORED_WORDING),
+        ]
 
     def applies(self, features: Features) -> bool:
         return self.states != "encoder" or features.has_embeddings
 
     def fit(self, support: SupportSet) -> tuple[tuple[Tensor, Tensor], Tensor]:
-        coef, intercepts, loo_scores = support.cached(self, lambda: self._solve(support))
+        coef, intercepts, loo_scores = self._solution(support, lambda: self._solve(support))
         return (coef, intercepts), loo_scores[: len(support.truth)]
-
-    def _solve(self, support: SupportSet) -> Sequence[Tensor]:
-        points = torch.cat([support.examples.chosen(self.states), support.wordings.chosen(self.states)])
-        problem = support.ridge_problem(self.penalty, self.wording_weight)
-        if len(points) > 2 * points.shape[1]:
-            coef, loo_scores = probes.fit_primal(pad(points, (0, 1), value=1.0), *problem)
-            return coef[:-1], coef[-1], loo_scores
-        dual_coef, loo_scores = probes.fit_dual(points @ points.T + 1, *problem)
-        return points.T @ dual_coef, dual_coef.sum(0), loo_scores
 
     def score(self, state: tuple[Tensor, Tensor], texts: ScaledFeatures) -> Tensor:
         coef, intercepts = state
         return texts.chosen(self.states) @ coef + intercepts
 
+    def _solve(self, support: SupportSet) -> Sequence[Tensor]:
+        """Return the coefficients, the intercepts, and the leave-one-out scores of the examples and the wordings."""
+        points = torch.cat([support.examples.chosen(self.states), support.wordings.chosen(self.states)])
+        targets, penalties = support.ridge_problem(self.penalty, self.wording_weight)
+        # Both forms give the same solution, and the primal one is quicker for many rows. Each adds an input of 1.
+        if len(points) > 2 * points.shape[1]:
+            coef, loo_scores = probes.fit_primal(pad(points, (0, 1), value=1.0), targets, penalties)
+            return coef[:-1], coef[-1], loo_scores
+        dual_coef, loo_scores = probes.fit_dual(points @ points.T + 1, targets, penalties)
+        return points.T @ dual_coef, dual_coef.sum(0), loo_scores
+
 
 @dataclass(frozen=True)
 class CentroidView(View):
-    """The cosine of a text's embedding with each class's mean. With many classes and few examples, it beats ridge."""
+    """This view is the cosine of a text's embedding with each class's mean embedding.
+
+    With many classes and few examples, it beats ridge regression.
+    """
 
     name = "centroid"
     wording_weight: float = 1.0
@@ -183,14 +139,16 @@ class CentroidView(View):
 
     def fit(self, support: SupportSet) -> tuple[Tensor, Tensor]:
         points = support.examples.embeddings
-        members = support.truth * support.weights[:, None]
+        members = support.truth * support.weights[:, None]  # [examples, classes]
         sums = members.T @ points + self.wording_weight * support.wordings.embeddings  # [classes, width]
-        # [examples, classes] The products and squared lengths, with the example taken out of its classes' sums.
-        dots = points @ sums.T
-        own = members * points.square().sum(1, keepdim=True)
-        squares = sums.square().sum(1)
-        lengths = (squares - members * (2 * dots - own) + _MIN_SQUARE).sqrt()
-        return CENTROID_GAIN * sums.T * (squares + _MIN_SQUARE).rsqrt(), CENTROID_GAIN * (dots - own) / lengths
+        squared_lengths = sums.square().sum(1)
+        coef = CENTROID_GAIN * sums.T * (squared_lengths + MIN_SQUARED_LENGTH).rsqrt()
+
+        # For leave-one-out, each example is taken out of its classes' sums, in both the products and the lengths.
+        dots = points @ sums.T  # [examples, classes]
+        own_dots = members * points.square().sum(1, keepdim=True)
+        loo_lengths = (squared_lengths - members * (2 * dots - own_dots) + MIN_SQUARED_LENGTH).sqrt()
+        return coef, CENTROID_GAIN * (dots - own_dots) / loo_lengths
 
     def score(self, state: Tensor, texts: ScaledFeatures) -> Tensor:
         return texts.embeddings @ state
@@ -198,9 +156,10 @@ class CentroidView(View):
 
 @dataclass(frozen=True)
 class LabelSimilarityView(View):
-    """The cosine of a text's latents with those of each label's wording."""
+    """This view is the cosine of a text's states with those of each class's wording."""
 
-    name, absolute = "wording", False
+    name = "wording"
+    absolute = False
     states: States
 
     @classmethod
@@ -222,74 +181,100 @@ class LabelSimilarityView(View):
 
 @dataclass(frozen=True)
 class LabelLogProbView(View):
-    """The LM's own log-probability of each label, at the cue."""
+    """This view is the LM's own log-probability of each label, at the cue."""
 
-    name, absolute = "opinion", False
+    name = "opinion"
+    absolute = False
     all_tokens: bool
-    """The mean over a label's tokens, rather than its first."""
+    """If true, the score is the mean over a label's tokens, rather than that of its first token."""
 
     @classmethod
     def standard(cls) -> list[Self]:
-        return [cls(False), cls(True)]
+        return [cls(all_tokens=False), cls(all_tokens=True)]
 
     def fit(self, support: SupportSet) -> tuple[tuple[Tensor, Tensor], Tensor]:
-        scores = support.examples.features.label_scores[:, int(self.all_tokens)]
-        # Some LMs are very sure of themselves: scores whose spread is over a nat or so are scaled down.
-        scale = (1 + support.balanced @ (scores - support.balanced @ scores).var(-1, correction=0) / 2).rsqrt()
+        scores = self._label_scores(support.examples)
+        # Some LMs are very sure of themselves, so scores whose spread is over a nat or so are scaled down.
+        centred = scores - support.balanced @ scores
+        variance = support.balanced @ centred.var(-1, correction=0)
+        scale = (1 + variance / 2).rsqrt()
         bias, loo_scores = support.debiased(scale * scores)
         return (scale, bias), loo_scores
 
     def score(self, state: tuple[Tensor, Tensor], texts: ScaledFeatures) -> Tensor:
         scale, bias = state
-        return scale * texts.features.label_scores[:, int(self.all_tokens)] - bias
+        return scale * self._label_scores(texts) - bias
+
+    def _label_scores(self, texts: ScaledFeatures) -> Tensor:
+        return texts.features.label_scores[:, int(self.all_tokens)]
 
 
 @dataclass(frozen=True)
 class LexicalView(View):
-    """Ridge regression on TF-IDF: for emoji, codes, names and languages that the LM lacks."""
+    """This view is ridge regression on TF-IDF. It serves emoji, codes, names and languages that the LM lacks."""
 
     name = "lexical"
     terms: Literal["characters", "words"]
     states: list[int] | None = None
-    """Latents that join the terms in one regression, along with any encoder's embeddings."""
+    """These states join the terms in one regression, along with any embeddings."""
     penalty: float = 0.3
     wording_weight: float = 1.0
 
     @classmethod
     def standard(cls) -> list[Self]:
-        return [cls("characters"), cls("words"), cls("characters", BROAD, 1.0, 2.0), cls("words", LOWER, 1.0, 1e-3)]
+        return [
+            cls("characters"),
+            cls("words"),
+            cls("characters", BROAD, penalty=1.0, wording_weight=2.0),
+            cls("words", LOWER, penalty=1.0, wording_weight=IGNORED_WORDING),
+        ]
 
     def fit(self, support: SupportSet) -> tuple[tuple[ngrams.TfidfIndex, Tensor, Tensor], Tensor]:
-        if self.terms not in support.indexes:
-            texts = [*support.examples.features.texts, *support.wordings.features.texts]
-            terms = ngrams.words if self.terms == "words" else ngrams.characters
-            support.indexes[self.terms] = ngrams.TfidfIndex(texts, terms)
-        index = support.indexes[self.terms]
-        dual_coef, coef, loo_scores = support.cached(self, lambda: self._solve(support, index))
+        index = self._shared_index(support)
+        dual_coef, coef, loo_scores = self._solution(support, lambda: self._solve(support, index))
         return (index, dual_coef, coef), loo_scores[: len(support.truth)]
-
-    def _solve(self, support: SupportSet, index: ngrams.TfidfIndex) -> Sequence[Tensor]:
-        points = torch.cat([self._points(support.examples), self._points(support.wordings)])
-        kernel = points.new_tensor(index.cosines()) + points @ points.T
-        dual_coef, loo_scores = probes.fit_dual(kernel + 1, *support.ridge_problem(self.penalty, self.wording_weight))
-        return dual_coef, points.T @ dual_coef, loo_scores
 
     def score(self, state: tuple[ngrams.TfidfIndex, Tensor, Tensor], texts: ScaledFeatures) -> Tensor:
         index, dual_coef, coef = state
-        return (dual_coef.new_tensor(index.cosines(texts.features.texts)) + 1) @ dual_coef + self._points(texts) @ coef
+        cosines = dual_coef.new_tensor(index.cosines(texts.features.texts))
+        return (cosines + 1) @ dual_coef + self._points(texts) @ coef
+
+    def _shared_index(self, support: SupportSet) -> ngrams.TfidfIndex:
+        if self.terms not in support.indexes:
+            texts = [*support.examples.features.texts, *support.wordings.features.texts]
+            terms_of = ngrams.words if self.terms == "words" else ngrams.characters
+            support.indexes[self.terms] = ngrams.TfidfIndex(texts, terms_of)
+        return support.indexes[self.terms]
+
+    def _solve(self, support: SupportSet, index: ngrams.TfidfIndex) -> Sequence[Tensor]:
+        """Return the dual coefficients for the terms, the coefficients for the points, and the leave-one-out scores."""
+        points = torch.cat([self._points(support.examples), self._points(support.wordings)])
+        kernel = points.new_tensor(index.cosines()) + points @ points.T
+        targets, penalties = support.ridge_problem(self.penalty, self.wording_weight)
+        dual_coef, loo_scores = probes.fit_dual(kernel + 1, targets, penalties)
+        return dual_coef, points.T @ dual_coef, loo_scores
 
     def _points(self, texts: ScaledFeatures) -> Tensor:
-        return torch.cat([texts.chosen(self.states), texts.embeddings], 1) if self.states else texts.embeddings[:, :0]
+        """Return the dense inputs [texts, width] that join the terms. Without `states`, the width is 0."""
+        if not self.states:
+            return texts.embeddings[:, :0]
+        return torch.cat([texts.chosen(self.states), texts.embeddings], 1)
 
 
 @dataclass(frozen=True)
 class RelationView(View):
-    """Ridge regression on a few measures of how alike a text's fields are."""
+    """This view is ridge regression on a few measures of how alike a text's fields are."""
 
     name = "relation"
     measure: Literal["overlap", "coverage", "rare_terms", "encoder"] | list[int]
-    """The cosine of their characters; how much of each the other has, and their lengths; those shares and the cosine
-    with terms weighted by IDF; the encoder's cosine; or the cosine of their latents in these bands."""
+    """Each pair of fields is measured in one of these ways:
+
+    - "overlap": the cosine of their character n-grams.
+    - "coverage": the share of each one's n-grams that the other has, and the log ratio of their lengths.
+    - "rare_terms": those two shares and the cosine, with n-grams weighted by IDF.
+    - "encoder": the cosine of their embeddings.
+    - A list of bands: the cosine of their states in those bands.
+    """
     penalty: float = 4.0
 
     @classmethod
@@ -297,32 +282,42 @@ class RelationView(View):
         return [cls("overlap"), cls("rare_terms"), cls("encoder"), cls([0, 1, 2]), cls([3, 4, 5, 6])]
 
     def applies(self, features: Features) -> bool:
-        return features.field_states.shape[1] > 1 and (self.measure != "encoder" or features.has_embeddings)
+        return features.has_several_fields and (self.measure != "encoder" or features.has_embeddings)
 
     def fit(self, support: SupportSet) -> tuple[tuple[Any, Scaler, Tensor], Tensor]:
-        features = support.examples.features
-        balanced = support.balanced
-        reference: Any = None
-        if self.measure == "rare_terms":
-            reference = ngrams.idf(ngrams.counts(map("\n".join, features.texts), ngrams.characters), floor=0.1) ** 2
-        elif isinstance(self.measure, list):
-            reference = Scaler.fit(features.field_states, balanced, pooled=True)
-        measures = self._measures(features, reference)
-        mean = balanced @ measures
-        of_measures = Scaler(mean, (balanced @ (measures - mean).square() + 1e-3).rsqrt())
-        problem = (part[: len(measures)] for part in support.ridge_problem(self.penalty, 1.0))
-        coef, loo_scores = probes.fit_primal(of_measures(measures).clamp(-LIMIT, LIMIT), *problem)
-        return (reference, of_measures, coef), loo_scores
+        reference = self._reference(support)
+        measures = self._measures(support.examples.features, reference)
+        mean = support.balanced @ measures
+        variance = support.balanced @ (measures - mean).square()
+        scaler = Scaler(mean, (variance + MIN_MEASURE_VARIANCE).rsqrt())
+        inputs = scaler(measures).clamp(-MEASURE_LIMIT, MEASURE_LIMIT)
+
+        # A wording has no fields to relate, so its rows are dropped.
+        targets, penalties = support.ridge_problem(self.penalty, wording_weight=1.0)
+        coef, loo_scores = probes.fit_primal(inputs, targets[: len(inputs)], penalties[: len(inputs)])
+        return (reference, scaler, coef), loo_scores
 
     def score(self, state: tuple[Any, Scaler, Tensor], texts: ScaledFeatures) -> Tensor:
-        reference, of_measures, coef = state
-        return of_measures(self._measures(texts.features, reference)).clamp(-LIMIT, LIMIT) @ coef
+        reference, scaler, coef = state
+        measures = self._measures(texts.features, reference)
+        return scaler(measures).clamp(-MEASURE_LIMIT, MEASURE_LIMIT) @ coef
+
+    def _reference(self, support: SupportSet) -> Any:
+        """Return what the measure needs to know of the examples: each term's weight, the states' scaler, or None."""
+        features = support.examples.features
+        if self.measure == "rare_terms":
+            counts = ngrams.counts(map("\n".join, features.texts), ngrams.characters)
+            return ngrams.idf(counts, floor=MIN_IDF) ** 2
+        if isinstance(self.measure, list):
+            return Scaler.fit(features.field_states, support.balanced, pooled=True)
+        return None
 
     def _measures(self, features: Features, reference: Any) -> Tensor:
-        """[texts, measures] The `reference` is from the examples: each term's weight, or the latents' scaler."""
-        pairs = list(combinations(range(min(features.field_states.shape[1], MAX_FIELDS)), 2))
+        """Return the measures [texts, measures] of every pair of fields."""
+        fields = min(features.field_states.shape[1], MAX_FIELDS)
+        pairs = list(combinations(range(fields), 2))
         if self.measure in ("overlap", "coverage", "rare_terms"):
-            columns = [column for pair in pairs for column in self._of_characters(features.texts, reference, *pair)]
+            columns = [column for pair in pairs for column in self._of_characters(features.texts, reference, pair)]
             return torch.from_numpy(np.stack(columns, 1)).to(features.states)
         if isinstance(self.measure, list):
             vectors = reference(features.field_states)[:, :, self.measure].flatten(2)
@@ -330,26 +325,30 @@ class RelationView(View):
             vectors = features.embeddings[:, 1:]
         return torch.stack([cosine_similarity(vectors[:, a], vectors[:, b], eps=0.1) for a, b in pairs], 1)
 
-    def _of_characters(self, texts: Sequence[Fields], term_weights: Any, *pair: int) -> list[np.ndarray]:
-        first, second = (ngrams.counts((text[at] for text in texts), ngrams.characters) for at in pair)
+    def _of_characters(self, texts: Sequence[Fields], term_weights: Any, pair: tuple[int, int]) -> list[np.ndarray]:
+        """Return the measures, each [texts], that compare the character n-grams of one pair of fields."""
+        first = ngrams.counts((text[pair[0]] for text in texts), ngrams.characters)
+        second = ngrams.counts((text[pair[1]] for text in texts), ngrams.characters)
         if self.measure == "overlap":
             return [ngrams.unit_rows(first).multiply(ngrams.unit_rows(second)).sum(1).A1]
+        all_counts = first.minimum(second), first, second
         if self.measure == "rare_terms":
-            shared, *sizes = (part.sign() @ term_weights for part in (first.minimum(second), first, second))
-            return [shared / sizes[0], shared / sizes[1], shared / np.sqrt(sizes[0] * sizes[1])]
-        shared, *sizes = (part.sum(1).A1 for part in (first.minimum(second), first, second))
-        return [shared / sizes[0], shared / sizes[1], np.log(sizes[0] / sizes[1])]
+            shared, first_size, second_size = (counts.sign() @ term_weights for counts in all_counts)
+            return [shared / first_size, shared / second_size, shared / np.sqrt(first_size * second_size)]
+        shared, first_size, second_size = (counts.sum(1).A1 for counts in all_counts)
+        return [shared / first_size, shared / second_size, np.log(first_size / second_size)]
 
 
 VIEWS: list[type[View]] = [RidgeView, CentroidView, LabelSimilarityView, LabelLogProbView, LexicalView, RelationView]
 
 
 def standard_views() -> list[dict[str, Any]]:
-    """The list for a new reader, as it is saved."""
+    """Return a new reader's views, as the records that its config saves."""
     return [{"view": cls.name, "version": cls.version, **asdict(view)} for cls in VIEWS for view in cls.standard()]
 
 
 def view_from(record: dict[str, Any]) -> View:
+    """Return the view that a saved record describes."""
     options = dict(record)
     name = options.pop("view", None)
     version = options.pop("version", None)

@@ -1,0 +1,67 @@
+"""The reader's options, and the ones that its shipped weights were trained with."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from batchicl.aggregators.reader.adapter_blend import BlendRecord
+from batchicl.aggregators.reader.views import standard_views
+from batchicl.protocol import Context
+from batchicl.utils.location import CONFIG
+from batchicl.utils.records import read_json, validate
+
+SHIPPED = Path(__file__).with_name("weights")
+CONTEXTS: tuple[Context, ...] = ("parallel", "zero_shot", "one_shot")
+
+
+@dataclass(frozen=True)
+class ReaderConfig:
+    """These are the reader's options."""
+
+    context: Literal["auto", "parallel", "zero_shot", "one_shot"] = "auto"
+    """Texts are read in this context. "auto" is "parallel" where the model supports it, and otherwise "zero_shot"."""
+    context_tokens: int | None = None
+    """The parallel context shows the LM at most this many tokens of examples. The default is 1,024, or up to 2,048
+    where that is needed for 16 examples."""
+    width: int = 32
+    """The transformer that weighs the views for each query has this width."""
+    layers: int = 1
+    """That transformer has this many layers."""
+    heads: int = 2
+    """That transformer has this many attention heads."""
+    trust_width: int = 32
+    """The gate that weighs the views for each task has this width. With 0, there is no gate."""
+    passages: bool = True
+    """If true, the passages that bear on the task decide. Otherwise all of a text counts alike."""
+    exact_matches: bool = True
+    """If true, a text that equals an example gets that example's label."""
+    ordered_numbers: bool = True
+    """If true, labels that are numbers count as ordered, where the examples bear that out."""
+    prior: Literal["balanced", "examples"] = "balanced"
+    """This prior applies when the caller of `fit` names none. Training on one task makes it "examples"."""
+    scope_scale: float = 1.5
+    """This slope and `scope_bias` are a Platt scaling of the scope's log-odds, for texts of which few are off topic.
+    They were chosen on tuning tasks, for the calibration of `confidence`."""
+    scope_bias: float = 3.5
+    """This is the intercept of that Platt scaling."""
+    adapter_blend: dict[str, Any] | None = field(default=None, repr=False)
+    """Training an adapter sets this `BlendRecord`, which says how its label scores join the reader's logits."""
+    views: list[dict[str, Any]] = field(default_factory=standard_views, repr=False)
+    """The weights were trained on these views, each given by its name, version and options."""
+
+    def __post_init__(self) -> None:
+        contexts = ("auto", *CONTEXTS)
+        if self.context not in contexts:
+            raise ValueError(f"context must be one of {contexts}, not {self.context!r}.")
+        if self.prior not in ("balanced", "examples"):
+            raise ValueError(f"The reader's own prior is 'balanced' or 'examples', not {self.prior!r}.")
+        if self.adapter_blend is not None:
+            validate(BlendRecord, self.adapter_blend, "The reader's option 'adapter_blend'")
+        if self.context_tokens is not None and self.context_tokens < 0:
+            raise ValueError(f"context_tokens must not be negative, but is {self.context_tokens}.")
+
+
+def shipped_sizes() -> dict[str, Any]:
+    """Return the options that a reader must have for the shipped weights to fit it."""
+    options = read_json(SHIPPED / CONFIG)["aggregator"]["options"]
+    return {name: options[name] for name in ("width", "layers", "heads", "trust_width", "views")}
