@@ -18,7 +18,7 @@ from training import train
 
 from batchicl import AutoBatchICL, analysis
 from batchicl.aggregators import NearestAggregator, TaggerAggregator, probes
-from batchicl.aggregators.tagger import aggregator, boundaries
+from batchicl.aggregators.tagger import boundaries
 from batchicl.aggregators.tagger.probes import tags_of
 from batchicl.aggregators.tagger.windows import latents_of, windows_of
 from batchicl.task.copied import leaves
@@ -132,7 +132,7 @@ def test_documents_past_the_window_serve_as_examples_and_as_queries(inputs_of):
 
 
 def test_of_too_many_words_every_class_is_kept(monkeypatch):
-    monkeypatch.setattr(aggregator, "MAX_WORDS", 60)
+    monkeypatch.setattr("batchicl.aggregators.tagger.examples.MAX_WORDS", 60)
     with pytest.warns(UserWarning, match="about 60 of the examples' words"):
         model = wrap(aggregator="auto").fit([*TEXTS, "Call Ana"], [*SPANS, [(5, 8, "name")]])
     assert model.state_.example_spans < 20 and [span["label"] for span in model.extract(["Call Ana "])[0]] == ["name"]

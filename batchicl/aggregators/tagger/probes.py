@@ -1,11 +1,12 @@
-"""Ridge regressions on words: where spans start and end, and apart from that, which class a span has.
+"""The tagger's two ridge regressions: one for where spans start and end, and one for which class a span has.
 
-Sharing the boundaries between the classes is what lets a few examples of each do. Both are linear in each word's
-latents, so a query keeps only a few numbers for each word, however long it is.
+Sharing the boundaries between the classes is what lets a few examples of each class do. Both regressions are linear in
+each word's latents, so a query keeps only a few numbers for each word, however long it is.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -15,206 +16,263 @@ from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
 from batchicl.aggregators.probes import Scaler, fit_folds
-from batchicl.aggregators.tagger.windows import Window
+from batchicl.aggregators.tagger.windows import MARGIN, Window
 from batchicl.task.spans import Span
 
+# A word has this many tags: whether it starts a span, ends one, and is within one.
+TAGS = 3
+# A word has two scores for each tag: one from all its features, and one from its terms alone.
+SCORES = 2 * TAGS
+# The probes are also solved without each of this many folds of the examples, for calibration. It is a rough choice.
 FOLDS = 10
-# Shares of the kernels, chosen on tuning tasks. A causal LM has no right context, so the next word counts much.
+
+# Each regression's kernel is a weighted sum of smaller kernels. These four sets of shares were chosen on tuning tasks.
+# For the tags, these are the shares of the latents of the word before, the word itself and the next word. A causal LM
+# has no right context, so the next word counts much.
 WORD_SHARES = {-1: 0.14, 0: 0.29, 1: 0.29}
-WORD_TERMS = 0.029
-WORD_PENALTY = 0.1
+# This is the share of each term that two words have in common.
+WORD_TERMS_SHARE = 0.029
+# For a span's class, these are the shares of the word before it, its mean, its last word and the word after it.
 SPAN_SHARES = {"before": 0.17, "mean": 0.33, "last": 0.33, "after": 0.17}
-SPAN_TERMS = 0.04
+# This is the share of each term that two spans have in common.
+SPAN_TERMS_SHARE = 0.04
+
+# The remaining constants are rough choices. The boundary network was trained on the scores that they give.
+# This is the ridge penalty for the tags.
+WORD_PENALTY = 0.1
+# This is the ridge penalty for the tags from the terms alone.
+TERMS_PENALTY = 0.3
+# This is the ridge penalty for a span's class.
 SPAN_PENALTY = 0.05
 # A span's sum of latents is divided by this power of its length, which keeps it near unit length.
 LENGTH_POWER = 0.75
-TERMS_PENALTY = 0.3
-SCORES = 6
+# A word has this many terms, so dividing by it gives the kernel of the terms alone a diagonal of 1.
+TERMS_PER_WORD = 10
+# Only this many of a span's first words are terms of their own.
+SPAN_WORD_TERMS = 3
+# A latent counts as a row of zeros if this many of its first coordinates are 0, which is quicker than checking all.
+CHECKED_COORDINATES = 8
 
 
 class LabelledWindow(NamedTuple):
+    """This is a window of an example, with the spans that touch it, and its fold for cross-validation."""
+
     window: Window
     spans: list[Span]
-    """In the window's own words, with the end left out. They may reach beyond it."""
+    """The spans count the window's own words, with the end left out. They may reach beyond the window."""
     fold: int
 
 
 class WordScores(NamedTuple):
-    """What the probes make of a text's words."""
+    """This is a reading: what the probes make of the words of a text or a window."""
 
     scores: Tensor
-    """[words, SCORES] Whether each starts a span, ends one and is within one: by all features, and by terms alone."""
+    """The scores [words, SCORES] are for the three tags by all features, and then by the terms alone."""
     shapes: Tensor  # [words, SHAPES]
     votes: Tensor
-    """[words, 4, classes] What each adds to the classes as a span's first word, as any, and as its last, twice."""
+    """The votes [words, 4, classes] are what each word adds to a span's class scores, in the order of `SPAN_SHARES`:
+    through the word before it if it comes first, through itself anywhere, through itself if it comes last, and through
+    the word after it if it comes last."""
     words: list[str]
-    """With the two before and the two after."""
+    """The words have two neighbours on each side, as `Window.words` does."""
 
     @staticmethod
     def join(parts: Sequence["WordScores"]) -> "WordScores":
-        words = [*parts[0].words[:2], *(word for part in parts for word in part.words[2:-2]), *parts[-1].words[-2:]]
-        scores, shapes, votes = (torch.cat([part[at] for part in parts]) for at in range(3))  # type: ignore[misc]
-        return WordScores(scores, shapes, votes, words)
+        """Join the readings of a text's consecutive windows."""
+        own_words = [word for part in parts for word in part.words[MARGIN:-MARGIN]]
+        return WordScores(
+            scores=torch.cat([part.scores for part in parts]),
+            shapes=torch.cat([part.shapes for part in parts]),
+            votes=torch.cat([part.votes for part in parts]),
+            words=[*parts[0].words[:MARGIN], *own_words, *parts[-1].words[-MARGIN:]],
+        )
 
 
 @dataclass(frozen=True)
 class WordProbes:
-    """Each coefficient has a first axis for the folds that were left out, whose last entry has all examples."""
+    """These are both regressions, fitted to one set of examples.
+
+    Each coefficient's first axis says which fold was left out. Its last entry, fold -1, is fitted on all the examples.
+    """
 
     scaler: Scaler
     word_terms: CountVectorizer
     span_terms: CountVectorizer
-    word_coef: Tensor  # [folds + 1, width, 3 steps, 3]
-    word_terms_coef: Tensor  # [folds + 1, terms + 1, SCORES], on the host
-    span_coef: Tensor  # [folds + 1, width, 4, classes]
-    span_terms_coef: Tensor  # [folds + 1, terms + 1, classes], on the host
+    word_coef: Tensor  # [folds + 1, width, 3 neighbouring words, TAGS]
+    word_terms_coef: Tensor  # [folds + 1, terms + 1, SCORES], on the CPU
+    span_coef: Tensor  # [folds + 1, width, 4 parts of a span, classes]
+    span_terms_coef: Tensor  # [folds + 1, terms + 1, classes], on the CPU
 
     @classmethod
     def fit(cls, examples: Sequence[LabelledWindow], latents: Tensor, classes: int) -> "WordProbes":
-        """`latents` are the windows', as `latents_of` gives them."""
-        starts = [1, *(1 + end for end in torch.tensor([len(each.window) + 2 for each in examples]).cumsum(0).tolist())]
-        rows = torch.tensor(
-            [start + at for start, each in zip(starts, examples, strict=False) for at in range(len(each.window))]
+        """Fit both regressions. `latents` are those of the examples' windows, as `latents_of` gives them."""
+        # In `latents`, a window's own words follow one row for the word before them.
+        first_rows = list(accumulate((each.window.latent_rows for each in examples[:-1]), initial=1))
+        word_rows = torch.tensor(
+            [first + at for first, each in zip(first_rows, examples, strict=True) for at in range(len(each.window))]
         )
-        scaler = Scaler.fit(latents[rows], latents.new_full((len(rows),), 1 / len(rows)))
+        scaler = Scaler.fit(latents[word_rows], latents.new_full((len(word_rows),), 1 / len(word_rows)))
         points = _points(scaler, latents)
-        of_words, of_spans = _term_rows(examples)
-        word_terms, word_coef, word_terms_coef = _fit_boundaries(examples, of_words, points, rows)
-        span_terms, span_coef, span_terms_coef = _fit_classes(examples, of_spans, points, starts, classes)
+        word_terms, word_coef, word_terms_coef = _fit_tags(examples, points, word_rows)
+        span_terms, span_coef, span_terms_coef = _fit_classes(examples, points, first_rows, classes)
         return cls(scaler, word_terms, span_terms, word_coef, word_terms_coef, span_coef, span_terms_coef)
 
+    def read(self, windows: Sequence[Window], latents: Tensor, fold: int = -1) -> list[WordScores]:
+        """Return a reading of each window, by the probes that were fitted without `fold`."""
+        points = _points(self.scaler, latents)
+        latent_rows = [window.latent_rows for window in windows]
+        for_tags = torch.tensordot(points, self.word_coef[fold], 1).cpu().split(latent_rows)
+        for_classes = torch.tensordot(points, self.span_coef[fold], 1).cpu().split(latent_rows)
+        term_counts = self.word_terms.transform([terms for window in windows for terms in window.terms])
+        from_terms = _score_terms(term_counts, self.word_terms_coef[fold]).split(list(map(len, windows)))
+
+        # These slices of a window's rows line up each own word with the word before it, itself, and the word after.
+        before, own, after = slice(None, -2), slice(1, -1), slice(2, None)
+        readings = []
+        for window, tags, classes, terms in zip(windows, for_tags, for_classes, from_terms, strict=True):
+            by_all_features = terms[:, :TAGS] + tags[before, 0] + tags[own, 1] + tags[after, 2]
+            scores = torch.cat([by_all_features, terms[:, TAGS:]], 1)
+            votes = torch.stack([classes[before, 0], classes[own, 1], classes[own, 2], classes[after, 3]], 1)
+            readings.append(WordScores(scores, window.shapes, votes, window.words))
+        return readings
+
+    def class_scores(self, reading: WordScores, spans: Sequence[tuple[int, int]], fold: int = -1) -> Tensor:
+        """Return the class scores [spans, classes] of some spans of a reading's words."""
+        from_latents = []
+        for start, end in spans:
+            of_word_before = reading.votes[start, 0]
+            of_mean = reading.votes[start:end, 1].sum(0) / (end - start) ** LENGTH_POWER
+            of_last_and_after = reading.votes[end - 1, 2:].sum(0)
+            from_latents.append(of_word_before + of_mean + of_last_and_after)
+        term_counts = self.span_terms.transform([_span_terms(reading.words, start, end) for start, end in spans])
+        return torch.stack(from_latents) + _score_terms(term_counts, self.span_terms_coef[fold])
+
     def tensors(self) -> list[Tensor]:
-        """What `restore` takes. The folds are left out."""
+        """Return the tensors that `restore` takes. They hold only the solution for all the examples."""
         coefs = self.word_coef, self.word_terms_coef, self.span_coef, self.span_terms_coef
         return [*self.scaler, *(coef[-1:].clone() for coef in coefs)]
 
     @classmethod
     def restore(cls, examples: Sequence[LabelledWindow], tensors: Sequence[Tensor]) -> "WordProbes":
+        """Rebuild the probes from their `tensors`, and their vocabularies from the same examples."""
         centre, scale, word_coef, word_terms_coef, span_coef, span_terms_coef = tensors
-        word_terms, span_terms = (_vocabulary().fit(rows) for rows in _term_rows(examples))
+        word_terms = _new_vocabulary().fit(_terms_of_words(examples))
+        span_terms = _new_vocabulary().fit(_terms_of_spans(examples))
         scaler = Scaler(centre, scale)
         return cls(scaler, word_terms, span_terms, word_coef, word_terms_coef.cpu(), span_coef, span_terms_coef.cpu())
 
-    def read(self, windows: Sequence[Window], latents: Tensor, fold: int = -1) -> list[WordScores]:
-        points = _points(self.scaler, latents)
-        sizes = list(map(len, windows))
-        of_words, of_spans = (
-            torch.tensordot(points, coef[fold], 1).cpu().split([size + 2 for size in sizes])
-            for coef in (self.word_coef, self.span_coef)
-        )
-        terms = self.word_terms.transform([each for window in windows for each in window.terms])
-        readings = []
-        for window, by_word, by_span, scores in zip(
-            windows, of_words, of_spans, _times(terms, self.word_terms_coef[fold]).split(sizes), strict=True
-        ):
-            joint = scores[:, :3] + by_word[:-2, 0] + by_word[1:-1, 1] + by_word[2:, 2]
-            votes = torch.stack([by_span[:-2, 0], by_span[1:-1, 1], by_span[1:-1, 2], by_span[2:, 3]], 1)
-            readings.append(WordScores(torch.cat([joint, scores[:, 3:]], 1), window.shapes, votes, window.words))
-        return readings
-
-    def class_scores(self, reading: WordScores, spans: Sequence[tuple[int, int]], fold: int = -1) -> Tensor:
-        """[spans, classes]"""
-        votes = reading.votes
-        by_latents = [
-            votes[start, 0] + votes[start:end, 1].sum(0) / (end - start) ** LENGTH_POWER + votes[end - 1, 2:].sum(0)
-            for start, end in spans
-        ]
-        terms = self.span_terms.transform([_span_terms(reading.words, *span) for span in spans])
-        return torch.stack(by_latents) + _times(terms, self.span_terms_coef[fold])
-
-
-def _fit_boundaries(
-    examples: Sequence[LabelledWindow], lexical: list[list[str]], points: Tensor, rows: Tensor
-) -> tuple[CountVectorizer, Tensor, Tensor]:
-    targets = torch.cat([tags_of(len(window), spans) for window, spans, _ in examples]).to(points)
-    folds = torch.tensor([fold for window, _, fold in examples for _ in range(len(window))])
-    vocabulary, terms, by_terms = _terms(lexical)
-    gram = points @ points.T
-    by_terms = by_terms.to(points)
-    kernel = WORD_TERMS * by_terms + 1
-    for step, share in WORD_SHARES.items():
-        kernel = kernel + share * gram[rows + step][:, rows + step]
-    joint = fit_folds(kernel, targets, WORD_PENALTY, folds, FOLDS)
-    alone = fit_folds(by_terms / 10 + 1, targets, TERMS_PENALTY, folds, FOLDS)
-    coef = torch.stack([share * points[rows + step].T @ joint for step, share in WORD_SHARES.items()], 2)
-    return vocabulary, coef, torch.cat([_terms_coef(terms, joint, WORD_TERMS), _terms_coef(terms, alone, 0.1)], -1)
-
-
-def _fit_classes(
-    examples: Sequence[LabelledWindow], lexical: list[list[str]], points: Tensor, starts: list[int], classes: int
-) -> tuple[CountVectorizer, Tensor, Tensor]:
-    features, labels, folds = [], [], []
-    for offset, (window, spans, fold) in zip(starts, examples, strict=False):
-        for start, end, label in (span for span in spans if span.start >= 0):
-            end = min(end, len(window))
-            part = points[offset + start - 1 : offset + end + 1]
-            features.append(
-                torch.stack([part[0], part[1:-1].sum(0) / (end - start) ** LENGTH_POWER, part[-2], part[-1]])
-            )
-            labels.append(label)
-            folds.append(fold)
-    stacked = torch.stack(features)
-    (vocabulary, terms, by_terms) = _terms(lexical)  # [spans, 4, width]
-    weighted = stacked * stacked.new_tensor(list(SPAN_SHARES.values()))[:, None]
-    kernel = weighted.flatten(1) @ stacked.flatten(1).T + SPAN_TERMS * by_terms.to(points) + 1
-    targets = one_hot(torch.tensor(labels), classes).to(points)
-    dual_coef = fit_folds(kernel, targets, SPAN_PENALTY, torch.tensor(folds), FOLDS)
-    return vocabulary, torch.einsum("npw,fnc->fwpc", weighted, dual_coef), _terms_coef(terms, dual_coef, SPAN_TERMS)
-
 
 def tags_of(count: int, spans: Sequence[Span]) -> Tensor:
-    """[words, 3] Whether each starts a span, ends one, and is within one."""
-    tags = torch.zeros(count, 3)
+    """Return the tags [words, 3] that some spans give to `count` words. The spans may reach beyond those words."""
+    tags = torch.zeros(count, TAGS)
     for start, end, _ in spans:
-        tags[start : start + (start >= 0), 0] = tags[end - 1 : end, 1] = tags[max(start, 0) : end, 2] = 1
+        # A slice that lies past the last word is empty, so it marks nothing.
+        if start >= 0:
+            tags[start : start + 1, 0] = 1
+        tags[end - 1 : end, 1] = 1
+        tags[max(start, 0) : end, 2] = 1
     return tags
 
 
-def _span_terms(words: list[str], start: int, end: int) -> list[str]:
-    before, *inside, after = (word.lower() for word in words[start + 1 : end + 3])
-    return [
-        f"b {before}",
-        f"a {after}",
-        f"l {inside[-1]}",
-        f"t {' '.join(inside)}",
-        *(f"w {word}" for word in inside[:3]),
+def _fit_tags(
+    examples: Sequence[LabelledWindow], points: Tensor, word_rows: Tensor
+) -> tuple[CountVectorizer, Tensor, Tensor]:
+    """Regress each word's tags. Return the vocabulary, and the coefficients for the latents and for the terms."""
+    targets = torch.cat([tags_of(len(each.window), each.spans) for each in examples]).to(points)
+    folds = torch.tensor([each.fold for each in examples for _ in range(len(each.window))])
+    vocabulary, term_counts, terms_kernel = _count_terms(_terms_of_words(examples))
+    terms_kernel = terms_kernel.to(points)
+    gram = points @ points.T
+    kernel = WORD_TERMS_SHARE * terms_kernel + 1
+    for step, share in WORD_SHARES.items():
+        kernel = kernel + share * gram[word_rows + step][:, word_rows + step]
+
+    by_all_features = fit_folds(kernel, targets, WORD_PENALTY, folds, FOLDS)
+    by_terms_alone = fit_folds(terms_kernel / TERMS_PER_WORD + 1, targets, TERMS_PENALTY, folds, FOLDS)
+    latents_coefs = [share * points[word_rows + step].T @ by_all_features for step, share in WORD_SHARES.items()]
+    terms_coefs = [
+        _terms_coef(term_counts, by_all_features, WORD_TERMS_SHARE),
+        _terms_coef(term_counts, by_terms_alone, 1 / TERMS_PER_WORD),
     ]
+    return vocabulary, torch.stack(latents_coefs, 2), torch.cat(terms_coefs, -1)
+
+
+def _fit_classes(
+    examples: Sequence[LabelledWindow], points: Tensor, first_rows: list[int], classes: int
+) -> tuple[CountVectorizer, Tensor, Tensor]:
+    """Regress each span's class. Return the vocabulary, and the coefficients for the latents and for the terms."""
+    by_span = []
+    labels = []
+    folds = []
+    for first_row, each in zip(first_rows, examples, strict=True):
+        for start, end, label in _spans_starting_in(each):
+            inside = points[first_row + start : first_row + end]
+            mean = inside.sum(0) / (end - start) ** LENGTH_POWER
+            before = points[first_row + start - 1]
+            last = points[first_row + end - 1]
+            after = points[first_row + end]
+            by_span.append(torch.stack([before, mean, last, after]))
+            labels.append(label)
+            folds.append(each.fold)
+    features = torch.stack(by_span)  # [spans, 4, width]
+    weighted = features * features.new_tensor(list(SPAN_SHARES.values()))[:, None]
+    vocabulary, term_counts, terms_kernel = _count_terms(_terms_of_spans(examples))
+    kernel = weighted.flatten(1) @ features.flatten(1).T + SPAN_TERMS_SHARE * terms_kernel.to(points) + 1
+
+    targets = one_hot(torch.tensor(labels), classes).to(points)
+    dual_coef = fit_folds(kernel, targets, SPAN_PENALTY, torch.tensor(folds), FOLDS)
+    latents_coef = torch.einsum("npw,fnc->fwpc", weighted, dual_coef)
+    return vocabulary, latents_coef, _terms_coef(term_counts, dual_coef, SPAN_TERMS_SHARE)
 
 
 def _points(scaler: Scaler, latents: Tensor) -> Tensor:
-    """[rows, width] Of unit length, except the zeros that stand before a text."""
-    points = normalize(scaler(latents), dim=-1) * (latents[:, :, :8] != 0).any(-1, keepdim=True)
+    """Turn latents [rows, depths, hidden] into unit points [rows, width]. The zeros before a text stay zeros."""
+    is_word = (latents[:, :, :CHECKED_COORDINATES] != 0).any(-1, keepdim=True)
+    points = normalize(scaler(latents), dim=-1) * is_word
     return points.flatten(1) / latents.shape[1] ** 0.5
 
 
-def _term_rows(examples: Sequence[LabelledWindow]) -> tuple[list[list[str]], list[list[str]]]:
-    """The terms of each word, and of each span."""
-    of_spans = [
-        _span_terms(window.words, start, min(end, len(window)))
-        for window, spans, _ in examples
-        for start, end, _ in spans
-        if start >= 0
+def _spans_starting_in(example: LabelledWindow) -> list[Span]:
+    """Return the spans that start in a window, cut off at its end. So each span is counted in just one window."""
+    size = len(example.window)
+    return [Span(start, min(end, size), label) for start, end, label in example.spans if start >= 0]
+
+
+def _terms_of_words(examples: Sequence[LabelledWindow]) -> list[list[str]]:
+    return [terms for each in examples for terms in each.window.terms]
+
+
+def _terms_of_spans(examples: Sequence[LabelledWindow]) -> list[list[str]]:
+    return [
+        _span_terms(each.window.words, start, end) for each in examples for start, end, _ in _spans_starting_in(each)
     ]
-    return [terms for window, *_ in examples for terms in window.terms], of_spans
 
 
-def _vocabulary() -> CountVectorizer:
+def _span_terms(words: list[str], start: int, end: int) -> list[str]:
+    """Return a span's terms: the words before (b) and after (a) it, its last word (l), its text (t) and words (w)."""
+    before, *inside, after = (word.lower() for word in words[MARGIN + start - 1 : MARGIN + end + 1])
+    first_words = [f"w {word}" for word in inside[:SPAN_WORD_TERMS]]
+    return [f"b {before}", f"a {after}", f"l {inside[-1]}", f"t {' '.join(inside)}", *first_words]
+
+
+def _new_vocabulary() -> CountVectorizer:
     return CountVectorizer(analyzer=list, dtype="float32")
 
 
-def _terms(rows: list[list[str]]) -> tuple[CountVectorizer, csr_matrix, Tensor]:
-    """Their vocabulary, their counts, and their kernel."""
-    vocabulary = _vocabulary()
+def _count_terms(rows: list[list[str]]) -> tuple[CountVectorizer, csr_matrix, Tensor]:
+    """Return the rows' vocabulary, their counts [rows, terms], and the kernel [rows, rows] of those counts."""
+    vocabulary = _new_vocabulary()
     counts = vocabulary.fit_transform(rows)
     return vocabulary, counts, torch.from_numpy((counts @ counts.T).toarray())
 
 
-def _terms_coef(terms: csr_matrix, dual_coef: Tensor, share: float) -> Tensor:
-    """[folds + 1, terms + 1, outputs] The last row is the intercept."""
-    dual_coef = dual_coef.cpu()
-    coef = torch.stack([share * torch.from_numpy(terms.T @ part.detach().numpy()) for part in dual_coef])
-    return torch.cat([coef, dual_coef.detach().sum(1, keepdim=True)], 1)
+def _terms_coef(term_counts: csr_matrix, dual_coef: Tensor, share: float) -> Tensor:
+    """Turn dual coefficients into one for each term, as [folds + 1, terms + 1, outputs]. The last is the intercept."""
+    dual_coef = dual_coef.detach().cpu()
+    coef = torch.stack([share * torch.from_numpy(term_counts.T @ of_fold.numpy()) for of_fold in dual_coef])
+    return torch.cat([coef, dual_coef.sum(1, keepdim=True)], 1)
 
 
-def _times(terms: csr_matrix, coef: Tensor) -> Tensor:
-    return torch.from_numpy(terms @ coef[:-1].numpy()) + coef[-1]
+def _score_terms(term_counts: csr_matrix, coef: Tensor) -> Tensor:
+    """Apply one fold's result of `_terms_coef` to counts [rows, terms]."""
+    return torch.from_numpy(term_counts @ coef[:-1].numpy()) + coef[-1]
