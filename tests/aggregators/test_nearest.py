@@ -16,12 +16,9 @@ def prompt(model, text):
     return fit.lm.prompter.text(shots, (text,))
 
 
-def slow_answer(model, text, tokens):
-    """With its probability, from whole uncached prompts."""
-    tokenizer, start = (
-        tiny_tokenizer(),
-        model.predictor_.lm.prompter.answers.encode_prompts([prompt(model, text)])[0],
-    )
+def slow_answer(model, start, tokens):
+    """Return the greedy answer after the tokens `start`, and its probability, from whole uncached prompts."""
+    tokenizer = tiny_tokenizer()
     ids, probability = list(start), 1.0
     while len(ids) < len(start) + tokens and "\n" not in tokenizer.decode(ids[len(start) :]):
         with torch.no_grad():
@@ -41,7 +38,8 @@ def test_it_answers_as_the_lm_does_behind_the_chosen_examples(name, monkeypatch)
     model = wrap(lm, NearestAggregator(shots=2)).fit(TEXTS, LABELS, kind="generation")
     queries = [*QUERIES, *(words(n, 2) for n in range(6 * (name != "mamba")))]
     answers, confidence = model.generate(queries, 9, return_confidence=True)
-    expected, probabilities = zip(*(slow_answer(model, text, 9) for text in queries), strict=True)
+    starts = model.predictor_.lm.prompter.answers.encode_prompts([prompt(model, text) for text in queries])
+    expected, probabilities = zip(*(slow_answer(model, start, 9) for start in starts), strict=True)
     assert answers == list(expected)
     np.testing.assert_allclose(confidence, probabilities, rtol=2e-3)
 
@@ -63,10 +61,38 @@ def test_the_most_similar_example_comes_last_and_others_cover_the_rest():
     assert picks == [[0, 1, 2], [0, 2, 1]]
 
 
-def test_examples_give_way_to_the_answer_in_a_small_window(inputs_of):
-    lm = tiny_model("gpt2", n_positions=160)
+def test_examples_give_way_to_the_answer_in_a_small_window():
+    window = 160
+    lm = tiny_model("gpt2", n_positions=window)
     model = wrap(lm, "nearest").fit(TEXTS, LABELS, kind="generation")
-    assert len(model.generate([QUERIES[0], "long " * 100], 30)) == 2
+    fit = model.predictor_
+    query = QUERIES[0]
+    (shots,) = fit.aggregator.choose(fit.lm, fit.state, [Query((query,))])
+
+    def prompt_ids(shown):
+        return fit.lm.prompter.answers.encode_prompts([fit.lm.prompter.text(shown, (query,))])[0]
+
+    def examples_behind_the_answer(new_tokens):
+        """Return how many examples the prompt kept, by finding the prompt whose slow answer the model gives."""
+        (answer,), (confidence,) = model.generate([query], new_tokens, return_confidence=True)
+        # The most useful examples come last, so they are the ones to keep.
+        endings = [shots[dropped:] for dropped in range(len(shots))]
+        fitting = [ending for ending in endings if len(prompt_ids(ending)) + new_tokens <= window]
+        for shown in fitting[:2]:  # a few tokens are kept spare, which may cost one more example
+            expected, probability = slow_answer(model, prompt_ids(shown), new_tokens)
+            if answer == expected and confidence == pytest.approx(probability, rel=2e-3, abs=0):
+                return len(shown)
+        pytest.fail("The answer does not follow from the most useful examples that fit.")
+
+    assert examples_behind_the_answer(5) > examples_behind_the_answer(60)
+
+
+def test_a_text_that_leaves_no_room_for_an_answer_gets_none_and_the_others_keep_theirs():
+    model = wrap(tiny_model("gpt2", n_positions=160), "nearest").fit(TEXTS, LABELS, kind="generation")
+    (alone,) = model.generate(QUERIES[:1], 30)
+    with pytest.warns(UserWarning, match="too long"):
+        assert model.generate([QUERIES[0], "long " * 100], 30) == [alone, None]
+    assert alone
 
 
 def test_changing_the_examples_and_saving_equal_a_fresh_fit(model_folder, encoder_folder, tmp_path):

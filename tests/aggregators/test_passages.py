@@ -107,7 +107,7 @@ def real():
 
 
 def recurring_signals():
-    """Examples and traffic, as pairs of a text and its label, in which a phrase that recurs is what decides."""
+    """Yield examples and queries, as pairs of a text and its label, in which a phrase that recurs is what decides."""
     status = {"failed": "Status: FAILED", "ok": "Status: OK"}
     nightly = "Nightly check of the {} server finished.\n{}{}".format
     yield (
@@ -140,8 +140,8 @@ def recurring_signals():
 @pytest.mark.parametrize("as_unlabelled", [False, True])
 @pytest.mark.parametrize("case", range(4))
 def test_on_a_real_model_a_recurring_phrase_that_tells_the_class_decides(real, case, as_unlabelled):
-    examples, traffic = list(recurring_signals())[case]
-    texts, labels = zip(*traffic, strict=True)
+    examples, queries = list(recurring_signals())[case]
+    texts, labels = zip(*queries, strict=True)
     real.fit(*zip(*examples, strict=True), unlabelled=texts if as_unlabelled else None)
     assert np.mean(real.predict(texts) == np.array(labels)) >= 0.95
 

@@ -170,7 +170,7 @@ def test_the_estimator_takes_them_all():
         ("bayes", {"descriptions": CODES}, "does not support descriptions"),
         ("mean", {"off_topic": NOISE}, "does not support off_topic"),
         ("mean", {"off_topic": NOISE, "kind": "generation"}, "is for classification"),
-        ("reader", {"prior": "unlabelled"}, "needs texts of real traffic"),
+        ("reader", {"prior": "unlabelled"}, "needs .*texts"),
         ("reader", {"prior": [0.2, 0.8]}, "prior must be"),
         ("reader", {"prior": {"billing": 1}}, "no share for the labels 'login', 'shipping'"),
         ("reader", {"prior": dict.fromkeys(CODES, 0)}, "above 0"),

@@ -62,7 +62,7 @@ def test_every_form_of_labels_gives_the_same_model():
         assert_array_equal(reader().fit(TEXTS, labels, label_names=names).predict_proba(QUERIES[:3]), expected)
 
 
-def test_a_correction_sticks_and_a_promise_is_of_the_whole_set():
+def test_a_correction_sticks_and_a_precision_guarantee_is_of_the_whole_set():
     model = reader().fit(TEXTS, LABELS).add_examples(QUERIES[1:3], [["shipping", "login"], []])
     assert model.predict(QUERIES[1:3]) == [["login", "shipping"], []]
     texts, labels = coded_sets(24, start=200)

@@ -1,6 +1,7 @@
-"""The reader on pairs, codes, long texts, corrections, and traffic that differs from the examples.
+"""The reader on pairs, codes, long texts, corrections, and unlabelled texts that differ from the examples.
 
 The LM is random, so whatever is learned here is learned from the texts themselves.
+`test_latents.py` shows that the latents count too.
 """
 
 import json
@@ -18,7 +19,7 @@ from torch.nn.functional import normalize
 from batchicl import AutoBatchICL, analysis
 from batchicl.protocol import Query, Read
 
-TRAFFIC = [words(f"traffic {n}", 3) for n in range(20)]
+UNLABELLED = [words(f"unlabelled {n}", 3) for n in range(20)]
 
 
 def test_it_learns_whether_two_fields_agree():
@@ -68,7 +69,7 @@ def test_the_invariants_hold_with_pairs_an_encoder_and_unlabelled_texts(
     model_folder, encoder_folder, tmp_path, classes
 ):
     pairs, labels = [(words(n, 2), words(n % 5, 2)) for n in range(17)], [n % classes for n in range(17)]
-    unlabelled = [(text, f"{text[:5]} 7 7 7 7 {n}") for n, text in enumerate(TRAFFIC)]
+    unlabelled = [(text, f"{text[:5]} 7 7 7 7 {n}") for n, text in enumerate(UNLABELLED)]
     queries = [*unlabelled[:2], ("[SEP]", ""), (words(0, 90), "a")]
     model = AutoBatchICL.from_pretrained(model_folder, encoder=encoder_folder, dtype="float32")
     expected = model.fit(pairs, labels, unlabelled=unlabelled).predict_proba(queries)
@@ -83,7 +84,7 @@ def test_the_invariants_hold_with_pairs_an_encoder_and_unlabelled_texts(
     assert_allclose(model.add_examples(pairs[16:], labels[16:]).predict_proba(queries), expected, atol=1e-4)
     without = AutoBatchICL.from_pretrained(model_folder, dtype="float32").fit(pairs, labels, unlabelled=unlabelled)
     assert abs(without.predict_proba(queries) - expected).max() > 1e-3
-    assert not any(TRAFFIC[0].encode() in path.read_bytes() for path in tmp_path.iterdir())
+    assert not any(UNLABELLED[0].encode() in path.read_bytes() for path in tmp_path.iterdir())
 
 
 def test_an_encoder_that_is_missing_is_a_clear_error(model_folder, encoder_folder, tmp_path):
