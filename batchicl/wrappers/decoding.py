@@ -107,8 +107,6 @@ class _Row:
             prompts = [len(state.prompt) for state in (query.decode_states or {}).values() if state.prompt]
             self.limit = min(self.limit, max(query.room, stops.window - SPARE_TOKENS - max(prompts, default=0)))
         if ended or len(query.generated) >= self.limit or (self.watches_for_loops and _is_loop(query.generated)):
-            for state in (query.decode_states or {}).values():
-                state.static_cache = None  # which refers back to it, and would outlive the call
             query.decode_states = None
 
     def result(self, stops: _Stops) -> _Decoded:

@@ -15,7 +15,6 @@ from torch import Tensor
 from batchicl.protocol import Output
 from batchicl.utils.tensors import to_device
 from batchicl.wrappers.model.backbone import Backbone
-from batchicl.wrappers.routes.attention import AttentionOverride
 from batchicl.wrappers.routes.hooks import HookedForward
 from batchicl.wrappers.routes.keyvalues import PrefixKVBuffer, Store, Stretch, sharing_cache
 from batchicl.wrappers.routes.packing import PackedBatch, PackedSequence
@@ -23,7 +22,6 @@ from batchicl.wrappers.routes.plan import Plan
 from batchicl.wrappers.routes.route import Batches, batches_by_budget, batches_in_order
 from batchicl.wrappers.routes.rules import sliding_window
 from batchicl.wrappers.routes.segments import PREFIX_BUFFER_ROOM, Segments
-from batchicl.wrappers.routes.static_cache import StaticKVCache, Step
 from batchicl.wrappers.text.rows import TokenRow
 from batchicl.wrappers.text.tokenizer import Tokens
 
@@ -93,9 +91,6 @@ class PackedRoute:
     def run(self, rows: Sequence[TokenRow], plan: Plan) -> Batches:
         self.encode(rows)
         resumed = _can_resume(rows, plan)
-        if resumed and self._suits_static_cache(rows, plan):
-            yield self._step(rows, plan)
-            return
         sequences = [self._sequence(row, resumed) for row in rows]
         groups = defaultdict(list)
         for index, row in enumerate(rows):
@@ -159,25 +154,6 @@ class PackedRoute:
             buffer = self._prefix_buffer = PrefixKVBuffer(past, PREFIX_BUFFER_ROOM)
         return buffer
 
-    def _suits_static_cache(self, rows: Sequence[TokenRow], plan: Plan) -> bool:
-        """Whether to decode with a static KV cache. Not with cached examples, which it would copy for each row."""
-        backbone = self.backbone
-        window = sliding_window(self.backbone.config)
-        overridable = (
-            self.segmented and backbone.device.type == "cpu" and (window or backbone.window) >= backbone.window
-        )
-        return overridable and plan.next_token and not plan.taps and not any(row.block for row in rows)
-
-    def _step(self, rows: Sequence[TokenRow], plan: Plan) -> tuple[list[int], Output]:
-        decode_states = [row.decode_state for row in rows if row.decode_state]
-        cache = decode_states[0].static_cache or StaticKVCache(decode_states)
-        order = cache.arrange(decode_states)
-        with Step(cache, [rows[index] for index in order], self.backbone.dtype) as step:
-            output = self._pass(step, plan, (), None, resumed=True)
-        for decode_state in decode_states:
-            decode_state.length += 1
-        return order, output
-
     def _sequence(self, row: TokenRow, resumed: bool) -> PackedSequence:
         if resumed and row.decode_state:
             return PackedSequence(row.decode_state.spans, row.tokens[-1:], len(row) - 1)
@@ -209,23 +185,13 @@ class PackedRoute:
         batch = segments or PackedBatch(self.backbone, sequences, plan.labels, together)
         store = Store({}, batch.input_ids.numel())
         with segments or nullcontext():
-            output = self._pass(batch, plan, rows, store if keep else None, resumed)
+            output = HookedForward(self.backbone, plan, batch.input_ids, batch.ends, rows, resumed).run(
+                attention_mask=batch.attention_mask(),
+                position_ids=to_device(batch.positions, self.backbone.device),
+                cache=sharing_cache(self.backbone.base.config, batch.past, store if keep else None),
+            )
         ended = zip(sequences, batch.ends, strict=True)
         return output, [Stretch(store, range(end - len(s.tokens), end), s.position) for s, end in ended]
-
-    def _pass(
-        self,
-        batch: PackedBatch | AttentionOverride,
-        plan: Plan,
-        rows: Sequence[TokenRow],
-        kept: Store | None,
-        resumed: bool,
-    ) -> Output:
-        return HookedForward(self.backbone, plan, batch.input_ids, batch.ends, rows, resumed).run(
-            attention_mask=batch.attention_mask(),
-            position_ids=to_device(batch.positions, self.backbone.device),
-            cache=sharing_cache(self.backbone.base.config, batch.past, kept),
-        )
 
 
 def _keys(row: TokenRow) -> list[tuple[Tokens, Tokens]]:
@@ -235,8 +201,7 @@ def _keys(row: TokenRow) -> list[tuple[Tokens, Tokens]]:
 def _can_resume(rows: Sequence[TokenRow], plan: Plan) -> bool:
     """Whether the last step of decoding ran all but the newest token, under the values that are written now."""
     states = [row.decode_state for row in rows if row.decode_state and row.decode_state.length == len(row) - 1]
-    states = [s for s in states if (s.spans or s.static_cache) and s.static_cache is states[0].static_cache]
-    if len(states) < len(rows):
+    if len(states) < len(rows) or not all(state.spans for state in states):
         return False
     if plan.write is None:
         return True
@@ -266,5 +231,4 @@ def _update_decode_states(
             state.length = len(row)
             state.spans = [*sequence.past, span]
             state.latents = latents
-            state.static_cache = None
             state.written = plan.write.values[row.query] if plan.write else None

@@ -16,8 +16,6 @@ class DecodeState:
     """The prompt, tokenised once, without the generated tokens."""
     length: int = 0
     spans: list[Any] = field(default_factory=list)
-    static_cache: Any = None
-    """The `StaticKVCache` that holds its keys and values, once they have moved out of `spans`."""
     latents: Tensor | None = None
     written: Tensor | None = None
 
