@@ -1,3 +1,5 @@
+"""Loading an LM from a folder or by name, and the published method's numbers on a real one."""
+
 import json
 import os
 import shutil
@@ -88,10 +90,8 @@ def test_blocks_can_be_named_where_they_are_ambiguous(lm):
     assert_allclose(probabilities(wrap(lm, blocks="model.layers")), probabilities(wrap(tiny_model())))
 
 
-@pytest.mark.slow
-def test_the_batch_icl_authors_outputs_are_reproduced():
-    """Or else ours, recorded by code that reproduced theirs."""
-    path = os.environ.get("BATCHICL_REFERENCE", Path(__file__).with_name("batch_icl.json"))
+def assert_reproduces(path):
+    """Check that the mean aggregator gives the probabilities of every run in a JSON file of Batch-ICL's outputs."""
     reference = json.loads(Path(path).read_bytes())
     loaded = AutoBatchICL.from_pretrained(reference["model"], dtype="float32")
     wording = {name: reference[name] for name in ("instruction", "template")}
@@ -102,6 +102,20 @@ def test_the_batch_icl_authors_outputs_are_reproduced():
         model.fit(*zip(*reference["examples"], strict=True), **wording, list_labels=False)
         assert model.route == "packed"
         assert_allclose(model.predict_proba(reference["queries"]), run["probabilities"], atol=1e-4)
+
+
+@pytest.mark.slow
+def test_batch_icl_still_gives_the_outputs_that_this_package_recorded():
+    assert_reproduces(Path(__file__).with_name("batch_icl.json"))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    not os.environ.get("BATCHICL_REFERENCE"),
+    reason="needs BATCHICL_REFERENCE to name a JSON file of outputs from the Batch-ICL authors' code",
+)
+def test_the_batch_icl_authors_outputs_are_reproduced():
+    assert_reproduces(os.environ["BATCHICL_REFERENCE"])
 
 
 def test_no_kernels_are_fetched(model_folder, monkeypatch):
