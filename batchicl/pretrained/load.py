@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerFast
 
 from batchicl.options import DEFAULT_ENCODER, ENCODER_REVISION, NO_ENCODER, LoadOptions
 from batchicl.saved.folder import STATE, TOKENIZER, SavedFolder
-from batchicl.saved.schema import TokenizerFile
+from batchicl.saved.schema import Settings, TokenizerFile
 from batchicl.utils.location import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Location, ModelRecord, is_hub_name
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.model import identity, int8, loading
@@ -25,7 +25,7 @@ from batchicl.wrappers.text.tokenizer import sample_tokens
 
 
 def find_base(location: Location, saved: SavedFolder | None, options: LoadOptions) -> tuple[Location, LoadOptions]:
-    """Where the LM is, and the options with the saved settings where the caller left the default. Reads no weights."""
+    """Return where the LM is, and the options with a save's settings filled in. No weights are read."""
     if saved is None:
         if options.base_model is not None:
             raise ValueError(f"base_model= is for a saved batchicl model, and {location} is not one.")
@@ -35,22 +35,29 @@ def find_base(location: Location, saved: SavedFolder | None, options: LoadOption
             f"{location} is a student, which has no LM. Load it with batchicl.Student.from_pretrained, or use "
             "batchicl predict or serve."
         )
-    base, settings = saved.config.base_model, saved.config.settings
-    left = [name for name in settings.model_fields_set if getattr(options, name) in (None, "auto")]
-    if settings.dtype == "int8" and "dtype" in left:
-        on_cpu = replace(options, device=options.device or (None if options.device_map else "cpu"))
-        if options.dtype == "auto" or not int8.can_run(loading.device_for(on_cpu)):
-            left.remove("dtype")  # the hardware chooses
-    options = replace(options, **{name: getattr(settings, name) for name in left})
+    options = _with_saved_settings(options, saved.config.settings)
     if options.base_model is not None:
         return location.other(os.fspath(options.base_model)), options
+    base = saved.config.base_model
     if not is_hub_name(base.name) and not os.path.isdir(base.name):
         raise ValueError(f"The base model of {location}, {base.name!r}, is not here. Pass base_model=.")
     return location.other(base.name, base.revision, base.subfolder), options
 
 
+def _with_saved_settings(options: LoadOptions, settings: Settings) -> LoadOptions:
+    """Return the options with the saved settings wherever the caller left the default."""
+    unset = [name for name in settings.model_fields_set if getattr(options, name) in (None, "auto")]
+    if settings.dtype == "int8" and "dtype" in unset:
+        with_device = options
+        if not options.device:
+            with_device = replace(options, device=None if options.device_map else "cpu")
+        if options.dtype == "auto" or not int8.can_run(loading.device_for(with_device)):
+            unset.remove("dtype")  # the hardware chooses instead
+    return replace(options, **{name: getattr(settings, name) for name in unset})
+
+
 def load_lm(base: Location, saved: SavedFolder | None, options: LoadOptions) -> loading.Loaded:
-    """With any saved adapter and tokenizer."""
+    """Load the LM and its tokenizer, with the adapter and the tokenizer of the save if it has them."""
     if options.dtype in ("int8", torch.int8):
         # All but the blocks' linear layers stays in the dtype that suits the CPU.
         options = replace(options, dtype=None, device=options.device or "cpu")
@@ -58,18 +65,20 @@ def load_lm(base: Location, saved: SavedFolder | None, options: LoadOptions) -> 
         loaded = load_lm(base, saved, options)
         int8.quantise(Backbone(loaded.lm, options.blocks).blocks)
         return loaded
-    adapted = saved is not None and saved.has(ADAPTER_WEIGHTS)
-    if saved and adapted:  # damage is reported before the LM is loaded
+    if saved is None:
+        return loading.load(base, options)
+
+    has_adapter = saved.has(ADAPTER_WEIGHTS)
+    if has_adapter:  # reading its files now reports any damage before the LM is loaded
         saved.json(ADAPTER_CONFIG, AdapterConfig)
         saved.tensors(ADAPTER_WEIGHTS)
     loaded = loading.load(base, options)
-    if saved is None:
-        return loaded
-    named = saved.config.base_model
     backbone = Backbone(loaded.lm, options.blocks)
-    if adapted or options.base_model is None:
-        identity.check_same(named, backbone)
-    if (record := saved.config.tokenizer) and not identity.difference(named, backbone):
+    if has_adapter or options.base_model is None:
+        identity.check_same(saved.config.base_model, backbone)
+
+    record = saved.config.tokenizer
+    if record and not identity.difference(saved.config.base_model, backbone):
         if saved.has(TOKENIZER):
             loaded = loaded._replace(tokenizer=_load_tokenizer(saved))
         loaded.tokenizer.chat_template = record.chat_template
@@ -79,25 +88,28 @@ def load_lm(base: Location, saved: SavedFolder | None, options: LoadOptions) -> 
                 "may differ. Save the LM and your tokenizer in one folder, and pass that as base_model=.",
                 stacklevel=2,
             )
-    if adapted:
+    if has_adapter:
         with saved.copy_of_adapter() as adapter:
             return loaded._replace(lm=loading.attach(loaded.lm, adapter))
     return loaded
 
 
 def find_default_encoder(base: Location, saved: SavedFolder | None) -> Location | None:
-    """It goes by the call alone, and never by what is cached.
+    """Return where the default encoder is, or None if the model gets none. What is cached never affects the choice.
 
-    An LM in a folder gets none, since that call would otherwise never touch the network.
+    A save names its own. An LM in a folder gets none, since loading it would otherwise never touch the network.
     """
-    record = ModelRecord(name=DEFAULT_ENCODER, revision=ENCODER_REVISION) if is_hub_name(base.name) else None
     if saved:
         record = saved.config.default_encoder
+    elif is_hub_name(base.name):
+        record = ModelRecord(name=DEFAULT_ENCODER, revision=ENCODER_REVISION)
+    else:
+        record = None
     return replace(base, name=record.name, revision=record.revision, subfolder=None) if record else None
 
 
 def load_encoder(base: Location, saved: SavedFolder | None, options: LoadOptions) -> SentenceEncoder | None:
-    """The one that was asked for, or else the saved one."""
+    """Load the encoder that the options name, or else the save's. Return None if there is none to load."""
     record = saved.config.encoder if saved else None
     if options.encoder in NO_ENCODER:
         return None
@@ -112,37 +124,49 @@ def load_encoder(base: Location, saved: SavedFolder | None, options: LoadOptions
 
 
 def has_saved_models(saved: SavedFolder, engine: Engine) -> bool:
-    """Whether the LM, its prompts and the encoder are the saved ones, as far as names and sketches tell."""
+    """Return whether the LM, its prompts and the encoder are the saved ones, as far as names and sketches tell."""
     config = saved.config
-    names = [engine.encoder and engine.encoder.origin.record().name, config.encoder and config.encoder.name]
+    encoder_name = engine.encoder.origin.record().name if engine.encoder else None
+    saved_encoder_name = config.encoder.name if config.encoder else None
     is_same_chat = config.settings.chat in (None, engine.chat)
-    return names[0] == names[1] and is_same_chat and not identity.difference(config.base_model, engine.backbone)
+    if encoder_name != saved_encoder_name or not is_same_chat:
+        return False
+    return not identity.difference(config.base_model, engine.backbone)
 
 
 def load_state(saved: SavedFolder, engine: Engine) -> dict[str, Tensor]:
-    """Empty, with a warning that says why, if they do not hold for this model. The examples are then read again."""
+    """Return the features and caches that a save holds, and give the engine the save's trials if they still apply.
+
+    If the tensors are damaged or were made by another model, warn and return none. The examples are then read again.
+    """
     record = saved.config.state
     if not record or not saved.has(STATE):
         return {}
     changed = [name for name, value in engine.identity().items() if record.made_with.get(name) != value]
+    if changed:
+        _warn_of_new_fit(f"{' and '.join(changed)} changed since {saved.location} was saved")
+        return {}
     try:
-        if changed:
-            raise ValueError(f"{' and '.join(changed)} changed since {saved.location} was saved")
         tensors = saved.tensors(STATE)
     except (ValueError, FileNotFoundError) as error:
-        warnings.warn(
-            f"Fitting again, because {str(error)[0].lower()}{str(error)[1:].removesuffix('.')}.", stacklevel=4
-        )
+        _warn_of_new_fit(str(error))
         return {}
     if record.tried_with == trial_conditions(engine):
         engine.take_trials(**dict(record.trials))
     return tensors
 
 
+def _warn_of_new_fit(reason: str) -> None:
+    clause = reason[0].lower() + reason[1:].removesuffix(".")
+    warnings.warn(f"Fitting again, because {clause}.", stacklevel=5)
+
+
 def trial_conditions(engine: Engine) -> list[str]:
+    """Return the versions and settings under which the findings of the routes' trials hold."""
     backbone = engine.backbone
     settings = backbone.device.type, backbone.config._attn_implementation, engine.settings["route"]  # noqa: SLF001
-    return [*map(version, ("batchicl", "torch", "transformers")), *map(str, settings)]
+    versions = [version(package) for package in ("batchicl", "torch", "transformers")]
+    return [*versions, *map(str, settings)]
 
 
 def _load_tokenizer(saved: SavedFolder) -> Any:

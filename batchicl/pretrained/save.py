@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from transformers import AutoTokenizer
 
 from batchicl.aggregators.base import REGISTRY, Aggregator
@@ -34,8 +35,10 @@ from batchicl.wrappers.text.tokenizer import TextTokenizer
 
 
 def write_aggregator(folder: Path, aggregator: Aggregator, choices: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Write an aggregator's weights, if it has any. Only a registered aggregator can be saved."""
     cls = type(aggregator)
-    if getattr(REGISTRY.get(getattr(cls, "name", "")), "__qualname__", None) != cls.__qualname__:
+    registered = REGISTRY.get(getattr(cls, "name", ""))
+    if getattr(registered, "__qualname__", None) != cls.__qualname__:
         raise ValueError(f"To save {cls.__name__}, give it a name with @register('...').")
     if weights := aggregator.state_dict():
         (folder / WEIGHTS).write_bytes(tensor_bytes(weights))
@@ -43,41 +46,66 @@ def write_aggregator(folder: Path, aggregator: Aggregator, choices: dict[str, An
 
 
 def write_engine(folder: Path, engine: Engine, with_adapter: bool = True, **settings: Any) -> dict[str, Any]:
-    """The base model and the encoder are only named. `settings` replace the engine's."""
+    """Write the engine's adapter, and its tokenizer if that is not the base model's.
+
+    The base model and the encoder are only named. `settings` replace those of the engine.
+    """
     backbone = engine.backbone
     base_model = engine.origin.record().model_copy(update=identity.signature(backbone))
     if backbone.adapters and with_adapter:
         loading.write(backbone.model, base_model, folder)
-    if not engine.has_base_tokenizer and (tokenizer := _own_tokenizer(engine.tokenizer, engine.origin)):
+    tokenizer = None if engine.has_base_tokenizer else _own_tokenizer(engine.tokenizer, engine.origin)
+    if tokenizer:
         (folder / TOKENIZER).write_text(as_json(tokenizer), encoding="utf-8")
+
     # Half precision that the hardware suggested is left for the next machine to decide.
-    by_hardware = backbone.dtype.itemsize < 4 and backbone.dtype == engine.suggested_dtype and not backbone.is_int8
-    encoder = engine.encoder and engine.encoder.origin.record()
-    settings = {**engine.settings, "dtype": None if by_hardware else backbone.dtype_name, **settings}
+    is_half = backbone.dtype.itemsize < torch.float32.itemsize and not backbone.is_int8
+    is_suggested = is_half and backbone.dtype == engine.suggested_dtype
+    settings = {**engine.settings, "dtype": None if is_suggested else backbone.dtype_name, **settings}
+
+    encoder = engine.encoder.origin.record() if engine.encoder else None
+    default_encoder = None
+    if engine.default_encoder:
+        default_encoder = encoder or engine.default_encoder.record()
     return {
         "base_model": base_model,
         "settings": Settings(**settings),
         "tokenizer": engine.tokenizer.record(),
         "encoder": encoder,
-        "default_encoder": engine.default_encoder and (encoder or engine.default_encoder.record()),
+        "default_encoder": default_encoder,
     }
 
 
 def write_trained_rows(folder: Path, rows: Collection[str]) -> None:
+    """Write the digests of the rows that the model's weights were trained on, if there are any."""
     if rows:
         (folder / TRAINED_ROWS).write_text(json.dumps(sorted(rows)), encoding="utf-8")
 
 
 def write_examples(folder: Path, predictor: LMPredictor, include_state: bool) -> dict[str, Any]:
-    """With what unlabelled texts showed, but never those texts."""
+    """Write the examples and a summary of the unlabelled texts, but never those texts themselves.
+
+    With `include_state`, also write the features and caches that spare a loaded model from reading its examples.
+    """
+    summary = _write_unlabelled_summary(folder, predictor)
+    (folder / EXAMPLES).write_text(as_json(_examples_file(predictor, summary)), encoding="utf-8")
+    return _write_state(folder, predictor) if include_state else {}
+
+
+def _write_unlabelled_summary(folder: Path, predictor: LMPredictor) -> SummaryRecord | None:
+    tensors = predictor.summarise_unlabelled()
+    if not tensors:
+        return None
+    (folder / UNLABELLED).write_bytes(tensor_bytes(tensors))
+    return SummaryRecord(digest=predictor.task.unlabelled_digest, wordings=list(predictor.task.wordings))
+
+
+def _examples_file(predictor: LMPredictor, summary: SummaryRecord | None) -> ExamplesFile:
     task = predictor.task
-    summary = None
-    if tensors := predictor.summarise_unlabelled():
-        (folder / UNLABELLED).write_bytes(tensor_bytes(tensors))
-        summary = SummaryRecord(digest=task.unlabelled_digest, wordings=list(task.wordings))
     is_numeric = task.kind.has_classes and all(isinstance(label, np.number | np.bool_) for label in task.classes)
+    # Without a summary, a loaded model would have nothing to estimate this prior from.
     prior = None if task.prior == "unlabelled" and not summary else task.prior
-    examples = ExamplesFile(
+    return ExamplesFile(
         texts=[dict(zip(task.template.fields, text, strict=True)) for text in task.texts],
         off_topic=[dict(zip(task.template.fields, text, strict=True)) for text in task.off_topic],
         labels=task.plain_labels() if task.classes or task.schema is not None else task.answers,
@@ -89,8 +117,11 @@ def write_examples(folder: Path, predictor: LMPredictor, include_state: bool) ->
         places=dict(task.places),
         confirmed=sorted(task.confirmed),
     )
-    (folder / EXAMPLES).write_text(as_json(examples), encoding="utf-8")
-    if not (include_state and (tensors := predictor.lm.as_tensors())):
+
+
+def _write_state(folder: Path, predictor: LMPredictor) -> dict[str, Any]:
+    tensors = predictor.lm.as_tensors()
+    if not tensors:
         return {}
     (folder / STATE).write_bytes(tensor_bytes(tensors))
     engine = predictor.lm.engine
@@ -99,25 +130,30 @@ def write_examples(folder: Path, predictor: LMPredictor, include_state: bool) ->
 
 
 def _calibration_record(predictor: LMPredictor) -> CalibrationRecord | None:
-    """A precision that cannot be kept is saved without a threshold, so that whoever loads it is refused as well."""
+    """Return the record of the predictor's calibration, if it has one.
+
+    A target precision that cannot be met is saved without a threshold, so that whoever loads it is refused as well.
+    """
     threshold = None
     with suppress(ValueError):
         if found := predictor.abstention_threshold():
             threshold = ThresholdRecord(
                 threshold=found.threshold, answered=found.answered, identity=predictor.identity()
             )
-    if (calibration := predictor.calibration) is None:
+    calibration = predictor.calibration
+    if calibration is None:
         return None
     return CalibrationRecord(precision=calibration.precision, rows=list(calibration.rows), threshold=threshold)
 
 
 def _own_tokenizer(tokenizer: TextTokenizer, base: Location) -> TokenizerFile | None:
-    """None if loading the base model gives the same."""
+    """Return the tokenizer as a file to save, or None if the base model has the same or it cannot be saved."""
     if folder := replace(base, local_files_only=True).folder:
-        with suppress(OSError, ValueError):  # it has none, or one that needs its own code
+        with suppress(OSError, ValueError):  # the base has no tokenizer, or one that needs its own code
             theirs = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             if TextTokenizer(theirs).digest() == tokenizer.digest():
                 return None
-    if (backend := getattr(tokenizer.original, "backend_tokenizer", None)) is None:
+    backend = getattr(tokenizer.original, "backend_tokenizer", None)
+    if backend is None:
         return None  # its rules are Python code, so loading can only compare a sample
     return TokenizerFile(rules=json.loads(backend.to_str()), special_tokens=tokenizer.original.special_tokens_map)

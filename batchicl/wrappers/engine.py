@@ -18,14 +18,15 @@ from batchicl.wrappers.chat import knows_its_template
 from batchicl.wrappers.model import identity
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.model.encoder import SentenceEncoder
-from batchicl.wrappers.model.identity import find_origin
 from batchicl.wrappers.model.induction import induction_scores
+from batchicl.wrappers.model.origin import find_origin
 from batchicl.wrappers.routes import rules, trials
 from batchicl.wrappers.routes.packed import PackedRoute
 from batchicl.wrappers.routes.route import CachedRoute, PlainRoute, Route
 from batchicl.wrappers.text.tokenizer import TextTokenizer
 
-# Raise it when prompts, latents or the reader's features change.
+# Saves and caches of features are void under another version. Raise it when prompts, latents or the reader's features
+# change.
 FEATURES_VERSION = 3
 
 _ROUTES: dict[str, Callable[[Backbone], Route]] = {"packed": PackedRoute, "cached": CachedRoute, "plain": PlainRoute}
@@ -33,6 +34,11 @@ _RULES = {"packed": rules.why_not_packed, "cached": rules.why_not_cached}  # fas
 
 
 class Engine:
+    """An engine holds an LM with its tokenizer and sentence encoder, and chooses the route that runs it.
+
+    Its variants, such as `without_encoder`, are shallow copies that share the LM.
+    """
+
     def __init__(
         self,
         backbone: Backbone,
@@ -51,13 +57,16 @@ class Engine:
         self.warnings_given: set[str] = set()
         self._wanted = route
         self.has_base_tokenizer = False
-        """Whether the tokenizer is known to be the one that comes with the base model."""
+        """This is true if the tokenizer is known to be the one that comes with the base model."""
         self.suggested_dtype: torch.dtype | None = None
+        """This is the LM's dtype if it was chosen to suit the hardware."""
         self.encoder: SentenceEncoder | None = None
         self.default_encoder: Location | None = None
+        """The encoder at this location is loaded only once a task needs it."""
         self.disk_cache = DiskCache()
 
     def _copy(self, **changes: Any) -> "Engine":
+        """Return a shallow copy with changed attributes. It drops the cached variants, which lack the changes."""
         other = copy.copy(self)
         for derived in ("with_default_encoder", "for_other_languages", "without_encoder", "with_plain_prompts"):
             vars(other).pop(derived, None)
@@ -65,20 +74,24 @@ class Engine:
         return other
 
     def without_adapter(self) -> "Engine":
+        """Return an engine that runs the same LM with its adapter switched off."""
         return self._copy(backbone=self.backbone.without_adapter())
 
     @cached_property
     def with_plain_prompts(self) -> "Engine":
-        """Itself, if the caller or a save has said whether prompts are chats."""
-        return self._copy(_chat=False, chat=False) if self._chat is None and self.tokenizer.has_chat_template else self
+        """This variant writes prompts as documents, unless the caller or a save has said whether they are chats."""
+        if self.is_chat_stated or not self.tokenizer.has_chat_template:
+            return self
+        return self._copy(_chat=False, chat=False)
 
     @cached_property
     def without_encoder(self) -> "Engine":
+        """This variant has no sentence encoder."""
         return self._copy(encoder=None)
 
     @cached_property
     def with_default_encoder(self) -> "Engine":
-        """Itself, if it has none."""
+        """This variant has the default encoder loaded. It is the engine itself if there is no default encoder."""
         if self.default_encoder is None:
             return self
         try:
@@ -91,7 +104,7 @@ class Engine:
 
     @cached_property
     def for_other_languages(self) -> "Engine":
-        """The engine with the multilingual encoder as its default, unless the caller chose an encoder or none."""
+        """This variant has the multilingual encoder as its default, unless the caller chose an encoder or none."""
         if self.default_encoder is None or self.is_multilingual:
             return self
         self.warn_once(f"For the other languages, the reader consults {MULTILINGUAL_ENCODER} (470 MB).")
@@ -107,89 +120,108 @@ class Engine:
 
     @property
     def is_multilingual(self) -> bool:
-        """Whether its default encoder is the multilingual one, as after loading a save that used it."""
+        """This is true if the default encoder is the multilingual one, as after loading a save that used it."""
         return self.default_encoder is not None and self.default_encoder.name == MULTILINGUAL_ENCODER
 
     @cached_property
     def origin(self) -> Location:
-        """Of the base model. Whoever loaded it sets this, which saves the search."""
+        """The base model came from this location. A loader that knows it sets it, which spares the search."""
         return find_origin(self.backbone.base, self.tokenizer.original)
 
     @cached_property
     def chat(self) -> bool:
-        """Whether prompts are chats. Decided on first use, so that bad input is refused before the LM runs."""
+        """This is true if prompts are chats. It is decided on first use, so bad input is refused before the LM runs."""
         if self._chat is not None:
             return self._chat
         return self.tokenizer.has_chat_template and knows_its_template(self.backbone, self.tokenizer)
 
     @property
     def settings(self) -> dict[str, Any]:
+        """These options make an engine that runs the same way, and a save keeps them."""
         return self.backbone.settings | {"route": self._wanted, "chat": self.chat}
 
     @property
     def is_chat_stated(self) -> bool:
+        """This is true if the caller or a save has said whether prompts are chats."""
         return self._chat is not None
 
     def identity(self) -> dict[str, Any]:
-        """All about the LM that results depend on, by names that the user knows."""
+        """Return everything about the LM that results depend on, under names that a message can show to the user."""
         config = self.backbone.config
+        chat_template = digest_of(self.tokenizer.original.chat_template) if self.chat else self.chat
+        # Under SDPA, transformers leaves soft-capping out, so the kernel matters only to a model that has it.
+        soft_cap = getattr(config, "attn_logit_softcapping", None)
         return {
             "the dtype": self.backbone.dtype_name,
             "the model": identity.lm_fingerprint(self.backbone),
             "the tokenizer": self.tokenizer.digest(),
-            "the chat template": self.chat and digest_of(self.tokenizer.original.chat_template),
-            "the encoder": self.encoder and self.encoder.fingerprint(),
-            # Under SDPA, transformers leaves soft-capping out.
-            "the attention kernel": getattr(config, "attn_logit_softcapping", None) and config._attn_implementation,
+            "the chat template": chat_template,
+            "the encoder": self.encoder.fingerprint() if self.encoder else None,
+            "the attention kernel": config._attn_implementation if soft_cap else soft_cap,
             "the reader's version": FEATURES_VERSION,
         }
 
     def trials(self) -> dict[str, Any]:
-        """What the trials of the routes found, which a save keeps."""
+        """Return what the trials of the routes found, for a save to keep."""
         segmented = self.choice[0] == "packed" and self.segmented
         return {"choice": self.choice, "why_not_parallel": self.why_not_parallel, "segmented": segmented}
 
     def take_trials(self, choice: tuple[str, str], why_not_parallel: str | None, segmented: bool) -> None:
+        """Adopt the findings of `trials` from a save, so that the trials need not run again."""
         if choice[0] in _ROUTES:
             self.choice = choice
             self.why_not_parallel = why_not_parallel
             self.segmented = segmented
 
     def about(self) -> dict[str, Any]:
-        """How the LM runs, for a report."""
+        """Describe how the LM runs, for a report."""
         backbone = self.backbone
-        where = {
+        encoder = self.encoder.origin.name if self.encoder else None
+        if self.default_encoder:
+            encoder = f"{self.default_encoder}, {ENCODER_TASKS}"
+        chat: bool | str = self.chat
+        if chat and not self.is_chat_stated:
+            chat = "except for the reader"
+        return {
             "model": backbone.base.config.name_or_path,
             "dtype": f"torch.{backbone.dtype_name}",
             "device": backbone.device.type,
+            "encoder": encoder,
+            "route": self.choice[0],
+            "chat": chat,
+            "window": backbone.window,
         }
-        where["encoder"] = self.encoder and self.encoder.origin.name
-        if default := self.default_encoder:
-            where["encoder"] = f"{default}, {ENCODER_TASKS}"
-        chat = self.chat and (self.is_chat_stated or "except for the reader")
-        return where | {"route": self.choice[0], "chat": chat, "window": backbone.window}
 
     def encoder_for(self, texts: Sequence[Fields]) -> SentenceEncoder | None:
-        """Its own or the default one, if that can read these texts."""
+        """Return the engine's encoder or else the default one, or None if that cannot read these texts."""
         encoder = self.encoder or self.with_default_encoder.encoder
         return encoder if encoder and encoder.can_read(texts) else None
 
     def induction_scores(self, seed: int) -> Tensor:
+        """Return each attention head's induction score, as a tensor [blocks, heads]."""
         return induction_scores(self.backbone, seed)
 
     def warn_once(self, message: str, topic: str = "") -> None:
-        if (topic or message) not in self.warnings_given:
-            self.warnings_given.add(topic or message)
+        """Warn, unless this engine or a variant has already warned on the topic, which by default is the message."""
+        topic = topic or message
+        if topic not in self.warnings_given:
+            self.warnings_given.add(topic)
             warnings.warn(message, stacklevel=3)
 
     @cached_property
     def choice(self) -> tuple[str, str]:
-        """The route's name and the reason for it. Made on first use, so that bad input is refused before it."""
+        """The choice is a route's name and the reason for it. It is made on first use, after bad input is refused."""
         trials.check_causal(self.backbone)
-        if self._wanted != "auto":
-            if self._wanted != "plain" and (reason := self._why_not(self._wanted)):
+        if self._wanted == "auto":
+            return self._fastest_route()
+        if self._wanted != "plain":
+            reason = self._why_not(self._wanted)
+            if reason:
                 raise ValueError(f"route={self._wanted!r} cannot serve this model: {reason}.")
-            return self._wanted, "requested"
+        return self._wanted, "requested"
+
+    def _fastest_route(self) -> tuple[str, str]:
+        """Return the name of the fastest route that can serve the model, and why no faster one can."""
         refusals: list[str] = []
         for name in _RULES:
             reason = self._why_not(name)
@@ -200,25 +232,31 @@ class Engine:
 
     @cached_property
     def why_not_parallel(self) -> str | None:
-        """The context needs what the packed route needs, whichever route runs it."""
+        """This is the reason that the model cannot run the parallel context, or None if it can.
+
+        That context needs what the packed route needs, whichever route runs it.
+        """
         if rules.rope_switch(self.backbone.config):
             return "LongRoPE turns positions by the length of the prompt"
         return None if self.choice[0] == "packed" else self._why_not("packed")
 
     @cached_property
     def segmented(self) -> bool:
-        """Whether the packed route can compute this model's attention in segments."""
+        """This is true if the packed route can compute the model's attention in segments."""
         if self.backbone.device.type != "cpu" or self.backbone.config._attn_implementation != "sdpa":
             return False
         return trials.why_route_fails(self.backbone, PackedRoute(self.backbone, segmented=True)) is None
 
     def new_route(self) -> Route:
+        """Return a route of the chosen kind, with empty caches."""
         name = self.choice[0]
         return PackedRoute(self.backbone, self.segmented) if name == "packed" else _ROUTES[name](self.backbone)
 
     def locate_post_attention(self) -> None:
+        """Find the modules at which `site="post_attention"` is hooked, unless they are known already."""
         if self.backbone.post_attention_modules is None:
             self.backbone.post_attention_modules = trials.find_post_attention(self.backbone)
 
     def _why_not(self, name: str) -> str | None:
+        """Return why the named route cannot serve the model, by its rules or else by a trial, or None if it can."""
         return _RULES[name](self.backbone) or trials.why_route_fails(self.backbone, _ROUTES[name](self.backbone))

@@ -16,14 +16,23 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from batchicl.utils import autocast
 from batchicl.wrappers.model.int8 import Int8Linear
 
+# No prompt is longer than this, even if the model allows it or states no limit. It is a rough choice, not tuned.
 MAX_PROMPT_TOKENS = 16_384
+# A batch holds this many tokens by default. An accelerator needs larger batches than a CPU to be kept busy.
+# Both are rough choices, not tuned.
+CPU_BATCH_TOKENS = 768
+ACCELERATOR_BATCH_TOKENS = 8192
+# A usual transformer block has this many times width² weights: 4 in its attention and 8 in its MLP.
+SQUARE_MATRICES_PER_BLOCK = 12
+# An error message lists at most this many of the model's module lists, to stay readable.
+_MAX_NAMES_SHOWN = 8
 
 # Hooks belong to the model, so all wrappers of one model take turns.
 _LOCKS: WeakKeyDictionary[nn.Module, threading.RLock] = WeakKeyDictionary()
 
 
 class Backbone:
-    """A causal LM with its blocks, its limits and the lock that guards its hooks."""
+    """A backbone is a causal LM with its blocks, its limits and the lock that guards its hooks."""
 
     def __init__(self, model: Any, blocks: str | None = None, batch_tokens: int | None = None) -> None:
         if batch_tokens is not None and batch_tokens < 1:
@@ -45,16 +54,17 @@ class Backbone:
 
     @property
     def lock(self) -> threading.RLock:
-        """The model's lock. It is looked up, not stored, so that a backbone pickles and a copy locks its own model."""
+        """The lock is looked up, not stored, so that a backbone pickles and a copy locks its own model."""
         return _LOCKS.setdefault(self.base, threading.RLock())
 
     @property
     def device(self) -> torch.device:
+        """The device is that of the input embeddings, or the CPU if they are offloaded."""
         device = self.base.get_input_embeddings().weight.device
-        return torch.device("cpu") if device.type == "meta" else device  # offloaded weights
+        return torch.device("cpu") if device.type == "meta" else device
 
     def block_device(self, layer: int) -> torch.device:
-        """Where a block runs, which for a model that is split over devices need not be `device`."""
+        """Return the device of a block, which need not be `device` if the model is split over several."""
         device = next(self.blocks[layer].parameters(), self.base.get_input_embeddings().weight).device
         return self.device if device.type == "meta" else device
 
@@ -72,30 +82,38 @@ class Backbone:
 
     @property
     def batch_tokens(self) -> int:
-        return self.token_ceiling or self.settings["batch_tokens"] or (768 if self.device.type == "cpu" else 8192)
+        """The token budget of a batch is the caller's or the device's default, unless memory has run out under that."""
+        default = CPU_BATCH_TOKENS if self.device.type == "cpu" else ACCELERATOR_BATCH_TOKENS
+        return self.token_ceiling or self.settings["batch_tokens"] or default
 
     @property
     def window(self) -> int:
-        """The most tokens in one prompt. Dynamic RoPE starts to depend on the batch only beyond it."""
+        """The window is the most tokens in one prompt. Dynamic RoPE starts to depend on the batch only beyond it."""
         names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
-        limits = [limit for name in names if (limit := getattr(self.config, name, None) or 0) > 0]
-        virtual = max((getattr(adapter, "num_virtual_tokens", 0) for adapter in self.adapters), default=0)
-        return min([*limits, MAX_PROMPT_TOKENS]) - virtual
+        stated = [getattr(self.config, name, None) or 0 for name in names]
+        limits = [limit for limit in stated if limit > 0]
+        virtual_tokens = max((getattr(adapter, "num_virtual_tokens", 0) for adapter in self.adapters), default=0)
+        return min([*limits, MAX_PROMPT_TOKENS]) - virtual_tokens
 
     @property
     def eos_ids(self) -> set[int]:
+        """These tokens end a text, according to the model's configuration or its generation settings."""
         ids: set[int] = set()
         for config in (self.config, getattr(self.base, "generation_config", None)):
             eos = getattr(config, "eos_token_id", None)
-            ids.update([eos] if isinstance(eos, int) else eos or [])
+            if isinstance(eos, int):
+                ids.add(eos)
+            elif eos:
+                ids.update(eos)
         return ids
 
     @property
     def block_weights(self) -> int:
-        """About how many weights the blocks have, as in a usual transformer. Reading times are reckoned from it."""
-        return 12 * len(self.blocks) * self.hidden_size**2
+        """The blocks have about this many weights, from which reading times are estimated."""
+        return SQUARE_MATRICES_PER_BLOCK * len(self.blocks) * self.hidden_size**2
 
     def without_adapter(self) -> "Backbone":
+        """Return a backbone of the same model whose passes switch its adapter off."""
         if self.adapters and not hasattr(self.model, "disable_adapter"):
             raise ValueError("This model's adapter cannot be switched off. Evaluate its base model by itself.")
         other = copy.copy(self)
@@ -115,7 +133,8 @@ class Backbone:
     @contextmanager
     def borrowed(self) -> Iterator[None]:
         """Lock the model and turn dropout off, then restore each module's mode."""
-        with self.lock, self._adapter_disabled() if self.adapter_off else nullcontext():
+        adapter_switch = self._adapter_disabled() if self.adapter_off else nullcontext()
+        with self.lock, adapter_switch:
             training = [module for module in self.model.modules() if module.training]
             for module in training:
                 module.training = False
@@ -126,6 +145,7 @@ class Backbone:
                     module.training = True
 
     def forward(self, input_ids: Tensor, attention_mask: Any, cache: Any = None, **others: Any) -> Any:
+        """Call the model once. The caller must be inside `borrowed`."""
         if cache is not None and self.cache_keyword:
             others[self.cache_keyword] = cache
         others |= {"use_cache": cache is not None, "return_dict": True}
@@ -135,8 +155,11 @@ class Backbone:
 
 @contextmanager
 def without_cudnn_attention() -> Iterator[None]:
-    """From Hopper on, torch prefers cuDNN's kernel. It builds a plan for each new shape, which nearly every pass here
-    has, and under a mask its gradients can be NaN."""
+    """Keep torch from computing attention with cuDNN's kernel, which it prefers from Hopper on.
+
+    That kernel builds a plan for each new shape, which nearly every pass here has. Under a mask, its gradients can
+    also be NaN.
+    """
     before = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)
     try:
@@ -147,12 +170,13 @@ def without_cudnn_attention() -> Iterator[None]:
 
 def check_causal_config(config: Any, name: str) -> None:
     """Refuse encoders and encoder-decoders, which transformers would load as causal LMs with untrained parts."""
-    encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not (
-        getattr(config, "is_decoder", False) or getattr(config, "causal", False)
-    )
-    if encoder or getattr(config, "is_encoder_decoder", False):
+    is_masked_type = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    is_set_to_decode = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
+    is_encoder = is_masked_type and not is_set_to_decode
+    if is_encoder or getattr(config, "is_encoder_decoder", False):
+        kind = "encoder" if is_encoder else "encoder-decoder"
         raise ValueError(
-            f"{name} is not a causal language model: it is an {'encoder' if encoder else 'encoder-decoder'} "
+            f"{name} is not a causal language model: it is an {kind} "
             f"of type {config.model_type!r}. Use a decoder such as HuggingFaceTB/SmolLM2-360M."
         )
 
@@ -168,16 +192,20 @@ def _check_causal_model(model: Any) -> None:
 
 
 def _find_blocks(model: nn.Module, config: Any, path: str | None) -> list[nn.Module]:
+    """Return the modules of the list at `path`, or else of the one list that is as long as the model is deep."""
     lists = {name: module for name, module in model.named_modules() if isinstance(module, nn.ModuleList)}
+    shown_names = list(lists)[:_MAX_NAMES_SHOWN]
     if path is not None:
         if path not in lists:
-            raise ValueError(f"blocks={path!r} is not a ModuleList of the model. It has {list(lists)[:8]}.")
+            raise ValueError(f"blocks={path!r} is not a ModuleList of the model. It has {shown_names}.")
         return list(lists[path])
+
     depth = getattr(config, "decoder_layers", None) or getattr(config, "num_hidden_layers", None)
-    found = [name for name, module in lists.items() if len(module) == depth]
+    candidates = [name for name, module in lists.items() if len(module) == depth]
     # Experts nest inside the blocks, and a vision tower may be as deep as the text model.
-    found = [name for name in found if not any(name.startswith(other + ".") for other in found)]
-    found = [name for name in found if name.endswith("language_model.layers")] or found
+    outermost = [name for name in candidates if not any(name.startswith(other + ".") for other in candidates)]
+    of_text_model = [name for name in outermost if name.endswith("language_model.layers")]
+    found = of_text_model or outermost
     if len(found) != 1:
-        raise ValueError(f"Cannot tell which modules are the model's blocks. Pass blocks= one of {list(lists)[:8]}.")
+        raise ValueError(f"Cannot tell which modules are the model's blocks. Pass blocks= one of {shown_names}.")
     return list(lists[found[0]])

@@ -1,24 +1,30 @@
-"""Which base model this is, and where it came from, so that weights trained for another are refused."""
+"""Digests and sketches that tell base models apart, so that weights trained for another model are refused."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import constants
-from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from batchicl.utils.hashing import digest_of
-from batchicl.utils.location import Location, ModelRecord, is_hub_name
+from batchicl.utils.location import ModelRecord
 from batchicl.utils.tensors import fingerprint
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.model.int8 import Int8Linear
 
-# Rounding to bfloat16 moves a sketch by about 0.002.
+# Sketches that are further apart than this come from other weights. Rounding to bfloat16 moves a sketch by about
+# 0.002, a tenth of this.
 SKETCH_TOLERANCE = 0.02
+# A sketch has this many sums, over this many of a matrix's first values, and keeps this many decimals. They are rough
+# choices that keep it short and quick. Saves hold sketches, so these sizes must not change.
+SKETCH_SUMS = 8
+SKETCH_VALUES = 2**16
+SKETCH_DECIMALS = 4
+# The quick fingerprint reads this many values of each weight. It is a rough choice, since training changes nearly all.
+QUICK_VALUES = 8
 
 
 def signature(backbone: Backbone) -> dict[str, Any]:
+    """Return the model's shape and the sketches of its weights, as a save records them."""
     embeddings = backbone.base.get_input_embeddings()
     return {
         "architecture": f"{backbone.config.model_type}, {len(backbone.blocks)} blocks, width {backbone.hidden_size}",
@@ -27,7 +33,7 @@ def signature(backbone: Backbone) -> dict[str, Any]:
 
 
 def difference(expected: ModelRecord, backbone: Backbone) -> str | None:
-    """How this model differs from the `base_model` section of a saved one, if it does."""
+    """Say how this model differs from the base model that a save records, or return None if it does not."""
     if expected.architecture is None:
         return None
     actual = signature(backbone)
@@ -40,29 +46,35 @@ def difference(expected: ModelRecord, backbone: Backbone) -> str | None:
 
 
 def check_same(expected: ModelRecord | None, backbone: Backbone) -> None:
-    if expected and (found := difference(expected, backbone)):
+    """Raise if this model is not the base model that a save records."""
+    if expected is None:
+        return
+    if found := difference(expected, backbone):
         name, architecture = expected.name, expected.architecture
         raise ValueError(f"This was saved for another base model, {name!r} ({architecture}); this one {found}.")
 
 
 def lm_fingerprint(backbone: Backbone) -> str:
-    """A digest of the LM's weights, dtype and configuration, but not of where they came from."""
+    """Return a digest of the LM's weights, dtype and configuration, but not of where they came from."""
     configs = [config.to_dict() for config in (backbone.base.config, *backbone.adapters)]
     incidental = ("name_or_path", "version", "revision", "inference_mode")
     settings = [[(key, each[key]) for key in sorted(each) if not key.endswith(incidental)] for each in configs]
-    is_off = backbone.adapter_off or any(switches[0] for switches in _adapter_switches(backbone))
-    return fingerprint(backbone.model, str(backbone.dtype), settings, *(["adapter off"] if is_off else []))
+    is_off = backbone.adapter_off or any(is_disabled for is_disabled, *_ in _adapter_switches(backbone))
+    remarks = ["adapter off"] if is_off else []
+    return fingerprint(backbone.model, str(backbone.dtype), settings, *remarks)
 
 
 def quick_fingerprint(backbone: Backbone) -> str:
-    """A digest of each weight's first few values. It is quick, and notices training or another adapter."""
-    weights = [weight.detach().reshape(-1)[:8] for weight in backbone.model.parameters() if not weight.is_meta]
-    values = torch.cat([weight.to(backbone.device, torch.float32) for weight in weights])  # one wait for the device
+    """Return a digest of each weight's first few values, which is enough to notice training or another adapter."""
+    weights = [weight for weight in backbone.model.parameters() if not weight.is_meta]
+    starts = [weight.detach().reshape(-1)[:QUICK_VALUES] for weight in weights]
+    # The values are joined on the device, so that the host waits for it only once.
+    values = torch.cat([start.to(backbone.device, torch.float32) for start in starts])
     return digest_of(values.tolist(), _adapter_switches(backbone))
 
 
 def _adapter_switches(backbone: Backbone) -> list[tuple[Any, ...]]:
-    """Each PEFT layer's settings that change its output without changing a weight."""
+    """Return each PEFT layer's settings that change its output without changing a weight."""
     if not backbone.adapters:
         return []
     from peft.tuners.tuners_utils import BaseTunerLayer
@@ -72,48 +84,14 @@ def _adapter_switches(backbone: Backbone) -> list[tuple[Any, ...]]:
 
 
 def _sketch(module: nn.Module) -> list[float] | None:
-    """Eight sums over the module's first matrix, as a unit vector. Unlike a hash, it survives a change of dtype."""
+    """Return a few sums over the module's first matrix, as a unit vector. Unlike a hash, they survive a new dtype."""
     if any(isinstance(part, Int8Linear) for part in module.modules()):
         return None
     matrix = next((weight for weight in module.parameters() if weight.ndim == 2), None)
     if matrix is None or matrix.is_meta or not matrix.is_floating_point() or matrix.element_size() < 2:
         return None  # offloaded or quantised
-    values = matrix.detach().flatten()[: 2**16].cpu().double()
-    sums = (torch.arange(1, 9)[:, None] * torch.arange(len(values)).double()).cos() @ values
-    return [round(value, 4) for value in nn.functional.normalize(sums, dim=0).tolist()]
-
-
-def find_origin(lm: Any, tokenizer: Any) -> Location:
-    """Find the cached commit that has the LM's weights. Ties go to the tokenizer's commit, and then to main."""
-    named = Location(lm.name_or_path)
-    if not is_hub_name(named.name):
-        return named
-    repo = "--".join(["models", *named.name.split("/")])
-    # The tokenizer's files, where it remembers them, also show a cache other than the default.
-    files = [Path(value) for key, value in tokenizer.init_kwargs.items() if key.endswith("_file") and value]
-    snapshots = [place for file in files for place in file.parents if place.parts[-3:-1] == (repo, "snapshots")]
-    roots = dict.fromkeys([*(place.parent for place in snapshots), Path(constants.HF_HUB_CACHE, repo, "snapshots")])
-    folders = sorted({file.parent for root in roots for file in root.glob("*/**/config.json")})
-    weights = {name.replace(".base_layer", ""): weight for name, weight in lm.named_parameters()}
-    main = named.pinned().revision
-    best = []
-    for folder in folders:
-        commit, *inner = folder.relative_to(next(root for root in roots if root in folder.parents)).parts
-        merits = _share_equal(folder, weights, lm.base_model_prefix), any(commit == place.name for place in snapshots)
-        best.append((*merits, commit == main, -len(inner), commit, "/".join(inner)))
-    return Location(named.name, max(best)[-2], max(best)[-1] or None) if best else named
-
-
-def _share_equal(folder: Path, weights: dict[str, torch.Tensor], prefix: str) -> float:
-    """The share of the matrices in both the folder and the LM that are equal, judged by their first rows."""
-    equal = []
-    for path in folder.glob("*.safetensors"):
-        try:
-            with safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118
-                    ours = weights.get(name, weights.get(f"{prefix}.{name}"))
-                    if ours is not None and ours.ndim == 2 and not ours.is_meta:
-                        equal.append(torch.equal(file.get_slice(name)[:4].to(ours.dtype), ours[:4].cpu()))
-        except (SafetensorError, OSError):
-            return 0.0
-    return sum(equal) / max(1, len(equal))
+    values = matrix.detach().flatten()[:SKETCH_VALUES].cpu().double()
+    frequencies = torch.arange(1, SKETCH_SUMS + 1)[:, None]
+    waves = (frequencies * torch.arange(len(values)).double()).cos()
+    unit_sums = nn.functional.normalize(waves @ values, dim=0)
+    return [round(value, SKETCH_DECIMALS) for value in unit_sums.tolist()]

@@ -8,29 +8,50 @@ from torch import Tensor, nn
 
 from batchicl.wrappers.model.backbone import Backbone
 
-SEQUENCES, PERIOD = 4, 48
+# The scores are means over this many sequences, each of which repeats after `PERIOD` tokens. Both are rough choices
+# that keep the one pass short.
+SEQUENCES = 4
+PERIOD = 48
+# Special and unused tokens lie at the ends of a vocabulary, so tokens are drawn from between these shares of it.
+# They are rough choices, not tuned.
+LOWEST_TOKEN_SHARE = 1 / 20
+HIGHEST_TOKEN_SHARE = 1 / 2
+# transformers sets this attribute on the modules that it has hooked.
 _HOOKED = "_output_capturing_hooks_installed"
 
 
 def induction_scores(backbone: Backbone, seed: int) -> Tensor:
-    """[blocks, heads] On random tokens written twice, the attention paid to what followed a token the first time."""
+    """Return each head's induction score, as a tensor [blocks, heads].
+
+    The LM reads random tokens written twice. The score is the attention that a token pays, the second time, to the
+    token that followed it the first time.
+    """
     period = min(PERIOD, (backbone.window - 2) // 2)
     vocabulary = backbone.base.get_input_embeddings().weight.shape[0]
-    # Special and unused tokens lie at the ends of a vocabulary.
-    ids = torch.randint(
-        vocabulary // 20, vocabulary // 2, (SEQUENCES, period), generator=torch.Generator().manual_seed(seed)
-    ).repeat(1, 2)
+    lowest = int(vocabulary * LOWEST_TOKEN_SHARE)
+    highest = int(vocabulary * HIGHEST_TOKEN_SHARE)
+    tokens = torch.randint(lowest, highest, (SEQUENCES, period), generator=torch.Generator().manual_seed(seed))
+    scores = []
+    for attention in _attention_maps(backbone, tokens.repeat(1, 2)):
+        to_follower = attention.diagonal(1 - period, 2, 3)[..., -period:]  # [sequences, heads, repeated tokens]
+        scores.append(to_follower.float().mean((0, 2)).cpu())
+    return torch.stack(scores)
+
+
+def _attention_maps(backbone: Backbone, input_ids: Tensor) -> list[Tensor]:
+    """Return each block's attention weights [sequences, heads, tokens, tokens]."""
     with backbone.borrowed(), _no_hooks_left(backbone.base):
         implementation = backbone.base.config._attn_implementation
-        backbone.base.set_attn_implementation("eager")  # the only one that returns its weights
+        backbone.base.set_attn_implementation("eager")  # no other implementation returns its weights
         try:
-            output = backbone.forward(ids.to(backbone.device), None, output_attentions=True)
+            output = backbone.forward(input_ids.to(backbone.device), None, output_attentions=True)
         finally:
             backbone.base.set_attn_implementation(implementation)
-    maps = [each for each in getattr(output, "attentions", None) or () if each is not None and each.ndim == 4]
+    attentions = getattr(output, "attentions", None) or ()
+    maps = [attention for attention in attentions if attention is not None and attention.ndim == 4]
     if len(maps) != len(backbone.blocks):
         raise ValueError("This model does not give attention weights for every block, so it has no induction scores.")
-    return torch.stack([each.diagonal(1 - period, 2, 3)[..., -period:].float().mean((0, 2)).cpu() for each in maps])
+    return maps
 
 
 @contextmanager

@@ -20,9 +20,14 @@ from batchicl.wrappers.model.backbone import check_causal_config
 from batchicl.wrappers.model.weights import check_lm_weights
 
 _DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
+# NVIDIA's GPUs compute in bfloat16 natively from this major compute capability (Ampere) on.
+_BFLOAT16_CAPABILITY = 8
+# An error that lists every mismatched weight is cut to this many characters, to stay readable.
+_MAX_ERROR_CHARACTERS = 300
 
 
 def best_device() -> torch.device:
+    """Return a CUDA GPU if there is one, or else Apple's GPU, or else the CPU."""
     if torch.cuda.is_available():
         return torch.device("cuda")
     return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
@@ -34,7 +39,7 @@ def best_dtype(device: torch.device, checkpoint: torch.dtype | None = None) -> t
         # Trained with three more bits, a model may need them: bfloat16 noise is a third of pythia-160m's signal.
         return torch.float32 if device.type == "cpu" else torch.float16
     if device.type == "cuda":
-        fast = torch.cuda.get_device_capability(device)[0] >= 8
+        fast = torch.cuda.get_device_capability(device)[0] >= _BFLOAT16_CAPABILITY
     elif device.type == "cpu":
         features = torch.cpu.get_capabilities()
         fast = bool(features.get("avx512_bf16") or features.get("amx_bf16"))
@@ -44,7 +49,7 @@ def best_dtype(device: torch.device, checkpoint: torch.dtype | None = None) -> t
 
 
 class AdapterConfig(Record):
-    """As much of PEFT's adapter_config.json as shows that it is one."""
+    """This record holds as much of PEFT's adapter_config.json as shows that a file is one."""
 
     peft_type: str
     base_model_name_or_path: str | None = None
@@ -52,25 +57,29 @@ class AdapterConfig(Record):
 
 
 class Loaded(NamedTuple):
-    """A loaded LM and its tokenizer, with their origin and dtypes."""
+    """This is the result of loading: an LM and its tokenizer, with their origin and dtypes."""
 
     lm: Any
     tokenizer: Any
     origin: Location
-    """Where the base model came from."""
+    """The base model came from this location."""
     suggested_dtype: torch.dtype | None = None
-    """The LM's dtype, if it was chosen to suit the hardware."""
+    """This is the LM's dtype if it was chosen to suit the hardware, and None if the caller chose it."""
     checkpoint_dtype: torch.dtype | None = None
 
 
 def device_for(options: LoadOptions) -> torch.device:
+    """Return the device that the options name, or else the best one. Raise if it is not available."""
     device, device_map = options.device, options.device_map
     if device not in (None, "auto") and device_map is not None:
         raise ValueError("Pass device or device_map, not both.")
-    return _resolve_device(device_map if isinstance(device_map, torch.device) or device_map == "cpu" else device)
+    if isinstance(device_map, torch.device) or device_map == "cpu":
+        return _resolve_device(device_map)
+    return _resolve_device(device)
 
 
 def load(location: Location, options: LoadOptions) -> Loaded:
+    """Load an LM and its tokenizer. If the location holds only an adapter, load its base model and attach it."""
     place = device_for(options)
     dtype = options.dtype
     device_map = options.device_map
@@ -107,7 +116,7 @@ def load(location: Location, options: LoadOptions) -> Loaded:
 
 
 def _base_of(location: Location) -> Location:
-    """The base model that an adapter names, or `location` itself if it holds an LM, with or without an adapter."""
+    """Return the base model that an adapter names, or `location` if it holds an LM, with or without an adapter."""
     path = location.file(ADAPTER_CONFIG)
     if path is None or (not is_hub_name(location.name) and location.file(LM_CONFIG)):
         return location
@@ -119,6 +128,7 @@ def _base_of(location: Location) -> Location:
 
 @contextmanager
 def _reading(location: Location, part: str) -> Iterator[None]:
+    """Turn the errors that a damaged file causes into one that names the model and its part."""
     try:
         yield
     except (SafetensorError, JSONDecodeError, UnpicklingError, EOFError, KeyError, RecursionError) as error:
@@ -149,15 +159,22 @@ def attach(lm: Any, location: Location, trainable: bool = False) -> Any:
     except SafetensorError as error:
         raise ValueError(f"The adapter in {name} is truncated or damaged: {error}") from error
     except RuntimeError as error:
-        raise ValueError(f"The adapter in {name} does not fit this base model: {str(error)[:300]}") from error
-    if unplaced := [] if config.is_prompt_learning else result.unexpected_keys:
-        raise ValueError(f"{len(unplaced)} LoRA keys in {name} match nothing in the base model, such as {unplaced[0]}.")
-    if missing := [] if config.is_prompt_learning else result.missing_keys:
-        raise ValueError(f"The adapter in {name} lacks {len(missing)} of its weights, such as {missing[0]}.")
+        reason = str(error)[:_MAX_ERROR_CHARACTERS]
+        raise ValueError(f"The adapter in {name} does not fit this base model: {reason}") from error
+    if not config.is_prompt_learning:
+        _check_adapter_keys(name, result.unexpected_keys, result.missing_keys)
     return model.eval()
 
 
+def _check_adapter_keys(name: str, unplaced: list[str], missing: list[str]) -> None:
+    if unplaced:
+        raise ValueError(f"{len(unplaced)} LoRA keys in {name} match nothing in the base model, such as {unplaced[0]}.")
+    if missing:
+        raise ValueError(f"The adapter in {name} lacks {len(missing)} of its weights, such as {missing[0]}.")
+
+
 def write(lm: Any, base_model: ModelRecord, folder: Path) -> None:
+    """Write the LM's active adapter to a folder in PEFT's format, naming `base_model` as its base."""
     from peft import PeftModel, get_peft_model_state_dict
 
     wrapped = isinstance(lm, PeftModel)  # or else transformers loaded the adapter into the LM itself

@@ -1,4 +1,4 @@
-"""Retries work in smaller batches when memory runs out."""
+"""Retrying work in smaller batches when memory runs out."""
 
 import gc
 from collections.abc import Callable
@@ -8,6 +8,7 @@ import torch
 
 from batchicl.wrappers.model.backbone import Backbone
 
+# Halving stops at this budget, since by then a batch is a single prompt. It is a rough choice, not tuned.
 MIN_BATCH_TOKENS = 16
 # Only CUDA's allocator has an exception class for a lack of memory. The CPU, MPS and cuBLAS raise plain errors.
 _WORDINGS = (
@@ -23,6 +24,7 @@ Result = TypeVar("Result")
 
 
 def ran_out(error: Exception) -> bool:
+    """Return whether an error means that memory ran out, on any kind of device."""
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
     return isinstance(error, RuntimeError) and any(words in str(error) for words in _WORDINGS)
@@ -35,7 +37,7 @@ def attempt(work: Callable[[], Result]) -> Result | None:
     except Exception as error:
         if not ran_out(error):
             raise
-    gc.collect()  # out here, where the traceback no longer holds the tensors
+    gc.collect()  # only outside the handler does the traceback no longer hold the tensors
     return None
 
 

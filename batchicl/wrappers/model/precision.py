@@ -11,18 +11,21 @@ from torch import Tensor, nn
 from batchicl.utils.autocast import asked_dtype
 from batchicl.utils.tensors import to_device
 
+# The logits of this many of the likeliest tokens are recomputed, since they decide greedy decoding and most of the
+# softmax's sum. It is a rough choice, not tuned.
 LIKELIEST_TOKENS = 16
 
 
 def can_refine(head: nn.Module) -> bool:
-    """Whether the head runs in half precision and its weight gives its output: not quantised, adapted or offloaded."""
+    """Return whether the head runs in half precision, and is neither quantised, adapted nor offloaded."""
     if type(head) is not nn.Linear or head.weight.is_meta:
         return False
-    return (asked_dtype(head.weight.device) or head.weight.dtype).itemsize == 2
+    running_dtype = asked_dtype(head.weight.device) or head.weight.dtype
+    return running_dtype.itemsize == 2
 
 
 def refined_logits(label_tokens: Sequence[int], head: nn.Linear, args: tuple[Tensor, ...], logits: Tensor) -> Tensor:
-    """A forward hook that recomputes in float32 the logits of label tokens and of each position's likeliest."""
+    """Recompute in float32 the logits of the label tokens and of each position's likeliest, as a forward hook."""
     hidden = args[0].to(head.weight.device, torch.float32)  # [1, positions, hidden]
     logits = logits.float()
     likeliest = logits.topk(min(LIKELIEST_TOKENS, logits.shape[-1])).indices  # [1, positions, tokens]

@@ -22,13 +22,14 @@ def check_lm_weights(lm: Any, report: Mapping[str, Any], location: Location) -> 
     if getattr(lm, "peft_config", None) and not hasattr(lm, "hf_device_map"):
         # For a folder that also has an adapter, the report is of the adapter alone.
         missing |= _unloaded(lm)
-    is_compiled = any(_COMPILED_PREFIX in name for name in report["unexpected_keys"])
-    advice = f" Its names have {_COMPILED_PREFIX!r}, so save the model as it was before torch.compile." * is_compiled
+    advice = ""
+    if any(_COMPILED_PREFIX in name for name in report["unexpected_keys"]):
+        advice = f" Its names have {_COMPILED_PREFIX!r}, so save the model as it was before torch.compile."
     _refuse_missing(missing, location, advice)
 
 
 def check_encoder_weights(model: Any, location: Location) -> None:
-    """Refuse a sentence encoder's transformers model. BERT's pooler is often left out, and is not used."""
+    """Refuse a sentence encoder that lacks weights, other than BERT's pooler, which is unused and often left out."""
     _refuse_missing([name for name in _unloaded(model) if not name.startswith("pooler.")], location)
 
 
