@@ -3,10 +3,11 @@
 import warnings
 from collections.abc import Container, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from batchicl.protocol import Examples, Query
 from batchicl.task.inputs import format_list
@@ -19,6 +20,9 @@ from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.lm import TaskLM
 from batchicl.wrappers.text.prompter import Prompter
 
+# A prompt keeps room for a generated answer: this many times the tokens of the longest example's answer, and at least
+# `MIN_NEW_TOKENS`. Both are rough choices, not tuned.
+ANSWER_MARGIN = 1.5
 MIN_NEW_TOKENS = 32
 
 
@@ -29,18 +33,20 @@ def lm_without_task(engine: Engine, fields: Sequence[str]) -> TaskLM:
 
 
 class BoundTask:
-    """Making one runs no example through the LM.
+    """A bound task joins a task to an LM. Making one runs no example through the LM.
 
     Attributes:
-        lm, examples: What an aggregator is given, as in `protocol`.
-        places: Where each of the task's examples is among those.
-        room_to_answer: For generation, the tokens that an answer is expected to need at most.
+        lm: The LM that an aggregator is given, as in `protocol`.
+        examples: The examples that an aggregator is given, in canonical order.
+        places: The index in `examples` of each of the task's examples.
+        room_to_answer: For generation, the most tokens that an answer is expected to need.
     """
 
     def __init__(self, engine: Engine, support: Task, whole_texts: bool = True, accepted: Container[int] = ()) -> None:
-        """`support` is from `Task.as_support`. Without `whole_texts`, an example must fit half the window.
+        """Bind `support`, which comes from `Task.as_support`.
 
-        The `accepted` examples, such as a save's, are cut where any other would be refused.
+        Without `whole_texts`, an example must fit half the window. An example that is too long is refused, unless its
+        index is in `accepted`, as those of a save are. It is then cut.
         """
         self.task = support
         order = support.canonical_order()
@@ -48,58 +54,60 @@ class BoundTask:
         prompter = Prompter(engine.tokenizer, engine.backbone.window, engine.chat, support, order)
         self.lm = TaskLM(engine, prompter)
         self._check_lengths(whole_texts, accepted)
-        texts = [text for text, _ in prompter.shots]
         if whole_texts:
             texts = [tuple(value[: support.kind.max_characters] for value in support.texts[index]) for index in order]
+        else:
+            texts = [text for text, _ in prompter.shots]
         self.examples = self._examples(order, texts)
         answers = [] if support.classes else prompter.answers.ended([answer for _, answer in prompter.shots])
-        self.room_to_answer = max(MIN_NEW_TOKENS, 3 * max(map(len, answers), default=0) // 2)
+        longest_answer = max(map(len, answers), default=0)
+        self.room_to_answer = max(MIN_NEW_TOKENS, int(ANSWER_MARGIN * longest_answer))
 
     def excerpts(self, texts: Any, new_tokens: int = 0) -> list[Query]:
-        """As much of each text as fits the window. They are for training on, and never for answering."""
+        """Return a query with as much of each text as fits the window. Use these for training, never for answering."""
         texts = map(self.task.shared.without, self.task.read_texts(texts))
         return [Query(self.lm.prompter.cut(text, new_tokens)) for text in texts]
 
     def _check_lengths(self, whole_texts: bool, accepted: Container[int]) -> None:
+        """Refuse examples that are too long, or only warn if all of them are `accepted`."""
         task = self.task
         prompter = self.lm.prompter
-        rows = prompter.overlong
-        limit = f"half of the model's {prompter.window:,} positions"
         if whole_texts:
-            rows = [row for row, text in enumerate(task.texts) if max(map(len, text)) > task.kind.max_characters]
+            overlong = [row for row, text in enumerate(task.texts) if max(map(len, text)) > task.kind.max_characters]
             limit = f"{task.kind.max_characters:,} characters"
-        if new := [row for row in rows if row not in accepted]:
+        else:
+            overlong = prompter.overlong
+            limit = f"half of the model's {prompter.window:,} positions"
+        refused = [row for row in overlong if row not in accepted]
+        if refused:
             raise ValueError(
-                f"An example may take {limit}, and some are longer (index {format_list(new)}). Leave them out."
+                f"An example may take {limit}, and some are longer (index {format_list(refused)}). Leave them out."
             )
-        if rows:
-            warnings.warn(f"Some saved examples are cut to {limit} (index {format_list(rows)}).", stacklevel=2)
+        if overlong:
+            warnings.warn(f"Some saved examples are cut to {limit} (index {format_list(overlong)}).", stacklevel=2)
 
     def _examples(self, order: Sequence[int], texts: Sequence[Fields]) -> Examples:
+        """Return the task's examples in `order`, with their tensors on the LM's device."""
         task = self.task
         tensor = partial(torch.tensor, device=self.lm.device)
         rank_of = {index: rank for rank, index in enumerate(task.content_order())}
-        text_ids = dict[Fields, int]()
-        shares = stated_shares(task.prior, task.sizes())
+        id_of_text = {text: number for number, text in enumerate(dict.fromkeys(texts))}
         label_sets = None
         if task.kind.multilabel:
             label_sets = tensor(indicator_matrix([task.members[index] for index in order], range(len(task.classes))))
         summary = task.unlabelled_summary.for_classes(task.wordings) if task.unlabelled_summary else {}
-        weights = self.lm.engine.backbone.block_weights
-        # Only the mixture needs more than a few texts.
-        seconds = task.reading_time if task.kind.has_classes and len(task.template.fields) == 1 else 0
-        described = map(task.descriptions.get, task.classes, task.wordings)
+        descriptions = map(task.descriptions.get, task.classes, task.wordings)  # the wording is the fallback
         return Examples(
             queries=list(map(Query, texts)),
             targets=tensor(self.lm.prompter.targets(order)),
             weights=torch.ones(len(task), device=self.lm.device),
-            text_ids=tensor([text_ids.setdefault(text, len(text_ids)) for text in texts]),
+            text_ids=tensor([id_of_text[text] for text in texts]),
             ranks=tensor([rank_of[index] for index in order]),
             num_classes=len(task.classes) or None,
-            class_queries=[Query((text,) * len(task.template.fields)) for text in described],
-            unlabelled=list(map(Query, to_read(task.unlabelled, task.texts, seconds, weights))),
+            class_queries=[Query((text,) * len(task.template.fields)) for text in descriptions],
+            unlabelled=self._unlabelled_queries(),
             off_topic=list(map(Query, task.off_topic)),
-            prior="unlabelled" if task.prior == "unlabelled" else tensor(shares) if shares else None,
+            prior=self._prior(),
             label_sets=label_sets,
             answers=[task.answers[index] for index in order],
             wordings=task.wordings,
@@ -108,3 +116,18 @@ class BoundTask:
             class_ranks=tensor(task.class_ranks).float() if task.class_ranks else None,
             order_is_stated=bool(task.spec.label_order),
         )
+
+    def _unlabelled_queries(self) -> list[Query]:
+        """Return the unlabelled texts that the LM reads. Only the reader's mixture needs more than a few."""
+        task = self.task
+        suits_mixture = task.kind.has_classes and len(task.template.fields) == 1
+        seconds = task.reading_time if suits_mixture else 0
+        texts = to_read(task.unlabelled, task.texts, seconds, self.lm.engine.backbone.block_weights)
+        return list(map(Query, texts))
+
+    def _prior(self) -> Tensor | Literal["unlabelled"] | None:
+        """Return the classes' stated shares, "unlabelled" if they are to be estimated, or None if there is no prior."""
+        if self.task.prior == "unlabelled":
+            return "unlabelled"
+        shares = stated_shares(self.task.prior, self.task.sizes())
+        return torch.tensor(shares, device=self.lm.device) if shares else None

@@ -10,7 +10,7 @@ from batchicl.wrappers.engine import Engine
 
 
 class TokenEmbeddings:
-    """The LM's tokenizer, with the input embedding of each token."""
+    """This class gives the LM's tokens for a text, and the input embedding of each token."""
 
     def __init__(self, engine: Engine) -> None:
         self._tokenizer = engine.tokenizer

@@ -12,7 +12,7 @@ from batchicl.wrappers.lm import TaskLM
 from batchicl.wrappers.routes.hooks import HookedForward
 from batchicl.wrappers.routes.packing import PackedBatch, PackedSequence, model_mask
 from batchicl.wrappers.routes.plan import Plan
-from batchicl.wrappers.routes.route import batches_by_budget
+from batchicl.wrappers.routes.route import batches_by_budget, padded
 from batchicl.wrappers.text.tokenizer import Tokens
 
 
@@ -26,10 +26,10 @@ def cue_scores(lm: TaskLM, queries: Sequence[Query]) -> Tensor:
     rows = lm.prompter.rows([((), query.fields) for query in queries], 1)
     if not head or lm.why_not("parallel") or any(row.head != head for row in rows):
         return TaskLM(lm.engine, lm.prompter).run(queries, context="zero_shot", score="at_cue").scores
-    sequences = [PackedSequence([], head, 0), *(PackedSequence([], row.block + row.tokens, len(head)) for row in rows)]
-    batch = PackedBatch(backbone, sequences, together=True)
+    query_sequences = [PackedSequence([], row.block + row.tokens, len(head)) for row in rows]
+    batch = PackedBatch(backbone, [PackedSequence([], head, 0), *query_sequences], together=True)
     sees = batch.sees()
-    sees[:, len(head) :, : len(head)] = True
+    sees[:, len(head) :, : len(head)] = True  # every query sees the instruction
     mask = model_mask(backbone, torch.where(sees, 0.0, -torch.inf), batch.positions)
     forward = HookedForward(backbone, Plan(labels=lm.cue_scores.trie), batch.input_ids, batch.ends[1:])
     output = forward.run(attention_mask=mask, position_ids=to_device(batch.positions, backbone.device))
@@ -37,21 +37,23 @@ def cue_scores(lm: TaskLM, queries: Sequence[Query]) -> Tensor:
 
 
 def answer_losses(lm: TaskLM, queries: Sequence[Query], answers: Sequence[Tokens]) -> Tensor:
-    """[all answers' tokens] The loss in nats of each token, given its query's examples, in no particular order."""
+    """Return the loss in nats of every answer's tokens, given its query's examples, flat and in no particular order."""
     backbone = lm.engine.backbone
-    losses = []
     prompts = [row.prefix + row.tokens for row in lm.prompter.own_rows(queries)]
-    tokens = [(prompt + answer)[: lm.prompter.window] for prompt, answer in zip(prompts, answers, strict=True)]
-    for batch in batches_by_budget(range(len(tokens)), lambda row: len(tokens[row]), backbone.batch_tokens):
-        width = len(tokens[batch[0]])
-        input_ids = torch.tensor([tokens[row] + tokens[row][-1:] * (width - len(tokens[row])) for row in batch])
-        mask = _causal_mask(lm, [len(tokens[row]) for row in batch])
-        ends = [
-            index * width + at for index, row in enumerate(batch) for at in range(len(prompts[row]), len(tokens[row]))
-        ]
-        forward = HookedForward(backbone, Plan(next_token=True), input_ids, ends)
-        scores = forward.run(attention_mask=mask).scores
-        losses.append(-scores.gather(1, to_device(input_ids.flatten()[ends, None], scores.device))[:, 0])
+    wholes = [(prompt + answer)[: lm.prompter.window] for prompt, answer in zip(prompts, answers, strict=True)]
+    losses = []
+    for batch in batches_by_budget(range(len(wholes)), lambda row: len(wholes[row]), backbone.batch_tokens):
+        width = len(wholes[batch[0]])  # the longest row comes first
+        input_ids = torch.tensor([padded(wholes[row], width) for row in batch])
+        mask = _causal_mask(lm, [len(wholes[row]) for row in batch])
+        # Each answer token counts as the end of a row, so that the pass predicts it from the token before.
+        answer_places: list[int] = []
+        for index, row in enumerate(batch):
+            answer_places += range(index * width + len(prompts[row]), index * width + len(wholes[row]))
+        forward = HookedForward(backbone, Plan(next_token=True), input_ids, answer_places)
+        log_probabilities = forward.run(attention_mask=mask).scores
+        answer_tokens = to_device(input_ids.flatten()[answer_places, None], log_probabilities.device)
+        losses.append(-log_probabilities.gather(1, answer_tokens)[:, 0])
     return torch.cat(losses)
 
 

@@ -1,4 +1,4 @@
-"""Overrides a model's calls of `linear` and `scaled_dot_product_attention`, for tokens packed into one batch row."""
+"""An override of a model's calls of `linear` and `scaled_dot_product_attention`, for one packed batch row."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -13,9 +13,13 @@ from batchicl.wrappers.routes import kernels
 
 
 class AttentionOverride(TorchFunctionMode):
-    """A torch function mode that stands in for a `PackedBatch` and its `Past`, on the thread that enters it."""
+    """This torch function mode stands in for a `PackedBatch` and its `Past`, on the thread that enters it.
 
-    length = 0  # of the past that the model gets to see
+    The model gets a placeholder mask and no past. Its cache hands each layer's new keys and values to `before`, and its
+    call of attention then goes to `attend`, which applies the real mask and past.
+    """
+
+    length = 0  # the model itself sees no past
 
     def __init__(self, input_ids: Tensor, positions: Tensor, ends: list[int], dtype: torch.dtype) -> None:
         super().__init__()
@@ -34,17 +38,22 @@ class AttentionOverride(TorchFunctionMode):
         return self
 
     def attention_mask(self) -> Tensor:
+        """Return a placeholder mask, which takes no memory and which attention never reads."""
         return self._unread_mask
 
     def before(self, layer: int, part: int, states: Tensor) -> Tensor:
+        """Remember a layer's new keys or values until the model attends, and return them unchanged."""
         if len(self._waiting) != part:
             raise RuntimeError("The model does not attend through scaled_dot_product_attention.")
         self._waiting.append((layer, states))
         return states
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        impl = self._attend if func is scaled_dot_product_attention else kernels.linear if func is linear else func
-        return impl(*args, **(kwargs or {}))
+        if func is scaled_dot_product_attention:
+            func = self._attend
+        elif func is linear:
+            func = kernels.linear
+        return func(*args, **(kwargs or {}))
 
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor, *, scale: float | None = None, **_: Any
@@ -58,6 +67,6 @@ class AttentionOverride(TorchFunctionMode):
 
 
 def _repeats(given: Tensor, cached: Tensor) -> bool:
-    """Whether the last token's heads equal the cached ones, allowing for repeats in grouped-query attention."""
+    """Return whether the last token's heads equal the cached heads, which grouped-query attention repeats."""
     repeated = cached[0, :, -1].repeat_interleave(given.shape[1] // cached.shape[1], 0)
     return torch.equal(given[0, :, -1], repeated) or bool(repeated.isnan().any())

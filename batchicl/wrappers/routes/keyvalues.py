@@ -10,10 +10,14 @@ from transformers import DynamicCache, DynamicLayer
 
 from batchicl.utils.tensors import to_device
 
+# A layer's cache has two parts. Their numbers appear in the names of saved tensors.
+KEYS = 0
+VALUES = 1
+
 
 @dataclass(eq=False)
 class Store:
-    """The keys and values of some tokens: for each layer that ran, two tensors [slots, heads, head width]."""
+    """A store holds some tokens' keys and values: for each layer that ran, two tensors [slots, heads, head width]."""
 
     layers: dict[int, tuple[Tensor, Tensor]]
     size: int
@@ -21,12 +25,16 @@ class Store:
 
 @dataclass(frozen=True)
 class Stretch:
-    """Consecutive tokens in a store."""
+    """A stretch is a span of consecutive tokens in a store."""
 
     store: Store
     slots: range
     position: int
-    """The position id of the first token."""
+    """The first token has this position id."""
+
+    def states(self, layer: int, part: int) -> Tensor:
+        """Return a view [tokens, heads, head width] of the span's keys or values at a layer."""
+        return self.store.layers[layer][part][self.slots.start : self.slots.stop]
 
     def detached_from_batch(self) -> "Stretch":
         """Copy the span into a new store, so that the rest of the batch can be freed."""
@@ -36,11 +44,11 @@ class Stretch:
 
 
 class Past:
-    """The cached spans that each batch row attends to, padded to one length."""
+    """A past holds the cached spans that each batch row attends to, padded to one length."""
 
     def __init__(self, batch_rows: Sequence[Sequence[Stretch]], device: torch.device) -> None:
         self._batch_rows = batch_rows
-        self._offsets: dict[Store, int] = {}
+        self._offsets: dict[Store, int] = {}  # where each store starts once all are joined
         total = 0
         self.length = max(sum(len(span.slots) for span in spans) for spans in batch_rows)
         slots, positions = [], []
@@ -60,11 +68,11 @@ class Past:
         self.positions = torch.tensor(positions, dtype=torch.long)  # [batch, length], with -1 for padding
 
     def before(self, layer: int, part: int, states: Tensor) -> Tensor:
-        """[batch, heads, past + new tokens, head width] The past keys (part 0) or values (part 1), then `states`."""
+        """Return the past keys or values followed by `states`, as [batch, heads, past + new tokens, head width]."""
         if not self.length:
             return states
         if len(self._batch_rows) == 1:
-            past = [span.store.layers[layer][part][span.slots.start : span.slots.stop] for span in self._batch_rows[0]]
+            past = [span.states(layer, part) for span in self._batch_rows[0]]
             return torch.cat([*past, states[0].transpose(0, 1)]).transpose(0, 1)[None]
         pool = torch.cat([store.layers[layer][part] for store in self._offsets])
         gathered = pool.index_select(0, self._slots.flatten().to(pool.device)).unflatten(0, self._slots.shape)
@@ -72,7 +80,7 @@ class Past:
 
 
 class PastSource(Protocol):
-    """Whatever puts cached keys or values before a layer's new ones."""
+    """A source of the past puts cached keys or values before a layer's new ones."""
 
     length: int
 
@@ -80,7 +88,7 @@ class PastSource(Protocol):
 
 
 class _SharingLayer(DynamicLayer):
-    """A cache layer that gathers the past when it runs, so that only one layer's copy exists at a time."""
+    """This cache layer gathers the past when it runs, so that only one layer's copy exists at a time."""
 
     def __init__(self, past: PastSource, index: int, kept: Store | None) -> None:
         super().__init__()
@@ -92,7 +100,7 @@ class _SharingLayer(DynamicLayer):
         if self._kept is not None:
             keys, values = (states.transpose(1, 2).flatten(0, 1) for states in (key_states, value_states))
             self._kept.layers[self._index] = keys, values
-        return self._past.before(self._index, 0, key_states), self._past.before(self._index, 1, value_states)
+        return self._past.before(self._index, KEYS, key_states), self._past.before(self._index, VALUES, value_states)
 
     def get_seq_length(self) -> int:
         return self._past.length
@@ -108,9 +116,9 @@ def sharing_cache(config: Any, past: PastSource, kept: Store | None) -> DynamicC
 
 
 class PrefixKVBuffer:
-    """A long prefix's keys and values in one buffer, with room after them for those of a segment.
+    """This buffer holds a long prefix's keys and values, with room after them for those of a segment.
 
-    That room is written by every pass, so only one that holds the model's lock may use it.
+    Every pass writes to that room, so only a pass that holds the model's lock may use the buffer.
     """
 
     def __init__(self, spans: Sequence[Stretch], room: int) -> None:
@@ -120,9 +128,9 @@ class PrefixKVBuffer:
         self._layers: dict[tuple[int, int], Tensor] = {}  # by layer and part: [heads, length + room, head width]
 
     def before(self, layer: int, part: int, states: Tensor, total: int) -> Tensor:
-        """[heads, total, head width] The prefix, then `states` [heads, tokens, head width], then zeros."""
+        """Return the prefix, then `states` [heads, tokens, head width], then zeros, as [heads, total, head width]."""
         if (layer, part) not in self._layers:
-            past = [span.store.layers[layer][part][span.slots.start : span.slots.stop] for span in self.spans]
+            past = [span.states(layer, part) for span in self.spans]
             with torch.inference_mode(False):  # or a later pass outside of that mode could not write to it
                 self._layers[layer, part] = states.new_empty(len(states), self.length + self.room, states.shape[-1])
             self._layers[layer, part][:, : self.length] = torch.cat(past).transpose(0, 1)

@@ -1,4 +1,4 @@
-"""Lays rows out in a batch with explicit positions and an additive attention mask."""
+"""The layout of rows in a batch, with explicit positions and an additive attention mask."""
 
 from array import array
 from collections.abc import Sequence
@@ -19,19 +19,22 @@ from batchicl.wrappers.text.tokenizer import Tokens
 
 @dataclass
 class PackedSequence:
-    """Tokens to run, starting at `position`, that attend to `past` and to each other."""
+    """A sequence is some tokens to run, starting at `position`, that attend to `past` and to each other."""
 
     past: Sequence[Stretch]
     tokens: Tokens
     position: int
     bias: Tensor | None = None
-    """[past tokens] Added to the attention scores, on the model's device. A batch's sequences all have one, or none."""
+    """These offsets [past tokens], on the model's device, are added to the attention scores for the past.
+
+    Either all of a batch's sequences have a bias, or none has.
+    """
 
 
 class PackedBatch:
-    """A batch with one sequence per batch row or, if `together`, sequences with the same past packed into one.
+    """A batch has one sequence in each batch row or, if `together`, sequences with the same past in a single row.
 
-    The host keeps a few numbers for each token. Whatever has one for each pair of tokens is built on the device.
+    The host keeps a few numbers for each token. Anything with a number for each pair of tokens is built on the device.
     """
 
     def __init__(
@@ -43,52 +46,68 @@ class PackedBatch:
     ) -> None:
         self._backbone = backbone
         batch_rows = [sequences] if together else [[sequence] for sequence in sequences]
-        label_tokens, depths, branch_ends = (
-            (labels.tokens, labels.depths, labels.branch_ends) if labels else ((), [], [])
-        )
-        width = max(sum(len(sequence.tokens) + len(label_tokens) for sequence in batch_row) for batch_row in batch_rows)
+        label_count = len(labels.tokens) if labels else 0
+        width = max(sum(len(sequence.tokens) + label_count for sequence in batch_row) for batch_row in batch_rows)
         self.past = Past([batch_row[0].past for batch_row in batch_rows], backbone.device)
         self.ends: list[int] = []
+        """Each sequence's own tokens end at this index of `input_ids.flatten()`, where its label tokens start."""
         self._biases = [sequence.bias for sequence in sequences if sequence.bias is not None]
-        columns = array("q")  # which torch reads many times faster than lists
-        for number, batch_row in enumerate(batch_rows):
-            ids: list[int] = []
-            positions: list[int] = []
-            reaches: list[int] = []  # a token is seen from its own place up to this one, exclusive
-            owners: list[int] = []  # the number of its sequence
-            for sequence in batch_row:
-                end = len(ids) + len(sequence.tokens)
-                ids += sequence.tokens + label_tokens
-                last = sequence.position + len(sequence.tokens) - 1
-                positions += [*range(sequence.position, last + 1), *(last + depth for depth in depths)]
-                reaches += [len(ids)] * len(sequence.tokens) + [end + branch_end for branch_end in branch_ends]
-                owners += [len(self.ends)] * (len(ids) - len(owners))
-                self.ends.append(number * width + end)
-            padding = width - len(ids)
-            reaches += range(len(ids) + 1, width + 1)  # padding attends to itself, so that no softmax is empty
-            columns.fromlist(ids + ids[-1:] * padding + positions + [0] * padding + reaches + owners + [0] * padding)
-        table = torch.from_numpy(np.frombuffer(columns, np.int64)).view(len(batch_rows), 4, width).transpose(0, 1)
+        numbers = array("q")  # torch reads an array many times faster than lists
+        for row_number, batch_row in enumerate(batch_rows):
+            for column in self._lay_out(batch_row, labels, row_number, width):
+                numbers.fromlist(column)
+        table = torch.from_numpy(np.frombuffer(numbers, np.int64)).view(len(batch_rows), 4, width).transpose(0, 1)
         self.input_ids, self.positions, self._reaches, self._owners = table.contiguous()  # each [batch, width]
 
+    def _lay_out(
+        self, batch_row: Sequence[PackedSequence], labels: LabelTrie | None, row_number: int, width: int
+    ) -> tuple[list[int], ...]:
+        """Return the ids, positions, reaches and owners of one batch row's tokens, and add its sequences to `ends`.
+
+        A token is seen from its own place up to its reach, exclusive. Its owner is the number of its sequence.
+        """
+        label_tokens = labels.tokens if labels else ()
+        depths = labels.depths if labels else []
+        branch_ends = labels.branch_ends if labels else []
+        ids: list[int] = []
+        positions: list[int] = []
+        reaches: list[int] = []
+        owners: list[int] = []
+        for sequence in batch_row:
+            end = len(ids) + len(sequence.tokens)
+            ids += sequence.tokens + label_tokens
+            last_position = sequence.position + len(sequence.tokens) - 1
+            positions += range(sequence.position, last_position + 1)
+            positions += [last_position + depth for depth in depths]
+            reaches += [len(ids)] * len(sequence.tokens)
+            reaches += [end + branch_end for branch_end in branch_ends]
+            owners += [len(self.ends)] * (len(ids) - len(owners))
+            self.ends.append(row_number * width + end)
+        padding = width - len(ids)
+        reaches += range(len(ids) + 1, width + 1)  # padding attends to itself, so that no softmax is empty
+        return ids + ids[-1:] * padding, positions + [0] * padding, reaches, owners + [0] * padding
+
     def sees(self) -> Tensor:
-        """[batch, width, width] Whether the row's token attends to the column's."""
+        """Return a boolean tensor [batch, width, width] that says whether a row's token attends to a column's."""
         reaches = to_device(self._reaches, self._backbone.device)
         places = torch.arange(reaches.shape[1], device=reaches.device)
         return (places[:, None] < reaches[:, None]).tril_()
 
     def attention_mask(self) -> Any:
-        device = self._backbone.device
-        (batch_size, width) = self.input_ids.shape
-        # What a batch row's tokens add to their scores for its past: [batch, width, past]
-        if self._biases:
-            past = torch.stack(self._biases).index_select(0, to_device(self._owners.flatten(), device))
-            past = past.unflatten(0, (batch_size, width))
-        else:
-            past = torch.where(to_device(self.past.positions, device) >= 0, 0.0, -torch.inf)[:, None].expand(
-                -1, width, -1
-            )
-        bias = torch.cat([past, torch.where(self.sees(), 0.0, -torch.inf)], -1)
+        """Return the model's attention mask, over the past and then the batch's own tokens."""
+        within_batch = torch.where(self.sees(), 0.0, -torch.inf)
+        bias = torch.cat([self._past_bias(), within_batch], -1)
         return model_mask(self._backbone, bias, torch.cat([self.past.positions, self.positions], 1))
+
+    def _past_bias(self) -> Tensor:
+        """Return what each token adds to its attention scores for the past, as [batch, width, past]."""
+        device = self._backbone.device
+        batch_size, width = self.input_ids.shape
+        if self._biases:
+            by_token = torch.stack(self._biases).index_select(0, to_device(self._owners.flatten(), device))
+            return by_token.unflatten(0, (batch_size, width))
+        is_real = to_device(self.past.positions, device) >= 0  # padding has the position -1
+        return torch.where(is_real, 0.0, -torch.inf)[:, None].expand(-1, width, -1)
 
 
 def model_mask(backbone: Backbone, bias: Tensor, positions: Tensor) -> Any:
@@ -106,7 +125,9 @@ def model_mask(backbone: Backbone, bias: Tensor, positions: Tensor) -> Any:
     if window is None or positions.max() < window:
         return additive(bias)
     positions = to_device(positions, bias.device)
-    beyond = positions[:, None, :] <= positions[:, -bias.shape[1] :, None] - window
+    query_positions = positions[:, -bias.shape[1] :, None]
+    beyond = positions[:, None, :] <= query_positions - window
+
     sliding = additive(bias.masked_fill(beyond, -torch.inf))
     if getattr(backbone.config, "layer_types", None) is None:
         return sliding

@@ -1,6 +1,7 @@
 """What a route is, and the two that need nothing of a model but its own forward pass."""
 
 import copy
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -17,12 +18,15 @@ from batchicl.wrappers.routes.plan import Plan
 from batchicl.wrappers.text.rows import TokenRow
 from batchicl.wrappers.text.tokenizer import Tokens
 
+# The cached route only copies a cached token, so it counts this many of them as running one. It is a rough choice.
+COPIED_TOKENS_PER_TOKEN = 8
+
 Batches = Iterator[tuple[list[int], Output]]
-"""Yields each batch's row indices and its output."""
+"""A run yields each batch's row indices and its output."""
 
 
 class Route(Protocol):
-    """A way to run rows. Every route gives the plain route's results."""
+    """A route is a way to run rows. Every route gives the plain route's results."""
 
     name: str
 
@@ -30,9 +34,10 @@ class Route(Protocol):
         """Cache the rows' heads and blocks."""
 
     def reusing(self, rows: Sequence[TokenRow]) -> "Route":
-        """A new route that starts with this one's caches for these rows, and no others."""
+        """Return a new route that starts with this one's caches for these rows, and no others."""
 
-    def run(self, rows: Sequence[TokenRow], plan: Plan) -> Batches: ...
+    def run(self, rows: Sequence[TokenRow], plan: Plan) -> Batches:
+        """Carry out the plan for every row, in batches that may come in any order."""
 
 
 def batches_by_budget(indices: Sequence[int], cost: Callable[[int], int], budget: int) -> Iterator[list[int]]:
@@ -47,21 +52,41 @@ def batches_by_budget(indices: Sequence[int], cost: Callable[[int], int], budget
 
 def batches_in_order(indices: Sequence[int], cost: Callable[[int], int], budget: int) -> Iterator[list[int]]:
     """Batch rows that will be packed, in order and about equally, because a small last batch would run slowly."""
-    left = sum(map(cost, indices))
+    remaining = sum(map(cost, indices))  # this counts the present batch too
     batch: list[int] = []
     used = 0
     for index in indices:
-        if batch and (used + cost(index) > budget or used >= left / -(-left // budget)):
+        if batch and (used + cost(index) > budget or used >= _equal_share(remaining, budget)):
             yield batch
-            batch, used, left = [], 0, left - used
+            remaining -= used
+            batch = []
+            used = 0
         batch.append(index)
         used += cost(index)
     if batch:
         yield batch
 
 
+def _equal_share(total: int, budget: int) -> float:
+    """Return the cost of each batch, if the total is shared equally among the fewest batches within the budget."""
+    return total / math.ceil(total / budget)
+
+
+def group_by_prefix(rows: Sequence[TokenRow]) -> dict[Tokens, list[int]]:
+    """Return the indices of the rows that have each prefix."""
+    groups = defaultdict(list)
+    for index, row in enumerate(rows):
+        groups[row.prefix].append(index)
+    return groups
+
+
+def padded(tokens: Tokens, width: int) -> Tokens:
+    """Pad tokens on the right by repeating the last. A mask hides the padding, so any token will do."""
+    return tokens + tokens[-1:] * (width - len(tokens))
+
+
 class PlainRoute:
-    """Runs whole right-padded prompts without a cache. The other routes are checked against it."""
+    """This route runs whole right-padded prompts without a cache. The other routes are checked against it."""
 
     name = "plain"
 
@@ -70,7 +95,7 @@ class PlainRoute:
         self.min_width = min_width
 
     def encode(self, rows: Sequence[TokenRow]) -> None:
-        """There is nothing to cache."""
+        """Do nothing, since this route has no cache."""
 
     def reusing(self, rows: Sequence[TokenRow]) -> "PlainRoute":
         return self
@@ -90,23 +115,24 @@ class PlainRoute:
         return replace(outputs[0], scores=scores[:, columns])
 
     def cache_for(self, prefix: Tokens, rows: int) -> Any:
+        """Return the cache with which a batch of this many rows starts. The plain route has none."""
         return None
 
     def _forward(self, rows: Sequence[TokenRow], plan: Plan, cached: Tokens) -> Output:
         prompts = [(row.prefix + row.tokens)[len(cached) :] for row in rows]
         batch_rows = [prompt + plan.label_tokens for prompt in prompts]
         width = max(self.min_width, *map(len, batch_rows))
-        # The mask comes from the lengths, so any token will do as padding.
-        input_ids = torch.tensor([ids + ids[-1:] * (width - len(ids)) for ids in batch_rows])
+        input_ids = torch.tensor([padded(ids, width) for ids in batch_rows])
         lengths = torch.tensor([len(cached) + len(ids) for ids in batch_rows])
-        mask = to_device((torch.arange(len(cached) + width) < lengths[:, None]).long(), self.backbone.device)
+        is_real = torch.arange(len(cached) + width) < lengths[:, None]
+        mask = to_device(is_real.long(), self.backbone.device)
         ends = [index * width + len(prompt) for index, prompt in enumerate(prompts)]
         forward = HookedForward(self.backbone, plan, input_ids, ends, rows)
         return forward.run(attention_mask=mask, cache=self.cache_for(cached, len(rows)))
 
 
 class CachedRoute(PlainRoute):
-    """Runs right-padded queries after a copy of their prefix's KV cache."""
+    """This route runs right-padded queries after a copy of their prefix's KV cache."""
 
     name = "cached"
 
@@ -135,10 +161,7 @@ class CachedRoute(PlainRoute):
             yield from super().run(rows, plan)
             return
         self.encode(rows)
-        groups = defaultdict(list)
-        for index, row in enumerate(rows):
-            groups[row.prefix].append(index)
-        for prefix, indices in groups.items():
+        for prefix, indices in group_by_prefix(rows).items():
             for batch in batches_by_budget(indices, lambda i: _cost(rows[i], plan), self.backbone.batch_tokens):
                 yield batch, self.run_batch([rows[index] for index in batch], plan, prefix)
 
@@ -151,5 +174,6 @@ class CachedRoute(PlainRoute):
 
 
 def _cost(row: TokenRow, plan: Plan) -> int:
-    """A row's cost in tokens. A cached token is only copied, so it counts as an eighth."""
-    return plan.length(row) - len(row.prefix) * 7 // 8
+    """Return a row's cost in tokens on the cached route, where its prefix is only copied."""
+    new_tokens = plan.length(row) - len(row.prefix)
+    return new_tokens + math.ceil(len(row.prefix) / COPIED_TOKENS_PER_TOKEN)

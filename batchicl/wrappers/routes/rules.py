@@ -1,4 +1,4 @@
-"""What a model's configuration rules out. A short probe cannot see faults that begin only in long prompts."""
+"""The routes that a model's configuration rules out. A short trial cannot see faults that begin in long prompts."""
 
 from typing import Any
 
@@ -6,21 +6,25 @@ from transformers import DynamicCache
 
 from batchicl.wrappers.model.backbone import Backbone
 
-# Types whose sliding window the tests show to be the one that `PackedBatch` builds from positions.
+# For these model types, the tests show that the sliding window is the one that `PackedBatch` builds from positions.
 SLIDING_TYPES = frozenset(
     {"cohere2", "exaone4", "gemma2", "gemma3_text", "gemma3n_text", "gpt_oss", "ministral", "mistral", "mixtral"}
     | {"olmo3", "phi3", "phimoe", "qwen2", "qwen3", "qwen3_moe", "smollm3", "starcoder2"}
 )
-# Types whose recurrent state the tests show to carry over into a pass of several tokens. In others it is
-# dropped, and in half precision that error can hide in the probe's rounding noise.
+# For these model types, the tests show that recurrent state carries over into a pass of several tokens. In others it
+# is dropped, and in half precision that error can hide in a trial's rounding noise.
 RECURRENT_TYPES = frozenset({"lfm2", "qwen3_5_text", "qwen3_next"})
 
+# These classes of cache layer hold nothing but keys and values.
 _KEY_VALUE_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}
+# A setting with one of these words in its name may make attention depend on a token's place in the batch row, rather
+# than on its position id. The harmless settings only say which layers have a sliding window.
 _LOCAL_ATTENTION_WORDS = ("window", "attention_chunk", "alibi")
 _HARMLESS_SETTINGS = {"max_window_layers", "use_sliding_window", "sliding_window_pattern", "_sliding_window_pattern"}
 
 
 def why_not_cached(backbone: Backbone) -> str | None:
+    """Return the reason that the configuration rules out the cached route, or None if it does not."""
     if backbone.cache_keyword is None:
         return "the model takes no standard cache"
     for adapter in backbone.adapters:
@@ -32,6 +36,7 @@ def why_not_cached(backbone: Backbone) -> str | None:
 
 
 def why_not_packed(backbone: Backbone) -> str | None:
+    """Return the reason that the configuration rules out the packed route, or None if it does not."""
     config = backbone.config
     if reason := why_not_cached(backbone):
         return reason
@@ -49,6 +54,7 @@ def why_not_packed(backbone: Backbone) -> str | None:
 
 
 def sliding_window(config: Any) -> int | None:
+    """Return the length of the model's sliding window, or None if no layer has one."""
     layer_types = getattr(config, "layer_types", None)
     if layer_types is not None and "sliding_attention" not in layer_types:
         return None
@@ -56,7 +62,7 @@ def sliding_window(config: Any) -> int | None:
 
 
 def rope_switch(config: Any) -> int | None:
-    """The length beyond which LongRoPE turns every position of a batch differently, cached ones included."""
+    """Return the length beyond which LongRoPE turns every position differently, cached ones too, or else None."""
     rope = getattr(config, "rope_parameters", None) or {}
     for settings in (rope, *(value for value in rope.values() if isinstance(value, dict))):
         if settings.get("rope_type") == "longrope" or "long_mscale" in settings:
@@ -65,6 +71,7 @@ def rope_switch(config: Any) -> int | None:
 
 
 def _has_other_state(backbone: Backbone) -> bool:
+    """Return whether the model carries state other than keys and values, as recurrent layers do."""
     if getattr(backbone.base, "_is_stateful", False):
         return True
     try:

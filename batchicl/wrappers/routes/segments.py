@@ -14,21 +14,24 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.routes import kernels
 from batchicl.wrappers.routes.attention import AttentionOverride
-from batchicl.wrappers.routes.keyvalues import PrefixKVBuffer
+from batchicl.wrappers.routes.keyvalues import KEYS, VALUES, PrefixKVBuffer
 from batchicl.wrappers.routes.packing import PackedBatch, PackedSequence
 from batchicl.wrappers.text.labels import LabelTrie
 
 # Shorter segments copy their past more often; longer ones score more pairs of tokens that cannot see each other.
+# This length, like the two sizes below, is a rough choice.
 SEGMENT_TOKENS = 96
-# Folding heads repeats the mask, which for one very long text would take too much memory.
+# Folding lays the query heads that share keys end to end, as one head. It repeats the mask, which for a segment of more
+# tokens than this would take too much memory.
 MAX_FOLDED_TOKENS = 512
 # Products over a multiple of this many keys are quicker.
 KEYS_MULTIPLE = 32
+# A prefix buffer has room for the longest folded segment and its padding.
 PREFIX_BUFFER_ROOM = MAX_FOLDED_TOKENS + KEYS_MULTIPLE
 
 
 class Segments(AttentionOverride):
-    """Sequences packed into one batch row, with attention computed for each segment separately."""
+    """This batch packs sequences into one batch row, and computes attention for each segment separately."""
 
     def __init__(
         self,
@@ -48,26 +51,39 @@ class Segments(AttentionOverride):
         self._masks: dict[tuple[PackedBatch, int], Tensor] = {}
 
     def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
-        outputs = []
         split = (states.split(self._sizes, 2) for states in (query, keys, values))
-        for part, part_query, *keys_values in zip(self._parts, *split, strict=True):
-            heads, tokens = part_query.shape[1:3]
-            fold = heads // keys_values[0].shape[1] if tokens <= MAX_FOLDED_TOKENS else 1
-            buffer = self._prefix_buffer if tokens <= MAX_FOLDED_TOKENS else None
-            if (part, fold) not in self._masks:
-                mask = part.attention_mask()
-                padding = -mask.shape[-1] % KEYS_MULTIPLE if buffer else 0
-                self._masks[part, fold] = pad(mask, (0, padding), value=-torch.inf).repeat(1, 1, fold, 1)
-            mask = self._masks[part, fold]
-            folded = part_query.reshape(1, heads // fold, fold * tokens, -1)
-            if buffer:
-                past = [buffer.before(layer, at, states[0], mask.shape[-1]) for at, states in enumerate(keys_values)]
-                attended = kernels.attention(folded[0], past[0], past[1], mask[0, 0], scale)
-            else:
-                past = [part.past.before(layer, at, states) for at, states in enumerate(keys_values)]
-                attended = scaled_dot_product_attention(folded, past[0], past[1], mask, scale=scale, enable_gqa=True)
-            outputs.append(attended.reshape(1, heads, tokens, -1).transpose(1, 2))
+        outputs = [
+            self._attend_in(part, layer, q, k, v, scale) for part, q, k, v in zip(self._parts, *split, strict=True)
+        ]
         return torch.cat(outputs, 1)
+
+    def _attend_in(
+        self, part: PackedBatch, layer: int, query: Tensor, keys: Tensor, values: Tensor, scale: float | None
+    ) -> Tensor:
+        """Compute attention for the tokens of one segment, with the shapes of `attend`."""
+        heads, tokens = query.shape[1:3]
+        is_short = tokens <= MAX_FOLDED_TOKENS
+        fold = heads // keys.shape[1] if is_short else 1
+        buffer = self._prefix_buffer if is_short else None
+        mask = self._mask(part, fold, pad_keys=buffer is not None)
+        folded = query.reshape(1, heads // fold, fold * tokens, -1)
+        if buffer:
+            keys = buffer.before(layer, KEYS, keys[0], mask.shape[-1])
+            values = buffer.before(layer, VALUES, values[0], mask.shape[-1])
+            attended = kernels.attention(folded[0], keys, values, mask[0, 0], scale)
+        else:
+            keys = part.past.before(layer, KEYS, keys)
+            values = part.past.before(layer, VALUES, values)
+            attended = scaled_dot_product_attention(folded, keys, values, mask, scale=scale, enable_gqa=True)
+        return attended.reshape(1, heads, tokens, -1).transpose(1, 2)
+
+    def _mask(self, part: PackedBatch, fold: int, pad_keys: bool) -> Tensor:
+        """Return a segment's mask, repeated for each folded head. It is built once, and serves every layer."""
+        if (part, fold) not in self._masks:
+            mask = part.attention_mask()
+            padding = -mask.shape[-1] % KEYS_MULTIPLE if pad_keys else 0
+            self._masks[part, fold] = pad(mask, (0, padding), value=-torch.inf).repeat(1, 1, fold, 1)
+        return self._masks[part, fold]
 
 
 def _runs(sequences: Sequence[PackedSequence], label_tokens: int) -> list[list[PackedSequence]]:

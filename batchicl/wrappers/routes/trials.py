@@ -19,6 +19,17 @@ from batchicl.wrappers.text.labels import LabelTrie
 from batchicl.wrappers.text.rows import TokenRow
 from batchicl.wrappers.text.tokenizer import Tokens
 
+# Rounding alone keeps a relative error under the first figure in float32, and under the second in half precision,
+# TF32 or int8. They are rough choices, under which every architecture in the tests gets its expected route.
+FULL_PRECISION_TOLERANCE = 2e-4
+LOW_PRECISION_TOLERANCE = 0.1
+# A transplant must match this many times more closely than a route. It is a rough choice, checked in the same way.
+TRANSPLANT_STRICTNESS = 5
+# Control tokens lie at both ends of a vocabulary, so trials draw tokens from between these shares of it. They are rough
+# choices, and the lengths and seeds of the trials' prompts are arbitrary.
+LOWEST_TOKEN_SHARE = 1 / 8
+HIGHEST_TOKEN_SHARE = 1 / 2
+
 Others = ParamSpec("Others")
 Verdict = TypeVar("Verdict")
 
@@ -50,23 +61,27 @@ def _unrounded_inputs(backbone: Backbone) -> Iterator[None]:
 
     with backbone.lock, ExitStack() as hooks:
         for module in backbone.model.modules():
-            # By name, because torch has deprecated the package.
+            # The class is matched by its name, because torch has deprecated its package.
             if f"{type(module).__module__}.{type(module).__name__}".endswith("quantized.dynamic.modules.linear.Linear"):
                 hooks.enter_context(module.register_forward_hook(exact))
         yield
 
 
 def _tokens(backbone: Backbone, count: int, seed: int) -> Tokens:
-    """Ids from the middle of the vocabulary, away from the control tokens at both ends."""
+    """Return random ids from the middle of the vocabulary."""
     size = backbone.base.get_input_embeddings().weight.shape[0]
+    lowest = int(size * LOWEST_TOKEN_SHARE)
+    highest = int(size * HIGHEST_TOKEN_SHARE)
     generator = torch.Generator().manual_seed(seed)
-    return tuple(torch.randint(size // 8, size // 2, (count,), generator=generator).tolist())
+    return tuple(torch.randint(lowest, highest, (count,), generator=generator).tolist())
 
 
 def _tolerance(backbone: Backbone) -> float:
-    """The relative error that rounding alone stays under."""
-    full = torch.finfo(backbone.dtype).bits >= 32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
-    return 2e-4 if full and not backbone.is_int8 else 0.1
+    """Return the relative error that rounding alone stays under."""
+    uses_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    if torch.finfo(backbone.dtype).bits < 32 or uses_tf32 or backbone.is_int8:
+        return LOW_PRECISION_TOLERANCE
+    return FULL_PRECISION_TOLERANCE
 
 
 def _error(actual: Tensor, expected: Tensor) -> float:
@@ -74,6 +89,7 @@ def _error(actual: Tensor, expected: Tensor) -> float:
 
 
 def _run(route: Route, rows: Sequence[TokenRow], plan: Plan) -> Output:
+    """Run all the rows, and return one output in their order."""
     batches = list(route.run(rows, plan))
     order = torch.tensor([index for indices, _ in batches for index in indices]).argsort()
     return Output(
@@ -97,7 +113,7 @@ def check_causal(backbone: Backbone) -> None:
 
 @_probe
 def why_route_fails(backbone: Backbone, route: Route) -> str | None:
-    """Why a route differs from the plain one, or None. The trial has uneven lengths and branching labels."""
+    """Return why a route differs from the plain one, or None. The trial has uneven lengths and branching labels."""
     head = _tokens(backbone, 3, seed=0)
     shapes = [(1, 4), (1, 2), (14, 2)]  # example and query lengths: the short example gets much padding
     rows = [
@@ -109,7 +125,7 @@ def why_route_fails(backbone: Backbone, route: Route) -> str | None:
     try:
         actual = _run(route, rows, plan)
     except Exception as error:  # a model may reject an unfamiliar cache or mask in any way
-        if memory.ran_out(error):  # which says nothing of the route, and a refusal would be remembered
+        if memory.ran_out(error):  # that says nothing of the route, and a refusal would be remembered
             raise
         return f"a trial raised {type(error).__name__}: {error}"
     pairs = [*zip(actual.latents, expected.latents, strict=True), (actual.scores, expected.scores)]
@@ -120,7 +136,7 @@ def why_route_fails(backbone: Backbone, route: Route) -> str | None:
 
 @_probe
 def find_post_attention(backbone: Backbone) -> list[nn.Module]:
-    """For each block, the child whose input is the residual stream between attention and the MLP.
+    """Return, for each block, the child whose input is the residual stream between attention and the MLP.
 
     Its name varies, so we transplant each child's input at the last token from one prompt to another. Only at the
     right child does that make the block's output there the donor's.
@@ -130,27 +146,32 @@ def find_post_attention(backbone: Backbone) -> list[nn.Module]:
     blocks = backbone.blocks
     children = [dict(block.named_children()) for block in blocks]
     donated = _last_token_states(backbone, donor, [child for named in children for child in named.values()], {})
-    best: dict[int, tuple[float, nn.Module]] = {}
+    least_errors = [_tolerance(backbone) / TRANSPLANT_STRICTNESS] * len(blocks)
+    found: dict[int, nn.Module] = {}
     for name in dict.fromkeys(name for named in children for name in named):
+        # One pass tries the child of this name in every block where its input has the residual stream's shape.
         sites = {layer: named[name] for layer, named in enumerate(children) if named.get(name) in donated}
         sites = {layer: site for layer, site in sites.items() if donated[site].shape == donated[blocks[layer]].shape}
         states = _last_token_states(backbone, host, [], {site: donated[site] for site in sites.values()})
         for layer, site in sites.items():
-            error = _error(states[blocks[layer]] - donated[site], donated[blocks[layer]] - donated[site])
-            if error < best.get(layer, (_tolerance(backbone) / 5,))[0]:
-                best[layer] = error, site
-    if len(best) < len(blocks):
+            added_in_host = states[blocks[layer]] - donated[site]
+            added_in_donor = donated[blocks[layer]] - donated[site]
+            error = _error(added_in_host, added_in_donor)
+            if error < least_errors[layer]:
+                least_errors[layer] = error
+                found[layer] = site
+    if len(found) < len(blocks):
         raise ValueError(
             f"site='post_attention' does not exist in {type(backbone.base).__name__}: its blocks have no point "
             "between attention and the MLP where the residual stream can be written. Use site='block'."
         )
-    return [best[layer][1] for layer in range(len(blocks))]
+    return [found[layer] for layer in range(len(blocks))]
 
 
 def _last_token_states(
     backbone: Backbone, tokens: Tokens, watched: Sequence[nn.Module], transplants: dict[nn.Module, Tensor]
 ) -> dict[nn.Module | None, Tensor]:
-    """Every block's output and the watched modules' inputs, with `transplants` written into inputs in place."""
+    """Return every block's output and the watched modules' inputs, with `transplants` written into inputs."""
     states: dict[nn.Module | None, Tensor] = {}
 
     def record(module: nn.Module, hidden: Any) -> None:
@@ -160,6 +181,10 @@ def _last_token_states(
     def transplant(state: Tensor, module: nn.Module, args: tuple[Tensor, ...]) -> None:
         args[0][..., -1, :] = state.view_as(args[0][..., -1, :])
 
+    def before_watched(module: nn.Module, args: tuple[Any, ...]) -> None:
+        if args:
+            record(module, args[0])
+
     def after_block(block: nn.Module, args: Any, output: Any) -> None:
         record(block, output if isinstance(output, Tensor) else output[0])
 
@@ -167,7 +192,7 @@ def _last_token_states(
         for block in backbone.blocks:
             hooks.enter_context(block.register_forward_hook(after_block))
         for module in watched:
-            hooks.enter_context(module.register_forward_pre_hook(lambda m, args: record(m, args[0] if args else None)))
+            hooks.enter_context(module.register_forward_pre_hook(before_watched))
         for module, state in transplants.items():
             hooks.enter_context(module.register_forward_pre_hook(partial(transplant, state)))
         input_ids = torch.tensor([tokens], device=backbone.device)

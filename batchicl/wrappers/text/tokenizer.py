@@ -18,6 +18,8 @@ _DATE = datetime.datetime(2024, 7, 26, 12)
 _FILTERS = "".join(f" | replace('%{code}', '{_DATE.strftime(f'%{code}')}')" for code in "aAbBdHIjmMpSyY")
 _FIXED_CLOCK = "{% macro strftime_now(format) %}{{ format | replace('%-', '%')" + _FILTERS + " }}{% endmacro %}"
 
+# The sample has capitals, accents, digits, runs of white space and other scripts, on which tokenizers differ.
+# Saves hold its tokens, so it must not change.
 _SAMPLE = "The QUICK naïve fox_jumps,  12345 times!\n\n\tÜber 東京 🙂"
 
 
@@ -27,9 +29,9 @@ def sample_tokens(tokenizer: Any) -> list[int]:
 
 
 class TextTokenizer:
-    """A private copy of a tokenizer: calling one changes its truncation, padding and splitting settings.
+    """This class holds a private copy of a tokenizer, since a call changes its truncation, padding and splitting.
 
-    Those settings never change after the first call, so threads can share it.
+    The copy's settings never change after the first call, so threads can share it.
     """
 
     def __init__(self, tokenizer: Any) -> None:
@@ -41,19 +43,22 @@ class TextTokenizer:
         self._control = added | dict(zip(tokenizer.all_special_ids, tokenizer.all_special_tokens, strict=False))
         self._control_ids = {text: index for index, text in self._control.items()}
         spellings = sorted(filter(None, self._control_ids), key=len, reverse=True)
-        self._control_pattern = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        never_matches = "(?!)"
+        self._control_pattern = re.compile("|".join(map(re.escape, spellings)) or never_matches)
         self.bos = self._leading_special_tokens()
         self.eos_id: int | None = tokenizer.eos_token_id
         self.has_chat_template = bool(getattr(tokenizer, "chat_template", None))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "for_grammars"}  # which cannot be pickled
+        # llguidance's tokenizer cannot be pickled, and is made again when it is needed.
+        return {name: value for name, value in vars(self).items() if name != "for_grammars"}
 
     def record(self) -> dict[str, Any]:
-        """The facts about the tokenizer that a saved model keeps."""
+        """Return the facts about the tokenizer that a saved model keeps."""
         return {"sample": sample_tokens(self.original), "chat_template": getattr(self.original, "chat_template", None)}
 
     def digest(self) -> str:
+        """Return a digest of the tokenizer's rules, or of its vocabulary if the rules are Python code."""
         backend = getattr(self.original, "backend_tokenizer", None)
         rules = backend.to_str() if backend else sorted(self.original.get_vocab().items())
         return digest_of(rules, sample_tokens(self.original), self.eos_id)
@@ -67,28 +72,33 @@ class TextTokenizer:
         return [tokens if tokens[: len(self.bos)] == self.bos else self.bos + tokens for tokens in encoded]
 
     def with_starts(self, texts: Sequence[str]) -> list[tuple[Tokens, list[int]]]:
-        """Each text's tokens, with no BOS, and the index of the character at which each starts."""
+        """Return each text's tokens, with no BOS, and the index of the character at which each token starts.
+
+        A text that has no tokens gets those of a full stop, so that the LM has something to read.
+        """
         if not self._literal.is_fast:
             raise ValueError("Spans need a fast tokenizer, since no other tells where its tokens are.")
         options = {"add_special_tokens": False, "split_special_tokens": True, "return_offsets_mapping": True}
         encoded = self._literal(list(texts), verbose=False, **options)
-        pairs = zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
-        return [
-            (tuple(tokens) or self.encode(["."])[0], [start for start, _ in offsets] or [0])
-            for tokens, offsets in pairs
-        ]
+        results = []
+        for tokens, offsets in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True):
+            starts = [start for start, _ in offsets]
+            results.append((tuple(tokens) or self.encode(["."])[0], starts or [0]))
+        return results
 
     def count(self, text: str) -> int:
+        """Return the number of a text's tokens, with the BOS."""
         return len(self.encode([text])[0])
 
     def decode(self, tokens: Iterable[int]) -> str:
+        """Return the text of these tokens, leaving out control tokens."""
         return self.original.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     def is_control(self, token: int) -> bool:
         return token in self._control
 
     def render_chat(self, turns: Sequence[tuple[str, str]]) -> str:
-        """The chat template around (role, content) turns, with its control tokens marked."""
+        """Render the chat template around (role, content) turns, with its control tokens replaced by marks."""
         text = self.original.apply_chat_template(
             [{"role": role, "content": content} for role, content in turns],
             chat_template=_FIXED_CLOCK + self.original.get_chat_template(),
@@ -100,10 +110,12 @@ class TextTokenizer:
         return self._control_pattern.sub(lambda match: f"{self._nonce}{self._control_ids[match[0]]};", text)
 
     def unmark(self, text: str) -> str:
+        """Replace each mark in a text by the control token that it stands for."""
         return self._mark.sub(lambda match: self._control[int(match[1])], text)
 
     @cached_property
     def for_grammars(self) -> Any:
+        """This is the tokenizer in the form that llguidance takes."""
         from llguidance.hf import from_tokenizer
 
         try:
@@ -113,7 +125,7 @@ class TextTokenizer:
 
     @cached_property
     def _literal(self) -> Any:
-        """A second copy, which splits control tokens."""
+        """This second copy of the tokenizer splits control tokens as it does any other text."""
         tokenizer = copy.deepcopy(self.original)
         tokenizer("", split_special_tokens=True)
         return tokenizer
@@ -141,12 +153,17 @@ class TextTokenizer:
         return tuple(tokens)
 
     def _leading_special_tokens(self) -> Tokens:
+        """Return the tokens that the tokenizer puts before a text, such as a BOS."""
         bare = self._encode(["a"])[0]
         full = tuple(self.original("a", split_special_tokens=False)["input_ids"])
-        return next((full[:start] for start in range(len(full)) if full[start : start + len(bare)] == bare), ())
+        for start in range(len(full)):
+            if full[start : start + len(bare)] == bare:
+                return full[:start]
+        return ()
 
 
 def common_prefix(sequences: Iterable[Tokens]) -> Tokens:
+    """Return the longest run of tokens with which all the sequences start."""
     first, *others = sequences
     for other in others:
         shared = next((i for i, (a, b) in enumerate(zip(first, other, strict=False)) if a != b), len(other))
