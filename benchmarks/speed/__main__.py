@@ -1,4 +1,4 @@
-"""Times batchicl beside the other ways to use the same LM, with the same dtype, threads and queries.
+"""Time batchicl beside the other ways to use the same LM, with the same dtype, threads and queries.
 
 python benchmarks/speed --data DATA         # real tasks, from DATA/eval and DATA/generation
 python benchmarks/speed --synthetic 1b      # a random Llama and made-up words; nothing is downloaded
@@ -17,8 +17,13 @@ from timing import Bench
 from batchicl import AutoBatchICL
 from batchicl.data.tasks import TaskData
 
+# A CPU gets fewer queries than an accelerator, so that a run takes minutes on either. Both are rough choices.
+CPU_QUERIES = 32
+ACCELERATOR_QUERIES = 512
+SCENARIOS = scenarios.ALL | application.ALL
 
-def main() -> None:
+
+def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--data", type=Path)
@@ -26,18 +31,25 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M", help="with --data; a Llama-like one")
     parser.add_argument("--device", type=torch.device, help="(default: the best there is)")
     parser.add_argument("--dtype", choices=["auto", "float32", "bfloat16"], default="auto")
-    known = scenarios.ALL | application.ALL
     parser.add_argument(
-        "--only", nargs="+", choices=known, help="(default: all; with --synthetic, those that load nothing)"
+        "--only", nargs="+", choices=SCENARIOS, help="(default: all; with --synthetic, those that load nothing)"
     )
     parser.add_argument("--encoder", help="a sentence encoder to time beside the reader")
-    parser.add_argument("--queries", type=int, help="(default: 32 on a CPU, else 512); slow methods get a part")
+    parser.add_argument(
+        "--queries",
+        type=int,
+        help=f"(default: {CPU_QUERIES} on a CPU, else {ACCELERATOR_QUERIES}); slow methods get a part",
+    )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--cappr-python", help="the Python of an environment with cappr-requirements.txt")
-    flags = parser.parse_args()
+    return parser.parse_args()
 
+
+def main() -> None:
+    flags = parse_flags()
     if flags.synthetic:
-        model, tasks = synthetic.model(flags.synthetic, flags.dtype, flags.device), synthetic.task
+        model = synthetic.model(flags.synthetic, flags.dtype, flags.device)
+        tasks = synthetic.task
     else:
         model = AutoBatchICL.from_pretrained(flags.model, device=flags.device, dtype=flags.dtype, progress=False)
 
@@ -45,7 +57,7 @@ def main() -> None:
             return TaskData.load(next(flags.data.glob(f"*/{name}")))
 
     device = model.lm.device
-    queries = flags.queries or (32 if device.type == "cpu" else 512)
+    queries = flags.queries or (CPU_QUERIES if device.type == "cpu" else ACCELERATOR_QUERIES)
     bench = Bench(model, tasks, queries, flags.repeats, None if flags.synthetic else flags.cappr_python)
     if flags.encoder:
         from sentence_transformers import SentenceTransformer
@@ -55,9 +67,9 @@ def main() -> None:
         f"{flags.synthetic or flags.model}, {model.lm.dtype}, {device}, {torch.get_num_threads()} threads, "
         f"torch {torch.__version__}, transformers {transformers.__version__}"
     )
-    for name in flags.only or (scenarios.ALL if flags.synthetic else known):
+    for name in flags.only or (scenarios.ALL if flags.synthetic else SCENARIOS):
         with torch.no_grad():
-            known[name](bench)
+            SCENARIOS[name](bench)
 
 
 if __name__ == "__main__":

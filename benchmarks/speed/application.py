@@ -18,15 +18,25 @@ import psutil
 import synthetic
 import torch
 from scenarios import fitted, ratio, start
-from timing import Bench
+from timing import MEGABYTE, Bench
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from batchicl import AutoBatchICL
 
-CLIENTS, CORRECTIONS, REQUESTS = 16, 20, 10_000
+# These sizes are rough choices that keep each scenario to minutes.
+# This many clients call the server at once.
+CLIENTS = 16
+# This many examples are added to a fitted model, one at a time.
+CORRECTIONS = 20
+# The soak test sends this many requests, and reports after each of its stages.
+REQUESTS = 10_000
+STAGES = 5
+# In that test, a client that leaves first sends this many texts, so that the server is still at work when it goes.
+ABANDONED_TEXTS = 200
 
 
 def int8(bench: Bench) -> None:
+    """Compare the speed and the weights' memory of the LM in int8 and in floating point."""
     task, examples, queries = start(bench, "sst2", "int8", 32)
     models = {"float": fitted(bench, "float", "reader", task, examples)[1]}
     models["int8"] = AutoBatchICL.from_pretrained(bench.model.lm.name_or_path, dtype="int8", progress=False)
@@ -40,19 +50,23 @@ def int8(bench: Bench) -> None:
 
 
 def loading(bench: Bench) -> None:
+    """Time a saved model from loading to its first answer, against a bare LM."""
     task, examples, queries = start(bench, "banking77", "from loading to the first answer", 385)
-    model = fitted(bench, "reader", "reader", task, examples)[1]
-    name, dtype, prompt = model.lm.name_or_path, model.lm.dtype, model.prompts(queries[0])["zero_shot"]
+    _, model = fitted(bench, "reader", "reader", task, examples)
+    name = model.lm.name_or_path
+    dtype = model.lm.dtype
+    prompt = model.prompts(queries[0])["zero_shot"]
 
     with TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        print(f"  saved: {sum(path.stat().st_size for path in Path(folder).iterdir()) / 2**20:.0f} MB")
+        print(f"  saved: {sum(path.stat().st_size for path in Path(folder).iterdir()) / MEGABYTE:.0f} MB")
         saved = (lambda texts: AutoBatchICL.from_pretrained(folder, progress=False).predict(texts), queries[:1])
         seconds, _ = bench.race({"bare LM": (lambda _: _bare(name, dtype, prompt), queries[:1]), "saved model": saved})
     ratio(seconds, "saved model", "bare LM")
 
 
 def corrections(bench: Bench) -> None:
+    """Time the adding of one example to a large fit, against that fit."""
     task, examples, _ = start(bench, "trec", "adding one example", 1000)
     seconds, model = fitted(bench, "reader", "reader", task, examples)
     new = task.test.first(CORRECTIONS)
@@ -63,8 +77,10 @@ def corrections(bench: Bench) -> None:
 
 
 def large_fit(bench: Bench) -> None:
+    """Compare fits of 500 and 5,000 examples with a tiny LM, which leaves only the reader's own work."""
     print("\na large fit, with a tiny LM")
-    model, rows = synthetic.model("tiny", "float32", torch.device("cpu")), synthetic.task("trec", 5000).train
+    model = synthetic.model("tiny", "float32", torch.device("cpu"))
+    rows = synthetic.task("trec", 5000).train
     model.fit(rows.texts[:12], rows.labels[:12])
     seconds = {
         str(n): bench.once(f"{n} examples", lambda n=n: model.fit(rows.texts[:n], rows.labels[:n]))[0]
@@ -74,14 +90,22 @@ def large_fit(bench: Bench) -> None:
 
 
 def large_load(bench: Bench) -> None:
-    """Fitting 5,000 examples on the real LM would take half an hour. What a save holds depends only on its width."""
+    """Time the loading of a save with 5,000 examples, against a bare LM.
+
+    Fitting them on the real LM would take half an hour. What a save holds depends only on the LM's width, so a single
+    random block of that width stands in for it.
+    """
     print("\nloading 5,000 examples: a save for one random block of SmolLM2-360M's width, and the bare real LM")
-    small, rows = synthetic.model("wide", "float32", torch.device("cpu")), synthetic.task("trec", 5000).train
-    name, dtype = bench.model.lm.name_or_path, bench.model.lm.dtype
+    small = synthetic.model("wide", "float32", torch.device("cpu"))
+    rows = synthetic.task("trec", 5000).train
+    name = bench.model.lm.name_or_path
+    dtype = bench.model.lm.dtype
     with TemporaryDirectory() as base, TemporaryDirectory() as folder:
-        small.lm.save_pretrained(base), small.tokenizer.save_pretrained(base)
+        small.lm.save_pretrained(base)
+        small.tokenizer.save_pretrained(base)
         model = AutoBatchICL.from_pretrained(base, progress=False)
-        bench.once("fit", lambda: model.fit(rows.texts, rows.labels))[1].save_pretrained(folder)
+        bench.once("fit", lambda: model.fit(rows.texts, rows.labels))
+        model.save_pretrained(folder)
         methods = {"bare LM": lambda texts: _bare(name, dtype, texts[0]["text"])}
         methods["the save"] = lambda texts: AutoBatchICL.from_pretrained(folder, progress=False).predict(texts)
         seconds, _ = bench.race({title: (method, rows.texts[:1]) for title, method in methods.items()})
@@ -89,15 +113,19 @@ def large_load(bench: Bench) -> None:
 
 
 def _bare(name: str, dtype: torch.dtype, prompt: str) -> torch.Tensor:
-    tokenizer, lm = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    """Load an LM with transformers alone, and predict one token."""
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    lm = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     return lm(**tokenizer(prompt, return_tensors="pt"), logits_to_keep=1).logits.argmax()
 
 
 def server(bench: Bench) -> None:
+    """Compare the server's throughput for single texts with that of one batched call of `predict`."""
     task, examples, _ = start(
         bench, "sst2", f"the server, with {CLIENTS} clients that each send one text at a time", 32
     )
-    model, queries = fitted(bench, "reader", "reader", task, examples)[1], task.test.first(3 * bench.queries).texts
+    _, model = fitted(bench, "reader", "reader", task, examples)
+    queries = task.test.first(3 * bench.queries).texts
     with _serving(model) as (_, ask):
 
         def served(texts):
@@ -112,7 +140,7 @@ def server(bench: Bench) -> None:
 
 
 def _afresh(answer):
-    """Numbers the texts anew in each call, since the server remembers its answers."""
+    """Wrap a function so that it numbers the texts anew in each call, since the server remembers its answers."""
     calls = itertools.count()
 
     def numbered(texts):
@@ -123,29 +151,35 @@ def _afresh(answer):
 
 
 def soak(bench: Bench) -> None:
+    """Send many requests to a server, some bad and some abandoned, and report its latency and memory as they go on."""
     print(f"\n{REQUESTS:,} requests with a tiny LM, a tenth bad, and one in a hundred left by its client")
-    model, task = synthetic.model("tiny", "float32", torch.device("cpu")), synthetic.task("trec", REQUESTS)
+    model = synthetic.model("tiny", "float32", torch.device("cpu"))
+    task = synthetic.task("trec", REQUESTS)
     requests = [[text] if row % 10 else [None] for row, text in enumerate(task.train.texts)]
     with TemporaryDirectory() as folder:
-        model.lm.save_pretrained(folder), model.tokenizer.save_pretrained(folder)
+        model.lm.save_pretrained(folder)
+        model.tokenizer.save_pretrained(folder)
         model = AutoBatchICL.from_pretrained(folder, dtype="float32").fit(task.test.texts[:12], task.test.labels[:12])
         with _serving(model) as (process, ask), ThreadPoolExecutor(CLIENTS) as pool:
 
             def timed(row):
-                began, leaves = time.perf_counter(), row % 100 == 5
-                status, _ = ask(task.train.texts[:200] if leaves else requests[row], stay=not leaves)
+                leaves = row % 100 == 5
+                texts = task.train.texts[:ABANDONED_TEXTS] if leaves else requests[row]
+                began = time.perf_counter()
+                status, _ = ask(texts, stay=not leaves)
                 return status, 1000 * (time.perf_counter() - began)
 
-            for at in range(0, REQUESTS, REQUESTS // 5):
-                statuses, times = zip(*pool.map(timed, range(at, at + REQUESTS // 5)), strict=True)
+            for at in range(0, REQUESTS, REQUESTS // STAGES):
+                statuses, times = zip(*pool.map(timed, range(at, at + REQUESTS // STAGES)), strict=True)
                 median, slow = np.percentile(np.array(times)[np.array(statuses) == 200], [50, 99])
-                memory = psutil.Process(process.pid).memory_info().rss / 2**20
+                memory = psutil.Process(process.pid).memory_info().rss / MEGABYTE
                 counts = f"{statuses.count(200)} answered, {statuses.count(422)} refused, {statuses.count(None)} left"
                 print(f"  {counts}; median {median:.0f} ms, 99th percentile {slow:.0f} ms; {memory:.0f} MB")
 
 
 @contextmanager
 def _serving(model: AutoBatchICL):
+    """Serve a model from a process of its own. Yield that process, and a function that sends it texts."""
     with TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         command = [sys.executable, "-m", "batchicl", "serve", "--model", folder, "--port=0", "--quiet"]
@@ -155,11 +189,12 @@ def _serving(model: AutoBatchICL):
             local = threading.local()
 
             def ask(texts, stay=True):
-                """Each client keeps its connection alive, unless it leaves without its answer."""
+                """Return the reply's status and body. A client keeps its connection, unless it leaves before that."""
                 local.connection = getattr(local, "connection", None) or http.client.HTTPConnection(address)
                 local.connection.request("POST", "/predict", json.dumps({"texts": texts}))
                 if not stay:
-                    return local.connection.close(), None
+                    local.connection.close()
+                    return None, None
                 response = local.connection.getresponse()
                 return response.status, json.loads(response.read())
 

@@ -1,4 +1,4 @@
-"""What is compared with what."""
+"""Scenarios that time each aggregator beside the stock way to get the same answers."""
 
 import json
 import subprocess
@@ -21,13 +21,17 @@ from batchicl.protocol import Query
 from batchicl.task.task import Task
 from batchicl.wrappers.text.tokenizer import common_prefix
 
+# Generation is cut at this many tokens, to bound the time of the authors' uncached way. It is a rough choice.
 NEW_TOKENS = 32
+# Generation patches the block at this share of the depth, towards which the mean aggregator's own choice is pulled.
+USUAL_DEPTH = 0.8
 
 
 def reader(name: str, bench: Bench) -> None:
+    """Time the reader against a stock zero-shot pass on the named task, in bulk and one query at a time."""
     task, examples, queries = start(bench, name, "the reader", 32)
-    parallel = fitted(bench, "reader", "reader", task, examples)[1]
-    alone = fitted(bench, "reader, zero_shot", ReaderAggregator.from_pretrained(context="zero_shot"), task, examples)[1]
+    _, parallel = fitted(bench, "reader", "reader", task, examples)
+    _, alone = fitted(bench, "reader, zero_shot", ReaderAggregator.from_pretrained(context="zero_shot"), task, examples)
     zero_shot = stock.prompting(parallel, _prompt(parallel, 0), queries, True)
     methods = {
         "stock zero-shot": (zero_shot, queries),
@@ -44,15 +48,17 @@ def reader(name: str, bench: Bench) -> None:
         ratio(seconds, ours, "stock zero-shot")
     ratio(seconds, "reader", "stock, no instruction")
     ratio(seconds, "reader, one query a call", "stock, one query a call")
-    rate, useful = bench.product_rate(), _operations(parallel, queries) / seconds["reader"]
+    rate = bench.product_rate()
+    useful = _operations(parallel, queries) / seconds["reader"]
     print(f"  => useful arithmetic: {useful / 1e9:.0f} of {rate / 1e9:.0f} GFLOP/s, {useful / rate:.0%}")
 
 
 def prompting(bench: Bench) -> None:
+    """Time the reader against a prompt that holds all the examples, with and without a cache."""
     task, examples, queries = start(bench, "sst2", "all examples in one prompt", 32)
-    model = fitted(bench, "reader", "reader", task, examples)[1]
+    _, model = fitted(bench, "reader", "reader", task, examples)
     prompt = _prompt(model, len(examples))
-    cached = bench.once("fit, cached prompt", lambda: stock.prompting(model, prompt, queries, True))[1]
+    _, cached = bench.once("fit, cached prompt", lambda: stock.prompting(model, prompt, queries, True))
     uncached = stock.prompting(model, prompt, queries, False), _part(queries, 32)
     seconds, _ = bench.race({"reader": (model.predict, queries), "cached": (cached, queries), "uncached": uncached})
     for theirs in ("cached", "uncached"):
@@ -60,6 +66,7 @@ def prompting(bench: Bench) -> None:
 
 
 def many_classes(bench: Bench) -> None:
+    """Time the reader's fit on 77 classes, and its predictions against CAPPr's if that is installed."""
     task, examples, queries = start(bench, "banking77", "many classes", 385)
     fit_seconds, model = fitted(bench, "reader", "reader", task, examples)
     zero_shot = stock.prompting(model, _prompt(model, 0), queries, True)
@@ -86,6 +93,7 @@ def many_classes(bench: Bench) -> None:
 
 
 def many_examples(bench: Bench) -> None:
+    """Compare the reader's times to fit and to predict with 100 examples and with 1,000."""
     task, examples, queries = start(bench, "trec", "many examples", 1000)
     fits = {f"{n} examples": fitted(bench, f"{n} examples", "reader", task, examples.first(n)) for n in (100, 1000)}
     print(f"  => fit, 1000 / 100: {fits['1000 examples'][0] / fits['100 examples'][0]:.2f}")
@@ -94,18 +102,21 @@ def many_examples(bench: Bench) -> None:
 
 
 def unlabelled(bench: Bench) -> None:
+    """Compare the reader's time to predict with and without unlabelled texts in its fit."""
     task, examples, queries = start(bench, "sst2", "unlabelled texts", 8)
-    without = fitted(bench, "no texts", "reader", task, examples)[1]
+    _, without = fitted(bench, "no texts", "reader", task, examples)
     texts = task.pool().texts[-max(4 * len(queries), 2 * ENOUGH_TEXTS) :]
-    model = fitted(bench, "with texts", "reader", task, examples, unlabelled=texts, reading_time=np.inf)[1]
+    _, model = fitted(bench, "with texts", "reader", task, examples, unlabelled=texts, reading_time=np.inf)
     print(f"  it read {len(model.predictor_.examples.unlabelled)} texts")
     seconds, _ = bench.race({"without": (without.predict, queries), "with": (model.predict, queries)})
     ratio(seconds, "with", "without")
 
 
 def mean(bench: Bench) -> None:
+    """Time the mean aggregator against Batch-ICL as its authors run it, and compare their probabilities."""
     task, examples, queries = start(bench, "sst2", "mean", 16)
-    model, queries = fitted(bench, "mean", "mean", task, examples)[1], _part(queries, 4)
+    _, model = fitted(bench, "mean", "mean", task, examples)
+    queries = _part(queries, 4)
     authors = stock.Authors(model).predict_proba
     seconds, results = bench.race({"mean": (model.predict_proba, queries), "authors": (authors, queries)})
     _against_ceiling(seconds, model, queries, [1] * len(queries))
@@ -113,10 +124,12 @@ def mean(bench: Bench) -> None:
 
 
 def generate(bench: Bench) -> None:
+    """Time generation with the mean aggregator against the authors' way, and compare their answers."""
     task, examples, queries = start(bench, "wmt_fr_en", "generation", 16)
-    usual_layer = round(0.8 * bench.model.lm.config.num_hidden_layers) - 1
+    usual_layer = round(USUAL_DEPTH * bench.model.lm.config.num_hidden_layers) - 1
     aggregator = MeanAggregator(layer=usual_layer, every_step=False)  # the authors patch only the prompt
-    model, queries = fitted(bench, "mean", aggregator, task, examples)[1], _part(queries, 5)
+    _, model = fitted(bench, "mean", aggregator, task, examples)
+    queries = _part(queries, 5)
     methods = {"mean": model.generate, "authors": stock.Authors(model).generate}
     seconds, results = bench.race({n: (partial(m, max_new_tokens=NEW_TOKENS), queries) for n, m in methods.items()})
     _against_ceiling(seconds, model, queries, list(map(len, results["authors"])))
@@ -127,13 +140,13 @@ def generate(bench: Bench) -> None:
 
 
 def training(bench: Bench) -> None:
+    """Time a training step of the reader with LoRA against the same work without gradients."""
     task, examples, queries = start(bench, "sst2", "a training step of the reader with LoRA", 8)
     lm = get_peft_model(bench.model.lm, LoraConfig(task_type="CAUSAL_LM", r=8, target_modules="all-linear"))
-    engine, aggregator = (
-        AutoBatchICL(lm, bench.model.tokenizer, progress=False).engine,
-        ReaderAggregator.default(),
-    )
-    episode, queries = Task.parse(examples.texts, examples.labels, task.spec), queries[:8]
+    engine = AutoBatchICL(lm, bench.model.tokenizer, progress=False).engine
+    aggregator = ReaderAggregator.default()
+    episode = Task.parse(examples.texts, examples.labels, task.spec)
+    queries = queries[:8]
     optimizer = torch.optim.AdamW([*aggregator.parameters(), *(w for w in lm.parameters() if w.requires_grad)])
     targets = torch.tensor([episode.classes.index(y) for y in task.test.labels[: len(queries)]], device=lm.device)
 
@@ -159,6 +172,7 @@ ALL |= {
 
 
 def start(bench: Bench, name: str, title: str, count: int) -> tuple[TaskData, Rows, list[dict]]:
+    """Print a scenario's title, and return the named task, `count` of its examples and its queries."""
     print(f"\n{title}: {name}, {count} examples", flush=True)
     task = bench.task(name)
     groups = len(set(task.train.labels)) if task.kind.single_label else 1
@@ -169,12 +183,14 @@ def start(bench: Bench, name: str, title: str, count: int) -> tuple[TaskData, Ro
 
 
 def _part(queries: list, share: int) -> list:
+    """Return the first 1/`share` of the queries, for a method that is too slow to answer them all."""
     return queries[: max(1, len(queries) // share)]
 
 
 def fitted(
     bench: Bench, title: str, aggregator, task: TaskData, examples: Rows, **options
 ) -> tuple[float, AutoBatchICL]:
+    """Fit a model with this aggregator, and return the seconds that it took and the model."""
     model = bench.model.with_aggregator(aggregator)
     model.engine.new_route()  # the trial of the routes happens once for an LM, not at every fit
     return bench.once(
@@ -183,33 +199,41 @@ def fitted(
 
 
 def _prompt(model: AutoBatchICL, examples: int):
+    """Return a function that writes a text's prompt behind the first `examples` examples."""
     return lambda text: model._predictor.lm.prompter.text(tuple(range(examples)), tuple(text.values()))
 
 
 def ratio(seconds: dict[str, float], one: str, other: str) -> None:
+    """Print one method's time over another's."""
     print(f"  => {one} / {other}: {seconds[one] / seconds[other]:.2f}", flush=True)
 
 
 def _operations(model: AutoBatchICL, queries: list[dict]) -> float:
-    """For an average query: the blocks' products, attention to what it may see, and one row of logits."""
-    lm, config = model._predictor.lm, model.lm.config
-    own = np.array([len(model.tokenizer.encode(_prompt(model, 0)(text))) - len(lm.prompter.head) for text in queries])
-    seen = len(lm.prompter.head) + sum(map(lm.example_length, model.state_.featuriser.shown)) + own / 2
+    """Count a query's mean operations: the blocks' products, attention to what it may see, and one row of logits."""
+    lm = model._predictor.lm
+    config = model.lm.config
+    head_tokens = len(lm.prompter.head)
+    prompt = _prompt(model, 0)
+    own_tokens = np.array([len(model.tokenizer.encode(prompt(text))) - head_tokens for text in queries])
+    example_tokens = sum(map(lm.example_length, model.state_.featuriser.shown))
+    seen_tokens = head_tokens + example_tokens + own_tokens / 2
+    # A multiplication and an addition count as two operations. Attention does both for keys and again for values.
     products = 2 * sum(weight.numel() for weight in model.lm.model.layers.parameters())
-    attention = 4 * config.hidden_size * config.num_hidden_layers * seen
-    return float((own * (products + attention)).mean()) + 2 * model.lm.lm_head.weight.numel()
+    attention = 4 * config.hidden_size * config.num_hidden_layers * seen_tokens
+    logits = 2 * model.lm.lm_head.weight.numel()
+    return float((own_tokens * (products + attention)).mean()) + logits
 
 
 def _against_ceiling(seconds: dict[str, float], model: AutoBatchICL, queries: list[dict], steps: list[int]) -> None:
-    """The ceiling counts tokens times blocks, with all that the queries' prompts share taken as free."""
+    """Print the speed-up beside its ceiling, which counts tokens times blocks and takes shared starts as free."""
     prompts = [model.prompts(query) for query in queries]
     one_shot = [model.tokenizer(prompt["one_shot"]).input_ids for prompt in prompts]
     zero_shot = model.tokenizer([prompt["zero_shot"] for prompt in prompts]).input_ids
     shared = len(model._predictor.lm.prompter.shared(()))
-    stop = (model.state_.layer + 1) / model.lm.config.num_hidden_layers
+    depth_read = (model.state_.layer + 1) / model.lm.config.num_hidden_layers
     theirs = ours = 0.0
     for wholes, alone, count in zip(one_shot, zero_shot, steps, strict=True):
         theirs += sum(map(len, wholes)) + sum(len(alone) + step for step in range(count))
-        ours += (len(alone) - shared) * (len(wholes) * stop + 1) + count - 1
+        ours += (len(alone) - shared) * (len(wholes) * depth_read + 1) + count - 1
     speed_up = seconds["authors"] / seconds["mean"]
     print(f"  => speed-up: {speed_up:.2f}, which is {speed_up * ours / theirs:.0%} of the ceiling {theirs / ours:.2f}")

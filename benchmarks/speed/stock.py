@@ -9,13 +9,18 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from batchicl import AutoBatchICL
+from batchicl.wrappers.model.backbone import ACCELERATOR_BATCH_TOKENS, CPU_BATCH_TOKENS
 from batchicl.wrappers.text.tokenizer import common_prefix
 
 Ids = list[int]
 
+# The Batch-ICL authors average and patch the latents of this many of a prompt's last tokens.
+PATCHED_TOKENS = 2
+
 
 def _batches(lm, prompts: list[Ids]) -> Iterator[list[int]]:
-    budget = 768 if lm.device.type == "cpu" else 8192
+    """Yield the prompts' indices in batches, longest first, under the token budget that batchicl has by default."""
+    budget = CPU_BATCH_TOKENS if lm.device.type == "cpu" else ACCELERATOR_BATCH_TOKENS
     order = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
     while order:
         size = max(1, budget // len(prompts[order[0]]))
@@ -24,7 +29,7 @@ def _batches(lm, prompts: list[Ids]) -> Iterator[list[int]]:
 
 
 def _pass(lm, prompts: list[Ids], prefix_cache: DynamicCache | None = None, hook: tuple | None = None) -> Tensor:
-    """The last token's logits. `hook` is (block, function of the batch's rows and that block's output)."""
+    """Return each prompt's last logits. `hook` is a block, with a function of a batch's rows and the block's output."""
     logits = {}
     for rows in _batches(lm, prompts):
         width = len(prompts[rows[0]])
@@ -32,7 +37,10 @@ def _pass(lm, prompts: list[Ids], prefix_cache: DynamicCache | None = None, hook
         cache = copy.deepcopy(prefix_cache)
         if cache is not None:
             cache.batch_repeat_interleave(len(rows))
-        handle = hook and hook[0].register_forward_hook(lambda _, args, hidden, rows=rows: hook[1](rows, hidden))
+        handle = None
+        if hook:
+            block, action = hook
+            handle = block.register_forward_hook(lambda _, args, hidden, rows=rows, action=action: action(rows, hidden))
         # Padding on the right needs no mask: no real token looks at it.
         hidden = lm.model(input_ids=ids, use_cache=cache is not None, **_cache_argument(lm, cache)).last_hidden_state
         if handle:
@@ -43,15 +51,24 @@ def _pass(lm, prompts: list[Ids], prefix_cache: DynamicCache | None = None, hook
 
 
 def _cache_argument(lm, cache: DynamicCache | None) -> dict:
-    return {"cache" if "cache" in inspect.signature(type(lm).forward).parameters else "past_key_values": cache}
+    """Return the cache under the keyword that this model's forward method takes."""
+    keyword = "cache" if "cache" in inspect.signature(type(lm).forward).parameters else "past_key_values"
+    return {keyword: cache}
 
 
 def prompting(model: AutoBatchICL, prompt: Callable[[dict], str], samples: list[dict], cached: bool) -> Callable:
-    """Scores only the token after the prompt, which is the least that any way of reading labels costs."""
-    lm, tokenizer, cache, start = model.lm, model.tokenizer, None, 0
+    """Return a function that predicts the token after each text's prompt, which is the least that reading labels costs.
+
+    If `cached`, the start that the prompts of all the `samples` share is run only once.
+    """
+    lm = model.lm
+    tokenizer = model.tokenizer
+    cache = None
+    start = 0
     if cached:
         prefix = common_prefix(tokenizer([prompt(text) for text in samples]).input_ids)
-        cache, start = DynamicCache(config=lm.config), len(prefix)
+        cache = DynamicCache(config=lm.config)
+        start = len(prefix)
         lm.model(input_ids=torch.tensor([prefix], device=lm.device), use_cache=True, **_cache_argument(lm, cache))
 
     def predict(texts: list[dict]) -> list[int]:
@@ -62,21 +79,23 @@ def prompting(model: AutoBatchICL, prompt: Callable[[dict], str], samples: list[
 
 
 class Authors:
-    """Batch-ICL as its authors run it: N whole prompts through all blocks, then the zero-shot pass, with no cache."""
+    """This is Batch-ICL as its authors run it: N whole prompts through all blocks, then a zero-shot pass, uncached."""
 
     def __init__(self, model: AutoBatchICL) -> None:
-        self.model, self.block = model, model.lm.model.layers[model.state_.layer]
+        self.model = model
+        self.block = model.lm.model.layers[model.state_.layer]
 
     def predict_proba(self, texts: list[dict]) -> Tensor:
-        """For labels that their first tokens tell apart."""
+        """Return the classes' probabilities. The labels must differ in their first tokens."""
         zero_shot, means = self._means(texts)
         labels = [self.model.tokenizer.encode(" " + y, add_special_tokens=False)[0] for y in self.model.classes_]
         logits = self._patched(zero_shot, list(map(len, zero_shot)), means)
         return (logits[:, labels].float() - self.model.state_.bias).softmax(-1).cpu()
 
     def generate(self, texts: list[dict], max_new_tokens: int) -> list[Ids]:
-        """Each row's tokens, with the one that stopped it."""
-        tokenizer, (zero_shot, means) = self.model.tokenizer, self._means(texts)
+        """Decode greedily, and return each text's new tokens, with the one that stopped it."""
+        tokenizer = self.model.tokenizer
+        zero_shot, means = self._means(texts)
         answers: list[Ids] = [[] for _ in texts]
         active = list(range(len(texts)))
         for _ in range(max_new_tokens):
@@ -91,20 +110,25 @@ class Authors:
         return answers
 
     def _means(self, texts: list[dict]) -> tuple[list[Ids], Tensor]:
+        """Return each text's zero-shot prompt, and the mean latents [texts, tokens, hidden] of its 1-shot prompts."""
         prompts = [self.model.prompts(text) for text in texts]
         one_shot = self.model.tokenizer([text for prompt in prompts for text in prompt["one_shot"]]).input_ids
         latents = {}
 
         def read(rows: list[int], hidden: Tensor) -> None:
-            latents.update({row: hidden[i, : len(one_shot[row])][-2:].clone() for i, row in enumerate(rows)})
+            latents.update(
+                {row: hidden[i, : len(one_shot[row])][-PATCHED_TOKENS:].clone() for i, row in enumerate(rows)}
+            )
 
         _pass(self.model.lm, one_shot, hook=(self.block, read))
         stacked = torch.stack([latents[row] for row in range(len(one_shot))]).float().unflatten(0, (len(texts), -1))
         return self.model.tokenizer([prompt["zero_shot"] for prompt in prompts]).input_ids, stacked.mean(1)
 
     def _patched(self, prompts: list[Ids], ends: list[int], means: Tensor) -> Tensor:
+        """Return the last logits of prompts whose latents just before `ends` are replaced by `means`."""
+
         def write(rows: list[int], hidden: Tensor) -> None:
             for index, row in enumerate(rows):
-                hidden[index, ends[row] - 2 : ends[row]] = means[row]
+                hidden[index, ends[row] - PATCHED_TOKENS : ends[row]] = means[row]
 
         return _pass(self.model.lm, prompts, hook=(self.block, write))

@@ -42,7 +42,7 @@ def test_half_precision_noise_neither_hides_a_fault_nor_fakes_one(name):
     assert wrap(tiny_model(name).bfloat16()).route == ARCHITECTURES[name][0]
 
 
-def test_every_type_that_the_rules_trust_is_tested():
+def test_every_type_that_the_rules_allow_is_tested():
     assert {name.partition("+")[0] for name in ARCHITECTURES} >= rules.SLIDING_TYPES | rules.RECURRENT_TYPES
 
 
@@ -56,7 +56,7 @@ def test_a_route_that_cannot_serve_is_refused_with_the_reason():
         wrap(tiny_model("bloom"), route="packed").fit(TEXTS, LABELS)
 
 
-def test_the_probe_catches_what_the_rules_miss(lm):
+def test_the_trial_catches_what_the_rules_miss(lm):
     def ignore_positions(module, args, kwargs):
         kwargs.pop("position_ids", None)
 
@@ -66,7 +66,7 @@ def test_the_probe_catches_what_the_rules_miss(lm):
     assert "differed" in model.route_reason
 
 
-def test_a_window_slips_past_the_probe_and_so_needs_its_rule(monkeypatch):
+def test_a_window_slips_past_the_trial_and_so_needs_its_rule(monkeypatch):
     lm = tiny_model("gpt_neo", window_size=32)
     monkeypatch.setitem(engine._RULES, "packed", lambda backbone: None)
     assert wrap(lm).route == "packed"

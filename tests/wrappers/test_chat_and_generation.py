@@ -1,3 +1,7 @@
+"""Prompts written as chats, and the rules by which decoding stops."""
+
+from string import ascii_lowercase
+
 import pytest
 import torch
 from numpy.testing import assert_allclose
@@ -18,6 +22,7 @@ OPTIONS = {"instruction": "Sort.", "list_labels": False}
 
 
 def tokens_run(model, text):
+    """Return the tokens of a text's 1-shot prompt behind the first example."""
     (row,) = model._predictor.lm.prompter.rows([((model._predictor.places[0],), (text,))], last_tokens=2)
     return list(row.prefix + row.tokens)
 
@@ -59,7 +64,7 @@ def test_the_chat_template_can_be_declined():
 
 
 class Recites(Aggregator):
-    """Generates its query, so that a test decides what the decoder has to stop on."""
+    """This aggregator generates its query, so that a test decides what the decoder has to stop on."""
 
     def __init__(self):
         super().__init__()
@@ -95,21 +100,22 @@ def test_a_chat_stops_at_the_end_of_the_turn():
 
 
 class Counts(Recites):
-    """Never ends. It says its query's number of letters, over and over."""
+    """This aggregator never ends its answer, which repeats after as many letters as the query's number says."""
 
     def forward(self, lm, state, queries):
         self.active.append(len(queries))
-        letters = [chr(97 + len(query.generated) % int(query.fields[0]) // 7 % 26) for query in queries]
+        places = [len(query.generated) % int(query.fields[0]) for query in queries]
+        letters = [ascii_lowercase[place // 7 % 26] for place in places]  # each letter comes seven times
         lm.run(queries, context="sequential", score=True)  # past its window, this LM would raise
-        return torch.nn.functional.one_hot(
-            torch.tensor(tiny_tokenizer().convert_tokens_to_ids(letters)), VOCABULARY
-        ).float()
+        tokens = torch.tensor(tiny_tokenizer().convert_tokens_to_ids(letters))
+        return torch.nn.functional.one_hot(tokens, VOCABULARY).float()
 
 
 @pytest.mark.parametrize(("period", "steps"), [("14", range(256, 257)), ("999", range(300, 400))])
 @pytest.mark.slow
 def test_an_answer_without_end_stops_when_it_loops_or_fills_the_window(period, steps):
-    model = wrap(tiny_model("gpt2"), aggregator := Counts()).fit(TEXTS[:4], LABELS[:4], kind="generation")
+    aggregator = Counts()
+    model = wrap(tiny_model("gpt2"), aggregator).fit(TEXTS[:4], LABELS[:4], kind="generation")
     with pytest.warns(UserWarning, match="no sign of ending"):
         model.generate([period])
     assert len(aggregator.active) in steps

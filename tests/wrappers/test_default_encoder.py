@@ -1,3 +1,5 @@
+"""When the default sentence encoder is downloaded and used, and when it is not."""
+
 import json
 
 import numpy as np
@@ -64,14 +66,12 @@ def test_many_classes_get_the_encoder_whatever_is_cached(hub, model_folder, enco
     SentenceTransformer(str(encoder_folder)).save(str(tmp_path / "encoder"), create_model_card=False)
     hub.serve_folder("me/lm", model_folder)
     hub.serve_folder(DEFAULT_ENCODER, tmp_path / "encoder")
-    hub.history[DEFAULT_ENCODER] = {(commit := ENCODER_REVISION): hub.files(DEFAULT_ENCODER)}
+    hub.history[DEFAULT_ENCODER] = {ENCODER_REVISION: hub.files(DEFAULT_ENCODER)}
     result = hub.python(SCRIPT, tmp_path)
     assert "encoder=False" in result.stdout and result.stderr.count(f"Downloading {DEFAULT_ENCODER}") == 1
     few, many = (json.loads((tmp_path / name / "batchicl_config.json").read_text()) for name in ("few", "many"))
-    assert few["encoder"] is None and (many["encoder"]["name"], many["encoder"]["revision"]) == (
-        DEFAULT_ENCODER,
-        commit,
-    )
+    assert few["encoder"] is None
+    assert (many["encoder"]["name"], many["encoder"]["revision"]) == (DEFAULT_ENCODER, ENCODER_REVISION)
 
 
 def test_an_encoder_that_does_not_know_the_script_is_not_used(encoder_folder):

@@ -36,15 +36,19 @@ def test_everything_runs_on_a_strict_stand_in_device():
 @given(st.lists(tokens, min_size=1, max_size=3), st.lists(tokens, min_size=1, max_size=5, unique=True), st.booleans())
 def test_a_token_sees_just_the_text_that_leads_up_to_it(texts, labels, together):
     nodes = sorted({label[:length] for label in labels for length in range(1, len(label))})
-    # Each token as its piece's number, followed by all the text up to it.
+    # A token's path is its piece's number, followed by all the text up to the token.
     paths = [
         [(number, *text[: end + 1]) for end in range(len(text))] + [(number, *text, *node) for node in nodes]
         for number, text in enumerate(texts)
     ]
-    lanes = [[path for piece in paths for path in piece]] if together else paths
-    width = max(map(len, lanes))
-    lanes = [lane + [("padding", place) for place in range(len(lane), width)] for lane in lanes]
-    expected = [[[row[: len(column)] == column for column in lane] for row in lane] for lane in lanes]
+    batch_rows = [[path for piece in paths for path in piece]] if together else paths
+    width = max(map(len, batch_rows))
+    batch_rows = [
+        batch_row + [("padding", place) for place in range(len(batch_row), width)] for batch_row in batch_rows
+    ]
+    expected = [
+        [[row[: len(column)] == column for column in batch_row] for row in batch_row] for batch_row in batch_rows
+    ]
     pieces = [PackedSequence([], text, 0) for text in texts]
     assert PackedBatch(BACKBONE, pieces, LabelTrie(labels), together).sees().tolist() == expected
 
@@ -63,10 +67,10 @@ def test_a_token_sees_just_the_text_that_leads_up_to_it(texts, labels, together)
 def test_a_lack_of_memory_in_a_trial_does_not_demote_the_route(monkeypatch, error, segmented):
     errors, run = [error], PackedRoute.run
 
-    def failing_once(route, rows, job):
+    def failing_once(route, rows, plan):
         if errors and route.segmented == segmented:
             raise errors.pop()
-        return run(route, rows, job)
+        return run(route, rows, plan)
 
     monkeypatch.setattr(PackedRoute, "run", failing_once)
     model = wrap(tiny_model()).fit(TEXTS[:2], LABELS[:2])

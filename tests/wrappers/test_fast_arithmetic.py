@@ -99,7 +99,9 @@ def test_int8_predicts_generates_and_is_saved_with_an_adapter(model_folder, tmp_
 
 @x86
 def test_int8_says_where_it_cannot_help(tmp_path, model_folder):
-    tiny_model("gpt2").save_pretrained(tmp_path), wrap().tokenizer.save_pretrained(tmp_path)
+    tiny_model("gpt2").save_pretrained(tmp_path)
+    wrap().tokenizer.save_pretrained(tmp_path)
+
     with pytest.warns(UserWarning, match="int8 cannot help"):
         AutoBatchICL.from_pretrained(tmp_path, dtype="int8")
     with pytest.raises(ValueError, match="needs an x86 CPU"):

@@ -1,3 +1,5 @@
+"""The parallel context, in which a query attends to examples that all start at the same position."""
+
 import math
 import warnings
 

@@ -23,7 +23,7 @@ PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.bmm, torch.ops.aten.addmm, torch.o
 
 
 class Products(TorchDispatchMode):
-    """The dtypes of products, up to float32: in the LM's own forward methods, and elsewhere, our hooks included."""
+    """This mode records the dtypes of products, up to float32: in the LM's own code, and elsewhere, hooks included."""
 
     def __init__(self):
         super().__init__()
@@ -32,7 +32,7 @@ class Products(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.overloadpacket in PRODUCTS:
             modules = (frame.f_globals["__name__"] for frame, _ in traceback.walk_stack(inspect.currentframe()))
-            relays = "attention|kernels|segments"  # which pass every call on, whoever made it
+            relays = "attention|kernels|segments"  # these modules pass every call on, whoever made it
             pattern = f"batchicl(?!.wrappers.routes.({relays}))|transformers|peft"
             caller = next(name for name in modules if re.match(pattern, name))
             if args[0].dtype != torch.float64:
@@ -63,7 +63,7 @@ def test_a_callers_autocast_reaches_only_the_lm(name):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_autocast_keeps_close_labels_apart(route, dtype):
     lm = tiny_model("gpt2", tie_word_embeddings=False)
-    # A large part that all logits share, as in GPT-2.
+    # All logits get a large part in common, as in GPT-2.
     lm.transformer.ln_f.weight.data[0], lm.transformer.ln_f.bias.data[0], lm.lm_head.weight.data[:, 0] = 0, 32, 32
     model = wrap(lm.to(dtype), MeanAggregator(layer=1, calibrate=False), route=route).fit(TEXTS[:2], ["x", "z"])
     exact = model.predict_proba(QUERIES)
@@ -73,7 +73,7 @@ def test_autocast_keeps_close_labels_apart(route, dtype):
 
 
 class Watcher(Callback):
-    """Looks at the products of each forward pass."""
+    """This test looks at the products of each forward pass."""
 
     products = None
 

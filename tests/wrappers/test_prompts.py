@@ -24,7 +24,7 @@ FIXED = MeanAggregator(layer=1, calibrate=False)
 
 @pytest.fixture(scope="module", params=REAL)
 def real(request, tmp_path_factory):
-    """A tiny model with a real tokenizer."""
+    """Return a tiny model with a real tokenizer."""
     if request.param == "sentencepiece-bpe":  # trained as Llama's was
         proto, folder = io.BytesIO(), tmp_path_factory.mktemp("tokenizer")
         sentencepiece.SentencePieceTrainer.train(

@@ -54,7 +54,7 @@ def test_the_one_shot_passes_equal_one_pass_under_a_block_diagonal_mask(name):
     assert_allclose(model.latents(QUERIES[:1], layers=[2])[0, :, 0], expected, atol=1e-4)
 
 
-def test_queries_behind_a_long_instruction_share_a_lane(lm, inputs_of):
+def test_queries_behind_a_long_instruction_share_a_batch_row(lm, inputs_of):
     options = {"instruction": "Mind every word. " * 30}
     fast, plain = (wrap(lm, FIXED, route=route).fit(TEXTS, LABELS, **options) for route in ("packed", "plain"))
     with inputs_of(lm) as calls:
@@ -64,7 +64,8 @@ def test_queries_behind_a_long_instruction_share_a_lane(lm, inputs_of):
 
 
 def seen(calls, text):
-    return sum(tiny_tokenizer().decode(lane).count(text) for ids in calls for lane in ids)
+    """Count how often a text occurs in the token ids that the LM was called with."""
+    return sum(tiny_tokenizer().decode(batch_row).count(text) for ids in calls for batch_row in ids)
 
 
 @pytest.mark.parametrize("route", ["packed", "cached"])
@@ -99,12 +100,12 @@ def test_batches_and_chunks_are_bounded(lm, inputs_of, monkeypatch):
     assert max(chunks) == 3
 
 
-@pytest.mark.parametrize(("every_step", "lanes"), [(True, [3, 1] * 4), (False, [1] * 4)])
-def test_decoding_runs_one_token_a_step(lm, inputs_of, every_step, lanes):
+@pytest.mark.parametrize(("every_step", "batch_rows"), [(True, [3, 1] * 4), (False, [1] * 4)])
+def test_decoding_runs_one_token_a_step(lm, inputs_of, every_step, batch_rows):
     model = wrap(lm, MeanAggregator(layer=1, every_step=every_step)).fit(TEXTS[:3], LABELS[:3], kind="generation")
     with inputs_of(lm) as calls:
         model.generate(QUERIES[:1], 5)
-    assert [ids.shape for ids in calls[-len(lanes) :]] == [(count, 1) for count in lanes]
+    assert [ids.shape for ids in calls[-len(batch_rows) :]] == [(count, 1) for count in batch_rows]
 
 
 @pytest.mark.parametrize("route", ["packed", "cached"])
@@ -122,8 +123,10 @@ def test_gradients_reach_an_adapter_through_the_examples(route):
 
 def test_half_precision_keeps_close_labels_apart():
     lm = tiny_model("gpt2", tie_word_embeddings=False)
-    # A large part that all logits share, as in GPT-2.
-    lm.transformer.ln_f.weight.data[0], lm.transformer.ln_f.bias.data[0], lm.lm_head.weight.data[:, 0] = 0, 32, 32
+    # All logits get a large part in common, as in GPT-2.
+    lm.transformer.ln_f.weight.data[0] = 0
+    lm.transformer.ln_f.bias.data[0] = 32
+    lm.lm_head.weight.data[:, 0] = 32
     exact = wrap(lm, FIXED).fit(TEXTS[:2], ["a", "b"]).predict_proba(QUERIES)
     assert_allclose(wrap(lm.bfloat16(), FIXED).fit(TEXTS[:2], ["a", "b"]).predict_proba(QUERIES), exact, atol=0.03)
 
@@ -132,9 +135,15 @@ def test_threads_that_share_a_model_do_not_meet_each_others_hooks(lm):
     models = [wrap(lm, MeanAggregator(layer=layer)).fit(TEXTS[:4], LABELS[:4]) for layer in (0, 2)]
     calls = [lambda model=model: model.predict_proba(QUERIES) for model in models]
     calls.append(lambda: lm(torch.tensor([[5, 6, 7]])).logits.detach().numpy())
-    expected, start = [call() for call in calls], threading.Barrier(3)
+    expected = [call() for call in calls]
+    start = threading.Barrier(3)
+
+    def repeat(call):
+        start.wait()
+        return [call() for _ in range(8)]
+
     with ThreadPoolExecutor(3) as pool:
-        results = pool.map(lambda call: (start.wait(), [call() for _ in range(8)])[1], calls)
+        results = pool.map(repeat, calls)
     for repeats, reference in zip(results, expected, strict=True):
         assert_allclose(repeats, [reference] * 8, atol=1e-4)
 
