@@ -1,4 +1,4 @@
-"""A stock config against `fit` on the same first rows of each task, and against plain PEFT.
+"""Compare a stock config with `fit` on the same first rows of each task, and with plain PEFT.
 
 python benchmarks/training.py TASK_FOLDER... --config lora --model HuggingFaceTB/SmolLM2-135M --peft 4
 """
@@ -21,34 +21,47 @@ from batchicl.data.tasks import TaskData
 from batchicl.train import train
 from batchicl.wrappers.model.loading import best_dtype
 
+# Plain PEFT gets the settings of configs/lora.yaml, and the library's usual rows in a step.
+PEFT_LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
+PEFT_LEARNING_RATE = 5e-4
+PEFT_WEIGHT_DECAY = 0.01
+PEFT_WARM_UP_SHARE = 0.1
+PEFT_GRADIENT_CLIP = 1.0
+PEFT_ROWS_PER_STEP = 8
+# A generated answer may have this many tokens. It is a rough choice, not tuned.
+MAX_NEW_TOKENS = 160
+
 
 def first_rows(source: Path, rows: int, folder: Path) -> Path:
+    """Copy a task folder to `folder`, with only its first training rows."""
     folder.mkdir(parents=True, exist_ok=True)
     for name in ("task.json", "test.jsonl"):
         shutil.copyfile(source / name, folder / name)
-    (folder / "train.jsonl").write_bytes(b"".join((source / "train.jsonl").read_bytes().splitlines(True)[:rows]))
+    lines = (source / "train.jsonl").read_bytes().splitlines(keepends=True)
+    (folder / "train.jsonl").write_bytes(b"".join(lines[:rows]))
     return folder
 
 
 def plain_peft(task: TaskData, name: str, tests: int, epochs: int) -> float:
-    """A classification head and the same adapter, on all the rows, for which none is held out."""
+    """Train a classification head and the same adapter on all rows, with none held out, and return the accuracy."""
     torch.manual_seed(0)
-    classes, tokenizer, dtype = (
-        task.train.classes(),
-        AutoTokenizer.from_pretrained(name),
-        best_dtype(torch.device("cpu")),
-    )
+    classes = task.train.classes()
+    dtype = best_dtype(torch.device("cpu"))
+    tokenizer = AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.eos_token
-    options = {"num_labels": len(classes), "pad_token_id": tokenizer.pad_token_id, "dtype": dtype}
-    lora = LoraConfig(task_type="SEQ_CLS", r=16, lora_alpha=32, target_modules="all-linear")
-    model = get_peft_model(AutoModelForSequenceClassification.from_pretrained(name, **options), lora)
+    classifier = AutoModelForSequenceClassification.from_pretrained(
+        name, num_labels=len(classes), pad_token_id=tokenizer.pad_token_id, dtype=dtype
+    )
+    model = get_peft_model(classifier, LoraConfig(task_type="SEQ_CLS", **PEFT_LORA))
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     for weight in weights:
         weight.data = weight.data.float()
 
     def batches(rows):
+        """Yield the inputs and the targets of batches of rows with similar lengths."""
         order = sorted(range(len(rows)), key=lambda row: len(str(rows.texts[row])))
-        for part in (rows.take(order[at : at + 8]) for at in range(0, len(rows), 8)):
+        for start in range(0, len(rows), PEFT_ROWS_PER_STEP):
+            part = rows.take(order[start : start + PEFT_ROWS_PER_STEP])
             inputs = tokenizer(["\n".join(text.values()) for text in part.texts], padding=True, return_tensors="pt")
             yield inputs, torch.tensor([classes.index(label) for label in part.labels])
 
@@ -56,38 +69,55 @@ def plain_peft(task: TaskData, name: str, tests: int, epochs: int) -> float:
         with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
             return model(**inputs).logits.float()
 
-    steps, optimizer = list(batches(task.train)), torch.optim.AdamW(weights, weight_decay=0.01, foreach=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-4, epochs * len(steps), pct_start=0.1)
+    steps = list(batches(task.train))
+    optimizer = torch.optim.AdamW(weights, weight_decay=PEFT_WEIGHT_DECAY, foreach=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, PEFT_LEARNING_RATE, epochs * len(steps), pct_start=PEFT_WARM_UP_SHARE
+    )
     for step in torch.cat([torch.randperm(len(steps)) for _ in range(epochs)]):
-        torch.nn.functional.cross_entropy(logits(steps[step][0]), steps[step][1]).backward()
-        torch.nn.utils.clip_grad_norm_(weights, 1.0)
-        optimizer.step(), schedule.step(), optimizer.zero_grad()
+        inputs, targets = steps[step]
+        torch.nn.functional.cross_entropy(logits(inputs), targets).backward()
+        torch.nn.utils.clip_grad_norm_(weights, PEFT_GRADIENT_CLIP)
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
     with torch.no_grad():
         right = [logits(inputs).argmax(1) == targets for inputs, targets in batches(task.test.first(tests))]
     return 100 * float(np.concatenate(right).mean())
 
 
+def measure_config(folder: Path, root: Path, flags: argparse.Namespace) -> dict[str, float]:
+    """Train with the stock config on a task folder. Return its costs, and the scores of `fit` and of the result."""
+    settings = {
+        "data.train_tasks": json.dumps([str(folder)]),
+        "model.base_model": flags.model,
+        "trainer.default_root_dir": root / flags.config,
+        "trainer.enable_progress_bar": "false",
+    }
+    start = time.monotonic()
+    trained = train(["--config", flags.config, *(f"--{name}={value}" for name, value in settings.items())])
+    result = {
+        "minutes": (time.monotonic() - start) / 60,
+        "peak MB so far": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+    }
+
+    def score(model: str | Path, prior: str | None = None) -> float:
+        options = {"shots": "all", "rows": flags.tests, "max_new_tokens": MAX_NEW_TOKENS, "prior": prior}
+        (row,) = evaluate([folder], model, ["auto"], output=root / "cells", progress=False, **options).rows
+        return next(row[key] for key in ("accuracy", "micro_f1", "exact_match") if key in row)
+
+    result["fit"] = score(flags.model)
+    if flags.prior and TaskData.load(folder).kind.single_label:
+        result["fit, prior=examples"] = score(flags.model, prior="examples")
+    result["trained"] = score(trained)
+    return result
+
+
 def measure(source: Path, flags: argparse.Namespace) -> dict[str, float]:
+    """Return a task's column of the table."""
     root = flags.output / f"{source.name}-{flags.rows}"
-    folder, result = first_rows(source, flags.rows, root / "task"), {}
-    if flags.config:
-        settings = {"data.train_tasks": json.dumps([str(folder)]), "model.base_model": flags.model}
-        settings |= {"trainer.default_root_dir": root / flags.config, "trainer.enable_progress_bar": "false"}
-        start = time.monotonic()
-        model = train(["--config", flags.config, *(f"--{name}={value}" for name, value in settings.items())])
-        result |= {"minutes": (time.monotonic() - start) / 60, "peak MB so far": resource.getrusage(0).ru_maxrss / 1024}
-        common = {
-            "shots": "all",
-            "rows": flags.tests,
-            "max_new_tokens": 160,
-            "output": root / "cells",
-            "progress": False,
-        }
-        runs = {"fit": (flags.model, None), "fit, prior=examples": (flags.model, "examples"), "trained": (model, None)}
-        for name, (own, prior) in runs.items():
-            if not prior or (flags.prior and TaskData.load(folder).kind.single_label):
-                (row,) = evaluate([folder], own, ["auto"], prior=prior, **common).rows
-                result[name] = next(row[key] for key in ("accuracy", "micro_f1", "exact_match") if key in row)
+    folder = first_rows(source, flags.rows, root / "task")
+    result = measure_config(folder, root, flags) if flags.config else {}
     if flags.peft:
         start = time.monotonic()
         result["PEFT"] = plain_peft(TaskData.load(folder), flags.model, flags.tests, flags.peft)

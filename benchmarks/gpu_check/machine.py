@@ -1,4 +1,4 @@
-"""Names the device and the packages, and fails if any is missing."""
+"""A script that names the device and the packages' versions, and fails if any package is missing."""
 
 import platform
 import re
@@ -9,18 +9,36 @@ from pathlib import Path
 
 import torch
 
-project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-names = [re.split(r"[^\w-]", requirement)[0] for requirement in project["dependencies"]]
-names += ["lightning", "jsonargparse", "matplotlib"]  # for training
-found, missing = [f"Python {platform.python_version()}"], []
-for name in [*names, "hypothesis", "pytest"]:
-    try:
-        found.append(f"{name} {version(name)}")
-    except PackageNotFoundError:
-        missing.append(name)
-print(*found, sep="\n")
-if missing:
-    print("Missing:", *missing)
-device = torch.zeros(1, device=sys.argv[1]).device
-print("Device:", torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device}, {platform.machine()}")
-sys.exit(bool(missing))
+TRAINING_PACKAGES = ["lightning", "jsonargparse", "matplotlib"]
+TEST_PACKAGES = ["hypothesis", "pytest"]
+
+
+def needed_packages() -> list[str]:
+    """Return the names of the library's dependencies, and of those for training and for the tests."""
+    pyproject = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text(encoding="utf-8"))
+    names = [re.split(r"[^\w-]", requirement)[0] for requirement in pyproject["project"]["dependencies"]]
+    return names + TRAINING_PACKAGES + TEST_PACKAGES
+
+
+def main(device_name: str) -> bool:
+    """Print the versions and the device, and say whether any package is missing."""
+    print(f"Python {platform.python_version()}")
+    missing = []
+    for name in needed_packages():
+        try:
+            print(name, version(name))
+        except PackageNotFoundError:
+            missing.append(name)
+    if missing:
+        print("Missing:", *missing)
+
+    device = torch.zeros(1, device=device_name).device
+    if device.type == "cuda":
+        print("Device:", torch.cuda.get_device_name(device))
+    else:
+        print(f"Device: {device}, {platform.machine()}")
+    return bool(missing)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1]))
