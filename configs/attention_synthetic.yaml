@@ -9,7 +9,7 @@ model:
   init_args:
     base_model: HuggingFaceTB/SmolLM2-135M
     aggregator: attention
-    options: {layer: 28}  # so late that a 1-shot run has copied its example's label
+    options: {layer: 28}  # By this late layer, a 1-shot run has copied its example's label.
     learning_rate: 0.15
     weight_decay: 0.01
 data:

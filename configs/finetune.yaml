@@ -1,4 +1,5 @@
 # Fine-tunes the shipped reader, with the LM frozen: batchicl train --config finetune --data.file labelled.csv
+# With several tasks or --data.recipes, the reader is trained on few-shot episodes.
 seed_everything: 0
 trainer:
   default_root_dir: runs/finetune
@@ -9,12 +10,12 @@ trainer:
     - class_path: EarlyStopping
       init_args: {monitor: validation/log_loss, patience: 3}
 model:
-  class_path: ReaderModule
+  class_path: FineTuningModule
   init_args:
     base_model: HuggingFaceTB/SmolLM2-360M
     start_from: shipped
     learning_rate: 2.0e-3
 data:
-  class_path: LatentEpisodes
+  class_path: FineTuningData
   init_args:
     validation_episodes: 100

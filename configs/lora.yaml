@@ -1,12 +1,13 @@
 # Trains a LoRA adapter for one task: batchicl train --config lora --data.file labelled.csv
-# With several tasks, or with --data.shots, it is trained on few-shot episodes, together with the shipped reader.
+# With several tasks or --data.shots, the adapter is trained on few-shot episodes, together with the shipped reader.
+# For spans, it is trained on episodes together with the shipped tagger.
 seed_everything: 0
 trainer:
   default_root_dir: runs/lora
   max_epochs: 3
   gradient_clip_val: 1.0
 model:
-  class_path: LMModule
+  class_path: AdapterModule
   init_args:
     base_model: HuggingFaceTB/SmolLM2-360M
     aggregator: reader
@@ -16,4 +17,4 @@ model:
     lora: {r: 16, lora_alpha: 32, target_modules: all-linear}
     lora_learning_rate: 5.0e-4
 data:
-  class_path: TextEpisodes
+  class_path: AdapterData

@@ -1,4 +1,4 @@
-# The second step of the shipped weights, after reader.yaml:
+# Trains the weights of the views for an encoder and for pairs. This is the second step to the shipped weights:
 # batchicl train --config optional_views --data.folder TASK_FOLDERS --model.start_from runs/reader/model
 seed_everything: 0
 trainer:

@@ -1,4 +1,4 @@
-# The first step of the shipped weights; optional_views.yaml is the second.
+# Trains a reader from scratch. This is the first step to the shipped weights, and optional_views.yaml is the second.
 # batchicl train --config configs/reader.yaml --data.folder TASK_FOLDERS
 seed_everything: 0
 trainer:

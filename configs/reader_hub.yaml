@@ -1,4 +1,4 @@
-# Trains on data sets from the Hugging Face Hub: batchicl train --config configs/reader_hub.yaml
+# Trains a reader on data sets from the Hugging Face Hub: batchicl train --config configs/reader_hub.yaml
 seed_everything: 0
 trainer:
   default_root_dir: runs/reader_hub

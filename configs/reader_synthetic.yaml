@@ -1,4 +1,4 @@
-# Needs no data and no language model: batchicl train --config configs/reader_synthetic.yaml
+# Trains a reader with no data and no language model: batchicl train --config configs/reader_synthetic.yaml
 seed_everything: 0
 trainer:
   default_root_dir: runs/reader_synthetic

@@ -1,6 +1,6 @@
 # Trains the tagger's boundary network, with the LM frozen.
 # For one task: batchicl train --config tagger --data.file spans.jsonl
-# From scratch, on a family: add --model.start_from null, and name it with --data.folder TASK_FOLDERS.
+# From scratch, on a family of tasks: add --model.start_from null and --data.folder TASK_FOLDERS.
 seed_everything: 0
 trainer:
   default_root_dir: runs/tagger

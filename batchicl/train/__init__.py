@@ -1,4 +1,4 @@
-"""Training aggregators with Lightning."""
+"""Training of aggregators and LoRA adapters, with Lightning."""
 
 from batchicl.utils.extras import require
 

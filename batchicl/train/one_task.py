@@ -1,7 +1,8 @@
-"""Training for a single task: rows are held out, and whole models are judged on them."""
+"""Helpers for training on the rows of one task: holding rows out, and judging a fitted model on them."""
 
 from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import sacrebleu
@@ -16,36 +17,46 @@ from batchicl.task.task import Task
 from batchicl.train.base_module import Measures
 from batchicl.utils.hashing import row_digest
 
-ONE_ROW_IN, MIN_HELD_OUT = 6, 3
+# This share of each class is held out, which leaves most rows to train on. It is a rough choice, not tuned.
+HELD_OUT_SHARE = 1 / 6
+# Fewer held-out rows than this could not judge a result at all. It is a rough choice, not tuned.
+MIN_HELD_OUT = 3
 
 
 def with_held_out(task: TaskData, rows: Rows, trained_before: Collection[str] = ()) -> TaskData:
-    """A sixth of each class becomes the test rows, whatever the rows' order. Copies of a text stay together.
+    """Return `task` with a sixth of each class of `rows` as its test rows, and the rest as its training rows.
 
-    Rows that the start was trained on would flatter it, so they are never held out.
+    The split does not depend on the rows' order, and copies of a text stay together. `trained_before` has the digests
+    of the rows that the start was trained on. Those rows would flatter the start, so they are never held out.
     """
-    train, test = rows.split(task.kind, min(1 / ONE_ROW_IN, task.kind.max_held_out / len(rows)), trained_before)
-    if len(test) < MIN_HELD_OUT and any(row_digest(text.values()) in trained_before for text in rows.texts):
+    share = min(HELD_OUT_SHARE, task.kind.max_held_out / len(rows))
+    train, test = rows.split(task.kind, share, trained_before)
+    if len(test) >= MIN_HELD_OUT:
+        return replace(task, train=train, test=test)
+    if any(row_digest(text.values()) in trained_before for text in rows.texts):
         raise ValueError(
             f"{task.name} has too few rows that the start has not been trained on, so the result could not be judged. "
             "Add new rows, or leave out --model.start_from."
         )
-    if len(test) < MIN_HELD_OUT:
-        raise ValueError(
-            f"{task.name} has too few rows to train on: a sixth of each class is held out, and that gives {len(test)}. "
-            "With so few, use fit or predict."
-        )
-    return replace(task, train=train, test=test)
+    raise ValueError(
+        f"{task.name} has too few rows to train on: a sixth of each class is held out, and that gives {len(test)}. "
+        "With so few, use fit or predict."
+    )
 
 
 def as_examples(task: TaskData, rows: Rows) -> Rows:
-    """No more than a model takes, with each label among them."""
-    first = {label: row for row in reversed(range(len(rows))) for label in as_several(rows.labels[row])}
-    needed = [] if not task.kind.has_classes else list(first.values())
-    return rows.take(sorted(list(dict.fromkeys([*needed, *range(len(rows))]))[:MAX_EXAMPLES]))
+    """Return as many of the rows as a model takes as examples, in their order, with every class among them."""
+    first_row_of: dict[Any, int] = {}
+    if task.kind.has_classes:
+        for row in reversed(range(len(rows))):
+            for label in as_several(rows.labels[row]):
+                first_row_of[label] = row
+    by_priority = list(dict.fromkeys([*first_row_of.values(), *range(len(rows))]))
+    return rows.take(sorted(by_priority[:MAX_EXAMPLES]))
 
 
 def measure(fit: LMPredictor, rows: Rows) -> Measures:
+    """Measure a fitted model's answer for each of the rows."""
     if fit.task.kind.has_classes:
         return by_row(fit.predict(rows.texts), truth_of(fit.task, rows))
     answers = fit.predict(rows.texts, max_new_tokens=fit.bound.room_to_answer).strings()
@@ -57,5 +68,5 @@ def measure(fit: LMPredictor, rows: Rows) -> Measures:
 
 
 def truth_of(task: Task, rows: Rows) -> np.ndarray:
-    """[rows, classes] Boolean."""
-    return indicator_matrix(list(map(as_several, rows.labels)), task.classes)
+    """Return a boolean matrix [rows, classes] that says which labels each row has."""
+    return indicator_matrix([as_several(labels) for labels in rows.labels], task.classes)

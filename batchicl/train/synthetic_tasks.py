@@ -7,6 +7,7 @@ from batchicl.data.rows import Rows
 from batchicl.data.tasks import TaskData
 from batchicl.task.kinds import KINDS
 
+# Each topic has six words, of which the first half makes training rows and the second half test rows.
 _TOPICS = (
     "apples pears grapes plums cherries lemons",
     "trucks buses bicycles trains taxis scooters",
@@ -23,20 +24,37 @@ _TOPICS = (
 )
 _TAGS = "alpha bravo delta echo red green blue gold north south east west one two three four"
 _FRAMES = "We talked about {}.", "A note on {}.", "She asked about {}.", "What do you know of {}?", "More on {} later."
+WORDS_PER_TEXT = 3
+# Few classes keep an episode cheap. The number is a rough choice, not tuned.
 CLASSES = 3
 
 
 def synthetic_tasks(count: int, validation: bool) -> list[TaskData]:
-    """Tasks to validate on share no topic and no tag with those to train on."""
-    topics, tags = (part[validation::2] for part in (_TOPICS, _TAGS.split()))
+    """Make `count` tasks. Validation tasks share no topic and no tag with training tasks."""
+    purpose = "validation" if validation else "training"
+    first = 1 if validation else 0
+    topics = _TOPICS[first::2]
+    tags = _TAGS.split()[first::2]
     tasks = []
     for number in range(count):
-        chance = random.Random(name := f"synthetic {'validation' if validation else 'training'} {number}")
-        classes = list(zip(chance.sample(topics, CLASSES), chance.sample(tags, CLASSES), strict=True))
-        parts = []
-        for half in slice(3), slice(3, None):  # the test rows have other words
-            lists = [(words, tag) for topic, tag in classes for words in permutations(topic.split()[half])]
-            rows = [(chance.choice(_FRAMES).format("{}, {} and {}".format(*words)), tag) for words, tag in lists]
-            parts.append(Rows([{"text": text} for text, _ in rows], [tag for _, tag in rows]))
-        tasks.append(TaskData(name, KINDS["classification"], None, None, train=parts[0], test=parts[1]))
+        name = f"synthetic {purpose} {number}"
+        chance = random.Random(name)
+        chosen_topics = chance.sample(topics, CLASSES)
+        chosen_tags = chance.sample(tags, CLASSES)
+        words_of = {tag: topic.split() for tag, topic in zip(chosen_tags, chosen_topics, strict=True)}
+        train = _rows({tag: words[:WORDS_PER_TEXT] for tag, words in words_of.items()}, chance)
+        test = _rows({tag: words[WORDS_PER_TEXT:] for tag, words in words_of.items()}, chance)
+        tasks.append(TaskData(name, KINDS["classification"], None, None, train=train, test=test))
     return tasks
+
+
+def _rows(words_of: dict[str, list[str]], chance: random.Random) -> Rows:
+    """Return a row for each order of each tag's three words, in a random frame."""
+    texts = []
+    labels = []
+    for tag, words in words_of.items():
+        for first, second, third in permutations(words):
+            frame = chance.choice(_FRAMES)
+            texts.append({"text": frame.format(f"{first}, {second} and {third}")})
+            labels.append(tag)
+    return Rows(texts, labels)

@@ -23,7 +23,7 @@ from batchicl.protocol import Query
 from batchicl.task.kinds import KINDS
 from batchicl.train.one_task import with_held_out
 from batchicl.train.outcome import has_improved
-from batchicl.train.through_lm.data import _Shuffled
+from batchicl.train.through_lm.row_batches import ShuffledBatches
 from batchicl.wrappers.training import answer_losses, cue_scores
 
 TEXTS, LABELS = coded(48)
@@ -40,8 +40,16 @@ def write(path, texts, labels):
     return str(path)
 
 
+def held_out(texts, labels):
+    """Return the task with the rows that training would hold out as its test rows."""
+    task = TaskData("task", KINDS["classification"], None, None, train=Rows([], []), test=Rows([], []))
+    return with_held_out(task, Rows([{"text": text} for text in texts], labels))
+
+
 @pytest.fixture(scope="module")
 def run(model_folder, tmp_path_factory):
+    """Return a function that trains on some rows in a new folder, and returns the folder."""
+
     def go(texts=TEXTS, labels=LABELS, config="lora", **more):
         folder = tmp_path_factory.mktemp("run")
         settings = {"model.base_model": str(model_folder), "data.file": write(folder / "rows.jsonl", texts, labels)}
@@ -98,8 +106,7 @@ def test_the_table_is_true_of_the_saved_model_and_the_next_command_runs(run, cap
     out, err = capsys.readouterr()
     assert "Tip" not in out + err and "Trainable params" not in out + err
     before, after = map(float, re.search(r"log loss +\| (\S+) +\| (\S+)", out).groups())
-    task = TaskData("", KINDS["classification"], None, None, *[Rows([], [])] * 2)
-    task = with_held_out(task, Rows([{"text": text} for text in texts], labels))
+    task = held_out(texts, labels)
     model = load(folder).fit(task.train.texts, task.train.labels)
     own = model.predict_proba(task.test.texts)[model.classes_ == np.array(task.test.labels)[:, None]]
     assert abs(-np.log(own).mean() - after) < 0.02 and before != after
@@ -133,12 +140,8 @@ def test_training_continues_from_a_result_and_holds_out_only_new_rows(trained, r
     assert load(folder).fit(TEXTS, LABELS).prompts("Hi")["zero_shot"].startswith("Sort it.")
     assert train("lora", tmp_path, **start, **{"data.file": str(trained / "rows.jsonl")}) == 2
     assert "has not been trained on" in capsys.readouterr().err
-    assert (
-        train(
-            "finetune", tmp_path, **{"model.start_from": str(folder / "model"), "data.file": str(folder / "rows.jsonl")}
-        )
-        == 2
-    )
+    from_adapter = {"model.start_from": str(folder / "model"), "data.file": str(folder / "rows.jsonl")}
+    assert train("finetune", tmp_path, **from_adapter) == 2
     assert "has an adapter" in capsys.readouterr().err
 
 
@@ -200,10 +203,9 @@ def test_evaluate_compares_with_the_frozen_model_on_rows_that_were_not_trained_o
 
 
 def test_rows_are_held_out_by_content_and_copies_stay_together():
-    task = TaskData("t", KINDS["classification"], None, None, *[Rows([], [])] * 2)
-    rows = Rows([{"text": text} for text in [*TEXTS, *TEXTS[:24], "alone"]], [*LABELS, *LABELS[:24], "rare"])
-    split = with_held_out(task, rows)
-    assert split == with_held_out(task, rows.take(reversed(range(len(rows)))))
+    texts, labels = [*TEXTS, *TEXTS[:24], "alone"], [*LABELS, *LABELS[:24], "rare"]
+    split = held_out(texts, labels)
+    assert split == held_out(texts[::-1], labels[::-1])
     assert len(split.test) == 12 and "rare" in split.train.labels
     assert not any(text in split.train.texts for text in split.test.texts)
 
@@ -211,7 +213,7 @@ def test_rows_are_held_out_by_content_and_copies_stay_together():
 def test_an_epoch_has_each_row_once_in_steps_of_about_equal_size():
     tokens = (*range(5, 45), 900)
     for epoch in range(3):
-        steps = [_Shuffled(tokens, 41, 8, 0)[8 * epoch + step].rows for step in range(8)]
+        steps = [ShuffledBatches(tokens, 41, 8, 0)[8 * epoch + step].rows for step in range(8)]
         assert all(steps) and sorted(row for step in steps for row in step) == list(range(41))
         assert max(sum(tokens[row] for row in step if row < 40) for step in steps) < 300
 
@@ -277,10 +279,7 @@ def test_the_start_keeps_its_encoder_in_the_figures_and_in_the_result(
     folder = run(texts, labels, config, **{"model.start_from": str(tmp_path), "data.episodes": 2})
     before = float(re.search(r"log loss +\| (\S+)", capsys.readouterr().out)[1])
     assert json.loads((folder / "model/batchicl_config.json").read_text())["encoder"]["name"] == str(encoder_folder)
-    task = with_held_out(
-        TaskData("", KINDS["classification"], None, None, *[Rows([], [])] * 2),
-        Rows([{"text": text} for text in texts], labels),
-    )
+    task = held_out(texts, labels)
     dtype = "float32" if config == "lora" else None
     start = AutoBatchICL.from_pretrained(tmp_path, dtype=dtype).fit(task.train.texts, task.train.labels)
     right = start.predict_proba(task.test.texts)[start.classes_ == np.array(task.test.labels)[:, None]]

@@ -1,1 +1,1 @@
-"""Training the reader on cached latents of a frozen LM."""
+"""Training of the reader and the tagger on the cached latents of a frozen LM."""

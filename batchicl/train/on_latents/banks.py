@@ -1,4 +1,4 @@
-"""Features of a frozen LM for a sample of a task's rows, cached on disk. Episodes are drawn from these banks."""
+"""Banks, from which episodes are drawn: a frozen LM's features for a sample of a task's rows, cached on disk."""
 
 import random
 from collections.abc import Callable
@@ -15,90 +15,103 @@ from batchicl.data.tasks import TaskData
 from batchicl.lm_model import LMModel
 from batchicl.protocol import Context, Query
 from batchicl.task.task import Task
-from batchicl.task.template import Fields
 from batchicl.utils.hashing import digest_of
 from batchicl.utils.tensors import cached_tensors
 from batchicl.wrappers.binding import BoundTask
 
-_TENSORS = [field.name for field in fields(Features)[1:]]
+# Beside the context's examples, each class gets at least this many rows, so that it has some for queries. It is a
+# rough choice, not tuned.
+MIN_FURTHER_ROWS = 3
+_TENSOR_NAMES = [field.name for field in fields(Features) if field.name != "texts"]
 
 
 @dataclass(frozen=True)
 class BankRecipe:
-    """One pass over every task."""
+    """A recipe describes one pass of an LM over every task."""
 
     model: str = ""
-    """By default, the base model."""
+    """This LM reads the tasks. By default it is the base model."""
     context: Context = "parallel"
     shots: int = 4
-    """Examples of each class in the context."""
+    """The context has this many examples of each class."""
     rows: int = 64
-    """Further rows, or three for each class if that is more."""
+    """This many further rows are read, or three for each class if that is more."""
     max_classes: int = 24
     seed: int = 0
     encoder: str | None = None
-    """A sentence encoder. Half of the training episodes do without it."""
+    """This sentence encoder reads the rows too. Half of the training episodes do without it."""
     pairs: float = 0.0
-    """The share of the training tasks from which a task of pairs is derived too."""
+    """A task of pairs is also derived from this share of the training tasks."""
 
 
 @dataclass(frozen=True)
 class FeatureSet:
+    """A bank holds the features and the classes of some rows of a task."""
+
     features: Features
-    targets: Tensor  # [rows]
-    shown: Tensor  # [rows] whether the row is one of the context's examples, read leave-one-out
+    targets: Tensor
+    """The tensor [rows] has each row's class."""
+    shown: Tensor
+    """The tensor [rows] says which rows are the context's examples, which were read leave-one-out."""
     wordings: Features
+    """These are the features of the classes' names."""
 
 
 def cached_bank(
     task: TaskData, recipe: BankRecipe, folder: Path, lm_identity: Any, load_model: Callable[[], LMModel]
 ) -> FeatureSet:
-    examples, others = _sample(task, recipe)
-    settings = asdict(replace(recipe, pairs=0.0))  # which adds other tasks, and changes nothing in this one
-    key = digest_of(lm_identity, settings, task.fit_options, asdict(examples), asdict(others))
-    path = folder / f"{key}.safetensors"
-    read = task.task(examples)
-    texts = [*(read.texts[index] for index in read.canonical_order()), *read.read_texts(others.texts)]
-    texts += [(wording,) * len(read.template.fields) for wording in read.wordings]
-    return _bank(texts, cached_tensors(path, lambda: _extract(load_model(), task, recipe, examples, others)))
+    """Return a task's bank from the cache in `folder`. The LM is loaded and run only if the bank is not there."""
+    shown, others = _sample(task, recipe)
+    settings = asdict(replace(recipe, pairs=0.0))  # `pairs` adds other tasks, and changes nothing in this one.
+    key = digest_of(lm_identity, settings, task.fit_options, asdict(shown), asdict(others))
+    saved = cached_tensors(folder / f"{key}.safetensors", lambda: _extract(load_model(), task, recipe, shown, others))
 
-
-def _bank(texts: list[Fields], saved: dict[str, Tensor]) -> FeatureSet:
-    """The rows' features are followed by the wordings'."""
-    features = Features(texts, *(saved[name] for name in _TENSORS))
-    rows = len(saved["targets"])
-    return FeatureSet(features[:rows], saved["targets"], saved["shown"], features[rows:])
+    # The cache holds no texts. Its features are those of the shown rows, then the other rows, then the wordings.
+    parsed = task.task(shown)
+    texts = [parsed.texts[index] for index in parsed.canonical_order()]
+    texts += parsed.read_texts(others.texts)
+    texts += [(wording,) * len(parsed.template.fields) for wording in parsed.wordings]
+    features = Features(texts, *(saved[name] for name in _TENSOR_NAMES))
+    row_count = len(saved["targets"])
+    return FeatureSet(features[:row_count], saved["targets"], saved["shown"], wordings=features[row_count:])
 
 
 def _sample(task: TaskData, recipe: BankRecipe) -> tuple[Rows, Rows]:
-    """The context's examples, and other rows with other texts."""
-    classes = sorted(set(task.train.labels))
-    classes = random.Random(f"{task.name} {recipe.seed}").sample(classes, min(len(classes), recipe.max_classes))
-    drawn = task.draw(recipe.shots + max(3, recipe.rows // len(classes)), recipe.seed)
-    distinct = list({tuple(text.values()): index for index, text in enumerate(drawn.texts)}.values())
-    members = [[index for index in distinct if drawn.labels[index] == label] for label in classes]
-    if sum(len(indices) > recipe.shots for indices in members) < 2:
+    """Draw the context's examples, and further rows with other texts."""
+    chance = random.Random(f"{task.name} {recipe.seed}")
+    all_classes = sorted(set(task.train.labels))
+    classes = chance.sample(all_classes, min(len(all_classes), recipe.max_classes))
+    further_per_class = max(MIN_FURTHER_ROWS, recipe.rows // len(classes))
+    drawn = task.draw(recipe.shots + further_per_class, recipe.seed)
+    row_of_text = {tuple(text.values()): row for row, text in enumerate(drawn.texts)}
+    rows_by_class = [[row for row in row_of_text.values() if drawn.labels[row] == label] for label in classes]
+    if sum(len(rows) > recipe.shots for rows in rows_by_class) < 2:
         raise ValueError(
             f"{task.name} has too few rows: training and validation each need two classes with over {recipe.shots}. "
             f"In one file, that is {3 * recipe.shots + 3} rows a class."
         )
-    return (
-        drawn.take(index for indices in members for index in indices[: recipe.shots]),
-        drawn.take(index for indices in members for index in indices[recipe.shots :]),
-    )
+    shown = drawn.take(row for rows in rows_by_class for row in rows[: recipe.shots])
+    others = drawn.take(row for rows in rows_by_class for row in rows[recipe.shots :])
+    return shown, others
 
 
 @torch.no_grad()
-def _extract(loaded: LMModel, task: TaskData, recipe: BankRecipe, shown: Rows, others: Rows) -> dict[str, Tensor]:
-    bound = BoundTask(loaded.engine.with_plain_prompts, Task.parse(shown.texts, shown.labels, task.spec))
-    lm, examples = bound.lm, bound.examples
+def _extract(model: LMModel, task: TaskData, recipe: BankRecipe, shown: Rows, others: Rows) -> dict[str, Tensor]:
+    """Run the LM on the rows and the classes' wordings, and return the tensors to cache."""
+    bound = BoundTask(model.engine.with_plain_prompts, Task.parse(shown.texts, shown.labels, task.spec))
+    lm = bound.lm
+    examples = bound.examples
     context = "zero_shot" if lm.why_not(recipe.context) else recipe.context
     featuriser = Featuriser.choose(lm, examples, context)
     queries = [Query(text) for text in bound.task.read_texts(others.texts)]
-    new = featuriser.of_queries(lm, [*queries, *examples.class_queries])
-    features = Features.join([featuriser.of_examples(lm, examples, list(range(len(examples)))), new])
+    query_features = featuriser.of_queries(lm, [*queries, *examples.class_queries])
+    example_features = featuriser.of_examples(lm, examples, list(range(len(examples))))
+    features = Features.join([example_features, query_features])
     targets = examples.targets.tolist() + [bound.task.classes.index(label) for label in others.labels]
-    tensors = {name: tensor.half().cpu() for name, tensor in zip(_TENSORS, features.tensors, strict=True)}
-    # All else is of unit length, so half precision is plenty.
-    exact = {"label_scores": features.label_scores.cpu(), "targets": torch.tensor(targets)}
-    return tensors | exact | {"shown": torch.arange(len(targets)) < len(examples)}
+
+    # All features but the label scores are of unit length, so half precision is plenty for them.
+    tensors = {name: tensor.half().cpu() for name, tensor in zip(_TENSOR_NAMES, features.tensors, strict=True)}
+    tensors["label_scores"] = features.label_scores.cpu()
+    tensors["targets"] = torch.tensor(targets)
+    tensors["shown"] = torch.arange(len(targets)) < len(examples)
+    return tensors

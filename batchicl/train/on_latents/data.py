@@ -1,42 +1,41 @@
-"""The reader's episodes, drawn from latents that a frozen LM gives once."""
+"""The data module of the reader's few-shot episodes, which are drawn from latents that a frozen LM gives once."""
 
-import random
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from batchicl.aggregators.base import identity_of
 from batchicl.data.tasks import TaskData
 from batchicl.lm_model import LMModel
 from batchicl.train.on_latents.banks import BankRecipe, FeatureSet, cached_bank
-from batchicl.train.on_latents.episodes import Episode, Varied, sample_episode
-from batchicl.train.on_latents.one_fit import Splits, read_whole_task
-from batchicl.train.on_latents.synthetic import derived_pairs, synthetic_bank
-from batchicl.train.task_module import TaskModule
-from batchicl.utils.hashing import digest_of
+from batchicl.train.on_latents.episodes import Episode, sample_episode
+from batchicl.train.on_latents.pairs import tasks_of_pairs
+from batchicl.train.on_latents.reliability import VariedEpisodes
+from batchicl.train.on_latents.synthetic import synthetic_bank
+from batchicl.train.task_module import NO_TASKS, TaskModule
 from batchicl.utils.progress import progress_bar
-from batchicl.utils.tensors import cached_tensors
 
-EPISODES = 320
-LONE_TASK_EPISODES = 48
-RECIPE = BankRecipe(shots=2, rows=256)
+# These defaults suit a short run on a few tasks. They are rough choices, not tuned.
+DEFAULT_EPISODES = 320
+DEFAULT_RECIPE = BankRecipe(shots=2, rows=256)
 
 
 class LatentEpisodes(TaskModule):
-    """Episodes from cached latents of labelled tasks, and from synthetic tasks.
+    """A data module that draws episodes from the cached latents of labelled tasks, and from synthetic tasks.
 
     Args:
-        recipes: Each is one pass of an LM over every task. Without any, a lone task is read as `fit` would.
-        episodes: How many training episodes are drawn from the tasks. With 0, a number that suits them.
-        synthetic_episodes: How many synthetic ones are added.
-        validation_episodes: How many measure the result. They are synthetic if there are no tasks.
+        recipes: The passes of an LM over every task. By default the base model makes one.
+        episodes: How many training episodes are drawn from the tasks. With 0, there are 320 if there are tasks.
+        synthetic_episodes: How many synthetic episodes are added.
+        validation_episodes: How many episodes measure the result. They are synthetic if there are no tasks.
         cache: Where latents are kept between runs.
         varied: The share of the training episodes in which, each epoch, some views are made better or worse.
     """
+
+    takes_wording_of_start = False
 
     def __init__(
         self,
@@ -49,86 +48,94 @@ class LatentEpisodes(TaskModule):
         **tasks: Any,
     ) -> None:
         super().__init__(**tasks)
-        self.by_rows = self.has_one_task and not recipes and not synthetic_episodes
-        self.asked_episodes = episodes
-        episodes = episodes or EPISODES * bool(self.train_tasks)
-        recipes = recipes or [RECIPE]
         if min(episodes, synthetic_episodes) < 0 or validation_episodes < 1:
             raise ValueError("episodes and synthetic_episodes start at 0, and validation_episodes at 1.")
         if not self.train_tasks and (episodes or not synthetic_episodes):
-            raise ValueError("There are no tasks. Name them with --data.file, --data.folder or --data.train_tasks.")
+            raise ValueError(NO_TASKS)
         for task in self.train_tasks + self.validation_tasks:
             if not task.kind.single_label:
                 raise ValueError(
                     f"The reader trains on classification, but {task.name} is a {task.kind} task. Use --config lora."
                 )
-        self.validation_tasks = self.validation_tasks or [
-            replace(task, train=task.test, test=task.test.first(0)) for task in self.train_tasks
-        ]
-        self.recipes = recipes
-        self.cache = Path(cache)
-        self.varied = varied
+        if self.train_tasks and not episodes:
+            episodes = DEFAULT_EPISODES
+        self.recipes = recipes or [DEFAULT_RECIPE]
         self.episodes = episodes
         self.synthetic_episodes = synthetic_episodes
         self.validation_episodes = validation_episodes
+        self.cache = Path(cache)
+        self.varied = varied
         self.training: list[Episode] = []
         self.validation: list[Episode] = []
 
+    @property
+    def epochs(self) -> int:
+        """Return how many epochs of episodes the training loader holds. A longer run goes through them again."""
+        if self.trainer is None or self.trainer.max_epochs is None:
+            return 1
+        return max(1, self.trainer.max_epochs)
+
     def prepare_data(self) -> None:
-        if not self.training and not self.lone_task:
-            self._banks(self.validation_tasks)
-            self._banks(self.train_tasks, derive=True)
+        super().prepare_data()
+        self.fill_cache()
 
     def setup(self, stage: str) -> None:
-        if self.lone_task:
-            self.validation = self.validation or [self._read_lone_task(self.lone_task)]
-        elif not self.training:
-            self.training = self._draw(self._banks(self.train_tasks, derive=True), self.episodes, "training")
-            self.training += self._draw([], self.synthetic_episodes, "synthetic")
-            self.validation = self._draw(self._banks(self.validation_tasks), self.validation_episodes, "validation")
+        super().setup(stage)
+        if not self.validation:
+            self.prepare_episodes()
+
+    def fill_cache(self) -> None:
+        """Read the tasks' latents into the cache. Lightning has one rank do so for all."""
+        if not self.validation:
+            self._banks(self._tasks_to_validate_on())
+            self._banks(self.train_tasks, with_pairs=True)
+
+    def prepare_episodes(self) -> None:
+        """Draw the training and the validation episodes."""
+        training_banks = self._banks(self.train_tasks, with_pairs=True)
+        self.training = self._draw(training_banks, self.episodes, "training")
+        self.training += self._draw([], self.synthetic_episodes, "synthetic")
+        validation_banks = self._banks(self._tasks_to_validate_on())
+        self.validation = self._draw(validation_banks, self.validation_episodes, "validation")
 
     def train_dataloader(self) -> DataLoader:
-        epochs = max(1, (self.trainer and self.trainer.max_epochs) or 1)
-        if self.lone_task:
-            size = epochs * (self.asked_episodes or LONE_TASK_EPISODES)
-            return self.loader(Splits(self.validation[0], size, self.seed), epochs)
-        return self.loader(Varied(self.training, epochs, self.varied, self.seed), epochs, shuffle=True)
+        episodes = VariedEpisodes(self.training, self.epochs, self.varied, self.seed)
+        return self.loader(episodes, self.epochs, shuffle=True)
 
     def val_dataloader(self) -> DataLoader:
         return self.loader(self.validation)
 
-    def _read_lone_task(self, task: TaskData) -> Episode:
-        trainer: Any = self.trainer
-        module = trainer.lightning_module
-        encoder = found.name if (found := module.encoder()) else "none"
-        model = LMModel.from_pretrained(module.base_model, device=trainer.strategy.root_device, encoder=encoder)
-        self.lm_identities[module.base_model] = identity = model.engine.identity()
-        path = self.cache / f"{digest_of(identity, identity_of(module.aggregator), asdict(task))}.safetensors"
-        reader = module.aggregator.with_options()
-        return Episode(**cached_tensors(path, lambda: read_whole_task(model, task, reader)._asdict()))
+    def _tasks_to_validate_on(self) -> list[TaskData]:
+        """Return the validation tasks, or else the training tasks with their test rows in place of their own."""
+        if self.validation_tasks:
+            return self.validation_tasks
+        return [replace(task, train=task.test, test=task.test.first(0)) for task in self.train_tasks]
 
-    def _banks(self, tasks: Sequence[TaskData], derive: bool = False) -> list[FeatureSet]:
-        assert self.trainer is not None
-        base_model = self.trainer.lightning_module.base_model
-        device = self.trainer.strategy.root_device
+    def _banks(self, tasks: Sequence[TaskData], with_pairs: bool = False) -> list[FeatureSet]:
+        """Return a bank for each recipe and each task, and optionally for the tasks of pairs derived from them."""
+        plan = []
+        for recipe in self.recipes:
+            recipe = replace(recipe, model=recipe.model or str(self.module.base_model))
+            derived = tasks_of_pairs(tasks, recipe.pairs, recipe.seed) if with_pairs else []
+            plan += [(recipe, task) for task in [*tasks, *derived]]
+
+        device = self.module.trainer.strategy.root_device
+        # Only one LM is kept in memory at a time.
         load = lru_cache(maxsize=1)(partial(LMModel.from_pretrained, device=device, progress=False))
-        plan = [(recipe, task) for recipe in self.recipes for task in [*tasks, *_pairs(tasks, recipe) * derive]]
         banks = []
         with progress_bar(len(plan), "Reading latents", "task", enabled=True) as bar:
             for recipe, task in plan:
-                recipe = replace(recipe, model=recipe.model or str(base_model))
-                model = partial(load, recipe.model, encoder=recipe.encoder or False)
+                load_model = partial(load, recipe.model, encoder=recipe.encoder or False)
                 name = f"{recipe.model} {recipe.encoder}"
                 if name not in self.lm_identities:
-                    self.lm_identities[name] = model().engine.identity()
-                banks.append(cached_bank(task, recipe, self.cache, self.lm_identities[name], model))
+                    self.lm_identities[name] = load_model().engine.identity()
+                banks.append(cached_bank(task, recipe, self.cache, self.lm_identities[name], load_model))
                 bar.update()
         return banks
 
     def _draw(self, banks: Sequence[FeatureSet], count: int, purpose: str) -> list[Episode]:
-        """From the banks in turn, or, without any, each from a new synthetic task."""
-        trainer: Any = self.trainer
-        views = trainer.lightning_module.aggregator.views
+        """Draw episodes from the banks in turn. Without banks, each episode comes from a new synthetic task."""
+        views = self.module.aggregator.views
         episodes = []
         with progress_bar(count, f"Drawing {purpose} episodes", "episode", enabled=True) as bar:
             for number in range(count):
@@ -137,9 +144,3 @@ class LatentEpisodes(TaskModule):
                 episodes.append(sample_episode(views, bank, seed, complications=purpose != "validation"))
                 bar.update()
         return episodes
-
-
-def _pairs(tasks: Sequence[TaskData], recipe: BankRecipe) -> list[TaskData]:
-    single = [task for task in tasks if len(task.train.texts[0]) == 1]
-    chosen = random.Random(recipe.seed).sample(single, round(recipe.pairs * len(single)))
-    return [derived_pairs(task, recipe.seed + number) for number, task in enumerate(chosen)]

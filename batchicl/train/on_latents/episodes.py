@@ -1,141 +1,166 @@
-"""Episodes: a few examples and queries drawn from a bank, reduced to the views' scores."""
+"""The reader's episodes: a few examples and queries that are drawn from a bank, and reduced to the views' scores."""
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from batchicl.aggregators.reader.combiner import size_bias
 from batchicl.aggregators.reader.features import Features, LabelledFeatures
 from batchicl.aggregators.reader.head import ProbeEnsemble
 from batchicl.aggregators.reader.views import View
-from batchicl.train.on_latents import synthetic
+from batchicl.train.on_latents import corruptions
 from batchicl.train.on_latents.banks import FeatureSet
 
+# The constants are rough choices, not tuned.
+# An episode has at most this many examples of a class, and this many queries in all.
 MAX_SHOTS = 16
 MAX_QUERIES = 48
-# Shares of episodes with each complication that users' data has.
-FEWER_CLASSES, UNEQUAL_CLASSES, WRONG_LABELS, MEANINGLESS_WORDING = 0.5, 0.2, 0.1, 0.1
-MERGED_CLASSES, PLANTED_CODE, BLURRED = 0.1, 0.05, 0.2
-MISLEADING_WORDING, NO_ENCODER = 0.12, 0.5
-# Share of episodes whose examples are first of all those that the LM was shown, as at inference.
+
+# These are the shares of the training episodes with each complication that users' data has.
+FEWER_CLASSES = 0.5
+UNEQUAL_CLASSES = 0.2
+WRONG_LABELS = 0.1
+MEANINGLESS_WORDING = 0.1
+MISLEADING_WORDING = 0.12
+MERGED_CLASSES = 0.1
+PLANTED_CODE = 0.05
+BLURRED = 0.2
+# An episode with fewer classes keeps at most this many.
+MAX_FEWER_CLASSES = 8
+# Merging leaves at most this many classes.
+MAX_MERGED_CLASSES = 4
+# In an episode with wrong labels, one example in this many gets a random label.
+ONE_RELABELLED_IN = 5
+
+# This share of all episodes does without the sentence encoder.
+NO_ENCODER = 0.5
+# This share of all episodes takes as examples first the rows that the LM was shown, as at inference.
 SHOWN_FIRST = 0.4
 
 
 class Episode(NamedTuple):
-    example_scores: Tensor  # [examples, classes, views], in balanced order
+    """An episode holds each view's score for each class, for some examples and queries."""
+
+    example_scores: Tensor
+    """The tensor [examples, classes, views] has leave-one-out scores, with the classes' examples taking turns."""
     example_targets: Tensor
-    query_scores: Tensor  # [queries, classes, views]
+    query_scores: Tensor
+    """The tensor has the shape [queries, classes, views]."""
     query_targets: Tensor
 
     @property
     def size_bias(self) -> Tensor:
+        """Return the head start [classes] that the views give to the classes with more examples."""
         return size_bias(self.example_targets, torch.ones_like(self.example_targets, dtype=torch.float32))
 
 
+class _Pick(NamedTuple):
+    """A row of the bank that is in an episode. Sorted picks take the classes in turn."""
+
+    turn: int
+    row: int
+    target: int
+
+
 def sample_episode(views: Sequence[View], bank: FeatureSet, seed: str, complications: bool = True) -> Episode:
+    """Draw an episode from a bank. With `complications`, it may get any of the faults that users' data has."""
     chance = random.Random(seed)
 
     def happens(share: float) -> bool:
         return complications and chance.random() < share
 
-    classes = bank.targets[~bank.shown].unique().tolist()  # a rare class may have had no rows left for queries
+    classes = bank.targets[~bank.shown].unique().tolist()  # A rare class may have had no rows left for queries.
     if happens(FEWER_CLASSES):
-        classes = chance.sample(classes, _log_uniform(chance, 2, min(len(classes), 8)))
-    most = _log_uniform(chance, 1 if complications else 2, MAX_SHOTS)
-    unequal = happens(UNEQUAL_CLASSES)
+        classes = chance.sample(classes, _log_uniform(chance, 2, min(len(classes), MAX_FEWER_CLASSES)))
+    shots = _log_uniform(chance, 1 if complications else 2, MAX_SHOTS)
+    examples, queries = _pick_rows(bank, classes, shots, happens(UNEQUAL_CLASSES), chance)
+    if happens(WRONG_LABELS):
+        _relabel_some(examples, len(classes), chance)
+
+    picks = examples + queries
+    targets = torch.tensor([pick.target for pick in picks])
+    features = _keep_classes(bank.features[[pick.row for pick in picks]], classes)
+    wordings = _keep_classes(bank.wordings[classes], classes)
+    features, wordings, targets = _corrupt(features, wordings, targets, happens, chance)
+
+    count = len(examples)
+    labelled = LabelledFeatures(features[:count], targets[:count], torch.ones(count), wordings)
+    probes, example_scores = ProbeEnsemble.fit(views, labelled)
+    return Episode(example_scores, targets[:count], probes.score(features[count:]), targets[count:])
+
+
+def _pick_rows(
+    bank: FeatureSet, classes: list[int], shots: int, unequal: bool, chance: random.Random
+) -> tuple[list[_Pick], list[_Pick]]:
+    """Pick the examples and the queries. Each class gets `shots` examples or, if `unequal`, any number up to that."""
     shown_first = chance.random() < SHOWN_FIRST
-    shown = bank.shown.tolist()
-    examples, queries = [], []  # of (turn, row, class)
+    is_shown = bank.shown.tolist()
+    examples = []
+    queries = []
     for target, label in enumerate(classes):
         rows = (bank.targets == label).nonzero()[:, 0].tolist()
         chance.shuffle(rows)
         if shown_first:
-            rows.sort(key=lambda row: not shown[row])
-        rows.append(rows.pop(max(index for index, row in enumerate(rows) if not shown[row])))  # sure to be a query
-        count = max(1, min(_log_uniform(chance, 1, most) if unequal else most, len(rows) - 2))
-        examples += [(turn, row, target) for turn, row in enumerate(rows[:count])]
-        # A shown row's label is in every example's context, so it cannot be a query.
-        queries += [(turn, row, target) for turn, row in enumerate(row for row in rows[count:] if not shown[row])]
-    _, example_rows, targets = torch.tensor(sorted(examples)).T
-    _, query_rows, query_targets = torch.tensor(sorted(queries)[:MAX_QUERIES]).T
+            rows.sort(key=lambda row: not is_shown[row])
+        # A shown row's label is in every example's context, so that row cannot be a query. One of the other rows
+        # goes to the end, where it is sure to become a query.
+        last_unshown = max(position for position, row in enumerate(rows) if not is_shown[row])
+        rows.append(rows.pop(last_unshown))
 
-    if happens(WRONG_LABELS):
-        for index in chance.sample(range(len(classes), len(targets)), (len(targets) - len(classes)) // 5):
-            targets[index] = chance.randrange(len(classes))  # each class keeps its first example
-    features, wordings = (
-        _keep_classes(part, classes)
-        for part in (bank.features[torch.cat([example_rows, query_rows])], bank.wordings[classes])
-    )
+        wanted = _log_uniform(chance, 1, shots) if unequal else shots
+        count = max(1, min(wanted, len(rows) - 2))
+        query_rows = [row for row in rows[count:] if not is_shown[row]]
+        examples += [_Pick(turn, row, target) for turn, row in enumerate(rows[:count])]
+        queries += [_Pick(turn, row, target) for turn, row in enumerate(query_rows)]
+    return sorted(examples), sorted(queries)[:MAX_QUERIES]
+
+
+def _relabel_some(examples: list[_Pick], class_count: int, chance: random.Random) -> None:
+    """Give some examples a random class, in place. Each class keeps its first example."""
+    candidates = range(class_count, len(examples))
+    for index in chance.sample(candidates, len(candidates) // ONE_RELABELLED_IN):
+        examples[index] = examples[index]._replace(target=chance.randrange(class_count))
+
+
+def _corrupt(
+    features: Features, wordings: Features, targets: Tensor, happens: Callable[[float], bool], chance: random.Random
+) -> tuple[Features, Features, Tensor]:
+    """Return the rows' features, the wordings' features and the targets, with the corruptions that happen to fall."""
     noise = torch.Generator().manual_seed(chance.getrandbits(32))
+    class_count = len(wordings)
     if chance.random() < NO_ENCODER:
-        features, wordings = map(synthetic.without_encoder, (features, wordings))
-    if code := happens(PLANTED_CODE):
-        features = synthetic.plant_codes(features, torch.cat([targets, query_targets]), chance)
-    if code or happens(BLURRED):
-        features = synthetic.blur(features, chance, noise, whole_lm=code)
-    if merged := len(classes) > 3 and happens(MERGED_CLASSES):
-        count = chance.randint(2, min(4, len(classes) // 2))
-        targets = targets % count
-        query_targets = query_targets % count
-        wordings = _keep_classes(wordings[:count], list(range(count)))
-    if merged or happens(MEANINGLESS_WORDING):
-        features, wordings = synthetic.meaningless(features, wordings, noise)
-    elif len(classes) > 2 and happens(MISLEADING_WORDING):
-        features, wordings = synthetic.misleading(features, wordings, chance)
-    probes, scores = ProbeEnsemble.fit(
-        views, LabelledFeatures(features[: len(targets)], targets, torch.ones(len(targets)), wordings)
-    )
-    return Episode(scores, targets, probes.score(features[len(targets) :]), query_targets)
+        features = corruptions.without_encoder(features)
+        wordings = corruptions.without_encoder(wordings)
+
+    has_code = happens(PLANTED_CODE)
+    if has_code:
+        features = corruptions.plant_codes(features, targets, chance)
+    if has_code or happens(BLURRED):
+        features = corruptions.blur(features, chance, noise, whole_lm=has_code)
+
+    is_merged = class_count > 3 and happens(MERGED_CLASSES)
+    if is_merged:
+        merged_count = chance.randint(2, min(MAX_MERGED_CLASSES, class_count // 2))
+        targets = targets % merged_count
+        wordings = _keep_classes(wordings[:merged_count], list(range(merged_count)))
+    if is_merged or happens(MEANINGLESS_WORDING):
+        features, wordings = corruptions.meaningless_wordings(features, wordings, noise)
+    elif class_count > 2 and happens(MISLEADING_WORDING):
+        features, wordings = corruptions.misleading_wordings(features, wordings, chance)
+    return features, wordings, targets
 
 
 def _keep_classes(features: Features, classes: list[int]) -> Features:
+    """Return the features in float32, with the label scores of only these classes."""
     features = Features(features.texts, *(tensor.float() for tensor in features.tensors))
     return replace(features, label_scores=features.label_scores[..., classes])
 
 
 def _log_uniform(chance: random.Random, low: int, high: int) -> int:
+    """Draw an integer from `low` to `high`, both included, whose logarithm is about uniform."""
     return int(math.exp(chance.uniform(math.log(low), math.log(high + 1))))
-
-
-def with_other_reliability(episode: Episode, chance: random.Random) -> Episode:
-    """One view, and those that agree with it, are made better or worse than they were."""
-    noise = torch.Generator().manual_seed(chance.getrandbits(32))
-    scores = torch.cat([episode.example_scores, episode.query_scores])
-    spread = scores.square().mean((0, 1)).sqrt() + 1e-6  # [views]
-    units = (scores / spread).flatten(0, 1)
-    view = chance.choice((spread > 1e-3).nonzero()[:, 0].tolist() or [0])
-    kinship = (units[:, view] @ units / len(units)).clamp(0, 1) ** chance.uniform(1, 6)
-    if chance.random() < 0.5:
-        truth = one_hot(torch.cat([episode.example_targets, episode.query_targets]), scores.shape[1])
-        hint = chance.uniform(0.5, 2.5) * truth + 0.4 * torch.randn(truth.shape, generator=noise)
-        scores = scores + (hint - hint.mean(1, keepdim=True))[..., None] * kinship * spread
-        scores = scores * (spread / (scores.square().mean((0, 1)).sqrt() + 1e-6)).sqrt()
-    else:
-        angles = kinship * chance.uniform(0.5, 1) * torch.pi / 2
-        scores = angles.cos() * scores + angles.sin() * scores[torch.randperm(len(scores), generator=noise)]
-    examples, queries = scores.split([len(episode.example_scores), len(episode.query_scores)])
-    return episode._replace(example_scores=examples, query_scores=queries)
-
-
-class Varied:
-    """Episodes for several epochs, of which a share is varied anew in each."""
-
-    def __init__(self, episodes: Sequence[Episode], epochs: int, share: float, seed: int) -> None:
-        self.episodes = episodes
-        self.epochs = epochs
-        self.share = share
-        self.seed = seed
-
-    def __len__(self) -> int:
-        return self.epochs * len(self.episodes)
-
-    def __getitem__(self, index: int) -> Episode:
-        episode = self.episodes[index % len(self.episodes)]
-        chance = random.Random(f"{self.seed} {index}")
-        return with_other_reliability(episode, chance) if chance.random() < self.share else episode

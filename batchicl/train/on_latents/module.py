@@ -1,8 +1,7 @@
-"""Trains the reader on cached latents, from the best single weighting of its views."""
+"""The module that trains the reader on cached latents, starting from the best fixed weighting of its views."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,93 +11,90 @@ from batchicl.aggregators import ReaderAggregator
 from batchicl.aggregators.probes import Batch, fit_logistic
 from batchicl.aggregators.reader.combiner import ViewCombiner
 from batchicl.aggregators.reader.features import Features
-from batchicl.train.base_module import AggregatorModule, Measures
+from batchicl.train.base_module import AggregatorModule
+from batchicl.train.on_latents.data import LatentEpisodes
 from batchicl.train.on_latents.episodes import Episode
 from batchicl.utils import autocast
-from batchicl.utils.location import ADAPTER_WEIGHTS
-from batchicl.utils.tensors import to_device
 
-# No texts, of one field and with no encoder.
-_BARE = Features([], torch.empty(0), torch.empty(0), torch.empty(0, 0), torch.empty(0, 1, 0))
+# This L2 penalty is just enough to settle the weight of a view that is silent in every episode.
+SLIGHT_PENALTY = 1e-6
+# These are the features of no texts, with one field and no encoder. A view that does not apply to them is optional.
+_PLAIN_FEATURES = Features([], torch.empty(0), torch.empty(0), torch.empty(0, 0), torch.empty(0, 1, 0))
 
 
 class ReaderModule(AggregatorModule):
-    """Trains the reader on `LatentEpisodes`, without running the LM.
+    """A module that trains the reader on `LatentEpisodes`, without running the LM.
 
     Args:
-        only_optional_views: Train only the weights of the views that need an encoder or a second field, so that
-            answers without either stay just as they were. Use it with no weight decay.
+        only_optional_views: Whether to train only the weights of the views that need an encoder or a second field, so
+            that answers without either stay just as they were. Use it with no weight decay.
     """
 
+    data_class = LatentEpisodes
     aggregator: ReaderAggregator
 
     def __init__(self, only_optional_views: bool = False, **settings: Any) -> None:
         super().__init__(**settings)
-        if (start := self.saved_start()) and start.has(ADAPTER_WEIGHTS):
-            raise ValueError(f"{start.location} has an adapter, which this config would drop. Use --config lora.")
+        self.refuse_start_with_adapter()
         self.aggregator = self.build(ReaderAggregator)  # type: ignore[assignment]
         self.only_optional_views = only_optional_views
-        self._first_prior = self.aggregator.config.prior
-
-    def on_after_backward(self) -> None:
-        if self.only_optional_views:
-            masks = self.aggregator.network.masks_for(self._trained_views().to(self.device))
-            for name, weight in self.aggregator.network.named_parameters():
-                if weight.grad is not None:
-                    weight.grad *= masks.get(name, 0)
-
-    def forward(self, episode: Episode) -> tuple[Tensor, Tensor]:
-        weights = torch.ones_like(episode.example_targets, dtype=torch.float32)
-        reader = self.aggregator
-        (scores, targets, query_scores, _) = episode
-        logits = ViewCombiner.fit(reader.network, reader.views, scores, targets, weights)(query_scores)
-        if self.lone_task and reader.config.prior == "examples":
-            logits = logits + to_device(self.data.validation[0].example_targets.bincount().log(), logits.device)
-        return logits, episode.query_targets
-
-    def measure(self, trained: bool) -> Measures:
-        return {name: rows for name, (rows,) in self._measured.items()} if self.lone_task else super().measure(trained)
-
-    def restore(self, start: dict[str, Tensor]) -> None:
-        super().restore(start)
-        self._set_prior(self._first_prior)
 
     def on_fit_start(self) -> None:
-        if self.lone_task:
-            self._set_prior("examples")
-        elif self.start_from is None or self.only_optional_views:
-            episodes = self.data.training
+        if self.start_from is None or self.only_optional_views:
             weights = self.aggregator.network.fixed_weights
-            weights.copy_(best_fixed_weights(episodes, weights.cpu(), self._trained_views()))
+            weights.copy_(best_fixed_weights(self.data.training, weights.cpu(), self._trained_views()))
 
-    def _set_prior(self, prior: Any) -> None:
-        self.aggregator.config = replace(self.aggregator.config, prior=prior)
+    def forward(self, episode: Episode) -> tuple[Tensor, Tensor]:
+        """Weigh the views by the episode's examples, and return the logits and the targets of its queries."""
+        reader = self.aggregator
+        weights = torch.ones_like(episode.example_targets, dtype=torch.float32)
+        combine = ViewCombiner.fit(
+            reader.network, reader.views, episode.example_scores, episode.example_targets, weights
+        )
+        return combine(episode.query_scores), episode.query_targets
 
-    def _trained_views(self) -> Tensor:
-        """[views] Boolean."""
-        return torch.tensor([not (self.only_optional_views and view.applies(_BARE)) for view in self.aggregator.views])
+    def on_after_backward(self) -> None:
+        if not self.only_optional_views:
+            return
+        network = self.aggregator.network
+        masks = network.masks_for(self._trained_views().to(self.device))
+        for name, weight in network.named_parameters():
+            if weight.grad is not None:
+                weight.grad *= masks.get(name, 0)
 
     @autocast.suspend()
     def validation_step(self, episode: Episode) -> None:
         super().validation_step(episode)
-        if self.start_from is None:
-            fixed = episode.query_scores @ self.aggregator.network.fixed_weights - episode.size_bias
-            self.record(fixed, episode.query_targets, of="fixed_weights/")
+        if self.start_from is None:  # A run from scratch also shows what the network adds to the fixed weights.
+            logits = episode.query_scores @ self.aggregator.network.fixed_weights - episode.size_bias
+            self.record(logits, episode.query_targets, prefix="fixed_weights/")
+
+    def _trained_views(self) -> Tensor:
+        """Return a boolean tensor [views] that says which views' weights are trained."""
+        views = self.aggregator.views
+        if self.only_optional_views:
+            return torch.tensor([not view.applies(_PLAIN_FEATURES) for view in views])
+        return torch.ones(len(views), dtype=torch.bool)
 
 
 def best_fixed_weights(episodes: Sequence[Episode], start: Tensor, free: Tensor) -> Tensor:
-    """[views] The weights of least mean log loss. The problem is convex, so this is the optimum.
+    """Return the weights [views] of least mean log loss on the episodes. The problem is convex, so they are optimal.
 
-    Only the `free` ones, which is boolean [views], move from the `start`.
+    Only the weights that the boolean tensor `free` marks are fitted. The others keep their values from `start`.
     """
-    held = start * ~free
-    by_classes = defaultdict(list)
+    held_weights = start * ~free
+    batches_by_class_count = defaultdict(list)
     for episode in episodes:
         scores = episode.query_scores
-        count = len(episode.query_targets)
-        shares = torch.full((count,), 1 / count / len(episodes))
-        offsets = scores @ held - episode.size_bias
-        by_classes[scores.shape[1]].append(Batch(scores[..., free], episode.query_targets, shares, offsets))
-    batches = [Batch(*map(torch.cat, zip(*group, strict=True))) for group in by_classes.values()]
-    # The slight penalty settles the weight of a view that is silent in every episode.
-    return held.masked_scatter(free, fit_logistic(batches, torch.zeros(int(free.sum())), l2=1e-6))
+        query_count, class_count, _ = scores.shape
+        query_weights = torch.full((query_count,), 1 / query_count / len(episodes))
+        offsets = scores @ held_weights - episode.size_bias
+        batch = Batch(scores[..., free], episode.query_targets, query_weights, offsets)
+        batches_by_class_count[class_count].append(batch)
+
+    # Episodes with the same number of classes are joined into one batch, for speed.
+    joined = []
+    for batches in batches_by_class_count.values():
+        joined.append(Batch(*(torch.cat(parts) for parts in zip(*batches, strict=True))))
+    free_weights = fit_logistic(joined, torch.zeros(int(free.sum())), l2=SLIGHT_PENALTY)
+    return held_weights.masked_scatter(free, free_weights)

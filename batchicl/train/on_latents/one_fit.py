@@ -1,5 +1,6 @@
-"""The reader's episodes for a lone task, from a single fit on all of its training rows."""
+"""The reader's episodes for one task, which all come from a single fit on the task's training rows."""
 
+import math
 import random
 
 import torch
@@ -13,21 +14,27 @@ from batchicl.protocol import Query
 from batchicl.train import one_task
 from batchicl.train.on_latents.episodes import Episode
 
+# In each episode, one example in this many becomes a query. It is a rough choice, not tuned.
+ONE_QUERY_IN = 4
+
 
 @torch.no_grad()
 def read_whole_task(model: LMModel, data: TaskData, reader: ReaderAggregator) -> Episode:
-    """All examples, with the held-out rows as queries: just what prediction computes."""
+    """Return the episode of all the examples, with the held-out rows as queries, just as prediction computes it."""
     task = data.task(one_task.as_examples(data, data.train))
     predictor = model.with_aggregator(reader).fit_task(task.with_domain(prior="balanced")).predictor_
-    texts = list(map(predictor.support.shared.without, task.read_texts(data.test.texts)))
-    features = reader.features(predictor.lm, predictor.state, list(map(Query, predictor.deciding_parts(texts))))
-    probes, loo_scores = ProbeEnsemble.fit(reader.views, labelled := reader.labelled_features(predictor.state))
-    targets = torch.from_numpy(one_task.truth_of(task, data.test).argmax(1))
-    return Episode(*(part.cpu() for part in (loo_scores, labelled.targets, probes.score(features), targets)))
+    texts = [predictor.support.shared.without(text) for text in task.read_texts(data.test.texts)]
+    queries = [Query(text) for text in predictor.deciding_parts(texts)]
+    query_features = reader.features(predictor.lm, predictor.state, queries)
+    labelled = reader.labelled_features(predictor.state)
+    probes, example_scores = ProbeEnsemble.fit(reader.views, labelled)
+    query_scores = probes.score(query_features)
+    query_targets = torch.from_numpy(one_task.truth_of(task, data.test).argmax(1))
+    return Episode(example_scores.cpu(), labelled.targets.cpu(), query_scores.cpu(), query_targets)
 
 
 class Splits:
-    """In each episode, a quarter of the examples are the queries, by their leave-one-out scores."""
+    """A sequence of episodes, in each of which a quarter of the examples are queries, with leave-one-out scores."""
 
     def __init__(self, whole: Episode, size: int, seed: int) -> None:
         self.scores = whole.example_scores
@@ -39,8 +46,10 @@ class Splits:
         return self.size
 
     def __getitem__(self, index: int) -> Episode:
-        # The examples are in balanced order, so each class keeps its first.
-        spare = range(int(self.targets.max()) + 1, len(self.targets))
-        queries = random.Random(f"{self.seed} {index}").sample(spare, min(-(-len(spare) // 4), MAX_EXAMPLES // 4))
+        # The classes' examples take turns, so skipping the first turn leaves each class an example.
+        class_count = int(self.targets.max()) + 1
+        candidates = range(class_count, len(self.targets))
+        query_count = min(math.ceil(len(candidates) / ONE_QUERY_IN), MAX_EXAMPLES // ONE_QUERY_IN)
+        queries = random.Random(f"{self.seed} {index}").sample(candidates, query_count)
         examples = sorted(set(range(len(self.targets))) - set(queries))[:MAX_EXAMPLES]
         return Episode(self.scores[examples], self.targets[examples], self.scores[queries], self.targets[queries])

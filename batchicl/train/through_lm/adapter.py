@@ -1,4 +1,8 @@
-"""Trains an adapter for one task, on the LM's own answer to the prompts that prediction will use."""
+"""The module and the data module of the config `lora`, which train an adapter for the user's own task.
+
+On one task, the adapter is trained on batches of rows: on the LM's own answer to the prompts that prediction will use.
+Several tasks, spans and `shots` need few-shot episodes, which both classes leave to their base classes.
+"""
 
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
@@ -7,112 +11,218 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 
-from batchicl.aggregators import NearestAggregator, ReaderAggregator
-from batchicl.aggregators.probes import Batch, fit_logistic
-from batchicl.aggregators.reader.combiner import best_threshold
+from batchicl.aggregators import Aggregator, NearestAggregator
+from batchicl.aggregators.base import resolve
+from batchicl.data.rows import Rows
 from batchicl.data.tasks import TaskData
 from batchicl.lm_predictor import LMPredictor, fit_predictor
-from batchicl.prediction.metrics import by_row
-from batchicl.prediction.predictions import Predictions
 from batchicl.task.inputs import check_size
+from batchicl.task.kinds import TaskKind
 from batchicl.train import one_task
 from batchicl.train.base_module import LOSS, Measures
+from batchicl.train.through_lm.blend import fit_blend
+from batchicl.train.through_lm.data import EPOCHS, TextEpisode, TextEpisodes
 from batchicl.train.through_lm.module import LMModule
 from batchicl.train.through_lm.objectives import SHOTS, AnswerLoss, LabelLoss, Objective
+from batchicl.train.through_lm.row_batches import RowBatch, training_batches, validation_batches
+from batchicl.utils.location import Location
 from batchicl.wrappers.engine import Engine
 
-# The weights of the reader's answer and the LM's own, before held-out rows move them; and how firmly they are held.
-BLEND = (0.45, 0.4)
-BLEND_FIRMNESS = 60.0
+
+class AdapterData(TextEpisodes):
+    """A data module that gives an `AdapterModule` the rows of one task, of which it holds some out.
+
+    It gives episodes, as `TextEpisodes` does, for several tasks, for spans, with `shots`, or if the module's
+    aggregator has to be trained too.
+
+    Args:
+        episodes: How many steps an epoch has. By default an epoch is one pass over the rows, or 32 episodes.
+        shots: The least and the most examples of each class. Giving them asks for episodes.
+        queries: How many rows a step has. The default suits the task's size, or is 12 in an episode.
+    """
+
+    def __init__(
+        self,
+        episodes: int | None = None,
+        shots: tuple[int, int] | None = None,
+        queries: int | None = None,
+        **settings: Any,
+    ) -> None:
+        super().__init__(episodes=episodes, shots=shots, queries=queries, **settings)
+        self._offers_rows = self.has_one_task and shots is None and not self.train_tasks[0].kind.has_spans
+        self._steps = episodes
+        self._rows_per_step = queries
+        self.split: TaskData | None = None
+        """After `setup`, this is the task with its held-out rows as test rows, or None if the batches are episodes."""
+
+    def prepare_batches(self) -> None:
+        """Hold out rows of the one task, or else prepare episodes."""
+        module = self.module
+        if not (self._offers_rows and isinstance(module, AdapterModule) and module.has_ready_aggregator):
+            super().prepare_batches()
+        elif self.split is None:
+            (task,) = self.train_tasks
+            start = module.saved_start()
+            self.split = one_task.with_held_out(task, self.usable_rows(task), start.trained_rows if start else ())
+
+    def train_dataloader(self) -> DataLoader:
+        if self.split is None:
+            return super().train_dataloader()
+        batches = training_batches(
+            tokens=self.module.objective.tokens[: len(self.split.train)],
+            max_tokens=self.module.engine.backbone.batch_tokens,
+            ranks=self.module.trainer.world_size,
+            seed=self.seed,
+            steps=self._steps,
+            rows_per_step=self._rows_per_step,
+        )
+        return self.loader(batches, EPOCHS)
+
+    def val_dataloader(self) -> DataLoader:
+        if self.split is None:
+            return super().val_dataloader()
+        first = len(self.split.train)
+        return self.loader(validation_batches(range(first, first + len(self.split.test))))
+
+    def trained_rows(self) -> Rows:
+        if self.split is None:
+            return super().trained_rows()
+        return Rows.join([self.split.train, self.split.test])  # The held-out rows settle the blend, so they count too.
+
+    def describe_validation(self) -> str:
+        if self.split is None:
+            return super().describe_validation()
+        return f"{len(self.split.test):,} held-out rows"
 
 
 class AdapterModule(LMModule):
-    """What `LMModule` stands for where its adapter is trained on the rows of a lone task."""
+    """A module that trains a LoRA adapter on the rows of one task, and leaves the aggregator as it is.
 
-    keeps_best_epoch = False  # the LM's own loss on held-out rows rises while its accuracy still does
+    Call `finish` after training, which blends the adapted LM's answer with the reader's. Given episodes, the module
+    trains the aggregator and the adapter together, as `LMModule` does.
 
-    def __init__(self, task: TaskData, **settings: Any) -> None:
-        super().__init__(**settings)
-        self.task = task
-        self.generates = not task.kind.has_classes
-        self.start = self.aggregator = self.aggregator_for(task.kind).requires_grad_(False)
-        self.examples = one_task.as_examples(task, task.train)
-        check_size(0, 0 if self.generates else len(self.examples.classes()))
+    Args:
+        task: The task, with its held-out rows as test rows, if the batches do not come from an `AdapterData`.
+        aggregator: A registered name, or module:Class. Any but the reader is trained on episodes.
+        lora: Keywords for PEFT's LoraConfig. Without them the LM stays as it is.
+    """
+
+    def __init__(
+        self,
+        task: TaskData | None = None,
+        aggregator: str = "reader",
+        lora: dict[str, Any] | None = None,
+        **settings: Any,
+    ) -> None:
+        super().__init__(aggregator=aggregator, lora=lora, **settings)
+        is_zero_shot_reader = aggregator == "reader" and self.options.get("context", "zero_shot") == "zero_shot"
+        self.has_ready_aggregator = bool(self.start_from) and lora is not None and is_zero_shot_reader
+        """This says whether the aggregator may be left as it is, on the prompts that the adapter is trained on."""
+        self.task: TaskData | None = None
+        self._is_restored = False
+        if task is not None:
+            self._take_task(task)
 
     def setup(self, stage: str) -> None:
+        if isinstance(self.data, AdapterData):
+            self._suit_data(self.data)
         super().setup(stage)
-        self.to(self.trainer.strategy.root_device)
-        self.data.tokens = self.objective.tokens
-        self.data.budget = self.engine.backbone.batch_tokens
+        if self.task is not None:
+            self.to(self.trainer.strategy.root_device)
+            _ = self.objective  # It runs the LM, and has to be built outside of Lightning's inference mode.
 
-    def parameter_groups(self) -> list[dict[str, Any]]:
-        return super().parameter_groups()[1:]
+    def _suit_data(self, data: AdapterData) -> None:
+        """Take the data's one task. For episodes of spans, take the tagger as the aggregator to train."""
+        if self.task is not None:
+            if self.task != data.split:
+                raise ValueError("This AdapterModule has another task than its data. Build a new one for these data.")
+        elif data.split is not None:
+            self._take_task(data.split)
+        elif self.has_ready_aggregator and all(task.kind.has_spans for task in data.train_tasks):
+            self.aggregator = self._aggregator_for(data.train_tasks[0].kind).train()
 
-    def training_step(self, batch: Any) -> Tensor:
-        with self.saving_memory(), self._precision():
+    def _take_task(self, task: TaskData) -> None:
+        self.task = task
+        self.examples = one_task.as_examples(task, task.train)
+        check_size(0, len(self.examples.classes()) if task.kind.has_classes else 0)
+        self.aggregator = self._aggregator_for(task.kind).requires_grad_(False)
+        self.start_aggregator = self.aggregator
+        self.keeps_best_epoch = False  # The LM's own loss on held-out rows rises while its accuracy still does.
+
+    def _aggregator_for(self, kind: TaskKind) -> Aggregator:
+        """Return the aggregator with which the start answers this kind of task."""
+        if kind.name in self.aggregator.kinds:
+            return self.aggregator
+        if self.saved_start():
+            return Aggregator.from_pretrained(self.start_from)
+        return resolve("auto", kind)
+
+    @cached_property
+    @torch.no_grad()
+    def objective(self) -> Objective:
+        """Return the loss on the task's rows."""
+        assert self.task is not None
+        if not self.task.kind.has_classes:
+            return AnswerLoss(self.engine, self.task)
+        earlier_blend = getattr(self.start_aggregator.config, "adapter_blend", None) or {}
+        return LabelLoss(self.engine, self.task, dict(earlier_blend.get("biases", ())))
+
+    def encoder(self) -> Location | None:
+        return self.encoder_for(self.task)
+
+    def training_step(self, batch: RowBatch | TextEpisode) -> Tensor:
+        if not isinstance(batch, RowBatch):
+            return super().training_step(batch)
+        with self.saving_memory(), self._lm_precision():
             loss = self.objective.loss(batch.rows)
-        self.log("train/log_loss", loss, batch_size=1, on_step=False, on_epoch=True, prog_bar=True, sync_dist=True)
+        self.log_training_loss(loss)
         return loss
 
-    def validation_step(self, batch: Any) -> None:
-        self.log(LOSS, self.objective.loss(batch.rows), batch_size=len(batch.rows), sync_dist=True)
+    def validation_step(self, batch: RowBatch | TextEpisode) -> None:
+        if isinstance(batch, RowBatch):
+            self.log(LOSS, self.objective.loss(batch.rows), batch_size=len(batch.rows), sync_dist=True)
+        else:
+            super().validation_step(batch)
 
-    def measure(self, trained: bool) -> Measures:
-        """The start as `fit` would give it; or the trained model, whose last weights this sets."""
+    def measure_start(self) -> Measures:
+        """Measure the start on the held-out rows, as `fit` would give it on the other rows."""
+        if self.task is None:
+            return super().measure_start()
+        self.to(self.trainer.strategy.root_device)  # Lightning moves the module back to the CPU after each stage.
+        engine = self.engine if self.continues_adapter else self.engine.without_adapter()
+        return one_task.measure(self._fit_examples(engine, self.task), self.task.test)
+
+    def finish(self) -> Measures:
+        """Set the aggregator up for the adapted LM, and measure the two together on the held-out rows."""
+        if self.task is None:
+            return super().finish()
         self.to(self.trainer.strategy.root_device)
-        if not trained:
-            return one_task.measure(
-                self._fit_examples(self.engine if self.continues else self.engine.without_adapter()), self.task.test
-            )
-        if self.generates:
+        if not isinstance(self.objective, LabelLoss):
             self.aggregator = NearestAggregator(shots=SHOTS)
-            return one_task.measure(self._fit_examples(self.engine), self.task.test)
-        assert isinstance(self.start, ReaderAggregator)
-        self.aggregator = self.start.with_options(context="zero_shot", prior="examples", adapter_blend=None)
-        return self._fit_blend(self._fit_examples(self.engine))
+            return one_task.measure(self._fit_examples(self.engine, self.task), self.task.test)
+        self.aggregator = self.start_aggregator.with_options(context="zero_shot", prior="examples", adapter_blend=None)
+        blend, measures = fit_blend(self._fit_examples(self.engine, self.task), self.objective, self.task)
+        self.aggregator = self.aggregator.with_options(adapter_blend=blend)
+        return measures
 
     def restore(self, start: dict[str, Tensor]) -> None:
-        self.aggregator = self.start
+        if self.task is not None:
+            self.aggregator = self.start_aggregator
+            self._is_restored = True
         super().restore(start)
 
     def write(self, folder: Path, with_adapter: bool = True) -> dict[str, Any]:
-        return super().write(folder, with_adapter=self.aggregator is not self.start or self.continues)
+        is_untrained = self._is_restored and not self.continues_adapter
+        return super().write(folder, with_adapter=with_adapter and not is_untrained)
 
-    @cached_property
-    def objective(self) -> Objective:
-        biases = dict((getattr(self.start.config, "adapter_blend", None) or {}).get("biases", ()))
-        with torch.no_grad():
-            return AnswerLoss(self.engine, self.task) if self.generates else LabelLoss(self.engine, self.task, biases)
+    def _fit_examples(self, engine: Engine, task: TaskData) -> LMPredictor:
+        return fit_predictor(engine, self.aggregator, task.task(self.examples))
 
-    def _fit_examples(self, engine: Engine) -> LMPredictor:
-        return fit_predictor(engine, self.aggregator, self.task.task(self.examples))
-
-    def _precision(self) -> AbstractContextManager[Any]:
-        """Beside frozen weights in bfloat16, the adapter's products are in that too."""
+    def _lm_precision(self) -> AbstractContextManager[Any]:
+        """Return a context in which the adapter's products are in half precision, if the frozen weights are."""
         backbone = self.engine.backbone
-        return torch.autocast(backbone.device.type, backbone.dtype) if backbone.dtype.itemsize < 4 else nullcontext()
-
-    @torch.no_grad()
-    def _fit_blend(self, fit: LMPredictor) -> Measures:
-        objective = self.objective
-        several = self.task.kind.multilabel
-        held_out = self.task.test
-        assert isinstance(objective, LabelLoss)
-        log_prior = torch.tensor(fit.log_prior).float()
-        truth = torch.from_numpy(one_task.truth_of(fit.task, held_out))
-        reader = torch.tensor(fit.balanced_logits(fit.task.read_texts(held_out.texts), "Judging")).float().nan_to_num()
-        adapted = objective.logits(list(range(len(self.task.train), len(objective.rows)))).cpu()
-        inputs = torch.stack([reader, adapted], -1)
-        threshold = None
-        batch = Batch(inputs, truth.long().argmax(1), torch.ones(len(truth)), log_prior.expand(len(truth), -1))
-        if several:
-            batch = Batch.binary(inputs.flatten(0, 1), truth.flatten(), torch.ones(truth.numel()))
-        weights = fit_logistic([batch], torch.tensor(BLEND), BLEND_FIRMNESS).clamp_min(0)
-        probabilities = (inputs @ weights).sigmoid() if several else (inputs @ weights + log_prior).softmax(-1)
-        if several:
-            threshold = best_threshold(probabilities.flatten(), truth.flatten().float(), batch.weights)
-        biases = [list(pair) for pair in zip(fit.task.wordings, objective.biases.tolist(), strict=True)]
-        adapter_blend = {"biases": biases, "reader": float(weights[0]), "lm": float(weights[1]), "threshold": threshold}
-        self.aggregator = self.aggregator.with_options(adapter_blend=adapter_blend)
-        return by_row(Predictions(probabilities.double().numpy(), threshold), truth.numpy())
+        if backbone.dtype.itemsize < torch.float32.itemsize:
+            return torch.autocast(backbone.device.type, backbone.dtype)
+        return nullcontext()

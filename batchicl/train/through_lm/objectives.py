@@ -1,4 +1,4 @@
-"""What an adapter is trained on: the LM's own labels, or its own answers."""
+"""The losses on which an adapter is trained for one task: on the LM's own label scores, or on its own answers."""
 
 from abc import ABC, abstractmethod
 
@@ -10,7 +10,7 @@ from batchicl.aggregators import NearestAggregator
 from batchicl.aggregators.reader.head import label_logits
 from batchicl.data.rows import Rows
 from batchicl.data.tasks import TaskData
-from batchicl.lm_predictor import run_fit
+from batchicl.lm_predictor import LMPredictor, run_fit
 from batchicl.task.task import Task
 from batchicl.train import one_task
 from batchicl.utils import autocast
@@ -20,20 +20,25 @@ from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.routes.route import batches_in_order
 from batchicl.wrappers.training import answer_losses, cue_scores
 
-# Of a longer field, training reads the start. That bounds its memory.
+# The constants are rough choices, not tuned.
+# Training reads only this many characters of a field, which bounds its memory.
 MAX_CHARACTERS = 4_000
-# Attention within a lane is quadratic.
+# Rows are packed into lanes of at most this many tokens, since the cost of attention within a lane is quadratic.
 MAX_LANE_TOKENS = 1_024
-# How many rows show the LM's bias for each label.
+# The LM's bias for each label is estimated from this many rows.
 ROWS_FOR_BIASES = 64
-# Fewer than an untrained LM is given: an adapted one needs them only for what it could not learn by heart.
+# A prompt for generation shows this many examples. That is fewer than an untrained LM gets, since an adapted LM needs
+# examples only for what it could not learn by heart.
 SHOTS = 2
+# Examples are chosen for this many rows at a time, which bounds the matrix of similarities.
+ROWS_PER_CHOICE = 512
 
 
 class Objective(ABC):
-    """The training rows and then the held-out ones as queries, and the loss on some of them."""
+    """A loss on any batch of a task's rows. The training rows are numbered first, and then the held-out rows."""
 
     tokens: list[int]
+    """Each row takes this many tokens in a batch."""
 
     def __init__(self, bound: BoundTask, task: TaskData) -> None:
         self.bound = bound
@@ -42,29 +47,46 @@ class Objective(ABC):
         self.queries = self.bound.excerpts(texts)
 
     @abstractmethod
-    def loss(self, rows: list[int]) -> Tensor: ...
+    def loss(self, rows: list[int]) -> Tensor:
+        """Return the mean loss of the rows with these numbers."""
 
 
 class LabelLoss(Objective):
+    """The log loss of the LM's label scores, when its prompt has the instruction and no example.
+
+    Args:
+        engine: The LM with its adapter.
+        task: The task, whose test rows are the held-out rows.
+        earlier_biases: The biases that a continued adapter was trained with, by the labels' wordings.
+    """
+
     def __init__(self, engine: Engine, task: TaskData, earlier_biases: dict[str, float]) -> None:
         super().__init__(BoundTask(engine.with_plain_prompts, _with_examples(task).as_support()), task)
         lm = self.bound.lm
-        trained = len(task.train)
-        self.several = self.bound.task.kind.multilabel
-        self.tokens = [len(row.tokens) for row in lm.prompter.rows([((), query.fields) for query in self.queries], 1)]
+        self.multilabel = self.bound.task.kind.multilabel
+        prompts = lm.prompter.rows([((), query.fields) for query in self.queries], 1)
+        self.tokens = [len(prompt.tokens) for prompt in prompts]
         self.truth = torch.from_numpy(one_task.truth_of(self.bound.task, self.rows)).float()
-        shares = ((self.truth[:trained].sum(0) + 0.5) / (trained + 1)).to(lm.device)
-        # The shares are added in the loss, so the adapter need not learn them, and a prior can change them.
-        self.log_prior = 0 * shares if self.several else shares.log()
+
+        training_count = len(task.train)
+        # Half a row is added to each class, as in Jeffreys' prior.
+        shares = ((self.truth[:training_count].sum(0) + 0.5) / (training_count + 1)).to(lm.device)
+        # The classes' shares are added in the loss, so the adapter need not learn them, and a prior can change them.
+        # With several labels, the shares are part of the biases instead.
+        self.log_prior = torch.zeros_like(shares) if self.multilabel else shares.log()
+
+        # The biases cancel the LM's preference for some wordings, which shows in its mean logits without biases.
         self.biases = torch.zeros_like(shares)
-        usual = self.logits(list(range(min(trained, ROWS_FOR_BIASES)))).mean(0)
-        fresh = (shares.logit() * self.several - usual).tolist()
-        self.biases = shares.new_tensor(list(map(earlier_biases.get, self.bound.task.wordings, fresh)))
+        mean_logits = self.logits(list(range(min(training_count, ROWS_FOR_BIASES)))).mean(0)
+        wanted_logits = shares.logit() if self.multilabel else torch.zeros_like(shares)
+        new_biases = zip(self.bound.task.wordings, (wanted_logits - mean_logits).tolist(), strict=True)
+        self.biases = shares.new_tensor([earlier_biases.get(wording, bias) for wording, bias in new_biases])
 
     @autocast.suspend()
     def logits(self, rows: list[int]) -> Tensor:
-        budget = min(self.bound.lm.engine.backbone.batch_tokens, MAX_LANE_TOKENS)
-        lanes = batches_in_order(rows, self.tokens.__getitem__, budget)
+        """Return the LM's logits [rows, classes], with the biases and without the prior."""
+        lane_tokens = min(self.bound.lm.engine.backbone.batch_tokens, MAX_LANE_TOKENS)
+        lanes = batches_in_order(rows, self.tokens.__getitem__, lane_tokens)
         scores = [cue_scores(self.bound.lm, [self.queries[row] for row in lane]) for lane in lanes]
         return label_logits(torch.cat(scores), self.biases)
 
@@ -72,37 +94,44 @@ class LabelLoss(Objective):
     def loss(self, rows: list[int]) -> Tensor:
         logits = self.logits(rows)
         truth = to_device(self.truth[rows], self.biases.device)
-        if self.several:
+        if self.multilabel:
             return binary_cross_entropy_with_logits(logits, truth, reduction="sum") / len(rows)
         return cross_entropy(logits + self.log_prior, truth)
 
 
 class AnswerLoss(Objective):
+    """The log loss of each row's answer, when the prompt shows the nearest other examples, as it does in use."""
+
     def __init__(self, engine: Engine, task: TaskData) -> None:
         nearest = NearestAggregator(shots=SHOTS)
         fit = run_fit(engine, nearest.eval(), _with_examples(task))
         super().__init__(fit.bound, task)
-        lm = fit.lm
-        self.answers = lm.prompter.answers.ended(fit.task.answers_for(self.rows.given_labels))
-        number_of = {
-            query.fields: n for n, query in zip(fit.examples.text_ids.tolist(), fit.examples.queries, strict=True)
-        }
-        for start in range(0, len(self.queries), 512):
-            queries = self.queries[start : start + 512]
-            text_ids = torch.tensor([number_of.get(query.fields, -1) for query in queries])
-            chosen = nearest.choose(lm, fit.state, queries, text_ids[:, None] == fit.examples.text_ids.cpu())
-            for query, shots, answer in zip(queries, chosen, self.answers[start:], strict=False):
+        prompter = fit.lm.prompter
+        self.answers = prompter.answers.ended(fit.task.answers_for(self.rows.given_labels))
+        self._choose_shots(nearest, fit)
+        prompts = prompter.own_rows(self.queries)
+        self.tokens = [len(prompt) + query.room for prompt, query in zip(prompts, self.queries, strict=True)]
+
+    def _choose_shots(self, nearest: NearestAggregator, fit: LMPredictor) -> None:
+        """Give each query room for its answer, and its nearest examples other than those with its own text."""
+        example_ids = fit.examples.text_ids.cpu()
+        example_texts = [query.fields for query in fit.examples.queries]
+        id_of_text = dict(zip(example_texts, example_ids.tolist(), strict=True))
+        for start in range(0, len(self.queries), ROWS_PER_CHOICE):
+            queries = self.queries[start : start + ROWS_PER_CHOICE]
+            answers = self.answers[start : start + ROWS_PER_CHOICE]
+            query_ids = torch.tensor([id_of_text.get(query.fields, -1) for query in queries])
+            is_own_text = query_ids[:, None] == example_ids
+            chosen = nearest.choose(fit.lm, fit.state, queries, is_own_text)
+            for query, shots, answer in zip(queries, chosen, answers, strict=True):
                 query.shots = shots
                 query.room = len(answer)
-        self.tokens = [
-            len(row) + query.room for row, query in zip(lm.prompter.own_rows(self.queries), self.queries, strict=True)
-        ]
 
     @autocast.suspend()
     def loss(self, rows: list[int]) -> Tensor:
-        return answer_losses(
-            self.bound.lm, [self.queries[row] for row in rows], [self.answers[row] for row in rows]
-        ).mean()
+        queries = [self.queries[row] for row in rows]
+        answers = [self.answers[row] for row in rows]
+        return answer_losses(self.bound.lm, queries, answers).mean()
 
 
 def _with_examples(task: TaskData) -> Task:
