@@ -1,6 +1,11 @@
+"""Training the reader on the latents of a frozen LM."""
+
 import json
 import shutil
+from contextlib import redirect_stdout
+from io import StringIO
 
+import pandas as pd
 import pytest
 import torch
 import yaml
@@ -21,6 +26,7 @@ from batchicl.train.on_latents.module import ReaderModule, best_fixed_weights
 from batchicl.train.on_latents.synthetic import synthetic_bank
 
 READER = ReaderAggregator.from_pretrained()
+WORDING = {"instruction": "Task: sort #1, naïvely", "template": "Ticket: {text}\nTopic: {label}"}
 
 
 @pytest.mark.slow
@@ -120,12 +126,31 @@ def test_fine_tuning_on_one_file_starts_from_the_shipped_reader_and_keeps_the_ta
     assert 0 < max((tuned[name] - shipped[name]).abs().max() for name in shipped) < 0.05
 
 
-def test_wording_on_the_command_line_stays_text(tmp_path, model_folder, labelled_file):
-    wording = {"instruction": "Task: sort #1, naïvely", "template": "Ticket: {text}\nTopic: {label}"}
-    data = {"file": str(labelled_file), "episodes": 2, "validation_episodes": 2} | wording
+@pytest.fixture(scope="module")
+def harmful_run(model_folder, tmp_path_factory):
+    """Fine-tune with awkward wording and far too high a learning rate. Return the model's folder and the output."""
+    folder = tmp_path_factory.mktemp("harmful")
+    rows = [{"text": f"{n} {TEXTS[n % 7]}", "label": LABELS[n % 7]} for n in range(70)]
+    pd.DataFrame(rows).to_csv(folder / "labelled.csv", index=False)
+    data = {"file": str(folder / "labelled.csv"), "cache": str(folder / "cache"), "episodes": 8} | WORDING
     settings = {f"data.{name}": value for name, value in data.items()} | {"model.base_model": str(model_folder)}
-    assert train("finetune", tmp_path, **settings, **{"data.cache": str(tmp_path / "cache")}) == 0
-    assert json.loads((tmp_path / "model/batchicl_config.json").read_bytes())["task"].items() >= wording.items()
+    settings |= {"model.learning_rate": 30.0, "trainer.accumulate_grad_batches": 1}
+    with redirect_stdout(StringIO()) as output:
+        assert train("finetune", folder, **settings) == 0
+    return folder / "model", output.getvalue()
+
+
+def test_wording_on_the_command_line_stays_text(harmful_run):
+    model, _ = harmful_run
+    assert json.loads((model / "batchicl_config.json").read_bytes())["task"].items() >= WORDING.items()
+
+
+def test_the_start_competes_for_best(harmful_run):
+    model, output = harmful_run
+    assert "the start won" in output
+    torch.testing.assert_close(
+        ReaderAggregator.from_pretrained(model).state_dict(), READER.state_dict(), rtol=0, atol=0
+    )
 
 
 @pytest.fixture
@@ -166,13 +191,6 @@ def test_a_truncated_cache_is_rebuilt_and_a_truncated_checkpoint_is_named(finetu
         assert finetune() == status
         assert (path.read_bytes() == whole) == (status == 0)
     assert "last.ckpt is truncated" in capsys.readouterr().err
-
-
-def test_the_start_competes_for_best(finetune, tmp_path, capsys):
-    assert finetune(**{"model.learning_rate": 30.0, "trainer.accumulate_grad_batches": 1}) == 0
-    assert "the start won" in capsys.readouterr().out
-    kept, shipped = ReaderAggregator.from_pretrained(tmp_path / "run/model"), ReaderAggregator.from_pretrained()
-    torch.testing.assert_close(kept.state_dict(), shipped.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("count", [9, 60])

@@ -1,3 +1,5 @@
+"""Training on few-shot episodes, by backpropagation through the LM."""
+
 import os
 import subprocess
 import sys
@@ -15,7 +17,7 @@ from batchicl.train.through_lm.module import LMModule
 from batchicl.wrappers.routes.keyvalues import Store, Stretch
 
 LORA = {"r": 2, "target_modules": ["q_proj", "v_proj"]}
-# A callback that notes each rank's episodes, and can kill the run.
+# This callback notes each rank's episodes, and can kill the run.
 WATCHER = """
 import os, signal
 from lightning import Callback
@@ -46,6 +48,7 @@ def settings(model_folder, labelled_file):
 
 
 def command(folder, config, settings, **environment):
+    """Train in a process of its own, with the watcher."""
     folder.mkdir(exist_ok=True)
     (folder / "watcher.py").write_text(WATCHER)
     flags = arguments(config, folder, **settings, **{"trainer.callbacks+": "watcher.Watcher"})
