@@ -38,8 +38,6 @@ class TaskModule(LightningDataModule):
         synthetic: How many made-up topic tasks to train on, which need no data. As many others validate.
     """
 
-    takes_wording_of_start = True
-
     def __init__(
         self,
         file: str | None = None,
@@ -115,7 +113,7 @@ class TaskModule(LightningDataModule):
             wanted = module.data_class.__name__
             raise ValueError(f"{type(module).__name__} trains on {wanted}, not {type(self).__name__}.")
         start = module.saved_start()
-        if start and self.has_one_task and self.takes_wording_of_start:
+        if start and self.has_one_task:
             self.train_tasks = [self.train_tasks[0].for_saved(start.config.task)]
         self._has_met_module = True
 

@@ -157,6 +157,18 @@ def test_a_saved_start_keeps_its_label_names_and_the_input_is_never_overwritten(
     assert "id" in pd.read_json(rows, lines=True)
 
 
+@pytest.mark.parametrize("recipes", [[], [{"shots": 2, "rows": 12}]])
+@pytest.mark.slow
+def test_fine_tuning_keeps_the_wording_of_a_saved_start(run, model_folder, tmp_path, recipes):
+    numbers, names = [n % 3 for n in range(48)], dict(enumerate(CODES))
+    start = AutoBatchICL.from_pretrained(model_folder)
+    start.fit(TEXTS[:3], numbers[:3], instruction="Sort it.", label_names=names).save_pretrained(tmp_path)
+    settings = {"data.recipes": recipes, "data.episodes": 2, "data.validation_episodes": 2}
+    model = load(run(TEXTS, numbers, "finetune", **settings, **{"model.start_from": str(tmp_path)})).fit(TEXTS, numbers)
+    assert model.prompts("Hi")["zero_shot"].startswith("Sort it.")
+    assert model.predictor_.task.wordings == tuple(CODES)
+
+
 @pytest.mark.slow
 def test_pairs_several_labels_and_generation(run):
     pairs = [{"a": text, "b": words(text, 1)} for text in TEXTS]

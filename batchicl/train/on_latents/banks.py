@@ -14,7 +14,6 @@ from batchicl.data.rows import Rows
 from batchicl.data.tasks import TaskData
 from batchicl.lm_model import LMModel
 from batchicl.protocol import Context, Query
-from batchicl.task.task import Task
 from batchicl.utils.hashing import digest_of
 from batchicl.utils.tensors import cached_tensors
 from batchicl.wrappers.binding import BoundTask
@@ -64,6 +63,8 @@ def cached_bank(
     shown, others = _sample(task, recipe)
     settings = asdict(replace(recipe, pairs=0.0))  # `pairs` adds other tasks, and changes nothing in this one.
     key = digest_of(lm_identity, settings, task.fit_options, asdict(shown), asdict(others))
+    if task.saved:  # A saved start's wording may rename the labels.
+        key = digest_of(key, asdict(task.saved))
     saved = cached_tensors(folder / f"{key}.safetensors", lambda: _extract(load_model(), task, recipe, shown, others))
 
     # The cache holds no texts. Its features are those of the shown rows, then the other rows, then the wordings.
@@ -98,7 +99,7 @@ def _sample(task: TaskData, recipe: BankRecipe) -> tuple[Rows, Rows]:
 @torch.no_grad()
 def _extract(model: LMModel, task: TaskData, recipe: BankRecipe, shown: Rows, others: Rows) -> dict[str, Tensor]:
     """Run the LM on the rows and the classes' wordings, and return the tensors to cache."""
-    bound = BoundTask(model.engine.with_plain_prompts, Task.parse(shown.texts, shown.labels, task.spec))
+    bound = BoundTask(model.engine.with_plain_prompts, task.task(shown))
     lm = bound.lm
     examples = bound.examples
     context = "zero_shot" if lm.why_not(recipe.context) else recipe.context

@@ -35,8 +35,6 @@ class LatentEpisodes(TaskModule):
         varied: The share of the training episodes in which, each epoch, some views are made better or worse.
     """
 
-    takes_wording_of_start = False
-
     def __init__(
         self,
         recipes: Sequence[BankRecipe] = (),
