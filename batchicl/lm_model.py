@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchicl.aggregators.base import Aggregator, build_named, check_choice, import_choice, resolve, restore_aggregator
+from batchicl.aggregators.base import Aggregator, restore_aggregator
+from batchicl.aggregators.choice import build_named, check_choice, import_choice, resolve
 from batchicl.aggregators.reader.features import read_without_task
 from batchicl.lm_predictor import LMPredictor, fit_predictor
 from batchicl.lm_setup import identify
@@ -36,7 +37,7 @@ from batchicl.task.inputs import as_list, example_positions, field_names, read_t
 from batchicl.task.kinds import LABELLING
 from batchicl.task.markers import warn_of_markers
 from batchicl.task.prior import Prior
-from batchicl.task.spans import moved_spans
+from batchicl.task.span_counting import moved_spans
 from batchicl.task.spec import Kind, TaskSpec
 from batchicl.task.task import Example, Task
 from batchicl.task.template import Fields

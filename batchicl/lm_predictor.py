@@ -11,10 +11,11 @@ import torch
 from scipy.special import expit, softmax
 from torch import Tensor
 
-from batchicl.aggregators.base import Aggregator, resolve
+from batchicl.aggregators.base import Aggregator
+from batchicl.aggregators.choice import resolve
 from batchicl.aggregators.tagger.aggregator import TaggerAggregator, TaggerState
 from batchicl.lm_setup import bind, default_prior, identify
-from batchicl.prediction.calibration import AbstentionThreshold
+from batchicl.prediction.abstention import AbstentionThreshold
 from batchicl.prediction.extraction import Extractor, Tag
 from batchicl.prediction.predictions import Predictions, Scores
 from batchicl.prediction.predictor import HeldOutAnswers, Predictor, Request, Result, Work

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
-from traffic import BOILERPLATE, NAMES
+from boilerplate import BOILERPLATE, NAMES
 
 from batchicl.data.rows import Rows
 from batchicl.data.tasks import TaskData

@@ -19,11 +19,12 @@ import torch
 from transformers import AutoModelForTokenClassification, AutoTokenizer, get_linear_schedule_with_warmup
 
 from batchicl import AutoBatchICL
-from batchicl.aggregators.tagger.aggregator import in_words
+from batchicl.aggregators.tagger.examples import in_words
 from batchicl.data.spans import tagged_spans
 from batchicl.data.tasks import TaskData
 from batchicl.prediction.metrics import calibration_error
-from batchicl.task.spans import Span, words
+from batchicl.task.span_forms import Span
+from batchicl.task.span_words import words
 from batchicl.utils.feature_cache import FeatureCache
 
 MINILM, MINILM_STEPS = "sentence-transformers/all-MiniLM-L6-v2", 300

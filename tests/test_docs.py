@@ -13,7 +13,7 @@ import pytest
 from tiny import coded, tiny_model, tiny_tokenizer
 
 from batchicl import AutoBatchICL, BatchICLClassifier, analysis
-from batchicl.aggregators import base
+from batchicl.aggregators import registry
 from batchicl.app.cli.main import main
 from batchicl.options import LoadOptions
 from batchicl.utils.location import Location
@@ -43,7 +43,7 @@ def printed_by(page):
     try:
         exec(PAGES[page], names | {"print": lambda *parts: lines.append(" ".join(map(str, parts)))})
     finally:
-        base.REGISTRY.pop("vote", None)
+        registry.REGISTRY.pop("vote", None)
     return lines
 
 
@@ -54,7 +54,7 @@ def test_the_code_runs_and_prints_real_values(page, clone, monkeypatch):
         loading, "load", lambda *_, **__: loading.Loaded(tiny_model(num_hidden_layers=24), tiny_tokenizer(), ORIGIN)
     )
     monkeypatch.setattr("batchicl.train.run.has_improved", lambda *_: True)  # a random LM has nothing to teach
-    monkeypatch.delitem(base.REGISTRY, "vote", raising=False)
+    monkeypatch.delitem(registry.REGISTRY, "vote", raising=False)
     lines = printed_by(page)
     assert len(lines) >= PAGES[page].count("print(") > 0
     assert not re.search(r"\b(nan|inf|None)\b|\[\]", "\n".join(lines))

@@ -10,7 +10,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
 from batchicl.app.answering.columns import OutputColumns, OutputOptions
-from batchicl.app.answering.jobs import Job, ProcessGroup
+from batchicl.app.answering.jobs import Job
+from batchicl.app.answering.processes import ProcessGroup
 from batchicl.app.serving.routes import application
 from batchicl.data.reading import read_table
 from batchicl.prediction.model import Model
@@ -23,8 +24,8 @@ LABELS = ["billing", "billing", "login", "login"]
 
 
 class TfidfPredictor(Predictor):
-    def __init__(self, texts=TEXTS, labels=LABELS, task=None, **traffic):
-        super().__init__(task or Task.parse(texts, labels, **traffic))
+    def __init__(self, texts=TEXTS, labels=LABELS, task=None, **domain):
+        super().__init__(task or Task.parse(texts, labels, **domain))
         self.model = make_pipeline(TfidfVectorizer(), LogisticRegression(C=30, class_weight="balanced"))
         self.model.fit(list(map(" ".join, self.support.texts)), self.support.labels)
 

@@ -32,14 +32,14 @@ In generation, `forward` is called once for each new token. Spans come from `Tag
 
 **The shared files:**
 
-- `base.py` has the interface, `Aggregator`, and the functions that choose one.
+- `base.py` has the interface, `Aggregator`.
 - `capabilities.py` has the class attributes by which an aggregator says what it serves.
-- `registry.py` maps names to classes, including those of installed packages.
+- `registry.py` maps names to classes, including those of installed packages, and `choice.py` builds the chosen one.
 - `holdout.py` chooses class-balanced subsets of the examples, and runs leave-one-out on them.
 - `probes.py` has the solvers for ridge and logistic regression.
 - `lm_helpers.py` finds the block at a share of the depth, and normalises the LM's scores.
 
-**To add an aggregator** (`docs/tutorial-aggregator.md` has a whole one):
+**To add an aggregator** (`docs/library/write-an-aggregator.md` has a whole one):
 
 1. Subclass `Aggregator`, and decorate the class with `@register("name")`.
 2. Put any options in a dataclass, and name that as `config_class`. Set `kinds` and `contexts` to what it supports.

@@ -8,10 +8,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from batchicl.data import columns
-from batchicl.data.descriptions import read_descriptions
 from batchicl.data.json_answers import are_objects
 from batchicl.data.labelled import answered_rows, as_known, labelled_rows, texts_in, texts_of
-from batchicl.data.labels_input import find_input, find_labels_file, has_rows_left
 from batchicl.data.labels_sheet import (
     CONFIRMED,
     FILE,
@@ -29,11 +27,12 @@ from batchicl.data.missing_labels import check_for_markers, without_markers
 from batchicl.data.rows import Rows
 from batchicl.data.spans import has_spans, span_rows
 from batchicl.data.table import Table, is_blank
-from batchicl.data.typed_labels import as_saved, with_typed_keys, with_typed_labels
+from batchicl.data.typed_labels import as_saved, with_typed_labels
 from batchicl.data.writing import unused_names
 from batchicl.prediction.calibration import CalibrationSet
+from batchicl.task.classes import default_wording
 from batchicl.task.inputs import as_several, check_size, format_list
-from batchicl.task.kinds import LABELLING, default_wording
+from batchicl.task.kinds import LABELLING
 from batchicl.task.spec import TaskSpec
 from batchicl.task.spelling import compose
 from batchicl.task.structured import as_answer, as_objects
@@ -41,23 +40,6 @@ from batchicl.task.task import Task, text_key
 from batchicl.task.template import Template
 from batchicl.task.unlabelled import sample_unlabelled
 from batchicl.utils.hashing import row_digest
-
-__all__ = [
-    "ColumnChoice",
-    "FoundColumns",
-    "find_input",
-    "find_labels_file",
-    "has_rows_left",
-    "naming_rows",
-    "read_calibration",
-    "read_corrections",
-    "read_descriptions",
-    "read_examples",
-    "read_rows",
-    "texts_in",
-    "with_typed_keys",
-    "with_typed_labels",
-]
 
 # A message names this many label columns, so that it stays short. It is a rough choice, not tuned.
 _LISTED_TITLES = 3
@@ -96,8 +78,7 @@ def read_rows(
     `classes` are labels that are known to be classes, beside those that the `spec` names.
     """
     if spec.kind == "spans" or (spec.kind is None and has_spans(table)):
-        text_at, (texts, spans, numbers) = span_rows(table, choice.texts, choice.labels)
-        rows = Rows([{"text": text[0]} for text in texts], spans, numbers)
+        text_at, rows = span_rows(table, choice.texts, choice.labels)
         return rows, FoundColumns(["text"], text_at, [])
 
     fields = Template(spec.template).fields if spec.template else ()
@@ -107,7 +88,7 @@ def read_rows(
     found = FoundColumns(*columns.example_columns(table, fields, choice.texts, choice.labels, is_generation))
     table = without_markers(table, found.labels, choice.missing or ())
     if is_generation:
-        return Rows(*answered_rows(table, found.texts, found.labels, spec.schema, found.fields)), found
+        return answered_rows(table, found.texts, found.labels, spec.schema, found.fields), found
 
     rows = labelled_rows(
         table,

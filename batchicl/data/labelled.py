@@ -74,17 +74,15 @@ def labelled_rows(
 
 def answered_rows(
     table: Table, columns: Sequence[int], answer_columns: Sequence[int], schema: Any = None, fields: Sequence[str] = ()
-) -> tuple[list[dict[str, str]], list[Any], list[int]]:
-    """Return the texts, the answers and the numbers of the rows that have a text and an answer to generate.
+) -> Rows:
+    """Return the rows that have a text and an answer to generate.
 
     An answer that is an object, or that spans several columns, becomes JSON text.
     """
     answers = read_json_answers(table, answer_columns, schema)
     if answers is None:
-        rows = labelled_rows(table, columns, answer_columns, fields=fields, merge_spellings=False, lists=False)
-    else:
-        rows = _pair_with_texts(table, columns, fields, answers)
-    return rows.texts, rows.labels, rows.numbers
+        return labelled_rows(table, columns, answer_columns, fields=fields, merge_spellings=False, lists=False)
+    return _pair_with_texts(table, columns, fields, answers)
 
 
 def consistent_labels(labels: list[Any], place: str, are_classes: bool = True) -> list[Any]:

@@ -11,9 +11,11 @@ from typing import Any
 
 from batchicl.data import columns
 from batchicl.data.labelled import texts_of
+from batchicl.data.rows import Rows
 from batchicl.data.table import PARSE_ERRORS, SAMPLE_ROWS, Table, is_blank
 from batchicl.task.kinds import KINDS
-from batchicl.task.spans import checked_spans, recount
+from batchicl.task.span_counting import recount
+from batchicl.task.spans import checked_spans
 from batchicl.task.spec import TaskSpec
 
 # A column of spans usually has one of these titles.
@@ -100,10 +102,8 @@ def _token_edges(tokens: list[str]) -> Iterator[tuple[int, int]]:
         start = end + 1
 
 
-def span_rows(
-    table: Table, named: Sequence[str] | None, label: str | Sequence[str] | None
-) -> tuple[list[int], tuple[list[list[str]], list[Any], list[int]]]:
-    """Return the text columns, and then the texts, the spans and the numbers of the rows that have been labelled.
+def span_rows(table: Table, named: Sequence[str] | None, label: str | Sequence[str] | None) -> tuple[list[int], Rows]:
+    """Return the text columns, and the rows that have been labelled with spans.
 
     An empty list labels a text as having no spans.
     """
@@ -117,7 +117,7 @@ def span_rows(
         [span._asdict() for span in checked_spans(text[0], spans, table.locate(row.number))]
         for row, text, spans in zip(rows, texts, given, strict=True)
     ]
-    return text_at, (texts, labels, [row.number for row in rows])
+    return text_at, Rows([{"text": text[0]} for text in texts], labels, [row.number for row in rows])
 
 
 def has_spans(table: Table) -> bool:

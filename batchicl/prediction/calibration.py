@@ -97,7 +97,7 @@ class CalibrationSet:
                 cause = f"only {len(positions):,} of its calibration rows are new to it"
             raise ValueError(
                 f"This model has changed since it was calibrated for a precision of {self.precision:g}, and {cause}, "
-                f"so that promise cannot be kept. {HOW_TO_CALIBRATE} To answer every text with no precision "
+                f"so its guarantee cannot be kept. {HOW_TO_CALIBRATE} To answer every text with no precision "
                 "guarantee, leave out abstain=True, or give the command --no-promise."
             ) from error
         return positions

@@ -11,7 +11,7 @@ import numpy as np
 from batchicl.prediction.predictions import Predictions
 from batchicl.task import structured
 from batchicl.task.copied import Scored
-from batchicl.task.spans import Span
+from batchicl.task.span_forms import Span
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
 

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 from scipy.special import expit, softmax
 
-from batchicl.prediction.calibration import AbstentionThreshold, CalibrationSet
+from batchicl.prediction.abstention import AbstentionThreshold
+from batchicl.prediction.calibration import CalibrationSet
 from batchicl.prediction.passages import PassageSelector
 from batchicl.prediction.predictions import Predictions, Scores
 from batchicl.prediction.rules import ExactMatches, estimate_log_prior

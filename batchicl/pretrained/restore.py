@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from batchicl.aggregators.base import Aggregator, resolve
+from batchicl.aggregators.base import Aggregator
+from batchicl.aggregators.choice import resolve
 from batchicl.lm_predictor import LMPredictor, fit_predictor
 from batchicl.lm_setup import choose_engine
 from batchicl.pretrained.load import has_saved_models, load_state

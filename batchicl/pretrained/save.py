@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from transformers import AutoTokenizer
 
-from batchicl.aggregators.base import REGISTRY, Aggregator
+from batchicl.aggregators.base import Aggregator
+from batchicl.aggregators.registry import REGISTRY
 from batchicl.lm_predictor import LMPredictor
 from batchicl.pretrained.load import trial_conditions
 from batchicl.saved.folder import EXAMPLES, STATE, TOKENIZER, TRAINED_ROWS, UNLABELLED

@@ -16,7 +16,8 @@ import numpy as np
 from safetensors import SafetensorError
 
 from batchicl.options import LoadOptions
-from batchicl.prediction.calibration import AbstentionThreshold, CalibrationRow, CalibrationSet
+from batchicl.prediction.abstention import AbstentionThreshold
+from batchicl.prediction.calibration import CalibrationRow, CalibrationSet
 from batchicl.saved.migrate import FORMAT, migrate_config, migrate_examples, migrate_unlabelled
 from batchicl.saved.schema import Config, ExamplesFile
 from batchicl.task.kinds import kind_named
@@ -226,7 +227,7 @@ def _parse_task(file: ExamplesFile, spec: TaskSpec, unlabelled: Any) -> Task:
     if file.label_dtype:
         labels = [np.array(label, file.label_dtype)[()] for label in labels]
     labels = list(map(kind_named(str(spec.kind)).kept_form, labels))
-    prior = dict(file.prior) if isinstance(file.prior, list) else file.prior
+    prior: Any = dict(file.prior) if isinstance(file.prior, list) else file.prior
     task = Task.parse(
         file.texts, labels, spec, new_classes=None, unlabelled=unlabelled, off_topic=file.off_topic, prior=prior
     )

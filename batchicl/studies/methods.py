@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from batchicl.aggregators import Aggregator
-from batchicl.aggregators.base import build_named, import_choice, names, resolve
+from batchicl.aggregators.choice import build_named, import_choice, resolve
+from batchicl.aggregators.registry import names
 from batchicl.studies.baselines import ParallelLogits, Prompt, ZeroShot
 from batchicl.task.kinds import TaskKind
 

@@ -16,7 +16,7 @@ from batchicl.lm_model import LMModel
 from batchicl.studies.baselines import ZeroShot
 from batchicl.studies.cells import Method, Predict, RunResult, run_cell
 from batchicl.studies.methods import BASELINES
-from batchicl.task.kinds import default_wording
+from batchicl.task.classes import default_wording
 from batchicl.task.prior import Prior
 from batchicl.utils.hashing import digest_of
 

@@ -16,8 +16,8 @@ from sklearn.metrics import f1_score
 from batchicl.prediction import metrics
 from batchicl.prediction.abstention import AbstentionThreshold
 from batchicl.prediction.predictions import Predictions
+from batchicl.task.indicators import indicator_matrix
 from batchicl.task.inputs import as_several
-from batchicl.task.kinds import indicator_matrix
 from batchicl.task.spelling import label_key
 from batchicl.task.structured import parse_object
 

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 from batchicl.task import structured
 from batchicl.task.numbers import Notation, Number, decimal_mark
-from batchicl.task.spans import Span, words
+from batchicl.task.span_forms import Span
+from batchicl.task.span_words import words
 from batchicl.task.spelling import compose
 from batchicl.task.template import Fields
 

@@ -12,9 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from batchicl.task import structured
 from batchicl.task.classes import check_length, with_usual_spellings, word_classes
-from batchicl.task.classes import default_wording as default_wording
 from batchicl.task.indicators import from_indicators
-from batchicl.task.indicators import indicator_matrix as indicator_matrix
 from batchicl.task.inputs import (
     MAX_FIELD_CHARACTERS,
     Label,
@@ -26,7 +24,8 @@ from batchicl.task.inputs import (
     is_several,
 )
 from batchicl.task.prior import Prior
-from batchicl.task.spans import Span, check_not_word_numbers, checked_spans, is_span
+from batchicl.task.span_forms import Span, is_span
+from batchicl.task.spans import check_not_word_numbers, checked_spans
 from batchicl.task.spec import Kind, TaskSpec
 from batchicl.task.spelling import compose
 from batchicl.task.structured import Schema

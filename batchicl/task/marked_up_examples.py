@@ -7,7 +7,7 @@ from batchicl.task import structured
 from batchicl.task.copied import CopiedFields, KeyPath
 from batchicl.task.html_tags import ENTITY, find_tags, has_tags
 from batchicl.task.markup import show, show_joined, without_markup
-from batchicl.task.spans import Span
+from batchicl.task.span_forms import Span
 from batchicl.task.template import Fields
 
 

@@ -28,7 +28,9 @@ def checked_prior(prior: Prior | None, classes: Sequence[Label], has_unlabelled:
     if not isinstance(prior, str | None) or prior not in (None, "balanced", "examples", "unlabelled"):
         raise ValueError(f"prior must be 'balanced', 'examples', 'unlabelled' or a dict of shares, not {prior!r:.60}.")
     if prior == "unlabelled" and not has_unlabelled:
-        raise ValueError("prior='unlabelled' needs texts of real traffic, as unlabelled= or --unlabelled FILE.")
+        raise ValueError(
+            "prior='unlabelled' needs unlabelled texts like the real ones, as unlabelled= or --unlabelled FILE."
+        )
     return prior
 
 

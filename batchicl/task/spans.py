@@ -5,22 +5,10 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from batchicl.task.span_counting import COUNTINGS, LAST_SINGLE_UNIT, Counting, moved_spans, recount
-from batchicl.task.span_forms import QuotedSpan, Span, is_span, read_spans
-from batchicl.task.span_words import cut_words, find_affixes, meant_cuts, words
+from batchicl.task.span_counting import COUNTINGS, LAST_SINGLE_UNIT, Counting
+from batchicl.task.span_forms import QuotedSpan, Span, read_spans
+from batchicl.task.span_words import meant_cuts, words
 from batchicl.task.spelling import shorten, tidy
-
-__all__ = [
-    "Span",
-    "check_not_word_numbers",
-    "checked_spans",
-    "cut_words",
-    "find_affixes",
-    "is_span",
-    "moved_spans",
-    "recount",
-    "words",
-]
 
 # For a single row that quotes no text, only these ways of counting can be told apart.
 _UNQUOTED_COUNTINGS = (Counting(), Counting(encoding="UTF-16"))

@@ -26,7 +26,8 @@ from batchicl.task.ordering import checked_order, ranks_of
 from batchicl.task.prior import Prior, checked_prior, stated_shares
 from batchicl.task.saved_wording import apply_saved_wording
 from batchicl.task.sentences import SharedSentences
-from batchicl.task.spans import Span, recount
+from batchicl.task.span_counting import recount
+from batchicl.task.span_forms import Span
 from batchicl.task.spec import TaskSpec
 from batchicl.task.spelling import check_new_labels, compose
 from batchicl.task.template import Fields, Template, as_given, default_template
@@ -113,8 +114,8 @@ class Task:
         new_classes: Collection[Any] | None = (),
         unlabelled: Any = None,
         off_topic: Any = None,
-        prior: Any = None,
-        reading_time: Any = None,
+        prior: Prior | None = None,
+        reading_time: float | None = None,
     ) -> "Task":
         """Check what the caller gave, and complete it with defaults.
 

@@ -11,8 +11,8 @@ from batchicl.data.rows import Rows
 from batchicl.data.tasks import TaskData
 from batchicl.lm_predictor import LMPredictor
 from batchicl.prediction.metrics import by_row
+from batchicl.task.indicators import indicator_matrix
 from batchicl.task.inputs import MAX_EXAMPLES, as_several
-from batchicl.task.kinds import indicator_matrix
 from batchicl.task.task import Task
 from batchicl.train.base_module import Measures
 from batchicl.utils.hashing import row_digest

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from batchicl.protocol import Examples, Query
+from batchicl.task.indicators import indicator_matrix
 from batchicl.task.inputs import format_list
-from batchicl.task.kinds import indicator_matrix
 from batchicl.task.prior import stated_shares
 from batchicl.task.task import Task
 from batchicl.task.template import Fields

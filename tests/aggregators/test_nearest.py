@@ -7,7 +7,6 @@ from batchicl import AutoBatchICL, analysis
 from batchicl.aggregators import NearestAggregator
 from batchicl.aggregators.nearest import covering
 from batchicl.protocol import Query
-from batchicl.wrappers.routes import static_cache
 
 
 def prompt(model, text):
@@ -31,8 +30,7 @@ def slow_answer(model, start, tokens):
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gemma2", "bloom", "mamba"])
-def test_it_answers_as_the_lm_does_behind_the_chosen_examples(name, monkeypatch):
-    monkeypatch.setattr(static_cache, "SPARE_STEPS", 2)
+def test_it_answers_as_the_lm_does_behind_the_chosen_examples(name):
     lm = tiny_model(name)
     lm.get_output_embeddings().weight.data[0] *= 2.5  # so that rows end at different steps
     model = wrap(lm, NearestAggregator(shots=2)).fit(TEXTS, LABELS, kind="generation")

@@ -22,7 +22,8 @@ from batchicl.aggregators.tagger import boundaries
 from batchicl.aggregators.tagger.probes import tags_of
 from batchicl.aggregators.tagger.windows import latents_of, windows_of
 from batchicl.task.copied import leaves
-from batchicl.task.spans import Span, words
+from batchicl.task.span_forms import Span
+from batchicl.task.span_words import words
 from batchicl.task.spec import TaskSpec
 from batchicl.task.structured import RECORDS
 from batchicl.task.task import Task

@@ -9,7 +9,7 @@ from batchicl.prediction.extraction import Extractor
 from batchicl.prediction.predictions import Predictions
 from batchicl.task.marks import DASHES
 from batchicl.task.numbers import number_of
-from batchicl.task.spans import Span
+from batchicl.task.span_forms import Span
 from batchicl.task.task import Task
 
 SENTENCE = "Balance of {} on the account"

@@ -6,7 +6,7 @@ import pytest
 from batchicl.prediction.extraction import Extractor
 from batchicl.prediction.predictions import Predictions
 from batchicl.task.numbers import Notation, number_of
-from batchicl.task.spans import Span
+from batchicl.task.span_forms import Span
 from batchicl.task.task import Task
 
 WRITTEN = {

@@ -200,4 +200,4 @@ def test_answers_are_read_as_people_save_them(tmp_path, content, names, expected
     path.write_text(content)
     table = read_table(str(path), ["text", "input"])
     with pytest.raises(ValueError, match=expected) if isinstance(expected, str) else nullcontext():
-        assert answered_rows(table, *example_columns(table, [], None, names, free_answers=True)[1:])[1] == expected
+        assert answered_rows(table, *example_columns(table, [], None, names, free_answers=True)[1:]).labels == expected

@@ -15,7 +15,7 @@ from training import train
 
 from batchicl import AutoBatchICL, analysis
 from batchicl.aggregators import NearestAggregator
-from batchicl.aggregators.reader.head import AdapterBlend
+from batchicl.aggregators.reader.adapter_blend import AdapterBlend
 from batchicl.app.cli.main import main
 from batchicl.data.rows import Rows
 from batchicl.data.tasks import TaskData

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from batchicl.aggregators.reader.adapter_blend import AdapterBlend
-from batchicl.aggregators.reader.adapter_blend import label_logits as label_logits
 from batchicl.aggregators.reader.combiner import ViewCombiner
 from batchicl.aggregators.reader.ensemble import ProbeEnsemble
 from batchicl.aggregators.reader.features import Features, LabelledFeatures

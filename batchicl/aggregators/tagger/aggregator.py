@@ -18,7 +18,8 @@ from batchicl.aggregators.tagger.examples import choose_windows, in_words, label
 from batchicl.aggregators.tagger.probes import WordProbes, WordScores, tags_of
 from batchicl.aggregators.tagger.windows import Window, latents_of, windows_of
 from batchicl.protocol import LM, Examples, Query
-from batchicl.task.spans import Span, words
+from batchicl.task.span_forms import Span
+from batchicl.task.span_words import words
 
 SHIPPED = Path(__file__).with_name("boundaries.safetensors")
 # The latents of about this many words are held at a time, which bounds memory. It is a rough choice.

@@ -12,7 +12,7 @@ from torch import Tensor
 from batchicl.aggregators.probes import Batch, fit_logistic
 from batchicl.aggregators.tagger.boundaries import BoundaryNetwork, likely_spans
 from batchicl.aggregators.tagger.probes import LabelledWindow, WordProbes, WordScores
-from batchicl.task.spans import Span
+from batchicl.task.span_forms import Span
 
 # Each fitted number has a start, and an L2 penalty on moving from it. All are rough choices, not tuned.
 # The class scores lie between about 0 and 1, and are multiplied by this to give logits.

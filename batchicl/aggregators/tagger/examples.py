@@ -9,7 +9,8 @@ from typing import Any
 from batchicl.aggregators.tagger.probes import FOLDS, LabelledWindow
 from batchicl.aggregators.tagger.windows import Window, windows_of
 from batchicl.protocol import LM, Examples
-from batchicl.task.spans import Span, cut_words, find_affixes, words
+from batchicl.task.span_forms import Span
+from batchicl.task.span_words import cut_words, find_affixes, words
 
 # The probes learn from about this many words. They take time with the cube of that number, and memory with its square:
 # about half a minute and 2 GB.

@@ -17,7 +17,7 @@ from torch.nn.functional import normalize, one_hot
 
 from batchicl.aggregators.probes import Scaler, fit_folds
 from batchicl.aggregators.tagger.windows import MARGIN, Window
-from batchicl.task.spans import Span
+from batchicl.task.span_forms import Span
 
 # A word has this many tags: whether it starts a span, ends one, and is within one.
 TAGS = 3

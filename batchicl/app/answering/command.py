@@ -159,8 +159,8 @@ def _check_cascade(flags: Namespace, inputs: "InputFiles") -> "Student | None":
             raise ValueError(f"--{name.replace('_', '-')} needs the LM for every row. Leave out it or --agreement.")
     if inputs.calibration or inputs.saved_calibration:
         raise ValueError(
-            "A promised precision holds for the LM alone. Leave out --agreement, or answer every row with "
-            "--no-promise. A student can also keep a promise by itself: see batchicl distill."
+            "A guaranteed precision holds for the LM alone. Leave out --agreement, or answer every row with "
+            "--no-promise. A student can also keep a guarantee by itself: see batchicl distill."
         )
     if not flags.student:
         if "TORCHELASTIC_RUN_ID" in os.environ:

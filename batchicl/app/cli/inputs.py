@@ -83,8 +83,8 @@ class InputFiles:
         if inputs.saved_calibration and saved and saved.task is not None and not task.is_like(saved.task):
             # Under another instruction or other classes, the labels of the saved rows may mean nothing.
             raise ValueError(
-                f"{flags.model} promises a precision for other classes or another wording, so that promise cannot be "
-                f"kept. {HOW_TO_CALIBRATE} To answer every row with no promise, pass --no-promise."
+                f"{flags.model} guarantees a precision for other classes or another wording, and that guarantee "
+                f"cannot be kept. {HOW_TO_CALIBRATE} To answer every row with no guarantee, pass --no-promise."
             )
         return inputs
 

@@ -8,19 +8,13 @@ from pathlib import Path
 from batchicl.app.cli.flags import template_of
 from batchicl.app.serving.corrections_file import CorrectionsFile, is_corrections_file
 from batchicl.data import columns
-from batchicl.data.examples import (
-    ColumnChoice,
-    naming_rows,
-    read_calibration,
-    read_corrections,
-    read_descriptions,
-    read_examples,
-    with_typed_labels,
-)
+from batchicl.data.descriptions import read_descriptions
+from batchicl.data.examples import ColumnChoice, naming_rows, read_calibration, read_corrections, read_examples
 from batchicl.data.reading import read_labelled
 from batchicl.data.records import parse_json
 from batchicl.data.spans import has_spans
 from batchicl.data.table import Table
+from batchicl.data.typed_labels import with_typed_labels
 from batchicl.prediction.calibration import CalibrationSet
 from batchicl.saved.folder import SavedFolder
 from batchicl.task.inputs import check_size

@@ -8,14 +8,11 @@ from typing import Any
 from batchicl.app.cli.flags import prior_of
 from batchicl.data import columns
 from batchicl.data.documents import join_tables
-from batchicl.data.examples import (
-    find_input,
-    texts_in,
-    with_typed_keys,
-)
-from batchicl.data.labelled import texts_of
+from batchicl.data.labelled import texts_in, texts_of
+from batchicl.data.labels_input import find_input
 from batchicl.data.reading import read_table
 from batchicl.data.table import Table
+from batchicl.data.typed_labels import with_typed_keys
 from batchicl.task.inputs import as_text
 from batchicl.task.spelling import compose
 from batchicl.task.task import Task

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from batchicl.task.kinds import check_length
+from batchicl.task.classes import check_length
 from batchicl.task.spelling import label_key
 from batchicl.utils.records import read_json, validate
 

@@ -14,7 +14,7 @@ from batchicl.app.labelling.labels_file import InputRow
 from batchicl.app.labelling.session import Session, TopicCard
 from batchicl.app.summaries.topics import clusters
 from batchicl.prediction.predictions import Predictions
-from batchicl.task.spans import moved_spans
+from batchicl.task.span_counting import moved_spans
 from batchicl.task.task import Task, text_key
 from batchicl.task.unlabelled import RANDOM_ONE_IN
 

@@ -15,7 +15,7 @@ from batchicl.app.cli.next_commands import (
     write_command,
 )
 from batchicl.app.labelling.quality_report import Quality
-from batchicl.data.examples import find_input, find_labels_file, has_rows_left
+from batchicl.data.labels_input import find_input, find_labels_file, has_rows_left
 
 # This stands in a recommended command where only the user knows the file.
 YOUR_FILE = "YOUR_FILE"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from batchicl.app.labelling.check_progress import describe_checks
 from batchicl.app.summaries.topics.clusters import TYPICAL_TEXTS
 from batchicl.data.labels_sheet import LABEL, name_row
-from batchicl.task.spans import words
+from batchicl.task.span_words import words
 
 if TYPE_CHECKING:
     from batchicl.app.labelling.session import Session

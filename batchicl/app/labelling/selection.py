@@ -16,7 +16,7 @@ from batchicl.aggregators import probes
 from batchicl.app.common.sample_latents import SHARD_ROWS, read_states, standardise
 from batchicl.app.summaries.topics.clusters import Topic
 from batchicl.lm_model import LMModel
-from batchicl.task.kinds import indicator_matrix
+from batchicl.task.indicators import indicator_matrix
 from batchicl.task.markup import without_markup
 from batchicl.task.task import Task
 from batchicl.task.template import Fields

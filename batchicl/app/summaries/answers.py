@@ -10,8 +10,9 @@ import pandas as pd
 from batchicl.app.summaries.topics import new_topics
 from batchicl.app.summaries.topics.topic_sample import SampledRow
 from batchicl.prediction.model import Model
+from batchicl.task.indicators import indicator_matrix
 from batchicl.task.inputs import as_list, as_several, is_missing, is_several
-from batchicl.task.kinds import LABELLING, indicator_matrix
+from batchicl.task.kinds import LABELLING
 from batchicl.task.non_answers import has_no_content
 from batchicl.task.template import Fields
 

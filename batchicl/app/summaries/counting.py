@@ -13,8 +13,8 @@ from batchicl.app.summaries.checking.checks import Checks
 from batchicl.app.summaries.shares import proportion
 from batchicl.app.summaries.tally import Tally, find_strata
 from batchicl.data.labelled import as_known
+from batchicl.task.indicators import indicator_matrix
 from batchicl.task.inputs import as_several, is_missing, is_several
-from batchicl.task.kinds import indicator_matrix
 from batchicl.task.template import Fields
 
 # The prior chance that a row of a new topic truly has no class. On tuning tasks, most such rows have none.

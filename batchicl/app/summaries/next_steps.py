@@ -27,7 +27,7 @@ from batchicl.app.summaries.checking.sources import is_on_disk
 from batchicl.app.summaries.summary import Summary
 from batchicl.app.summaries.topics.clusters import Topic
 from batchicl.data import columns
-from batchicl.data.examples import find_input
+from batchicl.data.labels_input import find_input
 from batchicl.data.reading import split_source
 from batchicl.data.table import Table
 

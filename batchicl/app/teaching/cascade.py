@@ -14,7 +14,7 @@ import numpy as np
 from scipy.special import bdtr, logit
 
 from batchicl.app.teaching.teacher import Teacher, agrees
-from batchicl.prediction.calibration import RISK
+from batchicl.prediction.abstention import RISK
 from batchicl.prediction.predictions import Predictions, Scores
 from batchicl.prediction.predictor import Predictor, Request
 from batchicl.task.template import Fields
@@ -197,7 +197,7 @@ class Cascade(Predictor):
         if lowest:
             lines.append("Agreement with the LM in the sample, by class, from the lowest:")
         for label, rows, lost in lowest:
-            doubt = ", too few for a promise" if allowed_misses(rows, RECALL) < 0 else ""
+            doubt = ", too few for a guarantee" if allowed_misses(rows, RECALL) < 0 else ""
             lines.append(f"  {label!r}: {rows - lost} of {rows} rows{doubt}")
         return "\n".join(lines)
 

@@ -19,7 +19,7 @@ from batchicl.prediction.predictor import Predictor
 from batchicl.prediction.splitting import Splitter
 from batchicl.saved.folder import bare_task
 from batchicl.saved.schema import StudentRecord
-from batchicl.task.kinds import indicator_matrix
+from batchicl.task.indicators import indicator_matrix
 from batchicl.task.template import Fields
 from batchicl.utils.feature_cache import FeatureCache
 from batchicl.utils.hashing import row_digest

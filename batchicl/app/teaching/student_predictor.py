@@ -13,7 +13,8 @@ from tokenizers import Tokenizer
 
 from batchicl.app.teaching.encoder import EncoderModel
 from batchicl.app.teaching.linear import LinearModel
-from batchicl.prediction.calibration import AbstentionThreshold, CalibrationSet
+from batchicl.prediction.abstention import AbstentionThreshold
+from batchicl.prediction.calibration import CalibrationSet
 from batchicl.prediction.passages import PassageSelector
 from batchicl.prediction.predictions import Scores
 from batchicl.prediction.predictor import Predictor, Request

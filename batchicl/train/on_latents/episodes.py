@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from batchicl.aggregators.reader.combiner import size_bias
+from batchicl.aggregators.reader.ensemble import ProbeEnsemble
 from batchicl.aggregators.reader.features import Features, LabelledFeatures
-from batchicl.aggregators.reader.head import ProbeEnsemble
 from batchicl.aggregators.reader.views import View
 from batchicl.train.on_latents import corruptions
 from batchicl.train.on_latents.banks import FeatureSet

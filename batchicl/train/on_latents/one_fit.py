@@ -7,7 +7,7 @@ import torch
 
 from batchicl.aggregators.reader.aggregator import ReaderAggregator
 from batchicl.aggregators.reader.combiner import MAX_EXAMPLES
-from batchicl.aggregators.reader.head import ProbeEnsemble
+from batchicl.aggregators.reader.ensemble import ProbeEnsemble
 from batchicl.data.tasks import TaskData
 from batchicl.lm_model import LMModel
 from batchicl.protocol import Query

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from batchicl.aggregators.tagger.aggregator import labelled_windows
 from batchicl.aggregators.tagger.boundaries import inputs_of
+from batchicl.aggregators.tagger.examples import labelled_windows
 from batchicl.aggregators.tagger.probes import LabelledWindow, WordProbes, tags_of
 from batchicl.aggregators.tagger.windows import DEPTHS, SHAPES, Window, latents_of
 from batchicl.data.rows import Rows
 from batchicl.data.tasks import TaskData
 from batchicl.lm_model import LMModel
-from batchicl.task.spans import Span
+from batchicl.task.span_forms import Span
 from batchicl.train.task_module import TaskModule
 from batchicl.utils.hashing import digest_of
 from batchicl.utils.tensors import cached_tensors

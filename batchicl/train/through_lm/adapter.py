@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from batchicl.aggregators import Aggregator, NearestAggregator
-from batchicl.aggregators.base import resolve
+from batchicl.aggregators.choice import resolve
 from batchicl.data.rows import Rows
 from batchicl.data.tasks import TaskData
 from batchicl.lm_predictor import LMPredictor, fit_predictor

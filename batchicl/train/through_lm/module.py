@@ -12,14 +12,15 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from batchicl.aggregators import Aggregator
-from batchicl.aggregators.base import import_choice, known, resolve
+from batchicl.aggregators.choice import import_choice, resolve
+from batchicl.aggregators.registry import known
 from batchicl.aggregators.tagger.aggregator import TaggerAggregator
 from batchicl.lm_predictor import LMPredictor, run_fit
 from batchicl.options import DEFAULT_MODEL, LoadOptions
 from batchicl.pretrained.save import write_aggregator, write_engine
 from batchicl.protocol import Query
 from batchicl.saved.folder import SavedFolder
-from batchicl.task.spans import Span
+from batchicl.task.span_forms import Span
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
 from batchicl.train.base_module import AggregatorModule

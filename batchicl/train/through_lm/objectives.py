@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 from batchicl.aggregators import NearestAggregator
-from batchicl.aggregators.reader.head import label_logits
+from batchicl.aggregators.reader.adapter_blend import label_logits
 from batchicl.data.rows import Rows
 from batchicl.data.tasks import TaskData
 from batchicl.lm_predictor import LMPredictor, run_fit

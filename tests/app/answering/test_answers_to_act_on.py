@@ -1,4 +1,4 @@
-"""Several labels, scope, priors, descriptions, promises and reasons, from file to file."""
+"""Several labels, scope, priors, descriptions, guarantees and reasons, from file to file."""
 
 import json
 
@@ -11,7 +11,7 @@ from tiny import CODES, coded, coded_sets, words
 from batchicl import AutoBatchICL, analysis
 from batchicl.app.cli.main import main
 from batchicl.data.columns import example_columns
-from batchicl.data.examples import read_descriptions
+from batchicl.data.descriptions import read_descriptions
 from batchicl.data.labelled import labelled_rows
 from batchicl.data.reading import read_table
 

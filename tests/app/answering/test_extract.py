@@ -16,7 +16,7 @@ from batchicl.app.cli.main import main
 from batchicl.app.serving.routes import application
 from batchicl.data.reading import read_labelled
 from batchicl.data.spans import span_rows
-from batchicl.task.spans import words
+from batchicl.task.span_words import words
 from batchicl.task.task import Task
 
 TEXT, TOKENS = "Ana Ruiz left New York", ["Ana", "Ruiz", "left", "New", "York"]
@@ -69,7 +69,8 @@ FILES = {
 
 
 def examples_in(path):
-    return span_rows(read_labelled(path, ["text"]), None, None)[1][:2]
+    _, rows = span_rows(read_labelled(path, ["text"]), None, None)
+    return [[text["text"]] for text in rows.texts], rows.labels
 
 
 @pytest.mark.parametrize("name", FILES)

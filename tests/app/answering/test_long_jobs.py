@@ -15,7 +15,7 @@ from tiny import LABELS, QUERIES, TEXTS, tiny_model, tiny_tokenizer, wrap
 from batchicl.aggregators import ReaderAggregator
 from batchicl.app.answering import jobs
 from batchicl.app.answering.columns import OutputColumns
-from batchicl.app.answering.jobs import Journal
+from batchicl.app.answering.journal import Journal
 from batchicl.app.cli.main import main
 
 CHAT = "{% for m in messages %}<|turn|>{{ m.content }}<|end|>{% endfor %}"

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from tiny import LABELS, QUERIES, TEXTS
 
-from batchicl.aggregators import base
+from batchicl.aggregators import registry
 from batchicl.app.cli.main import COMMANDS, main
 from batchicl.wrappers.model import loading
 
@@ -58,7 +58,7 @@ def test_a_wrong_column_is_named_before_the_lm_loads(files, model_folder, monkey
 
 def test_an_aggregator_is_named_by_its_module_and_class(files, model_folder, tmp_path, monkeypatch):
     (tmp_path / "my_own.py").write_text(LAST_CLASS)
-    monkeypatch.setattr(base, "REGISTRY", dict(base.REGISTRY))
+    monkeypatch.setattr(registry, "REGISTRY", dict(registry.REGISTRY))
     flags = [f"--model={model_folder}", "--text-column=said", "--examples=examples.csv"]
     assert main(["predict", *flags, "--aggregator=my_own:Last", "--input=input.csv", "--output=out.csv"]) == 0
     assert set(pd.read_csv("out.csv").prediction.dropna()) == {max(LABELS)}

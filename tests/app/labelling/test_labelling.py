@@ -17,7 +17,8 @@ from batchicl import AutoBatchICL, analysis
 from batchicl.aggregators.holdout import distinct_rows
 from batchicl.aggregators.reader.cross_validation import read_apart_from_copies
 from batchicl.app.cli.main import main
-from batchicl.app.serving.corrections import Corrections, CorrectionsFile
+from batchicl.app.serving.corrections import Corrections
+from batchicl.app.serving.corrections_file import CorrectionsFile
 from batchicl.data.labelled import labelled_rows
 from batchicl.data.reading import read_labelled
 from batchicl.prediction.accuracy import estimate_share
@@ -342,7 +343,7 @@ def test_the_threshold_follows_a_correction(model_folder, tmp_path):
     model.calibrate(texts, labels, 0.9), model.save_pretrained(tmp_path / "model")
     with serving(tmp_path / "model", f"--corrections={tmp_path}/fixes.jsonl") as (_, ask):
         version, query = ask("/health")[1]["version"], {"texts": [TEXTS[30]]}
-        assert "promise cannot be kept" in ask("/examples", {"texts": texts[:20], "labels": labels[:20]})[1]["detail"]
+        assert "guarantee cannot be kept" in ask("/examples", {"texts": texts[:20], "labels": labels[:20]})[1]["detail"]
         assert ask("/predict", query)[1]["answers"][0]["prediction"] == LABELS[30]
         ask("/examples", {"texts": TEXTS[:15], "labels": LABELS[1:16]})
         while ask("/health")[1]["version"] == version:

@@ -23,7 +23,7 @@ STUDENTS = {
 @pytest.mark.parametrize("ties", [False, True])
 @pytest.mark.parametrize("name", STUDENTS)
 @pytest.mark.parametrize("agreement", [0.95, 0.99])
-def test_the_promise_holds_in_nine_runs_of_ten(name, agreement, ties):
+def test_the_guarantee_holds_in_nine_runs_of_ten(name, agreement, ties):
     chance, ranks = np.random.default_rng(0), np.linspace(0, 1, 20_000)
     agreed, margins = chance.random(len(ranks)) < STUDENTS[name](ranks), ranks.round(1 if ties else 9)
     kept, answered = [], []

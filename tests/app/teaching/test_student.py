@@ -164,7 +164,7 @@ def test_it_looks_past_a_quoted_reply(student):
     assert np.allclose(student.predict_proba([quoted]), student.predict_proba(NEW[:1]))
 
 
-def test_a_promise_is_set_anew_for_the_student_and_survives_saving(tmp_path):
+def test_a_guarantee_is_set_anew_for_the_student_and_survives_saving(tmp_path):
     teacher = wrap(aggregator="reader").fit(*coded(9, start=900))
     teacher.calibrate(NEW, TRUTH, precision=0.8)
     (student := teacher.distill(coded(90)[0] + NEW)).save_pretrained(tmp_path)
