@@ -1,10 +1,11 @@
 """`AutoBatchICL`, the entry point. It is the library's model with the application's methods, so it lies above both."""
 
 import operator
-from typing import Any
+from typing import Any, Self
 
 from batchicl.app.labelling.row_chooser import RowChooser
-from batchicl.app.teaching import distillation
+from batchicl.app.teaching import distillation, lessons
+from batchicl.app.teaching.briefing import BriefedTeacher, TeacherFunction
 from batchicl.app.teaching.student import Student
 from batchicl.lm_model import LMModel
 from batchicl.prediction.model import Texts
@@ -55,6 +56,28 @@ class AutoBatchICL(LMModel):
             suggestions = chooser.search_rows(read, like, operator.index(count))
         self._picked |= {row_digest(read[row]) for row, is_random in suggestions if not is_random}
         return [row for row, _ in suggestions]
+
+    def learn_from(self, teacher: BriefedTeacher | TeacherFunction, texts: Texts, budget: int = lessons.BUDGET) -> Self:
+        """Have a stronger but slower teacher label the texts that teach this model most, and learn from those labels.
+
+        The teacher is first tested on some of your examples. A poor teacher is weighed down or left out, with a line
+        that says so. It is then asked in rounds about the texts that the model is least sure of, until the budget is
+        spent or more calls would add little. If the teacher raises an error, the model keeps the finished rounds.
+
+        Args:
+            teacher: A `ChatTeacher`, or any function that takes a list of texts and returns a list with a label for
+                each. None in that list means that the text gets no label.
+            texts: Unlabelled texts like those to be classified. The LM reads up to four for each call of the budget.
+            budget: The most texts that the teacher is asked about, including those of its test.
+
+        Returns:
+            This model. The teacher's labels follow yours in `examples_`, each with the teacher's name as its `source`.
+
+        Example:
+            >>> model.learn_from(lambda asked: [dict(zip(texts, labels)).get(text) for text in asked], texts, budget=30)
+        """
+        lessons.learn_from(self, teacher, texts, operator.index(budget))
+        return self
 
     def distill(self, texts: Texts, *, answers: int = distillation.ANSWERS, fine_tune: bool = True) -> Student:
         """Teach a student that is fifty to thousands of times as fast, and needs no LM.

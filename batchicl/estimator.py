@@ -61,7 +61,14 @@ class BatchICLClassifier(ClassifierMixin, BaseEstimator):
         self.prior = prior
         self.new_classes = new_classes
 
-    def fit(self, X: Texts, y: Any, unlabelled: Texts | None = None, off_topic: Texts | None = None) -> Self:
+    def fit(
+        self,
+        X: Texts,
+        y: Any,
+        unlabelled: Texts | None = None,
+        off_topic: Texts | None = None,
+        sample_weight: Any = None,
+    ) -> Self:
         """Fit a model to the texts `X` and their labels `y`, which may be lists of labels or an indicator matrix."""
         model = self._unfitted_model()
         options = {name: value for name, value in self.get_params(False).items() if name not in ("model", "aggregator")}
@@ -70,7 +77,7 @@ class BatchICLClassifier(ClassifierMixin, BaseEstimator):
         if not (indicators or hasattr(y, "features") or categories_of(y)):
             y = as_list(y, "labels")
         kind: Kind = "multi_label" if indicators or any(map(is_several, y)) else "classification"
-        self.model_ = model.fit(X, y, **options, kind=kind, unlabelled=unlabelled, off_topic=off_topic)
+        self.model_ = model.fit(X, y, sample_weight, **options, kind=kind, unlabelled=unlabelled, off_topic=off_topic)
 
         # The model sorts its classes, but answers must follow the columns of an indicator matrix.
         classes = self.model_.classes_

@@ -44,6 +44,7 @@ from batchicl.task.template import Fields
 from batchicl.task.unlabelled import READING_TIME
 from batchicl.utils import autocast
 from batchicl.utils.disk_cache import DiskCache
+from batchicl.utils.feature_cache import FeatureCache
 from batchicl.utils.location import Location, ModelRecord
 from batchicl.wrappers.binding import lm_without_task
 from batchicl.wrappers.engine import Engine
@@ -301,7 +302,11 @@ class LMModel(Model):
 
     @property
     def examples_(self) -> list[Example]:
-        """Each example's `text` and `label`, in the caller's order, which `remove_examples` counts by."""
+        """The examples, in the caller's order, which `remove_examples` counts by.
+
+        Each is a pair of its `text` and `label`. It also has a `weight`, and a `source`, which is "person" or the name
+        of a teacher.
+        """
         return self.predictor_.task.listed()
 
     @property
@@ -318,6 +323,7 @@ class LMModel(Model):
         self,
         texts: Texts,
         labels: Iterable[Any],
+        sample_weight: Iterable[float] | None = None,
         *,
         instruction: str | None = None,
         template: str | None = None,
@@ -342,6 +348,9 @@ class LMModel(Model):
             texts: The examples' texts. Each is a string, or for several fields, a dict, tuple or list of strings.
             labels: Each text's label, as a string, number or boolean, or a list of several labels. For generation, each
                 text's answer, as a string, a dict or a list of dicts.
+            sample_weight: How much each example counts, where 1 is usual. An example of weight 0 is left out. Classes
+                stay balanced, so to make a class likelier, use `prior`. The defaults for spans and generation heed only
+                whether a weight is 0.
             instruction: What the task is, in a sentence.
             template: How an example is written, such as "Review: {text}\\nSentiment: {label}".
             label_names: How labels are worded in the prompt. By default as given, with spaces for underscores.
@@ -381,6 +390,8 @@ class LMModel(Model):
             prior=prior,
             reading_time=reading_time,
         )
+        if sample_weight is not None:
+            task = task.with_sample_weight(sample_weight)
         earlier = self._predictor
         task = task.with_picked(self._picked | (earlier.task.picked if earlier else set()))
         task.check_label_names()
@@ -399,10 +410,10 @@ class LMModel(Model):
                 warnings.warn("This is another task than was calibrated, so it has no threshold yet.", stacklevel=2)
         return self._keep(predictor)
 
-    def fit_task(self, task: Task) -> Self:
+    def fit_task(self, task: Task, cache: FeatureCache | None = None) -> Self:
         """Learn a `Task` that is parsed already. An unfitted model reuses what it can of the save that it came from."""
         if self._predictor:
-            fit = super().fit_task(task).predictor_
+            fit = super().fit_task(task, cache).predictor_
             fit.languages.check(fit.support.unlabelled)
             return self
         if self._saved and self._saved.task is not None:
@@ -432,8 +443,7 @@ class LMModel(Model):
         fit = self.predictor_
         removed = set(example_positions(indices, len(fit.task)))
         kept = [index for index in range(len(fit.task)) if index not in removed]
-        task = fit.task.with_examples([fit.task.texts[i] for i in kept], [fit.task.labels[i] for i in kept])
-        return self.fit_task(task)
+        return self.fit_task(fit.task.take(kept))
 
     def generate(self, texts: Texts, max_new_tokens: int | None = None, *, return_confidence: bool = False) -> Any:
         """Write an answer for each text, by greedy decoding.

@@ -85,6 +85,8 @@ class Examples:
     """If three or more classes may be ordered, this gives each one's place [classes], from 0."""
     order_is_stated: bool = False
     """If false, `class_ranks` only says that the labels are numbers, which may be mere ids."""
+    taught: Tensor | None = None
+    """If a teacher gave some of the labels, this boolean mask [examples] marks them. Such labels may be wrong."""
 
     def __len__(self) -> int:
         return len(self.queries)

@@ -16,7 +16,7 @@ from sklearn.pipeline import make_pipeline, make_union
 
 from batchicl import AutoBatchICL
 from batchicl.app.teaching import cascade, distillation
-from batchicl.app.teaching.teacher import Teacher
+from batchicl.app.teaching.lm_teacher import LMTeacher
 from batchicl.data.tasks import TaskData
 from batchicl.options import DEFAULT_MODEL
 
@@ -58,7 +58,7 @@ def main():
     examples, test = task.draw(flags.shots, 0), task.test.first(flags.rows)
     model = AutoBatchICL.from_pretrained(flags.model, progress=False)
     fit = model.fit(examples.texts, examples.labels, **task.fit_options).predictor_
-    teacher, file, queries = Teacher(model), fit.task.read_texts(texts), fit.task.read_texts(test.texts)
+    teacher, file, queries = LMTeacher(model), fit.task.read_texts(texts), fit.task.read_texts(test.texts)
     pool = distillation.pool_of(file)
     students = {
         name: distillation.distill(teacher, pool, flags.answers, name == "student") for name in ("student", "linear")

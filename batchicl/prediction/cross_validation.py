@@ -37,9 +37,13 @@ class HeldOut(NamedTuple):
 
 
 class CrossValidation:
-    """This class deals a predictor's examples into folds. Near copies share a fold, and only one of them is judged."""
+    """This class deals a predictor's examples into folds. Near copies share a fold, and only one of them is judged.
 
-    def __init__(self, predictor: Predictor) -> None:
+    Only a person's labels can judge a model, so by default a teacher's examples are learned from in every fold. With
+    `of_taught`, the teacher's examples are held out in turn instead, and the person's are always learned from.
+    """
+
+    def __init__(self, predictor: Predictor, of_taught: bool = False) -> None:
         self._predictor = predictor
         self._task = task = predictor.task
         self.near_copies = group_examples(predictor)
@@ -50,7 +54,10 @@ class CrossValidation:
         # The only example of a class cannot be held out, since the model would then lack the class.
         self._judged: list[list[int]] = []
         self._alone: list[int] = []
+        origins = task.origins
         for group in self.near_copies:
+            if origins[group[0]].is_taught != of_taught:
+                continue
             if task.kind.single_label and sizes[task.members[group[0]][0]] == 1:
                 self._alone.append(group[0])
             else:
@@ -96,15 +103,20 @@ class CrossValidation:
 
     def _answer_by_refitting(self, kept: list[int], held: list[int]) -> Predictions:
         task = self._task
-        others = task.with_examples([task.texts[at] for at in kept], [task.labels[at] for at in kept])
+        others = task.take(kept)
         # The whole fit has read the held-out texts already.
         refitted = self._predictor.refit(others).with_cache(self._predictor.new_cache())
         return refitted.predict([task.texts[at] for at in held])
 
 
 def group_examples(predictor: Predictor) -> list[list[int]]:
-    """Group the examples that are near copies. A group starts with one that was drawn at random, if it has any."""
+    """Group the examples that are near copies. A group starts with a person's, and one drawn at random, if it can."""
     task = predictor.task
-    order = sorted(task.content_order(), key=lambda example: row_digest(task.texts[example]) in task.picked)
+    origins = task.origins
+
+    def unfitness_to_judge(example: int) -> tuple[bool, bool]:
+        return origins[example].is_taught, row_digest(task.texts[example]) in task.picked
+
+    order = sorted(task.content_order(), key=unfitness_to_judge)
     groups = group_near_copies([predictor.support.texts[example] for example in order])
     return [[order[position] for position in group] for group in groups]

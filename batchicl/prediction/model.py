@@ -15,6 +15,7 @@ from batchicl.task.kinds import LABELLING
 from batchicl.task.spec import Kind
 from batchicl.task.task import Task
 from batchicl.utils import drawing
+from batchicl.utils.feature_cache import FeatureCache
 from batchicl.utils.hashing import row_digest
 
 Texts = Iterable[str | Mapping[str, Any] | Sequence[str]]
@@ -65,12 +66,16 @@ class Model:
             raise NotFittedError("This needs a task with one label for each text, and the model's has several.")
         raise NotFittedError(f"This model is fitted for {kind}. Call {kind.method}, or fit with kind={kinds[0]!r}.")
 
-    def fit_task(self, task: Task) -> Self:
-        """Learn a changed `Task`, and reuse what still holds. A calibration stays, and its threshold is set again."""
+    def fit_task(self, task: Task, cache: FeatureCache | None = None) -> Self:
+        """Learn a changed `Task`, and reuse what still holds. A calibration stays, and its threshold is set again.
+
+        A `cache` holds further texts that the present predictor has read, which need not be read again.
+        """
         calibration = self.predictor_.calibration
         if calibration:
             calibration = calibration.without_threshold()
-        self._predictor = self.predictor_.refit(task).with_calibration(calibration)
+        predictor = self.predictor_.with_cache(cache) if cache else self.predictor_
+        self._predictor = predictor.refit(task).with_calibration(calibration)
         return self
 
     def set_calibration(self, calibration: CalibrationSet | None) -> Self:
@@ -149,7 +154,10 @@ class Model:
         predictor = self.require(*LABELLING).predictor_
         task = predictor.task
         probabilities = np.full((len(task), len(task.classes)), np.nan)
-        for answer in CrossValidation(predictor).run():
+        answers = CrossValidation(predictor).run()
+        if task.has_taught_examples:
+            answers += CrossValidation(predictor, of_taught=True).run()
+        for answer in answers:
             for (label,), probability in answer.scores.items():
                 probabilities[answer.example, label] = probability
         with np.errstate(divide="ignore"):  # a probability of 0 is a logit of minus infinity

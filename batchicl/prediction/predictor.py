@@ -67,7 +67,12 @@ class Predictor(ABC):
         if passages:
             self.passages = PassageSelector([self.support.texts[at] for at in self.support.content_order()])
         known_answers = zip(self.support.texts, self.support.members, strict=True)
-        self.exact_matches = ExactMatches(known_answers if exact_matches and task.kind.has_classes else ())
+        # Only a person's label settles a text's answer. A teacher's may be wrong.
+        origins = enumerate(self.support.stated_origins)
+        taught = {position for position, origin in origins if origin.is_taught}
+        self.exact_matches = ExactMatches(
+            known_answers if exact_matches and task.kind.has_classes else (), skipped=taught
+        )
         self.uses_exact_matches = exact_matches
         self.non_answers = task.non_answers
         self.languages = LanguageWatch(partial(languages_of, self.support.texts))

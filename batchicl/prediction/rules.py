@@ -1,7 +1,7 @@
 """The two rules that adjust any predictor's logits: the class prior, and exact matches with the examples."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 
 import numpy as np
 from scipy.special import expit, logit, softmax
@@ -61,14 +61,21 @@ class ExactMatches:
     """
 
     def __init__(
-        self, examples: Iterable[tuple[Hashable, tuple[int, ...]]], key: Callable[[Fields], Hashable] = tuple
+        self,
+        examples: Iterable[tuple[Hashable, tuple[int, ...]]],
+        key: Callable[[Fields], Hashable] = tuple,
+        skipped: Container[int] = (),
     ) -> None:
-        """Index the `examples`, each of which is a pair of its text's `key` and the indices of its classes."""
+        """Index the `examples`, each of which is a pair of its text's `key` and the indices of its classes.
+
+        The examples at the `skipped` positions never match.
+        """
         self._key = key
         # Each text's key maps to the labels of the examples that have it, by their positions.
         self._copies: dict[Hashable, dict[int, tuple[int, ...]]] = {}
         for position, (text_key, labels) in enumerate(examples):
-            self._copies.setdefault(text_key, {})[position] = labels
+            if position not in skipped:
+                self._copies.setdefault(text_key, {})[position] = labels
 
     def __contains__(self, text: Fields) -> bool:
         return self._key(text) in self._copies

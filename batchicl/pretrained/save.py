@@ -117,6 +117,7 @@ def _examples_file(predictor: LMPredictor, summary: SummaryRecord | None) -> Exa
         picked=sorted(task.picked),
         places=dict(task.places),
         confirmed=sorted(task.confirmed),
+        origins=list(task.stated_origins),
     )
 
 

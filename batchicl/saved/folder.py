@@ -21,6 +21,7 @@ from batchicl.prediction.calibration import CalibrationRow, CalibrationSet
 from batchicl.saved.migrate import FORMAT, migrate_config, migrate_examples, migrate_unlabelled
 from batchicl.saved.schema import Config, ExamplesFile
 from batchicl.task.kinds import kind_named
+from batchicl.task.origins import Origin
 from batchicl.task.spec import TaskSpec
 from batchicl.task.task import Task
 from batchicl.task.unlabelled import UnlabelledSummary
@@ -231,6 +232,7 @@ def _parse_task(file: ExamplesFile, spec: TaskSpec, unlabelled: Any) -> Task:
     task = Task.parse(
         file.texts, labels, spec, new_classes=None, unlabelled=unlabelled, off_topic=file.off_topic, prior=prior
     )
+    task = task.with_origins([Origin(*origin) for origin in file.origins])
     return task.with_picked(set(file.picked)).with_places(file.places).with_confirmed(set(file.confirmed))
 
 

@@ -1,6 +1,6 @@
 """What the JSON files of a saved model hold."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
@@ -155,6 +155,8 @@ class ExamplesFile(Record):
     places: dict[str, str] = Field(default={})
     """Each row has its name by its text's digest. Names hold file names and ids, so they go only where the texts go."""
     confirmed: list[str] = Field(default=[])
+    origins: list[tuple[str, Annotated[float, Field(gt=0, allow_inf_nan=False)]]] = Field(default=[])
+    """Each example has its source and its weight. The list is empty if all are a person's, with a weight of 1."""
     unlabelled: list[dict[str, Any]] = Field(default=[], exclude=True)
     """Unlabelled texts are never written. They are read only from a save of an earlier format."""
 

@@ -108,7 +108,7 @@ def resampled_weights(examples: Examples, resamples: int, seed: int) -> Tensor:
         if size > 1:
             times_drawn = generator.multinomial(size - 1, np.full(size, 1 / size), resamples)
             weights[:, members] = times_drawn * size / (size - 1)
-    return torch.from_numpy(weights).to(examples.weights)
+    return torch.from_numpy(weights).to(examples.weights) * examples.weights
 
 
 def entropy(probabilities: Tensor) -> Tensor:

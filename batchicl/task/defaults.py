@@ -14,6 +14,9 @@ from batchicl.task.spec import TaskSpec
 from batchicl.task.spelling import compose
 from batchicl.task.template import default_template
 
+# A description may be a whole labelling guideline. This is some ten pages, and only keeps a wrong file from being read.
+MAX_DESCRIPTION_CHARACTERS = 30_000
+
 
 def infer_from_labels(texts: Any, labels: Any, spec: TaskSpec) -> tuple[list[Any], list[Any], TaskSpec]:
     """Return the texts and labels as plain lists, and the spec with what the form of the labels shows.
@@ -63,5 +66,9 @@ def _checked_descriptions(descriptions: Mapping[Any, str]) -> dict[Label, str]:
         check_length(label, "A key of descriptions")
         if not isinstance(text, str) or not text.strip():
             raise ValueError(f"The description of {label!r} must be a sentence, not {text!r:.60}.")
-        check_length(text, f"The description of {label!r:.30}")
+        if len(text) > MAX_DESCRIPTION_CHARACTERS:
+            raise ValueError(
+                f"The description of {label!r:.30} has {len(text):,} characters, and may have "
+                f"{MAX_DESCRIPTION_CHARACTERS:,}."
+            )
     return {label: compose(as_text(text)).strip() for label, text in descriptions.items()}

@@ -23,6 +23,7 @@ from batchicl.task.languages import foreign_share
 from batchicl.task.markup import without_markup
 from batchicl.task.non_answers import NonAnswer, forms_without_class, has_no_content
 from batchicl.task.ordering import checked_order, ranks_of
+from batchicl.task.origins import PERSON, Origin, origins_of_weights
 from batchicl.task.prior import Prior, checked_prior, stated_shares
 from batchicl.task.saved_wording import apply_saved_wording
 from batchicl.task.sentences import SharedSentences
@@ -43,11 +44,19 @@ def text_key(text: Iterable[str]) -> str:
     return text_digest(map(compose, text))
 
 
-class Example(NamedTuple):
-    """An example is a text with its label, in the form in which the caller gave them."""
-
+class _TextAndLabel(NamedTuple):
     text: str | dict[str, str]
     label: Any
+
+
+class Example(_TextAndLabel):
+    """An example is a pair of a text and its label, in the form in which the caller gave them.
+
+    Beside the pair, its `source` is "person" or the name of a teacher, and its `weight` says how much it counts.
+    """
+
+    source: str = PERSON
+    weight: float = 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +106,8 @@ class Task:
     """The places say where the examples are in the user's file, by each example's `text_key`."""
     confirmed: frozenset[str] = frozenset()
     """A person has checked the labels of the examples with these `labelled_digests`."""
+    stated_origins: tuple[Origin, ...] = ()
+    """These are the examples' origins. They are empty if a person gave every label with a weight of 1."""
     shared: SharedSentences = field(default_factory=SharedSentences)
     """This markup and these sentences were taken out of the texts by `as_support`."""
 
@@ -258,9 +269,20 @@ class Task:
             return None
         return CopiedFields.find(self.as_shown.texts, structured.as_objects(self.labels), self.schema)
 
+    @property
+    def origins(self) -> tuple[Origin, ...]:
+        """Each example has an origin, which gives the source of its label and its weight."""
+        return self.stated_origins or (Origin(),) * len(self)
+
+    @property
+    def has_taught_examples(self) -> bool:
+        """This is true if a teacher labelled some of the examples."""
+        return any(origin.is_taught for origin in self.stated_origins)
+
     def sizes(self) -> dict[Label, int]:
-        """Count the examples of each class."""
-        counts = Counter(index for indices in self.members for index in indices)
+        """Count each class's examples that a person labelled. A teacher's rows were picked, and so show no shares."""
+        pairs = zip(self.members, self.origins, strict=False)
+        counts = Counter(index for indices, origin in pairs if not origin.is_taught for index in indices)
         return {label: counts[index] for index, label in enumerate(self.classes)}
 
     def class_array(self) -> np.ndarray:
@@ -280,13 +302,18 @@ class Task:
 
     def listed(self) -> list[Example]:
         """Return copies of the examples, in the form in which a caller would pass them."""
-        pairs = zip(self.texts, copy.deepcopy(self.plain_labels()), strict=True)
-        return [Example(as_given(self.template.fields, text), label) for text, label in pairs]
+        examples = []
+        for text, label, origin in zip(self.texts, copy.deepcopy(self.plain_labels()), self.origins, strict=True):
+            example = Example(as_given(self.template.fields, text), label)
+            example.source, example.weight = origin
+            examples.append(example)
+        return examples
 
     def content_order(self) -> list[int]:
         """Return the examples' indices, sorted by a hash of their content, so that any prefix is a fair sample."""
         keys = [json.dumps(pair).encode() for pair in zip(self.texts, self.answers, strict=True)]
-        return sorted(range(len(self)), key=lambda index: hashlib.sha256(keys[index]).digest())
+        origins = self.origins  # which part any copies that differ only in weight
+        return sorted(range(len(self)), key=lambda index: (hashlib.sha256(keys[index]).digest(), origins[index]))
 
     def canonical_order(self) -> list[int]:
         """Return the order in which examples are processed. Fixing it removes rounding noise, and nothing else."""
@@ -316,8 +343,11 @@ class Task:
         if spec.label_order:
             wording += self.class_ranks
         descriptions = [self.descriptions.get(label) for label in self.classes]
+        columns: list[Sequence[Any]] = [self.texts, self.answers]
+        if self.stated_origins:
+            columns.append([(origin.is_taught, origin.weight) for origin in self.origins])
         return {
-            "the examples": digest_of(sorted(zip(self.texts, self.answers, strict=True))),
+            "the examples": digest_of(sorted(zip(*columns, strict=True))),
             "the wording": digest_of(wording, self.wordings, descriptions),
             "the unlabelled texts": self.unlabelled_digest,
             "the off-topic texts": digest_of(self.off_topic),
@@ -346,8 +376,13 @@ class Task:
 
     # Changing the examples
 
-    def with_examples(self, texts: Any, labels: Any, spec: TaskSpec | None = None) -> "Task":
-        """Return the task with these examples in place of its own. Their labels are taken as they are spelled."""
+    def with_examples(
+        self, texts: Any, labels: Any, spec: TaskSpec | None = None, origins: Sequence[Origin] = ()
+    ) -> "Task":
+        """Return the task with these examples in place of its own. Their labels are taken as they are spelled.
+
+        Without `origins`, they are a person's examples of weight 1.
+        """
         task = Task.parse(
             texts,
             labels,
@@ -358,10 +393,38 @@ class Task:
             prior=self.prior,
             reading_time=self.reading_time,
         )
+        task = task.with_origins(origins)
         return task.with_picked(self.picked).with_places(self.places).with_confirmed(self.confirmed)
 
+    def with_origins(self, origins: Sequence[Origin]) -> "Task":
+        """Return the task with these origins, one for each example."""
+        if all(origin == Origin() for origin in origins):
+            return replace(self, stated_origins=()) if self.stated_origins else self
+        if len(origins) != len(self):
+            raise ValueError(f"There are {len(self)} examples, but {len(origins)} sources and weights.")
+        return replace(self, stated_origins=tuple(origins))
+
+    def with_sample_weight(self, sample_weight: Any) -> "Task":
+        """Return the task with a caller's weight for each example, and without the examples whose weight is 0."""
+        origins = origins_of_weights(sample_weight, len(self))
+        task = self.with_origins(origins)
+        kept = [index for index, origin in enumerate(origins) if origin.weight > 0]
+        if not kept and len(self):
+            raise ValueError("Every value of sample_weight is 0, so there is no example to learn from.")
+        return task if len(kept) == len(self) else task.take(kept)
+
+    def take(self, indices: Sequence[int]) -> "Task":
+        """Return the task with only the examples at these indices."""
+        origins = self.origins
+        texts = [self.texts[index] for index in indices]
+        labels = [self.labels[index] for index in indices]
+        return self.with_examples(texts, labels, origins=[origins[index] for index in indices])
+
     def corrected(self, texts: Any, labels: Any, new_classes: Collection[Any]) -> "Task":
-        """Return the task with these examples added last. A text that is an example already is relabelled in place."""
+        """Return the task with these examples added last. A text that is an example already is relabelled in place.
+
+        The new labels are a person's, so they replace a teacher's labels even where the two agree.
+        """
         texts, labels = self.paired(texts, labels)
         if self.classes:
             labels = self._checked_corrections(texts, labels, new_classes)
@@ -376,7 +439,13 @@ class Task:
         new_texts = [texts[row] for row in new_rows]
         new_labels = [labels[row] for row in new_rows]
 
-        task = self.with_examples(self.texts + new_texts, relabelled + new_labels)
+        origins = []
+        for text, origin in zip(self.texts, self.origins, strict=True):
+            is_overruled = as_read(text) in new_label_of and origin.is_taught
+            origins.append(Origin() if is_overruled else origin)
+        origins += [Origin()] * len(new_rows)
+
+        task = self.with_examples(self.texts + new_texts, relabelled + new_labels, origins=origins)
         if task.schema is not None:
             structured.check_enforceable(task.answers_for(labels), task.schema)
         return task
@@ -394,8 +463,7 @@ class Task:
 
     def without(self, texts: Set[Fields]) -> "Task":
         """Return the task without the examples that have these texts."""
-        kept = [index for index, text in enumerate(self.texts) if text not in texts]
-        return self.with_examples([self.texts[index] for index in kept], [self.labels[index] for index in kept])
+        return self.take([index for index, text in enumerate(self.texts) if text not in texts])
 
     def with_picked(self, digests: Set[str]) -> "Task":
         """Return the task with these digests added to `picked`. A digest that is no example's is dropped."""
@@ -444,12 +512,17 @@ class Task:
         if not lacking:
             return self
         stand_ins = [(self.descriptions[label],) * len(self.template.fields) for label in lacking]
-        return self.with_examples(self.texts + stand_ins, self.labels + lacking)
+        origins = [*self.origins, *[Origin()] * len(lacking)]
+        return self.with_examples(self.texts + stand_ins, self.labels + lacking, origins=origins)
 
     def shared_sentences(self) -> SharedSentences:
         """Find the boilerplate that says nothing of a text's class: markup, and sentences that all classes share."""
         task = self.with_stand_ins().as_shown
-        found = SharedSentences.find(task.texts, task.members) if self.kind.has_classes else SharedSentences()
+        found = SharedSentences()
+        if self.kind.has_classes:
+            # A teacher's examples have no say, so that the LM reads every text the same before and after them.
+            own = [index for index, origin in enumerate(task.origins) if not origin.is_taught]
+            found = SharedSentences.find([task.texts[at] for at in own], [task.members[at] for at in own])
         return replace(found, markup=not self.needs_markup)
 
     @cached_property
@@ -484,7 +557,8 @@ class Task:
     def non_answers(self) -> NonAnswer:
         """No class fits these forms of text without content. They are meant for `has_no_content`."""
         task = self.as_shown
-        with_class = [text for text, indices in zip(task.texts, task.members, strict=False) if indices]
+        examples = zip(task.texts, task.members, task.origins, strict=False)
+        with_class = [text for text, indices, origin in examples if indices and not origin.is_taught]
         return forms_without_class(with_class)
 
     # Checking further input against a task

@@ -73,12 +73,12 @@ def sample_of(
     return list(kept.values())
 
 
-def sample_unlabelled(texts: Iterable[Fields]) -> list[Fields]:
+def sample_unlabelled(texts: Iterable[Fields], size: int = MAX_UNLABELLED) -> list[Fields]:
     """Sample the unlabelled texts to learn from.
 
     Texts that differ only in their numbers count once, or automatic notices would fill the sample.
     """
-    return sample_of(texts, key=pattern_of)
+    return sample_of(texts, size, key=pattern_of)
 
 
 def to_read(

@@ -92,6 +92,8 @@ class BoundTask:
         tensor = partial(torch.tensor, device=self.lm.device)
         rank_of = {index: rank for rank, index in enumerate(task.content_order())}
         id_of_text = {text: number for number, text in enumerate(dict.fromkeys(texts))}
+        origins = task.origins
+        taught = tensor([origins[index].is_taught for index in order]) if task.has_taught_examples else None
         label_sets = None
         if task.kind.multilabel:
             label_sets = tensor(indicator_matrix([task.members[index] for index in order], range(len(task.classes))))
@@ -100,7 +102,7 @@ class BoundTask:
         return Examples(
             queries=list(map(Query, texts)),
             targets=tensor(self.lm.prompter.targets(order)),
-            weights=torch.ones(len(task), device=self.lm.device),
+            weights=tensor([origins[index].weight for index in order], dtype=torch.float32),
             text_ids=tensor([id_of_text[text] for text in texts]),
             ranks=tensor([rank_of[index] for index in order]),
             num_classes=len(task.classes) or None,
@@ -115,6 +117,7 @@ class BoundTask:
             spans=[task.spans[index] for index in order] if task.spans else (),
             class_ranks=tensor(task.class_ranks).float() if task.class_ranks else None,
             order_is_stated=bool(task.spec.label_order),
+            taught=taught,
         )
 
     def _unlabelled_queries(self) -> list[Query]:

@@ -82,7 +82,7 @@ class TaskLM:
         self._made_with = self._weights_now()
         if isinstance(earlier, TaskLM) and earlier._made_with == self._made_with:
             # Caches of examples that have gone are dropped when this fit has shown which ones it needs.
-            rows = earlier.fit_cache.rows
+            rows = earlier.fit_cache.rows | (earlier.cache.rows if earlier.cache else {})
             self.route = earlier.route.reusing(earlier._encoded)
         elif isinstance(earlier, Mapping) and earlier:
             rows = saved_features.from_tensors(earlier, self.device)

@@ -1,7 +1,7 @@
 """A text's features, and the `Featuriser` that runs the LM to get them. All later stages work on features alone."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -231,7 +231,13 @@ def read_without_task(lm: LM, texts: Sequence[Fields]) -> Tensor:
 
 
 def _choose_shown(lm: LM, examples: Examples, context: Context, max_tokens: int | None) -> list[int]:
-    """Take distinct examples in class-balanced order, until a parallel or one_shot context is full."""
+    """Take distinct examples in class-balanced order, until a parallel or one_shot context is full.
+
+    A teacher's examples are never shown. Their labels may be wrong, and without them the context stays the same while
+    a teacher adds labels, so that the LM reads each text only once.
+    """
+    if examples.taught is not None:
+        examples = replace(examples, weights=examples.weights * ~examples.taught)
     usual_tokens = USUAL_TOKENS if max_tokens is None else max_tokens
     most_tokens = MOST_TOKENS if max_tokens is None else max_tokens
     text_ids = examples.text_ids.tolist()

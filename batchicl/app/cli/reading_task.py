@@ -97,7 +97,7 @@ def _reword_saved_task(task: Task, spec: TaskSpec, flags: Namespace) -> Task:
     spec = replace(with_typed_labels(spec, task.classes), kind=None)
     check_new_labels(spec.descriptions or (), task.classes, flags.new_class, "The key of descriptions")
     if spec.given():
-        task = task.with_examples(task.texts, task.labels, replace(task.spec, **spec.given()))
+        task = task.with_examples(task.texts, task.labels, replace(task.spec, **spec.given()), task.origins)
     _check_size(task, flags)
     return task
 

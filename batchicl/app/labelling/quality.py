@@ -43,7 +43,7 @@ def quality(model: Model, unlabelled: Texts | None = None) -> Quality:
         confusions=_count_confusions(task, held),
         suspects=find_suspects(task, held),
         model=predictor.model_name,
-        left_out=_count_left_out(task, len(assessment.folds.near_copies), held, assessment.fair),
+        left_out=_count_left_out(task, assessment.folds.near_copies, held, assessment.fair),
     )
 
 
@@ -79,13 +79,19 @@ def _count_confusions(task: Task, held: Sequence[HeldOut]) -> list[tuple[Any, An
     return [(label, taken_for, count) for (label, taken_for), count in counts.most_common()]
 
 
-def _count_left_out(task: Task, distinct: int, held: Sequence[HeldOut], fair: Sequence[HeldOut]) -> dict[str, int]:
+def _count_left_out(
+    task: Task, near_copies: Sequence[Sequence[int]], held: Sequence[HeldOut], fair: Sequence[HeldOut]
+) -> dict[str, int]:
     """Count the examples that the estimate does not rest on, by the reason, for `Quality.left_out`."""
     picked = sum(row_digest(task.texts[each.example]) in task.picked for each in held)
+    origins = task.origins
+    taught = sum(origin.is_taught for origin in origins)
+    distinct = sum(not origins[group[0]].is_taught for group in near_copies)
     counts = {
+        "taught": taught,
         "picked": picked,
         "trained": len(held) - len(fair) - picked,
-        "copies": len(task) - distinct,
+        "copies": len(task) - taught - distinct,
         "alone": distinct - len(held),
     }
     return {reason: count for reason, count in counts.items() if count}

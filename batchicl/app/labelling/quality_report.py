@@ -33,6 +33,7 @@ _MEASURES = {
     "recall": "of the times that a label was due, how many it was given.",
 }
 _LEFT_OUT = {
+    "taught": "that a teacher labelled",
     "picked": "picked as worth labelling, and not at random",
     "trained": "that the model was trained on",
     "copies": "repeating another example, or nearly",
@@ -96,8 +97,8 @@ class Quality(AccuracyEstimate):
     model: str
     """The name of the model."""
     left_out: dict[str, int]
-    """How many examples are not among the `rows`, by the reason: "picked", "trained", near "copies", or "alone", with
-    too few others to be judged by."""
+    """How many examples are not among the `rows`, by the reason: "taught" by a teacher, "picked", "trained", near
+    "copies", or "alone", with too few others to be judged by."""
     source: str | None = None
     """Where the examples are from. Only a command fills in this and the next two."""
     next_reason: str | None = None

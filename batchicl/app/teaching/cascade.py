@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import bdtr, logit
 
-from batchicl.app.teaching.teacher import Teacher, agrees
+from batchicl.app.teaching.lm_teacher import LMTeacher, agrees
 from batchicl.prediction.abstention import RISK
 from batchicl.prediction.predictions import Predictions, Scores
 from batchicl.prediction.predictor import Predictor, Request
@@ -151,7 +151,9 @@ class Cascade(Predictor):
     A text that the LM has answered already keeps that answer. With no student, the LM answers every text.
     """
 
-    def __init__(self, student: Predictor | None, teacher: Teacher, sample: Sequence[Fields], agreement: float) -> None:
+    def __init__(
+        self, student: Predictor | None, teacher: LMTeacher, sample: Sequence[Fields], agreement: float
+    ) -> None:
         super().__init__(teacher.predictor.task, passages=False, exact_matches=False)
         self.student = student
         self.teacher = teacher

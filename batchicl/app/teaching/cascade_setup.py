@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 from batchicl.app.teaching.cascade import Cascade, draw_sample, sample_size
 from batchicl.app.teaching.distillation import ANSWERS, POOL_TEXTS, distill
+from batchicl.app.teaching.lm_teacher import LMTeacher
 from batchicl.app.teaching.student import Student
-from batchicl.app.teaching.teacher import Teacher
 from batchicl.prediction.model import Model
 from batchicl.task.template import Fields
 from batchicl.task.unlabelled import sample_of
@@ -30,7 +30,7 @@ def cascade_model(
 
     If no `student` is given, one is taught on those rows. In a file that is too small for that, the LM answers all.
     """
-    teacher = Teacher(model)
+    teacher = LMTeacher(model)
     task = teacher.predictor.task
 
     def texts() -> Iterable[Fields]:

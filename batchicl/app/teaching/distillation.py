@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from batchicl.app.teaching.fitting import StudentFitter
+from batchicl.app.teaching.lm_teacher import LMTeacher, agrees
 from batchicl.app.teaching.student import Student
 from batchicl.app.teaching.student_predictor import StudentPredictor
-from batchicl.app.teaching.teacher import Teacher, agrees
 from batchicl.prediction.model import Texts
 from batchicl.prediction.predictions import Predictions
 from batchicl.prediction.predictor import Predictor
@@ -68,7 +68,7 @@ def pool_of(texts: Iterable[Fields]) -> list[Fields]:
 
 def teach_student(model: "LMModel", texts: Texts, answers: int = ANSWERS, fine_tune: bool = True) -> Student:
     """Teach a student on a sample of the texts. `AutoBatchICL.distill` describes the arguments."""
-    teacher = Teacher(model)
+    teacher = LMTeacher(model)
     predictor = teacher.predictor
     task = predictor.task
     # The calibration rows must stay new to the student, since its own threshold is set on them.
@@ -80,7 +80,7 @@ def teach_student(model: "LMModel", texts: Texts, answers: int = ANSWERS, fine_t
 
 
 def distill(
-    teacher: Teacher, pool: Sequence[Fields], answers: int = ANSWERS, fine_tune: bool = True
+    teacher: LMTeacher, pool: Sequence[Fields], answers: int = ANSWERS, fine_tune: bool = True
 ) -> StudentPredictor:
     """Teach a student with at most so many of the LM's `answers`, on a `pool` of texts that are in random order."""
     check_answers(answers)

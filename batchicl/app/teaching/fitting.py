@@ -10,9 +10,9 @@ from tokenizers import Tokenizer
 
 from batchicl.app.teaching.fine_tuning import fine_tuned
 from batchicl.app.teaching.linear import MAX_CHARACTERS, LinearModel
+from batchicl.app.teaching.lm_teacher import LMTeacher, agrees
 from batchicl.app.teaching.regression import Regression
 from batchicl.app.teaching.student_predictor import StudentPredictor, bare_spec, match_key
-from batchicl.app.teaching.teacher import Teacher, agrees
 from batchicl.prediction.passages import PassageSelector
 from batchicl.prediction.predictions import Predictions
 from batchicl.prediction.predictor import Predictor
@@ -37,7 +37,7 @@ MARGIN_ALLOWANCE = 1e-3
 class StudentFitter:
     """A fitter holds what all the students of one distillation share, and fits one to any list of taught texts."""
 
-    def __init__(self, teacher: Teacher, pool: Sequence[Fields]) -> None:
+    def __init__(self, teacher: LMTeacher, pool: Sequence[Fields]) -> None:
         self.teacher = teacher
         model = teacher.predictor
         self.base_model = teacher.model.base_model
@@ -149,6 +149,7 @@ def _exact_matches(model: Predictor) -> dict[str, tuple[int, ...]]:
     """Return each example's classes by the hash of its text. A text whose copies have different labels is left out."""
     labels_of = defaultdict(set)
     for texts in (model.task.texts, model.support.texts):  # with and without the sentences that all share
-        for text, labels in zip(texts, model.task.members, strict=False):
-            labels_of[match_key(text)].add(labels)
+        for text, labels, origin in zip(texts, model.task.members, model.task.origins, strict=False):
+            if not origin.is_taught:  # only a person's label settles a text's answer
+                labels_of[match_key(text)].add(labels)
     return {key: labels.pop() for key, labels in sorted(labels_of.items()) if len(labels) == 1}

@@ -11,6 +11,7 @@ from batchicl.prediction.model import Model
 from batchicl.saved import writing
 from batchicl.saved.folder import SavedFolder, locate
 from batchicl.task.task import Task
+from batchicl.utils.feature_cache import FeatureCache
 
 
 class Student(Model):
@@ -73,7 +74,7 @@ class Student(Model):
         """The share of held-out texts on which the student gave its teacher's answer."""
         return self.predictor_.record.agreement
 
-    def fit_task(self, task: Task) -> Self:
+    def fit_task(self, task: Task, cache: FeatureCache | None = None) -> Self:
         """Take on a task's corrections and prior, and return this student.
 
         Corrections change no table, so the threshold for abstaining is kept unless the prior changes.

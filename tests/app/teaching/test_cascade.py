@@ -7,7 +7,7 @@ from tiny import coded, words, wrap
 from batchicl.app.answering import jobs
 from batchicl.app.cli.main import main
 from batchicl.app.teaching import cascade
-from batchicl.app.teaching.teacher import Teacher
+from batchicl.app.teaching.lm_teacher import LMTeacher
 from batchicl.lm_predictor import LMPredictor
 from batchicl.prediction.predictions import Predictions
 
@@ -117,7 +117,7 @@ def test_bad_flags_are_refused(command, flags, cause, capsys):
 def test_a_correction_holds_with_a_student_from_before_it():
     model, (query,) = wrap(aggregator="reader").fit(*coded(9, start=9_000)), coded(1, start=7_000)[0]
     student = model.distill(coded(90)[0]).predictor_
-    teacher = Teacher(model.add_examples([query], ["login"]))
+    teacher = LMTeacher(model.add_examples([query], ["login"]))
     both = cascade.Cascade(student, teacher, model._predictor.task.read_texts(coded(60, start=300)[0]), 0.9)
     table = both.predict([query, *coded(1, start=8_000)[0]])
     assert list(table.labels(model.classes_)) == ["login", "billing"] and list(table.answered_by) == ["lm", "student"]

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 BATCH_TEXTS = 50
 
 
-class Teacher:
+class LMTeacher:
     """A teacher asks a fitted model about texts, and keeps the answers in the disk cache.
 
     The cache's file is named by all that the model's answers depend on. It holds the texts' hashes, and no text.

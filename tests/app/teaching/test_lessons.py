@@ -1,0 +1,216 @@
+"""`learn_from`, with teachers that are plain functions or that record what they are told."""
+
+import random
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from tiny import CODES, coded, coded_sets, words, wrap
+
+from batchicl import AutoBatchICL, analysis
+from batchicl.aggregators.reader.features import Featuriser
+from batchicl.app.teaching import lessons
+from batchicl.app.teaching.examination import Examination
+
+# Each class has six key words, and the examples show only the first. So the rest can be learned only from a teacher.
+KEYS = {label: [words(f"{label} {number}", 2) for number in range(6)] for label in CODES}
+
+
+def made_up(count, start, keys=6):
+    labels = [list(KEYS)[row % 3] for row in range(count)]
+    return [f"{KEYS[label][row // 3 % keys]} {words(start + row, 1)}" for row, label in enumerate(labels)], labels
+
+
+EXAMPLES, FILE, NEW = made_up(12, 0, keys=1), made_up(150, 100), made_up(54, 900)
+TRUTH = dict(zip([*EXAMPLES[0], *FILE[0]], [*EXAMPLES[1], *FILE[1]], strict=True))
+
+
+class Recorded:
+    """A teacher that keeps its calls."""
+
+    def __init__(self, answer=TRUTH.get):
+        self.answer = answer
+        self.calls = []
+
+    def __call__(self, texts):
+        self.calls.append(texts)
+        return list(map(self.answer, texts))
+
+    @property
+    def asked(self):
+        return [text for call in self.calls for text in call]
+
+
+def fitted():
+    return wrap(aggregator="reader").fit(*EXAMPLES)
+
+
+def accuracy(model):
+    return np.mean(model.predict(NEW[0]) == NEW[1])
+
+
+@pytest.fixture(scope="module")
+def taught():
+    teacher = Recorded()
+    return fitted().learn_from(teacher, FILE[0], budget=60), teacher
+
+
+def test_it_learns_what_only_the_teacher_knows_within_the_budget(taught):
+    model, teacher = taught
+    assert accuracy(fitted()) < 0.7 and accuracy(model) > 0.9
+    assert len(teacher.asked) == len(set(teacher.asked)) <= 60 and len(teacher.calls) > 2
+    assert set(teacher.calls[0]) <= set(EXAMPLES[0])
+    sources = [example.source for example in model.examples_]
+    assert sources == ["person"] * 12 + ["Recorded"] * (len(teacher.asked) - len(teacher.calls[0]))
+
+
+def test_no_order_matters(taught):
+    other = wrap(aggregator="reader").fit(EXAMPLES[0][::-1], EXAMPLES[1][::-1])
+    other.learn_from(Recorded(), FILE[0][::-1], budget=60)
+    assert_array_equal(other.predict_proba(NEW[0]), taught[0].predict_proba(NEW[0]))
+
+
+def test_the_lm_reads_each_row_once(monkeypatch):
+    model, read, run = fitted(), [], Featuriser._run
+
+    def recording(featuriser, lm, queries, exclude):
+        read.extend(query.fields for query in queries)
+        return run(featuriser, lm, queries, exclude)
+
+    monkeypatch.setattr(Featuriser, "_run", recording)
+    model.learn_from(Recorded(), FILE[0], budget=60)
+    assert sorted(read) == sorted(zip(FILE[0]))
+
+
+def test_a_save_keeps_the_sources_and_the_answers(model_folder, tmp_path):
+    model = AutoBatchICL.from_pretrained(model_folder, progress=False).fit(*EXAMPLES)
+    model.learn_from(Recorded(), FILE[0], budget=30)
+    for include_state in (True, False):
+        model.save_pretrained(tmp_path, include_state=include_state)
+        loaded = AutoBatchICL.from_pretrained(tmp_path, progress=False)
+        assert [each.source for each in loaded.examples_] == [each.source for each in model.examples_]
+        assert_allclose(loaded.predict_proba(NEW[0]), model.predict_proba(NEW[0]), atol=1e-4)
+
+
+def test_only_a_persons_labels_judge_the_model(taught):
+    model = taught[0]
+    report = analysis.quality(model)
+    assert report.rows == 12 and report.left_out == {"taught": len(model.examples_) - 12}
+    assert [row["examples"] for row in report.classes] == [4, 4, 4] and "a teacher labelled" in str(report)
+    assert np.isfinite(model.cross_validated_logits()).all()
+
+
+def test_a_persons_label_outranks_the_teachers():
+    model = fitted().learn_from(Recorded(), FILE[0], budget=30)
+    (first, label), (second, kept) = model.examples_[12:14]
+    assert (second,) not in model.predictor_.exact_matches and (EXAMPLES[0][0],) in model.predictor_.exact_matches
+    other = next(name for name in CODES if name != label)
+    model.add_examples([first, second], [other, kept])
+    assert [each.source for each in model.examples_[12:15]] == ["person", "person", "Recorded"]
+    assert model.predict([first])[0] == other
+
+
+def test_a_teacher_at_chance_is_left_out_after_its_test():
+    model, chance = fitted(), random.Random(0)
+    before = model.predict_proba(NEW[0])
+    teacher = Recorded(lambda text: chance.choice(list(CODES)))
+    with pytest.warns(UserWarning, match="Guessing gives .* left out. The model is unchanged"):
+        model.learn_from(teacher, FILE[0], budget=120)
+    assert len(teacher.asked) == 12
+    assert_array_equal(model.predict_proba(NEW[0]), before)
+
+
+def test_the_weight_falls_with_the_teachers_score():
+    results = [Examination(rows=24, answered=24, right=right, chance=1 / 6) for right in (24, 21, 17, 14, 8)]
+    assert [each.is_failed for each in results] == [False, False, False, False, True]
+    assert results[0].weight == results[1].weight == 1 > results[2].weight > results[3].weight
+    assert "a weight of" in results[2].describe("x") and "weight" not in results[0].describe("x")
+
+
+def test_it_stops_once_more_would_add_little():
+    texts, _ = coded(200, start=100)
+    teacher = Recorded(lambda text: next(label for label, code in CODES.items() if code in text))
+    record = lessons.learn_from(wrap(aggregator="reader").fit(*coded(12)), teacher, texts, budget=150)
+    assert record.calls == len(teacher.asked) < 50 and "would add little" in str(record)
+
+
+def test_no_answer_and_a_stranger_never_become_labels_and_a_spelling_is_matched():
+    def answer(text):
+        if text in EXAMPLES[0]:
+            return TRUTH[text]
+        return {"billing": " Billing", "login": None, "shipping": "parcels"}[TRUTH[text]]
+
+    with pytest.warns(UserWarning, match="not among the classes: 'parcels'"):
+        model = fitted().learn_from(Recorded(answer), FILE[0], budget=40)
+    assert {example.label for example in model.examples_[12:]} == {"billing"}
+
+
+def test_a_teacher_that_breaks_off_leaves_the_finished_rounds():
+    def answer(text):
+        if len(teacher.calls) > 2:
+            raise ConnectionError("gone")
+        return TRUTH[text]
+
+    model, teacher = fitted(), Recorded(answer)
+    with pytest.raises(ConnectionError):
+        model.learn_from(teacher, FILE[0], budget=100)
+    assert [example.text for example in model.examples_[12:]] == teacher.calls[1]
+
+
+def test_calibration_rows_examples_and_empty_texts_are_never_asked_about():
+    model = wrap(aggregator="reader").fit(*coded(12))
+    texts, labels = coded(90, start=100)
+    model.calibrate(texts[:60], labels[:60], precision=0.8)
+    teacher = Recorded(lambda text: next(label for label, code in CODES.items() if code in text))
+    model.learn_from(teacher, [*texts, "", "n/a", *coded(12)[0]], budget=200)
+    assert set(teacher.asked[12:]) <= set(texts[60:]) and len(teacher.asked) > 12
+    assert list(model.predict(texts[:3], abstain=True)) == labels[:3]
+
+
+def test_several_labels():
+    texts, labels = coded_sets(120)
+    truth = dict(zip(texts, labels, strict=True))
+    model = wrap(aggregator="reader").fit(texts[:8], labels[:8]).learn_from(Recorded(truth.get), texts, budget=30)
+    assert len(model.examples_) > 20 and all(label == truth[text] for text, label in model.examples_)
+
+
+def test_a_briefed_teacher_gets_the_nearest_examples_but_never_the_row_that_tests_it(capsys):
+    class Briefed:
+        name = "briefed"
+
+        def __init__(self):
+            self.questions = []
+
+        def announce(self, brief, candidates, calls):
+            assert not self.questions
+            return f"Sending up to {calls} rows."
+
+        def ask(self, brief, questions):
+            self.questions += questions
+            return [(brief.classes.index(TRUTH[question.text[0]]),) for question in questions]
+
+    teacher, twin = Briefed(), EXAMPLES[0][0] + "."
+    TRUTH[twin] = EXAMPLES[1][0]
+    model = wrap(aggregator="reader").fit([*EXAMPLES[0], twin], [*EXAMPLES[1], TRUTH[twin]])
+    model.learn_from(teacher, FILE[0], budget=130)
+    assert "Sending up to 130 rows." in capsys.readouterr().err
+    for (text,), examples in teacher.questions:
+        shown = [example for (example,), _ in examples]
+        assert len(shown) == 8 and set(shown) <= {*EXAMPLES[0], twin}
+        assert text.rstrip(".") not in [example.rstrip(".") for example in shown]
+    assert twin in [text for (text,), _ in teacher.questions]
+
+
+@pytest.mark.parametrize(
+    ("teacher", "texts", "budget", "message"),
+    [
+        ("gpt", FILE[0], 30, "A teacher is"),
+        (Recorded(), FILE[0], 0, "from 1 to"),
+        (Recorded(), FILE[0], 10_000, "Student.from_labels"),
+        (Recorded(), ["", EXAMPLES[0][0]], 30, "nothing to ask"),
+        (lambda texts: ["login"], FILE[0], 30, "returned 1 labels"),
+    ],
+)
+def test_bad_input_is_refused(teacher, texts, budget, message):
+    with pytest.raises(ValueError, match=message):
+        fitted().learn_from(teacher, texts, budget)
