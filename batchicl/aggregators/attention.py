@@ -25,20 +25,19 @@ from batchicl.utils.chunks import chunks
 # The network is told this many signals about one example, for one query. `_extra_weights` lists them.
 SIGNALS = 8
 # The remaining constants are rough choices, not tuned.
-# Signals are cut off at this many standard deviations, so that no outlier rules.
+# Signals are clipped at this many standard deviations, so that no outlier rules.
 SIGNAL_LIMIT = 3
 # An example's label counts as reliable by the sigmoid of this multiple of its `label_fit`.
 RELIABILITY_SLOPE = 2
 # "auto" compares the plain mean with these shares of the learned correction.
 STRENGTHS = (0.5, 1.0)
-# To be chosen, the full correction must gain this many nats of leave-one-out loss over the mean. The margin shrinks
-# with the root of the number of held-out examples.
+# A strength's leave-one-out loss, in nats, is penalised by `REQUIRED_GAIN * strength / sqrt(held out)`.
 REQUIRED_GAIN = 0.4
 
 
 @dataclass(frozen=True)
 class AttentionConfig(MeanConfig):
-    """These are the options of `attention`, beside those of `mean`."""
+    """`attention` takes these options, beside those of `mean`."""
 
     hidden_size: int | None = None
     """Training sets this to the LM's width. Without it, there are no query and key projections."""
@@ -47,7 +46,7 @@ class AttentionConfig(MeanConfig):
     width: int = 16
     """The network that turns an example's signals into its weight has this width."""
     strength: float | Literal["auto"] = "auto"
-    """This share of the learned correction is added to the mean. "auto" adds only what leave-one-out loss supports."""
+    """The strength scales the learned correction to the mean. "auto" chooses 0, 0.5 or 1 by leave-one-out loss."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -68,7 +67,7 @@ class ExampleStats:
 
 @register("attention")
 class AttentionAggregator(MeanAggregator):
-    """This aggregator is `mean` with a learned weight for each example. Train it for an LM with `batchicl train`."""
+    """The `attention` aggregator is `mean` with a learned weight for each example. `batchicl train` trains it."""
 
     config_class = AttentionConfig
     config: AttentionConfig
@@ -91,6 +90,8 @@ class AttentionAggregator(MeanAggregator):
         plain_layers = layers if tries_plain_mean else ()
         example_stats = self._example_stats(lm, examples, layers[0])
 
+        # Each candidate is a layer with its stats, which are None for the plain mean. The first layer is listed again
+        # for each strength, so that one run of the 1-shot prompts tries them all.
         all_layers = plain_layers + layers[:1] * len(strengths)
         all_stats: list[ExampleStats | None] = [None] * len(plain_layers)
         all_stats += [replace(example_stats, strength=strength) for strength in strengths]

@@ -19,15 +19,15 @@ from batchicl.utils.location import CONFIG, WEIGHTS, Location, ModelRecord
 from batchicl.utils.tensors import fingerprint
 
 Reweighted = Callable[[Sequence[Query]], Tensor]
-"""This function maps queries to logits [queries, weightings, candidates]."""
+"""A reweighted scorer maps queries to logits [queries, weightings, candidates]."""
 CrossValidator = Callable[[Sequence[int], Sequence[int]], tuple[Tensor, float]]
-"""This function takes the examples to learn from, and the examples to hold out. It returns the logits
-[held out, classes], and the probability from which a multi-label task gives a label."""
+"""A cross-validator takes the examples to learn from, and the examples to hold out. It returns the logits
+[held out, classes], and the decision threshold of a multi-label task."""
 
 
 @dataclass(frozen=True)
 class NoOptions:
-    """This is the configuration of an aggregator that has no options."""
+    """An aggregator that has no options takes this empty configuration."""
 
 
 class Aggregator(Capabilities, nn.Module, ABC):
@@ -51,7 +51,8 @@ class Aggregator(Capabilities, nn.Module, ABC):
             raise WrongTypeError(f"{type(self).__name__} has no option {unknown[0]!r}. Its options are {allowed}.")
         self.config = self.config_class(**options)
         self.saved_for: ModelRecord | None = None  # the base model, if the weights are bound to one
-        self.was_saved = False  # a save must open, even with weights that were never trained
+        # `was_saved` is true once restored from a save. Untrained weights then only warn, so that every save opens.
+        self.was_saved = False
 
     # Every aggregator implements these two methods.
 
@@ -66,7 +67,7 @@ class Aggregator(Capabilities, nn.Module, ABC):
     # Optional hooks for richer answers.
 
     def assess(self, lm: LM, state: Any, queries: Sequence[Query]) -> Assessment:
-        """Return the logits of `forward`, with whatever else the same pass shows.
+        """Return the logits of `forward`, with each query's scope and its similarity to each example, from one pass.
 
         By default, every text is in scope, and there is no similarity to the examples.
         """
@@ -74,7 +75,7 @@ class Aggregator(Capabilities, nn.Module, ABC):
         return Assessment(logits, scope=torch.ones_like(logits[:, 0]), similarity=logits[:, :0])
 
     def threshold(self, state: Any) -> float:
-        """Return the probability from which a multi-label task gives a label."""
+        """Return the decision threshold of a multi-label task: a label is given if its probability reaches it."""
         return 0.5
 
     def passage_selector(self, state: Any) -> PassageSelector | None:
@@ -84,7 +85,7 @@ class Aggregator(Capabilities, nn.Module, ABC):
     # Optional hooks for speed and memory.
 
     def passes_per_query(self, state: Any, examples: int) -> int:
-        """Return about how many prompts one query takes, which bounds the queries in one call of `forward`."""
+        """Return about how many prompts one query takes. It is used to size the batches that `forward` is given."""
         return examples if "one_shot" in self.contexts else 1
 
     def cross_validator(
@@ -118,7 +119,7 @@ class Aggregator(Capabilities, nn.Module, ABC):
 
     @property
     def is_trained(self) -> bool:
-        """This is false while the weights still need training, and `AutoBatchICL.fit` then refuses the aggregator."""
+        """The weights are trained, or there are none. If not, `AutoBatchICL.fit` refuses the aggregator."""
         return True
 
     @classmethod

@@ -17,16 +17,17 @@ from batchicl.aggregators.lm_helpers import log_probabilities
 from batchicl.aggregators.registry import register
 from batchicl.protocol import LM, Examples, Query
 
-# "auto" tries this many values of beta, evenly spaced in their logarithm. It is a rough choice, and costs no passes.
+# "auto" tries this many values of beta, evenly spaced in their logarithm. The number is untuned, and costs no passes.
 CANDIDATE_BETAS = 9
 
 
 @dataclass(frozen=True)
 class BayesConfig:
-    """These are the options of `bayes`."""
+    """`bayes` takes these options."""
 
     beta: float | Literal["auto"] = "auto"
-    """Beta is the weight of one example's evidence. "auto" chooses between 1/N and 1 by leave-one-out loss."""
+    """Beta is the weight of one example's evidence. "auto" tries nine values from 1/N to 1, for N examples, and keeps
+    the one with the least leave-one-out loss."""
     calibrate: bool = True
     """If true, classification gives all classes equal weight and removes the LM's bias towards some labels."""
 
@@ -47,7 +48,7 @@ class BayesState:
 
 @register("bayes")
 class BayesAggregator(Aggregator):
-    """This aggregator adds up each example's effect on the LM's prediction.
+    """The `bayes` aggregator adds up each example's effect on the LM's prediction.
 
     Its logits are `log p0 + beta * sum_i (log p_i - log p0)`, where `p0` is the zero-shot prediction and `p_i` the
     prediction after example i.
@@ -68,21 +69,21 @@ class BayesAggregator(Aggregator):
         if holdout is None:
             return BayesState(betas[0], total_weight, shares, bias=0.0)
 
-        prior, evidence = _mean_evidence(lm, holdout.queries, holdout.partner_shares, holdout.partners)
+        zero_shot, evidence = _mean_evidence(lm, holdout.queries, holdout.partner_shares, holdout.partners)
         # A few right answers do not show that the next is certain: without smoothing they would always pick beta = 1.
         smoothing = 2 / (len(holdout.queries) + 2) if examples.num_classes else 0.0
         states = []
         losses = []
         for beta in betas:
-            logits = prior + beta * total_weight * evidence
+            logits = zero_shot + beta * total_weight * evidence
             bias = holdout.label_bias(logits) if calibrate else 0.0
             states.append(BayesState(beta, total_weight, shares, bias))
             losses.append(holdout.loss(logits - bias, smoothing))
         return states[losses.index(min(losses))]
 
     def forward(self, lm: LM, state: BayesState, queries: Sequence[Query]) -> Tensor:
-        prior, evidence = _mean_evidence(lm, queries, state.shares.expand(len(queries), -1))
-        return prior + state.beta * state.total_weight * evidence - state.bias
+        zero_shot, evidence = _mean_evidence(lm, queries, state.shares.expand(len(queries), -1))
+        return zero_shot + state.beta * state.total_weight * evidence - state.bias
 
     def reweighted(self, lm: LM, state: BayesState, examples: Examples, weights: Tensor) -> Reweighted:
         """Score every weighting from the same passes, with the fit's beta and label bias."""
@@ -90,8 +91,8 @@ class BayesAggregator(Aggregator):
         counts = state.beta * weights.sum(1, keepdim=True) * shares  # [weightings, examples]
 
         def logits(queries: Sequence[Query]) -> Tensor:
-            prior, evidence = _evidence_by_example(lm, queries)
-            return prior[:, None] + counts @ evidence - state.bias
+            zero_shot, evidence = _evidence_by_example(lm, queries)
+            return zero_shot[:, None] + counts @ evidence - state.bias
 
         return logits
 
@@ -112,15 +113,14 @@ def _mean_evidence(
 
     `shares` [queries, examples] are the weights of that mean.
     """
-    prior, evidence = _evidence_by_example(lm, queries, examples, exclude=shares == 0)
-    return prior, torch.einsum("qe,qec->qc", shares, evidence)
+    zero_shot, evidence = _evidence_by_example(lm, queries, examples, exclude=shares == 0)
+    return zero_shot, torch.einsum("qe,qec->qc", shares, evidence)
 
 
 def _evidence_by_example(
     lm: LM, queries: Sequence[Query], examples: Sequence[int] | None = None, exclude: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Return `log p0` [queries, candidates], and each `log p_i - log p0` [queries, examples, candidates]."""
-    zero_shot = lm.run(queries, context="zero_shot", score=True).scores
+    zero_shot = log_probabilities(lm.run(queries, context="zero_shot", score=True).scores)
     one_shot = lm.run(queries, context="one_shot", examples=examples, exclude=exclude, score=True).scores
-    prior = log_probabilities(zero_shot)
-    return prior, log_probabilities(one_shot) - prior[:, None]
+    return zero_shot, log_probabilities(one_shot) - zero_shot[:, None]

@@ -7,18 +7,19 @@ from batchicl.task.spec import Kind
 
 
 class Capabilities:
-    """These are the defaults that `Aggregator` inherits. A subclass overrides only those that differ."""
+    """`Aggregator` inherits these defaults. A subclass overrides only those that differ."""
 
     # What the aggregator serves.
 
     kinds: tuple[Kind, ...] = ("classification", "generation")
     """The aggregator serves these kinds of task."""
     contexts: tuple[Context, ...] = ("one_shot",)
-    """The aggregator may run the LM in these contexts."""
+    """The aggregator declares that it runs the LM in these contexts, but `LM.run` does not enforce that. If `one_shot`
+    is listed, batches are sized for a pass per example. With a `context` option, each also gives a `name:context`."""
     extras: tuple[str, ...] = ()
-    """The aggregator takes these further arguments of a fit, out of `descriptions`, `off_topic` and `prior`. One that
-    lists `off_topic` must override `assess`. One that lists `prior` applies `examples.prior` itself, and for all others
-    the prior is added to their logits."""
+    """The extras are the optional arguments of a model's `fit` that the aggregator handles. It may list `descriptions`,
+    `off_topic` and `prior`. The first two are refused unless listed, and listing `off_topic` requires overriding
+    `assess`. Listing `prior` means that it applies `examples.prior` itself, so no log prior is added to its logits."""
     calibrated: bool = False
     """If true, the probabilities are good enough to estimate the classes' shares of unlabelled texts."""
     portable: bool = False
@@ -27,7 +28,8 @@ class Capabilities:
     # What the aggregator is given.
 
     uses_encoder: bool = False
-    """If true, a task of many classes or several fields gets the default sentence encoder."""
+    """If true, a task of 8 or more classes, or of several fields, also gets a sentence encoder for `LM.embed`. The
+    default is all-MiniLM-L6-v2, and `batchicl.options` names a multilingual one."""
     prefers_plain_prompts: bool = False
     """If true, prompts do without a chat template, unless the caller asks for one."""
     reads_whole_texts: bool = False
@@ -43,4 +45,4 @@ class Capabilities:
     copies_fields: bool = True
     """If true, a field of JSON answers that the examples copy from their texts is also copied from a query's text."""
     prior: Literal["examples"] | None = None
-    """This prior applies when the caller of `fit` names none. None stands for equal shares."""
+    """The default prior is the classes' shares among the examples, or with None, equal shares."""

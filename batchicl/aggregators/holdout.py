@@ -1,4 +1,8 @@
-"""Class-balanced subsets of the examples that do not depend on their order, and leave-one-out on such a subset."""
+"""Class-balanced subsets of the examples that do not depend on their order, and leave-one-out on such a subset.
+
+- An example's *turn* is its round-robin index: 0 for each class's first example by rank, 1 for its second, and so on.
+- A held-out example's *partners* are the other examples that serve as its 1-shot demonstrations.
+"""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -8,9 +12,8 @@ from torch import Tensor
 
 from batchicl.protocol import Examples, Query
 
-# These three bound the passes that leave-one-out takes, so that its cost does not grow with the examples. They are
-# rough choices, not tuned.
-# This many examples are held out, or one of each class if that is more.
+# The constants keep the cost of leave-one-out from growing with the examples. They are rough choices, not tuned.
+# A holdout has this many queries, or one of each class if that is more.
 HELD_OUT = 16
 # About this many pairs of a held-out example and a partner are run.
 PAIRS = 256
@@ -19,7 +22,7 @@ MIN_PARTNERS = 4
 
 
 def balanced_turns(examples: Examples) -> dict[int, int]:
-    """Map the index of each example that has weight to its turn, which is its place within its class.
+    """Map the index of each example that has weight to its turn, which is its round-robin index.
 
     The keys are sorted by turn, so every prefix of them is class-balanced.
     """
@@ -82,7 +85,7 @@ def held_out_limit(examples: Examples) -> int:
 
 @dataclass(frozen=True)
 class Holdout:
-    """A holdout takes some examples as queries. Each has partners, which stand in for the full set of examples."""
+    """A holdout runs some examples as queries, each after a few demonstrations that stand in for all the examples."""
 
     queries: list[Query]
     targets: Tensor  # [held out]
@@ -113,7 +116,7 @@ class Holdout:
         )
 
     def label_bias(self, logits: Tensor) -> Tensor:
-        """Return how much the LM favours each label [classes], over texts of all classes alike."""
+        """Return the label bias [classes]: each label's mean log-probability over the class-balanced queries."""
         return self.weights @ logits.log_softmax(-1)
 
     def loss(self, logits: Tensor, smoothing: float = 0.0) -> float:
@@ -128,7 +131,8 @@ def _allowed_pairs(examples: Examples, held: Tensor, partners: Tensor) -> Tensor
     allowed = examples.text_ids[held, None] != examples.text_ids[partners]
     same_class = classes[held, None] == classes[partners]
     if examples.num_classes and not (allowed & same_class).any(1).all():
-        # One example would miss its own class while others have theirs, which would pass for a label bias.
+        # Some query has no demonstration of its own class. Its label would score lower than the others' do, and that
+        # would be mistaken for label bias. To treat all alike, no query gets a demonstration of its own class.
         allowed &= ~same_class
     # With many classes, each example takes only the few partners that follow it, wrapping round at the end.
     offsets = torch.arange(len(partners)) - torch.arange(len(held))[:, None]

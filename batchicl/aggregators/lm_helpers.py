@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-# This floor keeps a token that the LM rules out from giving infinity minus infinity. Any very low value would do.
+# The floor keeps a token that the LM rules out from giving infinity minus infinity. Any very low value would do.
 MIN_LOG_PROBABILITY = -1e4
 
 

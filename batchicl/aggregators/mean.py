@@ -1,7 +1,10 @@
 """The `mean` aggregator, which is Batch-ICL (Zhang et al., 2024).
 
 A query is run after each example separately. The latents of those 1-shot runs are averaged at one block, and written
-into the query's zero-shot pass, which then finishes.
+into the query's zero-shot pass in place of that block's own. That pass then finishes, and scores the candidates.
+
+The method itself is `_mean_latents` followed by `_finish_zero_shot`. The `stats` arguments and `_correction` are hooks
+for the subclass in `attention.py`. Here they are always None and 0, so skip them on a first reading.
 """
 
 import math
@@ -19,26 +22,27 @@ from batchicl.aggregators.lm_helpers import layer_at
 from batchicl.aggregators.registry import register
 from batchicl.protocol import LM, Examples, Query, Read, Site, Write
 
+# The constants are rough choices, not tuned.
 # Latents are usually averaged at this share of the LM's depth. Around half depth, the write does more harm than good.
 USUAL_DEPTH = 0.8
-# "auto" tries these shares of the depth, which are a rough grid around the usual one.
+# "auto" tries these shares of the depth.
 CANDIDATE_DEPTHS = (0.65, 0.72, USUAL_DEPTH, 0.88, 0.95)
-# To be chosen, a layer must gain this many nats of leave-one-out loss for each share of depth that it lies from the
-# usual one. The margin shrinks with the root of the number of held-out examples. It is a rough choice, not tuned.
+# A layer's leave-one-out loss, in nats, is penalised by `PULL * |layer - usual layer| / depth / sqrt(held out)`.
+# So a few held-out examples move the choice away from the usual layer only for a clear gain.
 PULL = 2.0
-# Without `every_step`, a 1-shot prompt leaves only its latents behind, so this many count as one prompt when queries
-# are batched. Decoding needs many rows to be fast. It is a rough choice.
+# Without `every_step`, the 1-shot prompts' key-value caches are freed at once, so they need far less memory. When
+# batches are sized, this many of them count as one prompt. That allows the large batches that make decoding fast.
 SPENT_PROMPTS_PER_PASS = 8
 
 
 @dataclass(frozen=True)
 class MeanConfig:
-    """These are the options of `mean`."""
+    """`mean` takes these options."""
 
     layer: int | Literal["auto"] = "auto"
     """Latents are averaged at this block, counted from 0. "auto" chooses by leave-one-out loss."""
     last_tokens: int = 2
-    """This many of the prompt's final tokens are averaged."""
+    """Latents are averaged at this many of the prompt's final tokens."""
     site: Site = "block"
     """The site is a block's output, or the point between its attention and its MLP."""
     epochs: int = 1
@@ -66,12 +70,12 @@ class MeanState:
     layer: int
     shares: Tensor  # [examples] each example's weight in the mean
     bias: Tensor | float  # [classes] the label bias, which is taken off the logits
-    stats: Any = None  # whatever a subclass's `_correction` needs to know of the examples at this layer
+    stats: Any = None  # only for `attention`: what its `_correction` knows of the examples at this layer
 
 
 @register("mean")
 class MeanAggregator(Aggregator):
-    """This aggregator averages a query's 1-shot latents, and lets its zero-shot pass finish from that mean."""
+    """The `mean` aggregator averages a query's 1-shot latents, and lets its zero-shot pass finish from that mean."""
 
     config_class = MeanConfig
     config: MeanConfig
@@ -89,7 +93,7 @@ class MeanAggregator(Aggregator):
     ) -> tuple[list[MeanState], list[float]]:
         """Return a state for each layer, and its leave-one-out loss plus a penalty for lying far from the first layer.
 
-        A subclass may pass `stats`, with one entry for each layer.
+        Only `attention` passes `stats`, with one entry for each layer. It may list a layer twice, with other stats.
         """
         calibrate = self.config.calibrate and examples.num_classes is not None
         shares = example_shares(examples, balance=calibrate)
@@ -195,7 +199,7 @@ class MeanAggregator(Aggregator):
         examples: Sequence[int] | None,
         latents: Tensor,
     ) -> Tensor | float:
-        """Return what a subclass adds to the mean of the 1-shot latents [queries, examples, layers, tokens, hidden]."""
+        """Return what `attention` adds to the mean of 1-shot latents [queries, examples, layers, tokens, hidden]."""
         return 0.0
 
     def _finish_zero_shot(self, lm: LM, queries: Sequence[Query], layer: int, means: Tensor) -> Tensor:

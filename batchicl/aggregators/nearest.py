@@ -21,7 +21,7 @@ from batchicl.protocol import LM, Examples, Query, Read
 from batchicl.utils import ngrams
 from batchicl.utils.chunks import chunks
 
-# These constants are rough choices, not tuned.
+# The constants are rough choices, not tuned.
 # Latents are compared at this share of the LM's depth. The pass stops there.
 USUAL_DEPTH = 0.4
 # The cosine of the latents counts this much, beside that of the characters, which counts 1.
@@ -36,7 +36,7 @@ CANDIDATES = 32
 
 @dataclass(frozen=True)
 class NearestConfig:
-    """These are the options of `nearest`."""
+    """`nearest` takes these options."""
 
     shots: int = 6
     """A query's prompt has at most this many examples."""
@@ -62,7 +62,7 @@ class NearestState:
 
     layer: int
     examples: list[int]
-    """These are the indices of the distinct examples, in an order that depends on content alone and settles ties."""
+    """The distinct examples' indices are in an order that depends on content alone and settles ties."""
     characters: ngrams.TfidfIndex
     scaler: Scaler  # for a latent and an embedding side by side
     hidden: int  # the width of the latent
@@ -71,7 +71,7 @@ class NearestState:
 
 @register("nearest")
 class NearestAggregator(Aggregator):
-    """This aggregator prompts the LM with a few of the examples, chosen for each query, the most useful one last."""
+    """The `nearest` aggregator prompts the LM with a few examples, chosen for each query, the most useful one last."""
 
     config_class = NearestConfig
     config: NearestConfig

@@ -1,4 +1,4 @@
-"""The solvers behind linear probes on latents: a scaler, ridge regression and conditional logistic regression.
+"""The solvers that the reader and the tagger share: a scaler, ridge regression and conditional logistic regression.
 
 The ridge solvers also give leave-one-out predictions, in closed form. The logistic regression has one coefficient for
 each input, shared by all classes, and an L2 pull towards a given start. scikit-learn's takes neither such a start nor
@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 # The scaler takes variances over this many rows at a time. Thousands of latents fill hundreds of MB, and getting that
-# much fresh memory takes longer than the arithmetic. The number is a rough choice.
+# much fresh memory takes longer than the arithmetic. The number is not tuned.
 ROWS_AT_ONCE = 128
 
 

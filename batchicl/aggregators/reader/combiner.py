@@ -14,7 +14,7 @@ from batchicl.aggregators.reader.views import View
 
 # From this many examples on, a regression corrects the networks' weights. It was measured to help from about here.
 MIN_EXAMPLES = 50
-# This is the L2 penalty on that correction. Values from 20 to 200 do about equally well.
+# The correction has this L2 penalty. Values from 20 to 200 do about equally well.
 CORRECTION_L2 = 60.0
 
 # The remaining constants are rough choices, not tuned.
@@ -22,15 +22,15 @@ CORRECTION_L2 = 60.0
 MAX_EXAMPLES = 1_000
 # The transformer takes this many cells (texts times classes) at once, which bounds its memory.
 CELLS_PER_PASS = 16_384
-# A class's head start is this multiple of the log of `size / (size + SIZE_BIAS_EXAMPLES)`.
+# The class-size bias is `SIZE_BIAS_SLOPE * log(size / (size + SIZE_BIAS_EXAMPLES))`. It is taken off the logits.
 SIZE_BIAS_SLOPE = 0.5
-# The head start levels off for classes with more than about this many examples.
+# The class-size bias levels off for classes with more than about this many examples.
 SIZE_BIAS_EXAMPLES = 16
 
 # In a multi-label task, each coefficient of the regression has a start, and an L2 penalty on moving from it.
 # A view's weight starts here.
 VIEW_WEIGHT = 0.05
-# It starts here instead if the view's scores are only relative to one another.
+# A view's weight starts here instead if its scores are only relative to one another.
 RELATIVE_VIEW_WEIGHT = 0.1
 VIEW_L2 = 4.0
 # The weight of the log-odds of a label's frequency among the examples starts here.
@@ -39,7 +39,7 @@ FREQUENCY_L2 = 10.0
 # The intercept starts here, less the log of the number of labels.
 INTERCEPT = -1.0
 INTERCEPT_L2 = 1.0
-# The threshold for giving a label stays in this range, however few the examples are.
+# The decision threshold is clipped to this range, however few the examples are.
 LOWEST_THRESHOLD = 0.1
 HIGHEST_THRESHOLD = 0.5
 
@@ -55,11 +55,11 @@ class ViewCombiner:
 
     network: ReaderNetwork
     support_kv: SupportKV | None
-    """This is the network's encoding of the examples. It is None in a multi-label task."""
-    coef: Tensor  # [views] the regression's
+    """The network's encoding of the examples is None in a multi-label task."""
+    coef: Tensor  # [views] the logistic regression's weight for each view
     intercepts: Tensor  # [classes]
     threshold: float = 0.5
-    """A multi-label task gives a label from this probability on."""
+    """A multi-label task has this decision threshold."""
 
     @classmethod
     def fit(
@@ -97,7 +97,7 @@ class ViewCombiner:
 
 
 def size_bias(targets: Tensor, weights: Tensor) -> Tensor:
-    """Return the head start [classes] that the views give a class with more examples. Equal classes get the same.
+    """Return the class-size bias [classes]: how much the views favour a class merely for having more examples.
 
     Left in, it nearly halves the recall of a class with one or two examples beside classes with dozens.
     """

@@ -16,7 +16,7 @@ CONTEXTS: tuple[Context, ...] = ("parallel", "zero_shot", "one_shot")
 
 @dataclass(frozen=True)
 class ReaderConfig:
-    """These are the reader's options."""
+    """The reader takes these options."""
 
     context: Literal["auto", "parallel", "zero_shot", "one_shot"] = "auto"
     """Texts are read in this context. "auto" is "parallel" where the model supports it, and otherwise "zero_shot"."""
@@ -24,11 +24,11 @@ class ReaderConfig:
     """The parallel context shows the LM at most this many tokens of examples. The default is 1,024, or up to 2,048
     where that is needed for 16 examples."""
     width: int = 32
-    """The transformer that weighs the views for each query has this width."""
+    """The prefix LM, which is the small transformer that weighs the views for each query, has this width."""
     layers: int = 1
-    """That transformer has this many layers."""
+    """The prefix LM has this many layers."""
     heads: int = 2
-    """That transformer has this many attention heads."""
+    """The prefix LM has this many attention heads."""
     trust_width: int = 32
     """The gate that weighs the views for each task has this width. With 0, there is no gate."""
     passages: bool = True
@@ -38,12 +38,12 @@ class ReaderConfig:
     ordered_numbers: bool = True
     """If true, labels that are numbers count as ordered, where the examples bear that out."""
     prior: Literal["balanced", "examples"] = "balanced"
-    """This prior applies when the caller of `fit` names none. Training on one task makes it "examples"."""
+    """The default prior applies when the caller of `fit` names none. Training on one task makes it "examples"."""
     scope_scale: float = 1.5
-    """This slope and `scope_bias` are a Platt scaling of the scope's log-odds, for texts of which few are off topic.
-    They were chosen on tuning tasks, for the calibration of `confidence`."""
+    """The scope's log-odds are Platt-scaled with this slope, for texts of which few are off topic. The slope and
+    `scope_bias` were chosen on tuning tasks, for the calibration of `confidence`."""
     scope_bias: float = 3.5
-    """This is the intercept of that Platt scaling."""
+    """The scope's Platt scaling has this intercept."""
     adapter_blend: dict[str, Any] | None = field(default=None, repr=False)
     """Training an adapter sets this `BlendRecord`, which says how its label scores join the reader's logits."""
     views: list[dict[str, Any]] = field(default_factory=standard_views, repr=False)

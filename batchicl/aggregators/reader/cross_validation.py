@@ -13,7 +13,7 @@ from batchicl.protocol import LM, Examples
 
 
 class HeadCrossValidator:
-    """This `CrossValidator` scores held-out examples with a head that was fitted on the others."""
+    """The reader's `CrossValidator` scores held-out examples with a head that was fitted on the others."""
 
     def __init__(
         self,

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# This share of the mean variance is added to each variance. It was chosen on tuning tasks.
+# Shrinkage adds this share of the mean variance to each variance. It was chosen on tuning tasks.
 SHRINKAGE = 0.25
 # A class keeps at least this much weight when a row is left out of it, so that no distance is stretched without bound.
-# It is a rough choice.
+# The value is not tuned.
 MIN_REMAINING_SIZE = 0.5
 
 
@@ -18,7 +18,7 @@ class Discriminant(NamedTuple):
     coef: Tensor  # [components, classes]
     intercepts: Tensor  # [classes]
     own_scores: Tensor
-    """These are the scores [rows, classes] of the rows that the rule was fitted on."""
+    """The own scores [rows, classes] are those of the rows that the rule was fitted on."""
 
 
 def fit_classes(points: Tensor, members: Tensor) -> Discriminant:
@@ -36,7 +36,7 @@ def fit_classes(points: Tensor, members: Tensor) -> Discriminant:
     intercepts = -(coef * means).sum(0) / 2
 
     # The mean of a few rows is noisy, so every text seems further from it, and a rare class would lose its recall.
-    # This is the squared Mahalanobis distance that the noise adds.
+    # `noise` is the squared Mahalanobis distance that this adds.
     noise = (precision * covariance).sum() * members.square().sum(0) / sizes.square()
 
     # Leaving a row out moves a class's mean straight away from that row, which stretches the distance between them.
@@ -61,7 +61,7 @@ def fit_labels(points: Tensor, members: Tensor, counts: Tensor) -> Discriminant:
     weighted = centred.T * weights  # [components, rows]
     gaps = weighted @ members / variances  # [components, labels] between the means with and without the label
     coef = _shrunk_inverse(weighted @ centred) @ gaps
-    coef = coef / (1 - variances * (coef * gaps).sum(0))  # this is the correction of rank one
+    coef = coef / (1 - variances * (coef * gaps).sum(0))  # the correction of rank one
     midpoints = centre[:, None] + (0.5 - shares) * gaps
     intercepts = shares.logit() - (coef * midpoints).sum(0)
     return Discriminant(coef, intercepts, points @ coef + intercepts)

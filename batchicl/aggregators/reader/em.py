@@ -21,20 +21,20 @@ MAX_EXAMPLES = 1_000
 ROUNDS = 9
 # In the E step, the mixture's scores have this weight against the reader's logits.
 EM_WEIGHT = 0.35
-# This share of made-up texts is spread evenly over the classes, so that no class's share can reach 0.
+# Additive smoothing: `SMOOTHING / classes` is added to each class's share, so that none can reach 0.
 SMOOTHING = 0.05
-# In the M step, a text counts by this power of its confidence, so doubtful and off-topic texts count little.
+# In the M step, a text's weight is its top probability to this power, so doubtful and off-topic texts count little.
 CONFIDENCE_POWER = 3
 # A subspace's spread is the standard deviation of a text's scores over the classes, in nats. This is a usual one.
 USUAL_SPREAD = 4.5
-# The summed scores are scaled by this power of their mean spread over the usual one. A power of -1 would give every
-# task the same spread, and 0 would leave it alone. With this one, classes that lie twice as far apart get scores that
-# are 1.6 times as large.
+# Levelling keeps the mixture from drowning out the reader on tasks whose classes lie far apart. It multiplies the
+# summed scores by `(mean spread / USUAL_SPREAD) ** LEVELLING_POWER`. A power of -1 would give every task the same
+# spread, and 0 would change nothing. With this one, classes twice as far apart get scores 1.6 times as large.
 LEVELLING_POWER = -0.3
 
 
 class SubspaceRule(NamedTuple):
-    """This rule holds the subspaces' discriminants, weighted so that their scores add up."""
+    """The rule holds the subspaces' discriminants, weighted so that their scores add up."""
 
     coef: Tensor  # [subspaces, components, classes]
     intercepts: Tensor  # [classes]
@@ -46,7 +46,7 @@ class MixtureProblem:
 
     points: Tensor  # [subspaces, texts + examples, components]
     counts: Tensor  # [texts] how much each text counts
-    logits: Tensor  # [texts, classes] the reader's
+    logits: Tensor  # [texts, classes] the reader's logits, without the mixture
     known: Tensor  # [examples, classes] 1 at each of an example's labels
     multilabel: bool
 
@@ -71,7 +71,7 @@ class MixtureProblem:
 
     def fit_rule(self) -> SubspaceRule:
         """Fit the rule by EM. Here the classes' shares stay equal, since free ones would amplify the reader's bias."""
-        # These first scores leave the reader's answers as they are.
+        # The first scores leave the reader's answers as they are.
         scores = self.logits if self.multilabel else torch.zeros_like(self.logits)
         for _ in range(ROUNDS):
             rule, scores = self._maximise(self._expect(scores))
@@ -114,7 +114,7 @@ class MixtureProblem:
         variance = scores.var(2, correction=0) @ self.counts / self.counts.sum()
         spread = variance.sqrt() / USUAL_SPREAD + 1e-3  # [subspaces] how far apart each one puts the classes
         mean_spread = spread.mean()
-        # A subspace that parts the classes better counts more. Its scores are larger already, and the root is gentle.
+        # A subspace that parts the classes better counts more. Only by a root, as its scores are larger already.
         preference = (spread / mean_spread).sqrt()
         # The sum is brought part of the way to the usual spread, since it has a fixed weight against the reader.
         levelling = mean_spread**LEVELLING_POWER
@@ -122,7 +122,7 @@ class MixtureProblem:
 
 
 def _find_offset(logits: Tensor, scores: Tensor) -> Tensor:
-    """Return the shift that levels multi-label scores with the reader's logits, at the number of labels it expects.
+    """Return the shift that aligns multi-label scores with the reader's logits, at the number of labels it expects.
 
     Without the shift, the scores would give too few labels.
     """

@@ -12,18 +12,18 @@ from batchicl.aggregators.reader.features import BROAD, Features, LabelledFeatur
 from batchicl.aggregators.reader.support import ScaledFeatures, SolutionCache, SupportSet
 from batchicl.aggregators.reader.views import View
 
-# These two floors keep identical examples from turning rounding noise into features. They are rough choices.
-# This variance is spread over a state's coordinates.
+# The two floors keep identical examples from turning rounding noise into features. They are rough choices.
+# The variance floor is spread over a state's coordinates.
 MIN_VARIANCE = 1e-5
 # A vector that is much shorter than this share of the usual length is not stretched to unit length.
 MIN_LENGTH = 0.1
 
 
 class Probe(NamedTuple):
-    """A probe is a view, with the state that it got from one set of examples."""
+    """A probe is a view that has been fitted to one set of examples."""
 
     view: View
-    state: Any
+    state: Any  # the fitted values from `View.fit`, such as coefficients
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,8 @@ class ProbeEnsemble:
         loo_scores: list[Tensor | None] = []
         for view in views:
             if view.applies(features):
-                state, scores = view.fit(support)
-                probes.append(Probe(view, state))
+                fitted, scores = view.fit(support)
+                probes.append(Probe(view, fitted))
                 loo_scores.append(scores)
             else:
                 probes.append(None)

@@ -1,4 +1,7 @@
-"""A text's features, and the `Featuriser` that runs the LM to get them. All later stages work on features alone."""
+"""A text's features, and the `Featuriser` that runs the LM to get them. All later stages work on features alone.
+
+The constants are rough choices, except `USUAL_TOKENS`. The shipped weights depend on the bands and the sets of states.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,19 +19,18 @@ from batchicl.task.template import Fields
 from batchicl.utils.chunks import chunks
 from batchicl.utils.hashing import digest_of
 
-# The LM's blocks are averaged in this many bands, so that a state's number means the same depth in any LM. It is a
-# rough choice, which the shipped weights depend on.
+# The LM's blocks are averaged in this many bands, so that a state's number means the same depth in any LM.
 BANDS = 8
 # A text has states at the cue and over the text, each for every band and then for the last block.
 STATE_SHAPE = (2, BANDS + 1)
-# The parallel context usually shows this many tokens of examples. On tuning tasks, more gain nothing, and attending to
-# them takes time.
+# The parallel context has this budget of tokens once it holds `ENOUGH_EXAMPLES`. On tuning tasks, more tokens gain
+# nothing, and attending to them takes time.
 USUAL_TOKENS = 1_024
-# Long examples get up to this many tokens, until the context has enough of them. It is a rough choice.
+# The parallel context has this larger budget while it holds fewer than `ENOUGH_EXAMPLES`, as when examples are long.
 MOST_TOKENS = 2_048
-# This many examples are enough for that, and the one_shot context shows no more. It is a rough choice.
+# A context should show this many examples. The parallel one may show more, and the one_shot one stops here.
 ENOUGH_EXAMPLES = 16
-# With this many classes or more, one example less hardly unbalances a context. It is a rough choice.
+# With fewer classes than this, hiding one example unbalances the context, which `_from_every_class` makes up for.
 MANY_CLASSES = 8
 
 
@@ -42,8 +44,7 @@ def over_text(*bands: int) -> list[int]:
     return [BANDS + 1 + band for band in bands]
 
 
-# Several views share these two sets of states, in which a repeated band counts twice. They are rough choices, which the
-# shipped weights depend on.
+# Several views share two sets of states, the broad and the lower. A repeated band counts twice.
 # The broad set stands for a text's meaning. It also measures how alike two texts are.
 BROAD_AT_CUE = at_cue(5, 6, 6, 7, 7)
 BROAD_OVER_TEXT = over_text(2, 4, 6, 7)
@@ -61,9 +62,10 @@ class Features:
     """The states [texts, 2, bands + 1, hidden] are taken at the cue and averaged over the text, in each band of depth
     and at the last block. `at_cue` and `over_text` number them as in `states.flatten(1, 2)`."""
     label_scores: Tensor
-    """The LM's label scores [texts, 2, classes] are those of `LM.run` with `score="at_cue"`."""
+    """The LM's label scores [texts, 2, classes] come from its prediction at the cue. The axis of 2 holds the
+    log-probability of a label's first token, and then the mean log-probability of all its tokens."""
     field_states: Tensor
-    """These states [texts, fields, bands + 1, hidden] are averaged over each field. A text of one field has none."""
+    """The fields' states [texts, fields, bands + 1, hidden] are means over each field. One-field texts have none."""
     embeddings: Tensor
     """The sentence embeddings [texts, 1 + fields, width] are of the whole text, and then of those same fields. Without
     an encoder, the width is 0."""
@@ -104,7 +106,7 @@ class LabelledFeatures(NamedTuple):
     """The targets are classes [examples], or in a multi-label task a boolean mask [examples, classes]."""
     weights: Tensor  # [examples]
     wordings: Features
-    """These are the features of each class's wording, read as if it were a text."""
+    """The wordings' features come from reading each class's name or description as if it were a text."""
     scale: OrdinalScale | None = None
     """The scale gives the classes' order, if they may have one."""
 
@@ -121,7 +123,7 @@ class LabelledFeatures(NamedTuple):
 
     @property
     def balanced(self) -> Tensor:
-        """These weights [examples] sum to 1. With one label a text, each class has an equal total."""
+        """The balanced weights [examples] sum to 1. With one label a text, each class has an equal total."""
         return shares(self.weights, None if self.multilabel else self.targets)
 
     def take(self, rows: Tensor | list[int]) -> "LabelledFeatures":
@@ -135,7 +137,7 @@ class Featuriser:
 
     context: Context
     shown: list[int]
-    """These are the indices of the examples that the LM sees. The probes still learn from all the examples."""
+    """The LM's context shows the examples with these indices. The probes still learn from all the examples."""
     classes: Tensor  # [shown]
 
     @classmethod
@@ -186,7 +188,9 @@ class Featuriser:
     def _from_every_class(self, exclude: Tensor) -> Tensor:
         """Widen a mask [examples, shown], so that every class loses an example whenever one class does.
 
-        Otherwise the class that a context is short of would give the label away. No row is widened to hide everything.
+        An example is hidden from its own context. If it alone were, its class would be the only one with an example
+        fewer. The probes could learn the label from that imbalance, which no real query has. So each other class hides
+        its example of the same round-robin index. No row is widened to hide everything.
         """
         turns = (self.classes[:, None] == self.classes).tril(-1).sum(1)  # [shown] the place within the class
         same_turn = turns[:, None] == turns

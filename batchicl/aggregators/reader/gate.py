@@ -12,15 +12,16 @@ from batchicl.aggregators.holdout import shares
 
 # The gate revises the weights this many times.
 ROUNDS = 2
-# More examples a class, or more classes, than were met in training are shown to the networks as this many.
+# The networks are told two sizes: the examples per class, and the number of classes. Both are clipped to this value,
+# so that they stay within what training met.
 LARGEST_SIZE = 20
-# This is taken off the logarithms of those two sizes, to centre them.
+# The two sizes' logarithms are centred on this value.
 USUAL_LOG_SIZE = 1.5
-# With this many examples, the evidence is 1. It grows with the root of their number.
+# Some inputs are scaled by `evidence = sqrt(examples / USUAL_EXAMPLES)`, as a z-score grows with the sample's size.
 USUAL_EXAMPLES = 16
 # A view whose scores have less spread than this is silent, and is left out of the mean over the views.
 SILENT_SPREAD = 1e-3
-# This is added to a spread or a variance before dividing by it.
+# A floor is added to a spread or a variance before dividing by it.
 SPREAD_FLOOR = 0.05
 # Inputs that tend to be small are multiplied by this.
 INPUT_GAIN = 3
@@ -70,6 +71,7 @@ class ViewGate(nn.Module):
             # The slope says how fast the log-likelihood would rise with more of each view.
             slope = INPUT_GAIN * torch.einsum("n,nc,ncv->v", counted, truth - probabilities, units)
             contribution = INPUT_GAIN * current * spread
+            # asinh is a soft clip. The slopes pass through it twice, which saved weights depend on.
             joint_inputs = torch.stack([slope.asinh(), (slope * evidence).asinh(), contribution], -1).asinh()
 
             right_probability = counted @ (truth * probabilities).sum(1)

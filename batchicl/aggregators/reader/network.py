@@ -1,5 +1,8 @@
 """The reader's trained weights: fixed weights for the views, a gate for each task, and a transformer for each query.
 
+The docs call that transformer the prefix LM, after its attention mask. It reads scores, and is not a language model.
+The constants are rough choices, not tuned.
+
 The transformer works on a grid of cells, with a row for each text and a column for each class. Within a column, every
 cell attends to the examples' cells and to no query's, which is a prefix-LM mask. There are no positions, and the
 weights are shared over classes, so it is invariant to the examples' order and equivariant to the classes' order.
@@ -14,10 +17,9 @@ from torch.nn.functional import gelu, one_hot, pad, scaled_dot_product_attention
 from batchicl.aggregators.reader.gate import LARGEST_SIZE, USUAL_LOG_SIZE, ViewGate
 
 # The transformer reads the scores of a balanced sample of this many examples, or two a class, which bounds a query's
-# cost. The views and the gate use every example. It is a rough choice.
+# cost. The views and the gate use every example.
 MAX_SUPPORT = 256
-# The transformer shifts a view's weight by this multiple of an output. It is a rough choice, which saved weights depend
-# on.
+# The transformer shifts a view's weight by this multiple of an output. Saved weights depend on it.
 SHIFT_SCALE = 0.2
 # Before training, the views share this total weight equally. It is only a start, since training fits these weights.
 START_WEIGHT = 2
@@ -28,12 +30,12 @@ OTHER_INPUTS = 4
 
 @dataclass(frozen=True)
 class SupportKV:
-    """This is the examples' side of the transformer. Under a prefix-LM mask it depends on no query, so it is cached."""
+    """The examples' side of the transformer depends on no query, under a prefix-LM mask, so it is cached here."""
 
     keys_values: list[tuple[Tensor, Tensor]]  # for each layer, two of [classes, heads, examples, head width]
     log_weights: Tensor  # [classes, 1, 1, examples] added to the attention scores
     sizes: Tensor  # [classes, 2] the logarithms of the class's size and of the number of classes
-    view_weights: Tensor  # [views] for the task as a whole, from the gate
+    view_weights: Tensor  # [views] the gate's result for the task; not the layer `ReaderNetwork.view_weights`
 
 
 class Layer(nn.Module):
@@ -70,7 +72,7 @@ class Layer(nn.Module):
 
 
 class ReaderNetwork(nn.Module):
-    """This module holds all of the reader's trained weights. `ViewCombiner` applies it."""
+    """The network holds all the trained weights that weigh the views. `ViewCombiner` applies it."""
 
     def __init__(self, views: int, width: int, layers: int, heads: int, gate_width: int) -> None:
         super().__init__()
@@ -80,9 +82,10 @@ class ReaderNetwork(nn.Module):
         self.norm = nn.LayerNorm(width)
         # Training fits the fixed weights first, and then teaches the gate and the transformer to adjust them.
         self.fixed_weights = nn.Buffer(torch.full((views,), START_WEIGHT / views))
-        # This is the gate. Saved weights fix the attribute's name.
+        # Saved weights fix the next two names. `trust` is the gate.
         self.trust = ViewGate(views, gate_width) if gate_width else None
-        # This gives the log of an overall scale, and then a shift for each view. Untrained, it changes nothing.
+        # `view_weights` is the transformer's output layer, which adjusts the tensor `SupportKV.view_weights`. It gives
+        # the log of an overall scale, and then a shift for each view. Untrained, it changes nothing.
         self.view_weights = nn.Linear(width, 1 + views)
         nn.init.zeros_(self.view_weights.weight)
         nn.init.zeros_(self.view_weights.bias)
@@ -102,7 +105,7 @@ class ReaderNetwork(nn.Module):
         members = one_hot(targets, classes).T.to(weights)  # [classes, examples]
         class_sizes = members @ weights
         sizes = torch.stack([class_sizes, torch.full_like(class_sizes, classes)], -1).clamp_max(LARGEST_SIZE).log1p()
-        # In each column, the class's own examples get as much attention as all others, however many those are.
+        # In each column, the class's own examples together start with as much attention as all others together.
         within_class = weights / class_sizes[targets]
         of_class = torch.where(members > 0, 1, 1 / (classes - 1))
         log_weights = (within_class * of_class).log()[:, None, None]
@@ -146,9 +149,10 @@ class ReaderNetwork(nn.Module):
         return torch.einsum("qcv,qv->qc", scores, weights)
 
     def masks_for(self, views: Tensor) -> dict[str, Tensor]:
-        """Return masks, by parameter name, of the entries that act only where one of some views applies.
+        """Return, for each parameter that has entries of single views, a mask of the entries of the given views.
 
-        `views` is a boolean mask [views]. Training uses the result to change those views' weights alone.
+        `views` is a boolean mask [views]. Training updates only the masked entries, so that it can teach the network
+        optional views, such as the encoder's, without changing its answers on tasks that lack them.
         """
         outputs = pad(views, (1, 0))  # the overall scale comes first
         return {

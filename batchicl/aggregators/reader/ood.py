@@ -24,7 +24,7 @@ class ScopeWeights(NamedTuple):
     cosine_in_class: float
     encoder_cosine: float
     intercept: float
-    """These are the log-odds of a text that is just like the examples."""
+    """The intercept is the log-odds of a text that is just like the examples."""
 
 
 # Both sets were fitted on two tasks with real off-topic rows, and on six whose off-topic rows were hidden classes or
@@ -49,7 +49,10 @@ PROBE_WEIGHT = 3.0
 
 
 class OffTopicProbe(NamedTuple):
-    """This ridge regression tells the examples from given off-topic texts, by latents, characters and embeddings."""
+    """The off-topic probe is a ridge regression that tells the examples from given off-topic texts.
+
+    Its inputs are latents, characters and embeddings. It scores no classes, so it is not among the head's probes.
+    """
 
     characters: ngrams.TfidfIndex
     points: Tensor  # [texts, width]

@@ -1,10 +1,27 @@
-"""The reader's passage selector, which tells a message from boilerplate by latents as well as by words.
+"""The reader's passage selector, which tells a text's message from its boilerplate, by latents as well as by words.
 
-Two small networks judge. "whole" says whether a text has anything beside the point, and only then are its passages
-read. "passage" scores each of those. Their inputs are measured against the examples' own, and so mean the same for any
-LM and task. `benchmarks/fit_relevance.py` trains both.
+Take "Hi team, / My card was declined. / Regards, Ana". Each line or sentence is a *passage*. The *message* is the one
+run of passages that should decide the class. The rest is *boilerplate*: greetings, signatures, footers and quoted mail.
+`PassageSelector.select` (`prediction/passages.py`) finds the message, through three methods that are overridden here:
 
-The shipped weights depend on the order of the fields of `Signals`, `WholeInputs` and `PassageInputs`.
+1. `doubted` says whether a text may have boilerplate, by the small network "whole". A text that is not in doubt is
+   classified whole, which saves running the LM on each of its passages.
+2. `potentials` scores the passages of a doubted text, by the small network "passage". A passage's *potentials* are
+   three unnormalised log-scores: for being within the message, for starting it, and for ending it. From those, the
+   caller's `log_within` gives each passage's log-probability of being in the message, and the likely run is kept.
+3. `typicality` says how much a part resembles the examples. It weighs the parts of a text that has no single short
+   message, because it is long or has headings.
+
+A `Split` is a text with its passages. The code below uses three of its attributes:
+
+- `is_long` says that the text is far longer than the examples.
+- `read_alone` lists the passages that the LM reads one by one: all those of a long text, and otherwise those near
+  either end. The others always count as message.
+- `guessed` holds the passages with a *guessed start*: they begin within a sentence, where a full stop may be missing.
+
+The networks' inputs are measured against the examples' own, and so mean the same for any LM and task.
+`benchmarks/fit_relevance.py` trains both. The shipped weights depend on the order of the fields of `Signals`,
+`WholeInputs` and `PassageInputs`.
 """
 
 import math
@@ -48,16 +65,16 @@ BOILERPLATE = (
     "Looking forward to hearing from you.",
     "Enjoy the rest of your day!",
 )
-# Above these log-odds, a whole text is in doubt, so its passages are read too. A lower value would slow clean texts.
+# A text is doubted if the "whole" network's log-odds exceed this threshold. A lower one would slow clean texts.
 DOUBT = 0.5
 
-# These three weights make up `typicality`. They were chosen on sentences of three tasks, each hidden among sentences
+# `typicality` is a sum with three weights. They were chosen on sentences of three tasks, each hidden among sentences
 # from news articles.
 # A passage gains this many nats for each unit of its cosine with the nearest example.
 NEAREST_WEIGHT = 10.0
-# It loses this many for each unit of `Signals.cue_distance`.
+# A passage loses this many nats for each unit of `Signals.cue_distance`.
 CUE_WEIGHT = 3.0
-# It loses this many for each unit of `Signals.mean_distance`.
+# A passage loses this many nats for each unit of `Signals.mean_distance`.
 MEAN_WEIGHT = 6.0
 
 # The remaining constants shape the networks' inputs. They are rough choices, which the shipped weights depend on.
@@ -68,9 +85,9 @@ MEAN_STATES = over_text(2, 3, 4, 5, 6)
 EXAMPLE_LOG_LENGTH = 4.5
 # A usual passage has this log length.
 PASSAGE_LOG_LENGTH = 3.5
-# This many characters are added to a length before its logarithm, so that the shortest texts are no outliers.
+# A length gains this many characters before its logarithm is taken, so that the shortest texts are no outliers.
 LENGTH_OFFSET = 5
-# This is added to the spread of the examples' log lengths, in case they are all about equally long.
+# A floor is added to the spread of the examples' log lengths, in case they are all about equally long.
 MIN_LENGTH_SPREAD = 0.2
 
 
@@ -111,13 +128,13 @@ class PassageInputs(NamedTuple):
     example_log_length: Tensor  # of this task's examples, less that of a usual example; equal for all passages
     word_odds: Tensor
     highest_word_odds: Tensor  # in the text; equal for all passages
-    highest_unquoted_word_odds: Tensor  # the same, with a penalty on quoted passages
+    highest_unquoted_word_odds: Tensor  # the same, after passages of quoted mail lose `QUOTED` nats
     previous: Tensor  # [passages, 2] the word odds and the boilerplate cosine of the passage before, or zeros
     following: Tensor  # [passages, 2] the same, of the passage after
 
 
 class LatentPassageSelector(PassageSelector):
-    """This selector judges passages with the two networks.
+    """The selector judges passages with the two networks.
 
     Reading the stock phrases costs passes of the LM, so nothing is prepared until a text has several passages.
     """
@@ -131,6 +148,7 @@ class LatentPassageSelector(PassageSelector):
 
     @torch.no_grad()
     def doubted(self, splits: Sequence[Split], cache: FeatureCache) -> list[bool]:
+        """Return whether each text may have boilerplate, in which case its passages are read too."""
         _ = self._baseline  # this reads the stock phrases before any query, so that their batch is always the same
         short_texts = [split.text for split in splits if not split.is_long]
         if short_texts:
@@ -147,10 +165,12 @@ class LatentPassageSelector(PassageSelector):
 
     @torch.no_grad()
     def potentials(self, splits: Sequence[Split], cache: FeatureCache) -> list[np.ndarray]:
+        """Return each text's log-scores [passages read alone, 3] for within, first in and last in the message."""
         return [run_network("passage", inputs).numpy() for inputs in self.passage_inputs(splits, cache)]
 
     @torch.no_grad()
     def typicality(self, passages: Sequence[Fields], cache: FeatureCache) -> np.ndarray:
+        """Return a log-weight [passages] that is high near an example, and low far from the examples' centre."""
         features = self.read(passages, cache)
         nearest = (self._head.probes.points(features) @ self._example_points.T).amax(1)
         cue_distance, mean_distance = _log_distances(self._squared_distances(features))
@@ -195,7 +215,7 @@ class LatentPassageSelector(PassageSelector):
 
     @cached_property
     def _baseline(self) -> Scaler:
-        """This scaler centres the signals on the examples' own. It scales only the last, which is the log length."""
+        """The baseline centres the signals on the examples' own. It scales only the last, which is the log length."""
         signals = self._signals(self._features[:REFERENCE_EXAMPLES], are_examples=True)
         scale = torch.ones_like(signals[0])
         scale[-1] = 1 / (signals[:, -1].std(correction=0) + MIN_LENGTH_SPREAD)
@@ -241,7 +261,7 @@ class LatentPassageSelector(PassageSelector):
 def run_network(name: Literal["whole", "passage"], inputs: Tensor) -> Tensor:
     """Run one of the two networks, each of which has one hidden layer.
 
-    "whole" gives the log-odds [texts, 1] that a text has passages beside the point. "passage" gives the potentials
+    "whole" gives the log-odds [texts, 1] that a text has boilerplate. "passage" gives the potentials
     [passages, 3] that `log_within` takes.
     """
     weights = {key: torch.from_numpy(value) for key, value in relevance_weights().items()}

@@ -1,4 +1,7 @@
-"""The space in which the mixture is fitted: a few principal subspaces of the unlabelled texts' latents."""
+"""The space in which the mixture is fitted: a few principal subspaces of the unlabelled texts' latents.
+
+The constants are rough choices, except where a comment gives a measurement.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,17 +17,17 @@ from batchicl.task.template import Fields
 from batchicl.utils import ngrams
 
 # Each of these groups of states makes one subspace: the cue at middle depth, the cue late, and the whole text. Any
-# sentence embeddings make one more. The groups are rough choices, which saved rules depend on.
+# sentence embeddings make one more. Saved rules depend on the groups.
 STATES = (at_cue(3, 4, 5), at_cue(6, 7, 8), over_text(4, 5, 6, 7))
 # Near copies are found in this subspace, whose states are averaged over the text.
 WHOLE_TEXT = 2
-# Two texts count as two up to the first cosine of their latents, and as one from the second on. On tuning tasks, a
-# text's fifth nearest has a cosine of 0.3 to 0.4 in a clean file, and of over 0.95 among notices from one template.
+# Two texts are distinct if their latents' cosine is below this range, and copies if it is above, with a linear ramp
+# in between. On tuning tasks, a text's fifth nearest has a cosine of 0.3 to 0.4 in a clean file, and of over 0.95 among
+# notices from one template.
 LATENT_COSINES = (0.6, 0.8)
-# This is the same range for the cosine of their character n-grams. It is a rough choice.
+# The cosine of two texts' character n-grams ramps from distinct to copies over this range.
 CHARACTER_COSINES = (0.2, 0.45)
-# A subspace gets one component for every so many distinct texts, so that its covariance can be estimated. It is a rough
-# choice.
+# A subspace gets one component for every so many distinct texts, so that its covariance can be estimated.
 TEXTS_PER_COMPONENT = 4
 # A subspace has at most this many components. More added nothing in trials.
 MAX_COMPONENTS = 96
@@ -38,7 +41,8 @@ class Subspaces:
     """
 
     scaler: Scaler
-    """The scaler is fitted on the examples, since a save holds it and the texts' mean would show which were read."""
+    """For privacy, the scaler is fitted on the examples. A save holds it, and the unlabelled texts' mean would reveal
+    which of them were read."""
     counts: Tensor
     """The counts [texts] say how much each text counts. Those of a group of near copies add up to about 1."""
     means: list[Tensor]  # for each subspace, [width]

@@ -23,7 +23,7 @@ Solve = Callable[[], Sequence[Tensor]]
 
 
 class ScaledFeatures(NamedTuple):
-    """These are some texts' features, with their states and embeddings standardised on the examples."""
+    """Scaled features are some texts' features, with their states and embeddings standardised on the examples."""
 
     features: Features
     points: Tensor
@@ -45,14 +45,14 @@ class ScaledFeatures(NamedTuple):
 
 @dataclass(frozen=True)
 class SolutionCache:
-    """This keeps the views' solutions in the LM's cache, so that a save holds them and loading need not solve again.
+    """The views' solutions go in the LM's cache, so that a save holds them and loading need not solve again.
 
     Solving takes time that is cubic in the examples.
     """
 
     lm: LM
     problem_key: str
-    """This digest covers all that a solution depends on, apart from the view."""
+    """The key is a digest of all that a solution depends on, apart from the view."""
 
     @classmethod
     def of(cls, lm: LM, featuriser: Featuriser, labelled: LabelledFeatures) -> "SolutionCache":
@@ -75,9 +75,9 @@ class SupportSet(NamedTuple):
     """The truth [examples, classes] is 1 at each of an example's labels."""
     weights: Tensor  # [examples]
     balanced: Tensor
-    """These weights [examples] sum to 1, with an equal total for each class."""
+    """The balanced weights [examples] sum to 1, with an equal total for each class."""
     wordings: ScaledFeatures
-    """These are the features of each class's wording, read as if it were a text."""
+    """The wordings' features come from reading each class's name or description as if it were a text."""
     indexes: dict[str, ngrams.TfidfIndex]
     """Lexical views share their TF-IDF indexes here, by the kind of term."""
     solutions: SolutionCache | None = None
@@ -89,7 +89,7 @@ class SupportSet(NamedTuple):
 
     @property
     def gain(self) -> float:
-        """This factor brings a regression's scores to about the size of logits."""
+        """The gain brings a regression's scores to about the size of logits."""
         return RIDGE_GAIN * self.classes**0.5
 
     def ridge_problem(self, penalty: float, wording_weight: float) -> tuple[Tensor, Tensor]:

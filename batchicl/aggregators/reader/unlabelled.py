@@ -21,10 +21,10 @@ from batchicl.utils.feature_cache import FeatureCache
 from batchicl.utils.hashing import text_number
 from batchicl.utils.progress import progress_bar
 
-# Unlabelled texts are read in batches of this many, between which the progress bar moves. It is a rough choice.
+# The constants are rough choices, not tuned.
+# Unlabelled texts are read in batches of this many, between which the progress bar moves.
 TEXTS_AT_ONCE = 128
-# The mixture is judged on this many folds of the examples, each of which costs a head and a mixture. It is a rough
-# choice.
+# The mixture is judged on this many folds of the examples, each of which costs a head and a mixture.
 FOLDS = 4
 
 

@@ -24,15 +24,15 @@ from batchicl.utils import ngrams
 
 # With this weight, a class's wording has next to no say in a regression.
 IGNORED_WORDING = 1e-3
-# This factor brings a centroid's cosines to the size of logits.
+# The gain brings a centroid's cosines to the size of logits.
 CENTROID_GAIN = 10.0
-# This is added to a centroid's squared length, so that one near zero does not turn rounding noise into scores.
+# A floor is added to a centroid's squared length, so that one near zero does not turn rounding noise into scores.
 MIN_SQUARED_LENGTH = 0.01
 # Only this many of a text's first fields are compared, each with each.
 MAX_FIELDS = 6
-# Beyond this many standard deviations, a measure of two fields says nothing more.
+# A measure of two fields is clipped at this many standard deviations.
 MEASURE_LIMIT = 3.0
-# This is added to a measure's variance, so that one which hardly varies among the examples is not blown up.
+# A floor is added to a measure's variance, so that one which hardly varies among the examples is not blown up.
 MIN_MEASURE_VARIANCE = 1e-3
 # A term that every example has still gets this IDF.
 MIN_IDF = 0.1
@@ -59,11 +59,11 @@ class View(ABC):
 
     @abstractmethod
     def fit(self, support: SupportSet) -> tuple[Any, Tensor]:
-        """Return a state for `score`, and the scores [examples, classes] that each example would get if left out."""
+        """Return the fitted values, such as coefficients, and the leave-one-out scores [examples, classes]."""
 
     @abstractmethod
-    def score(self, state: Any, texts: ScaledFeatures) -> Tensor:
-        """Return scores [texts, classes]. A text's scores must not depend on the other texts."""
+    def score(self, fitted: Any, texts: ScaledFeatures) -> Tensor:
+        """Return scores [texts, classes] by the values from `fit`. A text's must not depend on the other texts."""
 
     def _solution(self, support: SupportSet, solve: Solve) -> Sequence[Tensor]:
         """Return the result of `solve`, through the support set's cache if it has one."""
@@ -74,7 +74,7 @@ class View(ABC):
 
 @dataclass(frozen=True)
 class RidgeView(View):
-    """This view is ridge regression on some states. It is linear, so a query's cost does not grow with the examples."""
+    """The view scores by ridge regression on some states, so a query's cost does not grow with the examples."""
 
     name = "ridge"
     states: States
@@ -92,7 +92,7 @@ class RidgeView(View):
             cls(over_text(2, 3, 4)),
             cls(over_text(5, 6, 7)),
             cls(BROAD, penalty=3.0),
-            # These two suit labels whose wording means nothing, or that are about a text's form rather than its sense.
+            # The last two suit labels whose wording means nothing, or that are about a text's form, not its sense.
             cls(BROAD, wording_weight=IGNORED_WORDING),
             cls(LOWER, wording_weight=IGNORED_WORDING),
         ]
@@ -104,8 +104,8 @@ class RidgeView(View):
         coef, intercepts, loo_scores = self._solution(support, lambda: self._solve(support))
         return (coef, intercepts), loo_scores[: len(support.truth)]
 
-    def score(self, state: tuple[Tensor, Tensor], texts: ScaledFeatures) -> Tensor:
-        coef, intercepts = state
+    def score(self, fitted: tuple[Tensor, Tensor], texts: ScaledFeatures) -> Tensor:
+        coef, intercepts = fitted
         return texts.chosen(self.states) @ coef + intercepts
 
     def _solve(self, support: SupportSet) -> Sequence[Tensor]:
@@ -122,7 +122,7 @@ class RidgeView(View):
 
 @dataclass(frozen=True)
 class CentroidView(View):
-    """This view is the cosine of a text's embedding with each class's mean embedding.
+    """The view scores by the cosine of a text's embedding with each class's mean embedding.
 
     With many classes and few examples, it beats ridge regression.
     """
@@ -150,13 +150,13 @@ class CentroidView(View):
         loo_lengths = (squared_lengths - members * (2 * dots - own_dots) + MIN_SQUARED_LENGTH).sqrt()
         return coef, CENTROID_GAIN * (dots - own_dots) / loo_lengths
 
-    def score(self, state: Tensor, texts: ScaledFeatures) -> Tensor:
-        return texts.embeddings @ state
+    def score(self, fitted: Tensor, texts: ScaledFeatures) -> Tensor:
+        return texts.embeddings @ fitted
 
 
 @dataclass(frozen=True)
 class LabelSimilarityView(View):
-    """This view is the cosine of a text's states with those of each class's wording."""
+    """The view scores by the cosine of a text's states with those of each class's wording."""
 
     name = "wording"
     absolute = False
@@ -174,14 +174,14 @@ class LabelSimilarityView(View):
         bias, loo_scores = support.debiased(support.examples.chosen(self.states) @ coef)
         return (coef, bias), loo_scores
 
-    def score(self, state: tuple[Tensor, Tensor], texts: ScaledFeatures) -> Tensor:
-        coef, bias = state
+    def score(self, fitted: tuple[Tensor, Tensor], texts: ScaledFeatures) -> Tensor:
+        coef, bias = fitted
         return texts.chosen(self.states) @ coef - bias
 
 
 @dataclass(frozen=True)
 class LabelLogProbView(View):
-    """This view is the LM's own log-probability of each label, at the cue."""
+    """The view scores by the LM's own log-probability of each label, at the cue."""
 
     name = "opinion"
     absolute = False
@@ -201,8 +201,8 @@ class LabelLogProbView(View):
         bias, loo_scores = support.debiased(scale * scores)
         return (scale, bias), loo_scores
 
-    def score(self, state: tuple[Tensor, Tensor], texts: ScaledFeatures) -> Tensor:
-        scale, bias = state
+    def score(self, fitted: tuple[Tensor, Tensor], texts: ScaledFeatures) -> Tensor:
+        scale, bias = fitted
         return scale * self._label_scores(texts) - bias
 
     def _label_scores(self, texts: ScaledFeatures) -> Tensor:
@@ -211,12 +211,12 @@ class LabelLogProbView(View):
 
 @dataclass(frozen=True)
 class LexicalView(View):
-    """This view is ridge regression on TF-IDF. It serves emoji, codes, names and languages that the LM lacks."""
+    """The view scores by ridge regression on TF-IDF, for emoji, codes, names and languages that the LM lacks."""
 
     name = "lexical"
     terms: Literal["characters", "words"]
     states: list[int] | None = None
-    """These states join the terms in one regression, along with any embeddings."""
+    """Any states that are named here join the terms in one regression, along with any embeddings."""
     penalty: float = 0.3
     wording_weight: float = 1.0
 
@@ -234,8 +234,8 @@ class LexicalView(View):
         dual_coef, coef, loo_scores = self._solution(support, lambda: self._solve(support, index))
         return (index, dual_coef, coef), loo_scores[: len(support.truth)]
 
-    def score(self, state: tuple[ngrams.TfidfIndex, Tensor, Tensor], texts: ScaledFeatures) -> Tensor:
-        index, dual_coef, coef = state
+    def score(self, fitted: tuple[ngrams.TfidfIndex, Tensor, Tensor], texts: ScaledFeatures) -> Tensor:
+        index, dual_coef, coef = fitted
         cosines = dual_coef.new_tensor(index.cosines(texts.features.texts))
         return (cosines + 1) @ dual_coef + self._points(texts) @ coef
 
@@ -263,7 +263,7 @@ class LexicalView(View):
 
 @dataclass(frozen=True)
 class RelationView(View):
-    """This view is ridge regression on a few measures of how alike a text's fields are."""
+    """The view scores by ridge regression on a few measures of how alike a text's fields are."""
 
     name = "relation"
     measure: Literal["overlap", "coverage", "rare_terms", "encoder"] | list[int]
@@ -297,8 +297,8 @@ class RelationView(View):
         coef, loo_scores = probes.fit_primal(inputs, targets[: len(inputs)], penalties[: len(inputs)])
         return (reference, scaler, coef), loo_scores
 
-    def score(self, state: tuple[Any, Scaler, Tensor], texts: ScaledFeatures) -> Tensor:
-        reference, scaler, coef = state
+    def score(self, fitted: tuple[Any, Scaler, Tensor], texts: ScaledFeatures) -> Tensor:
+        reference, scaler, coef = fitted
         measures = self._measures(texts.features, reference)
         return scaler(measures).clamp(-MEASURE_LIMIT, MEASURE_LIMIT) @ coef
 

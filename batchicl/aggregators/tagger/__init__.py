@@ -1,6 +1,6 @@
-"""The tagger, which is the default for spans. It fits linear probes to each word's latents.
+"""The tagger, which is the default for spans. It fits ridge regressions to each word's latents.
 
-It only marks stretches of a text, so it cannot give a value that the text lacks. The ridge probes do nearly all of the
+It only marks stretches of a text, so it cannot give a value that the text lacks. The regressions do nearly all of the
 work. A small trained network refines their scores. It sees no latents, so the weights that ship in
 `boundaries.safetensors` serve any LM.
 
@@ -9,8 +9,9 @@ Terms:
 - A *latent* is a vector of the LM's residual stream. A word's latents are taken at its last token, at four depths.
 - A *word* is a run of letters or of digits, or any other single sign. A *span* is a run of words with a class.
 - A *window* is a stretch of words that the LM reads in one pass, bare, with no instruction or examples.
-- A *term* is a lexical feature, such as a word's spelling or its neighbour's shape ("Xx" for "Paris").
-- A *probe* is a ridge regression on latents and terms. A *reading* is what the probes make of one text's words.
+- A *term* is a lexical feature, such as a word's spelling or its neighbour's *shape* ("Xx" for "Paris").
+- A *probe* is a simple model that is fitted to the examples, as in the reader. Here both are ridge regressions on
+  latents and terms. A *reading* is what the probes make of one text's words.
 - A word's three *tags* say whether it starts a span, ends one, and is within one. Its *potentials* are the nats for
   each tag in a conditional random field (CRF), which gives each possible span a probability.
 

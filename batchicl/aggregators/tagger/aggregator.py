@@ -22,16 +22,17 @@ from batchicl.task.span_forms import Span
 from batchicl.task.span_words import words
 
 SHIPPED = Path(__file__).with_name("boundaries.safetensors")
-# The latents of about this many words are held at a time, which bounds memory. It is a rough choice.
+# The latents of about this many words are held at a time, which bounds memory. The number is not tuned.
 WORDS_PER_CHUNK = 4_096
 
 
 @dataclass(frozen=True)
 class TaggerConfig:
-    """These are the tagger's options."""
+    """The tagger takes these options."""
 
     threshold: float = 0.25
-    """A span is given from this score on. F1 peaks at a threshold of about half of its own best value."""
+    """A span is given if its probability reaches this threshold. For calibrated probabilities, the best threshold is
+    half of the best F1 that can be reached (Lipton et al., 2014), so 0.25 suits an F1 of about 0.5."""
     width: int = 32
     """The boundary network has this width."""
 
@@ -54,7 +55,7 @@ class TaggerState:
 
 @register("tagger")
 class TaggerAggregator(Aggregator):
-    """The tagger finds a text's spans in one pass, by ridge probes on each word's latents.
+    """The tagger finds a text's spans in one pass, by ridge regressions on each word's latents.
 
     At the default width, it has the shipped weights.
     """
@@ -100,7 +101,10 @@ class TaggerAggregator(Aggregator):
         return TaggerState(WordProbes.restore(labelled, tensors), example_spans, parts, Calibration(*numbers.tolist()))
 
     def forward(self, lm: LM, state: TaggerState, queries: Sequence[Query]) -> Tensor:
-        """Return the potentials [the words of all queries, 3]. For the spans themselves, call `extract`."""
+        """Return the tags' potentials [the words of all queries, 3]. For the spans themselves, call `extract`.
+
+        Spans are no fixed set of candidates, so unlike other aggregators, the tagger has no logits for a query.
+        """
         readings = self.readings(lm, state, ["\n".join(query.fields) for query in queries])
         return torch.cat([self.network(reading, state.example_spans) for reading in readings])
 

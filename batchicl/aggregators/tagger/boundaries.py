@@ -18,9 +18,9 @@ from batchicl.aggregators.tagger.windows import SHAPES
 
 Found = TypeVar("Found", bound=tuple[Any, ...])
 
-# This potential rules a tag out. It is finite, so that gradients stay numbers.
+# A tag is ruled out by this potential. It is finite, so that gradients stay numbers.
 IMPOSSIBLE = -1e4
-# A span that is less likely than this is not considered at all, which bounds the work. It is a rough choice.
+# A span that is less likely than this is not considered at all, which bounds the work. It is not tuned.
 MIN_PROBABILITY = 0.05
 
 # The remaining constants shape the network. They are rough choices, which saved weights depend on.

@@ -18,7 +18,7 @@ from batchicl.task.span_forms import Span
 # The class scores lie between about 0 and 1, and are multiplied by this to give logits.
 CLASS_SCALE = 7.0
 CLASS_SCALE_L2 = 0.3
-# That factor never falls below this, so that noisy examples cannot flatten or reverse the order of the classes.
+# The class scale is clipped at this minimum, so that noisy examples cannot flatten or reverse the order of the classes.
 MIN_CLASS_SCALE = 1.0
 # Platt scaling starts from the slope and the intercept that change nothing.
 SLOPE = 1.0
@@ -69,12 +69,12 @@ class SpanProposer:
 
 
 class HeldOutFold(NamedTuple):
-    """This holds one fold's windows, as read by the probes that were fitted on the other folds."""
+    """A held-out fold has one fold's windows, as read by the probes that were fitted on the other folds."""
 
     number: int
     readings: list[WordScores]
     spans: list[list[Span]]
-    """These are the true spans that lie wholly within each window."""
+    """The spans are the true ones that lie wholly within each window."""
 
 
 @torch.no_grad()

@@ -12,13 +12,14 @@ from batchicl.protocol import LM, Examples
 from batchicl.task.span_forms import Span
 from batchicl.task.span_words import cut_words, find_affixes, words
 
+# The constants are rough choices, not tuned.
 # The probes learn from about this many words. They take time with the cube of that number, and memory with its square:
 # about half a minute and 2 GB.
 MAX_WORDS = 8_000
 # New texts' words are cut into parts only if this share of the examples' spans cut a word. Fewer are taken for slips of
-# the mouse. It is a rough choice.
+# the mouse.
 MIN_CUTTING_SHARE = 0.2
-# A part needs this many letters, since shorter ones occur in too many words. It is a rough choice.
+# A part needs this many letters, since shorter ones occur in too many words.
 MIN_PART_LETTERS = 3
 
 

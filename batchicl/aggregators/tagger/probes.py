@@ -1,7 +1,8 @@
 """The tagger's two ridge regressions: one for where spans start and end, and one for which class a span has.
 
 Sharing the boundaries between the classes is what lets a few examples of each class do. Both regressions are linear in
-each word's latents, so a query keeps only a few numbers for each word, however long it is.
+each word's latents, so a query keeps only a few numbers for each word, however long it is. The constants are rough
+choices, except where a comment says that they were tuned.
 """
 
 from collections.abc import Sequence
@@ -23,26 +24,26 @@ from batchicl.task.span_forms import Span
 TAGS = 3
 # A word has two scores for each tag: one from all its features, and one from its terms alone.
 SCORES = 2 * TAGS
-# The probes are also solved without each of this many folds of the examples, for calibration. It is a rough choice.
+# The probes are also solved without each of this many folds of the examples, for calibration.
 FOLDS = 10
 
-# Each regression's kernel is a weighted sum of smaller kernels. These four sets of shares were chosen on tuning tasks.
-# For the tags, these are the shares of the latents of the word before, the word itself and the next word. A causal LM
+# Each regression's kernel is a weighted sum of smaller kernels. The four sets of weights were chosen on tuning tasks.
+# The tags' kernel weighs the latents of the word before (-1), the word itself (0) and the next word (1). A causal LM
 # has no right context, so the next word counts much.
 WORD_SHARES = {-1: 0.14, 0: 0.29, 1: 0.29}
-# This is the share of each term that two words have in common.
+# The tags' kernel gains this much for each term that two words have in common.
 WORD_TERMS_SHARE = 0.029
-# For a span's class, these are the shares of the word before it, its mean, its last word and the word after it.
+# The class kernel weighs four latents: the word before the span, the span's mean, its last word, and the word after.
 SPAN_SHARES = {"before": 0.17, "mean": 0.33, "last": 0.33, "after": 0.17}
-# This is the share of each term that two spans have in common.
+# The class kernel gains this much for each term that two spans have in common.
 SPAN_TERMS_SHARE = 0.04
 
-# The remaining constants are rough choices. The boundary network was trained on the scores that they give.
-# This is the ridge penalty for the tags.
+# The boundary network was trained on the scores that the remaining constants give.
+# The regression for the tags has this ridge penalty.
 WORD_PENALTY = 0.1
-# This is the ridge penalty for the tags from the terms alone.
+# The regression for the tags from the terms alone has this ridge penalty.
 TERMS_PENALTY = 0.3
-# This is the ridge penalty for a span's class.
+# The regression for a span's class has this ridge penalty.
 SPAN_PENALTY = 0.05
 # A span's sum of latents is divided by this power of its length, which keeps it near unit length.
 LENGTH_POWER = 0.75
@@ -55,7 +56,7 @@ CHECKED_COORDINATES = 8
 
 
 class LabelledWindow(NamedTuple):
-    """This is a window of an example, with the spans that touch it, and its fold for cross-validation."""
+    """A labelled window is a window of an example, with the spans that touch it, and its fold for cross-validation."""
 
     window: Window
     spans: list[Span]
@@ -64,15 +65,21 @@ class LabelledWindow(NamedTuple):
 
 
 class WordScores(NamedTuple):
-    """This is a reading: what the probes make of the words of a text or a window."""
+    """A reading holds what the probes make of the words of a text or a window."""
 
     scores: Tensor
     """The scores [words, SCORES] are for the three tags by all features, and then by the terms alone."""
     shapes: Tensor  # [words, SHAPES]
     votes: Tensor
-    """The votes [words, 4, classes] are what each word adds to a span's class scores, in the order of `SPAN_SHARES`:
-    through the word before it if it comes first, through itself anywhere, through itself if it comes last, and through
-    the word after it if it comes last."""
+    """The votes [words, 4, classes] are the four terms of a span's class scores, in the order of `SPAN_SHARES`.
+
+    For the span of the words `first` to `last`, the scores add up:
+
+    - `votes[first, 0]`, which comes from the latents of the word before the span.
+    - `votes[word, 1]` of every word in the span, summed and scaled down by the span's length.
+    - `votes[last, 2]`, which comes from the latents of the span's last word.
+    - `votes[last, 3]`, which comes from the latents of the word after the span.
+    """
     words: list[str]
     """The words have two neighbours on each side, as `Window.words` does."""
 
@@ -90,7 +97,7 @@ class WordScores(NamedTuple):
 
 @dataclass(frozen=True)
 class WordProbes:
-    """These are both regressions, fitted to one set of examples.
+    """The probes are both regressions, fitted to one set of examples.
 
     Each coefficient's first axis says which fold was left out. Its last entry, fold -1, is fitted on all the examples.
     """
@@ -126,7 +133,7 @@ class WordProbes:
         term_counts = self.word_terms.transform([terms for window in windows for terms in window.terms])
         from_terms = _score_terms(term_counts, self.word_terms_coef[fold]).split(list(map(len, windows)))
 
-        # These slices of a window's rows line up each own word with the word before it, itself, and the word after.
+        # Three slices of a window's rows line up each own word with the word before it, itself, and the word after.
         before, own, after = slice(None, -2), slice(1, -1), slice(2, None)
         readings = []
         for window, tags, classes, terms in zip(windows, for_tags, for_classes, from_terms, strict=True):

@@ -1,4 +1,8 @@
-"""A text as overlapping windows of words, and the features of those words: their latents, terms and shapes."""
+"""A text as overlapping windows of words, and the features of those words: their latents, terms and shapes.
+
+"Shape" has two meanings here. `_shape` gives a word's pattern of characters, such as "Xx", which is one of the probes'
+terms. `Window.shapes` gives two punctuation flags for each word, which go to the boundary network.
+"""
 
 import re
 from collections.abc import Sequence
@@ -17,7 +21,7 @@ from batchicl.utils.hashing import digest_of
 
 # Latents are read at these shares of the LM's depth. Earlier ones did worse, and a pass stops at the last.
 DEPTHS = (0.5, 0.6, 0.7, 0.8)
-# `Window.shapes` has this many columns.
+# `Window.shapes` has this many punctuation flags for each word.
 SHAPES = 2
 # `Window.words` has this many neighbours on each side of the window's own words.
 MARGIN = 2
@@ -31,8 +35,8 @@ RESERVED_POSITIONS = 16
 CONTEXT_SHARE = 0.2
 # A word is cut to this many characters.
 MAX_WORD_CHARACTERS = 40
-# A word may also have only one character for every so many bytes of the window. At four bytes a character, that leaves
-# room for about three words: one before, the word itself, and one after.
+# In a small window, a word is cut to `window bytes // WINDOW_BYTES_PER_CHARACTER` characters. A window must hold three
+# words (the one before, the word itself and the one after), and a character takes up to 4 bytes, which makes 3 * 4.
 WINDOW_BYTES_PER_CHARACTER = 12
 
 
@@ -43,7 +47,7 @@ class Window:
     pieces: tuple[str, ...]
     """A piece is a word with the space or line break before it. The last is the next word, or a final line break."""
     context: int
-    """This many of the first pieces are only context."""
+    """The context is this many of the first pieces, which are read but not tagged."""
     first: int
     """The window's first own word has this number in the whole text."""
 
@@ -58,7 +62,7 @@ class Window:
 
     @cached_property
     def words(self) -> list[str]:
-        """These are the window's own words, with two more on each side. A word that was not read is empty."""
+        """The words are the window's own, with two more on each side. A word that was not read is empty."""
         return ["", "", *map(str.strip, self.pieces), ""][self.context :]
 
     @cached_property
@@ -75,7 +79,7 @@ class Window:
 
     @property
     def shapes(self) -> Tensor:
-        """The shapes [words, SHAPES] tell whether each own word is a sign, and whether it ends a clause.
+        """The punctuation flags [words, SHAPES] tell whether each own word is a sign, and whether it ends a clause.
 
         They go to the network, which serves all tasks. Case is left out, since it misleads across tasks.
         """
