@@ -34,7 +34,8 @@ class AutoBatchICL(LMModel):
         the examples are from another file, the rows of any topic that no class fits come first.
 
         Args:
-            texts: The texts to choose from. Pass the same texts each time. Examples and their near copies are skipped.
+            texts: The texts to choose from. Pass the same texts each time. Examples and their near copies are skipped,
+                but a teacher's examples may still be drawn at random.
             count: How many texts to choose.
             like: A class to search for. All the texts are then ranked by how likely they are to have that class, and
                 none is drawn at random.

@@ -35,9 +35,10 @@ Terms:
 1. Read. A class-balanced few of the examples are cached as a shared `parallel` context. Then every example and wording
    is run as a query against that context, in which an example never sees itself (`features.py`).
 2. Fit the head (`head.py`).
-   a. Standardise the features, and fit a probe for each view (`ensemble.py`, `views.py`, `support.py`).
-   b. Weigh the probes by their leave-one-out scores (`combiner.py`, which applies `network.py` and `gate.py`).
-   c. Decide whether the classes are ordered, as ratings are (`ordinal.py`).
+   a. If a teacher gave some labels, weigh down those that the other examples contradict (`doubtful.py`).
+   b. Standardise the features, and fit a probe for each view (`ensemble.py`, `views.py`, `support.py`).
+   c. Weigh the probes by their leave-one-out scores (`combiner.py`, which applies `network.py` and `gate.py`).
+   d. Decide whether the classes are ordered, as ratings are (`ordinal.py`).
 3. Prepare to tell a text's message from its greetings and footers (`relevance.py`).
 4. If an adapter was trained for the task, blend the LM's own label scores into the head (`adapter_blend.py`).
 5. Otherwise, given unlabelled texts, read them and add the mixture to the head (`unlabelled.py`). It is fitted in

@@ -32,7 +32,7 @@ from batchicl.task.template import Fields
 from batchicl.task.unlabelled import first_new
 from batchicl.utils.location import WEIGHTS
 
-# These bounds are rough choices, not tuned.
+# The bounds are rough choices, not tuned.
 # At most this many off-topic texts are read, which bounds the time of a fit.
 MAX_OFF_TOPIC = 500
 # A long off-topic text is stood for by this many of its first passages.
@@ -50,7 +50,7 @@ class ReaderState:
     labelled: LabelledFeatures
     loo_scores: Tensor  # [distinct examples, classes, views]
     rows: list[int]
-    """These give each example's row among the distinct examples, which `labelled` holds."""
+    """The rows give each example's place among the distinct examples, which `labelled` holds."""
     passages: LatentPassageSelector | None
     off_topic: Features | None
 
@@ -66,7 +66,7 @@ class ReaderState:
 
     @cached_property
     def ood(self) -> OODScorer:
-        """This scorer tells whether any class fits a text. It is fitted when the scope is first asked for."""
+        """The scorer tells whether any class fits a text. It is fitted when the scope is first asked for."""
         return OODScorer.fit(self.head, self.labelled, self.loo_scores, self.off_topic)
 
     @cached_property
@@ -77,7 +77,7 @@ class ReaderState:
 
 @register("reader")
 class ReaderAggregator(Aggregator):
-    """The reader fits ridge probes to the examples' latents, and weighs their scores with small trained networks.
+    """The reader fits up to 24 probes, mostly ridge regressions, and weighs their scores with small trained networks.
 
     At the default sizes, it has the shipped weights.
     """
@@ -107,18 +107,18 @@ class ReaderAggregator(Aggregator):
         """Read the examples and fit a head to them. The steps are numbered as in the package's docstring."""
         check_size(len(examples), len(examples.class_queries))
 
-        # 1. Choose the examples that the LM sees in its context, and read every example and wording in that context.
+        # 1. Cache some examples as a shared context, and run every example and wording as a query against it.
         featuriser = Featuriser.choose(lm, examples, self._choose_context(lm), self.config.context_tokens)
         labelled = self._read_examples(lm, featuriser, examples)
 
-        # 2. Fit a probe for each view, and weigh the probes by their leave-one-out scores.
+        # 2. Weigh down a teacher's doubtful labels, fit a probe for each view, and weigh the probes.
         solutions = SolutionCache.of(lm, featuriser, labelled)
         head, loo_scores = Head.fit(self.views, self.network, labelled, solutions)
 
         # 3. Prepare to select passages. The selector keeps the head as it is now, without the next two steps.
         passages = None
         if self.config.passages:
-            passages = LatentPassageSelector(lm, featuriser, head, labelled.features)
+            passages = LatentPassageSelector(lm, featuriser, head, _features_of_persons_examples(labelled))
 
         # 4. Blend in the label scores of an adapter that was trained for this task.
         blend = AdapterBlend.of(self.config.adapter_blend, examples.wordings, labelled.targets)
@@ -160,7 +160,8 @@ class ReaderAggregator(Aggregator):
         scale = None
         if examples.class_ranks is not None and (examples.order_is_stated or self.config.ordered_numbers):
             scale = OrdinalScale(examples.class_ranks, examples.order_is_stated)
-        return LabelledFeatures(features, targets[distinct], weights, wordings, scale)
+        taught = None if examples.taught is None else examples.taught[distinct]
+        return LabelledFeatures(features, targets[distinct], weights, wordings, scale, taught)
 
     def _learn_from_unlabelled(
         self,
@@ -270,6 +271,16 @@ class ReaderAggregator(Aggregator):
     def _new_network(self) -> ReaderNetwork:
         config = self.config
         return ReaderNetwork(len(self.views), config.width, config.layers, config.heads, config.trust_width)
+
+
+def _features_of_persons_examples(labelled: LabelledFeatures) -> Features:
+    """Return the features of the examples that show what a message is like.
+
+    A teacher's rows come straight from a file, so their greetings and footers must not pass for a part of a message.
+    """
+    if labelled.taught is None or labelled.taught.all():
+        return labelled.features
+    return labelled.features[(~labelled.taught).nonzero()[:, 0].tolist()]
 
 
 def _read_off_topic(

@@ -109,6 +109,8 @@ class LabelledFeatures(NamedTuple):
     """The wordings' features come from reading each class's name or description as if it were a text."""
     scale: OrdinalScale | None = None
     """The scale gives the classes' order, if they may have one."""
+    taught: Tensor | None = None
+    """If a teacher gave some of the labels, a boolean mask [examples] marks them."""
 
     @property
     def multilabel(self) -> bool:
@@ -128,7 +130,10 @@ class LabelledFeatures(NamedTuple):
 
     def take(self, rows: Tensor | list[int]) -> "LabelledFeatures":
         """Return only these examples, with all the wordings."""
-        return self._replace(features=self.features[rows], targets=self.targets[rows], weights=self.weights[rows])
+        taught = None if self.taught is None else self.taught[rows]
+        return self._replace(
+            features=self.features[rows], targets=self.targets[rows], weights=self.weights[rows], taught=taught
+        )
 
 
 @dataclass(frozen=True)

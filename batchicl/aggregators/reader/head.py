@@ -7,6 +7,7 @@ from torch import Tensor
 
 from batchicl.aggregators.reader.adapter_blend import AdapterBlend
 from batchicl.aggregators.reader.combiner import ViewCombiner
+from batchicl.aggregators.reader.doubtful import weigh_taught
 from batchicl.aggregators.reader.ensemble import ProbeEnsemble
 from batchicl.aggregators.reader.features import Features, LabelledFeatures
 from batchicl.aggregators.reader.mixture import FittedMixture
@@ -35,6 +36,7 @@ class Head:
         solutions: SolutionCache | None = None,
     ) -> tuple["Head", Tensor]:
         """Return a head without a mixture or a blend, and the leave-one-out scores [examples, classes, views]."""
+        examples = weigh_taught(examples)
         probes, loo_scores = ProbeEnsemble.fit(views, examples, solutions)
         combiner = ViewCombiner.fit(network, views, loo_scores, examples.targets, examples.weights)
         scale = examples.scale
@@ -61,7 +63,7 @@ class Head:
 
     @property
     def threshold(self) -> float:
-        """A multi-label task gives a label from this probability on."""
+        """A multi-label task has this decision threshold."""
         if self.blend and self.blend.record.threshold is not None:
             return self.blend.record.threshold
         return self.combiner.threshold
@@ -73,4 +75,4 @@ class Head:
 
 
 FitHead = Callable[[LabelledFeatures], tuple[Head, Tensor]]
-"""This function is `Head.fit` with a reader's views and network already chosen."""
+"""A `FitHead` is `Head.fit` with a reader's views and network already chosen."""

@@ -58,7 +58,10 @@ class SolutionCache:
     def of(cls, lm: LM, featuriser: Featuriser, labelled: LabelledFeatures) -> "SolutionCache":
         """Return the cache for these examples, as this featuriser read them."""
         texts = labelled.features.texts, labelled.wordings.texts
-        return cls(lm, digest_of(featuriser.key(lm), texts, labelled.targets.tolist(), labelled.weights.tolist()))
+        parts = [featuriser.key(lm), texts, labelled.targets.tolist(), labelled.weights.tolist()]
+        if labelled.taught is not None:
+            parts.append(labelled.taught.tolist())
+        return cls(lm, digest_of(*parts))
 
     def look_up(self, view_key: Sequence[Any], solve: Solve) -> Sequence[Tensor]:
         """Return a view's stored solution, or else the result of `solve`, which is then stored."""
