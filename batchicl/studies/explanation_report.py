@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from batchicl.studies.word_effects import Effect
+from batchicl.task.origins import PERSON
 
 # These limits only keep a printed explanation short, and are rough choices.
 # At most this many of the strongest words are shown.
@@ -24,6 +25,8 @@ class Neighbour(NamedTuple):
     text: str
     label: Any
     similarity: float
+    source: str = PERSON
+    """The source of the label is "person", or the name of a teacher."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Explanation:
     confidence: float
     examples: list[Neighbour]
     words: list[Effect]
-    """The words' effects are listed with the strongest first. A text that equals an example has none."""
+    """The words' effects are listed with the strongest first. A text that equals a person's example has none."""
 
     def lines(self) -> list[tuple[str, str]]:
         """Return each line's title and content. Users' text is quoted, so that no control character gets through."""
@@ -49,8 +52,9 @@ class Explanation:
             content = ", ".join(shown)
             lines.append(("words", content if label == self.prediction else f"for {label!r}: {content}"))
 
-        for position, text, label, similarity in self.examples:
-            lines.append((f"example {position}", f"{_quote(text)} is {label!r} (similarity {similarity:.2f})"))
+        for position, text, label, similarity, source in self.examples:
+            said_by = "" if source == PERSON else f", says the teacher {_quote(source)}"
+            lines.append((f"example {position}", f"{_quote(text)} is {label!r}{said_by} (similarity {similarity:.2f})"))
         return lines
 
     def __str__(self) -> str:

@@ -40,7 +40,7 @@ def explain(model: LMModel, texts: Texts, count: int = 3) -> Explanations:
 
     Returns:
         A list with an explanation for each text, which prints readably. Each has the `prediction`, its `confidence`,
-        the nearest `examples`, and the `words` with their effects.
+        the nearest `examples` with their labels' sources, and the `words` with their effects.
 
     Example:
         >>> print(analysis.explain(model, ["My card was declined."]))
@@ -55,19 +55,21 @@ def explain(model: LMModel, texts: Texts, count: int = 3) -> Explanations:
     predictions = nearest if reader is predictor else predictor.predict(queries)
     refuse_errors(predictions.errors | nearest.errors)
 
-    labels = task.plain_labels()
+    labels = list(map(_without_numpy, task.plain_labels()))
+    origins = task.origins
     answers = predictions.labels(model.classes_.astype(object))
     # The model reads a text without the sentences that the examples share, such as a footer.
     as_read = predictor.support.shared.without
-    example_texts = set(map(as_read, task.texts))
+    # Only a person's label settles a text's answer, whatever its words.
+    settled = {as_read(text) for text, origin in zip(task.texts, origins, strict=True) if not origin.is_taught}
     explanations = Explanations()
     for row, query in enumerate(queries):
         neighbours = [
-            Neighbour(at, _FIELD_SEPARATOR.join(task.texts[at]), _without_numpy(labels[at]), similarity)
+            Neighbour(at, _FIELD_SEPARATOR.join(task.texts[at]), labels[at], similarity, origins[at].source)
             for at, similarity in zip(nearest.neighbours[row].tolist(), nearest.similarity[row].tolist(), strict=True)
         ]
         text = as_read(query)
-        effects = [] if text in example_texts else word_effects(predictor, text, predictions.chosen[row])
+        effects = [] if text in settled else word_effects(predictor, text, predictions.chosen[row])
         confidence = float(predictions.confidence[row])
         explanations.append(Explanation(_FIELD_SEPARATOR.join(query), answers[row], confidence, neighbours, effects))
     return explanations
@@ -130,8 +132,8 @@ def nearest_examples(model: LMModel, texts: Texts, count: int = 3) -> dict[str, 
         count: The number of examples to find for each text.
 
     Returns:
-        A dict of arrays [texts, count], with the nearest first: each `example`'s position, its `label`, and its
-        `similarity` to the text.
+        A dict of arrays [texts, count], with the nearest first: each `example`'s position, its `label`, the label's
+        `source`, which is "person" or a teacher's name, and its `similarity` to the text.
 
     Example:
         >>> analysis.nearest_examples(model, ["My card was declined."], count=2)
@@ -146,6 +148,7 @@ def nearest_examples(model: LMModel, texts: Texts, count: int = 3) -> dict[str, 
     return {
         "example": predictions.neighbours,
         "label": _label_array(reader.task)[predictions.neighbours],
+        "source": _source_array(reader.task)[predictions.neighbours],
         "similarity": predictions.similarity,
     }
 
@@ -161,7 +164,8 @@ def mislabelled_examples(model: LMModel, *, plot: drawing.Target = None) -> dict
 
     Returns:
         A dict of arrays with a value for each example, the most suspect first: the `example`'s position, its `label`,
-        the `likeliest_label`, and the `doubt`, which is one minus the leave-one-out probability of its label.
+        the label's `source`, which is "person" or a teacher's name, the `likeliest_label`, and the `doubt`, which is
+        one minus the leave-one-out probability of its label.
 
     Example:
         >>> analysis.mislabelled_examples(model)["example"][:3]
@@ -179,6 +183,7 @@ def mislabelled_examples(model: LMModel, *, plot: drawing.Target = None) -> dict
     return {
         "example": order,
         "label": _label_array(reader.task)[order],
+        "source": _source_array(reader.task)[order],
         "likeliest_label": model.classes_[probabilities.argmax(1)][order],
         "doubt": doubt[order],
     }
@@ -203,8 +208,13 @@ def _label_array(task: Task) -> np.ndarray:
     return task.class_array()[[index for (index,) in task.members]]
 
 
+def _source_array(task: Task) -> np.ndarray:
+    return np.array([origin.source for origin in task.origins], dtype=object)
+
+
 def _captions(task: Task, examples: Iterable[int]) -> list[str]:
-    return [f"{at} [{task.labels[at]}] {_FIELD_SEPARATOR.join(task.texts[at])}" for at in examples]
+    marks = [", by a teacher" if origin.is_taught else "" for origin in task.origins]
+    return [f"{at} [{task.labels[at]}{marks[at]}] {_FIELD_SEPARATOR.join(task.texts[at])}" for at in examples]
 
 
 def _without_numpy(label: Any) -> Any:
