@@ -46,11 +46,11 @@ class Corrections:
             self._lock.notify()
 
     def listed(self) -> list[dict[str, Any]]:
-        """Return each example's `text` and `label`, in a form that JSON can hold."""
+        """Return each example's `text`, `label` and `source`, in a form that JSON can hold."""
         task = self.task
         return [
-            {"text": as_given(task.template.fields, text), "label": _plain(label)}
-            for text, label in zip(task.texts, task.plain_labels(), strict=True)
+            {"text": as_given(task.template.fields, text), "label": _plain(label), "source": origin.source}
+            for text, label, origin in zip(task.texts, task.plain_labels(), task.origins, strict=True)
         ]
 
     def overlaid(

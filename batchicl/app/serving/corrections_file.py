@@ -1,7 +1,8 @@
 """The file of corrections, with a line of JSON for each text whose label is not that of the saved model.
 
 A line has `texts` with their `labels`, or the hash of a saved example that is `removed`. `was` is a hash of what the
-save said of that text, so that a later save which says something else has the last word.
+save said of that text, so that a later save which says something else has the last word. Only a person's
+labels count for that, so a line also confirms a teacher's label, and no teacher overrules a line.
 """
 
 import json
@@ -30,7 +31,8 @@ class CorrectionsFile:
     def __init__(self, path: Path, saved: Task, student: StudentRecord | None = None) -> None:
         self.path = path
         self.saved = saved
-        self._labels = _labels_by_text(saved)
+        self._labels = _own_labels_by_text(saved)
+        self._taught = set(saved.texts) - set(self._labels)
         self._student = student
         path.touch(0o600)
 
@@ -47,14 +49,15 @@ class CorrectionsFile:
 
     def write(self, task: Task) -> None:
         """Write how the task differs from the saved one, and no more, so that no text stays of a removed example."""
-        labels = _labels_by_text(task)
+        labels = _own_labels_by_text(task)
         changes: list[dict[str, Any]] = []
         for text, given in labels.items():
             if given != self._labels.get(text):
                 as_sent = as_given(task.template.fields, text)
                 changes.append({"texts": [as_sent], "labels": [json.loads(given[0])], "was": self._was(text)})
-        for text in self._labels:
-            if text not in labels:
+        kept = set(task.texts)
+        for text in dict.fromkeys(self.saved.texts):
+            if text not in kept:
                 changes.append({"removed": digest_of(text), "was": self._was(text)})
         write_whole(self.path, "".join(json.dumps(change) + "\n" for change in changes).encode())
 
@@ -67,7 +70,7 @@ class CorrectionsFile:
         def apply(change: dict[str, Any]) -> None:
             texts = [text_of.get(change["removed"])] if "removed" in change else self.saved.read_texts(change["texts"])
             for at, text in enumerate(texts):
-                if text is None or change.get("was", self._was(text)) != self._was(text):
+                if text is None or self._is_outdated(change, text):
                     continue  # a later save has removed or relabelled the text
                 if "labels" in change:
                     label_of[text] = self.saved.kind.kept_form(change["labels"][at])
@@ -86,8 +89,12 @@ class CorrectionsFile:
                     raise ValueError(problem) from error
         return label_of, removed
 
+    def _is_outdated(self, change: dict[str, Any], text: Fields) -> bool:
+        """Tell whether a person's labels for the text were changed in a save after this line was written."""
+        return text not in self._taught and change.get("was", self._was(text)) != self._was(text)
+
     def _was(self, text: Fields) -> str:
-        """Return a hash of the labels that the saved model has for a text."""
+        """Return a hash of a person's labels that the saved model has for a text."""
         if self._student:
             return digest_of(self._student.exact_matches.get(match_key(text)))
         return digest_of(self._labels.get(text))
@@ -111,9 +118,10 @@ def as_json(label: Any) -> str:
     return json.dumps(label, default=lambda number: number.item())
 
 
-def _labels_by_text(task: Task) -> dict[Fields, list[str]]:
-    """Return each example's distinct labels as JSON. Copies of a text may have different ones."""
+def _own_labels_by_text(task: Task) -> dict[Fields, list[str]]:
+    """Return the distinct labels that a person gave each text, as JSON. Copies of a text may have different ones."""
     found = defaultdict(set)
-    for text, label in zip(task.texts, task.plain_labels(), strict=True):
-        found[text].add(as_json(label))
+    for text, label, origin in zip(task.texts, task.plain_labels(), task.origins, strict=True):
+        if not origin.is_taught:
+            found[text].add(as_json(label))
     return {text: sorted(labels) for text, labels in found.items()}

@@ -143,7 +143,7 @@ def _example_routes(corrections: Corrections) -> APIRouter:
 
     @router.get("")
     def examples() -> dict[str, Any]:
-        """List each example's text and label."""
+        """List each example's text, its label, and the label's source."""
         return {"examples": corrections.listed()}
 
     @router.post("")

@@ -281,7 +281,7 @@ def test_a_later_save_has_the_last_word_on_the_texts_that_it_changes(tmp_path):
     corrections.apply({"texts": [TEXTS[6]]})
     later = ["shipping", *LABELS[1:6], "login", *LABELS[7:9], "shipping"]
     for _ in range(2):
-        label_of = dict(map(dict.values, corrections_in(path, [*TEXTS[:9], "new"], later).listed()))
+        label_of = {each["text"]: each["label"] for each in corrections_in(path, [*TEXTS[:9], "new"], later).listed()}
         assert [label_of[text] for text in (TEXTS[0], TEXTS[3], TEXTS[6], "new")] == [
             "shipping",
             "login",
@@ -303,7 +303,8 @@ def test_a_file_of_corrections_is_folded_into_a_save(model_folder, tmp_path):
     corrections.apply({"texts": [TEXTS[1]]})
     corrections.apply({"texts": [TEXTS[0], "new"], "labels": ["login"] * 2})
     assert main(["fit", f"--model={folder}", f"--examples={path}", "--add", f"--save={folder}"]) == 0
-    assert [each._asdict() for each in AutoBatchICL.from_pretrained(folder).examples_] == corrections.listed()
+    examples = AutoBatchICL.from_pretrained(folder).examples_
+    assert [each._asdict() | {"source": each.source} for each in examples] == corrections.listed()
 
 
 @pytest.mark.slow
