@@ -10,11 +10,13 @@ import pandas as pd
 from batchicl.app.summaries.topics import new_topics
 from batchicl.app.summaries.topics.topic_sample import SampledRow
 from batchicl.prediction.model import Model
+from batchicl.prediction.predictor import Predictor
 from batchicl.task.indicators import indicator_matrix
 from batchicl.task.inputs import as_list, as_several, is_missing, is_several
 from batchicl.task.kinds import LABELLING
 from batchicl.task.non_answers import has_no_content
 from batchicl.task.template import Fields
+from batchicl.utils.hashing import row_digest
 
 # An answer that comes with no confidence is given this one, which is a rough choice.
 USUAL_CONFIDENCE = 0.8
@@ -40,7 +42,9 @@ class ModelAnswers:
         self.classes = self.predictor.task.class_array().tolist()
         self.multilabel = self.predictor.task.kind.multilabel
         self.progress = self.predictor.progress
-        self.known = model.known_rows()
+        self.taught = _find_taught_rows(self.predictor)
+        # A teacher's label tells the model nothing of what a check says, so a check of such a row is as good as any.
+        self.known = model.known_rows() - self.taught
         self.topics: new_topics.NewTopics | None = None
 
     def is_non_answer(self, row: int, text: Fields) -> bool:
@@ -77,6 +81,7 @@ class TableAnswers:
 
     progress = False
     known = frozenset[str]()
+    taught = frozenset[str]()
     topics = None
 
     def __init__(self, output: pd.DataFrame | Iterable[Any], count: int) -> None:
@@ -121,6 +126,15 @@ class TableAnswers:
         sure = confidence[:, None].clip(least, 1)
         probabilities = np.where(chosen, sure, (1 - sure) / max(len(self.classes) - 1, 1)) * is_answered[:, None]
         return Answers(probabilities, chosen, is_answered, confidence, self._scope[indices], np.full(len(texts), -1))
+
+
+def _find_taught_rows(predictor: Predictor) -> frozenset[str]:
+    """Return the digests of the texts that the model knows only by a teacher's label."""
+    task = predictor.task
+    examples = list(zip(map(row_digest, task.texts), task.origins, strict=True))
+    taught = frozenset(digest for digest, origin in examples if origin.is_taught)
+    own = {digest for digest, origin in examples if not origin.is_taught}
+    return taught.difference(own, map(row_digest, task.off_topic), predictor.trained_rows)
 
 
 def _read_numbers(output: pd.DataFrame, title: str, default: float) -> np.ndarray:

@@ -155,20 +155,22 @@ def _tally_rows(
 ) -> pd.DataFrame:
     """Answer the counted rows a page at a time, and add them to the `tally`. Return a few figures for each."""
     pages = []
-    may_know_checks = bool(truth.by_row and source.known)
+    may_know_checks = bool(truth.by_row and (source.known or source.taught))
     counted = ((row, text) for row, text in enumerate(rows()) if is_counted[row])
     with progress_bar(int(is_counted.sum()), "Counting", "row", enabled=source.progress) as bar:
         for page in batched(counted, PAGE_ROWS):
             indices = np.array([row for row, _ in page])
             texts = [text for _, text in page]
             answers = source.answer(indices, texts, periods[indices])
+            digests = [row_digest(text) if may_know_checks else None for text in texts]
             columns = {
                 "cell": cells[indices],
                 "topic": answers.topics,
                 "confidence": answers.confidence,
                 "is_right": counting.add_page(tally, cells[indices], indices, answers, truth),
                 "is_checked": [row in truth.by_row for row, _ in page],
-                "is_known": [may_know_checks and row_digest(text) in source.known for text in texts],
+                "is_known": [digest in source.known for digest in digests],
+                "is_taught": [digest in source.taught for digest in digests],
             }
             pages.append(pd.DataFrame(columns, indices))
             bar.update(len(page))

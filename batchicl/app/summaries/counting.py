@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.stats import hypergeom
+from scipy.stats import binom, hypergeom
 
 from batchicl.app.summaries.answers import Answers
 from batchicl.app.summaries.checking.checks import Checks
@@ -24,7 +24,8 @@ UNLIKE_FILE = 4.0
 # If the model knows more of the checked rows than chance would give with this probability, the checks alone decide. It
 # is the usual level of significance.
 SUSPICIOUS_OVERLAP = 0.05
-# Under this probability, checks that the model mostly knows are refused. It is a rough choice.
+# Under this probability, checks are refused if the model mostly knows them, or if a teacher labelled too many of them.
+# It is a rough choice.
 IMPOSSIBLE_OVERLAP = 1e-3
 
 
@@ -123,7 +124,8 @@ def add_page(tally: Tally, cells: np.ndarray, rows: np.ndarray, answers: Answers
 def check_randomness(rows: pd.DataFrame) -> bool:
     """Refuse checks that were plainly not drawn at random, and tell whether the model has learned nothing from them.
 
-    `rows` has each row's `cell` and `confidence`, and whether it `is_checked` and `is_known` to the model.
+    `rows` has each row's `cell` and `confidence`, and whether it `is_checked`, `is_known` to the model, and
+    `is_taught` to it by a teacher.
     """
     checks = rows[rows["is_checked"]]
     if checks.empty:
@@ -133,6 +135,14 @@ def check_randomness(rows: pd.DataFrame) -> bool:
     remedy = "Check rows that are drawn at random, as by batchicl label --check."
     if by_chance < IMPOSSIBLE_OVERLAP and known > len(checks) / 2:
         raise ValueError(f"The model has learned from {known} of the checked rows, or chose them. {remedy}")
+    # Cells may be checked at different rates, so each check is compared with its own cell.
+    taught = checks["is_taught"].sum()
+    taught_share = rows.groupby("cell")["is_taught"].transform("mean")[checks.index].mean()
+    if binom.sf(taught - 1, len(checks), taught_share) < IMPOSSIBLE_OVERLAP:
+        raise ValueError(
+            f"A teacher labelled {taught} of the {len(checks)} checked rows, which is far more than chance would draw. "
+            f"Neither a teacher's labels nor your review of them count as checks. {remedy}"
+        )
     confidence = rows.groupby("cell")["confidence"]
     ranks = ((confidence.rank() - 0.5) / confidence.transform("size"))[checks.index]
     lead = (ranks.mean() - 0.5) * (12 * len(ranks)) ** 0.5  # a uniform rank has a variance of 1/12
