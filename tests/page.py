@@ -18,10 +18,10 @@ STOPPED_CLOCK = "window.now = 0; performance.now = () => window.now"
 TEXTS = [f"<img src=x> Ana Ruiz left Oslo on day {n}." for n in range(40)]
 
 
-def open_session(folder, classes=(), **flags):
+def open_session(folder, classes=(), known=None, **flags):
     defaults = {"input": str(folder / "in.csv"), "output": folder / "labels.jsonl"}
     flags = Namespace(**dict.fromkeys(["text_column", "encoding", "kind"]) | {"check": False} | defaults | flags)
-    return Session(LabelsFile.open(flags, verbatim=True), classes)
+    return Session(LabelsFile.open(flags, verbatim=True, known=known), classes)
 
 
 def records(folder):

@@ -16,6 +16,7 @@ from batchicl.utils.extras import require
 
 if TYPE_CHECKING:
     from batchicl.app.labelling.labels_file import LabelsFile
+    from batchicl.task.task import Task
 
 
 def add_class_flags(parser: ArgumentParser) -> None:
@@ -44,7 +45,7 @@ def run(flags: Namespace) -> None:
     if not (flags.check or find_spec("torch")):
         raise ValueError("batchicl-light labels only with --check. To choose rows with an LM, install batchicl.")
 
-    from batchicl.app.cli.inputs import find_saved_task, load_lm_model
+    from batchicl.app.cli.inputs import load_lm_model
     from batchicl.app.labelling.labels_file import LabelsFile, lock_labels
     from batchicl.app.labelling.learning import BackgroundLearner
     from batchicl.app.labelling.routes import application
@@ -56,11 +57,14 @@ def run(flags: Namespace) -> None:
     with ExitStack() as stack:
         stack.enter_context(lock_labels(flags.output))
         listener, url = stack.enter_context(listening("127.0.0.1", flags.port))
-        known = find_saved_task(flags) if flags.check else None
+        saved = _find_saved_task(flags)
+        # Checks and the review of a teacher's labels are for the saved task. Other labels may be for a new one.
+        is_for_saved_task = flags.check or (saved is not None and saved.has_taught_examples)
+        known = saved if is_for_saved_task else None
         session = Session(LabelsFile.open(flags, verbatim=True, known=known), flags.classes)
         if not flags.check:
             load_model = partial(load_lm_model, flags, progress=False)
-            BackgroundLearner(session, load_model, flags.instruction, partial(find_saved_task, flags)).start()
+            BackgroundLearner(session, load_model, flags.instruction, saved).start()
         token = secrets.token_urlsafe(16)
         url = f"{url}/{token}/"
         print(f"Labelling on {url} into {flags.output}. Ctrl-C ends it.", file=sys.stderr, flush=True)
@@ -68,10 +72,20 @@ def run(flags: Namespace) -> None:
             webbrowser.open(url)
         with suppress(KeyboardInterrupt):
             serve(application(session, token), listener)
-    # Only a folder is looked into, so that ending never waits for the Hub.
-    is_saved = known is not None or (os.path.isdir(flags.model) and find_saved_task(flags) is not None)
-    print(f"\n{describe_next_step(flags, session.file, is_saved)}", file=sys.stderr, flush=True)
+    print(f"\n{describe_next_step(flags, session.file, saved is not None)}", file=sys.stderr, flush=True)
     os._exit(0)  # all is on disk, and torch may abort if the interpreter ends under its thread
+
+
+def _find_saved_task(flags: Namespace) -> "Task | None":
+    """Return any task that --model was saved with. Only checks cannot go on if the model cannot be read."""
+    from batchicl.app.cli.inputs import find_saved_task
+
+    try:
+        return find_saved_task(flags)
+    except (ValueError, OSError):
+        if flags.check:
+            raise
+        return None  # the page will say why the model does not load
 
 
 def describe_next_step(flags: Namespace, file: "LabelsFile", is_saved: bool) -> str:

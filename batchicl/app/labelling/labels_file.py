@@ -90,7 +90,9 @@ class LabelsFile:
     text_columns: list[str] | None = None
     """The titles of the input's texts, where the user has named them, now or in an earlier run."""
     model_classes: list[str] = field(default_factory=list)
-    """The classes of the saved model, or else of the answers in the input, if this is a file of checks."""
+    """The classes of the saved model. For checks without one, they are those of the answers in the input."""
+    taught_rows: dict[str, InputRow] = field(default_factory=dict)
+    """The rows that a teacher labelled for the saved model, by their texts' digests. The sample may lack them."""
 
     @classmethod
     def open(cls, flags: Namespace, verbatim: bool = False, known: Task | None = None) -> "LabelsFile":
@@ -124,6 +126,8 @@ class LabelsFile:
         file = cls(path, fields, rows, mode, drawn, text_columns=named if chosen else None)
         file._read_earlier_labels(flags)
         file._settle_task(flags, table, known)
+        if known is not None and known.has_taught_examples and not flags.check:
+            file.taught_rows = _find_taught_rows(table, found, origin, known)
         return file
 
     def _read_earlier_labels(self, flags: Namespace) -> None:
@@ -138,10 +142,10 @@ class LabelsFile:
             raise ValueError(f"{path} has labels for {self.kind}. Leave out --kind, or choose another --output.")
 
     def _settle_task(self, flags: Namespace, table: Table, known: Task | None) -> None:
-        """Settle the kind of task, and for checks the model's classes. Refuse a saved model of another kind."""
+        """Settle the kind of task, and the model's classes. Refuse a saved model of another kind."""
         saved_kind = known.kind.name if known is not None else None
         self.kind = flags.kind or self.kind or self.classes.kind or saved_kind
-        if flags.check and known is not None:
+        if known is not None:
             self.model_classes = list(map(str, known.classes))
         elif flags.check:
             self._take_classes_of_answers(table, getattr(flags, "prediction_column", None))
@@ -186,11 +190,11 @@ class LabelsFile:
 
     @cached_property
     def _by_checksum(self) -> dict[str | None, Fields]:
-        return {checksum_of(row.text): row.text for row in self.rows.values()}
+        return {checksum_of(row.text): row.text for row in [*self.rows.values(), *self.taught_rows.values()]}
 
     def new_record(self, key: str, is_random: bool) -> Record:
-        """Return a record with no label for one of the input's rows."""
-        text, naming, _ = self.rows[key]
+        """Return a record with no label for one of the input's rows, or of the teacher's."""
+        text, naming, _ = self.taught_rows.get(key) or self.rows[key]
         fields = dict(zip(self.fields, text, strict=True))
         record = {ROW: None, **fields, LABEL: None, RANDOM: is_random, **naming, CHECKSUM: checksum_of(text)}
         return record | {RANDOM: True, DRAWN: CHECK, STATUS: None} if self.draws else record
@@ -299,6 +303,24 @@ def _take_rows(table: Table, found: list[int], origin: Record, numbers: Sequence
         text = tuple(texts_of(row, found, table))
         taken.setdefault(_digest(text), InputRow(text, name(row)))
     return taken
+
+
+def _find_taught_rows(table: Table, found: list[int], origin: Record, task: Task) -> dict[str, InputRow]:
+    """Return the texts that a teacher labelled, each named by its first row. One that the table lacks has no number.
+
+    They are spelled as the task has them, so that an answer replaces the teacher's label.
+    """
+    examples = zip(task.texts, task.origins, strict=True)
+    taught = {text_key(text): text for text, example_origin in examples if example_origin.is_taught}
+    name = _row_namer(table, found, origin)
+    namings: dict[str, Record] = {}
+    for row in table.rows():
+        key = text_key(texts_of(row, found, table))
+        if key in taught:
+            namings.setdefault(key, name(row))
+    # With the same cells as any other row, such a text keeps the columns of the labels file in their order.
+    unnumbered = dict.fromkeys(name(next(iter(table.rows())))) | origin
+    return {key: InputRow(text, namings.get(key, unnumbered)) for key, text in taught.items()}
 
 
 def _row_namer(table: Table, found: list[int], origin: Record) -> Callable[[Row], Record]:

@@ -4,12 +4,14 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from batchicl.app.labelling.disagreements import find_disagreements
 from batchicl.app.labelling.labels_file import InputRow
 from batchicl.app.labelling.session import Session, TopicCard
 from batchicl.app.summaries.topics import clusters
@@ -37,21 +39,17 @@ _SHOWN_OF_QUALITY = ("measure", "accuracy", "interval", "rows", "is_too_early", 
 class BackgroundLearner(threading.Thread):
     """A thread that learns from a session's labels whenever they change.
 
-    The model and any task that was saved with it are loaded in the thread, so that the page does not wait.
+    The model is loaded in the thread, so that the page does not wait. `saved` is any task that was saved with it.
     """
 
     def __init__(
-        self,
-        session: Session,
-        load_model: Callable[[], Any],
-        instruction: str | None,
-        load_saved_task: Callable[[], Task | None] = lambda: None,
+        self, session: Session, load_model: Callable[[], Any], instruction: str | None, saved: Task | None = None
     ) -> None:
         super().__init__(daemon=True)
         self._session = session
         self._load_model = cache(load_model)
         self._instruction = instruction
-        self._load_saved_task = load_saved_task
+        self._saved = saved
         self._sample_rows = 0
         self._new_topics: list[clusters.Topic] = []
 
@@ -80,11 +78,12 @@ class BackgroundLearner(threading.Thread):
         file = session.file
         records = file.records
         with warnings.catch_warnings(action="ignore"):  # each would be given again at every answer
-            task = file.read_task(self._instruction)
+            task = file.read_task(self._instruction, known=self._taught_task())
         keys = list(file.rows)
         texts = [row.text for row in file.rows.values()]
         if not self._sample_rows:
-            self._look_for_new_topics(chooser, self._load_saved_task() or task)
+            self._offer_disagreements(model)
+            self._look_for_new_topics(chooser, self._saved or task)
         session.status = "Choosing rows" if self._sample_rows else "Reading a sample of the file. You can go on."
         self._sample_rows = min(self._sample_rows + SAMPLE_STEP, selection.SAMPLE_ROWS)
         skipped = list(map(file.text_of, records))
@@ -95,7 +94,7 @@ class BackgroundLearner(threading.Thread):
             session.status = "The model starts to learn once there are two classes and two answers."
             session.quality = {}
             return
-        session.status = f"Learning from {len(task)} labels"
+        session.status = f"Learning from {_count_labels(task)}"
         # Picked rows say nothing of the classes' shares.
         predictor = model.fit_task(task.with_domain(prior="balanced" if task.kind.single_label else None)).predictor_
         guesses = _guesses(predictor.predict([file.rows[key].text for key in ahead]), task)
@@ -111,7 +110,30 @@ class BackgroundLearner(threading.Thread):
         doubts = {text_key(task.texts[each.example]): each.reason for each in found.suspects[::-1]}
         session.take_doubts(doubts, records)
         self._offer_topics(chooser)
-        session.status = f"Learned from {len(task)} labels"
+        session.status = f"Learned from {_count_labels(task)}"
+
+    def _taught_task(self) -> Task | None:
+        """Return the saved task if it has a teacher's labels, so that the page's labels are added to those.
+
+        Once one of its classes is renamed or deleted on the page, its examples would contradict the page's.
+        """
+        task = self._saved
+        if task is None or not task.has_taught_examples:
+            return None
+        classes = self._session.classes
+        if any(classes.spell(name) not in classes.names for name in task.classes):
+            return None
+        if self._instruction is None:
+            return task
+        spec = replace(task.spec, instruction=self._instruction)
+        return task.with_examples(task.texts, task.labels, spec, task.origins)
+
+    def _offer_disagreements(self, model: Any) -> None:
+        """List the teacher's labels that the saved model contradicts. It is done once, so that the list keeps still."""
+        if self._saved is None or not self._saved.has_taught_examples:
+            return
+        self._session.status = "Comparing the teacher's labels with the model's answers. You can go on."
+        self._session.take_disagreements(find_disagreements(model.fit_task(self._saved).predictor_))
 
     def _look_for_new_topics(self, chooser: "RowChooser", task: Task | None) -> None:
         """Where the examples so far are from another file, offer the topics that none of their classes fits."""
@@ -134,6 +156,13 @@ class BackgroundLearner(threading.Thread):
         taken = {key for card in new for key in card.keys}
         others = _find_topics(chooser, dict(islice(session.file.rows.items(), TOPIC_ROWS)))
         session.topics = new + [card._replace(keys=[key for key in card.keys if key not in taken]) for card in others]
+
+
+def _count_labels(task: Task) -> str:
+    taught = sum(origin.is_taught for origin in task.origins)
+    if taught:
+        return f"{len(task) - taught} labels of yours, and {taught} of a teacher"
+    return f"{len(task)} labels"
 
 
 def _find_topics(chooser: "RowChooser", rows: dict[str, InputRow]) -> list[TopicCard]:

@@ -1,5 +1,6 @@
 """How a row's answer in the labels file and its marks on the page turn into each other, for each kind of task."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +42,13 @@ class Marking:
     def names(self, record: Record) -> list[str]:
         """Return the names of the classes in a record's label."""
         return [] if is_blank(record[LABEL]) else list(map(self.classes.spell, self.kind.names_in(record[LABEL])))
+
+    def present_names(self, labels: Iterable[Any]) -> list[str]:
+        """Return the names that a saved model's labels have on the page, after any renames and merges."""
+        names = set(map(self.classes.spell, labels))
+        for old, new in self.classes.lasting_renames():
+            names = {new if name == old else name for name in names}
+        return sorted(names)
 
     def status(self, record: Record) -> str:
         """Say whether an answered record is labelled, was skipped, or has no class that fits."""

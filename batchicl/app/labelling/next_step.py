@@ -16,6 +16,8 @@ from batchicl.app.cli.next_commands import (
 )
 from batchicl.app.labelling.quality_report import Quality
 from batchicl.data.labels_input import find_input, find_labels_file, has_rows_left
+from batchicl.data.labels_sheet import field_columns
+from batchicl.task.task import text_key
 
 # This stands in a recommended command where only the user knows the file.
 YOUR_FILE = "YOUR_FILE"
@@ -43,6 +45,8 @@ def choose_next_step(report: Quality, method: str, flags: Namespace) -> Step:
             return step
     if folder and lack and (_unlabelled_file(flags) or not flags.examples):
         return _start_labelling(lack, folder, flags)
+    if folder and _has_unseen_disagreements(report, flags):
+        return _review_disagreements(source, folder, flags)
     if folder and report.suspects and not flags.examples:
         reason = f"Some labels are in doubt. Correct or confirm them in their file, and put its name for {YOUR_FILE}."
         return Step(reason, fit_command(saved_model_flags(flags, folder), YOUR_FILE, adds=True))
@@ -61,6 +65,8 @@ def _state_reservations(report: Quality, lack: str | None, source: str | None) -
         return f"{lack} {remedy} before you rely on the model. Meanwhile,"
     if report.suspects:
         return "Some labels are in doubt. If one is wrong, correct it in its file and fit again. Otherwise,"
+    if report.disagreements:
+        return "None of your own labels is in doubt, but some of the teacher's are. With those as they are,"
     return f"No label is in doubt. If the {report.measure} of about {report.accuracy:.0%} is enough for you,"
 
 
@@ -112,8 +118,9 @@ def _go_on_labelling(
     if labeller == "suggest" and not needs_rows:  # which would only add rows
         values = vars(flags) | {"report": None, "save": getattr(flags, "save", None) or new_model_folder()}
         return Step(f"{reasons[0]} Then fit again.", write_command("fit", [], values))
-    # Only the saved model knows the examples that these were added to.
-    values = saved_model_flags(flags, folder) if flags.add and folder else model_flags(flags)
+    # Only the saved model knows the examples that these were added to, and those that a teacher labelled.
+    has_other_examples = flags.add or "taught" in report.left_out
+    values = saved_model_flags(flags, folder) if has_other_examples and folder else model_flags(flags)
     values |= {name: getattr(flags, name) for name in ("instruction", "label_separator", "encoding")}
     return Step(" ".join(reasons), write_command(labeller, [source], values | {"output": flags.examples}))
 
@@ -121,10 +128,38 @@ def _go_on_labelling(
 def _start_labelling(lack: str, folder: str, flags: Namespace) -> Step:
     """Start a new labels file, to add to the saved model."""
     rows = _unlabelled_file(flags) or YOUR_FILE
-    output = next(name for name in number_names("labels", labels_suffix()) if not os.path.exists(name))
+    output = _new_labels_file()
     values = saved_model_flags(flags, folder) | {"text_column": flags.input_text_column, "encoding": flags.encoding}
     command = write_command(choose_labeller(output), [rows], values | {"output": output})
     return Step(f"{lack} Label more rows of {_name_file(rows)}.", command)
+
+
+def _has_unseen_disagreements(report: Quality, flags: Namespace) -> bool:
+    """Tell whether the labels file lacks any of the disagreements. Those that it has were skipped, or left blank."""
+    sheet = find_labels_file(flags.examples) if flags.examples and report.disagreements else None
+    seen = set()
+    if sheet is not None:
+        fields = field_columns(sheet) or ["text"]
+        seen = {text_key(str(record.get(name) or "") for name in fields) for _, record in sheet.records()}
+    return any(text_key(each.text) not in seen for each in report.disagreements)
+
+
+def _review_disagreements(source: str | None, folder: str, flags: Namespace) -> Step:
+    """Label the rows on which the teacher and the saved model disagree, in the present labels file if there is one."""
+    rows = source or _unlabelled_file(flags) or YOUR_FILE
+    output = flags.examples if source else _new_labels_file()
+    values = saved_model_flags(flags, folder) | {
+        "text_column": flags.input_text_column,
+        "encoding": flags.encoding,
+        "disagreements": True,
+        "output": output,
+    }
+    reason = f"The model disagrees with its teacher on some rows. Review them in {_name_file(rows)}."
+    return Step(reason, write_command(choose_labeller(output), [rows], values))
+
+
+def _new_labels_file() -> str:
+    return next(name for name in number_names("labels", labels_suffix()) if not os.path.exists(name))
 
 
 def _unlabelled_file(flags: Namespace) -> str | None:

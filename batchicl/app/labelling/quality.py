@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from batchicl.app.labelling.disagreements import find_disagreements
 from batchicl.app.labelling.quality_report import Quality
 from batchicl.app.labelling.suspects import find_suspects
 from batchicl.app.teaching.student import Student
@@ -18,7 +19,7 @@ from batchicl.utils.hashing import row_digest
 def quality(model: Model, unlabelled: Texts | None = None) -> Quality:
     """Estimate how well a model does on new texts, by refitting it without each tenth of its examples.
 
-    The examples must be a random sample of real texts, or come from `suggest`.
+    Only a person's examples judge the model. They must be a random sample of real texts, or come from `suggest`.
 
     Args:
         model: A model that is fitted for labels or spans.
@@ -44,6 +45,7 @@ def quality(model: Model, unlabelled: Texts | None = None) -> Quality:
         suspects=find_suspects(task, held),
         model=predictor.model_name,
         left_out=_count_left_out(task, assessment.folds.near_copies, held, assessment.fair),
+        disagreements=find_disagreements(predictor),
     )
 
 

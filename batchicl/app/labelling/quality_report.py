@@ -3,13 +3,14 @@
 import html
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
 from batchicl.app.common.pages import as_page, tag
+from batchicl.app.labelling.disagreements import Disagreement
 from batchicl.app.summaries.report.wording import counted, visible
 from batchicl.data.labels_sheet import CONFIRMED, QUOTED_CHARACTERS, name_by_text
 from batchicl.prediction.accuracy import AccuracyEstimate
@@ -42,6 +43,10 @@ _LEFT_OUT = {
 _HOW_TO_CONFIRM = (
     "If a label in a labels file is right, mark it as checked, and it is not listed again: open it under Review on the "
     f"labelling page and press Enter, or write true under {CONFIRMED!r}."
+)
+_HOW_TO_REVIEW = (
+    "To give those rows your own labels, pass the saved model as --model to batchicl label and open Review, or to "
+    "batchicl suggest --disagreements."
 )
 # A table that is wider than a phone scrolls, rather than break its words.
 _STYLE = """
@@ -87,8 +92,8 @@ class Quality(AccuracyEstimate):
     """What `quality` finds. It prints as a short summary."""
 
     classes: list[dict[str, Any]]
-    """Each class's `label`, `examples`, `precision` and `recall`, over all the examples. The last two are shares of the
-    `precision_rows` that were given the label, and of the `recall_rows` that have it."""
+    """Each class's `label`, `examples`, `precision` and `recall`, over all of a person's examples. The last two are
+    shares of the `precision_rows` that were given the label, and of the `recall_rows` that have it."""
     confusions: list[tuple[Any, Any, int]]
     """Each entry has a label, what the model took it for, and how often."""
     suspects: list[Suspect]
@@ -99,6 +104,9 @@ class Quality(AccuracyEstimate):
     left_out: dict[str, int]
     """How many examples are not among the `rows`, by the reason: "taught" by a teacher, "picked", "trained", near
     "copies", or "alone", with too few others to be judged by."""
+    disagreements: list[Disagreement] = field(default_factory=list)
+    """A teacher's examples that the model answers otherwise, the strongest disagreement first. Each has its `text`, the
+    `teacher`, the `teacher_labels` and the `model_labels`."""
     source: str | None = None
     """Where the examples are from. Only a command fills in this and the next two."""
     next_reason: str | None = None
@@ -118,6 +126,10 @@ class Quality(AccuracyEstimate):
             lines.append(f"Confused: {_first_few(pairs, SHOWN)}.")
         if self.too_few:
             lines.append(f"Too few examples: {_first_few(list(map(repr, self.too_few)), SHOWN_CLASSES, ', ')}.")
+        if self.disagreements:
+            taught = counted(self.left_out["taught"], "label")
+            count = len(self.disagreements)
+            lines.append(f"The model disagrees with {count:,} of the teacher's {taught}. {_HOW_TO_REVIEW}")
         return lines
 
     def __repr__(self) -> str:
@@ -140,7 +152,10 @@ class Quality(AccuracyEstimate):
         """Write the report as JSON or as a page, by the ending of the name: .json or .html."""
         check_report(path)
         if Path(path).suffix == ".json":
-            data = asdict(self) | {"suspects": [suspect._asdict() for suspect in self.suspects]}
+            data = asdict(self) | {
+                "suspects": [suspect._asdict() for suspect in self.suspects],
+                "disagreements": [disagreement._asdict() for disagreement in self.disagreements],
+            }
             content = json.dumps(data, indent=1, ensure_ascii=False)
         else:
             content = self._page()

@@ -12,6 +12,9 @@ from batchicl.task.span_words import words
 if TYPE_CHECKING:
     from batchicl.app.labelling.session import Session
 
+# Under Review, this is the status of a row on which the teacher and the model disagree.
+DISPUTED = "disputed"
+
 
 def describe_session(session: "Session") -> dict[str, Any]:
     """Return all that the page shows of a session, apart from the list of answers."""
@@ -36,6 +39,7 @@ def describe_session(session: "Session") -> dict[str, Any]:
         "has_topics": _has_topics(session),
         "topics": _describe_topics(session),
         "doubts": session.doubts,
+        "disagreements": len(session.disagreements),
         "steps": session.history.count,
         "can_undo": bool(session.history.done),
         "can_redo": bool(session.history.undone),
@@ -43,24 +47,29 @@ def describe_session(session: "Session") -> dict[str, Any]:
 
 
 def list_answers(session: "Session") -> list[dict[str, Any]]:
-    """List the answers for Review, the latest first. The texts are whole, so that a search misses no word."""
+    """List the rows for Review: the user's answers, the latest first, and then the disagreements."""
     marking = session.marking
-    return [
-        {
-            "key": key,
-            "place": name_row(record),
-            "text": " / ".join(session.file.text_of(record)).strip(),
-            "names": marking.names(record),
-            "status": marking.status(record),
-            "answer": marking.say(record),
-        }
+    answers = [
+        _list_row(session, key, marking.names(record), marking.status(record), marking.say(record))
         for key, record in reversed(session.answers.items())
     ]
+    disputed = [_list_row(session, key, [], DISPUTED, each.describe()) for key, each in session.disagreements.items()]
+    return answers + disputed
+
+
+def _list_row(session: "Session", key: str, names: list[str], status: str, answer: str) -> dict[str, Any]:
+    """Return one row of Review. Its text is whole, so that a search misses no word."""
+    record = session.record_of(key)
+    text = " / ".join(session.file.text_of(record)).strip()
+    return {"key": key, "place": name_row(record), "text": text, "names": names, "status": status, "answer": answer}
 
 
 def _describe_row(session: "Session", key: str) -> dict[str, Any]:
     record = session.record_of(key)
     text = session.file.text_of(record)
+    opinions = _list_opinions(session, key)
+    # The model has learned the teacher's label for such a row, so its guess would be no second opinion.
+    guesses = [] if opinions else session.guesses.get(key, [])
     return {
         "key": key,
         "place": name_row(record),
@@ -71,8 +80,20 @@ def _describe_row(session: "Session", key: str) -> dict[str, Any]:
         "saved": session.marking.say(record) if key in session.answers else None,
         "is_older": key in session.older_checks,
         "refusal": session.why_too_long(record),
-        "guess": [guess for guess in session.guesses.get(key, ()) if guess[LABEL] in session.classes.names],
+        "guess": [guess for guess in guesses if guess[LABEL] in session.classes.names],
+        "opinions": opinions,
     }
+
+
+def _list_opinions(session: "Session", key: str) -> list[dict[str, Any]]:
+    """Return the teacher's answer and the model's, if the row is shown because they differ."""
+    disagreement = session.disagreements.get(key)
+    if disagreement is None or not session.is_under_review(key):
+        return []
+    return [
+        {"who": f"Teacher {disagreement.teacher}", "names": disagreement.teacher_labels},
+        {"who": "Model", "names": disagreement.model_labels},
+    ]
 
 
 def _has_topics(session: "Session") -> bool:

@@ -62,12 +62,13 @@ class Pool:
     """The rows that may be suggested, which are the first `size` of the shuffled file.
 
     One in `RANDOM_ONE_IN` of them is kept for drawing at random, and the others may be picked. `done` has the digests
-    of the texts that are never suggested.
+    of the texts that are never suggested. The `taught` texts are never picked, but they may be drawn. A teacher is
+    asked about the hardest rows, so a draw without them would flatter the model.
     """
 
-    def __init__(self, texts: Sequence[Fields], done: Collection[str], size: int) -> None:
+    def __init__(self, texts: Sequence[Fields], done: Collection[str], size: int, taught: Collection[str] = ()) -> None:
         self.texts = texts
-        self.done = done
+        self.labelled = {*done, *taught}
         order = shuffle_rows(texts)
         is_open = [text_digest(texts[row]) not in done for row in order[:size]]
         start = max(min(size, len(order)) - MAX_ROWS, 0)
@@ -75,7 +76,11 @@ class Pool:
         """The rows that picks are compared with."""
         self.random_rows = [order[at] for at in range(0, len(is_open), RANDOM_ONE_IN) if is_open[at]]
         """The rows that may be drawn, in the order of drawing."""
-        self.choices = [at - start for at in range(start, len(is_open)) if is_open[at] and at % RANDOM_ONE_IN]
+        self.choices = [
+            place
+            for place, row in enumerate(self.sample)
+            if (start + place) % RANDOM_ONE_IN and text_digest(texts[row]) not in self.labelled
+        ]
         """The places in the `sample` of the rows that may be picked."""
 
     def draw_random(self, count: int) -> list[int]:
@@ -100,7 +105,7 @@ class Pool:
         texts = sample + others
         place_of = {text_digest(text): at for at, text in enumerate(texts)}
         labelled = [place_of[text_digest(text)] for text in examples]
-        taken = {*self.done, *(text_digest(self.texts[row]) for row in drawn)}
+        taken = {*self.labelled, *(text_digest(self.texts[row]) for row in drawn)}
         covered = [at for digest, at in place_of.items() if digest in taken]
         states = torch.cat([read_states(model, sample), read_states(model, others)])
         picks = choose(states, texts, self.choices, labelled, labels, covered, count)
@@ -117,21 +122,26 @@ def suggest(
     sample_rows: int = SAMPLE_ROWS,
     new_topics: Sequence[Topic] = (),
 ) -> list[Suggestion]:
-    """Choose rows that are neither the `task`'s examples nor `skipped`.
+    """Choose rows that are neither the `task`'s examples nor `skipped`. Only chance may draw a teacher's example.
 
     Rows of `new_topics` come first, and fill up to half of the `count`.
     """
     shown = task.shown if task else without_markup
-    known = (*task.texts, *task.off_topic) if task else ()
-    done = {text_digest(shown(text)) for text in [*known, *skipped]}
-    topic_rows = [row for row in _take_turns(new_topics) if text_digest(shown(texts[row])) not in done]
+    examples = list(zip(task.texts, task.origins, strict=True)) if task else []
+    own = [text for text, origin in examples if not origin.is_taught]
+    off_topic = task.off_topic if task else ()
+    done = {text_digest(shown(text)) for text in [*own, *off_topic, *skipped]}
+    taught = {text_digest(shown(text)) for text, origin in examples if origin.is_taught} - done
+    labelled = done | taught
+    topic_rows = [row for row in _take_turns(new_topics) if text_digest(shown(texts[row])) not in labelled]
     topic_rows = topic_rows[: count // 2]
     done |= {text_digest(shown(texts[row])) for row in topic_rows}
     count -= len(topic_rows)
 
     total = len(done) + count
-    growth = SAMPLE_GROWTH * total // SHARD_ROWS * SHARD_ROWS  # whole shards, so that the cached ones stay valid
-    pool = Pool(list(map(shown, texts)), done, sample_rows + growth)
+    # The sample grows by whole shards, so that the cached ones stay valid.
+    growth = SAMPLE_GROWTH * (total + len(taught)) // SHARD_ROWS * SHARD_ROWS
+    pool = Pool(list(map(shown, texts)), done, sample_rows + growth, taught)
     # The random rows' share is kept over all calls together, however few rows each asks for.
     random_count = total // RANDOM_ONE_IN - len(done) // RANDOM_ONE_IN
     drawn = pool.draw_random(random_count)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from batchicl.app.common.class_list import Classes
 from batchicl.app.labelling import check_progress, screen
+from batchicl.app.labelling.disagreements import Disagreement
 from batchicl.app.labelling.history import Desk, History, Mark, Step, View
 from batchicl.app.labelling.labels_file import LabelsFile, Record
 from batchicl.app.labelling.marks import Marking, answer_in, rename_marks
@@ -25,6 +26,7 @@ from batchicl.data.labels_sheet import (
 from batchicl.data.table import is_blank
 from batchicl.task.kinds import KINDS
 from batchicl.task.spelling import flag_of
+from batchicl.task.task import text_key
 from batchicl.task.unlabelled import RANDOM_ONE_IN
 
 # The cells of a record that a step may change. All others are the user's own.
@@ -70,6 +72,7 @@ class Session:
         self.quality: dict[str, Any] = {}
         self.notice = ""
         self._doubts: dict[str, tuple[str, Any]] = {}
+        self._disagreements: dict[str, Disagreement] = {}
         self._was_random: dict[str, bool] = {}
         self._passed_over: set[str] = set()
         self._is_unreadable = False
@@ -97,6 +100,26 @@ class Session:
             for key, (reason, label) in self._doubts.items()
             if (record := self.answers.get(key)) and record[LABEL] == label and not flag_of(record.get(CONFIRMED))
         }
+
+    @property
+    def disagreements(self) -> dict[str, Disagreement]:
+        """The rows without an answer on which the teacher and the model disagree, by their keys, the strongest first.
+
+        Their labels follow any renaming, so two classes that were merged no longer disagree.
+        """
+        renamed = {
+            key: each._replace(
+                teacher_labels=self.marking.present_names(each.teacher_labels),
+                model_labels=self.marking.present_names(each.model_labels),
+            )
+            for key, each in self._disagreements.items()
+            if key not in self.answers
+        }
+        return {key: each for key, each in renamed.items() if each.teacher_labels != each.model_labels}
+
+    def is_under_review(self, key: str | None) -> bool:
+        """Tell whether a row was offered because the teacher and the model disagree on it, and not by chance."""
+        return key in self._disagreements and self._was_random.get(key) is False
 
     def state(self) -> dict[str, Any]:
         """Take in any changes from outside, and return what the page shows."""
@@ -168,8 +191,14 @@ class Session:
         return f"Saved: {description}."
 
     def keep(self, key: str, confirm: bool = False) -> str:
-        """Leave an opened answer as it was saved. With `confirm`, a doubt about it stays quiet from now on."""
+        """Leave an opened answer as it was saved. With `confirm`, a doubt about it stays quiet from now on.
+
+        On a disagreement that has no answer, this leaves the teacher's label, and goes back to the usual rows.
+        """
         record = self.record_of(key)
+        if key not in self.answers and self.is_under_review(key):
+            self._show(self._find_usual_row())
+            return "Left the disagreements. They are still under Review."
         if key not in self.answers:
             raise ValueError("This text has no answer to keep.")
         kept = f"{name_row(record)} as {self.marking.say(record)}"
@@ -187,6 +216,8 @@ class Session:
     def open(self, key: str) -> str:
         """Show a row, as when it is chosen under Review."""
         record = self.record_of(key)
+        if key in self.disagreements:
+            self._was_random[key] = False
         self._show(key)
         return f"Opened {name_row(record)}."
 
@@ -299,6 +330,13 @@ class Session:
         label_of = {self.file.key_of(record): record[LABEL] for record in records}
         self._doubts = {key: (reason, label_of.get(key)) for key, reason in reasons.items()}
 
+    def take_disagreements(self, disagreements: Sequence[Disagreement]) -> None:
+        """Take the teacher's labels that the model contradicts. A file of checks has no rows for them."""
+        keyed = {text_key(each.text): each for each in disagreements}
+        with self.lock:
+            self._disagreements = {key: each for key, each in keyed.items() if key in self.file.taught_rows}
+            self.version += 1  # the page asks for the list under Review again
+
     # Steps.
 
     def _answered(self, record: Record, label: Any, status: str | None) -> Record:
@@ -392,27 +430,35 @@ class Session:
     # Which text is shown.
 
     def _has_row(self, key: str) -> bool:
-        return key in self._records or key in self.file.rows
+        return key in self._records or key in self.file.rows or key in self.file.taught_rows
 
     def _find_next(self) -> str | None:
-        """Return the key of the row to show next, or None if all have answers.
+        """Return the key of the row to show next, or None if all have answers. One disagreement leads to the next."""
+        if self.is_under_review(self.desk.shown) and (disputed := next(iter(self.disagreements), None)):
+            self._was_random[disputed] = False
+            return disputed
+        return self._find_usual_row()
+
+    def _find_usual_row(self) -> str | None:
+        """Return the key of the next row, apart from the disagreements that wait under Review.
 
         Older checks and rows with drafts come before the queue. Until the model fills that, rows come at random.
         """
         self.queue = {key: mark for key, mark in self.queue.items() if key not in self.answers and self._has_row(key)}
         again = [key for key in self.older_checks if key not in self._passed_over]
         begun = [key for key in self.desk.drafts if key not in self.answers and self._has_row(key)]
-        if waiting := [*again, *begun, *self.queue]:
+        if waiting := [key for key in [*again, *begun, *self.queue] if not self.is_under_review(key)]:
             return waiting[0]
         keys = list(self.file.rows)
         order = keys if self.file.draws else [*keys[::RANDOM_ONE_IN], *keys]
-        return next((key for key in order if key not in self.answers), None)
+        return next((key for key in order if key not in self.answers and not self.is_under_review(key)), None)
 
     def _show(self, key: str | None) -> None:
         if key is not None and key not in self.answers:
             # It comes back if the user opens another, and keeps the way in which it was first offered.
             is_random = self._was_random.setdefault(key, self.queue.get(key, True))
-            self.queue = {key: is_random} | self.queue
+            if not self.is_under_review(key):  # such a row waits under Review instead
+                self.queue = {key: is_random} | self.queue
         if key != self.desk.shown:
             self.turn += 1
         self.desk = replace(self.desk, shown=key)

@@ -11,6 +11,9 @@ if TYPE_CHECKING:
     from batchicl.app.labelling.labels_file import LabelsFile, Record
     from batchicl.task.task import Task
 
+# This column tells a spreadsheet's user what the teacher and the model said of a row.
+DISAGREEMENT = "disagreement"
+
 
 def add_flags(parser: ArgumentParser) -> None:
     """Add the flags of `suggest`."""
@@ -24,6 +27,9 @@ def add_flags(parser: ArgumentParser) -> None:
         type=int,
         metavar="N",
         help="add just these, as a spreadsheet numbers them",
+    )
+    parser.add_argument(
+        "--disagreements", action="store_true", help="add the rows on which --model disagrees with its teacher"
     )
     add_class_flags(parser)
     parser.add_argument("--label-separator", metavar="TEXT", help="between a row's several labels, or none")
@@ -41,6 +47,8 @@ def run(flags: Namespace) -> None:
         file = LabelsFile.open(flags, known=known)
         if flags.check:
             report = _add_checks(file, flags)
+        elif flags.disagreements:
+            report = _add_disagreements(file, flags, known)
         else:
             picks = dict.fromkeys(_find_unlisted(file), False) if flags.rows else _choose(file, flags, known)
             file.reload()  # it may have been edited meanwhile
@@ -52,6 +60,8 @@ def run(flags: Namespace) -> None:
 
 
 def _check_flags(flags: Namespace) -> None:
+    if flags.disagreements and (flags.check or flags.like or flags.rows or flags.count < 1):
+        raise ValueError("--disagreements adds up to --count rows, at least 1. Leave out --check, --like and --rows.")
     if flags.rows and (flags.check or flags.like):
         raise ValueError("--rows adds exactly the rows that you name. Leave out --check and --like.")
     if flags.check and (flags.like or flags.count < 0):
@@ -66,6 +76,31 @@ def _find_unlisted(file: "LabelsFile") -> list[str]:
 
     listed = {text_key(file.original_text(record)) for record in file.records}
     return [key for key in file.rows if key not in listed]
+
+
+def _add_disagreements(file: "LabelsFile", flags: Namespace, known: "Task | None") -> str:
+    """Add the rows on which the saved model disagrees most with its teacher. Return a line on what was added."""
+    from batchicl.app.cli.inputs import load_lm_model
+    from batchicl.app.labelling.disagreements import find_disagreements
+    from batchicl.task.task import text_key
+
+    if known is None or not known.has_taught_examples:
+        raise ValueError(f"--disagreements needs a --model with a teacher's labels, and {flags.model} has none.")
+    found = find_disagreements(load_lm_model(flags).fit_task(known).predictor_)
+    file.reload()  # it may have been edited meanwhile
+    listed = {text_key(file.original_text(record)) for record in file.records}
+    unlisted = [each for each in found if text_key(each.text) not in listed]
+    added = [
+        file.new_record(text_key(each.text), is_random=False) | {DISAGREEMENT: each.describe()}
+        for each in unlisted[: flags.count]
+    ]
+    if not added:
+        return f"The model and its teacher disagree on no row that {file.path} lacks."
+    file.write([*file.records, *added])
+    return (
+        f"Added {len(added)} of the {len(unlisted)} remaining disagreements to {file.path}. Fill in the labels. A row "
+        "that is left blank keeps the teacher's label."
+    )
 
 
 def _add_checks(file: "LabelsFile", flags: Namespace) -> str:

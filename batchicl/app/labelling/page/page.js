@@ -8,8 +8,8 @@ const POLL_MS = 700;
 // A key that follows a digit within this time goes on with a name, such as "2fa". Nobody reads the next text so soon.
 const TYPING_MS = 700;
 // A name that is being typed is put aside by these, which may show something else, and is given up by those.
-const LEAVING = new Set(["undo", "redo", "show"]);
-const DECIDING = new Set(["choose", "dismiss", "keep", "takeGuess"]);
+const LEAVING = new Set(["undo", "redo", "show", "listDisagreements"]);
+const DECIDING = new Set(["choose", "dismiss", "keep", "takeGuess", "takeOpinion"]);
 const STORE = `typed in ${location.pathname}`;
 
 let state = { ...initial, typed: JSON.parse(sessionStorage.getItem(STORE) ?? "{}") };

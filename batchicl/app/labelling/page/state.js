@@ -59,7 +59,8 @@ export function listed({ server, answers, filter, reviewQuery }) {
   const fits = (answer) =>
     filter.startsWith("class:") ? answer.names.includes(filter.slice("class:".length))
     : filter === "contradicted" ? Object.hasOwn(server.doubts, answer.key)
-    : filter === "all" || answer.status === filter;
+    : filter === "all" ? answer.status !== "disputed"
+    : answer.status === filter;
   const wanted = folded(reviewQuery);
   return answers.filter((answer) => fits(answer) && answer.searched.includes(wanted));
 }
@@ -125,11 +126,13 @@ export const actions = {
   },
   takeGuess(state, { at }) {
     const { kind, item } = state.server;
+    if (item?.opinions.length) return refuse("Choose the teacher's answer, the model's, or your own.");
     if (!item?.guess.length) return refuse("The model has no guess for this text.");
     if (kind === "classification") return answer(state, at, { label: item.guess[0].label });
     const isTaken = (guess) => item.marks.some((other) => (kind === "spans" ? overlap(other, guess) : other.label === guess.label));
     return mark(state, at, [...item.marks, ...item.guess.filter((guess) => !isTaken(guess))]);
   },
+  takeOpinion: (state, { names, at }) => answer(state, at, { label: state.server.kind === "classification" ? names[0] : names }),
   accept(state, { at }) {
     const { kind, item } = state.server;
     if (!item) return {};
@@ -138,7 +141,7 @@ export const actions = {
     const names = item.marks.map(({ label }) => label);
     return answer(state, at, { label: { classification: names[0], multi_label: names, spans: withTexts(state, item.marks) }[kind] });
   },
-  keep: (state, { at }) => (state.server.item?.saved ? change(state, at, "keep", {}) : {}),
+  keep: (state, { at }) => (state.server.item?.saved || state.server.item?.opinions.length ? change(state, at, "keep", {}) : {}),
   dismiss(state, { status, at }) {
     const { kind, item } = state.server;
     const wouldLoseMarks = item?.has_draft && item.marks.length && kind !== "classification";
@@ -195,6 +198,7 @@ export const actions = {
     const changes = { ...SEARCH_ENDED, view, isSearching: view === "review" };
     return { ...changes, ...withTypedName({ ...state, ...changes }) };
   },
+  listDisagreements: (state) => ({ ...actions.show(state, { view: "review" }), filter: "disputed", reviewQuery: "", cursor: 0 }),
   filter: (state, { filter }) => ({ filter, cursor: 0 }),
   point: (state, { step }) => ({ cursor: Math.max(0, Math.min(listed(state).length - 1, state.cursor + step)) }),
   open: (state, { key }) => ({ ...SEARCH_ENDED, ...ask("open", { key }), view: "label" }),

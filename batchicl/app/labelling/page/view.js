@@ -63,10 +63,14 @@ function drawText(state) {
     item?.saved && item.has_draft && "your changes are not saved yet",
     item?.is_older && "a class was added since, so answer again, or keep that",
     item && doubts[item.key] && `${doubts[item.key]}; if it is right, press Enter`,
+    item?.opinions.length && `the teacher and the model disagree (${server.disagreements} left)`,
     item?.refusal,
   ];
+  $("disagreements").hidden = !server.disagreements || Boolean(item?.opinions.length);
+  $("disagreements").textContent = `Review ${server.disagreements} ${server.disagreements === 1 ? "row" : "rows"} where teacher and model disagree`;
   $("place").textContent = notes.filter(Boolean).join(" · ");
-  fill("text", [item?.fields, item ? kind === "spans" && [marks, selection, item.guess] : counts], () => {
+  fill("text", [item?.fields, item ? kind === "spans" && [marks, selection, item.guess] : [counts, server.disagreements]], () => {
+    if (!item && server.disagreements) return [element("p", {}, "No new text is left, apart from the disagreements under Review.")];
     if (!item) return [element("p", {}, counts.skipped ? `No new text is left. Review has the ${counts.skipped} that you skipped.` : "Every text has an answer.")];
     if (kind === "spans") return [element("p", {}, ...words(item, marks, selection))];
     return item.fields.flatMap(([name, text]) => [item.fields.length > 1 ? element("small", {}, name) : "", element("p", {}, text.trim())]);
@@ -107,15 +111,17 @@ function drawChoices(state) {
   const { kind, item } = server;
   const marks = marksOf(state);
   const guesses = item?.guess ?? [];
+  const opinions = item?.opinions ?? [];
   const name = ({ start, end, label }) => (kind === "spans" ? `${[...item.fields[0][1]].slice(start, end).join("")}: ${label}` : label);
   // A text's one label is replaced by another, and never just removed.
   const chip = (mark, index) =>
     kind === "classification" ? button("accept", {}, { class: "own" }, name(mark)) : button("remove", { index }, { class: "own", title: "Remove" }, `${name(mark)} ×`);
   const hint = HINTS[kind === "spans" && matchMedia("(pointer: coarse)").matches ? "touchedSpans" : kind];
-  fill("chosen", [marks, guesses, item?.key], () => [
+  fill("chosen", [marks, guesses, opinions, item?.key], () => [
+    ...opinions.map(({ who, names }) => button("takeOpinion", { names }, { class: "guessed", title: "Save this answer" }, `${who}: `, element("b", {}, names.join(", ") || "none"))),
     ...marks.map(chip),
     ...(guesses.length ? [button("takeGuess", {}, { class: "guessed" }, element("kbd", {}, "Space"), ` Guess: ${guesses.map(name).join(", ")}`)] : []),
-    ...(marks.length || guesses.length ? [] : [element("small", {}, hint)]),
+    ...(marks.length || guesses.length || opinions.length ? [] : [element("small", {}, hint)]),
   ]);
   fill("choices", [server.classes, marks, guesses, query, option], () => {
     const best = pointed(state)?.name;
@@ -132,7 +138,8 @@ function drawChoices(state) {
   $("search").placeholder = state.view === "review" ? "Search the answers" : `Type to find or add a class (${server.classes.length} so far)`;
   const isOpened = Boolean(item?.saved);
   $("accept").hidden = kind === "classification" && !marks.length;
-  $("keep").hidden = !isOpened;
+  $("keep").hidden = !isOpened && !opinions.length;
+  $("keep-title").textContent = isOpened ? "Keep" : "Leave";
   $("skip").hidden = isOpened;
   $("undo").disabled = !server.can_undo;
   $("redo").disabled = !server.can_redo;
@@ -145,6 +152,7 @@ function drawReview(state) {
     ["skipped", "Skipped"],
     ["none fits", "None"],
     ["contradicted", "The other labels contradict this one"],
+    ...(server.disagreements || filter === "disputed" ? [["disputed", "The teacher and the model disagree"]] : []),
     ...server.classes.map(({ name }) => [`class:${name}`, name]),
   ];
   fill("filter", filters, () => filters.map(([value, title]) => element("option", { value }, title)));
@@ -154,7 +162,7 @@ function drawReview(state) {
     ...answers.slice(0, LISTED).map(({ key, place, text, answer }, at) =>
       button("open", { key }, { "aria-current": String(at === cursor) }, element("b", {}, answer), element("small", {}, [place, server.doubts[key]].filter(Boolean).join(" · ")), element("span", {}, excerpt(text, state.reviewQuery))),
     ),
-    element("small", {}, answers.length > LISTED ? `These are the latest ${LISTED} of ${answers.length}. Search for the others.` : `${answers.length} found`),
+    element("small", {}, answers.length > LISTED ? `These are the ${filter === "disputed" ? "strongest" : "latest"} ${LISTED} of ${answers.length}. Search for the others.` : `${answers.length} found`),
   ]);
   whenChanged("cursor", cursor, () => $("answers").children[cursor]?.scrollIntoView({ block: "nearest" }));
 }
