@@ -1,5 +1,6 @@
 """`Model`, the interface that commands, jobs, the server and analyses use. It needs no LM."""
 
+import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Self
 
@@ -8,6 +9,8 @@ from scipy.special import logit
 
 from batchicl.prediction.calibration import CalibrationSet
 from batchicl.prediction.cross_validation import CrossValidation
+from batchicl.prediction.gold import Candidate, GoldRows
+from batchicl.prediction.marking import Marks
 from batchicl.prediction.predictions import Predictions
 from batchicl.prediction.predictor import Predictor
 from batchicl.task.inputs import as_list, warn_of_errors
@@ -139,6 +142,30 @@ class Model:
             >>> model.predict_proba(["My card was declined."])
         """
         return self._predictions(texts).probabilities
+
+    def score(self, texts: Texts, labels: Iterable[Any]) -> float:
+        """Measure the model as it is on labelled texts. It is not fitted again, and it does not abstain.
+
+        Texts that the model learned from are left out, and so are texts with no label. A label that the model has no
+        class for counts as a mistake, as does a text that it cannot read. A warning says how many there are of each.
+
+        Args:
+            texts: A random sample of the texts that the model will meet, in the form that `fit` took.
+            labels: Their right labels, spans or answers.
+
+        Returns:
+            A fraction: the accuracy, or micro-F1 for several labels and for spans, or the share of exact matches for
+            generation. For an interval, the classes and the mistakes, use `analysis.compare`.
+
+        Example:
+            >>> model.score(texts, labels)
+        """
+        name = "the model"
+        gold = GoldRows.read({name: Candidate(self.predictor_.task, self.known_rows())}, texts, labels)
+        marks = Marks.of(self.predictor_, gold)
+        for note in [*gold.notes(), *marks.notes(name)]:
+            warnings.warn(note, stacklevel=2)
+        return marks.score
 
     def cross_validated_logits(self) -> np.ndarray:
         """Score each example with a model that was fitted without it.
