@@ -1,4 +1,4 @@
-"""These functions evaluate methods, explain a fitted model, estimate its quality, and summarise a file."""
+"""These functions evaluate methods, compare and explain fitted models, estimate quality, and summarise a file."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from batchicl.app.labelling.quality import quality
     from batchicl.app.labelling.quality_report import Quality
+    from batchicl.app.scoring.building import compare
+    from batchicl.app.scoring.comparison import Comparison
     from batchicl.app.summaries.building import summarise
     from batchicl.app.summaries.summary import Summary
     from batchicl.data.highlighting import highlight
@@ -19,10 +21,12 @@ if TYPE_CHECKING:
     from batchicl.studies.spectral import spectral_shots
 
 __all__ = [
+    "Comparison",
     "Quality",
     "Report",
     "Summary",
     "TaskSource",
+    "compare",
     "evaluate",
     "explain",
     "highlight",
@@ -40,10 +44,12 @@ __all__ = [
 ]
 # Each name is imported on demand from its module, so that a summary with a student needs no torch.
 _MODULES = {
+    "Comparison": "app.scoring.comparison",
     "Quality": "app.labelling.quality_report",
     "Report": "studies.report",
     "Summary": "app.summaries.summary",
     "TaskSource": "data.tasks",
+    "compare": "app.scoring.building",
     "evaluate": "studies.evaluation",
     "explain": "studies.explanations",
     "highlight": "data.highlighting",

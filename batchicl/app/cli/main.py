@@ -17,6 +17,7 @@ from batchicl.app.cli.flags import Command
 from batchicl.app.labelling.label_command import LABEL_COMMAND
 from batchicl.app.labelling.quality_command import QUALITY
 from batchicl.app.labelling.suggest_command import SUGGEST
+from batchicl.app.scoring.command import SCORE, FailedCheck
 from batchicl.app.serving.command import SERVE
 from batchicl.app.summaries.command import SUMMARISE
 from batchicl.app.teaching.command import DISTILL
@@ -26,6 +27,7 @@ COMMANDS = {
     "suggest": SUGGEST,
     "fit": fit.FIT,
     "quality": QUALITY,
+    "score": SCORE,
     "predict": PREDICT,
     "summarise": SUMMARISE,
     "distill": DISTILL,
@@ -36,6 +38,8 @@ COMMANDS = {
     "shots": shots.SHOTS_COMMAND,
     "clear-cache": clear_cache.CLEAR_CACHE,
 }
+# `score` ends with this status if the model is not good enough, as a test runner does when a test fails.
+FAILED_CHECK = 1
 # The exit status for bad input is argparse's. For a signal, shells add its number to the second.
 BAD_INPUT = 2
 SIGNALLED = 128
@@ -70,6 +74,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings(), _raising_on_sigterm():
             warnings.showwarning = lambda message, *details, **more: print(f"warning: {message}", file=sys.stderr)
             _run(list(sys.argv[1:] if arguments is None else arguments))
+    except FailedCheck as failure:
+        print("failed:", failure, file=sys.stderr)
+        return FAILED_CHECK
     except BrokenPipeError:  # as after `| head`; Python would complain again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return BROKEN_PIPE
