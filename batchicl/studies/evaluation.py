@@ -17,6 +17,7 @@ from batchicl.aggregators import Aggregator
 from batchicl.data.tasks import TaskData, TaskSource
 from batchicl.lm_model import LMModel
 from batchicl.prediction.abstention import check_rows
+from batchicl.prediction.model import Model
 from batchicl.studies.baselines import ParallelLogits, Prompt, ZeroShot
 from batchicl.studies.cells import RunResult
 from batchicl.studies.methods import Choices, aggregators_for
@@ -32,6 +33,11 @@ from batchicl.utils.progress import progress_bar
 DEFAULT_METHODS = ("auto", "zero_shot", "prompt", "prompt_calibrated", "parallel_logits")
 # Probabilities are raised to this before a logarithm. It is near the smallest float, so only zeros really change.
 _TINY_PROBABILITY = 1e-300
+_HOW_TO_SCORE = "use batchicl score FILE --model FOLDER, or in Python model.score(texts, labels)"
+_REFITS = (
+    "These figures are not those of the model as it was fitted or saved. evaluate sets the model's examples aside, and "
+    f"refits it on rows of the task. To score the model as it is, {_HOW_TO_SCORE}."
+)
 
 
 def evaluate(
@@ -56,10 +62,13 @@ def evaluate(
 ) -> Report:
     """Compare methods on some tasks, giving every method the same examples and the same test rows.
 
+    Every method is fitted anew on examples from the task. To score a fitted model as it is, use `compare`.
+
     Args:
         tasks: The tasks to run. Each is a task folder, a labelled file, a data set (`name` or `name:subset`), or a
             `TaskSource`.
-        model: An `AutoBatchICL`, which is left as it is, or the name of a model to load with `model_options`.
+        model: An `AutoBatchICL`, which is left as it is, or the name of a model to load with `model_options`. Any
+            examples that it has are not used, and a warning says so.
         methods: The methods to compare, as a list of names, or a dict from a title to a name or an `Aggregator`.
             A name is an aggregator's, a baseline's, `reader:CONTEXT`, or "frozen", which is a trained model without
             what it learned. A method is left out where the task's kind or the model rules it out.
@@ -111,6 +120,8 @@ def evaluate(
         folder.mkdir(parents=True, exist_ok=True)
 
     model = _load_model(model, model_options)
+    if model.is_fitted:
+        warnings.warn(_REFITS, stacklevel=2)
     data = [_drop_trained_rows(task.for_saved(model.saved_spec), model.trained_rows) for task in data]
     runner_for = cache(lambda variant: Runner(variant, max_new_tokens, rows, folder, wrong_labels, extras))
     runner = runner_for(model)
@@ -168,6 +179,8 @@ def _warn_of_too_few_rows(task: TaskData, shots: int) -> None:
 
 
 def _load_model(model: str | os.PathLike[str] | LMModel, options: dict[str, Any]) -> LMModel:
+    if isinstance(model, Model) and not isinstance(model, LMModel):
+        raise WrongTypeError(f"evaluate refits a model's LM, and a student has none. To score it, {_HOW_TO_SCORE}.")
     if not isinstance(model, LMModel):
         return LMModel.from_pretrained(model, **options)
     if options:

@@ -96,7 +96,7 @@ def run(flags: Namespace) -> None:
 
 
 EVALUATE = Command(
-    "Compare aggregators and plain prompting on labelled tasks.",
+    "Compare aggregators and plain prompting, by fitting each anew on labelled tasks.",
     "labelled.csv --methods auto prompt --shots 2 8",
     "tasks methods shots draws rows model text_column label_column output",
     add_flags,

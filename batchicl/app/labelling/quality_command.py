@@ -1,5 +1,7 @@
 """The `quality` command, which says how good a model is. `fit` reads its inputs and reports in the same way."""
 
+import shlex
+import warnings
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from pathlib import Path
@@ -25,7 +27,14 @@ def run(flags: Namespace) -> None:
     """Fit the model that the flags give, and report its quality."""
     inputs = read_inputs(flags)
     if inputs.task.kind.generates:
-        raise ValueError("quality is for labels and spans. For generation, use batchicl evaluate.")
+        raise ValueError("quality is for labels and spans. For generation, use batchicl score or batchicl evaluate.")
+    if flags.examples and inputs.saved and inputs.saved.task is not None:
+        scoring = shlex.join(["batchicl", "score", flags.examples, "--model", flags.model])
+        warnings.warn(
+            f"This does not score {flags.model} as it was saved. It sets the saved examples aside, and refits on the "
+            f"rows of {flags.examples}. To score the saved model on those rows, run: {scoring}",
+            stacklevel=2,
+        )
     report_quality(inputs.fit_and_announce(), flags)
 
 
