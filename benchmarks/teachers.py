@@ -29,6 +29,7 @@ from batchicl.data.rows import Rows
 from batchicl.data.tasks import TaskData
 from batchicl.options import DEFAULT_MODEL
 from batchicl.task.origins import Origin
+from batchicl.train import train
 from batchicl.utils import drawing
 
 BUDGET = 300
@@ -121,6 +122,22 @@ def setfit_accuracy(labels, test, steps, encoder):
     return 100 * float(np.mean(np.array(answers, object) == np.array(test.labels, object)))
 
 
+@torch.enable_grad()
+def lora_accuracy(labels, test, model_name, folder):
+    """Train the stock `lora` config on the labels, as a file of them, and return the accuracy of the result."""
+    folder.mkdir(exist_ok=True)
+    rows = [json.dumps({"text": text, "label": label}) for text, label in labels]
+    (folder / "labels.jsonl").write_text("\n".join(rows))
+    settings = {
+        "data.file": folder / "labels.jsonl",
+        "model.base_model": model_name,
+        "trainer.default_root_dir": folder,
+    }
+    trained = train(["--config=lora", "--keep=last", *(f"--{name}={value}" for name, value in settings.items())])
+    model = AutoBatchICL.from_pretrained(trained, progress=False).fit(*zip(*labels, strict=True))
+    return 100 * model.score(list(map(text_of, test.texts)), test.labels)
+
+
 def paint(figure, results):
     axes = figure.subplots()
     calls = np.arange(0, BUDGET + 1, 25)
@@ -141,6 +158,7 @@ def main():
     parser.add_argument("--draws", type=int, default=3)
     parser.add_argument("--setfit-steps", type=int, help="also train SetFit for this many steps; -1 is its default")
     parser.add_argument("--setfit-encoder", default=peers.MPNET)
+    parser.add_argument("--lora", action="store_true", help="also train an adapter on the same labels")
     parser.add_argument("--cache", type=Path, default=Path("runs/latents.sqlite"))
     parser.add_argument("--output", type=Path, default=Path("runs/teachers"))
     parser.add_argument("--plot", type=Path)
@@ -164,6 +182,8 @@ def main():
                 result["figures"][setfit] = setfit_accuracy(
                     result["labels"], test, flags.setfit_steps, flags.setfit_encoder
                 )
+            if flags.lora and "lora" not in result["figures"]:
+                result["figures"]["lora"] = lora_accuracy(result["labels"], test, flags.model, path.with_suffix(""))
             path.write_text(json.dumps(result))
             results[task.name, draw] = result
             print(task.name, draw, result["figures"], flush=True)
