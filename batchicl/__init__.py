@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from batchicl.app.answering.batches import BatchPredictor
+    from batchicl.app.teaching.chat_teacher import ChatTeacher
     from batchicl.app.teaching.student import Student
     from batchicl.auto import AutoBatchICL
     from batchicl.estimator import BatchICLClassifier
@@ -13,11 +14,12 @@ if TYPE_CHECKING:
 # ONNX Runtime reads this when it is imported, and otherwise reports to its makers.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-__all__ = ["AutoBatchICL", "BatchICLClassifier", "BatchPredictor", "Student"]
+__all__ = ["AutoBatchICL", "BatchICLClassifier", "BatchPredictor", "ChatTeacher", "Student"]
 _MODULES = {
     "AutoBatchICL": "auto",
     "BatchICLClassifier": "estimator",
     "BatchPredictor": "app.answering.batches",
+    "ChatTeacher": "app.teaching.chat_teacher",
     "Student": "app.teaching.student",
 }
 

@@ -9,6 +9,7 @@ _EXTRAS = {
     "json": ("Generating JSON", ("jsonschema", "llguidance")),
     "plots": ("Plotting", ("matplotlib",)),
     "serve": ("The server", ("fastapi", "uvicorn")),
+    "teacher": ("A chat model as a teacher", ("openai", "httpx2")),
     "train": ("Training", ("lightning", "jsonargparse", "matplotlib")),
 }
 # The light package has no torch, and offers only some of the extras.

@@ -11,7 +11,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(flags: Namespace) -> None:
-    """Delete the cached features, answers and unfinished jobs."""
+    """Delete the cached features, the answers of models and teachers, and unfinished jobs."""
     from batchicl.utils.disk_cache import DiskCache
 
     cache = DiskCache(flags.cache_dir)
@@ -20,7 +20,7 @@ def run(flags: Namespace) -> None:
 
 
 CLEAR_CACHE = Command(
-    "Delete the cached features, answers and unfinished jobs, which derive from your texts. Models stay.",
+    "Delete what is cached of your texts: features, answers (a teacher's too) and unfinished jobs. Models stay.",
     "",
     "cache_dir",
     add_flags,
