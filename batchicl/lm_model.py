@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self, cast
+from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from batchicl.aggregators.reader.features import read_without_task
 from batchicl.lm_predictor import LMPredictor, fit_predictor
 from batchicl.lm_setup import identify
 from batchicl.options import NO_ENCODER, LoadOptions
+from batchicl.prediction.levels import answers_by_level
 from batchicl.prediction.model import Model, Texts
 from batchicl.prediction.predictor import Predictor
 from batchicl.pretrained.load import (
@@ -27,6 +28,7 @@ from batchicl.pretrained.load import (
     load_encoder,
     load_lm,
 )
+from batchicl.pretrained.renaming import ModelRenaming
 from batchicl.pretrained.restore import fit_from_save
 from batchicl.pretrained.save import write_aggregator, write_engine, write_examples, write_trained_rows
 from batchicl.protocol import Query, Read, Site
@@ -35,8 +37,10 @@ from batchicl.saved.folder import TOKENIZER, SavedFolder, locate
 from batchicl.saved.schema import TrainingRecord
 from batchicl.task.inputs import as_list, example_positions, field_names, read_texts, warn_of_errors, warn_of_unfinished
 from batchicl.task.kinds import LABELLING
+from batchicl.task.levels import warn_of_short_paths
 from batchicl.task.markers import warn_of_markers
 from batchicl.task.prior import Prior
+from batchicl.task.renaming import Renaming
 from batchicl.task.span_counting import moved_spans
 from batchicl.task.spec import Kind, TaskSpec
 from batchicl.task.task import Example, Task
@@ -52,6 +56,9 @@ from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.model.encoder import SentenceEncoder, fetch
 from batchicl.wrappers.model.identity import check_same
 from batchicl.wrappers.token_embeddings import TokenEmbeddings
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # `latents` reads as many of a prompt's final tokens as the mean aggregator does, unless the aggregator has its own.
 DEFAULT_LAST_TOKENS = 2
@@ -156,7 +163,7 @@ class LMModel(Model):
             progress=progress,
         )
         location = locate(name, options)
-        saved = SavedFolder.find(location)
+        saved = name if isinstance(name, SavedFolder) else SavedFolder.find(location)
         base, options = find_base(location, saved, options)
         if saved:
             _ = saved.task, saved.trained_rows  # damage is reported before the LM is loaded
@@ -346,8 +353,9 @@ class LMModel(Model):
 
         Args:
             texts: The examples' texts. Each is a string, or for several fields, a dict, tuple or list of strings.
-            labels: Each text's label, as a string, number or boolean, or a list of several labels. For generation, each
-                text's answer, as a string, a dict or a list of dicts.
+            labels: Each text's label, as a string, number or boolean, or a list of several labels. For classes that
+                form a tree, a DataFrame with a column for each level. For generation, each text's answer, as a string,
+                a dict or a list of dicts.
             sample_weight: How much each example counts, where 1 is usual. An example of weight 0 is left out. Classes
                 stay balanced, so to make a class likelier, use `prior`. The defaults for spans and generation heed only
                 whether a weight is 0.
@@ -398,6 +406,7 @@ class LMModel(Model):
         task.warn_of_contradictions()
         if task.kind.single_label:
             warn_of_markers(task.labels, new_classes)
+            warn_of_short_paths(task.classes, task.spec.levels)
 
         # Let the aggregator read the examples through the LM.
         predictor = fit_predictor(self.engine, self.aggregator, task)
@@ -444,6 +453,75 @@ class LMModel(Model):
         removed = set(example_positions(indices, len(fit.task)))
         kept = [index for index in range(len(fit.task)) if index not in removed]
         return self.fit_task(fit.task.take(kept))
+
+    def rename_classes(self, renames: Mapping[Any, Any], *, new_classes: Collection[Any] = ()) -> Self:
+        """Rename, merge or retire classes. If this fails, the model stays as it was.
+
+        The examples, the wording, the prior, any calibration rows and what unlabelled texts have taught all follow.
+        With the reader, the examples of a retired class become off-topic texts, and a warning says so.
+
+        Args:
+            renames: A dict from each class to its new name, or to None to retire it. Classes that get the same name
+                are merged. All the changes happen at once, so two names can be swapped.
+            new_classes: New names that are meant as classes of their own, although they look like other classes.
+
+        Returns:
+            This model.
+
+        Example:
+            >>> model.rename_classes({"billing": "orders", "shipping": "orders"})
+        """
+        fit = self.require(*LABELLING, "spans").predictor_
+        task = fit.task
+        calibration = fit.calibration
+        known = list(dict.fromkeys([*task.classes, *(calibration.labels if calibration else ())]))
+        renaming = Renaming.read(renames, known, as_list(new_classes, "new_classes"), bool(task.spec.levels))
+        if not renaming.new_names:
+            return self
+
+        change = ModelRenaming(renaming, fit.aggregator)
+        options = change.changed_options(task.saved_spec())
+        aggregator = fit.aggregator.with_options(**options) if options else fit.aggregator
+        renamed = fit.refit(change.of_task(task), aggregator)
+        if remark := change.describe_retired(task):
+            warnings.warn(remark, stacklevel=2)
+
+        # A later `fit` starts from the aggregator and the saved wording, so they follow too.
+        if options:
+            self.aggregator = aggregator
+        if self.saved_spec:
+            self.saved_spec = change.of_spec(self.saved_spec)
+        return self._keep(renamed.with_calibration(calibration and calibration.renamed(renaming)))
+
+    def predict_levels(self, texts: Texts, *, min_confidence: float = 0.0, abstain: bool = False) -> "pd.DataFrame":
+        """Give the answer and its confidence at each level, for a model that was fitted on a column for each level.
+
+        Args:
+            texts: The texts to answer, in the form that `fit` took.
+            min_confidence: A level whose confidence is under this gets None, while the surer levels above it stay.
+            abstain: Whether to give None at every level where `predict` would abstain.
+
+        Returns:
+            A DataFrame with two columns for each level, such as `team_prediction` and `team_confidence`. The answers
+            lie on the path that `predict` gives, and a level's confidence is the sum over the classes below it.
+
+        Example:
+            >>> model.fit(texts[:3], pd.DataFrame({"team": list("aab"), "reason": list("cde")})).predict_levels(texts)
+        """
+        import pandas as pd
+
+        task = self.require("classification").predictor_.task
+        if not task.spec.levels:
+            raise ValueError("This model's classes have no levels. Fit it on a DataFrame with a column for each.")
+        if not 0 <= min_confidence <= 1:
+            raise ValueError(f"min_confidence is a probability from 0 to 1, not {min_confidence!r}.")
+        table = self._predictions(texts, scope=True, abstain=abstain)
+        columns = {}
+        for answers in answers_by_level(task, table, min_confidence, table.abstained):
+            name_title, confidence_title = answers.titles
+            columns[name_title] = pd.Series(answers.names, dtype=object)
+            columns[confidence_title] = pd.Series(answers.confidence)
+        return pd.DataFrame(columns)
 
     def generate(self, texts: Texts, max_new_tokens: int | None = None, *, return_confidence: bool = False) -> Any:
         """Write an answer for each text, by greedy decoding.

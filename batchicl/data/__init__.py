@@ -23,6 +23,7 @@ From a table to labelled rows (start at `examples.read_rows`):
     columns         finds the text and label columns
     labelled        reads texts and labels from cells
     label_sets      reads several labels for a row
+    levels          reads label columns that are the levels of a tree
     json_answers    reads answers that are JSON objects
     spans           reads spans, given as offsets or as token tags
     missing_labels  handles values such as -1 that may mean "no label"

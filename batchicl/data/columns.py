@@ -38,7 +38,7 @@ _CELLS_PER_STRAY = 3
 
 def named_column(table: Table, name: str, flag: str) -> int:
     """Find the one column that has this title or subtitle. An error tells the user to name it with the `flag`."""
-    by_subtitle = [at for at, subtitle in enumerate(table.subtitles) if _key(subtitle) == _key(name)]
+    by_subtitle = [at for at, subtitle in enumerate(table.subtitles) if title_key(subtitle) == title_key(name)]
     found = _titled_exactly(table, name) or _titled(table, [name]) or by_subtitle
     if not found:
         raise _unclear(table, f"no column {name!r}", flag)
@@ -64,7 +64,7 @@ def label_columns(table: Table, names: str | Sequence[str] | None, texts: Sequen
 def _guess_label_columns(table: Table, text_at: list[int]) -> list[int]:
     """Find the label columns by their titles or, where the text columns are known, by their cells."""
     # A label column may be repeated or numbered, with one label in each. So titles are compared without their numbers.
-    stems = [_TRAILING_NUMBER.sub("", _key(title)) for title in table.columns]
+    stems = list(map(title_stem, table.columns))
     candidates = _candidates(table, text_at)
     flags = [at for at in candidates if _could_be_flags(table, at)]
 
@@ -167,7 +167,8 @@ def example_columns(
 def likely_header(texts: Sequence[str], label: str | Sequence[str] | None) -> list[str]:
     """Return the names that a labelled table's header is likely to hold."""
     labels = [label] if isinstance(label, str) else label
-    return [*texts, TEXT_NAMES[0], *(labels or LABEL_NAMES[:1])]
+    levels = [title for name in labels or () if ">" in name for title in split_titles(name)]
+    return [*texts, TEXT_NAMES[0], *(labels or LABEL_NAMES[:1]), *levels]
 
 
 def is_familiar(title: Any, below: Iterable[Any]) -> bool:
@@ -198,23 +199,34 @@ def has_columns(table: Table, names: Sequence[str]) -> bool:
     return all(_titled(table, [name]) for name in names)
 
 
+def title_key(title: str) -> str:
+    """Return what a title has in common with its variants in case, spacing and underscores."""
+    return plain(title.replace("_", " "))
+
+
+def title_stem(title: str) -> str:
+    """Return a title's key without any number at its end."""
+    return _TRAILING_NUMBER.sub("", title_key(title))
+
+
+def split_titles(name: str) -> list[str]:
+    """Return the titles in a name such as "team > reason", which states that those columns are levels."""
+    return [title.strip() for title in name.split(">") if title.strip()]
+
+
 def _titled_exactly(table: Table, name: str) -> list[int]:
     return [at for at, title in enumerate(table.columns) if title == name]
 
 
 def _titled(table: Table, names: Collection[str], taken: Collection[int] = ()) -> list[int]:
     """Return the columns that have one of these names in any case and spacing, except those that are `taken`."""
-    keys = set(map(_key, names))
-    return [at for at, title in enumerate(table.columns) if _key(title) in keys and at not in taken]
+    keys = set(map(title_key, names))
+    return [at for at, title in enumerate(table.columns) if title_key(title) in keys and at not in taken]
 
 
 def _usually_titled(table: Table, names: Sequence[str], taken: Collection[int] = ()) -> list[int]:
     """Return the columns that have the first of these names, or else any of them."""
     return _titled(table, names[:1], taken) or _titled(table, names, taken)
-
-
-def _key(name: str) -> str:
-    return plain(name.replace("_", " "))
 
 
 def _known_text_columns(table: Table, named: Sequence[str]) -> list[int]:

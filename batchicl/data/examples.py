@@ -23,6 +23,7 @@ from batchicl.data.labels_sheet import (
     input_columns,
     name_row,
 )
+from batchicl.data.levels import find_levels, stated_levels
 from batchicl.data.missing_labels import check_for_markers, without_markers
 from batchicl.data.rows import Rows
 from batchicl.data.spans import has_spans, span_rows
@@ -33,6 +34,8 @@ from batchicl.prediction.calibration import CalibrationSet
 from batchicl.task.classes import default_wording
 from batchicl.task.inputs import as_several, check_size, format_list
 from batchicl.task.kinds import LABELLING
+from batchicl.task.levels import warn_of_short_paths
+from batchicl.task.renaming import Renaming
 from batchicl.task.spec import TaskSpec
 from batchicl.task.spelling import compose
 from batchicl.task.structured import as_answer, as_objects
@@ -62,6 +65,8 @@ class FoundColumns(NamedTuple):
     texts: list[int]
     labels: list[int]
     """The list is empty if the labels are spans."""
+    are_levels: bool = False
+    """If true, the label columns are the levels of a tree, from the top."""
 
 
 def read_rows(
@@ -85,11 +90,15 @@ def read_rows(
     if table.kind and not (choice.texts or fields):
         choice = choice._replace(texts=field_columns(table))
     is_generation = spec.kind == "generation"
-    found = FoundColumns(*columns.example_columns(table, fields, choice.texts, choice.labels, is_generation))
+    levels = stated_levels(table, choice.labels, spec.levels) if spec.kind in (None, "classification") else None
+    found = FoundColumns(*columns.example_columns(table, fields, choice.texts, levels or choice.labels, is_generation))
     table = without_markers(table, found.labels, choice.missing or ())
     if is_generation:
         return answered_rows(table, found.texts, found.labels, spec.schema, found.fields), found
 
+    level_at = found.labels if levels else find_levels(table, found.labels, spec.kind, choice.separator)
+    if level_at:
+        found = found._replace(labels=level_at, are_levels=True)
     rows = labelled_rows(
         table,
         found.texts,
@@ -99,6 +108,7 @@ def read_rows(
         keep_blank=keep_blank,
         separator=choice.separator,
         lists=spec.kind != "classification",
+        are_levels=found.are_levels,
     )
     if not table.kind:  # a labels file needs no markers, since it has a status for rows that were skipped
         known = [*classes, *(spec.classes or ()), *(spec.label_order or ()), *(spec.descriptions or ())]
@@ -118,6 +128,8 @@ def read_examples(
     known = replace(saved or TaskSpec(), **spec.given())
     rows, found = read_rows(table, replace(known, kind=spec.kind), choice, classes=new_classes)
     spec = replace(spec, columns=_text_titles(table, found), kind=spec.kind if found.labels else "spans")
+    if found.are_levels:
+        spec = replace(spec, levels=_label_titles(table, found))
     labels = _typed_labels(rows.labels, spec, saved.classes if saved else None)
     if spec.kind == "multi_label":
         labels = [set(as_several(label)) for label in labels]
@@ -141,6 +153,7 @@ def read_examples(
         check_size(len(labels), len({*classes, *(spec.descriptions or ())}))
         task = Task.parse(texts, labels, spec, saved, warnings.warn, new_classes=new_classes, unlabelled=unlabelled)
         _check_lengths(task, table, rows.numbers)
+    warn_of_short_paths(task.classes, task.spec.levels)
     if table.row_names:
         task.warn_of_contradictions(f"in {table.name},", row_names)
     else:
@@ -159,23 +172,32 @@ def read_corrections(table: Table, task: Task, choice: ColumnChoice, new_classes
 
 
 def read_calibration(
-    table: Table, task: Task, choice: ColumnChoice, precision: float, trained: Collection[str]
+    table: Table,
+    task: Task,
+    choice: ColumnChoice,
+    precision: float,
+    trained: Collection[str],
+    renaming: Renaming | None = None,
 ) -> CalibrationSet:
     """Read the rows on which to set a threshold for the target `precision`.
 
     Of a labels file, only the rows that were drawn at random count, since the others are no fair sample.
-    `trained` has the digests of the texts that the model's weights were trained on.
+    `trained` has the digests of the texts that the model's weights were trained on. If the task has been through a
+    `renaming`, the rows go through it too.
     """
-    rows, found = read_rows(table, task.spec, choice, keep_blank=True, classes=task.classes)
-    titled = as_known(_label_titles(table, found), task.classes)
+    renaming = renaming or Renaming({})
+    names = [*task.classes, *renaming.new_names]
+    rows, found = read_rows(table, task.spec, choice, keep_blank=True, classes=names)
+    titled = list(renaming.groups(as_known(_label_titles(table, found), names)))
     if len(titled) > 1 and set(titled) < set(task.classes):
         lacking = next(name for name in task.classes if name not in titled)
         raise ValueError(f"{table.name} has no column for the label {lacking!r}. Give it one for each label.")
     records = dict(table.records()) if table.kind else {}
     if any(record[RANDOM] is False for record in records.values()):
         rows = rows.take(at for at, number in enumerate(rows.numbers) if _is_fair(records[number]))
+    labels = list(map(renaming.of_label, as_known(rows.labels, names)))
     with naming_rows(table.name):
-        return CalibrationSet.read(task, rows.field_values(), as_known(rows.labels, task.classes), precision, trained)
+        return CalibrationSet.read(task, rows.field_values(), labels, precision, trained)
 
 
 @contextmanager

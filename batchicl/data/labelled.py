@@ -6,10 +6,12 @@ from typing import Any
 
 from batchicl.data.json_answers import read_json_answers
 from batchicl.data.label_sets import label_sets
+from batchicl.data.levels import read_paths
 from batchicl.data.nested import LISTED_FIELDS, find_nested_fields
 from batchicl.data.rows import Rows
 from batchicl.data.table import Row, Table, is_blank
 from batchicl.task.inputs import format_list
+from batchicl.task.levels import SEPARATOR
 from batchicl.task.spelling import compose, label_key, shorten, tidy, usual_spellings
 from batchicl.task.template import Fields
 
@@ -47,6 +49,7 @@ def labelled_rows(
     keep_blank: bool = False,
     separator: str | None = None,
     lists: bool = True,
+    are_levels: bool = False,
 ) -> Rows:
     """Return the rows that have a text and a label.
 
@@ -59,16 +62,20 @@ def labelled_rows(
         keep_blank: Whether to keep the rows that have no label, with None as their label.
         separator: What stands between several labels in a cell.
         lists: Whether a cell may hold several labels even though no separator is given.
+        are_levels: Whether the label columns are the levels of a tree, from the top, which give each row one path.
     """
-    label_at = label_columns[0]
     labels: Iterable[Any] | None = None
-    if (lists and table.kind != "classification") or separator or len(label_columns) > 1:
+    if are_levels:
+        labels = read_paths(table, label_columns)
+    elif (lists and table.kind != "classification") or separator or len(label_columns) > 1:
         labels = label_sets(table, label_columns, separator)
     if labels is None:
-        labels = (_single_label(row, label_at, table) for row in table.rows())
+        labels = (_single_label(row, label_columns[0], table) for row in table.rows())
 
     rows = _pair_with_texts(table, columns, fields, labels, keep_blank)
-    place = f"the column {shorten(table.columns[label_at])!r} of {table.name}"
+    titles = [table.columns[at] for at in label_columns]
+    title = SEPARATOR.join(titles) if are_levels else titles[0]
+    place = f"the column {shorten(title)!r} of {table.name}"
     return rows.with_labels(consistent_labels(rows.labels, place, merge_spellings))
 
 

@@ -11,6 +11,8 @@ import numpy as np
 from batchicl.prediction.abstention import RISK, AbstentionThreshold, check_rows, rows_needed
 from batchicl.prediction.predictions import Predictions
 from batchicl.task.inputs import as_several, format_list, is_missing, type_name
+from batchicl.task.levels import classes_under
+from batchicl.task.renaming import Renaming
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
 from batchicl.utils import drawing
@@ -84,6 +86,20 @@ class CalibrationSet:
         """Return this set with no threshold, for a model that has changed."""
         return replace(self, threshold=None)
 
+    @property
+    def labels(self) -> list[Any]:
+        """The rows name these classes, some of which the model may no longer have."""
+        return list(dict.fromkeys(label for row in self.rows for label in row.labels))
+
+    def renamed(self, renaming: Renaming) -> "CalibrationSet":
+        """Return this set for the new classes, with no threshold. No class fits a row whose labels are all retired."""
+        distinct: dict[tuple[str, tuple[Any, ...]], CalibrationRow] = {}
+        for row in self.rows:
+            # While rows name classes that are gone, the labels may differ in type.
+            labels = tuple(sorted(renaming.groups(row.labels), key=lambda label: (type_name(label), label)))
+            distinct.setdefault((row_digest(row.text), labels), row._replace(labels=labels))
+        return CalibrationSet(self.precision, tuple(distinct.values()))
+
     def usable(self, task: Task, trained: Collection[str]) -> list[int]:
         """Return the positions of the rows that are new to the model, or refuse if they are too few for a threshold."""
         seen = _SeenTexts(task, trained)
@@ -129,7 +145,9 @@ class CalibrationSet:
         confidence = np.array(mistakes + successes)
         right = np.arange(len(confidence)) >= len(mistakes)
         threshold = AbstentionThreshold.fit(confidence, right, self.precision)
-        if not threshold.answered:
+        if cause := _explain_lost_classes([rows[at] for at in usable], task, threshold):
+            warnings.warn(cause, stacklevel=3)
+        elif not threshold.answered:
             warnings.warn(explain_no_threshold(confidence, right, self.precision), stacklevel=3)
         drawing.draw(plot, _paint_precision_curve, threshold, confidence, right)
         return CalibrationSet(self.precision, tuple(rows), threshold)
@@ -140,10 +158,11 @@ def _as_classes(label: Any, classes: dict[Any, Any]) -> tuple[Any, ...]:
     given = [] if is_missing(label) else as_several(label)
     for each in given:
         if type_name(each) is None or each not in classes:
-            raise ValueError(
-                f"The calibration label {each!r:.60} is not one of the model's ({format_list(tuple(classes))}). "
-                "Where no class fits, the label is None, or in a file an empty cell."
-            )
+            advice = "Where no class fits, the label is None, or in a file an empty cell."
+            if below := classes_under(each, tuple(classes)):
+                advice = f"It lacks a lower level. Fill that in, as in {below[0]!r}."
+            listed = format_list(tuple(classes))
+            raise ValueError(f"The calibration label {each!r:.60} is not one of the model's ({listed}). {advice}")
     return tuple(sorted({classes[each] for each in given}))
 
 
@@ -161,6 +180,21 @@ class _SeenTexts:
 
     def __contains__(self, text: Fields) -> bool:
         return self.key(text) in self._keys or row_digest(text) in self._trained
+
+
+def _explain_lost_classes(rows: list[CalibrationRow], task: Task, threshold: AbstentionThreshold) -> str | None:
+    """Return a message if some rows name classes that the task no longer has, and otherwise None."""
+    lost = {label for row in rows for label in row.labels}.difference(task.classes)
+    if not lost:
+        return None
+    names = sorted(map(repr, lost))
+    count = sum(not lost.isdisjoint(row.labels) for row in rows)
+    effect = "fewer texts may be answered" if threshold.answered else "no text will be answered"
+    return (
+        f"{count:,} of the {len(rows):,} calibration rows name classes that no longer exist ({format_list(names)}). "
+        f"They count as mistakes, so {effect}. Say what became of each class with rename_classes({{{names[0]}: "
+        "new_name}), or with None to retire it (--rename-class or --retire-class). If one was split, calibrate again."
+    )
 
 
 def explain_no_threshold(confidence: np.ndarray, right: np.ndarray, precision: float) -> str:

@@ -13,6 +13,8 @@ from scipy.special import logit
 ENTROPIES = ("total_entropy", "expected_entropy", "mutual_information")
 # Probabilities are kept this far from 0 and 1 before a logarithm, so that it is finite. Any tiny number would do.
 MIN_PROBABILITY = 1e-12
+# Probabilities are written with this many decimals. Later ones vary with the batch and the number of threads.
+DECIMALS = 4
 # A row with no answer holds this blank, by the kind of the column's dtype. Other columns hold 0 or False.
 _BLANKS = {"f": np.nan, "O": None}
 

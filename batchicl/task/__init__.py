@@ -16,6 +16,8 @@ Labels:
     classes             the classes that labels name, and their wording in prompts
     spelling            variants and misspellings of a label
     indicators          tables with a column of 0s and 1s for each label
+    levels              classes that form a tree, such as teams and their reasons
+    renaming            renaming, merging and retiring classes
     markers             labels such as -1, which likely mean "no label"
     ordering            the order of classes such as ratings
     prior               each class's share of real texts

@@ -9,6 +9,7 @@ from batchicl.task.classes import check_length, default_wording
 from batchicl.task.indicators import from_indicators
 from batchicl.task.inputs import Label, WrongTypeError, as_text
 from batchicl.task.kinds import KINDS, kind_named
+from batchicl.task.levels import from_levels
 from batchicl.task.ordering import categories_of
 from batchicl.task.spec import TaskSpec
 from batchicl.task.spelling import compose
@@ -21,8 +22,8 @@ MAX_DESCRIPTION_CHARACTERS = 30_000
 def infer_from_labels(texts: Any, labels: Any, spec: TaskSpec) -> tuple[list[Any], list[Any], TaskSpec]:
     """Return the texts and labels as plain lists, and the spec with what the form of the labels shows.
 
-    A data set's column may bring the labels' names, a Categorical their order, and an indicator matrix its classes.
-    The kind stays None unless some kind recognises the labels.
+    A data set's column may bring the labels' names, a Categorical their order, an indicator matrix its classes, and a
+    DataFrame its levels. The kind stays None unless some kind recognises the labels.
     """
     if not isinstance(spec.label_names, Mapping | None):
         raise WrongTypeError("label_names must be a dict from each label to its wording.")
@@ -33,6 +34,10 @@ def infer_from_labels(texts: Any, labels: Any, spec: TaskSpec) -> tuple[list[Any
         spec = replace(spec, label_names=inputs.class_label_names(labels))
     if spec.label_order is None and spec.kind in (None, "classification"):
         spec = replace(spec, label_order=categories_of(labels))
+    tree = from_levels(labels, is_stated=bool(spec.kind)) if spec.kind in (None, "classification") else None
+    if tree:
+        labels, levels = tree
+        spec = replace(spec, levels=levels)
     indicators = from_indicators(labels) if spec.kind in (None, "multi_label") else None
     if indicators:
         labels, columns = indicators

@@ -185,6 +185,11 @@ def example_positions(indices: Iterable[int], count: int) -> list[int]:
     """Check indices into `count` examples, and return them with negative indices counted from the end."""
     positions = []
     for index in indices:
+        if isinstance(index, str):
+            raise WrongTypeError(
+                "Examples are chosen by their positions in examples_, not by a text or a label. To retire a whole "
+                "class, call rename_classes({label: None})."
+            )
         if isinstance(index, bool | np.bool_):
             raise WrongTypeError("Examples are chosen by their positions, not by a boolean mask.")
         if not -count <= operator.index(index) < count:

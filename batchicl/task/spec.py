@@ -47,6 +47,8 @@ class TaskSpec:
     """The classes are no keyword of `fit`. `Task.parse` finds them."""
     columns: Sequence[str] | None = None
     """The text columns have these titles in the user's files."""
+    levels: Sequence[str] | None = None
+    """If the classes are paths in a tree, its levels have these names, from the top. They come from the labels."""
 
     def given(self) -> dict[str, Any]:
         """Return the options that are not None, by name."""

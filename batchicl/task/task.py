@@ -20,6 +20,7 @@ from batchicl.task.defaults import fill_defaults, infer_from_labels
 from batchicl.task.inputs import Label, as_text
 from batchicl.task.kinds import KINDS, TaskKind, kind_named, written_answers
 from batchicl.task.languages import foreign_share
+from batchicl.task.levels import from_levels
 from batchicl.task.markup import without_markup
 from batchicl.task.non_answers import NonAnswer, forms_without_class, has_no_content
 from batchicl.task.ordering import checked_order, ranks_of
@@ -342,6 +343,8 @@ class Task:
         wording = [spec.kind, self.instruction, spec.template, spec.list_labels, spec.schema]
         if spec.label_order:
             wording += self.class_ranks
+        if spec.levels:
+            wording += spec.levels
         descriptions = [self.descriptions.get(label) for label in self.classes]
         columns: list[Sequence[Any]] = [self.texts, self.answers]
         if self.stated_origins:
@@ -569,6 +572,9 @@ class Task:
 
     def paired(self, texts: Any, labels: Any) -> tuple[list[Fields], list[Any]]:
         """Return further texts and their labels as plain lists, with their form checked against this task."""
+        tree = from_levels(labels, is_stated=True, known=self.spec.levels) if self.spec.levels else None
+        if tree:
+            labels, _ = tree
         labels = self.kind.further_labels(labels, self.classes)
         texts, labels = inputs.paired_lists(texts, labels)
         return self.read_texts(texts), labels

@@ -1,6 +1,6 @@
 """The blend of the reader's logits with the label scores of an LM whose adapter was trained for the task."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +59,16 @@ class AdapterBlend:
 
     def _trained_total(self, logits: Tensor) -> Tensor:
         return logits.masked_fill(~self.trained, -torch.inf).logsumexp(1, keepdim=True)
+
+
+def trained_wordings(option: dict[str, Any]) -> list[str]:
+    """Return the wordings that the adapter was trained on, given the reader's option `adapter_blend`."""
+    return [wording for wording, _ in BlendRecord(**option).biases]
+
+
+def restricted(option: dict[str, Any], wordings: Collection[str]) -> dict[str, Any]:
+    """Return the option `adapter_blend` for these wordings only, so that any other class is left to the reader."""
+    return option | {"biases": [[wording, bias] for wording, bias in option["biases"] if wording in wordings]}
 
 
 def label_logits(label_scores: Tensor, biases: Tensor) -> Tensor:

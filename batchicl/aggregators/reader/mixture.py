@@ -103,6 +103,8 @@ class FittedMixture:
     weight: float
     find_held_out: Callable[[], HeldOutScores]
     """This function must not be a closure, so that a fitted model can be pickled."""
+    parts: Tensor | None = None
+    """If classes were renamed after a save, this mask [classes, the rule's classes] marks what each is made of."""
 
     @cached_property
     def held_out(self) -> HeldOutScores:
@@ -110,8 +112,11 @@ class FittedMixture:
         return self.find_held_out()
 
     def scores(self, texts: Features) -> Tensor:
-        """Return the rule's scores [texts, classes]."""
-        return self.rule.scores(texts)
+        """Return the rule's scores [texts, classes]. A merged class scores as the best of its parts."""
+        scores = self.rule.scores(texts)
+        if self.parts is None:
+            return scores
+        return scores[:, None].masked_fill(~self.parts, -torch.inf).amax(2)
 
     def blend(self, logits: Tensor, scores: Tensor) -> Tensor:
         """Add the rule's weighted `scores` to the reader's `logits`, and temper the sum."""
@@ -129,6 +134,8 @@ class FittedMixture:
     def as_tensors(self) -> dict[str, Tensor]:
         """Return what a save keeps in place of the unlabelled texts."""
         tensors = {f"mixture.{number}": part for number, part in enumerate(self.rule)}
+        if self.parts is not None:
+            tensors["parts"] = self.parts
         if self.held_out:
             tensors["held_out.keys"] = torch.tensor([*self.held_out])
             tensors["held_out.scores"] = torch.stack([*self.held_out.values()])
@@ -148,7 +155,21 @@ class FittedMixture:
             present = set(map(text_number, labelled.features.texts))  # nothing may stay of an example that was removed
             pairs = zip(saved["held_out.keys"].tolist(), saved["held_out.scores"], strict=True)
             held_out = {key: scores for key, scores in pairs if key in present}
-        return cls(rule, rule.weight_beside(labelled), held_out.copy)
+        return cls(rule, rule.weight_beside(labelled), held_out.copy, saved.get("parts"))
+
+
+def regrouped(saved: Mapping[str, np.ndarray], parts: np.ndarray) -> dict[str, np.ndarray]:
+    """Return a saved mixture for new classes, where the mask `parts` [new, old] marks the classes that each is made of.
+
+    The rule itself stays, since no linear rule would score a class that lies in two places.
+    """
+    arrays = {name: values for name, values in saved.items() if name.startswith(("mixture.", "held_out."))}
+    if not arrays:
+        return {}
+    arrays["parts"] = parts @ saved["parts"] if "parts" in saved else parts
+    if "held_out.scores" in arrays:
+        arrays["held_out.scores"] = np.where(parts, arrays["held_out.scores"][:, None], -np.inf).max(2)
+    return arrays
 
 
 def choose_weight(problem: MixtureProblem, labelled: LabelledFeatures) -> float:

@@ -9,8 +9,9 @@ import pyarrow as pa
 from cachetools import LRUCache
 
 from batchicl.app.summaries.topics.new_topics import RunningSample
+from batchicl.prediction.levels import answers_by_level
 from batchicl.prediction.model import Model
-from batchicl.prediction.predictions import ENTROPIES, Predictions
+from batchicl.prediction.predictions import DECIMALS, ENTROPIES, Predictions
 from batchicl.prediction.predictor import check_new_tokens
 from batchicl.task.structured import fields_of
 from batchicl.task.task import Task
@@ -18,8 +19,6 @@ from batchicl.task.template import Fields
 from batchicl.utils.hashing import digest_of
 from batchicl.utils.progress import no_bars
 
-# Probabilities are written with this many decimals. Later ones vary with the batch and the number of threads.
-DECIMALS = 4
 # The latest answers are kept, up to this many cells, so that a repeated text is computed once. The limit is a rough
 # choice that bounds memory.
 KEPT_CELLS = 400_000
@@ -98,7 +97,7 @@ class OutputColumns:
         self.predictor = predictor
         self.options = options
         self._bootstrap = None
-        self._abstains = predictor.abstention_threshold() is not None
+        self._threshold = predictor.abstention_threshold()
         task = predictor.task
         if options.uncertainty and task.kind.has_classes:
             from batchicl.studies.bootstrap import Bootstrap
@@ -146,7 +145,7 @@ class OutputColumns:
         if not self.predictor.task.kind.has_classes:
             return self.predictor.predict(texts, max_new_tokens=options.max_new_tokens)
         table = self.predictor.predict(
-            texts, scope=True, neighbours=int(options.explain), abstain=self._abstains, points=bool(self.sample)
+            texts, scope=True, neighbours=int(options.explain), abstain=bool(self._threshold), points=bool(self.sample)
         )
         table = table.abstaining(table.confidence.round(DECIMALS) < options.min_confidence)
         if self._bootstrap is None:
@@ -174,6 +173,7 @@ class OutputColumns:
         answer_type = pa.list_(label_type) if task.kind.multilabel else label_type
         yield Column("prediction", answer_type, table.labels(classes))
         yield _numbers("confidence", table.confidence)
+        yield from self._level_columns(table)
         if table.answered_by is not None:
             yield Column("answered_by", pa.string(), table.answered_by.tolist())
         if options.in_scope and table.scope is not None:
@@ -192,6 +192,14 @@ class OutputColumns:
             yield Column("nearest_label", answer_type, given if task.kind.multilabel else [label for (label,) in given])
         if table.entropies is not None:
             yield from map(_numbers, ENTROPIES, table.entropies.T)
+
+    def _level_columns(self, table: Predictions) -> Iterator[Column]:
+        # A precision is guaranteed for whole paths only, so no part is given of a path that it withholds.
+        withheld = ~self._threshold.answers(table.confidence) if self._threshold else None
+        for answers in answers_by_level(self.predictor.task, table, self.options.min_confidence, withheld):
+            name_title, confidence_title = answers.titles
+            yield Column(name_title, pa.string(), answers.names.tolist())
+            yield _numbers(confidence_title, answers.confidence)
 
     def _generated_columns(self, table: Predictions) -> Iterator[Column]:
         assert table.answers is not None and table.finished is not None

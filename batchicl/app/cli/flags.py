@@ -73,7 +73,9 @@ def add_column_flags(parser: ArgumentParser) -> FlagGroup:
     """Add the flags that name the columns of texts and labels, and return their group."""
     group = parser.add_argument_group("columns, where they are not obvious")
     group.add_argument("--text-column", action="append", metavar="NAME", help="repeat it for several fields")
-    group.add_argument("--label-column", action="append", metavar="NAME", help="repeat it for columns of 0s and 1s")
+    group.add_argument(
+        "--label-column", action="append", metavar="NAME", help="repeat it for levels, or for columns of 0s and 1s"
+    )
     group.add_argument("--label-separator", metavar="TEXT", help="between a row's several labels, or none")
     return group
 
@@ -84,7 +86,7 @@ def add_example_flags(parser: ArgumentParser) -> None:
     wording = "kind", "instruction", "template", "list_labels", "label_order", "descriptions", "schema"
     files = "input", "unlabelled", "off_topic", "calibration"
     parser.set_defaults(
-        **dict.fromkeys((*wording, *files, "prior", "precision", "reading_time")),
+        **dict.fromkeys((*wording, *files, "prior", "precision", "reading_time", "rename_class", "retire_class")),
         new_class=[],
         no_promise=False,
         add=False,
@@ -136,6 +138,10 @@ def add_classification_flags(parser: ArgumentParser) -> FlagGroup:
         metavar="LABEL",
         help="a described class that only looks like another",
     )
+    wording.add_argument(
+        "--rename-class", action="append", metavar="OLD=NEW", help="repeat it; classes with one new name are merged"
+    )
+    wording.add_argument("--retire-class", action="append", metavar="LABEL", help="no class then fits its rows")
     real_texts = parser.add_argument_group("real texts")
     real_texts.add_argument(
         "--unlabelled",

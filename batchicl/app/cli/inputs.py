@@ -10,6 +10,7 @@ from batchicl.app.answering.columns import OutputOptions
 from batchicl.app.cli.flags import load_options, model_options
 from batchicl.app.cli.reading_task import read_calibration_file, read_task
 from batchicl.app.cli.reading_texts import read_input, stream_texts, with_domain, with_texts_of_file
+from batchicl.app.cli.renaming import rename_classes
 from batchicl.app.teaching.student import Student
 from batchicl.data.table import Table
 from batchicl.options import DEFAULT_MODEL, LoadOptions
@@ -17,6 +18,7 @@ from batchicl.prediction.calibration import HOW_TO_CALIBRATE, CalibrationSet
 from batchicl.prediction.model import Model
 from batchicl.saved.folder import SavedFolder, locate
 from batchicl.task.inputs import format_list
+from batchicl.task.levels import SEPARATOR
 from batchicl.task.spelling import shorten
 from batchicl.task.structured import typed_fields
 from batchicl.task.task import Task
@@ -33,6 +35,8 @@ _FOR_AN_LM = (
     "descriptions",
     "list_labels",
     "label_order",
+    "rename_class",
+    "retire_class",
     "off_topic",
     "encoder",
     "explain",
@@ -73,18 +77,19 @@ class InputFiles:
         is_student = bool(saved and saved.is_student)
         if is_student:
             _check_student_flags(flags, takes_student)
-        task = read_task(flags, saved, method)
+        task, saved, renaming = rename_classes(flags, read_task(flags, saved, method), saved)
         table, found = read_input(flags, task) if flags.input else (None, [])
         if learns_from_file and not flags.unlabelled:
             task = with_texts_of_file(task, flags, table, found)
         task = with_domain(task, flags, is_student, table, found)
-        calibration = read_calibration_file(flags, task, saved) if flags.calibration else None
+        calibration = read_calibration_file(flags, task, saved, renaming) if flags.calibration else None
         inputs = cls(flags, saved, task, table, found, calibration)
         if inputs.saved_calibration and saved and saved.task is not None and not task.is_like(saved.task):
             # Under another instruction or other classes, the labels of the saved rows may mean nothing.
             raise ValueError(
                 f"{flags.model} guarantees a precision for other classes or another wording, and that guarantee "
-                f"cannot be kept. {HOW_TO_CALIBRATE} To answer every row with no guarantee, pass --no-promise."
+                f"cannot be kept. {HOW_TO_CALIBRATE} To answer every row with no guarantee, pass --no-promise. If "
+                "classes were only renamed, merged or retired, say so with --rename-class or --retire-class."
             )
         return inputs
 
@@ -154,6 +159,8 @@ class InputFiles:
 def _describe_classes(task: Task) -> str:
     noun = "labels" if task.kind.multilabel else "classes"
     learned = f"{len(task.classes)} {noun} ({format_list(task.classes, SHOWN_CLASSES)})"
+    if task.spec.levels:
+        learned += f" with the levels {SEPARATOR.join(task.spec.levels)}"
     if task.kind.has_spans:
         spans = sum(map(len, task.spans))
         return f"Learned {learned} from {spans:,} spans in {len(task)} examples."

@@ -2,6 +2,7 @@
 
 import warnings
 from argparse import Namespace
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from batchicl.prediction.calibration import CalibrationSet
 from batchicl.saved.folder import SavedFolder
 from batchicl.task.inputs import check_size
 from batchicl.task.kinds import KINDS
+from batchicl.task.renaming import Renaming
 from batchicl.task.spec import TaskSpec
 from batchicl.task.spelling import check_new_labels
 from batchicl.task.structured import as_schema, resolve_schema
@@ -42,7 +44,7 @@ def read_task(flags: Namespace, saved: SavedFolder | None, method: str | None) -
         return _add_examples(task, choice, flags) if flags.add else task
     if not flags.examples:
         return _task_of_descriptions(spec, wording, flags)
-    table = _read_examples_table(flags, spec.template or (wording.template if wording else None))
+    table = _read_examples_table(flags, replace(wording or TaskSpec(), **spec.given()))
     if method == "predict" and has_spans(table):
         raise ValueError(f"The labels of {table.name} are spans. Use batchicl extract.")
     return read_examples(table, spec, choice, wording, flags.new_class)
@@ -121,21 +123,27 @@ def _add_examples(task: Task, choice: ColumnChoice, flags: Namespace) -> Task:
     path = Path(flags.examples)
     if is_corrections_file(path):
         return CorrectionsFile(path, task).read()
-    return read_corrections(_read_examples_table(flags, task.spec.template), task, choice, flags.new_class)
+    return read_corrections(_read_examples_table(flags, task.spec), task, choice, flags.new_class)
 
 
-def _read_examples_table(flags: Namespace, template: str | None) -> Table:
+def _read_examples_table(flags: Namespace, spec: TaskSpec) -> Table:
     """Read --examples. The names of the text columns, or else the template's fields, help to find its header."""
-    names = flags.text_column or (Template(template).fields if template else [])
-    return read_labelled(flags.examples, columns.likely_header(names, flags.label_column), flags.encoding)
+    names = flags.text_column or (Template(spec.template).fields if spec.template else [])
+    return read_labelled(flags.examples, _likely_header(names, flags, spec), flags.encoding)
 
 
-def read_calibration_file(flags: Namespace, task: Task, saved: SavedFolder | None) -> CalibrationSet:
+def _likely_header(texts: Sequence[str], flags: Namespace, spec: TaskSpec) -> list[str]:
+    return [*columns.likely_header(texts, flags.label_column), *(spec.levels or ())]
+
+
+def read_calibration_file(
+    flags: Namespace, task: Task, saved: SavedFolder | None, renaming: Renaming | None = None
+) -> CalibrationSet:
     """Read --calibration, whose text columns are named as the examples' are, or else as the input's."""
     known = [task.spec.columns, task.template.fields, flags.input_text_column]
-    wanted = columns.likely_header([name for names in known for name in names or ()], flags.label_column)
+    wanted = _likely_header([name for names in known for name in names or ()], flags, task.spec)
     table = read_labelled(flags.calibration, wanted, flags.encoding)
     named = next((names for names in known if names and columns.has_columns(table, names)), None)
     choice = ColumnChoice(named, flags.label_column, flags.label_separator, flags.missing_label)
     precision = DEFAULT_PRECISION if flags.precision is None else flags.precision
-    return read_calibration(table, task, choice, precision, saved.trained_rows if saved else ())
+    return read_calibration(table, task, choice, precision, saved.trained_rows if saved else (), renaming)
