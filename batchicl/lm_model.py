@@ -717,6 +717,11 @@ def aggregator_for(task: Task, choice: str | Aggregator, saved: SavedFolder | No
     return resolve(restored or choice, task.kind, task.extras)
 
 
+def renaming_for(task: Task, choice: str | Aggregator, saved: SavedFolder | None, renaming: Renaming) -> ModelRenaming:
+    """Return what applies a renaming to the task and the save of a model that is not loaded yet."""
+    return ModelRenaming(renaming, aggregator_for(task, choice, saved))
+
+
 def _names_saved_class(choice: str | Aggregator, saved: SavedFolder) -> bool:
     """Tell whether the choice is "module:Class" for the saved aggregator, which then keeps its weights."""
     name = saved.config.aggregator.name if saved.config.aggregator else None

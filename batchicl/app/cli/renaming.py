@@ -27,8 +27,7 @@ def rename_classes(flags: Namespace, task: Task, saved: SavedFolder | None) -> R
         return Renamed(task, saved, None)
     if task.kind.generates:
         raise ValueError("--rename-class and --retire-class are for labels and spans. Generation has no classes.")
-    from batchicl.lm_model import aggregator_for
-    from batchicl.pretrained.renaming import ModelRenaming
+    from batchicl.lm_model import renaming_for
 
     known = list(task.classes)
     if saved and saved.config.task:
@@ -37,7 +36,7 @@ def rename_classes(flags: Namespace, task: Task, saved: SavedFolder | None) -> R
     known = list(dict.fromkeys(known))
     renaming = Renaming.read(_read_renames(flags, known), known, flags.new_class, bool(task.spec.levels))
 
-    change = ModelRenaming(renaming, aggregator_for(task, flags.aggregator, saved))
+    change = renaming_for(task, flags.aggregator, saved, renaming)
     renamed = change.of_task(task)
     if remark := change.describe_retired(task):
         warnings.warn(remark, stacklevel=2)
