@@ -378,6 +378,8 @@ def test_any_missing_or_mistyped_key_is_named(saved, name):
             "student",
             "label_order",
             "columns",
+            "levels",
+            "origins",
             "list_labels",
         )
         optional = key in ("written_by", "architecture", *later) or parents == ["settings"]
