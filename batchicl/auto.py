@@ -4,12 +4,14 @@ import operator
 from typing import Any, Self
 
 from batchicl.app.labelling.row_chooser import RowChooser
-from batchicl.app.teaching import distillation, lessons
+from batchicl.app.teaching import distillation, from_labels, lessons
 from batchicl.app.teaching.briefing import BriefedTeacher, TeacherFunction
+from batchicl.app.teaching.labelled_texts import LabelledTexts
 from batchicl.app.teaching.student import Student
 from batchicl.lm_model import LMModel
 from batchicl.prediction.model import Texts
 from batchicl.task.inputs import as_list, field_names, read_texts
+from batchicl.task.kinds import LABELLING
 from batchicl.utils.hashing import row_digest
 
 
@@ -79,20 +81,27 @@ class AutoBatchICL(LMModel):
         lessons.learn_from(self, teacher, texts, operator.index(budget))
         return self
 
-    def distill(self, texts: Texts, *, answers: int = distillation.ANSWERS, fine_tune: bool = True) -> Student:
+    def distill(
+        self, texts: Texts, labels: Any = None, *, answers: int = distillation.ANSWERS, fine_tune: bool = True
+    ) -> Student:
         """Teach a student that is fifty to thousands of times as fast, and needs no LM.
 
         The LM's answers are kept in the disk cache, so the same call resumes after an interruption.
 
         Args:
-            texts: Unlabelled texts like those to be classified; thousands, if you have them.
+            texts: Texts like those to be classified; thousands, if you have them.
+            labels: Any labels that you have for them, and None for each text that the LM may be asked about.
             answers: The most texts that the LM is asked about. Teaching stops earlier if the agreement levels off.
             fine_tune: Whether to fine-tune the default encoder, which is slower, where a linear model is far behind.
 
         Returns:
-            A `Student`. Its `agreement_` is the share of held-out texts for which it gives this model's answer.
+            A `Student`. Its `agreement_` is the share of held-out texts for which it gives this model's answer. With
+            400 labels or more, or with no texts to ask about, it is the share for which it gives their label.
 
         Example:
             >>> model.distill(texts).predict(["My card was declined."])
         """
-        return distillation.teach_student(self, texts, operator.index(answers), fine_tune)
+        if labels is None:
+            return distillation.teach_student(self, texts, operator.index(answers), fine_tune)
+        labelled, unlabelled = LabelledTexts.for_task(self.require(*LABELLING).predictor_.task, texts, labels)
+        return from_labels.teach_with_labels(self, labelled, unlabelled, operator.index(answers), fine_tune)

@@ -28,6 +28,12 @@ def rate(predict, texts):
     return len(texts) / (time.process_time() - start)
 
 
+def tfidf():
+    words = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True)
+    characters = TfidfVectorizer(analyzer="char_wb", ngram_range=(3, 5), sublinear_tf=True)
+    return make_pipeline(make_union(words, characters), LogisticRegression(C=20, max_iter=300))
+
+
 def peers():
     """model2vec's vectors are distilled from the encoder that the student fine-tunes."""
     from model2vec import StaticModel
@@ -36,10 +42,8 @@ def peers():
 
     if not (folder := Path("runs/model2vec")).exists():
         distill(MINILM).save_pretrained(folder)
-    words = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True)
-    characters = TfidfVectorizer(analyzer="char_wb", ngram_range=(3, 5), sublinear_tf=True)
     return {
-        "TF-IDF": make_pipeline(make_union(words, characters), LogisticRegression(C=20, max_iter=300)),
+        "TF-IDF": tfidf(),
         "model2vec": StaticModelForClassification.from_static_model(model=StaticModel.from_pretrained(folder)),
     }
 

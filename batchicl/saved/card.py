@@ -56,12 +56,13 @@ def training_table(figures: TrainingRecord) -> str:
 def _summary(config: Config) -> str:
     if student := config.student:
         summary = (
-            "This student is a small model that needs no LM. It gave its teacher's answer on "
-            f"{student.agreement:.0%} of {student.held_out:,} held-out texts. It has the base model's tokenizer "
-            "and weights that derive from its embeddings."
+            f"This student is a small model that needs no LM. {student.describe_figure()} It has the base model's "
+            "tokenizer and weights that derive from its embeddings."
         )
         if student.trained_rows:
             summary += " It also has a short hash of each of the teacher's examples."
+        if student.has_labelled_rows:
+            summary += " It has a short hash of each labelled text that it learned from."
         return summary
     summary = (
         "It learns a task from a few examples, in any order. The base model is downloaded separately, under its own "

@@ -1,6 +1,6 @@
 """What the JSON files of a saved model hold."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator
 
@@ -74,6 +74,7 @@ class StudentRecord(Record):
     """Everything about a student except its tables. A text appears only as a short hash."""
 
     agreement: float
+    """The student gave the teacher's answer, or if it is `judged_by_labels` the label, on this share of `held_out`."""
     held_out: int
     teacher_answers: int
     log_prior: list[float]
@@ -87,6 +88,37 @@ class StudentRecord(Record):
     """A fine-tuned encoder's logits have this weight beside those of the tables."""
     encoder_margin: float | None = None
     """The encoder reads a text only if the tables' margin is under this. With None, it reads all."""
+    labelled_texts: int = 0
+    """The student learned from this many distinct texts that came with labels, beside any teacher's examples."""
+    judged_by_labels: bool = False
+    has_labelled_rows: bool = False
+    """Whether the file of tables has the hashes of those texts, which are too many for the config."""
+
+    @classmethod
+    def blank(cls, classes: int) -> Self:
+        """Return the record of a student that has learned nothing yet of so many classes."""
+        return cls(
+            agreement=0,
+            held_out=0,
+            teacher_answers=0,
+            log_prior=[0.0] * classes,
+            class_sizes=[0] * classes,
+            label_threshold=0.5,
+            usual_lengths=[],
+            exact_matches={},
+            trained_rows=[],
+        )
+
+    def with_changes(self, **changes: Any) -> Self:
+        """Return a copy with other values for some fields."""
+        return self.model_copy(update=changes)
+
+    def describe_figure(self) -> str:
+        """Return a sentence that says how well the student did on held-out texts, and against what."""
+        held_out = f"{self.held_out:,} held-out texts"
+        if self.judged_by_labels:
+            return f"Its accuracy against the given labels is {self.agreement:.1%} on {held_out}."
+        return f"It agrees with the LM on {self.agreement:.1%} of {held_out}."
 
 
 class Config(Record):

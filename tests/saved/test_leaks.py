@@ -31,7 +31,7 @@ def test_a_students_tables_do_not_tell_the_words_that_it_saw_from_others(teacher
         tables.append(load_file(tmp_path / "batchicl_student.safetensors"))
     assert all(np.array_equal(tables[0][name], tables[1][name]) for name in tables[0] if ".idf" in name)
     kinds = {name.split(".")[-1] for name in tables[0]}
-    assert kinds == {"idf", "coef", "dense", "familiarity", "languages", "non_answers"}
+    assert kinds == {"idf", "coef", "dense", "intercepts", "familiarity", "languages", "non_answers"}
     model = student.predictor_.model
     for part, counts in enumerate(terms_of([(name,) for name in names], model.tokenizer, model.vocabulary)[0]):
         coef = tables[0][f"{part}.coef"].astype(np.float32)

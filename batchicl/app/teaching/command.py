@@ -3,6 +3,7 @@
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from batchicl.app.cli.flags import (
     Command,
@@ -14,14 +15,31 @@ from batchicl.app.cli.flags import (
     check_destination,
     output_options,
 )
+from batchicl.options import DEFAULT_MODEL
+
+if TYPE_CHECKING:
+    from batchicl.app.teaching.student import Student
+
+# These flags are about the LM's answers, so they are refused where the student has only labels to learn from.
+_FOR_A_TASK = (
+    "ignore_labels",
+    "instruction",
+    "template",
+    "list_labels",
+    "label_order",
+    "unlabelled",
+    "off_topic",
+    "prior",
+)
 
 
 def add_flags(parser: ArgumentParser) -> None:
     """Add the flags of `distill`."""
     add_example_flags(parser)
     parser.add_argument(
-        "--input", required=True, nargs="+", action="extend", help="unlabelled rows: files or a data set"
+        "--input", required=True, nargs="+", action="extend", help="rows, with or without labels: files or a data set"
     )
+    parser.add_argument("--ignore-labels", action="store_true", help="treat every row of the input as unlabelled")
     parser.add_argument("--save", action=OneFile, type=Path, metavar="FOLDER", help="for --model in predict and serve")
     add_push_flags(parser)
     parser.add_argument("--answers", type=int, default=1_500, metavar="N", help="the most LM answers (default: 1500)")
@@ -32,26 +50,15 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(flags: Namespace) -> None:
-    """Fit the teacher, teach a student, and save or upload it. All input is checked before the LM is loaded."""
-    from batchicl.app.cli.inputs import InputFiles
+    """Teach a student, and save or upload it. All input is checked before the LM is loaded."""
     from batchicl.saved.replacing import listed_in
-    from batchicl.saved.writing import check_room_for_student, open_repo
+    from batchicl.saved.writing import check_room_for_student
     from batchicl.utils.location import CONFIG
 
     check_destination(flags)
     if flags.save:
         check_room_for_student(listed_in(flags.save / CONFIG), flags.save)
-    inputs = InputFiles.read(flags, "predict", learns_from_file=True)
-
-    from batchicl.app.teaching.distillation import check_answers, pool_of, teach_student
-
-    check_answers(flags.answers)
-    inputs.check(output_options(flags))
-    pool = pool_of(inputs.texts())
-    if flags.push:
-        open_repo(flags.push, flags.private, None, is_personal=True)
-    model = inputs.fit_and_announce()
-    student = teach_student(model, pool, flags.answers, fine_tune=not flags.linear)
+    student = _teach_with_model(flags) if _has_task(flags) else _teach_from_labels(flags)
     threshold = student.predictor_.abstention_threshold()
     print(f"{student} {threshold}" if threshold else student)
     if flags.save:
@@ -62,10 +69,83 @@ def run(flags: Namespace) -> None:
         print(f"Pushed as {url}", file=sys.stderr)
 
 
+def _has_task(flags: Namespace) -> bool:
+    """Tell whether the flags give examples or descriptions to fit a model on, as files or within a saved model."""
+    from batchicl.app.cli.inputs import find_saved
+
+    if flags.examples or flags.descriptions:
+        return True
+    saved = None if flags.model == DEFAULT_MODEL else find_saved(flags)
+    if saved is None:
+        return False
+    wording = saved.config.task if flags.saved_wording else None
+    return saved.task is not None or bool(wording and wording.descriptions)
+
+
+def _teach_with_model(flags: Namespace) -> "Student":
+    """Fit the model, and teach a student from any labels in the input, and from the LM's answers for other rows."""
+    from batchicl.app.cli.inputs import InputFiles
+
+    inputs = InputFiles.read(flags, "predict", learns_from_file=True)
+
+    from batchicl.app.teaching.distillation import POOL_TEXTS, check_answers, pool_of, teach_student
+    from batchicl.app.teaching.from_labels import teach_with_labels
+    from batchicl.app.teaching.input_labels import labels_for_model
+    from batchicl.app.teaching.labelled_texts import MIN_ROWS
+    from batchicl.task.unlabelled import sample_of
+
+    check_answers(flags.answers)
+    inputs.check(output_options(flags))
+    labelled, unlabelled, remark = labels_for_model(inputs)
+    has_enough_labels = labelled and labelled.distinct >= MIN_ROWS
+    pool = sample_of(unlabelled, POOL_TEXTS) if has_enough_labels else pool_of(unlabelled)
+    _open_any_repo(flags)
+    print(remark, file=sys.stderr)
+    model = inputs.fit_and_announce()
+    if labelled:
+        return teach_with_labels(model, labelled, pool, flags.answers, fine_tune=not flags.linear)
+    return teach_student(model, pool, flags.answers, fine_tune=not flags.linear)
+
+
+def _teach_from_labels(flags: Namespace) -> "Student":
+    """Teach a student from the input's labels alone, as `Student.from_labels` does."""
+    from batchicl.app.cli.inputs import load_lm_model
+    from batchicl.app.cli.reading_task import read_calibration_file
+    from batchicl.app.teaching.input_labels import labels_alone
+    from batchicl.app.teaching.labelled_texts import check_enough
+    from batchicl.app.teaching.student import Student
+
+    for name in _FOR_A_TASK:
+        if getattr(flags, name) not in (None, False):
+            raise ValueError(f"--{name.replace('_', '-')} needs --examples, or a --model that was saved with its own.")
+    if flags.precision is not None and not flags.calibration:
+        raise ValueError("--precision needs labelled rows of real texts, as --calibration FILE.")
+    labelled, remark = labels_alone(flags)
+    calibration = read_calibration_file(flags, labelled.task, None) if flags.calibration else None
+    if calibration:  # its rows must stay new to the student
+        labelled = labelled.without([row.text for row in calibration.rows])
+        check_enough(labelled.distinct)
+
+    from batchicl.app.teaching.from_labels import learn_labels
+
+    _open_any_repo(flags)
+    print(remark, file=sys.stderr)
+    model = load_lm_model(flags, encoder=False if flags.linear else flags.encoder)
+    return Student(learn_labels(model, labelled, fine_tune=not flags.linear)).set_calibration(calibration)
+
+
+def _open_any_repo(flags: Namespace) -> None:
+    """Make sure, before the long work, that the student can be uploaded."""
+    from batchicl.saved.writing import open_repo
+
+    if flags.push:
+        open_repo(flags.push, flags.private, None, is_personal=True)
+
+
 DISTILL = Command(
-    "Teach a quick student that needs no LM, on the rows of a file.",
+    "Teach a quick student that needs no LM, on the rows of a file and any labels in it.",
     "--model router --input big.csv --save student",
-    "model input save answers linear text_column push",
+    "model input save answers linear text_column label_column ignore_labels push",
     add_flags,
     run,
 )

@@ -1,17 +1,24 @@
 """Distillation in rounds: the LM answers the texts that the student is least sure of, until agreement levels off."""
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from batchicl.app.teaching.fitting import StudentFitter
+from batchicl.app.teaching.labelled_texts import LabelledTexts
 from batchicl.app.teaching.lm_teacher import LMTeacher, agrees
+from batchicl.app.teaching.notes import with_notes
+from batchicl.app.teaching.regression import TrainingRows
 from batchicl.app.teaching.student import Student
 from batchicl.app.teaching.student_predictor import StudentPredictor
+from batchicl.app.teaching.teacher_rows import answer_rows, example_rows, record_of
 from batchicl.prediction.model import Texts
+from batchicl.prediction.passages import PassageSelector
 from batchicl.prediction.predictions import Predictions
 from batchicl.prediction.predictor import Predictor
+from batchicl.prediction.splitting import Splitter
 from batchicl.task.template import Fields
 from batchicl.task.unlabelled import sample_of
 from batchicl.utils.hashing import row_digest
@@ -66,99 +73,144 @@ def pool_of(texts: Iterable[Fields]) -> list[Fields]:
     return sample
 
 
-def teach_student(model: "LMModel", texts: Texts, answers: int = ANSWERS, fine_tune: bool = True) -> Student:
-    """Teach a student on a sample of the texts. `AutoBatchICL.distill` describes the arguments."""
+def teach_student(
+    model: "LMModel",
+    texts: Texts,
+    answers: int = ANSWERS,
+    fine_tune: bool = True,
+    labelled: LabelledTexts | None = None,
+) -> Student:
+    """Teach a student on a sample of the texts, and on a few `labelled` ones. `AutoBatchICL.distill` has the rest."""
     teacher = LMTeacher(model)
     predictor = teacher.predictor
-    task = predictor.task
-    # The calibration rows must stay new to the student, since its own threshold is set on them.
-    calibration_rows = predictor.calibration.rows if predictor.calibration else ()
+    student = distill(teacher, pool_of(askable(predictor, texts)), answers, fine_tune, labelled)
+    return Student(with_notes(student, predictor, labelled))
+
+
+def askable(teacher: Predictor, texts: Texts) -> list[Fields]:
+    """Return a caller's texts as they are shown, without the calibration rows.
+
+    Those must stay new to the student, since its own threshold is set on them.
+    """
+    task = teacher.task
+    calibration_rows = teacher.calibration.rows if teacher.calibration else ()
     held_back = {row_digest(task.shown(row.text)) for row in calibration_rows}
     shown = map(task.shown, task.read_texts(texts))
-    pool = pool_of([text for text in shown if not (held_back and row_digest(text) in held_back)])
-    return Student(distill(teacher, pool, answers, fine_tune).with_notes_from(predictor))
+    return [text for text in shown if not (held_back and row_digest(text) in held_back)]
 
 
 def distill(
-    teacher: LMTeacher, pool: Sequence[Fields], answers: int = ANSWERS, fine_tune: bool = True
+    teacher: LMTeacher,
+    pool: Sequence[Fields],
+    answers: int = ANSWERS,
+    fine_tune: bool = True,
+    labelled: LabelledTexts | None = None,
 ) -> StudentPredictor:
     """Teach a student with at most so many of the LM's `answers`, on a `pool` of texts that are in random order."""
     check_answers(answers)
-    pool = _new_texts(pool, teacher.predictor)
+    model = teacher.predictor
+    pool = new_texts(pool, model, labelled)
     answers = min(answers, len(pool))
     if answers < MIN_ANSWERS:
         raise ValueError(f"Distilling needs at least {MIN_ANSWERS} texts beside the examples and calibration rows.")
 
     # The spare texts, which begin with the held-out ones, are never taught.
-    held_out_count = max(round(HELD_OUT_SHARE * answers), min(answers // 4, USUAL_HELD_OUT))
-    held_out = pool[:held_out_count]
-    spare = pool[: held_out_count + min(SPARE_ROWS, len(pool) - answers)]
+    held_out = pool[: count_held_out(answers)]
+    spare = pool[: len(held_out) + min(SPARE_ROWS, len(pool) - answers)]
     teachable = pool[len(spare) :]
 
     # The encoder is loaded before the long work, so that a failure to load it shows at once.
     may_fine_tune = fine_tune and answers > ENCODER_ANSWERS and teacher.model.has_default_encoder
     encoder = teacher.model.sentence_encoder(pool) if may_fine_tune else None
-    fitter = StudentFitter(teacher, pool)
+    passages = PassageSelector([], Splitter.like(pool))
+    fitter = StudentFitter(teacher.model, model.task, record_of(model), passages)
+    from_labels = labelled.training_rows(passages) if labelled else None
+    known = example_rows(model, labelled)
+    if from_labels:
+        known = known.followed_by(from_labels)
     truth = teacher(held_out)
 
-    def judge(student: StudentPredictor) -> _Judged:
-        guesses = student.predict(held_out)
-        return _Judged(student, float(agrees(guesses, truth).mean()), _distance(guesses, truth))
+    def rows_with(taught: list[Fields]) -> TrainingRows:
+        return answer_rows(teacher, taught, passages).followed_by(known)
 
-    round_size = max(round(ROUND_SHARE * answers), MIN_ROUND_TEXTS)
-    best, taught, untaught = _teach_in_rounds(fitter, judge, teachable, answers - held_out_count, round_size)
+    def judge(student: StudentPredictor) -> Judged:
+        guesses = student.predict(held_out)
+        return Judged(student, float(agrees(guesses, truth).mean()), _distance(guesses, truth))
+
+    def learn(taught: list[Fields]) -> Judged:
+        return judge(fitter.fit_linear(rows_with(taught)))
+
+    best, taught, untaught = teach_in_rounds(learn, teachable, answers - len(held_out), size_of_round(answers))
     if encoder and best.agreement < FAR_BEHIND and len(taught) >= ENCODER_ANSWERS:
-        tuned = judge(fitter.with_encoder(best.student, taught, untaught[:ENCODER_ROWS], spare, encoder.parts()))
+        others = untaught[:ENCODER_ROWS]
+        tuned = judge(fitter.with_encoder(best.student, rows_with(taught), others, spare, encoder.parts()))
         if tuned.distance < best.distance:
             best = tuned
 
     student = best.student
-    figures = {"agreement": best.agreement, "held_out": held_out_count, "teacher_answers": held_out_count + len(taught)}
-    student.record = student.record.model_copy(update=figures)
-    student.progress = teacher.predictor.progress
-    calibration = teacher.predictor.calibration
-    return student.with_calibration(calibration and calibration.without_threshold())
+    student.record = student.record.with_changes(
+        agreement=best.agreement,
+        held_out=len(held_out),
+        teacher_answers=len(held_out) + len(taught),
+        labelled_texts=len(from_labels.texts) if from_labels else 0,
+    )
+    student.progress = model.progress
+    return student.with_calibration(model.calibration and model.calibration.without_threshold())
 
 
-class _Judged(NamedTuple):
-    """A student, with its agreement with the teacher and its `_distance` from it on the held-out texts."""
+class Judged(NamedTuple):
+    """A student, with the share of held-out texts that it answers as it should, and its distance from those answers."""
 
     student: StudentPredictor
     agreement: float
     distance: float
 
 
-def _new_texts(pool: Sequence[Fields], teacher: Predictor) -> list[Fields]:
-    """Return the pool without the teacher's examples and calibration rows, and with one copy of each text."""
+def count_held_out(rows: int) -> int:
+    """Return how many of so many answers or labels are held out."""
+    return max(round(HELD_OUT_SHARE * rows), min(rows // 4, USUAL_HELD_OUT))
+
+
+def size_of_round(answers: int) -> int:
+    """Return how many texts a round asks about, out of so many in all."""
+    return max(round(ROUND_SHARE * answers), MIN_ROUND_TEXTS)
+
+
+def new_texts(pool: Sequence[Fields], teacher: Predictor, labelled: LabelledTexts | None) -> list[Fields]:
+    """Return one copy of each text in the pool that is no example, no calibration row, and not `labelled`."""
     taken = set(map(row_digest, teacher.task.texts))
     if teacher.calibration:
         taken.update(row_digest(row.text) for row in teacher.calibration.rows)
+    if labelled:
+        pool = list(compress(pool, ~labelled.has(pool)))
     # Copies that differ in case or spacing would flatter the held-out rows.
     by_digest = {row_digest(text): text for text in pool}
     return [text for digest, text in by_digest.items() if digest not in taken]
 
 
-def _teach_in_rounds(
-    fitter: StudentFitter,
-    judge: Callable[[StudentPredictor], _Judged],
+def teach_in_rounds(
+    learn: Callable[[list[Fields]], Judged],
     untaught: list[Fields],
     budget: int,
     round_size: int,
-) -> tuple[_Judged, list[Fields], list[Fields]]:
-    """Teach at most `budget` texts. Return the last round's student, the texts that were taught, and the others."""
+    start: Judged | None = None,
+) -> tuple[Judged, list[Fields], list[Fields]]:
+    """Teach at most `budget` texts. Return the last round's student, the texts that were taught, and the others.
+
+    `learn` fits a student to the LM's answers for some texts, and judges it. `start` is a student that needed none.
+    """
     taught: list[Fields] = []
-    student = None
-    last_distance = np.inf
+    last = start
     while len(taught) < budget:
         count = min(round_size, budget - len(taught))
-        chosen = dict.fromkeys(untaught[at] for at in _choose_round(student, untaught, count))
+        places = _choose_round(last.student if last else None, untaught, count)
+        chosen = dict.fromkeys(untaught[at] for at in places)
         taught = [*taught, *chosen]
         untaught = [text for text in untaught if text not in chosen]
-        student = fitter.fit_linear(taught)
-        judged = judge(student)
-        if judged.agreement >= ENOUGH_AGREEMENT or judged.distance > last_distance - MIN_GAIN:
+        judged = learn(taught)
+        if judged.agreement >= ENOUGH_AGREEMENT or (last and judged.distance > last.distance - MIN_GAIN):
             break
-        last_distance = judged.distance
+        last = judged
     return judged, taught, untaught
 
 

@@ -1,4 +1,4 @@
-"""Fine-tuning of a sentence encoder on a teacher's probabilities, and its export to ONNX."""
+"""Fine-tuning of a sentence encoder on a student's rows, and its export to ONNX."""
 
 import logging
 import random
@@ -8,7 +8,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
 import torch
 from tokenizers import Encoding, Tokenizer
 from torch import Tensor, nn
@@ -16,7 +15,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 from batchicl.app.teaching.encoder import EncoderModel, encode
-from batchicl.task.template import Fields
+from batchicl.app.teaching.regression import TrainingRows
 from batchicl.utils import autocast
 from batchicl.utils.progress import progress_bar
 
@@ -52,23 +51,16 @@ class _Classifier(nn.Module):
 
 @torch.enable_grad()
 @autocast.suspend()
-def fine_tuned(
-    body: Any,
-    tokenizer: Tokenizer,
-    texts: Sequence[Fields],
-    probabilities: np.ndarray,
-    multilabel: bool,
-    progress: bool,
-) -> EncoderModel:
-    """Fine-tune `body`, a transformers encoder, on the probabilities [texts, classes], and return it exported.
+def fine_tuned(body: Any, tokenizer: Tokenizer, rows: TrainingRows, multilabel: bool, progress: bool) -> EncoderModel:
+    """Fine-tune `body`, a transformers encoder, on the rows' probabilities, and return it exported.
 
     Both `body` and `tokenizer` are changed in place. There is no dropout, so a run repeats exactly.
     """
     tokenizer.no_padding()
     tokenizer.enable_truncation(min(MAX_TOKENS, body.config.max_position_embeddings))
     device = body.device
-    tokens = encode(texts, tokenizer)
-    model = _Classifier(body, probabilities.shape[1]).to(device).eval().requires_grad_()
+    tokens = encode(rows.texts, tokenizer)
+    model = _Classifier(body, rows.probabilities.shape[1]).to(device).eval().requires_grad_()
     body.get_input_embeddings().requires_grad_(False)  # the rows that moved would list the users' words
     batches = _plan_batches(tokens)
     optimizer = torch.optim.AdamW([{"params": body.parameters()}, {"params": [model.coef, model.intercepts]}])
@@ -77,13 +69,15 @@ def fine_tuned(
     )
     measure_loss: Any = binary_cross_entropy_with_logits if multilabel else cross_entropy
     with progress_bar(len(batches), "Fine-tuning", "step", enabled=progress) as bar:
-        for rows in batches:
-            batch = [tokens[row] for row in rows]
+        for chosen in batches:
+            batch = [tokens[row] for row in chosen]
             ids = _pad([text.ids for text in batch], device)
             types = _pad([text.type_ids for text in batch], device)
             mask = _pad([text.attention_mask for text in batch], device)
-            targets = torch.tensor(probabilities[rows], dtype=torch.float32, device=device)
-            measure_loss(model(ids, types, mask), targets).backward()
+            targets = torch.tensor(rows.probabilities[chosen], device=device)
+            weights = torch.tensor(rows.weights[chosen], device=device)
+            losses = measure_loss(model(ids, types, mask), targets, reduction="none").reshape(len(batch), -1)
+            (weights[:, None] * losses).mean().backward()
             optimizer.step()
             schedule.step()
             optimizer.zero_grad()

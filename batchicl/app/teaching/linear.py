@@ -113,7 +113,8 @@ class LinearModel:
     """A linear model of texts, whose outputs are each class's logit and then the log-odds of being in scope.
 
     For each field and kind of term, `arrays` has every term's `idf`, and a table `coef`, whose rows the terms share.
-    `dense` has the coefficients of `dense_features`, and `familiarity` has the coefficients of `scope_signals`.
+    `dense` has the coefficients of `dense_features`, and `familiarity` has the coefficients of `scope_signals`. Any
+    `intercepts` are added to the logits last, so that a class's share does not pass for a sign of a familiar text.
     """
 
     def __init__(self, arrays: Mapping[str, np.ndarray], tokenizer: Tokenizer, vocabulary: int) -> None:
@@ -139,7 +140,7 @@ class LinearModel:
         familiarity = scope_signals(outputs) @ self.arrays["familiarity"]
         scope = expit(np.minimum(learned_scope, familiarity))
         points = fold(rows, POINT_WIDTH).toarray() if details else None
-        return Scores(outputs[:, :-1], scope, points=points)
+        return Scores(outputs[:, :-1] + self.arrays.get("intercepts", 0), scope, points=points)
 
 
 def scope_signals(outputs: np.ndarray) -> np.ndarray:

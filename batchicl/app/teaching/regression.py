@@ -1,67 +1,54 @@
-"""Kernel logistic regression, which fits a student's tables to a teacher's probabilities."""
+"""Logistic regression, which fits a student's tables in time and memory that are linear in the rows."""
 
 import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.linalg import cholesky, solve_triangular
-from scipy.optimize import minimize, minimize_scalar
-from scipy.sparse import csr_matrix
-from scipy.special import expit, log_expit, log_softmax, softmax
+from scipy.optimize import minimize
+from scipy.special import expit, log_softmax, logit
 from tokenizers import Tokenizer
 
-from batchicl.app.teaching.linear import (
-    LinearModel,
-    Terms,
-    dense_features,
-    fold,
-    rarity,
-    scope_signals,
-    terms_of,
-    unit_rows,
-)
+from batchicl.app.teaching.features import Features
+from batchicl.app.teaching.linear import LinearModel, scope_signals, terms_of
 from batchicl.task.template import Fields
+from batchicl.utils.progress import progress_bar
 
 # Where a comment does not say how a value was chosen, it is a rough choice.
 
-# In the kernel, hashed characters, hashed tokens and token vectors have these weights. They were chosen by agreement on
-# tuning tasks.
-KERNEL_WEIGHTS = (1.0, 0.25, 2.0)
-# The standardised rarities and overlaps have these weights in the kernel.
-RARITY_WEIGHT = 0.1
-OVERLAP_WEIGHT = 0.5
-# This is added to their standard deviations, so that a feature that hardly varies is not blown up.
-DENSE_SPREAD_FLOOR = 0.01
-# This is added to the kernel's diagonal, so that it has a Cholesky factor in float32.
-JITTER = 1e-2
-# The logistic loss has this L2 penalty, and is minimised in so many steps of L-BFGS. Least squares would be quicker,
-# but loses 8 points with 77 classes that overlap.
+# The logistic loss has this L2 penalty, and is minimised in at most so many steps of L-BFGS. Least squares would be
+# quicker, but loses 8 points with 77 classes that overlap.
 PENALTY = 0.1
 STEPS = 60
+# It stops earlier once a step lowers the loss by less than this share.
+TOLERANCE = 1e-4
+# L-BFGS remembers this many steps. Each takes the memory of two copies of the tables.
+REMEMBERED_STEPS = 5
 # This stands for the usual p(1 - p) of a row, in the estimate of the curvature that preconditions those steps.
 USUAL_VARIANCE = 0.05
-# The rows are split into this many folds. Outputs are calibrated on as many of them as give so many held-out rows.
+# The rows are split into at least this many folds. Outputs are calibrated on as many as give so many held-out rows.
 FOLDS = 5
-HELD_OUT_ROWS = 250
-# Calibration multiplies the logits by a slope within these bounds.
-SLOPES = (0.3, 3.0)
+HELD_OUT_ROWS = 1_000
+# A fit that lacks no more than this share of the rows is not worth making again with them.
+NEGLIGIBLE_SHARE = 0.025
+# Calibration multiplies the logits by a slope within these bounds, and shifts each class's logit.
+SLOPES = (0.02, 3.0)
+# This L2 penalty holds the slope near 1 and the shifts near 0, so that a few held-out rows cannot move them far.
+CALIBRATION_PENALTY = 2.0
 
-# A student must not list the users' words. So each row of a table is shared by this many of their terms.
-TERMS_A_ROW = 4
-# For the same reason, a term must be in this many texts to be learned in its own row.
-MIN_TEXTS = 3
-# And token vectors are cut to one dimension for this many of the users' tokens, which is too few to solve for them.
-TOKENS_A_DIMENSION = 2
 # Tokens are taken to follow Zipf's law from this rank on, so that the commonest is in one short text of a hundred.
 ZIPF_OFFSET = 100
 # For its idf, no term counts as being in a smaller share of the texts than this.
 MIN_TERM_SHARE = 1e-4
 
-# Up to this many texts of random tokens, each of up to so many tokens, stand for the topics that the file lacks.
-RANDOM_TEXTS = 150
+# Texts of random tokens, each of up to this many, stand for the topics that the file lacks.
 RANDOM_TOKENS = 16
+# There is one for this many rows, but no fewer and no more than these numbers. Few rows get half their own number.
+ROWS_A_RANDOM_TEXT = 10
+MIN_RANDOM_TEXTS = 150
+MAX_RANDOM_TEXTS = 20_000
 # The two standardised `scope_signals` have these weights.
 SIGNAL_WEIGHTS = (0.3, 0.7)
 # Their sum gives a scope of 0.5 at this quantile of the texts that are in scope, and these log-odds at the median.
@@ -70,6 +57,41 @@ MEDIAN_LOG_ODDS = 5.0
 # In a file of near copies all texts score alike, so the spreads of each signal and of their sum have these floors.
 MIN_SIGNAL_SPREAD = 1.5
 MIN_SUM_SPREAD = 1.0
+
+
+Loss = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+"""A function from logits and targets [rows, outputs] to each row's loss [rows], and its gradient [rows, outputs]."""
+
+
+class TrainingRows(NamedTuple):
+    """The rows that a student learns from, whoever answered them."""
+
+    texts: Sequence[Fields]
+    probabilities: np.ndarray
+    """The probabilities [texts, classes] are the targets. A label is a probability of 1."""
+    scope: np.ndarray
+    """The scope [texts] is the probability that any class fits."""
+    weights: np.ndarray
+    """A weight [texts] says how much a row counts."""
+    copies: np.ndarray
+    """Each row stands for this many [texts] of the user's rows."""
+
+    @classmethod
+    def of(
+        cls, texts: Sequence[Fields], probabilities: np.ndarray, scope: Any = 1, weights: Any = 1, copies: Any = 1
+    ) -> "TrainingRows":
+        """Return such rows. Each of the last three arguments is a number for each row, or one for all."""
+        columns = [np.full(len(texts), values, np.float32) for values in (scope, weights, copies)]
+        return cls(texts, probabilities.astype(np.float32, copy=False), *columns)
+
+    def take(self, rows: slice) -> "TrainingRows":
+        """Return a slice of the rows."""
+        return TrainingRows._make(column[rows] for column in self)
+
+    def followed_by(self, others: "TrainingRows") -> "TrainingRows":
+        """Return these rows and then the others."""
+        arrays = map(np.concatenate, zip(self[1:], others[1:], strict=True))
+        return TrainingRows([*self.texts, *others.texts], *arrays)
 
 
 class Regression:
@@ -89,49 +111,54 @@ class Regression:
         self.vectors = vectors @ axes[:, ::-1]  # the principal axes come first, so that cutting loses the least
         self._idfs = cache(partial(_public_idfs, tokenizer, len(self.vectors)))
 
-    def fit(self, texts: Sequence[Fields], probabilities: np.ndarray, scope: np.ndarray) -> LinearModel:
-        """Return a model that is fitted to the texts' `probabilities` [texts, classes] and their `scope` [texts]."""
-        random_texts = self._random_texts(min(RANDOM_TEXTS, len(texts) // 2), fields=len(texts[0]))
-        texts = [*texts, *random_texts]
-        scope = np.pad(scope, (0, len(random_texts)))  # random texts are out of scope
-        fields = terms_of(texts, self.tokenizer, len(self.vectors))
+    def fit(self, rows: TrainingRows, progress: bool = False) -> LinearModel:
+        """Return a model that is fitted to the rows, with outputs that are calibrated on held-out ones."""
+        real_count = len(rows.texts)
+        # The fit starts from the classes' shares, which neither the penalty nor the slope then shrinks.
+        shares = shares_of(rows, self.multilabel)
+        intercepts = logit(shares) if self.multilabel else np.log(shares)
+        rows = rows.followed_by(self._random_rows(rows, np.zeros_like(shares) if self.multilabel else shares))
+        features = Features(rows.texts, rows.copies, self.tokenizer, self.vectors, self._idfs(len(rows.texts[0])))
+        solve = partial(self._fit_logistic, features, rows, intercepts)
 
-        # Each part, which is one kind of term in one field, adds its products to the kernel.
-        kernel = np.zeros((len(texts), len(texts)), np.float32)
-        arrays = dict[str, np.ndarray]()
-        parts = []
-        rarities = []
-        for part, counts in enumerate(chain.from_iterable(fields)):
-            kind = part % len(Terms._fields)
-            idf = self._idfs(len(fields))[part]
-            rows = unit_rows(counts, idf)
-            if Terms._fields[kind] == "tokens":
-                vectors = self._cut_vectors(counts)
-                points = rows @ vectors
-                products = points @ points.T
-            else:
-                vectors = None
-                points = _anonymise(rows)
-                products = (points @ points.T).toarray()
-            kernel += KERNEL_WEIGHTS[kind] * products
-            arrays[f"{part}.idf"] = idf.astype(np.float16)
-            parts.append((KERNEL_WEIGHTS[kind] * points, vectors))
-            rarities.append(rarity(counts, idf))
-        dense, mean, scale = _standardise_dense(dense_features(fields, rarities), len(rarities))
-        kernel += dense @ dense.T
+        fold_count = max(FOLDS, len(rows.texts) // HELD_OUT_ROWS)
+        folds = np.arange(len(rows.texts)) % fold_count
+        folds_needed = min(math.ceil(HELD_OUT_ROWS / (len(folds) // fold_count)), fold_count)
+        needs_all_rows = 1 / fold_count > NEGLIGIBLE_SHARE
+        with progress_bar(STEPS * (folds_needed + needs_all_rows), "Learning", "step", enabled=progress) as bar:
+            outputs = []
+            for fold in range(folds_needed):
+                coef = solve(folds != fold, bar)
+                outputs.append(_outputs(features, coef, folds == fold))
+            if needs_all_rows:
+                coef = solve(np.ones(len(folds), bool), bar)
+        judged = np.concatenate([np.flatnonzero(folds == fold) for fold in range(folds_needed)])
+        held_out = np.concatenate(outputs)
 
-        dual_coef, arrays["familiarity"] = self._solve(kernel, probabilities, scope)
+        # The classes share one slope, which is fitted on real texts. The scope has its own.
+        is_real = judged < real_count
+        real = judged[is_real]
+        class_slope, shifts = _calibrate(self._loss, held_out[is_real, :-1], intercepts, rows.probabilities[real])
+        scope_slope, _ = _calibrate(_binary_loss, held_out[:, -1:], None, rows.scope[judged, None])
+        slopes = np.append(np.full(len(shares), class_slope), scope_slope).astype(np.float32)
 
-        # The dual coefficients become a table for each part, so that the model keeps no training text.
-        for part, (points, vectors) in enumerate(parts):
-            coef = points.T @ dual_coef
-            if vectors is not None:
-                coef = vectors @ coef
-            arrays[f"{part}.coef"] = coef.astype(np.float16)
-        dense_coef = scale[:, None] * (dense.T @ dual_coef)
-        dense_coef[-1] -= mean @ dense_coef  # the constant takes over the centring
-        arrays["dense"] = dense_coef.astype(np.float32)
+        least_scope = min(np.median(rows.scope[real]), 0.5)  # so that at least half of the texts count as in scope
+        in_scope = held_out[is_real][rows.scope[real] >= least_scope]
+        arrays = features.tables(slopes * coef)
+        arrays["intercepts"] = (intercepts + shifts).astype(np.float32)
+        arrays["familiarity"] = _fit_familiarity(slopes * in_scope)
         return LinearModel(arrays, self.tokenizer, len(self.vectors))
+
+    @property
+    def _loss(self) -> Loss:
+        return _binary_loss if self.multilabel else _softmax_loss
+
+    def _random_rows(self, real: TrainingRows, probabilities: np.ndarray) -> TrainingRows:
+        """Return rows of random tokens to go beside the `real` ones. They are out of scope, with these targets."""
+        wanted = max(len(real.texts) // ROWS_A_RANDOM_TEXT, MIN_RANDOM_TEXTS)
+        count = min(wanted, MAX_RANDOM_TEXTS, len(real.texts) // 2)
+        texts = self._random_texts(count, fields=len(real.texts[0]))
+        return TrainingRows.of(texts, np.tile(probabilities, (count, 1)), scope=0)
 
     def _random_texts(self, count: int, fields: int) -> list[Fields]:
         """Return texts of random tokens, whose lengths take turns from 1 to `RANDOM_TOKENS`."""
@@ -142,91 +169,85 @@ class Regression:
         values = self.tokenizer.decode_batch(shortened)
         return [tuple(values[at::count]) for at in range(count)]
 
-    def _cut_vectors(self, counts: csr_matrix) -> np.ndarray:
-        """Return unit token vectors [vocabulary, dimensions], with fewer dimensions than `counts` has tokens."""
-        distinct_tokens = len(np.unique(counts.indices))
-        vectors = self.vectors[:, : distinct_tokens // TOKENS_A_DIMENSION + 1]
-        return vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-6)
-
-    def _solve(self, kernel: np.ndarray, probabilities: np.ndarray, scope: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return calibrated dual coefficients [texts, classes + 1], and the coefficients of `scope_signals`.
-
-        The `kernel` is overwritten. Its rows past the `probabilities` are random texts.
-        """
-        kernel[np.diag_indices(len(kernel))] += JITTER
-        points = cholesky(kernel.T, lower=True, overwrite_a=True)  # their products are the kernel
-        neutral = 0 if self.multilabel else 1 / probabilities.shape[1]
-        padded = np.pad(probabilities, [(0, len(scope) - len(probabilities)), (0, 0)], constant_values=neutral)
-        targets = np.column_stack([padded, scope]).astype(np.float32)
-
-        # The classes share one slope, which is fitted on real texts. The scope has its own.
-        held_out = self._cross_validate(points, targets)
-        judged = np.flatnonzero(~np.isnan(held_out[:, 0]))
-        real = judged[judged < len(probabilities)]
-        class_slope = _fit_slope(self._measure_loss, held_out[real, :-1], probabilities[real])
-        slopes = np.full(targets.shape[1], class_slope)
-        slopes[-1] = _fit_slope(_binary_loss, held_out[judged, -1], scope[judged])
-
-        coef = slopes * self._fit_logistic(points, targets, is_used=np.ones(len(points), bool))
-        dual_coef = solve_triangular(points, coef, trans="T", lower=True)
-        least_scope = min(np.median(scope[real]), 0.5)  # so that at least half of the texts count as in scope
-        in_scope = real[scope[real] >= least_scope]
-        return dual_coef, _fit_familiarity(slopes * held_out[in_scope])
-
-    def _cross_validate(self, points: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        """Return held-out outputs [texts, classes + 1] for about `HELD_OUT_ROWS` texts, and NaN for the others."""
-        folds = np.arange(len(points)) % FOLDS
-        folds_needed = math.ceil(FOLDS * HELD_OUT_ROWS / len(points))
-        outputs = np.full(targets.shape, np.nan)
-        for fold_number in range(min(FOLDS, folds_needed)):
-            is_held_out = folds == fold_number
-            outputs[is_held_out] = points[is_held_out] @ self._fit_logistic(points, targets, ~is_held_out)
-        return outputs
-
-    def _fit_logistic(self, points: np.ndarray, targets: np.ndarray, is_used: np.ndarray) -> np.ndarray:
+    def _fit_logistic(
+        self, features: Features, rows: TrainingRows, intercepts: np.ndarray, is_used: np.ndarray, bar: Any
+    ) -> np.ndarray:
         """Return coefficients [width, classes + 1] that are fitted to the used rows. The last column is the scope's."""
+        weights = rows.weights * is_used
         # L-BFGS needs fewer steps if each coefficient is scaled by about the root of its curvature.
-        curvature = USUAL_VARIANCE * np.einsum("ij,ij->j", points, points) + PENALTY
-        scale = curvature[:, None] ** -0.5
+        curvature = USUAL_VARIANCE * features.squares + PENALTY
+        scale = (curvature[:, None] ** -0.5).astype(np.float32)
+
+        def coefficients(flat: np.ndarray) -> np.ndarray:
+            return scale * flat.reshape(len(scale), -1).astype(np.float32)
 
         def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
-            coef = (scale * flat.reshape(len(scale), -1)).astype(np.float32)
-            outputs = (points @ coef)[is_used]
-            errors = np.zeros_like(targets)
-            class_loss, errors[is_used, :-1] = self._measure_loss(outputs[:, :-1], targets[is_used, :-1])
-            scope_loss, errors[is_used, -1] = _binary_loss(outputs[:, -1], targets[is_used, -1])
-            penalty = PENALTY / 2 * float((coef**2).sum())
-            gradient = scale * (points.T @ errors + PENALTY * coef)
-            return class_loss + scope_loss + penalty, gradient.ravel().astype(float)
+            coef = coefficients(flat)
+            table = features.per_column(coef)
+            loss = PENALTY / 2 * np.square(coef).sum(dtype=float)
+            gradient = np.zeros_like(table)
+            for own, block in features.blocks():
+                outputs = block @ table
+                class_losses, class_errors = self._loss(outputs[:, :-1] + intercepts, rows.probabilities[own])
+                scope_losses, scope_errors = _binary_loss(outputs[:, -1:], rows.scope[own, None])
+                loss += (weights[own] * (class_losses + scope_losses)).sum(dtype=float)
+                gradient += block.T @ (weights[own, None] * np.hstack([class_errors, scope_errors]))
+            return loss, (scale * (features.per_coefficient(gradient) + PENALTY * coef)).ravel().astype(float)
 
-        found = minimize(objective, np.zeros(targets.size), method="L-BFGS-B", jac=True, options={"maxiter": STEPS})
-        return (scale * found.x.reshape(targets.shape)).astype(np.float32)
-
-    def _measure_loss(self, logits: np.ndarray, wanted: np.ndarray) -> tuple[float, np.ndarray]:
-        """Return the total cross-entropy of the classes' logits, and its gradient."""
-        if self.multilabel:
-            return _binary_loss(logits, wanted)
-        return -float((wanted * log_softmax(logits, 1)).sum()), softmax(logits, 1) - wanted
-
-
-def _standardise_dense(dense: np.ndarray, rarity_count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the `dense_features` centred and weighted, with the means and scales. The constant stays as it is."""
-    varying = dense[:, :-1]
-    is_rarity = np.arange(varying.shape[1]) < rarity_count
-    weights = np.where(is_rarity, RARITY_WEIGHT, OVERLAP_WEIGHT)
-    mean = np.append(varying.mean(0), 0)
-    scale = np.append(weights / (varying.std(0) + DENSE_SPREAD_FLOOR), 1)
-    return (dense - mean) * scale, mean, scale
+        start = np.zeros(len(scale) * (len(intercepts) + 1))
+        options = {"maxiter": STEPS, "ftol": TOLERANCE, "maxcor": REMEMBERED_STEPS}
+        found = minimize(objective, start, method="L-BFGS-B", jac=True, options=options, callback=partial(_count, bar))
+        bar.update(STEPS - found.nit)
+        return coefficients(found.x)
 
 
-def _fit_slope(loss: Callable[..., tuple[float, np.ndarray]], logits: np.ndarray, wanted: np.ndarray) -> np.float32:
-    """Return the factor on held-out logits that gives the lowest loss, as in temperature scaling."""
-    return np.float32(minimize_scalar(lambda slope: loss(slope * logits, wanted)[0], bounds=SLOPES).x)
+def shares_of(rows: TrainingRows, multilabel: bool) -> np.ndarray:
+    """Return each class's share [classes] of the rows. Half a row more for each outcome keeps them from 0 and 1."""
+    counts = rows.probabilities.sum(0, dtype=float) + 0.5
+    total = len(rows.texts) + 1 if multilabel else counts.sum()
+    return (counts / total).astype(np.float32)
 
 
-def _binary_loss(logits: np.ndarray, wanted: np.ndarray) -> tuple[float, np.ndarray]:
-    """Return the total binary cross-entropy, and its gradient."""
-    return -float((log_expit(-logits) + wanted * logits).sum()), expit(logits) - wanted
+def _count(bar: Any, _: np.ndarray) -> None:
+    bar.update(1)
+
+
+def _outputs(features: Features, coef: np.ndarray, is_wanted: np.ndarray) -> np.ndarray:
+    """Return the outputs [wanted rows, classes + 1], without the intercepts."""
+    table = features.per_column(coef)
+    return np.concatenate([block[is_wanted[own]] @ table for own, block in features.blocks()])
+
+
+def _calibrate(
+    loss: Loss, outputs: np.ndarray, intercepts: np.ndarray | None, wanted: np.ndarray
+) -> tuple[float, np.ndarray]:
+    """Return the slope on held-out outputs, and the shifts of any `intercepts`, that give the lowest loss."""
+    shift_count = 0 if intercepts is None else len(intercepts)
+    unchanged = np.append(1.0, np.zeros(shift_count))
+
+    def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
+        logits = values[0] * outputs.astype(float)
+        if intercepts is not None:
+            logits += intercepts + values[1:]
+        losses, errors = loss(logits, wanted)
+        change = values - unchanged
+        gradient = np.append((errors * outputs).sum(), errors.sum(0)[:shift_count])
+        return losses.sum() + CALIBRATION_PENALTY / 2 * change @ change, gradient + CALIBRATION_PENALTY * change
+
+    bounds = [SLOPES, *[(None, None)] * shift_count]
+    found = minimize(objective, unchanged, method="L-BFGS-B", jac=True, bounds=bounds).x
+    return found[0], found[1:]
+
+
+def _softmax_loss(logits: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each row's cross-entropy, and its gradient."""
+    log_probabilities = log_softmax(logits, 1)
+    return -(wanted * log_probabilities).sum(1), np.exp(log_probabilities) - wanted
+
+
+def _binary_loss(logits: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each row's binary cross-entropy, summed over its outputs, and its gradient."""
+    return (np.logaddexp(0, logits) - wanted * logits).sum(1), expit(logits) - wanted
 
 
 def _fit_familiarity(outputs: np.ndarray) -> np.ndarray:
@@ -236,20 +257,6 @@ def _fit_familiarity(outputs: np.ndarray) -> np.ndarray:
     low, median = np.quantile(signals @ weights, [UNFAMILIAR_SHARE, 0.5])
     spread = max(median - low, MIN_SUM_SPREAD)
     return (np.append(weights, spread - median) * MEDIAN_LOG_ODDS / spread).astype(np.float32)
-
-
-def _anonymise(rows: csr_matrix) -> csr_matrix:
-    """Fold hashed terms into few columns. A rare term goes to a random column, and so leaves no trace in its own."""
-    rows = rows.copy()
-    rows.sum_duplicates()
-    rows.eliminate_zeros()
-    texts_with = np.bincount(rows.indices)
-    is_rare = texts_with[rows.indices] < MIN_TEXTS
-    rows.indices[is_rare] = np.random.default_rng(0).integers(rows.shape[1], size=is_rare.sum())
-    distinct_terms = int(np.count_nonzero(texts_with))
-    folded = fold(rows, distinct_terms // TERMS_A_ROW + 1)
-    folded.sum_duplicates()
-    return folded
 
 
 def _token_shares(vocabulary: int) -> np.ndarray:

@@ -1,21 +1,66 @@
 """`Student`, the entry point that needs no LM."""
 
 import os
+import sys
 import warnings
+from collections.abc import Iterable
+from contextlib import nullcontext
 from functools import partial
-from typing import Self, cast
+from importlib import import_module
+from typing import Any, Self, cast
 
+from batchicl.app.teaching.labelled_texts import LabelledTexts
 from batchicl.app.teaching.student_predictor import StudentPredictor
-from batchicl.options import LoadOptions
-from batchicl.prediction.model import Model
+from batchicl.options import DEFAULT_MODEL, LoadOptions
+from batchicl.prediction.model import Model, Texts
 from batchicl.saved import writing
 from batchicl.saved.folder import SavedFolder, locate
 from batchicl.task.task import Task
 from batchicl.utils.feature_cache import FeatureCache
+from batchicl.utils.progress import no_bars
 
 
 class Student(Model):
-    """A small model that `AutoBatchICL.distill` has taught. It needs neither torch nor transformers."""
+    """A small model from `AutoBatchICL.distill` or `from_labels`. It answers with neither torch nor transformers."""
+
+    @classmethod
+    def from_labels(
+        cls,
+        texts: Texts,
+        labels: Iterable[Any],
+        *,
+        base_model: str | os.PathLike[str] | Model = DEFAULT_MODEL,
+        fine_tune: bool = True,
+        progress: bool = True,
+    ) -> Self:
+        """Teach a student from up to a million labelled texts, whoever labelled them. No LM reads the texts.
+
+        The order of the rows changes nothing. Copies of a text become one row, whose target is the mean of their
+        labels. Making a student needs torch, though using one does not.
+
+        Args:
+            texts: The texts, in any form that `AutoBatchICL.fit` takes. At least 20 must differ.
+            labels: Each text's label, or its list of labels. A row whose label is None is skipped.
+            base_model: The LM whose tokenizer and input embeddings the student starts from: a Hub name, a folder, or a
+                loaded `AutoBatchICL`.
+            fine_tune: Whether to fine-tune the default encoder, which is slower, where a linear model is under 95%.
+            progress: Whether to show progress bars, and to print the accuracy at the end.
+
+        Returns:
+            A `Student`. Its `agreement_` is its accuracy on held-out rows, against their labels.
+
+        Example:
+            >>> Student.from_labels(texts, labels, base_model=model).predict(["My card was declined."])
+        """
+        labelled = LabelledTexts.parse(texts, labels)
+        teaching = import_module("batchicl.app.teaching.from_labels")  # it needs torch, which this module must not
+        model = teaching.load_base_model(base_model, fine_tune, progress)
+        with nullcontext() if progress else no_bars():
+            student = cls(teaching.learn_labels(model, labelled, fine_tune))
+        student.predictor_.progress = progress
+        if progress:
+            print(student, file=sys.stderr)
+        return student
 
     @classmethod
     def from_pretrained(
@@ -40,7 +85,8 @@ class Student(Model):
     def save_pretrained(self, folder: str | os.PathLike[str], *, include_examples: bool = True) -> None:
         """Save the student, with no text in its files. An earlier student in the folder is replaced.
 
-        `include_examples` keeps a hash of each example and correction, by which those texts get their labels.
+        `include_examples` keeps a hash of each example and correction, by which those texts get their labels. It
+        also keeps a hash of each labelled text that was learned from, so that `calibrate` can leave those texts out.
         """
         writing.save(folder, partial(self.predictor_.write, include_examples=include_examples))
 
@@ -58,8 +104,8 @@ class Student(Model):
         url = writing.push(repo_id, write, private, token, commit_message)
         if not include_examples:
             warnings.warn(
-                "The hashes of the examples and corrections were not uploaded, so those texts are answered like any "
-                "other. To keep their labels, pass include_examples=True (--push-examples).",
+                "The hashes of the examples, corrections and labelled texts were not uploaded, so those texts are "
+                "treated like any other. To keep the hashes, pass include_examples=True (--push-examples).",
                 stacklevel=2,
             )
         return url
@@ -71,7 +117,7 @@ class Student(Model):
 
     @property
     def agreement_(self) -> float:
-        """The share of held-out texts on which the student gave its teacher's answer."""
+        """The share of held-out texts on which the student gave their label, or else its teacher's answer."""
         return self.predictor_.record.agreement
 
     def fit_task(self, task: Task, cache: FeatureCache | None = None) -> Self:
@@ -88,7 +134,9 @@ class Student(Model):
     def __repr__(self) -> str:
         record = self.predictor_.record
         kind = "fine-tuned" if record.encoder_share else "linear"
-        return (
-            f"A {kind} student from {record.teacher_answers:,} of the LM's answers. It agrees with the LM on "
-            f"{record.agreement:.1%} of {record.held_out:,} held-out texts."
-        )
+        sources = []
+        if record.labelled_texts:
+            sources.append(f"{record.labelled_texts:,} labelled texts")
+        if record.teacher_answers:
+            sources.append(f"{record.teacher_answers:,} of the LM's answers")
+        return f"A {kind} student from {' and '.join(sources)}. {record.describe_figure()}"

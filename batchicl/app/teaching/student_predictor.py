@@ -1,6 +1,6 @@
 """The predictor of a student, and the files that it is saved in."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from itertools import compress
@@ -33,6 +33,9 @@ from batchicl.task.template import Fields, default_template
 from batchicl.utils.hashing import ROW_DIGITS, digest_of, row_digest
 from batchicl.utils.location import ModelRecord
 
+LABELLED_ROWS = "labelled_rows"
+"""This array holds the `row_digest` of each labelled text that a student learned from, as a number."""
+
 
 class StudentPredictor(Predictor):
     """A predictor that scores texts with a student's tables, and with any encoder where the tables are unsure.
@@ -56,7 +59,7 @@ class StudentPredictor(Predictor):
         self.record = record
         corrections = task.as_shown.texts
         self._matches = record.exact_matches | dict(zip(map(match_key, corrections), task.members, strict=True))
-        # Without the notes of `with_notes_from`, a student cannot know that "no" has no class, or what language is new.
+        # Without `notes.with_notes`, a student cannot know that "no" has no class, or what language is new.
         saved_forms = model.arrays.get("non_answers", [NonAnswer.EMPTY.value])
         labelled_corrections = compress(corrections, task.members)
         self.non_answers = NonAnswer(int(saved_forms[0])) & ~forms_among(labelled_corrections)
@@ -88,31 +91,43 @@ class StudentPredictor(Predictor):
         threshold = self.abstention_threshold()
         target = threshold and PrecisionTargetRecord(**asdict(threshold))
         arrays = {name: np.ascontiguousarray(array) for name, array in self.model.arrays.items()}
+        if not include_examples:
+            arrays.pop(LABELLED_ROWS, None)
         (folder / STUDENT).write_bytes(save(arrays))
         (folder / STUDENT_TOKENIZER).write_text(self.model.tokenizer.to_str(), encoding="utf-8")
         if self.encoder:
             (folder / STUDENT_ENCODER).write_bytes(self.encoder.graph)
             (folder / ENCODER_TOKENIZER).write_text(self.encoder.tokenizer.to_str(), encoding="utf-8")
-        changes: dict[str, Any] = {"precision_target": target}
+        changes: dict[str, Any] = {"precision_target": target, "has_labelled_rows": LABELLED_ROWS in arrays}
         if not include_examples:
             changes |= {"exact_matches": {}, "trained_rows": []}
         return {
             "base_model": self.base_model,
             "task": bare_spec(self.task),
-            "student": self._corrected_record().model_copy(update=changes),
+            "student": self._corrected_record().with_changes(**changes),
         }
 
-    def with_notes_from(self, teacher: Predictor) -> "StudentPredictor":
-        """Return a copy that keeps what only the teacher's examples show: their languages, and what has no content."""
-        languages = " ".join(teacher.languages.known).encode()
-        notes = {
-            "non_answers": np.array([teacher.non_answers.value]),
-            "languages": np.array(list(languages), np.uint8),
-        }
-        model = LinearModel({**self.model.arrays, **notes}, self.model.tokenizer, self.model.vocabulary)
+    def with_arrays(self, arrays: Mapping[str, np.ndarray]) -> "StudentPredictor":
+        """Return a copy that keeps these arrays beside its tables."""
+        model = LinearModel({**self.model.arrays, **arrays}, self.model.tokenizer, self.model.vocabulary)
         other = StudentPredictor(model, self.record, self.task, self.base_model, self.encoder)
         other.progress = self.progress
         return other.with_calibration(self.calibration)
+
+    @property
+    def trained_rows(self) -> frozenset[str]:
+        """The digests of the examples, the corrections and the labelled texts that the student learned from."""
+        return self._example_rows | self._labelled_rows
+
+    @trained_rows.setter
+    def trained_rows(self, digests: frozenset[str]) -> None:
+        self._example_rows = digests
+
+    @cached_property
+    def _labelled_rows(self) -> frozenset[str]:
+        """The digests of the labelled texts. There may be a million, so they stay numbers until they are needed."""
+        numbers = self.model.arrays.get(LABELLED_ROWS, np.zeros(0, int))
+        return frozenset(f"{number:0{ROW_DIGITS}x}" for number in numbers.tolist())
 
     def refit(self, task: Task) -> "StudentPredictor":
         """Return the same student with the task's corrections and prior."""
@@ -125,12 +140,14 @@ class StudentPredictor(Predictor):
     def check_task(self, task: Task) -> None:
         if new := [label for label in task.classes if label not in self.task.classes]:
             raise ValueError(
-                f"A student cannot learn a new class ({format_list(new)}). Add it to the teacher, and distill."
+                f"A student cannot learn a new class ({format_list(new)}). Add it to the teacher or to the labels, "
+                "and make a new student."
             )
 
     def identity(self) -> dict[str, Any]:
         dense = self.model.arrays["dense"].tolist()
-        return self.task.identity() | {"the model": digest_of(self._corrected_record().model_dump(), dense)}
+        record = self._corrected_record().model_dump(exclude={"has_labelled_rows"})
+        return self.task.identity() | {"the model": digest_of(record, dense)}
 
     def score(self, texts: Sequence[Fields], details: bool = False) -> Scores:
         scores = self.model(texts, details)
@@ -164,8 +181,7 @@ class StudentPredictor(Predictor):
         return super().log_prior if self.task.prior else np.array(self.record.log_prior)
 
     def _corrected_record(self) -> StudentRecord:
-        corrected = {"exact_matches": self._matches, "trained_rows": sorted(self.trained_rows)}
-        return self.record.model_copy(update=corrected)
+        return self.record.with_changes(exact_matches=self._matches, trained_rows=sorted(self._example_rows))
 
     def _is_split(self, text: Fields) -> bool:
         """Tell whether a text is read by passage.

@@ -33,7 +33,8 @@ def test_the_exported_graph_gives_what_torch_gives_for_pairs_of_any_length(teach
     monkeypatch.setattr(fine_tuning, "_export", lambda model: models.append(model) or export(model))
     texts = [*zip(NEW, reversed(NEW), strict=True), ("", ""), ("a " * 900, "b")]
     wanted = np.eye(3)[np.arange(len(texts)) % 3]
-    encoder = fine_tuning.fine_tuned(*teacher.engine.encoder_for([]).parts(), texts, wanted, multilabel, False)
+    taught = regression.TrainingRows.of(texts, wanted)
+    encoder = fine_tuning.fine_tuned(*teacher.engine.encoder_for([]).parts(), taught, multilabel, False)
     with torch.no_grad():
         rows = encode(texts, encoder.tokenizer)
         slow = torch.cat([models[0](torch.tensor([row.ids]), torch.tensor([row.type_ids])) for row in rows])
@@ -79,7 +80,7 @@ def test_the_encoder_reads_only_what_the_tables_are_unsure_of(teacher, monkeypat
     monkeypatch.setattr(distillation, "_distance", lambda *_: next(falling))
     monkeypatch.setattr(fine_tuning, "EPOCHS", 1)
     sizes, fit = [], regression.Regression.fit
-    monkeypatch.setattr(regression.Regression, "fit", lambda *given: sizes.append(len(given[1])) or fit(*given))
+    monkeypatch.setattr(regression.Regression, "fit", lambda *given: sizes.append(len(given[1].texts)) or fit(*given))
     monkeypatch.setattr(distillation, "SPARE_ROWS", 20)
     student = teacher.distill(coded(150, start=100)[0], answers=60).predictor_
     assert sizes == [9 + 45, 9 + 45 + 70]
@@ -89,3 +90,12 @@ def test_the_encoder_reads_only_what_the_tables_are_unsure_of(teacher, monkeypat
     student.record = student.record.model_copy(update={"encoder_margin": float(np.median(margins))})
     wanted = np.where(margins < np.median(margins), (quick + slow) / 2, quick)
     assert_allclose(student.score(texts).logits, wanted, atol=1e-5)
+
+
+def test_a_student_from_labels_gets_an_encoder_where_its_tables_fail(teacher, monkeypatch):
+    monkeypatch.setattr(regression, "SLOPES", (0, 0))  # which silences them
+    texts, labels = coded(90, start=100)
+    assert Student.from_labels(texts, labels, base_model=teacher, fine_tune=False).agreement_ < 0.8
+    student = Student.from_labels(texts, labels, base_model=teacher)
+    assert "fine-tuned" in repr(student) and student.agreement_ > 0.9
+    assert (student.predict(NEW) == coded(30)[1]).mean() > 0.9

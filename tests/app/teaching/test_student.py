@@ -11,10 +11,11 @@ from serving import serving
 from sklearn.linear_model import LogisticRegression
 from tiny import CODES, HEADINGS, coded, coded_sets, tiny_tokenizer, words, wrap
 from tokenizers import Tokenizer
+from tqdm import tqdm
 
 from batchicl import AutoBatchICL, Student, analysis
 from batchicl.app.cli.main import main
-from batchicl.app.teaching import linear, regression
+from batchicl.app.teaching import features, linear, regression
 from batchicl.lm_predictor import LMPredictor
 
 SECRET = "Zyxqwv Plumbingham owes 4417"
@@ -73,31 +74,41 @@ def test_hashed_runs_equal_those_of_a_loop():
     assert (characters @ characters.T).toarray().tolist() == slow
 
 
-def test_the_tables_equal_the_kernel_regression_that_they_come_from(monkeypatch):
-    monkeypatch.setattr(regression, "MIN_TEXTS", 1)  # or rare terms are learned in other columns than their own
-    seen, solve = {}, regression.Regression._solve
-
-    def recorded(self, kernel, *targets):
-        solved = solve(self, kernel.copy(), *targets)
-        seen["scores"] = kernel @ solved[0]
-        return solved
-
-    monkeypatch.setattr(regression.Regression, "_solve", recorded)
-    chance, texts = np.random.default_rng(0), [(words(n, 3), words(n // 2, 2)) for n in range(40)]
+def features_of(texts):
+    """Return a regression, the features of some pairs, and those features written out as one dense matrix."""
     tokenizer = Tokenizer.from_str(tiny_tokenizer().backend_tokenizer.to_str())
-    fit = regression.Regression(tokenizer, chance.normal(size=(384, 8)).astype(np.float32), False).fit
-    logits = fit(texts, chance.dirichlet([1] * 3, 40), chance.random(40))(texts).logits
-    assert np.allclose(logits, seen["scores"][:40, :-1], atol=5e-3)
+    fit = regression.Regression(tokenizer, np.random.default_rng(0).normal(size=(384, 8)).astype(np.float32), False)
+    found = features.Features(texts, np.ones(len(texts)), tokenizer, fit.vectors, fit._idfs(2))
+    table = found.per_column(np.eye(len(found.squares), dtype=np.float32))
+    return fit, found, np.concatenate([block @ table for _, block in found.blocks()])
 
 
-def test_the_logistic_fit_equals_scikit_learns():
-    chance = np.random.default_rng(0)
-    points, labels = chance.normal(size=(40, 40)).astype(np.float32) / 6, np.arange(40) % 3
-    targets = np.column_stack([np.eye(3)[labels], labels == 0]).astype(np.float32)
-    fit = regression.Regression(None, chance.normal(size=(9, 4)), False)._fit_logistic
-    peer = LogisticRegression(C=1 / regression.PENALTY, fit_intercept=False, tol=1e-8)
-    slow = [peer.fit(points[:30], each[:30]).coef_ for each in (labels, labels == 0)]
-    assert np.allclose(fit(points, targets, np.arange(40) < 30), np.concatenate(slow).T, atol=0.02)
+@pytest.mark.parametrize("block", [100, 10**6])
+def test_the_tables_equal_the_regression_that_they_come_from(monkeypatch, block):
+    monkeypatch.setattr(features, "MIN_TEXTS", 1)  # or rare terms are learned in other columns than their own
+    monkeypatch.setattr(features, "BLOCK_CHARACTERS", block)
+    texts = [(words(n, 3), words(n // 2, 2)) for n in range(40)]
+    fit, found, points = features_of(texts)
+    coef = np.random.default_rng(0).normal(size=(points.shape[1], 4)).astype(np.float32)
+    model = linear.LinearModel(found.tables(coef) | {"familiarity": np.ones(3)}, fit.tokenizer, 384)
+    assert np.allclose(model(texts).logits, (points @ coef)[:, :-1], atol=5e-3)
+
+
+def test_the_weighted_logistic_fit_equals_scikit_learns(monkeypatch):
+    monkeypatch.setattr(features, "BLOCK_CHARACTERS", 300)
+    monkeypatch.setattr(regression, "STEPS", 300)
+    monkeypatch.setattr(regression, "TOLERANCE", 0)
+    texts, labels, weights = (
+        [(words(n, 3), words(n // 2, 2)) for n in range(40)],
+        np.arange(40) % 3,
+        1 + np.arange(40) % 4,
+    )
+    fit, found, points = features_of(texts)
+    rows = regression.TrainingRows.of(texts, np.eye(3)[labels], labels == 0, weights)
+    coef = fit._fit_logistic(found, rows, np.zeros(3, np.float32), np.arange(40) < 30, tqdm(disable=True))
+    peer = LogisticRegression(C=1 / regression.PENALTY, fit_intercept=False, tol=1e-8, max_iter=1_000)
+    slow = [peer.fit(points[:30], each[:30], weights[:30]).coef_ for each in (labels, labels == 0)]
+    assert np.allclose(coef, np.concatenate(slow).T, atol=0.02)
 
 
 def test_it_asks_no_more_than_allowed_and_resumes(teacher, scored, monkeypatch):
