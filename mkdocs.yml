@@ -63,6 +63,8 @@ nav:
       - How to:
           - app/label-a-file.md
           - app/fit-and-check.md
+          - app/score-a-model.md
+          - app/learn-from-a-teacher.md
           - app/answer-a-file.md
           - app/answer-only-when-sure.md
           - app/summarise-a-file.md
@@ -73,6 +75,7 @@ nav:
           - Input files: app/input-reference.md
           - Labelling: app/labelling-reference.md
           - Summaries: app/summary-reference.md
+          - Teachers: app/teacher-reference.md
           - Students: app/student-reference.md
           - Server: app/server-reference.md
   - Results: results.md

@@ -16,6 +16,7 @@ from batchicl.options import DEFAULT_MODEL
 from batchicl.prediction.model import Texts
 from batchicl.task.indicators import from_indicators
 from batchicl.task.inputs import as_list, is_several, refuse_errors
+from batchicl.task.levels import from_levels
 from batchicl.task.ordering import categories_of
 from batchicl.task.prior import Prior
 from batchicl.task.spec import Kind
@@ -72,6 +73,8 @@ class BatchICLClassifier(ClassifierMixin, BaseEstimator):
         """Fit a model to the texts `X` and their labels `y`, which may be lists of labels or an indicator matrix."""
         model = self._unfitted_model()
         options = {name: value for name, value in self.get_params(False).items() if name not in ("model", "aggregator")}
+        if tree := from_levels(y, is_stated=False):  # a DataFrame of levels gives one path for each text
+            y, _ = tree
         indicators = from_indicators(y)
         # A list would lose a table's titles, the names in a data set's column, and the order of a Categorical.
         if not (indicators or hasattr(y, "features") or categories_of(y)):

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, cast
+from typing import Any, Literal, Self, cast
 
 import numpy as np
 import torch
@@ -19,7 +19,6 @@ from batchicl.aggregators.reader.features import read_without_task
 from batchicl.lm_predictor import LMPredictor, fit_predictor
 from batchicl.lm_setup import identify
 from batchicl.options import NO_ENCODER, LoadOptions
-from batchicl.prediction.levels import answers_by_level
 from batchicl.prediction.model import Model, Texts
 from batchicl.prediction.predictor import Predictor
 from batchicl.pretrained.load import (
@@ -56,9 +55,6 @@ from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.model.encoder import SentenceEncoder, fetch
 from batchicl.wrappers.model.identity import check_same
 from batchicl.wrappers.token_embeddings import TokenEmbeddings
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 # `latents` reads as many of a prompt's final tokens as the mean aggregator does, unless the aggregator has its own.
 DEFAULT_LAST_TOKENS = 2
@@ -492,36 +488,6 @@ class LMModel(Model):
         if self.saved_spec:
             self.saved_spec = change.of_spec(self.saved_spec)
         return self._keep(renamed.with_calibration(calibration and calibration.renamed(renaming)))
-
-    def predict_levels(self, texts: Texts, *, min_confidence: float = 0.0, abstain: bool = False) -> "pd.DataFrame":
-        """Give the answer and its confidence at each level, for a model that was fitted on a column for each level.
-
-        Args:
-            texts: The texts to answer, in the form that `fit` took.
-            min_confidence: A level whose confidence is under this gets None, while the surer levels above it stay.
-            abstain: Whether to give None at every level where `predict` would abstain.
-
-        Returns:
-            A DataFrame with two columns for each level, such as `team_prediction` and `team_confidence`. The answers
-            lie on the path that `predict` gives, and a level's confidence is the sum over the classes below it.
-
-        Example:
-            >>> model.fit(texts[:3], pd.DataFrame({"team": list("aab"), "reason": list("cde")})).predict_levels(texts)
-        """
-        import pandas as pd
-
-        task = self.require("classification").predictor_.task
-        if not task.spec.levels:
-            raise ValueError("This model's classes have no levels. Fit it on a DataFrame with a column for each.")
-        if not 0 <= min_confidence <= 1:
-            raise ValueError(f"min_confidence is a probability from 0 to 1, not {min_confidence!r}.")
-        table = self._predictions(texts, scope=True, abstain=abstain)
-        columns = {}
-        for answers in answers_by_level(task, table, min_confidence, table.abstained):
-            name_title, confidence_title = answers.titles
-            columns[name_title] = pd.Series(answers.names, dtype=object)
-            columns[confidence_title] = pd.Series(answers.confidence)
-        return pd.DataFrame(columns)
 
     def generate(self, texts: Texts, max_new_tokens: int | None = None, *, return_confidence: bool = False) -> Any:
         """Write an answer for each text, by greedy decoding.

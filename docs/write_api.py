@@ -21,7 +21,12 @@ MODULES = ["batchicl", "batchicl.aggregators", "batchicl.analysis", "batchicl.tr
 # The reference leaves out these members, since only the package's own aggregators and saves need them.
 INTERNAL = {
     "adapter_blend",
+    "announce",
+    "ask",
     "cache",
+    "check",
+    "kept_answers",
+    "one_warning",
     "cached",
     "copies_fields",
     "decode_states",

@@ -32,6 +32,7 @@ From rows to a task:
     examples        builds the examples, corrections and calibration rows of a model
     typed_labels    matches labels that were typed as text to a task's classes
     descriptions    reads the descriptions of labels
+    gold            reads the labelled rows on which saved models are scored
     tasks           loads tasks with training and test rows, for evaluation and training
 
 Output:

@@ -266,7 +266,7 @@ def _is_fair(record: dict[str, Any]) -> bool:
 def _with_names_and_marks(task: Task, table: Table, text_at: list[int], rows: Rows) -> Task:
     """Add the rows' names to those that the task has, and likewise the marks of a labels file."""
     keys = dict(zip(rows.numbers, map(text_key, rows.field_values()), strict=True))
-    names = table.row_names or _name_rows(table, text_at, keys)
+    names = table.row_names or name_rows(table, text_at, keys)
     # In reverse order, the first copy of a text gives it its name.
     task = task.with_places({key: names[number] for number, key in reversed(keys.items())})
     return _with_marks(task, table, text_at, keys) if table.kind else task
@@ -282,6 +282,12 @@ def _with_marks(task: Task, sheet: Table, text_at: list[int], keys: dict[int, st
     if task.kind.single_label:
         off_topic = [text for text, record in rows if record.get(STATUS) == NONE_FITS]
         task = task.with_domain(off_topic=[*task.off_topic, *off_topic])
+        # A person's answer that no class fits outranks a teacher's label.
+        unfit = set(map(text_key, off_topic))
+        examples_and_origins = enumerate(zip(task.texts, task.origins, strict=True))
+        kept = [at for at, (text, origin) in examples_and_origins if not (origin.is_taught and text_key(text) in unfit)]
+        if len(kept) < len(task):
+            task = task.take(kept)
 
     picked = [text for text, record in rows if record[RANDOM] is False]
     if not task.kind.has_spans:  # a task of spans keeps its accents as they were written
@@ -293,7 +299,7 @@ def _with_marks(task: Task, sheet: Table, text_at: list[int], keys: dict[int, st
     return task.with_confirmed({digest for text, digest in examples if text_key(text) in checked})
 
 
-def _name_rows(table: Table, text_at: list[int], numbers: Collection[int]) -> dict[int, str]:
+def name_rows(table: Table, text_at: list[int], numbers: Collection[int]) -> dict[int, str]:
     """Name these rows of a table of the user's own, as a labels file would."""
     id_columns = [at for at in columns.naming_columns(table) if at not in text_at]
     titles = unused_names([table.columns[at] for at in id_columns], OWN_COLUMNS)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from batchicl.data import columns
-from batchicl.data.examples import ColumnChoice, _name_rows, naming_rows, read_rows
+from batchicl.data.examples import ColumnChoice, name_rows, naming_rows, read_rows
 from batchicl.data.labels_sheet import RANDOM
 from batchicl.data.reading import read_labelled
 from batchicl.data.table import Table
@@ -42,7 +42,7 @@ def read_gold(
         picked = {number for number, record in table.records() if record[RANDOM] is False}
         left_out["picked"] = len(picked.intersection(rows.numbers))
         rows = rows.take(at for at, number in enumerate(rows.numbers) if number not in picked)
-    names = table.row_names or _name_rows(table, found.texts, set(rows.numbers))
+    names = table.row_names or name_rows(table, found.texts, set(rows.numbers))
     places = [names.get(number) or table.locate(number) for number in rows.numbers]
     with naming_rows(table.name, places):
         return GoldRows.read(candidates, rows.field_values(), rows.given_labels, places, left_out)

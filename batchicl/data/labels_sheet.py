@@ -133,13 +133,13 @@ def read_labels_sheet(table: Table) -> Table:
                 cells[at] = flag
             yield Row(number, cells)
 
-    sheet = replace(table, columns=titles, rows=rows, row_names=_name_rows(table, titles))
+    sheet = replace(table, columns=titles, rows=rows, row_names=name_rows(table, titles))
     _warn_of_altered_texts(sheet)
     kind = _stated_kind(sheet)
     return replace(sheet, kind=kind or "unstated", label_titles=(LABEL,) if kind else ())
 
 
-def _name_rows(table: Table, titles: list[str]) -> dict[int, str]:
+def name_rows(table: Table, titles: list[str]) -> dict[int, str]:
     """Name each row by its number here. A row with neither a number of its own nor a text gets no name."""
     nameless = name_by_text("")
     names = {}

@@ -18,6 +18,7 @@ After scoring, rules turn the scores into answers:
     rules.py             Estimates the class prior, and gives a copy of an example that example's labels.
     abstention.py        Finds the confidence threshold that guarantees a target precision.
     calibration.py       Keeps the labelled rows on which that threshold is set.
+    levels.py            Gives the answer and the confidence at each level of a tree of classes.
     extraction.py        Makes spans and JSON answers from a tagger's output.
 
 These judge the answers:
@@ -25,4 +26,8 @@ These judge the answers:
     metrics.py           Scores predictions against true labels.
     cross_validation.py  Answers each example with a model that was fitted without it.
     accuracy.py          Estimates from those answers the accuracy on new texts.
+    gold.py              Keeps the labelled rows that no compared model has learned from.
+    class_names.py       Matches the classes of several models and of those rows, however they are spelled.
+    marking.py           Marks a model's answers to those rows as right or wrong.
+    intervals.py         Gives intervals for a score, and for the difference between two scores.
 """

@@ -59,7 +59,7 @@ class CalibrationSet:
         """Check a user's labelled texts, and keep the distinct ones that are new to the model."""
         texts, labels = task.paired(texts, labels)
         classes = {label: label for label in task.classes}
-        seen = _SeenTexts(task, trained)
+        seen = SeenTexts(task, trained)
         distinct: dict[tuple[str, tuple[Any, ...]], CalibrationRow] = {}
         for text, label in sorted(zip(texts, labels, strict=True), key=lambda pair: pair[0]):
             row = CalibrationRow(text, _as_classes(label, classes))
@@ -102,7 +102,7 @@ class CalibrationSet:
 
     def usable(self, task: Task, trained: Collection[str]) -> list[int]:
         """Return the positions of the rows that are new to the model, or refuse if they are too few for a threshold."""
-        seen = _SeenTexts(task, trained)
+        seen = SeenTexts(task, trained)
         field_count = len(task.template.fields)
         positions = [at for at, row in enumerate(self.rows) if len(row.text) == field_count and row.text not in seen]
         try:
@@ -166,7 +166,7 @@ def _as_classes(label: Any, classes: dict[Any, Any]) -> tuple[Any, ...]:
     return tuple(sorted({classes[each] for each in given}))
 
 
-class _SeenTexts:
+class SeenTexts:
     """This container holds every labelled text that the model has learned from, and those texts' near copies."""
 
     def __init__(self, task: Task, trained: Collection[str]) -> None:

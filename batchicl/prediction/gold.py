@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchicl.prediction.calibration import _SeenTexts
+from batchicl.prediction.calibration import SeenTexts
 from batchicl.prediction.class_names import ClassNames
 from batchicl.task.inputs import as_several, as_text, check_labels, format_list, is_missing
 from batchicl.task.kinds import TaskKind
@@ -216,7 +216,7 @@ def _find_learned(candidates: Mapping[str, Candidate], read_by: Task, texts: set
     """Return the texts that any candidate learned from, whatever their case, spacing and markup."""
     learned = set()
     for task, known_rows in candidates.values():
-        seen = _SeenTexts(task, known_rows)
+        seen = SeenTexts(task, known_rows)
         places = _field_places(task, read_by)
         for text in texts:
             own = tuple(text[at] for at in places)

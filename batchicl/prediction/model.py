@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from scipy.special import logit
@@ -10,6 +10,7 @@ from scipy.special import logit
 from batchicl.prediction.calibration import CalibrationSet
 from batchicl.prediction.cross_validation import CrossValidation
 from batchicl.prediction.gold import Candidate, GoldRows
+from batchicl.prediction.levels import answers_by_level
 from batchicl.prediction.marking import Marks
 from batchicl.prediction.predictions import Predictions
 from batchicl.prediction.predictor import Predictor
@@ -20,6 +21,9 @@ from batchicl.task.task import Task
 from batchicl.utils import drawing
 from batchicl.utils.feature_cache import FeatureCache
 from batchicl.utils.hashing import row_digest
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Texts = Iterable[str | Mapping[str, Any] | Sequence[str]]
 
@@ -166,6 +170,36 @@ class Model:
         for note in [*gold.notes(), *marks.notes(name)]:
             warnings.warn(note, stacklevel=2)
         return marks.score
+
+    def predict_levels(self, texts: Texts, *, min_confidence: float = 0.0, abstain: bool = False) -> "pd.DataFrame":
+        """Give the answer and its confidence at each level, for a model that was fitted on a column for each level.
+
+        Args:
+            texts: The texts to answer, in the form that `fit` took.
+            min_confidence: A level whose confidence is under this gets None, while the surer levels above it stay.
+            abstain: Whether to give None at every level where `predict` would abstain.
+
+        Returns:
+            A DataFrame with two columns for each level, such as `team_prediction` and `team_confidence`. The answers
+            lie on the path that `predict` gives, and a level's confidence is the sum over the classes below it.
+
+        Example:
+            >>> model.fit(texts[:3], pd.DataFrame({"team": list("aab"), "reason": list("cde")})).predict_levels(texts)
+        """
+        import pandas as pd
+
+        task = self.require("classification").predictor_.task
+        if not task.spec.levels:
+            raise ValueError("This model's classes have no levels. Fit it on a DataFrame with a column for each.")
+        if not 0 <= min_confidence <= 1:
+            raise ValueError(f"min_confidence is a probability from 0 to 1, not {min_confidence!r}.")
+        table = self._predictions(texts, scope=True, abstain=abstain)
+        columns = {}
+        for answers in answers_by_level(task, table, min_confidence, table.abstained):
+            name_title, confidence_title = answers.titles
+            columns[name_title] = pd.Series(answers.names, dtype=object)
+            columns[confidence_title] = pd.Series(answers.confidence)
+        return pd.DataFrame(columns)
 
     def cross_validated_logits(self) -> np.ndarray:
         """Score each example with a model that was fitted without it.

@@ -33,7 +33,7 @@ def find_base(location: Location, saved: SavedFolder | None, options: LoadOption
     if saved.is_student:
         raise ValueError(
             f"{location} is a student, which has no LM. Load it with batchicl.Student.from_pretrained, or use "
-            "batchicl predict or serve."
+            "batchicl predict, score or serve."
         )
     options = _with_saved_settings(options, saved.config.settings)
     if options.base_model is not None:

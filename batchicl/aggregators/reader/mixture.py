@@ -28,21 +28,21 @@ EXAMPLES_POWER = -0.7
 # This replaces the usual weight in a multi-label task. Each label's rule rests on few texts, and a larger weight lost
 # on two tuning tasks of three.
 MULTILABEL_WEIGHT = 0.25
-# With one example a class, or only their names, the reader's bias hides unequal shares, so the rule gets only this
-# share of its weight. The share grows to the whole at two examples a class.
+# With one example a class, or only their names, the reader's bias hides unequal class frequencies, so the weight is
+# multiplied by this factor. The factor grows linearly to 1 at two examples a class.
 ONE_EXAMPLE_SHARE = 0.12
 # With this many distinct texts or fewer, the rule has no weight.
 FEWEST_TEXTS = 20
 # With this many, it has its whole weight. The weight grows linearly in between, so that no further text makes it jump.
 ENOUGH_TEXTS = 80
-# At this `evenness` of the classes' shares, the rule has no weight. Two classes reach it at 85 to 15.
+# At this `evenness` of the class frequencies, the rule has no weight. Two classes reach it at 85 to 15.
 UNEVEN = 0.35
 # At this evenness, it has its whole weight. Two classes reach it at 58 to 42.
 EVEN = 0.95
-# Summed logits are far too sure. Of the confidence that the rule adds to the reader's, this share is real.
+# Summed logits are overconfident, so a temperature keeps only this fraction of the confidence that the rule adds.
 REAL_CONFIDENCE = 0.15
-# A rule stores its inverse temperature at these weights, and interpolates between them. The grid is a rough choice,
-# which saved rules depend on.
+# A rule stores its `sharpness`, an inverse temperature, at these weights, and interpolates between them. The grid is a
+# rough choice, which saved rules depend on.
 WEIGHT_GRID = (0.0, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
 # This many inverse temperatures from 0.01 to 1 are tried, which is 20 for each power of ten. It is a rough choice.
 SHARPNESS_STEPS = 41

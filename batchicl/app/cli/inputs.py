@@ -150,7 +150,7 @@ class InputFiles:
         student = self.saved.config.student if self.saved else None
         if student:
             classes = format_list(self.task.classes, SHOWN_CLASSES)
-            return f"A student for {classes}, which agreed with its LM on {student.agreement:.0%}.{reading}"
+            return f"A student for {classes}. {student.describe_figure()}{reading}"
         if self.task.classes:
             return _describe_classes(self.task) + reading
         return _describe_answers(self.task) + reading
@@ -204,7 +204,7 @@ def load_student(name: str, flags: Namespace) -> Student:
 
 def _check_student_flags(flags: Namespace, takes_student: bool) -> None:
     if not takes_student:
-        raise ValueError(f"{flags.model} is a student, which has no LM. Use it with batchicl predict or serve.")
+        raise ValueError(f"{flags.model} is a student, which has no LM. Use it with batchicl predict, score or serve.")
     for name in _FOR_AN_LM:
         if getattr(flags, name, None) not in (None, False):
             raise ValueError(

@@ -34,7 +34,10 @@ def quality(model: Model, unlabelled: Texts | None = None) -> Quality:
     predictor = model.require(*LABELLING, "spans").predictor_
     task = predictor.task
     if not len(task) and isinstance(model, Student):
-        raise ValueError("A student has no examples to be judged on. See its agreement_, and its teacher's quality.")
+        raise ValueError(
+            "A student has no examples to be judged on. See its agreement_, or score it on labelled rows with "
+            "score(texts, labels)."
+        )
     assessment = SelfAssessment(predictor)
     estimate = assessment.estimate(None if unlabelled is None else task.read_texts(unlabelled, "unlabelled"))
     held = assessment.held_out

@@ -1,6 +1,7 @@
 """What a teacher is, and what one that can be briefed is told about the task and about each text."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -58,6 +59,9 @@ class BriefedTeacher(Protocol):
 
         This is called once, before any text is sent, and must send nothing itself.
         """
+
+    def one_warning(self) -> AbstractContextManager[Any]:
+        """Return a context at whose end the teacher warns, once, of all the texts that got no usable answer."""
 
     def ask(self, brief: Brief, questions: Sequence[Question]) -> list[Answer]:
         """Return an answer for each question. Raise an `OSError` if the teacher cannot be reached at all."""

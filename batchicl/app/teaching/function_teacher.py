@@ -1,7 +1,8 @@
 """Any function from texts to labels, as a teacher."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from batchicl.app.teaching.briefing import Answer, Brief, Question, TeacherFunction
@@ -21,6 +22,7 @@ class FunctionTeacher:
                 "For a model that you have fitted, pass its predict."
             )
         self._function = function
+        self._strangers: list[Any] = []  # the labels that were none of the classes
         name = getattr(function, "__name__", type(function).__name__)
         self.name = name if name.isidentifier() and name != PERSON else "teacher"
 
@@ -28,8 +30,19 @@ class FunctionTeacher:
         """Return nothing to announce, since only the function knows where it sends the texts."""
         return ""
 
+    @contextmanager
+    def one_warning(self) -> Iterator[None]:
+        """Warn at the end of this context of any labels that were none of the classes."""
+        yield
+        if self._strangers:
+            shown = format_list(list(dict.fromkeys(f"{label!r:.40}" for label in self._strangers)))
+            count = len(self._strangers)
+            warnings.warn(
+                f"Leaving out {count} of the teacher's answers, which are not among the classes: {shown}.", stacklevel=5
+            )
+
     def ask(self, brief: Brief, questions: Sequence[Question]) -> list[Answer]:
-        """Call the function. A label that is none of the classes counts as no answer, and a warning names it."""
+        """Call the function. A label that is none of the classes counts as no answer."""
         texts = [as_given(brief.fields, question.text) for question in questions]
         labels = as_list(self._function(texts), "The teacher's result")
         if len(labels) != len(texts):
@@ -40,7 +53,6 @@ class FunctionTeacher:
         index_of |= {label_key(label): index for index, label in enumerate(brief.classes)}
         exact_index_of = {label: index for index, label in enumerate(brief.classes)}
         answers: list[Answer] = []
-        strangers = []
         for label in labels:
             names = _names_in(label)
             indices = [exact_index_of.get(name, index_of.get(label_key(name))) for name in names or ()]
@@ -48,16 +60,10 @@ class FunctionTeacher:
             if names is None or (not names and not brief.multilabel):
                 answers.append(None)
             elif None in indices or (len(known) > 1 and not brief.multilabel):
-                strangers.append(label)
+                self._strangers.append(label)
                 answers.append(None)
             else:
                 answers.append(tuple(sorted(known)))
-        if strangers:
-            shown = format_list(list(dict.fromkeys(f"{label!r:.40}" for label in strangers)))
-            message = (
-                f"Leaving out {len(strangers)} of the teacher's answers, which are not among the classes: {shown}."
-            )
-            warnings.warn(message, stacklevel=5)
         return answers
 
 

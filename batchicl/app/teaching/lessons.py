@@ -1,5 +1,6 @@
 """Learning from a teacher: testing it on the person's examples, and then asking it about the rows that teach most."""
 
+import math
 import sys
 import warnings
 from collections.abc import Sequence
@@ -66,35 +67,38 @@ def learn_from(
     briefed = teacher if isinstance(teacher, BriefedTeacher) else FunctionTeacher(teacher)
     candidates = _find_candidates(model, task.read_texts(texts), budget)
     classroom = _Classroom(model, briefed, candidates)
-
-    # Say what will be sent, and then test the teacher on some of the person's own examples.
     test_examples = choose_test_examples(task, budget)
     _say(model, classroom.announce(min(budget, len(candidates) + len(test_examples))), always=True)
-    answers = classroom.ask_about_examples(test_examples)
-    examination = Examination.of(task, test_examples, answers)
-    lessons = Lessons(briefed.name, examination, calls=len(test_examples))
 
-    # Ask in rounds about the rows that the model is least sure of, and learn from each round before the next.
-    round_rows = max(-(-(budget - lessons.calls) // ROUNDS), MIN_ROUND_ROWS)
-    origin = Origin(briefed.name, examination.weight)
-    while lessons.calls < budget and not examination.is_failed:
-        rows = classroom.least_sure_rows(min(round_rows, budget - lessons.calls))
-        if not rows:
-            lessons.ending = "No row is left to ask about."
-            break
-        answers = classroom.ask_about_rows(rows)
-        agreement = classroom.agreement(rows, answers)
-        lessons.calls += len(rows)
-        lessons.labels += classroom.learn(rows, answers, origin)
-        if agreement >= ENOUGH_AGREEMENT and lessons.calls < budget:
-            lessons.ending = "More calls would add little, since the model agrees with the teacher where it is unsure."
-            break
+    with briefed.one_warning():
+        examination = Examination.of(task, test_examples, classroom.ask_about_examples(test_examples))
+        lessons = Lessons(briefed.name, examination, calls=len(test_examples))
+        if not examination.is_failed:
+            _give_rounds(classroom, lessons, budget)
 
     if examination.is_failed:
         warnings.warn(str(lessons), stacklevel=3)
     else:
         _say(model, str(lessons))
     return lessons
+
+
+def _give_rounds(classroom: "_Classroom", lessons: Lessons, budget: int) -> None:
+    """Ask in rounds about the rows that the model is least sure of, and learn from each round before the next."""
+    round_rows = max(math.ceil((budget - lessons.calls) / ROUNDS), MIN_ROUND_ROWS)
+    origin = Origin(lessons.teacher, lessons.examination.weight)
+    while lessons.calls < budget:
+        rows = classroom.least_sure_rows(min(round_rows, budget - lessons.calls))
+        if not rows:
+            lessons.ending = "No row is left to ask about."
+            return
+        answers = classroom.ask_about_rows(rows)
+        agreement = classroom.agreement(rows, answers)
+        lessons.calls += len(rows)
+        lessons.labels += classroom.learn(rows, answers, origin)
+        if agreement >= ENOUGH_AGREEMENT and lessons.calls < budget:
+            lessons.ending = "More calls would add little, since the model agrees with the teacher where it is unsure."
+            return
 
 
 def check_budget(budget: int, task: Task) -> None:

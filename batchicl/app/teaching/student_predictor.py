@@ -198,6 +198,8 @@ def match_key(text: Fields) -> str:
 
 
 def bare_spec(task: Task) -> TaskSpec:
-    """Return a task's spec with none of the user's wording but the names of the classes, fields and columns."""
+    """Return a task's spec with none of the user's wording but the names of the classes, levels, fields and columns."""
     template = default_template(task.template.fields, task.kind.answer_title)
-    return TaskSpec(task.kind.name, "", template, {}, classes=task.classes, columns=task.spec.columns)
+    return TaskSpec(
+        task.kind.name, "", template, {}, classes=task.classes, columns=task.spec.columns, levels=task.spec.levels
+    )

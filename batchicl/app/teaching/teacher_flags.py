@@ -104,8 +104,7 @@ class Tuition:
         from batchicl.app.teaching.briefing import Brief
 
         try:
-            with self.teacher.one_warning():
-                record = lessons.learn_from(model, self.teacher, self.rows, self.budget)
+            record = lessons.learn_from(model, self.teacher, self.rows, self.budget)
         except (OSError, ValueError) as error:
             kept = self.teacher.kept_answers(Brief.of(model.predictor_.task))
             if not kept.by_question:

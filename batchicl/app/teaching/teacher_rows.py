@@ -57,12 +57,13 @@ def example_rows(model: Predictor, labelled: LabelledTexts | None = None) -> Tra
 
 def record_of(model: Predictor) -> StudentRecord:
     """Return the record of a student that keeps the model's prior, threshold and exact matches. It has no figures."""
+    learned = [*model.task.texts, *model.task.off_topic]
     return StudentRecord.blank(len(model.task.classes)).with_changes(
         log_prior=model.log_prior.tolist(),
         class_sizes=list(model.task.sizes().values()),
         label_threshold=model.label_threshold,
         exact_matches=_exact_matches(model),
-        trained_rows=sorted({*map(row_digest, [*model.task.texts, *model.task.off_topic])}),
+        trained_rows=sorted({*map(row_digest, [*learned, *map(model.task.shown, learned)])}),
     )
 
 

@@ -1,6 +1,7 @@
 """`learn_from`, with teachers that are plain functions or that record what they are told."""
 
 import random
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -177,6 +178,7 @@ def test_several_labels():
 def test_a_briefed_teacher_gets_the_nearest_examples_but_never_the_row_that_tests_it(capsys):
     class Briefed:
         name = "briefed"
+        one_warning = nullcontext
 
         def __init__(self):
             self.questions = []
