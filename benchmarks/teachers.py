@@ -23,7 +23,7 @@ from latent_cache import cached_latents
 from simulated_teacher import Setting, text_of
 
 from batchicl import AutoBatchICL
-from batchicl.aggregators.reader import head
+from batchicl.aggregators.reader import head, label_weigher
 from batchicl.app.teaching import lessons
 from batchicl.data.rows import Rows
 from batchicl.data.tasks import TaskData
@@ -73,7 +73,18 @@ def with_fixed_weight(setting, model, weight):
         return examples._replace(weights=torch.where(examples.taught, weight, examples.weights), taught=None)
 
     with patch.object(head, "weigh_taught", weigh):
-        return setting.accuracy(copy.copy(setting.model).fit_task(model.predictor_.task))
+        return accuracy_of_new_fit(setting, model)
+
+
+def with_plain_rule(setting, model):
+    """Return the accuracy on the model's own labels, if the untrained network weighs them, which is the plain rule."""
+    with patch.object(label_weigher, "shipped_weigher", lambda device: label_weigher.LabelWeigher().to(device)):
+        return accuracy_of_new_fit(setting, model)
+
+
+def accuracy_of_new_fit(setting, model):
+    """Fit the model's examples again, starting from the examples alone, so that no solution is reused."""
+    return setting.accuracy(copy.copy(setting.model).fit_task(model.predictor_.task))
 
 
 def measure(setting):
@@ -90,6 +101,7 @@ def measure(setting):
 
     noisy, _ = taught(setting, 0.8, BUDGET)
     figures["80% teacher"] = setting.accuracy(noisy)
+    figures["80%, plain rule"] = with_plain_rule(setting, noisy)
     for weight in FIXED_WEIGHTS:
         figures[f"80%, weight {weight:g}"] = with_fixed_weight(setting, noisy, weight)
     curves = {"chosen": curve, "random": [(0, figures["examples alone"]), *random_curve]}

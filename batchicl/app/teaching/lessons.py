@@ -1,9 +1,11 @@
 """Learning from a teacher: testing it on the person's examples, and then asking it about the rows that teach most."""
 
 import math
+import operator
 import sys
 import warnings
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +16,6 @@ from batchicl.app.teaching.function_teacher import FunctionTeacher
 from batchicl.lm_model import LMModel
 from batchicl.prediction.cross_validation import group_examples
 from batchicl.prediction.model import Texts
-from batchicl.prediction.predictions import Predictions
 from batchicl.task.inputs import MAX_EXAMPLES
 from batchicl.task.kinds import LABELLING
 from batchicl.task.origins import Origin
@@ -35,6 +36,9 @@ NEAREST_EXAMPLES = 8
 # If the model already gives the teacher's answer for this share of the rows that it is least sure of, more rows would
 # add little. A teacher that is 90% right can be matched on no more than 90% of them.
 ENOUGH_AGREEMENT = 0.85
+# While a teacher is in doubt, each round starts with up to this many batches of checks. Both are rough choices.
+CHECK_BATCHES = 2
+CHECK_ROWS = 4
 
 
 @dataclass
@@ -50,7 +54,7 @@ class Lessons:
     ending: str = "The budget is spent."
 
     def __str__(self) -> str:
-        if self.examination.is_failed:
+        if not self.examination.is_passed:
             return f"{self.examination.describe(self.teacher)} The model is unchanged."
         learned = f"Learned {self.labels:,} labels from {self.calls:,} calls."
         return f"{self.examination.describe(self.teacher)} {learned} {self.ending}"
@@ -73,13 +77,17 @@ def learn_from(
     with briefed.one_warning():
         examination = Examination.of(task, test_examples, classroom.ask_about_examples(test_examples))
         lessons = Lessons(briefed.name, examination, calls=len(test_examples))
-        if not examination.is_failed:
+        try:
             _give_rounds(classroom, lessons, budget)
+        finally:
+            if not lessons.examination.is_passed:
+                classroom.forget()
+                lessons.labels = 0
 
-    if examination.is_failed:
-        warnings.warn(str(lessons), stacklevel=3)
-    else:
+    if lessons.examination.is_passed:
         _say(model, str(lessons))
+    else:
+        warnings.warn(str(lessons), stacklevel=3)
     return lessons
 
 
@@ -87,18 +95,38 @@ def _give_rounds(classroom: "_Classroom", lessons: Lessons, budget: int) -> None
     """Ask in rounds about the rows that the model is least sure of, and learn from each round before the next."""
     round_rows = max(math.ceil((budget - lessons.calls) / ROUNDS), MIN_ROUND_ROWS)
     origin = Origin(lessons.teacher, lessons.examination.weight)
-    while lessons.calls < budget:
+    while lessons.calls < budget and not lessons.examination.is_hopeless:
+        classroom.answer_candidates()
+        answers = _check_teacher(classroom, lessons, budget)
+        if lessons.examination.is_hopeless:
+            return
+
         rows = classroom.least_sure_rows(min(round_rows, budget - lessons.calls))
-        if not rows:
+        of_round = classroom.ask_about_rows(rows)
+        lessons.calls += len(rows)
+        agreed = sum(map(operator.eq, classroom.own_answers(rows), of_round.values()))
+        lessons.labels += classroom.learn(answers | of_round, origin)
+
+        if not classroom.has_open_rows:
             lessons.ending = "No row is left to ask about."
             return
-        answers = classroom.ask_about_rows(rows)
-        agreement = classroom.agreement(rows, answers)
-        lessons.calls += len(rows)
-        lessons.labels += classroom.learn(rows, answers, origin)
-        if agreement >= ENOUGH_AGREEMENT and lessons.calls < budget:
+        if lessons.calls < budget and lessons.examination.is_proven and agreed >= ENOUGH_AGREEMENT * len(rows):
             lessons.ending = "More calls would add little, since the model agrees with the teacher where it is unsure."
             return
+
+
+def _check_teacher(classroom: "_Classroom", lessons: Lessons, budget: int) -> dict[int, Answer]:
+    """Check a teacher that is still in doubt on rows that the model is sure of, and return its answers by row."""
+    answers: dict[int, Answer] = {}
+    for _ in range(CHECK_BATCHES):
+        if lessons.examination.is_proven or lessons.examination.is_hopeless:
+            break
+        rows = classroom.surest_rows(min(CHECK_ROWS, budget - lessons.calls))
+        of_batch = classroom.ask_about_rows(rows)
+        lessons.calls += len(rows)
+        lessons.examination = lessons.examination.with_checks(classroom.own_answers(rows), list(of_batch.values()))
+        answers |= of_batch
+    return answers
 
 
 def check_budget(budget: int, task: Task) -> None:
@@ -122,7 +150,8 @@ class _Classroom:
         self._brief = Brief.of(self._first.task)
         self._cache = self._first.new_cache()
         self._is_open = np.ones(len(candidates), bool)
-        self._table: Predictions | None = None
+        self._margins = np.zeros(len(candidates))
+        self._chosen = np.zeros((len(candidates), len(self._brief.classes)), bool)
 
     def announce(self, calls: int) -> str:
         """Return the teacher's own statement of what it will send."""
@@ -144,34 +173,53 @@ class _Classroom:
             questions.append(Question(task.shown(text), self._as_shown_to_teacher(others)))
         return self._teacher.ask(self._brief, questions)
 
+    def answer_candidates(self) -> None:
+        """Have the present model answer every candidate. A candidate that it cannot read is never asked about."""
+        table = self._model.predictor_.with_cache(self._cache).predict(self._candidates)
+        self._margins = table.margins
+        self._chosen = table.chosen
+        self._is_open &= ~np.isnan(self._margins)
+
+    @property
+    def has_open_rows(self) -> bool:
+        """This is true while some candidate has not been asked about."""
+        return bool(self._is_open.any())
+
+    def own_answers(self, rows: Sequence[int]) -> list[tuple[int, ...]]:
+        """Return the model's answers for these candidates."""
+        return [tuple(np.flatnonzero(self._chosen[row]).tolist()) for row in rows]
+
     def least_sure_rows(self, count: int) -> list[int]:
         """Return the open rows with the smallest margins between their two likeliest answers."""
-        self._table = self._model.predictor_.with_cache(self._cache).predict(self._candidates)
-        margins = self._table.margins
-        open_rows = np.flatnonzero(self._is_open & ~np.isnan(margins))
-        return open_rows[np.argsort(margins[open_rows], kind="stable")[:count]].tolist()
+        return self._open_rows_by_margin()[:count]
 
-    def ask_about_rows(self, rows: Sequence[int]) -> list[Answer]:
-        """Ask about some of the candidates, which are then no longer open."""
+    def surest_rows(self, count: int) -> list[int]:
+        """Return the open rows with the largest margins, for each of the model's answers in turn."""
+        rows = self._open_rows_by_margin()[::-1]
+        seen: Counter[tuple[int, ...]] = Counter()
+        turn_of = {}
+        for row, answer in zip(rows, self.own_answers(rows), strict=True):
+            turn_of[row] = seen[answer]
+            seen[answer] += 1
+        return sorted(rows, key=turn_of.__getitem__)[:count]
+
+    def ask_about_rows(self, rows: Sequence[int]) -> dict[int, Answer]:
+        """Ask about some of the candidates, which are then no longer open, and return the answers by row."""
+        if not rows:
+            return {}
         texts = [self._candidates[row] for row in rows]
         shown = self._first.task.shown
         pairs = zip(texts, self._rank_examples(texts), strict=True)
         questions = [Question(shown(text), self._as_shown_to_teacher(nearest)) for text, nearest in pairs]
         self._is_open[list(rows)] = False
-        return self._teacher.ask(self._brief, questions)
+        return dict(zip(rows, self._teacher.ask(self._brief, questions), strict=True))
 
-    def agreement(self, rows: Sequence[int], answers: Sequence[Answer]) -> float:
-        """Return the share of these rows for which the model, when it chose them, gave the teacher's answer."""
-        assert self._table is not None
-        own_answers = [tuple(np.flatnonzero(chosen).tolist()) for chosen in self._table.chosen[list(rows)]]
-        return float(np.mean([own == answer for own, answer in zip(own_answers, answers, strict=True)]))
-
-    def learn(self, rows: Sequence[int], answers: Sequence[Answer], origin: Origin) -> int:
+    def learn(self, answers: Mapping[int, Answer], origin: Origin) -> int:
         """Add the rows that got an answer to the model's examples, and return how many those are."""
         task = self._model.predictor_.task
         texts = []
         labels = []
-        for row, answer in zip(rows, answers, strict=True):
+        for row, answer in answers.items():
             if answer is not None:
                 classes = [task.classes[index] for index in answer]
                 texts.append(self._candidates[row])
@@ -181,6 +229,15 @@ class _Classroom:
             taught = task.with_examples(task.texts + texts, task.labels + labels, origins=origins)
             self._model.fit_task(taught, self._cache)
         return len(texts)
+
+    def forget(self) -> None:
+        """Take the teacher's labels out of the model again."""
+        if self._model.predictor_ is not self._first:
+            self._model.fit_task(self._first.task, self._cache)
+
+    def _open_rows_by_margin(self) -> list[int]:
+        open_rows = np.flatnonzero(self._is_open)
+        return open_rows[np.argsort(self._margins[open_rows], kind="stable")].tolist()
 
     def _rank_examples(self, texts: Sequence[Fields]) -> list[list[int]]:
         """Rank the first fit's examples for each text, nearest first. A rerun so asks the very same questions."""

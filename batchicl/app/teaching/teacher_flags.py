@@ -115,7 +115,7 @@ class Tuition:
             else:
                 advice = f"{answers} are lost, since the disk cache is off or cannot be written."
             raise OSError(f"{error} No model is saved. {advice}") from None
-        if not (model.progress or record.examination.is_failed):  # Otherwise `learn_from` has said this.
+        if record.examination.is_passed and not model.progress:  # Otherwise `learn_from` has said this.
             print(record, file=sys.stderr)
 
 

@@ -115,15 +115,51 @@ def test_a_teacher_at_chance_is_left_out_after_its_test():
     model, chance = fitted(), random.Random(0)
     before = model.predict_proba(NEW[0])
     teacher = Recorded(lambda text: chance.choice(list(CODES)))
-    with pytest.warns(UserWarning, match="Guessing gives .* left out. The model is unchanged"):
+    with pytest.warns(UserWarning, match="its labels are left out. The model is unchanged"):
         model.learn_from(teacher, FILE[0], budget=120)
     assert len(teacher.asked) == 12
     assert_array_equal(model.predict_proba(NEW[0]), before)
 
 
+def test_a_teacher_that_is_only_lucky_on_the_examples_is_found_out_and_forgotten():
+    chance = random.Random(1)
+    lucky = set(EXAMPLES[0][:9])
+
+    def answer(text):
+        wrong = [label for label in CODES if label != TRUTH[text]]
+        return TRUTH[text] if text in lucky else chance.choice(wrong if text in EXAMPLES[0] else list(CODES))
+
+    model, teacher = fitted(), Recorded(answer)
+    before = model.predict_proba(NEW[0])
+    with pytest.warns(UserWarning, match="9 of 12 examples. It gave the model's answer for .* left out"):
+        model.learn_from(teacher, FILE[0], budget=120)
+    assert 12 < len(teacher.asked) < 100 and len(model.examples_) == 12
+    assert_allclose(model.predict_proba(NEW[0]), before, atol=1e-4)
+
+
+def test_a_good_teacher_that_is_unlucky_on_the_examples_proves_itself_on_further_checks():
+    unlucky = dict(zip(EXAMPLES[0][:3], EXAMPLES[1][1:4], strict=True))
+    model = fitted()
+    record = lessons.learn_from(model, Recorded((TRUTH | unlucky).get), FILE[0], budget=120)
+    assert record.examination.right == 9 and record.examination.checks and accuracy(model) > 0.9
+    assert model.examples_[-1].weight == record.examination.weight < 1 and "a weight of" in str(record)
+
+
+@pytest.mark.parametrize(("accuracy", "least", "most"), [(0.5, 0, 0.025), (0.9, 0.95, 1)])
+def test_a_coin_seldom_passes_the_test_on_eight_examples_and_a_good_teacher_nearly_always(accuracy, least, most):
+    chance = np.random.default_rng(0)
+    passed = []
+    for _ in range(300):
+        result = Examination(rows=8, answered=8, right=chance.binomial(8, accuracy))
+        while result.checks < 48 and not (result.is_proven or result.is_hopeless):
+            result = result.with_checks([(1,)] * 4, [(int(chance.random() < accuracy),) for _ in range(4)])
+        passed.append(result.is_passed)
+    assert least <= np.mean(passed) <= most
+
+
 def test_the_weight_falls_with_the_teachers_score():
-    results = [Examination(rows=24, answered=24, right=right, chance=1 / 6) for right in (24, 21, 17, 14, 8)]
-    assert [each.is_failed for each in results] == [False, False, False, False, True]
+    results = [Examination(rows=30, answered=30, right=right) for right in (30, 27, 25, 23, 15)]
+    assert [each.is_passed for each in results] == [True, True, True, True, False]
     assert results[0].weight == results[1].weight == 1 > results[2].weight > results[3].weight
     assert "a weight of" in results[2].describe("x") and "weight" not in results[0].describe("x")
 
