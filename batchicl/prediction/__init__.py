@@ -26,6 +26,7 @@ These judge the answers:
     metrics.py           Scores predictions against true labels.
     cross_validation.py  Answers each example with a model that was fitted without it.
     accuracy.py          Estimates from those answers the accuracy on new texts.
+    seen_texts.py        Recognises the texts that a model has learned from, and their near copies.
     gold.py              Keeps the labelled rows that no compared model has learned from.
     class_names.py       Matches the classes of several models and of those rows, however they are spelled.
     marking.py           Marks a model's answers to those rows as right or wrong.

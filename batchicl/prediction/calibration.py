@@ -10,6 +10,7 @@ import numpy as np
 
 from batchicl.prediction.abstention import RISK, AbstentionThreshold, check_rows, rows_needed
 from batchicl.prediction.predictions import Predictions
+from batchicl.prediction.seen_texts import SeenTexts
 from batchicl.task.inputs import as_several, format_list, is_missing, type_name
 from batchicl.task.levels import classes_under
 from batchicl.task.renaming import Renaming
@@ -164,22 +165,6 @@ def _as_classes(label: Any, classes: dict[Any, Any]) -> tuple[Any, ...]:
             listed = format_list(tuple(classes))
             raise ValueError(f"The calibration label {each!r:.60} is not one of the model's ({listed}). {advice}")
     return tuple(sorted({classes[each] for each in given}))
-
-
-class SeenTexts:
-    """This container holds every labelled text that the model has learned from, and those texts' near copies."""
-
-    def __init__(self, task: Task, trained: Collection[str]) -> None:
-        self._shared = task.shared_sentences()
-        self._trained = trained
-        self._keys = set(map(self.key, [*task.with_stand_ins().texts, *task.off_topic]))
-
-    def key(self, text: Fields) -> str:
-        """Return a digest of the text that ignores its case, spacing and final stop, and the examples' footer."""
-        return row_digest(value.rstrip(" .!?\N{HORIZONTAL ELLIPSIS}") for value in self._shared.without(text))
-
-    def __contains__(self, text: Fields) -> bool:
-        return self.key(text) in self._keys or row_digest(text) in self._trained
 
 
 def _explain_lost_classes(rows: list[CalibrationRow], task: Task, threshold: AbstentionThreshold) -> str | None:

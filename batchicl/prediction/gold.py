@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchicl.prediction.calibration import SeenTexts
 from batchicl.prediction.class_names import ClassNames
+from batchicl.prediction.seen_texts import SeenTexts
 from batchicl.task.inputs import as_several, as_text, check_labels, format_list, is_missing
 from batchicl.task.kinds import TaskKind
 from batchicl.task.markup import without_markup

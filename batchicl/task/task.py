@@ -59,6 +59,10 @@ class Example(_TextAndLabel):
     source: str = PERSON
     weight: float = 1.0
 
+    def __repr__(self) -> str:
+        origin = "" if (self.source, self.weight) == Origin() else f", source={self.source!r}, weight={self.weight:g}"
+        return f"Example(text={self.text!r}, label={self.label!r}{origin})"
+
 
 @dataclass(frozen=True, eq=False)
 class Task:

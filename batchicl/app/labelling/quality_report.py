@@ -129,7 +129,10 @@ class Quality(AccuracyEstimate):
         if self.disagreements:
             taught = counted(self.left_out["taught"], "label")
             count = len(self.disagreements)
-            lines.append(f"The model disagrees with {count:,} of the teacher's {taught}. {_HOW_TO_REVIEW}")
+            lines.append(
+                f"When fitted without each in turn, the model disagrees with {count:,} of the teacher's {taught}. "
+                f"Those are the rows that it finds hardest, so the teacher may well be right. {_HOW_TO_REVIEW}"
+            )
         return lines
 
     def __repr__(self) -> str:

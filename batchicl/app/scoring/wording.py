@@ -137,7 +137,15 @@ def _verdict(name: str, model: ModelScore, first: str) -> str:
 
 
 def _name_worse_classes(name: str, classes: list[ClassScore]) -> str:
-    return f"Classes that got worse in {name}: {format_list([repr(shorten(each.label)) for each in classes])}."
+    """Name the classes whose score fell, with those apart whose fall may be chance."""
+    clear, unclear = [], []
+    for each in classes:
+        is_clear = each.difference is not None and each.difference.high < 0
+        (clear if is_clear else unclear).append(repr(shorten(each.label)))
+    lines = [f"Classes that got worse in {name}: {format_list(clear)}."] if clear else []
+    if unclear:
+        lines.append(f"Classes that score lower in {name}, perhaps by chance: {format_list(unclear)}.")
+    return " ".join(lines)
 
 
 def _describe_answering(name: str, answering: Answering, rows: str) -> str:

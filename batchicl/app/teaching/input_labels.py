@@ -11,6 +11,7 @@ from batchicl.app.teaching.labelled_texts import MAX_ROWS, LabelledTexts, check_
 from batchicl.data import columns
 from batchicl.data.examples import ColumnChoice, naming_rows, read_rows
 from batchicl.data.labelled import as_known, consistent_labels, texts_in
+from batchicl.data.levels import stated_levels
 from batchicl.data.missing_labels import without_markers
 from batchicl.data.reading import read_labelled
 from batchicl.data.rows import Rows
@@ -43,6 +44,7 @@ def labels_alone(flags: Namespace) -> tuple[LabelledTexts, str]:
         parts.append(read_rows(table, TaskSpec(), choice))
     first = parts[0][1]
     text_titles = _titles(tables[0], first.texts)
+    levels = [title.strip() for title in _titles(tables[0], first.labels)] if first.are_levels else None
     place = " + ".join(table.name for table in tables)
     rows = parts[0][0]
     if len(parts) > 1:
@@ -50,7 +52,7 @@ def labels_alone(flags: Namespace) -> tuple[LabelledTexts, str]:
         rows = rows.with_labels(consistent_labels(rows.labels, place))
 
     with naming_rows(place):
-        labelled = LabelledTexts.parse(rows.texts, rows.labels, TaskSpec(columns=text_titles))
+        labelled = LabelledTexts.parse(rows.texts, rows.labels, TaskSpec(columns=text_titles, levels=levels))
     taken = _describe(len(rows), _titles(tables[0], label_columns[0]), place)
     others = sum(table.count for table in tables) - len(rows)
     skipped = f", and skipping {others:,} other rows" if others else ""
@@ -104,6 +106,8 @@ def _find_labels_for(task: Task, table: Table, text_titles: list[str], flags: Na
     may_name_another_file = flags.examples or flags.calibration
     if named and (columns.has_columns(table, named) or not may_name_another_file):
         return columns.label_columns(table, named)
+    if levels := stated_levels(table, None, task.spec.levels):
+        return columns.label_columns(table, levels)
     found = _guess_labels(table, text_titles)
     cells = (row.cells[at] for row in table.rows() for at in found)
     sample = list(islice((cell for cell in cells if not is_blank(cell)), _SAMPLE_CELLS)) if found else []

@@ -16,6 +16,7 @@ from batchicl.app.teaching.function_teacher import FunctionTeacher
 from batchicl.lm_model import LMModel
 from batchicl.prediction.cross_validation import group_examples
 from batchicl.prediction.model import Texts
+from batchicl.prediction.seen_texts import SeenTexts
 from batchicl.task.inputs import MAX_EXAMPLES
 from batchicl.task.kinds import LABELLING
 from batchicl.task.origins import Origin
@@ -57,6 +58,10 @@ class Lessons:
         if not self.examination.is_passed:
             return f"{self.examination.describe(self.teacher)} The model is unchanged."
         learned = f"Learned {self.labels:,} labels from {self.calls:,} calls."
+        if unlabelled := self.calls - self.examination.rows - self.labels:
+            learned += (
+                f" For {unlabelled:,} of the file's rows, the teacher gave no answer or found that no class fits."
+            )
         return f"{self.examination.describe(self.teacher)} {learned} {self.ending}"
 
 
@@ -271,7 +276,10 @@ def _find_candidates(model: LMModel, texts: Sequence[Fields], budget: int) -> li
         shown = task.shown(text)
         return row_digest(shown) not in known and not predictor.is_non_answer(shown)
 
-    candidates = sample_unlabelled(filter(is_new, texts), CANDIDATES_PER_CALL * budget)
+    sample = sample_unlabelled(filter(is_new, texts), CANDIDATES_PER_CALL * budget)
+    # Copies with a greeting or a footer are slower to find, so they are looked for only in the sample.
+    seen = SeenTexts(task, known)
+    candidates = [text for text in sample if task.shown(text) not in seen]
     if not candidates:
         raise ValueError("There is nothing to ask the teacher about: every text is empty, or is known to the model.")
     return candidates

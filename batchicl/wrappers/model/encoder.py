@@ -54,6 +54,9 @@ def _count_letters(text: str) -> int:
     return sum(map(str.isalpha, text))
 
 
+_HOW_TO_DO_WITHOUT = "To do without, pass encoder=False (--encoder none)."
+
+
 def fetch(location: Location, progress: bool) -> None:
     """Download an encoder ahead of need, so that a model that has loaded once works offline for any task.
 
@@ -65,7 +68,10 @@ def fetch(location: Location, progress: bool) -> None:
         return
     if progress:
         why = "(470 MB), for other languages" if location.name == MULTILINGUAL_ENCODER else f"(90 MB), {ENCODER_TASKS}"
-        print(f"Downloading {location} {why}. To do without, pass encoder=False.", file=sys.stderr)
+        print(
+            f"Downloading {location} {why}, so that it is there if a task needs it. {_HOW_TO_DO_WITHOUT}",
+            file=sys.stderr,
+        )
     name, access = location.for_loaders()
     with suppress(Exception):  # the errors' classes depend on huggingface_hub's HTTP library
         snapshot_download(name, allow_patterns=["*.json", "vocab.txt", "model.safetensors"], **access)

@@ -115,6 +115,20 @@ def test_a_spreadsheets_answers_replace_the_labels_of_a_real_lesson(model_folder
     assert "needs a --model with a teacher's labels" in capsys.readouterr().err
 
 
+def test_a_persons_answer_that_no_class_fits_takes_a_teachers_label_away(model_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    task, _ = taught_task()
+    AutoBatchICL.from_pretrained(model_folder).fit_task(task).save_pretrained("v2")
+    pd.DataFrame({"text": file_texts(task)}).to_csv("in.csv", index=False)
+    assert main(["suggest", "in.csv", "--model=v2", "--output=labels.csv", "--disagreements", "--count=2"]) == 0
+    sheet = pd.read_csv("labels.csv")
+    sheet.assign(label=["login", None], status=[None, "none fits"]).to_csv("labels.csv", index=False)
+    assert main(["fit", "--model=v2", "--examples=labels.csv", "--add", "--unlabelled=none", "--save=v3"]) == 0
+    after = AutoBatchICL.from_pretrained("v3").predictor_.task
+    unfit = (sheet["text"][1],)
+    assert unfit in task.texts and unfit not in after.texts and unfit in after.off_topic
+
+
 def test_the_next_step_is_a_review_until_every_disagreement_was_answered_or_skipped(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     task, truth = taught_task()
