@@ -3,7 +3,7 @@
 The teacher first labels some of a person's examples. Eight of those cannot tell a good teacher from a lucky one, and
 labels given at random cost a good model some 20 points. So if the examples leave doubt, the teacher is also checked on
 rows that the model is sure of, by Wald's sequential probability ratio test. A teacher that guesses fails those checks
-whatever the model is like. A good one passes them at the latest when the model has learned from it.
+whatever the model is like. A good one mostly passes them, at the latest when the model has learned from it.
 """
 
 from collections import Counter
@@ -30,9 +30,12 @@ LEAST_HOPE = 0.2
 GOOD_SKILL = 0.7
 # From these odds on, a teacher needs no more checks. One with no skill ever reaches them with a chance under 1 in 50.
 PROVEN_ODDS = 50
-# Under these odds, the checks are given up.
+# On a hard task, even the model's surest answers are often wrong, so that a good teacher fails the checks. A task is
+# taken to be so hard with this chance, which keeps checks from overruling a clear result on the person's examples.
+HARD_TASK_CHANCE = 1 / 3
+# Once the checks by themselves give odds under this, they are given up.
 HOPELESS_ODDS = 1 / 200
-# If the budget ends before either, the teacher's labels are kept from these odds on.
+# If the checks are given up or the budget ends, the teacher's labels are kept from these odds on.
 KEPT_ODDS = 10
 # A teacher's labels count in full from this skill on. Below it their weight falls with the square of the skill, down
 # to the least weight. Both are rough choices: on tuning tasks, half the weight moved the accuracy by under a point.
@@ -78,16 +81,14 @@ class Examination:
 
     @property
     def odds(self) -> float:
-        """The odds are the likelihood ratio of a good teacher against one with no skill."""
-        good = self._accuracy_at(GOOD_SKILL)
-        hits = self.right + self.agreed
-        misses = self.answered + self.checks - hits
-        return (good / self.useless) ** hits * ((1 - good) / (1 - self.useless)) ** misses
+        """The odds are the likelihood ratio of a good teacher against one with no skill, from all of the evidence."""
+        of_checks = HARD_TASK_CHANCE + (1 - HARD_TASK_CHANCE) * self._likelihood_ratio(self.agreed, self.checks)
+        return self._likelihood_ratio(self.right, self.answered) * of_checks
 
     @property
     def is_proven(self) -> bool:
         """This is true if the teacher needs no more checks."""
-        return self.odds >= PROVEN_ODDS
+        return self.odds >= (KEPT_ODDS if self._have_checks_failed else PROVEN_ODDS)
 
     @property
     def is_hopeless(self) -> bool:
@@ -95,7 +96,7 @@ class Examination:
         if self.rows and not self.answered:
             return True
         hope = beta(self.right + 0.5, self.answered - self.right + 0.5).sf(self._accuracy_at(HARMLESS_SKILL))
-        return bool(hope < LEAST_HOPE) or self.odds < HOPELESS_ODDS
+        return bool(hope < LEAST_HOPE) or (self._have_checks_failed and self.odds < KEPT_ODDS)
 
     @property
     def is_passed(self) -> bool:
@@ -129,6 +130,14 @@ class Examination:
         if self.weight < 1:
             return f"{result}. Its labels get a weight of {self.weight:g}."
         return f"{result}."
+
+    @property
+    def _have_checks_failed(self) -> bool:
+        return self._likelihood_ratio(self.agreed, self.checks) < HOPELESS_ODDS
+
+    def _likelihood_ratio(self, hits: float, rows: int) -> float:
+        good = self._accuracy_at(GOOD_SKILL)
+        return (good / self.useless) ** hits * ((1 - good) / (1 - self.useless)) ** (rows - hits)
 
     def _accuracy_at(self, skill: float) -> float:
         return self.useless + skill * (1 - self.useless)

@@ -157,6 +157,11 @@ def test_a_coin_seldom_passes_the_test_on_eight_examples_and_a_good_teacher_near
     assert least <= np.mean(passed) <= most
 
 
+def test_checks_that_fail_as_on_a_hard_task_overrule_only_an_unclear_result_on_the_examples():
+    clear, unclear = (Examination(20, 20, right, checks=24, agreed=12) for right in (16, 14))
+    assert clear.is_passed and clear.is_proven and unclear.is_hopeless and not unclear.is_passed
+
+
 def test_the_weight_falls_with_the_teachers_score():
     results = [Examination(rows=30, answered=30, right=right) for right in (30, 27, 25, 23, 15)]
     assert [each.is_passed for each in results] == [True, True, True, True, False]
