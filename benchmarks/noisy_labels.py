@@ -1,14 +1,14 @@
-"""Which of a teacher's labels should the reader believe? A trained network, against fixed weights and a plain rule.
+"""Which of a teacher's labels should the reader believe? A trained network, against fixed weights and the shipped rule.
 
 python benchmarks/noisy_labels.py TUNING_TASK_FOLDER... --model HuggingFaceTB/SmolLM2-135M
-python benchmarks/noisy_labels.py TUNING_TASK_FOLDER... --steps 300 --save label_weigher.safetensors
 
-The network gives each of a teacher's labels a weight. It starts as the plain rule, and is trained through the
+The network gives each of a teacher's labels a weight. It starts as the shipped rule, and is trained through the
 reader's whole head, on episodes of up to 300 labels of which up to 30% are wrong. It is judged on tasks that were left
 out of its training.
 """
 
 import argparse
+import math
 import random
 import warnings
 from pathlib import Path
@@ -17,17 +17,20 @@ from typing import NamedTuple
 import pandas as pd
 import torch
 from latent_cache import cached_latents
-from safetensors.torch import save_file
 from simulated_teacher import Setting
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, one_hot
 
 from batchicl import AutoBatchICL
+from batchicl.aggregators.reader import doubtful
 from batchicl.aggregators.reader.ensemble import ProbeEnsemble
-from batchicl.aggregators.reader.features import Features, LabelledFeatures
-from batchicl.aggregators.reader.label_weigher import JUDGES, LEAST_SHARE, Evidence, LabelWeigher
+from batchicl.aggregators.reader.features import BROAD, Features, LabelledFeatures
+from batchicl.aggregators.reader.views import LabelLogProbView, RidgeView
 from batchicl.data.tasks import TaskData
 
+# The network sees each label's lead under the rule's own judge, under a smoother probe, and in the LM's opinion.
+JUDGES = [doubtful.JUDGE, RidgeView(BROAD, penalty=10.0), LabelLogProbView(all_tokens=True)]
+INPUTS = 4 * len(JUDGES) + 3
 ROUND_ROWS = 75
 # The loss is that of the best of these inverse temperatures, so that it rewards accuracy rather than calibration.
 SCALES = (0.5, 0.7, 1.0, 1.4, 2.0, 2.8, 4.0)
@@ -36,7 +39,8 @@ SCALES = (0.5, 0.7, 1.0, 1.4, 2.0, 2.8, 4.0)
 class Episode(NamedTuple):
     bank: "Bank"
     examples: LabelledFeatures
-    evidence: Evidence
+    inputs: Tensor  # [examples, inputs]
+    leads: Tensor  # [examples]
     is_right: Tensor  # [examples]
 
 
@@ -69,24 +73,53 @@ class Bank:
         open_rows = torch.tensor(chance.sample(range(len(labels)), int(0.9 * len(labels))))
         asked = open_rows[:0]
         while len(asked) < size:
-            probes, _ = ProbeEnsemble.fit(JUDGES[:1], self._with_rows(asked, labels))
+            probes, _ = ProbeEnsemble.fit([doubtful.JUDGE], self._with_rows(asked, labels))
             best, second = probes.score(self.file[open_rows])[..., 0].topk(2).values.T
             open_rows = open_rows[(best - second).argsort()]
-            count = min(ROUND_ROWS, size - len(asked))
-            asked, open_rows = torch.cat([asked, open_rows[:count]]), open_rows[count:]
+            asked, open_rows = torch.cat([asked, open_rows[:ROUND_ROWS]]), open_rows[ROUND_ROWS:]
 
         # A head takes its examples in class-balanced order.
         examples = self._with_rows(asked, labels)
         order = (examples.targets[:, None] == examples.targets).tril(-1).sum(1).argsort(stable=True)
         is_right = torch.cat([torch.ones(len(self.own.targets), dtype=torch.bool), is_right[asked]])
         examples = examples.take(order)
-        return Episode(self, examples, Evidence.of(examples), is_right[order])
+        return Episode(self, examples, *_inputs(examples), is_right[order])
 
     def _with_rows(self, rows, labels):
         features = Features.join([self.own.features, self.file[rows]])
         targets = torch.cat([self.own.targets, labels[rows]])
         taught = torch.arange(len(targets)) >= len(self.own.targets)
         return self.own._replace(features=features, targets=targets, weights=torch.ones(len(targets)), taught=taught)
+
+
+def _inputs(examples):
+    """Return the network's inputs [examples, inputs], and the labels' leads under the rule's judge."""
+    _, scores = ProbeEnsemble.fit(JUDGES, examples)
+    leads = torch.stack([doubtful.lead_of_labels(each, examples.targets) for each in scores.unbind(-1)], 1)
+    own_scores = scores[torch.arange(len(scores)), examples.targets]
+    classes = scores.shape[1]
+    class_share = one_hot(examples.targets, classes).float().mean(0)[examples.targets]
+    agreement = [3 * ((leads[mask] > 0).float().mean(0) - 0.6) for mask in (examples.taught, ~examples.taught)]
+    sizes = torch.tensor([math.log(classes) - 1.5, math.log(len(scores) / classes) - 3])
+    of_task = torch.cat([*agreement, sizes]).expand(len(scores), -1)
+    of_label = torch.column_stack([leads, own_scores, (classes * class_share).log()]).asinh()
+    return torch.cat([of_label, of_task], 1), leads[:, 0]
+
+
+class Weigher(nn.Module):
+    """The network shifts the log-odds of the rule's belief in each label, and scales the weight that results."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(INPUTS, 16), nn.Tanh(), nn.Linear(16, 2))
+        for weight in self.layers[-1].parameters():
+            nn.init.zeros_(weight)
+
+    def forward(self, episode):
+        shift, scale = self.layers(episode.inputs).T
+        belief = (doubtful.STEEPNESS * (episode.leads + doubtful.DOUBTFUL_LAG) + 3 * shift).sigmoid()
+        most = (scale + math.log(doubtful.TAUGHT_WEIGHT / (1 - doubtful.TAUGHT_WEIGHT))).sigmoid()
+        return most * (belief + doubtful.LEAST_SHARE)
 
 
 def held_out_logits(episode, weights):
@@ -98,12 +131,12 @@ def held_out_logits(episode, weights):
 @torch.enable_grad()
 def train(episodes, steps, chance):
     torch.manual_seed(0)
-    weigher = LabelWeigher()
+    weigher = Weigher()
     optimiser = torch.optim.AdamW(weigher.parameters(), lr=1e-2, weight_decay=0.1)
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.02, steps)
     for _ in range(steps):
         episode = chance.choice(episodes)
-        logits = held_out_logits(episode, weigher(episode.evidence))
+        logits = held_out_logits(episode, weigher(episode))
         loss = torch.stack([cross_entropy(scale * logits, episode.bank.test_truth) for scale in SCALES]).min()
         optimiser.zero_grad()
         loss.backward(inputs=list(weigher.parameters()))
@@ -115,12 +148,13 @@ def train(episodes, steps, chance):
 
 def judge(episode, weigher):
     """Return the accuracy under each way to weigh the episode's labels."""
+    least = doubtful.LEAST_SHARE
     weights = {
         "weight 1": torch.tensor(1.0),
         "weight 0.3": torch.tensor(0.3),
-        "the rule": LabelWeigher()(episode.evidence),
-        "the network": weigher(episode.evidence),
-        "knowing the wrong ones": episode.is_right.float().clamp_min(LEAST_SHARE),
+        "the rule": doubtful.weigh_taught(episode.examples).weights,
+        "the network": weigher(episode),
+        "knowing the wrong ones": episode.is_right.float().clamp_min(least),
     }
     truth = episode.bank.test_truth
     return {
@@ -136,7 +170,6 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--folds", type=int, default=2)
     parser.add_argument("--steps", type=int, default=150)
-    parser.add_argument("--save", type=Path, help="train on all the tasks instead, and write the weights to this file")
     parser.add_argument("--cache", type=Path, default=Path("runs/latents.sqlite"))
     flags = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -145,13 +178,8 @@ def main():
         banks = {task.name: Bank(Setting(model, task, draw=0)) for task in map(TaskData.load, flags.tasks)}
 
     chance = random.Random(0)
-    recipes = [(1.0, 225), (0.9, 30), (0.9, 150), (0.9, 300), (0.8, 75), (0.8, 150), (0.8, 225), (0.8, 300), (0.7, 225)]
+    recipes = [(1.0, 225), (0.9, 150), (0.9, 300), (0.8, 75), (0.8, 150), (0.8, 225), (0.8, 300), (0.7, 225)]
     episodes = {name: [bank.episode(chance, *recipe) for recipe in recipes] for name, bank in banks.items()}
-    if flags.save:
-        weigher = train([each for own in episodes.values() for each in own], flags.steps, chance)
-        save_file(weigher.state_dict(), flags.save)
-        return
-
     results = []
     for fold in range(flags.folds):
         held = list(banks)[fold :: flags.folds]

@@ -21,11 +21,11 @@ import peers
 import torch
 from latent_cache import cached_latents
 from simulated_teacher import Setting, text_of
+from sklearn.linear_model import LogisticRegression
 
 from batchicl import AutoBatchICL
-from batchicl.aggregators.reader import head, label_weigher
+from batchicl.aggregators.reader import head as head_module
 from batchicl.app.teaching import lessons
-from batchicl.data.rows import Rows
 from batchicl.data.tasks import TaskData
 from batchicl.options import DEFAULT_MODEL
 from batchicl.task.origins import Origin
@@ -35,6 +35,7 @@ from batchicl.utils import drawing
 BUDGET = 300
 RANDOM_CALLS = (50, 100, 200, 300)
 FIXED_WEIGHTS = (1.0, 0.3)
+INVERSE_PENALTIES = (1, 3, 10, 30, 100)
 
 
 def taught(setting, accuracy, budget, curve=None):
@@ -72,13 +73,7 @@ def with_fixed_weight(setting, model, weight):
             return examples
         return examples._replace(weights=torch.where(examples.taught, weight, examples.weights), taught=None)
 
-    with patch.object(head, "weigh_taught", weigh):
-        return accuracy_of_new_fit(setting, model)
-
-
-def with_plain_rule(setting, model):
-    """Return the accuracy on the model's own labels, if the untrained network weighs them, which is the plain rule."""
-    with patch.object(label_weigher, "shipped_weigher", lambda device: label_weigher.LabelWeigher().to(device)):
+    with patch.object(head_module, "weigh_taught", weigh):
         return accuracy_of_new_fit(setting, model)
 
 
@@ -101,18 +96,22 @@ def measure(setting):
 
     noisy, _ = taught(setting, 0.8, BUDGET)
     figures["80% teacher"] = setting.accuracy(noisy)
-    figures["80%, plain rule"] = with_plain_rule(setting, noisy)
     for weight in FIXED_WEIGHTS:
         figures[f"80%, weight {weight:g}"] = with_fixed_weight(setting, noisy, weight)
     curves = {"chosen": curve, "random": [(0, figures["examples alone"]), *random_curve]}
     return {"figures": figures, "curves": curves, "labels": [list(example) for example in model.examples_]}
 
 
-def mpnet_accuracy(task, labels, test):
+def mpnet_accuracy(labels, test):
+    """Return the accuracy under the penalty that does best on the test rows, which flatters the peer."""
     texts, given = zip(*labels, strict=True)
-    answer = peers.mpnet_logistic(task, Rows([{"text": text} for text in texts], list(given)))
-    answers = np.array(sorted(set(given)), object)[answer(test.texts).probabilities.argmax(1)]
-    return 100 * float(np.mean(answers == np.array(test.labels, object)))
+    points, queries = peers.embedded(*texts), peers.embedded(*map(text_of, test.texts))
+    heads = [
+        LogisticRegression(C=each, class_weight=weights, max_iter=1000)
+        for each in INVERSE_PENALTIES
+        for weights in (None, "balanced")
+    ]
+    return 100 * max(head.fit(points, given).score(queries, test.labels) for head in heads)
 
 
 @torch.enable_grad()
@@ -153,13 +152,13 @@ def lora_accuracy(labels, test, model_name, folder):
 def paint(figure, results):
     axes = figure.subplots()
     calls = np.arange(0, BUDGET + 1, 25)
-    for name, title in (("chosen", "rows that the model chooses"), ("random", "random rows")):
+    for name, title in (("chosen", "learn_from, which also spends calls on a test"), ("random", "random rows")):
         curves = [np.interp(calls, *zip(*result["curves"][name], strict=True)) for result in results]
         axes.plot(calls, np.mean(curves, 0), label=title)
     by_mpnet = np.mean([result["figures"]["mpnet"] for result in results])
     axes.plot([BUDGET], [by_mpnet], "o", color="0.4", label="mpnet with logistic regression, on the chosen rows")
     axes.set(xlabel="calls to a teacher that is 90% right", ylabel="accuracy (%)")
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, loc="lower center")
 
 
 @torch.no_grad()
@@ -188,7 +187,8 @@ def main():
             else:
                 with cached_latents(flags.cache):
                     result = measure(Setting(model, task, draw))
-                result["figures"]["mpnet"] = mpnet_accuracy(task, result["labels"], test)
+            if "mpnet" not in result["figures"]:
+                result["figures"]["mpnet"] = mpnet_accuracy(result["labels"], test)
             setfit = f"SetFit, {Path(flags.setfit_encoder).name}, {flags.setfit_steps} steps"
             if flags.setfit_steps and setfit not in result["figures"]:
                 result["figures"][setfit] = setfit_accuracy(

@@ -35,7 +35,7 @@ Terms:
 1. Read. A class-balanced few of the examples are cached as a shared `parallel` context. Then every example and wording
    is run as a query against that context, in which an example never sees itself (`features.py`).
 2. Fit the head (`head.py`).
-   a. If a teacher gave some labels, weigh down those that the other examples contradict (`label_weigher.py`).
+   a. If a teacher gave some labels, weigh down those that the other examples contradict (`doubtful.py`).
    b. Standardise the features, and fit a probe for each view (`ensemble.py`, `views.py`, `support.py`).
    c. Weigh the probes by their leave-one-out scores (`combiner.py`, which applies `network.py` and `gate.py`).
    d. Decide whether the classes are ordered, as ratings are (`ordinal.py`).

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from batchicl.aggregators.reader.adapter_blend import AdapterBlend
 from batchicl.aggregators.reader.combiner import ViewCombiner
+from batchicl.aggregators.reader.doubtful import weigh_taught
 from batchicl.aggregators.reader.ensemble import ProbeEnsemble
 from batchicl.aggregators.reader.features import Features, LabelledFeatures
-from batchicl.aggregators.reader.label_weigher import weigh_taught
 from batchicl.aggregators.reader.mixture import FittedMixture
 from batchicl.aggregators.reader.network import ReaderNetwork
 from batchicl.aggregators.reader.ordinal import OrdinalScale
