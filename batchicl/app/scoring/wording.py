@@ -138,7 +138,8 @@ def _verdict(name: str, model: ModelScore, first: str) -> str:
 
 def _name_worse_classes(name: str, classes: list[ClassScore]) -> str:
     """Name the classes whose score fell, with those apart whose fall may be chance."""
-    clear, unclear = [], []
+    clear: list[str] = []
+    unclear: list[str] = []
     for each in classes:
         is_clear = each.difference is not None and each.difference.high < 0
         (clear if is_clear else unclear).append(repr(shorten(each.label)))
