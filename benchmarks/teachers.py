@@ -73,13 +73,9 @@ def with_fixed_weight(setting, model, weight):
             return examples
         return examples._replace(weights=torch.where(examples.taught, weight, examples.weights), taught=None)
 
+    # The fit starts from the examples alone, so that it reuses none of the taught model's solutions.
     with patch.object(head_module, "weigh_taught", weigh):
-        return accuracy_of_new_fit(setting, model)
-
-
-def accuracy_of_new_fit(setting, model):
-    """Fit the model's examples again, starting from the examples alone, so that no solution is reused."""
-    return setting.accuracy(copy.copy(setting.model).fit_task(model.predictor_.task))
+        return setting.accuracy(copy.copy(setting.model).fit_task(model.predictor_.task))
 
 
 def measure(setting):

@@ -4,13 +4,13 @@
 - A held-out example's *partners* are the other examples that serve as its 1-shot demonstrations.
 """
 
-from collections import Counter
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from batchicl.protocol import Examples, Query
+from batchicl.utils.turns import take_turns
 
 # The constants keep the cost of leave-one-out from growing with the examples. They are rough choices, not tuned.
 # A holdout has this many queries, or one of each class if that is more.
@@ -28,13 +28,8 @@ def balanced_turns(examples: Examples) -> dict[int, int]:
     """
     classes = _classes(examples).tolist()
     weights = examples.weights.tolist()
-    seen: Counter[int] = Counter()
-    turns = {}
-    for index in examples.ranks.argsort().tolist():
-        if weights[index] > 0:
-            turns[index] = seen[classes[index]]
-            seen[classes[index]] += 1
-    return dict(sorted(turns.items(), key=lambda item: item[1]))
+    counted = [index for index in examples.ranks.argsort().tolist() if weights[index] > 0]
+    return take_turns(counted, (classes[index] for index in counted))
 
 
 def shares(weights: Tensor, classes: Tensor | None = None) -> Tensor:

@@ -129,7 +129,7 @@ def read_examples(
     rows, found = read_rows(table, replace(known, kind=spec.kind), choice, classes=new_classes)
     spec = replace(spec, columns=_text_titles(table, found), kind=spec.kind if found.labels else "spans")
     if found.are_levels:
-        spec = replace(spec, levels=_label_titles(table, found))
+        spec = replace(spec, levels=label_titles_of(table, found))
     labels = _typed_labels(rows.labels, spec, saved.classes if saved else None)
     if spec.kind == "multi_label":
         labels = [set(as_several(label)) for label in labels]
@@ -138,7 +138,7 @@ def read_examples(
     classes: list[Any] = []
     unlabelled = None
     if spec.kind in (None, *LABELLING):
-        titles = _label_titles(table, found)
+        titles = label_titles_of(table, found)
         place = f"{table.name}, with {format_list(list(map(repr, titles)), _LISTED_TITLES)} as the label"
         spec, classes = _find_classes(spec, labels, titles)
         if not table.kind:  # a labels file's open rows were picked, so they are no sample of real texts
@@ -188,7 +188,7 @@ def read_calibration(
     renaming = renaming or Renaming({})
     names = [*task.classes, *renaming.new_names]
     rows, found = read_rows(table, task.spec, choice, keep_blank=True, classes=names)
-    titled = list(renaming.groups(as_known(_label_titles(table, found), names)))
+    titled = list(renaming.groups(as_known(label_titles_of(table, found), names)))
     if len(titled) > 1 and set(titled) < set(task.classes):
         lacking = next(name for name in task.classes if name not in titled)
         raise ValueError(f"{table.name} has no column for the label {lacking!r}. Give it one for each label.")
@@ -228,7 +228,8 @@ def _text_titles(table: Table, found: FoundColumns) -> list[str]:
     return [table.columns[at] for at in found.texts]
 
 
-def _label_titles(table: Table, found: FoundColumns) -> list[str]:
+def label_titles_of(table: Table, found: FoundColumns) -> list[str]:
+    """Return the titles of the label columns that were found."""
     return [table.columns[at].strip() for at in found.labels]
 
 

@@ -101,6 +101,11 @@ def add_example_flags(parser: ArgumentParser) -> None:
     columns.add_argument(
         "--input-text-column", action="append", metavar="NAME", help="if that of unlabelled rows differs"
     )
+    add_reading_flags(columns)
+
+
+def add_reading_flags(columns: Any) -> None:
+    """Add the flags that say how a labelled file is read, to the group that `add_column_flags` returned."""
     columns.add_argument(
         "--missing-label",
         action="append",

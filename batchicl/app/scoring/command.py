@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from batchicl.app.cli.flags import Command, OneFile, add_column_flags, add_model_flags
+from batchicl.app.cli.flags import Command, OneFile, add_column_flags, add_model_flags, add_reading_flags
 from batchicl.options import DEFAULT_MODEL
 
 if TYPE_CHECKING:
@@ -35,15 +35,7 @@ def add_flags(parser: ArgumentParser) -> None:
         metavar="FILE",
         help="also write an .html, a .json, or the rows as .csv or .xlsx",
     )
-    columns = add_column_flags(parser)
-    columns.add_argument(
-        "--missing-label",
-        action="append",
-        default=[],
-        metavar="VALUE",
-        help="such as -1, if it means no label; repeat it for several, and none makes the rest classes",
-    )
-    columns.add_argument("--encoding", help="of text files, such as cp1250 (default: detected)")
+    add_reading_flags(add_column_flags(parser))
     add_model_flags(parser)
 
 

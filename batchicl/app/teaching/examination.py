@@ -6,7 +6,6 @@ rows that the model is sure of, by Wald's sequential probability ratio test. A t
 whatever the model is like. A good one mostly passes them, at the latest when the model has learned from it.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -14,6 +13,7 @@ from scipy.stats import beta
 
 from batchicl.app.teaching.briefing import Answer
 from batchicl.task.task import Task
+from batchicl.utils.turns import take_turns
 
 # The test takes this share of the budget, within these bounds on its rows. They are rough choices, not tuned.
 BUDGET_SHARE = 0.1
@@ -148,13 +148,8 @@ def choose_test_examples(task: Task, budget: int) -> list[int]:
     origins = task.origins
     own = [at for at in task.content_order() if not origins[at].is_taught]
     distinct = list({task.texts[at]: at for at in own}.values())
-    seen: Counter[tuple[int, ...]] = Counter()
-    turn_of = {}
-    for example in distinct:
-        turn_of[example] = seen[task.members[example]]
-        seen[task.members[example]] += 1
     count = min(max(round(BUDGET_SHARE * budget), MIN_TEST_ROWS), MAX_TEST_ROWS, budget // 2)
-    return sorted(distinct, key=turn_of.__getitem__)[:count]
+    return list(take_turns(distinct, (task.members[example] for example in distinct)))[:count]
 
 
 def _overlap(truth: Sequence[int], answer: Sequence[int]) -> float:

@@ -9,7 +9,7 @@ from typing import Any
 from batchicl.app.cli.inputs import InputFiles
 from batchicl.app.teaching.labelled_texts import MAX_ROWS, LabelledTexts, check_row_count
 from batchicl.data import columns
-from batchicl.data.examples import ColumnChoice, naming_rows, read_rows
+from batchicl.data.examples import ColumnChoice, label_titles_of, naming_rows, read_rows
 from batchicl.data.labelled import as_known, consistent_labels, texts_in
 from batchicl.data.levels import stated_levels
 from batchicl.data.missing_labels import without_markers
@@ -44,7 +44,7 @@ def labels_alone(flags: Namespace) -> tuple[LabelledTexts, str]:
         parts.append(read_rows(table, TaskSpec(), choice))
     first = parts[0][1]
     text_titles = _titles(tables[0], first.texts)
-    levels = [title.strip() for title in _titles(tables[0], first.labels)] if first.are_levels else None
+    levels = label_titles_of(tables[0], first) if first.are_levels else None
     place = " + ".join(table.name for table in tables)
     rows = parts[0][0]
     if len(parts) > 1:

@@ -4,7 +4,6 @@ import math
 import operator
 import sys
 import warnings
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -24,6 +23,7 @@ from batchicl.task.task import Task
 from batchicl.task.template import Fields
 from batchicl.task.unlabelled import sample_unlabelled
 from batchicl.utils.hashing import row_digest
+from batchicl.utils.turns import take_turns
 
 BUDGET = 300
 # The budget is spent in this many rounds, after each of which the model chooses anew. A round has at least
@@ -201,12 +201,7 @@ class _Classroom:
     def surest_rows(self, count: int) -> list[int]:
         """Return the open rows with the largest margins, for each of the model's answers in turn."""
         rows = self._open_rows_by_margin()[::-1]
-        seen: Counter[tuple[int, ...]] = Counter()
-        turn_of = {}
-        for row, answer in zip(rows, self.own_answers(rows), strict=True):
-            turn_of[row] = seen[answer]
-            seen[answer] += 1
-        return sorted(rows, key=turn_of.__getitem__)[:count]
+        return list(take_turns(rows, self.own_answers(rows)))[:count]
 
     def ask_about_rows(self, rows: Sequence[int]) -> dict[int, Answer]:
         """Ask about some of the candidates, which are then no longer open, and return the answers by row."""
