@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchicl.aggregators.base import Aggregator, restore_aggregator
+from batchicl.aggregators.base import Aggregator, restore_aggregator, write_aggregator
 from batchicl.aggregators.choice import build_named, check_choice, import_choice, resolve
 from batchicl.aggregators.reader.features import read_without_task
 from batchicl.lm_predictor import LMPredictor, fit_predictor
@@ -29,10 +29,10 @@ from batchicl.pretrained.load import (
 )
 from batchicl.pretrained.renaming import ModelRenaming
 from batchicl.pretrained.restore import fit_from_save
-from batchicl.pretrained.save import write_aggregator, write_engine, write_examples, write_trained_rows
+from batchicl.pretrained.save import write_engine, write_examples, write_trained_rows
 from batchicl.protocol import Query, Read, Site
 from batchicl.saved import writing
-from batchicl.saved.folder import TOKENIZER, SavedFolder, locate
+from batchicl.saved.folder import SavedFolder, locate
 from batchicl.saved.schema import TrainingRecord
 from batchicl.task.inputs import as_list, example_positions, field_names, read_texts, warn_of_errors, warn_of_unfinished
 from batchicl.task.kinds import LABELLING
@@ -117,12 +117,13 @@ class LMModel(Model):
         trust_remote_code: bool = False,
         saved_wording: bool = True,
         saved_examples: bool = True,
-        base_model: str | os.PathLike[str] | None = None,
+        base_model: Any = None,
         route: str = "auto",
         chat: bool | None = None,
         batch_tokens: int | None = None,
         blocks: str | None = None,
         progress: bool = True,
+        **model_kwargs: Any,
     ) -> Self:
         """Load an LM or a saved batchicl model. A saved one supplies its aggregator and settings as the defaults.
 
@@ -157,6 +158,7 @@ class LMModel(Model):
             batch_tokens=batch_tokens,
             blocks=blocks,
             progress=progress,
+            model_kwargs=model_kwargs or None,
         )
         location = locate(name, options)
         saved = name if isinstance(name, SavedFolder) else SavedFolder.find(location)
@@ -168,7 +170,7 @@ class LMModel(Model):
         has_saved_aggregator = aggregator == "auto" or (saved is not None and _names_saved_class(aggregator, saved))
         chosen = aggregator
         if saved and has_saved_aggregator:
-            chosen = restore_aggregator(saved) or aggregator
+            chosen = restore_aggregator(saved, trust_remote_code) or aggregator
 
         # Only the reader consults the default sentence encoder, and only if the caller names no other.
         is_named_reader = isinstance(aggregator, str) and aggregator.partition(":")[0] in ("auto", "reader")
@@ -180,9 +182,7 @@ class LMModel(Model):
             fetch(default_encoder, progress)
         settings = {key: getattr(options, key) for key in _ENGINE_OPTIONS}
         model = cls(loaded.lm, loaded.tokenizer, chosen, **settings)
-        model.engine.origin = loaded.origin
-        model.engine.suggested_dtype = loaded.suggested_dtype
-        model.engine.has_base_tokenizer = not (saved and saved.has(TOKENIZER))
+        model.engine.take_loading_record(loaded)
         model.engine.encoder = own_encoder
         model.engine.default_encoder = default_encoder
         if saved:

@@ -1,8 +1,8 @@
 """How a model is loaded. `from_pretrained` has these keywords, and the commands' flags are made from them."""
 
 import os
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, Self
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M"
 
@@ -71,9 +71,23 @@ class LoadOptions:
     batch_tokens: int | None = _option(None, "the most tokens in a batch; lower it to save memory", type=int)
     blocks: str | None = _option(None, "the path of the LM's list of blocks, such as model.layers, if it is not found")
     progress: bool = _option(True, "progress bars for long work", name="--quiet")
+    model_kwargs: dict[str, Any] | None = _option(
+        None, "any other keyword, such as quantization_config or attn_implementation, goes to transformers", name=None
+    )
 
     def __post_init__(self) -> None:
         check_route(self.route)
+
+    @classmethod
+    def defaults(cls) -> dict[str, Any]:
+        """Return the default of each keyword that `from_pretrained` names."""
+        return {option.name: option.default for option in fields(cls) if option.name != "model_kwargs"}
+
+    @classmethod
+    def of(cls, **keywords: Any) -> Self:
+        """Return the options for keywords of `from_pretrained`. Those that it does not name are for transformers."""
+        named = {name: keywords.pop(name) for name in cls.defaults() if name in keywords}
+        return cls(**named, model_kwargs=keywords or None)
 
 
 def check_route(route: str) -> None:
@@ -82,9 +96,9 @@ def check_route(route: str) -> None:
         raise ValueError(f"route must be one of {list(ROUTES)}, not {route!r}.")
 
 
-def takes_default_encoder(classes: int, fields: int) -> bool:
+def takes_default_encoder(classes: int, field_count: int) -> bool:
     """Tell whether a task with this many classes and fields gets the sentence encoder by default.
 
     On tuning tasks, the encoder gains with many classes, and where fields are compared. Elsewhere it only costs time.
     """
-    return classes >= ENCODER_CLASSES or fields > 1
+    return classes >= ENCODER_CLASSES or field_count > 1

@@ -1,12 +1,11 @@
 import inspect
 from argparse import ArgumentParser
-from dataclasses import fields
 
 from batchicl import AutoBatchICL
 from batchicl.app.cli.flags import add_model_flags, model_options
 from batchicl.options import LoadOptions
 
-DEFAULTS = {option.name: option.default for option in fields(LoadOptions)}
+DEFAULTS = LoadOptions.defaults()
 
 
 def keywords(function):

@@ -4,19 +4,21 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from batchicl.aggregators.capabilities import Capabilities
-from batchicl.aggregators.registry import known
+from batchicl.aggregators.registry import REGISTRY, known
 from batchicl.prediction.passages import PassageSelector
 from batchicl.protocol import LM, Assessment, Examples, Query
 from batchicl.saved.folder import SavedFolder
+from batchicl.saved.schema import AggregatorRecord
 from batchicl.task.inputs import WrongTypeError
 from batchicl.utils.location import CONFIG, WEIGHTS, Location, ModelRecord
-from batchicl.utils.tensors import fingerprint
+from batchicl.utils.tensors import fingerprint, tensor_bytes
 
 Reweighted = Callable[[Sequence[Query]], Tensor]
 """A reweighted scorer maps queries to logits [queries, weightings, candidates]."""
@@ -190,7 +192,18 @@ def build_aggregator(cls: type[Built], options: dict[str, Any]) -> Built:
         return cls(**options)
 
 
-def restore_aggregator(saved: SavedFolder) -> Aggregator | None:
+def write_aggregator(folder: Path, aggregator: Aggregator, choices: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Write an aggregator's weights, if it has any. Only a registered aggregator can be saved."""
+    cls = type(aggregator)
+    registered = REGISTRY.get(getattr(cls, "name", ""))
+    if getattr(registered, "__qualname__", None) != cls.__qualname__:
+        raise ValueError(f"To save {cls.__name__}, give it a name with @register('...').")
+    if weights := aggregator.state_dict():
+        (folder / WEIGHTS).write_bytes(tensor_bytes(weights))
+    return {"aggregator": AggregatorRecord(name=cls.name, options=asdict(aggregator.config), choices=choices or {})}
+
+
+def restore_aggregator(saved: SavedFolder, trust_remote_code: bool = False) -> Aggregator | None:
     """Return the aggregator that a save holds, if any.
 
     Its name is only looked up in the registry, so a file can never cause an import.

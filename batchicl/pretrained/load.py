@@ -80,7 +80,7 @@ def load_lm(base: Location, saved: SavedFolder | None, options: LoadOptions) -> 
     record = saved.config.tokenizer
     if record and not identity.difference(saved.config.base_model, backbone):
         if saved.has(TOKENIZER):
-            loaded = loaded._replace(tokenizer=_load_tokenizer(saved))
+            loaded = loaded._replace(tokenizer=_load_tokenizer(saved), has_base_tokenizer=False)
         loaded.tokenizer.chat_template = record.chat_template
         if record.sample != sample_tokens(loaded.tokenizer):
             warnings.warn(

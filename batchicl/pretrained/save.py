@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,10 @@ import numpy as np
 import torch
 from transformers import AutoTokenizer
 
-from batchicl.aggregators.base import Aggregator
-from batchicl.aggregators.registry import REGISTRY
 from batchicl.lm_predictor import LMPredictor
 from batchicl.pretrained.load import trial_conditions
 from batchicl.saved.folder import EXAMPLES, STATE, TOKENIZER, TRAINED_ROWS, UNLABELLED
 from batchicl.saved.schema import (
-    AggregatorRecord,
     CalibrationRecord,
     ExamplesFile,
     Settings,
@@ -28,22 +25,11 @@ from batchicl.saved.schema import (
     Trials,
 )
 from batchicl.saved.writing import as_json
-from batchicl.utils.location import WEIGHTS, Location
+from batchicl.utils.location import Location
 from batchicl.utils.tensors import tensor_bytes
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.model import identity, loading
 from batchicl.wrappers.text.tokenizer import TextTokenizer
-
-
-def write_aggregator(folder: Path, aggregator: Aggregator, choices: dict[str, Any] | None = None) -> dict[str, Any]:
-    """Write an aggregator's weights, if it has any. Only a registered aggregator can be saved."""
-    cls = type(aggregator)
-    registered = REGISTRY.get(getattr(cls, "name", ""))
-    if getattr(registered, "__qualname__", None) != cls.__qualname__:
-        raise ValueError(f"To save {cls.__name__}, give it a name with @register('...').")
-    if weights := aggregator.state_dict():
-        (folder / WEIGHTS).write_bytes(tensor_bytes(weights))
-    return {"aggregator": AggregatorRecord(name=cls.name, options=asdict(aggregator.config), choices=choices or {})}
 
 
 def write_engine(folder: Path, engine: Engine, with_adapter: bool = True, **settings: Any) -> dict[str, Any]:

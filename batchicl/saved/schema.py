@@ -32,6 +32,8 @@ class Settings(Record):
     batch_tokens: int | None = None
     blocks: str | None = None
     dtype: str | None = None
+    model_kwargs: dict[str, Any] | None = None
+    """These keywords went to transformers when the LM was loaded, such as its quantisation. They are JSON data."""
 
 
 class AggregatorRecord(Record):

@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from batchicl.aggregators import Aggregator
+from batchicl.aggregators.base import write_aggregator
 from batchicl.data.tasks import TaskData
 from batchicl.options import DEFAULT_MODEL, takes_default_encoder
 from batchicl.pretrained.load import find_default_encoder
-from batchicl.pretrained.save import write_aggregator
 from batchicl.saved.folder import SavedFolder
 from batchicl.utils import autocast
 from batchicl.utils.location import ADAPTER_WEIGHTS, Location

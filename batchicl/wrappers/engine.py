@@ -19,6 +19,7 @@ from batchicl.wrappers.model import identity
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.model.encoder import SentenceEncoder
 from batchicl.wrappers.model.induction import induction_scores
+from batchicl.wrappers.model.loading import Loaded
 from batchicl.wrappers.model.origin import find_origin
 from batchicl.wrappers.routes import rules, trials
 from batchicl.wrappers.routes.packed import PackedRoute
@@ -64,6 +65,12 @@ class Engine:
         self.default_encoder: Location | None = None
         """The encoder at this location is loaded only once a task needs it."""
         self.disk_cache = DiskCache()
+
+    def take_loading_record(self, loaded: Loaded) -> None:
+        """Remember where the LM came from and how it was loaded, which a save needs to load it again."""
+        self.origin = loaded.origin
+        self.suggested_dtype = loaded.suggested_dtype
+        self.has_base_tokenizer = loaded.has_base_tokenizer
 
     def _copy(self, **changes: Any) -> "Engine":
         """Return a shallow copy with changed attributes. It drops the cached variants, which lack the changes."""

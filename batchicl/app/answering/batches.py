@@ -36,7 +36,7 @@ class BatchPredictor:
         self.columns = [columns] if isinstance(columns, str) else list(columns)
         self.options: dict[str, Any] = {"progress": False} | options
         # The model is looked up now, so that a wrong name is refused at once.
-        self._saved = SavedFolder.find(locate(model, LoadOptions(**self.options)))
+        self._saved = SavedFolder.find(locate(model, LoadOptions.of(**self.options)))
 
     def __getstate__(self) -> dict[str, Any]:
         """Return the state without the loaded model.

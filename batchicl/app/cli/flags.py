@@ -303,5 +303,5 @@ def model_options(flags: Namespace) -> dict[str, Any]:
 
 
 def load_options(flags: Namespace) -> dict[str, Any]:
-    """Return the value of each field of `LoadOptions`, without importing transformers."""
-    return {option.name: getattr(flags, option.name, option.default) for option in fields(LoadOptions)}
+    """Return the value of each named option of `from_pretrained`, without importing transformers."""
+    return {name: getattr(flags, name, default) for name, default in LoadOptions.defaults().items()}

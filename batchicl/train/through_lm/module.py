@@ -12,12 +12,13 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from batchicl.aggregators import Aggregator
+from batchicl.aggregators.base import write_aggregator
 from batchicl.aggregators.choice import import_choice, resolve
 from batchicl.aggregators.registry import known
 from batchicl.aggregators.tagger.aggregator import TaggerAggregator
 from batchicl.lm_predictor import LMPredictor, run_fit
 from batchicl.options import DEFAULT_MODEL, LoadOptions
-from batchicl.pretrained.save import write_aggregator, write_engine
+from batchicl.pretrained.save import write_engine
 from batchicl.protocol import Query
 from batchicl.saved.folder import SavedFolder
 from batchicl.task.span_forms import Span
@@ -100,8 +101,9 @@ class LMModule(AggregatorModule):
             record = saved_adapter.config.base_model
             base = base.other(record.name, record.revision, record.subfolder)
         options = LoadOptions("cpu", "float32" if self.dtype_name == "auto" else self.dtype_name)
-        lm, tokenizer, origin, _, self.checkpoint_dtype = loading.load(base.resolve(), options)
-        lm.requires_grad_(False)
+        loaded = loading.load(base.resolve(), options)
+        self.checkpoint_dtype = loaded.checkpoint_dtype
+        lm = loaded.lm.requires_grad_(False)
 
         if saved_adapter:
             identity.check_same(saved_adapter.config.base_model, Backbone(lm))
@@ -116,9 +118,8 @@ class LMModule(AggregatorModule):
 
         # A cache that a block has filled would not be there when the block runs again.
         route = "plain" if self.gradient_checkpointing else "auto"
-        self.engine = Engine(Backbone(self.lm), tokenizer, route, chat, progress=False)
-        self.engine.origin = origin
-        self.engine.has_base_tokenizer = True
+        self.engine = Engine(Backbone(self.lm), loaded.tokenizer, route, chat, progress=False)
+        self.engine.take_loading_record(loaded)
 
     def setup(self, stage: str) -> None:
         super().setup(stage)

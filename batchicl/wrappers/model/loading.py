@@ -66,6 +66,8 @@ class Loaded(NamedTuple):
     suggested_dtype: torch.dtype | None = None
     """This is the LM's dtype if it was chosen to suit the hardware, and None if the caller chose it."""
     checkpoint_dtype: torch.dtype | None = None
+    has_base_tokenizer: bool = True
+    """This is true if the tokenizer is the one that comes with the base model."""
 
 
 def device_for(options: LoadOptions) -> torch.device:
