@@ -4,7 +4,7 @@ import json
 import os
 import random
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -12,12 +12,14 @@ from typing import Any
 
 from batchicl.data.columns import likely_header
 from batchicl.data.examples import ColumnChoice, read_rows
+from batchicl.data.in_memory import as_table, is_splits, is_table
 from batchicl.data.json_answers import are_objects
 from batchicl.data.labelled import as_known, consistent_labels
 from batchicl.data.reading import check_dataset_name, read_labelled, split_source
 from batchicl.data.records import parse_json
 from batchicl.data.rows import JsonText, Rows
 from batchicl.data.table import Table, failing_as
+from batchicl.task.inputs import WrongTypeError
 from batchicl.task.kinds import KINDS, TaskKind, kind_named
 from batchicl.task.saved_wording import apply_saved_wording
 from batchicl.task.spec import Kind, TaskSpec
@@ -108,12 +110,25 @@ class TaskData:
         else:
             name = ":".join(filter(None, [folder.name, source.subset]))
             parts = _dataset_rows(source)
+        return cls._of_parts(name, parts, source, about.get("label_descriptions") or {})
 
+    @classmethod
+    def of_table(cls, data: Any, source: TaskSource) -> "TaskData":
+        """Read a `DataFrame`, a `Dataset` or a `DatasetDict` as `source` says. Its path only names the task."""
+
+        def rows_of(table: Any) -> Rows:
+            return _table_rows(as_table(source.path, table), source)
+
+        splits = data if is_splits(data) else {"train": data}
+        return cls._of_parts(source.path, _rows_of_splits(source.path, splits, rows_of), source, {})
+
+    @classmethod
+    def _of_parts(cls, name: str, parts: list[Rows], source: TaskSource, described: dict[str, str]) -> "TaskData":
+        """Build a task from its training and its test rows, or from one part, of which it holds some out."""
         kind = _find_kind(parts, source.kind, name)
         parts = _with_consistent_labels(parts, name, kind)
         train, test = parts if len(parts) == 2 else parts[0].split(kind, TEST_SHARE)
         classes = train.classes()
-        described = about.get("label_descriptions") or {}
         descriptions = tuple(zip(as_known(list(described), classes), described.values(), strict=True))
         order = tuple(as_known(source.label_order or [], classes))
         return cls(name, kind, source.instruction, source.template, train, test, descriptions, label_order=order)
@@ -193,6 +208,35 @@ class TaskData:
         chosen = [index for members in _by_class(pool, order, self.kind).values() for index in members[:shots]]
         shuffler.shuffle(chosen)
         return pool.take(chosen)
+
+
+def load_tasks(given: Any, title: str = "the data", **settings: Any) -> list[TaskData]:
+    """Load one task, or a list or a dict of tasks.
+
+    Args:
+        given: Each task is what `TaskData.load` or `TaskData.of_table` takes. The keys of a dict name the tasks.
+        title: What messages call a table in memory that has no name.
+        **settings: Fields of `TaskSource`, for each task that does not state its own.
+    """
+    if isinstance(given, Mapping) and not is_splits(given):
+        return [replace(_load_task(task, str(name), settings), name=str(name)) for name, task in given.items()]
+    if isinstance(given, list | tuple):
+        return [_load_task(task, f"task {number} of {title}", settings) for number, task in enumerate(given, 1)]
+    return [_load_task(given, title, settings)]
+
+
+def _load_task(given: Any, title: str, settings: dict[str, Any]) -> TaskData:
+    if is_table(given) or is_splits(given):
+        return TaskData.of_table(given, TaskSource(title, **settings))
+    if isinstance(given, str | os.PathLike):
+        given = TaskSource.parse(os.fspath(given))
+    if not isinstance(given, TaskSource):
+        raise WrongTypeError(
+            f"A task is a path, a DataFrame, a Dataset or a DatasetDict, not a {type(given).__name__}. A list or a "
+            "dict stands for several tasks, so put the rows or the columns of one task in a pandas.DataFrame."
+        )
+    stated = {key: value for key, value in asdict(given).items() if value is not None}
+    return TaskData.load(TaskSource(**settings | stated))
 
 
 def _read_task_json(path: Path) -> dict[str, Any]:
@@ -279,23 +323,26 @@ def _table_rows(table: Table, source: TaskSource, keep_blank: bool = False) -> R
 
 
 def _dataset_rows(source: TaskSource) -> list[Rows]:
-    """Return a sample of a data set's train split, and of its test or validation split if one has labels."""
+    """Return a sample of a data set's training rows, and of any test rows."""
     check_dataset_name(source.path, source.subset)
     from batchicl.data.arrow import load_splits, read_dataset
-
-    splits = load_splits(source.path, source.subset)
-    if "train" not in splits:
-        raise ValueError(f"{source.path} has no train split; it has {list(splits)}.")
 
     def sample_of(split: Any) -> Rows:
         shuffled = split.shuffle(seed=0, keep_in_memory=True)  # splits are often sorted by label
         sample = shuffled.select(range(min(len(split), MAX_HUB_ROWS)), keep_in_memory=True)
         return _table_rows(read_dataset(f"the shuffled {source.path}", sample), source)
 
-    train = sample_of(splits["train"])
+    return _rows_of_splits(source.path, load_splits(source.path, source.subset), sample_of)
+
+
+def _rows_of_splits(task_name: str, splits: Mapping[str, Any], rows_of: Callable[[Any], Rows]) -> list[Rows]:
+    """Return the rows of the train split, and those of the test or validation split if one has labels."""
+    if "train" not in splits:
+        raise ValueError(f"{task_name} has no train split; it has {list(splits)}.")
+    train = rows_of(splits["train"])
     for name in ("test", "validation"):
         if name in splits and splits[name].column_names == splits["train"].column_names:
-            test = sample_of(splits[name])
+            test = rows_of(splits[name])
             if test:
                 return [train, test]
     return [train]
