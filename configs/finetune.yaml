@@ -1,5 +1,6 @@
 # Fine-tunes the shipped reader, with the LM frozen: batchicl train --config finetune --data.file labelled.csv
 # With several tasks or --data.recipes, the reader is trained on few-shot episodes.
+# With --model.aggregator and any other aggregator, the name finetune stands for finetune_through_lm.
 seed_everything: 0
 trainer:
   default_root_dir: runs/finetune

@@ -1,8 +1,13 @@
-"""The base class of the training modules, with the optimiser, the measures and small checkpoints."""
+"""The base class of the training modules, with the start, the optimiser, the measures and the result."""
 
+import copy
+import json
+import math
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,17 +15,29 @@ import torch
 from lightning import LightningDataModule, LightningModule
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.plugins import HalfPrecision, Precision
+from pydantic import TypeAdapter
 from torch import Tensor
 from torch.nn.functional import cross_entropy
+from torch.optim.lr_scheduler import OneCycleLR
 
 from batchicl.aggregators import Aggregator
 from batchicl.aggregators.base import write_aggregator
+from batchicl.aggregators.choice import build_named
 from batchicl.data.tasks import TaskData
+from batchicl.lm_model import LMModel
 from batchicl.options import DEFAULT_MODEL, takes_default_encoder
 from batchicl.pretrained.load import find_default_encoder
+from batchicl.pretrained.save import write_trained_rows
 from batchicl.saved.folder import SavedFolder
+from batchicl.saved.schema import TrainingRecord
+from batchicl.saved.writing import save
+from batchicl.task.inputs import WrongTypeError
+from batchicl.task.spec import TaskSpec
 from batchicl.utils import autocast
+from batchicl.utils.hashing import row_digest
 from batchicl.utils.location import ADAPTER_WEIGHTS, Location
+from batchicl.wrappers.model import identity
+from batchicl.wrappers.model.encoder import SentenceEncoder
 
 # Every module logs its validation loss under this name, which checkpoints and early stopping watch.
 LOSS = "validation/log_loss"
@@ -28,6 +45,10 @@ LOSS = "validation/log_loss"
 WARM_UP_SHARE = 0.1
 # A shorter run takes the start of a schedule of this length, since a warm-up needs at least two steps.
 MIN_SCHEDULE_STEPS = 20
+# A model that is loaded by name has the class that users know. That class lies above training, which needs none of its
+# additions to `LMModel`, so it is looked up by its public name.
+MODEL_CLASS = "batchicl:AutoBatchICL"
+_WORDING: TypeAdapter[TaskSpec | None] = TypeAdapter(TaskSpec | None)
 
 Measures = dict[str, np.ndarray]
 """Each named measure has a value for each held-out row or episode. The first two decide whether training helped."""
@@ -37,8 +58,9 @@ class AggregatorModule(LightningModule):
     """A module that trains an aggregator, with one episode in each batch.
 
     Args:
-        base_model: The LM that the result is for.
-        start_from: A saved folder or Hub repo whose aggregator is fine-tuned, or "shipped" for the library's.
+        base_model: An `AutoBatchICL`, which is left as it is, or the name of the LM that the result is for.
+        start_from: A saved folder or Hub repo whose aggregator is fine-tuned, or "shipped" for the library's. Without
+            it, training starts from the aggregator of an `AutoBatchICL`, and otherwise from initial weights.
         options: The aggregator's options.
         learning_rate: The peak of a one-cycle schedule.
         weight_decay: The weight decay of AdamW.
@@ -53,7 +75,7 @@ class AggregatorModule(LightningModule):
 
     def __init__(
         self,
-        base_model: str = DEFAULT_MODEL,
+        base_model: str | LMModel = DEFAULT_MODEL,
         start_from: str | None = None,
         options: dict[str, Any] | None = None,
         learning_rate: float = 2e-3,
@@ -61,8 +83,16 @@ class AggregatorModule(LightningModule):
         default_encoder: bool = True,
     ) -> None:
         super().__init__()
-        self.base_model = base_model
+        self.given_model = base_model if isinstance(base_model, LMModel) else None
+        """This is the caller's model, which is only ever read, or None if the LM was given by its name."""
+        self.base_model = _name_of(base_model)
         self.start_from = start_from
+        if self.given_model is not None:
+            if start_from not in (None, "shipped"):
+                raise ValueError("A model is its own start, so leave out start_from, and load that one as the model.")
+            self.start_from = "shipped"  # for an aggregator that the model does not have
+        self._model = self.given_model
+        self._encoders: dict[Location, SentenceEncoder] = {}
         self.options = options or {}
         self.learning_rate = learning_rate
         self.weight_decay = weight_decay
@@ -70,6 +100,21 @@ class AggregatorModule(LightningModule):
         self.strict_loading = False  # Checkpoints leave out the frozen LM.
         # For each measure, the last validation left an array for each episode, with a value for each query.
         self._measured: dict[str, list[np.ndarray]] = {}
+
+        # The result has these, beside its weights.
+        self.wording, self.rows_of_start = self._task_of_start()
+        self._new_rows: set[str] = set()
+        self.figures: TrainingRecord | None = None
+        """The command puts the figures of its run here, for the model card."""
+
+    def _task_of_start(self) -> tuple[TaskSpec | None, frozenset[str]]:
+        """Return the start's wording, and the digests of the rows that it was trained on."""
+        model = self.given_model
+        if model is not None:
+            wording = model.predictor_.task.saved_spec() if model.is_fitted else model.saved_spec
+            return wording, model.trained_rows
+        start = self.saved_start()
+        return (start.config.task, start.trained_rows) if start else (None, frozenset())
 
     @property
     def data(self) -> Any:
@@ -88,19 +133,65 @@ class AggregatorModule(LightningModule):
         if start and start.has(ADAPTER_WEIGHTS):
             raise ValueError(f"{start.location} has an adapter, which this config would drop. Use --config lora.")
 
+    def given_aggregator(self) -> Aggregator | None:
+        """Return the aggregator of the caller's model, or None if there is no model or it leaves the choice open."""
+        model = self.given_model
+        if model is None:
+            return None
+        if isinstance(model.aggregator, Aggregator):
+            return model.aggregator
+        if model.aggregator != "auto":
+            return build_named(model.aggregator)
+        return model.aggregator_ if model.is_fitted else None
+
     def build(self, cls: type[Aggregator]) -> Aggregator:
         """Build the aggregator to train, with the start's weights if there is a start."""
+        given = self.given_aggregator()
+        if given is not None and type(given) is cls:
+            return self.copy_to_train(given)
         if self.start_from is None:
             return cls.untrained(**self.options)
         source = None if self.start_from == "shipped" else self.start_from
         return cls.from_pretrained(source, **self.options).train()
+
+    def copy_to_train(self, aggregator: Aggregator) -> Aggregator:
+        """Return a copy of the caller's aggregator in training mode, with the module's options."""
+        if self.options:
+            return aggregator.with_options(**self.options).train()
+        return copy.deepcopy(aggregator).train()
+
+    def frozen_model(self, encoder: Location | None = None) -> LMModel:
+        """Return the model whose LM reads the data, with any given encoder. An LM is loaded on first use, and kept."""
+        if self._model is None:
+            device = self._trainer.strategy.root_device if self._trainer else None
+            self._model = load_model(self.base_model, device=device)
+        return self.with_encoder(self._model, encoder)
+
+    def with_encoder(self, model: LMModel, encoder: Location | None) -> LMModel:
+        """Return an unfitted model on the same LM, which consults this sentence encoder if one is given."""
+        other = model.with_aggregator("auto")
+        if encoder:
+            loaded = self.load_encoder(encoder, model.engine.backbone.device)
+            other.engine = model.engine._copy(encoder=loaded)  # noqa: SLF001
+        return other
+
+    def load_encoder(self, encoder: Location, device: torch.device) -> SentenceEncoder:
+        """Return a sentence encoder, which is loaded only once."""
+        if encoder not in self._encoders:
+            self._encoders[encoder] = SentenceEncoder(encoder, device)
+        return self._encoders[encoder]
 
     def encoder(self) -> Location | None:
         """Return the sentence encoder that the result keeps, if it has one."""
         return self.encoder_for(None)
 
     def encoder_for(self, task: TaskData | None) -> Location | None:
-        """Return the start's sentence encoder, or else the default encoder if `fit` would take it for `task`."""
+        """Return the start's sentence encoder, or else the default encoder if `fit` would take it for `task`.
+
+        The caller's model has its own encoders, so it gets none.
+        """
+        if self.given_model is not None:
+            return None
         start = self.saved_start()
         if start and start.config.encoder:
             return Location(start.config.encoder.name, start.config.encoder.revision).resolve()
@@ -114,6 +205,10 @@ class AggregatorModule(LightningModule):
         return None
 
     def setup(self, stage: str) -> None:
+        if stage == "fit" and hasattr(self.data, "trained_rows"):  # Users' own data modules do not say what they hold.
+            self.wording = self.data.wording_to_save()
+            self._new_rows.update(row_digest(text.values()) for text in self.data.trained_rows().texts)
+
         # For "bf16-true" and "16-true", Lightning would also round the trained weights, the episodes and every sum.
         plugin = self.trainer.precision_plugin
         if isinstance(plugin, HalfPrecision):
@@ -131,9 +226,11 @@ class AggregatorModule(LightningModule):
     def configure_optimizers(self) -> Any:
         groups = [group for group in self.parameter_groups() if group["params"]]
         optimizer = torch.optim.AdamW(groups, weight_decay=self.weight_decay, foreach=True)
+        if math.isinf(self.trainer.estimated_stepping_batches):  # A run without an end has no cycle.
+            return optimizer
         peaks = [group["lr"] for group in groups]
         steps = max(int(self.trainer.estimated_stepping_batches), MIN_SCHEDULE_STEPS)
-        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, peaks, total_steps=steps, pct_start=WARM_UP_SHARE)
+        schedule = _OneCycle(optimizer, peaks, total_steps=steps, pct_start=WARM_UP_SHARE)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def on_train_start(self) -> None:
@@ -153,9 +250,9 @@ class AggregatorModule(LightningModule):
         self.log_training_loss(loss)
         return loss
 
-    def log_training_loss(self, loss: Tensor) -> None:
+    def log_training_loss(self, loss: Tensor, name: str = "log_loss") -> None:
         """Add a step's loss to the mean that is logged for the epoch."""
-        self.log("train/log_loss", loss, batch_size=1, on_step=False, on_epoch=True, prog_bar=True, sync_dist=True)
+        self.log(f"train/{name}", loss, batch_size=1, on_step=False, on_epoch=True, prog_bar=True, sync_dist=True)
 
     def on_validation_start(self) -> None:
         self._measured = {}
@@ -215,13 +312,87 @@ class AggregatorModule(LightningModule):
     def restore(self, start: dict[str, Tensor]) -> None:
         """Undo training, given the `trained_state` from before it."""
         self.load_state_dict(start, strict=False)
+        self._new_rows = set()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["state_dict"] = self.trained_state()
+        # Both are plain data, so that the checkpoint loads with `weights_only`.
+        checkpoint["trained_rows"] = sorted(self._new_rows)
+        checkpoint["wording"] = json.dumps(_WORDING.dump_python(self.wording), default=np.generic.item)
 
-    def write(self, folder: Path) -> dict[str, Any]:
-        """Write the result's files, and return their part of the saved config, as a `saved.writing.Writer` does."""
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # Loading is not strict, so a checkpoint of other weights would otherwise change nothing, without a word.
+        mismatched = sorted(set(checkpoint["state_dict"]) ^ set(self.trained_state()))
+        if mismatched:
+            raise ValueError(
+                f"The checkpoint is of another aggregator or adapter: only it or only this module has {mismatched[0]}."
+            )
+        self._new_rows.update(checkpoint.get("trained_rows", ()))
+        if self._trainer is None or self._trainer.state.fn != "fit":  # A fit has taken the wording of its own data.
+            self.wording = _WORDING.validate_python(json.loads(checkpoint.get("wording", "null")))
+
+    def to_model(self) -> LMModel:
+        """Return the result of training as an unfitted `AutoBatchICL`, which further training does not change.
+
+        It has a copy of the aggregator and of any adapter, and shares the LM's other weights. After training on one
+        task, it has that task's wording. It also knows which rows were trained on, so that `evaluate` leaves them out.
+
+        Returns:
+            A model to fit, evaluate, save or push.
+
+        Example:
+            >>> LMModule(model).to_model().fit(texts, labels)
+        """
+        return self.as_result(self.frozen_model())
+
+    def as_result(self, model: LMModel) -> LMModel:
+        """Return an unfitted model with the LM of `model`, and with all else that training gave."""
+        aggregator = copy.deepcopy(self.aggregator).eval()
+        if aggregator.state_dict() and not aggregator.portable:
+            signature = identity.signature(model.engine.backbone)
+            aggregator.saved_for = model.base_model.model_copy(update=signature)
+        result = self.with_encoder(model, self.encoder()).with_aggregator(aggregator)
+        result.saved_spec = self.wording
+        result.trained_rows = model.trained_rows | self.rows_of_start | self._new_rows
+        result.training = self.figures
+        return result
+
+    def write(self, folder: Path) -> Any:
+        """Save the result to a folder. If the run did without the base model, the save names it without loading it."""
+        if self._model is not None:
+            self.to_model().save_pretrained(folder)
+        else:
+            save(folder, self._write_without_lm)
+
+    def _write_without_lm(self, folder: Path) -> dict[str, Any]:
+        """Write the result's files, and return its config's fields. This is a `saved.writing.Writer`."""
+        write_trained_rows(folder, self.rows_of_start | self._new_rows)
         encoder = self.encoder()
-        encoder_record = encoder.other(encoder.name).record() if encoder else None
-        models = {"base_model": Location(self.base_model).record(), "encoder": encoder_record}
-        return write_aggregator(folder, self.aggregator) | models
+        models = {"base_model": Location(self.base_model).record(), "encoder": encoder.record() if encoder else None}
+        return write_aggregator(folder, self.aggregator) | models | {"task": self.wording, "training": self.figures}
+
+
+class _OneCycle(OneCycleLR):
+    """A one-cycle schedule that keeps its own length on resuming, so that a finished run can be made longer."""
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        length = {"total_steps": self.total_steps, "_schedule_phases": self._schedule_phases}
+        super().load_state_dict(state_dict | length)
+
+
+def load_model(name: str, **options: Any) -> LMModel:
+    """Load a model for its LM and any adapter. The module supplies the aggregator, the encoder and the task."""
+    only_the_lm = {"aggregator": "mean", "encoder": False, "saved_examples": False}
+    return resolve_name(MODEL_CLASS).from_pretrained(name, **options | only_the_lm)
+
+
+def _name_of(model: object) -> str:
+    """Return the name of a model's LM, or the name that is given in place of a model."""
+    if isinstance(model, LMModel):
+        return model.engine.backbone.base.name_or_path
+    if not isinstance(model, str | os.PathLike):
+        raise WrongTypeError(
+            f"Expected an AutoBatchICL or the name of an LM, not a {type(model).__name__}. To train with a loaded LM, "
+            "pass AutoBatchICL(lm, tokenizer)."
+        )
+    return os.fspath(model)

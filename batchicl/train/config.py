@@ -1,7 +1,10 @@
 """The arguments of `batchicl train`, and the module, the data module and the trainer that they name."""
 
 import json
-from collections.abc import Iterator, Sequence
+import os
+import re
+from argparse import ArgumentError
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
 from pkgutil import resolve_name
@@ -9,6 +12,7 @@ from typing import Any, Literal
 
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
+from batchicl.task.inputs import WrongTypeError
 from batchicl.train.base_module import AggregatorModule
 
 # A config may give a class by its bare name only once the class is imported. These files import all the stock ones.
@@ -25,6 +29,9 @@ _TRAINER_DEFAULTS = {
 }
 # These settings of the data are free text. As a flag's value, "Text: {text}" would be read as YAML.
 _TEXT_SETTINGS = ("instruction", "template", "label_column", "label_separator")
+# In a dict of settings, each of these may hold a dict of its own.
+_SECTIONS = ("model", "data", "trainer")
+_AGGREGATOR_FLAGS = ("--model.aggregator", "--model.init_args.aggregator")
 
 
 class TrainingCLI(LightningCLI):
@@ -32,18 +39,21 @@ class TrainingCLI(LightningCLI):
 
     def __init__(self, arguments: Sequence[str]) -> None:
         description = f"Train an aggregator. Stock configs: {_stock_names()}."
-        super().__init__(
-            AggregatorModule,
-            TaskModule,
-            subclass_mode_model=True,
-            subclass_mode_data=True,
-            args=list(_for_lightning(arguments)),
-            run=False,
-            seed_everything_default=0,
-            save_config_kwargs={"overwrite": True},
-            trainer_defaults=dict(_TRAINER_DEFAULTS),
-            parser_kwargs={"prog": "batchicl train", "description": description},
-        )
+        try:
+            super().__init__(
+                AggregatorModule,
+                TaskModule,
+                subclass_mode_model=True,
+                subclass_mode_data=True,
+                args=list(_for_lightning(arguments)),
+                run=False,
+                seed_everything_default=0,
+                save_config_kwargs={"overwrite": True},
+                trainer_defaults=dict(_TRAINER_DEFAULTS),
+                parser_kwargs={"prog": "batchicl train", "description": description, "exit_on_error": False},
+            )
+        except ArgumentError as error:
+            raise ValueError(_explain(error)) from None
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         choices: Any = Literal["last", "best"]
@@ -77,6 +87,55 @@ class TrainingCLI(LightningCLI):
         self.trainer = self.instantiate_trainer()
 
 
+def _explain(error: ArgumentError) -> str:
+    """Return the parser's complaint in one line, with what the user can do about it."""
+    text = " ".join(str(error).split()).removesuffix(".")
+    if unknown := re.search(r"Option '([^']+)' is not accepted", text):
+        return f"This config has no setting {unknown[1]!r}. batchicl train --help says how to list its settings."
+    if text.startswith('Parser key "config"'):
+        return f"{text}. The stock configs are {', '.join(_stock_names())}."
+    keys = re.findall(r'Parser key "([^"]+)"', text)
+    expected = re.search(r"Expected a <class '(?!NoneType)(\w+)'>", text)
+    if keys and expected:
+        return f"The setting {'.'.join(keys)} takes a value of the type {expected[1]}."
+    return text
+
+
+def as_flags(arguments: Sequence[str] | Mapping[str, Any]) -> list[str]:
+    """Return the arguments of `train` as a command line. A dict's config comes first, so that the rest overrides it."""
+    if isinstance(arguments, str) or not isinstance(arguments, Sequence | Mapping):
+        raise WrongTypeError(
+            "train takes a dict such as {'config': 'lora', 'data.file': 'labelled.csv'}, or a list of flags."
+        )
+    if isinstance(arguments, Sequence):
+        return list(map(str, arguments))
+    settings = {}
+    for key, value in arguments.items():
+        name = str(key).removeprefix("--")
+        if name in _SECTIONS and isinstance(value, Mapping) and "class_path" not in value:
+            settings |= {f"{name}.{inner_name}": inner for inner_name, inner in value.items()}
+        else:
+            settings[name] = value
+    # The flag of a text setting would take None for the text "null".
+    unset_texts = [f"data.{name}" for name in _TEXT_SETTINGS if settings.get(f"data.{name}") is None]
+    settings = {name: value for name, value in settings.items() if name not in unset_texts}
+    names = sorted(settings, key=lambda name: name != "config")
+    return [f"--{name}={_as_text(name, settings[name])}" for name in names]
+
+
+def _as_text(name: str, value: Any) -> str:
+    """Return a setting's value as a flag has it."""
+    if isinstance(value, str | os.PathLike):
+        return os.fspath(value)
+    try:
+        return json.dumps(value, default=os.fspath, ensure_ascii=False)
+    except TypeError:
+        raise WrongTypeError(
+            f"{name} is a {type(value).__name__}, and train takes only what a config file can hold. To train with "
+            "objects, give LMModule and TextEpisodes to a lightning.Trainer."
+        ) from None
+
+
 def _for_lightning(arguments: Sequence[str]) -> Iterator[str]:
     """Yield the arguments, with stock configs' names turned into paths, and free text shielded from YAML."""
     remaining = iter(arguments)
@@ -92,19 +151,31 @@ def _for_lightning(arguments: Sequence[str]) -> Iterator[str]:
         if not equals:
             value = next(remaining, "")
         if is_config:
-            yield f"--config={_config_path(value)}"
+            yield f"--config={_config_path(value, _named_aggregator(arguments))}"
         elif setting == "label_column" and value.startswith("["):  # This is a list of columns.
             yield f"{flag}={value}"
         else:
             yield "--data=" + json.dumps({"init_args": {setting: value}}, ensure_ascii=False)
 
 
-def _config_path(given: str) -> str:
+def _named_aggregator(arguments: Sequence[str]) -> str | None:
+    """Return the aggregator that the last such flag names, if there is one."""
+    named = None
+    for argument, following in zip(arguments, [*arguments[1:], None], strict=False):
+        flag, equals, value = argument.partition("=")
+        if flag in _AGGREGATOR_FLAGS:
+            named = value if equals else following
+    return named
+
+
+def _config_path(given: str, aggregator: str | None) -> str:
     """Return the path of a config. A stock config is found in the package, so it works outside a clone too."""
     name = given.removeprefix("configs/").removesuffix(".yaml")
-    if name in _stock_names() and not Path(given).is_file():
-        return f"{files('batchicl.configs') / name}.yaml"
-    return given
+    if name not in _stock_names() or Path(given).is_file():
+        return given
+    if name == "finetune" and aggregator not in (None, "reader"):  # Only the reader can train on cached latents.
+        name = "finetune_through_lm"
+    return f"{files('batchicl.configs') / name}.yaml"
 
 
 def _stock_names() -> list[str]:

@@ -3,18 +3,12 @@
 import json
 import shlex
 from pathlib import Path
-from typing import Any
 
 from batchicl.aggregators import Aggregator
-from batchicl.pretrained.save import write_trained_rows
 from batchicl.saved.folder import EXAMPLES, SavedFolder
-from batchicl.saved.schema import TrainingRecord
-from batchicl.saved.writing import save
 from batchicl.train import one_task
-from batchicl.train.base_module import AggregatorModule
 from batchicl.train.task_module import TaskModule
 from batchicl.utils.files import write_whole
-from batchicl.utils.hashing import row_digest
 from batchicl.utils.location import Location
 
 
@@ -37,20 +31,6 @@ def check_replaceable(folder: Path, run_digests: list[str]) -> None:
         f"{folder} holds {held}, which this run would replace. Move it, or train into another folder with "
         "--trainer.default_root_dir."
     )
-
-
-def save_model(module: AggregatorModule, data: TaskModule, record: TrainingRecord, target: Path) -> None:
-    """Save the module's weights, with the task's wording, the run's figures and the digests of the trained rows."""
-    start = module.saved_start()
-    row_digests = set(start.trained_rows if start else ())
-    if record.kept:
-        row_digests.update(row_digest(text.values()) for text in data.trained_rows().texts)
-
-    def write(folder: Path) -> dict[str, Any]:
-        write_trained_rows(folder, row_digests)
-        return module.write(folder) | {"task": data.wording_to_save(), "training": record}
-
-    save(target, write)
 
 
 def save_examples(data: TaskModule, path: Path) -> Path | None:

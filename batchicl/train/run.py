@@ -5,7 +5,7 @@ import math
 import signal
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -19,10 +19,10 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from batchicl.saved.card import training_table
 from batchicl.saved.schema import TrainingRecord
 from batchicl.train.base_module import LOSS, AggregatorModule, Measures
-from batchicl.train.config import TrainingCLI
+from batchicl.train.config import TrainingCLI, as_flags
 from batchicl.train.curves import Curves
 from batchicl.train.outcome import compare, has_improved
-from batchicl.train.result import check_replaceable, next_command, save_examples, save_model
+from batchicl.train.result import check_replaceable, next_command, save_examples
 from batchicl.train.task_module import TaskModule
 from batchicl.utils import drawing
 from batchicl.utils.files import writing
@@ -32,32 +32,29 @@ from batchicl.utils.tensors import fingerprint
 # A run's checkpoints lie in a folder that is named by this many digits of the run's digest.
 CHECKPOINT_FOLDER_DIGITS = 12
 _HARMLESS_WARNINGS = (
-    "You have overridden `transfer_batch_to_device`",
     "LightningCLI's args parameter",  # The command line holds our subcommand too.
-    ".*does not have many workers",  # Episodes are cheap to draw.
     ".*treespec",  # This is a deprecation inside Lightning.
     ".*tensorboardX",  # Without that package, Lightning logs to CSV.
-    ".*in eval mode at the start",  # The LM always runs without dropout.
     ".*exists and is not empty",  # A run that resumes has checkpoints already.
     ".*number of training batches",  # Measures are logged by epoch.
     ".*it is recommended to use `Trainer.devices=1",  # Validation runs on all ranks.
 )
 
 
-def train(arguments: Sequence[str]) -> Path:
+def train(arguments: Sequence[str] | Mapping[str, Any]) -> Path:
     """Run `batchicl train` from Python.
 
     Args:
-        arguments: The command's arguments, after `train`.
+        arguments: The command's arguments after `train`, or a dict from each flag's name to its value.
 
     Returns:
         The folder of the trained model, for `AutoBatchICL.from_pretrained`.
 
     Example:
-        >>> folder = train(["--config", "lora", "--data.file", "labelled.csv"])  # doctest: +SKIP
+        >>> folder = train({"config": "lora", "data.file": "labelled.csv"})  # doctest: +SKIP
     """
     with _quietly():
-        run = _Run(TrainingCLI(arguments))
+        run = _Run(TrainingCLI(as_flags(arguments)))
         with writing(run.root), _passing_on_signals():
             run.execute()
     return run.model_folder
@@ -144,9 +141,11 @@ class _Run:
 
     def _save_and_report(self, record: TrainingRecord, before: Measures, after: Measures) -> None:
         check_replaceable(self.model_folder, record.run)
-        is_usable = record.kept or self.module.start_from is not None
+        has_trained_start = self.module.start_from is not None and self.module.aggregator.is_trained
+        is_usable = record.kept or has_trained_start
         if is_usable:
-            save_model(self.module, self.data, record, self.model_folder)
+            self.module.figures = record
+            self.module.write(self.model_folder)
         picture = self.root / "curves.png"
         drawing.draw(picture, self.curves.paint)
         print("", training_table(record), sep="\n")

@@ -1,45 +1,53 @@
 """The base class of the data modules, with the tasks, and an order that ranks and resumed runs agree on."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lightning import LightningDataModule
-from torch.utils.data import DataLoader, DistributedSampler
+from lightning import LightningDataModule, Trainer
+from torch.utils.data import DistributedSampler
 
+from batchicl.data.in_memory import is_table
+from batchicl.data.reading import split_source
 from batchicl.data.rows import Rows
-from batchicl.data.tasks import TaskData, TaskSource
+from batchicl.data.tasks import TaskData, TaskSource, load_tasks
 from batchicl.task.spec import TaskSpec
 from batchicl.train.base_module import AggregatorModule
 from batchicl.train.synthetic_tasks import synthetic_tasks
 
 # Of the tasks in a folder, one in this many only validates. It is a rough choice, not tuned.
 ONE_TASK_IN = 4
-NO_TASKS = "There are no tasks. Name them with --data.file, --data.folder or --data.train_tasks."
+NO_TASKS = "There are no tasks. Pass a data set, or name them with --data.file, --data.folder or --data.train_tasks."
 
 
 class TaskModule(LightningDataModule):
     """A data module that loads labelled tasks. Its subclasses turn them into batches.
 
     Args:
+        dataset: The task to train on: a labelled file, a task folder, the name of a data set, a `DataFrame`, a
+            `Dataset` or a `DatasetDict`. A list or a dict of those stands for several tasks.
         file: One labelled file to train on.
         folder: Where the task folders are. Without train_tasks, all are used, and every fourth only validates.
         train_tasks: The task folders, labelled files or data sets to train on.
         validation_tasks: Other tasks, which only measure the result. Without any, the training tasks' test rows do.
-        text_columns: The text columns of `file`.
-        label_column: The label column of `file`.
-        kind: The kind of task in `file`: classification, multi_label, generation or spans.
-        instruction: The instruction for `file`, as in `fit`.
-        template: The template for `file`, as in `fit`.
+        text_columns: The text columns. This and the next six settings are for `dataset`, `file` and
+            `validation_dataset`.
+        label_column: The label column.
+        kind: The kind of task: classification, multi_label, generation or spans.
+        instruction: The instruction, as in `fit`.
+        template: The template, as in `fit`.
+        label_separator: What stands between a row's several labels.
+        label_order: The labels from lowest to highest, if they are ratings or severities.
+        validation_dataset: Further tasks that only measure the result, in any form that `dataset` takes.
         seed: The seed from which the episodes are drawn.
-        label_separator: What stands between a row's several labels in `file`.
-        label_order: The labels of `file` from lowest to highest, if they are ratings or severities.
         synthetic: How many made-up topic tasks to train on, which need no data. As many others validate.
     """
 
     def __init__(
         self,
+        dataset: Any = None,
         file: str | None = None,
         folder: str | None = None,
         train_tasks: Sequence[TaskSource | str] = (),
@@ -49,13 +57,15 @@ class TaskModule(LightningDataModule):
         kind: str | None = None,
         instruction: str | None = None,
         template: str | None = None,
-        seed: int = 0,
         label_separator: str | None = None,
         label_order: list[Any] | None = None,
+        validation_dataset: Any = None,
+        seed: int = 0,
         synthetic: int = 0,
     ) -> None:
         super().__init__()
         self.file = file
+        self._is_one_table = bool(file) or _is_one_table(dataset)
         self.seed = seed
         self.lm_identities: dict[str, Any] = {}
         """Once the data module is set up, this identifies each LM whose latents it reads."""
@@ -71,18 +81,21 @@ class TaskModule(LightningDataModule):
         self.validation_tasks = [_load(source, folder) for source in validation_tasks]
         self.train_tasks += synthetic_tasks(synthetic, validation=False)
         self.validation_tasks += synthetic_tasks(synthetic, validation=True)
+        settings: dict[str, Any] = {
+            "fields": [text_columns] if isinstance(text_columns, str) else text_columns,
+            "label": label_column,
+            "kind": kind,
+            "instruction": instruction,
+            "template": template and template.replace("\\n", "\n"),
+            "label_separator": label_separator,
+            "label_order": label_order,
+        }
         if file:
-            source = TaskSource(
-                path=file,
-                fields=text_columns,
-                label=label_column,
-                kind=kind,  # type: ignore[arg-type]
-                instruction=instruction,
-                template=template and template.replace("\\n", "\n"),
-                label_separator=label_separator,
-                label_order=label_order,
-            )
-            self.train_tasks.append(_load(source))
+            self.train_tasks += map(_checked, load_tasks(TaskSource(os.fspath(file)), **settings))
+        if dataset is not None:
+            self.train_tasks += map(_checked, load_tasks(dataset, **settings))
+        if validation_dataset is not None:
+            self.validation_tasks += map(_checked, load_tasks(validation_dataset, "the validation data", **settings))
 
         shared = {task.name for task in self.train_tasks} & {task.name for task in self.validation_tasks}
         if shared:
@@ -112,14 +125,13 @@ class TaskModule(LightningDataModule):
         if not isinstance(self, module.data_class):
             wanted = module.data_class.__name__
             raise ValueError(f"{type(module).__name__} trains on {wanted}, not {type(self).__name__}.")
-        start = module.saved_start()
-        if start and self.has_one_task:
-            self.train_tasks = [self.train_tasks[0].for_saved(start.config.task)]
+        if self.has_one_task:
+            self.train_tasks = [self.train_tasks[0].for_saved(module.wording)]
         self._has_met_module = True
 
     def usable_rows(self, task: TaskData) -> Rows:
-        """Return the rows that may be trained on if `task` is the only one. A file has no test rows of its own."""
-        if self.file:
+        """Return the rows that may be trained on if `task` is the only one. A table has no test rows of its own."""
+        if self._is_one_table:
             return Rows.join([task.train, task.test])
         return task.pool()
 
@@ -138,27 +150,38 @@ class TaskModule(LightningDataModule):
         (task,) = self.train_tasks
         return task.task(task.train).saved_spec()
 
-    def loader(self, episodes: Any, epochs: int = 1, shuffle: bool = False) -> DataLoader:
+    def loader(self, episodes: Any, epochs: int = 1, shuffle: bool = False) -> Any:
         """Return a loader of this rank's episodes. The sequence `episodes` holds `epochs` epochs, one after another."""
-        ranks = self.trainer.world_size if self.trainer else 1
-        rank = self.trainer.global_rank if self.trainer else 0
-        sampler = _EpochSampler(len(episodes) // epochs, epochs, ranks, rank, shuffle, self.seed)
-        return DataLoader(episodes, batch_size=None, sampler=sampler)
+        return _Loader(episodes, epochs, shuffle, self.seed, self.trainer)
 
 
-class _EpochSampler(DistributedSampler):
-    """A sampler whose order depends on the epoch and the rank alone, not on random state that a checkpoint loses."""
+class _Loader:
+    """A loader whose order depends on the epoch and the rank alone, not on random state that a checkpoint loses.
 
-    def __init__(self, size: int, epochs: int, ranks: int, rank: int, shuffle: bool, seed: int) -> None:
-        super().__init__(range(size), ranks, rank, shuffle, seed)  # type: ignore[arg-type]
-        self.size = size
-        self.epochs = epochs
+    It is no `DataLoader`, for which Lightning would ask for workers, though an episode is cheap to draw.
+    """
 
-    def __iter__(self) -> Iterator[int]:
-        # This is a generator because, on resuming, Lightning makes the iterator before it sets the epoch.
-        for index in super().__iter__():
-            first_of_epoch = self.epoch % self.epochs * self.size
-            yield first_of_epoch + index
+    def __init__(self, episodes: Any, epochs: int, shuffle: bool, seed: int, trainer: Trainer | None) -> None:
+        self._episodes = episodes
+        self._epochs = epochs
+        self._epoch_size = len(episodes) // epochs
+        self._trainer = trainer
+        ranks = trainer.world_size if trainer else 1
+        rank = trainer.global_rank if trainer else 0
+        indices: Any = range(self._epoch_size)
+        self._order: DistributedSampler[int] = DistributedSampler(indices, ranks, rank, shuffle, seed)
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def __iter__(self) -> Iterator[Any]:
+        # This is a generator because, on resuming, Lightning makes the iterator before it knows the epoch. The trainer
+        # is asked, since the epoch that Lightning gives to samplers is one too high once a run of `max_steps` resumes.
+        epoch = self._trainer.current_epoch if self._trainer else 0
+        self._order.set_epoch(epoch)
+        first_of_epoch = epoch % self._epochs * self._epoch_size
+        for index in self._order:
+            yield self._episodes[first_of_epoch + index]
 
 
 def _load(source: TaskSource | str, folder: str | None = None) -> TaskData:
@@ -167,4 +190,18 @@ def _load(source: TaskSource | str, folder: str | None = None) -> TaskData:
         source = TaskSource.parse(source)
     if folder:
         source = replace(source, path=str(Path(folder).resolve() / source.path))
-    return TaskData.load(source).in_scope().checked()
+    return _checked(TaskData.load(source))
+
+
+def _checked(task: TaskData) -> TaskData:
+    return task.in_scope().checked()
+
+
+def _is_one_table(dataset: Any) -> bool:
+    """Tell whether a data set is one table, in memory or in a file, and so has no test rows of its own."""
+    if isinstance(dataset, TaskSource):
+        dataset = dataset.path
+    if isinstance(dataset, str | os.PathLike):
+        name, _ = split_source(os.fspath(dataset))
+        return os.path.isfile(name)
+    return is_table(dataset)

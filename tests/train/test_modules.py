@@ -6,17 +6,13 @@ import yaml
 from lightning import Trainer
 from training import CONFIGS, arguments, train
 
+from batchicl.train import AdapterData, AdapterModule, FineTuningData, FineTuningModule, LMModule, TextEpisodes
 from batchicl.train.config import TrainingCLI
 from batchicl.train.on_latents.banks import BankRecipe
-from batchicl.train.on_latents.fine_tuning import FineTuningData, FineTuningModule
-from batchicl.train.through_lm.adapter import AdapterData, AdapterModule
-from batchicl.train.through_lm.data import TextEpisode, TextEpisodes
-from batchicl.train.through_lm.module import LMModule
+from batchicl.train.through_lm.data import TextEpisode
 from batchicl.train.through_lm.row_batches import RowBatch
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(args parameter|tensorboardX|many workers|in eval mode|treespec|transfer_batch_to_device)"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:.*(args parameter|tensorboardX|treespec)")
 ADAPTER = {"aggregator": "reader", "start_from": "shipped", "lora": {"r": 2}, "dtype": "float32"}
 
 
@@ -63,7 +59,7 @@ def test_an_adapter_trains_under_a_plain_trainer(
     assert fit(module, data)
     assert type(next(iter(data.train_dataloader()))) is batch_class
     assert "accuracy" in module.finish()
-    module.write(tmp_path)
+    module.to_model().save_pretrained(tmp_path)
     assert (tmp_path / "adapter_model.safetensors").exists()
 
 

@@ -6,8 +6,6 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import DataLoader
-
 from batchicl.data.tasks import TaskData
 from batchicl.lm_model import LMModel
 from batchicl.train.on_latents.banks import BankRecipe, FeatureSet, cached_bank
@@ -16,6 +14,7 @@ from batchicl.train.on_latents.pairs import tasks_of_pairs
 from batchicl.train.on_latents.reliability import VariedEpisodes
 from batchicl.train.on_latents.synthetic import synthetic_bank
 from batchicl.train.task_module import NO_TASKS, TaskModule
+from batchicl.utils.location import Location
 from batchicl.utils.progress import progress_bar
 
 # These defaults suit a short run on a few tasks. They are rough choices, not tuned.
@@ -27,6 +26,7 @@ class LatentEpisodes(TaskModule):
     """A data module that draws episodes from the cached latents of labelled tasks, and from synthetic tasks.
 
     Args:
+        dataset: The task or the tasks to train on, as for `TextEpisodes`.
         recipes: The passes of an LM over every task. By default the base model makes one.
         episodes: How many training episodes are drawn from the tasks. With 0, there are 320 if there are tasks.
         synthetic_episodes: How many synthetic episodes are added.
@@ -37,6 +37,7 @@ class LatentEpisodes(TaskModule):
 
     def __init__(
         self,
+        dataset: Any = None,
         recipes: Sequence[BankRecipe] = (),
         episodes: int = 0,
         synthetic_episodes: int = 0,
@@ -45,7 +46,7 @@ class LatentEpisodes(TaskModule):
         varied: float = 0.0,
         **tasks: Any,
     ) -> None:
-        super().__init__(**tasks)
+        super().__init__(dataset=dataset, **tasks)
         if min(episodes, synthetic_episodes) < 0 or validation_episodes < 1:
             raise ValueError("episodes and synthetic_episodes start at 0, and validation_episodes at 1.")
         if not self.train_tasks and (episodes or not synthetic_episodes):
@@ -96,11 +97,11 @@ class LatentEpisodes(TaskModule):
         validation_banks = self._banks(self._tasks_to_validate_on())
         self.validation = self._draw(validation_banks, self.validation_episodes, "validation")
 
-    def train_dataloader(self) -> DataLoader:
+    def train_dataloader(self) -> Any:
         episodes = VariedEpisodes(self.training, self.epochs, self.varied, self.seed)
         return self.loader(episodes, self.epochs, shuffle=True)
 
-    def val_dataloader(self) -> DataLoader:
+    def val_dataloader(self) -> Any:
         return self.loader(self.validation)
 
     def _tasks_to_validate_on(self) -> list[TaskData]:
@@ -113,23 +114,28 @@ class LatentEpisodes(TaskModule):
         """Return a bank for each recipe and each task, and optionally for the tasks of pairs derived from them."""
         plan = []
         for recipe in self.recipes:
-            recipe = replace(recipe, model=recipe.model or str(self.module.base_model))
             derived = tasks_of_pairs(tasks, recipe.pairs, recipe.seed) if with_pairs else []
             plan += [(recipe, task) for task in [*tasks, *derived]]
 
-        device = self.module.trainer.strategy.root_device
-        # Only one LM is kept in memory at a time.
-        load = lru_cache(maxsize=1)(partial(LMModel.from_pretrained, device=device, progress=False))
+        load = lru_cache(maxsize=1)(self._load_model)  # Only one of the recipes' LMs is kept in memory at a time.
         banks = []
         with progress_bar(len(plan), "Reading latents", "task", enabled=True) as bar:
             for recipe, task in plan:
-                load_model = partial(load, recipe.model, encoder=recipe.encoder or False)
+                load_model = partial(load, recipe.model, recipe.encoder)
+                recipe = replace(recipe, model=recipe.model or self.module.base_model)
                 name = f"{recipe.model} {recipe.encoder}"
                 if name not in self.lm_identities:
                     self.lm_identities[name] = load_model().engine.identity()
                 banks.append(cached_bank(task, recipe, self.cache, self.lm_identities[name], load_model))
                 bar.update()
         return banks
+
+    def _load_model(self, name: str, encoder: str | None) -> LMModel:
+        """Return the LM that a recipe names, or else the module's, with the recipe's encoder."""
+        if not name:
+            return self.module.frozen_model(Location(encoder).resolve() if encoder else None)
+        device = self.module.trainer.strategy.root_device
+        return LMModel.from_pretrained(name, device=device, encoder=encoder or False, progress=False)
 
     def _draw(self, banks: Sequence[FeatureSet], count: int, purpose: str) -> list[Episode]:
         """Draw episodes from the banks in turn. Without banks, each episode comes from a new synthetic task."""

@@ -9,12 +9,12 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from batchicl.aggregators.base import identity_of
 from batchicl.data.rows import Rows
 from batchicl.data.tasks import TaskData
 from batchicl.lm_model import LMModel
+from batchicl.options import DEFAULT_MODEL
 from batchicl.train import one_task
 from batchicl.train.base_module import Measures
 from batchicl.train.on_latents.banks import BankRecipe
@@ -37,12 +37,15 @@ class FineTuningData(LatentEpisodes):
     or if the module starts from its initial weights.
 
     Args:
+        dataset: The task or the tasks to train on, as for `TextEpisodes`.
         recipes: The passes of an LM over every task. Giving any asks for few-shot episodes.
         episodes: How many episodes an epoch has. With 0, there are 48 splits of one task, or 320 few-shot episodes.
     """
 
-    def __init__(self, recipes: Sequence[BankRecipe] = (), episodes: int = 0, **settings: Any) -> None:
-        super().__init__(recipes=recipes, episodes=episodes, **settings)
+    def __init__(
+        self, dataset: Any = None, recipes: Sequence[BankRecipe] = (), episodes: int = 0, **settings: Any
+    ) -> None:
+        super().__init__(dataset=dataset, recipes=recipes, episodes=episodes, **settings)
         self._offers_rows = self.has_one_task and not recipes and not self.synthetic_episodes
         self._splits_per_epoch = episodes or DEFAULT_SPLITS
         self.split: TaskData | None = None
@@ -58,11 +61,10 @@ class FineTuningData(LatentEpisodes):
             super().prepare_episodes()
             return
         (task,) = self.train_tasks
-        start = self.module.saved_start()
-        self.split = one_task.with_held_out(task, self.usable_rows(task), start.trained_rows if start else ())
+        self.split = one_task.with_held_out(task, self.usable_rows(task), self.module.rows_of_start)
         self.validation = [self._read(self.split)]
 
-    def train_dataloader(self) -> DataLoader:
+    def train_dataloader(self) -> Any:
         if self.split is None:
             return super().train_dataloader()
         (whole,) = self.validation
@@ -84,12 +86,10 @@ class FineTuningData(LatentEpisodes):
     def _read(self, task: TaskData) -> Episode:
         """Return the whole task as one episode, from the cache if it is there."""
         module = self.module
-        encoder = module.encoder_for(task)
-        device = module.trainer.strategy.root_device
-        model = LMModel.from_pretrained(module.base_model, device=device, encoder=encoder.name if encoder else "none")
+        model = module.frozen_model(module.encoder_for(task))
         lm_identity = model.engine.identity()
         self.lm_identities[module.base_model] = lm_identity
-        key = digest_of(lm_identity, identity_of(module.aggregator), asdict(task))
+        key = digest_of(lm_identity, identity_of(module.aggregator), asdict(task), model.has_default_encoder)
         reader = module.aggregator.with_options()  # The fit gets a copy, which leaves the module's reader alone.
         path = self.cache / f"{key}.safetensors"
         return Episode(**cached_tensors(path, lambda: read_whole_task(model, task, reader)._asdict()))
@@ -98,11 +98,20 @@ class FineTuningData(LatentEpisodes):
 class FineTuningModule(ReaderModule):
     """A module that tunes a trained reader for one task, whose classes it takes to be as common as in the examples.
 
-    Given few-shot episodes, it trains as `ReaderModule` does.
+    The LM reads the rows only once. Given few-shot episodes, the module trains as `ReaderModule` does.
+
+    Args:
+        base_model: An `AutoBatchICL`, which is left as it is, or the name of an LM.
+        aggregator: It must be "reader". `LMModule` trains any other.
     """
 
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings)
+    def __init__(self, base_model: str | LMModel = DEFAULT_MODEL, aggregator: str = "reader", **settings: Any) -> None:
+        if aggregator != "reader":
+            raise ValueError(
+                f"FineTuningModule trains only the reader. For {aggregator}, use LMModule, as the config "
+                "finetune_through_lm does."
+            )
+        super().__init__(base_model=base_model, **settings)
         self.task: TaskData | None = None
         """After `setup`, this is the one task that the data module gives, if it gives one."""
         self._start_prior = self.aggregator.config.prior

@@ -11,6 +11,8 @@ from batchicl.aggregators import ReaderAggregator
 from batchicl.aggregators.probes import Batch, fit_logistic
 from batchicl.aggregators.reader.combiner import ViewCombiner
 from batchicl.aggregators.reader.features import Features
+from batchicl.lm_model import LMModel
+from batchicl.options import DEFAULT_MODEL
 from batchicl.train.base_module import AggregatorModule
 from batchicl.train.on_latents.data import LatentEpisodes
 from batchicl.train.on_latents.episodes import Episode
@@ -26,6 +28,7 @@ class ReaderModule(AggregatorModule):
     """A module that trains the reader on `LatentEpisodes`, without running the LM.
 
     Args:
+        base_model: An `AutoBatchICL`, which is left as it is, or the name of an LM.
         only_optional_views: Whether to train only the weights of the views that need an encoder or a second field, so
             that answers without either stay just as they were. Use it with no weight decay.
     """
@@ -33,8 +36,10 @@ class ReaderModule(AggregatorModule):
     data_class = LatentEpisodes
     aggregator: ReaderAggregator
 
-    def __init__(self, only_optional_views: bool = False, **settings: Any) -> None:
-        super().__init__(**settings)
+    def __init__(
+        self, base_model: str | LMModel = DEFAULT_MODEL, only_optional_views: bool = False, **settings: Any
+    ) -> None:
+        super().__init__(base_model=base_model, **settings)
         self.refuse_start_with_adapter()
         self.aggregator = self.build(ReaderAggregator)  # type: ignore[assignment]
         self.only_optional_views = only_optional_views

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from batchicl.aggregators.tagger.boundaries import inputs_of
 from batchicl.aggregators.tagger.examples import labelled_windows
@@ -18,7 +17,6 @@ from batchicl.aggregators.tagger.probes import LabelledWindow, WordProbes, tags_
 from batchicl.aggregators.tagger.windows import DEPTHS, SHAPES, Window, latents_of
 from batchicl.data.rows import Rows
 from batchicl.data.tasks import TaskData
-from batchicl.lm_model import LMModel
 from batchicl.task.span_forms import Span
 from batchicl.train.task_module import TaskModule
 from batchicl.utils.hashing import digest_of
@@ -71,6 +69,7 @@ class SpanEpisodes(TaskModule):
     """A data module that draws episodes from tasks of spans. The LM reads each task once.
 
     Args:
+        dataset: The task or the tasks to train on, as for `TextEpisodes`.
         episodes: How many episodes each training task gives. They are the same in every epoch.
         validation_episodes: How many episodes each validation task gives.
         example_words: The least and the most words in an episode's examples.
@@ -80,6 +79,7 @@ class SpanEpisodes(TaskModule):
 
     def __init__(
         self,
+        dataset: Any = None,
         episodes: int = 40,
         validation_episodes: int = 8,
         example_words: tuple[int, int] = (120, 2_500),
@@ -87,7 +87,7 @@ class SpanEpisodes(TaskModule):
         cache: str = "runs/latents",
         **tasks: Any,
     ) -> None:
-        super().__init__(**tasks)
+        super().__init__(dataset=dataset, **tasks)
         if not self.train_tasks or not all(task.kind.has_spans for task in self.train_tasks + self.validation_tasks):
             raise ValueError("This config needs tasks of spans. Name them with --data.file or --data.folder.")
         if min(episodes, validation_episodes, words, *example_words) < 1:
@@ -108,17 +108,16 @@ class SpanEpisodes(TaskModule):
         tasks = self.validation_tasks or self.train_tasks
         self.validation = [episode for task in tasks for episode in self._episodes(task, training=False)]
 
-    def train_dataloader(self) -> DataLoader:
+    def train_dataloader(self) -> Any:
         return self.loader(self.training, shuffle=True)
 
-    def val_dataloader(self) -> DataLoader:
+    def val_dataloader(self) -> Any:
         return self.loader(self.validation)
 
     @cached_property
     def _engine(self) -> Engine:
-        name = self.module.base_model
-        engine = LMModel.from_pretrained(name, device=self.module.trainer.strategy.root_device).engine
-        self.lm_identities[name] = engine.identity()
+        engine = self.module.frozen_model().engine
+        self.lm_identities[self.module.base_model] = engine.identity()
         return engine
 
     @torch.no_grad()

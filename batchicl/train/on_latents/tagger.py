@@ -7,19 +7,25 @@ from torch import Tensor
 
 from batchicl.aggregators.tagger.aggregator import TaggerAggregator
 from batchicl.aggregators.tagger.boundaries import best_apart, likely_spans, log_likelihoods
+from batchicl.lm_model import LMModel
+from batchicl.options import DEFAULT_MODEL
 from batchicl.train.base_module import AggregatorModule
 from batchicl.train.on_latents.span_data import SpanEpisode, SpanEpisodes
 from batchicl.utils import autocast
 
 
 class TaggerModule(AggregatorModule):
-    """A module that trains the tagger on `SpanEpisodes`, with the LM frozen."""
+    """A module that trains the tagger on `SpanEpisodes`, with the LM frozen.
+
+    Args:
+        base_model: An `AutoBatchICL`, which is left as it is, or the name of an LM.
+    """
 
     data_class = SpanEpisodes
     aggregator: TaggerAggregator
 
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings)
+    def __init__(self, base_model: str | LMModel = DEFAULT_MODEL, **settings: Any) -> None:
+        super().__init__(base_model=base_model, **settings)
         self.refuse_start_with_adapter()
         self.aggregator = self.build(TaggerAggregator)  # type: ignore[assignment]
 

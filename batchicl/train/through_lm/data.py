@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import DataLoader
-
 from batchicl.data.rows import Rows
 from batchicl.data.tasks import TaskData
 from batchicl.task.spec import TaskSpec
@@ -19,6 +17,8 @@ EPOCHS = 1_000_000
 DEFAULT_EPISODES = 32
 DEFAULT_QUERIES = 12
 DEFAULT_SHOTS = (2, 3)
+# Where a trainer counts steps, an epoch has this many episodes. A round number of steps then ends with a validation.
+EPISODES_BETWEEN_VALIDATIONS = 50
 # For spans, the shots are all the examples of an episode, and not those of each class.
 DEFAULT_SHOTS_FOR_SPANS = (8, 12)
 
@@ -31,12 +31,18 @@ class TextEpisode:
     examples: Rows
     queries: Rows
 
+    def to(self, *args: Any, **kwargs: Any) -> "TextEpisode":
+        """Return the episode, which holds no tensors. Without this method, Lightning would search it for some."""
+        return self
+
 
 class TextEpisodes(TaskModule):
     """A data module that draws examples and queries from labelled tasks, new ones in every epoch.
 
     Args:
-        episodes: How many episodes an epoch has over all ranks, by default 32. A checkpoint follows each epoch.
+        dataset: The task to train on: a labelled file, a task folder, the name of a data set, a `DataFrame`, a
+            `Dataset` or a `DatasetDict`. A list or a dict of those stands for several tasks.
+        episodes: How many episodes an epoch has over all ranks: by default 32, or 50 if the trainer has `max_steps`.
         validation_episodes: How many episodes measure the result. They are the same every time.
         shots: The least and the most examples of each class, by default 2 and 3. For generation and spans they count
             all the examples, and for spans the default is 8 and 12.
@@ -44,10 +50,17 @@ class TextEpisodes(TaskModule):
         queries: How many queries an episode has, by default 12.
         noisy_episodes: The share of the training episodes in which some examples are mislabelled.
         wrong_labels: The share of the examples that are mislabelled in such an episode.
+        **tasks: How the tasks are read and worded: `text_columns`, `label_column`, `label_separator`, `label_order`,
+            `kind`, `instruction` and `template`. `validation_dataset` has other tasks to validate on, and `seed`
+            settles the episodes.
+
+    Example:
+        >>> data = TextEpisodes("examples/tickets_training.csv", instruction="Classify the ticket by topic.")
     """
 
     def __init__(
         self,
+        dataset: Any = None,
         episodes: int | None = None,
         validation_episodes: int = 16,
         shots: tuple[int, int] | None = None,
@@ -57,11 +70,12 @@ class TextEpisodes(TaskModule):
         wrong_labels: float = 0.25,
         **tasks: Any,
     ) -> None:
-        super().__init__(**tasks)
+        super().__init__(dataset=dataset, **tasks)
         if not self.train_tasks:
             raise ValueError(NO_TASKS)
         default_shots = DEFAULT_SHOTS_FOR_SPANS if self.train_tasks[0].kind.has_spans else DEFAULT_SHOTS
         self.episodes = DEFAULT_EPISODES if episodes is None else episodes
+        self._has_default_episodes = episodes is None
         self.validation_episodes = validation_episodes
         self.shots = shots or default_shots
         self.max_classes = max_classes
@@ -85,10 +99,12 @@ class TextEpisodes(TaskModule):
         for task in self.train_tasks:
             self.draw(task, "check", training=True)
 
-    def train_dataloader(self) -> DataLoader:
-        return self.loader(_DrawnEpisodes(self, self.train_tasks, self.episodes * EPOCHS, training=True), EPOCHS)
+    def train_dataloader(self) -> Any:
+        counts_steps = self.trainer is not None and self.trainer.max_steps > 0
+        episodes = EPISODES_BETWEEN_VALIDATIONS if counts_steps and self._has_default_episodes else self.episodes
+        return self.loader(_DrawnEpisodes(self, self.train_tasks, episodes * EPOCHS, training=True), EPOCHS)
 
-    def val_dataloader(self) -> DataLoader:
+    def val_dataloader(self) -> Any:
         tasks = self.validation_tasks or self.train_tasks
         return self.loader(_DrawnEpisodes(self, tasks, self.validation_episodes, training=False))
 

@@ -1,139 +1,216 @@
 """The module that trains any aggregator, and optionally a LoRA adapter, by backpropagation through the LM."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from batchicl.aggregators import Aggregator
-from batchicl.aggregators.base import write_aggregator
-from batchicl.aggregators.choice import import_choice, resolve
+from batchicl.aggregators.choice import check_choice, import_choice, resolve
 from batchicl.aggregators.registry import known
 from batchicl.aggregators.tagger.aggregator import TaggerAggregator
+from batchicl.lm_model import LMModel
 from batchicl.lm_predictor import LMPredictor, run_fit
-from batchicl.options import DEFAULT_MODEL, LoadOptions
-from batchicl.pretrained.save import write_engine
+from batchicl.options import DEFAULT_MODEL
 from batchicl.protocol import Query
-from batchicl.saved.folder import SavedFolder
+from batchicl.task.inputs import WrongTypeError
 from batchicl.task.span_forms import Span
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
-from batchicl.train.base_module import AggregatorModule
+from batchicl.train.base_module import AggregatorModule, load_model
 from batchicl.train.through_lm.data import TextEpisode, TextEpisodes
+from batchicl.train.through_lm.lora import lora_config, with_trainable_adapter
+from batchicl.train.through_lm.placement import loading_device, training_dtype
 from batchicl.utils import autocast
 from batchicl.utils.location import ADAPTER_WEIGHTS, Location
 from batchicl.wrappers.engine import Engine
-from batchicl.wrappers.model import identity, loading
+from batchicl.wrappers.model import identity, loading, memory
 from batchicl.wrappers.model.backbone import Backbone, without_cudnn_attention
-from batchicl.wrappers.model.encoder import SentenceEncoder
+from batchicl.wrappers.model.twins import twin_of
+
+_NO_INT8 = "An LM in int8 cannot be trained through. Train in another dtype, then load in int8."
+# An engine finds these by trials, which hold for one LM and route.
+_TRIAL_RESULTS = ("choice", "why_not_parallel", "segmented")
 
 
 class LMModule(AggregatorModule):
-    """A module that trains on `TextEpisodes`, through the same `fit` and `forward` that predict.
+    """A Lightning module that trains on `TextEpisodes`, through the same `fit` and `forward` that predict.
+
+    It trains a copy of the aggregator, and shares the LM's weights without changing them. `to_model` gives the result.
 
     Args:
-        aggregator: A registered name, or module:Class.
-        lora: Keywords for PEFT's LoraConfig. Without them the LM stays as it is.
+        base_model: An `AutoBatchICL`, which is left as it is, or the name of an LM.
+        aggregator: An `Aggregator`, a registered name, or module:Class. By default it is the model's, where "auto"
+            stands for the reader. For an LM that is given by its name, the default is "attention".
+        loss: A function from an episode's logits [queries, candidates] and targets [queries] to the scalar that
+            training lowers. By default it is the cross-entropy, which is what validation measures in any case.
+        lora: Keywords for PEFT's LoraConfig, which applies to the LM's blocks alone. If the model has an adapter, that
+            is trained further instead. Without this argument the LM stays as it is.
         lora_learning_rate: The peak of the adapter's learning rate.
-        dtype: The dtype of the frozen weights; "auto" is bfloat16 where the device has it. Trained ones are float32.
         answer_tokens: In generation, how many of each answer's first tokens are trained on.
-        chat: Whether to use the chat template. The default is that of `from_pretrained`.
-        gradient_checkpointing: Whether each block runs again in the backward pass, which saves most of the memory.
+        gradient_checkpointing: Whether each block runs again in the backward pass, which saves most of the memory. It
+            is switched on by itself if an episode runs out of memory.
+        dtype: For an LM that is given by its name, the dtype of the frozen weights; "auto" is bfloat16 where the
+            device has it. Trained weights are float32.
+        chat: For such an LM, whether to use the chat template. The default is that of `from_pretrained`.
+        model_kwargs: For such an LM, further keywords of `from_pretrained`, such as `quantization_config`.
+        **settings: `learning_rate` is the peak of a one-cycle schedule, `weight_decay` is that of AdamW, and `options`
+            changes the aggregator's. With the name of an LM, a named aggregator has initial weights, unless
+            `start_from` is "shipped" or names a saved model.
+
+    Example:
+        >>> module = LMModule(model, learning_rate=1e-3)
     """
 
     data_class = TextEpisodes
 
     def __init__(
         self,
-        aggregator: str = "attention",
+        base_model: str | LMModel = DEFAULT_MODEL,
+        aggregator: str | Aggregator | None = None,
+        loss: Callable[[Tensor, Tensor], Tensor] | None = None,
         lora: dict[str, Any] | None = None,
         lora_learning_rate: float = 3e-4,
-        dtype: str = "auto",
         answer_tokens: int = 3,
-        chat: bool | None = None,
         gradient_checkpointing: bool = False,
+        dtype: str = "auto",
+        chat: bool | None = None,
+        model_kwargs: dict[str, Any] | None = None,
         **settings: Any,
     ) -> None:
-        super().__init__(**settings)
+        super().__init__(base_model=base_model, **settings)
+        self.own_loss = loss
         self.lora_learning_rate = lora_learning_rate
-        self.dtype_name = dtype
         self.answer_tokens = answer_tokens
         self.gradient_checkpointing = gradient_checkpointing
-        start = self.saved_start()
-        self.continues_adapter = bool(start and start.has(ADAPTER_WEIGHTS))
-        """This says whether the start has an adapter already."""
+        self._adapter_is_undone = False
+        self._device_chooses_dtype = self.given_model is None and dtype == "auto"
 
         # The settings are checked before the LM loads, which may take minutes.
-        name = import_choice(aggregator)
-        built = self._build_aggregator(name, start)
-        if lora is None and not list(built.parameters()):
-            raise ValueError(f"The {name} aggregator has no weights. Choose another, or set model.lora.")
-        lora_config = None if lora is None else _lora_config(lora)
+        built = self._build_aggregator(aggregator)
+        if lora is None and not any(weight.requires_grad for weight in built.parameters()):
+            raise ValueError(
+                f"{type(built).__name__} has no weights to train. Choose another aggregator, or set lora (model.lora)."
+            )
+        if loss is not None and not callable(loss):
+            raise WrongTypeError(f"loss is a function of the logits and the targets, not {loss!r}.")
+        adapter_config = None if lora is None else lora_config(lora)
         if gradient_checkpointing and getattr(built.config, "site", "block") != "block":
             raise ValueError("gradient_checkpointing needs site='block'.")
-        if dtype == "int8":
-            raise ValueError("An LM in int8 cannot be trained through. Train in another dtype, then load in int8.")
+        if self.given_model is None:
+            self._model = self._load_model(dtype, chat, model_kwargs or {})
+        elif dtype != "auto" or chat is not None or model_kwargs:
+            raise ValueError("The model is loaded already, so give dtype, chat and model_kwargs to from_pretrained.")
 
-        self._load_lm(start if self.continues_adapter else None, lora_config, chat)
+        self._take_lm(self.frozen_model(), adapter_config)
         backbone = self.engine.backbone
         identity.check_same(built.saved_for, backbone)
-        self.aggregator = built.with_options(**built.options_for_training(len(backbone.blocks), backbone.hidden_size))
+        wanted = built.options_for_training(len(backbone.blocks), backbone.hidden_size)
+        changed = {name: value for name, value in wanted.items() if getattr(built.config, name) != value}
+        self.aggregator = built.with_options(**changed) if changed else built
 
-    def _build_aggregator(self, name: str, start: SavedFolder | None) -> Aggregator:
-        if name not in known():
-            raise ValueError(f"Unknown aggregator {name!r}. Choose from {list(known())}.")
+    def _build_aggregator(self, choice: str | Aggregator | None) -> Aggregator:
+        """Return the module's own aggregator, in training mode."""
+        if choice is None:
+            choice = "attention" if self.given_model is None else "auto"
+        check_choice(choice)
+        if choice == "auto":
+            given = self.given_aggregator()
+            choice = "reader" if given is None else given
+        if isinstance(choice, Aggregator):
+            return self.copy_to_train(choice)
+
+        name, _, context = import_choice(choice).partition(":")
+        if context:
+            self.options = {"context": context} | self.options
         cls = known()[name]
+        start = self.saved_start()
         # An adapter for generation or spans is saved with the aggregator of that kind of task, not with `name`'s.
-        if start is not None and getattr(start.config.aggregator, "name", None) in ("nearest", "tagger"):
-            return cls.default()
+        saved_name = getattr(start.config.aggregator, "name", None) if start else None
+        if saved_name in ("nearest", "tagger") and saved_name != name:
+            return cls.default().train()
         return self.build(cls)
 
-    def _load_lm(self, saved_adapter: SavedFolder | None, lora_config: LoraConfig | None, chat: bool | None) -> None:
-        """Load the frozen LM on the CPU, with the saved adapter or else any new one, and build its engine."""
-        base = Location(self.base_model)
-        if saved_adapter and self.base_model == DEFAULT_MODEL:  # An adapter knows its own LM.
-            record = saved_adapter.config.base_model
-            base = base.other(record.name, record.revision, record.subfolder)
-        options = LoadOptions("cpu", "float32" if self.dtype_name == "auto" else self.dtype_name)
-        loaded = loading.load(base.resolve(), options)
-        self.checkpoint_dtype = loaded.checkpoint_dtype
-        lm = loaded.lm.requires_grad_(False)
+    def _load_model(self, dtype: str, chat: bool | None, model_kwargs: dict[str, Any]) -> LMModel:
+        """Load the LM in the dtype in which it will be trained, with the start's adapter if there is one."""
+        if dtype == "int8":
+            raise ValueError(_NO_INT8)
+        name = self.base_model
+        options: dict[str, Any] = {"chat": chat, "dtype": dtype}
+        self._base = Location(name)
+        start = self.saved_start()
+        if start and start.has(ADAPTER_WEIGHTS):
+            name = str(self.start_from)
+            if self.base_model == DEFAULT_MODEL:  # An adapter knows its own LM.
+                record = start.config.base_model
+                self._base = Location(record.name, record.revision, record.subfolder)
+            else:
+                options["base_model"] = self.base_model
+        if dtype == "auto":
+            options["dtype"] = training_dtype(loading.best_device(), self._base)
+        if "device_map" not in model_kwargs:
+            options["device"] = loading_device()
+        return load_model(name, **options | model_kwargs)
 
-        if saved_adapter:
-            identity.check_same(saved_adapter.config.base_model, Backbone(lm))
-            saved_adapter.tensors(ADAPTER_WEIGHTS)  # Reading the weights checks them.
-            with saved_adapter.copy_of_adapter() as adapter:
-                lm = loading.attach(lm, adapter, trainable=lora_config is not None)
-            if chat is None:
-                chat = saved_adapter.config.settings.chat
-        elif lora_config is not None:
-            lm = get_peft_model(lm, lora_config)
-        self.lm = lm.eval()
+    def _take_lm(self, model: LMModel, adapter_config: LoraConfig | None) -> None:
+        """Set up the module's own LM and engine, with the adapter to train if there is one."""
+        given = model.engine.backbone
+        if given.is_int8:
+            raise ValueError(_NO_INT8)
+        if {weight.device for weight in given.model.parameters()} != {given.device}:
+            raise ValueError("Lightning trains an LM on one device, and this one is spread over several or offloaded.")
 
+        # Lightning moves what it trains, and PEFT rebuilds it. An LM that was loaded here is nobody else's.
+        lm = given.model.requires_grad_(False).eval() if self.given_model is None else twin_of(given.model)
+        if given.adapter_off:
+            lm = lm.unload()
+        self.continues_adapter = bool(given.adapters) and not given.adapter_off
+        """This says whether the start has an adapter already."""
+        if adapter_config is not None:
+            lm = with_trainable_adapter(Backbone(lm, given.settings["blocks"]), adapter_config)
+        self.lm = lm
+
+        self._route = model.engine.settings["route"]
         # A cache that a block has filled would not be there when the block runs again.
-        route = "plain" if self.gradient_checkpointing else "auto"
-        self.engine = Engine(Backbone(self.lm), loaded.tokenizer, route, chat, progress=False)
-        self.engine.take_loading_record(loaded)
+        route = "plain" if self.gradient_checkpointing else self._route
+        self.engine = _engine_on(lm, model.engine, route, progress=False)
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
         # The encoder and the best dtype depend on the device, which is known only now.
         device = self.trainer.strategy.root_device
-        if self.engine.encoder is None:
-            encoder = self.encoder()
-            if encoder:
-                self.engine.encoder = SentenceEncoder(encoder, device)
-        if self.dtype_name == "auto" and self.engine.backbone.dtype == torch.float32:
-            best = loading.best_dtype(device, self.checkpoint_dtype)
-            self.cast_frozen(best if best == torch.bfloat16 else torch.float32)
+        encoder = self.encoder()
+        if encoder and self.engine.encoder is None:
+            self.engine.encoder = self.load_encoder(encoder, device)
+        if self._device_chooses_dtype and device.type != loading.best_device().type:
+            self.cast_frozen(training_dtype(device, self._base))
+
+    def cpu(self) -> Self:
+        """Stay on the device. Lightning calls this after each stage, which would copy the LM. `to("cpu")` does move."""
+        return self
+
+    def on_fit_start(self) -> None:
+        # Lightning warns of any part that is in eval mode just before `on_train_start`. No step runs in between.
+        self.lm.train()
+
+    def on_train_start(self) -> None:
+        self.lm.eval()
+        self._adapter_is_undone = False
+        super().on_train_start()
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        has_logits = isinstance(batch, TextEpisode) and not isinstance(self.aggregator, TaggerAggregator)
+        if self.own_loss is not None and not has_logits:
+            raise ValueError("A loss of your own needs few-shot episodes of classification or generation.")
 
     def cast_frozen(self, dtype: torch.dtype) -> None:
+        self._device_chooses_dtype = False
         for name, tensor in (*self.lm.named_parameters(), *self.lm.named_buffers()):
             # Rotary frequencies stay in float32, as when a model is loaded in half precision.
             if tensor.is_floating_point() and not tensor.requires_grad and "inv_freq" not in name:
@@ -142,9 +219,6 @@ class LMModule(AggregatorModule):
     def parameter_groups(self) -> list[dict[str, Any]]:
         adapter = [weight for weight in self.lm.parameters() if weight.requires_grad]
         return [*super().parameter_groups(), {"params": adapter, "lr": self.lora_learning_rate}]
-
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        return batch  # A batch holds no tensors.
 
     @contextmanager
     def saving_memory(self) -> Iterator[None]:
@@ -159,9 +233,27 @@ class LMModule(AggregatorModule):
             for block in blocks:
                 del block.forward
 
+    @autocast.suspend()
     def training_step(self, episode: TextEpisode) -> Tensor:
-        with self.saving_memory():
-            return super().training_step(episode)
+        def compute() -> Tensor:
+            with self.saving_memory():
+                return self.loss(episode)
+
+        loss = memory.attempt(compute)
+        if loss is None and self._can_start_checkpointing():
+            self.engine.warn_once("An episode ran out of memory, so training goes on with gradient checkpointing.")
+            self.gradient_checkpointing = True
+            self.engine = _engine_on(self.lm, self.engine, "plain")
+            loss = memory.attempt(compute)
+        if loss is None:
+            raise MemoryError("An episode does not fit in memory. Lower shots, max_classes or queries.")
+        self.log_training_loss(loss, "log_loss" if self.own_loss is None else "loss")
+        return loss
+
+    def _can_start_checkpointing(self) -> bool:
+        """Tell whether checkpointing is off and would be exact, which it is not if a latent is written in a block."""
+        has_hooks_in_blocks = self.engine.backbone.post_attention_modules is not None
+        return not self.gradient_checkpointing and not has_hooks_in_blocks
 
     def forward(self, episode: TextEpisode) -> tuple[Tensor, Tensor]:
         """Fit on the episode's examples, and return the logits and the targets of its queries.
@@ -178,6 +270,11 @@ class LMModule(AggregatorModule):
         return logits, torch.tensor(targets, device=logits.device)
 
     def loss(self, episode: TextEpisode) -> Tensor:
+        if self.own_loss is not None:
+            loss = self.own_loss(*self(episode))
+            if not isinstance(loss, Tensor) or loss.numel() != 1:
+                raise ValueError("loss must return a tensor with one number, such as the mean over the queries.")
+            return loss
         if not isinstance(self.aggregator, TaggerAggregator):
             return super().loss(episode)
         fit = self._fit(episode)
@@ -191,10 +288,39 @@ class LMModule(AggregatorModule):
         else:
             super().validation_step(episode)
 
-    def write(self, folder: Path, with_adapter: bool = True) -> dict[str, Any]:
-        engine = self.engine.with_plain_prompts if self.aggregator.prefers_plain_prompts else self.engine
-        config = write_aggregator(folder, self.aggregator)
-        return config | write_engine(folder, engine, with_adapter, dtype=None, route="auto")
+    def restore(self, start: dict[str, Tensor]) -> None:
+        super().restore(start)
+        self._adapter_is_undone = not self.continues_adapter
+
+    def to_model(self) -> LMModel:
+        """Return the result of training as an unfitted `AutoBatchICL`, which further training does not change.
+
+        It has a copy of the aggregator and of any adapter, and shares the LM's other weights. After training on one
+        task, it has that task's wording. It also knows which rows were trained on, so that `evaluate` leaves them out.
+
+        Returns:
+            A model to fit, evaluate, save or push.
+
+        Example:
+            >>> LMModule(model).to_model().fit(texts, labels)
+        """
+        return self._result(with_adapter=True)
+
+    def write(self, folder: Path, with_adapter: bool = True) -> Any:
+        self._result(with_adapter).save_pretrained(folder)
+
+    def _result(self, with_adapter: bool) -> LMModel:
+        lm = twin_of(self.lm, copied=[weight for weight in self.lm.parameters() if weight.requires_grad])
+        if self.engine.backbone.adapters and (self._adapter_is_undone or not with_adapter):
+            lm = lm.unload()
+        # The weights suit the prompts that they were trained on, so the result states whether those were chats.
+        chat = (self.engine.with_plain_prompts if self.aggregator.prefers_plain_prompts else self.engine).chat
+        model = self.frozen_model()
+        model.lm = lm
+        model.engine = _engine_on(lm, self.engine, self._route, progress=model.progress, _chat=chat, chat=chat)
+        if self.given_model is None:  # Half precision was chosen for training, and is left to the next machine.
+            model.engine.suggested_dtype = model.engine.backbone.dtype
+        return self.as_result(model)
 
     def _fit(self, episode: TextEpisode) -> LMPredictor:
         task = Task.parse(episode.examples.texts, episode.examples.given_labels, episode.options)
@@ -220,17 +346,14 @@ class LMModule(AggregatorModule):
         self.record_spans(tagger.log_likelihoods(lm, fit.state, texts, wanted), found, wanted)
 
 
-def _lora_config(keywords: dict[str, Any]) -> LoraConfig:
-    """Build PEFT's config, and refuse the options that would not work here."""
-    config = LoraConfig(task_type="CAUSAL_LM", **keywords)
-    if config.lora_dropout:
-        raise ValueError("The LM always runs without dropout, so lora_dropout would do nothing. Leave it out.")
-    if config.init_lora_weights not in (True, False, "gaussian", "orthogonal"):
-        raise ValueError(
-            f"init_lora_weights={config.init_lora_weights!r} changes the base model or needs data, so its "
-            "adapter could not be saved by itself. Leave it out."
-        )
-    return config
+def _engine_on(lm: Any, like: Engine, route: str, **changes: Any) -> Engine:
+    """Return an engine for a twin of another engine's LM, with that engine's tokenizer, encoders and settings."""
+    settings = like.backbone.settings
+    backbone = Backbone(lm, settings["blocks"], settings["batch_tokens"])
+    engine = like._copy(backbone=backbone, _wanted=route, warnings_given=set(like.warnings_given), **changes)  # noqa: SLF001
+    for name in _TRIAL_RESULTS:
+        vars(engine).pop(name, None)
+    return engine
 
 
 def _queries_with_spans(task: Task, episode: TextEpisode) -> tuple[list[str], list[list[Span]]]:
