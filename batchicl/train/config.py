@@ -109,7 +109,7 @@ def as_flags(arguments: Sequence[str] | Mapping[str, Any]) -> list[str]:
         )
     if isinstance(arguments, Sequence):
         return list(map(str, arguments))
-    settings = {}
+    settings: dict[str, Any] = {}
     for key, value in arguments.items():
         name = str(key).removeprefix("--")
         if name in _SECTIONS and isinstance(value, Mapping) and "class_path" not in value:

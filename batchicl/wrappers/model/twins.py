@@ -23,8 +23,8 @@ def twin_of(lm: nn.Module, copied: Iterable[Tensor] = ()) -> Any:
             quantised.append(weight)
         else:
             memo[id(weight)] = nn.Parameter(weight.detach(), requires_grad=False)
-    for weight in copied:
-        memo[id(weight)] = nn.Parameter(weight.detach().clone(), requires_grad=False)
+    for changing in copied:
+        memo[id(changing)] = nn.Parameter(changing.detach().clone(), requires_grad=False)
 
     twin = copy.deepcopy(lm, memo)
     for weight in quantised:  # Their scales are attributes, which a move changes in place.
