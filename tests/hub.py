@@ -45,12 +45,14 @@ class StandInHub(ThreadingHTTPServer):
         )
 
     def python(self, code, cwd=None):
-        """In a new process, because the client reads its endpoint at import."""
+        """In a new process, because the client reads its endpoint at import. `code` is text, or a script's path."""
         environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         environment |= {"HF_ENDPOINT": self.url, "HF_HOME": str(self.home), "HF_TOKEN": "hf_stand_in"}
         environment |= {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1"}
-        environment |= {"PYTHONPATH": str(Path(__file__).parent), "no_proxy": "127.0.0.1"}
-        result = subprocess.run([sys.executable, "-c", code], env=environment, cwd=cwd, capture_output=True, text=True)
+        tests = Path(__file__).parent
+        environment |= {"PYTHONPATH": os.pathsep.join(map(str, (tests, tests.parent))), "no_proxy": "127.0.0.1"}
+        arguments = [code] if isinstance(code, Path) else ["-c", code]
+        result = subprocess.run([sys.executable, *arguments], env=environment, cwd=cwd, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr[-3000:]
         return result
 

@@ -90,8 +90,9 @@ In generation, `forward` is called once for each new token. The tagger is an exc
 `TaggerAggregator.extract`, and its `forward` returns tag scores [words, 3] in place of logits.
 
 **A model's `save_pretrained`** does not save the state. A save holds the aggregator's name, options and weights, the
-examples in plain text, and the cached features. Loading runs `fit` again, which those features make quick. If that fit
-makes other `choices` than the saved one did, such as another layer, it runs a second time with the saved choices.
+code of a user's own class, the examples in plain text, and the cached features. Loading runs `fit` again, which those
+features make quick. If that fit makes other `choices` than the saved one did, such as another layer, it runs a second
+time with the saved choices.
 
 **The aggregators:**
 
@@ -107,6 +108,9 @@ makes other `choices` than the saved one did, such as another layer, it runs a s
 - `base.py` has the interface, `Aggregator`.
 - `capabilities.py` has the class attributes by which an aggregator says what it serves.
 - `registry.py` maps names to classes, including those of installed packages, and `choice.py` builds the chosen one.
+- `sharing.py` puts a user's own class in a save, and finds it again. `code_excerpt.py` cuts the class out of its script
+  or notebook, with the help of `code_sources.py` and `code_values.py`. `code_trial.py` checks the excerpt, and
+  `code_loading.py` runs it for a receiver who trusts it.
 - `holdout.py` chooses class-balanced subsets of the examples, and runs leave-one-out on them.
 - `probes.py` has the solvers for ridge and logistic regression.
 - `lm_helpers.py` finds the block at a share of the depth, and normalises the LM's scores.
@@ -122,8 +126,8 @@ makes other `choices` than the saved one did, such as another layer, it runs a s
    same order at every step, since the n-th call continues from the key-value cache of the last step's n-th call.
 5. Pass `aggregator="name"` or an instance to `AutoBatchICL.from_pretrained`. To make it part of batchicl, import it in
    this file. `tests/aggregators/test_invariants.py` then checks it along with the others.
-6. Save the model with `save_pretrained`, which needs no code from you. A save refers to the class only by its name, so
-   whoever loads it must import your module first, or install your package.
+6. Share it with `save_pretrained` or `push_to_hub`, by itself or in a model. The class's source goes with it, and
+   whoever loads it passes `trust_remote_code=True`.
 """
 
 from batchicl.aggregators.attention import AttentionAggregator

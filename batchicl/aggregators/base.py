@@ -1,4 +1,4 @@
-"""The `Aggregator` interface, followed by the functions that construct one and restore one from a save."""
+"""The `Aggregator` interface, followed by the functions that construct, write and restore one."""
 
 import os
 from abc import ABC, abstractmethod
@@ -11,13 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from batchicl.aggregators.capabilities import Capabilities
-from batchicl.aggregators.registry import REGISTRY, known
+from batchicl.aggregators.code_sources import remember_source
+from batchicl.aggregators.registry import REMOTE_PREFIX, ensure_name
+from batchicl.aggregators.sharing import base_model_for, find_class, write_code
+from batchicl.options import DEFAULT_ENCODER, ENCODER_REVISION
 from batchicl.prediction.passages import PassageSelector
 from batchicl.protocol import LM, Assessment, Examples, Query
-from batchicl.saved.folder import SavedFolder
+from batchicl.saved import writing
+from batchicl.saved.folder import CODE, EXAMPLES, STUDENT, SavedFolder
 from batchicl.saved.schema import AggregatorRecord
 from batchicl.task.inputs import WrongTypeError
-from batchicl.utils.location import CONFIG, WEIGHTS, Location, ModelRecord
+from batchicl.utils.location import ADAPTER_WEIGHTS, CONFIG, WEIGHTS, Location, ModelRecord, is_hub_name
 from batchicl.utils.tensors import fingerprint, tensor_bytes
 
 Reweighted = Callable[[Sequence[Query]], Tensor]
@@ -25,6 +29,9 @@ Reweighted = Callable[[Sequence[Query]], Tensor]
 CrossValidator = Callable[[Sequence[int], Sequence[int]], tuple[Tensor, float]]
 """A cross-validator takes the examples to learn from, and the examples to hold out. It returns the logits
 [held out, classes], and the decision threshold of a multi-label task."""
+
+# A save that has one of these files is more than an aggregator, so an aggregator alone does not replace it.
+_MODEL_FILES = (EXAMPLES, ADAPTER_WEIGHTS, STUDENT)
 
 
 @dataclass(frozen=True)
@@ -41,9 +48,13 @@ class Aggregator(Capabilities, nn.Module, ABC):
     """
 
     name: ClassVar[str]
-    """`register` sets this name, by which saves refer to the class."""
+    """`register` sets this name, by which saves refer to the class. Without it, they use the class's name."""
     config_class: ClassVar[type[Any]] = NoOptions
     """The fields of this dataclass are the constructor's keywords. The instance is `self.config`."""
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        remember_source(cls.__module__)
 
     def __init__(self, **options: Any) -> None:
         super().__init__()
@@ -147,9 +158,24 @@ class Aggregator(Capabilities, nn.Module, ABC):
         *,
         revision: str | None = None,
         token: str | bool | None = None,
+        trust_remote_code: bool = False,
         **options: Any,
     ) -> Self:
-        """Load the aggregator of a saved folder or Hub repo, or else the one that ships, and apply any `options`."""
+        """Load the aggregator of a saved folder or Hub repo, or else the one that ships.
+
+        Args:
+            name: A folder or a Hub name, which holds an aggregator or a whole model.
+            revision: The repo's branch, tag or commit.
+            token: Your Hub token. By default it is that of `hf auth login` or HF_TOKEN.
+            trust_remote_code: Whether to run the code that comes with the save, if its class is not known here.
+            **options: Options that replace the saved ones.
+
+        Returns:
+            The aggregator, with its weights.
+
+        Example:
+            >>> Aggregator.from_pretrained("your-name/vote", trust_remote_code=True)  # doctest: +SKIP
+        """
         aggregator: Aggregator | None
         if name is None:
             aggregator = cls.default()
@@ -157,11 +183,60 @@ class Aggregator(Capabilities, nn.Module, ABC):
             saved = SavedFolder.find(Location(os.fspath(name), revision, token=token).resolve())
             if not saved:
                 raise ValueError(f"{name} is not a saved batchicl model: it has no {CONFIG}.")
-            aggregator = restore_aggregator(saved)
+            aggregator = restore_aggregator(saved, trust_remote_code, offered=cls)
         if not isinstance(aggregator, cls):
             held = type(aggregator).__name__ if aggregator else "no aggregator"
             raise ValueError(f"{name} holds {held}, not {cls.__name__}.")
         return aggregator.with_options(**options) if options else aggregator
+
+    def save_pretrained(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        base_model: str | os.PathLike[str] | None = None,
+        include_code: bool = True,
+    ) -> None:
+        """Save the aggregator's options and weights, and the code of a class of your own. No examples are saved.
+
+        Args:
+            folder: The folder to write to. An earlier aggregator in it is replaced, and other files stay.
+            base_model: The name or folder of the LM to load it with. By default it is the LM that the weights are
+                bound to, or else the default LM. Weights that are not `portable` need it if their LM is unknown.
+            include_code: Whether to save your class with the definitions that it uses, but no more of its file.
+
+        Example:
+            >>> model.aggregator_.save_pretrained("my_aggregator")
+        """
+        writing.save(folder, self._writer(base_model, include_code), protected=_MODEL_FILES)
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        base_model: str | os.PathLike[str] | None = None,
+        include_code: bool = True,
+        private: bool | None = None,
+        token: str | bool | None = None,
+        commit_message: str = "Upload a batchicl aggregator",
+    ) -> str:
+        """Upload what `save_pretrained` writes, in one commit.
+
+        Args:
+            repo_id: The repo's name, such as "your-name/vote".
+            base_model: The LM to load it with, as in `save_pretrained`.
+            include_code: Whether to upload your class with the definitions that it uses, but no more of its file.
+            private: A new repo is private, unless this is False.
+            token: Your Hub token. By default it is that of `hf auth login` or HF_TOKEN.
+            commit_message: The message for the repo's history.
+
+        Returns:
+            The commit's URL.
+
+        Example:
+            >>> model.aggregator_.push_to_hub("your-name/vote")  # doctest: +SKIP
+        """
+        write = self._writer(base_model, include_code)
+        return writing.push(repo_id, write, private, token, commit_message, protected=_MODEL_FILES)
 
     def with_options(self, **options: Any) -> Self:
         """Return a copy with other options. Any weights that those options add are untrained."""
@@ -180,6 +255,14 @@ class Aggregator(Capabilities, nn.Module, ABC):
         shown = [field.name for field in fields(self.config) if field.repr]
         return ", ".join(f"{name}={getattr(self.config, name)!r}" for name in shown)
 
+    def _writer(self, base_model: str | os.PathLike[str] | None, include_code: bool) -> writing.Writer:
+        """Return what writes this aggregator as a model of its own. A wrong `base_model` is refused at once."""
+        base = base_model_for(self.saved_for, base_model, is_portable=self.portable or not self.state_dict())
+        fields = {"base_model": base}
+        if self.uses_encoder and is_hub_name(base.name):  # as it gets when that LM is loaded by its name
+            fields["default_encoder"] = ModelRecord(name=DEFAULT_ENCODER, revision=ENCODER_REVISION)
+        return lambda folder: write_aggregator(folder, self, include_code=include_code) | fields
+
 
 # Building an aggregator from options or from a save.
 
@@ -192,31 +275,39 @@ def build_aggregator(cls: type[Built], options: dict[str, Any]) -> Built:
         return cls(**options)
 
 
-def write_aggregator(folder: Path, aggregator: Aggregator, choices: dict[str, Any] | None = None) -> dict[str, Any]:
-    """Write an aggregator's weights, if it has any. Only a registered aggregator can be saved."""
+def write_aggregator(
+    folder: Path, aggregator: Aggregator, choices: dict[str, Any] | None = None, include_code: bool = True
+) -> dict[str, Any]:
+    """Write an aggregator's weights if it has any, and its code if it is the user's own. Return the config's part."""
     cls = type(aggregator)
-    registered = REGISTRY.get(getattr(cls, "name", ""))
-    if getattr(registered, "__qualname__", None) != cls.__qualname__:
-        raise ValueError(f"To save {cls.__name__}, give it a name with @register('...').")
+    name = ensure_name(cls)
     if weights := aggregator.state_dict():
         (folder / WEIGHTS).write_bytes(tensor_bytes(weights))
-    return {"aggregator": AggregatorRecord(name=cls.name, options=asdict(aggregator.config), choices=choices or {})}
+    record = AggregatorRecord(
+        name=name,
+        options=asdict(aggregator.config),
+        choices=choices or {},
+        kinds=aggregator.kinds,
+        code=write_code(folder, cls, include_code),
+    )
+    return {"aggregator": record}
 
 
-def restore_aggregator(saved: SavedFolder, trust_remote_code: bool = False) -> Aggregator | None:
-    """Return the aggregator that a save holds, if any.
+def restore_aggregator(
+    saved: SavedFolder, trust_remote_code: bool = False, offered: type[Aggregator] | None = None
+) -> Aggregator | None:
+    """Return the aggregator that a save holds, if any. The class `offered` is used if it has the saved name.
 
-    Its name is only looked up in the registry, so a file can never cause an import.
+    A save causes no import and runs no code, unless `trust_remote_code` is given here or was given to find the save.
     """
     record = saved.config.aggregator
     if record is None:
         return None
-    cls = known().get(record.name)
-    if cls is None:
-        raise ValueError(
-            f"{saved.location} uses the unknown aggregator {record.name!r}; the known ones are {list(known())}. "
-            "Install the package that has it, or name its code with --aggregator module:Class."
-        )
+    cls = find_class(saved, record, trust_remote_code or saved.location.trust_remote_code, offered)
+    if not (isinstance(cls, type) and issubclass(cls, Aggregator)):
+        raise ValueError(f"{CODE} in {saved.location} does not define the aggregator {record.name!r}.")
+    if cls.__module__.startswith(REMOTE_PREFIX):
+        cls.name = record.name
     with saved.error_context(CONFIG):
         aggregator = build_aggregator(cls, record.options)
         replace(aggregator.config, **record.choices)  # this only checks that the saved choices are valid options
@@ -233,4 +324,7 @@ def restore_aggregator(saved: SavedFolder, trust_remote_code: bool = False) -> A
 
 def identity_of(aggregator: Aggregator) -> str:
     """Return a digest of the aggregator's class, options and weights, by which stored results are keyed."""
-    return fingerprint(aggregator, type(aggregator).__qualname__, repr(asdict(aggregator.config)))
+    cls = type(aggregator)
+    # Classes from two saves may have one name. Their modules are named by their code.
+    module = f"{cls.__module__}." if cls.__module__.startswith(REMOTE_PREFIX) else ""
+    return fingerprint(aggregator, module + cls.__qualname__, repr(asdict(aggregator.config)))

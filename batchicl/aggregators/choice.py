@@ -10,7 +10,7 @@ from importlib import import_module
 from pathlib import Path
 
 from batchicl.aggregators.base import Aggregator
-from batchicl.aggregators.registry import known, names, register
+from batchicl.aggregators.registry import ensure_name, known, names
 from batchicl.task.kinds import TaskKind
 
 
@@ -59,6 +59,4 @@ def import_choice(choice: str) -> str:
         raise ValueError(f"Cannot import the aggregator {choice!r}: {error}") from error
     if not (isinstance(cls, type) and issubclass(cls, Aggregator)):
         raise ValueError(f"{choice} is no subclass of Aggregator.")
-    if "name" not in vars(cls):
-        register(attribute)(cls)
-    return cls.name
+    return ensure_name(cls)

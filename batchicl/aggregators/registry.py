@@ -8,13 +8,15 @@ from importlib.metadata import entry_points
 from typing import Any, TypeVar
 
 ENTRY_POINT_GROUP = "batchicl.aggregators"
+# The name of a module that came with a save starts with this. Its classes never enter the registry.
+REMOTE_PREFIX = "batchicl_remote_"
 REGISTRY: dict[str, type[Any]] = {}
 
 AggregatorClass = TypeVar("AggregatorClass", bound=type[Any])
 
 
 def register(name: str) -> Callable[[AggregatorClass], AggregatorClass]:
-    """Give an aggregator a name, so that `aggregator=name` works and models that use it can be saved.
+    """Give an aggregator a name, so that `aggregator=name` works. Saves refer to the class by that name.
 
     Args:
         name: A name that no other class has.
@@ -28,6 +30,9 @@ def register(name: str) -> Callable[[AggregatorClass], AggregatorClass]:
     """
 
     def add(cls: AggregatorClass) -> AggregatorClass:
+        if cls.__module__.startswith(REMOTE_PREFIX):
+            cls.name = name
+            return cls
         # A class may replace its own earlier definition, as when a notebook cell runs again.
         holder = REGISTRY.get(name, cls)
         is_same_class = (holder.__module__, holder.__qualname__) == (cls.__module__, cls.__qualname__)
@@ -38,6 +43,23 @@ def register(name: str) -> Callable[[AggregatorClass], AggregatorClass]:
         return cls
 
     return add
+
+
+def own_name(cls: type[Any]) -> str:
+    """Return a class's registered name, or else its name in Python. It never goes by its parent's name."""
+    return vars(cls).get("name", cls.__name__)
+
+
+def ensure_name(cls: type[Any]) -> str:
+    """Return a class's own name, after registering it under that name if it has none yet."""
+    name = own_name(cls)
+    holder = known().get(name, cls)
+    is_taken = (holder.__module__, holder.__qualname__) != (cls.__module__, cls.__qualname__)
+    if is_taken and not cls.__module__.startswith(REMOTE_PREFIX):
+        raise ValueError(f"The aggregator name {name!r} is taken. Give {cls.__name__} another with @register('...').")
+    if "name" not in vars(cls) or name not in REGISTRY:
+        register(name)(cls)
+    return name
 
 
 def known() -> dict[str, type[Any]]:

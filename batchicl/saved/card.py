@@ -7,8 +7,8 @@ from typing import Any
 from huggingface_hub import ModelCardData
 from tabulate import tabulate
 
-from batchicl.saved.folder import EXAMPLES, STATE, TRAINED_ROWS
-from batchicl.saved.schema import Config, TrainingRecord
+from batchicl.saved.folder import CODE, EXAMPLES, STATE, TRAINED_ROWS
+from batchicl.saved.schema import CodeRecord, Config, TrainingRecord
 from batchicl.task.kinds import KINDS, TaskKind
 from batchicl.utils.location import ADAPTER_WEIGHTS, ModelRecord, is_hub_name
 
@@ -24,7 +24,7 @@ def model_card(config: Config, name: str) -> str:
 
     Whatever the user wrote appears only in indented code blocks, where no markup is read.
     """
-    kind = KINDS[str(config.task.kind) if config.task else "classification"]
+    kind = _shown_kind(config)
     metadata = ModelCardData(
         library_name="batchicl",
         base_model=config.base_model.name if is_hub_name(config.base_model.name) else None,
@@ -33,6 +33,7 @@ def model_card(config: Config, name: str) -> str:
     )
     parts = [f"---\n{metadata.to_yaml()}\n---", MARK, "# A batchicl model", _summary(config)]
     parts += _notes_on_texts(config)
+    parts += _notes_on_code(config)
     parts.append(_code_block(_usage(config, kind, name)))
     if config.training:
         parts += ["## Training", _code_block(training_table(config.training))]
@@ -51,6 +52,14 @@ def training_table(figures: TrainingRecord) -> str:
     kept = "The trained weights were kept." if figures.kept else "The weights from before training were kept."
     minutes = f"The run took {figures.minutes:.1f} minutes."
     return f"{tabulate(rows, titles, 'github', disable_numparse=True)}\n\n{minutes} {kept}"
+
+
+def _shown_kind(config: Config) -> TaskKind:
+    """Return the saved task's kind, or else one that the aggregator serves."""
+    if config.task:
+        return KINDS[str(config.task.kind)]
+    served = config.aggregator.kinds if config.aggregator else ()
+    return KINDS[served[0] if served and "classification" not in served else "classification"]
 
 
 def _summary(config: Config) -> str:
@@ -89,12 +98,38 @@ def _notes_on_texts(config: Config) -> list[str]:
     return notes
 
 
+def _code_of(config: Config) -> CodeRecord | None:
+    return config.aggregator.code if config.aggregator else None
+
+
+def _notes_on_code(config: Config) -> list[str]:
+    """Return a paragraph on what a receiver needs for an aggregator that is not built in."""
+    code = _code_of(config)
+    if code is None:
+        return []
+    if CODE in config.files:
+        need = f"It is in `{CODE}`, which `trust_remote_code=True` runs on your machine, so read that file first."
+    elif code.module:
+        need = "It is not included, but is part of the package that is named below."
+    else:
+        need = "It is not included. Get the class from its author, and name its module in place of `their_module`."
+    return [f"**Its aggregator needs code that is not part of batchicl.** {need}"]
+
+
 def _usage(config: Config, kind: TaskKind, name: str) -> str:
     """Return the Python code that loads the model and uses it."""
     loader = "Student" if config.student else "AutoBatchICL"
-    lines = [f"from batchicl import {loader}", "", f"model = {loader}.from_pretrained({name!r})"]
+    lines = [f"from batchicl import {loader}", ""]
+    arguments = repr(name)
+    if code := _code_of(config):
+        if code.packages:
+            lines.insert(0, f"# This needs the packages: {', '.join(code.packages)}")
+        choice = f"{code.module or 'their_module'}:{code.class_name}"
+        arguments += ", trust_remote_code=True" if CODE in config.files else f", aggregator={choice!r}"
+    lines.append(f"model = {loader}.from_pretrained({arguments})")
     if EXAMPLES not in config.files and not config.student:
-        lines.append("model.fit(texts, labels)  # your own examples")
+        stated_kind = "" if config.task or kind.name == "classification" else f", kind={kind.name!r}"
+        lines.append(f"model.fit(texts, labels{stated_kind})  # your own examples")
     lines.append(f"model.{kind.method}(new_texts)")
     return "\n".join(lines)
 

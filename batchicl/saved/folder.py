@@ -29,6 +29,7 @@ from batchicl.utils.held_files import HeldFiles
 from batchicl.utils.location import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, LOADER_KEYWORDS, WEIGHTS, Location
 from batchicl.utils.records import Parsed, Record, validate
 
+CODE = "batchicl_aggregator.py"
 EXAMPLES = "batchicl_examples.json"
 STATE = "batchicl_state.safetensors"
 TRAINED_ROWS = "batchicl_trained_rows.json"
@@ -40,7 +41,7 @@ STUDENT_ENCODER = "batchicl_student_encoder.onnx"
 ENCODER_TOKENIZER = "batchicl_student_encoder_tokenizer.json"
 STUDENT_FILES = (STUDENT, STUDENT_TOKENIZER, STUDENT_ENCODER, ENCODER_TOKENIZER)
 # Nothing but batchicl writes files of these names.
-OWN_FILES = (WEIGHTS, EXAMPLES, STATE, TRAINED_ROWS, UNLABELLED, TOKENIZER, *STUDENT_FILES)
+OWN_FILES = (WEIGHTS, CODE, EXAMPLES, STATE, TRAINED_ROWS, UNLABELLED, TOKENIZER, *STUDENT_FILES)
 # A save may have any of these files beside its config.
 OPTIONAL_FILES = (*OWN_FILES, ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 # While a save replaces the files, this subfolder holds the earlier ones, and they are what loads.
@@ -203,7 +204,7 @@ def locate(name: str | os.PathLike[str], options: LoadOptions) -> Location:
     if isinstance(name, SavedFolder):
         return name.location
     access = {keyword: getattr(options, keyword) for keyword in LOADER_KEYWORDS}
-    return Location(os.fspath(name), **access).resolve()
+    return Location(os.fspath(name), trust_remote_code=options.trust_remote_code, **access).resolve()
 
 
 def bare_task(spec: TaskSpec) -> Task:
@@ -217,7 +218,7 @@ def bare_task(spec: TaskSpec) -> Task:
 
 def checksum(file: str, content: bytes) -> str:
     """Return the SHA-256 of a file's content, as the config lists it."""
-    if file.endswith(".json"):  # git may change a text file's line ends
+    if file.endswith((".json", ".py")):  # git may change a text file's line ends
         content = content.replace(b"\r\n", b"\n")
     return hashlib.sha256(content).hexdigest()
 

@@ -36,12 +36,25 @@ class Settings(Record):
     """These keywords went to transformers when the LM was loaded, such as its quantisation. They are JSON data."""
 
 
+class CodeRecord(Record):
+    """What a receiver needs for an aggregator that is not built in. The config's files show if its code is there."""
+
+    class_name: str
+    module: str | None = None
+    """An installed package has the class in this module. The name is only shown, and never imported."""
+    packages: list[str] = Field(default=[])
+    """The class needs these distributions."""
+
+
 class AggregatorRecord(Record):
     """The aggregator's name, its options, and the choices that it made when it was fitted."""
 
     name: str
     options: dict[str, Any]
     choices: dict[str, Any]
+    kinds: tuple[str, ...] = ()
+    """The aggregator serves these kinds of task. The card of a save that has no task shows one of them."""
+    code: CodeRecord | None = None
 
 
 class TrainingRecord(Record):

@@ -28,14 +28,17 @@ Writer = Callable[[Path], dict[str, Any]]
 _PERSONAL_FILES = (EXAMPLES, TRAINED_ROWS, STUDENT)
 
 
-def save(folder: str | os.PathLike[str], write: Writer) -> None:
-    """Save a model to a folder, in place of any earlier save. A card that the user has taken over stays."""
+def save(folder: str | os.PathLike[str], write: Writer, protected: Collection[str] = ()) -> None:
+    """Save a model to a folder, in place of any earlier save. A card that the user has taken over stays.
+
+    An earlier save that has one of the `protected` files is not replaced, and that is an error.
+    """
     folder = Path(folder)
     with replacing(folder) as new:
         fields = write(new)
         card = folder / CARD
         _add_config_and_card(new, fields, "path/to/this/folder", with_card=not card.exists() or _is_ours(card))
-        _check_may_replace(new, listed_in(folder / CONFIG), folder)
+        _check_may_replace(new, listed_in(folder / CONFIG), folder, protected)
 
 
 def open_repo(repo_id: str, private: bool | None, token: str | bool | None, is_personal: bool) -> Any:
@@ -58,8 +61,18 @@ def open_repo(repo_id: str, private: bool | None, token: str | bool | None, is_p
     return repo
 
 
-def push(repo_id: str, write: Writer, private: bool | None, token: str | bool | None, commit_message: str) -> str:
-    """Upload a model in one commit, which also removes what is left of an earlier push. Return the commit's URL."""
+def push(
+    repo_id: str,
+    write: Writer,
+    private: bool | None,
+    token: str | bool | None,
+    commit_message: str,
+    protected: Collection[str] = (),
+) -> str:
+    """Upload a model in one commit, which also removes what is left of an earlier push. Return the commit's URL.
+
+    `protected` is as in `save`.
+    """
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
     api = HfApi(token=token)
@@ -77,7 +90,7 @@ def push(repo_id: str, write: Writer, private: bool | None, token: str | bool | 
 
         earlier = in_repo & listed_in(fetch(CONFIG) if CONFIG in in_repo else None)
         _add_config_and_card(new, fields, repo_id, with_card=CARD not in in_repo or _is_ours(fetch(CARD)))
-        _check_may_replace(new, earlier, repo_id)
+        _check_may_replace(new, earlier, repo_id, protected)
         check_no_other_adapter(new, in_repo - earlier, fetch, repo_id)
 
         stale = sorted(name for name in earlier if not (new / name).exists())
@@ -116,7 +129,9 @@ def _warn_of_local_models(fields: dict[str, Any]) -> None:
             warnings.warn(f"{what} is not on the Hub, so others must pass {option}=.", stacklevel=4)
 
 
-def _check_may_replace(new: Path, earlier: Collection[str], place: object) -> None:
+def _check_may_replace(new: Path, earlier: Collection[str], place: object, protected: Collection[str]) -> None:
+    if lost := sorted(set(protected).intersection(earlier)):
+        raise FileExistsError(f"{place} holds a whole model, whose {lost[0]} would be lost. Choose another place.")
     if (new / STUDENT).exists():
         check_room_for_student(earlier, place)
 

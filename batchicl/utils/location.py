@@ -59,6 +59,8 @@ class Location:
     token: str | bool | None = field(default=None, repr=False)
     cache_dir: str | os.PathLike[str] | None = None
     local_files_only: bool = False
+    trust_remote_code: bool = field(default=False, compare=False)
+    """Whoever named this location allows an aggregator's code in it to run."""
     held: HeldFiles | None = field(default=None, repr=False, compare=False)
     """A folder's save has its files held here once it is found. They pin a folder, as a commit pins a repo."""
 
@@ -67,7 +69,8 @@ class Location:
 
     def other(self, name: str, revision: str | None = None, subfolder: str | None = None) -> "Location":
         """Return the resolved location of another model, which is reached with the same token and cache."""
-        return replace(self, name=name, revision=revision, subfolder=subfolder, held=None).resolve()
+        elsewhere = replace(self, name=name, revision=revision, subfolder=subfolder, held=None, trust_remote_code=False)
+        return elsewhere.resolve()
 
     def resolve(self) -> "Location":
         """Ask the Hub once about a cached model, and return a location that uses only the cache if the Hub fails.
@@ -113,6 +116,12 @@ class Location:
             return self._download(name)
         is_held = self.held is not None and name in self.held
         return folder / name if is_held or (folder / name).exists() else None
+
+    def address(self, name: str) -> str:
+        """Return the path or URL at which a person can read one of the model's files."""
+        if folder := self.folder:
+            return str(folder / name)
+        return hf_hub_url(self.name, name, subfolder=self.subfolder, revision=self.revision)
 
     def _download(self, name: str) -> Path | None:
         if not is_hub_name(self.name):

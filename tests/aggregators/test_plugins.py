@@ -52,6 +52,18 @@ def test_it_predicts_evaluates_saves_and_loads(install, model_folder, labelled_f
     assert_array_equal(loaded.predict_proba(QUERIES), model.predict_proba(QUERIES))
 
 
+def test_an_installed_class_is_named_and_not_copied(install, model_folder, tmp_path):
+    install("echo = echo_plugin:Echo")
+    AutoBatchICL.from_pretrained(model_folder, "echo").save_pretrained(tmp_path / "saved")
+    assert not list(tmp_path.glob("saved/*.py"))
+    card = (tmp_path / "saved/README.md").read_text()
+    assert "needs the packages: echo" in card and "aggregator='echo_plugin:Echo'" in card
+    del REGISTRY["echo"]
+    with pytest.raises(ValueError, match=r"needs the packages \['echo'\]"):
+        AutoBatchICL.from_pretrained(tmp_path / "saved", trust_remote_code=True)
+    assert type(AutoBatchICL.from_pretrained(tmp_path / "saved", "echo_plugin:Echo").aggregator).__name__ == "Echo"
+
+
 def test_a_broken_one_is_skipped_and_a_saved_name_imports_nothing(install, model_folder, tmp_path):
     install("broken = missing_module:Echo\nmean = echo_plugin:Echo")
     with pytest.warns(UserWarning, match="Skipping the aggregator") as caught:

@@ -19,7 +19,7 @@ from tiny import LABELS, QUERIES, TEXTS, tiny_model, tiny_tokenizer, trained_att
 from torch.testing import assert_close
 
 from batchicl import AutoBatchICL, Student
-from batchicl.aggregators import AttentionAggregator, MeanAggregator, ReaderAggregator
+from batchicl.aggregators import AttentionAggregator, MeanAggregator, ReaderAggregator, registry
 
 FORMAT_1 = Path(__file__).parent.with_name("format_1")
 load = AutoBatchICL.from_pretrained
@@ -257,10 +257,15 @@ def test_lora_keys_that_match_nothing_are_an_error(saved):
         load(saved[1])
 
 
-def test_an_unregistered_aggregator_is_not_saved_under_its_parents_name(base, tmp_path):
+def test_an_unregistered_aggregator_is_not_saved_under_its_parents_name(base, tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "REGISTRY", dict(registry.REGISTRY))
     with pytest.raises(ValueError, match="register"):
-        base.with_aggregator(type("Mine", (MeanAggregator,), {})()).save_pretrained(tmp_path)
+        base.with_aggregator(type("mean", (MeanAggregator,), {})()).save_pretrained(tmp_path)
     assert not list(tmp_path.iterdir())
+    mine = type("Mine", (MeanAggregator,), {"__module__": __name__})
+    with pytest.warns(UserWarning, match="source of Mine cannot be found"):
+        base.with_aggregator(mine()).save_pretrained(tmp_path)
+    assert type(load(tmp_path).aggregator) is mine
 
 
 def test_the_card_keeps_text_as_text_and_keeps_edits(base, tmp_path):
@@ -381,6 +386,8 @@ def test_any_missing_or_mistyped_key_is_named(saved, name):
             "levels",
             "origins",
             "list_labels",
+            "kinds",
+            "code",
         )
         optional = key in ("written_by", "architecture", *later) or parents == ["settings"]
         for missing in () if key == "written_by" else (False,) if optional else (False, True):
