@@ -9,8 +9,8 @@ from batchicl.app.teaching.briefing import BriefedTeacher, TeacherFunction
 from batchicl.app.teaching.labelled_texts import LabelledTexts
 from batchicl.app.teaching.student import Student
 from batchicl.lm_model import LMModel
-from batchicl.prediction.model import Texts
-from batchicl.task.inputs import as_list, field_names, read_texts
+from batchicl.prediction.model import Model, Texts
+from batchicl.task.inputs import WrongTypeError, as_list, field_names, read_texts
 from batchicl.task.kinds import LABELLING
 from batchicl.utils.hashing import row_digest
 
@@ -79,6 +79,8 @@ class AutoBatchICL(LMModel):
         Example:
             >>> model.learn_from(lambda asked: [dict(zip(texts, labels)).get(text) for text in asked], texts, budget=30)
         """
+        if isinstance(teacher, Model):  # a model can be called, but it then gives dicts and not labels
+            raise WrongTypeError("A teacher returns labels. For a model that you have fitted, pass its predict.")
         lessons.learn_from(self, teacher, texts, operator.index(budget))
         return self
 

@@ -12,6 +12,7 @@ from batchicl.prediction.cross_validation import CrossValidation
 from batchicl.prediction.gold import Candidate, GoldRows
 from batchicl.prediction.levels import answers_by_level
 from batchicl.prediction.marking import Marks
+from batchicl.prediction.pipeline import TopK, check_top_k, results_for, texts_of
 from batchicl.prediction.predictions import Predictions
 from batchicl.prediction.predictor import Predictor
 from batchicl.task.inputs import as_list, warn_of_errors
@@ -146,6 +147,28 @@ class Model:
             >>> model.predict_proba(["My card was declined."])
         """
         return self._predictions(texts).probabilities
+
+    def __call__(self, inputs: str | Mapping[str, Any] | Texts, *, top_k: TopK = "best") -> Any:
+        """Label texts as a text-classification pipeline of transformers does, by calling the model itself.
+
+        Args:
+            inputs: One text, or a list of texts in the form that `fit` took. A text of two fields may also be a dict
+                with the keys "text" and "text_pair".
+            top_k: How many classes to list for each text, with the likeliest first. None lists them all. By default
+                a text gets only its likeliest class, also in a multi-label task, and not in a list of its own.
+
+        Returns:
+            A list with each text's dict of `label` and `score`, or with `top_k`, each text's list of such dicts. The
+            score is that of `predict_proba`. As in transformers, the outer list is dropped for one dict, and for one
+            string with `top_k`. A text that is too long to be read whole has the label None and the score NaN.
+
+        Example:
+            >>> model(["My card was declined."], top_k=2)
+        """
+        check_top_k(top_k)
+        fields = self.require(*LABELLING).predictor_.task.template.fields
+        predictions = self._predictions(texts_of(inputs, fields))
+        return results_for(inputs, predictions, self.classes_, top_k)
 
     def score(self, texts: Texts, labels: Iterable[Any]) -> float:
         """Measure the model as it is on labelled texts. It is not fitted again, and it does not abstain.
