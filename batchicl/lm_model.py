@@ -1,25 +1,22 @@
 """`LMModel`, the library's model: an LM, an aggregator, and the task that they have learned."""
 
 import copy
-import operator
 import os
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self, cast
+from typing import Any, Literal, Self
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from batchicl.aggregators.base import Aggregator, restore_aggregator, write_aggregator
 from batchicl.aggregators.choice import build_named, check_choice, import_choice, resolve
-from batchicl.aggregators.reader.features import read_without_task
-from batchicl.lm_predictor import LMPredictor, fit_predictor
+from batchicl.lm_latents import LatentCalls
+from batchicl.lm_predictor import fit_predictor
 from batchicl.lm_setup import identify
 from batchicl.options import NO_ENCODER, LoadOptions
-from batchicl.prediction.model import Model, Texts
+from batchicl.prediction.model import Texts
 from batchicl.prediction.predictor import Predictor
 from batchicl.pretrained.load import (
     find_base,
@@ -30,11 +27,10 @@ from batchicl.pretrained.load import (
 from batchicl.pretrained.renaming import ModelRenaming
 from batchicl.pretrained.restore import fit_from_save
 from batchicl.pretrained.save import write_engine, write_examples, write_trained_rows
-from batchicl.protocol import Query, Read, Site
 from batchicl.saved import writing
 from batchicl.saved.folder import SavedFolder, locate
 from batchicl.saved.schema import TrainingRecord
-from batchicl.task.inputs import as_list, example_positions, field_names, read_texts, warn_of_errors, warn_of_unfinished
+from batchicl.task.inputs import as_list, example_positions, read_texts, warn_of_errors, warn_of_unfinished
 from batchicl.task.kinds import LABELLING
 from batchicl.task.levels import warn_of_short_paths
 from batchicl.task.markers import warn_of_markers
@@ -45,23 +41,18 @@ from batchicl.task.spec import Kind, TaskSpec
 from batchicl.task.task import Example, Task
 from batchicl.task.template import Fields
 from batchicl.task.unlabelled import READING_TIME
-from batchicl.utils import autocast
 from batchicl.utils.disk_cache import DiskCache
 from batchicl.utils.feature_cache import FeatureCache
 from batchicl.utils.location import Location, ModelRecord
-from batchicl.wrappers.binding import lm_without_task
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.model.encoder import SentenceEncoder, fetch
 from batchicl.wrappers.model.identity import check_same
-from batchicl.wrappers.token_embeddings import TokenEmbeddings
 
-# `latents` reads as many of a prompt's final tokens as the mean aggregator does, unless the aggregator has its own.
-DEFAULT_LAST_TOKENS = 2
 _ENGINE_OPTIONS = ("route", "chat", "batch_tokens", "blocks", "progress", "cache_dir", "disk_cache")
 
 
-class LMModel(Model):
+class LMModel(LatentCalls):
     """A causal LM and an aggregator, which learn a task from labelled examples, whatever their order.
 
     Users get it as `AutoBatchICL`, which adds the application's methods, and documents the constructor's arguments.
@@ -130,6 +121,10 @@ class LMModel(Model):
         Args:
             name: A Hub name or a folder.
             aggregator: An `Aggregator`, a name such as "mean" or "reader:zero_shot", "module:Class", or "auto".
+            base_model: For a saved model, the LM to use in place of the one that the save names. It is a Hub name, a
+                folder, or an LM that you have loaded yourself.
+            **model_kwargs: Any keyword that is not among the loading options goes to transformers' `from_pretrained`,
+                such as `quantization_config` or `attn_implementation`. A save remembers these keywords.
 
         Returns:
             A model. It is fitted if it was saved with its examples.
@@ -269,9 +264,9 @@ class LMModel(Model):
         return other
 
     @property
-    def predictor_(self) -> LMPredictor:
-        """The current fit, which never changes. Its `predict` gives all that is known of each text."""
-        return cast(LMPredictor, super().predictor_)
+    def device(self) -> torch.device:
+        """The device that the LM runs on. If the LM is spread over several, this is the one that takes its input."""
+        return self.engine.backbone.device
 
     @property
     def route(self) -> str:
@@ -541,76 +536,6 @@ class LMModel(Model):
             for tidied, original, spans in zip(read, given, predictions.spans, strict=True)
         ]
 
-    def latents(
-        self,
-        texts: Texts,
-        layers: Iterable[int] | None = None,
-        *,
-        last_tokens: int | None = None,
-        site: Site | None = None,
-    ) -> np.ndarray:
-        """Read the residual stream of each text after each example alone.
-
-        Args:
-            texts: The texts to read, in the form that `fit` took.
-            layers: The LM's blocks to read, counted from 0. By default, all are read.
-            last_tokens: How many of the prompt's final tokens to read. By default it is the aggregator's number, or 2.
-            site: Where in a block to read: "block" is its output, and "post_attention" lies between its attention and
-                its MLP. By default it is the aggregator's site, or "block".
-
-        Returns:
-            An array [texts, examples, layers, last_tokens, hidden] in float32, with the examples in the caller's order.
-
-        Example:
-            >>> model.latents(["My card was declined."], layers=[2])
-        """
-        fit = self.predictor_
-        config = fit.aggregator.config
-        blocks = range(fit.lm.depth) if layers is None else map(operator.index, layers)
-        if last_tokens is None:
-            last_tokens = getattr(config, "last_tokens", DEFAULT_LAST_TOKENS)
-        read = Read(tuple(blocks), last_tokens, site or getattr(config, "site", "block"))
-
-        def one_shot(queries: Sequence[Query]) -> Tensor:
-            return fit.lm.run(queries, context="one_shot", read=read).latents[:, fit.places]
-
-        empty = len(fit.task), len(read.layers), read.last_tokens, 0
-        return fit.collect(one_shot, texts, "Reading latents", len(fit.task), empty).numpy()
-
-    @torch.no_grad()
-    @autocast.suspend()
-    def latents_without_task(self, texts: Texts) -> np.ndarray:
-        """Read the residual stream of each text by itself, with no examples and no labels. This needs no fit.
-
-        Args:
-            texts: The texts to read, in any form that `fit` takes.
-
-        Returns:
-            An array [texts, 2, 9, hidden] in float32. The second axis has the prompt's last token, and then the mean
-            over the text's tokens. The third has the mean of the unit latents in each eighth of the LM's blocks, and
-            then those of the last block. These are the features that the reader compares.
-
-        Example:
-            >>> model.latents_without_task(["My card was declined."]).shape
-        """
-        texts = as_list(texts, "texts")
-        if not texts:
-            raise ValueError("There are no texts.")
-        fields = tuple(field_names(texts))
-        return read_without_task(lm_without_task(self.engine, fields), read_texts(texts, fields)).cpu().numpy()
-
-    def token_embeddings(self) -> TokenEmbeddings:
-        """Return the LM's tokenizer and input embeddings, which describe a text with no pass of the LM.
-
-        Returns:
-            An object whose `encode(texts)` gives each text's token ids, and whose `look_up(ids)` gives their
-            embeddings as an array [tokens, width].
-
-        Example:
-            >>> model.token_embeddings().encode(["My card was declined."])
-        """
-        return TokenEmbeddings(self.engine)
-
     def sentence_encoder(self, texts: Sequence[Fields]) -> SentenceEncoder | None:
         """Return the model's own sentence encoder or the default one, if it knows the script of these texts."""
         return self.engine.encoder_for(texts)
@@ -619,11 +544,12 @@ class LMModel(Model):
         """Return all about the LM that its latents depend on, whatever the task."""
         return self.engine.identity()
 
-    def prompts(self, text: str | Mapping[str, Any] | Sequence[str]) -> dict[str, Any]:
+    def prompts(self, text: str | Mapping[str, Any] | Sequence[str], *, sequential: bool = False) -> dict[str, Any]:
         """Show the exact prompts for a text.
 
         Args:
             text: One text, in the form that `fit` took.
+            sequential: Whether to add the prompt of `latents(context="sequential")`, under the key "sequential".
 
         Returns:
             `{"zero_shot": prompt, "one_shot": [a prompt for each example]}`.
@@ -631,7 +557,7 @@ class LMModel(Model):
         Example:
             >>> print(model.prompts("My card was declined.")["zero_shot"])
         """
-        return self.require(*LABELLING, "generation").predictor_.prompts(text)
+        return self.require(*LABELLING, "generation").predictor_.prompts(text, sequential)
 
     def __sklearn_clone__(self) -> Self:
         return self  # as an estimator's parameter it is only read, and a copy of the LM could fill the memory
@@ -677,15 +603,19 @@ class LMModel(Model):
         return self
 
 
-def aggregator_for(task: Task, choice: str | Aggregator, saved: SavedFolder | None) -> Aggregator:
+def aggregator_for(
+    task: Task, choice: str | Aggregator, saved: SavedFolder | None, trust_remote_code: bool
+) -> Aggregator:
     """Return the aggregator that a model would use for a task, or raise if it cannot serve it. No LM is loaded."""
-    restored = restore_aggregator(saved) if saved and choice == "auto" else None
+    restored = restore_aggregator(saved, trust_remote_code) if saved and choice == "auto" else None
     return resolve(restored or choice, task.kind, task.extras)
 
 
-def renaming_for(task: Task, choice: str | Aggregator, saved: SavedFolder | None, renaming: Renaming) -> ModelRenaming:
+def renaming_for(
+    task: Task, choice: str | Aggregator, saved: SavedFolder | None, renaming: Renaming, trust_remote_code: bool
+) -> ModelRenaming:
     """Return what applies a renaming to the task and the save of a model that is not loaded yet."""
-    return ModelRenaming(renaming, aggregator_for(task, choice, saved))
+    return ModelRenaming(renaming, aggregator_for(task, choice, saved, trust_remote_code))
 
 
 def _names_saved_class(choice: str | Aggregator, saved: SavedFolder) -> bool:

@@ -289,11 +289,23 @@ class LMPredictor(Predictor):
         refuse_errors(errors)  # a text may have proved too long for the memory
         return results
 
-    def prompts(self, text: Any) -> dict[str, Any]:
-        """Return the zero-shot prompt for a text, and its prompt after each example."""
+    def prompts(self, text: Any, sequential: bool = False) -> dict[str, Any]:
+        """Return a text's zero-shot prompt, its prompt after each example, and if asked, its prompt after them all."""
         (query,) = map(self.support.shared.without, self.task.read_texts([text]))
         prompter = self.lm.prompter
-        return {"zero_shot": prompter.text((), query), "one_shot": [prompter.text((at,), query) for at in self.places]}
+        prompts = {
+            "zero_shot": prompter.text((), query),
+            "one_shot": [prompter.text((at,), query) for at in self.places],
+        }
+        if sequential:
+            prompts["sequential"] = prompter.text(tuple(self.lm.fitting(self.counted_places)), query)
+        return prompts
+
+    @property
+    def counted_places(self) -> list[int]:
+        """The `places` of the examples whose weight is above 0, in an order that depends only on their content."""
+        weights = self.examples.weights.tolist()
+        return sorted(place for place in self.places if weights[place] > 0)
 
     def abstention_threshold(self, plot: drawing.Target = None) -> AbstentionThreshold | None:
         if self.calibration and self.lm.has_changed():

@@ -13,6 +13,7 @@ from typing import Any
 
 from batchicl import AutoBatchICL, protocol
 from batchicl.aggregators import Aggregator
+from batchicl.lm_latents import LatentCalls
 from batchicl.lm_model import LMModel
 from batchicl.options import LoadOptions
 from batchicl.prediction.model import Model
@@ -40,10 +41,10 @@ INTERNAL = {
     "views",
     "with_cache",
 }
-# Users see one model class, so the entry for AutoBatchICL lists the members of all three.
-MODEL_CLASSES = (AutoBatchICL, LMModel, Model)
+# Users see one model class, so the entry for AutoBatchICL lists the members of all these.
+MODEL_CLASSES = (AutoBatchICL, LMModel, LatentCalls, Model)
 # A newcomer needs these methods of a model first. The others follow in alphabetical order.
-FIRST_METHODS = ["from_pretrained", "fit", "predict", "predict_proba", "latents", "with_aggregator"]
+FIRST_METHODS = ["from_pretrained", "fit", "predict", "predict_proba", "__call__", "latents", "with_aggregator"]
 # A signature is wrapped to this many columns, so that it fits the site's page without scrolling sideways.
 SIGNATURE_WIDTH = 80
 
@@ -107,8 +108,14 @@ def describe_class(name: str, cls: type) -> Iterator[str]:
         yield signature(f"{name}.{method_name}", method)
         yield docstring_as_markdown(method)
         if cls is AutoBatchICL and method_name == "from_pretrained":
-            options = [f"- `{option.name}`: {option.metadata['help']}" for option in dataclasses.fields(LoadOptions)]
-            yield titled_list("Loading options", options)
+            yield titled_list("Loading options", loading_options(method))
+
+
+def loading_options(method: Callable[..., Any]) -> list[str]:
+    """Return a list item for each loading option, apart from those that the method's own docstring describes."""
+    described = re.findall(r"(?m)^    \**(\w+):", inspect.getdoc(method))
+    options = [option for option in dataclasses.fields(LoadOptions) if option.name not in described]
+    return [f"- `{option.name}`: {option.metadata['help']}" for option in options]
 
 
 def public_members(cls: type) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The studies of where in the LM's depth the examples take effect."""
 
-import operator
 import warnings
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -11,8 +10,8 @@ import torch
 from torch import Tensor
 
 from batchicl.aggregators import MeanAggregator
+from batchicl.lm_latents import block_numbers
 from batchicl.lm_model import LMModel
-from batchicl.lm_predictor import LMPredictor
 from batchicl.prediction.model import Texts
 from batchicl.protocol import Query, Read
 from batchicl.studies import plots
@@ -29,7 +28,7 @@ def meta_gradients(
     Args:
         model: A fitted model, whose examples are shown one at a time.
         texts: The texts whose latents are read, in any form that `predict` takes.
-        layers: The LM's blocks to read, counted from 0. By default all are read.
+        layers: The LM's blocks to read, counted from 0, or from the end if negative. By default all are read.
         plot: The path of a picture to write, which shows the relative norms by block.
 
     Returns:
@@ -41,7 +40,7 @@ def meta_gradients(
     """
     predictor = model.predictor_
     example_count = len(predictor.task)
-    read = Read(_chosen_layers(predictor, layers))
+    read = Read(block_numbers(layers, predictor.lm.depth))
 
     def latents_and_differences(queries: Sequence[Query]) -> Tensor:
         """Return the zero-shot latent and then the differences, as a tensor [queries, 1 + examples, layers, hidden]."""
@@ -93,7 +92,7 @@ def layer_sweep(
         model: A model that is fitted for classification. If its aggregator is `mean`, the sweep uses its options.
         texts: The texts to test on, in any form that `predict` takes.
         labels: The true label of each text, which must be one of the model's classes.
-        layers: The LM's blocks to try, counted from 0. By default all are tried.
+        layers: The LM's blocks to try, counted from 0, or from the end if negative. By default all are tried.
         plot: The path of a picture to write, which shows the accuracy and the induction score by block.
 
     Returns:
@@ -110,7 +109,7 @@ def layer_sweep(
         if label not in task.classes:
             raise ValueError(f"The label {label!r} is not one of the model's classes, {list(task.classes)}.")
     task.read_texts(texts)  # refuses bad texts before the long work
-    chosen = _chosen_layers(predictor, layers)
+    chosen = block_numbers(layers, predictor.lm.depth)
 
     mean = predictor.aggregator if type(predictor.aggregator) is MeanAggregator else MeanAggregator()
     states, _ = mean.fit_layers(predictor.lm, predictor.examples, chosen)
@@ -133,9 +132,3 @@ def layer_sweep(
     }
     drawing.draw(plot, plots.layer_sweep, result)
     return result
-
-
-def _chosen_layers(predictor: LMPredictor, layers: Iterable[int] | None) -> tuple[int, ...]:
-    if layers is None:
-        return tuple(range(predictor.lm.depth))
-    return tuple(map(operator.index, layers))

@@ -111,7 +111,8 @@ class InputFiles:
             return options.check(self.task, lambda flag: None)
         from batchicl.lm_model import aggregator_for
 
-        options.check(self.task, aggregator_for(self.task, self.flags.aggregator, self.saved).check_has_scope)
+        aggregator = aggregator_for(self.task, self.flags.aggregator, self.saved, self.flags.trust_remote_code)
+        options.check(self.task, aggregator.check_has_scope)
 
     def load_model(self, **options: Any) -> Any:
         """Load a `Student`, or an `LMModel` that is not fitted yet, from the very save that gave the task."""

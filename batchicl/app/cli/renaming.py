@@ -36,7 +36,7 @@ def rename_classes(flags: Namespace, task: Task, saved: SavedFolder | None) -> R
     known = list(dict.fromkeys(known))
     renaming = Renaming.read(_read_renames(flags, known), known, flags.new_class, bool(task.spec.levels))
 
-    change = renaming_for(task, flags.aggregator, saved, renaming)
+    change = renaming_for(task, flags.aggregator, saved, renaming, flags.trust_remote_code)
     renamed = change.of_task(task)
     if remark := change.describe_retired(task):
         warnings.warn(remark, stacklevel=2)

@@ -56,7 +56,7 @@ def _check_loadable(folder: SavedFolder, flags: Namespace) -> None:
         if file != STATE:  # the state only makes loading quick
             folder.content(file)
     assert folder.task is not None
-    aggregator_for(folder.task, "auto", folder)
+    aggregator_for(folder.task, "auto", folder, flags.trust_remote_code)
     base = folder.config.base_model.name
     if flags.base_model is None and not is_hub_name(base) and not os.path.isdir(base):
         raise ValueError(f"The base model of {flags.model}, {base!r}, is not here. Name its place with --base-model.")

@@ -91,7 +91,7 @@ class Tuition:
         flags, task = inputs.flags, inputs.task
         if task.kind.name not in LABELLING:
             raise ValueError(f"--teacher is for tasks with one or several labels for each text, not {task.kind}.")
-        aggregator_for(task, flags.aggregator, inputs.saved).check_has_scope("--teacher")
+        aggregator_for(task, flags.aggregator, inputs.saved, flags.trust_remote_code).check_has_scope("--teacher")
         budget = lessons.BUDGET if flags.budget is None else flags.budget
         lessons.check_budget(budget, task)
         rows = _find_rows(inputs, lessons.CANDIDATES_PER_CALL * budget)
