@@ -1,4 +1,4 @@
-"""A saved model as a function over batches, for Ray Data's `map_batches` and `datasets.map`."""
+"""A model as a function over batches, for Ray Data's `map_batches` and `datasets.map`."""
 
 import os
 from collections.abc import Sequence
@@ -14,36 +14,58 @@ from batchicl.data.table import is_blank
 from batchicl.data.writing import unused_names
 from batchicl.options import LoadOptions
 from batchicl.prediction.model import Model
+from batchicl.prediction.predictor import Predictor
 from batchicl.saved.folder import SavedFolder, locate
+from batchicl.task.inputs import WrongTypeError
 
 
 class BatchPredictor:
     """A callable that adds the columns of `batchicl predict`, and `error`, to a batch.
 
-    Each process loads the model once.
+    Each process loads a saved model once. A loaded model answers as it was fitted when it was given. A loaded LM is
+    never copied to another process, so for several processes, save the model and name its folder.
 
     A batch is a dict of columns, a pandas DataFrame or an Arrow table, and comes back as the same. A batch
     of `datasets.map` comes back as an Arrow table, in which a column has its type even where it is empty.
 
     Args:
-        model: A saved model with its examples, or a student: a Hub name, or a folder that every worker has.
+        model: A fitted `AutoBatchICL` or `Student`, or the save of one: a Hub name, or a folder that every worker has.
         columns: The text column, or one for each field. By default, the columns named as the model's fields.
-        **options: The keywords of `AutoBatchICL.from_pretrained`. By default, a worker uses the GPU that it was given.
+        **options: For a save, the keywords of `AutoBatchICL.from_pretrained`. By default, a worker uses the GPU that it
+            was given.
     """
 
-    def __init__(self, model: str | os.PathLike[str], columns: str | Sequence[str] = (), **options: Any) -> None:
-        self.model = os.fspath(model)
+    def __init__(
+        self, model: str | os.PathLike[str] | Model, columns: str | Sequence[str] = (), **options: Any
+    ) -> None:
         self.columns = [columns] if isinstance(columns, str) else list(columns)
         self.options: dict[str, Any] = {"progress": False} | options
-        # The model is looked up now, so that a wrong name is refused at once.
-        self._saved = SavedFolder.find(locate(model, LoadOptions.of(**self.options)))
+        self._name: str | None = None
+        self._saved: SavedFolder | None = None
+        self._given: Predictor | None = None
+        if isinstance(model, Model):
+            if options:
+                raise WrongTypeError(f"{list(options)} cannot apply to a model that is already loaded.")
+            self._given = model.predictor_
+        elif isinstance(model, str | os.PathLike):
+            self._name = os.fspath(model)
+            # The model is looked up now, so that a wrong name is refused at once.
+            self._saved = SavedFolder.find(locate(model, LoadOptions.of(**self.options)))
+        else:
+            raise WrongTypeError(
+                f"model must be an AutoBatchICL, a Student or the name of a save, not a {type(model).__name__}."
+            )
 
     def __getstate__(self) -> dict[str, Any]:
-        """Return the state without the loaded model.
+        """Return the state without any LM.
 
-        `datasets` keys its cache by this, so the saved config, with its checksums, stays in.
+        `datasets` keys its cache by this, so all that the answers depend on stays in: a save's config with its
+        checksums, a loaded student as it is, or the identity and the threshold of any other loaded model.
         """
-        return {name: value for name, value in vars(self).items() if name != "_output"}
+        state = {name: value for name, value in vars(self).items() if name != "_output"}
+        if self._given and not isinstance(self._given, StudentPredictor):
+            state |= {"_given": None, "_identity": (self._given.identity(), self._given.abstention_threshold())}
+        return state
 
     def __call__(self, batch: Any) -> Any:
         """Return the batch with the model's answers as further columns."""
@@ -83,8 +105,15 @@ class BatchPredictor:
 
     @cached_property
     def _output(self) -> OutputColumns:
+        if self._given:
+            return OutputColumns(Model(self._given), OutputOptions())
+        if self._name is None:
+            raise ValueError(
+                "A loaded LM is not copied to other processes. Call model.save_pretrained(folder), and give "
+                "BatchPredictor that folder."
+            )
         if self._saved and self._saved.is_student:
             return OutputColumns(Model(StudentPredictor.load(self._saved)), OutputOptions())
         from batchicl.lm_model import LMModel
 
-        return OutputColumns(LMModel.from_pretrained(self.model, **self.options), OutputOptions())
+        return OutputColumns(LMModel.from_pretrained(self._name, **self.options), OutputOptions())

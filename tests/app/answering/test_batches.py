@@ -1,4 +1,5 @@
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +8,8 @@ import datasets
 import pandas as pd
 import pyarrow as pa
 import pytest
-from tiny import coded
+from datasets.fingerprint import Hasher
+from tiny import coded, wrap
 
 from batchicl import AutoBatchICL, BatchPredictor
 
@@ -58,6 +60,39 @@ def test_every_kind_of_batch_gets_the_answers_of_predict(models, tmp_path):
         assert list(answer(pd.DataFrame(batch)).prediction[:5]) == expected[:5]
     with pytest.raises(ValueError, match="columns="):
         BatchPredictor(tmp_path / "student")(batch)
+
+
+def test_a_loaded_model_gives_the_columns_of_its_save(models, tmp_path):
+    rows = datasets.Dataset.from_dict({"text": TEXTS[:5]})
+    for name, model in models.items():
+        live = rows.map(BatchPredictor(model), batched=True).to_pandas()
+        pd.testing.assert_frame_equal(live, BatchPredictor(tmp_path / name)(rows.data.table).to_pandas(), atol=1e-3)
+    copied = pickle.loads(pickle.dumps(BatchPredictor(models["student"])))
+    assert copied({"text": TEXTS[:5]})["prediction"] == list(models["student"].predict(TEXTS[:5]))
+
+
+def test_a_loaded_model_keeps_its_answers_and_its_key_in_the_cache_of_datasets():
+    model = wrap(aggregator="reader").fit(*coded(9))
+    before = BatchPredictor(model)
+    key = Hasher.hash(before)
+    after = BatchPredictor(model.add_examples([TEXTS[0]], ["login"]))
+    batch = {"text": TEXTS[:1]}
+    assert (before(batch)["prediction"], after(batch)["prediction"]) == (["billing"], ["login"])
+    assert key == Hasher.hash(before) != Hasher.hash(after)
+
+    sent = pickle.dumps(before)
+    assert len(sent) < 5_000  # so it holds no LM
+    with pytest.raises(ValueError, match="save_pretrained"):
+        pickle.loads(sent)(batch)
+
+
+def test_a_loaded_model_must_be_fitted_and_takes_no_loading_options(lm):
+    with pytest.raises(ValueError, match="Call fit"):
+        BatchPredictor(wrap())
+    with pytest.raises(TypeError, match="already loaded"):
+        BatchPredictor(wrap().fit(*coded(6)), device="cpu")
+    with pytest.raises(TypeError, match="not a LlamaForCausalLM"):
+        BatchPredictor(lm)
 
 
 @pytest.mark.slow
