@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from batchicl.studies.report import Report
     from batchicl.studies.shot_counts import shots_needed
     from batchicl.studies.spectral import spectral_shots
+    from batchicl.studies.views import view_scores
 
 __all__ = [
     "Comparison",
@@ -41,6 +42,7 @@ __all__ = [
     "spectral_shots",
     "summarise",
     "uncertainty",
+    "view_scores",
 ]
 # Each name is imported on demand from its module, so that a summary with a student needs no torch.
 _MODULES = {
@@ -64,6 +66,7 @@ _MODULES = {
     "spectral_shots": "studies.spectral",
     "summarise": "app.summaries.building",
     "uncertainty": "studies.bootstrap",
+    "view_scores": "studies.views",
 }
 
 

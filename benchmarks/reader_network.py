@@ -1,11 +1,10 @@
-"""What the reader's trained networks add to its probes: the same fits, with one network after another switched off.
+"""What the reader's trained networks add to its probes: the same examples, with one network after another switched off.
 
 python benchmarks/reader_network.py TASK_FOLDER... --cache latents.sqlite
 """
 
 import argparse
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -13,27 +12,27 @@ import torch
 from latent_cache import cached_latents
 
 from batchicl import AutoBatchICL
-from batchicl.aggregators.reader.network import ReaderNetwork
+from batchicl.aggregators import ReaderAggregator
 from batchicl.data.tasks import TaskData
 from batchicl.options import DEFAULT_MODEL
 
-# Each of these takes the place of `ReaderNetwork.forward`. The scores are [queries, classes, views].
+# Each variant is the shipped reader with these options.
 VARIANTS = {
-    "as shipped": ReaderNetwork.forward,
-    "without the prefix LM": lambda network, support, scores: scores @ support.view_weights,
-    "without the gate as well": lambda network, support, scores: scores @ network.fixed_weights,
+    "as shipped": {},
+    "without the prefix LM": {"prefix_lm": False},
+    "without the gate as well": {"prefix_lm": False, "gate": False},
 }
 
 
 def measure(model, task, shots, draw, rows):
     """Yield each variant's accuracy and log loss, and the share of answers that differ from the shipped reader's."""
     examples, test = task.draw(shots, draw), task.test.first(rows)
-    model.fit(examples.texts, examples.labels, **task.fit_options)
-    truth = [model.classes_.tolist().index(label) for label in test.labels]
     shipped = None
-    for name, forward in VARIANTS.items():
-        with patch.object(ReaderNetwork, "forward", forward):
-            probabilities = model.predict_proba(test.texts)
+    for name, options in VARIANTS.items():
+        variant = model.with_aggregator(ReaderAggregator.from_pretrained(**options))
+        variant.fit(examples.texts, examples.labels, **task.fit_options)
+        truth = [variant.classes_.tolist().index(label) for label in test.labels]
+        probabilities = variant.predict_proba(test.texts)
         answers = probabilities.argmax(1)
         shipped = answers if shipped is None else shipped
         yield {

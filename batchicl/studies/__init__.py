@@ -16,6 +16,7 @@ These look into a fitted model:
     word_effects.py        Leaves out each word of a text, for `explain`.
     explanation_report.py  Holds and prints what `explain` returns.
     bootstrap.py           `uncertainty`, from resampling the examples.
+    views.py               `view_scores`, which takes the reader's logits apart.
     layers.py              `layer_sweep`, `meta_gradients` and `induction_scores`.
 
 These ask how many examples a task needs:

@@ -20,7 +20,7 @@ from batchicl.prediction.abstention import check_rows
 from batchicl.prediction.model import Model
 from batchicl.studies.baselines import ParallelLogits, Prompt, ZeroShot
 from batchicl.studies.cells import RunResult
-from batchicl.studies.methods import Choices, aggregators_for
+from batchicl.studies.methods import Choices, aggregators_for, with_titles
 from batchicl.studies.report import Report
 from batchicl.studies.runner import FitExtras, Runner
 from batchicl.studies.scoring import CALIBRATION_ROWS
@@ -43,7 +43,7 @@ _REFITS = (
 def evaluate(
     tasks: Iterable[str | os.PathLike[str] | TaskSource],
     model: str | os.PathLike[str] | LMModel,
-    methods: Sequence[str] | Mapping[str, str | Aggregator] = DEFAULT_METHODS,
+    methods: Sequence[str | Aggregator] | Mapping[str, str | Aggregator] = DEFAULT_METHODS,
     *,
     shots: int | Sequence[int] | Literal["all"] = 8,
     draws: int = 3,
@@ -69,8 +69,8 @@ def evaluate(
             `TaskSource`.
         model: An `AutoBatchICL`, which is left as it is, or the name of a model to load with `model_options`. Any
             examples that it has are not used, and a warning says so.
-        methods: The methods to compare, as a list of names, or a dict from a title to a name or an `Aggregator`.
-            A name is an aggregator's, a baseline's, `reader:CONTEXT`, or "frozen", which is a trained model without
+        methods: The methods to compare, each a name or an `Aggregator`, in a list or in a dict from their titles. A
+            name is an aggregator's, a baseline's, `reader:CONTEXT`, or "frozen", which is a trained model without
             what it learned. A method is left out where the task's kind or the model rules it out.
         shots: The number of examples of each class, or for other kinds of task, in all. A list tries several numbers.
             With `descriptions` it may be 0. "all" gives every training row, in one draw.
@@ -107,7 +107,7 @@ def evaluate(
         check_rows(CALIBRATION_ROWS, precision)
     if not 0 <= wrong_labels <= 1:
         raise ValueError(f"wrong_labels is a share, from 0 to 1, not {wrong_labels}.")
-    choices: Choices = dict(methods) if isinstance(methods, Mapping) else {name: name for name in methods}
+    choices = with_titles(methods)
     data = _load_tasks(tasks)
     for task in data:
         checked_prior(extras.keywords(task, rows).get("prior"), task.train.classes(), unlabelled > 0)

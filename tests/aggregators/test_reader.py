@@ -86,7 +86,8 @@ def test_the_cached_examples_side_equals_one_pass_under_a_prefix_lm_mask():
     mask = torch.cat([support_kv.log_weights, torch.full((3, 1, 1, 4), -torch.inf)], -1)  # no row sees a query
     for layer in network.layers:
         cells = layer(cells, *layer.keys_values(cells), mask)
-    assert_allclose(network(support_kv, scores[6:]), network.combine(support_kv, cells[:, 6:], scores[6:]), atol=1e-4)
+    expected = scores[6:] @ network.adjusted_weights(support_kv, cells[:, 6:])[..., None]
+    assert_allclose(network(support_kv, scores[6:]), expected[..., 0], atol=1e-4)
 
 
 def test_the_shipped_weights_are_small_and_beat_untrained_ones():

@@ -4,7 +4,8 @@ Those classifiers are the *probes*, and they do nearly all of the work. Most are
 or on TF-IDF. Two small trained networks, the gate and the prefix LM, adjust the probes' weights, but seldom change an
 answer: together they add 0.4 points of accuracy to the best fixed weighting, and lower the log loss from 0.560 to 0.531
 (`docs/results.md`). They see scores and never latents, so the weights that ship in `weights/` serve any LM. The design
-follows Bhatia et al. (2023) and Ding et al. (2024).
+follows Bhatia et al. (2023) and Ding et al. (2024). The options `gate` and `prefix_lm` switch the networks off, and
+`analysis.view_scores` returns the scores and the weights.
 
 Before the probes run, two other small networks pick the passages of a query that are its message (`relevance.py`).
 Afterwards, a query that equals an example gets that example's label (`prediction/rules.py`).

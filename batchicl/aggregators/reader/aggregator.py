@@ -256,7 +256,7 @@ class ReaderAggregator(Aggregator):
 
     @property
     def is_trained(self) -> bool:
-        return bool(self.network.view_weights.weight.any())
+        return self.network.is_trained
 
     @classmethod
     def default(cls) -> Self:
@@ -270,7 +270,8 @@ class ReaderAggregator(Aggregator):
 
     def _new_network(self) -> ReaderNetwork:
         config = self.config
-        return ReaderNetwork(len(self.views), config.width, config.layers, config.heads, config.trust_width)
+        sizes = len(self.views), config.width, config.layers, config.heads, config.trust_width
+        return ReaderNetwork(*sizes, uses_gate=config.gate, uses_prefix_lm=config.prefix_lm)
 
 
 def _features_of_persons_examples(labelled: LabelledFeatures) -> Features:

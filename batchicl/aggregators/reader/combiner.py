@@ -87,13 +87,24 @@ class ViewCombiner:
         by_regression = scores @ self.coef + self.intercepts
         if self.support_kv is None:
             return by_regression
-        parts = scores.split(CELLS_PER_PASS // scores.shape[1])
-        by_network = torch.cat([self.network(self.support_kv, part) for part in parts])
+        by_network = torch.cat([self.network(self.support_kv, part) for part in _in_passes(scores)])
         return by_network + by_regression
+
+    def weights(self, scores: Tensor) -> Tensor:
+        """Return the weights [texts, views] by which a call sums these scores, before it adds the `intercepts`."""
+        if self.support_kv is None:
+            return self.coef.expand(len(scores), -1)
+        by_network = torch.cat([self.network.query_weights(self.support_kv, part) for part in _in_passes(scores)])
+        return by_network + self.coef
 
     def fixed(self, scores: Tensor) -> Tensor:
         """Return logits [texts, classes] under the fixed weights alone, whose scale is the same for every task."""
         return scores @ self.network.fixed_weights
+
+
+def _in_passes(scores: Tensor) -> Sequence[Tensor]:
+    """Split scores [texts, classes, views] into as many texts at a time as the transformer takes."""
+    return scores.split(CELLS_PER_PASS // scores.shape[1])
 
 
 def size_bias(targets: Tensor, weights: Tensor) -> Tensor:

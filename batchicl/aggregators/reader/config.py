@@ -31,6 +31,10 @@ class ReaderConfig:
     """The prefix LM has this many attention heads."""
     trust_width: int = 32
     """The gate that weighs the views for each task has this width. With 0, there is no gate."""
+    gate: bool = True
+    """If false, the gate is switched off, for an ablation. Every task then starts from the fixed weights."""
+    prefix_lm: bool = True
+    """If false, the prefix LM is switched off, for an ablation. All queries of a task then have the same weights."""
     passages: bool = True
     """If true, the passages that bear on the task decide. Otherwise all of a text counts alike."""
     exact_matches: bool = True
@@ -55,6 +59,9 @@ class ReaderConfig:
             raise ValueError(f"context must be one of {contexts}, not {self.context!r}.")
         if self.prior not in ("balanced", "examples"):
             raise ValueError(f"The reader's own prior is 'balanced' or 'examples', not {self.prior!r}.")
+        for name in ("gate", "prefix_lm"):
+            if not isinstance(getattr(self, name), bool):
+                raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}.")
         if self.adapter_blend is not None:
             validate(BlendRecord, self.adapter_blend, "The reader's option 'adapter_blend'")
         if self.context_tokens is not None and self.context_tokens < 0:

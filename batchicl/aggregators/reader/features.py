@@ -53,6 +53,19 @@ BROAD = BROAD_AT_CUE + BROAD_OVER_TEXT
 LOWER = at_cue(3, 4, 5, 5) + over_text(1, 2, 3, 4)
 
 
+def describe_states(states: list[int]) -> str:
+    """Name a set of states for a person: "broad", "lower", or by its bands, as in "cue 3 4" or "text 2"."""
+    if states == BROAD:
+        return "broad"
+    if states == LOWER:
+        return "lower"
+    bands = {
+        "cue": [state for state in states if state <= BANDS],
+        "text": [state - BANDS - 1 for state in states if state > BANDS],
+    }
+    return " and ".join(f"{place} {' '.join(map(str, numbers))}" for place, numbers in bands.items() if numbers)
+
+
 @dataclass(frozen=True)
 class Features:
     """Features are all that the reader keeps of some texts. Indexing them selects texts."""

@@ -72,10 +72,17 @@ class Layer(nn.Module):
 
 
 class ReaderNetwork(nn.Module):
-    """The network holds all the trained weights that weigh the views. `ViewCombiner` applies it."""
+    """The network holds all the trained weights that weigh the views. `ViewCombiner` applies it.
 
-    def __init__(self, views: int, width: int, layers: int, heads: int, gate_width: int) -> None:
+    A part that is switched off keeps its weights, so that the same weights load under any switches.
+    """
+
+    def __init__(
+        self, views: int, width: int, layers: int, heads: int, gate_width: int, uses_gate: bool, uses_prefix_lm: bool
+    ) -> None:
         super().__init__()
+        self.uses_gate = uses_gate
+        self.uses_prefix_lm = uses_prefix_lm
         inputs = INPUTS_PER_VIEW * views + OTHER_INPUTS
         self.embed = nn.Sequential(nn.Linear(inputs, width), nn.GELU(), nn.Linear(width, width))
         self.layers = nn.ModuleList(Layer(width, heads) for _ in range(layers))
@@ -96,7 +103,7 @@ class ReaderNetwork(nn.Module):
         Every prefix of the examples must be class-balanced.
         """
         view_weights = self.fixed_weights
-        if self.trust:
+        if self.trust and self.uses_gate:
             view_weights = self.trust(view_weights, scores, targets, weights)
 
         classes = scores.shape[1]
@@ -109,6 +116,8 @@ class ReaderNetwork(nn.Module):
         within_class = weights / class_sizes[targets]
         of_class = torch.where(members > 0, 1, 1 / (classes - 1))
         log_weights = (within_class * of_class).log()[:, None, None]
+        if not self.uses_prefix_lm:
+            return SupportKV([], log_weights, sizes, view_weights)
 
         cells = self.embed_cells(scores, sizes, signs=2 * members - 1)
         keys_values: list[tuple[Tensor, Tensor]] = []
@@ -121,11 +130,17 @@ class ReaderNetwork(nn.Module):
         return SupportKV(keys_values, log_weights, sizes, view_weights)
 
     def forward(self, support_kv: SupportKV, scores: Tensor) -> Tensor:
-        """Return logits [queries, classes] from scores [queries, classes, views]. A query never sees another."""
+        """Return logits [queries, classes] from scores [queries, classes, views]."""
+        return torch.einsum("qcv,qv->qc", scores, self.query_weights(support_kv, scores))
+
+    def query_weights(self, support_kv: SupportKV, scores: Tensor) -> Tensor:
+        """Return the weights [queries, views] for scores [queries, classes, views]. A query never sees another."""
+        if not self.uses_prefix_lm:
+            return support_kv.view_weights.expand(len(scores), -1)
         cells = self.embed_cells(scores, support_kv.sizes, signs=scores.new_zeros(scores.shape[1], len(scores)))
         for layer, (keys, values) in zip(self.layers, support_kv.keys_values, strict=True):
             cells = layer(cells, keys, values, support_kv.log_weights)
-        return self.combine(support_kv, cells, scores)
+        return self.adjusted_weights(support_kv, cells)
 
     def embed_cells(self, scores: Tensor, sizes: Tensor, signs: Tensor) -> Tensor:
         """Turn scores [rows, classes, views] into cells [classes, rows, width].
@@ -140,13 +155,19 @@ class ReaderNetwork(nn.Module):
         centred_sizes = sizes[:, None].expand(-1, len(scores), -1) - USUAL_LOG_SIZE
         return self.embed(torch.cat([of_views, of_views * signs, signs, is_example, centred_sizes], -1))
 
-    def combine(self, support_kv: SupportKV, cells: Tensor, scores: Tensor) -> Tensor:
-        """Return each query's weighted sum of its views' scores, with weights that its final cells adjust."""
+    def adjusted_weights(self, support_kv: SupportKV, cells: Tensor) -> Tensor:
+        """Return weights [queries, views], which are the task's weights as each query's final cells adjust them."""
         outputs = self.view_weights(self.norm(cells).mean(0))  # [queries, 1 + views]
         log_scale = outputs[:, :1]
         shifts = outputs[:, 1:]
-        weights = (support_kv.view_weights + SHIFT_SCALE * shifts) * log_scale.exp()
-        return torch.einsum("qcv,qv->qc", scores, weights)
+        return (support_kv.view_weights + SHIFT_SCALE * shifts) * log_scale.exp()
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether training has moved the weights that are in use from their start."""
+        if self.uses_prefix_lm:
+            return bool(self.view_weights.weight.any())
+        return bool((self.fixed_weights != self.fixed_weights[0]).any())
 
     def masks_for(self, views: Tensor) -> dict[str, Tensor]:
         """Return, for each parameter that has entries of single views, a mask of the entries of the given views.

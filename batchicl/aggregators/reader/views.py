@@ -6,7 +6,7 @@ not tuned one by one: training weighs the views as they are, so saved weights de
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from itertools import combinations
 from typing import Any, ClassVar, Literal, Self
 
@@ -17,7 +17,7 @@ from torch.nn.functional import cosine_similarity, pad
 
 from batchicl.aggregators import probes
 from batchicl.aggregators.probes import Scaler
-from batchicl.aggregators.reader.features import BROAD, LOWER, Features, at_cue, over_text
+from batchicl.aggregators.reader.features import BROAD, LOWER, Features, at_cue, describe_states, over_text
 from batchicl.aggregators.reader.support import ScaledFeatures, Solve, States, SupportSet
 from batchicl.task.template import Fields
 from batchicl.utils import ngrams
@@ -52,6 +52,19 @@ class View(ABC):
     @abstractmethod
     def standard(cls) -> list[Self]:
         """Return the views of this class that a new reader has."""
+
+    @property
+    def title(self) -> str:
+        """The title tells the view from others by the options that it sets, as in "ridge(states=cue 3 4)"."""
+        options = []
+        for option in fields(self):
+            value = getattr(self, option.name)
+            if value == option.default:
+                continue
+            if option.name == "states" and isinstance(value, list):
+                value = describe_states(value)
+            options.append(f"{option.name}={value}")
+        return f"{self.name}({', '.join(options)})" if options else self.name
 
     def applies(self, features: Features) -> bool:
         """Tell whether the features have what this view needs, such as embeddings. If not, its scores are 0."""
@@ -314,8 +327,8 @@ class RelationView(View):
 
     def _measures(self, features: Features, reference: Any) -> Tensor:
         """Return the measures [texts, measures] of every pair of fields."""
-        fields = min(features.field_states.shape[1], MAX_FIELDS)
-        pairs = list(combinations(range(fields), 2))
+        field_count = min(features.field_states.shape[1], MAX_FIELDS)
+        pairs = list(combinations(range(field_count), 2))
         if self.measure in ("overlap", "coverage", "rare_terms"):
             columns = [column for pair in pairs for column in self._of_characters(features.texts, reference, pair)]
             return torch.from_numpy(np.stack(columns, 1)).to(features.states)
