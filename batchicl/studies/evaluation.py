@@ -14,7 +14,8 @@ import numpy as np
 from scipy.special import softmax
 
 from batchicl.aggregators import Aggregator
-from batchicl.data.tasks import TaskData, TaskSource
+from batchicl.data.in_memory import is_table
+from batchicl.data.tasks import TaskData, load_tasks
 from batchicl.lm_model import LMModel
 from batchicl.prediction.abstention import check_rows
 from batchicl.prediction.model import Model
@@ -41,7 +42,7 @@ _REFITS = (
 
 
 def evaluate(
-    tasks: Iterable[str | os.PathLike[str] | TaskSource],
+    tasks: Any,
     model: str | os.PathLike[str] | LMModel,
     methods: Sequence[str | Aggregator] | Mapping[str, str | Aggregator] = DEFAULT_METHODS,
     *,
@@ -65,8 +66,8 @@ def evaluate(
     Every method is fitted anew on examples from the task. To score a fitted model as it is, use `compare`.
 
     Args:
-        tasks: The tasks to run. Each is a task folder, a labelled file, a data set (`name` or `name:subset`), or a
-            `TaskSource`.
+        tasks: One task, a list of tasks, or a dict from names to tasks. Each is a task folder, a labelled file, a data
+            set (`name` or `name:subset`), a `TaskSource`, a DataFrame, a `Dataset` or a `DatasetDict`.
         model: An `AutoBatchICL`, which is left as it is, or the name of a model to load with `model_options`. Any
             examples that it has are not used, and a warning says so.
         methods: The methods to compare, each a name or an `Aggregator`, in a list or in a dict from their titles. A
@@ -160,11 +161,11 @@ def _check_counts(
         raise ValueError(f"unlabelled and off_topic are numbers of texts, not {fewest_texts}.")
 
 
-def _load_tasks(sources: Iterable[str | os.PathLike[str] | TaskSource]) -> list[TaskData]:
-    """Load and check the tasks. One task may be given by itself, outside a list."""
-    if isinstance(sources, str | os.PathLike | TaskSource):
-        sources = [sources]
-    tasks = [TaskData.load(source) for source in sources]
+def _load_tasks(given: Any) -> list[TaskData]:
+    """Load and check the tasks. One task may be given by itself, and several in any iterable."""
+    if isinstance(given, Iterable) and not (isinstance(given, str | Mapping) or is_table(given)):
+        given = list(given)
+    tasks = load_tasks(given)
     names = [task.name for task in tasks]
     if not names or len(set(names)) < len(names):
         raise ValueError(f"Give at least one task, each with a name of its own, not {names}.")

@@ -5,11 +5,12 @@ from collections import Counter
 
 import datasets
 import numpy as np
+import pandas as pd
 import pytest
 import slow
 from numpy.testing import assert_allclose
 from sklearn.metrics import brier_score_loss, log_loss
-from tiny import LABELS, QUERIES, TEXTS, tiny_model, tiny_tokenizer, wrap
+from tiny import LABELS, QUERIES, TEXTS, coded, tiny_model, tiny_tokenizer, wrap
 
 from batchicl import AutoBatchICL
 from batchicl.aggregators import MeanAggregator
@@ -206,3 +207,17 @@ def test_labels_are_matched_between_the_training_and_the_test_rows(tmp_path):
         task = TaskData.load(tmp_path)
     with pytest.warns(UserWarning, match=r"test labels \['other'\]"):
         assert task.checked().test.labels == ["Pos", "other"]
+
+
+def test_a_table_in_memory_gives_the_answers_of_its_file(tmp_path):
+    table = pd.DataFrame(dict(zip(["text", "label"], coded(18), strict=True)))
+    table.to_csv(tmp_path / "tickets.csv", index=False)
+    dataset = datasets.Dataset.from_pandas(table)
+
+    def answers(tasks):
+        report = evaluate(tasks, wrap(), ["reader"], shots=2, draws=1)
+        return [(cell.task, cell.truth, cell.predictions) for cell in report.cells]
+
+    assert answers({"tickets": table}) == answers({"tickets": dataset}) == answers(tmp_path.glob("*.csv"))
+    assert answers(table) == answers(dataset)
+    assert len(answers([table, dataset])) == 2
