@@ -14,13 +14,14 @@ import numpy as np
 from scipy.special import softmax
 
 from batchicl.aggregators import Aggregator
-from batchicl.data.tasks import TaskData, TaskSource
+from batchicl.data.in_memory import is_table
+from batchicl.data.tasks import TaskData, load_tasks
 from batchicl.lm_model import LMModel
 from batchicl.prediction.abstention import check_rows
 from batchicl.prediction.model import Model
 from batchicl.studies.baselines import ParallelLogits, Prompt, ZeroShot
 from batchicl.studies.cells import RunResult
-from batchicl.studies.methods import Choices, aggregators_for
+from batchicl.studies.methods import Choices, aggregators_for, with_titles
 from batchicl.studies.report import Report
 from batchicl.studies.runner import FitExtras, Runner
 from batchicl.studies.scoring import CALIBRATION_ROWS
@@ -41,9 +42,9 @@ _REFITS = (
 
 
 def evaluate(
-    tasks: Iterable[str | os.PathLike[str] | TaskSource],
+    tasks: Any,
     model: str | os.PathLike[str] | LMModel,
-    methods: Sequence[str] | Mapping[str, str | Aggregator] = DEFAULT_METHODS,
+    methods: Sequence[str | Aggregator] | Mapping[str, str | Aggregator] = DEFAULT_METHODS,
     *,
     shots: int | Sequence[int] | Literal["all"] = 8,
     draws: int = 3,
@@ -65,12 +66,12 @@ def evaluate(
     Every method is fitted anew on examples from the task. To score a fitted model as it is, use `compare`.
 
     Args:
-        tasks: The tasks to run. Each is a task folder, a labelled file, a data set (`name` or `name:subset`), or a
-            `TaskSource`.
+        tasks: One task, a list of tasks, or a dict from names to tasks. Each is a task folder, a labelled file, a data
+            set (`name` or `name:subset`), a `TaskSource`, a DataFrame, a `Dataset` or a `DatasetDict`.
         model: An `AutoBatchICL`, which is left as it is, or the name of a model to load with `model_options`. Any
             examples that it has are not used, and a warning says so.
-        methods: The methods to compare, as a list of names, or a dict from a title to a name or an `Aggregator`.
-            A name is an aggregator's, a baseline's, `reader:CONTEXT`, or "frozen", which is a trained model without
+        methods: The methods to compare, each a name or an `Aggregator`, in a list or in a dict from their titles. A
+            name is an aggregator's, a baseline's, `reader:CONTEXT`, or "frozen", which is a trained model without
             what it learned. A method is left out where the task's kind or the model rules it out.
         shots: The number of examples of each class, or for other kinds of task, in all. A list tries several numbers.
             With `descriptions` it may be 0. "all" gives every training row, in one draw.
@@ -107,7 +108,7 @@ def evaluate(
         check_rows(CALIBRATION_ROWS, precision)
     if not 0 <= wrong_labels <= 1:
         raise ValueError(f"wrong_labels is a share, from 0 to 1, not {wrong_labels}.")
-    choices: Choices = dict(methods) if isinstance(methods, Mapping) else {name: name for name in methods}
+    choices = with_titles(methods)
     data = _load_tasks(tasks)
     for task in data:
         checked_prior(extras.keywords(task, rows).get("prior"), task.train.classes(), unlabelled > 0)
@@ -160,11 +161,11 @@ def _check_counts(
         raise ValueError(f"unlabelled and off_topic are numbers of texts, not {fewest_texts}.")
 
 
-def _load_tasks(sources: Iterable[str | os.PathLike[str] | TaskSource]) -> list[TaskData]:
-    """Load and check the tasks. One task may be given by itself, outside a list."""
-    if isinstance(sources, str | os.PathLike | TaskSource):
-        sources = [sources]
-    tasks = [TaskData.load(source) for source in sources]
+def _load_tasks(given: Any) -> list[TaskData]:
+    """Load and check the tasks. One task may be given by itself, and several in any iterable."""
+    if isinstance(given, Iterable) and not (isinstance(given, str | Mapping) or is_table(given)):
+        given = list(given)
+    tasks = load_tasks(given)
     names = [task.name for task in tasks]
     if not names or len(set(names)) < len(names):
         raise ValueError(f"Give at least one task, each with a name of its own, not {names}.")
