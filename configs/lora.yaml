@@ -1,6 +1,7 @@
 # Trains a LoRA adapter for one task: batchicl train --config lora --data.file labelled.csv
 # With several tasks or --data.shots, the adapter is trained on few-shot episodes, together with the shipped reader.
 # For spans, it is trained on episodes together with the shipped tagger.
+# A step on one task's rows is split to fit the device's memory. --model.pass_tokens sets the size of the parts by hand.
 seed_everything: 0
 trainer:
   default_root_dir: runs/lora

@@ -28,6 +28,10 @@ READING_TIME = 180.0
 # An LM's weights times the characters that it reads in a second come to about this, on two cores of a recent CPU.
 # The speed is assumed and not measured, since a clock would make no two fits the same.
 READING_SPEED = 5e11
+# A GPU is taken to read this many times as fast. These are estimates from published FLOP rates, not measurements.
+# `READING_SPEED` is about 0.25 TFLOP/s. Each factor assumes a third of the float32 peak of a slow GPU of its kind:
+# 8.1 TFLOP/s for NVIDIA's T4, and 2.6 for Apple's M1. Any other kind of device counts as a CPU.
+DEVICE_SPEEDS = {"cuda": 10, "mps": 3}
 # The template adds roughly this many characters to each text.
 PROMPT_CHARACTERS = 30
 # While a sample is taken, this many times its size is read between two trimmings. Only time and memory depend on it.
@@ -82,17 +86,23 @@ def sample_unlabelled(texts: Iterable[Fields], size: int = MAX_UNLABELLED) -> li
 
 
 def to_read(
-    unlabelled: Sequence[Fields], examples: Sequence[Fields], seconds: float = 0.0, weights: int = 1
+    unlabelled: Sequence[Fields],
+    examples: Sequence[Fields],
+    seconds: float = 0.0,
+    weights: int = 1,
+    device_type: str = "cpu",
 ) -> list[Fields]:
     """Return the first unlabelled texts, as many as an LM with this many `weights` reads in about these `seconds`.
 
-    Texts that are examples are left out, and very long fields are cut. A few texts are read even with no time.
+    Texts that are examples are left out, and very long fields are cut. A few texts are read even with no time. The
+    speed goes by the kind of device alone, so that every machine with that kind reads the same texts.
     """
     taken = set(examples)
     max_characters = FEW_TEXTS_CHARACTERS // MIN_READ
     texts = [tuple(value[:max_characters] for value in text) for text in unlabelled if text not in taken]
     running_characters = accumulate(PROMPT_CHARACTERS + sum(map(len, text)) for text in texts)
-    in_time = sum(characters * weights <= seconds * READING_SPEED for characters in running_characters)
+    speed = READING_SPEED * DEVICE_SPEEDS.get(device_type, 1)
+    in_time = sum(characters * weights <= seconds * speed for characters in running_characters)
     fewest = len(first_new(texts, (), FEW_TEXTS))
     return texts[: max(in_time, fewest)]
 

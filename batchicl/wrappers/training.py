@@ -1,19 +1,46 @@
 """Passes for training an adapter. They keep no cache, since each step changes the weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from batchicl.protocol import Query
 from batchicl.utils.tensors import to_device
 from batchicl.wrappers.lm import TaskLM
+from batchicl.wrappers.model.backbone import Backbone, without_cudnn_attention
 from batchicl.wrappers.routes.hooks import HookedForward
 from batchicl.wrappers.routes.packing import PackedBatch, PackedSequence, model_mask
 from batchicl.wrappers.routes.plan import Plan
-from batchicl.wrappers.routes.route import batches_by_budget, padded
+from batchicl.wrappers.routes.route import PlainRoute, batches_by_budget, padded
+from batchicl.wrappers.text.rows import TokenRow
 from batchicl.wrappers.text.tokenizer import Tokens
+
+
+@contextmanager
+def checkpointed(backbone: Backbone) -> Iterator[None]:
+    """Make each block save only its input within this context, and run again in the backward pass."""
+    # Only `forward` is wrapped, so the hooks that read and write latents do not run again.
+    own_forwards = [vars(block).get("forward") for block in backbone.blocks]  # accelerate sets such methods
+    with backbone.borrowed():  # A block must be without dropout when it runs again, too.
+        for block in backbone.blocks:
+            block.forward = partial(checkpoint, without_cudnn_attention()(block.forward), use_reentrant=False)
+        try:
+            yield
+        finally:
+            for block, forward in zip(backbone.blocks, own_forwards, strict=True):
+                del block.forward
+                if forward:
+                    block.forward = forward
+
+
+def shares_instruction(lm: TaskLM, row: TokenRow) -> bool:
+    """Return whether `cue_scores` can run this row behind one copy of the instruction, together with others."""
+    return bool(row.head) and row.head == lm.prompter.head and not lm.why_not("parallel")
 
 
 def cue_scores(lm: TaskLM, queries: Sequence[Query]) -> Tensor:
@@ -24,8 +51,10 @@ def cue_scores(lm: TaskLM, queries: Sequence[Query]) -> Tensor:
     backbone = lm.engine.backbone
     head = lm.prompter.head
     rows = lm.prompter.rows([((), query.fields) for query in queries], 1)
-    if not head or lm.why_not("parallel") or any(row.head != head for row in rows):
-        return TaskLM(lm.engine, lm.prompter).run(queries, context="zero_shot", score="at_cue").scores
+    if not all(shares_instruction(lm, row) for row in rows):
+        uncached = TaskLM(lm.engine, lm.prompter)
+        uncached.route = PlainRoute(backbone)  # A checkpointed block could not fill a cache twice.
+        return uncached.run(queries, context="zero_shot", score="at_cue").scores
     query_sequences = [PackedSequence([], row.block + row.tokens, len(head)) for row in rows]
     batch = PackedBatch(backbone, [PackedSequence([], head, 0), *query_sequences], together=True)
     sees = batch.sees()

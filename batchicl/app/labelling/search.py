@@ -32,7 +32,7 @@ from batchicl.utils.hashing import text_digest
 from batchicl.utils.progress import progress_bar
 
 # The three budgets are in seconds, as `to_read` reckons them from sizes. This is the encoder's for the best rows. More
-# rows for it found no more of the class.
+# rows for it found no more of the class, so it reads no more on a GPU.
 ENCODER_SECONDS = 10.0
 # This is the encoder's budget for the random rows that stand for the file. It is a rough choice.
 BACKGROUND_SECONDS = 3.0
@@ -195,7 +195,8 @@ def search(model: LMModel, texts: Sequence[Fields], label: Any, count: int, skip
 
     # The LM reads the best of the shortlist, and its two scores count as much each as the shortlist's own.
     shortlist = [texts[row] for row in rows]
-    size = max(least, len(to_read(shortlist, (), LM_SECONDS, fit.weights_per_text)))
+    device_type = fit.examples.targets.device.type
+    size = max(least, len(to_read(shortlist, (), LM_SECONDS, fit.weights_per_text, device_type)))
     verdicts = _judge_by_lm(fit, clues.wanted, shortlist[:size])
     final_scores = scale(scores[:size]) + verdicts
     return [rows[at] for at in _best(final_scores, count)]

@@ -24,8 +24,10 @@ from batchicl.train import one_task
 from batchicl.train.base_module import LOSS, Measures
 from batchicl.train.through_lm.blend import fit_blend
 from batchicl.train.through_lm.data import EPOCHS, TextEpisode, TextEpisodes
+from batchicl.train.through_lm.gradients import Part, as_one_loss, differentiate
 from batchicl.train.through_lm.module import LMModule
 from batchicl.train.through_lm.objectives import SHOTS, AnswerLoss, LabelLoss, Objective
+from batchicl.train.through_lm.passes import Splitter
 from batchicl.train.through_lm.row_batches import RowBatch, training_batches, validation_batches
 from batchicl.utils.location import Location
 from batchicl.wrappers.engine import Engine
@@ -72,7 +74,7 @@ class AdapterData(TextEpisodes):
             return super().train_dataloader()
         batches = training_batches(
             tokens=self.module.objective.tokens[: len(self.split.train)],
-            max_tokens=self.module.engine.backbone.batch_tokens,
+            device_type=self.module.trainer.strategy.root_device.type,
             ranks=self.module.trainer.world_size,
             seed=self.seed,
             steps=self._steps,
@@ -104,26 +106,28 @@ class AdapterModule(LMModule):
     trains the aggregator and the adapter together, as `LMModule` does.
 
     Args:
-        task: The task, with its held-out rows as test rows, if the batches do not come from an `AdapterData`.
         aggregator: A registered name, or module:Class. Any but the reader is trained on episodes.
         lora: Keywords for PEFT's LoraConfig. Without them the LM stays as it is.
+        pass_tokens: The most tokens in one pass of the LM over several rows. By default the free memory decides. A
+            larger step is split into passes, which changes its result only by rounding.
     """
 
     def __init__(
         self,
-        task: TaskData | None = None,
         aggregator: str = "reader",
         lora: dict[str, Any] | None = None,
+        pass_tokens: int | None = None,
         **settings: Any,
     ) -> None:
+        if pass_tokens is not None and pass_tokens < 1:
+            raise ValueError(f"pass_tokens must be at least 1, not {pass_tokens}.")
         super().__init__(aggregator=aggregator, lora=lora, **settings)
+        self.splitter = Splitter(pass_tokens, self.gradient_checkpointing)
         is_zero_shot_reader = aggregator == "reader" and self.options.get("context", "zero_shot") == "zero_shot"
         self.has_ready_aggregator = bool(self.start_from) and lora is not None and is_zero_shot_reader
         """This says whether the aggregator may be left as it is, on the prompts that the adapter is trained on."""
         self.task: TaskData | None = None
         self._is_restored = False
-        if task is not None:
-            self._take_task(task)
 
     def setup(self, stage: str) -> None:
         if isinstance(self.data, AdapterData):
@@ -132,6 +136,11 @@ class AdapterModule(LMModule):
         if self.task is not None:
             self.to(self.trainer.strategy.root_device)
             _ = self.objective  # It runs the LM, and has to be built outside of Lightning's inference mode.
+        elif self.splitter.max_tokens:
+            raise ValueError(
+                "This run trains on episodes, which pass_tokens cannot split. To save memory, turn on "
+                "gradient_checkpointing, or lower the data's queries or shots."
+            )
 
     def _suit_data(self, data: AdapterData) -> None:
         """Take the data's one task. For episodes of spans, take the tagger as the aggregator to train."""
@@ -139,11 +148,12 @@ class AdapterModule(LMModule):
             if self.task != data.split:
                 raise ValueError("This AdapterModule has another task than its data. Build a new one for these data.")
         elif data.split is not None:
-            self._take_task(data.split)
+            self.take_task(data.split)
         elif self.has_ready_aggregator and all(task.kind.has_spans for task in data.train_tasks):
             self.aggregator = self._aggregator_for(data.train_tasks[0].kind).train()
 
-    def _take_task(self, task: TaskData) -> None:
+    def take_task(self, task: TaskData) -> None:
+        """Prepare to train on the rows of a task, whose test rows are the held-out rows."""
         self.task = task
         self.examples = one_task.as_examples(task, task.train)
         check_size(0, len(self.examples.classes()) if task.kind.has_classes else 0)
@@ -175,14 +185,35 @@ class AdapterModule(LMModule):
     def training_step(self, batch: RowBatch | TextEpisode) -> Tensor:
         if not isinstance(batch, RowBatch):
             return super().training_step(batch)
-        with self.saving_memory(), self._lm_precision():
-            loss = self.objective.loss(batch.rows)
+        loss = self.loss_of_rows(batch.rows, self._loss_scale())
         self.log_training_loss(loss)
         return loss
 
+    def loss_of_rows(self, rows: list[int], scale: Tensor | None = None) -> Tensor:
+        """Return the mean loss of a step's rows, for which only one pass at a time holds its activations.
+
+        Each pass is differentiated at once, with its loss multiplied by any `scale`.
+        """
+        weights = [weight for weight in self.lm.parameters() if weight.requires_grad]
+        terms = self.objective.count_terms(rows)
+
+        def run_pass(part: list[int]) -> Part:
+            with self._lm_precision():
+                loss = self.objective.summed_loss(part) / terms
+            return differentiate(loss, weights, scale)
+
+        return as_one_loss(self.splitter.run(self.objective, rows, run_pass), weights)
+
+    def _loss_scale(self) -> Tensor | None:
+        """Return the factor by which the trainer scales losses in float16, or None if it does not."""
+        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+        return None if scaler is None else scaler.scale(torch.ones((), device=self.device))
+
     def validation_step(self, batch: RowBatch | TextEpisode) -> None:
         if isinstance(batch, RowBatch):
-            self.log(LOSS, self.objective.loss(batch.rows), batch_size=len(batch.rows), sync_dist=True)
+            losses = list(self.splitter.run(self.objective, batch.rows, self.objective.summed_loss))
+            mean_loss = torch.stack(losses).sum() / self.objective.count_terms(batch.rows)
+            self.log(LOSS, mean_loss, batch_size=len(batch.rows), sync_dist=True)
         else:
             super().validation_step(batch)
 

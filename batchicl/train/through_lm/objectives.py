@@ -1,6 +1,7 @@
 """The losses on which an adapter is trained for one task: on the LM's own label scores, or on its own answers."""
 
 from abc import ABC, abstractmethod
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -17,8 +18,9 @@ from batchicl.utils import autocast
 from batchicl.utils.tensors import to_device
 from batchicl.wrappers.binding import BoundTask
 from batchicl.wrappers.engine import Engine
-from batchicl.wrappers.routes.route import batches_in_order
-from batchicl.wrappers.training import answer_losses, cue_scores
+from batchicl.wrappers.model.backbone import Backbone
+from batchicl.wrappers.routes.route import batches_by_budget, batches_in_order
+from batchicl.wrappers.training import answer_losses, cue_scores, shares_instruction
 
 # The constants are rough choices, not tuned.
 # Training reads only this many characters of a field, which bounds its memory.
@@ -39,6 +41,10 @@ class Objective(ABC):
 
     tokens: list[int]
     """Each row takes this many tokens in a batch."""
+    pass_tokens: list[int]
+    """Each row adds this many tokens to a pass of the LM. They include the instruction, unless the rows share it."""
+    terms: list[int]
+    """Each row adds this many terms to the mean that is the loss."""
 
     def __init__(self, bound: BoundTask, task: TaskData) -> None:
         self.bound = bound
@@ -46,9 +52,24 @@ class Objective(ABC):
         texts = [{name: value[:MAX_CHARACTERS] for name, value in text.items()} for text in self.rows.texts]
         self.queries = self.bound.excerpts(texts)
 
+    @property
+    def backbone(self) -> Backbone:
+        return self.bound.lm.engine.backbone
+
+    def passes(self, rows: list[int], max_tokens: int | None = None) -> list[list[int]]:
+        """Split rows into passes of the LM, within `max_tokens` and its `batch_tokens`. A longer row goes alone."""
+        return list(batches_by_budget(rows, self.pass_tokens.__getitem__, self._budget(max_tokens)))
+
+    def _budget(self, max_tokens: int | None) -> int:
+        return min(max_tokens or self.backbone.batch_tokens, self.backbone.batch_tokens)
+
+    def count_terms(self, rows: list[int]) -> int:
+        """Return the number by which the summed loss of these rows is divided to give their mean loss."""
+        return sum(self.terms[row] for row in rows)
+
     @abstractmethod
-    def loss(self, rows: list[int]) -> Tensor:
-        """Return the mean loss of the rows with these numbers."""
+    def summed_loss(self, rows: list[int]) -> Tensor:
+        """Return the sum of the losses of the rows with these numbers."""
 
 
 class LabelLoss(Objective):
@@ -66,6 +87,12 @@ class LabelLoss(Objective):
         self.multilabel = self.bound.task.kind.multilabel
         prompts = lm.prompter.rows([((), query.fields) for query in self.queries], 1)
         self.tokens = [len(prompt.tokens) for prompt in prompts]
+        self._fits_a_lane = [shares_instruction(lm, prompt) for prompt in prompts]
+        self.pass_tokens = [
+            len(prompt.tokens) if fits_a_lane else len(prompt)
+            for prompt, fits_a_lane in zip(prompts, self._fits_a_lane, strict=True)
+        ]
+        self.terms = [1] * len(prompts)
         self.truth = torch.from_numpy(one_task.truth_of(self.bound.task, self.rows)).float()
 
         training_count = len(task.train)
@@ -82,21 +109,30 @@ class LabelLoss(Objective):
         new_biases = zip(self.bound.task.wordings, (wanted_logits - mean_logits).tolist(), strict=True)
         self.biases = shares.new_tensor([earlier_biases.get(wording, bias) for wording, bias in new_biases])
 
+    def passes(self, rows: list[int], max_tokens: int | None = None) -> list[list[int]]:
+        """Pack the rows that can share the instruction into lanes. Any others run as whole prompts."""
+        packed = [row for row in rows if self._fits_a_lane[row]]
+        whole = [row for row in rows if not self._fits_a_lane[row]]
+        lane_tokens = min(self._budget(max_tokens), MAX_LANE_TOKENS)
+        lanes = batches_in_order(packed, self.pass_tokens.__getitem__, lane_tokens)
+        return [*lanes, *super().passes(whole, max_tokens)]
+
     @autocast.suspend()
     def logits(self, rows: list[int]) -> Tensor:
         """Return the LM's logits [rows, classes], with the biases and without the prior."""
-        lane_tokens = min(self.bound.lm.engine.backbone.batch_tokens, MAX_LANE_TOKENS)
-        lanes = batches_in_order(rows, self.tokens.__getitem__, lane_tokens)
-        scores = [cue_scores(self.bound.lm, [self.queries[row] for row in lane]) for lane in lanes]
-        return label_logits(torch.cat(scores), self.biases)
+        passes = self.passes(rows)
+        scores = torch.cat([cue_scores(self.bound.lm, [self.queries[row] for row in part]) for part in passes])
+        place_of = {row: place for place, row in enumerate(chain.from_iterable(passes))}
+        places = to_device(torch.tensor([place_of[row] for row in rows]), scores.device)
+        return label_logits(scores[places], self.biases)
 
     @autocast.suspend()
-    def loss(self, rows: list[int]) -> Tensor:
+    def summed_loss(self, rows: list[int]) -> Tensor:
         logits = self.logits(rows)
         truth = to_device(self.truth[rows], self.biases.device)
         if self.multilabel:
-            return binary_cross_entropy_with_logits(logits, truth, reduction="sum") / len(rows)
-        return cross_entropy(logits + self.log_prior, truth)
+            return binary_cross_entropy_with_logits(logits, truth, reduction="sum")
+        return cross_entropy(logits + self.log_prior, truth, reduction="sum")
 
 
 class AnswerLoss(Objective):
@@ -111,6 +147,9 @@ class AnswerLoss(Objective):
         self._choose_shots(nearest, fit)
         prompts = prompter.own_rows(self.queries)
         self.tokens = [len(prompt) + query.room for prompt, query in zip(prompts, self.queries, strict=True)]
+        self.pass_tokens = [min(tokens, prompter.window) for tokens in self.tokens]
+        # Each token of an answer is a term, as far as the window reaches.
+        self.terms = [tokens - len(prompt) for tokens, prompt in zip(self.pass_tokens, prompts, strict=True)]
 
     def _choose_shots(self, nearest: NearestAggregator, fit: LMPredictor) -> None:
         """Give each query room for its answer, and its nearest examples other than those with its own text."""
@@ -128,10 +167,10 @@ class AnswerLoss(Objective):
                 query.room = len(answer)
 
     @autocast.suspend()
-    def loss(self, rows: list[int]) -> Tensor:
+    def summed_loss(self, rows: list[int]) -> Tensor:
         queries = [self.queries[row] for row in rows]
         answers = [self.answers[row] for row in rows]
-        return answer_losses(self.bound.lm, queries, answers).mean()
+        return answer_losses(self.bound.lm, queries, answers).sum()
 
 
 def _with_examples(task: TaskData) -> Task:

@@ -19,6 +19,10 @@ MAX_ROWS_PER_EPOCH = 10_000
 # A step has this many rows, or more if an epoch would otherwise have over the usual number of steps.
 MIN_ROWS_PER_STEP = 8
 USUAL_STEPS = 125
+# An average step has at most this many tokens, so that long rows still give a CPU many steps in its time. The memory
+# plays no part, since a step that does not fit is split into passes.
+MAX_STEP_TOKENS_ON_CPU = 768
+MAX_STEP_TOKENS_ON_ACCELERATOR = 8192
 ROWS_PER_VALIDATION_STEP = 16
 
 
@@ -48,13 +52,13 @@ class ShuffledBatches:
 
 
 def training_batches(
-    tokens: Sequence[int], max_tokens: int, ranks: int, seed: int, steps: int | None, rows_per_step: float | None
+    tokens: Sequence[int], device_type: str, ranks: int, seed: int, steps: int | None, rows_per_step: float | None
 ) -> ShuffledBatches:
     """Plan the batches of every epoch.
 
     Args:
         tokens: The length of each training row.
-        max_tokens: The most tokens that an average step may have.
+        device_type: The kind of device that trains, such as "cpu" or "cuda".
         ranks: How many processes share the steps.
         seed: The seed of the shuffling.
         steps: How many steps an epoch has, or None for one pass over the rows.
@@ -63,8 +67,9 @@ def training_batches(
     rows = min(max(len(tokens), MIN_ROWS_PER_EPOCH), MAX_ROWS_PER_EPOCH)
     if not rows_per_step:
         rows_per_step = max(MIN_ROWS_PER_STEP, rows / USUAL_STEPS / ranks)
-    rows_that_fit = max_tokens * len(tokens) / sum(tokens)
-    rows_per_step = max(1, min(rows_per_step, rows_that_fit))
+    max_tokens = MAX_STEP_TOKENS_ON_CPU if device_type == "cpu" else MAX_STEP_TOKENS_ON_ACCELERATOR
+    max_rows = max_tokens * len(tokens) / sum(tokens)
+    rows_per_step = max(1, min(rows_per_step, max_rows))
     if steps:
         rows = round(steps * rows_per_step)
     else:
