@@ -127,10 +127,11 @@ def test_a_step_on_rows_agrees_with_the_host_and_never_waits_for_the_device(smal
     data, losses = TextEpisodes(file=str(labelled_file), kind=kind, shots=None), []
     for device in ("cpu", DEVICE):
         settings = {"aggregator": "reader", "lora": {"r": 2}, "base_model": small_folder, "start_from": "shipped"}
-        objective = AdapterModule(data.train_tasks[0], **settings).to(device).objective
-        objective.loss([0])  # which runs the routes' trials
+        module = AdapterModule(**settings, pass_tokens=1).to(device)
+        module.take_task(data.train_tasks[0])
+        module.loss_of_rows([0])  # which runs the routes' trials
         stand_in.downloads.clear()
-        losses.append(objective.loss([0, 1, 2]))
+        losses.append(module.loss_of_rows([0, 1, 2], scale=torch.tensor(8.0, device=device)))
         losses[-1].backward()
     assert not stand_in.downloads
     assert_allclose(*(loss.item() for loss in losses), atol=1e-3)

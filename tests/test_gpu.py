@@ -10,6 +10,9 @@ from tiny import LABELS, QUERIES, TEXTS, coded, tagged, tiny_model, trained_atte
 from training import train
 
 from batchicl import AutoBatchICL, analysis
+from batchicl.train.through_lm.adapter import AdapterModule
+from batchicl.train.through_lm.data import TextEpisodes
+from batchicl.wrappers.model import activations
 
 DEVICE = os.environ.get("BATCHICL_DEVICE") or ("cuda" if torch.cuda.is_available() else None)
 
@@ -66,6 +69,22 @@ def test_an_adapter_trains_on_the_rows_of_one_task(model_folder, labelled_file, 
     assert train("lora", tmp_path, **settings, **{"model.gradient_checkpointing": checkpointing}) == 0
     adapter = load_file(tmp_path / "model/adapter_model.safetensors")
     assert all(weight.any() and weight.isfinite().all() for weight in adapter.values())
+
+
+@pytest.mark.parametrize("kind", ["classification", "generation"])
+def test_a_step_that_exceeds_the_limit_is_split_and_has_the_same_gradients(
+    model_folder, labelled_file, monkeypatch, kind
+):
+    settings = {"lora": {"r": 2}, "base_model": str(model_folder), "start_from": "shipped", "dtype": "float32"}
+    module = AdapterModule(**settings).to(DEVICE)
+    module.take_task(TextEpisodes(file=str(labelled_file), kind=kind).train_tasks[0])
+    weights = [weight for weight in module.lm.parameters() if weight.requires_grad]
+    whole = torch.autograd.grad(module.loss_of_rows([0, 1, 2]), weights)
+    assert module.splitter.max_tokens is None
+    monkeypatch.setattr(activations, "free_bytes", lambda device: 1)
+    split = torch.autograd.grad(module.loss_of_rows([0, 1, 2]), weights)
+    assert module.splitter.checkpointed_from == min(module.objective.pass_tokens[:3])
+    torch.testing.assert_close(split, whole, atol=1e-3, rtol=1e-2)
 
 
 def test_learning_from_unlabelled_texts_agrees_with_the_cpu_and_survives_a_save(model_folder, tmp_path):

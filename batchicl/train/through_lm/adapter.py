@@ -18,6 +18,7 @@ from batchicl.aggregators.choice import resolve
 from batchicl.data.rows import Rows
 from batchicl.data.tasks import TaskData
 from batchicl.lm_predictor import LMPredictor, fit_predictor
+from batchicl.options import DEFAULT_MODEL
 from batchicl.task.inputs import check_size
 from batchicl.task.kinds import TaskKind
 from batchicl.train import one_task
@@ -106,6 +107,7 @@ class AdapterModule(LMModule):
     trains the aggregator and the adapter together, as `LMModule` does.
 
     Args:
+        base_model: The LM that the adapter is for.
         aggregator: A registered name, or module:Class. Any but the reader is trained on episodes.
         lora: Keywords for PEFT's LoraConfig. Without them the LM stays as it is.
         pass_tokens: The most tokens in one pass of the LM over several rows. By default the free memory decides. A
@@ -114,6 +116,7 @@ class AdapterModule(LMModule):
 
     def __init__(
         self,
+        base_model: str = DEFAULT_MODEL,
         aggregator: str = "reader",
         lora: dict[str, Any] | None = None,
         pass_tokens: int | None = None,
@@ -121,7 +124,7 @@ class AdapterModule(LMModule):
     ) -> None:
         if pass_tokens is not None and pass_tokens < 1:
             raise ValueError(f"pass_tokens must be at least 1, not {pass_tokens}.")
-        super().__init__(aggregator=aggregator, lora=lora, **settings)
+        super().__init__(base_model=base_model, aggregator=aggregator, lora=lora, **settings)
         self.splitter = Splitter(pass_tokens, self.gradient_checkpointing)
         is_zero_shot_reader = aggregator == "reader" and self.options.get("context", "zero_shot") == "zero_shot"
         self.has_ready_aggregator = bool(self.start_from) and lora is not None and is_zero_shot_reader
