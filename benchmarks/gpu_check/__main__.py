@@ -1,4 +1,4 @@
-"""Run the GPU tests, every stock training config and the speed benchmark, offline, and write one report."""
+"""Run the GPU tests, each stock training config and the checks of memory and speed, offline, and write one report."""
 
 import argparse
 import os
@@ -30,7 +30,7 @@ class Step(NamedTuple):
 
 
 def steps(device: str) -> list[Step]:
-    """Return the steps of the check. On the CPU, the speed benchmark is a small version."""
+    """Return the steps of the check. On the CPU, the last two are small versions."""
     if device == "cpu":
         # In bfloat16, rounding decides a random model's next token.
         size = "tiny --queries 5 --repeats 1 --dtype float32 --only sst2 prompting mean generate training"
@@ -42,6 +42,7 @@ def steps(device: str) -> list[Step]:
         Step("machine", 30 * patience, [str(HERE / "machine.py"), device]),
         Step("tests", 120 * patience, tests),
         Step("training", 110 * patience, [str(HERE / "training.py"), device]),
+        Step("memory", 120 * patience, [str(HERE / "peak_memory.py"), device]),
         Step("speed", 190 * patience, ["benchmarks/speed", "--device", device, "--synthetic", *size.split()]),
     ]
 
