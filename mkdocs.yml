@@ -49,6 +49,8 @@ nav:
           - library/save-and-share.md
           - library/evaluate-and-analyse.md
           - library/choose-a-model.md
+          - library/use-a-gpu.md
+          - library/coming-from-transformers.md
           - library/use-scikit-learn.md
       - Reference:
           - Aggregators: library/aggregator-reference.md

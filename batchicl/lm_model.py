@@ -362,7 +362,7 @@ class LMModel(LatentCalls):
             schema: For answers that are dicts, a JSON Schema or a pydantic model. By default, it is inferred from them.
             unlabelled: Texts like those to be classified, which may be those very texts. From a sample of them, the
                 reader learns where the classes lie. They are never saved.
-            reading_time: About how many seconds two CPU cores may spend on that sample. It has 128 to 2,000 texts.
+            reading_time: About how many seconds the LM's device may spend on that sample. It has 128 to 2,000 texts.
             off_topic: Texts that no class fits, which sharpen `in_scope`. They are saved with the examples.
             prior: How common the classes are in real texts: "balanced"; as in the "examples"; as estimated on the
                 "unlabelled" texts; or a dict of shares. By default "balanced", which finds rare classes best.

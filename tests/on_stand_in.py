@@ -114,7 +114,7 @@ def test_a_training_step_agrees_with_the_host(small_folder, labelled_file, tmp_p
     options = {"options": {"context": context}, "start_from": "shipped"} if context else {}
     for device in ("cpu", DEVICE):
         torch.manual_seed(0)
-        module = LMModule(name, {"r": 2}, base_model=small_folder, **options).to(device)
+        module = LMModule(small_folder, name, lora={"r": 2}, **options).to(device)
         module.engine.choice = route, "the trials have run in the other cases"
         gradients.append(gradient(module, data.draw(data.train_tasks[0], "", True)))
     assert 0 <= (gradients[1] - gradients[0]).norm() < 1e-2 * gradients[0].norm()

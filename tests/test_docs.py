@@ -8,6 +8,7 @@ import runpy
 import shlex
 from pathlib import Path
 
+import nbformat
 import pandas as pd
 import pytest
 from tiny import coded, tiny_model, tiny_tokenizer
@@ -26,8 +27,9 @@ PAGES = {
     for page in [*ROOT.glob("docs/**/*.md"), ROOT / "README.md"]
 }
 PAGES["demo.py"] = (ROOT / "examples/demo.py").read_text()
-# This page pushes to the Hub, so a test of its own runs it against a stand-in.
+# These pages push to the Hub, so tests of their own run them against a stand-in.
 SHARING = PAGES.pop("docs/library/train.md")
+TUTORIAL = PAGES.pop("docs/library/tutorial.md")
 
 
 @pytest.fixture
@@ -97,6 +99,36 @@ def test_the_sharing_tutorial_ends_with_the_same_answers(clone, hub, model_folde
     hub.serve_folder("HuggingFaceTB/SmolLM2-360M", model_folder)
     assert "The same answers: True" in hub.python(SHARING, clone).stdout
     assert "batchicl_aggregator.safetensors" in hub.files("your-name/ticket-reader")
+
+
+@pytest.mark.slow
+def test_the_researchers_tutorial_ends_with_an_aggregator_that_a_receiver_can_run(clone, hub, model_folder):
+    hub.serve_folder("HuggingFaceTB/SmolLM2-135M", model_folder)
+    (clone / "tutorial.py").write_text(TUTORIAL)
+    printed = hub.python(clone / "tutorial.py", clone).stdout
+    assert "The same probabilities: True" in printed and "[1.0, 1.0, 1.0, 1.0]" not in printed
+    assert all(method in printed for method in ("DepthMix", "mean", "attention", "reader", "prompt"))
+    assert b"Loved it" not in hub.received
+
+    receiver = f"""
+from batchicl import AutoBatchICL
+texts, labels = ["Loved it.", "I fell asleep."], ["positive", "negative"]
+wording = {{}}
+{TUTORIAL[TUTORIAL.index("theirs =") :]}
+print(theirs.aggregator.depth_weights.tolist())"""
+    assert hub.python(receiver).stdout.splitlines()[-1] in printed.splitlines()
+
+
+@pytest.mark.slow
+def test_the_notebook_trains_and_pushes_a_model(clone, hub, model_folder):
+    notebook = nbformat.read(ROOT / "examples/train_on_a_gpu.ipynb", as_version=4)
+    nbformat.validate(notebook)
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    code = "\n".join(cell.source for cell in cells if "install" not in cell.metadata.get("tags", ()))
+    (clone / "batchicl_source").symlink_to(ROOT)  # in place of the cell that clones and installs
+    hub.serve_folder("HuggingFaceTB/SmolLM2-360M", model_folder)
+    assert "The same answers: True" in hub.python(code, clone).stdout
+    assert "batchicl_config.json" in hub.files("your-name/ticket-router")
 
 
 def documented():

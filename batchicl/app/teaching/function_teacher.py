@@ -18,8 +18,7 @@ class FunctionTeacher:
     def __init__(self, function: TeacherFunction) -> None:
         if not callable(function):
             raise WrongTypeError(
-                f"A teacher is a ChatTeacher, or a function from a list of texts to labels, not {function!r:.60}. "
-                "For a model that you have fitted, pass its predict."
+                f"A teacher is a ChatTeacher, or a function from a list of texts to labels, not {function!r:.60}."
             )
         self._function = function
         self._strangers: list[Any] = []  # the labels that were none of the classes

@@ -6,7 +6,6 @@ Several tasks, spans and `shots` need few-shot episodes, which both classes leav
 
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from batchicl.aggregators import Aggregator, NearestAggregator
 from batchicl.aggregators.choice import resolve
 from batchicl.data.rows import Rows
 from batchicl.data.tasks import TaskData
+from batchicl.lm_model import LMModel
 from batchicl.lm_predictor import LMPredictor, fit_predictor
 from batchicl.options import DEFAULT_MODEL
 from batchicl.task.inputs import check_size
@@ -41,6 +41,7 @@ class AdapterData(TextEpisodes):
     aggregator has to be trained too.
 
     Args:
+        dataset: The labelled rows, in any form that `TextEpisodes` takes.
         episodes: How many steps an epoch has. By default an epoch is one pass over the rows, or 32 episodes.
         shots: The least and the most examples of each class. Giving them asks for episodes.
         queries: How many rows a step has. The default suits the task's size, or is 12 in an episode.
@@ -48,12 +49,13 @@ class AdapterData(TextEpisodes):
 
     def __init__(
         self,
+        dataset: Any = None,
         episodes: int | None = None,
         shots: tuple[int, int] | None = None,
         queries: int | None = None,
         **settings: Any,
     ) -> None:
-        super().__init__(episodes=episodes, shots=shots, queries=queries, **settings)
+        super().__init__(dataset, episodes=episodes, shots=shots, queries=queries, **settings)
         self._offers_rows = self.has_one_task and shots is None and not self.train_tasks[0].kind.has_spans
         self._steps = episodes
         self._rows_per_step = queries
@@ -67,8 +69,7 @@ class AdapterData(TextEpisodes):
             super().prepare_batches()
         elif self.split is None:
             (task,) = self.train_tasks
-            start = module.saved_start()
-            self.split = one_task.with_held_out(task, self.usable_rows(task), start.trained_rows if start else ())
+            self.split = one_task.with_held_out(task, self.usable_rows(task), module.rows_of_start)
 
     def train_dataloader(self) -> DataLoader:
         if self.split is None:
@@ -107,7 +108,7 @@ class AdapterModule(LMModule):
     trains the aggregator and the adapter together, as `LMModule` does.
 
     Args:
-        base_model: The LM that the adapter is for.
+        base_model: An `AutoBatchICL`, which is left as it is, or the name of an LM.
         aggregator: A registered name, or module:Class. Any but the reader is trained on episodes.
         lora: Keywords for PEFT's LoraConfig. Without them the LM stays as it is.
         pass_tokens: The most tokens in one pass of the LM over several rows. By default the free memory decides. A
@@ -116,7 +117,7 @@ class AdapterModule(LMModule):
 
     def __init__(
         self,
-        base_model: str = DEFAULT_MODEL,
+        base_model: str | LMModel = DEFAULT_MODEL,
         aggregator: str = "reader",
         lora: dict[str, Any] | None = None,
         pass_tokens: int | None = None,
@@ -130,7 +131,6 @@ class AdapterModule(LMModule):
         self.has_ready_aggregator = bool(self.start_from) and lora is not None and is_zero_shot_reader
         """This says whether the aggregator may be left as it is, on the prompts that the adapter is trained on."""
         self.task: TaskData | None = None
-        self._is_restored = False
 
     def setup(self, stage: str) -> None:
         if isinstance(self.data, AdapterData):
@@ -224,7 +224,6 @@ class AdapterModule(LMModule):
         """Measure the start on the held-out rows, as `fit` would give it on the other rows."""
         if self.task is None:
             return super().measure_start()
-        self.to(self.trainer.strategy.root_device)  # Lightning moves the module back to the CPU after each stage.
         engine = self.engine if self.continues_adapter else self.engine.without_adapter()
         return one_task.measure(self._fit_examples(engine, self.task), self.task.test)
 
@@ -232,7 +231,6 @@ class AdapterModule(LMModule):
         """Set the aggregator up for the adapted LM, and measure the two together on the held-out rows."""
         if self.task is None:
             return super().finish()
-        self.to(self.trainer.strategy.root_device)
         if not isinstance(self.objective, LabelLoss):
             self.aggregator = NearestAggregator(shots=SHOTS)
             return one_task.measure(self._fit_examples(self.engine, self.task), self.task.test)
@@ -244,12 +242,7 @@ class AdapterModule(LMModule):
     def restore(self, start: dict[str, Tensor]) -> None:
         if self.task is not None:
             self.aggregator = self.start_aggregator
-            self._is_restored = True
         super().restore(start)
-
-    def write(self, folder: Path, with_adapter: bool = True) -> dict[str, Any]:
-        is_untrained = self._is_restored and not self.continues_adapter
-        return super().write(folder, with_adapter=with_adapter and not is_untrained)
 
     def _fit_examples(self, engine: Engine, task: TaskData) -> LMPredictor:
         return fit_predictor(engine, self.aggregator, task.task(self.examples))

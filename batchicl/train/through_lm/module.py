@@ -1,15 +1,12 @@
 """The module that trains any aggregator, and optionally a LoRA adapter, by backpropagation through the LM."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, Self
 
 import torch
 from peft import LoraConfig
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from batchicl.aggregators import Aggregator
 from batchicl.aggregators.choice import check_choice, import_choice, resolve
@@ -31,8 +28,9 @@ from batchicl.utils import autocast
 from batchicl.utils.location import ADAPTER_WEIGHTS, Location
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.model import identity, loading, memory
-from batchicl.wrappers.model.backbone import Backbone, without_cudnn_attention
+from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.model.twins import twin_of
+from batchicl.wrappers.training import checkpointed
 
 _NO_INT8 = "An LM in int8 cannot be trained through. Train in another dtype, then load in int8."
 # An engine finds these by trials, which hold for one LM and route.
@@ -220,23 +218,10 @@ class LMModule(AggregatorModule):
         adapter = [weight for weight in self.lm.parameters() if weight.requires_grad]
         return [*super().parameter_groups(), {"params": adapter, "lr": self.lora_learning_rate}]
 
-    @contextmanager
-    def saving_memory(self) -> Iterator[None]:
-        """Checkpoint the LM's blocks within this context, if `gradient_checkpointing` is on."""
-        blocks = self.engine.backbone.blocks if self.gradient_checkpointing else []
-        # Only `forward` is wrapped, so the hooks that read and write latents do not run again.
-        for block in blocks:
-            block.forward = partial(checkpoint, without_cudnn_attention()(block.forward), use_reentrant=False)
-        try:
-            yield
-        finally:
-            for block in blocks:
-                del block.forward
-
     @autocast.suspend()
     def training_step(self, episode: TextEpisode) -> Tensor:
         def compute() -> Tensor:
-            with self.saving_memory():
+            with checkpointed(self.engine.backbone) if self.gradient_checkpointing else nullcontext():
                 return self.loss(episode)
 
         loss = memory.attempt(compute)
@@ -304,14 +289,8 @@ class LMModule(AggregatorModule):
         Example:
             >>> LMModule(model).to_model().fit(texts, labels)
         """
-        return self._result(with_adapter=True)
-
-    def write(self, folder: Path, with_adapter: bool = True) -> Any:
-        self._result(with_adapter).save_pretrained(folder)
-
-    def _result(self, with_adapter: bool) -> LMModel:
         lm = twin_of(self.lm, copied=[weight for weight in self.lm.parameters() if weight.requires_grad])
-        if self.engine.backbone.adapters and (self._adapter_is_undone or not with_adapter):
+        if self.engine.backbone.adapters and self._adapter_is_undone:
             lm = lm.unload()
         # The weights suit the prompts that they were trained on, so the result states whether those were chats.
         chat = (self.engine.with_plain_prompts if self.aggregator.prefers_plain_prompts else self.engine).chat
