@@ -8,7 +8,7 @@ from weakref import WeakSet
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from batchicl import AutoBatchICL
 from batchicl.aggregators import AttentionAggregator
@@ -52,6 +52,8 @@ SMALL = {
 MIXED = {"layer_types": ["sliding_attention", "full_attention"] * 2}
 QWEN_WINDOW = {"use_sliding_window": True, "max_window_layers": 2}
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+GEMMA_4 = MIXED | {"global_head_dim": 16, "num_kv_shared_layers": 2}
+PER_LAYER_INPUTS = {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8}
 
 # name: (the route that it should get, its settings). The model type is the name up to any "+".
 ARCHITECTURES = {
@@ -74,6 +76,14 @@ ARCHITECTURES = {
         | {"num_kv_shared_layers": 2, "vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8}
         | {"laurel_rank": 4, "activation_sparsity_pattern": [0.0] * 4},
     ),
+    "gemma4_text": ("packed", GEMMA_4 | PER_LAYER_INPUTS),
+    "gemma4_text+moe": (
+        "packed",
+        MIXED
+        | {"global_head_dim": 16, "hidden_size_per_layer_input": 0, "attention_k_eq_v": True}
+        | {"num_global_key_value_heads": 1, "enable_moe_block": True, "top_k_experts": 2},
+    ),
+    "gemma4_unified_text": ("packed", GEMMA_4),
     "glm4": ("packed", {}),
     "gpt2": ("packed", {}),
     "gpt_bigcode": ("packed", {}),
@@ -131,7 +141,43 @@ def tiny_config(name, **changes):
 
 def tiny_model(name="llama", **changes):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(tiny_config(name, **changes), dtype=torch.float32).eval()
+    return _widened(AutoModelForCausalLM.from_config(tiny_config(name, **changes), dtype=torch.float32).eval())
+
+
+def _mrope(*sections):
+    return {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": list(sections)}}
+
+
+QWEN_TOWER = {"depth": 1, "out_hidden_size": 32}
+# type: (the route that it should get, its text model, that model's settings, its tower's type, the tower's settings)
+WITH_TOWERS = {
+    "gemma3": ("packed", "gemma3_text", {}, "siglip_vision_model", {"image_size": 32, "patch_size": 2}),
+    "gemma4": ("packed", "gemma4_text", {}, "gemma4_vision", {"position_embedding_size": 16}),
+    "lfm2_vl": ("cached", "lfm2", {}, "siglip2_vision_model", {}),
+    "mistral3": ("packed", "ministral3", {"sliding_window": None}, "pixtral", {"image_size": 32}),
+    "qwen2_5_vl": ("packed", "qwen2_5_vl_text", _mrope(2, 1, 1), "qwen2_5_vl_vision", QWEN_TOWER),
+    "qwen2_vl": ("packed", "qwen2_vl_text", _mrope(2, 1, 1), "qwen2_vl_vision", {"depth": 1, "embed_dim": 32}),
+    "qwen3_5": ("cached", "qwen3_5_text", {}, "qwen3_5_vision", QWEN_TOWER),
+    "qwen3_vl": ("packed", "qwen3_vl_text", _mrope(2, 1, 1), "qwen3_vl_vision", QWEN_TOWER),
+}
+
+
+def tiny_with_tower(name):
+    """The whole class of a checkpoint that also reads images."""
+    _, text, text_settings, tower, tower_settings = WITH_TOWERS[name]
+    parts = {"text_config": tiny_config(text, **text_settings), "vision_config": tiny_config(tower, **tower_settings)}
+    config = CONFIG_MAPPING[name](**{key: part.to_dict() for key, part in parts.items()})
+    torch.manual_seed(0)
+    return _widened(AutoModelForImageTextToText.from_config(config, dtype=torch.float32).eval())
+
+
+def write_checkpoint(lm, folder):
+    lm.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def _widened(model):
     # With the default, narrow weights, even a wrong mask or position barely moves the output.
     for weight in model.parameters():
         if weight.ndim > 1:

@@ -8,8 +8,20 @@ from batchicl.wrappers.model.backbone import Backbone
 
 # For these model types, the tests show that the sliding window is the one that `PackedBatch` builds from positions.
 SLIDING_TYPES = frozenset(
-    {"cohere2", "exaone4", "gemma2", "gemma3_text", "gemma3n_text", "gpt_oss", "ministral", "mistral", "mixtral"}
-    | {"olmo3", "phi3", "phimoe", "qwen2", "qwen3", "qwen3_moe", "smollm3", "starcoder2"}
+    {"cohere2", "exaone4", "gemma2", "gemma3_text", "gemma3n_text", "gemma4_text", "gemma4_unified_text", "gpt_oss"}
+    | {
+        "ministral",
+        "mistral",
+        "mixtral",
+        "olmo3",
+        "phi3",
+        "phimoe",
+        "qwen2",
+        "qwen3",
+        "qwen3_moe",
+        "smollm3",
+        "starcoder2",
+    }
 )
 # For these model types, the tests show that recurrent state carries over into a pass of several tokens. In others it
 # is dropped, and in half precision that error can hide in a trial's rounding noise.
