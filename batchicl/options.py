@@ -58,12 +58,12 @@ class LoadOptions:
     disk_cache: bool = _option(True, "the disk cache of your texts' features and answers", name="--no-disk-cache")
     subfolder: str | None = _option(None, "the model's folder within its repo", is_path=True)
     local_files_only: bool = _option(False, "use the cache, and never ask the Hub")
-    trust_remote_code: bool = _option(False, "run the code that comes with an LM")
+    trust_remote_code: bool = _option(False, "run the code that comes with a model, and kernels from the Hub")
     saved_wording: bool = _option(
         True, "a saved task's wording as the default for new examples", name="--no-saved-wording"
     )
     saved_examples: bool = _option(True, "fit the saved examples, if there are any", name=None)
-    base_model: str | os.PathLike[str] | None = _option(None, "where a saved model's LM is now", is_path=True)
+    base_model: Any = _option(None, "where a saved model's LM is now; in Python, also a loaded LM", is_path=True)
     route: str = _option("auto", "how the LM is run (default: the fastest exact way)", choices=ROUTES)
     chat: bool | None = _option(
         None, "use the chat template (default: if the LM has learned one, except for the reader)"
@@ -77,6 +77,11 @@ class LoadOptions:
 
     def __post_init__(self) -> None:
         check_route(self.route)
+
+    @property
+    def lends_lm(self) -> bool:
+        """This is true if `base_model` is an LM that the caller has loaded, and not a name."""
+        return not isinstance(self.base_model, str | os.PathLike | None)
 
     @classmethod
     def defaults(cls) -> dict[str, Any]:

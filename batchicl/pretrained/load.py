@@ -1,5 +1,6 @@
 """From a name to a loaded LM, and from a save to its aggregator, encoder and state."""
 
+import copy
 import json
 import os
 import warnings
@@ -13,14 +14,16 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
 from batchicl.options import DEFAULT_ENCODER, ENCODER_REVISION, NO_ENCODER, LoadOptions
+from batchicl.pretrained import model_kwargs
 from batchicl.saved.folder import STATE, TOKENIZER, SavedFolder
 from batchicl.saved.schema import Settings, TokenizerFile
 from batchicl.utils.location import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Location, ModelRecord, is_hub_name
 from batchicl.wrappers.engine import Engine
-from batchicl.wrappers.model import identity, int8, loading
+from batchicl.wrappers.model import identity, int8, lent, loading
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.model.encoder import SentenceEncoder
 from batchicl.wrappers.model.loading import AdapterConfig
+from batchicl.wrappers.model.origin import find_origin
 from batchicl.wrappers.text.tokenizer import sample_tokens
 
 
@@ -35,7 +38,14 @@ def find_base(location: Location, saved: SavedFolder | None, options: LoadOption
             f"{location} is a student, which has no LM. Load it with batchicl.Student.from_pretrained, or use "
             "batchicl predict, score or serve."
         )
-    options = _with_saved_settings(options, saved.config.settings)
+    settings = saved.config.settings
+    if options.lends_lm:
+        return _find_lent_base(location, saved, options)
+    options = _with_saved_settings(options, settings)
+    if settings.model_kwargs:
+        device = loading.device_for(options)
+        merged = model_kwargs.from_save(settings.model_kwargs, options.model_kwargs or {}, device, location)
+        options = replace(options, model_kwargs=merged)
     if options.base_model is not None:
         return location.other(os.fspath(options.base_model)), options
     base = saved.config.base_model
@@ -44,9 +54,33 @@ def find_base(location: Location, saved: SavedFolder | None, options: LoadOption
     return location.other(base.name, base.revision, base.subfolder), options
 
 
+def _find_lent_base(location: Location, saved: SavedFolder, options: LoadOptions) -> tuple[Location, LoadOptions]:
+    """Return where a loaded LM came from, and the options for it. No option, saved or given, may change that LM."""
+    lm, _ = lent.split(options.base_model)
+    backbone = Backbone(lm, options.blocks or saved.config.settings.blocks)
+    changes = [*(options.model_kwargs or ())]
+    if options.device_map is not None:
+        changes.append("device_map")
+    elif options.device not in (None, "auto") and loading.device_for(options) != backbone.device:
+        changes.append("device")
+    if options.dtype not in (None, "auto", backbone.dtype, backbone.dtype_name):
+        changes.append("dtype")
+    if changes:
+        raise ValueError(f"An LM that is passed as base_model is used as it is, so leave out {changes[0]}=.")
+    options = _with_saved_settings(
+        replace(options, device=backbone.device, dtype=backbone.dtype), saved.config.settings
+    )
+
+    record = saved.config.base_model
+    if backbone.base.name_or_path not in ("", record.name):
+        record = ModelRecord(name=backbone.base.name_or_path, revision=None)
+    return replace(location, name=record.name, revision=record.revision, subfolder=record.subfolder, held=None), options
+
+
 def _with_saved_settings(options: LoadOptions, settings: Settings) -> LoadOptions:
     """Return the options with the saved settings wherever the caller left the default."""
     unset = [name for name in settings.model_fields_set if getattr(options, name) in (None, "auto")]
+    unset = [name for name in unset if name != "model_kwargs"]  # those are checked, and merged one by one
     if settings.dtype == "int8" and "dtype" in unset:
         with_device = options
         if not options.device:
@@ -72,7 +106,7 @@ def load_lm(base: Location, saved: SavedFolder | None, options: LoadOptions) -> 
     if has_adapter:  # reading its files now reports any damage before the LM is loaded
         saved.json(ADAPTER_CONFIG, AdapterConfig)
         saved.tensors(ADAPTER_WEIGHTS)
-    loaded = loading.load(base, options)
+    loaded = _take_lent_lm(base, saved, options) if options.lends_lm else loading.load(base, options)
     backbone = Backbone(loaded.lm, options.blocks)
     if has_adapter or options.base_model is None:
         identity.check_same(saved.config.base_model, backbone)
@@ -92,6 +126,35 @@ def load_lm(base: Location, saved: SavedFolder | None, options: LoadOptions) -> 
         with saved.copy_of_adapter() as adapter:
             return loaded._replace(lm=loading.attach(loaded.lm, adapter))
     return loaded
+
+
+def _take_lent_lm(base: Location, saved: SavedFolder, options: LoadOptions) -> loading.Loaded:
+    """Return the caller's LM, or a twin of it if the save has an adapter to attach, with a tokenizer of our own."""
+    lm, tokenizer = lent.split(options.base_model)
+    backbone = Backbone(lm, options.blocks)
+    if tokenizer is not None:
+        tokenizer = copy.deepcopy(tokenizer)  # it may get the save's chat template
+    elif saved.has(TOKENIZER) and not identity.difference(saved.config.base_model, backbone):
+        tokenizer = _load_tokenizer(saved)
+    else:
+        tokenizer = _tokenizer_of_lent_lm(base, options)
+    origin = find_origin(backbone.base, tokenizer) if backbone.base.name_or_path else base
+    if saved.has(ADAPTER_WEIGHTS):
+        lm = lent.bare_twin(backbone)
+    return loading.Loaded(lm, tokenizer, origin, has_base_tokenizer=False)
+
+
+def _tokenizer_of_lent_lm(base: Location, options: LoadOptions) -> Any:
+    problem = f"No tokenizer comes with {base.name or 'the LM'}. Pass base_model=(lm, tokenizer)."
+    try:
+        tokenizer = loading.load_tokenizer(base.resolve(), trust_remote_code=options.trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise ValueError(problem) from error
+    if set(sample_tokens(tokenizer)) <= set(
+        tokenizer.all_special_ids
+    ):  # without files, transformers makes an empty one
+        raise ValueError(problem)
+    return tokenizer
 
 
 def find_default_encoder(base: Location, saved: SavedFolder | None) -> Location | None:

@@ -1,6 +1,7 @@
 """The files of a model with an LM. Each function writes its part, and returns that part of the config."""
 
 import json
+import warnings
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -12,6 +13,7 @@ import torch
 from transformers import AutoTokenizer
 
 from batchicl.lm_predictor import LMPredictor
+from batchicl.pretrained import model_kwargs
 from batchicl.pretrained.load import trial_conditions
 from batchicl.saved.folder import EXAMPLES, STATE, TOKENIZER, TRAINED_ROWS, UNLABELLED
 from batchicl.saved.schema import (
@@ -25,10 +27,10 @@ from batchicl.saved.schema import (
     Trials,
 )
 from batchicl.saved.writing import as_json
-from batchicl.utils.location import Location
+from batchicl.utils.location import Location, ModelRecord
 from batchicl.utils.tensors import tensor_bytes
 from batchicl.wrappers.engine import Engine
-from batchicl.wrappers.model import identity, loading
+from batchicl.wrappers.model import identity, loading, vocabulary
 from batchicl.wrappers.text.tokenizer import TextTokenizer
 
 
@@ -38,7 +40,7 @@ def write_engine(folder: Path, engine: Engine, with_adapter: bool = True, **sett
     The base model and the encoder are only named. `settings` replace those of the engine.
     """
     backbone = engine.backbone
-    base_model = engine.origin.record().model_copy(update=identity.signature(backbone))
+    base_model = _base_model_record(engine)
     if backbone.adapters and with_adapter:
         loading.write(backbone.model, base_model, folder)
     tokenizer = None if engine.has_base_tokenizer else _own_tokenizer(engine.tokenizer, engine.origin)
@@ -48,7 +50,8 @@ def write_engine(folder: Path, engine: Engine, with_adapter: bool = True, **sett
     # Half precision that the hardware suggested is left for the next machine to decide.
     is_half = backbone.dtype.itemsize < torch.float32.itemsize and not backbone.is_int8
     is_suggested = is_half and backbone.dtype == engine.suggested_dtype
-    settings = {**engine.settings, "dtype": None if is_suggested else backbone.dtype_name, **settings}
+    dtype = None if is_suggested else backbone.dtype_name
+    settings = {**engine.settings, "dtype": dtype, "model_kwargs": model_kwargs.to_save(engine), **settings}
 
     encoder = engine.encoder.origin.record() if engine.encoder else None
     default_encoder = None
@@ -61,6 +64,22 @@ def write_engine(folder: Path, engine: Engine, with_adapter: bool = True, **sett
         "encoder": encoder,
         "default_encoder": default_encoder,
     }
+
+
+def _base_model_record(engine: Engine) -> ModelRecord:
+    """Return the base model's name and signature. Embeddings that are not its own are left out of the signature."""
+    backbone = engine.backbone
+    record = engine.origin.record().model_copy(update=identity.signature(backbone))
+    if not vocabulary.has_own_embeddings(backbone.base, record):
+        return record
+    if not backbone.adapters:
+        warnings.warn(
+            f"The LM's embeddings were resized, and a save only names {record.name}. Save the LM and its tokenizer in "
+            "one folder, and pass that as base_model= when you load.",
+            stacklevel=2,
+        )
+    _, *of_blocks = record.sketches or ()
+    return record.model_copy(update={"sketches": (None, *of_blocks)})
 
 
 def write_trained_rows(folder: Path, rows: Collection[str]) -> None:

@@ -61,6 +61,8 @@ class Engine:
         """This is true if the tokenizer is known to be the one that comes with the base model."""
         self.suggested_dtype: torch.dtype | None = None
         """This is the LM's dtype if it was chosen to suit the hardware."""
+        self.model_kwargs: dict[str, Any] = {}
+        """The LM was loaded with these keywords for transformers, as far as that is known."""
         self.encoder: SentenceEncoder | None = None
         self.default_encoder: Location | None = None
         """The encoder at this location is loaded only once a task needs it."""
@@ -71,6 +73,7 @@ class Engine:
         self.origin = loaded.origin
         self.suggested_dtype = loaded.suggested_dtype
         self.has_base_tokenizer = loaded.has_base_tokenizer
+        self.model_kwargs = loaded.model_kwargs or {}
 
     def _copy(self, **changes: Any) -> "Engine":
         """Return a shallow copy with changed attributes. It drops the cached variants, which lack the changes."""

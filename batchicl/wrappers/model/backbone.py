@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from batchicl.utils import autocast
+from batchicl.wrappers.model import bnb
 from batchicl.wrappers.model.int8 import Int8Linear
 
 # No prompt is longer than this, even if the model allows it or states no limit. It is a rough choice, not tuned.
@@ -50,6 +51,9 @@ class Backbone:
         self.settings: dict[str, Any] = {"blocks": blocks, "batch_tokens": batch_tokens}
         self.adapter_off = False
         self.is_int8 = any(isinstance(module, Int8Linear) for module in self.blocks[-1].modules())
+        self.layers_in_8_bits = bnb.find_layers(self.model, "Linear8bitLt")
+        self.layers_in_4_bits = bnb.find_layers(self.model, "Linear4bit")
+        bnb.stop_repacking(self.layers_in_4_bits)
         self.token_ceiling: int | None = None  # set once a larger batch has run out of memory
 
     @property
@@ -134,7 +138,7 @@ class Backbone:
     def borrowed(self) -> Iterator[None]:
         """Lock the model and turn dropout off, then restore each module's mode."""
         adapter_switch = self._adapter_disabled() if self.adapter_off else nullcontext()
-        with self.lock, adapter_switch:
+        with self.lock, adapter_switch, bnb.unrounded_inputs(self.layers_in_8_bits):
             training = [module for module in self.model.modules() if module.training]
             for module in training:
                 module.training = False

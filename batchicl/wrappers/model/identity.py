@@ -90,6 +90,8 @@ def _sketch(module: nn.Module) -> list[float] | None:
     matrix = next((weight for weight in module.parameters() if weight.ndim == 2), None)
     if matrix is None or matrix.is_meta or not matrix.is_floating_point() or matrix.element_size() < 2:
         return None  # offloaded or quantised
+    if hasattr(matrix, "quant_state"):
+        return None  # 4-bit codes can be stored as if they were floats
     values = matrix.detach().flatten()[:SKETCH_VALUES].cpu().double()
     frequencies = torch.arange(1, SKETCH_SUMS + 1)[:, None]
     waves = (frequencies * torch.arange(len(values)).double()).cos()

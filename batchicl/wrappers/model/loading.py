@@ -1,21 +1,34 @@
 """Loading an LM and its tokenizer, and PEFT adapters in PEFT's own format."""
 
 import copy
+import inspect
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from json import JSONDecodeError
 from pathlib import Path
 from pickle import UnpicklingError
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
+from transformers.quantizers import AutoQuantizationConfig
 
 from batchicl.options import LoadOptions
 from batchicl.utils.location import ADAPTER_CONFIG, ADAPTER_WEIGHTS, LM_CONFIG, Location, ModelRecord, is_hub_name
 from batchicl.utils.records import Record, read_json, validate
 from batchicl.utils.tensors import tensor_bytes
+from batchicl.wrappers.model import hub_code, keywords, vocabulary
+from batchicl.wrappers.model.adapter_names import PEFT_PREFIX, rename_for
 from batchicl.wrappers.model.backbone import check_causal_config
 from batchicl.wrappers.model.weights import check_lm_weights
 
@@ -24,6 +37,8 @@ _DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float
 _BFLOAT16_CAPABILITY = 8
 # An error that lists every mismatched weight is cut to this many characters, to stay readable.
 _MAX_ERROR_CHARACTERS = 300
+# With the embeddings, PEFT writes a second copy of these weights under a name that it never reads.
+_SPARE_COPIES = (".modules_to_save.weight", ".modules_to_save.bias", "lm_head.token_adapter.trainable_tokens_delta")
 
 
 def best_device() -> torch.device:
@@ -48,6 +63,10 @@ def best_dtype(device: torch.device, checkpoint: torch.dtype | None = None) -> t
     return torch.bfloat16 if fast else torch.float32
 
 
+class MissingPackage(ImportError, ValueError):
+    """A model needs a package that is not installed. That is bad input to a command, and not a bug."""
+
+
 class AdapterConfig(Record):
     """This record holds as much of PEFT's adapter_config.json as shows that a file is one."""
 
@@ -68,6 +87,8 @@ class Loaded(NamedTuple):
     checkpoint_dtype: torch.dtype | None = None
     has_base_tokenizer: bool = True
     """This is true if the tokenizer is the one that comes with the base model."""
+    model_kwargs: dict[str, Any] | None = None
+    """These keywords were given for transformers."""
 
 
 def device_for(options: LoadOptions) -> torch.device:
@@ -89,32 +110,95 @@ def load(location: Location, options: LoadOptions) -> Loaded:
         raise ValueError(f"dtype must be one of {['auto', *_DTYPES, 'int8']}, not {dtype!r}.")
 
     base = _base_of(location)
+    model_kwargs = keywords.stated(options.model_kwargs)
+    for_all_files = {name: model_kwargs[name] for name in keywords.FOR_ALL_FILES & model_kwargs.keys()}
+    for_all_files["trust_remote_code"] = options.trust_remote_code
+    config = _load_config(base, model_kwargs.get("config"), **for_all_files)
+    loader = _loader_for(config, base)
+    keywords.check_names(model_kwargs, config)
+    for_weights = _keywords_for_weights(model_kwargs, config, base, options.trust_remote_code) | for_all_files
+
+    tokenizer = base_tokenizer = load_tokenizer(base, **for_all_files)
+    if base is not location:
+        with _reading(location, "tokenizer"):
+            tokenizer = vocabulary.adapters_tokenizer(location, base_tokenizer, config=config, **for_all_files)
+
     name, access = base.for_loaders()
-    keywords = access | {"trust_remote_code": options.trust_remote_code}
-    with _reading(base, "configuration"):
-        config = AutoConfig.from_pretrained(name, **keywords)
-    check_causal_config(config, str(base))
-    with _reading(base, "tokenizer"):
-        tokenizer = AutoTokenizer.from_pretrained(name, **keywords)
     suggested = best_dtype(place, config.dtype) if dtype in (None, "auto") else None
-    with _reading(base, "weights"):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+    wanted_dtype = suggested or _DTYPES.get(str(dtype), dtype)
+    with _reading(base, "weights"), nullcontext() if options.trust_remote_code else hub_code.refusing_downloads():
+        lm, report = loader.from_pretrained(
             name,
-            dtype=suggested or _DTYPES.get(str(dtype), dtype),
+            dtype=wanted_dtype,
             device_map=place if device_map is None else device_map,
-            use_kernels=False,  # on a GPU they are fetched from the Hub, even for a local model
             adapter_kwargs=None if base.folder else access,  # or the search for an adapter would ignore them
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # they are refused below, by name
-            **keywords,
+            **access,
+            **for_weights,
         )
-    lm, report = loaded
     check_lm_weights(lm, report, base)
+    if not suggested and getattr(lm, "is_quantized", False) and lm.dtype != wanted_dtype:
+        warnings.warn(f"{base} is quantised, so it runs in {lm.dtype} and not in {wanted_dtype}.", stacklevel=2)
     if is_hub_name(base.name):  # rather than its path in the cache
         lm.name_or_path = lm.config.name_or_path = base.name
     if base is not location:
+        # Some base models come with more tokens than embeddings, and an adapter that adds none leaves that so.
+        if len(tokenizer) > max(len(base_tokenizer), vocabulary.embedded_tokens(lm)):
+            vocabulary.resize(lm, len(tokenizer))
         lm = attach(lm, location)
-    return Loaded(lm, tokenizer, base.pinned(), suggested, config.dtype)
+    return Loaded(lm, tokenizer, base.pinned(), suggested, config.dtype, base is location, model_kwargs)
+
+
+def load_tokenizer(location: Location, **options: Any) -> Any:
+    """Load the tokenizer of the LM at a location, with keywords for transformers."""
+    name, access = location.for_loaders()
+    with _reading(location, "tokenizer"):
+        return AutoTokenizer.from_pretrained(name, **access, **options)
+
+
+def _load_config(base: Location, given: Any, **options: Any) -> Any:
+    """Return the configuration that the caller has `given` or named, or else the checkpoint's own."""
+    suffixes = {path.suffix.lower() for path in base.folder.glob("*")} if base.folder else set()
+    if ".gguf" in suffixes and not suffixes & {".safetensors", ".bin"}:
+        raise ValueError(f"{base} has its weights only as GGUF. {keywords.GGUF_ADVICE}")
+    if hasattr(given, "model_type"):
+        return given
+    name, access = base.for_loaders()
+    try:
+        with _reading(base, "configuration"):
+            return AutoConfig.from_pretrained(given or name, **access, **options)
+    except ValueError as error:
+        if base.folder is None and base.file(LM_CONFIG) is None:  # on the Hub, that is the mark of a GGUF repo
+            raise ValueError(f"{base} has no {LM_CONFIG}, so it may hold only GGUF. {keywords.GGUF_ADVICE}") from error
+        raise
+
+
+def _loader_for(config: Any, base: Location) -> Any:
+    """Return the auto class that loads this type of model as one that continues a text, or raise if none does."""
+    check_causal_config(config, str(base))
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", ()):
+        return AutoModelForCausalLM
+    if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        # Without an image, such a class runs only its text model. One that cannot do without takes the image first.
+        model_class: Any = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+        _, first_argument, *_ = inspect.signature(model_class.forward).parameters
+        if first_argument == "input_ids":
+            return AutoModelForImageTextToText
+    raise ValueError(
+        f"{base} is not a causal language model: its type, {config.model_type!r}, has no LM that runs on text alone. "
+        "Use a decoder such as HuggingFaceTB/SmolLM2-360M."
+    )
+
+
+def _keywords_for_weights(model_kwargs: dict[str, Any], config: Any, base: Location, trusted: bool) -> dict[str, Any]:
+    """Return the caller's keywords as transformers needs them. Only a `trusted` model may use kernels from the Hub."""
+    # By default, transformers fetches kernels on a GPU, even for a local model.
+    for_weights = {"use_kernels": "kernel_config" in model_kwargs, **model_kwargs}
+    quantisation = model_kwargs.get("quantization_config")
+    if isinstance(quantisation, dict):
+        for_weights["quantization_config"] = AutoQuantizationConfig.from_dict(quantisation)
+    return for_weights if trusted else hub_code.without_hub_kernels(config, for_weights, str(base))
 
 
 def _base_of(location: Location) -> Location:
@@ -130,9 +214,12 @@ def _base_of(location: Location) -> Location:
 
 @contextmanager
 def _reading(location: Location, part: str) -> Iterator[None]:
-    """Turn the errors that a damaged file causes into one that names the model and its part."""
+    """Turn the errors that a damaged file or a missing package causes into one that names the model and its part."""
     try:
         yield
+    except ImportError as error:
+        reason = " ".join(str(error).split())
+        raise MissingPackage(f"A package that is needed for the {part} of {location} is missing. {reason}") from error
     except (SafetensorError, JSONDecodeError, UnpicklingError, EOFError, KeyError, RecursionError) as error:
         raise ValueError(f"A file of the {part} in {location} is truncated or damaged: {error!r}") from error
 
@@ -148,23 +235,35 @@ def _resolve_device(device: str | torch.device | None) -> torch.device:
 
 def attach(lm: Any, location: Location, trainable: bool = False) -> Any:
     """Return the LM with the adapter of a folder or Hub repo. Unmatched weights raise, where PEFT would only warn."""
-    from peft import PeftConfig, get_peft_model
+    from peft import PeftConfig, get_peft_model, load_peft_weights
 
     name, hub_options = location.for_loaders()
     config = PeftConfig.from_pretrained(name, **hub_options)
     config.inference_mode = not trainable
     config.base_model_name_or_path = lm.name_or_path
-    with torch.random.fork_rng(devices=[]):
-        model = get_peft_model(lm, config)
     try:
-        result = model.load_adapter(name, "default", trainable, torch_device="cpu", **hub_options)
+        stored = load_peft_weights(name, device="cpu", **hub_options)
     except SafetensorError as error:
         raise ValueError(f"The adapter in {name} is truncated or damaged: {error}") from error
-    except RuntimeError as error:
-        reason = str(error)[:_MAX_ERROR_CHARACTERS]
-        raise ValueError(f"The adapter in {name} does not fit this base model: {reason}") from error
+    weights = rename_for(lm, config, stored)
+    vocabulary.make_room(lm, config, weights)
+    with torch.random.fork_rng(devices=[]), hub_code.refusing_downloads():  # PEFT imports bitsandbytes
+        model = get_peft_model(lm, config)
+    with ExitStack() as cleanup:
+        source = name
+        if weights is not stored:  # PEFT reads only from a path
+            source, hub_options = cleanup.enter_context(TemporaryDirectory()), {}
+            Path(source, ADAPTER_WEIGHTS).write_bytes(tensor_bytes(weights))
+        try:
+            result = model.load_adapter(source, "default", trainable, torch_device="cpu", **hub_options)
+        except KeyError as error:
+            raise ValueError(f"The adapter in {name} lacks its weight {error}.") from error
+        except RuntimeError as error:
+            reason = " ".join(str(error).split())[:_MAX_ERROR_CHARACTERS]
+            raise ValueError(f"The adapter in {name} does not fit this base model: {reason}") from error
     if not config.is_prompt_learning:
-        _check_adapter_keys(name, result.unexpected_keys, result.missing_keys)
+        unplaced = [key for key in result.unexpected_keys if not key.endswith(_SPARE_COPIES)]
+        _check_adapter_keys(name, unplaced, result.missing_keys)
     return model.eval()
 
 
@@ -176,15 +275,19 @@ def _check_adapter_keys(name: str, unplaced: list[str], missing: list[str]) -> N
 
 
 def write(lm: Any, base_model: ModelRecord, folder: Path) -> None:
-    """Write the LM's active adapter to a folder in PEFT's format, naming `base_model` as its base."""
+    """Write the LM's active adapter to a folder in PEFT's format, naming `base_model` as its base.
+
+    The LM's embeddings go with it if they are not the base model's.
+    """
     from peft import PeftModel, get_peft_model_state_dict
 
     wrapped = isinstance(lm, PeftModel)  # or else transformers loaded the adapter into the LM itself
     active = lm.active_adapters if wrapped else lm.active_adapters()
     if len(active) != 1:
         raise ValueError(f"One adapter can be saved, but {active} are active. Merge them, or activate one.")
-    weights = get_peft_model_state_dict(lm, adapter_name=active[0], save_embedding_layers=False)
-    prefix = "" if wrapped else "base_model.model."
+    has_own_embeddings = vocabulary.has_own_embeddings(lm, base_model)
+    weights = get_peft_model_state_dict(lm, adapter_name=active[0], save_embedding_layers=has_own_embeddings)
+    prefix = "" if wrapped else PEFT_PREFIX
     (folder / ADAPTER_WEIGHTS).write_bytes(tensor_bytes({prefix + key: value for key, value in weights.items()}))
     config = copy.deepcopy(lm.peft_config[active[0]])
     config.base_model_name_or_path = base_model.name

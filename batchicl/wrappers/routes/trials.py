@@ -79,7 +79,8 @@ def _tokens(backbone: Backbone, count: int, seed: int) -> Tokens:
 def _tolerance(backbone: Backbone) -> float:
     """Return the relative error that rounding alone stays under."""
     uses_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-    if torch.finfo(backbone.dtype).bits < 32 or uses_tf32 or backbone.is_int8:
+    dtypes = {backbone.dtype, *(layer.compute_dtype or backbone.dtype for layer in backbone.layers_in_4_bits)}
+    if min(torch.finfo(dtype).bits for dtype in dtypes) < 32 or uses_tf32 or backbone.is_int8:
         return LOW_PRECISION_TOLERANCE
     return FULL_PRECISION_TOLERANCE
 
