@@ -185,7 +185,12 @@ class LMModel(LatentCalls):
         return model
 
     def save_pretrained(
-        self, folder: str | os.PathLike[str], *, include_examples: bool = True, include_state: bool = True
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        include_examples: bool = True,
+        include_state: bool = True,
+        include_code: bool = True,
     ) -> None:
         """Save the aggregator, any adapter, and the fitted task. The base model is named, not copied.
 
@@ -195,11 +200,17 @@ class LMModel(LatentCalls):
                 learned from unlabelled texts. The unlabelled texts themselves are never saved.
             include_state: Whether to save the LM's features of the examples. They make loading quick, and may take
                 100 MB.
+            include_code: Whether to save the source of an aggregator of your own.
 
         Example:
             >>> model.save_pretrained("router")
         """
-        writing.save(folder, partial(self._write, include_examples=include_examples, include_state=include_state))
+        writing.save(
+            folder,
+            partial(
+                self._write, include_examples=include_examples, include_state=include_state, include_code=include_code
+            ),
+        )
 
     def push_to_hub(
         self,
@@ -207,6 +218,7 @@ class LMModel(LatentCalls):
         *,
         include_examples: bool = False,
         include_state: bool = True,
+        include_code: bool = True,
         private: bool | None = None,
         token: str | bool | None = None,
         commit_message: str = "Upload a batchicl model",
@@ -217,6 +229,7 @@ class LMModel(LatentCalls):
             repo_id: The repo's name, such as "your-name/router".
             include_examples: Whether to upload the examples too. By default they stay with you.
             include_state: Whether the LM's features of the examples go with those examples.
+            include_code: Whether to upload the source of an aggregator of your own.
             private: A new repo is private, and examples go to no public one, unless this is False.
             token: Your Hub token. By default it is that of `hf auth login` or HF_TOKEN.
             commit_message: The message for the repo's history.
@@ -227,7 +240,9 @@ class LMModel(LatentCalls):
         Example:
             >>> model.push_to_hub("your-name/router")  # doctest: +SKIP
         """
-        write = partial(self._write, include_examples=include_examples, include_state=include_state)
+        write = partial(
+            self._write, include_examples=include_examples, include_state=include_state, include_code=include_code
+        )
         url = writing.push(repo_id, write, private, token, commit_message)
         if self._predictor and not include_examples:
             warnings.warn(
@@ -568,7 +583,7 @@ class LMModel(LatentCalls):
             check_same(aggregator.saved_for, self.engine.backbone)
         return aggregator
 
-    def _write(self, folder: Path, include_examples: bool, include_state: bool) -> dict[str, Any]:
+    def _write(self, folder: Path, include_examples: bool, include_state: bool, include_code: bool) -> dict[str, Any]:
         """Write the model's files into a folder, and return its config's fields. This is a `saved.writing.Writer`."""
         if include_examples:
             write_trained_rows(folder, self.trained_rows)
@@ -576,12 +591,11 @@ class LMModel(LatentCalls):
             # Unless the caller has said, the task decides whether prompts are chats.
             fields = write_engine(folder, self.engine, chat=self.engine.chat if self.engine.is_chat_stated else None)
             if self.aggregator != "auto":
-                fields |= write_aggregator(
-                    folder, build_named(self.aggregator) if isinstance(self.aggregator, str) else self.aggregator
-                )
+                aggregator = build_named(self.aggregator) if isinstance(self.aggregator, str) else self.aggregator
+                fields |= write_aggregator(folder, aggregator, include_code=include_code)
             return fields | {"task": self.saved_spec, "training": self.training}
         fit = self.predictor_
-        fields = write_aggregator(folder, fit.aggregator, fit.choices)
+        fields = write_aggregator(folder, fit.aggregator, fit.choices, include_code)
         fields |= write_engine(folder, fit.lm.engine) | {"task": fit.task.saved_spec(), "training": self.training}
         return fields | (write_examples(folder, fit, include_state) if include_examples else {})
 

@@ -9,7 +9,8 @@ model:
   init_args:
     base_model: HuggingFaceTB/SmolLM2-135M
     aggregator: attention
-    options: {layer: 28}  # By this late layer, a 1-shot run has copied its example's label.
+    # On these tasks, a 1-shot run has copied its example's label by this late layer, so no steering is needed.
+    options: {layer: 28, steer: false, rank: 8}
     learning_rate: 0.15
     weight_decay: 0.01
 data:

@@ -100,7 +100,7 @@ time with the saved choices.
 - `nearest.py` is the default for generation. It prompts the LM with the few examples that suit each query.
 - `tagger/` is the default for spans. It fits ridge regressions to each word's latents.
 - `mean.py` is Batch-ICL. It runs a query after each example, and averages the latents into the zero-shot pass.
-- `attention.py` is `mean` with a learned weight for each example. It must be trained for its LM.
+- `attention/` is `mean` with a learned weight for each example.
 - `bayes.py` adds up each example's effect on the LM's log-probabilities.
 
 **The shared files:**
@@ -108,9 +108,7 @@ time with the saved choices.
 - `base.py` has the interface, `Aggregator`.
 - `capabilities.py` has the class attributes by which an aggregator says what it serves.
 - `registry.py` maps names to classes, including those of installed packages, and `choice.py` builds the chosen one.
-- `sharing.py` puts a user's own class in a save, and finds it again. `code_excerpt.py` cuts the class out of its script
-  or notebook, with the help of `code_sources.py` and `code_values.py`. `code_trial.py` checks the excerpt, and
-  `code_loading.py` runs it for a receiver who trusts it.
+- `sharing/` puts a user's own class in a save, and finds it again.
 - `holdout.py` chooses class-balanced subsets of the examples, and runs leave-one-out on them.
 - `probes.py` has the solvers for ridge and logistic regression.
 - `lm_helpers.py` finds the block at a share of the depth, and normalises the LM's scores.

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from batchicl.aggregators.capabilities import Capabilities
-from batchicl.aggregators.code_sources import remember_source
 from batchicl.aggregators.registry import REMOTE_PREFIX, ensure_name
-from batchicl.aggregators.sharing import base_model_for, find_class, write_code
+from batchicl.aggregators.sharing.records import base_model_for, find_class, write_code
+from batchicl.aggregators.sharing.sources import remember_source
 from batchicl.options import DEFAULT_ENCODER, ENCODER_REVISION
 from batchicl.prediction.passages import PassageSelector
 from batchicl.protocol import LM, Assessment, Examples, Query

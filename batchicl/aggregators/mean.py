@@ -3,8 +3,8 @@
 A query is run after each example separately. The latents of those 1-shot runs are averaged at one block, and written
 into the query's zero-shot pass in place of that block's own. That pass then finishes, and scores the candidates.
 
-The method itself is `_mean_latents` followed by `_finish_zero_shot`. The `stats` arguments and `_correction` are hooks
-for the subclass in `attention.py`. Here they are always None and 0, so skip them on a first reading.
+The method itself is `_mean_latents` followed by `_finish_zero_shot`. The `stats` arguments, `_one_shot_score` and
+`_correction` are hooks for the subclass in `attention/`. Here they do nothing, so skip them on a first reading.
 """
 
 import math
@@ -20,7 +20,7 @@ from batchicl.aggregators.base import Aggregator, Reweighted
 from batchicl.aggregators.holdout import Holdout, example_shares
 from batchicl.aggregators.lm_helpers import layer_at
 from batchicl.aggregators.registry import register
-from batchicl.protocol import LM, Examples, Query, Read, Site, Write
+from batchicl.protocol import LM, Examples, Output, Query, Read, Score, Site, Write
 
 # The constants are rough choices, not tuned.
 # Latents are usually averaged at this share of the LM's depth. Around half depth, the write does more harm than good.
@@ -141,12 +141,13 @@ class MeanAggregator(Aggregator):
         def logits(queries: Sequence[Query]) -> Tensor:
             if self.config.epochs > 1:
                 return torch.stack([self(lm, replace(state, shares=row), queries) for row in all_shares], 1)
-            latents = lm.run(queries, context="one_shot", read=self._read(layers)).latents
+            score = self._one_shot_score([state.stats])
+            one_shot = lm.run(queries, context="one_shot", read=self._read(layers), score=score)
             results = []
             for row in all_shares:
                 shares = row.expand(len(queries), -1)
-                correction = self._correction(lm, queries, layers, [state.stats], shares, None, latents)
-                means = _average(latents, shares) + correction
+                correction = self._correction(lm, queries, layers, [state.stats], shares, None, one_shot)
+                means = _average(one_shot.latents, shares) + correction
                 results.append(self._finish_zero_shot(lm, queries, state.layer, means) - state.bias)
             return torch.stack(results, 1)
 
@@ -184,10 +185,17 @@ class MeanAggregator(Aggregator):
             # The next epoch has this one's means written in at every block, up to the deepest layer that is wanted.
             is_last = epoch == self.config.epochs
             read = self._read(layers if is_last else tuple(range(max(layers) + 1)))
-            output = lm.run(queries, context="one_shot", examples=examples, exclude=shares == 0, read=read, write=write)
+            score = self._one_shot_score(stats) if is_last else False
+            output = lm.run(
+                queries, context="one_shot", examples=examples, exclude=shares == 0, read=read, write=write, score=score
+            )
             means = _average(output.latents, shares)
             write = self._write(read.layers, means)
-        return means + self._correction(lm, queries, layers, stats, shares, examples, output.latents)
+        return means + self._correction(lm, queries, layers, stats, shares, examples, output)
+
+    def _one_shot_score(self, stats: Sequence[Any]) -> Score:
+        """Return how the 1-shot runs have to be scored for `_correction`."""
+        return False
 
     def _correction(
         self,
@@ -197,9 +205,9 @@ class MeanAggregator(Aggregator):
         stats: Sequence[Any],
         shares: Tensor,
         examples: Sequence[int] | None,
-        latents: Tensor,
+        one_shot: Output,
     ) -> Tensor | float:
-        """Return what `attention` adds to the mean of 1-shot latents [queries, examples, layers, tokens, hidden]."""
+        """Return what `attention` adds to the mean of the 1-shot runs' latents."""
         return 0.0
 
     def _finish_zero_shot(self, lm: LM, queries: Sequence[Query], layer: int, means: Tensor) -> Tensor:

@@ -63,6 +63,9 @@ def migrate_config(config: Json) -> Json:
             config = config | {"aggregator": _migrate_aggregator(aggregator)}
         if student := config.get("student"):
             config = config | {"student": student | {"precision_target": student.get("promise")}}
+    aggregator = config.get("aggregator")
+    if config["format"] < 5 and aggregator and aggregator["name"] == "attention":
+        config = config | {"aggregator": aggregator | {"options": {"steer": False} | aggregator["options"]}}
     return config
 
 

@@ -172,7 +172,7 @@ class AggregatorModule(LightningModule):
         other = model.with_aggregator("auto")
         if encoder:
             loaded = self.load_encoder(encoder, model.engine.backbone.device)
-            other.engine = model.engine._copy(encoder=loaded)  # noqa: SLF001
+            other.engine = model.engine.with_encoder(loaded)
         return other
 
     def load_encoder(self, encoder: Location, device: torch.device) -> SentenceEncoder:

@@ -125,7 +125,8 @@ class BoundTask:
         task = self.task
         suits_mixture = task.kind.has_classes and len(task.template.fields) == 1
         seconds = task.reading_time if suits_mixture else 0
-        texts = to_read(task.unlabelled, task.texts, seconds, self.lm.engine.backbone.block_weights)
+        backbone = self.lm.engine.backbone
+        texts = to_read(task.unlabelled, task.texts, seconds, backbone.block_weights, backbone.device.type)
         return list(map(Query, texts))
 
     def _prior(self) -> Tensor | Literal["unlabelled"] | None:

@@ -83,6 +83,21 @@ class Engine:
         vars(other).update(changes)
         return other
 
+    def with_encoder(self, encoder: SentenceEncoder | None) -> "Engine":
+        """Return an engine that consults another sentence encoder."""
+        return self._copy(encoder=encoder)
+
+    def on_twin(self, lm: Any, route: str, progress: bool, chat: bool | None = None) -> "Engine":
+        """Return an engine for a twin of this LM, with the same tokenizer and encoders. `chat` states that setting."""
+        settings = self.backbone.settings
+        backbone = Backbone(lm, settings["blocks"], settings["batch_tokens"])
+        other = self._copy(backbone=backbone, _wanted=route, progress=progress, warnings_given=set(self.warnings_given))
+        if chat is not None:
+            other._chat = other.chat = chat
+        for trial_result in ("choice", "why_not_parallel", "segmented"):  # they hold for one LM and route
+            vars(other).pop(trial_result, None)
+        return other
+
     def without_adapter(self) -> "Engine":
         """Return an engine that runs the same LM with its adapter switched off."""
         return self._copy(backbone=self.backbone.without_adapter())

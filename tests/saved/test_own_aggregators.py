@@ -289,6 +289,9 @@ def test_include_code_false_also_removes_earlier_code(define, tmp_path):
     assert (saved / CODE).exists()
     aggregator.save_pretrained(saved, include_code=False)
     assert not (saved / CODE).exists() and "trust_remote_code" not in (saved / "README.md").read_text()
+    for include_code in (True, False):
+        wrap(aggregator=aggregator).save_pretrained(tmp_path / "model", include_code=include_code)
+        assert (tmp_path / "model" / CODE).exists() == include_code
 
 
 def test_which_lm_an_aggregator_names(define, model_folder, tmp_path):

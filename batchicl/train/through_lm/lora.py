@@ -10,6 +10,7 @@ from peft import LoraConfig, get_peft_model
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
+from batchicl.wrappers.model import hub_code
 from batchicl.wrappers.model.backbone import Backbone
 
 
@@ -34,7 +35,8 @@ def with_trainable_adapter(backbone: Backbone, config: LoraConfig) -> Any:
             if isinstance(layer, BaseTunerLayer):
                 layer.set_requires_grad(layer.active_adapters)
     else:
-        lm = get_peft_model(lm, _only_in_blocks(config, backbone))
+        with hub_code.refusing_downloads():  # PEFT imports bitsandbytes, which may fetch a kernel.
+            lm = get_peft_model(lm, _only_in_blocks(config, backbone))
 
     trained = {name: weight for name, weight in lm.named_parameters() if weight.requires_grad}
     if not trained:

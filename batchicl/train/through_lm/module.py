@@ -26,15 +26,12 @@ from batchicl.train.through_lm.lora import lora_config, with_trainable_adapter
 from batchicl.train.through_lm.placement import loading_device, training_dtype
 from batchicl.utils import autocast
 from batchicl.utils.location import ADAPTER_WEIGHTS, Location
-from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.model import identity, loading, memory
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.model.twins import twin_of
 from batchicl.wrappers.training import checkpointed
 
 _NO_INT8 = "An LM in int8 cannot be trained through. Train in another dtype, then load in int8."
-# An engine finds these by trials, which hold for one LM and route.
-_TRIAL_RESULTS = ("choice", "why_not_parallel", "segmented")
 
 
 class LMModule(AggregatorModule):
@@ -177,7 +174,7 @@ class LMModule(AggregatorModule):
         self._route = model.engine.settings["route"]
         # A cache that a block has filled would not be there when the block runs again.
         route = "plain" if self.gradient_checkpointing else self._route
-        self.engine = _engine_on(lm, model.engine, route, progress=False)
+        self.engine = model.engine.on_twin(lm, route, progress=False)
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -228,7 +225,7 @@ class LMModule(AggregatorModule):
         if loss is None and self._can_start_checkpointing():
             self.engine.warn_once("An episode ran out of memory, so training goes on with gradient checkpointing.")
             self.gradient_checkpointing = True
-            self.engine = _engine_on(self.lm, self.engine, "plain")
+            self.engine = self.engine.on_twin(self.lm, "plain", progress=False)
             loss = memory.attempt(compute)
         if loss is None:
             raise MemoryError("An episode does not fit in memory. Lower shots, max_classes or queries.")
@@ -296,7 +293,7 @@ class LMModule(AggregatorModule):
         chat = (self.engine.with_plain_prompts if self.aggregator.prefers_plain_prompts else self.engine).chat
         model = self.frozen_model()
         model.lm = lm
-        model.engine = _engine_on(lm, self.engine, self._route, progress=model.progress, _chat=chat, chat=chat)
+        model.engine = self.engine.on_twin(lm, self._route, model.progress, chat)
         if self.given_model is None:  # Half precision was chosen for training, and is left to the next machine.
             model.engine.suggested_dtype = model.engine.backbone.dtype
         return self.as_result(model)
@@ -323,16 +320,6 @@ class LMModule(AggregatorModule):
         lm = fit.lm.with_cache()  # With a cache, the two calls below read each text once.
         found = [[span for span, _ in scored] for scored in tagger.extract(lm, fit.state, texts)]
         self.record_spans(tagger.log_likelihoods(lm, fit.state, texts, wanted), found, wanted)
-
-
-def _engine_on(lm: Any, like: Engine, route: str, **changes: Any) -> Engine:
-    """Return an engine for a twin of another engine's LM, with that engine's tokenizer, encoders and settings."""
-    settings = like.backbone.settings
-    backbone = Backbone(lm, settings["blocks"], settings["batch_tokens"])
-    engine = like._copy(backbone=backbone, _wanted=route, warnings_given=set(like.warnings_given), **changes)  # noqa: SLF001
-    for name in _TRIAL_RESULTS:
-        vars(engine).pop(name, None)
-    return engine
 
 
 def _queries_with_spans(task: Task, episode: TextEpisode) -> tuple[list[str], list[list[Span]]]:

@@ -1,13 +1,12 @@
 """An LM that the caller has loaded and lends as a save's base model. It stays as it was."""
 
-import copy
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from batchicl.wrappers.model import bnb
 from batchicl.wrappers.model.backbone import Backbone
+from batchicl.wrappers.model.twins import twin_of
 
 
 def split(base_model: Any) -> tuple[Any, Any]:
@@ -28,13 +27,5 @@ def bare_twin(backbone: Backbone) -> Any:
     model = backbone.model
     if backbone.adapters and not hasattr(model, "unload"):
         raise ValueError("The save has an adapter, and base_model has one that cannot be left out. Pass a plain LM.")
-    shared: dict[int, Any] = {id(buffer): buffer for buffer in model.buffers()}
-    shared |= {id(layer.state): layer.state for layer in bnb.find_layers(model, "Linear8bitLt")}
-    shared |= {id(layer.quant_state): layer.quant_state for layer in bnb.find_layers(model, "Linear4bit")}
-    for weight in model.parameters():
-        if type(weight) is not nn.Parameter:  # it is quantised, and so frozen already
-            shared[id(weight)] = weight
-        elif weight.ndim > 1:
-            shared[id(weight)] = nn.Parameter(weight.data, weight.requires_grad)
-    twin = copy.deepcopy(model, shared)
+    twin = twin_of(model, copied=[weight for weight in model.parameters() if weight.ndim == 1])
     return twin.unload() if backbone.adapters else twin

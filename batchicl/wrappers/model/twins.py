@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from batchicl.wrappers.model import bnb
+
 
 def twin_of(lm: nn.Module, copied: Iterable[Tensor] = ()) -> Any:
     """Return a frozen LM in eval mode, with modules of its own around the same values.
@@ -25,6 +27,12 @@ def twin_of(lm: nn.Module, copied: Iterable[Tensor] = ()) -> Any:
             memo[id(weight)] = nn.Parameter(weight.detach(), requires_grad=False)
     for changing in copied:
         memo[id(changing)] = nn.Parameter(changing.detach().clone(), requires_grad=False)
+
+    # In 8 bits, a weight and its layer's state both refer to the integers again, through other tensors.
+    for holder in [*quantised, *(layer.state for layer in bnb.find_layers(lm, "Linear8bitLt"))]:
+        for value in vars(holder).values():
+            if type(value) is Tensor:
+                memo.setdefault(id(value), value.detach())
 
     twin = copy.deepcopy(lm, memo)
     for weight in quantised:  # Their scales are attributes, which a move changes in place.

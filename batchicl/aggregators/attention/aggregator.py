@@ -1,27 +1,26 @@
-"""The `attention` aggregator: `mean` with learned weights, which may be negative (after Hong et al., 2024).
-
-An example's *meta-gradient* is the change that it makes to a query's latent: the 1-shot latent less the zero-shot one.
-`mean` adds the plain average of the meta-gradients. Here a small network says how much more or less each should count,
-from a few signals that never include a label's index.
-"""
+"""The `attention` aggregator, with its options and the network that weighs the examples."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, Self
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, normalize
 
+from batchicl.aggregators.attention.steering import steer, support_for_labels
 from batchicl.aggregators.holdout import example_shares, held_out_limit
 from batchicl.aggregators.lm_helpers import log_probabilities
 from batchicl.aggregators.mean import MeanAggregator, MeanConfig, MeanState
 from batchicl.aggregators.probes import Scaler
 from batchicl.aggregators.registry import register
-from batchicl.protocol import LM, Examples, Query, Read
+from batchicl.protocol import LM, Examples, Output, Query, Read, Score
 from batchicl.utils.chunks import chunks
 
+SHIPPED = Path(__file__).with_name("weights.safetensors")
 # The network is told this many signals about one example, for one query. `_extra_weights` lists them.
 SIGNALS = 8
 # The remaining constants are rough choices, not tuned.
@@ -29,7 +28,7 @@ SIGNALS = 8
 SIGNAL_LIMIT = 3
 # An example's label counts as reliable by the sigmoid of this multiple of its `label_fit`.
 RELIABILITY_SLOPE = 2
-# "auto" compares the plain mean with these shares of the learned correction.
+# Without steering, "auto" compares the plain mean with these shares of the learned correction.
 STRENGTHS = (0.5, 1.0)
 # A strength's leave-one-out loss, in nats, is penalised by `REQUIRED_GAIN * strength / sqrt(held out)`.
 REQUIRED_GAIN = 0.4
@@ -39,14 +38,18 @@ REQUIRED_GAIN = 0.4
 class AttentionConfig(MeanConfig):
     """`attention` takes these options, beside those of `mean`."""
 
+    steer: bool = True
+    """If true, classification mixes the meta-gradients so that each label gains what its examples' weights say. If
+    false, and always in generation, an example's weight multiplies its own meta-gradient."""
+    rank: int = 0
+    """From 1 up, training adds query and key projections of this width. They bind the weights to one LM."""
     hidden_size: int | None = None
-    """Training sets this to the LM's width. Without it, there are no query and key projections."""
-    rank: int = 8
-    """The query and key projections have this width."""
+    """Training sets this to the LM's width, if there are to be projections."""
     width: int = 16
     """The network that turns an example's signals into its weight has this width."""
     strength: float | Literal["auto"] = "auto"
-    """The strength scales the learned correction to the mean. "auto" chooses 0, 0.5 or 1 by leave-one-out loss."""
+    """The strength scales the learned correction to the mean. "auto" is 1 with steering, and otherwise chooses 0, 0.5
+    or 1 by leave-one-out loss."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -62,33 +65,55 @@ class ExampleStats:
     points: Tensor  # [examples, 2 * hidden]
     targets: Tensor  # [examples]
     label_fit: Tensor  # [examples, 2] how well a label suits its text: by the LM, and by the other examples
+    logit_spread: Tensor  # how far the LM's label scores vary between texts, which is the unit of steering
+    steers: bool
     strength: float = 1.0
 
 
 @register("attention")
 class AttentionAggregator(MeanAggregator):
-    """The `attention` aggregator is `mean` with a learned weight for each example. `batchicl train` trains it."""
+    """The `attention` aggregator is `mean` with a learned weight for each example. Its weights ship."""
 
     config_class = AttentionConfig
     config: AttentionConfig
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        hidden = self.config.hidden_size
+        hidden = self.config.hidden_size if self.config.rank else None
         self.query = nn.Linear(hidden, self.config.rank, bias=False) if hidden else None
         self.key = nn.Linear(hidden, self.config.rank, bias=False) if hidden else None
         self.mix = nn.Linear(SIGNALS, self.config.width)
         self.output = nn.Linear(SIGNALS + self.config.width, 1)
-        # With an output of zero, the untrained aggregator is the plain mean.
-        nn.init.zeros_(self.output.weight)
-        nn.init.zeros_(self.output.bias)
+        self.portable = self.query is None
+        if self.config.steer and not self.config.rank and self.config.width == AttentionConfig.width:
+            self.load_state_dict(load_file(SHIPPED))
+        else:
+            self._start_as_the_mean()
+
+    @classmethod
+    def untrained(cls, **options: Any) -> Self:
+        aggregator = cls(**options)
+        aggregator.mix.reset_parameters()
+        aggregator._start_as_the_mean()
+        return aggregator
 
     def fit(self, lm: LM, examples: Examples) -> MeanState:
+        """Describe the examples to the network, and measure the label bias of the weighted mean."""
+        if not (self.config.steer and examples.num_classes):
+            return self._fit_without_steering(lm, examples)
+        # Steering is most exact at the last block, and a choice by leave-one-out gained nothing on tuning tasks.
+        layers = (lm.depth - 1,) if self.config.layer == "auto" else self._candidate_layers(lm.depth)
+        strength = 1.0 if self.config.strength == "auto" else self.config.strength
+        stats = replace(self._example_stats(lm, examples, layers[0], steers=True), strength=strength)
+        (state,), _ = self.fit_layers(lm, examples, layers, [stats])
+        return state
+
+    def _fit_without_steering(self, lm: LM, examples: Examples) -> MeanState:
         """Choose between the plain mean at each candidate layer, and the learned weights at the first of those."""
         layers = self._candidate_layers(lm.depth)
         tries_plain_mean, strengths = self._candidate_strengths()
         plain_layers = layers if tries_plain_mean else ()
-        example_stats = self._example_stats(lm, examples, layers[0])
+        example_stats = self._example_stats(lm, examples, layers[0], steers=False)
 
         # Each candidate is a layer with its stats, which are None for the plain mean. The first layer is listed again
         # for each strength, so that one run of the 1-shot prompts tries them all.
@@ -115,7 +140,12 @@ class AttentionAggregator(MeanAggregator):
         return bool(self.output.weight.any() or self.output.bias.any())
 
     def options_for_training(self, depth: int, hidden_size: int) -> dict[str, Any]:
-        return {"hidden_size": hidden_size}
+        return {"hidden_size": hidden_size} if self.config.rank else {}
+
+    def _start_as_the_mean(self) -> None:
+        """Give every example an extra weight of zero."""
+        nn.init.zeros_(self.output.weight)
+        nn.init.zeros_(self.output.bias)
 
     def _candidate_strengths(self) -> tuple[bool, Sequence[float]]:
         """Return whether the plain mean is a candidate, and the strengths above 0 that are."""
@@ -127,7 +157,7 @@ class AttentionAggregator(MeanAggregator):
             return True, []
         return False, [self.config.strength]
 
-    def _example_stats(self, lm: LM, examples: Examples, layer: int) -> ExampleStats:
+    def _example_stats(self, lm: LM, examples: Examples, layer: int, steers: bool) -> ExampleStats:
         """Read each example zero-shot, and measure how well its label suits its text."""
         shares = example_shares(examples, balance=examples.num_classes is not None)
         candidates, targets = examples.targets.unique(return_inverse=True)
@@ -153,7 +183,13 @@ class AttentionAggregator(MeanAggregator):
         same_label = targets[:, None] == targets
         likeness = _standardise(points @ points.T, others)
         by_peers = _weighted_mean(likeness, others * same_label) - _weighted_mean(likeness, others * ~same_label)
-        return ExampleStats(scaler, points, targets, label_fit=torch.stack([by_lm, by_peers], -1))
+
+        variance = shares @ (deviations - deviations.mean(-1, keepdim=True)).square().mean(-1)
+        label_fit = torch.stack([by_lm, by_peers], -1)
+        return ExampleStats(scaler, points, examples.targets, label_fit, (variance + 1e-8).sqrt(), steers)
+
+    def _one_shot_score(self, stats: Sequence[ExampleStats | None]) -> Score:
+        return "at_cue" if any(own and own.steers for own in stats) else False
 
     def _correction(
         self,
@@ -163,9 +199,10 @@ class AttentionAggregator(MeanAggregator):
         stats: Sequence[ExampleStats | None],
         shares: Tensor,
         examples: Sequence[int] | None,
-        latents: Tensor,
+        one_shot: Output,
     ) -> Tensor | float:
         """Return the weighted sum of the meta-gradients, or zeros for a layer without stats."""
+        latents = one_shot.latents
         if self.config.hidden_size not in (None, latents.shape[-1]):
             raise ValueError(
                 f"This aggregator is for an LM of width {self.config.hidden_size}, not {latents.shape[-1]}."
@@ -190,6 +227,10 @@ class AttentionAggregator(MeanAggregator):
             weights = self._extra_weights(
                 zero_shot[:, index], gradients, likeness, own.targets[used], own.label_fit[used], shares
             )
+            if own.steers:
+                scores = log_probabilities(one_shot.scores[:, :, 0])  # of each label's first token
+                support = support_for_labels(weights[:, cue], own.targets[used], shares, scores.shape[-1])
+                weights = steer(own.logit_spread * support, scores, shares)[:, None].expand_as(weights)
             corrections.append(own.strength * torch.einsum("qte,qteh->qth", weights * shares[:, None], gradients))
         return torch.stack(corrections, 1)
 

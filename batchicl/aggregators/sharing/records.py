@@ -5,11 +5,11 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from batchicl.aggregators.code_excerpt import excerpt_for
-from batchicl.aggregators.code_loading import LOADED, run_saved_code, saved_source
-from batchicl.aggregators.code_sources import NotShareableError, distribution_of
-from batchicl.aggregators.code_trial import check_excerpt
 from batchicl.aggregators.registry import known, own_name
+from batchicl.aggregators.sharing.excerpt import excerpt_for
+from batchicl.aggregators.sharing.loading import LOADED, run_saved_code, saved_source
+from batchicl.aggregators.sharing.sources import NotShareableError, distribution_of
+from batchicl.aggregators.sharing.trial import check_excerpt
 from batchicl.options import DEFAULT_MODEL
 from batchicl.saved.folder import CODE, SavedFolder
 from batchicl.saved.schema import AggregatorRecord, CodeRecord

@@ -14,7 +14,7 @@ from typing import Any, TypeVar, get_origin
 import numpy as np
 import torch
 
-from batchicl.aggregators.code_sources import NotShareableError
+from batchicl.aggregators.sharing.sources import NotShareableError
 from batchicl.protocol import Read
 
 # A value with more items than this is taken for data, such as an embedding. It is a rough choice, not tuned.

@@ -15,10 +15,10 @@ from uuid import uuid4
 import numpy as np
 import torch
 
-from batchicl.aggregators.code_excerpt import Excerpt
-from batchicl.aggregators.code_loading import run_as_module
-from batchicl.aggregators.code_sources import NotShareableError
 from batchicl.aggregators.registry import REMOTE_PREFIX
+from batchicl.aggregators.sharing.excerpt import Excerpt
+from batchicl.aggregators.sharing.loading import run_as_module
+from batchicl.aggregators.sharing.sources import NotShareableError
 
 # Only these instructions are compared. The others depend on the layout of the lines and on the code around them.
 _COMPARED = {*dis.hasconst, *dis.hasname, *dis.hascompare, dis.opmap["BINARY_OP"], dis.opmap.get("LOAD_SMALL_INT")}

@@ -16,8 +16,8 @@ from importlib.util import resolve_name
 from types import CodeType, ModuleType
 from typing import Any
 
-from batchicl.aggregators.code_sources import NotShareableError, distribution_of, is_built_in, statements_of
-from batchicl.aggregators.code_values import check_constant, numbers_as_code, private_value
+from batchicl.aggregators.sharing.sources import NotShareableError, distribution_of, is_built_in, statements_of
+from batchicl.aggregators.sharing.values import check_constant, numbers_as_code, private_value
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 # These are the forms of the access tokens of the Hub, of common chat APIs and of GitHub.
