@@ -225,9 +225,9 @@ def usual_trials():
 
 
 def trained_attention(**options):
-    """Stands for a trained one: no weight is at its starting value."""
+    """Stands for a trained one: no weight is at its starting value, and it is bound to its LM."""
     torch.manual_seed(0)
-    aggregator = AttentionAggregator(**{"hidden_size": 32, "strength": 1.0} | options)
+    aggregator = AttentionAggregator(**{"hidden_size": 32, "rank": 8, "strength": 1.0} | options)
     torch.nn.init.normal_(aggregator.output.weight, std=0.3)
     return aggregator
 

@@ -44,14 +44,13 @@ class VoteAggregator(Aggregator):
         return (state @ (scores / self.config.temperature).softmax(-1)).log()
 
 
-# Untrained, attention is the mean.
-AGGREGATORS = {name: cls.default() for name, cls in REGISTRY.items() if name != "attention"} | {
+AGGREGATORS = {name: cls.default() for name, cls in REGISTRY.items()} | {
     "mean, all options": MeanAggregator(layer=2, last_tokens=3, site="post_attention", epochs=2, calibrate=False),
     "mean, prompt only": MeanAggregator(epochs=2, every_step=False),
     "reader, zero_shot": ReaderAggregator.from_pretrained(context="zero_shot"),
     "reader, one_shot": ReaderAggregator.from_pretrained(context="one_shot"),
     "reader, small budget": ReaderAggregator.from_pretrained(context_tokens=80),
-    "attention, trained": trained_attention(),
+    "attention, without steering": trained_attention(steer=False),
     "nearest, two": NearestAggregator(shots=2),
     "bayes, uncalibrated": BayesAggregator(calibrate=False),
 }
