@@ -23,6 +23,9 @@ from batchicl.utils.chunks import chunks
 SHIPPED = Path(__file__).with_name("weights.safetensors")
 # The network is told this many signals about one example, for one query. `_extra_weights` lists them.
 SIGNALS = 8
+# With steering, "auto" takes this share of the correction that training learned. All of it has the least log loss on
+# tuning tasks, but it overrules the LM on tasks that the LM knows, and is 1.2 points less accurate.
+STEERING_STRENGTH = 0.5
 # The remaining constants are rough choices, not tuned.
 # Signals are clipped at this many standard deviations, so that no outlier rules.
 SIGNAL_LIMIT = 3
@@ -48,8 +51,8 @@ class AttentionConfig(MeanConfig):
     width: int = 16
     """The network that turns an example's signals into its weight has this width."""
     strength: float | Literal["auto"] = "auto"
-    """The strength scales the learned correction to the mean. "auto" is 1 with steering, and otherwise chooses 0, 0.5
-    or 1 by leave-one-out loss."""
+    """The strength scales the learned correction to the mean. "auto" is 0.5 with steering, and otherwise chooses 0,
+    0.5 or 1 by leave-one-out loss."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -103,7 +106,9 @@ class AttentionAggregator(MeanAggregator):
             return self._fit_without_steering(lm, examples)
         # Steering is most exact at the last block, and a choice by leave-one-out gained nothing on tuning tasks.
         layers = (lm.depth - 1,) if self.config.layer == "auto" else self._candidate_layers(lm.depth)
-        strength = 1.0 if self.config.strength == "auto" else self.config.strength
+        strength = self.config.strength
+        if strength == "auto":
+            strength = 1.0 if self.training else STEERING_STRENGTH
         stats = replace(self._example_stats(lm, examples, layers[0], steers=True), strength=strength)
         (state,), _ = self.fit_layers(lm, examples, layers, [stats])
         return state
