@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 import torch
 
 from batchicl.aggregators.base import Aggregator, restore_aggregator, write_aggregator
-from batchicl.aggregators.choice import build_named, check_choice, import_choice, resolve
+from batchicl.aggregators.choice import build_named, check_choice, import_choice, resolve, rows_that_trained
 from batchicl.lm_latents import LatentCalls
 from batchicl.lm_predictor import fit_predictor
 from batchicl.lm_setup import identify
@@ -30,7 +30,14 @@ from batchicl.pretrained.save import write_engine, write_examples, write_trained
 from batchicl.saved import writing
 from batchicl.saved.folder import SavedFolder, locate
 from batchicl.saved.schema import TrainingRecord
-from batchicl.task.inputs import as_list, example_positions, read_texts, warn_of_errors, warn_of_unfinished
+from batchicl.task.inputs import (
+    WrongTypeError,
+    as_list,
+    example_positions,
+    read_texts,
+    warn_of_errors,
+    warn_of_unfinished,
+)
 from batchicl.task.kinds import LABELLING
 from batchicl.task.levels import warn_of_short_paths
 from batchicl.task.markers import warn_of_markers
@@ -85,7 +92,7 @@ class LMModel(LatentCalls):
         # A save supplies the default wording, and the record of the run that trained it.
         self.saved_spec: TaskSpec | None = None
         self.training: TrainingRecord | None = None
-        self.trained_rows: frozenset[str] = frozenset()
+        self.trained_rows = rows_that_trained(aggregator)
         self._saved: SavedFolder | None = None
         self._has_saved_aggregator = False
 
@@ -132,6 +139,8 @@ class LMModel(LatentCalls):
         Example:
             >>> model = AutoBatchICL.from_pretrained("HuggingFaceTB/SmolLM2-360M", device="cpu")
         """
+        if isinstance(name, torch.nn.Module):
+            raise WrongTypeError("This takes a name or a folder. For a loaded LM, call AutoBatchICL(lm, tokenizer).")
         check_choice(aggregator)
         options = LoadOptions(
             device=device,
@@ -266,6 +275,7 @@ class LMModel(LatentCalls):
         """
         other = copy.copy(self)
         other.aggregator = self._checked(aggregator)
+        other.trained_rows = self.trained_rows | rows_that_trained(aggregator)
         other._predictor = other._saved = None
         if aggregator is not self.aggregator:  # the figures of a run hold only for the aggregator that it gave
             other.training = None
@@ -604,7 +614,7 @@ class LMModel(LatentCalls):
         self._saved = saved
         self._has_saved_aggregator = has_saved_aggregator
         self.saved_spec = saved.config.task if options.saved_wording else None
-        self.trained_rows = saved.trained_rows
+        self.trained_rows |= saved.trained_rows
         self.training = saved.config.training if has_saved_aggregator else None
         if saved.task is not None and options.saved_examples:
             self.fit_task(saved.task)

@@ -64,6 +64,9 @@ class Aggregator(Capabilities, nn.Module, ABC):
             raise WrongTypeError(f"{type(self).__name__} has no option {unknown[0]!r}. Its options are {allowed}.")
         self.config = self.config_class(**options)
         self.saved_for: ModelRecord | None = None  # the base model, if the weights are bound to one
+        self.trained_with: ModelRecord | None = None  # the LM that a save names by default, if the weights serve any
+        # These digests of the rows that trained the weights keep those rows out of tests. They are not shared.
+        self.trained_rows: frozenset[str] = frozenset()
         # `was_saved` is true once restored from a save. Untrained weights then only warn, so that every save opens.
         self.was_saved = False
 
@@ -200,8 +203,8 @@ class Aggregator(Capabilities, nn.Module, ABC):
 
         Args:
             folder: The folder to write to. An earlier aggregator in it is replaced, and other files stay.
-            base_model: The name or folder of the LM to load it with. By default it is the LM that the weights are
-                bound to, or else the default LM. Weights that are not `portable` need it if their LM is unknown.
+            base_model: The name or folder of the LM to load it with. By default it is the LM that the weights were
+                trained with, or else the default LM. Weights that are not `portable` need it if that is unknown.
             include_code: Whether to save your class with the definitions that it uses, but no more of its file.
 
         Example:
@@ -243,8 +246,18 @@ class Aggregator(Capabilities, nn.Module, ABC):
         other = build_aggregator(type(self), asdict(self.config) | options)
         other.load_state_dict(self.state_dict(), strict=False)
         other.saved_for = self.saved_for
+        other.trained_with = self.trained_with
+        other.trained_rows = self.trained_rows
         other.was_saved = self.was_saved
         return other.train(self.training)
+
+    def note_training(self, base_model: ModelRecord, rows: frozenset[str]) -> None:
+        """Remember the LM and the rows that the weights were trained on. Unless portable, they are bound to that LM."""
+        self.trained_rows |= rows
+        if self.portable:
+            self.trained_with = base_model.model_copy(update={"architecture": None, "sketches": None})
+        else:
+            self.saved_for = base_model
 
     def check_has_scope(self, what: str) -> None:
         """Raise an error that names `what`, unless this aggregator can tell whether any class fits a text."""
@@ -257,7 +270,9 @@ class Aggregator(Capabilities, nn.Module, ABC):
 
     def _writer(self, base_model: str | os.PathLike[str] | None, include_code: bool) -> writing.Writer:
         """Return what writes this aggregator as a model of its own. A wrong `base_model` is refused at once."""
-        base = base_model_for(self.saved_for, base_model, is_portable=self.portable or not self.state_dict())
+        is_portable = self.portable or not self.state_dict()
+        known = self.saved_for or (self.trained_with if base_model is None else None)
+        base = base_model_for(known, base_model, is_portable)
         fields = {"base_model": base}
         if self.uses_encoder and is_hub_name(base.name):  # as it gets when that LM is loaded by its name
             fields["default_encoder"] = ModelRecord(name=DEFAULT_ENCODER, revision=ENCODER_REVISION)
@@ -316,8 +331,8 @@ def restore_aggregator(
         aggregator.load_state_dict(weights)
     except RuntimeError as error:
         raise ValueError(f"The weights in {saved.location} do not fit its {record.name} aggregator: {error}") from error
-    if weights and not aggregator.portable:
-        aggregator.saved_for = saved.config.base_model
+    if weights:
+        aggregator.note_training(saved.config.base_model, saved.trained_rows)
     aggregator.was_saved = True
     return aggregator.eval()
 

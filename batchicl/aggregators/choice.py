@@ -35,6 +35,11 @@ def check_choice(choice: str | Aggregator) -> None:
         raise ValueError(f"Unknown aggregator {choice!r}. Pass an Aggregator, 'module:Class' or one of {names()}.")
 
 
+def rows_that_trained(*choices: str | Aggregator) -> frozenset[str]:
+    """Return the digests of the rows that any of the choices was trained on. A name stands for shipped weights."""
+    return frozenset().union(*(choice.trained_rows for choice in choices if isinstance(choice, Aggregator)))
+
+
 def build_named(choice: str) -> Aggregator:
     """Return the default instance for a choice of "name", "name:context" or "module:Class"."""
     name, _, context = import_choice(choice).partition(":")

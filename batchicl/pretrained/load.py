@@ -49,6 +49,11 @@ def find_base(location: Location, saved: SavedFolder | None, options: LoadOption
     if options.base_model is not None:
         return location.other(os.fspath(options.base_model)), options
     base = saved.config.base_model
+    if saved.config.lm_was_changed:
+        raise ValueError(
+            f"{location} was saved with an LM whose weights had been changed since it was loaded from {base.name!r}. "
+            "Pass that LM, or a folder with it, as base_model=."
+        )
     if not is_hub_name(base.name) and not os.path.isdir(base.name):
         raise ValueError(f"The base model of {location}, {base.name!r}, is not here. Pass base_model=.")
     return location.other(base.name, base.revision, base.subfolder), options

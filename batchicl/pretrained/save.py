@@ -31,17 +31,18 @@ from batchicl.utils.location import Location, ModelRecord
 from batchicl.utils.tensors import tensor_bytes
 from batchicl.wrappers.engine import Engine
 from batchicl.wrappers.model import identity, loading, vocabulary
+from batchicl.wrappers.model.origin import differs_from_checkpoint
 from batchicl.wrappers.text.tokenizer import TextTokenizer
 
 
-def write_engine(folder: Path, engine: Engine, with_adapter: bool = True, **settings: Any) -> dict[str, Any]:
+def write_engine(folder: Path, engine: Engine, **settings: Any) -> dict[str, Any]:
     """Write the engine's adapter, and its tokenizer if that is not the base model's.
 
     The base model and the encoder are only named. `settings` replace those of the engine.
     """
     backbone = engine.backbone
     base_model = _base_model_record(engine)
-    if backbone.adapters and with_adapter:
+    if backbone.adapters:
         loading.write(backbone.model, base_model, folder)
     tokenizer = None if engine.has_base_tokenizer else _own_tokenizer(engine.tokenizer, engine.origin)
     if tokenizer:
@@ -57,7 +58,15 @@ def write_engine(folder: Path, engine: Engine, with_adapter: bool = True, **sett
     default_encoder = None
     if engine.default_encoder:
         default_encoder = encoder or engine.default_encoder.record()
+    lm_was_changed = differs_from_checkpoint(backbone, engine.origin)
+    if lm_was_changed:
+        warnings.warn(
+            f"The LM's weights are not those of {base_model.name} any more, and a save does not hold them. Save the LM "
+            "and its tokenizer in one folder, and pass that as base_model= when you load.",
+            stacklevel=2,
+        )
     return {
+        "lm_was_changed": lm_was_changed,
         "base_model": base_model,
         "settings": Settings(**settings),
         "tokenizer": engine.tokenizer.record(),

@@ -142,6 +142,8 @@ class Config(Record):
     format: int
     written_by: str = ""
     base_model: ModelRecord
+    lm_was_changed: bool = False
+    """The LM had other weights than the checkpoint that `base_model` names, so whoever loads this has to supply it."""
     settings: Settings
     tokenizer: TokenizerRecord | None
     encoder: ModelRecord | None

@@ -14,6 +14,7 @@ import numpy as np
 from scipy.special import softmax
 
 from batchicl.aggregators import Aggregator
+from batchicl.aggregators.choice import rows_that_trained
 from batchicl.data.in_memory import is_table
 from batchicl.data.tasks import TaskData, load_tasks
 from batchicl.lm_model import LMModel
@@ -123,7 +124,8 @@ def evaluate(
     model = _load_model(model, model_options)
     if model.is_fitted:
         warnings.warn(_REFITS, stacklevel=2)
-    data = [_drop_trained_rows(task.for_saved(model.saved_spec), model.trained_rows) for task in data]
+    trained_rows = model.trained_rows | rows_that_trained(*choices.values())
+    data = [_drop_trained_rows(task.for_saved(model.saved_spec), trained_rows) for task in data]
     runner_for = cache(lambda variant: Runner(variant, max_new_tokens, rows, folder, wrong_labels, extras))
     runner = runner_for(model)
     frozen_model = model.without_training() if "frozen" in choices.values() else None

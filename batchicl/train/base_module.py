@@ -348,12 +348,13 @@ class AggregatorModule(LightningModule):
     def as_result(self, model: LMModel) -> LMModel:
         """Return an unfitted model with the LM of `model`, and with all else that training gave."""
         aggregator = copy.deepcopy(self.aggregator).eval()
-        if aggregator.state_dict() and not aggregator.portable:
+        rows = model.trained_rows | self.rows_of_start | self._new_rows
+        if aggregator.state_dict():
             signature = identity.signature(model.engine.backbone)
-            aggregator.saved_for = model.base_model.model_copy(update=signature)
+            aggregator.note_training(model.base_model.model_copy(update=signature), rows)
         result = self.with_encoder(model, self.encoder()).with_aggregator(aggregator)
         result.saved_spec = self.wording
-        result.trained_rows = model.trained_rows | self.rows_of_start | self._new_rows
+        result.trained_rows |= rows
         result.training = self.figures
         return result
 

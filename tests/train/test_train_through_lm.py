@@ -76,7 +76,7 @@ def test_training_lowers_the_loss_of_what_it_sees(settings):
     data = TextEpisodes(file=settings["data.file"], shots=(2, 2), max_classes=2)
     episode, optimizer = data.draw(data.train_tasks[0], "", True), torch.optim.Adam(module.parameter_groups())
     losses = []
-    for _ in range(8):
+    for _ in range(12):
         optimizer.zero_grad()
         losses.append(torch.nn.functional.cross_entropy(*module(episode)))
         losses[-1].backward()

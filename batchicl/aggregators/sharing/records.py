@@ -76,7 +76,8 @@ def base_model_for(
         if bound_to is None and not is_portable:
             raise ValueError(
                 "This aggregator's weights belong to one LM, and it does not know which. Name that LM with "
-                "base_model=. If the weights serve any LM, set portable = True in the class."
+                "base_model=, or after training, save module.to_model().aggregator. If the weights serve any LM, set "
+                "portable = True in the class."
             )
         return bound_to or Location(DEFAULT_MODEL).record()
     if not isinstance(base_model, str | os.PathLike):

@@ -50,6 +50,9 @@ class Question(NamedTuple):
 class BriefedTeacher(Protocol):
     """A briefed teacher takes the task and the nearest examples, where a plain function gets only the texts."""
 
+    reads_examples: bool
+    """If false, the questions need no examples, which spares the search for the nearest."""
+
     @property
     def name(self) -> str:
         """The name is recorded as the source of this teacher's labels. It is saved, so it holds no address or key."""

@@ -63,6 +63,8 @@ class ChatTeacher:
         >>> teacher = ChatTeacher("some-model", base_url="http://localhost:8080/v1")
     """
 
+    reads_examples = True
+
     def __init__(
         self,
         model: str,

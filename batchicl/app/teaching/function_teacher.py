@@ -15,6 +15,8 @@ from batchicl.task.template import as_given
 class FunctionTeacher:
     """This gives a function the texts as `fit` takes them, and turns the labels that it returns into answers."""
 
+    reads_examples = False
+
     def __init__(self, function: TeacherFunction) -> None:
         if not callable(function):
             raise WrongTypeError(

@@ -242,7 +242,7 @@ class _Classroom:
     def _rank_examples(self, texts: Sequence[Fields]) -> list[list[int]]:
         """Rank the first fit's examples for each text, nearest first. A rerun so asks the very same questions."""
         count = len(self._first.task)
-        if not count or isinstance(self._teacher, FunctionTeacher):
+        if not count or not self._teacher.reads_examples:
             return [[] for _ in texts]
         nearest = self._first.with_cache(self._cache).predict(texts, neighbours=count).neighbours
         assert nearest is not None

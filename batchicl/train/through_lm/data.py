@@ -42,7 +42,7 @@ class TextEpisodes(TaskModule):
     Args:
         dataset: The task to train on: a labelled file, a task folder, the name of a data set, a `DataFrame`, a
             `Dataset` or a `DatasetDict`. A list or a dict of those stands for several tasks.
-        episodes: How many episodes an epoch has over all ranks: by default 32, or 50 if the trainer has `max_steps`.
+        episodes: How many episodes an epoch has over all ranks: by default 32, or up to 50 under `max_steps`.
         validation_episodes: How many episodes measure the result. They are the same every time.
         shots: The least and the most examples of each class, by default 2 and 3. For generation and spans they count
             all the examples, and for spans the default is 8 and 12.
@@ -100,8 +100,12 @@ class TextEpisodes(TaskModule):
             self.draw(task, "check", training=True)
 
     def train_dataloader(self) -> Any:
-        counts_steps = self.trainer is not None and self.trainer.max_steps > 0
-        episodes = EPISODES_BETWEEN_VALIDATIONS if counts_steps and self._has_default_episodes else self.episodes
+        episodes = self.episodes
+        trainer = self.trainer
+        if trainer is not None and trainer.max_steps > 0 and self._has_default_episodes:
+            # Lightning validates only after a whole epoch, so a short run must be one.
+            in_run = trainer.max_steps * trainer.accumulate_grad_batches * trainer.world_size
+            episodes = min(EPISODES_BETWEEN_VALIDATIONS, in_run)
         return self.loader(_DrawnEpisodes(self, self.train_tasks, episodes * EPOCHS, training=True), EPOCHS)
 
     def val_dataloader(self) -> Any:

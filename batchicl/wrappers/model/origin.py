@@ -1,5 +1,7 @@
-"""The search of the Hub's local cache for the commit that an LM was loaded from, which the LM does not remember."""
+"""Comparing an LM with checkpoints on disk, to find the commit that it came from, and whether it has changed since."""
 
+from collections.abc import Container
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,9 +10,11 @@ from huggingface_hub import constants
 from safetensors import SafetensorError, safe_open
 
 from batchicl.utils.location import Location, is_hub_name
+from batchicl.wrappers.model.backbone import Backbone
 
 # Matrices are compared by this many of their first rows, so that little is read from disk. It is a rough choice.
 COMPARED_ROWS = 4
+_PLAIN_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 
 
 class _Candidate(NamedTuple):
@@ -36,14 +40,13 @@ def find_origin(lm: Any, tokenizer: Any) -> Location:
     roots = dict.fromkeys([*(snapshot.parent for snapshot in tokenizer_snapshots), default_root])
     folders = sorted({file.parent for root in roots for file in root.glob("*/**/config.json")})
 
-    weights = {name.replace(".base_layer", ""): weight for name, weight in lm.named_parameters()}
     main_commit = named.pinned().revision
     candidates = []
     for folder in folders:
         root = next(root for root in roots if root in folder.parents)
         commit, *inner_folders = folder.relative_to(root).parts
         candidate = _Candidate(
-            share_equal=_share_equal(folder, weights, lm.base_model_prefix),
+            share_equal=_share_equal(folder, lm),
             has_tokenizer=any(commit == snapshot.name for snapshot in tokenizer_snapshots),
             is_main=commit == main_commit,
             shallowness=-len(inner_folders),
@@ -63,17 +66,40 @@ def _snapshots_of(tokenizer: Any, repo: str) -> list[Path]:
     return [folder for file in files for folder in file.parents if folder.parts[-3:-1] == (repo, "snapshots")]
 
 
-def _share_equal(folder: Path, weights: dict[str, torch.Tensor], prefix: str) -> float:
-    """Return the share of the matrices in both the folder and the LM that are equal, judged by their first rows."""
+def differs_from_checkpoint(backbone: Backbone, origin: Location) -> bool:
+    """Tell whether the LM's blocks are known to differ from those of its checkpoint, as after fine-tuning it."""
+    folder = replace(origin, local_files_only=True).folder
+    if folder is None:
+        return False
+    in_blocks = {weight for block in backbone.blocks for weight in block.parameters()}
+    return not all(_compare_matrices(folder, backbone.base, in_blocks))
+
+
+def _share_equal(folder: Path, lm: Any) -> float:
+    """Return the share of the matrices in both the folder and the LM that are equal."""
+    equal = _compare_matrices(folder, lm, set(lm.parameters()))
+    return sum(equal) / max(1, len(equal))
+
+
+def _compare_matrices(folder: Path, lm: Any, wanted: Container[torch.Tensor]) -> list[bool]:
+    """Say for each wanted, unquantised matrix that the folder has too, whether its first rows are equal."""
+    weights = {name.replace(".base_layer", ""): weight for name, weight in lm.named_parameters() if weight in wanted}
     equal = []
     for path in folder.glob("*.safetensors"):
         try:
             with safe_open(path, "pt") as file:
                 for name in file.keys():  # noqa: SIM118
-                    ours = weights.get(name, weights.get(f"{prefix}.{name}"))
-                    if ours is not None and ours.ndim == 2 and not ours.is_meta:
-                        theirs = file.get_slice(name)[:COMPARED_ROWS].to(ours.dtype)
-                        equal.append(torch.equal(theirs, ours[:COMPARED_ROWS].cpu()))
+                    ours = weights.get(name, weights.get(f"{lm.base_model_prefix}.{name}"))
+                    if type(ours) is not torch.nn.Parameter or ours.ndim != 2 or ours.is_meta:
+                        continue
+                    theirs = file.get_slice(name)[:COMPARED_ROWS]
+                    if {ours.dtype, theirs.dtype} <= _PLAIN_DTYPES:
+                        equal.append(_is_equal_but_for_rounding(ours.detach()[:COMPARED_ROWS].cpu(), theirs))
         except (SafetensorError, OSError):
-            return 0.0
-    return sum(equal) / max(1, len(equal))
+            return []
+    return equal
+
+
+def _is_equal_but_for_rounding(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    """Tell whether `ours` is `theirs`, also if it was once held in another dtype."""
+    return any(torch.equal(theirs.to(dtype).to(ours.dtype), ours) for dtype in _PLAIN_DTYPES)
