@@ -388,6 +388,7 @@ def test_any_missing_or_mistyped_key_is_named(saved, name):
             "list_labels",
             "kinds",
             "code",
+            "lm_was_changed",
         )
         optional = key in ("written_by", "architecture", *later) or parents == ["settings"]
         for missing in () if key == "written_by" else (False,) if optional else (False, True):

@@ -219,6 +219,7 @@ def test_several_labels():
 def test_a_briefed_teacher_gets_the_nearest_examples_but_never_the_row_that_tests_it(capsys):
     class Briefed:
         name = "briefed"
+        reads_examples = True
         one_warning = nullcontext
 
         def __init__(self):
