@@ -69,10 +69,10 @@ class LatentCalls(Model):
         read = _read_for(fit, layers, last_tokens, site)
 
         def after_each_example(queries: Sequence[Query]) -> Tensor:
-            return fit.lm.run(queries, context="one_shot", read=read).latents[:, fit.places]
+            return fit.exact_lm.run(queries, context="one_shot", read=read).latents[:, fit.places]
 
         def in_one_pass(queries: Sequence[Query]) -> Tensor:
-            return fit.lm.run(queries, context=context, examples=fit.counted_places, read=read).latents
+            return fit.exact_lm.run(queries, context=context, examples=fit.counted_places, read=read).latents
 
         shape = len(read.layers), read.last_tokens, self.engine.backbone.hidden_size
         if context == "one_shot":

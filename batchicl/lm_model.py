@@ -23,6 +23,7 @@ from batchicl.pretrained.load import (
     find_default_encoder,
     load_encoder,
     load_lm,
+    offer_int8,
 )
 from batchicl.pretrained.renaming import ModelRenaming
 from batchicl.pretrained.restore import fit_from_save
@@ -187,6 +188,7 @@ class LMModel(LatentCalls):
         settings = {key: getattr(options, key) for key in _ENGINE_OPTIONS}
         model = cls(loaded.lm, loaded.tokenizer, chosen, **settings)
         model.engine.take_loading_record(loaded)
+        offer_int8(model.engine, saved, dtype)
         model.engine.encoder = own_encoder
         model.engine.default_encoder = default_encoder
         if saved:

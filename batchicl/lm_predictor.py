@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -151,6 +151,12 @@ class LMPredictor(Predictor):
     def choices(self) -> dict[str, Any]:
         """The aggregator's options that the fit settled by itself, such as the layer."""
         return self.aggregator.choices(self.state)
+
+    @cached_property
+    def exact_lm(self) -> TaskLM:
+        """This is `lm` in the model's own dtype, for work that reads latents. The reader's `lm` may run in int8."""
+        engine = self.lm.engine
+        return self.lm if engine.backbone is engine.backbone.exact else TaskLM(engine.exact, self.lm.prompter)
 
     def new_cache(self) -> FeatureCache:
         """Return the cache that this predictor was given, or else a new one that knows what the fit has read."""
@@ -357,7 +363,7 @@ class LMPredictor(Predictor):
         self, work: Work[Result], batch: dict[int, Fields], errors: dict[int, str]
     ) -> Iterator[tuple[list[int], Result]]:
         """Run the work on a batch. If memory runs out, shrink the LM's batches, then this one, and last skip a text."""
-        result = in_smaller_batches(self.lm.engine.backbone, lambda: work(list(batch.values())))
+        result = in_smaller_batches(self.lm.engine.backbone.exact, lambda: work(list(batch.values())))
         if result is not None:
             yield list(batch), result
             return

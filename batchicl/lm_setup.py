@@ -26,7 +26,9 @@ def bind(engine: Engine, aggregator: Aggregator, task: Task, accepted: Container
 
 
 def choose_engine(engine: Engine, aggregator: Aggregator, task: Task) -> Engine:
-    """Return the engine with the prompts and the encoder that suit the aggregator and the task."""
+    """Return the engine with the prompts, precision and encoder that suit the aggregator and the task."""
+    if aggregator.tolerates_int8:
+        engine = engine.in_int8_if_offered
     if aggregator.prefers_plain_prompts:
         engine = engine.with_plain_prompts
     if not aggregator.uses_encoder:

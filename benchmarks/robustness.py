@@ -147,6 +147,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="the folder of the tuning tasks")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--dtype", help="such as float32, to compare the default with the exact LM")
     parser.add_argument("--tasks", nargs="+", default=TASKS)
     parser.add_argument("--shots", type=int, nargs="+", default=[4], help="each number gets its own draw of examples")
     parser.add_argument("--conditions", nargs="+", choices=list(CONDITIONS), default=list(CONDITIONS))
@@ -156,8 +157,8 @@ def main():
     warnings.simplefilter("ignore")
     draws = list(load_draws(flags.data, flags.tasks, flags.shots))
     folder = flags.output / Path(flags.model).name
-    results_folder = folder / package_digest()
-    load = partial(AutoBatchICL.from_pretrained, flags.model, progress=False)
+    results_folder = folder / digest_of(package_digest(), flags.dtype)
+    load = partial(AutoBatchICL.from_pretrained, flags.model, dtype=flags.dtype, progress=False)
     with cached_latents(folder / "latents.sqlite"):
         results = run(Runner(load()), draws, flags.conditions, results_folder)
         results.to_csv(results_folder / "trials.csv", index=False)

@@ -32,6 +32,8 @@ class Capabilities:
     default is all-MiniLM-L6-v2, and `batchicl.options` names a multilingual one."""
     prefers_plain_prompts: bool = False
     """If true, prompts do without a chat template, unless the caller asks for one."""
+    tolerates_int8: bool = False
+    """If true, the LM runs in int8 where that is quicker, unless the caller names a dtype."""
     reads_whole_texts: bool = False
     """If true, the aggregator is also given texts that are longer than the LM's window, and runs them by `LM.pieces`.
     Otherwise such texts get no answer."""

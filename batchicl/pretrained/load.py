@@ -84,8 +84,8 @@ def _find_lent_base(location: Location, saved: SavedFolder, options: LoadOptions
 
 def _with_saved_settings(options: LoadOptions, settings: Settings) -> LoadOptions:
     """Return the options with the saved settings wherever the caller left the default."""
-    unset = [name for name in settings.model_fields_set if getattr(options, name) in (None, "auto")]
-    unset = [name for name in unset if name != "model_kwargs"]  # those are checked, and merged one by one
+    kept = settings.model_fields_set - {"model_kwargs", "offers_int8"}  # those have rules of their own
+    unset = [name for name in kept if getattr(options, name) in (None, "auto")]
     if settings.dtype == "int8" and "dtype" in unset:
         with_device = options
         if not options.device:
@@ -100,9 +100,13 @@ def load_lm(base: Location, saved: SavedFolder | None, options: LoadOptions) -> 
     if options.dtype in ("int8", torch.int8):
         # All but the blocks' linear layers stays in the dtype that suits the CPU.
         options = replace(options, dtype=None, device=options.device or "cpu")
-        int8.check(loading.device_for(options))
+        if not int8.can_run(loading.device_for(options)):
+            raise ValueError("dtype='int8' needs an x86 CPU with AVX2 as its device. Leave out the dtype.")
         loaded = load_lm(base, saved, options)
-        int8.quantise(Backbone(loaded.lm, options.blocks).blocks)
+        backbone = Backbone(loaded.lm, options.blocks)
+        if not backbone.int8_layers.are_most_weights:
+            warnings.warn("Few of this model's weights are in plain linear layers, so int8 cannot help it.", stacklevel=3)
+        backbone.convert_to_int8()
         return loaded
     if saved is None:
         return loading.load(base, options)
@@ -131,6 +135,13 @@ def load_lm(base: Location, saved: SavedFolder | None, options: LoadOptions) -> 
         with saved.copy_of_adapter() as adapter:
             return loaded._replace(lm=loading.attach(loaded.lm, adapter))
     return loaded
+
+
+def offer_int8(engine: Engine, saved: SavedFolder | None, dtype: Any) -> None:
+    """Let the reader run in int8 if the caller has named no `dtype`. A save keeps the precision that it had."""
+    engine.offers_int8 = dtype in (None, "auto") and (saved is None or saved.config.settings.offers_int8)
+    if saved and engine.offers_int8 and not identity.difference(saved.config.base_model, engine.backbone):
+        engine.keeps_close_in_int8 = True
 
 
 def _take_lent_lm(base: Location, saved: SavedFolder, options: LoadOptions) -> loading.Loaded:

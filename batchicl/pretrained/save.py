@@ -40,7 +40,7 @@ def write_engine(folder: Path, engine: Engine, **settings: Any) -> dict[str, Any
 
     The base model and the encoder are only named. `settings` replace those of the engine.
     """
-    backbone = engine.backbone
+    backbone = engine.backbone.exact
     base_model = _base_model_record(engine)
     if backbone.adapters:
         loading.write(backbone.model, base_model, folder)
@@ -53,6 +53,7 @@ def write_engine(folder: Path, engine: Engine, **settings: Any) -> dict[str, Any
     is_suggested = is_half and backbone.dtype == engine.suggested_dtype
     dtype = None if is_suggested else backbone.dtype_name
     settings = {**engine.settings, "dtype": dtype, "model_kwargs": model_kwargs.to_save(engine), **settings}
+    settings["offers_int8"] = engine.in_int8_if_offered.backbone.is_int8 and not backbone.is_int8
 
     encoder = engine.encoder.origin.record() if engine.encoder else None
     default_encoder = None
@@ -77,7 +78,7 @@ def write_engine(folder: Path, engine: Engine, **settings: Any) -> dict[str, Any
 
 def _base_model_record(engine: Engine) -> ModelRecord:
     """Return the base model's name and signature. Embeddings that are not its own are left out of the signature."""
-    backbone = engine.backbone
+    backbone = engine.backbone.exact
     record = engine.origin.record().model_copy(update=identity.signature(backbone))
     if not vocabulary.has_own_embeddings(backbone.base, record):
         return record

@@ -32,6 +32,8 @@ class Settings(Record):
     batch_tokens: int | None = None
     blocks: str | None = None
     dtype: str | None = None
+    offers_int8: bool = False
+    """If true, the reader runs in int8 where it can, and everything else in `dtype`."""
     model_kwargs: dict[str, Any] | None = None
     """These keywords went to transformers when the LM was loaded, such as its quantisation. They are JSON data."""
 

@@ -44,8 +44,8 @@ def meta_gradients(
 
     def latents_and_differences(queries: Sequence[Query]) -> Tensor:
         """Return the zero-shot latent and then the differences, as a tensor [queries, 1 + examples, layers, hidden]."""
-        zero_shot = predictor.lm.run(queries, context="zero_shot", read=read).latents[:, None]
-        one_shot = predictor.lm.run(queries, context="one_shot", read=read).latents[:, predictor.places]
+        zero_shot = predictor.exact_lm.run(queries, context="zero_shot", read=read).latents[:, None]
+        one_shot = predictor.exact_lm.run(queries, context="one_shot", read=read).latents[:, predictor.places]
         return torch.cat([zero_shot, one_shot - zero_shot], 1)[:, :, :, 0]  # only one position was read
 
     collected = predictor.collect(latents_and_differences, texts, "Reading latents", passes=example_count)
@@ -112,8 +112,8 @@ def layer_sweep(
     chosen = block_numbers(layers, predictor.lm.depth)
 
     mean = predictor.aggregator if type(predictor.aggregator) is MeanAggregator else MeanAggregator()
-    states, _ = mean.fit_layers(predictor.lm, predictor.examples, chosen)
-    logits_by_layer = partial(mean.forward_layers, predictor.lm, states)
+    states, _ = mean.fit_layers(predictor.exact_lm, predictor.examples, chosen)
+    logits_by_layer = partial(mean.forward_layers, predictor.exact_lm, states)
     logits = predictor.collect(logits_by_layer, texts, "Sweeping", passes=len(task))  # [texts, layers, classes]
     targets = torch.tensor([task.classes.index(label) for label in labels])
     is_right = logits.argmax(-1) == targets[:, None]

@@ -86,7 +86,7 @@ class Runner:
             "weights": engine_identity["the model"],
             "max_new_tokens": self._max_new_tokens,
         }
-        self._identity = digest_of(about_model, engine_identity, model.saved_spec)
+        self._identity = digest_of(about_model, engine_identity, model.engine.offers_int8, model.saved_spec)
         self.about = about_model | vars(extras)
         """This dict describes the model and the options, for the report."""
 

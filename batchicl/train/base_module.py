@@ -165,6 +165,9 @@ class AggregatorModule(LightningModule):
         if self._model is None:
             device = self._trainer.strategy.root_device if self._trainer else None
             self._model = load_model(self.base_model, device=device)
+        if self._model.engine.offers_int8:  # training is exact
+            self._model = copy.copy(self._model)
+            self._model.engine = self._model.engine.exact
         return self.with_encoder(self._model, encoder)
 
     def with_encoder(self, model: LMModel, encoder: Location | None) -> LMModel:

@@ -32,6 +32,7 @@ FEATURES_VERSION = 3
 
 _ROUTES: dict[str, Callable[[Backbone], Route]] = {"packed": PackedRoute, "cached": CachedRoute, "plain": PlainRoute}
 _RULES = {"packed": rules.why_not_packed, "cached": rules.why_not_cached}  # fastest first
+_VARIANTS = ("with_default_encoder", "for_other_languages", "without_encoder", "with_plain_prompts", "_in_int8")
 
 
 class Engine:
@@ -61,6 +62,8 @@ class Engine:
         """This is true if the tokenizer is known to be the one that comes with the base model."""
         self.suggested_dtype: torch.dtype | None = None
         """This is the LM's dtype if it was chosen to suit the hardware."""
+        self.offers_int8 = False
+        """If true, an aggregator that tolerates int8 runs in it, as long as that suits the model and the device."""
         self.model_kwargs: dict[str, Any] = {}
         """The LM was loaded with these keywords for transformers, as far as that is known."""
         self.encoder: SentenceEncoder | None = None
@@ -78,7 +81,7 @@ class Engine:
     def _copy(self, **changes: Any) -> "Engine":
         """Return a shallow copy with changed attributes. It drops the cached variants, which lack the changes."""
         other = copy.copy(self)
-        for derived in ("with_default_encoder", "for_other_languages", "without_encoder", "with_plain_prompts"):
+        for derived in _VARIANTS:
             vars(other).pop(derived, None)
         vars(other).update(changes)
         return other
@@ -92,15 +95,36 @@ class Engine:
         settings = self.backbone.settings
         backbone = Backbone(lm, settings["blocks"], settings["batch_tokens"])
         other = self._copy(backbone=backbone, _wanted=route, progress=progress, warnings_given=set(self.warnings_given))
+        other.offers_int8 = False  # a twin is for training, which is exact
         if chat is not None:
             other._chat = other.chat = chat
-        for trial_result in ("choice", "why_not_parallel", "segmented"):  # they hold for one LM and route
+        for trial_result in ("choice", "why_not_parallel", "segmented", "keeps_close_in_int8"):  # they hold for one LM and route
             vars(other).pop(trial_result, None)
         return other
 
     def without_adapter(self) -> "Engine":
         """Return an engine that runs the same LM with its adapter switched off."""
         return self._copy(backbone=self.backbone.without_adapter())
+
+    @property
+    def exact(self) -> "Engine":
+        """This new variant never runs in int8, unless the model was loaded in it."""
+        return self._copy(backbone=self.backbone.exact, offers_int8=False)
+
+    @property
+    def in_int8_if_offered(self) -> "Engine":
+        """This variant runs the blocks' products in int8. Where that is not on offer or does not suit, it is `self`."""
+        is_suited = self.offers_int8 and rules.suits_int8(self.backbone) and self.keeps_close_in_int8
+        return self._in_int8 if is_suited else self
+
+    @cached_property
+    def _in_int8(self) -> "Engine":
+        return self._copy(backbone=self.backbone.in_int8())
+
+    @cached_property
+    def keeps_close_in_int8(self) -> bool:
+        """This is true if the model's latents in int8 are close to the exact ones. A save that used int8 sets it."""
+        return trials.keeps_close_in_int8(self.backbone)
 
     @cached_property
     def with_plain_prompts(self) -> "Engine":
@@ -158,7 +182,7 @@ class Engine:
         """This is true if prompts are chats. It is decided on first use, so bad input is refused before the LM runs."""
         if self._chat is not None:
             return self._chat
-        return self.tokenizer.has_chat_template and knows_its_template(self.backbone, self.tokenizer)
+        return self.tokenizer.has_chat_template and knows_its_template(self.backbone.exact, self.tokenizer)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -207,9 +231,10 @@ class Engine:
         chat: bool | str = self.chat
         if chat and not self.is_chat_stated:
             chat = "except for the reader"
+        for_reader = "" if self.in_int8_if_offered is self else ", and int8 for the reader"
         return {
             "model": backbone.base.config.name_or_path,
-            "dtype": f"torch.{backbone.dtype_name}",
+            "dtype": f"torch.{backbone.dtype_name}{for_reader}",
             "device": backbone.device.type,
             "encoder": encoder,
             "route": self.choice[0],
@@ -236,7 +261,7 @@ class Engine:
     @cached_property
     def choice(self) -> tuple[str, str]:
         """The choice is a route's name and the reason for it. It is made on first use, after bad input is refused."""
-        trials.check_causal(self.backbone)
+        trials.check_causal(self.backbone.exact)
         if self._wanted == "auto":
             return self._fastest_route()
         if self._wanted != "plain":
@@ -270,7 +295,8 @@ class Engine:
         """This is true if the packed route can compute the model's attention in segments."""
         if self.backbone.device.type != "cpu" or self.backbone.config._attn_implementation != "sdpa":
             return False
-        return trials.why_route_fails(self.backbone, PackedRoute(self.backbone, segmented=True)) is None
+        exact = self.backbone.exact
+        return trials.why_route_fails(exact, PackedRoute(exact, segmented=True)) is None
 
     def new_route(self) -> Route:
         """Return a route of the chosen kind, with empty caches."""
@@ -284,4 +310,5 @@ class Engine:
 
     def _why_not(self, name: str) -> str | None:
         """Return why the named route cannot serve the model, by its rules or else by a trial, or None if it can."""
-        return _RULES[name](self.backbone) or trials.why_route_fails(self.backbone, _ROUTES[name](self.backbone))
+        exact = self.backbone.exact  # int8's rounding would hide small faults
+        return _RULES[name](exact) or trials.why_route_fails(exact, _ROUTES[name](exact))

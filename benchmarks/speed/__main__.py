@@ -8,6 +8,7 @@ import argparse
 from pathlib import Path
 
 import application
+import engines
 import scenarios
 import synthetic
 import torch
@@ -20,7 +21,7 @@ from batchicl.data.tasks import TaskData
 # A CPU gets fewer queries than an accelerator, so that a run takes minutes on either. Both are rough choices.
 CPU_QUERIES = 32
 ACCELERATOR_QUERIES = 512
-SCENARIOS = scenarios.ALL | application.ALL
+SCENARIOS = scenarios.ALL | application.ALL | {"engines": engines.engines}
 
 
 def parse_flags() -> argparse.Namespace:

@@ -208,20 +208,26 @@ def ratio(seconds: dict[str, float], one: str, other: str) -> None:
     print(f"  => {one} / {other}: {seconds[one] / seconds[other]:.2f}", flush=True)
 
 
+def own_tokens(model: AutoBatchICL, queries: list[dict]) -> np.ndarray:
+    """Count the tokens that each query adds to the cached instruction."""
+    prompt = _prompt(model, 0)
+    head_tokens = len(model._predictor.lm.prompter.head)
+    return np.array([len(model.tokenizer.encode(prompt(text))) - head_tokens for text in queries])
+
+
 def _operations(model: AutoBatchICL, queries: list[dict]) -> float:
     """Count a query's mean operations: the blocks' products, attention to what it may see, and one row of logits."""
     lm = model._predictor.lm
     config = model.lm.config
     head_tokens = len(lm.prompter.head)
-    prompt = _prompt(model, 0)
-    own_tokens = np.array([len(model.tokenizer.encode(prompt(text))) - head_tokens for text in queries])
+    tokens = own_tokens(model, queries)
     example_tokens = sum(map(lm.example_length, model.state_.featuriser.shown))
-    seen_tokens = head_tokens + example_tokens + own_tokens / 2
+    seen_tokens = head_tokens + example_tokens + tokens / 2
     # A multiplication and an addition count as two operations. Attention does both for keys and again for values.
     products = 2 * sum(weight.numel() for weight in model.lm.model.layers.parameters())
     attention = 4 * config.hidden_size * config.num_hidden_layers * seen_tokens
     logits = 2 * model.lm.lm_head.weight.numel()
-    return float((own_tokens * (products + attention)).mean()) + logits
+    return float((tokens * (products + attention)).mean()) + logits
 
 
 def _against_ceiling(seconds: dict[str, float], model: AutoBatchICL, queries: list[dict], steps: list[int]) -> None:

@@ -91,6 +91,7 @@ class ReaderAggregator(Aggregator):
     portable = True
     uses_encoder = True
     prefers_plain_prompts = True
+    tolerates_int8 = True
     reads_whole_texts = True
 
     def __init__(self, **options: Any) -> None:

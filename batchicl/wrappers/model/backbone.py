@@ -16,6 +16,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from batchicl.utils import autocast
 from batchicl.wrappers.model import bnb
 from batchicl.wrappers.model.int8 import Int8Linear
+from batchicl.wrappers.model.int8_layers import Int8Layers
 
 # No prompt is longer than this, even if the model allows it or states no limit. It is a rough choice, not tuned.
 MAX_PROMPT_TOKENS = 16_384
@@ -25,6 +26,8 @@ CPU_BATCH_TOKENS = 768
 ACCELERATOR_BATCH_TOKENS = 8192
 # A usual transformer block has this many times width² weights: 4 in its attention and 8 in its MLP.
 SQUARE_MATRICES_PER_BLOCK = 12
+# The pass that finds the layers with huge inputs has this many tokens. The first one, whatever it is, shows them.
+PROBE_TOKENS = 4
 # An error message lists at most this many of the model's module lists, to stay readable.
 _MAX_NAMES_SHOWN = 8
 
@@ -50,7 +53,9 @@ class Backbone:
         self.post_attention_modules: list[nn.Module] | None = None
         self.settings: dict[str, Any] = {"blocks": blocks, "batch_tokens": batch_tokens}
         self.adapter_off = False
-        self.is_int8 = any(isinstance(module, Int8Linear) for module in self.blocks[-1].modules())
+        self._holds_int8 = any(isinstance(module, Int8Linear) for module in self.blocks[-1].modules())
+        self.int8_layers = Int8Layers(self.blocks)
+        self._exact: Backbone | None = None
         self.layers_in_8_bits = bnb.find_layers(self.model, "Linear8bitLt")
         self.layers_in_4_bits = bnb.find_layers(self.model, "Linear4bit")
         bnb.stop_repacking(self.layers_in_4_bits)
@@ -77,6 +82,16 @@ class Backbone:
         return self.base.dtype
 
     @property
+    def is_int8(self) -> bool:
+        """This is true if the blocks' products run in int8, whether or not the model keeps its exact weights."""
+        return self._holds_int8 or self._exact is not None
+
+    @property
+    def exact(self) -> "Backbone":
+        """This is the backbone that `in_int8` was called on, or else this one."""
+        return self._exact or self
+
+    @property
     def dtype_name(self) -> str:
         return "int8" if self.is_int8 else str(self.dtype).removeprefix("torch.")
 
@@ -88,7 +103,7 @@ class Backbone:
     def batch_tokens(self) -> int:
         """The token budget of a batch is the caller's or the device's default, unless memory has run out under that."""
         default = CPU_BATCH_TOKENS if self.device.type == "cpu" else ACCELERATOR_BATCH_TOKENS
-        return self.token_ceiling or self.settings["batch_tokens"] or default
+        return self.exact.token_ceiling or self.settings["batch_tokens"] or default
 
     @property
     def window(self) -> int:
@@ -124,6 +139,25 @@ class Backbone:
         other.adapter_off = bool(self.adapters)
         return other
 
+    def in_int8(self) -> "Backbone":
+        """Return a backbone of the same model whose passes run in int8, unless they need gradients."""
+        other = copy.copy(self)
+        other._exact = self.exact
+        return other
+
+    def convert_to_int8(self) -> None:
+        """Replace the model's layers by their int8 forms for good, to save memory."""
+        with self.exact.borrowed():
+            self.int8_layers.replace(self._probe)
+        self._holds_int8 = self.exact._holds_int8 = True
+
+    @torch.no_grad()
+    def _probe(self) -> None:
+        """Run the model on a few tokens from the middle of its vocabulary, where no control tokens lie."""
+        vocabulary = self.base.get_input_embeddings().weight.shape[0]
+        input_ids = torch.arange(PROBE_TOKENS, device=self.device)[None] + vocabulary // 4
+        self.forward(input_ids, torch.ones_like(input_ids))
+
     @contextmanager
     def _adapter_disabled(self) -> Iterator[None]:
         trainable = [(weight, weight.requires_grad) for weight in self.model.parameters()]  # PEFT would change that
@@ -136,14 +170,16 @@ class Backbone:
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
-        """Lock the model and turn dropout off, then restore each module's mode."""
+        """Lock the model, turn dropout off and let any int8 layers stand in. Afterwards, the model is as it was."""
+        stands_in = self._exact is not None and not (self.exact._holds_int8 or torch.is_grad_enabled())
         adapter_switch = self._adapter_disabled() if self.adapter_off else nullcontext()
         with self.lock, adapter_switch, bnb.unrounded_inputs(self.layers_in_8_bits):
             training = [module for module in self.model.modules() if module.training]
             for module in training:
                 module.training = False
             try:
-                yield
+                with self.int8_layers.standing_in(self._probe) if stands_in else nullcontext():
+                    yield
             finally:
                 for module in training:
                     module.training = True

@@ -1,66 +1,32 @@
-"""Linear layers in 8 bits on a CPU, through torch's oneDNN kernels. Each token is scaled alone."""
+"""Matrix products in 8 bits on a CPU, through torch's oneDNN kernels.
 
-import warnings
-from typing import Any
+Each token is scaled alone, and integers are summed without rounding, so no token's result depends on another's.
+"""
+
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from scipy.linalg import hadamard
 from torch import Tensor, nn
 
 # A few huge coordinates would leave the others no digits, so inputs and weights are both rotated in blocks this wide.
-# The width is a rough choice among the powers of two, which a Hadamard matrix needs.
+# On SmolLM2, half this width adds a twentieth to the error of the latents.
 ROTATION_WIDTH = 64
 # Inputs are coded as unsigned bytes, in which this code stands for zero.
 ZERO_POINT = 128
 # A token's largest input is this many steps from zero. One step less than 127 leaves room for the step's own rounding.
 INPUT_LIMIT = 126
-# Weights are coded up to the first limit on a CPU with VNNI. Without VNNI, pairs of products are summed in 16 bits,
-# which weights beyond the second limit would overflow.
-WEIGHT_LIMIT_WITH_VNNI = 127
-WEIGHT_LIMIT_WITHOUT_VNNI = 63
+# Without VNNI, the products of two neighbouring weights are summed in 16 bits. That cannot overflow if neither weight,
+# nor their sum, is beyond this limit before rounding. Every CPU gets these same weights, and so the same answers.
+WEIGHT_LIMIT = 127
+# oneDNN keeps the code that it makes for each shape, so a server would grow if it met many. Rows are therefore padded
+# to a multiple of this number, which is a rough choice.
+ROWS_MULTIPLE = 4
+# Weights are coded this many rows at a time, which keeps the work in the CPU's cache. It is a rough choice.
+WEIGHT_ROWS = 128
 # This floor keeps a row of zeros from being divided by zero.
 _TINY = 1e-12
-
-
-class Int8Linear(nn.Module):
-    """This linear layer has int8 weights, and quantises each token's input as it runs."""
-
-    def __init__(self, linear: nn.Linear, limit: int) -> None:
-        super().__init__()
-        self.in_features = linear.in_features
-        self.out_features = linear.out_features
-        self.bias = linear.bias
-        largest_power_of_two_factor = self.in_features & -self.in_features
-        width = min(ROTATION_WIDTH, largest_power_of_two_factor)
-        self.rotation = nn.Buffer(torch.from_numpy(hadamard(width)).to(linear.weight.dtype), persistent=False)
-        weight_blocks = linear.weight.detach().float().view(-1, width)
-        weight = (weight_blocks @ self.rotation.float()).view_as(linear.weight) / width
-        self.scales = nn.Buffer(weight.abs().amax(1).clamp_min(_TINY) / limit)
-        codes = (weight / self.scales[:, None]).round().to(torch.int8)
-        self.sums = nn.Buffer(codes.sum(1))  # the packed weights are opaque, so these stand for them in a fingerprint
-        self._packed = torch.ops.onednn.qlinear_prepack(codes, None)
-        self._zeros = torch.zeros(self.out_features, dtype=torch.long)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        if torch.is_grad_enabled() and inputs.requires_grad:
-            raise ValueError("An LM in int8 cannot be trained through. Train in another dtype, then load in int8.")
-        input_blocks = inputs.reshape(-1, len(self.rotation))
-        rotated = (input_blocks @ self.rotation.to(inputs.dtype)).view(-1, self.in_features)
-        steps = rotated.abs().amax(1, keepdim=True).clamp_min(_TINY) / INPUT_LIMIT
-        codes = rotated.float().div_(steps).add_(ZERO_POINT + 0.5).to(torch.uint8)  # the half makes truncation round
-        # The kernel takes one scale for all inputs, so it gets 1, and each token's step is applied afterwards.
-        coded_inputs = codes, 1.0, ZERO_POINT
-        weights_without_bias = self._packed, self.scales, self._zeros, None
-        unscaled_output = 1.0, 0, rotated.dtype
-        no_activation: tuple[Any, ...] = "none", [], ""
-        outputs = torch.ops.onednn.qlinear_pointwise(
-            *coded_inputs, *weights_without_bias, *unscaled_output, *no_activation
-        )
-        outputs = outputs.mul_(steps).view(*inputs.shape[:-1], -1)
-        return outputs if self.bias is None else outputs + self.bias
-
-    def __getstate__(self) -> dict[str, Any]:
-        raise ValueError("An LM in int8 cannot be copied or pickled. Use save_pretrained, and load it again.")
 
 
 def can_run(device: torch.device) -> bool:
@@ -69,35 +35,144 @@ def can_run(device: torch.device) -> bool:
     return device.type == "cpu" and bool(has_kernels)
 
 
-def check(device: torch.device) -> None:
-    """Raise if the device cannot run int8, and warn if it gains little speed. Call this before loading the LM."""
-    if not can_run(device):
-        raise ValueError("dtype='int8' needs an x86 CPU with AVX2 as its device. Leave out the dtype.")
-    features = torch.cpu.get_capabilities()
-    if features.get("avx512_bf16") or features.get("amx_bf16"):
-        warnings.warn("This CPU has bfloat16, so int8 mainly saves memory, and is little or no faster.", stacklevel=4)
+class CodedInputs(NamedTuple):
+    """The inputs of a product, rotated and rounded to bytes."""
+
+    codes: Tensor
+    """The codes are [tokens and padding, width]."""
+    steps: Tensor
+    """A step [tokens, 1] is the value of one unit of its token's codes."""
 
 
-def quantise(blocks: list[nn.Module]) -> None:
-    """Convert the blocks' linear layers to int8 in place, except for LoRA layers and mixture-of-experts routers."""
-    features = torch.cpu.get_capabilities()
-    has_vnni = features.get("avx512_vnni") or features.get("avx_vnni")
-    limit = WEIGHT_LIMIT_WITH_VNNI if has_vnni else WEIGHT_LIMIT_WITHOUT_VNNI
-    weights_before = _count_float_weights(blocks)
-    for block in blocks:
-        for name, module in list(block.named_modules()):
-            if type(module) is nn.Linear and not _must_stay_float(block, name):
-                block.set_submodule(name, Int8Linear(module, limit))
-    if _count_float_weights(blocks) > weights_before / 2:
-        warnings.warn("Few of this model's weights are in plain linear layers, so int8 cannot help it.", stacklevel=4)
+def code(inputs: Tensor) -> CodedInputs:
+    """Rotate and round inputs [..., width]."""
+    rotated = _rotated(inputs).float()
+    steps = _largest_size(rotated).div_(INPUT_LIMIT)
+    rotated.div_(steps).add_(ZERO_POINT + 0.5)  # the half makes truncation round
+    tokens, width = rotated.shape
+    codes = torch.empty(tokens + -tokens % ROWS_MULTIPLE, width, dtype=torch.uint8)
+    codes[:tokens] = rotated
+    return CodedInputs(codes, steps)
 
 
-def _must_stay_float(block: nn.Module, name: str) -> bool:
-    """Return whether the named layer is LoRA's, is a router, or has an owner that reads its weight directly."""
-    owner = type(block.get_submodule(name.rpartition(".")[0])).__name__
-    owner_reads_weight = "Mamba" in owner or "Rwkv" in owner
-    return owner_reads_weight or "lora_" in name or name.endswith((".gate", "router"))
+class Int8Weight:
+    """A weight matrix [outputs, inputs], rotated and rounded to bytes, with a scale for each output.
+
+    A `precise` weight has a second matrix of bytes, for what rounding took from the first. It takes twice the time.
+    """
+
+    def __init__(self, weight: Tensor, precise: bool = False) -> None:
+        self.terms = 2 if precise else 1
+        outputs, inputs = weight.shape
+        codes = torch.empty(self.terms, outputs, inputs, dtype=torch.int8)
+        scales = torch.empty(self.terms, outputs, 1)
+        for start in range(0, outputs, WEIGHT_ROWS):
+            rows = slice(start, start + WEIGHT_ROWS)
+            left = _rotated(weight.detach()[rows].float()).div_(_rotation_width(inputs))
+            for term in range(self.terms):
+                scales[term, rows] = step = _largest_size_with_pairs(left) / WEIGHT_LIMIT
+                codes[term, rows] = rounded = (left / step).round_()
+                left.addcmul_(rounded, step, value=-1)
+        self.scales = scales.flatten()
+        self._pack(codes.flatten(0, 1))
+
+    def _pack(self, codes: Tensor) -> None:
+        self._packed = torch.ops.onednn.qlinear_prepack(codes, None)
+        self._zero_points = torch.zeros(len(codes), dtype=torch.long)
+
+    @property
+    def codes(self) -> Tensor:
+        """The bytes [terms * outputs, inputs] are unpacked for whoever asks."""
+        return self._packed.to_dense().T.contiguous()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"terms": self.terms, "scales": self.scales, "codes": self.codes}  # the packed layout suits one CPU
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.terms = state["terms"]
+        self.scales = state["scales"]
+        self._pack(state["codes"])
+
+    def product(self, codes: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return the product [rows, terms * outputs] with codes [rows, inputs], in units of each row's step."""
+        # The kernel takes one scale for all inputs, so it gets 1, and the caller applies each token's step.
+        coded_inputs = codes, 1.0, ZERO_POINT
+        weights_without_bias = self._packed, self.scales, self._zero_points, None
+        unscaled_output = 1.0, 0, dtype
+        no_activation: tuple[Any, ...] = "none", [], ""
+        return torch.ops.onednn.qlinear_pointwise(
+            *coded_inputs, *weights_without_bias, *unscaled_output, *no_activation
+        )
+
+    def __call__(self, inputs: CodedInputs, dtype: torch.dtype) -> Tensor:
+        """Return the product [tokens, outputs] of the inputs with this weight."""
+        outputs = self.product(inputs.codes, dtype)[: len(inputs.steps)]
+        if self.terms == 2:
+            outputs = torch.add(*outputs.chunk(2, 1))
+        return outputs.mul_(inputs.steps)
 
 
-def _count_float_weights(blocks: list[nn.Module]) -> int:
-    return sum(weight.numel() for block in blocks for weight in block.parameters())
+class SharedCoder:
+    """A coder remembers its last input, so that the layers which read one tensor, such as q, k and v, code it once."""
+
+    def __init__(self) -> None:
+        self._last: tuple[Tensor, int, CodedInputs] | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()  # the last input derives from a user's text
+
+    def __call__(self, inputs: Tensor) -> CodedInputs:
+        if inputs.is_inference():  # such a tensor does not count its changes
+            return code(inputs)
+        last = self._last
+        if last is None or last[0] is not inputs or last[1] != inputs._version:
+            last = self._last = inputs, inputs._version, code(inputs)
+        return last[2]
+
+
+class Int8Linear(nn.Module):
+    """This linear layer has int8 weights, and codes each token's input as it runs."""
+
+    def __init__(self, linear: nn.Linear, coder: SharedCoder, precise: bool = False) -> None:
+        super().__init__()
+        self.in_features = linear.in_features
+        self.out_features = linear.out_features
+        self.bias = linear.bias
+        self.coder = coder
+        self.coded_weight = Int8Weight(linear.weight, precise)
+        # The packed weights are opaque, so these stand for them in a fingerprint.
+        self.scales = nn.Buffer(self.coded_weight.scales)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if torch.is_grad_enabled() and inputs.requires_grad:
+            raise ValueError("An LM in int8 cannot be trained through. Train in another dtype, then load in int8.")
+        outputs = self.coded_weight(self.coder(inputs), inputs.dtype).view(*inputs.shape[:-1], -1)
+        return outputs if self.bias is None else outputs.add_(self.bias)
+
+
+def _rotation_width(width: int) -> int:
+    """Return the width of the rotation's blocks, which a Hadamard matrix needs to be a power of two."""
+    largest_power_of_two_factor = width & -width
+    return min(ROTATION_WIDTH, largest_power_of_two_factor)
+
+
+@cache
+def _rotation(width: int, dtype: torch.dtype) -> Tensor:
+    return torch.from_numpy(hadamard(width)).to(dtype)
+
+
+def _rotated(values: Tensor) -> Tensor:
+    """Return values [..., width] as new rows [rows, width], with each block of a row times a Hadamard matrix."""
+    width = _rotation_width(values.shape[-1])
+    return (values.reshape(-1, width) @ _rotation(width, values.dtype)).view(-1, values.shape[-1])
+
+
+def _largest_size(rows: Tensor) -> Tensor:
+    """Return each row's largest absolute value [rows, 1]. Unlike `abs`, two reductions make no copy of the rows."""
+    return torch.maximum(rows.amax(1, keepdim=True), rows.amin(1, keepdim=True).neg_()).clamp_min_(_TINY)
+
+
+def _largest_size_with_pairs(rows: Tensor) -> Tensor:
+    """Return the largest absolute value [rows, 1] of each row's weights, and of the sums of its neighbouring pairs."""
+    pair_sums = rows[:, :-1:2] + rows[:, 1::2]
+    return torch.maximum(_largest_size(rows), _largest_size(pair_sums)) if pair_sums.numel() else _largest_size(rows)

@@ -2,10 +2,14 @@
 
 from typing import Any
 
+import torch
 from transformers import DynamicCache
 
+from batchicl.wrappers.model import int8
 from batchicl.wrappers.model.backbone import Backbone
 
+# A model with fewer weights than this in its blocks is quick enough as it is. It is a rough choice.
+MIN_INT8_WEIGHTS = 50_000_000
 # For these model types, the tests show that the sliding window is the one that `PackedBatch` builds from positions.
 SLIDING_TYPES = frozenset(
     {"cohere2", "exaone4", "gemma2", "gemma3_text", "gemma3n_text", "gemma4_text", "gemma4_unified_text", "gpt_oss"}
@@ -91,3 +95,13 @@ def _has_other_state(backbone: Backbone) -> bool:
     except KeyError:  # a type of layer that only the model's own cache class knows
         return True
     return any(type(layer).__name__ not in _KEY_VALUE_LAYERS for layer in layers)
+
+
+def suits_int8(backbone: Backbone) -> bool:
+    """Return whether int8 can run this model, and would save time. On a CPU with AMX, that has not been measured."""
+    if not int8.can_run(backbone.device) or torch.cpu.get_capabilities().get("amx_bf16"):
+        return False
+    layers = backbone.int8_layers
+    has_usual_dtype = backbone.dtype in (torch.float32, torch.bfloat16)
+    is_whole_on_cpu = all(weight.is_cpu for weight in backbone.model.parameters())
+    return has_usual_dtype and is_whole_on_cpu and layers.weights >= MIN_INT8_WEIGHTS and layers.are_most_weights

@@ -41,7 +41,8 @@ class Segments(AttentionOverride):
         prefix_buffer: PrefixKVBuffer | None = None,
     ) -> None:
         self._prefix_buffer = prefix_buffer
-        runs = _runs(sequences, len(labels.tokens) if labels else 0)
+        # Sharing a segment changes how a sequence's attention is rounded, and int8 would magnify that change.
+        runs = _runs(sequences, len(labels.tokens) if labels else 0, 0 if backbone.is_int8 else SEGMENT_TOKENS)
         self._parts = [PackedBatch(backbone, run, labels, together=True) for run in runs]
         self._sizes = [part.input_ids.numel() for part in self._parts]
         starts = accumulate(self._sizes, initial=0)
@@ -86,15 +87,15 @@ class Segments(AttentionOverride):
         return self._masks[part, fold]
 
 
-def _runs(sequences: Sequence[PackedSequence], label_tokens: int) -> list[list[PackedSequence]]:
-    """Group consecutive sequences that have the same past into segments of up to `SEGMENT_TOKENS` tokens."""
+def _runs(sequences: Sequence[PackedSequence], label_tokens: int, limit: int) -> list[list[PackedSequence]]:
+    """Group consecutive sequences that have the same past into segments of up to `limit` tokens, or of one."""
     runs: list[list[PackedSequence]] = []
     room = 0
     for sequence in sequences:
         size = len(sequence.tokens) + label_tokens
         if size > room or sequence.past != runs[-1][0].past:
             runs.append([])
-            room = SEGMENT_TOKENS
+            room = limit
         runs[-1].append(sequence)
         room -= size
     return runs

@@ -25,6 +25,11 @@ FULL_PRECISION_TOLERANCE = 2e-4
 LOW_PRECISION_TOLERANCE = 0.1
 # A transplant must match this many times more closely than a route. It is a rough choice, checked in the same way.
 TRANSPLANT_STRICTNESS = 5
+# In int8, the latents of a trial may be this far from the exact ones, as a share of their spread over the tokens.
+# SmolLM2-135M, SmolLM2-360M and pythia-160m are at 0.05, so this allows half as much again.
+INT8_TOLERANCE = 0.075
+# That trial has this many tokens, which is a rough choice.
+INT8_TRIAL_TOKENS = 24
 # Control tokens lie at both ends of a vocabulary, so trials draw tokens from between these shares of it. They are rough
 # choices, and the lengths and seeds of the trials' prompts are arbitrary.
 LOWEST_TOKEN_SHARE = 1 / 8
@@ -133,6 +138,24 @@ def why_route_fails(backbone: Backbone, route: Route) -> str | None:
     if not all(_error(*pair) <= _tolerance(backbone) for pair in pairs):
         return "a trial differed from the plain route"
     return None
+
+
+@_probe
+def keeps_close_in_int8(backbone: Backbone) -> bool:
+    """Return whether int8 moves the latents little. If it does not, its weights are freed."""
+    row = TokenRow((), (), _tokens(backbone, INT8_TRIAL_TOKENS, seed=0))
+    read = Read(tuple(range(len(backbone.blocks))), last_tokens=INT8_TRIAL_TOKENS - 1)  # the first is unlike the rest
+    exact, rounded = (
+        nn.functional.normalize(_run(PlainRoute(each), [row], Plan(read)).latents[0], dim=-1)  # [blocks, tokens, width]
+        for each in (backbone, backbone.in_int8())
+    )
+    centre = exact.mean(1, keepdim=True)
+    errors = [_error(*pair) for pair in zip(rounded - centre, exact - centre, strict=True)]
+    is_close = sum(errors) / len(errors) <= INT8_TOLERANCE
+    if not is_close:
+        with backbone.lock:
+            backbone.int8_layers.forget()
+    return is_close
 
 
 @_probe
