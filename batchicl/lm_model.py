@@ -567,6 +567,10 @@ class LMModel(LatentCalls):
         """Return the model's own sentence encoder or the default one, if it knows the script of these texts."""
         return self.engine.encoder_for(texts)
 
+    def free_lm(self) -> None:
+        """Give up the LM's weights for good, to make room for other work. The model can then answer nothing."""
+        self.engine.backbone.free_weights()
+
     def lm_identity(self) -> dict[str, Any]:
         """Return all about the LM that its latents depend on, whatever the task."""
         return self.engine.identity()

@@ -99,17 +99,19 @@ class Predictions:
         errors: dict[int, str] = {}
         for rows, part in parts:
             errors |= {rows[row]: reason for row, reason in part.errors.items()}
+            places = np.array(rows, int)
             for name, values in columns.items():
-                values[list(rows)] = getattr(part, name)
+                values[places] = getattr(part, name)
         return replace(self, **columns, errors=errors)
 
     def take(self, rows: Sequence[int]) -> "Predictions":
         """Return a table of the given rows, any of which may be given several times."""
+        places = np.array(rows, int)
         columns: dict[str, Any] = {}
         for name, values in vars(self).items():
             if not isinstance(values, np.ndarray):
                 continue
-            taken = values[list(rows)]
+            taken = values[places]
             if taken.dtype == object:  # repeated rows must not share a list or dict, since the caller may edit one
                 taken = np.fromiter(map(copy.deepcopy, taken), object)
             columns[name] = taken

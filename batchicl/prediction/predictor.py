@@ -153,7 +153,9 @@ class Predictor(ABC):
         # Each distinct text is answered once.
         place_of: dict[Fields, int] = {}
         places = [place_of.setdefault(text, len(place_of)) for text in shown]
-        predictions = self.of_distinct(list(place_of), request).take(places)
+        predictions = self.of_distinct(list(place_of), request)
+        if len(place_of) < len(shown):
+            predictions = predictions.take(places)
 
         if predictions.scope is not None:
             predictions.scope[[self.is_non_answer(text) for text in shown]] = 0
@@ -279,7 +281,8 @@ class Predictor(ABC):
     def unreadable(self, texts: Sequence[Fields], request: Request) -> dict[int, str]:
         """Return the reason for each text that cannot be read whole, by its row."""
         limit = self.task.kind.max_characters
-        rows = [row for row, text in enumerate(texts) if max(map(len, text)) > limit]
+        suspects = np.flatnonzero(_lengths(texts) > limit).tolist()
+        rows = [row for row in suspects if max(map(len, texts[row])) > limit]
         return dict.fromkeys(rows, f"The text is too long: it has over {limit:,} characters.")
 
     def in_batches(
@@ -290,12 +293,13 @@ class Predictor(ABC):
         Rows that have `errors` are skipped, and further errors may be added. `passes` is the number of LM passes that
         the work takes for a text, if that is not the usual number.
         """
-        readable = [row for row in range(len(texts)) if row not in errors]
-        longest_first = sorted(readable, key=lambda row: -sum(map(len, texts[row])))
+        readable = np.delete(np.arange(len(texts)), list(errors))
+        longest_first = readable[np.argsort(-_lengths(texts)[readable], kind="stable")].tolist()
+        without_shared = self.support.shared.without
         cost = (passes or self.passes_per_text) * self.task.kind.prompt_cost
         with progress_bar(len(readable), description, "text", enabled=self.progress) as bar:
             for chunk in chunks(len(readable), cost):
-                batch = {row: self.support.shared.without(texts[row]) for row in longest_first[chunk]}
+                batch = {row: without_shared(texts[row]) for row in longest_first[chunk]}
                 yield from self.run_batch(work, batch, errors)
                 bar.update(len(batch))
 
@@ -335,6 +339,11 @@ class Predictor(ABC):
         similarity = scores.similarity[:, : len(self.task)].astype(np.float64)  # stand-ins come last
         nearest = np.argsort(-similarity, 1, kind="stable")[:, : request.neighbours]
         return replace(table, neighbours=nearest, similarity=np.take_along_axis(similarity, nearest, 1))
+
+
+def _lengths(texts: Sequence[Fields]) -> np.ndarray:
+    """Return the number of characters [texts] in all the fields of each text."""
+    return np.fromiter(map(len, map("".join, texts)), int, len(texts))
 
 
 def check_new_tokens(count: int | None) -> None:

@@ -86,7 +86,8 @@ class ExactMatches:
         """Return the scores with the rule applied. If the boolean `kept` [examples] is given, only those may match."""
         logits = scores.logits.astype(np.float64)
         scope = None if scores.scope is None else scores.scope.copy()
-        for row, copies in enumerate(map(self._copies.get, map(self._key, texts))):
+        keys = map(self._key, texts) if self._copies else ()
+        for row, copies in enumerate(map(self._copies.get, keys)):
             if copies is None:
                 continue
             label_sets = {labels for position, labels in copies.items() if kept is None or kept[position]}

@@ -89,7 +89,7 @@ class Splitter:
 
     def is_long(self, text: Fields) -> bool:
         """Return whether any field of the text is far longer than in the examples."""
-        return any(len(value) > self._limit(field) for field, value in enumerate(text))
+        return any(len(value) > self.limit(field) for field, value in enumerate(text))
 
     def split(self, text: Fields) -> Split:
         """Split the field of the text that most exceeds its expected length."""
@@ -108,16 +108,16 @@ class Splitter:
 
     def _split_long(self, text: Fields) -> Split:
         """Split a long text into runs of sentences."""
-        field = max(range(len(text)), key=lambda field: len(text[field]) - self._limit(field))
+        field = max(range(len(text)), key=lambda field: len(text[field]) - self.limit(field))
         value = text[field]
         # The other fields are repeated in every passage. A run is no shorter than they are, which bounds the cost.
         repeated_length = sum(map(len, text)) - len(value)
         aim = max(self.usual[field], MIN_PASSAGE_CHARACTERS, repeated_length)
-        longest_sentence = max(self._limit(field), aim)
+        longest_sentence = max(self.limit(field), aim)
         spans = sentences(value) or [(0, len(value))]
         return Split(text, field, _runs(value, spans, aim, longest_sentence), is_long=True)
 
-    def _limit(self, field: int) -> int:
+    def limit(self, field: int) -> int:
         """Return the number of characters beyond which a field is long."""
         return max(LONG_FACTOR * self.usual[field], LONG_CHARACTERS)
 

@@ -98,16 +98,7 @@ def _with_saved_settings(options: LoadOptions, settings: Settings) -> LoadOption
 def load_lm(base: Location, saved: SavedFolder | None, options: LoadOptions) -> loading.Loaded:
     """Load the LM and its tokenizer, with the adapter and the tokenizer of the save if it has them."""
     if options.dtype in ("int8", torch.int8):
-        # All but the blocks' linear layers stays in the dtype that suits the CPU.
-        options = replace(options, dtype=None, device=options.device or "cpu")
-        if not int8.can_run(loading.device_for(options)):
-            raise ValueError("dtype='int8' needs an x86 CPU with AVX2 as its device. Leave out the dtype.")
-        loaded = load_lm(base, saved, options)
-        backbone = Backbone(loaded.lm, options.blocks)
-        if not backbone.int8_layers.are_most_weights:
-            warnings.warn("Few of this model's weights are in plain linear layers, so int8 cannot help it.", stacklevel=3)
-        backbone.convert_to_int8()
-        return loaded
+        return _load_in_int8(base, saved, options)
     if saved is None:
         return loading.load(base, options)
 
@@ -134,6 +125,22 @@ def load_lm(base: Location, saved: SavedFolder | None, options: LoadOptions) -> 
     if has_adapter:
         with saved.copy_of_adapter() as adapter:
             return loaded._replace(lm=loading.attach(loaded.lm, adapter))
+    return loaded
+
+
+def _load_in_int8(base: Location, saved: SavedFolder | None, options: LoadOptions) -> loading.Loaded:
+    """Load the LM with its blocks' linear layers in int8, and all the rest in the dtype that suits the CPU."""
+    options = replace(options, dtype=loading.AS_STORED, device=options.device or "cpu")
+    device = loading.device_for(options)
+    if not int8.can_run(device):
+        raise ValueError("dtype='int8' needs an x86 CPU with AVX2 as its device. Leave out the dtype.")
+    loaded = load_lm(base, saved, options)
+    backbone = Backbone(loaded.lm, options.blocks)
+    if not backbone.int8_layers.are_most_weights:
+        warnings.warn("Few of this model's weights are in plain linear layers, so int8 cannot help it.", stacklevel=4)
+    backbone.convert_to_int8()
+    if loading.best_dtype(device, loaded.checkpoint_dtype) == torch.float32:
+        loading.widen(loaded.lm)
     return loaded
 
 

@@ -5,6 +5,7 @@ import operator
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from enum import Enum
+from itertools import filterfalse
 from typing import Any, cast
 
 import numpy as np
@@ -78,7 +79,7 @@ def class_label_names(labels: Any) -> dict[int, str] | None:
 
 def warn_of_empty(texts: Sequence[Fields]) -> None:
     """Warn if some texts have nothing but white space."""
-    rows = [row for row, text in enumerate(texts) if not any(map(str.strip, text))]
+    rows = [row for row, joined in enumerate(map("".join, texts)) if not joined.strip()]
     if rows:
         warnings.warn(
             f"{len(rows)} of {len(texts)} texts are empty, so their answers mean nothing (index {format_list(rows)}).",
@@ -125,8 +126,22 @@ def field_names(texts: list[Any]) -> list[str]:
 
 def read_texts(texts: list[Any], fields: Fields, name: str = "texts", verbatim: bool = False) -> list[Fields]:
     """Convert strings, dicts or rows to tuples of these fields. Spaces and accents are normalised unless `verbatim`."""
-    read = [_read_text(text, fields, f"{name}[{row}]") for row, text in enumerate(texts)]
-    return read if verbatim else [tuple(compose(tidy(value)) for value in text) for text in read]
+    columns = _plain_columns(texts, len(fields))
+    if columns is None:
+        read = [_read_text(text, fields, f"{name}[{row}]") for row, text in enumerate(texts)]
+        columns = list(zip(*read, strict=True))
+    return list(zip(*(column if verbatim else map(compose, map(tidy, column)) for column in columns), strict=True))
+
+
+def _plain_columns(texts: list[Any], width: int) -> list[Sequence[str]] | None:
+    """Return each field's values if the texts are valid strings, or tuples of them, which need no work one by one."""
+    columns: list[Sequence[Any]] = [texts]
+    if set(map(type, texts)) == {tuple} and set(map(len, texts)) == {width}:
+        columns = list(zip(*texts, strict=True))
+    if len(columns) != width or any(set(map(type, column)) != {str} for column in columns):
+        return None
+    beyond_ascii = (value for column in columns for value in filterfalse(str.isascii, column))
+    return columns if all(as_text(value) == value for value in beyond_ascii) else None
 
 
 def check_labels(labels: Sequence[Any], name: str = "labels") -> None:

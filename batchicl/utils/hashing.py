@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable
 from functools import cache
+from json.encoder import encode_basestring_ascii
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +21,20 @@ def digest_of(*data: Any) -> str:
     return hashlib.sha256(serialised.encode()).hexdigest()[:_DIGITS]
 
 
+def strings_digest(strings: Iterable[str]) -> str:
+    """Return `digest_of` a list of strings, several times as quickly, for work on every row of a big file."""
+    serialised = f"[[{', '.join(map(encode_basestring_ascii, strings))}]]"
+    return hashlib.sha256(serialised.encode()).hexdigest()[:_DIGITS]
+
+
 def row_digest(fields: Iterable[str]) -> str:
     """Return a digest of a text that ignores case, spacing and the order of its fields. Saves hold it."""
-    return digest_of(sorted(" ".join(field.casefold().split()) for field in fields))[:ROW_DIGITS]
+    return strings_digest(sorted(" ".join(field.casefold().split()) for field in fields))[:ROW_DIGITS]
 
 
 def text_digest(fields: Iterable[str]) -> str:
     """Return a digest of a text that ignores case and spacing. The fields' order counts, as a premise's place does."""
-    return digest_of([" ".join(field.casefold().split()) for field in fields])[:ROW_DIGITS]
+    return strings_digest([" ".join(field.casefold().split()) for field in fields])[:ROW_DIGITS]
 
 
 def text_number(fields: Iterable[str]) -> int:

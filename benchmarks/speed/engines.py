@@ -26,15 +26,19 @@ def engines(bench: Bench) -> None:
     _, default = fitted(bench, "default", "reader", task, examples)
     exact = AutoBatchICL.from_pretrained(name, dtype=bench.model.lm.dtype, device="cpu", progress=False)
     exact.fit(examples.texts, examples.labels, **task.fit_options)
+    _, alone = fitted(bench, "zero_shot", "reader:zero_shot", task, examples)
     few = queries[: max(1, len(queries) // 8)]
     peer_rows = [None] * PEER_ROWS
     ours = {
         "default reader": (default.predict, queries),
+        "reader with no examples in its context": (alone.predict, queries),
         "exact reader": (exact.predict, queries[: len(queries) // 2]),
         "default reader, one query a call": (lambda texts: [default.predict([text]) for text in texts], few),
         "exact reader, one query a call": (lambda texts: [exact.predict([text]) for text in texts], few),
     }
     others = {"CTranslate2": (_ctranslate2(bench), peer_rows), "bare products": (_bare_products(bench), peer_rows)}
+    for model in (default, alone, exact):  # the first answer also prepares the choice of passages
+        model.predict(queries[:8])
     seconds, _ = bench.race(ours | others)
 
     rates = {name: own_tokens(default, texts).mean() / seconds[name] for name, (_, texts) in ours.items()}

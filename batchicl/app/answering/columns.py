@@ -16,7 +16,7 @@ from batchicl.prediction.predictor import check_new_tokens
 from batchicl.task.structured import fields_of
 from batchicl.task.task import Task
 from batchicl.task.template import Fields
-from batchicl.utils.hashing import digest_of
+from batchicl.utils.hashing import strings_digest
 from batchicl.utils.progress import no_bars
 
 # The latest answers are kept, up to this many cells, so that a repeated text is computed once. The limit is a rough
@@ -111,7 +111,7 @@ class OutputColumns:
         """Return an answer for each text. A text that was answered lately is not computed again."""
         if self.sample:
             self.sample.add_rows(texts)
-        keys = list(map(digest_of, texts))
+        keys = list(map(strings_digest, texts))
         known = {key: self._kept[key] for key in keys if key in self._kept}
         new = {key: text for key, text in zip(keys, texts, strict=True) if key not in known}
         for key, answer in zip(new, self._answers(list(new.values())), strict=True):

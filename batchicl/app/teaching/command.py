@@ -15,7 +15,7 @@ from batchicl.app.cli.flags import (
     check_destination,
     output_options,
 )
-from batchicl.options import DEFAULT_MODEL
+from batchicl.options import DEFAULT_MODEL, LoadOptions
 
 if TYPE_CHECKING:
     from batchicl.app.teaching.student import Student
@@ -101,10 +101,23 @@ def _teach_with_model(flags: Namespace) -> "Student":
     pool = sample_of(unlabelled, POOL_TEXTS) if has_enough_labels else pool_of(unlabelled)
     _open_any_repo(flags)
     print(remark, file=sys.stderr)
+    if _would_run_in_int8(flags):
+        flags.dtype = "int8"  # the same answers in far less memory, since nothing here needs the exact weights
     model = inputs.fit_and_announce()
     if labelled:
-        return teach_with_labels(model, labelled, pool, flags.answers, fine_tune=not flags.linear)
-    return teach_student(model, pool, flags.answers, fine_tune=not flags.linear)
+        return teach_with_labels(model, labelled, pool, flags.answers, fine_tune=not flags.linear, frees_lm=True)
+    return teach_student(model, pool, flags.answers, fine_tune=not flags.linear, frees_lm=True)
+
+
+def _would_run_in_int8(flags: Namespace) -> bool:
+    """Tell whether the teacher is the default LM's reader on a CPU that runs it in int8.
+
+    Whether int8 suits any other LM is known only once its exact weights are loaded.
+    """
+    from batchicl.wrappers.model import int8, loading
+
+    is_default = (flags.model, flags.aggregator, flags.dtype) == (DEFAULT_MODEL, "auto", None)
+    return is_default and int8.saves_time(loading.device_for(LoadOptions(device=flags.device)))
 
 
 def _teach_from_labels(flags: Namespace) -> "Student":
@@ -131,7 +144,8 @@ def _teach_from_labels(flags: Namespace) -> "Student":
     _open_any_repo(flags)
     print(remark, file=sys.stderr)
     model = load_lm_model(flags, encoder=False if flags.linear else flags.encoder)
-    return Student(learn_labels(model, labelled, fine_tune=not flags.linear)).set_calibration(calibration)
+    student = learn_labels(model, labelled, fine_tune=not flags.linear, frees_lm=True)
+    return Student(student).set_calibration(calibration)
 
 
 def _open_any_repo(flags: Namespace) -> None:

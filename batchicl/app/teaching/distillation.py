@@ -51,8 +51,8 @@ MIN_GAIN = 0.003
 # answers on.
 FAR_BEHIND = 0.95
 ENCODER_ANSWERS = 500
-# The encoder labels this many further rows for the tables.
-ENCODER_ROWS = 4_000
+# The encoder labels the rest of the pool for the tables, up to this many characters, which bounds its time.
+ENCODER_CHARACTERS = 3_000_000
 # This many further rows teach neither part of the student, and show which texts need the encoder.
 SPARE_ROWS = 700
 
@@ -79,11 +79,12 @@ def teach_student(
     answers: int = ANSWERS,
     fine_tune: bool = True,
     labelled: LabelledTexts | None = None,
+    frees_lm: bool = False,
 ) -> Student:
     """Teach a student on a sample of the texts, and on a few `labelled` ones. `AutoBatchICL.distill` has the rest."""
     teacher = LMTeacher(model)
     predictor = teacher.predictor
-    student = distill(teacher, pool_of(askable(predictor, texts)), answers, fine_tune, labelled)
+    student = distill(teacher, pool_of(askable(predictor, texts)), answers, fine_tune, labelled, frees_lm)
     return Student(with_notes(student, predictor, labelled))
 
 
@@ -105,8 +106,12 @@ def distill(
     answers: int = ANSWERS,
     fine_tune: bool = True,
     labelled: LabelledTexts | None = None,
+    frees_lm: bool = False,
 ) -> StudentPredictor:
-    """Teach a student with at most so many of the LM's `answers`, on a `pool` of texts that are in random order."""
+    """Teach a student with at most so many of the LM's `answers`, on a `pool` of texts that are in random order.
+
+    A caller that has no further use for the teacher sets `frees_lm`, and the LM then makes room for the encoder.
+    """
     check_answers(answers)
     model = teacher.predictor
     pool = new_texts(pool, model, labelled)
@@ -114,10 +119,11 @@ def distill(
     if answers < MIN_ANSWERS:
         raise ValueError(f"Distilling needs at least {MIN_ANSWERS} texts beside the examples and calibration rows.")
 
-    # The spare texts, which begin with the held-out ones, are never taught.
+    # The held-out and spare texts are never taught. The LM is not asked about the spare ones, so they come from the end
+    # of the pool, and leave it the start, which a fit on the same file has read already.
     held_out = pool[: count_held_out(answers)]
-    spare = pool[: len(held_out) + min(SPARE_ROWS, len(pool) - answers)]
-    teachable = pool[len(spare) :]
+    teachable = pool[len(held_out) : max(answers, len(pool) - SPARE_ROWS)]
+    spare = held_out + pool[len(held_out) + len(teachable) :]
 
     # The encoder is loaded before the long work, so that a failure to load it shows at once.
     may_fine_tune = fine_tune and answers > ENCODER_ANSWERS and teacher.model.has_default_encoder
@@ -142,8 +148,11 @@ def distill(
 
     best, taught, untaught = teach_in_rounds(learn, teachable, answers - len(held_out), size_of_round(answers))
     if encoder and best.agreement < FAR_BEHIND and len(taught) >= ENCODER_ANSWERS:
-        others = untaught[:ENCODER_ROWS]
-        tuned = judge(fitter.with_encoder(best.student, rows_with(taught), others, spare, encoder.parts()))
+        rows = rows_with(taught)
+        if frees_lm:
+            teacher.model.free_lm()
+        others = untaught[: _count_within(untaught, ENCODER_CHARACTERS)]
+        tuned = judge(fitter.with_encoder(best.student, rows, others, spare, encoder.parts()))
         if tuned.distance < best.distance:
             best = tuned
 
@@ -222,11 +231,15 @@ def _choose_round(student: StudentPredictor | None, texts: list[Fields], count: 
     if student is None:
         return list(range(count))
     random_count = count // 2
-    characters_so_far = np.cumsum([sum(map(len, text)) for text in texts])
-    end = max(int(np.searchsorted(characters_so_far, POOL_CHARACTERS)), count)
+    end = max(_count_within(texts, POOL_CHARACTERS), count)
     margins = student.predict(texts[random_count:end]).margins
     least_sure = np.argsort(margins, kind="stable")[: count - random_count] + random_count
     return [*range(random_count), *least_sure.tolist()]
+
+
+def _count_within(texts: Sequence[Fields], characters: int) -> int:
+    """Return how many of the first texts have fewer than so many characters in all."""
+    return int(np.searchsorted(np.cumsum([sum(map(len, text)) for text in texts]), characters))
 
 
 def _distance(first: Predictions, second: Predictions) -> float:

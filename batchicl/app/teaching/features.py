@@ -9,6 +9,7 @@ from scipy.sparse import csr_matrix, hstack
 from tokenizers import Tokenizer
 
 from batchicl.app.teaching.linear import MAX_CHARACTERS, Terms, dense_features, fold, rarity, terms_of, unit_rows
+from batchicl.app.teaching.word_tokenizer import WordTokenizer
 from batchicl.task.template import Fields
 
 # Where a comment does not say how a value was chosen, it is a rough choice.
@@ -69,8 +70,9 @@ class Features:
         self._rows = _cut_into_blocks(texts)
         pieces: list[list[csr_matrix]] = [[] for _ in idfs]  # by part, and then by block
         dense = []
+        word_tokenizer = WordTokenizer(tokenizer)
         for rows in self._rows:
-            fields = terms_of(texts[rows], tokenizer, len(vectors))
+            fields = terms_of(texts[rows], word_tokenizer, len(vectors))
             rarities = []
             for of_part, counts, idf in zip(pieces, chain.from_iterable(fields), idfs, strict=True):
                 of_part.append(_compact(unit_rows(counts, idf)))

@@ -63,7 +63,8 @@ def fine_tuned(body: Any, tokenizer: Tokenizer, rows: TrainingRows, multilabel: 
     model = _Classifier(body, rows.probabilities.shape[1]).to(device).eval().requires_grad_()
     body.get_input_embeddings().requires_grad_(False)  # the rows that moved would list the users' words
     batches = _plan_batches(tokens)
-    optimizer = torch.optim.AdamW([{"params": body.parameters()}, {"params": [model.coef, model.intercepts]}])
+    groups = [{"params": list(body.parameters())}, {"params": [model.coef, model.intercepts]}]
+    optimizer = torch.optim.AdamW(groups, fused=device.type in ("cpu", "cuda"))
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimizer, [LEARNING_RATE, HEAD_LEARNING_RATE], max(len(batches), MIN_SCHEDULE_STEPS), pct_start=WARM_UP_SHARE
     )

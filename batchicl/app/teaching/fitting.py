@@ -78,14 +78,14 @@ class StudentFitter:
             warnings.warn(f"The student stays linear, since fine-tuning failed: {error!r:.200}", stacklevel=2)
             return student
 
-        def join(tables: LinearModel, margin: float | None) -> StudentPredictor:
+        def join(tables: LinearModel, margin: float | None, share: float = ENCODER_SHARE) -> StudentPredictor:
             """Return a student whose encoder reads the texts under the `margin`, or every text if that is None."""
-            record = self.record.with_changes(encoder_share=ENCODER_SHARE, encoder_margin=margin)
+            record = self.record.with_changes(encoder_share=share, encoder_margin=margin)
             return StudentPredictor(tables, record, self.task, self.base_model, encoder)
 
         tables = student.model
         if others:
-            labeller = join(tables, margin=None)
+            labeller = join(tables, margin=None, share=1)  # the tables' own answers would teach them nothing new
             others = labeller.deciding_parts([text for text in others if sum(map(len, text)) <= MAX_CHARACTERS])
             labelled = labeller.predict(others, scope=True)
             rows = rows.followed_by(TrainingRows.of(others, labelled.probabilities, labelled.scope))

@@ -46,7 +46,7 @@ def load_base_model(base_model: object, fine_tune: bool, progress: bool) -> LMMo
 
 
 def teach_with_labels(
-    model: LMModel, labelled: LabelledTexts, texts: Texts, answers: int, fine_tune: bool = True
+    model: LMModel, labelled: LabelledTexts, texts: Texts, answers: int, fine_tune: bool = True, frees_lm: bool = False
 ) -> Student:
     """Teach a student from `labelled` texts, from a fitted model's examples, and from its answers for other `texts`."""
     distillation.check_answers(answers)
@@ -62,8 +62,9 @@ def teach_with_labels(
     pool = distillation.new_texts(sample, predictor, labelled)
     labels_needed = JUDGING_LABELS if len(pool) >= distillation.MIN_ANSWERS else MIN_ROWS
     if labelled.distinct < labels_needed:
-        return distillation.teach_student(model, sample, answers, fine_tune, labelled if labelled.texts else None)
-    student = learn_labels(model, labelled, fine_tune, teacher, pool, answers)
+        few_labels = labelled if labelled.texts else None
+        return distillation.teach_student(model, sample, answers, fine_tune, few_labels, frees_lm)
+    student = learn_labels(model, labelled, fine_tune, teacher, pool, answers, frees_lm)
     return Student(student.with_calibration(calibration and calibration.without_threshold()))
 
 
@@ -74,10 +75,12 @@ def learn_labels(
     teacher: LMTeacher | None = None,
     pool: Sequence[Fields] = (),
     answers: int = 0,
+    frees_lm: bool = False,
 ) -> StudentPredictor:
     """Teach a student from the `labelled` texts, with the tokens of the `model`.
 
-    A `teacher` adds its examples, and at most so many `answers` for the `pool` of other texts, if those help.
+    A `teacher` adds its examples, and at most so many `answers` for the `pool` of other texts, if those help. With
+    `frees_lm`, the model's LM makes room for the encoder, and cannot be used again.
     """
     passages = PassageSelector([], Splitter.like(labelled.texts))
     rows = labelled.training_rows(passages)
@@ -109,6 +112,8 @@ def learn_labels(
             best, taught = helped, asked
     learned = rows_with(taught)
     if encoder and best.agreement < distillation.FAR_BEHIND:
+        if frees_lm:
+            model.free_lm()
         encoder_rows = learned.take(slice(MAX_ENCODER_ROWS))
         tuned = _judge(fitter.with_encoder(best.student, encoder_rows, [], held_out.texts, encoder.parts()), held_out)
         if tuned.distance < best.distance:

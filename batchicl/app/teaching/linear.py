@@ -9,6 +9,7 @@ from scipy.sparse import csr_matrix
 from scipy.special import expit
 from tokenizers import Tokenizer
 
+from batchicl.app.teaching.word_tokenizer import WordTokenizer
 from batchicl.prediction.predictions import Scores
 from batchicl.task.template import Fields
 
@@ -23,6 +24,7 @@ MAX_CHARACTERS = 20_000
 POINT_WIDTH = 512
 # This is the multiplier of Fibonacci hashing: 2**64 over the golden ratio.
 _MIX = np.uint64(0x9E3779B97F4A7C15)
+_MIX_SQUARED = np.uint64(int(_MIX) ** 2 % 2**64)
 
 
 class Terms(NamedTuple):
@@ -36,23 +38,20 @@ class Terms(NamedTuple):
     tokens: csr_matrix  # [texts, vocabulary]
 
 
-def terms_of(texts: Sequence[Fields], tokenizer: Tokenizer, vocabulary: int) -> list[Terms]:
+def terms_of(texts: Sequence[Fields], tokenizer: WordTokenizer, vocabulary: int) -> list[Terms]:
     """Return the terms of the texts, with one `Terms` for each field."""
     fields = zip(*texts, strict=True)
     return [_terms_of_field(values, number, tokenizer, vocabulary) for number, values in enumerate(fields)]
 
 
-def _terms_of_field(values: Sequence[str], number: int, tokenizer: Tokenizer, vocabulary: int) -> Terms:
+def _terms_of_field(values: Sequence[str], number: int, tokenizer: WordTokenizer, vocabulary: int) -> Terms:
     """Return the terms of the field with this `number`, which salts the hashes so that fields share no terms."""
+    plain = [_single_spaced(value[:MAX_CHARACTERS].casefold()) for value in values]
     # A space at each end lets the runs of characters show where the first word starts and the last one ends.
-    spaced = [f" {' '.join(value[:MAX_CHARACTERS].casefold().split())} " for value in values]
-    code_points = np.frombuffer("".join(spaced).encode("utf-32-le"), np.uint32)
-    character_counts = np.fromiter(map(len, spaced), int)
+    code_points = np.frombuffer(f" {'  '.join(plain)} ".encode("utf-32-le"), np.uint32)
+    character_counts = np.fromiter(map(len, plain), int, len(plain)) + 2
 
-    without_last_space = [text[:-1] for text in spaced]
-    encoded = [each.ids for each in tokenizer.encode_batch_fast(without_last_space, add_special_tokens=False)]
-    tokens = np.fromiter(chain.from_iterable(encoded), np.uint32)
-    token_counts = np.fromiter(map(len, encoded), int)
+    tokens, token_counts = tokenizer(plain)
     row_starts = np.append(0, token_counts.cumsum())
     ones = np.ones(len(tokens), np.float32)
     return Terms(
@@ -62,13 +61,37 @@ def _terms_of_field(values: Sequence[str], number: int, tokenizer: Tokenizer, vo
     )
 
 
+def _single_spaced(text: str) -> str:
+    """Return the text's words with single spaces between them. Most texts have that form, and are only checked."""
+    # The space is the only white space that is printable.
+    return text.strip() if text.isprintable() and "  " not in text else " ".join(text.split())
+
+
 def unit_rows(matrix: csr_matrix, weights: np.ndarray) -> csr_matrix:
     """Multiply each occurrence by its term's weight [terms], and scale each row's entries to unit length."""
-    values = matrix.data * weights[matrix.indices]
-    # The added zero gives `reduceat` an entry to point at when the last rows are empty.
-    squares = np.add.reduceat(np.append(values**2, np.float32(0)), matrix.indptr[:-1])
-    lengths = np.sqrt(squares + 1e-9).repeat(np.diff(matrix.indptr))  # one for each entry
+    values = _weighted(matrix, weights)
+    lengths = _lengths(values, matrix).repeat(np.diff(matrix.indptr))  # one for each entry
     return csr_matrix((values / lengths, matrix.indices, matrix.indptr), matrix.shape)
+
+
+def _weighted(matrix: csr_matrix, weights: np.ndarray) -> np.ndarray:
+    """Return each entry times its term's weight."""
+    values = weights.take(matrix.indices, mode="wrap")  # which is the quickest mode, and no index is out of range
+    values *= matrix.data
+    return values
+
+
+def _lengths(values: np.ndarray, matrix: csr_matrix) -> np.ndarray:
+    """Return the length [texts] of each of the matrix's rows, if its entries were these values."""
+    return np.sqrt(_row_sums(np.square(values), matrix) + 1e-9)
+
+
+def _row_sums(values: np.ndarray, matrix: csr_matrix) -> np.ndarray:
+    """Return the sum [texts] of each of the matrix's rows, if its entries were these values."""
+    has_entries = np.diff(matrix.indptr) > 0
+    sums = np.zeros(len(has_entries), values.dtype)
+    sums[has_entries] = np.add.reduceat(values, matrix.indptr[:-1][has_entries])
+    return sums
 
 
 def overlaps(fields: Sequence[Terms]) -> list[np.ndarray]:
@@ -93,20 +116,42 @@ def _hash_ngrams(items: np.ndarray, sizes: np.ndarray, runs: Sequence[int], salt
     `items` has all the texts' characters or tokens, one text after another, and `sizes` [texts] counts them.
     """
     ends = sizes.cumsum()
-    padded = np.append(items, np.zeros(max(runs), items.dtype)).astype(np.uint64)
-    left_in_text = ends.repeat(sizes) - np.arange(len(items))
+    # A run's hash grows by an item as `(hash * MIX + item + 1) * MIX`. Multiplied out, that takes two passes.
+    addends = np.ones(len(items) + max(runs), np.uint64)
+    addends[: len(items)] += items
+    addends *= _MIX
     hashes = np.full(len(items), salt + 1, np.uint64)
     columns = np.empty((len(items), len(runs)), np.int32)
-    values = np.empty((len(items), len(runs)), np.float32)
+    values = np.ones((len(items), len(runs)), np.float32)
     for size in range(1, max(runs) + 1):
-        # The run that starts at each item grows by one item.
-        next_items = padded[size - 1 : size - 1 + len(items)]
-        hashes = (hashes * _MIX + next_items + np.uint64(1)) * _MIX
+        hashes *= _MIX_SQUARED
+        hashes += addends[size - 1 : size - 1 + len(items)]
         if size in runs:
             columns[:, runs.index(size)] = hashes >> np.uint64(64 - BITS)
-            values[:, runs.index(size)] = left_in_text >= size  # a run that reaches into the next text counts as 0
+            for from_end in range(1, size):  # a run that reaches into the next text counts as 0
+                values[ends[sizes >= from_end] - from_end, runs.index(size)] = 0
     row_starts = np.append(0, ends) * len(runs)
     return csr_matrix((values.ravel(), columns.ravel(), row_starts), (len(sizes), 2**BITS))
+
+
+class _Table:
+    """The idfs and the coefficients of one kind of term in one field."""
+
+    def __init__(self, idf: np.ndarray, coef: np.ndarray) -> None:
+        self.idf = idf.astype(np.float32)
+        self.coef = coef.astype(np.float32)
+        self.highest_idf = self.idf.max()
+        self.row_of_term = np.arange(len(idf), dtype=np.int32) % len(coef)  # looking it up is quicker than dividing
+
+    def __call__(self, counts: csr_matrix) -> tuple[np.ndarray, np.ndarray]:
+        """Return the texts' scores [texts, outputs] and their `rarity`.
+
+        The scores are those of `unit_rows`, once they are folded. Scaling the sums spares a pass over all the terms.
+        """
+        values = _weighted(counts, self.idf)
+        rows = self.row_of_term.take(counts.indices, mode="wrap")
+        sums = csr_matrix((values, rows, counts.indptr), (counts.shape[0], len(self.coef))) @ self.coef
+        return sums / _lengths(values, counts)[:, None], _rarity(values, counts, self.highest_idf)
 
 
 class LinearModel:
@@ -121,25 +166,22 @@ class LinearModel:
         self.arrays = arrays
         self.tokenizer = tokenizer
         self.vocabulary = vocabulary
+        self._word_tokenizer = WordTokenizer(tokenizer)
         self._tables = [
-            (arrays[f"{part}.idf"].astype(np.float32), arrays[f"{part}.coef"].astype(np.float32))
+            _Table(arrays[f"{part}.idf"], arrays[f"{part}.coef"])
             for part in range(sum(name.endswith(".idf") for name in arrays))
         ]
 
     def __call__(self, texts: Sequence[Fields], details: bool = False) -> Scores:
         """Score the texts. With `details`, each text also gets a point: the weights of its last field's tokens."""
-        fields = terms_of(texts, self.tokenizer, self.vocabulary)
-        scores = []
-        rarities = []
-        for counts, (idf, coef) in zip(chain.from_iterable(fields), self._tables, strict=True):
-            rows = unit_rows(counts, idf)
-            scores.append(fold(rows, len(coef)) @ coef)
-            rarities.append(rarity(counts, idf))
+        fields = terms_of(texts, self._word_tokenizer, self.vocabulary)
+        parts = zip(self._tables, chain.from_iterable(fields), strict=True)
+        scores, rarities = zip(*(table(counts) for table, counts in parts), strict=True)
         outputs = sum(scores) + dense_features(fields, rarities) @ self.arrays["dense"]
         learned_scope = outputs[:, -1]
         familiarity = scope_signals(outputs) @ self.arrays["familiarity"]
         scope = expit(np.minimum(learned_scope, familiarity))
-        points = fold(rows, POINT_WIDTH).toarray() if details else None
+        points = fold(unit_rows(fields[-1].tokens, self._tables[-1].idf), POINT_WIDTH).toarray() if details else None
         return Scores(outputs[:, :-1] + self.arrays.get("intercepts", 0), scope, points=points)
 
 
@@ -156,10 +198,13 @@ def fold(matrix: csr_matrix, columns: int) -> csr_matrix:
 
 def rarity(counts: csr_matrix, idf: np.ndarray) -> np.ndarray:
     """Return how rare each text's terms are [texts], as their mean idf over the highest idf."""
-    highest = idf.max()
+    return _rarity(_weighted(counts, idf), counts, idf.max())
+
+
+def _rarity(idfs: np.ndarray, counts: csr_matrix, highest: float) -> np.ndarray:
     # Every text counts as having one more term of the rarest sort, so that an empty text has a rarity of 1.
-    total_idf = counts @ idf + highest
-    term_counts = counts @ np.ones_like(idf) + 1
+    total_idf = _row_sums(idfs, counts) + highest
+    term_counts = _row_sums(counts.data, counts) + 1
     return total_idf / term_counts / highest
 
 

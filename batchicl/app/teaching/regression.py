@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 
 from batchicl.app.teaching.features import Features
 from batchicl.app.teaching.linear import LinearModel, scope_signals, terms_of
+from batchicl.app.teaching.word_tokenizer import WordTokenizer
 from batchicl.task.template import Fields
 from batchicl.utils.progress import progress_bar
 
@@ -105,8 +106,9 @@ class Regression:
         self.tokenizer = tokenizer
         self.multilabel = multilabel
         vectors = embeddings - embeddings.mean(0)
-        vectors /= vectors.std(0) + 1e-6
-        vectors /= np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-6
+        # Unlike `std` and `norm`, `einsum` makes no further copy of the whole table.
+        vectors /= np.sqrt(np.einsum("tw,tw->w", vectors, vectors) / len(vectors)) + 1e-6
+        vectors /= np.sqrt(np.einsum("tw,tw->t", vectors, vectors))[:, None] + 1e-6
         _, axes = np.linalg.eigh(vectors.T @ vectors)
         self.vectors = vectors @ axes[:, ::-1]  # the principal axes come first, so that cutting loses the least
         self._idfs = cache(partial(_public_idfs, tokenizer, len(self.vectors)))
@@ -274,6 +276,7 @@ def _public_idfs(tokenizer: Tokenizer, vocabulary: int, fields: int) -> list[np.
     """
     tokens = tokenizer.decode_batch([[token] for token in range(vocabulary)])
     shares = _token_shares(vocabulary)
-    parts = chain.from_iterable(terms_of([(token,) * fields for token in tokens], tokenizer, vocabulary))
+    texts = [(token,) * fields for token in tokens]
+    parts = chain.from_iterable(terms_of(texts, WordTokenizer(tokenizer), vocabulary))
     idfs = (1 - np.log((shares @ counts).clip(MIN_TERM_SHARE, 1)) for counts in parts)
     return [idf.astype(np.float16).astype(np.float32) for idf in idfs]  # as a save holds them

@@ -56,7 +56,7 @@ class Student(Model):
         teaching = import_module("batchicl.app.teaching.from_labels")  # it needs torch, which this module must not
         model = teaching.load_base_model(base_model, fine_tune, progress)
         with nullcontext() if progress else no_bars():
-            student = cls(teaching.learn_labels(model, labelled, fine_tune))
+            student = cls(teaching.learn_labels(model, labelled, fine_tune, frees_lm=model is not base_model))
         student.predictor_.progress = progress
         if progress:
             print(student, file=sys.stderr)

@@ -30,7 +30,7 @@ from batchicl.task.prior import stated_shares
 from batchicl.task.spec import TaskSpec
 from batchicl.task.task import Task
 from batchicl.task.template import Fields, default_template
-from batchicl.utils.hashing import ROW_DIGITS, digest_of, row_digest
+from batchicl.utils.hashing import ROW_DIGITS, digest_of, row_digest, strings_digest
 from batchicl.utils.location import ModelRecord
 
 LABELLED_ROWS = "labelled_rows"
@@ -162,7 +162,9 @@ class StudentPredictor(Predictor):
         return scores._replace(logits=logits - self.record.log_prior)
 
     def score_by_passages(self, texts: Sequence[Fields], details: bool = False) -> Scores:
-        is_split = np.array([self._is_split(text) for text in texts])
+        is_split = self._are_split(texts)
+        if not is_split.any():
+            return self.score(texts, details)
         split_texts = [texts[row] for row in np.flatnonzero(is_split).tolist()]
         whole_texts = [texts[row] for row in np.flatnonzero(~is_split).tolist()]
         parts = []
@@ -183,18 +185,22 @@ class StudentPredictor(Predictor):
     def _corrected_record(self) -> StudentRecord:
         return self.record.with_changes(exact_matches=self._matches, trained_rows=sorted(self._example_rows))
 
-    def _is_split(self, text: Fields) -> bool:
-        """Tell whether a text is read by passage.
+    def _are_split(self, texts: Sequence[Fields]) -> np.ndarray:
+        """Mark the texts [texts] that are read by passage.
 
         Judging the sentences of one short line would cost ten times as much as scoring it.
         """
         assert self.passages is not None
-        return any("\n" in value for value in text) or self.passages.splitter.is_long(text)
+        is_split = np.zeros(len(texts), bool)
+        for field, values in enumerate(zip(*texts, strict=True)):
+            limit = self.passages.splitter.limit(field)
+            is_split |= [len(value) > limit or "\n" in value for value in values]
+        return is_split
 
 
 def match_key(text: Fields) -> str:
     """Return the hash under which a student keeps the label of an exact text."""
-    return digest_of(text)[:ROW_DIGITS]
+    return strings_digest(text)[:ROW_DIGITS]
 
 
 def bare_spec(task: Task) -> TaskSpec:

@@ -151,6 +151,13 @@ class Backbone:
             self.int8_layers.replace(self._probe)
         self._holds_int8 = self.exact._holds_int8 = True
 
+    def free_weights(self) -> None:
+        """Take the blocks apart, which frees nearly all of the model's memory. It cannot run again."""
+        with self.lock:
+            self.int8_layers.forget()
+            for block in self.blocks:
+                block._modules.clear()
+
     @torch.no_grad()
     def _probe(self) -> None:
         """Run the model on a few tokens from the middle of its vocabulary, where no control tokens lie."""

@@ -35,6 +35,11 @@ def can_run(device: torch.device) -> bool:
     return device.type == "cpu" and bool(has_kernels)
 
 
+def saves_time(device: torch.device) -> bool:
+    """Return whether int8 is known to be quicker on the device. On a CPU with AMX, that has not been measured."""
+    return can_run(device) and not torch.cpu.get_capabilities().get("amx_bf16")
+
+
 class CodedInputs(NamedTuple):
     """The inputs of a product, rotated and rounded to bytes."""
 

@@ -33,6 +33,11 @@ from batchicl.wrappers.model.backbone import check_causal_config
 from batchicl.wrappers.model.weights import check_lm_weights
 
 _DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
+AS_STORED = object()
+"""As a dtype, this is the best one for the device, except that a checkpoint in bfloat16 is not widened on loading.
+
+Its weights then stay in their file's pages, and can be converted one by one. `widen` finishes the job.
+"""
 # NVIDIA's GPUs compute in bfloat16 natively from this major compute capability (Ampere) on.
 _BFLOAT16_CAPABILITY = 8
 # An error that lists every mismatched weight is cut to this many characters, to stay readable.
@@ -106,7 +111,7 @@ def load(location: Location, options: LoadOptions) -> Loaded:
     place = device_for(options)
     dtype = options.dtype
     device_map = options.device_map
-    if dtype not in (None, "auto", *_DTYPES, *_DTYPES.values()):
+    if dtype not in (None, "auto", AS_STORED, *_DTYPES, *_DTYPES.values()):
         raise ValueError(f"dtype must be one of {['auto', *_DTYPES, 'int8']}, not {dtype!r}.")
 
     base = _base_of(location)
@@ -124,7 +129,9 @@ def load(location: Location, options: LoadOptions) -> Loaded:
             tokenizer = vocabulary.adapters_tokenizer(location, base_tokenizer, config=config, **for_all_files)
 
     name, access = base.for_loaders()
-    suggested = best_dtype(place, config.dtype) if dtype in (None, "auto") else None
+    suggested = best_dtype(place, config.dtype) if dtype in (None, "auto", AS_STORED) else None
+    if dtype is AS_STORED and config.dtype == torch.bfloat16:
+        suggested = torch.bfloat16
     wanted_dtype = suggested or _DTYPES.get(str(dtype), dtype)
     with _reading(base, "weights"), nullcontext() if options.trust_remote_code else hub_code.refusing_downloads():
         lm, report = loader.from_pretrained(
@@ -148,6 +155,12 @@ def load(location: Location, options: LoadOptions) -> Loaded:
             vocabulary.resize(lm, len(tokenizer))
         lm = attach(lm, location)
     return Loaded(lm, tokenizer, base.pinned(), suggested, config.dtype, base is location, model_kwargs)
+
+
+def widen(lm: Any) -> None:
+    """Convert an LM's remaining weights to float32, and make its configuration say so."""
+    lm.float()
+    lm.config.dtype = torch.float32
 
 
 def load_tokenizer(location: Location, **options: Any) -> Any:

@@ -98,8 +98,8 @@ def _has_other_state(backbone: Backbone) -> bool:
 
 
 def suits_int8(backbone: Backbone) -> bool:
-    """Return whether int8 can run this model, and would save time. On a CPU with AMX, that has not been measured."""
-    if not int8.can_run(backbone.device) or torch.cpu.get_capabilities().get("amx_bf16"):
+    """Return whether int8 can run this model, and would save time."""
+    if not int8.saves_time(backbone.device):
         return False
     layers = backbone.int8_layers
     has_usual_dtype = backbone.dtype in (torch.float32, torch.bfloat16)
