@@ -40,7 +40,7 @@ class LoadOptions:
     device: Any = _option(None, "such as cpu, cuda:1 or mps (default: the best at hand)")
     dtype: Any = _option(
         None,
-        "of the LM's weights (default: the best for the device)",
+        "of the LM's weights (default: the best for the device, with int8 for the reader on most CPUs)",
         choices=["auto", "float32", "bfloat16", "float16", "int8"],
     )
     encoder: str | os.PathLike[str] | Literal[False] | None = _option(

@@ -4,11 +4,13 @@ python benchmarks/students.py DATA/eval/sst2 DATA/bulk/report/sst2.txt
 """
 
 import argparse
+import copy
 import time
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from million import make_rows
 from peers import MINILM, joined
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
@@ -17,15 +19,27 @@ from sklearn.pipeline import make_pipeline, make_union
 from batchicl import AutoBatchICL
 from batchicl.app.teaching import cascade, distillation
 from batchicl.app.teaching.lm_teacher import LMTeacher
+from batchicl.app.teaching.student_predictor import StudentPredictor
 from batchicl.data.tasks import TaskData
 from batchicl.options import DEFAULT_MODEL
+from batchicl.task.languages import LanguageWatch
+
+# The quick methods are timed on this many rows, which are made as those of million.py are. The slower ones get fewer.
+QUICK_ROWS = 50_000
+SLOW_ROWS = 3_000
 
 
 def rate(predict, texts):
-    """By the time of all cores together."""
+    """Return the texts that are answered in a second, by the time of all cores together."""
+    predict(texts[:1])  # so that nothing is loaded while the clock runs
     start = time.process_time()
     predict(texts)
     return len(texts) / (time.process_time() - start)
+
+
+def first_tier(student):
+    """Return the student without its encoder, and without the words that it has met."""
+    return StudentPredictor(copy.deepcopy(student.model), student.record, student.task, student.base_model)
 
 
 def tfidf():
@@ -68,14 +82,18 @@ def main():
         name: distillation.distill(teacher, pool, flags.answers, name == "student") for name in ("student", "linear")
     }
     taught = sorted(teacher.asked)
-    found = {"teacher": (teacher(queries).labels(model.classes_), rate(model.predict, texts[:: len(texts) // 40]))}
+    found = {"teacher": (teacher(queries).labels(model.classes_), rate(model.predict, texts[:: len(texts) // 30]))}
+    rows = list(make_rows(texts, QUICK_ROWS))
+    students["first tier"] = first_tier(students["student"])
     for name, student in students.items():
-        found[name] = student.predict(queries).labels(model.classes_), rate(student.predict, file[-3000:])
+        student.languages = LanguageWatch(list)  # it looks at only the first 2,000 texts of a job, whatever its size
+        timed = texts[-SLOW_ROWS:] if student.encoder else rows
+        found[name] = student.predict(queries).labels(model.classes_), rate(student.predict, timed)
     labels = [*examples.labels, *teacher(taught).labels(model.classes_).tolist()]
     for name, peer in peers().items():
         peer.fit([text for (text,) in (*fit.task.texts, *taught)], labels)
         peer = peer.to_pipeline() if name == "model2vec" else peer
-        found[name] = peer.predict(joined(test.texts)), rate(peer.predict, texts)
+        found[name] = peer.predict(joined(test.texts)), rate(peer.predict, rows)
     table = {name: [100 * np.mean(labels == np.array(test.labels)), speed] for name, (labels, speed) in found.items()}
     print(task.name, f"{len(taught):,} answers", sep=", ")
     print(pd.DataFrame(table, ["accuracy", "texts a second and core"]).to_markdown(floatfmt=".1f"))

@@ -206,7 +206,7 @@ def _rows(
                     f"Row {number} of {path} has more cells than others, and {shorten(continued)!r} seems to continue "
                     f"a text. Put quotes around text that contains {separator!r}."
                 )
-        if not all(map(is_blank, cells[width:])):
+        if len(cells) > width and not all(map(is_blank, cells[width:])):
             raise ValueError(
                 f"Row {number} of {path} has {len(cells)} cells, but the header has {width}. "
                 f"Put quotes around text that contains {separator!r}."

@@ -118,7 +118,7 @@ class Table:
 
     def without_derived(self, cells: Iterable[Any]) -> list[Any]:
         """Leave out the cells, or the titles, of the columns that the source does not have."""
-        return [cell for at, cell in enumerate(cells) if at not in self.derived]
+        return [cell for at, cell in enumerate(cells) if at not in self.derived] if self.derived else list(cells)
 
     @classmethod
     def of_records(cls, name: str, unit: Unit, records: Callable[[], Iterator[tuple[int, Any]]]) -> "Table":
@@ -160,8 +160,13 @@ class Table:
         kept = sorted(used)
 
         def regular() -> Iterator[Row]:
-            for number, cells in rows():
-                yield Row(number, [cells[at] if at < len(cells) else None for at in kept])
+            keeps_first_columns = kept == list(range(len(kept)))
+            for row in rows():
+                cells = row.cells
+                if keeps_first_columns and len(cells) == len(kept):  # nearly all rows of a big file are like this
+                    yield Row(row.number, list(cells))
+                else:
+                    yield Row(row.number, [cells[at] if at < len(cells) else None for at in kept])
 
         columns = [header[at] if at < len(header) else "" for at in kept]
         digest.update(ascii(columns).encode())

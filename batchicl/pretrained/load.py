@@ -148,7 +148,7 @@ def offer_int8(engine: Engine, saved: SavedFolder | None, dtype: Any) -> None:
     """Let the reader run in int8 if the caller has named no `dtype`. A save keeps the precision that it had."""
     engine.offers_int8 = dtype in (None, "auto") and (saved is None or saved.config.settings.offers_int8)
     if saved and engine.offers_int8 and not identity.difference(saved.config.base_model, engine.backbone):
-        engine.keeps_close_in_int8 = True
+        engine.passes_int8_trial = True
 
 
 def _take_lent_lm(base: Location, saved: SavedFolder, options: LoadOptions) -> loading.Loaded:

@@ -56,7 +56,12 @@ def _are_near(texts: Sequence[Fields]) -> np.ndarray:
 
 def pattern_of(text: Fields) -> Fields:
     """Return a text without its markup, case, spacing and numbers. Automatic notices often differ in nothing else."""
-    return tuple(" ".join(map(_without_number, value.casefold().split())) for value in without_markup(text))
+    return tuple(map(_pattern_of_field, without_markup(text)))
+
+
+def _pattern_of_field(value: str) -> str:
+    words = value.casefold().split()
+    return " ".join(map(_without_number, words) if _DIGIT.search(value) else words)
 
 
 def _without_number(word: str) -> str:

@@ -70,9 +70,11 @@ def sample_of(
     kept: dict[bytes, Fields] = {}
     remaining = (text for text in texts if any(map(str.strip, text)))
     while batch := list(islice(remaining, _SAMPLES_PER_BATCH * size)):
+        last = next(reversed(kept)) if len(kept) == size else None  # in a full sample, later digests have no chance
         for text in batch:
             digest = hashlib.sha256(json.dumps(key(text)).encode()).digest()
-            kept[digest] = min(text, kept.get(digest, text))
+            if last is None or digest <= last:
+                kept[digest] = min(text, kept.get(digest, text))
         kept = dict(sorted(kept.items())[:size])
     return list(kept.values())
 

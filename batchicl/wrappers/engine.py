@@ -32,6 +32,7 @@ FEATURES_VERSION = 3
 
 _ROUTES: dict[str, Callable[[Backbone], Route]] = {"packed": PackedRoute, "cached": CachedRoute, "plain": PlainRoute}
 _RULES = {"packed": rules.why_not_packed, "cached": rules.why_not_cached}  # fastest first
+_TRIAL_RESULTS = ("choice", "why_not_parallel", "segmented", "passes_int8_trial")
 _VARIANTS = ("with_default_encoder", "for_other_languages", "without_encoder", "with_plain_prompts", "_in_int8")
 
 
@@ -98,7 +99,7 @@ class Engine:
         other.offers_int8 = False  # a twin is for training, which is exact
         if chat is not None:
             other._chat = other.chat = chat
-        for trial_result in ("choice", "why_not_parallel", "segmented", "keeps_close_in_int8"):  # they hold for one LM and route
+        for trial_result in _TRIAL_RESULTS:  # they hold for one LM and route
             vars(other).pop(trial_result, None)
         return other
 
@@ -114,7 +115,7 @@ class Engine:
     @property
     def in_int8_if_offered(self) -> "Engine":
         """This variant runs the blocks' products in int8. Where that is not on offer or does not suit, it is `self`."""
-        is_suited = self.offers_int8 and rules.suits_int8(self.backbone) and self.keeps_close_in_int8
+        is_suited = self.offers_int8 and rules.suits_int8(self.backbone) and self.passes_int8_trial
         return self._in_int8 if is_suited else self
 
     @cached_property
@@ -122,9 +123,12 @@ class Engine:
         return self._copy(backbone=self.backbone.in_int8())
 
     @cached_property
-    def keeps_close_in_int8(self) -> bool:
-        """This is true if the model's latents in int8 are close to the exact ones. A save that used int8 sets it."""
-        return trials.keeps_close_in_int8(self.backbone)
+    def passes_int8_trial(self) -> bool:
+        """This is true if int8 keeps the model's latents close, and its queries apart. A save that used int8 sets it.
+
+        Only in segments is a query's attention rounded alike in any batch, and int8 would magnify any difference.
+        """
+        return self.choice[0] == "packed" and self.segmented and trials.keeps_close_in_int8(self.backbone)
 
     @cached_property
     def with_plain_prompts(self) -> "Engine":

@@ -14,6 +14,7 @@ from batchicl import Student
 from batchicl.app.cli.main import main
 from batchicl.app.teaching.encoder import count_threads
 from batchicl.app.teaching.linear import fold, terms_of
+from batchicl.app.teaching.word_tokenizer import WordTokenizer
 from batchicl.utils.disk_cache import DiskCache
 
 
@@ -33,7 +34,8 @@ def test_a_students_tables_do_not_tell_the_words_that_it_saw_from_others(teacher
     kinds = {name.split(".")[-1] for name in tables[0]}
     assert kinds == {"idf", "coef", "dense", "intercepts", "familiarity", "languages", "non_answers"}
     model = student.predictor_.model
-    for part, counts in enumerate(terms_of([(name,) for name in names], model.tokenizer, model.vocabulary)[0]):
+    (terms,) = terms_of([(name,) for name in names], WordTokenizer(model.tokenizer), model.vocabulary)
+    for part, counts in enumerate(terms):
         coef = tables[0][f"{part}.coef"].astype(np.float32)
         rows = fold(counts, len(coef))
         for sign in (np.linalg.norm(rows @ coef, axis=1), rows @ np.abs(coef).sum(1), rows @ coef.any(1)):

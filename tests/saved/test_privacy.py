@@ -95,7 +95,7 @@ def test_an_int8_save_opens_where_int8_cannot_run(base, tmp_path, monkeypatch):
     base.fit(TEXTS, LABELS).save_pretrained(tmp_path)
     path = tmp_path / "batchicl_config.json"
     path.write_text(path.read_text().replace('"dtype": "float32"', '"dtype": "int8"'))
-    monkeypatch.setattr(int8, "quantise", lambda blocks: pytest.fail("It was quantised."))
+    monkeypatch.setattr(int8, "Int8Weight", lambda *_: pytest.fail("It was quantised."))
     assert AutoBatchICL.from_pretrained(tmp_path, dtype="auto").predict(TEXTS[:1]) == LABELS[:1]
     monkeypatch.setattr(int8, "can_run", lambda device: False)
     assert AutoBatchICL.from_pretrained(tmp_path).predict(TEXTS[:1]) == LABELS[:1]

@@ -130,7 +130,7 @@ def test_soft_capping_makes_the_attention_kernel_part_of_a_models_identity():
 @pytest.mark.parametrize("name", ["mamba", "jamba", "rwkv"])
 def test_int8_leaves_alone_the_layers_whose_weights_are_read(name):
     model = tiny_model(name, num_hidden_layers=2).requires_grad_(False)
-    int8.quantise(Backbone(model).blocks)
+    Backbone(model).convert_to_int8()
     assert model(torch.tensor([[5, 6, 7]])).logits.isfinite().all()
 
 

@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from batchicl.app.teaching.cascade import Cascade, draw_sample, sample_size
-from batchicl.app.teaching.distillation import ANSWERS, POOL_TEXTS, distill
+from batchicl.app.teaching.distillation import ANSWERS, distill, sample_for_pool
 from batchicl.app.teaching.lm_teacher import LMTeacher
 from batchicl.app.teaching.student import Student
 from batchicl.prediction.model import Model
 from batchicl.task.template import Fields
-from batchicl.task.unlabelled import sample_of
 from batchicl.utils.hashing import digest_of
 
 if TYPE_CHECKING:
@@ -40,7 +39,7 @@ def cascade_model(
     if student:
         predictor = student.predictor_
     else:
-        pool = sample_of(texts(), POOL_TEXTS)
+        pool = sample_for_pool(texts())
         if len(pool) < size + MIN_CASCADE_TEXTS:
             return Model(Cascade(None, teacher, [], agreement))
         row_count = sum(1 for _ in rows())

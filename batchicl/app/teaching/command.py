@@ -88,17 +88,16 @@ def _teach_with_model(flags: Namespace) -> "Student":
 
     inputs = InputFiles.read(flags, "predict", learns_from_file=True)
 
-    from batchicl.app.teaching.distillation import POOL_TEXTS, check_answers, pool_of, teach_student
+    from batchicl.app.teaching.distillation import check_answers, pool_of, sample_for_pool, teach_student
     from batchicl.app.teaching.from_labels import teach_with_labels
     from batchicl.app.teaching.input_labels import labels_for_model
     from batchicl.app.teaching.labelled_texts import MIN_ROWS
-    from batchicl.task.unlabelled import sample_of
 
     check_answers(flags.answers)
     inputs.check(output_options(flags))
     labelled, unlabelled, remark = labels_for_model(inputs)
     has_enough_labels = labelled and labelled.distinct >= MIN_ROWS
-    pool = sample_of(unlabelled, POOL_TEXTS) if has_enough_labels else pool_of(unlabelled)
+    pool = sample_for_pool(unlabelled) if has_enough_labels else pool_of(unlabelled)
     _open_any_repo(flags)
     print(remark, file=sys.stderr)
     if _would_run_in_int8(flags):

@@ -47,7 +47,7 @@ MIN_ROUND_TEXTS = 100
 ENOUGH_AGREEMENT = 0.99
 # They also stop once a round has brought the student's probabilities less than this much closer to the teacher's.
 MIN_GAIN = 0.003
-# An encoder is some fifty times as slow as the tables. So it is tried only under this agreement, and from this many
+# An encoder is some two hundred times as slow as the tables. So it is tried only under this agreement, and from this many
 # answers on.
 FAR_BEHIND = 0.95
 ENCODER_ANSWERS = 500
@@ -65,9 +65,17 @@ def check_answers(answers: int) -> None:
         )
 
 
+def sample_for_pool(texts: Iterable[Fields]) -> list[Fields]:
+    """Return a bounded sample of texts that differ in more than case and spacing, in random order.
+
+    Texts without numbers are drawn as `sample_unlabelled` draws them, so a fit on the same file has read the first.
+    """
+    return sample_of(texts, POOL_TEXTS, key=lambda text: tuple(" ".join(value.casefold().split()) for value in text))
+
+
 def pool_of(texts: Iterable[Fields]) -> list[Fields]:
     """Return the bounded sample of distinct texts from which the LM's questions are chosen."""
-    sample = sample_of(texts, POOL_TEXTS)
+    sample = sample_for_pool(texts)
     if len(sample) < MIN_ANSWERS:
         raise ValueError(f"Distilling needs at least {MIN_ANSWERS} distinct texts, and works best with thousands.")
     return sample

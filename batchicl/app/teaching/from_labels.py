@@ -23,7 +23,6 @@ from batchicl.prediction.splitting import Splitter
 from batchicl.saved.schema import StudentRecord
 from batchicl.task.inputs import WrongTypeError
 from batchicl.task.template import Fields
-from batchicl.task.unlabelled import sample_of
 
 # These constants are rough choices, not tuned.
 
@@ -58,7 +57,7 @@ def teach_with_labels(
     calibration = predictor.calibration
     labelled = labelled.without([*settled, *(row.text for row in (calibration.rows if calibration else ()))])
 
-    sample = sample_of(distillation.askable(predictor, texts), distillation.POOL_TEXTS)
+    sample = distillation.sample_for_pool(distillation.askable(predictor, texts))
     pool = distillation.new_texts(sample, predictor, labelled)
     labels_needed = JUDGING_LABELS if len(pool) >= distillation.MIN_ANSWERS else MIN_ROWS
     if labelled.distinct < labels_needed:

@@ -15,8 +15,10 @@ BYTES_AN_ENTRY = 150
 # This word stands between texts, and has this token. No text has the one, and no tokenizer the other.
 _BOUNDARY = "\n"
 _BOUNDARY_TOKEN = 2**32 - 1
-# A vocabulary writes a space as one of these characters. A token that has one after another character spans words.
-_SPANS_WORDS = re.compile("[^Ġ▁ \n][Ġ▁ ]")
+# A vocabulary writes a space as one of these characters. Few tokens have one after another character.
+_INNER_SPACE = re.compile("[^Ġ▁ ][Ġ▁ ]")
+# Such a token spans two words, unless that other character is white space too, or only a part of a character.
+_SPANS_WORDS = re.compile(r"[^\s\ufffd] ")
 # A tokenizer that treats the start of a text apart gives these words other tokens together than one by one.
 _TRIAL_WORDS = ("it", "isn't", "12.50", "(café)", "-", "東京", "ok?")
 
@@ -58,7 +60,8 @@ class WordTokenizer:
         """This is true if a text's tokens are those of its words. Otherwise each whole text counts as one word."""
         (together,) = self._encode([" ".join(_TRIAL_WORDS)])
         one_by_one = [token for tokens in self._encode(_TRIAL_WORDS) for token in tokens]
-        return together == one_by_one and not _SPANS_WORDS.search("\n".join(self.tokenizer.get_vocab()))
+        suspects = [[number] for token, number in self.tokenizer.get_vocab().items() if _INNER_SPACE.search(token)]
+        return together == one_by_one and not any(map(_SPANS_WORDS.search, self.tokenizer.decode_batch(suspects)))
 
     def _encode(self, pieces: Sequence[str]) -> list[list[int]]:
         spaced = [f" {piece}" for piece in pieces]

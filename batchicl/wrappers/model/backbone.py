@@ -163,7 +163,8 @@ class Backbone:
         """Run the model on a few tokens from the middle of its vocabulary, where no control tokens lie."""
         vocabulary = self.base.get_input_embeddings().weight.shape[0]
         input_ids = torch.arange(PROBE_TOKENS, device=self.device)[None] + vocabulary // 4
-        self.forward(input_ids, torch.ones_like(input_ids))
+        with torch._C.DisableTorchFunction():  # a route may have overridden attention already, for its own batch
+            self.forward(input_ids, torch.ones_like(input_ids))
 
     @contextmanager
     def _adapter_disabled(self) -> Iterator[None]:

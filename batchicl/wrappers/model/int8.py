@@ -84,6 +84,8 @@ class Int8Weight:
     def _pack(self, codes: Tensor) -> None:
         self._packed = torch.ops.onednn.qlinear_prepack(codes, None)
         self._zero_points = torch.zeros(len(codes), dtype=torch.long)
+        # As a bias, this takes the inputs' zero point out of the product. Some kernels would work it out at every call.
+        self._offsets = -ZERO_POINT * self.scales * codes.sum(1, dtype=torch.int32)
 
     @property
     def codes(self) -> Tensor:
@@ -101,13 +103,11 @@ class Int8Weight:
     def product(self, codes: Tensor, dtype: torch.dtype) -> Tensor:
         """Return the product [rows, terms * outputs] with codes [rows, inputs], in units of each row's step."""
         # The kernel takes one scale for all inputs, so it gets 1, and the caller applies each token's step.
-        coded_inputs = codes, 1.0, ZERO_POINT
-        weights_without_bias = self._packed, self.scales, self._zero_points, None
+        coded_inputs = codes, 1.0, 0
+        weights = self._packed, self.scales, self._zero_points, self._offsets
         unscaled_output = 1.0, 0, dtype
         no_activation: tuple[Any, ...] = "none", [], ""
-        return torch.ops.onednn.qlinear_pointwise(
-            *coded_inputs, *weights_without_bias, *unscaled_output, *no_activation
-        )
+        return torch.ops.onednn.qlinear_pointwise(*coded_inputs, *weights, *unscaled_output, *no_activation)
 
     def __call__(self, inputs: CodedInputs, dtype: torch.dtype) -> Tensor:
         """Return the product [tokens, outputs] of the inputs with this weight."""
@@ -151,8 +151,9 @@ class Int8Linear(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         if torch.is_grad_enabled() and inputs.requires_grad:
             raise ValueError("An LM in int8 cannot be trained through. Train in another dtype, then load in int8.")
-        outputs = self.coded_weight(self.coder(inputs), inputs.dtype).view(*inputs.shape[:-1], -1)
-        return outputs if self.bias is None else outputs.add_(self.bias)
+        with torch._C.DisableTorchFunction():  # a route's override of torch's functions would slow each small step
+            outputs = self.coded_weight(self.coder(inputs), inputs.dtype).view(*inputs.shape[:-1], -1)
+            return outputs if self.bias is None else outputs.add_(self.bias)
 
 
 def _rotation_width(width: int) -> int:

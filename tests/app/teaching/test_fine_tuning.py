@@ -10,7 +10,7 @@ from scipy.special import softmax
 from tiny import coded
 
 from batchicl import AutoBatchICL, Student
-from batchicl.app.teaching import distillation, fine_tuning, regression
+from batchicl.app.teaching import distillation, fine_tuning, fitting, regression
 from batchicl.app.teaching.encoder import encode
 from batchicl.utils.location import Location
 
@@ -64,6 +64,22 @@ def test_it_is_fine_tuned_only_where_the_tables_are_far_behind(teacher, monkeypa
         "import sys, batchicl; batchicl.Student.from_pretrained('.').predict(['a']); sys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+
+
+def test_the_lm_is_freed_before_the_encoder_is_tuned_only_if_the_caller_is_done_with_it(teacher, monkeypatch):
+    monkeypatch.setattr(distillation, "FAR_BEHIND", 2)
+    monkeypatch.setattr(fine_tuning, "EPOCHS", 1)
+    weights, fine_tuned = [], fitting.fine_tuned
+
+    def counting(*arguments):
+        weights.append(len(list(teacher.lm.model.layers.parameters())))
+        return fine_tuned(*arguments)
+
+    monkeypatch.setattr(fitting, "fine_tuned", counting)
+    texts = [f"Hello,\n{text}" for text in coded(40, start=100)[0]]  # whose passages the LM must choose beforehand
+    kept, freed = (distillation.teach_student(teacher, texts, frees_lm=each) for each in (False, True))
+    assert weights[0] > 0 and weights[1] == 0
+    assert_array_equal(freed.predict_proba(NEW), kept.predict_proba(NEW))
 
 
 def test_a_failed_export_leaves_the_linear_student(teacher, monkeypatch):

@@ -16,6 +16,7 @@ from tqdm import tqdm
 from batchicl import AutoBatchICL, Student, analysis
 from batchicl.app.cli.main import main
 from batchicl.app.teaching import features, linear, regression
+from batchicl.app.teaching.word_tokenizer import WordTokenizer
 from batchicl.lm_predictor import LMPredictor
 
 SECRET = "Zyxqwv Plumbingham owes 4417"
@@ -67,7 +68,7 @@ def test_answers_depend_on_neither_the_order_of_the_texts_nor_the_batch(teacher,
 def test_hashed_runs_equal_those_of_a_loop():
     texts = ["The cat", "", "the  CAT sat", "日本 🙂", "a"]
     tokenizer = Tokenizer.from_str(tiny_tokenizer().backend_tokenizer.to_str())
-    ((characters, _, _),) = linear.terms_of([(text,) for text in texts], tokenizer, 384)
+    ((characters, _, _),) = linear.terms_of([(text,) for text in texts], WordTokenizer(tokenizer), 384)
     spaced = [f" {' '.join(text.casefold().split())} " for text in texts]
     runs = [[text[at : at + n] for n in linear.CHARACTER_RUNS for at in range(len(text) - n + 1)] for text in spaced]
     slow = [[sum(map(first.count, second)) for second in runs] for first in runs]
