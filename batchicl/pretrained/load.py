@@ -146,8 +146,16 @@ def _load_in_int8(base: Location, saved: SavedFolder | None, options: LoadOption
 
 def offer_int8(engine: Engine, saved: SavedFolder | None, dtype: Any) -> None:
     """Let the reader run in int8 if the caller has named no `dtype`. A save keeps the precision that it had."""
-    engine.offers_int8 = dtype in (None, "auto") and (saved is None or saved.config.settings.offers_int8)
-    if saved and engine.offers_int8 and not identity.difference(saved.config.base_model, engine.backbone):
+    if dtype not in (None, "auto"):
+        return
+    if saved is None:
+        engine.offers_int8 = True
+        return
+    config = saved.config
+    engine.offers_int8 = config.settings.offers_int8 or config.settings.dtype == "int8"
+    # The trial holds for the saved LM, as long as it runs in the same way.
+    runs_as_saved = config.state is not None and config.state.tried_with == trial_conditions(engine)
+    if config.settings.offers_int8 and runs_as_saved and not identity.difference(config.base_model, engine.backbone):
         engine.passes_int8_trial = True
 
 
@@ -229,6 +237,8 @@ def load_state(saved: SavedFolder, engine: Engine) -> dict[str, Tensor]:
     if not record or not saved.has(STATE):
         return {}
     changed = [name for name, value in engine.identity().items() if record.made_with.get(name) != value]
+    if changed == ["the model"] and engine.backbone.is_int8:
+        changed = ["the model, or the way that its int8 weights are held,"]
     if changed:
         _warn_of_new_fit(f"{' and '.join(changed)} changed since {saved.location} was saved")
         return {}

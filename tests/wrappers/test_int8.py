@@ -185,6 +185,8 @@ def test_a_save_and_a_copy_keep_their_precision(load, tmp_path, monkeypatch, dty
 def test_a_save_is_exact_if_it_predates_int8_or_the_caller_or_the_cpu_says_so(load, tmp_path, monkeypatch):
     load().fit(*EXAMPLES).save_pretrained(tmp_path)
     assert precision(load(tmp_path, dtype="float32")) == "float32"
+    assert precision(load(tmp_path, attn_implementation="eager")) == "float32"
+    assert precision(load(tmp_path, route="cached")) == "float32"
     with monkeypatch.context() as patched:
         patched.setattr(int8, "can_run", lambda device: False)
         assert precision(load(tmp_path)) == "float32"
@@ -193,6 +195,15 @@ def test_a_save_is_exact_if_it_predates_int8_or_the_caller_or_the_cpu_says_so(lo
     del config["settings"]["offers_int8"]
     path.write_text(json.dumps(config))
     assert precision(load(tmp_path)) == "float32"
+
+
+@pytest.mark.filterwarnings("ignore:Fitting again")
+def test_a_save_in_int8_keeps_its_answers_when_it_is_loaded_with_the_exact_weights(load, tmp_path):
+    model = load(dtype="int8").fit(*EXAMPLES)
+    model.save_pretrained(tmp_path)
+    other = load(tmp_path, dtype="auto")
+    assert not any(isinstance(part, int8.Int8Linear) for part in other.lm.modules())
+    assert_allclose(other.predict_proba(NEW), model.predict_proba(NEW), atol=1e-6)
 
 
 def test_the_reader_stays_exact_where_int8_would_not_serve(load, monkeypatch):
