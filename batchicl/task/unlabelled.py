@@ -1,7 +1,6 @@
 """Unlabelled texts: a bounded sample of them, and what a save keeps in their place."""
 
 import hashlib
-import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, islice
@@ -10,7 +9,7 @@ import numpy as np
 
 from batchicl.task.copies import pattern_of
 from batchicl.task.template import Fields
-from batchicl.utils.hashing import text_digest
+from batchicl.utils.hashing import json_list, text_digest
 
 # A task keeps at most this many unlabelled texts, which bounds time and memory. It is a rough choice.
 MAX_UNLABELLED = 2_000
@@ -72,7 +71,7 @@ def sample_of(
     while batch := list(islice(remaining, _SAMPLES_PER_BATCH * size)):
         last = next(reversed(kept)) if len(kept) == size else None  # in a full sample, later digests have no chance
         for text in batch:
-            digest = hashlib.sha256(json.dumps(key(text)).encode()).digest()
+            digest = hashlib.sha256(json_list(key(text)).encode()).digest()
             if last is None or digest <= last:
                 kept[digest] = min(text, kept.get(digest, text))
         kept = dict(sorted(kept.items())[:size])

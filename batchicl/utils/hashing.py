@@ -23,8 +23,12 @@ def digest_of(*data: Any) -> str:
 
 def strings_digest(strings: Iterable[str]) -> str:
     """Return `digest_of` a list of strings, several times as quickly, for work on every row of a big file."""
-    serialised = f"[[{', '.join(map(encode_basestring_ascii, strings))}]]"
-    return hashlib.sha256(serialised.encode()).hexdigest()[:_DIGITS]
+    return hashlib.sha256(f"[{json_list(strings)}]".encode()).hexdigest()[:_DIGITS]
+
+
+def json_list(strings: Iterable[str]) -> str:
+    """Return what `json.dumps` makes of a list of strings, without its cost of setting up an encoder."""
+    return f"[{', '.join(map(encode_basestring_ascii, strings))}]"
 
 
 def row_digest(fields: Iterable[str]) -> str:

@@ -42,9 +42,17 @@ class _Part(NamedTuple):
     squares: np.ndarray
     """Each of the part's coefficients has this sum of its feature's squares over the texts."""
     vectors: np.ndarray | None = None
-    """A part of tokens has the vectors [vocabulary, coefficients] of all tokens."""
+    """A part of tokens has the vectors [vocabulary, coefficients] of all tokens, as a view of the whole table."""
+    axes: np.ndarray | None = None
+    """Its features are those vectors, at unit length, along these axes [coefficients, coefficients]."""
     used_vectors: np.ndarray | None = None
-    """It also has those of the tokens that the texts use, which are its columns in a block."""
+    """It has these features for the tokens that the texts use, which are its columns in a block."""
+
+    def table(self, coef: np.ndarray) -> np.ndarray:
+        """Return each term's scores [terms, outputs], given the part's coefficients."""
+        if self.vectors is None or self.axes is None:
+            return coef
+        return self.vectors @ (self.axes @ coef) / lengths_of(self.vectors)
 
     @property
     def columns(self) -> int:
@@ -120,7 +128,7 @@ class Features:
         arrays = {}
         for number, (part, own, idf) in enumerate(zip(self._parts[:-1], of_terms, self._idfs, strict=True)):
             arrays[f"{number}.idf"] = idf.astype(np.float16)
-            arrays[f"{number}.coef"] = (own if part.vectors is None else part.vectors @ own).astype(np.float16)
+            arrays[f"{number}.coef"] = part.table(own).astype(np.float16)
         dense = self._dense_scale[:, None] * of_dense
         dense[-1] -= self._dense_mean @ dense  # the constant takes over the centring
         return arrays | {"dense": dense.astype(np.float32)}
@@ -176,13 +184,17 @@ def _narrow_tokens(pieces: list[csr_matrix], texts_with: np.ndarray, vectors: np
     for at, piece in enumerate(pieces):
         pieces[at] = piece[:, used]
     vectors = vectors[:, : len(used) // TOKENS_A_DIMENSION + 1]
-    vectors = vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-6)
+    units = vectors[used] / lengths_of(vectors[used])
 
     # Along the texts' own principal axes the features are uncorrelated, which saves the solver many steps.
-    points = pieces[0][:SPREAD_TEXTS] @ vectors[used]
+    points = pieces[0][:SPREAD_TEXTS] @ units
     squares, axes = np.linalg.eigh(points.T @ points)
-    vectors = vectors @ axes
-    return _Part(squares.clip(0) * texts / len(points), vectors, vectors[used])
+    return _Part(squares.clip(0) * texts / len(points), vectors, axes, units @ axes)
+
+
+def lengths_of(vectors: np.ndarray) -> np.ndarray:
+    """Return the vectors' lengths [vectors, 1], kept above 0. Unlike `norm`, this makes no copy of a large table."""
+    return np.sqrt(np.einsum("tw,tw->t", vectors, vectors))[:, None] + 1e-6
 
 
 def _standardise(dense: np.ndarray, rarity_count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -11,10 +11,11 @@ from scipy.optimize import minimize
 from scipy.special import expit, log_softmax, logit
 from tokenizers import Tokenizer
 
-from batchicl.app.teaching.features import Features
+from batchicl.app.teaching.features import Features, lengths_of
 from batchicl.app.teaching.linear import LinearModel, scope_signals, terms_of
 from batchicl.app.teaching.word_tokenizer import WordTokenizer
 from batchicl.task.template import Fields
+from batchicl.utils.chunks import chunks
 from batchicl.utils.progress import progress_bar
 
 # Where a comment does not say how a value was chosen, it is a rough choice.
@@ -99,18 +100,22 @@ class Regression:
     """A regression fits a `LinearModel` to the probabilities of some texts.
 
     `embeddings` [vocabulary, width] are the LM's input embeddings. Through them, a token that no text had gets its
-    scores.
+    scores. The array is overwritten.
     """
 
     def __init__(self, tokenizer: Tokenizer, embeddings: np.ndarray, multilabel: bool) -> None:
         self.tokenizer = tokenizer
         self.multilabel = multilabel
-        vectors = embeddings - embeddings.mean(0)
-        # Unlike `std` and `norm`, `einsum` makes no further copy of the whole table.
-        vectors /= np.sqrt(np.einsum("tw,tw->w", vectors, vectors) / len(vectors)) + 1e-6
-        vectors /= np.sqrt(np.einsum("tw,tw->t", vectors, vectors))[:, None] + 1e-6
+        # The table takes hundreds of megabytes, so each step works in place.
+        vectors = embeddings
+        vectors -= vectors.mean(0)
+        vectors /= lengths_of(vectors.T).T / math.sqrt(len(vectors))  # each coordinate's standard deviation
+        vectors /= lengths_of(vectors)
         _, axes = np.linalg.eigh(vectors.T @ vectors)
-        self.vectors = vectors @ axes[:, ::-1]  # the principal axes come first, so that cutting loses the least
+        principal_first = np.ascontiguousarray(axes[:, ::-1])  # so that cutting the vectors loses the least
+        for rows in chunks(len(vectors)):
+            vectors[rows] = vectors[rows] @ principal_first
+        self.vectors = vectors
         self._idfs = cache(partial(_public_idfs, tokenizer, len(self.vectors)))
 
     def fit(self, rows: TrainingRows, progress: bool = False) -> LinearModel:
