@@ -23,8 +23,12 @@ WEIGHT_LIMIT = 127
 # oneDNN keeps the code that it makes for each shape, so a server would grow if it met many. Rows are therefore padded
 # to a multiple of this number, which is a rough choice.
 ROWS_MULTIPLE = 4
-# Weights are coded this many rows at a time, which keeps the work in the CPU's cache. It is a rough choice.
-WEIGHT_ROWS = 128
+# Inputs and weights are coded about this many values at a time. That keeps the work in the CPU's cache, and its
+# copies too small for the allocator to fetch fresh pages for each. It is a rough choice.
+VALUES_AT_ONCE = 2**18
+# Adding this to a small float32 rounds it to a whole number, which then stands in its lowest bits. Taking those bits
+# is three times as quick as torch's cast from floats to bytes.
+_ROUNDER = 2**23
 # This floor keeps a row of zeros from being divided by zero.
 _TINY = 1e-12
 
@@ -51,12 +55,16 @@ class CodedInputs(NamedTuple):
 
 def code(inputs: Tensor) -> CodedInputs:
     """Rotate and round inputs [..., width]."""
-    rotated = _rotated(inputs).float()
-    steps = _largest_size(rotated).div_(INPUT_LIMIT)
-    rotated.div_(steps).add_(ZERO_POINT + 0.5)  # the half makes truncation round
-    tokens, width = rotated.shape
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    tokens, width = rows.shape
     codes = torch.empty(tokens + -tokens % ROWS_MULTIPLE, width, dtype=torch.uint8)
-    codes[:tokens] = rotated
+    # Steps are in the inputs' dtype, since a product of two dtypes would copy the outputs twice.
+    steps = rows.new_empty(tokens, 1)
+    for part in _parts(tokens, width):
+        rotated = _rotated(rows[part]).float()
+        steps[part] = _largest_size(rotated).div_(INPUT_LIMIT).clamp_min_(torch.finfo(steps.dtype).tiny)
+        rotated.div_(steps[part].float()).add_(_ROUNDER + ZERO_POINT)
+        codes[part] = rotated.view(torch.int32)  # this keeps the lowest byte
     return CodedInputs(codes, steps)
 
 
@@ -71,8 +79,7 @@ class Int8Weight:
         outputs, inputs = weight.shape
         codes = torch.empty(self.terms, outputs, inputs, dtype=torch.int8)
         scales = torch.empty(self.terms, outputs, 1)
-        for start in range(0, outputs, WEIGHT_ROWS):
-            rows = slice(start, start + WEIGHT_ROWS)
+        for rows in _parts(outputs, inputs):
             left = _rotated(weight.detach()[rows].float()).div_(_rotation_width(inputs))
             for term in range(self.terms):
                 scales[term, rows] = step = _largest_size_with_pairs(left) / WEIGHT_LIMIT
@@ -154,6 +161,12 @@ class Int8Linear(nn.Module):
         with torch._C.DisableTorchFunction():  # a route's override of torch's functions would slow each small step
             outputs = self.coded_weight(self.coder(inputs), inputs.dtype).view(*inputs.shape[:-1], -1)
             return outputs if self.bias is None else outputs.add_(self.bias)
+
+
+def _parts(rows: int, width: int) -> list[slice]:
+    """Divide the rows of a matrix into the parts that are coded at once."""
+    size = max(1, VALUES_AT_ONCE // width)
+    return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
 
 
 def _rotation_width(width: int) -> int:
