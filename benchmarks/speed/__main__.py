@@ -1,4 +1,6 @@
-"""Time batchicl beside the other ways to use the same LM, with the same dtype, threads and queries.
+"""Time batchicl beside the other ways to use the same LM, with the same threads and queries.
+
+Stock transformers runs in `--dtype`. So does the reader if that names one, and otherwise it takes its default of int8.
 
 python benchmarks/speed --data DATA         # real tasks, from DATA/eval and DATA/generation
 python benchmarks/speed --synthetic 1b      # a random Llama and made-up words; nothing is downloaded

@@ -1,4 +1,4 @@
-"""What an application sees: loading, corrections, large fits, int8 and the server. These load models by name."""
+"""What an application sees: loading, corrections, large fits and the server. These load models by name."""
 
 import http.client
 import itertools
@@ -33,20 +33,6 @@ REQUESTS = 10_000
 STAGES = 5
 # In that test, a client that leaves first sends this many texts, so that the server is still at work when it goes.
 ABANDONED_TEXTS = 200
-
-
-def int8(bench: Bench) -> None:
-    """Compare the speed and the weights' memory of the LM in int8 and in floating point."""
-    task, examples, queries = start(bench, "sst2", "int8", 32)
-    models = {"float": fitted(bench, "float", "reader", task, examples)[1]}
-    models["int8"] = AutoBatchICL.from_pretrained(bench.model.lm.name_or_path, dtype="int8", progress=False)
-    models["int8"].fit(examples.texts, examples.labels, **task.fit_options)
-    seconds, _ = bench.race({name: (model.predict, queries) for name, model in models.items()})
-    ratio(seconds, "float", "int8")
-    lm = models["int8"].lm
-    packed = sum(own._packed.numel() for own in lm.modules() if hasattr(own, "_packed"))
-    size = packed + sum(own.numel() * own.element_size() for own in (*lm.parameters(), *lm.buffers()))
-    print(f"  => weights, int8 / bfloat16: {size / (2 * bench.model.lm.num_parameters()):.2f}")
 
 
 def loading(bench: Bench) -> None:
@@ -204,4 +190,4 @@ def _serving(model: AutoBatchICL):
                 process.terminate()
 
 
-ALL = {scenario.__name__: scenario for scenario in (int8, loading, corrections, large_fit, large_load, server, soak)}
+ALL = {scenario.__name__: scenario for scenario in (loading, corrections, large_fit, large_load, server, soak)}
