@@ -114,7 +114,7 @@ def test_a_training_step_agrees_with_the_host(small_folder, labelled_file, tmp_p
     options = {"options": {"context": context}, "start_from": "shipped"} if context else {}
     for device in ("cpu", DEVICE):
         torch.manual_seed(0)
-        module = LMModule(small_folder, name, lora={"r": 2}, **options).to(device)
+        module = LMModule(small_folder, name, lora={"r": 2}, dtype="float32", **options).to(device)
         module.engine.choice = route, "the trials have run in the other cases"
         gradients.append(gradient(module, data.draw(data.train_tasks[0], "", True)))
     assert 0 <= (gradients[1] - gradients[0]).norm() < 1e-2 * gradients[0].norm()
@@ -127,7 +127,7 @@ def test_a_step_on_rows_agrees_with_the_host_and_never_waits_for_the_device(smal
     data, losses = TextEpisodes(file=str(labelled_file), kind=kind, shots=None), []
     for device in ("cpu", DEVICE):
         settings = {"aggregator": "reader", "lora": {"r": 2}, "base_model": small_folder, "start_from": "shipped"}
-        module = AdapterModule(**settings, pass_tokens=1).to(device)
+        module = AdapterModule(**settings, dtype="float32", pass_tokens=1).to(device)
         module.take_task(data.train_tasks[0])
         module.loss_of_rows([0])  # which runs the routes' trials
         stand_in.downloads.clear()
