@@ -1,12 +1,14 @@
 """Products in int8, an LM that is loaded in int8, and the reader's default of int8 beside the exact weights."""
 
 import copy
+import gc
 import json
 import os
 import pickle
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from tiny import LABELS, QUERIES, TEXTS, coded, tiny_model, with_lora, wrap, write_checkpoint
 from torch.nn.functional import linear
+from transformers import AutoModelForCausalLM
 
 from batchicl import AutoBatchICL, analysis
 from batchicl.train import LMModule
@@ -104,6 +107,22 @@ def test_an_lm_in_int8_predicts_generates_and_is_saved_with_an_adapter(model_fol
     model.save_pretrained(tmp_path / "int8")
     assert_allclose(AutoBatchICL.from_pretrained(tmp_path / "int8").predict_proba(NEW), model.predict_proba(NEW))
     assert len(model.with_aggregator("auto").fit(TEXTS, LABELS, kind="generation").generate(QUERIES, 3)) == 4
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the process's memory maps from /proc")
+@pytest.mark.parametrize("release", [Backbone.convert_to_int8, Backbone.free_weights])
+def test_the_checkpoint_leaves_the_memory_with_the_exact_weights(tmp_path, release):
+    def is_mapped():
+        gc.collect()
+        return str(tmp_path) in Path("/proc/self/maps").read_text()
+
+    tiny_model().save_pretrained(tmp_path)
+    backbone = Backbone(AutoModelForCausalLM.from_pretrained(tmp_path))
+    embeddings = backbone.base.get_input_embeddings().weight.detach().clone()
+    assert is_mapped()
+    release(backbone)
+    assert not is_mapped()
+    assert torch.equal(backbone.base.get_input_embeddings().weight, embeddings)
 
 
 def test_int8_says_where_it_cannot_help(tmp_path, model_folder):

@@ -49,7 +49,6 @@ class _Classifier(nn.Module):
         return means @ self.coef + self.intercepts
 
 
-@torch.enable_grad()
 @autocast.suspend()
 def fine_tuned(body: Any, tokenizer: Tokenizer, rows: TrainingRows, multilabel: bool, progress: bool) -> EncoderModel:
     """Fine-tune `body`, a transformers encoder, on the rows' probabilities, and return it exported.
@@ -58,12 +57,20 @@ def fine_tuned(body: Any, tokenizer: Tokenizer, rows: TrainingRows, multilabel: 
     """
     tokenizer.no_padding()
     tokenizer.enable_truncation(min(MAX_TOKENS, body.config.max_position_embeddings))
-    device = body.device
-    tokens = encode(rows.texts, tokenizer)
-    model = _Classifier(body, rows.probabilities.shape[1]).to(device).eval().requires_grad_()
+    model = _Classifier(body, rows.probabilities.shape[1]).to(body.device).eval().requires_grad_()
     body.get_input_embeddings().requires_grad_(False)  # the rows that moved would list the users' words
+    _train(model, encode(rows.texts, tokenizer), rows, multilabel, progress)
+    return EncoderModel(_export(model.cpu()), tokenizer)
+
+
+@torch.enable_grad()
+def _train(
+    model: _Classifier, tokens: Sequence[Encoding], rows: TrainingRows, multilabel: bool, progress: bool
+) -> None:
+    """Train the classifier in place. The optimiser's state is freed on return, before the export needs the room."""
+    device = model.coef.device
     batches = _plan_batches(tokens)
-    groups = [{"params": list(body.parameters())}, {"params": [model.coef, model.intercepts]}]
+    groups = [{"params": list(model.body.parameters())}, {"params": [model.coef, model.intercepts]}]
     optimizer = torch.optim.AdamW(groups, fused=device.type in ("cpu", "cuda"))
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimizer, [LEARNING_RATE, HEAD_LEARNING_RATE], max(len(batches), MIN_SCHEDULE_STEPS), pct_start=WARM_UP_SHARE
@@ -83,7 +90,6 @@ def fine_tuned(body: Any, tokenizer: Tokenizer, rows: TrainingRows, multilabel: 
             schedule.step()
             optimizer.zero_grad()
             bar.update(1)
-    return EncoderModel(_export(model.cpu()), tokenizer)
 
 
 def _plan_batches(tokens: Sequence[Encoding]) -> list[list[int]]:

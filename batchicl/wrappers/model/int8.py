@@ -20,9 +20,11 @@ INPUT_LIMIT = 126
 # Without VNNI, the products of two neighbouring weights are summed in 16 bits. That cannot overflow if neither weight,
 # nor their sum, is beyond this limit before rounding. Every CPU gets these same weights, and so the same answers.
 WEIGHT_LIMIT = 127
-# oneDNN keeps the code that it makes for each shape, so a server would grow if it met many. Rows are therefore padded
-# to a multiple of this number, which is a rough choice.
-ROWS_MULTIPLE = 4
+# oneDNN keeps about 300 KB of code for each shape that it meets, up to a thousand shapes. Rows are therefore padded to
+# a multiple of this number, or of a smaller one if they are so few that padding would add much. These are rough choices.
+ROWS_MULTIPLE = 32
+FEW_ROWS = 128
+FEW_ROWS_MULTIPLE = 4
 # Inputs and weights are coded about this many values at a time. That keeps the work in the CPU's cache, and its
 # copies too small for the allocator to fetch fresh pages for each. It is a rough choice.
 VALUES_AT_ONCE = 2**18
@@ -57,7 +59,8 @@ def code(inputs: Tensor) -> CodedInputs:
     """Rotate and round inputs [..., width]."""
     rows = inputs.reshape(-1, inputs.shape[-1])
     tokens, width = rows.shape
-    codes = torch.empty(tokens + -tokens % ROWS_MULTIPLE, width, dtype=torch.uint8)
+    multiple = FEW_ROWS_MULTIPLE if tokens <= FEW_ROWS else ROWS_MULTIPLE
+    codes = torch.empty(tokens + -tokens % multiple, width, dtype=torch.uint8)
     # Steps are in the inputs' dtype, since a product of two dtypes would copy the outputs twice.
     steps = rows.new_empty(tokens, 1)
     for part in _parts(tokens, width):
