@@ -57,7 +57,7 @@ class Subspaces:
         counts = count_near_copies_once(texts.texts, units[WHOLE_TEXT])
         components = min(max(int(counts.sum()) // TEXTS_PER_COMPONENT, 1), MAX_COMPONENTS)
         means = [counts @ part / counts.sum() for part in units]
-        centred = [part - mean for part, mean in zip(units, means, strict=True)]
+        centred = [part.sub_(mean) for part, mean in zip(units, means, strict=True)]  # in place, since they are large
         bases = [_leading_components(part * counts.sqrt()[:, None], components) for part in centred]
         points = torch.stack([part @ basis for part, basis in zip(centred, bases, strict=True)])
         return cls(scaler, counts, means, bases, points)

@@ -149,22 +149,20 @@ class Backbone:
         """Replace the model's layers by their int8 forms for good, to save memory."""
         with self.exact.borrowed():
             self.int8_layers.replace(self._probe)
-            self._release_checkpoint()
+            # One weight that is still a view of a memory-mapped checkpoint would keep all of that file resident.
+            for tensor in (*self.model.parameters(), *self.model.buffers()):
+                if not tensor.untyped_storage().resizable():  # torch does not own such memory
+                    tensor.data = tensor.data.clone()
         self._holds_int8 = self.exact._holds_int8 = True
 
     def free_weights(self) -> None:
-        """Take the blocks apart, which frees nearly all of the model's memory. It cannot run again."""
+        """Take the blocks apart and empty the other weights, which frees the model's memory. It cannot run again."""
         with self.lock:
             self.int8_layers.forget()
             for block in self.blocks:
                 block._modules.clear()
-            self._release_checkpoint()
-
-    def _release_checkpoint(self) -> None:
-        """Copy the weights that are left, since one view of a memory-mapped checkpoint keeps all of it resident."""
-        for tensor in (*self.model.parameters(), *self.model.buffers()):
-            if tensor.is_cpu and not tensor.untyped_storage().resizable():  # torch does not own such memory
-                tensor.data = tensor.data.clone()
+            for tensor in (*self.model.parameters(), *self.model.buffers()):
+                tensor.data = tensor.data.new_empty(0)
 
     @torch.no_grad()
     def _probe(self) -> None:

@@ -21,7 +21,7 @@ INPUT_LIMIT = 126
 # nor their sum, is beyond this limit before rounding. Every CPU gets these same weights, and so the same answers.
 WEIGHT_LIMIT = 127
 # oneDNN keeps about 300 KB of code for each shape that it meets, up to a thousand shapes. Rows are therefore padded to
-# a multiple of this number, or of a smaller one if they are so few that padding would add much. These are rough choices.
+# a multiple of this number, or of a smaller one if they are few. All three sizes are rough choices.
 ROWS_MULTIPLE = 32
 FEW_ROWS = 128
 FEW_ROWS_MULTIPLE = 4
