@@ -63,7 +63,7 @@ def test_a_file_with_other_languages_gets_the_multilingual_encoder_and_a_save_ke
 ):
     def fitted(unlabelled, multilingual=encoder_folder):
         monkeypatch.setattr("batchicl.wrappers.engine.MULTILINGUAL_ENCODER", str(multilingual))
-        model = AutoBatchICL.from_pretrained(model_folder)
+        model = AutoBatchICL.from_pretrained(model_folder, dtype="float32")
         model.engine.default_encoder = Location("never/needed")
         return model.fit(["I was charged twice this month.", "The app keeps crashing."], [0, 1], unlabelled=unlabelled)
 

@@ -30,7 +30,7 @@ def test_a_weight_of_2_is_a_copy_for_the_reader():
 
 
 def test_weights_stay_with_their_examples_through_edits_and_a_save(model_folder, tmp_path):
-    model = AutoBatchICL.from_pretrained(model_folder, progress=False).fit(TEXTS, LABELS, WEIGHTS)
+    model = AutoBatchICL.from_pretrained(model_folder, dtype="float32", progress=False).fit(TEXTS, LABELS, WEIGHTS)
     model.remove_examples([1]).add_examples([TEXTS[0], "new text"], ["login", "billing"]).save_pretrained(tmp_path)
     loaded = AutoBatchICL.from_pretrained(tmp_path, progress=False)
     assert [example.weight for example in loaded.examples_] == [3, *WEIGHTS[2:], 1]

@@ -91,7 +91,7 @@ def test_gradients_reach_the_adapter_through_the_examples_caches(settings, aggre
 
     def gradient(route):
         torch.manual_seed(0)
-        module = LMModule(settings["model.base_model"], aggregator, lora=LORA)
+        module = LMModule(settings["model.base_model"], aggregator, lora=LORA, dtype="float32")
         module.engine._wanted = route
         torch.nn.functional.cross_entropy(*module(data.draw(data.train_tasks[0], "", True))).backward()
         return torch.cat([weight.grad.flatten() for weight in module.lm.parameters() if weight.requires_grad])

@@ -189,7 +189,8 @@ def distill(model_folder, tmp_path, monkeypatch, capsys):
 
 
 def test_with_no_examples_the_command_gives_what_python_gives(distill, learn):
-    status, said = distill("", id=range(91), Message=[*TEXTS, "open"], Category=[*LABELS, ""], prediction="login")
+    columns = {"id": range(91), "Message": [*TEXTS, "open"], "Category": [*LABELS, ""], "prediction": "login"}
+    status, said = distill("--dtype float32", **columns)
     assert status == 0 and "labels of 90 rows from 'Category' in in.csv" in said and "skipping 1 " in said
     assert_allclose(Student.from_pretrained("out").predict_proba(NEW), learn(TEXTS, LABELS).predict_proba(NEW))
     assert main(["predict", "--model", "out", "--input", "in.csv", "--output", "answers.csv"]) == 0
