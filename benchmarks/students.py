@@ -27,6 +27,8 @@ from batchicl.task.languages import LanguageWatch
 # The quick methods are timed on this many rows, which are made as those of million.py are. The slower ones get fewer.
 QUICK_ROWS = 50_000
 SLOW_ROWS = 3_000
+# The peers get this many rows in a call, since model2vec is under half as quick with all of them at once.
+PEER_ROWS = 5_000
 
 
 def rate(predict, texts):
@@ -35,6 +37,10 @@ def rate(predict, texts):
     start = time.process_time()
     predict(texts)
     return len(texts) / (time.process_time() - start)
+
+
+def in_parts(predict):
+    return lambda texts: [predict(texts[at : at + PEER_ROWS]) for at in range(0, len(texts), PEER_ROWS)]
 
 
 def first_tier(student):
@@ -93,7 +99,7 @@ def main():
     for name, peer in peers().items():
         peer.fit([text for (text,) in (*fit.task.texts, *taught)], labels)
         peer = peer.to_pipeline() if name == "model2vec" else peer
-        found[name] = peer.predict(joined(test.texts)), rate(peer.predict, rows)
+        found[name] = peer.predict(joined(test.texts)), rate(in_parts(peer.predict), rows)
     table = {name: [100 * np.mean(labels == np.array(test.labels)), speed] for name, (labels, speed) in found.items()}
     print(task.name, f"{len(taught):,} answers", sep=", ")
     print(pd.DataFrame(table, ["accuracy", "texts a second and core"]).to_markdown(floatfmt=".1f"))

@@ -47,14 +47,13 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def attention(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float | None) -> Tensor:
     """Attend to many keys. Inputs are [heads, tokens, head width], and the mask is [query tokens, key tokens].
 
-    torch's fused kernel converts bfloat16 to float32. Plain products, a head at a time so that the scores stay in
-    the CPU's cache, are nearly twice as quick.
+    torch's fused kernel converts bfloat16 to float32. Plain products are nearly twice as quick, and with all heads in
+    one call they keep several cores busy.
     """
     if query.dtype != torch.bfloat16 or not (has_bfloat16() and _may_use_onednn()):
         return scaled_dot_product_attention(query[None], keys[None], values[None], mask[None, None], scale=scale)[0]
     alpha = query.shape[-1] ** -0.5 if scale is None else scale
-    heads = zip(query, keys, values, strict=True)
-    return torch.stack([torch.addmm(mask, q, k.T, alpha=alpha).softmax(-1) @ v for q, k, v in heads])
+    return torch.baddbmm(mask, query, keys.mT, alpha=alpha).softmax(-1) @ values
 
 
 def _may_use_onednn() -> bool:
