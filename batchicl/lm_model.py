@@ -53,6 +53,7 @@ from batchicl.utils.disk_cache import DiskCache
 from batchicl.utils.feature_cache import FeatureCache
 from batchicl.utils.location import Location, ModelRecord
 from batchicl.wrappers.engine import Engine
+from batchicl.wrappers.model import int8, loading
 from batchicl.wrappers.model.backbone import Backbone
 from batchicl.wrappers.model.encoder import SentenceEncoder, fetch
 from batchicl.wrappers.model.identity import check_same
@@ -652,3 +653,8 @@ def _names_saved_class(choice: str | Aggregator, saved: SavedFolder) -> bool:
     """Tell whether the choice is "module:Class" for the saved aggregator, which then keeps its weights."""
     name = saved.config.aggregator.name if saved.config.aggregator else None
     return isinstance(choice, str) and choice != name and import_choice(choice) == name
+
+
+def int8_saves_time(options: LoadOptions) -> bool:
+    """Tell whether int8 is the quicker arithmetic on the device on which these options would load an LM."""
+    return int8.saves_time(loading.device_for(options))

@@ -113,10 +113,10 @@ def _would_run_in_int8(flags: Namespace) -> bool:
 
     Whether int8 suits any other LM is known only once its exact weights are loaded.
     """
-    from batchicl.wrappers.model import int8, loading
+    from batchicl.lm_model import int8_saves_time
 
     is_default = (flags.model, flags.aggregator, flags.dtype) == (DEFAULT_MODEL, "auto", None)
-    return is_default and int8.saves_time(loading.device_for(LoadOptions(device=flags.device)))
+    return is_default and int8_saves_time(LoadOptions(device=flags.device))
 
 
 def _teach_from_labels(flags: Namespace) -> "Student":

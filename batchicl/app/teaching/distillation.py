@@ -47,7 +47,7 @@ MIN_ROUND_TEXTS = 100
 ENOUGH_AGREEMENT = 0.99
 # They also stop once a round has brought the student's probabilities less than this much closer to the teacher's.
 MIN_GAIN = 0.003
-# An encoder is some two hundred times as slow as the tables. So it is tried only under this agreement, and from this
+# An encoder is about a hundred times as slow as the tables. So it is tried only under this agreement, and from this
 # many answers on.
 FAR_BEHIND = 0.95
 ENCODER_ANSWERS = 500
